@@ -1,0 +1,45 @@
+# Each target creates .venv and installs what it needs. ARGS goes to pytest or to the benchmark.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test stress test-torch lint bench
+
+demo: $(VENV)/.has-llgrad
+	$(BIN)/llgrad demo
+
+test: $(VENV)/.has-test
+	$(PYTEST) -n 2 --ignore=test/torch_oracle $(ARGS)
+
+stress: $(VENV)/.has-test
+	$(PYTEST) -m stress --ignore=test/torch_oracle $(ARGS)
+
+test-torch: $(VENV)/.has-test $(VENV)/.has-torch
+	$(PYTEST) -n 2 test/torch_oracle $(ARGS)
+
+lint: $(VENV)/.has-lint $(VENV)/.has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m bench $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit("llgrad needs Python 3.11 or later: try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-llgrad: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.has-torch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	@touch $@
+
+# An extra from pyproject.toml.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
