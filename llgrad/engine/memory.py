@@ -1,0 +1,96 @@
+"""A pool of freed memory blocks, for any device.
+
+Blocks come back from finalizers, which can run in the middle of any method here, so there is
+no lock. A block changes hands in one deque operation, and the interpreter neither switches
+threads nor collects garbage within `+=` on an integer attribute.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+__all__ = ["MemoryPool"]
+
+Block = TypeVar("Block")
+
+# Smaller blocks would cost more in Python objects than the bound on kept bytes accounts for.
+SMALLEST_BLOCK = 256
+# A size is rounded up to this many leading bits. More waste less (4 waste at most an eighth);
+# fewer let more requests share blocks.
+SIZE_CLASS_BITS = 4
+
+
+class MemoryPool(Generic[Block]):
+    """Hands out blocks from `allocate`, and keeps up to `limit` bytes of them for reuse."""
+
+    def __init__(self, allocate: Callable[[int], Block], limit: int) -> None:
+        self.in_use = 0  # bytes requested and not yet given back
+        self.kept = 0  # bytes waiting for reuse
+        self._allocate = allocate
+        self._limit = limit
+        self._clock = itertools.count()
+        # For each size class, (time freed, block) with the oldest on the left.
+        self._free: dict[int, deque[tuple[int, Block]]] = {}
+
+    def take(self, nbytes: int) -> Block:
+        """A block of at least `nbytes` bytes: the one freed last, which may still be in cache."""
+        size = self._size_class(nbytes)
+        blocks = self._free.get(size)
+        try:
+            entry = blocks.pop() if blocks else None
+        except IndexError:  # another thread took the block first
+            entry = None
+        if entry is None:
+            block = self._allocate_or_make_room(size)
+        else:
+            block = entry[1]
+            self.kept -= size
+        self.in_use += nbytes
+        return block
+
+    def give(self, block: Block, nbytes: int) -> None:
+        """Return the block that `take(nbytes)` gave. Safe to call from `__del__`."""
+        self.in_use -= nbytes
+        size = self._size_class(nbytes)
+        if size > self._limit:
+            return
+        blocks = self._free.get(size)
+        if blocks is None:
+            blocks = self._free.setdefault(size, deque())
+        self.kept += size
+        blocks.append((next(self._clock), block))
+        if self.kept > self._limit:
+            self._shrink(self._limit)
+
+    def clear(self) -> None:
+        """Free every block that is kept for reuse."""
+        self._shrink(0)
+
+    def _size_class(self, nbytes: int) -> int:
+        if nbytes <= SMALLEST_BLOCK:
+            return SMALLEST_BLOCK
+        if nbytes > self._limit:  # never kept, so rounding could only make it fail
+            return nbytes
+        shift = nbytes.bit_length() - SIZE_CLASS_BITS
+        return -(-nbytes >> shift) << shift
+
+    def _allocate_or_make_room(self, size: int) -> Block:
+        try:
+            return self._allocate(size)
+        except MemoryError:
+            self.clear()
+        return self._allocate(size)
+
+    def _shrink(self, limit: int) -> None:
+        """Free the oldest blocks until at most `limit` bytes are kept."""
+        while self.kept > limit:
+            try:
+                ages = [(free[0][0], size) for size, free in self._free.copy().items() if free]
+                if not ages:
+                    return
+                size = min(ages)[1]
+                self._free[size].popleft()
+            except IndexError:  # another thread took the block first
+                continue
+            self.kept -= size

@@ -1,0 +1,135 @@
+"""From LLVM IR to object code, and from object code to addresses that can be called."""
+
+import contextlib
+import ctypes
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from llgrad.llvm.target import Target
+
+__all__ = ["Library", "assembly", "compile_object", "load", "object_key"]
+
+# ORC keeps a record of each library until the whole session ends, so sessions are retired.
+# More libraries a session make those records pile up; fewer make more sessions.
+LIBRARIES_PER_SESSION = 64
+
+# llvmlite holds this re-entrant lock around each call. Sharing it, rather than adding another,
+# leaves no order to get wrong when a finalizer calls LLVM.
+_lock = llvm.ffi.lib._lock._lock
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit LLVM in the middle of another thread's call.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def compile_object(source: str, target: Target) -> bytes:
+    """Compile a module that names no triple or data layout. Invalid IR raises RuntimeError."""
+    with _parsed(source, target) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def assembly(source: str, target: Target) -> str:
+    """The code that `compile_object` generates, as text."""
+    with _parsed(source, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def object_key(target: Target) -> str:
+    """What object code depends on besides its source, for use in a cache's key."""
+    return f"LLVM {llvm.llvm_version_info} {target.triple} {target.cpu} {target.features}"
+
+
+class Library(ABC):
+    """Loaded code. It is unmapped when this object dies, so whatever can call it must hold it."""
+
+    @abstractmethod
+    def address(self, name: str) -> int:
+        """The address of a function. Raises RuntimeError if it is missing or doesn't link."""
+
+
+def load(obj: bytes, target: Target) -> Library:
+    """Load what `compile_object` returned. It may call the C and mathematics libraries."""
+    with _lock:
+        _initialize()
+        return _OrcLibrary(obj) if target.is_x86_linux else _McjitLibrary(obj, target)
+
+
+class _OrcLibrary(Library):
+    _current_session: llvm.LLJIT = None
+    _count = 0
+
+    def __init__(self, obj: bytes) -> None:
+        if _OrcLibrary._count % LIBRARIES_PER_SESSION == 0:
+            # JITLink keeps an object's sections together. The older linker maps them one by
+            # one, and a large array between them would overflow their 32-bit offsets.
+            _OrcLibrary._current_session = llvm.create_lljit_compiler(use_jit_link=True)
+        _OrcLibrary._count += 1
+        self._name = f"library{_OrcLibrary._count}"
+        self._session = _OrcLibrary._current_session
+        builder = llvm.JITLibraryBuilder().add_object_img(obj).add_current_process()
+        self._tracker = builder.link(self._session, self._name)
+        # Each look-up gives another tracker, and dropping any of them unmaps the library.
+        self._symbols: dict[str, llvm.ResourceTracker] = {}
+
+    def address(self, name: str) -> int:
+        with _lock:
+            if name not in self._symbols:
+                self._symbols[name] = self._session.lookup(self._name, name)
+            return int(self._symbols[name][name])
+
+
+class _McjitLibrary(Library):
+    def __init__(self, obj: bytes, target: Target) -> None:
+        # An engine takes ownership of its module and its machine, so neither can be shared.
+        module = llvm.parse_assembly("")
+        module.triple = _machine(target)[0].triple
+        self._engine = llvm.create_mcjit_compiler(module, _new_machine(target), use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(obj))
+        self._object = obj  # the engine reads these bytes in place
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        if address := self._engine.get_function_address(name):
+            return int(address)
+        raise RuntimeError(f"Symbols not found: [ {name} ]")
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # Not every Python links libm. Where it has another name, it is part of the C library.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+
+
+def _new_machine(target: Target) -> llvm.TargetMachine:
+    _initialize()
+    model = {"reloc": "pic", "codemodel": "small"} if target.is_x86_linux else {"jit": True}
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, **model
+    )
+
+
+@cache
+def _machine(target: Target) -> tuple[llvm.TargetMachine, str]:
+    """The shared machine for a target, and the header that its modules need."""
+    machine = _new_machine(target)
+    # Without a line break, so that errors give the source's own line numbers.
+    header = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
+    return machine, header
+
+
+@contextlib.contextmanager
+def _parsed(source: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    # A context keeps every type and constant that it has seen, so each module gets its own.
+    with _lock, llvm.create_context() as context:
+        machine, header = _machine(target)
+        with llvm.parse_assembly(header + source, context) as module:
+            module.verify()
+            yield machine, module

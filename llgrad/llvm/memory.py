@@ -1,0 +1,49 @@
+"""Host memory for kernels: aligned, and on huge pages where it is large."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.llvm.host import physical_memory
+
+__all__ = ["ALIGNMENT", "HostBlock", "allocate"]
+
+ALIGNMENT = 64  # the widest vector, so that an aligned load never spans two cache lines
+HUGE_PAGE = 2 << 20
+
+
+class HostBlock:
+    """Uninitialized memory, which lives as long as this object or any view of `bytes`."""
+
+    __slots__ = ("address", "bytes")
+
+    def __init__(self, memory: NDArray[np.uint8], nbytes: int, alignment: int) -> None:
+        start: int = memory.ctypes.data
+        skip = -start % alignment
+        self.address = start + skip
+        self.bytes = memory[skip : skip + nbytes]
+
+
+def allocate(nbytes: int) -> HostBlock:
+    """A block of `nbytes` bytes. A forked child gets its own copy."""
+    if nbytes < 0:
+        raise ValueError(f"can't allocate a negative number of bytes: {nbytes}")
+    if nbytes > physical_memory():
+        # A system that overcommits would agree, and end the process when a kernel writes.
+        raise MemoryError(
+            f"can't allocate {nbytes:,} bytes: this machine has {physical_memory():,}"
+        )
+    # To the nearest page: one that is at least half used saves more in faults than it wastes.
+    huge_bytes = (nbytes + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE
+    if not huge_bytes or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return HostBlock(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT)
+    try:
+        mapping = mmap.mmap(-1, max(nbytes, huge_bytes) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"can't allocate {nbytes:,} bytes: {error.strerror}") from None
+    memory = np.frombuffer(mapping, np.uint8)
+    with contextlib.suppress(OSError):  # a system without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE, -memory.ctypes.data % HUGE_PAGE, huge_bytes)
+    return HostBlock(memory, nbytes, HUGE_PAGE)
