@@ -11,11 +11,15 @@ import llvmlite.binding as llvm
 
 from llgrad.llvm.target import Target
 
-__all__ = ["Library", "assembly", "compile_object", "load", "object_key"]
+__all__ = ["Library", "assembly", "compile_object", "compile_unoptimized", "load", "object_key"]
 
 # ORC keeps a record of each library until the whole session ends, so sessions are retired.
 # More libraries a session make those records pile up; fewer make more sessions.
 LIBRARIES_PER_SESSION = 64
+
+# LLVM's levels of code generation. The lowest takes a fifth of the time, and keeps values on
+# the stack between blocks.
+OPTIMIZED, UNOPTIMIZED = 2, 0
 
 # llvmlite holds this re-entrant lock around each call. Sharing it, rather than adding another,
 # leaves no order to get wrong when a finalizer calls LLVM.
@@ -29,13 +33,19 @@ if hasattr(os, "register_at_fork"):
 
 def compile_object(source: str, target: Target) -> bytes:
     """Compile a module that names no triple or data layout. Invalid IR raises RuntimeError."""
-    with _parsed(source, target) as (machine, module):
+    with _parsed(source, target, OPTIMIZED) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def compile_unoptimized(source: str, target: Target) -> bytes:
+    """Like `compile_object`, for code that takes longer to compile than it will ever run."""
+    with _parsed(source, target, UNOPTIMIZED) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
 def assembly(source: str, target: Target) -> str:
     """The code that `compile_object` generates, as text."""
-    with _parsed(source, target) as (machine, module):
+    with _parsed(source, target, OPTIMIZED) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
@@ -86,9 +96,9 @@ class _OrcLibrary(Library):
 class _McjitLibrary(Library):
     def __init__(self, obj: bytes, target: Target) -> None:
         # An engine takes ownership of its module and its machine, so neither can be shared.
-        module = llvm.parse_assembly("")
-        module.triple = _machine(target)[0].triple
-        self._engine = llvm.create_mcjit_compiler(module, _new_machine(target), use_lmm=True)
+        module, machine = llvm.parse_assembly(""), _new_machine(target, UNOPTIMIZED)
+        module.triple = machine.triple
+        self._engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(obj))
         self._object = obj  # the engine reads these bytes in place
         self._engine.finalize_object()
@@ -108,28 +118,30 @@ def _initialize() -> None:
         ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
 
 
-def _new_machine(target: Target) -> llvm.TargetMachine:
+def _new_machine(target: Target, level: int) -> llvm.TargetMachine:
     _initialize()
     model = {"reloc": "pic", "codemodel": "small"} if target.is_x86_linux else {"jit": True}
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, **model
+        target.cpu, target.features, opt=level, **model
     )
 
 
 @cache
-def _machine(target: Target) -> tuple[llvm.TargetMachine, str]:
+def _machine(target: Target, level: int) -> tuple[llvm.TargetMachine, str]:
     """The shared machine for a target, and the header that its modules need."""
-    machine = _new_machine(target)
+    machine = _new_machine(target, level)
     # Without a line break, so that errors give the source's own line numbers.
     header = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
     return machine, header
 
 
 @contextlib.contextmanager
-def _parsed(source: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+def _parsed(
+    source: str, target: Target, level: int
+) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with _lock, llvm.create_context() as context:
-        machine, header = _machine(target)
+        machine, header = _machine(target, level)
         with llvm.parse_assembly(header + source, context) as module:
             module.verify()
             yield machine, module

@@ -17,7 +17,7 @@ from string import Template
 from typing import NamedTuple
 
 from llgrad.engine import disk_cache
-from llgrad.llvm.loader import compile_object, load, object_key
+from llgrad.llvm.loader import compile_unoptimized, load, object_key
 from llgrad.llvm.memory import allocate
 from llgrad.llvm.target import Target
 
@@ -199,7 +199,7 @@ def _native_function(file: str, name: str, target: Target, **constants: object) 
         key = f"{object_key(target)}\n{source}"
         obj = disk_cache.load(key)
         if obj is None:
-            obj = compile_object(source, target)
+            obj = compile_unoptimized(source, target)
             disk_cache.store(key, obj)
         library = load(obj, target)
         _keep_for_ever(library)
