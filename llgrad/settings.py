@@ -1,5 +1,6 @@
 """The settings, read once from the LLGRAD_* environment variables."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,9 +40,10 @@ def _whole_number(environment: Mapping[str, str], name: str, low: int, high: int
     text = environment.get(name, "").strip()
     if not text:
         return None
-    if not (text.isdecimal() and low <= int(text) <= high):
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {text!r}")
-    return int(text)
+    with contextlib.suppress(ValueError):
+        if low <= (number := int(text)) <= high:
+            return number
+    raise ValueError(f"{name} must be a whole number from {low} to {high}, not {text!r}")
 
 
 settings = Settings.from_environment(os.environ)
