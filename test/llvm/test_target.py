@@ -1,0 +1,110 @@
+"""Describing the processor, its caches and the cores that may be used."""
+
+import os
+import platform
+import sys
+
+import llvmlite.binding as llvm
+import pytest
+
+from llgrad.llvm import host, target
+from llgrad.llvm.loader import assembly
+from llgrad.llvm.target import describe_target
+
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+def pretend_host_has(monkeypatch, features):
+    everything = {name: name in features for name in target._AVX512 | {"lse"}}
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: everything)
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "host")
+    return describe_target.__wrapped__  # past the cache
+
+
+def test_native_is_the_host():
+    assert describe_target("native") == describe_target()
+    assert describe_target().cpu == llvm.get_host_cpu_name()
+
+
+def test_unknown_name_lists_the_choices():
+    with pytest.raises(ValueError, match="LLGRAD_CPU: 'hasswell' is not a known .* native"):
+        describe_target("hasswell")
+
+
+@x86_only
+def test_processor_that_the_host_cannot_run_is_refused(monkeypatch):
+    with pytest.raises(ValueError, match="can't run code for 'x86-64-v4'.*avx512f"):
+        pretend_host_has(monkeypatch, target._AVX2)("x86-64-v4")
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [("x86-64", (16, 16, False)), ("haswell", (32, 16, True)), ("znver4", (64, 32, True))],
+)
+def test_named_processor_sets_the_vectors(monkeypatch, cpu, expected):
+    found = pretend_host_has(monkeypatch, target._AVX512)(cpu)
+    assert (found.vector_bytes, found.vector_registers, found.has_fma) == expected
+
+
+def test_llvm_knows_every_name_and_uses_its_vectors(monkeypatch, capfd):
+    describe = pretend_host_has(monkeypatch, target._AVX512 | {"lse"})
+    architecture = target._architecture(llvm.get_process_triple())
+    source = """define void @double(ptr %p) "min-legal-vector-width"="512" {
+      %x = load <16 x float>, ptr %p
+      %y = fadd <16 x float> %x, %x
+      store <16 x float> %y, ptr %p
+      ret void
+    }"""
+    for cpu in target._PROCESSORS[architecture]:
+        found = describe(cpu)
+        text = assembly(source, found)
+        assert text.count("addps") + text.count("fadd") == 64 // found.vector_bytes, cpu
+    assert capfd.readouterr().err == ""
+
+
+def test_other_architectures_get_nothing_of_x86():
+    found = target._describe("arm64-apple-darwin", "apple-m1", {})
+    assert (found.vector_bytes, found.vector_registers, found.has_fma) == (16, 32, True)
+    assert not (found.spin_hint or found.streaming_fence or found.is_x86_linux)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("", {}, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "1000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("0::/", {"cpu.max": "100000 0"}, 8),
+        ("0::/", {"cpu.max": "nonsense"}, 8),
+        ("0::/a/b:c", {"a/cpu.max": "400000 100000", "a/b:c/cpu.max": "200000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
+        ("0::/not/mounted", {"cpu.max": "200000 100000"}, 2),
+        ("3:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": 150, "cpu/a/cpu.cfs_period_us": 100}, 2),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 8),
+        ("4:cpuset:/a", {"cpu/a/cpu.cfs_quota_us": 100, "cpu/a/cpu.cfs_period_us": 100}, 8),
+    ],
+)
+def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    write(tmp_path, {"proc/self/cgroup": groups})
+    write(tmp_path / "sys/fs/cgroup", files)
+    assert host.usable_cores(tmp_path) == cores
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="reads sysfs")
+def test_cache_sizes(tmp_path):
+    assert host.cache_sizes(tmp_path) == (0, 0, 0, 0)
+    caches = [("Data", 1, "48K"), ("Instruction", 1, "32K"), ("Unified", 2, "2048K")]
+    for index, (kind, level, size) in enumerate(caches):
+        files = {"type": kind, "level": level, "size": size, "coherency_line_size": 64}
+        write(tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{index}", files)
+    assert host.cache_sizes(tmp_path) == (64, 48 << 10, 2 << 20, 0)
