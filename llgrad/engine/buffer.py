@@ -1,0 +1,68 @@
+"""Memory on a device, and how values get in and out of it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.device import Device
+from llgrad.ir.dtype import DType, as_dtype
+from llgrad.ir.ops import Op, Shape, Storage
+from llgrad.ir.uop import UOp
+
+
+class Buffer:
+    """`size` elements on a device. Its block comes from the device's pool, and goes back there."""
+
+    __slots__ = ("__weakref__", "block", "borrowed", "device", "dtype", "size")
+
+    def __init__(self, device: Device, dtype: DType, size: int, block: Any = None) -> None:
+        self.device, self.dtype, self.size = device, dtype, size
+        self.block = block
+        self.borrowed = block is not None  # another library owns the memory
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def allocate(self) -> Any:
+        """The block, which is taken from the pool on first use."""
+        if self.block is None:
+            self.block = self.device.pool.take(self.size * self.dtype.itemsize)
+        return self.block
+
+    def numpy(self) -> NDArray[Any]:
+        """A flat copy of the elements."""
+        if self.block is None:
+            raise RuntimeError(f"{self} holds nothing: the kernel that writes it hasn't run")
+        array = np.empty(self.size, self.dtype)
+        self.device.copy_out(self.block, array)
+        return array
+
+    def __del__(self) -> None:
+        if self.block is not None and not self.borrowed:
+            self.device.pool.give(self.block, self.size * self.dtype.itemsize)
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self.dtype.name}[{self.size}] on {self.device.name}>"
+
+
+def buffer_node(buffer: Buffer, shape: Shape, flags: int = 0) -> UOp:
+    """A new tensor-stage node for a buffer's contents."""
+    node = object.__new__(UOp)  # unique, so it needs no place in the intern table
+    node.op, node.dtype, node.src, node.arg = _BUFFER, buffer.dtype, (), Storage(shape)
+    node.shape, node.ranges, node.flags, node.depth = shape, _NO_RANGES, flags, 0
+    node.buffer, node.evaluated = buffer, False
+    return node
+
+
+_BUFFER = Op.BUFFER
+_NO_RANGES: frozenset[Any] = frozenset()
+
+
+def upload(array: NDArray[Any], device: Device) -> UOp:
+    """A node that holds a copy of an array, of any strides and byte order."""
+    dtype = as_dtype(array.dtype)
+    buffer = Buffer(device, dtype, array.size)
+    device.copy_in(buffer.allocate(), array.astype(dtype, copy=False))
+    return buffer_node(buffer, array.shape)

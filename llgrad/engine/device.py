@@ -1,0 +1,130 @@
+"""What a backend provides, and how devices are found by name."""
+
+import importlib
+import threading
+from abc import ABC, ABCMeta, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from llgrad.engine.memory import MemoryPool
+from llgrad.ir.uop import UOp
+from llgrad.settings import settings
+
+if TYPE_CHECKING:
+    from llgrad.engine.program import Program
+
+# The module of each built-in backend. Others register in the "llgrad.backends" entry point
+# group. Either way, `open_device(name)` in that module makes the device.
+BACKENDS = {"CPU": "llgrad.llvm.device"}
+
+
+class Renderer(ABC):
+    """Turns kernels into source code for one target."""
+
+    key: str  # everything about the target that the code depends on
+    lanes: int  # float32 elements that a row should have, for a loop along it to be efficient
+    parallel_rows: int  # fewer rows than this can't keep the device busy
+
+    @abstractmethod
+    def lower(self, kernel: UOp) -> UOp:
+        """Plan a KERNEL and build its loops. Gives a PROGRAM that `render` only has to print."""
+
+    @abstractmethod
+    def render(self, program: UOp) -> str:
+        """The source of a module with a function `phase0`, `phase1`, ... for each phase."""
+
+    @abstractmethod
+    def compile(self, source: str) -> bytes:
+        """The binary that the device loads. It goes in the disk cache."""
+
+
+class Call(NamedTuple):
+    """Run a program's phases. Its arguments are `slots` of the frame, in its own slots' order."""
+
+    program: "Program"
+    slots: tuple[int, ...]
+
+
+class Require(NamedTuple):
+    """Stop, unless the bool in the block at `slot` is true."""
+
+    slot: int
+    message: str
+
+
+# Takes a frame: memory blocks, and then scalars as unsigned bit patterns. Gives -1, or the
+# position of the `Require` that failed. Any number of threads may call one at once.
+Runner = Callable[[list[Any], Sequence[int]], int]
+
+
+class _Devices(ABCMeta):
+    """Gives `Device["CPU"]` and `Device.default`."""
+
+    def __getitem__(cls, name: "str | Device") -> "Device":
+        if isinstance(name, Device):
+            return name
+        if not isinstance(name, str):
+            raise TypeError(f'a device is a name such as "CPU", not {name!r}')
+        return _opened.get(name) or _open(name)
+
+    @property
+    def default(cls) -> "Device":
+        return cls[settings.device]
+
+
+class Device(metaclass=_Devices):
+    """A place where tensors live and kernels run. `Device["CPU"]` gives one by name."""
+
+    CPU = "CPU"
+
+    name: str
+    renderer: Renderer
+    pool: MemoryPool[Any]
+
+    @abstractmethod
+    def copy_in(self, block: Any, array: NDArray[Any]) -> None:
+        """Fill the start of a block with an array's elements, in row-major order."""
+
+    @abstractmethod
+    def copy_out(self, block: Any, array: NDArray[Any]) -> None:
+        """Fill a contiguous array from the start of a block."""
+
+    @abstractmethod
+    def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
+        """Prepare steps to run in order, on frames that start with this many blocks."""
+
+    def synchronize(self) -> None:
+        """Wait for every kernel that has been started."""
+
+    def __repr__(self) -> str:
+        return f"Device[{self.name!r}]"
+
+
+_opened: dict[str, Device] = {}
+_opening = threading.RLock()
+
+
+def opened_devices() -> list[Device]:
+    return list(dict.fromkeys(_opened.values()))
+
+
+def _open(spelling: str) -> Device:
+    name = spelling.strip().upper()
+    with _opening:
+        if name not in _opened:
+            device = _backend(name.partition(":")[0]).open_device(name)
+            _opened[name] = _opened.setdefault(device.name, device)
+        return _opened.setdefault(spelling, _opened[name])
+
+
+def _backend(name: str) -> Any:
+    if name in BACKENDS:
+        return importlib.import_module(BACKENDS[name])
+    from importlib.metadata import entry_points
+
+    others = {entry.name.upper(): entry for entry in entry_points(group="llgrad.backends")}
+    if name not in others:
+        raise ValueError(f"unknown device {name!r}: choose from {', '.join([*BACKENDS, *others])}")
+    return others[name].load()

@@ -1,0 +1,242 @@
+"""The operations of all three stages, and the records that they take as `arg`.
+
+A comment gives an operation's sources in brackets, and then its `arg`.
+"""
+
+from enum import IntEnum, auto
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    from llgrad.ir.index import Index
+
+Size: TypeAlias = "int | Index"
+Shape: TypeAlias = "tuple[Size, ...]"
+
+
+class Op(IntEnum):
+    # Every stage: scalars.
+    CONST = auto()  # the value
+    VAR = auto()  # Variable: known at run time
+
+    # Every stage: elementwise. Operands have one dtype and broadcast as in NumPy. Each
+    # operation means what NumPy's does.
+    NEG = auto()
+    ABS = auto()
+    NOT = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    ROUND = auto()  # ties to even
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # floats only
+    FLOORDIV = auto()  # an integer divided by zero gives 0
+    MOD = auto()  # with the divisor's sign
+    FMOD = auto()  # with the dividend's sign
+    MAX = auto()  # keeps NaN
+    MIN = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()  # a count that is negative or too large shifts everything out
+    SHR = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    WHERE = auto()  # (condition, if true, if false)
+    FMA = auto()  # (a, b, c): a*b + c, rounded once where the target can
+    CAST = auto()  # also turns an index into an ordinary value
+    BITCAST = auto()
+
+    # Every stage: transcendental, for floats.
+    EXP = auto()
+    EXP2 = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG2 = auto()
+    LOG10 = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    ASIN = auto()
+    ACOS = auto()
+    ATAN = auto()
+    ATAN2 = auto()
+    SINH = auto()
+    COSH = auto()
+    TANH = auto()
+    ASINH = auto()
+    ACOSH = auto()
+    ATANH = auto()
+    SIGMOID = auto()
+    ERF = auto()
+    POW = auto()
+
+    # Every stage: indices, which never wrap. index.py builds them.
+    POLYNOMIAL = auto()  # (the atoms of each term in turn), (coefficient, degree) for each term
+    SIZE = auto()  # Variable: an extent or an offset known at run time
+    RANGE = auto()  # (extent), a number: an axis of a kernel
+    COUNTER = auto()  # Variable: the counter of a FOR
+    COORDINATE = auto()  # Coordinate: which task, work-group or work-item is running
+    QUOTIENT = auto()  # (index, positive index), rounded down
+    REMAINDER = auto()
+    LEAST = auto()  # (index, index)
+    CLAMP = auto()  # (int64 value, extent): the value, forced into [0, extent)
+    NONNEGATIVE = auto()  # (index): an ordinary bool
+
+    # Tensor stage. Values are row-major.
+    BUFFER = auto()  # Storage
+    IOTA = auto()  # the shape: each element is its own flat position
+    RESHAPE = auto()  # (x), the shape
+    EXPAND = auto()  # (x), the shape
+    PERMUTE = auto()  # (x), the order of the axes
+    SLICE = auto()  # (x), Region: result[i] = x[start + i*step]
+    PAD = auto()  # (x, scalar fill), Region: result[start + i*step] = x[i], where that is inside
+    WINDOW = auto()  # (x), Window
+    CONCAT = auto()  # (pieces), the axis
+    GATHER = auto()  # (x, an int64 index for each axis): the indices broadcast, and are clamped
+    UPDATE = auto()  # (old, int64 flat positions in it, values that broadcast to those), Update
+    REDUCE = auto()  # (x), Reduction: the axes stay, with extent 1
+    SCAN = auto()  # (x), Reduction over one axis: inclusive
+    SORT = auto()  # (unsigned x): the int64 order that sorts the last axis, stably
+    CHECK = auto()  # (x, scalar bool), a message: x, or an IndexError if the bool is false
+    CONTIGUOUS = auto()  # (x): x, stored in memory
+    DETACH = auto()  # (x): x, with no gradient
+    LEAF = auto()  # (x), a unique object: x, where gradients collect
+    CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
+
+    # Kernel and loop stages.
+    PARAM = auto()  # Param: memory
+    LOAD = auto()  # (memory, index, mask), Access: 0 where the mask is false
+    STORE = auto()  # (memory, index, mask, value), Access
+
+    # Kernel stage.
+    FOLD = auto()  # (value, ranges), an Op: the value combined over those ranges
+    PREFIX = auto()  # (value, range), an Op: the value combined up to this point of the range
+    RANK = auto()  # (value, range): which point of the range sorts to this point
+    KERNEL = auto()  # (ranges, stores), the numbers of the ranges that must run in order
+
+    # Loop stage. A shape is () or (lanes,).
+    SCRATCH = auto()  # Scratch: memory
+    TABLE = auto()  # the values: constant memory
+    LANES = auto()  # the values: a constant vector of integers or bools
+    STACK = auto()  # (scalars): a vector
+    SHUFFLE = auto()  # (one vector, or two alike), lanes of their concatenation; an int picks one
+    RARE = auto()  # (condition, x, y): WHERE, but x is computed only if some lane needs it
+    BLOCK = auto()  # (statements)
+    FOR = auto()  # (counter, start, stop, block, carries, first values, next values), the step
+    CARRY = auto()  # Carry: a value that one iteration of a FOR hands to the next
+    RESULT = auto()  # (FOR), which carry: its last value
+    IF = auto()  # (scalar condition, block)
+    PREFETCH = auto()  # (memory, index), the cache level: harmless out of bounds
+    BARRIER = auto()  # every work-item of a group arrives, and sees the others' stores
+    PHASE = auto()  # (block), Grid: one launch
+    PROGRAM = auto()  # (phases), Workspace
+
+    def __repr__(self) -> str:
+        return self.name
+
+    __str__ = __repr__
+
+
+def _between(first: Op, last: Op) -> frozenset[Op]:
+    return frozenset(op for op in Op if first <= op <= last)
+
+
+TRANSCENDENTAL = _between(Op.EXP, Op.POW)
+ELEMENTWISE = _between(Op.NEG, Op.BITCAST) | TRANSCENDENTAL
+COMPARISONS = _between(Op.LT, Op.NE)
+INDICES = _between(Op.POLYNOMIAL, Op.CLAMP)
+MOVEMENT = _between(Op.RESHAPE, Op.WINDOW)
+COMBINERS = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN})  # on bools, only MAX and MIN
+# These matter to autograd alone. Their value is their first source's.
+TRANSPARENT = frozenset({Op.DETACH, Op.LEAF, Op.CUSTOM})
+
+
+class Variable(NamedTuple):
+    slot: int  # the argument that holds it, or a counter's number
+    low: int = 0  # bounds, for an index; both can be reached
+    high: int = 0
+
+
+class Coordinate(NamedTuple):
+    name: str  # "task", which is a work-group on a GPU, or "item" within that group
+    extent: int  # at most
+
+
+class Storage:
+    """The identity of a BUFFER: two are never the same node."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def __repr__(self) -> str:
+        return ""
+
+
+class Region(NamedTuple):
+    starts: Shape
+    steps: tuple[int, ...]  # not 0
+    shape: Shape  # of the result
+
+
+class Window(NamedTuple):
+    """result[..., i, ..., k] = x[..., i*stride + k*dilation, ...], where k is a new last axis."""
+
+    axis: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+
+
+class Update(NamedTuple):
+    combine: Op | None = None  # None overwrites, and the last of equal positions wins
+    unique: bool = False  # no two positions are equal
+
+
+class Reduction(NamedTuple):
+    combine: Op
+    axes: tuple[int, ...]  # ascending
+
+
+class Param(NamedTuple):
+    slot: int
+    shape: Shape = ()  # at the tensor stage, where it stands for a BUFFER
+
+
+class Access(NamedTuple):
+    """A scalar index reaches `lanes` elements in a row. A vector index gives each lane its own."""
+
+    lanes: int = 1
+    pin: int = 0  # not 0: this load is a statement of a block, because the memory changes
+    streaming: bool = False  # a store, aligned to its size, that should bypass the caches
+
+
+class Scratch(NamedTuple):
+    """Memory for one task. It starts undefined, and is aligned to 64 bytes."""
+
+    offset: int  # in bytes
+    length: int  # in elements
+    shared: bool = False  # between the work-items of a group
+
+
+class Carry(NamedTuple):
+    number: int
+    shape: Shape
+
+
+class Grid(NamedTuple):
+    tasks: Size
+    items: int = 1  # for each task
+
+
+class Workspace(NamedTuple):
+    """Memory that a program's phases share: further arguments, after the kernel's own."""
+
+    nbytes: tuple[int, ...] = ()

@@ -1,0 +1,71 @@
+"""The shape of each operation's result."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from llgrad.ir.ops import Op, Shape, Size
+
+if TYPE_CHECKING:
+    from llgrad.ir.uop import UOp
+
+
+def numel(shape: Shape) -> Size:
+    count: Size = math.prod(shape)  # type: ignore[arg-type]
+    return count
+
+
+def broadcast(first: Shape, second: Shape) -> Shape:
+    """The shape that both expand to, by NumPy's rule."""
+    long, short = (first, second) if len(first) >= len(second) else (second, first)
+    result = list(long)
+    for axis, extent in enumerate(short, len(long) - len(short)):
+        if result[axis] == 1:
+            result[axis] = extent
+        elif extent not in (1, result[axis]):
+            raise ValueError(f"shapes {first} and {second} don't broadcast")
+    return tuple(result)
+
+
+def infer_shape(op: Op, src: "tuple[UOp, ...]", arg: Any) -> Shape:
+    """The shape of an operation that isn't elementwise."""
+    rule = _RULES.get(op)
+    return rule(src, arg) if rule else ()
+
+
+def _with_extent(shape: Shape, axis: int, extent: Size) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def _window(src: "tuple[UOp, ...]", arg: Any) -> Shape:
+    count = (src[0].shape[arg.axis] - (arg.size - 1) * arg.dilation - 1) // arg.stride + 1
+    return (*_with_extent(src[0].shape, arg.axis, count), arg.size)
+
+
+def _broadcast_all(nodes: "tuple[UOp, ...]") -> Shape:
+    shape: Shape = ()
+    for node in nodes:
+        shape = broadcast(shape, node.shape)
+    return shape
+
+
+def _each(ops: str, rule: Any) -> dict[Op, Any]:
+    return {Op[name]: rule for name in ops.split()}
+
+
+_RULES = {
+    **_each("IOTA RESHAPE EXPAND", lambda src, arg: arg),
+    **_each("BUFFER PARAM SLICE PAD CARRY", lambda src, arg: arg.shape),
+    **_each("UPDATE SCAN SORT CHECK CONTIGUOUS DETACH LEAF CUSTOM", lambda src, arg: src[0].shape),
+    **_each("LANES SHUFFLE", lambda src, arg: () if isinstance(arg, int) else (len(arg),)),
+    Op.PERMUTE: lambda src, arg: tuple(src[0].shape[axis] for axis in arg),
+    Op.WINDOW: _window,
+    Op.CONCAT: lambda src, arg: _with_extent(src[0].shape, arg, sum(x.shape[arg] for x in src)),
+    Op.GATHER: lambda src, arg: _broadcast_all(src[1:]),
+    Op.REDUCE: lambda src, arg: tuple(
+        1 if axis in arg.axes else extent for axis, extent in enumerate(src[0].shape)
+    ),
+    Op.LOAD: lambda src, arg: () if arg.lanes == 1 else (arg.lanes,),
+    Op.STACK: lambda src, arg: (len(src),),
+    Op.RARE: lambda src, arg: _broadcast_all(src),
+    Op.RESULT: lambda src, arg: src[0].src[4 + arg].shape,
+}

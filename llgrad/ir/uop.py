@@ -1,0 +1,245 @@
+"""The one node type of every stage. Nodes are hash-consed, so equal structure means identity."""
+
+import weakref
+from functools import partial
+from typing import Any, NoReturn, Self, TypeAlias
+
+from llgrad.ir.dtype import BOOL, DType, Scalar, convert, is_float, limits
+from llgrad.ir.ops import COMPARISONS, ELEMENTWISE, TRANSPARENT, Op, Shape, Storage
+from llgrad.ir.shape import broadcast, infer_shape
+
+Operand: TypeAlias = "UOp | Scalar"
+
+# Flags, which a node inherits from its sources.
+GRAD = 1  # a gradient flows from here to a LEAF
+SHARED = 2  # reads memory that another library may change
+
+_NO_RANGES: frozenset[Any] = frozenset()
+_interned: "dict[tuple[Any, ...], weakref.ref[Any]]" = {}
+
+
+class UOp:
+    """An operation on sources. Its value never changes.
+
+    A tensor-stage node is a thunk: once computed, it holds its `buffer`, and lets go of its
+    sources unless a gradient needs them.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "arg",
+        "buffer",
+        "depth",
+        "dtype",
+        "evaluated",
+        "flags",
+        "op",
+        "ranges",
+        "shape",
+        "src",
+    )
+
+    op: Op
+    dtype: DType
+    src: "tuple[UOp, ...]"
+    arg: Any
+    shape: Shape
+    ranges: "frozenset[Any]"  # the RANGEs that the value depends on; a RANGE omits itself
+    flags: int
+    depth: int  # of the longest chain that is still to be computed
+    buffer: Any
+    evaluated: bool  # some kernel has computed it without storing it
+
+    def __new__(cls, op: Op, dtype: DType, src: "tuple[UOp, ...]" = (), arg: Any = None) -> Self:
+        # 0.0 equals -0.0 and NaN equals nothing, so floats go by their bits.
+        key = (op, dtype, src, arg.hex() if type(arg) is float else arg)
+        node: Self | None
+        if (known := _interned.get(key)) is not None and (node := known()) is not None:
+            return node
+        node = object.__new__(cls)
+        node.op, node.dtype, node.src, node.arg = op, dtype, src, arg
+        node.buffer, node.evaluated = None, False
+        node._derive()
+        _interned[key] = weakref.ref(node, partial(_interned.pop, key))
+        return node
+
+    def _derive(self) -> None:
+        op, src = self.op, self.src
+        shape: Shape = ()
+        ranges, flags, depth = _NO_RANGES, 0, 0
+        elementwise = op in ELEMENTWISE
+        for source in src:
+            if elementwise and source.shape and source.shape != shape:
+                shape = broadcast(shape, source.shape) if shape else source.shape
+            if source.op is _RANGE:
+                ranges = ranges | {source}
+            elif source.ranges:
+                ranges = ranges | source.ranges if ranges else source.ranges
+            flags |= source.flags
+            if source.depth > depth:
+                depth = source.depth
+        if not elementwise:
+            shape = infer_shape(op, src, self.arg)
+            if op is Op.FOLD:
+                ranges = ranges.difference(src[1:])
+            elif op in TRANSPARENT:
+                flags = src[0].flags & ~GRAD | (0 if op is Op.DETACH else GRAD)
+                depth = src[0].depth
+        if flags & GRAD and not is_float(self.dtype):
+            flags &= ~GRAD
+        self.shape, self.ranges, self.flags, self.depth = shape, ranges, flags, depth + 1
+
+    def replace(self, src: "tuple[UOp, ...]") -> "UOp":
+        """The same operation on other sources."""
+        return self if src == self.src else UOp(self.op, self.dtype, src, self.arg)
+
+    def settle(self, buffer: Any) -> None:
+        """Record that this tensor-stage value is now in `buffer`."""
+        key = (self.op, self.dtype, self.src, self.arg)
+        if (known := _interned.get(key)) is not None and known() is self:
+            del _interned[key]
+        self.buffer, self.depth = buffer, 0
+        self.flags &= GRAD
+        if not self.flags:
+            self.op, self.src, self.arg = Op.BUFFER, (), Storage(self.shape)
+        elif self.op is Op.LEAF:
+            self.src = ()
+
+    def __repr__(self) -> str:
+        arg = "" if self.arg is None else repr(self.arg)
+        return f"<UOp {self.op} {self.dtype.name}{list(self.shape)} {arg}".rstrip() + ">"
+
+    def __str__(self) -> str:
+        from llgrad.ir.printer import format_graph
+
+        return format_graph(self)
+
+    def __bool__(self) -> bool:
+        if self.dtype == BOOL:
+            raise TypeError("a condition in the IR has no value until it runs")
+        return True
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a UOp can't be pickled")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    # Elementwise builders. A Python scalar takes this node's dtype; nothing else is promoted.
+
+    def like(self, value: Operand) -> "UOp":
+        return value if isinstance(value, UOp) else const(value, self.dtype)
+
+    def apply(self, op: Op, *others: Operand) -> "UOp":
+        dtype = BOOL if op in COMPARISONS else self.dtype
+        return UOp(op, dtype, (self, *map(self.like, others)))
+
+    def cast(self, dtype: DType) -> "UOp":
+        return self if dtype == self.dtype else UOp(Op.CAST, dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> "UOp":
+        return self if dtype == self.dtype else UOp(Op.BITCAST, dtype, (self,))
+
+    def where(self, if_true: Operand, if_false: Operand) -> "UOp":
+        model = if_true if isinstance(if_true, UOp) else if_false
+        if not isinstance(model, UOp):
+            raise TypeError("one branch must be a UOp, to give the dtype")
+        return UOp(Op.WHERE, model.dtype, (self, model.like(if_true), model.like(if_false)))
+
+    def eq(self, other: Operand) -> "UOp":
+        return self.apply(Op.EQ, other)
+
+    def ne(self, other: Operand) -> "UOp":
+        return self.apply(Op.NE, other)
+
+    def __neg__(self) -> "UOp":
+        return self.apply(Op.NEG)
+
+    def __abs__(self) -> "UOp":
+        return self.apply(Op.ABS)
+
+    def __invert__(self) -> "UOp":
+        return self.apply(Op.NOT)
+
+    def __add__(self, other: Operand) -> "UOp":
+        return self.apply(Op.ADD, other)
+
+    def __sub__(self, other: Operand) -> "UOp":
+        return self.apply(Op.SUB, other)
+
+    def __mul__(self, other: Operand) -> "UOp":
+        return self.apply(Op.MUL, other)
+
+    def __truediv__(self, other: Operand) -> "UOp":
+        return self.apply(Op.DIV, other)
+
+    def __floordiv__(self, other: Operand) -> "UOp":
+        return self.apply(Op.FLOORDIV, other)
+
+    def __mod__(self, other: Operand) -> "UOp":
+        return self.apply(Op.MOD, other)
+
+    def __and__(self, other: Operand) -> "UOp":
+        return self.apply(Op.AND, other)
+
+    def __or__(self, other: Operand) -> "UOp":
+        return self.apply(Op.OR, other)
+
+    def __xor__(self, other: Operand) -> "UOp":
+        return self.apply(Op.XOR, other)
+
+    def __lshift__(self, other: Operand) -> "UOp":
+        return self.apply(Op.SHL, other)
+
+    def __rshift__(self, other: Operand) -> "UOp":
+        return self.apply(Op.SHR, other)
+
+    def __radd__(self, other: Scalar) -> "UOp":
+        return self + other
+
+    def __rsub__(self, other: Scalar) -> "UOp":
+        return self.like(other) - self
+
+    def __rmul__(self, other: Scalar) -> "UOp":
+        return self * other
+
+    def __rtruediv__(self, other: Scalar) -> "UOp":
+        return self.like(other) / self
+
+    def __lt__(self, other: Operand) -> "UOp":
+        return self.apply(Op.LT, other)
+
+    def __le__(self, other: Operand) -> "UOp":
+        return self.apply(Op.LE, other)
+
+    def __gt__(self, other: Operand) -> "UOp":
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> "UOp":
+        return self.like(other) <= self
+
+
+_RANGE = Op.RANGE  # looking a member up is slow for the innermost loop
+
+
+def const(value: Scalar, dtype: DType) -> UOp:
+    return UOp(Op.CONST, dtype, (), convert(value, dtype))
+
+
+def identity(combine: Op, dtype: DType) -> UOp:
+    """The result of combining no values."""
+    low, high = limits(dtype)
+    return const({Op.ADD: 0, Op.MUL: 1, Op.MAX: low, Op.MIN: high}[combine], dtype)
+
+
+TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+
+
+def both(first: UOp, second: UOp) -> UOp:
+    """The conjunction of two masks, with constants folded."""
+    if first is TRUE or second is FALSE or first is second:
+        return second
+    return first if second is TRUE or first is FALSE else first & second

@@ -1,0 +1,3 @@
+"""The CPU backend, which compiles through LLVM."""
+
+__all__: list[str] = []
