@@ -1,0 +1,3 @@
+"""Times llgrad beside its peers. Run `python -m bench --help`."""
+
+__all__: list[str] = []

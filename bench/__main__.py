@@ -1,0 +1,104 @@
+"""Time llgrad beside its peers, and print a Markdown report.
+
+Each library runs in its own process, and is checked against float64 before its time counts.
+A time is the median within a round, from the best of the interleaved rounds.
+"""
+
+import argparse
+import json
+import signal
+import sys
+from pathlib import Path
+
+from bench import cases, report
+from bench.libraries import CPU_PEERS, GPU_PEERS, OURS
+from bench.runner import Options, Record, run
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("--device", type=str.upper, choices=["CPU", "OPENCL"], default="CPU")
+    add("--only", type=_names, metavar="A,B", help="workloads, or rows such as softmax/short")
+    add("--shapes", choices=["yardstick", "other", "all"], default="yardstick")
+    add("--libraries", type=_names, metavar="A,B", help=f"of {', '.join(OURS + CPU_PEERS)}")
+    add("--rounds", type=int, default=3, help="default: %(default)s")
+    add("--round-seconds", type=float, default=0.15, metavar="S", help="default: %(default)s")
+    add(
+        "--startup",
+        action=argparse.BooleanOptionalAction,
+        help="time imports and check the disk cache (default: on the CPU, for a whole fresh run)",
+    )
+    add("--baseline", type=Path, metavar="FILE", help="take peers' times from an earlier JSON file")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="where the results go (default: build/bench-DEVICE.json)",
+    )
+    return parser
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    known = OURS + (CPU_PEERS if arguments.device == "CPU" else GPU_PEERS)
+    libraries = arguments.libraries or (OURS if arguments.baseline else known)
+    if unknown := [name for name in libraries if name not in known]:
+        raise ValueError(f"no library {unknown[0]!r} here; choose from {', '.join(known)}")
+    if arguments.rounds < 1 or not 0 < arguments.round_seconds <= 30:
+        raise ValueError("--rounds must be positive, and --round-seconds between 0 and 30")
+    startup = arguments.startup
+    if startup is None:
+        startup = arguments.device == "CPU" and not (arguments.only or arguments.baseline)
+    return Options(
+        arguments.device, tuple(libraries), arguments.rounds, arguments.round_seconds, startup
+    )
+
+
+def _read_baseline(path: Path, device: str, output: Path) -> Record:
+    try:
+        baseline: Record = json.loads(path.read_bytes())
+        measured_on, _ = baseline["device"], baseline["rows"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a result of this benchmark") from error
+    if measured_on != device:
+        raise ValueError(f"{path} was measured on {measured_on}, not on {device}")
+    if path.resolve() == output.resolve():
+        raise ValueError(f"the results would overwrite {path}; give --json another file")
+    return baseline
+
+
+def main(argv: list[str] | None = None) -> int:
+    """The exit status is 1 if llgrad failed on any case."""
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    output = arguments.json or Path("build", f"bench-{arguments.device.lower()}.json")
+    try:
+        options = _options(arguments)
+        chosen = cases.select(options.device, arguments.shapes, arguments.only)
+        baseline = arguments.baseline and _read_baseline(arguments.baseline, options.device, output)
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+
+    def progress(results: Record) -> None:
+        row = results["rows"][-1]
+        if baseline:
+            report.borrow_peers(row, baseline)
+        # Written as it grows, so that a run that is cut short keeps what it measured.
+        output.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        if len(chosen) > 1:
+            print(f"[{len(results['rows'])}/{len(chosen)}] {row['label']}", file=sys.stderr)
+
+    results = run(chosen, options, progress)
+    print(report.markdown(results))
+    ours = [row["times"].get(name, {}) for row in results["rows"] for name in OURS]
+    return int(any("failure" in entry for entry in ours))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # ends the workers too
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""A case's random inputs and float64 answer, shared between processes through a folder."""
+
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from bench.cases import Case
+
+# The largest error allowed, relative to an element's size plus a typical element's.
+# The float32 bound is tight enough to catch TF32.
+TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
+# Adam's first updates are the gradients' signs, which magnifies rounding near zero.
+TRAINING_TOLERANCE = 1e-3
+_CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
+
+
+def make_inputs(case: Case) -> list[np.ndarray]:
+    """The inputs as they are stored: a transposed one has its last two axes swapped."""
+    random = np.random.default_rng(0)
+    drawn = np.float64 if case.dtype == "float64" else np.float32
+    arrays = []
+    for index, spec in enumerate(case.inputs):
+        shape = spec.shape
+        if index in case.transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        if spec.bounds is None:
+            array = random.standard_normal(shape, drawn)
+            array *= spec.scale
+        else:
+            array = random.random(shape, drawn)
+            array *= spec.bounds[1] - spec.bounds[0]
+            array += spec.bounds[0]
+        arrays.append(array.astype(np.int64 if spec.integer else case.dtype, copy=False))
+    return arrays
+
+
+def save(folder: Path, inputs: list[np.ndarray], answer: np.ndarray, stride: int) -> int:
+    """Store the inputs and every `stride`th element of the answer. Returns the bytes of both."""
+    for index, array in enumerate(inputs):
+        np.save(folder / f"input{index}.npy", array)
+    np.save(folder / "answer.npy", answer.reshape(-1)[::stride])
+    np.save(folder / "layout.npy", np.array([stride, *answer.shape]))
+    return sum(array.nbytes for array in inputs) + prod(answer.shape) * inputs[0].itemsize
+
+
+def load_inputs(folder: Path, case: Case) -> list[np.ndarray]:
+    return [np.load(folder / f"input{index}.npy") for index in range(len(case.inputs))]
+
+
+def check(folder: Path, case: Case, result: np.ndarray) -> float:
+    """The error of a result against the stored answer. Raises ArithmeticError if it is wrong."""
+    stride, *shape = np.load(folder / "layout.npy").tolist()
+    if (result.dtype, result.shape) != (case.dtype, tuple(shape)):
+        raise ArithmeticError(
+            f"wrong result: {result.dtype} {result.shape}, not {case.dtype} {tuple(shape)}"
+        )
+    answer = np.load(folder / "answer.npy", mmap_mode="r")
+    error = relative_error(result.reshape(-1)[::stride], answer)
+    tolerance = TRAINING_TOLERANCE if case.trains else TOLERANCES[case.dtype]
+    if not error <= tolerance:
+        raise ArithmeticError(f"wrong result: error {error:.2g}, past {tolerance:g}")
+    return error
+
+
+def relative_error(result: np.ndarray, answer: np.ndarray) -> float:
+    """The largest error between two vectors; NaN if the result holds one."""
+    typical = np.sqrt(np.mean(np.square(answer[:_CHUNK])))
+    chunks = (slice(start, start + _CHUNK) for start in range(0, len(answer), _CHUNK))
+    errors = [np.max(abs(result[at] - answer[at]) / (abs(answer[at]) + typical)) for at in chunks]
+    return float(np.max(errors))

@@ -1,0 +1,30 @@
+"""The libraries that can be timed. Each is imported only in the process that times it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bench.libraries.base import Library
+
+__all__ = ["CPU_PEERS", "GPU_PEERS", "OURS", "open_library"]
+
+_CLASSES = {
+    "llgrad": ("llgrad", "Llgrad"),
+    "llgrad-eager": ("llgrad", "LlgradEager"),
+    "numpy": ("numpy", "NumPy"),
+    "torch": ("torch", "Torch"),
+    "torch.compile": ("torch", "TorchCompile"),
+    "jax": ("jax", "Jax"),
+    "numba": ("numba", "Numba"),
+    "numexpr": ("numexpr", "NumExpr"),
+    "tinygrad": ("tinygrad", "Tinygrad"),
+}
+OURS = ("llgrad", "llgrad-eager")
+CPU_PEERS = tuple(name for name in _CLASSES if name not in OURS)
+GPU_PEERS = ("torch", "torch.compile")
+
+
+def open_library(name: str, device: str) -> "Library":
+    module, cls = _CLASSES[name]
+    library: Library = getattr(import_module(f"{__name__}.{module}"), cls)(device)
+    return library

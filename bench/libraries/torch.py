@@ -1,0 +1,108 @@
+"""PyTorch, eager and compiled, in true float32. Beside OpenCL it runs on CUDA."""
+
+import os
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from bench.libraries.base import ADAM_RATE, EPSILON, SGD_RATE, Array, Formulas, Function
+
+
+class Torch(Formulas):
+    xp = torch
+    version = str(torch.__version__)
+
+    def __init__(self, device: str) -> None:
+        super().__init__("cpu" if device == "CPU" else "cuda")
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise RuntimeError("PyTorch finds no CUDA device")
+        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.benchmark = True
+
+    def upload(self, array: np.ndarray) -> Array:
+        return torch.tensor(array, device=self.device)
+
+    def download(self, array: Array) -> np.ndarray:
+        return np.asarray(array.cpu())
+
+    def synchronize(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def reset(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def axpy(self, x: Array, y: Array) -> Array:
+        return torch.add(y, x, alpha=2.5)
+
+    def softmax(self, x: Array) -> Array:
+        return x.softmax(-1)
+
+    def layernorm(self, x: Array, weight: Array, bias: Array) -> Array:
+        return F.layer_norm(x, weight.shape, weight, bias, EPSILON)
+
+    def transpose(self, x: Array) -> Array:
+        return x.T.contiguous()
+
+    def nearest(self, queries: Array, points: Array) -> Array:
+        return torch.cdist(queries, points).amin(1).square()
+
+    def dense(self, x: Array, weight: Array, bias: Array) -> Array:
+        return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+    def conv(self, x: Array, weight: Array) -> Array:
+        return F.conv2d(x, weight, padding=1)
+
+    def attention(self, q: Array, k: Array, v: Array) -> Array:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def mlp_step(self, w1: Array, b1: Array, w2: Array, b2: Array) -> Function:
+        def model(x: Array) -> Array:
+            return F.linear(F.linear(x, w1, b1).relu(), w2, b2)
+
+        weights = [weight.requires_grad_() for weight in (w1, b1, w2, b2)]
+        return self.training_step(model, torch.optim.SGD(weights, SGD_RATE))
+
+    def cnn_step(self, conv1: Array, conv2: Array, w: Array, b: Array) -> Function:
+        norms = [torch.nn.BatchNorm2d(len(conv)).to(w) for conv in (conv1, conv2)]
+
+        def model(x: Array) -> Array:
+            for conv, norm in zip((conv1, conv2), norms):
+                x = F.max_pool2d(norm(F.conv2d(x, conv, padding=1)).relu(), 2)
+            return F.linear(x.flatten(1), w, b)
+
+        weights = [weight.requires_grad_() for weight in (conv1, conv2, w, b)]
+        weights += [weight for norm in norms for weight in norm.parameters()]
+        return self.training_step(model, torch.optim.Adam(weights, ADAM_RATE, fused=True))
+
+    def training_step(self, model: Function, optimizer: torch.optim.Optimizer) -> Function:
+        forward = self.compile(lambda x, labels: F.cross_entropy(model(x), labels))
+
+        def step(x: Array, labels: Array) -> Array:
+            optimizer.zero_grad()
+            loss = forward(x, labels)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+
+class TorchCompile(Torch):
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        # A pool of compiling processes would still be starting while kernels are timed.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+    def compile(self, function: Function) -> Function:
+        return torch.compile(function, dynamic=False)
+
+    def reset(self) -> None:
+        super().reset()
+        torch.compiler.reset()
+
+    def nearest(self, queries: Array, points: Array) -> Array:
+        return self.squared_distances(queries, points).amin(1)

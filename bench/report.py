@@ -1,0 +1,205 @@
+"""From results to Markdown: the times, the speeds beside their targets, and the start-up costs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import geometric_mean, median
+from typing import NamedTuple
+
+from bench.cases import CPU_CASES
+from bench.libraries import CPU_PEERS, OURS
+from bench.runner import Record
+
+MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
+
+
+class Target(NamedTuple):
+    """The speed that a group of rows must reach."""
+
+    name: str
+    labels: tuple[str, ...]
+    minimum: float
+    mean: float | None = None
+    peers: tuple[str, ...] = CPU_PEERS
+
+
+_WORKLOADS = [case.workload for case in CPU_CASES if not case.variant]
+_CORE = tuple(_WORKLOADS[: _WORKLOADS.index("dense") + 1])
+_OTHER = tuple(case.label for case in CPU_CASES if case.variant and case.workload in _CORE)
+_STREAMING = ("chain", "sum", "softmax", "layernorm", "transpose")
+
+TARGETS = {
+    "CPU": (
+        Target("chain to dense", _CORE, minimum=0.9, mean=1.4),
+        Target("chain to dense, other shapes", _OTHER, minimum=0.9, mean=1.4),
+    ),
+    "OPENCL": (
+        Target("chain to transpose", _STREAMING, minimum=0.85, mean=1.0),
+        Target("matmul", ("matmul",), minimum=0.8),
+        Target("matmul, odd sizes", ("matmul_odd",), minimum=0.7),
+        Target("matmul, float16", ("matmul_half",), minimum=0.35),
+        Target("conv and attention", ("conv", "attention"), minimum=0.5),
+        Target("cnn_step, against PyTorch eager", ("cnn_step",), minimum=1.0, peers=("torch",)),
+    ),
+}
+
+
+def borrow_peers(row: Record, baseline: Record) -> None:
+    """Fill in the peers that weren't run from the same case in an earlier run."""
+    for earlier in baseline["rows"]:
+        if all(earlier[key] == row[key] for key in ("label", "size", "dtype")):
+            for name, entry in earlier["times"].items():
+                if name not in OURS and "seconds" in entry:
+                    row["times"].setdefault(name, entry | {"borrowed": True})
+
+
+def fastest_peer(row: Record, peers: Iterable[str] = CPU_PEERS) -> str | None:
+    timed = [name for name in peers if _seconds(row, name)]
+    return min(timed, key=lambda name: row["times"][name]["seconds"], default=None)
+
+
+def speed(row: Record, peers: Iterable[str] = CPU_PEERS) -> float | None:
+    """The fastest peer's time divided by llgrad's."""
+    ours, theirs = _seconds(row, "llgrad"), _seconds(row, fastest_peer(row, peers))
+    return theirs / ours if ours and theirs else None
+
+
+def roofline_share(row: Record, machine: Record) -> float | None:
+    """The time that arithmetic or memory traffic alone would take, divided by llgrad's."""
+    ours, peak = _seconds(row, "llgrad"), machine.get("flops", {}).get(row["dtype"])
+    if not (ours and peak):
+        return None
+    return float(max(row["flops"] / peak, row["bytes"] / machine["bytes_per_second"]) / ours)
+
+
+def markdown(results: Record) -> str:
+    sections = (_heading, _times, _targets, _startup, _blanks)
+    return "\n\n".join(filter(None, (section(results) for section in sections)))
+
+
+def _seconds(row: Record, library: str | None) -> float | None:
+    seconds: float | None = row["times"].get(library, {}).get("seconds")
+    return seconds
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _heading(results: Record) -> str:
+    machine = results["machine"]
+    if "failure" in machine:
+        lines = [f"No roofline: {machine['failure']}."]
+    else:
+        lines = [
+            f"{machine['name']}: float32 FMA peak {machine['flops']['float32'] / 1e9:.0f} GFLOP/s, "
+            f"copy {machine['bytes_per_second'] / 1e9:.0f} GB/s."
+        ]
+    if versions := [f"{name} {number}" for name, number in results["versions"].items() if number]:
+        lines.append(", ".join(versions) + ".")
+    lines.append(
+        f"Times in ms, best of {results['rounds']} rounds. Speed is the fastest peer's time over "
+        "llgrad's. Data that fit in cache can pass the roofline."
+    )
+    if any("borrowed" in entry for row in results["rows"] for entry in row["times"].values()):
+        lines.append("**Times marked \\* come from an earlier run, so speeds are only a guide.**")
+    return "\n".join(lines)
+
+
+def _times(results: Record) -> str:
+    rows = results["rows"]
+    libraries = [name for name in OURS + CPU_PEERS if any(name in row["times"] for row in rows)]
+
+    def cell(entry: Record) -> str:
+        mark = "*" if "borrowed" in entry else ""
+        return _milliseconds(entry["seconds"]) + mark if "seconds" in entry else ""
+
+    def line(row: Record) -> list[str]:
+        ratio, share = speed(row), roofline_share(row, results["machine"])
+        return [
+            row["label"],
+            row["size"],
+            f"{ratio:.2f}x" if ratio else "",
+            f"{share:.0%}" if share else "",
+            *(cell(row["times"].get(name, {})) for name in libraries),
+            fastest_peer(row) or "",
+        ]
+
+    header = ["workload", "size", "speed", "roofline", *libraries, "fastest peer"]
+    return _table(header, [line(row) for row in rows])
+
+
+def _targets(results: Record) -> str:
+    lines = []
+    for target in TARGETS[results["device"]]:
+        rows = [row for row in results["rows"] if row["label"] in target.labels]
+        speeds = {row["label"]: ratio for row in rows if (ratio := speed(row, target.peers))}
+        if not speeds:
+            continue
+        mean, slowest = geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
+        met = speeds[slowest] >= target.minimum and mean >= (target.mean or 0)
+        verdict = "met" if met else "missed"
+        lines.append(
+            [
+                target.name,
+                f"{len(speeds)} of {len(target.labels)}",
+                f"{mean:.2f}x",
+                f"{target.mean}x" if target.mean else "",
+                f"{speeds[slowest]:.2f}x ({slowest})",
+                f"{target.minimum}x",
+                verdict if len(speeds) == len(target.labels) else "incomplete",
+            ]
+        )
+    header = ["group", "rows", "geometric mean", "target", "minimum", "target", "verdict"]
+    return _table(header, lines) if lines else ""
+
+
+def _startup(results: Record) -> str:
+    rows, lines = results["rows"], []
+    # Only these two start with empty caches. Both medians are over the same rows.
+    cold = [name for name in ("llgrad", "jax") if any(_seconds(row, name) for row in rows)]
+    shared = [row["times"] for row in rows if all(_seconds(row, name) for name in cold)]
+    if cold and shared:
+        medians = []
+        for name in cold:
+            extra = median(
+                times[name]["first_seconds"] - times[name]["seconds"] for times in shared
+            )
+            mark = "\\*" if "borrowed" in shared[0][name] else ""
+            medians.append(f"{name} {_milliseconds(extra)}{mark} ms")
+        lines.append(f"Cold first call less a steady call, median: {', '.join(medians)}.")
+    if warm := [
+        row["warm_cache"] for row in rows if "kernels_compiled" in row.get("warm_cache", {})
+    ]:
+        compiled = sum(entry["kernels_compiled"] for entry in warm)
+        lines.append(
+            f"A new process with a warm disk cache compiled {compiled} kernels "
+            f"over {len(warm)} rows (target: 0)."
+        )
+    imports = results.get("import_seconds", {})
+    if (ours := imports.get("llgrad")) and (numpy := imports.get("numpy")):
+        lines.append(
+            f"`import llgrad` takes {_milliseconds(ours)} ms, {ours / numpy:.2f}x `import numpy` "
+            f"(target: at most {MAX_IMPORT_RATIO}x)."
+        )
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _blanks(results: Record) -> str:
+    labels = defaultdict(list)
+    for row in results["rows"]:
+        entries = row["times"] | {"llgrad, warm cache": row.get("warm_cache", {})}
+        for name, entry in entries.items():
+            if "failure" in entry:
+                labels[name, entry["failure"]].append(row["label"])
+    lines = [
+        f"- {name}, on {'every row' if len(rows) == len(results['rows']) else ', '.join(rows)}: "
+        f"{reason}"
+        for (name, reason), rows in labels.items()
+    ]
+    return "\n".join(["Blanks:", *lines]) if lines else ""

@@ -1,0 +1,106 @@
+"""Runs the cases: a process for each library, checked first, then timed in interleaved rounds."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.cases import Case
+from bench.worker import ROOT, Failure, Worker
+
+Record = dict[str, Any]  # as it appears in the JSON
+
+IMPORT_RUNS = 7  # the best is kept, and the first may have to write bytecode
+
+
+class Options(NamedTuple):
+    device: str
+    libraries: tuple[str, ...]
+    rounds: int
+    round_seconds: float
+    startup: bool  # also measure imports, and a new process on a warm disk cache
+
+
+def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], None]) -> Record:
+    """Time every case. `progress` is given the results so far after each."""
+    results: Record = {"device": options.device, "rounds": options.rounds}
+    results |= {"versions": {}, "machine": {}, "rows": []}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llgrad-bench-")))
+
+        def start(library: str | None) -> Worker:
+            # The cache is empty, so that first calls are cold.
+            cache = str(folder / f"cache-{library}")
+            environment = {"LLGRAD_CACHE_DIR": cache, "LLGRAD_DEVICE": options.device}
+            worker = Worker(environment, (library, options.device) if library else None)
+            stack.callback(worker.close)
+            return worker
+
+        reference = start(None)
+        workers = {name: start(name) for name in options.libraries}
+        warm = start("llgrad") if options.startup and "llgrad" in workers else None
+        for name, worker in [*workers.items(), *([("llgrad", warm)] if warm else [])]:
+            with suppress(Failure):  # reported in each of the library's cells
+                results["versions"][name] = worker.wait_until_open()
+        try:
+            results["machine"] = reference.request("roofline", options.device)
+        except Failure as failure:
+            results["machine"] = {"failure": str(failure)}
+        if warm:
+            results["import_seconds"] = {
+                name: _import_seconds(name) for name in ("llgrad", "numpy")
+            }
+
+        for case in cases:
+            row = _run_case(case, options, folder, reference, workers)
+            if warm and "seconds" in row["times"]["llgrad"]:
+                row["warm_cache"] = _prepare(warm, case, folder)
+            results["rows"].append(row)
+            progress(results)
+    return results
+
+
+def _run_case(
+    case: Case, options: Options, folder: Path, reference: Worker, workers: dict[str, Worker]
+) -> Record:
+    row: Record = {"label": case.label, "size": case.size, "dtype": case.dtype, "flops": case.flops}
+    try:
+        row["bytes"] = reference.request("solve", case, options.device, folder)
+    except Failure as failure:
+        return row | {"times": {name: {"failure": f"no reference: {failure}"} for name in workers}}
+    times = {name: _prepare(worker, case, folder) for name, worker in workers.items()}
+    for _ in range(options.rounds):
+        for name, worker in workers.items():
+            if "failure" in times[name]:
+                continue
+            try:
+                rounds = times[name].setdefault("rounds", [])
+                rounds.append(worker.request("time_round", options.round_seconds))
+                times[name]["seconds"] = min(rounds)
+            except Failure as failure:
+                times[name] = {"failure": str(failure)}
+    return row | {"times": times}
+
+
+def _prepare(worker: Worker, case: Case, folder: Path) -> Record:
+    try:
+        return dict(worker.request("prepare", case, folder))
+    except Failure as failure:
+        return {"failure": str(failure)}
+
+
+def _import_seconds(module: str) -> float | None:
+    code = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", code]
+    try:
+        return min(
+            float(subprocess.check_output(command, cwd=ROOT, env=environment))
+            for _ in range(IMPORT_RUNS)
+        )
+    except subprocess.CalledProcessError:
+        return None
