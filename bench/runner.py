@@ -16,6 +16,15 @@ Record = dict[str, Any]  # as it appears in the JSON
 
 IMPORT_RUNS = 7  # the best is kept, and the first may have to write bytecode
 
+# By default glibc may hand a freed output back to the system, so that every call faults its pages
+# in again. Whether it does is luck, and it can triple a peer's time. This pins the lucky case,
+# up to the largest size that glibc would keep by itself.
+STEADY_MALLOC = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
+
 
 class Options(NamedTuple):
     device: str
@@ -36,7 +45,9 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
             # The cache is empty, so that first calls are cold.
             cache = str(folder / f"cache-{library}")
             environment = {"LLGRAD_CACHE_DIR": cache, "LLGRAD_DEVICE": options.device}
-            worker = Worker(environment, (library, options.device) if library else None)
+            worker = Worker(
+                STEADY_MALLOC | environment, (library, options.device) if library else None
+            )
             stack.callback(worker.close)
             return worker
 
