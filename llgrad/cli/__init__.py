@@ -1,0 +1,34 @@
+"""The `llgrad` command. Each subcommand is a module with a one-line docstring and `run()`."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import metadata
+
+from llgrad.cli import demo
+
+__all__ = ["main"]
+
+_COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="llgrad", description="A JIT compiler for array code.")
+    parser.add_argument("--version", action="version", version=f"llgrad {_version()}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run()
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _version() -> str:
+    try:
+        return metadata.version("llgrad")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

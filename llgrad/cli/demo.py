@@ -1,0 +1,128 @@
+"""Compile a few kernels, check them against NumPy, and time both."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad import Device, Tensor, jit, stats
+
+__all__ = ["run"]
+
+Array = NDArray[Any]
+
+# Each library repeats a kernel for this long. Longer steadies the times; shorter ends sooner.
+TIMING_SECONDS = 0.3
+# Idle threads spin for a while after a call, and would slow the other library.
+SETTLING_SECONDS = 0.15
+# Against float64, both absolute and relative: the outputs are of order one.
+TOLERANCE = 1e-4
+
+
+class Example(NamedTuple):
+    name: str
+    shapes: tuple[tuple[int, ...], ...]
+    with_llgrad: Callable[..., Tensor]
+    with_numpy: Callable[..., Array]
+
+
+def _softmax(x: Array) -> Any:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def _layernorm(x: Array, weight: Array, bias: Array) -> Any:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * weight + bias
+
+
+def _gelu(x: Array) -> Any:
+    return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
+
+
+EXAMPLES = (
+    Example(
+        "tanh(x*y+1) * exp(-x*x) + y",
+        ((1 << 22,), (1 << 22,)),
+        lambda x, y: (x * y + 1).tanh() * (-x * x).exp() + y,
+        lambda x, y: np.tanh(x * y + 1) * np.exp(-x * x) + y,
+    ),
+    Example("softmax(x)", ((4096, 1024),), lambda x: x.softmax(-1), _softmax),
+    Example(
+        "layernorm(x) * w + b",
+        ((4096, 1024), (1024,), (1024,)),
+        lambda x, w, b: x.layernorm() * w + b,
+        _layernorm,
+    ),
+    Example("x @ y", ((1024, 1024), (1024, 1024)), lambda x, y: x @ y, lambda x, y: x @ y),
+    Example(
+        "gelu(x @ w.T + b)",
+        ((512, 768), (3072, 768), (3072,)),
+        lambda x, w, b: (x @ w.T + b).gelu(approximate="tanh"),
+        lambda x, w, b: _gelu(x @ w.T + b),
+    ),
+)
+
+_ROW = "{:<28} {:>9} {:>10} {:>10} {:>8} {:>17}  {}"
+
+
+def run() -> int:
+    """Print a row for each example. Returns 1 if any result differs from NumPy's."""
+    print(_ROW.format("float32", "size", "NumPy", "llgrad", "speed-up", "compile", "result"))
+    wrong = [example.name for example in EXAMPLES if not _show(example)]
+    if wrong:
+        print(f"llgrad: wrong result for {', '.join(wrong)}", file=sys.stderr)
+    return 1 if wrong else 0
+
+
+def _show(example: Example) -> bool:
+    random = np.random.default_rng(0)
+    arrays = [random.random(shape, np.float32) * 2 - 1 for shape in example.shapes]
+    tensors = [Tensor(array).realize() for array in arrays]
+    function = jit(example.with_llgrad)
+
+    def call() -> Tensor:
+        result = function(*tensors)
+        Device[result.device].synchronize()
+        return result
+
+    time.sleep(SETTLING_SECONDS)
+    compiled_before = stats().kernels_compiled
+    first_seconds = _seconds(call)
+    cached = stats().kernels_compiled == compiled_before
+    llgrad_seconds = _median_seconds(call)
+    time.sleep(SETTLING_SECONDS)
+    numpy_seconds = _median_seconds(lambda: example.with_numpy(*arrays))
+
+    result = call().numpy()
+    expected = example.with_numpy(*(array.astype(np.float64) for array in arrays))
+    matches = result.shape == expected.shape and np.allclose(result, expected, TOLERANCE, TOLERANCE)
+    row = _ROW.format(
+        example.name,
+        "x".join(map(str, example.shapes[0])),
+        f"{numpy_seconds * 1e3:.2f} ms",
+        f"{llgrad_seconds * 1e3:.2f} ms",
+        f"{numpy_seconds / llgrad_seconds:.1f}x",
+        f"{'(cached) ' if cached else ''}{max(first_seconds - llgrad_seconds, 0) * 1e3:.0f} ms",
+        "matches" if matches else "MISMATCH",
+    )
+    print(row, flush=True)
+    return matches
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _median_seconds(call: Callable[[], object]) -> float:
+    deadline = time.perf_counter() + TIMING_SECONDS
+    times = [_seconds(call)]
+    while time.perf_counter() < deadline:
+        times.append(_seconds(call))
+    return statistics.median(times)

@@ -1,0 +1,54 @@
+"""The `llgrad` command, and its demo."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llgrad.cli import demo, main
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """The demo's own examples, on small arrays and timed once."""
+    small = [
+        example._replace(shapes=tuple(tuple(min(n, 37) for n in s) for s in example.shapes))
+        for example in demo.EXAMPLES
+    ]
+    monkeypatch.setattr(demo, "EXAMPLES", small)
+    monkeypatch.setattr(demo, "TIMING_SECONDS", 0)
+    monkeypatch.setattr(demo, "SETTLING_SECONDS", 0)
+    return small
+
+
+def test_demo_reports_each_example(quick, capsys):
+    assert main(["demo"]) == 0
+    _, *rows = capsys.readouterr().out.splitlines()
+    assert len(rows) == len(quick)
+    for row, example in zip(rows, quick):
+        assert row.startswith(example.name) and row.endswith("matches")
+        assert row.count(" ms") == 3
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda x: x + 0.01, lambda x: x * float("nan"), lambda x: x[None] * 1]
+)
+def test_demo_fails_on_a_mismatch(quick, capsys, wrong):
+    quick[:] = [demo.Example("identity", ((5,),), wrong, lambda x: x)]
+    assert main(["demo"]) == 1
+    output = capsys.readouterr()
+    assert "MISMATCH" in output.out and "identity" in output.err
+
+
+@pytest.mark.parametrize("arguments", [[], ["dmeo"], ["demo", "--fast"]])
+def test_bad_arguments_print_the_usage(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert "usage: llgrad" in capsys.readouterr().err
+
+
+def test_module_runs_the_command():
+    command = [sys.executable, "-m", "llgrad", "--version"]
+    output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
+    assert output.startswith("llgrad ")
