@@ -13,6 +13,7 @@ Operand: TypeAlias = "UOp | Scalar"
 # Flags, which a node inherits from its sources.
 GRAD = 1  # a gradient flows from here to a LEAF
 SHARED = 2  # reads memory that another library may change
+UNCHECKED = 4  # depends on a CHECK that hasn't run
 
 _NO_RANGES: frozenset[Any] = frozenset()
 _interned: "dict[tuple[Any, ...], weakref.ref[Any]]" = {}
@@ -73,7 +74,7 @@ class UOp:
                 shape = broadcast(shape, source.shape) if shape else source.shape
             if source.op is _RANGE:
                 ranges = ranges | {source}
-            elif source.ranges:
+            if source.ranges:
                 ranges = ranges | source.ranges if ranges else source.ranges
             flags |= source.flags
             if source.depth > depth:
@@ -85,6 +86,8 @@ class UOp:
             elif op in TRANSPARENT:
                 flags = src[0].flags & ~GRAD | (0 if op is Op.DETACH else GRAD)
                 depth = src[0].depth
+            elif op is Op.CHECK:
+                flags |= UNCHECKED
         if flags & GRAD and not is_float(self.dtype):
             flags &= ~GRAD
         self.shape, self.ranges, self.flags, self.depth = shape, ranges, flags, depth + 1
