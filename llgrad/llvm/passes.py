@@ -1,0 +1,26 @@
+"""What happens to the loop stage before it is printed as LLVM IR."""
+
+from llgrad.ir.rewrite import Rules
+from llgrad.ir.uop import UOp
+from llgrad.llvm.target import Target
+from llgrad.lower.legalize import legalization
+from llgrad.lower.machine import Abilities
+from llgrad.lower.math import transcendentals
+
+__all__ = ["finish"]
+
+# These share one walk over the graph, in which an earlier pass has the first say on each node.
+PASSES = (legalization, transcendentals)
+
+_RULES = Rules(*PASSES)
+
+
+def finish(program: UOp, target: Target) -> UOp:
+    """A loop-stage program, in the operations that `render` can print for `target`."""
+    abilities = Abilities(
+        has_fma=target.has_fma,
+        has_rounding=target.has_rounding,
+        has_half_conversion=target.has_half_conversion,
+        has_cheap_select=target.has_mask_registers,
+    )
+    return _RULES.rewrite(program, abilities)

@@ -1,0 +1,345 @@
+"""Prints a finished program as LLVM IR.
+
+Phase N becomes `void @phaseN(ptr args, i64 begin, i64 end, ptr scratch)`, which runs the tasks
+[begin, end). Word i of `args` holds slot i: an address, or a scalar in its low bytes.
+"""
+
+from collections.abc import Callable, Iterable
+
+from llgrad.ir.dtype import BOOL
+from llgrad.ir.ops import Op, Shape
+from llgrad.ir.uop import TRUE, UOp
+from llgrad.llvm.syntax import conversion, instruction, literal, memory_type, value_type, vector_of
+from llgrad.llvm.target import Target
+from llgrad.lower.legalize.indices import split_address
+from llgrad.lower.linearize import Nest, Steps, linearize
+
+__all__ = ["render"]
+
+_UNLIKELY, _STREAMING = "!prof !0", "!nontemporal !1"
+_METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n'
+
+
+def render(program: UOp, target: Target) -> str:
+    constants: dict[str, str] = {}
+    functions = [
+        _Function(target, constants).print(f"phase{number}", linearize(phase))
+        for number, phase in enumerate(program.src)
+    ]
+    data = [f"{name} = private constant {value}, align 64\n" for value, name in constants.items()]
+    width = 8 * target.vector_bytes
+    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" }}\n'
+    return "".join([*data, *functions, attributes, _METADATA])
+
+
+class _Function:
+    def __init__(self, target: Target, constants: dict[str, str]) -> None:
+        self.target = target
+        self.constants = constants  # the module's, by their text
+        self.lines: list[str] = []
+        self.names: dict[UOp, str] = {}
+        self.results: dict[UOp, list[str]] = {}  # of each FOR
+        self.homes: dict[str, int] = {}  # the line that a value's splat may follow
+        self.splats: dict[tuple[str, Shape], str] = {}
+        self.count = 0
+        self.block = "task"
+        self.streams = False
+
+    def print(self, name: str, steps: Steps) -> str:
+        self.steps(steps)
+        body = "\n".join(line if line.endswith(":") else "  " + line for line in self.lines)
+        fence = self.target.streaming_fence if self.streams else ""
+        return (
+            f"define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{\n"
+            "entry:\n"
+            "  %any = icmp slt i64 %begin, %end\n"
+            "  br i1 %any, label %task, label %done\n"
+            "task:\n"
+            f"  %this = phi i64 [%begin, %entry], [%next, %{self.block}]\n"
+            f"{body}\n"
+            "  %next = add nsw i64 %this, 1\n"
+            "  %more = icmp slt i64 %next, %end\n"
+            "  br i1 %more, label %task, label %done\n"
+            "done:\n" + (f"  call void @{fence}()\n" if fence else "") + "  ret void\n}\n"
+        )
+
+    def steps(self, steps: Steps) -> None:
+        for step in steps:
+            if isinstance(step, Nest):
+                _NESTS[step.node.op](self, step)
+            else:
+                self.names[step] = _PRINTERS.get(step.op, _Function.elementwise)(self, step)
+
+    # Names and blocks
+
+    def fresh(self, prefix: str) -> str:
+        self.count += 1
+        return f"{prefix}{self.count}"
+
+    def emit(self, text: str) -> str:
+        name = self.fresh("%v")
+        self.homes[name] = len(self.lines)
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def start(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self.block = block
+
+    def phis(self, texts: Iterable[str]) -> list[str]:
+        names = [self.emit(text) for text in texts]
+        self.homes.update(dict.fromkeys(names, len(self.lines) - 1))
+        return names
+
+    def operand(self, node: UOp, shape: Shape) -> str:
+        """The name of a value in `shape`. A scalar is broadcast where it was made, not here."""
+        name = self.names[node]
+        if node.shape == shape:
+            return name
+        element = value_type(node.dtype)
+        if not name.startswith("%"):
+            return f"splat ({element} {name})"
+        if (name, shape) not in self.splats:
+            kind, splat = vector_of(element, shape), self.fresh("%v")
+            self.lines[self.homes[name]] += (
+                f"\n  {splat}.0 = insertelement {kind} poison, {element} {name}, i64 0"
+                f"\n  {splat} = shufflevector {kind} {splat}.0, {kind} poison, "
+                f"{vector_of('i32', shape)} zeroinitializer"
+            )
+            self.splats[name, shape] = splat
+        return self.splats[name, shape]
+
+    def typed(self, node: UOp, shape: Shape) -> str:
+        return f"{value_type(node.dtype, shape)} {self.operand(node, shape)}"
+
+    def constant(self, text: str) -> str:
+        return self.constants.setdefault(text, f"@constant{len(self.constants)}")
+
+    # Leaves
+
+    def argument(self, node: UOp) -> str:
+        word = self.emit(f"getelementptr i64, ptr %args, i64 {node.arg.slot}")
+        if node.op is Op.PARAM:
+            return self.emit(f"load ptr, ptr {word}")
+        return self.from_memory(self.emit(f"load {memory_type(node.dtype)}, ptr {word}"), node)
+
+    def table(self, node: UOp) -> str:
+        element = memory_type(node.dtype)
+        values = ", ".join(f"{element} {literal(value, node.dtype)}" for value in node.arg)
+        return self.constant(f"[{len(node.arg)} x {element}] [{values}]")
+
+    def lanes(self, node: UOp) -> str:
+        element = value_type(node.dtype)
+        return f"<{', '.join(f'{element} {literal(value, node.dtype)}' for value in node.arg)}>"
+
+    # Values
+
+    def elementwise(self, node: UOp) -> str:
+        shape = node.shape
+        text = instruction(node.op, node.src[0].dtype, shape, node.arg)
+        return self.emit(text.format(*[self.operand(source, shape) for source in node.src]))
+
+    def where(self, node: UOp) -> str:
+        condition, x, y = node.src
+        choices = f"{self.typed(x, node.shape)}, {self.typed(y, node.shape)}"
+        return self.emit(f"select {self.typed(condition, condition.shape)}, {choices}")
+
+    def cast(self, node: UOp) -> str:
+        name = self.names[node.src[0]]
+        for text in conversion(node.src[0].dtype, node.dtype, node.shape):
+            name = self.emit(text.format(name))
+        return name
+
+    def bitcast(self, node: UOp) -> str:
+        kind = value_type(node.dtype, node.shape)
+        return self.emit(f"bitcast {self.typed(node.src[0], node.shape)} to {kind}")
+
+    def stack(self, node: UOp) -> str:
+        if len(set(node.src)) == 1:
+            return self.operand(node.src[0], node.shape)
+        kind, name = value_type(node.dtype, node.shape), "poison"
+        for lane, scalar in enumerate(node.src):
+            name = self.emit(f"insertelement {kind} {name}, {self.typed(scalar, ())}, i64 {lane}")
+        return name
+
+    def shuffle(self, node: UOp) -> str:
+        vectors = [self.typed(source, source.shape) for source in node.src]
+        if not isinstance(node.arg, int):
+            return self.permute(vectors[0], vectors[-1], node.arg)
+        which, lane = divmod(node.arg, node.src[0].shape[0])
+        return self.emit(f"extractelement {vectors[which]}, i64 {lane}")
+
+    def permute(self, first: str, second: str, lanes: Iterable[int]) -> str:
+        picks = [f"i32 {lane}" for lane in lanes]
+        order = f"<{len(picks)} x i32> <{', '.join(picks)}>"
+        return self.emit(f"shufflevector {first}, {second}, {order}")
+
+    # Memory
+
+    def address(self, access: UOp) -> str:
+        memory, (index, offset) = access.src[0], split_address(access.src[1])
+        step = f"getelementptr {memory_type(memory.dtype)}, ptr"
+        name = self.emit(f"{step} {self.names[memory]}, {self.typed(index, index.shape)}")
+        return self.emit(f"{step} {name}, i64 {offset}") if offset else name
+
+    def from_memory(self, name: str, node: UOp) -> str:
+        if node.dtype != BOOL:
+            return name
+        return self.emit(f"icmp ne {memory_type(BOOL, node.shape)} {name}, zeroinitializer")
+
+    def prefix(self, mask: UOp) -> int:
+        """How many leading lanes a narrower access should move in place of `mask`, or 0."""
+        if mask.op is not Op.LANES or self.target.has_mask_registers:
+            return 0
+        count: int = sum(mask.arg)
+        return count if all(mask.arg[:count]) else 0
+
+    def load(self, node: UOp) -> str:
+        shape, align = node.shape, f"align {node.dtype.itemsize}"
+        kind, address = memory_type(node.dtype, shape), self.address(node)
+        if node.src[1].shape:
+            operands = f"{vector_of('ptr', shape)} {align} {address}"
+            operands += f", {self.typed(node.src[2], shape)}, {kind} zeroinitializer"
+            return self.from_memory(self.emit(f"call {kind} @llvm.masked.gather({operands})"), node)
+        guard, mask = _split_mask(node.src[2])
+        if guard is not TRUE:
+            zeros = self.constant(f"[{node.arg.lanes * node.dtype.itemsize} x i8] zeroinitializer")
+            address = self.emit(f"select i1 {self.names[guard]}, ptr {address}, ptr {zeros}")
+        if mask is TRUE:
+            name = self.emit(f"load {kind}, ptr {address}, {align}")
+        elif count := self.prefix(mask):
+            part = memory_type(node.dtype, (count,))
+            name = self.emit(f"load {part}, ptr {address}, {align}")
+            lanes = [min(lane, count) for lane in range(node.arg.lanes)]
+            name = self.permute(f"{part} {name}", f"{part} zeroinitializer", lanes)
+        else:
+            operands = f"ptr {align} {address}, {self.typed(mask, shape)}, {kind} zeroinitializer"
+            name = self.emit(f"call {kind} @llvm.masked.load({operands})")
+        return self.from_memory(name, node)
+
+    def store(self, node: UOp) -> str:
+        guard, mask = _split_mask(node.src[2])
+        after = self.branch(self.names[guard]) if guard is not TRUE else ""
+        dtype, lanes = node.src[0].dtype, node.arg.lanes
+        shape = node.src[1].shape or ((lanes,) if lanes > 1 else ())
+        kind, align = memory_type(dtype, shape), f"align {dtype.itemsize}"
+        address, value = self.address(node), self.typed(node.src[3], shape)
+        if dtype == BOOL:
+            value = f"{kind} {self.emit(f'zext {value} to {kind}')}"
+        if node.src[1].shape:
+            operands = f"{vector_of('ptr', shape)} {align} {address}, {self.typed(mask, shape)}"
+            self.lines.append(f"call void @llvm.masked.scatter({value}, {operands})")
+        elif mask is TRUE:
+            if node.arg.streaming:
+                self.streams, align = True, f"align {lanes * dtype.itemsize}, {_STREAMING}"
+            self.lines.append(f"store {value}, ptr {address}, {align}")
+        elif count := self.prefix(mask):
+            value = f"{memory_type(dtype, (count,))} {self.permute(value, value, range(count))}"
+            self.lines.append(f"store {value}, ptr {address}, {align}")
+        else:
+            operands = f"ptr {align} {address}, {self.typed(mask, shape)}"
+            self.lines.append(f"call void @llvm.masked.store({value}, {operands})")
+        if after:
+            self.join(after)
+        return ""
+
+    def prefetch(self, node: UOp) -> str:
+        locality = 4 - node.arg if node.arg else 3  # LLVM counts from the farthest cache
+        operands = f"ptr {self.address(node)}, i32 0, i32 {locality}, i32 1"
+        self.lines.append(f"call void @llvm.prefetch({operands})")
+        return ""
+
+    # Control
+
+    def branch(self, condition: str, hint: str = "") -> str:
+        """Start a block that runs if `condition` holds. Returns the label to `join` after it."""
+        then, after = self.fresh("then"), self.fresh("after")
+        self.lines.append(f"br i1 {condition}, label %{then}, label %{after}{hint}")
+        self.start(then)
+        return after
+
+    def join(self, block: str) -> None:
+        self.lines.append(f"br label %{block}")
+        self.start(block)
+
+    def conditional(self, nest: Nest) -> None:
+        after = self.branch(self.names[nest.node.src[0]])
+        self.steps(nest.body)
+        self.join(after)
+
+    def rare(self, nest: Nest) -> None:
+        node = nest.node
+        condition, usual = node.src[0], self.operand(node.src[2], node.shape)
+        needed, before = self.names[condition], self.block
+        if condition.shape:
+            flags = self.typed(condition, condition.shape)
+            needed = self.emit(f"call i1 @llvm.vector.reduce.or({flags})")
+        after = self.branch(needed, f", {_UNLIKELY}")
+        self.steps(nest.body)
+        mixed, last = self.where(node), self.block
+        self.join(after)
+        kind = value_type(node.dtype, node.shape)
+        self.names[node] = self.emit(f"phi {kind} [{usual}, %{before}], [{mixed}, %{last}]")
+
+    def loop(self, nest: Nest) -> None:
+        counter, start, stop, _, *rest = nest.node.src
+        trips, count = nest.node.arg, len(rest) // 3
+        carries = rest[:count]
+        kinds = ["i64", *[value_type(carry.dtype, carry.shape) for carry in carries]]
+        firsts = [self.names[start], *map(self.operand, rest[count:], [c.shape for c in carries])]
+        before, head, after = self.block, self.fresh("loop"), self.fresh("after")
+        if trips.may_be_empty:
+            after = self.branch(self.emit(f"icmp slt i64 {firsts[0]}, {self.names[stop]}"))
+        self.steps(nest.entry)
+        entry = self.block
+        self.join(head)
+        # The other halves of these phis are known once the body is printed.
+        top = len(self.lines)
+        names = self.phis(f"phi {kind} [{x}, %{entry}], NEXT" for kind, x in zip(kinds, firsts))
+        self.names.update(zip((counter, *carries), names))
+        self.steps(nest.body)
+        nexts = [self.emit(f"add nsw i64 {names[0]}, {trips.step}")]
+        nexts += map(self.operand, rest[2 * count :], [carry.shape for carry in carries])
+        more, last = self.emit(f"icmp slt i64 {nexts[0]}, {self.names[stop]}"), self.block
+        for line, name in enumerate(nexts, top):
+            self.lines[line] = self.lines[line].replace("NEXT", f"[{name}, %{last}]")
+        self.lines.append(f"br i1 {more}, label %{head}, label %{after}")
+        self.start(after)
+        self.results[nest.node] = self.phis(
+            f"phi {kind} [{x}, %{last}]" + (f", [{first}, %{before}]" if trips.may_be_empty else "")
+            for kind, first, x in zip(kinds[1:], firsts[1:], nexts[1:])
+        )
+
+
+def _split_mask(mask: UOp) -> tuple[UOp, UOp]:
+    """A mask as a scalar and a vector, which must both hold. Either may be TRUE."""
+    if not mask.shape:
+        return mask, TRUE
+    if mask.op is Op.AND:
+        for guard, lanes in (mask.src, mask.src[::-1]):
+            if not guard.shape:
+                return guard, lanes
+    return TRUE, mask
+
+
+_NESTS = {Op.FOR: _Function.loop, Op.IF: _Function.conditional, Op.RARE: _Function.rare}
+_PRINTERS: dict[Op, Callable[[_Function, UOp], str]] = {
+    Op.CONST: lambda _, node: literal(node.arg, node.dtype),
+    Op.COORDINATE: lambda f, _: f.emit("add i64 %this, 0"),
+    Op.SCRATCH: lambda f, node: f.emit(f"getelementptr i8, ptr %scratch, i64 {node.arg.offset}"),
+    Op.RESULT: lambda f, node: f.results[node.src[0]][node.arg],
+    Op.BARRIER: lambda *_: "",  # a task has one work-item
+    Op.PARAM: _Function.argument,
+    Op.VAR: _Function.argument,
+    Op.SIZE: _Function.argument,
+    Op.TABLE: _Function.table,
+    Op.LANES: _Function.lanes,
+    Op.WHERE: _Function.where,
+    Op.CAST: _Function.cast,
+    Op.BITCAST: _Function.bitcast,
+    Op.STACK: _Function.stack,
+    Op.SHUFFLE: _Function.shuffle,
+    Op.LOAD: _Function.load,
+    Op.STORE: _Function.store,
+    Op.PREFETCH: _Function.prefetch,
+}
