@@ -179,8 +179,11 @@ class _Function:
     def address(self, access: UOp) -> str:
         memory, (index, offset) = access.src[0], split_address(access.src[1])
         step = f"getelementptr {memory_type(memory.dtype)}, ptr"
-        name = self.emit(f"{step} {self.names[memory]}, {self.typed(index, index.shape)}")
-        return self.emit(f"{step} {name}, i64 {offset}") if offset else name
+        moves = [self.typed(index, index.shape), *([f"i64 {offset}"] if offset else [])]
+        name = self.names[memory]
+        for move in reversed(moves) if index.shape else moves:
+            name = self.emit(f"{step} {name}, {move}")
+        return name
 
     def from_memory(self, name: str, node: UOp) -> str:
         if node.dtype != BOOL:
