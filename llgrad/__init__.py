@@ -1,0 +1,51 @@
+"""llgrad compiles array code to native kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llgrad import dtypes, nn
+    from llgrad.engine.device import Device
+    from llgrad.ir.uop import UOp
+    from llgrad.tensor import Function, Tensor, no_grad
+    from llgrad.trace.grad import grad, value_and_grad
+
+__all__ = [
+    "Device",
+    "Function",
+    "Tensor",
+    "UOp",
+    "dtypes",
+    "grad",
+    "nn",
+    "no_grad",
+    "value_and_grad",
+]
+
+# Each name is imported on first use, so that a program loads only the layers that it needs.
+_SUBMODULES = ("dtypes", "nn")
+_HOMES = {
+    "Device": "llgrad.engine.device",
+    "Function": "llgrad.tensor",
+    "Tensor": "llgrad.tensor",
+    "UOp": "llgrad.ir.uop",
+    "grad": "llgrad.trace.grad",
+    "no_grad": "llgrad.tensor",
+    "value_and_grad": "llgrad.trace.grad",
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _load(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"llgrad.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'llgrad' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(_HOMES[name]), name))
+
+
+if not TYPE_CHECKING:  # a type checker would accept any name at all
+    __getattr__ = _load

@@ -1,0 +1,94 @@
+"""Reverse-mode differentiation: one walk over a graph, applying the gradient rules."""
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import add
+
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import high
+from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import GRAD, UOp, const
+from llgrad.tensor.gradient import RULES
+from llgrad.tensor.ops.axes import with_extent
+from llgrad.tensor.ops.creation import zeros_like
+from llgrad.tensor.ops.indexing import update
+from llgrad.tensor.ops.movement import concat, iota, is_pending, take_region
+from llgrad.tensor.ops.reductions import sum_to
+
+# A padded gradient fuses with its neighbours, but costs a pass over the whole shape. When more
+# than this many slices each cover less than this share of a value, they are added in place.
+MAX_PADDED_TERMS = 8
+
+
+def differentiable_sources(node: UOp) -> Iterable[UOp]:
+    sources = () if node.op is Op.LEAF else node.src[1:] if node.op is Op.CUSTOM else node.src
+    return [source for source in sources if source.flags & GRAD]
+
+
+def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UOp, UOp]:
+    """The gradient of `sum(root * seed)` for each target that it reaches. The walk ends there."""
+    order = toposort(root, sources=lambda x: () if is_target(x) else differentiable_sources(x))
+    useful: set[UOp] = set()
+    for node in order:
+        if is_target(node) or not useful.isdisjoint(differentiable_sources(node)):
+            useful.add(node)
+    terms = {root: [seed]} if root in useful else {}
+    found: dict[UOp, UOp] = {}
+    for node in reversed(order):
+        if node not in terms:
+            continue
+        gradient = add_up(terms.pop(node))
+        if is_target(node):
+            found[node] = gradient
+            continue
+        for source, term in zip(node.src, RULES[node.op](node, gradient)):
+            if term is not None and source in useful:
+                terms.setdefault(source, []).append(sum_to(term, source.shape))
+    return found
+
+
+def add_up(terms: list[UOp]) -> UOp:
+    """A sum of gradients, in which each slice or gather costs only what it touches."""
+    if len(terms) == 1:
+        return terms[0]
+    zeros = zeros_like(terms[0])
+    zero = const(0, zeros.dtype)
+    pads, scatters, dense = [], [], []
+    for term in terms:
+        if is_pending(term, Op.PAD) and term.src[1] is zero:
+            pads.append(term)
+        elif is_pending(term, Op.UPDATE) and term.src[0] is zeros and term.arg.combine is Op.ADD:
+            scatters.append(term)
+        else:
+            dense.append(term)
+    if (joined := _tiling(pads)) is not None:
+        pads, dense = [], [joined, *dense]
+    is_small = lambda x: high(numel(x.src[0].shape)) * MAX_PADDED_TERMS < high(numel(x.shape))
+    small = list(filter(is_small, pads))
+    if len(small) <= MAX_PADDED_TERMS:
+        small = []
+    dense += [pad for pad in pads if not (small and is_small(pad))]
+    result = reduce(add, dense) if dense else zeros
+    for pad in small:
+        positions = take_region(iota(pad.shape), pad.arg._replace(shape=pad.src[0].shape))
+        result = update(result, positions, pad.src[0], Op.ADD, unique=True)
+    for scatter in scatters:
+        result = scatter.replace((result, *scatter.src[1:]))
+    return result
+
+
+def _tiling(pads: list[UOp]) -> UOp | None:
+    """The sum as a concatenation, if the padded pieces lie end to end along one axis."""
+    if len(pads) < 2 or any(step != 1 for pad in pads for step in pad.arg.steps):
+        return None
+    shape = pads[0].shape
+    axis = next((k for k, n in enumerate(pads[0].src[0].shape) if n != shape[k]), 0)
+    pieces, end = [], shape[axis] * 0
+    for pad in sorted(pads, key=lambda pad: high(pad.arg.starts[axis])):
+        piece = pad.src[0]
+        if pad.arg.starts[axis] != end or with_extent(piece.shape, axis, shape[axis]) != shape:
+            return None
+        pieces.append(piece)
+        end = end + piece.shape[axis]
+    return concat(pieces, axis) if end == shape[axis] else None

@@ -1,0 +1,210 @@
+"""What every part of Tensor stands on: a cell, a view of it, and ways to make more tensors."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import FunctionType
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.buffer import upload
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor import view as views
+from llgrad.tensor.leaf import make_leaf, store
+from llgrad.tensor.modes import mode
+from llgrad.tensor.ops.axes import resolve_axis, static
+from llgrad.tensor.ops.wrappers import detach
+from llgrad.tensor.promotion import DEFAULTS, as_node, floating, result_type
+
+Operand: TypeAlias = "TensorBase | Scalar | np.generic | NDArray[Any]"
+DTypeLike: TypeAlias = DType | type | str
+DeviceLike: TypeAlias = Device | str | None
+
+# Each method accepts every spelling in a group for the one that it declares.
+_SPELLINGS = (
+    ("axis", "dim", "dims"),
+    ("keepdim", "keepdims"),
+    ("min_", "min"),
+    ("max_", "max"),
+    ("neg_slope", "negative_slope"),
+)
+
+
+def _accept_spellings(method: FunctionType) -> Callable[..., Any]:
+    code = method.__code__
+    declared = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    renames = {
+        other: name
+        for group in _SPELLINGS
+        for name in group
+        for other in group
+        if name in declared and other not in declared
+    }
+    if not renames:
+        return method
+
+    @wraps(method)
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        if not keywords:
+            return method(*args)
+        renamed = {renames.get(name, name): value for name, value in keywords.items()}
+        if len(renamed) < len(keywords):
+            raise TypeError(f"{method.__name__}() got one argument twice, in {list(keywords)}")
+        return method(*args, **renamed)
+
+    return wrapper
+
+
+def dtype_of(spelling: DTypeLike) -> DType:
+    """As `as_dtype`, but Python's `float` means float32."""
+    return FLOAT32 if spelling is float else as_dtype(spelling)
+
+
+def device_of(spelling: DeviceLike) -> Device:
+    return Device.default if spelling is None else Device[spelling]
+
+
+class TensorBase:
+    """All of a tensor's changing state is in its cell, which its views share."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cell", "_view")
+
+    _cell: Cell
+    _view: UOp | None  # None shows the whole cell
+    _front: ClassVar[type[Any]]  # the class of results, which is never a user's subclass
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("llgrad."):
+            for name, member in list(vars(cls).items()):
+                if isinstance(member, FunctionType) and not name.startswith("_"):
+                    setattr(cls, name, _accept_spellings(member))
+
+    # Making tensors
+
+    @classmethod
+    def _of(cls, cell: Cell, view: UOp | None = None) -> Self:
+        tensor: Self = object.__new__(cls._front)
+        tensor._cell, tensor._view = cell, view
+        return tensor
+
+    @classmethod
+    def _create(
+        cls, node: UOp, device: DeviceLike = None, requires_grad: bool | None = None
+    ) -> Self:
+        """A tensor with no history."""
+        cell = Cell(node, device_of(device))
+        if requires_grad:
+            make_leaf(cell)
+        return cls._of(cell)
+
+    def _new(self, node: UOp) -> Self:
+        """The result of an operation, on this tensor's device."""
+        if node.flags & GRAD and not mode.records:
+            node = detach(node)
+        tensor: Self = object.__new__(self._front)
+        tensor._cell, tensor._view = Cell(node, self._cell.device), None
+        return tensor
+
+    def _layout(self) -> UOp:
+        """This tensor's view, to build another on."""
+        return views.whole(self._cell.value.shape) if self._view is None else self._view
+
+    def _alias(self, view: UOp) -> Self:
+        """Another view of this tensor's cell."""
+        if not mode.records and self._cell.value.flags & GRAD:
+            view = views.detached(view)
+        return self._of(self._cell, None if views.is_whole(view) else view)
+
+    def _collapse(self) -> None:
+        """If nothing else can see the rest of the cell, keep only what the view shows."""
+        alone = self._view is not None and sys.getrefcount(self._cell) == 2
+        if alone and not self._cell.shared:
+            base = self._cell.value
+            if base.buffer is None and self.numel() <= static(numel(base.shape)):
+                self._cell, self._view = Cell(self.uop, self._cell.device), None
+
+    # Operands
+
+    def _operand(self, other: Any) -> UOp | Scalar:
+        """Another operand's node, which is on this device, or a Python scalar."""
+        if isinstance(other, TensorBase):
+            if other._cell.device is not self._cell.device:
+                raise ValueError(f"tensors are on different devices: {self.device}, {other.device}")
+            return other.uop
+        if type(other) in DEFAULTS:
+            return other  # type: ignore[no-any-return]
+        if isinstance(other, np.ndarray):
+            return upload(other, self._cell.device)
+        if isinstance(other, np.generic):
+            as_dtype(other.dtype)
+            other = other.item()
+        for kind in (bool, int, float):
+            if isinstance(other, kind):
+                return kind(other)  # type: ignore[no-any-return]
+        raise TypeError(f"expected a Tensor or a number, not {type(other).__name__}")
+
+    def _node(self, other: Any, dtype: DType | None = None) -> UOp:
+        """Another operand's node, cast to `dtype` if that is given."""
+        operand = self._operand(other)
+        return as_node(operand, result_type([operand]) if dtype is None else dtype)
+
+    def _promoted(self, *others: Any, to_float: bool = False) -> list[UOp]:
+        """This tensor's node and the others', all cast to the dtype of their result."""
+        operands = [self.uop, *map(self._operand, others)]
+        dtype = floating(result_type(operands)) if to_float else result_type(operands)
+        return [as_node(operand, dtype) for operand in operands]
+
+    def _floats(self) -> UOp:
+        """The node, as float32 unless it is already a float."""
+        node = self.uop
+        return node if is_float(node.dtype) else node.cast(FLOAT32)
+
+    def _axis(self, axis: int) -> int:
+        return resolve_axis(axis, self.ndim)
+
+    # Writing
+
+    def _write(self, values: UOp) -> None:
+        """Replace every element. `values` has this tensor's shape and dtype."""
+        if self._view is not None:
+            values = views.write(self._view, self._cell.value, values)
+        self._store(values)
+
+    def _store(self, value: UOp) -> None:
+        """Replace the whole cell's value."""
+        hidden = self._view is not None and views.is_detached(self._view)
+        store(self._cell, value, mode.records and not hidden)
+
+    # Properties
+
+    @property
+    def uop(self) -> UOp:
+        """The node for the current value."""
+        value = self._cell.value
+        return value if self._view is None else views.read(self._view, value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        node = self._cell.value if self._view is None else self._view
+        return node.shape  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> DType:
+        return self._cell.value.dtype
+
+    @property
+    def device(self) -> str:
+        return self._cell.device.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return static(numel(self.shape))

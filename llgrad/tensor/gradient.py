@@ -1,0 +1,246 @@
+"""The gradient of each operation, as a table of rules.
+
+A rule takes a node and the gradient of its result. It gives a gradient or None for each source,
+still in the broadcast shape if the operation broadcasts. Rules build ordinary nodes, so they can
+be differentiated in turn. At kinks and ties they follow PyTorch.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce as fold
+from operator import add
+
+from llgrad.ir.dtype import INT64
+from llgrad.ir.ops import Op, Region
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor.ops import movement
+from llgrad.tensor.ops.axes import static, with_extent
+from llgrad.tensor.ops.creation import zeros_like
+from llgrad.tensor.ops.elementwise import is_nan, power, rsqrt, sign, widen
+from llgrad.tensor.ops.indexing import along_axis, gather, update
+from llgrad.tensor.ops.movement import expand, flatten, flip, iota, narrow, reshape
+from llgrad.tensor.ops.reductions import reduce, scan, total
+from llgrad.tensor.ops.wrappers import check
+
+Gradients = Sequence[UOp | None]
+Rule = Callable[[UOp, UOp], Gradients]
+
+# A window's gradient is a sum of this many shifted copies at most, in one parallel kernel whose
+# code grows with the count. A wider window scatters instead.
+MAX_SHIFTED_COPIES = 16
+
+# d(result)/dx, from x and the result y, times the gradient g.
+_UNARY: dict[Op, Callable[[UOp, UOp, UOp], UOp]] = {
+    Op.NEG: lambda x, y, g: -g,
+    Op.ABS: lambda x, y, g: g * sign(x),
+    Op.SQRT: lambda x, y, g: g / (y * 2),
+    Op.EXP: lambda x, y, g: g * y,
+    Op.EXP2: lambda x, y, g: g * y * math.log(2),
+    Op.EXPM1: lambda x, y, g: g * (y + 1),
+    Op.LOG: lambda x, y, g: g / x,
+    Op.LOG2: lambda x, y, g: g / (x * math.log(2)),
+    Op.LOG10: lambda x, y, g: g / (x * math.log(10)),
+    Op.LOG1P: lambda x, y, g: g / (x + 1),
+    Op.SIN: lambda x, y, g: g * x.apply(Op.COS),
+    Op.COS: lambda x, y, g: g * -x.apply(Op.SIN),
+    Op.TAN: lambda x, y, g: g * (y * y + 1),
+    Op.ASIN: lambda x, y, g: g * rsqrt(1 - x * x),
+    Op.ACOS: lambda x, y, g: g * -rsqrt(1 - x * x),
+    Op.ATAN: lambda x, y, g: g / (x * x + 1),
+    Op.SINH: lambda x, y, g: g * x.apply(Op.COSH),
+    Op.COSH: lambda x, y, g: g * x.apply(Op.SINH),
+    Op.TANH: lambda x, y, g: g * (1 - y * y),
+    Op.ASINH: lambda x, y, g: g * rsqrt(x * x + 1),
+    Op.ACOSH: lambda x, y, g: g * rsqrt(x * x - 1),
+    Op.ATANH: lambda x, y, g: g / (1 - x * x),
+    Op.SIGMOID: lambda x, y, g: g * ((1 - y) * y),
+    Op.ERF: lambda x, y, g: g * ((-(x * x)).apply(Op.EXP) * (2 / math.sqrt(math.pi))),
+    **dict.fromkeys((Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND), lambda x, y, g: zeros_like(g)),
+}
+
+
+def _unary(node: UOp, g: UOp) -> Gradients:
+    return (_UNARY[node.op](widen(node.src[0]), widen(node), widen(g)).cast(g.dtype),)
+
+
+def _choice(node: UOp, g: UOp) -> Gradients:
+    """MAX and MIN. A tie splits the gradient."""
+    a, b = node.src
+    shared = a.eq(b).where(g * 0.5, g)
+    a_loses, b_loses = (a < b, b < a) if node.op is Op.MAX else (b < a, a < b)
+    return a_loses.where(0, shared), b_loses.where(0, shared)
+
+
+def _power(node: UOp, g: UOp) -> Gradients:
+    base, exponent = node.src
+    lowered = base.like(exponent.arg - 1) if exponent.op is Op.CONST else exponent - 1
+    by_base = exponent.eq(0).where(0, g * (exponent * power(base, lowered)))
+    if not exponent.flags & GRAD:
+        return by_base, None
+    return by_base, g * (base.eq(0) & (exponent >= 0)).where(0, node * base.apply(Op.LOG))
+
+
+def _atan2(node: UOp, g: UOp) -> Gradients:
+    y, x = node.src
+    radius = x * x + y * y
+    scaled = radius.eq(0).where(0, g / radius)
+    return scaled * x, scaled * -y
+
+
+def _concat(node: UOp, g: UOp) -> Gradients:
+    pieces, start = [], node.shape[node.arg] * 0
+    for source in node.src:
+        pieces.append(narrow(g, node.arg, start, source.shape[node.arg]))
+        start = start + source.shape[node.arg]
+    return pieces
+
+
+def _window(node: UOp, g: UOp) -> Gradients:
+    """Overlap and add."""
+    x, (axis, size, stride, dilation) = node.src[0], node.arg
+    rank, count = len(x.shape), node.shape[axis]
+
+    def place(piece: UOp, start: int, step: int) -> UOp:
+        steps = tuple([step if other == axis else 1 for other in range(rank)])
+        region = Region(with_extent((0,) * rank, axis, start), steps, x.shape)
+        return movement.place_region(piece, region)
+
+    span = (size - 1) * dilation + 1
+    if count == 1 or span <= stride:
+        # The windows are apart: spread each over its stride, and lay them end to end.
+        length = span if count == 1 else stride
+        region = Region((0,) * (rank + 1), (1,) * rank + (dilation,), (*g.shape[:-1], length))
+        spread = movement.move_axis(movement.place_region(g, region), rank, axis + 1)
+        joined = reshape(spread, with_extent(x.shape, axis, count * length))
+        used = min(static(count * length), static(x.shape[axis]))
+        return (place(narrow(joined, axis, 0, used), 0, 1),)
+    if size <= MAX_SHIFTED_COPIES:
+        taps = [reshape(narrow(widen(g), rank, k, 1), g.shape[:-1]) for k in range(size)]
+        copies = [place(tap, k * dilation, stride) for k, tap in enumerate(taps)]
+        return (fold(add, copies).cast(g.dtype),)
+    return (update(zeros_like(x), movement.window(iota(x.shape), *node.arg), g, Op.ADD),)
+
+
+def _gather(node: UOp, g: UOp) -> Gradients:
+    x, *indices = node.src
+    return (update(zeros_like(x), gather(iota(x.shape), indices), g, Op.ADD),)
+
+
+def _product_of_others(x: UOp, product: UOp, zeros: UOp, zero_sum: UOp) -> UOp:
+    """For each factor, the product of the rest, with no division by zero.
+
+    `product` leaves out the factors that are zero, `zeros` counts them, and `zero_sum` adds them
+    up. That sum is 0, but it carries the second derivative.
+    """
+    is_zero = x.eq(0)
+    others = zeros - is_zero.cast(INT64)
+    other_zeros = others.eq(0).where(1, others.eq(1).where(zero_sum - is_zero.where(x, 0), 0))
+    return product / is_zero.where(1, x) * other_zeros
+
+
+def _factors(x: UOp) -> tuple[tuple[UOp, Op], ...]:
+    """What to combine, and how, for the arguments of `_product_of_others`."""
+    is_zero = x.eq(0)
+    return (
+        (is_zero.where(1, x), Op.MUL),
+        (is_zero.cast(INT64), Op.ADD),
+        (is_zero.where(x, 0), Op.ADD),
+    )
+
+
+def _reduce(node: UOp, g: UOp) -> Gradients:
+    x, (combine, axes) = node.src[0], node.arg
+    if combine is Op.ADD:
+        return (expand(g, x.shape),)
+    if combine is Op.MUL:
+        return (g * _product_of_others(x, *[reduce(part, op, axes) for part, op in _factors(x)]),)
+    chosen = x.eq(node) | is_nan(x)
+    return (chosen.where(g / total(chosen.cast(g.dtype), axes), 0),)
+
+
+def _scan(node: UOp, g: UOp) -> Gradients:
+    x, (combine, axes) = node.src[0], node.arg
+    (axis,) = axes
+
+    def from_here_on(values: UOp) -> UOp:
+        return flip(scan(flip(values, axes), Op.ADD, axis), axes)
+
+    if combine is Op.ADD:
+        return (from_here_on(g),)
+    if combine is Op.MUL:
+        # Up to the first zero, divide each product by the factor. At it, leave the factor out.
+        zeros = scan(x.eq(0).cast(INT64), Op.ADD, axis)
+        first = x.eq(0) & zeros.eq(1)
+        without_first = scan(first.where(1, x), Op.MUL, axis)
+        divided = from_here_on(g * node) / x.eq(0).where(1, x)
+        return (first.where(from_here_on(g * without_first), divided),)
+    chosen = (x.eq(node) | is_nan(x)).where(movement.coordinate(x.shape, axis), 0)
+    positions = gather(iota(x.shape), along_axis(scan(chosen, Op.MAX, axis), axis))
+    return (update(zeros_like(x), positions, g, Op.ADD),)
+
+
+def _update(node: UOp, g: UOp) -> Gradients:
+    (old, positions, values), (combine, unique) = node.src, node.arg
+
+    def picked(x: UOp) -> UOp:
+        return gather(flatten(x), [positions])
+
+    if combine is None:
+        return update(g, positions, g.like(0), None, unique), None, picked(g)
+    if combine is Op.ADD:
+        return g, None, picked(g)
+    if combine is Op.MUL:
+        pairs = zip(_factors(old), _factors(values))
+        totals = [update(a, positions, b, op, unique) for (a, op), (b, _) in pairs]
+        by_values = picked(g) * _product_of_others(values, *map(picked, totals))
+        return g * _product_of_others(old, *totals), None, by_values
+    old_chosen, chosen = old.eq(node), values.eq(picked(node))
+    share = g / update(old_chosen.cast(g.dtype), positions, chosen.cast(g.dtype), Op.ADD, unique)
+    return old_chosen.where(share, 0), None, chosen.where(picked(share), 0)
+
+
+def _slice(node: UOp, g: UOp) -> Gradients:
+    return (movement.place_region(g, node.arg._replace(shape=node.src[0].shape)),)
+
+
+def _pad(node: UOp, g: UOp) -> Gradients:
+    return (movement.take_region(g, node.arg._replace(shape=node.src[0].shape)),)
+
+
+def _multiply(node: UOp, g: UOp) -> Gradients:
+    a, b = node.src
+    return g * b if a.flags & GRAD else None, g * a if b.flags & GRAD else None
+
+
+RULES: dict[Op, Rule] = {
+    **dict.fromkeys(_UNARY, _unary),
+    Op.ADD: lambda node, g: (g, g),
+    Op.SUB: lambda node, g: (g, -g),
+    Op.MUL: _multiply,
+    Op.DIV: lambda node, g: (g / node.src[1], -g * (node / node.src[1])),
+    Op.FLOORDIV: lambda node, g: (zeros_like(g), zeros_like(g)),
+    Op.MOD: lambda node, g: (g, -g * (node.src[0] // node.src[1])),
+    Op.FMOD: lambda node, g: (g, -g * (node.src[0] / node.src[1]).apply(Op.TRUNC)),
+    Op.MAX: _choice,
+    Op.MIN: _choice,
+    Op.WHERE: lambda node, g: (None, node.src[0].where(g, 0), node.src[0].where(0, g)),
+    Op.FMA: lambda node, g: (g * node.src[1], g * node.src[0], g),
+    Op.CAST: lambda node, g: (g.cast(node.src[0].dtype),),
+    Op.POW: _power,
+    Op.ATAN2: _atan2,
+    Op.RESHAPE: lambda node, g: (reshape(g, node.src[0].shape),),
+    Op.EXPAND: lambda node, g: (g,),
+    Op.PERMUTE: lambda node, g: (movement.permute(g, movement.inverse(node.arg)),),
+    Op.SLICE: _slice,
+    Op.PAD: _pad,
+    Op.WINDOW: _window,
+    Op.CONCAT: _concat,
+    Op.GATHER: _gather,
+    Op.UPDATE: _update,
+    Op.REDUCE: _reduce,
+    Op.SCAN: _scan,
+    # The gradient may not read the checked value, so it needs the check as well.
+    Op.CHECK: lambda node, g: (check(g, node.src[1], node.arg),),
+    Op.CONTIGUOUS: lambda node, g: (g,),
+    Op.CUSTOM: lambda node, g: (None, *node.arg.rule(node, g, *node.arg.settings)),
+}

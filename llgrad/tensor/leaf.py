@@ -1,0 +1,44 @@
+"""Leaves: the cells where gradients collect."""
+
+import weakref
+
+from llgrad.engine.cell import Cell
+from llgrad.ir.dtype import is_float
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor.ops.wrappers import detach, pass_through, with_gradient
+
+
+class Marker:
+    """The `arg` of a LEAF. It leads back to the cell, weakly, because the cell holds the node."""
+
+    __slots__ = ("cell",)
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = weakref.ref(cell)
+
+
+def is_leaf(cell: Cell) -> bool:
+    """A copy of a leaf holds the same node, but the marker doesn't lead to the copy."""
+    value = cell.value
+    return value.op is Op.LEAF and value.arg.cell() is cell
+
+
+def make_leaf(cell: Cell) -> None:
+    value = cell.value
+    if not is_float(value.dtype):
+        raise TypeError(f"only floats can require a gradient, not {value.dtype}")
+    cell.rebind(UOp(Op.LEAF, value.dtype, (detach(value),), Marker(cell)))
+
+
+def store(cell: Cell, new: UOp, recorded: bool) -> None:
+    """Write to a cell. A leaf stays a leaf, and a write that isn't `recorded` keeps the history."""
+    old = cell.value
+    if is_leaf(cell):
+        new = UOp(Op.LEAF, new.dtype, (detach(new),), old.arg)
+    elif not recorded:
+        new = detach(new)
+        if old.flags & GRAD:
+            new = with_gradient(new, (old,), pass_through)
+    del old  # the engine counts references to tell whether the old memory is free
+    cell.write(new)

@@ -1,0 +1,236 @@
+"""Operators and their method forms, casts, and writes in place."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from llgrad.ir import dtype as dtypes
+from llgrad.ir.dtype import BOOL, FLOAT64, INT64, is_float
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
+from llgrad.tensor.ops import elementwise
+from llgrad.tensor.ops.indexing import fit
+from llgrad.tensor.promotion import as_node, fits, rank, result_type
+
+T = TypeVar("T", bound=TensorBase)
+Binary = Callable[[UOp, UOp], UOp]
+
+_OPERANDS = (TensorBase, int, float, np.generic, np.ndarray)
+_KINDS = {"numbers": "iufV", "integers": "iu", "bools and integers": "biu"}
+
+
+def _only(kinds: str, op: Op) -> Binary:
+    def build(a: UOp, b: UOp) -> UOp:
+        if a.dtype.kind not in _KINDS[kinds]:
+            raise TypeError(f"{op.name.lower()} is for {kinds}, not {a.dtype}")
+        return UOp(op, a.dtype, (a, b))
+
+    return build
+
+
+def _power(base: UOp, exponent: UOp) -> UOp:
+    if exponent.op is Op.CONST and exponent.dtype.kind == "i" and exponent.arg < 0:
+        raise ValueError(f"{base.dtype} can't be raised to a negative power: cast it to a float")
+    return elementwise.power(base, exponent)
+
+
+def _operator(
+    build: Binary, to_float: bool = False, reverse: bool = False
+) -> Callable[[T, Operand], T]:
+    def method(self: T, other: Operand, /) -> T:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented  # type: ignore[no-any-return]
+        a, b = self._promoted(other, to_float=to_float)
+        return self._new(build(b, a) if reverse else build(a, b))
+
+    return method
+
+
+def _in_place(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T]:
+    def method(self: T, other: Operand, /) -> T:
+        result = build(*self._promoted(other, to_float=to_float))
+        if result.shape != self.shape:
+            raise ValueError(f"can't store a result of shape {result.shape} in shape {self.shape}")
+        if rank(result.dtype) > rank(self.dtype):
+            raise TypeError(f"can't store a {result.dtype} result in a {self.dtype} tensor")
+        self._write(result.cast(self.dtype))
+        return self
+
+    return method
+
+
+def _named(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T]:
+    def method(self: T, other: Operand, /) -> T:
+        return self._new(build(*self._promoted(other, to_float=to_float)))
+
+    return method
+
+
+def _comparison(op: Op, reverse: bool = False) -> Callable[[T, Any], T]:
+    def method(self: T, other: Any, /) -> T:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented  # type: ignore[no-any-return]
+        operands = [self.uop, self._operand(other)]
+        dtype = result_type(operands)
+        if isinstance(operands[1], int) and not fits(operands[1], dtype):
+            # Wrapping the number around would change the answer.
+            dtype = INT64 if dtype.itemsize < 8 and fits(operands[1], INT64) else FLOAT64
+        a, b = (as_node(operand, dtype) for operand in operands)
+        return self._new(UOp(op, BOOL, (b, a) if reverse else (a, b)))
+
+    return method
+
+
+_add, _multiply = partial(elementwise.combine, Op.ADD), partial(elementwise.combine, Op.MUL)
+_subtract, _divide = _only("numbers", Op.SUB), _only("numbers", Op.DIV)
+_floor_divide, _modulo = _only("numbers", Op.FLOORDIV), _only("numbers", Op.MOD)
+_and, _or, _xor = (_only("bools and integers", op) for op in (Op.AND, Op.OR, Op.XOR))
+_left, _right = _only("integers", Op.SHL), _only("integers", Op.SHR)
+
+
+class Arithmetic(TensorBase):
+    __add__ = _operator(_add)
+    __sub__ = _operator(_subtract)
+    __mul__ = _operator(_multiply)
+    __truediv__ = _operator(_divide, to_float=True)
+    __floordiv__ = _operator(_floor_divide)
+    __mod__ = _operator(_modulo)
+    __pow__ = _operator(_power)
+    __and__ = _operator(_and)
+    __or__ = _operator(_or)
+    __xor__ = _operator(_xor)
+    __lshift__ = _operator(_left)
+    __rshift__ = _operator(_right)
+
+    __radd__ = __add__
+    __rsub__ = _operator(_subtract, reverse=True)
+    __rmul__ = __mul__
+    __rtruediv__ = _operator(_divide, to_float=True, reverse=True)
+    __rfloordiv__ = _operator(_floor_divide, reverse=True)
+    __rmod__ = _operator(_modulo, reverse=True)
+    __rpow__ = _operator(_power, reverse=True)
+    __rand__ = __and__
+    __ror__ = __or__
+    __rxor__ = __xor__
+    __rlshift__ = _operator(_left, reverse=True)
+    __rrshift__ = _operator(_right, reverse=True)
+
+    __iadd__ = _in_place(_add)
+    __isub__ = _in_place(_subtract)
+    __imul__ = _in_place(_multiply)
+    __itruediv__ = _in_place(_divide, to_float=True)
+    __ifloordiv__ = _in_place(_floor_divide)
+    __imod__ = _in_place(_modulo)
+    __ipow__ = _in_place(_power)
+    __iand__ = _in_place(_and)
+    __ior__ = _in_place(_or)
+    __ixor__ = _in_place(_xor)
+    __ilshift__ = _in_place(_left)
+    __irshift__ = _in_place(_right)
+
+    __lt__ = _comparison(Op.LT)
+    __le__ = _comparison(Op.LE)
+    __gt__ = _comparison(Op.LT, reverse=True)
+    __ge__ = _comparison(Op.LE, reverse=True)
+    __eq__ = _comparison(Op.EQ)  # type: ignore[assignment]
+    __ne__ = _comparison(Op.NE)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    add = _named(_add)
+    sub = _named(_subtract)
+    mul = _named(_multiply)
+    pow = _named(_power)
+    mod = _named(_modulo)
+    fmod = _named(_only("numbers", Op.FMOD))
+    maximum = _named(partial(elementwise.combine, Op.MAX))
+    minimum = _named(partial(elementwise.combine, Op.MIN))
+    bitwise_and = _named(_and)
+    bitwise_or = _named(_or)
+    bitwise_xor = _named(_xor)
+    lshift = _named(_left)
+    rshift = _named(_right)
+    logaddexp = _named(elementwise.logaddexp, to_float=True)
+    atan2 = _named(lambda y, x: y.apply(Op.ATAN2, x), to_float=True)
+
+    def div(self, other: Operand, rounding_mode: str | None = None) -> Self:
+        """True division, or a quotient rounded by "floor" or "trunc"."""
+        builds = {None: _divide, "floor": _floor_divide, "trunc": elementwise.divide_truncating}
+        if rounding_mode not in builds:
+            raise ValueError(f'rounding_mode must be "floor" or "trunc", not {rounding_mode!r}')
+        a, b = self._promoted(other, to_float=rounding_mode is None)
+        if a.dtype == BOOL:
+            raise TypeError("rounded division is for numbers, not bool")
+        return self._new(builds[rounding_mode](a, b))
+
+    def neg(self) -> Self:
+        if self.dtype == BOOL:
+            raise TypeError("neg is for numbers, not bool: use ~")
+        return self._new(-self.uop)
+
+    def abs(self) -> Self:
+        return self._new(elementwise.absolute(self.uop))
+
+    def bitwise_not(self) -> Self:
+        if is_float(self.dtype):
+            raise TypeError(f"not is for bools and integers, not {self.dtype}")
+        return self._new(~self.uop)
+
+    def logical_not(self) -> Self:
+        return self._new(~self.uop.cast(BOOL))
+
+    __neg__, __abs__, __invert__ = neg, abs, bitwise_not
+
+    def __pos__(self) -> Self:
+        return self
+
+    def where(self, x: Operand, y: Operand) -> Self:
+        """`x` where this tensor is true, and `y` elsewhere."""
+        branches = [self._operand(x), self._operand(y)]
+        dtype = result_type(branches)
+        return self._new(self.uop.cast(BOOL).where(*[as_node(b, dtype) for b in branches]))
+
+    def masked_fill(self, mask: TensorBase, value: Operand) -> Self:
+        condition = self._node(mask)
+        if condition.dtype != BOOL:
+            raise TypeError(f"a mask must be bool, not {condition.dtype}")
+        return self._new(condition.where(self._node(value, self.dtype), self.uop))
+
+    def assign(self, value: Any) -> Self:
+        """Overwrite the elements. `value` is cast and broadcast. A leaf stays a leaf."""
+        if isinstance(value, list | tuple):
+            value = np.asarray(value)
+        self._write(fit(self._node(value, self.dtype), self.shape))
+        return self
+
+    def cast(self, dtype: DTypeLike) -> Self:
+        """This tensor if it has the dtype already, and otherwise a copy."""
+        wanted = dtype_of(dtype)
+        return self if wanted == self.dtype else self._new(self.uop.cast(wanted))
+
+    def bitcast(self, dtype: DTypeLike) -> Self:
+        """A copy of the bits, read as another dtype of the same size."""
+        return self._new(elementwise.bitcast(self.uop, dtype_of(dtype)))
+
+    def half(self) -> Self:
+        return self.cast(dtypes.FLOAT16)
+
+    def bfloat16(self) -> Self:
+        return self.cast(dtypes.bfloat16())
+
+    def float(self) -> Self:
+        return self.cast(dtypes.FLOAT32)
+
+    def double(self) -> Self:
+        return self.cast(FLOAT64)
+
+    def int(self) -> Self:
+        return self.cast(dtypes.INT32)
+
+    def long(self) -> Self:
+        return self.cast(INT64)
+
+    def bool(self) -> Self:
+        return self.cast(BOOL)

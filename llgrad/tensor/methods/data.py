@@ -1,0 +1,169 @@
+"""Computing tensors, reading them, and moving them between devices."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.buffer import upload
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.engine.realize import peek, read, realize, schedule
+from llgrad.ir.dtype import FLOAT32, is_half
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor import view as views
+from llgrad.tensor.base import DeviceLike, TensorBase, device_of
+from llgrad.tensor.leaf import is_leaf, make_leaf
+from llgrad.tensor.ops.axes import static
+from llgrad.tensor.ops.wrappers import contiguous, detach, with_gradient
+
+if TYPE_CHECKING:
+    from llgrad.engine import ScheduleItem
+
+
+def transfer(node: UOp, source: Device, target: Device) -> UOp:
+    """A copy on another device, made at once. Its gradient is copied back."""
+    copy = upload(read(Cell(detach(node), source)), target)
+    return with_gradient(copy, (node,), transfer_back, source, target)
+
+
+def transfer_back(node: UOp, gradient: UOp, source: Device, target: Device) -> tuple[UOp]:
+    return (transfer(gradient, target, source),)
+
+
+def _cells(tensors: tuple[TensorBase, ...]) -> list[Cell]:
+    for tensor in tensors:
+        if not isinstance(tensor, TensorBase):
+            raise TypeError(f"expected a Tensor, not {type(tensor).__name__}")
+        if tensor._view is not None:
+            tensor._collapse()
+    return [tensor._cell for tensor in tensors]
+
+
+class Data(TensorBase):
+    def realize(self, *others: TensorBase) -> Self:
+        """Compute this tensor, and any others in the same schedule."""
+        realize(*_cells((self, *others)))
+        return self
+
+    def schedule(self, *others: TensorBase) -> "list[ScheduleItem]":
+        """The kernels that `realize` would run, in order. Nothing is computed."""
+        return schedule(*_cells((self, *others)))
+
+    def contiguous(self) -> Self:
+        """The same values, stored row-major and not fused into what reads them. Copies a view."""
+        if self._view is not None:
+            return self._new(contiguous(self.uop))
+        value = self._cell.value
+        if not is_leaf(self._cell):
+            self._cell.rebind(contiguous(value))
+        elif value.buffer is None:
+            self._cell.rebind(value.replace((contiguous(value.src[0]),)))
+        return self
+
+    def clone(self) -> Self:
+        """A copy. Gradients flow through it."""
+        return self._new(self.uop)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of the values."""
+        self._collapse()
+        if self._view is None:
+            return read(self._cell)
+        realize(self._cell)
+        base, layout = peek(self._cell.value), views.layout(self._view)
+        if base is None or layout is None or not self.numel():
+            return read(Cell(detach(self.uop), self._cell.device))
+        offset, *strides = (static(size) * base.itemsize for size in (layout[0], *layout[1]))
+        memory = base.reshape(-1).view(np.uint8).data
+        return np.ndarray(self.shape, base.dtype, memory, offset, strides).copy()
+
+    def data(self) -> memoryview:
+        """A memoryview of a copy of the values. bfloat16 has no such format, and gives its bits."""
+        array = self.numpy()
+        return (array.view(np.uint16) if array.dtype.kind == "V" else array).data
+
+    def tolist(self) -> Any:
+        array = self.numpy()
+        return (array.astype(FLOAT32) if is_half(array.dtype) else array).tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.numel() != 1:
+            raise ValueError(f"a tensor of shape {self.shape} is not one number")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "biu" or self.numel() != 1:
+            raise TypeError(f"a {self.dtype} tensor of shape {self.shape} is not one integer")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a Tensor can't become a NumPy array without a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    # NumPy's operators defer to ours.
+    __array_ufunc__ = None
+    __array_priority__ = 1000
+
+    def __repr__(self) -> str:
+        grad = " requires_grad" if self.uop.flags & GRAD else ""
+        return f"<Tensor {self.dtype.name}{list(self.shape)} on {self.device}{grad}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the values, and a leaf's gradient. It has no history and shares nothing."""
+        leaf = self._view is None and is_leaf(self._cell)
+        grad = self._cell.grad if self._view is None else None
+        arguments = (self.numpy(), self.device, leaf, None if grad is None else read(grad))
+        return _restore, (type(self), *arguments), vars(self) or None
+
+    def to(self, device: DeviceLike) -> Self:
+        """This tensor if it is on `device`, or else a copy there that gradients flow through."""
+        source, target = self._cell.device, device_of(device)
+        if source is target:
+            return self
+        moved = self._of(Cell(transfer(self.uop, source, target), target))
+        return moved._new(moved.uop)
+
+    def to_(self, device: DeviceLike) -> Self:
+        """Move this tensor and its gradient. A leaf stays a leaf, and views stay behind."""
+        old, target = self._cell, device_of(device)
+        if old.device is not target:
+            cell = Cell(transfer(self.uop, old.device, target), target)
+            if self._view is None and is_leaf(old):
+                make_leaf(cell)
+            if self._view is None and old.grad is not None:
+                cell.grad = Cell(transfer(old.grad.value, old.device, target), target)
+            self._cell, self._view = cell, None
+        return self
+
+    def cpu(self) -> Self:
+        return self.to(Device.CPU)
+
+    def cpu_(self) -> Self:
+        return self.to_(Device.CPU)
+
+
+def _restore(
+    kind: type[TensorBase], values: NDArray[Any], name: str, leaf: bool, grad: NDArray[Any] | None
+) -> TensorBase:
+    device, tensor = Device[name], object.__new__(kind)
+    tensor._cell, tensor._view = Cell(upload(values, device), device), None
+    if leaf:
+        make_leaf(tensor._cell)
+    if grad is not None:
+        tensor._cell.grad = Cell(upload(grad, device), device)
+    return tensor

@@ -1,0 +1,126 @@
+"""Subscripts, gather and scatter."""
+
+import operator
+from typing import Any, Self
+
+import numpy as np
+
+from llgrad.engine.cell import Cell
+from llgrad.engine.realize import read
+from llgrad.ir.dtype import BOOL, INT64
+from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+from llgrad.tensor import view as views
+from llgrad.tensor.base import Operand, TensorBase
+from llgrad.tensor.ops import indexing
+from llgrad.tensor.ops.creation import full
+from llgrad.tensor.ops.movement import reshape, stack
+from llgrad.tensor.ops.reductions import reduce_all
+from llgrad.tensor.subscript import Item, Subscript, subscript
+
+_SCATTER_MODES = {None: None, "add": "sum", "multiply": "prod"}
+
+
+def _with_an_axis(x: UOp) -> UOp:
+    return reshape(x, x.shape or (1,))
+
+
+class Indexing(TensorBase):
+    def _item(self, item: Any) -> Item:
+        if item is None or item is ... or type(item) in (int, slice):
+            return item  # type: ignore[no-any-return]
+        if isinstance(item, list | tuple | range):
+            item = np.asarray(item)
+            item = item if item.size else item.astype(INT64)
+        if isinstance(item, TensorBase | np.ndarray | bool | np.bool_):
+            return self._node(item)
+        try:
+            return operator.index(item)
+        except TypeError:
+            raise IndexError(f"can't index with {type(item).__name__}") from None
+
+    def _subscript(self, key: Any) -> Subscript:
+        items = key if isinstance(key, tuple) else (key,)
+        return subscript(self._layout(), [self._item(item) for item in items])
+
+    def _compute(self, scalar: UOp) -> int:
+        return int(read(Cell(scalar, self._cell.device)))
+
+    def _count_true(self, mask: UOp) -> int:
+        return self._compute(reduce_all(mask.cast(INT64), Op.ADD))
+
+    def __getitem__(self, key: Any) -> Self:
+        """Integers, slices, None and `...` give a view. Integer tensors and masks give a copy."""
+        found = self._subscript(key)
+        if not found.arrays:
+            return self._alias(found.view)
+        selection = found.select(self._count_true)
+        return self._new(selection.read(views.read(found.view, self._cell.value)))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Of equal indices, the last one wins."""
+        found = self._subscript(key)
+        target = self._of(self._cell, found.view)
+        same_cell = isinstance(value, TensorBase) and value._cell is self._cell
+        if same_cell and not found.arrays and value._layout() is found.view:
+            return  # `x[key] += y` has already written through the view
+        values = self._node(
+            np.asarray(value) if isinstance(value, list | tuple) else value, self.dtype
+        )
+        if not found.arrays:
+            target._write(indexing.fit(values, found.view.shape))
+        elif numel(values.shape) == 1 and (mask := found.lone_mask()) is not None:
+            target._write(mask.where(reshape(values, ()), target.uop))
+        else:
+            selection = found.select(self._count_true)
+            places = views.positions(found.view, self._cell.value.shape)
+            places = indexing.gather(places, selection.indices)
+            values = indexing.fit(values, places.shape)
+            unique = all(array.dtype == BOOL for array in found.arrays.values())
+            target._store(
+                selection.checked(indexing.update(self._cell.value, places, values, None, unique))
+            )
+
+    def gather(self, dim: int, index: TensorBase) -> Self:
+        """result[i, j] = self[index[i, j], j] along axis 0, and likewise along the others."""
+        x, positions = _with_an_axis(self.uop), self._node(index)
+        selection = indexing.select_along(x.shape, _with_an_axis(positions), self._axis(dim))
+        return self._new(reshape(selection.read(x), positions.shape))
+
+    def _scatter(
+        self, dim: int, index: TensorBase, src: Operand, how: str | None, include_self: bool = True
+    ) -> Self:
+        x, positions = _with_an_axis(self.uop), _with_an_axis(self._node(index))
+        source = self._node(src, self.dtype)
+        result = indexing.scatter(x, positions, self._axis(dim), source, how, include_self)
+        return self._new(reshape(result, self.shape))
+
+    def scatter(self, dim: int, index: TensorBase, src: Operand, reduce: str | None = None) -> Self:
+        """A copy with `src` stored where `gather` would read. `reduce` is "add" or "multiply"."""
+        if reduce not in _SCATTER_MODES:
+            raise ValueError(f'reduce must be "add" or "multiply", not {reduce!r}')
+        return self._scatter(dim, index, src, _SCATTER_MODES[reduce])
+
+    def scatter_reduce(
+        self, dim: int, index: TensorBase, src: Operand, reduce: str, include_self: bool = True
+    ) -> Self:
+        """As `scatter`, combining by "sum", "prod", "mean", "amax" or "amin"."""
+        return self._scatter(dim, index, src, str(reduce), include_self)
+
+    def one_hot(self, num_classes: int = -1) -> Self:
+        """int64 zeros and ones along a new last axis. -1 classes means the greatest plus one."""
+        x = self.uop
+        if num_classes == -1 and self.numel():
+            num_classes = max(self._compute(reduce_all(x, Op.MAX)) + 1, 1)
+        if num_classes < 1:
+            raise ValueError(f"one_hot needs a positive number of classes, not {num_classes}")
+        return self._new(indexing.one_hot(x, operator.index(num_classes)).cast(INT64))
+
+    def nonzero(self) -> Self:
+        """The indices of each element that isn't zero, one element to a row."""
+        mask = self.uop.cast(BOOL)
+        positions = indexing.true_positions(mask, count := self._count_true(mask))
+        if not mask.shape:
+            return self._new(full((count, 0), 0, INT64))
+        return self._new(stack(indexing.unravel(positions, mask.shape), 1))

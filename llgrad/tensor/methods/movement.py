@@ -1,0 +1,213 @@
+"""Views, and copies that rearrange elements."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any, Self
+
+from llgrad.ir.dtype import Scalar
+from llgrad.ir.uop import UOp
+from llgrad.tensor import view as views
+from llgrad.tensor.base import TensorBase
+from llgrad.tensor.ops import movement
+from llgrad.tensor.ops.axes import AxesLike, integers, resolve_axes, resolve_axis, with_extent
+from llgrad.tensor.ops.creation import checked
+from llgrad.tensor.promotion import as_node, promote
+
+
+class Movement(TensorBase):
+    def size(self, dim: int | None = None) -> Any:
+        """The shape, or the extent of one axis."""
+        return self.shape if dim is None else self.shape[self._real_axis(dim)]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self._pick(0, position) for position in range(len(self)))
+
+    def _real_axis(self, axis: int) -> int:
+        if not self.shape:
+            raise IndexError(f"axis {axis} is out of range for a tensor with no axes")
+        return self._axis(axis)
+
+    def _pick(self, axis: int, position: int) -> Self:
+        row = movement.narrow(self._layout(), axis, position, 1)
+        return self._alias(movement.squeeze(row, (axis,)))
+
+    # Views. They share their elements with this tensor, for reading and for writing.
+
+    def reshape(self, *shape: Any) -> Self:
+        """A view where strides can express it, and otherwise a copy. One size may be -1."""
+        view = movement.reshape(self._layout(), movement.fill_in_shape(integers(shape), self.shape))
+        if self._view is not None and views.layout(view) is None:
+            return self._new(movement.reshape(self.uop, view.shape))
+        return self._alias(view)
+
+    view = reshape
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        first, last = self._axis(start_dim), self._axis(end_dim)
+        if first > last:
+            raise ValueError(f"can't flatten axes {start_dim} to {end_dim} of shape {self.shape}")
+        merged = math.prod(self.shape[first : last + 1])
+        return self.reshape(*self.shape[:first], merged, *self.shape[last + 1 :])
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        axis = self._real_axis(dim)
+        parts = movement.fill_in_shape(integers((sizes,)), self.shape[axis : axis + 1])
+        return self.reshape(*self.shape[:axis], *parts, *self.shape[axis + 1 :])
+
+    def squeeze(self, dim: AxesLike = None) -> Self:
+        """Drop those of the given axes that have extent 1."""
+        axes = tuple([axis for axis in resolve_axes(dim, self.ndim) if self.shape[axis] == 1])
+        return self._alias(movement.squeeze(self._layout(), axes))
+
+    def unsqueeze(self, dim: int) -> Self:
+        return self._alias(movement.unsqueeze(self._layout(), resolve_axis(dim, self.ndim + 1)))
+
+    def expand(self, *shape: Any) -> Self:
+        """Broadcast to a shape, in which -1 keeps an axis as it is. Writes are refused."""
+        sizes = list(integers(shape))
+        for axis in range(-min(len(sizes), self.ndim), 0):
+            sizes[axis] = self.shape[axis] if sizes[axis] == -1 else sizes[axis]
+        view = movement.expand(self._layout(), tuple(sizes))
+        checked(view.shape)
+        return self._alias(view)
+
+    def permute(self, *order: Any) -> Self:
+        return self._alias(
+            movement.permute(self._layout(), tuple(map(self._axis, integers(order))))
+        )
+
+    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        """Swap two axes."""
+        swap = {self._axis(dim0): self._axis(dim1), self._axis(dim1): self._axis(dim0)}
+        return self.permute([swap.get(axis, axis) for axis in range(self.ndim)])
+
+    @property
+    def T(self) -> Self:
+        """The axes in reverse order."""
+        return self.permute(range(self.ndim)[::-1])
+
+    def shrink(self, ranges: Sequence[tuple[int, int] | None]) -> Self:
+        """Keep (start, stop) of each axis. None keeps it all."""
+        spans = [(0, n) if span is None else integers(span) for span, n in zip(ranges, self.shape)]
+        inside = all(0 <= start <= stop <= n for (start, stop), n in zip(spans, self.shape))
+        if len(ranges) != self.ndim or not inside:
+            raise ValueError(f"can't shrink shape {self.shape} to {tuple(ranges)}")
+        view = self._layout()
+        for axis, (start, stop) in enumerate(spans):
+            view = movement.narrow(view, axis, start, stop - start)
+        return self._alias(view)
+
+    def unfold(self, dim: int, size: int, step: int) -> Self:
+        """Every `step`th window along an axis, with the window as a new last axis."""
+        size, step = integers((size, step))
+        return self._alias(movement.window(self._layout(), self._real_axis(dim), size, step))
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Pieces of the given sizes, or of one size with a smaller last piece."""
+        axis = self._real_axis(dim)
+        extent, lengths = self.shape[axis], integers((sizes,))
+        if not isinstance(sizes, Sequence) and (size := lengths[0]) > 0:
+            lengths = tuple([min(size, extent - start) for start in range(0, extent or 1, size)])
+        if sum(lengths) != extent or min(lengths, default=0) < 0:
+            raise ValueError(f"can't split axis {dim} of shape {self.shape} into {sizes}")
+        view, spans = self._layout(), zip(accumulate(lengths, initial=0), lengths)
+        return tuple([self._alias(movement.narrow(view, axis, *span)) for span in spans])
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        """At most `chunks` pieces, all of one size but the last."""
+        if chunks < 1:
+            raise ValueError(f"can't split into {chunks} chunks")
+        extent = self.size(dim)
+        return self.split(-(-extent // chunks) if extent else [0] * chunks, dim)
+
+    # Copies
+
+    def _joined(self, others: tuple[TensorBase, ...]) -> list[UOp]:
+        nodes = [self.uop, *map(self._node, others)]
+        dtype = reduce(promote, [node.dtype for node in nodes])
+        return [as_node(node, dtype) for node in nodes]
+
+    def cat(self, *others: Any, dim: int = 0) -> Self:
+        """Join along an axis: `a.cat(b, c)`, `Tensor.cat(a, b, c)` or `Tensor.cat([a, b, c])`."""
+        first: Self
+        first, rest, dim = _spread(self, others, dim)
+        nodes = first._joined(rest)
+        nodes = [node for node in nodes if node.shape != (0,)] or nodes  # as PyTorch allows
+        return first._new(movement.concat(nodes, resolve_axis(dim, len(nodes[0].shape))))
+
+    def stack(self, *others: Any, dim: int = 0) -> Self:
+        """Join along a new axis. Takes the same forms as `cat`."""
+        first: Self
+        first, rest, dim = _spread(self, others, dim)
+        return first._new(movement.stack(first._joined(rest), resolve_axis(dim, first.ndim + 1)))
+
+    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Scalar = 0) -> Self:
+        """Pad in "constant", "reflect", "replicate" or "circular" mode. Negative widths crop.
+
+        `padding` is (before, after) or None for each axis, or else a flat sequence of such
+        numbers that starts from the last axis.
+        """
+        if all(pair is None or isinstance(pair, Sequence) for pair in padding) and padding:
+            pairs = [(0, 0) if pair is None else integers((pair,)) for pair in padding]
+        else:
+            flat = integers((padding,))
+            pairs = [flat[start : start + 2] for start in range(0, len(flat), 2)][::-1]
+            pairs = [(0, 0)] * (self.ndim - len(pairs)) + pairs  # type: ignore[operator]
+        if len(pairs) != self.ndim or any(len(pair) != 2 for pair in pairs):
+            raise ValueError(f"can't pad shape {self.shape} by {tuple(padding)}")
+        fill = self._operand(value)
+        if isinstance(fill, UOp):
+            raise TypeError("the value to pad with must be a number")
+        return self._new(movement.pad(self.uop, [(a, b) for a, b in pairs], mode, fill))
+
+    def pad2d(self, padding: Sequence[int], value: Scalar = 0, mode: str = "constant") -> Self:
+        """Pad by (left, right, top, bottom)."""
+        return self.pad(padding, mode, value)
+
+    def flip(self, axis: int | Sequence[int], *more: int) -> Self:
+        return self._new(movement.flip(self.uop, resolve_axes(integers((axis, *more)), self.ndim)))
+
+    def roll(self, shifts: int | Sequence[int], dims: AxesLike = None) -> Self:
+        """Shift elements around the given axes, or around the flattened tensor."""
+        x = movement.flatten(self.uop) if dims is None or not self.shape else self.uop
+        amounts, axes = integers((shifts,)), integers((0 if dims is None else dims,))
+        if len(amounts) != len(axes):
+            raise ValueError(f"shifts {shifts} and axes {dims} don't pair up")
+        for shift, axis in zip(amounts, axes):
+            x = movement.roll(x, shift, resolve_axis(axis, len(x.shape)))
+        return self._new(movement.reshape(x, self.shape))
+
+    def repeat(self, *repeats: Any) -> Self:
+        """Whole copies, side by side."""
+        return self._new(movement.tile(self.uop, integers(repeats)))
+
+    def repeat_interleave(self, repeats: int, dim: int | None = None) -> Self:
+        """Each element several times in a row, along an axis or in the flattened tensor."""
+        flat = dim is None or not self.shape
+        x, axis = (movement.flatten(self.uop), 0) if flat else (self.uop, self._axis(dim or 0))
+        checked(with_extent(x.shape, axis, count := operator.index(repeats)))
+        return self._new(movement.repeat_each(x, count, axis))
+
+    def tril(self, diagonal: int = 0) -> Self:
+        return self._new(movement.triangle(self.uop, operator.index(diagonal), upper=False))
+
+    def triu(self, diagonal: int = 0) -> Self:
+        return self._new(movement.triangle(self.uop, operator.index(diagonal), upper=True))
+
+
+def _spread(first: Any, rest: tuple[Any, ...], axis: int) -> tuple[Any, tuple[Any, ...], int]:
+    """The first tensor, the others and the axis, also from PyTorch's `cat(tensors, dim)`."""
+    if isinstance(first, list | tuple) and first and len(rest) < 2:
+        first, rest, axis = first[0], tuple(first[1:]), rest[0] if rest else axis
+    for piece in (first, *rest):
+        if not isinstance(piece, TensorBase):
+            raise TypeError(f"expected tensors to join, not {piece!r}")
+    return first, rest, axis

@@ -1,0 +1,143 @@
+"""Reductions, scans, sorting, normalization and products."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, Self
+
+from llgrad.ir.dtype import BOOL, is_float
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
+from llgrad.tensor.ops import contraction, reductions, sorting
+from llgrad.tensor.ops.axes import Axes, AxesLike, resolve_axes
+from llgrad.tensor.ops.movement import squeeze
+from llgrad.tensor.promotion import accumulating, promote
+
+
+class Reductions(TensorBase):
+    def _reduced(
+        self, x: UOp, axis: AxesLike, keepdim: bool, build: Callable[[UOp, Axes], UOp]
+    ) -> Self:
+        # As in PyTorch, an empty tuple means every axis.
+        axes = resolve_axes(
+            None if isinstance(axis, tuple | list) and not axis else axis, self.ndim
+        )
+        result = build(x, axes)
+        return self._new(result if keepdim else squeeze(result, axes))
+
+    def _combined(self, x: UOp, op: Op, axis: AxesLike, keepdim: bool) -> Self:
+        return self._reduced(x, axis, keepdim, lambda x, axes: reductions.reduce(x, op, axes))
+
+    def _summand(self, dtype: DTypeLike | None) -> UOp:
+        return self.uop.cast(accumulating(self.dtype) if dtype is None else dtype_of(dtype))
+
+    def _floats_as(self, dtype: DTypeLike | None) -> UOp:
+        if dtype is None:
+            return self._floats()
+        if not is_float(wanted := dtype_of(dtype)):
+            raise TypeError(f"the result must be a float, not {wanted}")
+        return self.uop.cast(wanted)
+
+    def sum(
+        self, axis: AxesLike = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Self:
+        """Bools and integers add up as int64."""
+        return self._reduced(self._summand(dtype), axis, keepdim, reductions.total)
+
+    def prod(
+        self, axis: AxesLike = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Self:
+        return self._combined(self._summand(dtype), Op.MUL, axis, keepdim)
+
+    def any(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        return self._combined(self.uop.cast(BOOL), Op.MAX, axis, keepdim)
+
+    def all(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        return self._combined(self.uop.cast(BOOL), Op.MIN, axis, keepdim)
+
+    def max(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        """The greatest values. Equal ones share the gradient."""
+        return self._reduced(self.uop, axis, keepdim, lambda x, a: reductions.extreme(x, Op.MAX, a))
+
+    def min(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        return self._reduced(self.uop, axis, keepdim, lambda x, a: reductions.extreme(x, Op.MIN, a))
+
+    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """The first position of the greatest value or of a NaN. With no axis, a flat position."""
+        build = lambda x, axes: reductions.arg_extreme(x, Op.MAX, axes)
+        return self._reduced(self.uop, axis, keepdim, build)
+
+    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        build = lambda x, axes: reductions.arg_extreme(x, Op.MIN, axes)
+        return self._reduced(self.uop, axis, keepdim, build)
+
+    def mean(
+        self, axis: AxesLike = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Self:
+        return self._reduced(self._floats_as(dtype), axis, keepdim, reductions.mean)
+
+    def var(self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The sum of squared deviations, over the count less `correction`."""
+        build = lambda x, axes: reductions.variance(x, axes, correction)
+        return self._reduced(self._floats(), axis, keepdim, build)
+
+    def std(self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1) -> Self:
+        build = lambda x, axes: reductions.deviation(x, axes, correction)
+        return self._reduced(self._floats(), axis, keepdim, build)
+
+    def logsumexp(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        return self._reduced(self._floats(), axis, keepdim, reductions.logsumexp)
+
+    def softmax(self, axis: AxesLike = -1, dtype: DTypeLike | None = None) -> Self:
+        return self._reduced(self._floats_as(dtype), axis, True, reductions.softmax)
+
+    def log_softmax(self, axis: AxesLike = -1, dtype: DTypeLike | None = None) -> Self:
+        return self._reduced(self._floats_as(dtype), axis, True, reductions.log_softmax)
+
+    logsoftmax = log_softmax
+
+    def layernorm(self, axis: AxesLike = -1, eps: float = 1e-5) -> Self:
+        """Zero mean and unit variance along the axes, with no learned scale."""
+        build = lambda x, axes: reductions.normalize(x, axes, eps)
+        return self._reduced(self._floats(), axis, True, build)
+
+    def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        return self._new(reductions.scan(self._summand(dtype), Op.ADD, self._axis(axis)))
+
+    def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        return self._new(reductions.scan(self._summand(dtype), Op.MUL, self._axis(axis)))
+
+    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+        """The values and their old positions. Equal values keep their order; NaN is greatest."""
+        values, order = sorting.sort(self.uop, self._axis(dim), descending)
+        return self._new(values), self._new(order)
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+        return self._new(sorting.argsort(self.uop, self._axis(dim), descending))
+
+    def topk(self, k: int, dim: int = -1, largest: bool = True) -> tuple[Self, Self]:
+        """The `k` greatest or least values, in order, and their positions."""
+        values, order = sorting.sort(self.uop, self._axis(dim), largest, operator.index(k))
+        return self._new(values), self._new(order)
+
+    def matmul(self, other: Operand) -> Self:
+        """The matrix product. A vector acts as one row or column, and batch axes broadcast."""
+        return self._new(contraction.matmul(*self._promoted(other)))
+
+    dot = __matmul__ = matmul
+
+    def __rmatmul__(self, other: Operand) -> Self:
+        return self._new(contraction.matmul(*reversed(self._promoted(other))))
+
+    @classmethod
+    def einsum(cls, formula: str, *operands: Any) -> Self:
+        """A sum of products in Einstein's notation, such as "bij,bjk->bik"."""
+        if len(operands) == 1 and isinstance(operands[0], list | tuple):
+            operands = tuple(operands[0])
+        if not operands or not isinstance(operands[0], TensorBase):
+            raise TypeError("einsum takes a formula and then tensors")
+        first: Self = operands[0]  # type: ignore[assignment]
+        nodes = [first._node(operand) for operand in operands]
+        dtype = reduce(promote, [node.dtype for node in nodes])
+        return first._new(contraction.einsum(formula, [node.cast(dtype) for node in nodes]))

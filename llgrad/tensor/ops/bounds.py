@@ -1,0 +1,85 @@
+"""What is known about an index before it is computed, so that its check can be left out."""
+
+from llgrad.engine.realize import peek
+from llgrad.ir.dtype import is_float, limits
+from llgrad.ir.index import high
+from llgrad.ir.ops import MOVEMENT, Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+
+# How far back the analysis looks. It trades time spent on each index against checks saved.
+SEARCH_DEPTH = 10
+
+_SELECTING = (MOVEMENT - {Op.PAD}) | {Op.GATHER, Op.CHECK, Op.CONTIGUOUS}
+_REARRANGING = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.CONTIGUOUS})
+
+Interval = tuple[int, int]
+
+
+def exact_bounds(x: UOp) -> Interval | None:
+    """The least and the greatest element, if the host already has the values."""
+    if numel(x.shape) == 0:
+        return None
+    while x.buffer is None and x.op in _REARRANGING:
+        x = x.src[0]
+    if x.op is Op.CONST:
+        return x.arg, x.arg
+    values = None if x.buffer is None else peek(x)
+    return None if values is None else (int(values.min()), int(values.max()))
+
+
+def bounds(x: UOp) -> Interval:
+    """An interval that holds every element of an integer node."""
+    return _visit(x, SEARCH_DEPTH, {})
+
+
+def _visit(node: UOp, depth: int, known: dict[UOp, Interval]) -> Interval:
+    if node not in known:
+        least, greatest = map(int, limits(node.dtype))
+        known[node] = least, greatest
+        sources = node.src[:1] if node.op in _SELECTING else node.src
+        if depth and not any(is_float(source.dtype) for source in sources):
+            found = _interval(node, [_visit(source, depth - 1, known) for source in sources])
+            if found is not None and least <= found[0] and found[1] <= greatest:  # no wraparound
+                known[node] = found
+    return known[node]
+
+
+def _interval(node: UOp, sources: list[Interval]) -> Interval | None:
+    op = node.op
+    if op is Op.CONST:
+        return node.arg, node.arg
+    if op is Op.IOTA:
+        return 0, high(numel(node.shape)) - 1
+    if op is Op.SORT:
+        return 0, high(node.shape[-1]) - 1
+    if op in _SELECTING or (op is Op.CAST and node.dtype.kind != "b"):
+        return sources[0]
+    if op is Op.REDUCE:
+        chooses = node.arg.combine in (Op.MAX, Op.MIN) and numel(node.src[0].shape) != 0
+        return sources[0] if chooses else None
+    if op in (Op.WHERE, Op.CONCAT, Op.PAD):
+        choices = sources[1:] if op is Op.WHERE else sources
+        return min(low for low, _ in choices), max(top for _, top in choices)
+    if len(sources) != 2:
+        return None
+    (a, b), (c, d) = sources
+    if op is Op.ADD:
+        return a + c, b + d
+    if op is Op.SUB:
+        return a - d, b - c
+    if op is Op.MUL:
+        return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
+    if op is Op.MAX:
+        return max(a, c), max(b, d)
+    if op is Op.MIN:
+        return min(a, c), min(b, d)
+    if op is Op.MOD and c > 0:
+        return 0, d - 1
+    if op is Op.FLOORDIV and c > 0:
+        return min(a // c, a // d), max(b // c, b // d)
+    if op is Op.AND and c >= 0:
+        return 0, d
+    if op is Op.SHR and a >= 0 and c >= 0 and d < 64:
+        return a >> d, b >> c
+    return None

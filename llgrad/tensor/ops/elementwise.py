@@ -1,0 +1,158 @@
+"""Elementwise functions that take more than one node, or that depend on the dtype."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+from llgrad.ir.dtype import BOOL, FLOAT32, DType, is_float, is_half
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor.ops.creation import full, zeros_like
+from llgrad.tensor.ops.wrappers import detach, with_gradient
+
+P = ParamSpec("P")
+
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
+
+
+def widen(x: UOp) -> UOp:
+    """A half as float32. Anything else stays as it is."""
+    return x.cast(FLOAT32) if is_half(x.dtype) else x
+
+
+def widened(function: Callable[Concatenate[UOp, P], UOp]) -> Callable[Concatenate[UOp, P], UOp]:
+    """Make a function compute a half in float32, and round once."""
+
+    @wraps(function)
+    def wrapper(x: UOp, /, *args: P.args, **kwargs: P.kwargs) -> UOp:
+        return function(widen(x), *args, **kwargs).cast(x.dtype)
+
+    return wrapper
+
+
+def combine(op: Op, a: UOp, b: UOp) -> UOp:
+    """ADD, MUL, MAX or MIN, for any dtype."""
+    return UOp(_ON_BOOLS[op] if a.dtype.kind == "b" else op, a.dtype, (a, b))
+
+
+def bitcast(x: UOp, dtype: DType) -> UOp:
+    if dtype != x.dtype and (dtype.itemsize != x.dtype.itemsize or BOOL in (dtype, x.dtype)):
+        raise TypeError(f"can't bitcast {x.dtype} to {dtype}: use numbers of one size")
+    return detach(x).bitcast(dtype)
+
+
+def is_nan(x: UOp) -> UOp:
+    return x.ne(x)
+
+
+def is_infinite(x: UOp) -> UOp:
+    return abs(x).eq(math.inf) if is_float(x.dtype) else full(x.shape, False, BOOL)
+
+
+def is_finite(x: UOp) -> UOp:
+    return abs(x) < math.inf if is_float(x.dtype) else full(x.shape, True, BOOL)
+
+
+def absolute(x: UOp) -> UOp:
+    return x if x.dtype.kind in "bu" else abs(x)
+
+
+def rounded(op: Op, x: UOp) -> UOp:
+    """FLOOR, CEIL, TRUNC or ROUND."""
+    return x.apply(op) if is_float(x.dtype) else x
+
+
+def sign(x: UOp) -> UOp:
+    """-1, 0 or 1. NaN gives 0."""
+    if x.dtype.kind in "bu":
+        return x.ne(0).cast(x.dtype)
+    return with_gradient((x > 0).cast(x.dtype) - (x < 0).cast(x.dtype), (x,), _flat_gradient)
+
+
+def _flat_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
+    return (zeros_like(gradient),)
+
+
+def divide_truncating(a: UOp, b: UOp) -> UOp:
+    if is_float(a.dtype):
+        return (a / b).apply(Op.TRUNC)
+    return (a - a.apply(Op.FMOD, b)) // b
+
+
+@widened
+def rsqrt(x: UOp) -> UOp:
+    return with_gradient(1 / x.apply(Op.SQRT), (x,), _rsqrt_gradient)
+
+
+def _rsqrt_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
+    return (gradient * -0.5 * (node * node * node),)
+
+
+def clamp(x: UOp, low: UOp | None, high: UOp | None) -> UOp:
+    """At a bound, all of the gradient goes to `x`. Where the bounds cross, `high` wins."""
+    for op, bound in ((Op.MAX, low), (Op.MIN, high)):
+        if bound is not None:
+            x = with_gradient(combine(op, x, bound), (x, bound), _clamp_gradient)
+    return x
+
+
+def _clamp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp | None]:
+    _, x, bound = node.src
+    kept = node.eq(x)
+    return kept.where(gradient, 0), kept.where(0, gradient) if bound.flags & GRAD else None
+
+
+def lerp(start: UOp, end: UOp, weight: UOp) -> UOp:
+    """Measured from the nearer end, so that both ends are exact."""
+    a, b, t = widen(start), widen(end), widen(weight)
+    return (abs(t) < 0.5).where(a + t * (b - a), b - (b - a) * (1 - t)).cast(start.dtype)
+
+
+@widened
+def logaddexp(a: UOp, b: UOp) -> UOp:
+    b = widen(b)
+    gap = a.eq(b).where(0, -abs(a - b))  # equal infinities would give NaN
+    value = a.apply(Op.MAX, b) + gap.apply(Op.EXP).apply(Op.LOG1P)
+    return with_gradient(value, (a, b), _logaddexp_gradient)
+
+
+def _logaddexp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp]:
+    _, a, b = node.src
+    return gradient * (a - b).apply(Op.SIGMOID), gradient * (b - a).apply(Op.SIGMOID)
+
+
+_POWERS: dict[float, Callable[[UOp], UOp]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.apply(Op.SQRT),
+    -0.5: rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+def power(base: UOp, exponent: UOp) -> UOp:
+    if base.dtype == BOOL:
+        return base | ~exponent
+    if not is_float(base.dtype):
+        return _integer_power(base, exponent)
+    if exponent.op is Op.CONST and exponent.arg in _POWERS:
+        return _POWERS[exponent.arg](widen(base)).cast(base.dtype)
+    return base.apply(Op.POW, exponent)
+
+
+def _integer_power(base: UOp, exponent: UOp) -> UOp:
+    """By repeated squaring. A negative power is truncated to 0, unless the base is 1 or -1."""
+    result, square = full(base.shape, 1, base.dtype), base
+    if exponent.op is Op.CONST and exponent.arg >= 0:
+        for bit in range(exponent.arg.bit_length()):
+            result = result * square if exponent.arg >> bit & 1 else result
+            square = square * square
+        return result
+    signed = base.dtype.kind == "i"
+    for bit in range(8 * base.dtype.itemsize - signed):
+        result = (exponent & (1 << bit)).ne(0).where(result * square, result)
+        square = square * square
+    return ((exponent < 0) & abs(base).ne(1)).where(0, result) if signed else result

@@ -1,0 +1,146 @@
+"""Reductions, scans and what is built from them. Reduced axes stay, with extent 1."""
+
+from llgrad.ir.dtype import BOOL, INT64, DType, is_float
+from llgrad.ir.index import as_value
+from llgrad.ir.ops import Op, Reduction, Shape, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp, const
+from llgrad.tensor.ops.axes import Axes
+from llgrad.tensor.ops.elementwise import is_infinite, is_nan, rsqrt, widen, widened
+from llgrad.tensor.ops.movement import iota, reshape
+from llgrad.tensor.ops.wrappers import detach, with_gradient
+
+_ON_BOOLS = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
+
+
+def reduce(x: UOp, combine: Op, axes: Axes) -> UOp:
+    """Combine along ascending `axes` by ADD, MUL, MAX or MIN. No elements give the identity."""
+    return _accumulate(Op.REDUCE, x, combine, axes)
+
+
+def scan(x: UOp, combine: Op, axis: int) -> UOp:
+    """Each element combined with those before it."""
+    return _accumulate(Op.SCAN, x, combine, (axis,) if x.shape else ())
+
+
+def _accumulate(op: Op, x: UOp, combine: Op, axes: Axes) -> UOp:
+    axes = tuple([axis for axis in axes if x.shape[axis] != 1])
+    if not axes:
+        return x
+    if x.dtype == BOOL:
+        combine = _ON_BOOLS.get(combine, combine)
+    wide = widen(x)
+    return UOp(op, wide.dtype, (wide,), Reduction(combine, axes)).cast(x.dtype)
+
+
+def total(x: UOp, axes: Axes) -> UOp:
+    return reduce(x, Op.ADD, axes)
+
+
+def reduce_all(x: UOp, combine: Op) -> UOp:
+    """Every element combined, as a scalar."""
+    return reshape(reduce(x, combine, tuple(range(len(x.shape)))), ())
+
+
+def sum_to(x: UOp, shape: Shape) -> UOp:
+    """The adjoint of broadcasting `shape` to `x`'s."""
+    if x.shape == shape:
+        return x
+    aligned = (1,) * (len(x.shape) - len(shape)) + shape
+    return reshape(total(x, tuple([axis for axis, n in enumerate(aligned) if n == 1])), shape)
+
+
+def count(x: UOp, axes: Axes) -> Size:
+    return numel(tuple([x.shape[axis] for axis in axes]))
+
+
+def size_as(size: Size, dtype: DType) -> UOp:
+    return const(size, dtype) if isinstance(size, int) else as_value(size).cast(dtype)
+
+
+def extreme(x: UOp, combine: Op, axes: Axes) -> UOp:
+    """MAX or MIN, which no elements have."""
+    if count(x, axes) == 0:
+        raise ValueError(f"{combine.name.lower()} over an empty axis of shape {x.shape}")
+    return reduce(x, combine, axes)
+
+
+def arg_extreme(x: UOp, combine: Op, axes: Axes) -> UOp:
+    """The first position of the MAX or MIN, or of a NaN, counted row-major within `axes`."""
+    x = widen(detach(x))
+    found = x.eq(extreme(x, combine, axes))
+    if is_float(x.dtype):
+        found = found | is_nan(x)
+    shape = tuple([extent if axis in axes else 1 for axis, extent in enumerate(x.shape)])
+    positions = reshape(iota((numel(shape),)), shape)
+    return reduce(found.where(positions, size_as(numel(shape) - 1, INT64)), Op.MIN, axes)
+
+
+@widened
+def mean(x: UOp, axes: Axes) -> UOp:
+    return total(x, axes) / size_as(count(x, axes), x.dtype)
+
+
+@widened
+def variance(x: UOp, axes: Axes, correction: float = 0) -> UOp:
+    centered = x - mean(x, axes)
+    elements = count(x, axes)
+    if isinstance(elements, int):
+        freedom = x.like(max(elements - correction, 0))
+    else:
+        freedom = (size_as(elements, x.dtype) - correction).apply(Op.MAX, 0)
+    return total(centered * centered, axes) / freedom
+
+
+@widened
+def deviation(x: UOp, axes: Axes, correction: float = 0) -> UOp:
+    spread = variance(x, axes, correction)
+    return with_gradient(spread.apply(Op.SQRT), (spread,), _deviation_gradient)
+
+
+def _deviation_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
+    return (node.eq(0).where(0, gradient / (node * 2)),)
+
+
+@widened
+def normalize(x: UOp, axes: Axes, epsilon: float) -> UOp:
+    """(x - mean) / sqrt(variance + epsilon), as in layer, batch and group normalization."""
+    scale = rsqrt(variance(x, axes) + epsilon)
+    return with_gradient((x - mean(x, axes)) * scale, (x, scale), _normalize_gradient, axes)
+
+
+def _normalize_gradient(node: UOp, gradient: UOp, axes: Axes) -> tuple[UOp, None]:
+    scale = node.src[2]
+    return (gradient - mean(gradient, axes) - node * mean(gradient * node, axes)) * scale, None
+
+
+def _below_peak(x: UOp, axes: Axes) -> UOp:
+    return x - reduce(x, Op.MAX, axes)
+
+
+@widened
+def softmax(x: UOp, axes: Axes) -> UOp:
+    weights = _below_peak(x, axes).apply(Op.EXP)
+    return with_gradient(weights * (1 / total(weights, axes)), (x,), _softmax_gradient, axes)
+
+
+def _softmax_gradient(node: UOp, gradient: UOp, axes: Axes) -> tuple[UOp]:
+    return (node * (gradient - total(gradient * node, axes)),)
+
+
+@widened
+def log_softmax(x: UOp, axes: Axes) -> UOp:
+    shifted = _below_peak(x, axes)
+    value = shifted - total(shifted.apply(Op.EXP), axes).apply(Op.LOG)
+    return with_gradient(value, (x,), _log_softmax_gradient, axes)
+
+
+def _log_softmax_gradient(node: UOp, gradient: UOp, axes: Axes) -> tuple[UOp]:
+    return (gradient - node.apply(Op.EXP) * total(gradient, axes),)
+
+
+@widened
+def logsumexp(x: UOp, axes: Axes) -> UOp:
+    peak = reduce(detach(x), Op.MAX, axes)
+    peak = is_infinite(peak).where(0, peak)
+    return total((x - peak).apply(Op.EXP), axes).apply(Op.LOG) + peak

@@ -1,0 +1,58 @@
+"""Nodes that leave a value as it is, and change how it is stored, checked or differentiated."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import GRAD, TRUE, UOp
+
+# Takes a CUSTOM node, its gradient and any settings. Gives a gradient or None for each input.
+GradientRule: TypeAlias = Callable[..., Sequence[UOp | None]]
+
+
+class Custom:
+    """The `arg` of a CUSTOM node. Equal rules with equal settings give one node."""
+
+    __slots__ = ("rule", "settings")
+
+    def __init__(self, rule: GradientRule, settings: tuple[Any, ...]) -> None:
+        self.rule, self.settings = rule, settings
+
+    def __eq__(self, other: object) -> bool:
+        same_rule = isinstance(other, Custom) and self.rule is other.rule
+        return same_rule and self.settings == other.settings  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash((self.rule, self.settings))
+
+
+def detach(x: UOp) -> UOp:
+    return UOp(Op.DETACH, x.dtype, (x,)) if x.flags & GRAD else x
+
+
+def with_gradient(value: UOp, inputs: Sequence[UOp], rule: GradientRule, *settings: Any) -> UOp:
+    """`value`, whose gradient g reaches `inputs` as `rule(node, g, *settings)`, and no other way.
+
+    `node` is the result, and `node.src[1:]` are the inputs. A rule that is written in terms of
+    those can itself be differentiated. `settings` must be hashable, and hold no nodes.
+    """
+    for source in inputs:
+        if source.flags & GRAD:
+            return UOp(Op.CUSTOM, value.dtype, (value, *inputs), Custom(rule, settings))
+    return detach(value)
+
+
+def pass_through(node: UOp, gradient: UOp) -> tuple[UOp]:
+    """The rule for a value that stands in for its one input."""
+    return (gradient,)
+
+
+def contiguous(x: UOp) -> UOp:
+    if x.buffer is not None or x.op is Op.CONTIGUOUS:
+        return x
+    return UOp(Op.CONTIGUOUS, x.dtype, (x,))
+
+
+def check(x: UOp, condition: UOp, message: str) -> UOp:
+    """`x`, which raises IndexError when it is computed unless the scalar `condition` holds."""
+    return x if condition is TRUE else UOp(Op.CHECK, x.dtype, (x, condition), message)

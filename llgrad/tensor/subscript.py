@@ -1,0 +1,103 @@
+"""The meaning of `x[key]`, by NumPy's rules: a view, and then a selection by index arrays."""
+
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias
+
+from llgrad.ir.dtype import BOOL
+from llgrad.ir.ops import Region, Shape, Size
+from llgrad.ir.uop import UOp
+from llgrad.tensor.ops import indexing, movement
+from llgrad.tensor.ops.axes import static
+
+Item: TypeAlias = int | slice | EllipsisType | UOp | None
+
+
+class Subscript(NamedTuple):
+    view: UOp  # with the integers, slices and new axes applied
+    arrays: dict[int, UOp]  # by the first axis of the view that each one indexes
+    in_front: bool  # the arrays weren't side by side, so their axes lead the result
+
+    def lone_mask(self) -> UOp | None:
+        """If one mask is the only array, that mask in a form that broadcasts to the view."""
+        (axis, mask), *others = self.arrays.items()
+        if others or mask.dtype != BOOL:
+            return None
+        rest = len(self.view.shape) - axis - len(mask.shape)
+        return movement.reshape(mask, mask.shape + (1,) * rest)
+
+    def select(self, count_true: Callable[[UOp], int]) -> indexing.Selection:
+        """The elements of the view that the arrays pick. A mask's count has to be computed."""
+        indices: list[UOp | None] = [None] * len(self.view.shape)
+        known: set[int] = set()
+        for axis, array in self.arrays.items():
+            if array.dtype == BOOL:
+                positions = indexing.true_positions(array, count_true(array))
+                axes = range(axis, axis + len(array.shape))
+                indices[axis : axes.stop] = indexing.unravel(positions, array.shape)
+                known.update(axes)
+            else:
+                indices[axis] = array
+        return indexing.select(self.view.shape, indices, self.in_front, known)
+
+
+def _width(item: Item) -> int:
+    """How many axes an item indexes."""
+    if isinstance(item, UOp) and item.dtype == BOOL:
+        return len(item.shape)
+    return 0 if item is None or item is ... else 1
+
+
+def subscript(view: UOp, items: Sequence[Item]) -> Subscript:
+    shape = view.shape
+    spare = len(shape) - sum(map(_width, items))
+    if spare < 0:
+        raise IndexError(f"too many indices for shape {shape}")
+    starts: list[Size] = [0] * len(shape)
+    steps, extents = [1] * len(shape), list(shape)
+    result: list[Size] = []
+    arrays: dict[int, UOp] = {}
+    axis, ellipses = 0, 0
+    for item in items:
+        if item is None:
+            result.append(1)
+        elif item is ...:
+            if (ellipses := ellipses + 1) > 1:
+                raise IndexError("an index can have only one ellipsis")
+            result += shape[axis : axis + spare]
+            axis += spare
+        elif isinstance(item, slice):
+            starts[axis], steps[axis], extents[axis] = _span(item, shape[axis])
+            result.append(extents[axis])
+        elif isinstance(item, UOp):
+            covered = shape[axis : axis + _width(item)]
+            if item.dtype == BOOL and item.shape != covered:
+                raise IndexError(f"a mask of shape {item.shape} doesn't fit shape {shape}")
+            arrays[len(result)] = item if covered else movement.reshape(item, (1,))
+            result += covered or (1,)
+        else:
+            starts[axis], extents[axis] = _position(item, axis, shape), 1
+        axis += _width(item)
+    view = movement.take_region(view, Region(tuple(starts), tuple(steps), tuple(extents)))
+    view = movement.reshape(view, (*result, *shape[axis:]))
+    if len(arrays) < 2:
+        return Subscript(view, arrays, False)
+    # As in PyTorch, integers are applied first, and so neither join nor part the arrays.
+    others = [item for item in items if not isinstance(item, int) and (item is not ... or spare)]
+    places = [place for place, item in enumerate(others) if isinstance(item, UOp)]
+    return Subscript(view, arrays, places[-1] - places[0] >= len(places))
+
+
+def _position(index: int, axis: int, shape: Shape) -> int:
+    extent = static(shape[axis])
+    if not -extent <= index < extent:
+        raise IndexError(f"index {index} is out of range for axis {axis} of shape {shape}")
+    return index % extent
+
+
+def _span(item: slice, extent: Size) -> tuple[int, int, Size]:
+    """The start, the step and the length."""
+    if item.start is None and item.stop is None and item.step is None:
+        return 0, 1, extent
+    taken = range(*item.indices(static(extent)))
+    return taken.start if taken else 0, taken.step if len(taken) > 1 else 1, len(taken)

@@ -1,0 +1,46 @@
+"""The Tensor class, assembled from its mixins."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
+
+from llgrad.tensor.base import TensorBase
+from llgrad.tensor.methods.arithmetic import Arithmetic
+from llgrad.tensor.methods.autograd import Autograd
+from llgrad.tensor.methods.creation import Creation
+from llgrad.tensor.methods.data import Data
+from llgrad.tensor.methods.functions import Functions
+from llgrad.tensor.methods.indexing import Indexing
+from llgrad.tensor.methods.movement import Movement
+from llgrad.tensor.methods.reductions import Reductions
+
+
+class Tensor(
+    Creation,
+    Data,
+    Arithmetic,
+    Functions,
+    Movement,
+    Indexing,
+    Reductions,
+    Autograd,
+):
+    """A lazy array with gradients. Nothing is computed until a value is read or realized.
+
+    Names and arguments follow tinygrad. Values, dtypes and gradients follow PyTorch.
+    """
+
+    training: ClassVar[bool] = False  # whether dropout drops, and batch norm uses the batch
+
+    @staticmethod
+    @contextmanager
+    def train(mode: bool = True) -> Iterator[None]:
+        """Set `Tensor.training` inside a `with` block, or for a decorated function."""
+        previous, Tensor.training = Tensor.training, mode
+        try:
+            yield
+        finally:
+            Tensor.training = previous
+
+
+TensorBase._front = Tensor

@@ -1,0 +1,164 @@
+"""Views: which elements of a cell a front object shows.
+
+A view is a chain of movement nodes over a placeholder for the cell's value. Replayed on the value
+it reads, and replayed on an IOTA it gives the positions to write. A DETACH in the chain hides the
+reads and the writes from autograd.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llgrad.ir.dtype import FLOAT32
+from llgrad.ir.index import is_nonnegative
+from llgrad.ir.ops import Op, Param, Shape, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+from llgrad.tensor.ops import movement
+from llgrad.tensor.ops.axes import static, with_extent
+from llgrad.tensor.ops.indexing import update
+from llgrad.tensor.ops.wrappers import detach
+
+_REPLAY: dict[Op, Callable[[UOp, Any], UOp]] = {
+    Op.RESHAPE: movement.reshape,
+    Op.EXPAND: movement.expand,
+    Op.PERMUTE: movement.permute,
+    Op.SLICE: movement.take_region,
+    Op.WINDOW: lambda x, arg: movement.window(x, *arg),
+    Op.DETACH: lambda x, arg: detach(x),
+}
+
+
+def whole(shape: Shape) -> UOp:
+    """The view of every element, in order."""
+    return UOp(Op.PARAM, FLOAT32, (), Param(0, shape=shape))
+
+
+def is_whole(view: UOp) -> bool:
+    return not view.src
+
+
+def _steps(view: UOp) -> list[UOp]:
+    steps = []
+    while view.src:
+        steps.append(view)
+        view = view.src[0]
+    steps.reverse()
+    return steps
+
+
+def is_detached(view: UOp) -> bool:
+    return any(step.op is Op.DETACH for step in _steps(view))
+
+
+def detached(view: UOp) -> UOp:
+    return view if is_detached(view) else UOp(Op.DETACH, view.dtype, (view,))
+
+
+def read(view: UOp, value: UOp) -> UOp:
+    for step in _steps(view):
+        value = _REPLAY[step.op](value, step.arg)
+    return value
+
+
+def positions(view: UOp, shape: Shape) -> UOp:
+    """Where each element lies in a cell of this shape, for writing."""
+    if _overlaps(view):
+        raise RuntimeError(
+            f"can't write to a view of shape {view.shape} whose elements share memory, "
+            "such as an expanded one: clone it first"
+        )
+    return read(view, movement.iota(shape))
+
+
+def write(view: UOp, old: UOp, values: UOp) -> UOp:
+    """`old` with the view's elements replaced by `values`, which have the view's shape."""
+    steps = _steps(view)
+    if any(step.op not in (Op.RESHAPE, Op.PERMUTE, Op.DETACH) for step in steps):
+        return update(old, positions(view, old.shape), values, unique=True)
+    for step in reversed(steps):
+        if step.op is Op.PERMUTE:
+            values = movement.permute(values, movement.inverse(step.arg))
+        else:
+            values = movement.reshape(values, step.src[0].shape)
+    return values
+
+
+def layout(view: UOp) -> tuple[Size, Shape] | None:
+    """The first element's position and each axis's stride, or None if no strides describe it."""
+    steps = _steps(view)
+    offset: Size = 0
+    strides: Shape | None = _row_major((steps[0].src[0] if steps else view).shape)
+    for step in steps:
+        assert strides is not None
+        arg, old = step.arg, step.src[0].shape
+        if step.op is Op.PERMUTE:
+            strides = tuple([strides[axis] for axis in arg])
+        elif step.op is Op.EXPAND:
+            strides = tuple([0 if a != b else stride for a, b, stride in zip(old, arg, strides)])
+        elif step.op is Op.SLICE:
+            for start, stride in zip(arg.starts, strides):
+                offset = offset + start * stride
+            strides = tuple([stride * by for stride, by in zip(strides, arg.steps)])
+        elif step.op is Op.WINDOW:
+            along = strides[arg.axis]
+            strides = (*with_extent(strides, arg.axis, along * arg.stride), along * arg.dilation)
+        elif step.op is Op.RESHAPE and (strides := _reshaped(old, strides, arg)) is None:
+            return None
+    assert strides is not None
+    return offset, strides
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple([numel(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def _reshaped(shape: Shape, strides: Shape, new: Shape) -> Shape | None:
+    """Strides that give `new` the same elements. No axis may straddle two evenly spaced runs."""
+    if numel(shape) == 0:
+        return _row_major(new)
+    runs: list[tuple[Size, Size]] = []  # (extent, stride), outermost first
+    for extent, stride in zip(shape, strides):
+        if extent != 1:
+            joins = runs and runs[-1][1] == stride * extent
+            runs.append((runs.pop()[0] * extent if joins else extent, stride))
+    result: list[Size] = []
+    left: Size = 1
+    step: Size = 1
+    for extent in reversed(new):
+        if left == 1 and extent != 1:
+            left, step = runs.pop()
+        if left % extent != 0:
+            return None
+        result.append(step)
+        left, step = left // extent, step * extent
+    return tuple(reversed(result))
+
+
+def _overlaps(view: UOp) -> bool:
+    """Whether two elements may be one. Only expanding and windows can make them so."""
+    if numel(view.shape) == 0 or all(s.op not in (Op.EXPAND, Op.WINDOW) for s in _steps(view)):
+        return False
+    found = layout(view)
+    assert found is not None
+    reach: Size = 0
+    axes = [(abs(static(s)), n) for s, n in zip(found[1], view.shape) if n != 1]
+    for stride, extent in sorted(axes, key=lambda axis: axis[0]):
+        if not is_nonnegative(stride - reach - 1):
+            return True
+        reach = reach + (extent - 1) * stride
+    return False
+
+
+def from_strides(shape: tuple[int, ...], strides: Sequence[int]) -> UOp:
+    """The view with these strides, in elements, over the flat span from its lowest address."""
+    axes = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]
+    axes.sort(key=lambda axis: -abs(strides[axis]))
+    extents = tuple([shape[axis] for axis in axes])
+    view = whole((1 + sum((shape[axis] - 1) * abs(strides[axis]) for axis in axes),))
+    if tuple([abs(strides[axis]) for axis in axes]) != _row_major(extents):
+        for axis in axes:
+            view = movement.window(view, 0, shape[axis], dilation=abs(strides[axis]))
+    view = movement.permute(movement.reshape(view, extents), movement.inverse(axes))
+    view = movement.reshape(view, tuple([n if k in axes else 1 for k, n in enumerate(shape)]))
+    view = movement.flip(view, tuple([axis for axis in axes if strides[axis] < 0]))
+    return movement.expand(view, shape)
