@@ -64,11 +64,10 @@ def add_up(terms: list[UOp]) -> UOp:
             dense.append(term)
     if (joined := _tiling(pads)) is not None:
         pads, dense = [], [joined, *dense]
-    is_small = lambda x: high(numel(x.src[0].shape)) * MAX_PADDED_TERMS < high(numel(x.shape))
-    small = list(filter(is_small, pads))
+    small = list(filter(_is_small, pads))
     if len(small) <= MAX_PADDED_TERMS:
         small = []
-    dense += [pad for pad in pads if not (small and is_small(pad))]
+    dense += [pad for pad in pads if not (small and _is_small(pad))]
     result = reduce(add, dense) if dense else zeros
     for pad in small:
         positions = take_region(iota(pad.shape), pad.arg._replace(shape=pad.src[0].shape))
@@ -76,6 +75,10 @@ def add_up(terms: list[UOp]) -> UOp:
     for scatter in scatters:
         result = scatter.replace((result, *scatter.src[1:]))
     return result
+
+
+def _is_small(pad: UOp) -> bool:
+    return high(numel(pad.src[0].shape)) * MAX_PADDED_TERMS < high(numel(pad.shape))
 
 
 def _tiling(pads: list[UOp]) -> UOp | None:

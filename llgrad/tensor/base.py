@@ -146,7 +146,7 @@ class TensorBase:
             other = other.item()
         for kind in (bool, int, float):
             if isinstance(other, kind):
-                return kind(other)  # type: ignore[no-any-return]
+                return kind(other)
         raise TypeError(f"expected a Tensor or a number, not {type(other).__name__}")
 
     def _node(self, other: Any, dtype: DType | None = None) -> UOp:

@@ -83,7 +83,7 @@ def write(view: UOp, old: UOp, values: UOp) -> UOp:
     return values
 
 
-def layout(view: UOp) -> tuple[Size, Shape] | None:
+def layout(view: UOp) -> "tuple[Size, Shape] | None":
     """The first element's position and each axis's stride, or None if no strides describe it."""
     steps = _steps(view)
     offset: Size = 0
@@ -112,7 +112,7 @@ def _row_major(shape: Shape) -> Shape:
     return tuple([numel(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
-def _reshaped(shape: Shape, strides: Shape, new: Shape) -> Shape | None:
+def _reshaped(shape: Shape, strides: Shape, new: Shape) -> "Shape | None":
     """Strides that give `new` the same elements. No axis may straddle two evenly spaced runs."""
     if numel(shape) == 0:
         return _row_major(new)

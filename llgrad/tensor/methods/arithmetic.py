@@ -42,7 +42,7 @@ def _operator(
 ) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand, /) -> T:
         if not isinstance(other, _OPERANDS):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         a, b = self._promoted(other, to_float=to_float)
         return self._new(build(b, a) if reverse else build(a, b))
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from llgrad.ir.dtype import Scalar
 from llgrad.ir.uop import UOp
@@ -15,6 +15,8 @@ from llgrad.tensor.ops import movement
 from llgrad.tensor.ops.axes import AxesLike, integers, resolve_axes, resolve_axis, with_extent
 from llgrad.tensor.ops.creation import checked
 from llgrad.tensor.promotion import as_node, promote
+
+M = TypeVar("M", bound="Movement")
 
 
 class Movement(TensorBase):
@@ -137,7 +139,6 @@ class Movement(TensorBase):
 
     def cat(self, *others: Any, dim: int = 0) -> Self:
         """Join along an axis: `a.cat(b, c)`, `Tensor.cat(a, b, c)` or `Tensor.cat([a, b, c])`."""
-        first: Self
         first, rest, dim = _spread(self, others, dim)
         nodes = first._joined(rest)
         nodes = [node for node in nodes if node.shape != (0,)] or nodes  # as PyTorch allows
@@ -145,7 +146,6 @@ class Movement(TensorBase):
 
     def stack(self, *others: Any, dim: int = 0) -> Self:
         """Join along a new axis. Takes the same forms as `cat`."""
-        first: Self
         first, rest, dim = _spread(self, others, dim)
         return first._new(movement.stack(first._joined(rest), resolve_axis(dim, first.ndim + 1)))
 
@@ -160,7 +160,7 @@ class Movement(TensorBase):
         else:
             flat = integers((padding,))
             pairs = [flat[start : start + 2] for start in range(0, len(flat), 2)][::-1]
-            pairs = [(0, 0)] * (self.ndim - len(pairs)) + pairs  # type: ignore[operator]
+            pairs = [(0, 0)] * (self.ndim - len(pairs)) + pairs
         if len(pairs) != self.ndim or any(len(pair) != 2 for pair in pairs):
             raise ValueError(f"can't pad shape {self.shape} by {tuple(padding)}")
         fill = self._operand(value)
@@ -203,7 +203,7 @@ class Movement(TensorBase):
         return self._new(movement.triangle(self.uop, operator.index(diagonal), upper=True))
 
 
-def _spread(first: Any, rest: tuple[Any, ...], axis: int) -> tuple[Any, tuple[Any, ...], int]:
+def _spread(first: M, rest: tuple[Any, ...], axis: int) -> tuple[M, tuple[Any, ...], int]:
     """The first tensor, the others and the axis, also from PyTorch's `cat(tensors, dim)`."""
     if isinstance(first, list | tuple) and first and len(rest) < 2:
         first, rest, axis = first[0], tuple(first[1:]), rest[0] if rest else axis
