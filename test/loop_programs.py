@@ -9,6 +9,7 @@ from llgrad.ir.dtype import VOID
 from llgrad.ir.index import as_index, high, low, new_counter, new_size
 from llgrad.ir.ops import Access, Grid, Op, Param, Workspace
 from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.verify import verify_loops
 from llgrad.llvm import loader
 from llgrad.llvm.passes import finish
 from llgrad.llvm.render import render
@@ -68,6 +69,7 @@ def program(*statements, tasks=1):
 
 
 def source(root, target):
+    verify_loops(root)
     return render(finish(root, target), target)
 
 

@@ -88,7 +88,7 @@ ATANH = even(lambda x: atanh(x) / x, RATIO)
 ATANH_TAIL = lambda z: (ATANH[0](z) - mp.mpf(1) / 3) / z, lambda z: z * z, 0, RATIO**2
 LOG2 = even(lambda x: 2 * atanh(x) / x / log(2), RATIO, skip=0)
 COTH = even(lambda x: x * coth(x), OCTAVE / 2)
-SIN = even(lambda x: sin(x) / x, pi / 2 * 1.005)
+SIN = even(lambda x: sin(x) / x, pi / 2 * 1.012)  # at this width, cos(0) rounds to 1
 COT = even(lambda x: x * cot(x), pi / 4 * 1.01)
 ASIN = even(lambda x: asin(x) / x, 0.5)
 ATAN = even(lambda x: atan(x) / x, 1)

@@ -5,6 +5,7 @@ Phase N becomes `void @phaseN(ptr args, i64 begin, i64 end, ptr scratch)`, which
 """
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from llgrad.ir.dtype import BOOL
 from llgrad.ir.ops import Op, Shape
@@ -13,31 +14,89 @@ from llgrad.llvm.syntax import conversion, instruction, literal, memory_type, va
 from llgrad.llvm.target import Target
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
+from llgrad.lower.machine import lane_count
 
 __all__ = ["render"]
 
 _UNLIKELY, _STREAMING = "!prof !0", "!nontemporal !1"
 _METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n'
+_PHASE = """\
+define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{
+entry:
+  %any = icmp slt i64 %begin, %end
+  br i1 %any, label %claim, label %done
+claim:
+  %this = phi i64 [%begin, %entry], [%next, %{last}]
+  br label %task
+{body}
+  %next = add nsw i64 %this, 1
+  %more = icmp slt i64 %next, %end
+  br i1 %more, label %claim, label %done
+done:
+{fence}  ret void
+}}
+"""
 
 
 def render(program: UOp, target: Target) -> str:
-    constants: dict[str, str] = {}
-    functions = [
-        _Function(target, constants).print(f"phase{number}", linearize(phase))
-        for number, phase in enumerate(program.src)
+    module = _Module(target, {}, {})
+    phases = [_phase(f"phase{number}", phase, module) for number, phase in enumerate(program.src)]
+    parts = [
+        *[f"{name} = private constant {text}, align 64" for text, name in module.constants.items()],
+        *phases,
+        *[text.replace("@NAME", name) for text, name in module.branches.items()],
+        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * target.vector_bytes}" }}',
+        _METADATA,
     ]
-    data = [f"{name} = private constant {value}, align 64\n" for value, name in constants.items()]
-    width = 8 * target.vector_bytes
-    attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" }}\n'
-    return "".join([*data, *functions, attributes, _METADATA])
+    return "\n".join(parts)
+
+
+class _Module(NamedTuple):
+    """What the functions share. The names of constants and lazy branches are found by text."""
+
+    target: Target
+    constants: dict[str, str]
+    branches: dict[str, str]
+
+
+def _phase(name: str, phase: UOp, module: _Module) -> str:
+    function = _Function(module, {})
+    function.steps(linearize(phase))
+    fence = module.target.streaming_fence if function.streams else ""
+    return _PHASE.format(
+        name=name,
+        body=function.text(),
+        last=function.block,
+        fence=f"  call void @{fence}()\n" if fence else "",
+    )
+
+
+class _Captures(dict[UOp, str]):
+    """The names in a lazy branch. What it reads from outside becomes a parameter."""
+
+    def __init__(self, outer: dict[UOp, str]) -> None:
+        self.outer = outer
+        self.parameters: list[str] = []
+        self.arguments: list[str] = []
+
+    def __missing__(self, node: UOp) -> str:
+        name = self.outer[node]
+        if name.startswith("%"):
+            kind = (
+                "ptr" if node.op in (Op.PARAM, Op.SCRATCH) else value_type(node.dtype, node.shape)
+            )
+            self.arguments.append(f"{kind} {name}")
+            name = f"%a{len(self.parameters)}"
+            self.parameters.append(f"{kind} {name}")
+        self[node] = name
+        return name
 
 
 class _Function:
-    def __init__(self, target: Target, constants: dict[str, str]) -> None:
-        self.target = target
-        self.constants = constants  # the module's, by their text
-        self.lines: list[str] = []
-        self.names: dict[UOp, str] = {}
+    def __init__(self, module: _Module, names: dict[UOp, str]) -> None:
+        self.module = module
+        self.names = names
+        self.lines = ["task:"]
         self.results: dict[UOp, list[str]] = {}  # of each FOR
         self.homes: dict[str, int] = {}  # the line that a value's splat may follow
         self.splats: dict[tuple[str, Shape], str] = {}
@@ -45,23 +104,8 @@ class _Function:
         self.block = "task"
         self.streams = False
 
-    def print(self, name: str, steps: Steps) -> str:
-        self.steps(steps)
-        body = "\n".join(line if line.endswith(":") else "  " + line for line in self.lines)
-        fence = self.target.streaming_fence if self.streams else ""
-        return (
-            f"define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{\n"
-            "entry:\n"
-            "  %any = icmp slt i64 %begin, %end\n"
-            "  br i1 %any, label %task, label %done\n"
-            "task:\n"
-            f"  %this = phi i64 [%begin, %entry], [%next, %{self.block}]\n"
-            f"{body}\n"
-            "  %next = add nsw i64 %this, 1\n"
-            "  %more = icmp slt i64 %next, %end\n"
-            "  br i1 %more, label %task, label %done\n"
-            "done:\n" + (f"  call void @{fence}()\n" if fence else "") + "  ret void\n}\n"
-        )
+    def text(self) -> str:
+        return "\n".join(line if ":" in line else "  " + line for line in self.lines)
 
     def steps(self, steps: Steps) -> None:
         for step in steps:
@@ -101,7 +145,7 @@ class _Function:
             return f"splat ({element} {name})"
         if (name, shape) not in self.splats:
             kind, splat = vector_of(element, shape), self.fresh("%v")
-            self.lines[self.homes[name]] += (
+            self.lines[self.homes.get(name, 0)] += (
                 f"\n  {splat}.0 = insertelement {kind} poison, {element} {name}, i64 0"
                 f"\n  {splat} = shufflevector {kind} {splat}.0, {kind} poison, "
                 f"{vector_of('i32', shape)} zeroinitializer"
@@ -113,7 +157,7 @@ class _Function:
         return f"{value_type(node.dtype, shape)} {self.operand(node, shape)}"
 
     def constant(self, text: str) -> str:
-        return self.constants.setdefault(text, f"@constant{len(self.constants)}")
+        return self.module.constants.setdefault(text, f"@constant{len(self.module.constants)}")
 
     # Leaves
 
@@ -166,7 +210,7 @@ class _Function:
         vectors = [self.typed(source, source.shape) for source in node.src]
         if not isinstance(node.arg, int):
             return self.permute(vectors[0], vectors[-1], node.arg)
-        which, lane = divmod(node.arg, node.src[0].shape[0])
+        which, lane = divmod(node.arg, lane_count(node.src[0]))
         return self.emit(f"extractelement {vectors[which]}, i64 {lane}")
 
     def permute(self, first: str, second: str, lanes: Iterable[int]) -> str:
@@ -192,7 +236,7 @@ class _Function:
 
     def prefix(self, mask: UOp) -> int:
         """How many leading lanes a narrower access should move in place of `mask`, or 0."""
-        if mask.op is not Op.LANES or self.target.has_mask_registers:
+        if mask.op is not Op.LANES or self.module.target.has_mask_registers:
             return 0
         count: int = sum(mask.arg)
         return count if all(mask.arg[:count]) else 0
@@ -273,16 +317,27 @@ class _Function:
     def rare(self, nest: Nest) -> None:
         node = nest.node
         condition, usual = node.src[0], self.operand(node.src[2], node.shape)
-        needed, before = self.names[condition], self.block
+        flags, before = self.typed(condition, condition.shape), self.block
+        needed = self.names[condition]
         if condition.shape:
-            flags = self.typed(condition, condition.shape)
             needed = self.emit(f"call i1 @llvm.vector.reduce.or({flags})")
         after = self.branch(needed, f", {_UNLIKELY}")
-        self.steps(nest.body)
-        mixed, last = self.where(node), self.block
-        self.join(after)
         kind = value_type(node.dtype, node.shape)
+        mixed = self.emit(f"select {flags}, {kind} {self.outline(nest)}, {kind} {usual}")
+        last = self.block
+        self.join(after)
         self.names[node] = self.emit(f"phi {kind} [{usual}, %{before}], [{mixed}, %{last}]")
+
+    def outline(self, nest: Nest) -> str:
+        """Call a lazy branch as a function, so that LLVM compiles its unrolled copies only once."""
+        captures = _Captures(self.names)
+        branch, shape = _Function(self.module, captures), nest.node.shape
+        branch.steps(nest.body)
+        branch.lines.append(f"ret {branch.typed(nest.node.src[1], shape)}")
+        kind, branches = value_type(nest.node.dtype, shape), self.module.branches
+        head = f"define private {kind} @NAME({', '.join(captures.parameters)}) #0"
+        name = branches.setdefault(f"{head} {{\n{branch.text()}\n}}\n", f"@rare{len(branches)}")
+        return self.emit(f"call {kind} {name}({', '.join(captures.arguments)})")
 
     def loop(self, nest: Nest) -> None:
         counter, start, stop, _, *rest = nest.node.src

@@ -7,6 +7,7 @@ may be empty. What was made in such a place is made again if it is needed afterw
 
 from typing import NamedTuple, TypeAlias
 
+from llgrad.ir.dtype import VOID
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.legalize.indices import split_address
@@ -15,6 +16,7 @@ Steps: TypeAlias = "list[UOp | Nest]"
 
 _ACCESSES = frozenset({Op.LOAD, Op.STORE, Op.PREFETCH})
 _EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.BARRIER})
+_BOUND = frozenset({Op.COUNTER, Op.CARRY, Op.FOR})  # by running a loop
 
 
 class Nest(NamedTuple):
@@ -112,12 +114,10 @@ class _Placer:
         elif op is Op.RARE:
             step, needed = self._lazy_branch(node)
             depth = max(depth, needed, here.load_floor)
-        elif node.src:
-            if op is Op.FOR:
-                raise ValueError(f"the result of {node!r} is used where the loop is not in scope")
+        elif op in _BOUND:
+            raise ValueError(f"{node!r} is used outside its scope")
+        elif node.src and op is not Op.RESULT:  # which stays beside its loop
             depth = max(depth, here.floor)
-        elif op is Op.COUNTER or op is Op.CARRY:
-            raise ValueError(f"{node!r} is used outside its loop")
         self.scopes[depth].steps.append(step)
         self._define(node, depth)
 
@@ -147,7 +147,7 @@ class _Placer:
     def _close(self) -> Steps:
         scope = self.scopes.pop()
         for value in scope.values:
-            del self.depths[value]
+            self.depths.pop(value, None)
         return scope.steps
 
 
@@ -170,7 +170,7 @@ def _without_repeats(steps: Steps, known: set[UOp]) -> Steps:
             inner = set(known)
             entry = _without_repeats(step.entry, inner)
             step = Nest(node, _without_repeats(step.body, inner), entry)
-        if node.op not in _EFFECTS and node.op is not Op.IF:
+        if node.dtype != VOID:
             known.add(node)
         kept.append(step)
     return kept

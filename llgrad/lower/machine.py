@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from llgrad.ir.dtype import SIGNED, DType
-from llgrad.ir.ops import Op, Shape
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import Operand, UOp
 
 
@@ -32,13 +32,15 @@ def bare_cast(x: UOp, dtype: DType) -> UOp:
     return UOp(Op.CAST, dtype, (x,), BARE)
 
 
-def spread(x: UOp, shape: Shape) -> UOp:
-    """`x`, as a vector if `shape` is a vector's."""
-    if x.shape == shape:
-        return x
-    (lanes,) = shape
+def lane_count(x: UOp) -> int:
+    (lanes,) = x.shape or (1,)
     assert isinstance(lanes, int)
-    return UOp(Op.STACK, x.dtype, (x,) * lanes)
+    return lanes
+
+
+def spread(x: UOp, like: UOp) -> UOp:
+    """`x`, as a vector if `like` is one."""
+    return x if x.shape == like.shape else UOp(Op.STACK, x.dtype, (x,) * lane_count(like))
 
 
 def bits(x: UOp) -> UOp:

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 import pytest
-from loop_programs import CPUS, map_program, mapper, source, target_or_skip
 
 from llgrad.ir import dtype as dt
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import const
 from llgrad.llvm import loader
 from llgrad.llvm.target import Target, describe_target
+from loop_programs import CPUS, map_program, mapper, source, target_or_skip
 
 FLOATS = [dt.FLOAT16, dt.bfloat16(), dt.FLOAT32, dt.FLOAT64]
 DTYPES = [dt.BOOL, *dt.SIGNED.values(), *dt.UNSIGNED.values(), *FLOATS]
@@ -158,6 +158,15 @@ def test_any_nonzero_byte_is_true():
     flags = np.array([0, 1, 2, 128, 255], np.uint8)
     (actual,) = mapper(lambda x: [x.cast(dt.INT32)], [dt.BOOL], describe_target())(flags)
     assert actual.tolist() == [0, 1, 1, 1, 1]
+
+
+def test_integers_round_to_themselves_and_multiply_add():
+    build = lambda x: [x.apply(Op.FLOOR), x.apply(Op.FMA, x, 3), x.bitcast(dt.FLOAT32)]
+    a = samples(dt.INT32)
+    floor, fused, same_bits = mapper(build, [dt.INT32], describe_target())(a)
+    assert_same(floor, a, "floor")
+    assert_same(fused, a * a + 3, "fma")
+    assert same_bits.tobytes() == a.tobytes()
 
 
 def test_relu_is_one_instruction():

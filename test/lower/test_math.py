@@ -8,9 +8,9 @@ from functools import cache
 
 import numpy as np
 import pytest
-from loop_programs import mapper, target_or_skip
 
 from llgrad.ir.ops import TRANSCENDENTAL, Op
+from loop_programs import mapper, target_or_skip
 
 LIMIT = 4
 CPUS = ("native", "x86-64")  # with and without FMA

@@ -44,12 +44,12 @@ def divide_by_power_of_two(x: UOp, c: UOp) -> UOp | None:
 
 @algebra.rule(Pat(Op.AND, _X, _CONSTANT))
 def and_constant(x: UOp, c: UOp) -> UOp | None:
-    return x if c is TRUE else spread(c, x.shape) if c.arg == 0 else None
+    return x if c is TRUE else spread(c, x) if c.arg == 0 else None
 
 
 @algebra.rule(Pat(Op.WHERE, _CONSTANT, _X, Pat.var("y"), name="node"))
 def known_condition(node: UOp, c: UOp, x: UOp, y: UOp) -> UOp:
-    return spread(x if c.arg else y, node.shape)
+    return spread(x if c.arg else y, node)
 
 
 @algebra.rule(Pat(Op.NEG, _CONSTANT))
@@ -74,7 +74,7 @@ def constant_mask(access: UOp) -> UOp | None:
     if mask is FALSE or (mask.op is Op.LANES and not any(mask.arg)):
         if value:
             return UOp(Op.BLOCK, access.dtype)
-        return spread(const(0, access.dtype), access.shape)
+        return spread(const(0, access.dtype), access)
     if mask.op is Op.LANES and all(mask.arg):
         return access.replace((memory, index, TRUE, *value))
     return None

@@ -62,9 +62,10 @@ def divide(node: UOp, a: UOp, b: UOp) -> UOp | None:
         result = _divide(node.op, a, traps.where(1, b))
         return traps.where(a * b, result) if node.op is Op.FLOORDIV else result
     if b.arg in (0, -1):
-        return a * b if node.op is Op.FLOORDIV else spread(a.like(0), a.shape)
+        return a * b if node.op is Op.FLOORDIV else spread(a.like(0), a)
     if b.arg > 0 and b.arg.bit_count() == 1 and node.op is not Op.FMOD:
-        return a >> (b.arg.bit_length() - 1) if node.op is Op.FLOORDIV else a & (b.arg - 1)
+        power: int = b.arg.bit_length() - 1
+        return a >> power if node.op is Op.FLOORDIV else a & ((1 << power) - 1)
     return _divide(node.op, a, b)
 
 

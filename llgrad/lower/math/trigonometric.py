@@ -7,7 +7,7 @@ from llgrad.ir.dtype import FLOAT64, INT32, UINT32, UINT64
 from llgrad.ir.ops import Access, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.lower.machine import Abilities, bare, bits, with_sign
+from llgrad.lower.machine import Abilities, at_least, at_most, bare, bits, lane_count, with_sign
 from llgrad.lower.math import constants
 from llgrad.lower.math.parts import X, exact_sum, fma, format_of, polynomial, rare
 
@@ -28,7 +28,8 @@ def sine(node: UOp, x: UOp, context: Abilities) -> UOp:
     near = with_sign(*_reduce_near(x, 2, shifted, context))
     r = rare(_is_far(x), far if shifted else with_sign(far, x), near)
     cube = fma(r, r * r, 0.0)  # adding 0 is what lets the sum below keep the sign of -0
-    return fma(cube, polynomial(r * r, constants.SIN[x.dtype.itemsize]), r)
+    result = fma(cube, polynomial(r * r, constants.SIN[x.dtype.itemsize]), r)
+    return at_most(at_least(result, -1), 1)
 
 
 @trigonometry.rule(Pat(Op.TAN, X))
@@ -94,7 +95,7 @@ def _turns(x: UOp) -> list[UOp]:
     factors = [significand] if size == 4 else [significand & (2**_LIMB - 1), significand >> _LIMB]
     factors = [factor.cast(UINT32).cast(UINT64) for factor in factors]
     table = UOp(Op.TABLE, UINT32, (), _limbs(_NEAR[size] - fraction))
-    access = Access(lanes=math.prod(x.shape))
+    access = Access(lanes=lane_count(x))
     window = [
         UOp(Op.LOAD, UINT32, (table, bare(Op.ADD, start, k * _LIMB // _STRIDE), TRUE), access)
         for k in range(_WINDOW[size])
