@@ -24,7 +24,6 @@ class Renderer(ABC):
     """Turns kernels into source code for one target."""
 
     key: str  # everything about the target that the code depends on
-    lanes: int  # float32 elements that a row should have, for a loop along it to be efficient
     parallel_rows: int  # fewer rows than this can't keep the device busy
 
     @abstractmethod
@@ -94,6 +93,14 @@ class Device(metaclass=_Devices):
     @abstractmethod
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         """Prepare steps to run in order, on frames that start with this many blocks."""
+
+    def host_view(self, block: Any) -> NDArray[Any] | None:
+        """A block's bytes without a copy, if they are in the host's memory."""
+        return None
+
+    def borrow(self, array: NDArray[Any]) -> Any:
+        """A block over a contiguous array's own memory."""
+        raise ValueError(f"{self.name} can't share memory with the host")
 
     def synchronize(self) -> None:
         """Wait for every kernel that has been started."""

@@ -207,6 +207,7 @@ class Reduction(NamedTuple):
 
 class Param(NamedTuple):
     slot: int
+    size: int = 0  # elements, at most
     shape: Shape = ()  # at the tensor stage, where it stands for a BUFFER
 
 

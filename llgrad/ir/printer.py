@@ -27,7 +27,7 @@ def format_graph(root: UOp) -> str:
             elif node.op is Op.SIZE:
                 lines.append(f"{names[node]} = size {node.low}..{node.high}")
         elif node.op is Op.PARAM and not node.shape:
-            names[node] = f"p{node.arg.slot}:{node.dtype.name}"
+            names[node] = f"p{node.arg.slot}<{node.dtype.name} x {node.arg.size}>"
         else:
             names[node] = f"%{count}"
             count += 1

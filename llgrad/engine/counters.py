@@ -1,0 +1,26 @@
+"""Counters of the work that has been done."""
+
+from dataclasses import dataclass
+
+from llgrad.engine.device import opened_devices
+
+
+@dataclass(frozen=True)
+class Stats:
+    kernels_run: int
+    kernels_compiled: int  # those found in a cache, in memory or on disk, don't count
+    bytes_in_use: int  # by live buffers on every device; not what the pools keep for reuse
+
+
+class _Counters:
+    kernels_run = 0
+    kernels_compiled = 0
+
+
+counters = _Counters()
+
+
+def stats() -> Stats:
+    """The counts for this process so far."""
+    in_use = sum(device.pool.in_use for device in opened_devices())
+    return Stats(counters.kernels_run, counters.kernels_compiled, in_use)

@@ -1,0 +1,57 @@
+"""Computing tensor-stage nodes."""
+
+from llgrad.engine.buffer import Buffer
+from llgrad.engine.device import Device
+from llgrad.engine.executable import scalar_bits
+from llgrad.engine.locks import Uninterrupted, graph_lock
+from llgrad.engine.schedule import Schedule, find_schedule
+from llgrad.engine.survey import Survey, pending_sources, survey
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UNCHECKED, UOp
+
+
+def evaluate(nodes: list[UOp], device: Device) -> None:
+    """Give each node a buffer. None may be a CONST."""
+    with graph_lock:
+        roots = [node for node in nodes if node.buffer is None]
+        if not roots:
+            return
+        graph = survey(roots)
+        schedule = find_schedule(graph, device)
+        executable = schedule.executable
+        scalars = [scalar_bits(*graph.holes[hole]) for hole in schedule.varying]
+        if executable.overwrites_inputs:
+            with Uninterrupted():
+                _settle(graph, schedule, executable.run(graph.buffers, scalars))
+            return
+    results = executable.run(graph.buffers, scalars)
+    with graph_lock:
+        _settle(graph, schedule, results)
+
+
+def _settle(graph: Survey, schedule: Schedule, results: list[Buffer]) -> None:
+    nodes = graph.nodes
+    for position, output in schedule.settled:
+        if nodes[position].buffer is None:  # another thread may have been first
+            nodes[position].settle(results[output])
+    for position in schedule.evaluated:
+        nodes[position].evaluated = True
+
+
+def run_checks(root: UOp, device: Device) -> None:
+    """Raise now any IndexError that computing `root` would."""
+
+    def unchecked(node: UOp) -> list[UOp]:
+        return [source for source in pending_sources(node) if source.flags & UNCHECKED]
+
+    with graph_lock:
+        nodes = toposort(root, sources=unchecked)
+        checks = [node for node in nodes if node.op is Op.CHECK and node.buffer is None]
+        flags = [UOp(Op.CONTIGUOUS, check.src[1].dtype, check.src[1:]) for check in checks]
+        evaluate(flags, device)
+        for check, flag in zip(checks, flags):
+            if not flag.buffer.numpy()[0]:
+                raise IndexError(check.arg)
+        for node in nodes:
+            node.flags &= ~UNCHECKED

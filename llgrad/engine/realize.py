@@ -1,0 +1,76 @@
+"""What a front asks of the engine: to compute cells, and to read them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.cell import Cell, take_written
+from llgrad.engine.device import Device
+from llgrad.engine.evaluate import evaluate
+from llgrad.engine.items import ScheduleItem, schedule_items
+from llgrad.engine.shared import SharedCell
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+
+
+def realize(*cells: Cell) -> None:
+    """Compute some cells, and with them any pending writes.
+
+    A write that nobody reads, such as to a running statistic, would otherwise keep alive
+    everything that it was computed from.
+    """
+    for device, group in _by_device(cells).items():
+        if any(cell.storable().buffer is None for cell in group):
+            evaluate([cell.storable() for cell in (*group, *take_written(device))], device)
+
+
+def schedule(*cells: Cell) -> list[ScheduleItem]:
+    """The kernels that `realize` would run for these cells alone."""
+    return [
+        item
+        for device, group in _by_device(cells).items()
+        for item in schedule_items([cell.storable() for cell in group], device)
+    ]
+
+
+def _by_device(cells: Iterable[Cell]) -> dict[Device, list[Cell]]:
+    groups: dict[Device, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(cell.device, []).append(cell)
+    return groups
+
+
+def read(cell: Cell) -> NDArray[Any]:
+    """A copy of a cell's value."""
+    if cell.value.op is Op.CONST:
+        return np.array(cell.value.arg, cell.value.dtype)
+    realize(cell)
+    node = cell.storable()
+    if node.buffer is None:  # another thread has written the cell meanwhile
+        evaluate([node], cell.device)
+    array: NDArray[Any] = node.buffer.numpy().reshape(node.shape)
+    return array
+
+
+def peek(node: UOp) -> NDArray[Any] | None:
+    """A read-only view of a node's value, if that is in the host's memory.
+
+    It is valid only while the caller holds the node.
+    """
+    while node.buffer is None and node.op in (Op.LEAF, Op.DETACH):
+        node = node.src[0]
+    buffer = node.buffer
+    if buffer is None or buffer.block is None:
+        return None
+    if (memory := buffer.device.host_view(buffer.block)) is None:
+        return None
+    view: NDArray[Any] = memory[: buffer.nbytes].view(node.dtype).reshape(node.shape)
+    view.flags.writeable = False
+    return view
+
+
+def share(array: NDArray[Any]) -> Cell:
+    """A cell over the memory of an aligned array in row-major order."""
+    return SharedCell(array)

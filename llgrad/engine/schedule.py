@@ -1,0 +1,243 @@
+"""Schedules: the kernels that compute a graph, and what becomes of its nodes afterwards."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llgrad.engine.cache import LRUCache
+from llgrad.engine.device import Device
+from llgrad.engine.executable import Check, Executable
+from llgrad.engine.survey import Survey, pending_sources
+from llgrad.ir.index import high, new_size
+from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import GRAD, UNCHECKED, UOp
+from llgrad.lower.fusion import owner
+from llgrad.lower.kernelize import Kernel, kernelize
+from llgrad.lower.overwrite import Step, place_in_donors
+from llgrad.lower.sharing import VARIANTS, share_kernels
+
+# A value that a tensor still holds is stored, the second time that it is needed, if its chain
+# is this long. Storing sooner would change the kernels of programs that merely repeat.
+WORTH_KEEPING_DEPTH = 16
+_FAR = 1 << 48  # beyond any offset
+
+
+@dataclass(eq=False)
+class Schedule:
+    """Steps over numbered inputs. It holds no buffer, so any graph of one structure can use it."""
+
+    device: Device
+    inputs: list[UOp]  # a PARAM for each buffer of the survey
+    steps: list[Step | Check]
+    outputs: list[UOp]  # what must be in a buffer afterwards
+    homes: list[UOp]  # for each node of the survey, the node whose memory would hold it
+    settled: list[tuple[int, int]]  # (position in the survey, position in `outputs`)
+    evaluated: list[int]  # positions of nodes that outlive the run with no buffer
+    varying: tuple[int, ...]  # the holes that are run-time scalars, in the order of their slots
+    _executable: Executable | None = None
+
+    @property
+    def executable(self) -> Executable:
+        """The steps, compiled."""
+        if self._executable is None:
+            self._executable = Executable(self.device, self.inputs, self.steps, self.outputs)
+        return self._executable
+
+
+@dataclass(eq=False)
+class _Family:
+    """The schedules of graphs that differ only in their holes."""
+
+    varying: tuple[int, ...] = ()
+    by_constants: dict[tuple[str, ...], Schedule] = field(default_factory=dict)
+
+
+schedule_cache: LRUCache[tuple[object, ...], _Family] = LRUCache(512)
+
+
+def find_schedule(graph: Survey, device: Device) -> Schedule:
+    """The schedule for a graph, from the cache if possible.
+
+    A constant that keeps changing becomes a run-time scalar, so that a loop stops compiling.
+    """
+    key = (device, graph.key)
+    family = schedule_cache.get(key)
+    if family is None:
+        family = schedule_cache[key] = _Family()
+    constants = _constants(graph, family.varying)
+    if (schedule := family.by_constants.get(constants)) is not None:
+        return schedule
+    if len(family.by_constants) >= VARIANTS or family.varying:
+        columns = enumerate(zip(constants, *family.by_constants))
+        changed = [hole for hole, values in columns if len(set(values)) > 1]
+        family.varying, family.by_constants = (*family.varying, *changed), {}
+        constants = _constants(graph, family.varying)
+    schedule = family.by_constants[constants] = make_schedule(graph, device, family.varying)
+    return schedule
+
+
+def _constants(graph: Survey, varying: tuple[int, ...]) -> tuple[str, ...]:
+    # As text, because 0.0 equals -0.0 and NaN equals nothing.
+    constants = [repr(value) for value, _ in graph.holes]
+    for hole in varying:
+        constants[hole] = ""
+    return tuple(constants)
+
+
+def make_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) -> Schedule:
+    """Fuse a graph into kernels, and choose where they store in place.
+
+    A VAR or a SIZE that the graph already has keeps its slot, so `varying` must then be empty.
+    """
+    form = _canonical_form(graph, varying)
+    homes = [owner(value) for value in form.values]
+    wanted = [homes[position] for position in (*graph.roots, *_worth_keeping(graph))]
+    flags = [owner(check.flag) for check in form.checks]
+    kernels = kernelize([*flags, *form.barriers, *wanted], device.renderer.parallel_rows)
+
+    stored = {node for current in kernels for node in current.writes}
+    stored.update(node for node in wanted if node.op is not Op.PARAM)  # an empty one has no kernel
+    settled = {at for at, home in enumerate(homes) if home in stored} | set(graph.roots)
+    alive = _alive_afterwards(graph, settled)
+    kept = [at for at in sorted(settled) if alive[at] and graph.nodes[at].buffer is None]
+    outputs = {homes[at]: None for at in (*graph.roots, *kept)}
+    needed = {*outputs, *flags}
+    needed.update(h for h, node, lives in zip(homes, graph.nodes, alive) if lives and node.buffer)
+    places = {node: place for place, node in enumerate(outputs)}
+    return Schedule(
+        device,
+        form.inputs,
+        _place(kernels, form, graph, needed),
+        list(outputs),
+        homes,
+        [(at, places[homes[at]]) for at in kept],
+        [at for at, node in enumerate(graph.nodes) if alive[at] and at not in settled and node.src],
+        varying,
+    )
+
+
+class _Form(NamedTuple):
+    """A graph with parameters for its buffers, and without the nodes that compute nothing."""
+
+    values: list[UOp]  # for each node of the survey
+    inputs: list[UOp]
+    barriers: list[UOp]
+    checks: list[Check]
+
+
+def _canonical_form(graph: Survey, varying: Collection[int]) -> _Form:
+    form = _Form([], [], [], [])
+    slots = {hole: slot for slot, hole in enumerate(varying)}
+    scalars = (slots.get(hole) for hole in range(len(graph.holes)))
+    inputs = {buffer: slot for slot, buffer in enumerate(graph.buffers)}
+    new: dict[UOp, UOp] = {}
+
+    def source(node: UOp) -> UOp:
+        if node.op is not Op.CONST:
+            return new.get(node, node)
+        slot = next(scalars)
+        return node if slot is None else UOp(Op.VAR, node.dtype, (), Variable(slot))
+
+    for node in graph.nodes:
+        if node.buffer is not None:
+            slot, size = inputs[node.buffer], numel(node.shape)
+            memory = UOp(Op.PARAM, node.dtype, (), Param(slot, high(size), (size,)))
+            if slot == len(form.inputs):
+                form.inputs.append(memory)
+            value = UOp(Op.RESHAPE, node.dtype, (memory,), node.shape)
+        else:
+            arg = node.arg
+            if node.op in (Op.SLICE, Op.PAD):
+                arg = arg._replace(starts=tuple(_starts(node, scalars)))
+            src = tuple(map(source, node.src))
+            if node.op in TRANSPARENT or node.op in (Op.CHECK, Op.CONTIGUOUS):
+                value = src[0]
+            else:
+                value = UOp(node.op, node.dtype, src, arg)
+            if node.op is Op.CHECK and node.flags & UNCHECKED:
+                form.checks.append(Check(src[1], arg))
+        new[node] = value
+        form.values.append(value)
+    borrowed = {form.inputs[slot] for buffer, slot in inputs.items() if buffer.borrowed}
+    for at in graph.roots:
+        if owner(value := form.values[at]) in borrowed:  # the result must not change with it
+            form.values[at] = UOp(Op.CAST, value.dtype, (value,))
+    form.barriers.extend(new[node] for node in graph.nodes if node.op is Op.CONTIGUOUS)
+    return form
+
+
+def _starts(node: UOp, scalars: Iterator[int | None]) -> Iterator[Size]:
+    for start, step, count, extent in zip(*node.arg, node.src[0].shape):
+        if not isinstance(start, int) or (slot := next(scalars)) is None:
+            yield start
+        elif node.op is Op.PAD:
+            yield new_size(slot, -_FAR, _FAR)
+        else:
+            reach = max(count - 1, 0) * step if isinstance(count, int) else 0
+            yield new_size(slot, max(-reach, 0), max(high(extent) - 1 - max(reach, 0), 0))
+
+
+def _alive_afterwards(graph: Survey, settled: Collection[int]) -> list[bool]:
+    """Which nodes can still be reached once those at the `settled` positions have buffers."""
+    alive = list(graph.held)
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    changed = True
+    while changed:  # more than twice only where a CUSTOM names an input that comes after it
+        changed = False
+        for at, node in reversed(list(enumerate(graph.nodes))):
+            remembers = at not in settled or (node.flags & GRAD and node.op is not Op.LEAF)
+            for source in node.src if alive[at] and remembers and node.buffer is None else ():
+                if (position := positions.get(source)) is not None and not alive[position]:
+                    alive[position], changed = True, changed or position > at
+    return alive
+
+
+def _worth_keeping(graph: Survey) -> Iterator[int]:
+    """Nodes that outlive the run, and would otherwise be computed again and again."""
+    alive = _alive_afterwards(graph, set(graph.roots))
+    largest = max([high(numel(graph.nodes[at].shape)) for at in graph.roots])
+    largest = max([largest, *[buffer.size for buffer in graph.buffers]])
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    # Whether a node builds on one that was computed before, and that no tensor holds any more.
+    growing: set[UOp] = set()
+    reducing: set[UOp] = set()
+    for at, node in enumerate(graph.nodes):
+        sources = [source for source in pending_sources(node) if source in positions]
+        if node.op is Op.REDUCE or reducing.intersection(sources):
+            reducing.add(node)
+        dropped = any(x.evaluated and not graph.held[positions[x]] for x in sources)
+        if not node.evaluated and (dropped or growing.intersection(sources)):
+            growing.add(node)
+        if not alive[at] or node.buffer is not None:
+            continue
+        if node.op is Op.REDUCE and node.flags & GRAD:  # the backward pass will want it
+            yield at
+        elif graph.held[at] and node.op not in MOVEMENT and high(numel(node.shape)) <= largest:
+            costly = node in reducing or node.depth >= WORTH_KEEPING_DEPTH
+            if node in growing or (node.evaluated and costly):
+                yield at
+
+
+def _place(
+    kernels: list[Kernel], form: _Form, graph: Survey, needed: Collection[UOp]
+) -> list[Step | Check]:
+    """Add the checks, each as early as it can run, and let results overwrite what is spare."""
+    writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
+    checks = [Check(owner(flag), message) for flag, message in dict.fromkeys(form.checks)]
+    last_check = max((writers.get(check.flag, -1) for check in checks), default=-1)
+
+    def is_spare(node: UOp, position: int) -> bool:
+        if node.op is not Op.PARAM or node in needed:
+            return node not in needed
+        slot = node.arg.slot
+        return graph.private[slot] and not graph.buffers[slot].borrowed and position > last_check
+
+    placed = list(place_in_donors(kernels, is_spare))
+    shared = share_kernels([step.kernel for _, step in placed])
+    steps: list[tuple[int, Step | Check]] = [
+        (position, step._replace(kernel=current))
+        for (position, step), current in zip(placed, shared)
+    ]
+    steps += [(writers.get(check.flag, -1), check) for check in checks]
+    return [step for _, step in sorted(steps, key=lambda pair: pair[0])]

@@ -1,0 +1,63 @@
+"""Cells over memory that another library can see. Their reads and writes happen at once."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from llgrad.engine.buffer import Buffer, buffer_node
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.engine.evaluate import evaluate
+from llgrad.ir.dtype import as_dtype
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import GRAD, SHARED, UOp
+
+
+class SharedCell(Cell):
+    __slots__ = ("_array", "_buffer", "_leaf")
+
+    shared = True
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.device, self.grad = Device[Device.CPU], None
+        self._array = array
+        block = self.device.borrow(array)
+        self._buffer = Buffer(self.device, as_dtype(array.dtype), array.size, block)
+        self._leaf: object = None
+
+    @property
+    def value(self) -> UOp:  # type: ignore[override]
+        # A new node for each read, since the contents may have changed.
+        node = buffer_node(self._buffer, self._array.shape, SHARED)
+        return node if self._leaf is None else UOp(Op.LEAF, node.dtype, (node,), self._leaf)
+
+    def write(self, value: UOp) -> None:
+        if not self._array.flags.writeable:
+            raise ValueError("can't write to a tensor that shares a read-only array")
+        self.rebind(value)
+        while value.op in (Op.LEAF, Op.DETACH) and value.src:
+            value = value.src[0]
+        if (
+            value.op is Op.UPDATE
+            and value.arg.combine is None
+            and value.src[0].buffer is self._buffer
+        ):
+            positions, values = self._compute(*value.src[1:])
+            self._array.reshape(-1)[positions] = values
+        else:
+            (self._array[...],) = self._compute(value)
+
+    def rebind(self, value: UOp) -> None:
+        if value.flags & GRAD and value.op is not Op.LEAF:
+            raise RuntimeError(
+                "a tensor that shares memory can't take a value that needs a gradient"
+            )
+        self._leaf = value.arg if value.op is Op.LEAF else None
+
+    def storable(self) -> UOp:
+        return buffer_node(self._buffer, self._array.shape, SHARED)
+
+    def _compute(self, *values: UOp) -> list[NDArray[Any]]:
+        nodes = [UOp(Op.CONTIGUOUS, value.dtype, (value,)) for value in values]
+        evaluate(nodes, self.device)
+        return [node.buffer.numpy().reshape(node.shape) for node in nodes]

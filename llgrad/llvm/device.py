@@ -1,0 +1,111 @@
+"""The CPU as a device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.cache import on_clear
+from llgrad.engine.device import Call, Device, Renderer, Require, Runner
+from llgrad.engine.memory import MemoryPool
+from llgrad.ir.index import Index, evaluate
+from llgrad.ir.uop import UOp
+from llgrad.llvm import loader, pool
+from llgrad.llvm.host import physical_memory
+from llgrad.llvm.memory import HostBlock, allocate
+from llgrad.llvm.passes import finish
+from llgrad.llvm.plans import PARALLEL_ROWS, build_program
+from llgrad.llvm.render import render
+from llgrad.llvm.target import Target, describe_target
+from llgrad.settings import settings
+
+POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
+
+
+class LlvmRenderer(Renderer):
+    parallel_rows = PARALLEL_ROWS
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.key = f"{loader.object_key(target)} {target}"
+
+    def lower(self, kernel: UOp) -> UOp:
+        return finish(build_program(kernel, self.target), self.target)
+
+    def render(self, program: UOp) -> str:
+        return render(program, self.target)
+
+    def compile(self, source: str) -> bytes:
+        return loader.compile_object(source, self.target)
+
+
+class Cpu(Device):
+    name = Device.CPU
+
+    def __init__(self) -> None:
+        self.target = describe_target(settings.cpu)
+        self.renderer = LlvmRenderer(self.target)
+        self.pool = MemoryPool(allocate, physical_memory() // POOLED_PART)
+        on_clear(self.pool.clear)
+
+    def copy_in(self, block: HostBlock, array: NDArray[Any]) -> None:
+        block.bytes[: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+
+    def copy_out(self, block: HostBlock, array: NDArray[Any]) -> None:
+        array.reshape(-1).view(np.uint8)[:] = block.bytes[: array.nbytes]
+
+    def host_view(self, block: HostBlock) -> NDArray[Any]:
+        return block.bytes
+
+    def borrow(self, array: NDArray[Any]) -> HostBlock:
+        return HostBlock(array.reshape(-1).view(np.uint8), array.nbytes, 1)
+
+    def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
+        return _Linked(self.target, steps, blocks).run
+
+
+class _Linked:
+    """Steps as a native sequence. Its frame is a 0, then the task counts that vary, then ours."""
+
+    def __init__(self, target: Target, steps: Sequence[Call | Require], blocks: int) -> None:
+        calls = [step for step in steps if isinstance(step, Call)]
+        self._programs = [call.program for call in calls]  # these keep the code loaded
+        self._blocks = blocks
+        self._counts = [
+            (grid.tasks, call.slots)
+            for call in calls
+            for grid in call.program.grids
+            if isinstance(grid.tasks, Index)
+        ]
+        first, varying = 1 + len(self._counts), iter(range(1, 1 + len(self._counts)))
+        native: list[pool.Launch | pool.Check] = []
+        self._positions = {-1: -1}
+        for position, step in enumerate(steps):
+            if isinstance(step, Require):
+                self._positions[len(native)] = position
+                native.append(pool.Check(pool.Word(first + step.slot, 0)))
+                continue
+            program = step.program
+            if (library := program.loaded.get(Cpu.name)) is None:
+                library = program.loaded.setdefault(Cpu.name, loader.load(program.binary, target))
+            words = tuple([pool.Word(first + slot, 0) for slot in step.slots])
+            for phase, (tasks, _) in enumerate(program.grids):
+                count = (
+                    pool.Word(0, tasks) if isinstance(tasks, int) else pool.Word(next(varying), 0)
+                )
+                native.append(pool.Launch(library.address(f"phase{phase}"), count, words))
+        scratch = max((program.scratch for program in self._programs), default=0)
+        self._sequence = pool.Sequence(native, scratch, target)
+
+    def run(self, blocks: list[HostBlock], scalars: Sequence[int]) -> int:
+        frame = [block.address for block in blocks]
+        frame += scalars
+        counts = [evaluate(tasks, [frame[slot] for slot in slots]) for tasks, slots in self._counts]
+        return self._positions[self._sequence.run([0, *counts, *frame])]
+
+
+def open_device(name: str) -> Device:
+    if name != Cpu.name:
+        raise ValueError(f'unknown device {name!r}: there is one "CPU"')
+    return Cpu()

@@ -1,0 +1,225 @@
+"""Plans for loop nests on a CPU: what to vectorize, unroll, keep and prefetch."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llgrad.ir.dtype import is_float
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high, stride
+from llgrad.ir.ops import ELEMENTWISE, Op
+from llgrad.ir.uop import TRUE, UOp
+from llgrad.llvm.target import Target
+from llgrad.lower.access import WIDEST_SHUFFLED_STRIDE
+from llgrad.lower.fusion import CHEAP, COSTS
+from llgrad.lower.kernel import address, axes_of, find, level, points, serial_axes, stores_of
+from llgrad.lower.tile import Plan, Stepping
+from llgrad.lower.vectors import power_of_two_above
+
+# Costs are in simple instructions.
+UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longer to compile
+MAX_UNROLL = 4
+WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
+SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
+LONGEST_SUM = 256  # additions into one accumulator
+
+
+class Choice(NamedTuple):
+    cost: float
+    axis: Index | None  # the one to vectorize
+
+
+class NestPlanner:
+    """Chooses by a count of instructions, in which loop-invariant work counts once."""
+
+    def __init__(self, ast: UOp, target: Target) -> None:
+        self.ast, self.target = ast, target
+        self.axes, self.stores = axes_of(ast), stores_of(ast)
+        self.nodes, self.top = toposort(ast), level(*self.stores)
+        self.scanned = [node.src[1] for node in find(Op.PREFIX, self.top)]
+        self.parallel = [a for a in self.axes if a not in (*serial_axes(ast), *self.scanned)]
+        accessed = [node.dtype for node in self.nodes if node.op in (Op.PARAM, Op.SCRATCH)]
+        floats = [max(node.dtype.itemsize, 4) for node in self.nodes if is_float(node.dtype)]
+        sums = [node.dtype for node in find(Op.FOLD, self.nodes)]
+        widest = max(floats or [dtype.itemsize for dtype in accessed + sums], default=8)
+        self.lanes = target.vector_bytes // widest
+        self._folds: dict[UOp, Choice] = {}
+        choices = [Choice(self._cost(self.top, a), a) for a in [*self.parallel[::-1], None]]
+        self.cost, self.vector = min(choices, key=lambda choice: choice.cost)
+        self.turned = self._turned_axis()
+
+    # Costs
+
+    def lanes_along(self, axis: Index) -> int:
+        return min(self.lanes, power_of_two_above(high(axis.extent)))
+
+    def _cost(self, nodes: Sequence[UOp], vector: Index | None) -> float:
+        cost = 0.0
+        for node in nodes:
+            across = vector if vector in node.ranges else None
+            if node.op is Op.FOLD:
+                cost += self._fold_cost(node, across) if across else self._fold_choice(node).cost
+            elif node.op in (Op.LOAD, Op.STORE):
+                cost += self._access_cost(node, across) * self._count(node.ranges, across)
+            elif node.op in ELEMENTWISE or node.op in (Op.NONNEGATIVE, Op.PREFIX):
+                cost += COSTS.get(node.op, 1) * self._count(node.ranges, across)
+        return cost
+
+    def _count(self, axes: frozenset[Index], vector: Index | None) -> float:
+        if vector is None:
+            return points(axes)
+        extent = high(vector.extent)
+        return points(axes) / extent * math.ceil(extent / self.lanes)
+
+    def _fold_cost(self, node: UOp, vector: Index | None) -> float:
+        steps = self._count(node.ranges.union(axes_of(node)), vector)
+        return steps + self._cost(level(node.src[0]), vector)
+
+    def _fold_choice(self, node: UOp) -> Choice:
+        """The best for a FOLD that is computed one result at a time."""
+        if node not in self._folds:
+            choices = [Choice(self._fold_cost(node, None), None)]
+            for axis in reversed(axes_of(node)):
+                across_lanes = 2 * math.log2(self.lanes_along(axis)) * points(node.ranges)
+                choices.append(Choice(self._fold_cost(node, axis) + across_lanes, axis))
+            self._folds[node] = min(choices, key=lambda choice: choice.cost)
+        return self._folds[node]
+
+    def _access_cost(self, node: UOp, vector: Index | None) -> float:
+        if vector is None or (step := stride(address(node), vector)) == 1:
+            return 1
+        lanes = self.lanes_along(vector)
+        if node.op is Op.STORE:
+            return 3 * lanes
+        if step == -1 or (isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE):
+            return 2 * abs(step)
+        return 1 + math.log2(lanes) if self._contiguous_axis(node, vector) else 2 * lanes
+
+    def _contiguous_axis(self, node: UOp, vector: Index) -> Index | None:
+        """A range along which a strided load can read squares, to turn them."""
+        if node.src[2] is not TRUE or stride(address(node), vector) is None:
+            return None
+        if node not in self.top or find(Op.FOLD, self.top) or self.scanned:
+            return None
+        long = [a for a in self.parallel if high(a.extent) >= self.lanes_along(vector)]
+        return next((axis for axis in long if stride(address(node), axis) == 1), None)
+
+    def _turned_axis(self) -> Index | None:
+        for node in find(Op.LOAD, self.top) if self.vector else ():
+            assert self.vector is not None
+            if stride(address(node), self.vector) not in (0, 1, -1):
+                if axis := self._contiguous_axis(node, self.vector):
+                    return axis
+        return None
+
+    # Steps
+
+    def steps(self) -> dict[Index, Stepping]:
+        """How the kernel's own ranges step."""
+        vector, steps = self.vector, {}
+        if vector is None:
+            if self.parallel and self._shares_loads(self.parallel[-1]):
+                steps[self.parallel[-1]] = Stepping(1, MAX_UNROLL)
+            return steps
+        lanes = self.lanes_along(vector)
+        if self.turned is not None:
+            return {vector: Stepping(lanes), self.turned: Stepping(1, lanes)}
+        size = self._code_size(self.top, vector)
+        for axis in self.parallel[self.parallel.index(vector) + 1 :]:
+            if self._is_short(axis, size):
+                steps[axis] = Stepping(1, high(axis.extent))
+                size *= high(axis.extent)
+        # A fold's additions wait for each other unless several vectors are in flight.
+        waits = any(vector in node.ranges for node in find(Op.FOLD, self.top))
+        return steps | {vector: Stepping(lanes, self._unroll(size // 2 if waits else size))}
+
+    def _is_short(self, axis: Index, size: int) -> bool:
+        extent = axis.extent
+        return isinstance(extent, int) and extent <= SHORT_AXIS and size * extent <= UNROLLED_COST
+
+    def _unroll(self, size: int) -> int:
+        if self.cost < WORTH_UNROLLING:
+            return 1
+        return min(MAX_UNROLL, power_of_two_above(UNROLLED_COST // max(size, 1) + 1) // 2 or 1)
+
+    def _code_size(self, nodes: Sequence[UOp], vector: Index) -> int:
+        size = 0.0
+        for node in (node for node in nodes if vector in node.ranges):
+            if node.op is Op.FOLD:
+                size += 1 + self._code_size(level(node.src[0]), vector)
+            elif node.op in (Op.LOAD, Op.STORE):
+                size += self._access_cost(node, vector)
+            elif node.op in ELEMENTWISE:
+                size += COSTS.get(node.op, 1)
+        return int(size)
+
+    def _shares_loads(self, axis: Index) -> bool:
+        """Whether neighbouring points along `axis` read a common vector, as rows times one do."""
+        folds = find(Op.FOLD, self.nodes)
+        if len(folds) != 1 or self.cost < WORTH_UNROLLING or len(self.nodes) > UNROLLED_COST // 2:
+            return False
+        loads = find(Op.LOAD, level(folds[0].src[0]))
+        return any(axis not in x.ranges and x.ranges - folds[0].ranges for x in loads)
+
+    def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:
+        """The whole plan. `ast` is the kernel after its ranges were cut into tasks."""
+        plan = Plan(steps, wide_scans=True, longest_sum=LONGEST_SUM)
+        vector = next((axis for axis, stepping in steps.items() if stepping.lanes > 1), None)
+        rows = math.prod(stepping.unroll for stepping in steps.values())
+        top = level(*stores_of(ast or self.ast))
+        self._plan_folds(top, vector, rows, plan)
+        plan.kept = self._kept(top, plan)
+        return plan
+
+    def _plan_folds(
+        self, nodes: Sequence[UOp], vector: Index | None, rows: int, plan: Plan
+    ) -> None:
+        for node in find(Op.FOLD, nodes):
+            if node in plan.fold_steps:
+                continue
+            body, inherited = level(node.src[0]), vector in node.ranges
+            own = None if inherited else self._fold_choice(node).axis
+            across = vector if inherited else own
+            size = self._code_size(body, across) if across else len(body)
+            steps = plan.fold_steps[node] = {}
+            for axis in reversed(axes_of(node)):
+                if axis is not own and self._is_short(axis, size):
+                    steps[axis] = Stepping(1, high(axis.extent))
+                    size *= high(axis.extent)
+            if own is not None:
+                jammed = rows if vector is None else 1
+                unroll = min(self._unroll(size), max(2 * MAX_UNROLL // jammed, 1))
+                lanes = self.lanes_along(own)
+                steps[own] = Stepping(lanes, min(unroll, max(high(own.extent) // lanes, 1)))
+            self._plan_folds(body, across, rows, plan)
+
+    def _kept(self, top: Sequence[UOp], plan: Plan) -> frozenset[UOp]:
+        """Expensive values that several loops along one row need."""
+        loops = [top, *[level(node.src[0]) for node in plan.fold_steps]]
+        uses = Counter(node for nodes in loops for node in nodes if node.op in ELEMENTWISE)
+        shared = {node for node, count in uses.items() if count > 1}
+        last = {x for nodes in loops for n in nodes if n not in shared for x in n.src} & shared
+        longest = self.target.l2_bytes // 2
+        return frozenset(
+            node
+            for node in last
+            if sum(COSTS.get(x.op, 1) for x in level(node) if x in shared) > CHEAP
+            and any(
+                node.ranges.issuperset(axes_of(fold))
+                and points(axes_of(fold)) * node.dtype.itemsize <= longest
+                for fold in plan.fold_steps
+            )
+        )
+
+    def order(self) -> list[Index]:
+        return [axis for axis in self.axes if axis not in self.scanned] + self.scanned  # type: ignore[return-value]
+
+
+def plan_copy(ast: UOp, target: Target) -> tuple[Sequence[Index], Plan]:
+    """The plan for a small nest within a task."""
+    planner = NestPlanner(ast, target)
+    order = planner.order()
+    if planner.turned is not None:  # read along the lines
+        order.sort(key=lambda axis: axis is planner.turned)
+    return order, planner.plan(planner.steps())

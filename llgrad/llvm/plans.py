@@ -1,0 +1,148 @@
+"""From a kernel to the phases of a program, on a CPU."""
+
+from functools import partial
+
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.llvm.contractions import plan_contraction
+from llgrad.llvm.nests import NestPlanner, plan_copy
+from llgrad.llvm.target import Target
+from llgrad.lower.contraction import find_contraction
+from llgrad.lower.kernel import axes_of, find, level, points, stores_of
+from llgrad.lower.nest import run_nest, start_phase
+from llgrad.lower.packed import packed_phase
+from llgrad.lower.partials import Phases, split_fold, split_long_sums, splittable
+from llgrad.lower.ranges import Blocks, block, replace_ranges, split, unused_numbers
+from llgrad.lower.tile import Plan, Stepping
+
+# Whatever decides the order of a sum is the same for any number of threads.
+PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks
+TASK_COST = 1 << 15  # instructions: smaller tasks balance better, and cost more to hand out
+MAX_TASKS = 256
+SUM_BLOCK = 2048  # points
+STRIP_ROWS = 8  # read side by side to sum columns: as many streams as a prefetcher follows
+COLUMN_BLOCKS = 16
+SQUARE = 256  # a transpose works on blocks this many bytes on a side
+
+
+def build_program(ast: UOp, target: Target) -> UOp:
+    phases = Phases(ast)
+    if stores_of(ast):
+        _add_phases(ast, target, phases, may_split=True)
+    return phases.program()
+
+
+def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> None:
+    planner = NestPlanner(ast, target)
+    contraction = find_contraction(ast)
+    packed = plan_contraction(ast, contraction, target) if contraction else None
+    if packed is not None and (packed.cycles >= planner.cost or planner.cost < TASK_COST // 16):
+        packed = None
+    for node in splittable(ast) if may_split else ():
+        if cut := _cut(planner, node, packed is not None):
+            first, second = split_fold(ast, node, cut[0], phases, cut[1])
+            _add_phases(first, target, phases, may_split=False)
+            return _add_phases(second, target, phases, may_split=len(splittable(ast)) > 1)
+    if packed is not None:
+        copy_planner = partial(plan_copy, target=target)
+        phases.phases.append(packed_phase(ast, packed.contraction, packed.packing, copy_planner))
+    else:
+        blocked = split_long_sums(ast, SUM_BLOCK)
+        phases.phases.append(
+            _nest_phase(planner if blocked is ast else NestPlanner(blocked, target))
+        )
+
+
+def _cut(planner: NestPlanner, node: UOp, is_packed: bool) -> tuple[int, int] | None:
+    """(points in a block, rows in a strip), if a FOLD should run in two phases."""
+    length, results = points(axes_of(node)), points(planner.axes)
+    vector, target = planner.vector, planner.target
+    if is_packed:
+        # The partial sums must cost little beside the products.
+        blocks = min(length // SUM_BLOCK, PARALLEL_ROWS * 64 * 64 // results)
+        return (-(-length // blocks), 0) if blocks >= 4 else None
+    if planner.cost < 4 * TASK_COST or length <= MAX_TASKS:
+        return None
+    if vector is not None and vector is planner.axes[-1] and _reads_columns(node, vector, target):
+        blocks = min(max(COLUMN_BLOCKS * high(vector.extent) // results, 1), length // 64)
+        return min(-(-length // blocks), SUM_BLOCK * STRIP_ROWS), STRIP_ROWS
+    tile = planner.lanes * planner.steps()[vector].unroll if vector else 1
+    if results >= PARALLEL_ROWS * tile:
+        return None
+    blocks = min(int(planner.cost // TASK_COST), MAX_TASKS, length // 16)
+    return -(-length // blocks), 0
+
+
+def _reads_columns(node: UOp, vector: Index, target: Target) -> bool:
+    """Whether a FOLD goes down the columns of a matrix that is too wide and large to do so."""
+    return any(
+        vector in x.ranges
+        and not x.ranges.isdisjoint(axes_of(node))
+        and high(vector.extent) * x.dtype.itemsize > 4 * target.cache_line
+        and points([vector, *axes_of(node)]) * x.dtype.itemsize > target.l2_bytes // 2
+        for x in find(Op.LOAD, level(node.src[0]))
+    )
+
+
+def _nest_phase(planner: NestPlanner) -> UOp:
+    steps, order = planner.steps(), planner.order()
+    outer, _, changes = _tasks(planner, steps)
+    ast = replace_ranges(planner.ast, changes)
+    inner = {axis: [a for a in change.axes if a not in outer] for axis, change in changes.items()}
+    steps = {new: step for axis, step in steps.items() for new in inner.get(axis, [axis])}
+    order = [new for axis in order for new in inner.get(axis, [axis]) if new not in outer]
+    plan = planner.plan({axis: step for axis, step in steps.items() if axis in order}, ast)
+    _plan_memory(ast, order, plan, planner.target)
+    tile, tasks = start_phase(ast, outer, plan)
+    run_nest(tile, order, stores_of(ast))
+    return tile.builder.phase(tasks)
+
+
+def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
+    """Cut the ranges that can run in parallel into tasks."""
+    numbers, count = unused_numbers(planner.ast), min(planner.cost // TASK_COST, MAX_TASKS)
+    # A task must do the whole of each row that one result of a FOLD serves.
+    folds = [node for node in find(Op.FOLD, planner.top) if node.ranges]
+    axes = [axis for axis in planner.parallel if all(axis in node.ranges for node in folds)]
+    axes = [axis for axis in axes if not axis.ranges]
+    if count < 2 or not axes:
+        return Blocks((), (), {})
+    if planner.turned is not None and planner.vector is not None:
+        side = max(SQUARE * planner.lanes // planner.target.vector_bytes, planner.lanes)
+        squared = (planner.turned, planner.vector)
+        cuts = [split(axis, side if axis in squared else 1, numbers) for axis in axes]
+        changes = {axis: change for cut in cuts for axis, change in cut.changes.items()}
+        return Blocks(tuple([axis for cut in cuts for axis in cut.outer]), (), changes)
+    multiple, inside = 1, 1
+    for axis in reversed(axes):
+        if axis in steps and not _is_whole(axis, steps[axis]):
+            multiple = inside * steps[axis].lanes * steps[axis].unroll
+        inside *= high(axis.extent)
+    if planner.ast.arg and planner.vector is axes[-1]:
+        count = min(
+            count, max(points(axes) * planner.target.vector_bytes // planner.lanes // 4096, 1)
+        )
+    return block(axes, max(int(points(axes) // count), multiple), numbers, multiple)
+
+
+def _is_whole(axis: Index, stepping: Stepping) -> bool:
+    return stepping.lanes * stepping.unroll >= high(axis.extent)
+
+
+def _plan_memory(ast: UOp, order: list[Index], plan: Plan, target: Target) -> None:
+    touched: dict[UOp, int] = {}
+    for node in toposort(ast):
+        if node.op in (Op.LOAD, Op.STORE):
+            size = min(points(node.ranges), node.src[0].arg.size) * node.dtype.itemsize
+            touched[node.src[0]] = max(
+                touched.get(node.src[0], 0),
+                size or points(node.ranges) * node.src[0].dtype.itemsize,
+            )
+    outputs = {statement.src[0] for statement in stores_of(ast)}
+    written = sum(touched[memory] for memory in outputs)
+    rereads = any(node.src[0] in outputs for node in find(Op.LOAD, toposort(ast)))
+    large = sum(touched.values()) > target.l3_bytes * 3 // 4 and written > target.l3_bytes // 8
+    along_last = bool(order) and plan.steps.get(order[-1], Stepping()).lanes > 1
+    plan.streaming = target.has_streaming_stores and large and along_last and not rereads

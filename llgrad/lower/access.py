@@ -1,0 +1,241 @@
+"""Indices, loads and stores across the lanes of a vector.
+
+A tile evaluates an index at each position's first lane. The other lanes follow from the index's
+stride along the vectorized range, or else are computed as a vector.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from llgrad.ir.dtype import INT32, INT64, DType
+from llgrad.ir.index import (
+    Index,
+    as_index,
+    as_value,
+    free_ranges,
+    nonnegative,
+    plain,
+    stride,
+    terms,
+)
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.uop import TRUE, UOp, both, const
+from llgrad.lower.kernel import address
+from llgrad.lower.vectors import (
+    active_lanes,
+    constant_mask,
+    lane,
+    ramp,
+    shuffle,
+    splat,
+    stack,
+    transpose,
+)
+
+if TYPE_CHECKING:
+    from llgrad.lower.tile import Tile
+
+Point: TypeAlias = dict[Index, int]  # which of its positions each range has
+
+WIDEST_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too beats loading lane by lane
+CACHE_LINE = 64  # bytes that one prefetch brings in, at least
+
+
+class Position(NamedTuple):
+    """`lanes` consecutive points of a range, from `index`. Those outside `mask` don't exist."""
+
+    index: Size
+    lanes: int = 1
+    mask: UOp = TRUE
+
+
+def first_lane(tile: "Tile", index: Index, point: Point) -> UOp:
+    if index.op is Op.RANGE:
+        return as_index(tile.positions[index][point[index]].index)
+    sources = [tile.value(source, point) for source in index.src]
+    if index.op is Op.CLAMP:
+        sources[0] = lane(sources[0], 0)
+    return index.replace(tuple(sources))
+
+
+def use_index(tile: "Tile", node: UOp, point: Point) -> UOp:
+    """A CAST or a NONNEGATIVE of an index that varies across the lanes."""
+    index, axis = node.src[0], tile.vector_axis(node)
+    assert isinstance(index, Index) and axis is not None
+    if node.op is Op.CAST:
+        return _every_lane(tile, index, axis, point).cast(node.dtype)
+    if (step := stride(index, axis)) is not None:
+        first, lanes = plain(tile.value(index, point)), tile.positions[axis][0].lanes
+        ends = {nonnegative(first), nonnegative(first + step * (lanes - 1))}
+        if len(ends) == 1 and (known := ends.pop()).op is Op.CONST:
+            return known
+        if isinstance(first, int) and isinstance(step, int):
+            return constant_mask([first + step * at >= 0 for at in range(lanes)])
+    return _every_lane(tile, index, axis, point) >= 0
+
+
+def _narrowest(index: Index) -> DType:
+    # Half the range is left for the lanes beyond a tail.
+    return INT32 if max(-index.low, index.high) < 2**30 else INT64
+
+
+def _every_lane(tile: "Tile", index: Index, axis: Index, point: Point) -> UOp:
+    """An index as an ordinary integer vector, or a scalar if all lanes agree."""
+    dtype, step = _narrowest(index), stride(index, axis)
+    if isinstance(step, int):
+        first = as_value(plain(tile.value(index, point))).cast(dtype)
+        lanes = tile.positions[axis][0].lanes
+        return first + ramp(lanes, step, INT64).cast(dtype) if step else first
+    if index.op is Op.CLAMP:
+        last = as_value(plain(tile.value(index.src[1], point)) - 1)
+        return tile.value(index.src[0], point).apply(Op.MIN, last).apply(Op.MAX, 0).cast(dtype)
+    wide = INT64 if any(_narrowest(x) == INT64 for x in (index, *index.src)) else INT32  # type: ignore[arg-type]
+    operands = {
+        x: const(x.low, wide) if x.low == x.high else _every_lane(tile, x, axis, point).cast(wide)
+        for x in index.src
+        if isinstance(x, Index)
+    }
+    if index.op is not Op.POLYNOMIAL:
+        op = {Op.QUOTIENT: Op.FLOORDIV, Op.REMAINDER: Op.MOD, Op.LEAST: Op.MIN}[index.op]
+        return operands[index.src[0]].apply(op, operands[index.src[1]]).cast(dtype)
+    result = const(0, wide)
+    for atoms, coefficient in terms(index).items():
+        term = const(coefficient, wide)
+        for atom in atoms:
+            term = operands[atom] * term
+        result = result + term
+    return result.cast(dtype)
+
+
+def loader(tile: "Tile", node: UOp) -> Callable[[Point], UOp]:
+    """What a LOAD gives at each point of a tile."""
+    builder, (memory, index, condition) = tile.builder, node.src
+    axis = tile.vector_axis(node)
+    if axis is None:
+        return lambda p: builder.load(memory, tile.value(index, p), 1, tile.value(condition, p))
+    lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
+    if step not in (0, 1, -1) and (columns := _transposer(tile, node, axis)):
+        return columns
+
+    def at(point: Point) -> UOp:
+        first = plain(tile.value(index, point))
+        mask = _conjunction(tile.value(condition, point), tile.positions[axis][point[axis]].mask)
+        if step == 1:
+            return builder.load(memory, first, lanes, mask)
+        if step == -1:
+            backwards = range(lanes - 1, -1, -1)
+            values = builder.load(memory, first - (lanes - 1), lanes, _permuted(mask, backwards))
+            return shuffle([values], backwards)
+        if step is not None and (active := active_lanes(mask, lanes)) is not None:
+            return _strided(tile, memory, first, step, active)
+        offsets = splat(_every_lane(tile, as_index(address(node)), axis, point), lanes)
+        return builder.load(memory, offsets, lanes, mask)
+
+    return at
+
+
+def _conjunction(first: UOp, second: UOp) -> UOp:
+    if first.op is Op.LANES and second.op is Op.LANES:
+        return constant_mask([a and b for a, b in zip(first.arg, second.arg)])
+    return both(first, second)
+
+
+def _permuted(mask: UOp, order: range) -> UOp:
+    if mask.op is Op.LANES:
+        return constant_mask([mask.arg[at] for at in order])
+    return shuffle([mask], order)
+
+
+def _strided(tile: "Tile", memory: UOp, first: Size, step: Size, active: tuple[bool, ...]) -> UOp:
+    builder, lanes = tile.builder, len(active)
+    if isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE < lanes and all(active):
+        # The last vector is moved back, so that it ends at the last element that is wanted.
+        starts = [*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)]
+        result = builder.load(memory, first, lanes)
+        picks = [min(at * step, lanes - 1) for at in range(lanes)]
+        for start in starts[1:]:
+            for at in range(lanes):
+                if start <= at * step < start + lanes:
+                    picks[at] = lanes + at * step - start
+            result = shuffle([result, builder.load(memory, first + start, lanes)], picks)
+            picks = list(range(lanes))
+        return result
+    zero = const(0, memory.dtype)
+    return stack(
+        [builder.load(memory, first + step * at) if on else zero for at, on in enumerate(active)]
+    )
+
+
+def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] | None:
+    """Load squares along another range of the tile and turn them, if one is contiguous."""
+    memory, index, condition = node.src
+    lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
+    masks = [active_lanes(position.mask, lanes) for position in tile.positions[axis]]
+    if step is None or condition is not TRUE or None in masks:
+        return None
+    for other in sorted(free_ranges(index), key=lambda x: x.order):
+        offsets = [p.index - tile.positions[other][0].index for p in tile.positions[other]]
+        square = len(offsets) % lanes == 0 and offsets == list(range(len(offsets)))
+        if square and stride(address(node), other) == 1:
+            break
+    else:
+        return None
+    squares: dict[UOp, list[UOp]] = {}
+
+    def at(point: Point) -> UOp:
+        corner = tile.value(index, {**point, other: point[other] // lanes * lanes})
+        if corner not in squares:
+            zero = splat(const(0, node.dtype), lanes)
+            rows = [
+                tile.builder.load(memory, plain(corner) + step * row, lanes) if on else zero
+                for row, on in enumerate(masks[point[axis]] or ())
+            ]
+            squares[corner] = transpose(rows)
+        return squares[corner][point[other] % lanes]
+
+    return at
+
+
+def write(tile: "Tile", node: UOp, point: Point) -> None:
+    """Run a STORE at one point."""
+    builder, memory = tile.builder, node.src[0]
+    first, mask, value = (tile.value(source, point) for source in node.src[1:])
+    axis = tile.vector_axis(node)
+    if axis is None:
+        return builder.store(memory, first, value, 1, mask)
+    _, lanes, exists = tile.positions[axis][point[axis]]
+    mask, step = _conjunction(mask, exists), stride(address(node), axis)
+    if step == 1:
+        if tile.plan.overrun and memory.op is Op.SCRATCH:
+            mask = TRUE
+        streaming = tile.plan.streaming and memory.op is Op.PARAM and mask is TRUE
+        streaming = streaming and is_aligned(plain(first), lanes, builder.multiples)
+        builder.store(memory, first, value, lanes, mask, streaming)
+    elif step is not None and (active := active_lanes(mask, lanes)) is not None:
+        for at in (at for at, on in enumerate(active) if on):
+            builder.store(memory, plain(first) + step * at, lane(value, at))
+    else:
+        offsets = splat(_every_lane(tile, as_index(address(node)), axis, point), lanes)
+        builder.store(memory, offsets, value, lanes, mask)
+
+
+def is_aligned(index: Size, lanes: int, multiples: dict[Index, int]) -> bool:
+    """Whether an index is a multiple of `lanes`, given what some atoms are multiples of."""
+    for atoms, coefficient in terms(index).items():
+        for atom in atoms:
+            coefficient *= multiples.get(atom, 1)
+        if coefficient % lanes:
+            return False
+    return True
+
+
+def prefetch(tile: "Tile", node: UOp, distance: Size, cache_level: int) -> None:
+    """Prefetch what a LOAD will read `distance` elements on, once for each cache line."""
+    memory, index = node.src[:2]
+    done: list[Size] = []
+    for point in tile.points(sorted(free_ranges(index), key=lambda x: x.order)):
+        first = plain(tile.value(index, point))
+        gaps = [gap for earlier in done if isinstance(gap := first - earlier, int)]
+        if all(abs(gap) * node.dtype.itemsize >= CACHE_LINE for gap in gaps):
+            done.append(first)
+            tile.builder.prefetch(memory, first + distance, cache_level)

@@ -1,0 +1,104 @@
+"""Collects the statements of one phase, block by block."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from llgrad.ir.dtype import VOID, DType
+from llgrad.ir.index import Index, as_index, high, is_nonnegative, low, new_counter, terms
+from llgrad.ir.ops import Access, Carry, Grid, Op, Scratch, Size
+from llgrad.ir.uop import FALSE, TRUE, UOp, const
+
+ALIGNMENT = 64  # of each scratch area
+
+# A loop's body takes the counter and the carried values, and gives their next values.
+Body = Callable[[Size, list[UOp]], Sequence[UOp] | None]
+
+
+class Builder:
+    def __init__(self, written: Sequence[UOp] = ()) -> None:
+        self._statements: list[UOp] = []
+        self._numbers = itertools.count(1)
+        self._written = set(written)  # loads from these must stay in their place
+        self._scratch_bytes = {False: 0, True: 0}
+        self.multiples: dict[Index, int] = {}  # what each counter is always a multiple of
+
+    def emit(self, statement: UOp) -> UOp:
+        self._statements.append(statement)
+        return statement
+
+    def scratch(self, dtype: DType, length: int, shared: bool = False) -> UOp:
+        offset = self._scratch_bytes[shared]
+        self._scratch_bytes[shared] += -(-length * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        return UOp(Op.SCRATCH, dtype, (), Scratch(offset, length, shared))
+
+    def load(self, memory: UOp, index: "Size | UOp", lanes: int = 1, mask: UOp = TRUE) -> UOp:
+        if mask is FALSE:
+            return const(0, memory.dtype)
+        pinned = memory.op is Op.SCRATCH or memory in self._written
+        access = Access(lanes, next(self._numbers) if pinned else 0)
+        node = UOp(Op.LOAD, memory.dtype, (memory, _as_node(index), mask), access)
+        return self.emit(node) if pinned else node
+
+    def store(
+        self,
+        memory: UOp,
+        index: "Size | UOp",
+        value: UOp,
+        lanes: int = 1,
+        mask: UOp = TRUE,
+        streaming: bool = False,
+    ) -> None:
+        if mask is not FALSE:
+            sources = (memory, _as_node(index), mask, value)
+            self.emit(UOp(Op.STORE, VOID, sources, Access(lanes, 0, streaming)))
+
+    def prefetch(self, memory: UOp, index: Size, cache_level: int) -> None:
+        self.emit(UOp(Op.PREFETCH, VOID, (memory, as_index(index)), cache_level))
+
+    def barrier(self) -> None:
+        self.emit(UOp(Op.BARRIER, VOID))
+
+    def loop(
+        self, start: Size, stop: Size, step: int, body: Body, first: Sequence[UOp] = ()
+    ) -> list[UOp]:
+        """Run `body` for each counter value, and give the last carried values.
+
+        Each carried value keeps the shape of its first value.
+        """
+        if is_nonnegative(start - stop):
+            return list(first)
+        if is_nonnegative(stop - start - 1) and is_nonnegative(start + step - stop):
+            return list(body(start, list(first)) or ())
+        last = high(stop) - 1
+        if isinstance(start, int):
+            last -= (last - start) % step
+        counter = new_counter(next(self._numbers), low(start), last)
+        self.multiples[counter] = math.gcd(step, *terms(start).values())
+        carries = [UOp(Op.CARRY, x.dtype, (), Carry(next(self._numbers), x.shape)) for x in first]
+        outer, self._statements = self._statements, []
+        following = body(counter, list(carries)) or ()
+        head = (counter, as_index(start), as_index(stop), self._close(outer))
+        statement = self.emit(UOp(Op.FOR, VOID, (*head, *carries, *first, *following), step))
+        return [UOp(Op.RESULT, x.dtype, (statement,), at) for at, x in enumerate(carries)]
+
+    def when(self, condition: UOp, body: Callable[[], object]) -> None:
+        if condition is TRUE:
+            body()
+        elif condition is not FALSE:
+            outer, self._statements = self._statements, []
+            body()
+            block = self._close(outer)
+            self.emit(UOp(Op.IF, VOID, (condition, block)))
+
+    def phase(self, tasks: Size, items: int = 1) -> UOp:
+        return UOp(Op.PHASE, VOID, (self._close([]),), Grid(tasks, items))
+
+    def _close(self, outer: list[UOp]) -> UOp:
+        block = UOp(Op.BLOCK, VOID, tuple(self._statements))
+        self._statements = outer
+        return block
+
+
+def _as_node(index: "Size | UOp") -> UOp:
+    return as_index(index) if isinstance(index, int) else index

@@ -1,0 +1,282 @@
+"""Fusion: which nodes of a tensor graph are stored, and by which kernel.
+
+Nodes are visited from the outputs back. By then every use of a node is known: in which kernel,
+at which element, and inside which loops. The node is inlined into those kernels unless that
+would repeat expensive work, or spoil a kernel's plan.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high, ravel, terms
+from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Shape
+from llgrad.ir.uop import TRUE, UOp
+from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
+
+# Costs are in simple operations for each element.
+LOAD_COST = 2
+COSTS = {
+    **dict.fromkeys(TRANSCENDENTAL, 16),
+    **dict.fromkeys((Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD, Op.GATHER), 4),
+    **dict.fromkeys(MOVEMENT, 0),
+    Op.PAD: 2,
+    Op.REDUCE: 100,
+}
+CHEAP = 8  # dearer than this, a value is stored rather than computed twice
+
+# Larger kernels save memory traffic, but compile more slowly and recur less often.
+MAX_NODES = 400
+MAX_INPUTS = 48  # OpenCL promises room for only 128 arguments
+MAX_REDUCTIONS = 8
+MAX_INLINE_PIECES = 4  # of a CONCAT: each element tests every piece
+SMALL_KERNEL = 1 << 16  # points; so few that one thread, or any order, will do
+SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that reads them
+
+_LEAVES = frozenset({Op.PARAM, Op.CONST, Op.VAR, Op.IOTA})
+_OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.SORT})
+
+
+@dataclass(eq=False)
+class Group:
+    """The nodes of one kernel."""
+
+    root: UOp
+    indices: Shape  # of the element that one point of the kernel computes
+    piece: int = 0  # which source, if the root is a CONCAT
+    extra: list[Element] = field(default_factory=list)  # stored as well, on the way to the root
+    inputs: set[UOp] = field(default_factory=set)
+    nodes: int = 0
+    reductions: int = 0
+    closed: bool = False  # takes no more reductions
+
+    def values(self) -> list[Element]:
+        """What the kernel computes at each point, for its root to store."""
+        root = self.root
+        if root.op is Op.UPDATE:
+            positions = Element(root.src[1], self.indices)
+            return [positions, positions.of(root.src[2])]
+        if root.op in (Op.CONCAT, Op.SCAN, Op.SORT):
+            return [Element(root.src[self.piece], self.indices)]
+        return [Element(root, self.indices)]
+
+
+class Loop(NamedTuple):
+    axis: Index
+    owner: UOp | None  # a REDUCE, or None for the kernel itself
+
+
+class Use(NamedTuple):
+    group: Group
+    element: Element | None  # None where the data decides, under a GATHER
+    loops: tuple[Loop, ...]  # outermost first, up to the last that the element depends on
+
+    @property
+    def evaluations(self) -> int:
+        return math.prod(high(loop.axis.extent) for loop in self.loops)
+
+    @property
+    def is_every_point(self) -> bool:
+        """Whether this is one whole element for each point of the kernel, in no reduction."""
+        axes = only_ranges(self.group.indices)
+        if self.element is None or self.element.mask is not TRUE:
+            return False
+        return self.loops == tuple([Loop(axis, None) for axis in axes])
+
+
+def owner(node: UOp) -> UOp:
+    """The node whose memory holds a stored `node`."""
+    while node.op is Op.RESHAPE:
+        node = node.src[0]
+    return node
+
+
+def fuse(outputs: Sequence[UOp], parallel_rows: int) -> list[Group]:
+    """The kernels that store `outputs`, in an order in which they can run."""
+    return _Fusion(outputs, parallel_rows).run()
+
+
+def is_contraction(node: UOp) -> bool:
+    """Whether a REDUCE sums products in which each factor has an axis that the other lacks."""
+    product = node.src[0]
+    if node.arg.combine is not Op.ADD or product.op is not Op.MUL:
+        return False
+    if _size([product.shape[axis] for axis in node.arg.axes]) < SHORTEST_CONTRACTION:
+        return False
+    element = Element(product, fresh_ranges(product.shape))
+    kept = {index for axis, index in enumerate(element.indices) if axis not in node.arg.axes}
+    left, right = (_varying(element.of(factor)) & kept for factor in product.src)
+    return bool(left - right and right - left)
+
+
+def _varying(element: Element) -> frozenset[Index]:
+    while element.node.op in MOVEMENT and element.node.op is not Op.PAD:
+        element = moved(element)
+    return element.ranges
+
+
+def _size(shape: Collection[Index | int]) -> int:
+    return math.prod(map(high, shape))
+
+
+class _Fusion:
+    def __init__(self, outputs: Sequence[UOp], parallel_rows: int) -> None:
+        self.parallel_rows = parallel_rows
+        self.order = toposort(*outputs, sources=lambda node: () if 0 in node.shape else node.src)
+        self.position = {node: position for position, node in enumerate(self.order)}
+        self.required = {owner(node) for node in outputs}
+        self.required.update(owner(node.src[0]) for node in self.order if node.op is Op.UPDATE)
+        self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
+        self.groups: list[Group] = []
+        self.costs = self._estimate_costs()
+
+    def run(self) -> list[Group]:
+        for node in reversed(self.order):
+            uses = list(self.uses.pop(node))
+            if node.op is Op.PARAM or 0 in node.shape:
+                continue
+            if node in self.required or (uses and not self._may_inline(node, uses)):
+                self._store(node, uses)
+            else:
+                for use in uses:
+                    self._inline(node, use)
+        return self.groups[::-1]
+
+    def _estimate_costs(self) -> dict[UOp, int]:
+        """What inlining each node would cost, if its sources are stored where that pays."""
+        users = Counter(source for node in self.order for source in set(node.src))
+        costs: dict[UOp, int] = {}
+        for node in self.order:
+            if node.op in _LEAVES or 0 in node.shape:
+                costs[node] = LOAD_COST if node.op is Op.PARAM else 0
+                continue
+            cost = COSTS.get(node.op, 1)
+            for source in set(node.src):
+                reused = users[source] > 1 or _size(source.shape) < _size(node.shape)
+                stored = source in self.required or source.op in _OWN_KERNEL
+                cost += LOAD_COST if stored or (reused and costs[source] > CHEAP) else costs[source]
+            costs[node] = cost
+        return costs
+
+    def _may_inline(self, node: UOp, uses: list[Use]) -> bool:
+        if node.op in _LEAVES or (node.op in MOVEMENT and node.op is not Op.PAD):
+            return True
+        if node.op in _OWN_KERNEL or (node.op is Op.CONCAT and len(node.src) > MAX_INLINE_PIECES):
+            return False
+        if any(use.group.nodes >= MAX_NODES or len(use.group.inputs) >= MAX_INPUTS for use in uses):
+            return False
+        size = _size(node.shape)
+        repeated = any(use.element is None or use.evaluations > size for use in uses)
+        if node.op is Op.REDUCE:
+            return len(uses) == 1 and not repeated and self._may_reduce_within(uses[0])
+        if repeated and node.op in (Op.PAD, Op.CONCAT):
+            # Masks would stop a contraction from reading its operand in place.
+            return self.costs[node] <= CHEAP and not any(use.group.closed for use in uses)
+        # The same element in several loops along one row counts once: a plan can keep the row.
+        once = not repeated and len({use[:2] for use in uses}) == 1
+        return once or self.costs[node] <= CHEAP
+
+    def _may_reduce_within(self, use: Use) -> bool:
+        group, element = use.group, use.element
+        assert element is not None
+        node = element.node
+        if group.closed or group.reductions >= MAX_REDUCTIONS or element.mask is not TRUE:
+            return False
+        if is_contraction(node):
+            atoms = [atom for i in element.indices for product in terms(i) for atom in product]
+            linear = all(atom.op in (Op.RANGE, Op.SIZE) for atom in atoms)
+            return use.is_every_point and linear and not group.reductions
+        work = _size(node.src[0].shape)
+        if max(work, _size([axis.extent for axis in only_ranges(group.indices)])) <= SMALL_KERNEL:
+            return True
+        if use.is_every_point and not group.reductions:
+            return True
+        # Whoever computes a point of this reduction must go on to all that uses it.
+        last = max((axis for axis, n in enumerate(node.src[0].shape) if n != 1), default=0)
+        short = work <= SHORTEST_CONTRACTION * _size(node.shape)
+        return use.evaluations >= self.parallel_rows and (last in node.arg.axes or short)
+
+    def _store(self, node: UOp, uses: list[Use]) -> None:
+        if host := self._host(node, uses):
+            assert host.element is not None
+            host.group.extra.append(host.element)
+            for use in uses:
+                if use.group is host.group:
+                    self._inline(node, use)
+            return
+        parts = range(len(node.src)) if node.op is Op.CONCAT else [0]
+        for piece in reversed(parts):
+            domain = node.src[1] if node.op is Op.UPDATE else node
+            shape = (node.src[piece] if node.op is Op.CONCAT else domain).shape
+            if 0 in shape and node.op is not Op.UPDATE:
+                continue
+            group = Group(node, fresh_ranges(shape), piece, closed=node.op in _OWN_KERNEL)
+            self.groups.append(group)
+            loops = tuple([Loop(axis, None) for axis in only_ranges(group.indices)])
+            for element in group.values() if 0 not in shape else ():
+                if element.node is node:
+                    self._inline(node, Use(group, element, loops))
+                else:
+                    self._request(group, element, loops)
+
+    def _host(self, node: UOp, uses: list[Use]) -> Use | None:
+        """The use by which the first kernel that needs `node` can also store it, if any."""
+        if not uses or not (node.op in ELEMENTWISE or node.op is Op.REDUCE):
+            return None
+        group = min((use.group for use in uses), key=lambda g: (self.position[g.root], g.piece))
+        own = [use for use in uses if use.group is group]
+        if group.root.op in _OWN_KERNEL or not self._may_inline(node, own):
+            return None
+        if len({use.element for use in own}) > 1:
+            return None
+        shape = tuple([axis.extent for axis in only_ranges(group.indices)])
+        position = ravel(only_ranges(group.indices), shape)
+        for use in own:
+            if use.is_every_point and use.element and _size(shape) == _size(node.shape):
+                return use if ravel(use.element.indices, node.shape) == position else None
+        return None
+
+    def _inline(self, node: UOp, use: Use) -> None:
+        group, element, loops = use
+        if node.op is not Op.VAR:
+            group.inputs.discard(node)
+        group.nodes += node.op not in MOVEMENT and node.op not in _LEAVES
+        if element is None:
+            for source in node.src:
+                self._request(group, source, loops)
+        elif node.op is Op.REDUCE:
+            group.reductions += 1
+            group.closed = is_contraction(node)
+            inner, axes = reduced(element)
+            self._request(group, inner, (*loops, *[Loop(axis, node) for axis in axes]))
+        else:
+            for read in _reads(element):
+                self._request(group, read, loops)
+
+    def _request(self, group: Group, read: Element | UOp, loops: tuple[Loop, ...]) -> None:
+        node, element = (read, None) if isinstance(read, UOp) else (read.node, read)
+        if node.op is Op.CONST:
+            return
+        if element is not None:
+            ranges = element.ranges
+            while loops and loops[-1].axis not in ranges:
+                loops = loops[:-1]
+        group.inputs.add(node)
+        self.uses[node][Use(group, element, loops)] = None
+
+
+def _reads(element: Element) -> Iterator[Element | UOp]:
+    """The elements that an element reads. A bare node stands for an element unknown."""
+    node = element.node
+    if node.op in (Op.PAD, Op.CONCAT):
+        yield from (piece for _, piece in pieces(element))
+    elif node.op in MOVEMENT:
+        yield moved(element)
+    elif node.op is Op.GATHER:
+        yield node.src[0]
+        yield from map(element.of, node.src[1:])
+    else:
+        yield from map(element.of, node.src)

@@ -1,0 +1,87 @@
+"""The parts of a kernel-stage graph: how to build them and how to take them apart."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+from llgrad.ir.dtype import VOID, DType
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, as_index, high, plain
+from llgrad.ir.ops import Access, Op, Param, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import TRUE, UOp
+
+
+def param(slot: int, dtype: DType, size: int) -> UOp:
+    return UOp(Op.PARAM, dtype, (), Param(slot, size))
+
+
+def param_for(slot: int, node: UOp) -> UOp:
+    """The memory that holds a tensor-stage node."""
+    return param(slot, node.dtype, high(numel(node.shape)))
+
+
+def load(memory: UOp, index: Size, mask: UOp = TRUE) -> UOp:
+    return UOp(Op.LOAD, memory.dtype, (memory, as_index(index), mask), Access())
+
+
+def store(memory: UOp, index: Size, value: UOp) -> UOp:
+    return UOp(Op.STORE, VOID, (memory, as_index(index), TRUE, value), Access())
+
+
+def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
+    return UOp(Op.FOLD, value.dtype, (value, *axes), combine) if axes else value
+
+
+def kernel(axes: Sequence[Index], stores: Sequence[UOp], serial: Iterable[Index] = ()) -> UOp:
+    return UOp(Op.KERNEL, VOID, (*axes, *stores), tuple(sorted(axis.arg for axis in serial)))
+
+
+def axes_of(binder: UOp) -> tuple[Index, ...]:
+    """The ranges that a KERNEL or a FOLD runs over, outermost first."""
+    sources = binder.src[1:] if binder.op is Op.FOLD else binder.src
+    return cast(tuple[Index, ...], tuple([node for node in sources if node.op is Op.RANGE]))
+
+
+def stores_of(ast: UOp) -> tuple[UOp, ...]:
+    return tuple([node for node in ast.src if node.op is Op.STORE])
+
+
+def serial_axes(ast: UOp) -> tuple[Index, ...]:
+    """The ranges along which points may store to the same place, and so must run in order."""
+    return tuple([axis for axis in axes_of(ast) if axis.arg in ast.arg])
+
+
+def address(access: UOp) -> Size:
+    """The index of a LOAD or a STORE."""
+    return plain(access.src[1])
+
+
+def points(axes: Iterable[Index]) -> int:
+    """At most how many points some ranges have."""
+    return math.prod(high(axis.extent) for axis in axes)
+
+
+def level(*roots: UOp) -> list[UOp]:
+    """The nodes that `roots` evaluate themselves: a FOLD counts, but not what it folds."""
+    return toposort(*roots, sources=lambda node: () if node.op is Op.FOLD else node.src)
+
+
+def find(op: Op, nodes: Iterable[UOp]) -> list[UOp]:
+    return [node for node in nodes if node.op is op]
+
+
+def arguments(ast: UOp) -> dict[int, UOp]:
+    """The PARAM, VAR or SIZE for each slot that is used."""
+    return {n.arg.slot: n for n in toposort(ast) if n.op in (Op.PARAM, Op.VAR, Op.SIZE)}
+
+
+def kernel_name(ast: UOp) -> str:
+    """A short description: the kind of kernel, its extents, and those of its reductions."""
+    nodes = toposort(ast)
+    kinds = {Op.RANK: "sort", Op.PREFIX: "scan", Op.FOLD: "reduce"}
+    kind = next((name for op, name in kinds.items() if find(op, nodes)), "map")
+    shapes = [axes_of(binder) for binder in (ast, *find(Op.FOLD, nodes))]
+    return "_".join(
+        [kind, *["x".join(str(axis.extent) for axis in axes) or "1" for axes in shapes]]
+    )

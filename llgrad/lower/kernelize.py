@@ -1,0 +1,174 @@
+"""From a fused group of tensor-stage nodes to a KERNEL."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from llgrad.ir.dtype import INT64
+from llgrad.ir.graph import Recursion, substitute, toposort, unwind
+from llgrad.ir.index import Index, as_value, clamp, from_terms, high, low, ravel, terms
+from llgrad.ir.ops import MOVEMENT, Op, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
+from llgrad.lower.fusion import Group, fuse, owner
+from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
+from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
+from llgrad.lower.ranges import simplify_ranges
+
+
+class Kernel(NamedTuple):
+    """A KERNEL and its arguments, which fill its slots in this order."""
+
+    ast: UOp
+    writes: tuple[UOp, ...]  # tensor-stage nodes
+    reads: tuple[UOp, ...]
+    scalars: tuple[UOp, ...]  # a VAR or a SIZE of the whole graph, or a CONST
+
+    def unnumbered(self) -> UOp:
+        """The KERNEL, with the whole graph's own scalars."""
+        first = len(self.writes) + len(self.reads)
+        numbered = [node for node in toposort(self.ast) if node.op in (Op.VAR, Op.SIZE)]
+        return substitute(self.ast, {n: self.scalars[n.arg.slot - first] for n in numbered})
+
+    @classmethod
+    def numbered(cls, ast: UOp, writes: Sequence[UOp], reads: Sequence[UOp]) -> "Kernel":
+        """Give slots to the `reads` that `ast` still uses, and then to its run-time scalars."""
+        nodes = toposort(ast)
+        inputs = [node for node in find(Op.PARAM, nodes) if node.arg.slot >= len(writes)]
+        inputs.sort(key=lambda node: node.arg.slot)
+        scalars = [node for node in nodes if node.op in (Op.VAR, Op.SIZE)]
+        renamed = {
+            node: type(node)(node.op, node.dtype, (), node.arg._replace(slot=slot))
+            for slot, node in enumerate([*inputs, *scalars], len(writes))
+            if slot != node.arg.slot
+        }
+        used = tuple([reads[node.arg.slot - len(writes)] for node in inputs])
+        return cls(
+            substitute(ast, renamed) if renamed else ast, tuple(writes), used, tuple(scalars)
+        )
+
+
+def kernelize(outputs: Sequence[UOp], parallel_rows: int) -> list[Kernel]:
+    """The kernels that store `outputs`, in an order in which they can run.
+
+    The kernel of an UPDATE stores only the new values: its buffer must start with the old ones.
+    """
+    groups = fuse(outputs, parallel_rows)
+    stored = {group.root for group in groups} | {e.node for g in groups for e in g.extra}
+    return [_Builder(group, stored).build() for group in groups]
+
+
+class _Builder:
+    def __init__(self, group: Group, stored: Container[UOp]) -> None:
+        self.group, self.stored = group, stored
+        self.writes = [group.root, *[element.node for element in group.extra]]
+        self.reads: dict[UOp, UOp] = {}
+        self.values: dict[Element, UOp] = {}
+
+    def build(self) -> Kernel:
+        group, root = self.group, self.group.root
+        if root.op is Op.UPDATE and 0 in root.src[1].shape:
+            return Kernel(kernel((), ()), (root,), (), ())
+        axes, output = only_ranges(group.indices), param_for(0, root)
+        *positions, value = [unwind(self.value(element)) for element in group.values()]
+        serial: Sequence[Index] = ()
+        if root.op is Op.UPDATE:
+            index = clamp(positions[0], numel(root.shape))
+            if root.arg.combine is not None:
+                value = load(output, index).apply(root.arg.combine, value)
+            if not root.arg.unique:
+                serial = [axis for axis in axes if axis not in _distinguished(index)]
+        else:
+            indices = list(group.indices)
+            if root.op is Op.CONCAT:
+                indices[root.arg] += sum(x.shape[root.arg] for x in root.src[: group.piece])
+            index = ravel(indices, root.shape)
+            value = _along_axis(root, value, indices)
+        stores = [store(output, index, value)]
+        for slot, element in enumerate(group.extra, 1):
+            index = ravel(element.indices, element.node.shape)
+            stores.append(store(param_for(slot, element.node), index, self.values[element]))
+        ast = simplify_ranges(kernel(axes, stores, serial))
+        return Kernel.numbered(ast, self.writes, list(self.reads))
+
+    def value(self, element: Element) -> Recursion[UOp]:
+        if (known := self.values.get(element)) is None:
+            known = self.values[element] = yield from self._compute(element)
+        return known
+
+    def _compute(self, element: Element) -> Recursion[UOp]:
+        node, indices, mask = element
+        op = node.op
+        if op in (Op.CONST, Op.VAR):
+            return node
+        if mask is FALSE or 0 in node.shape:
+            return const(0, node.dtype)
+        memory = owner(node)
+        if memory.op is Op.PARAM or (memory in self.stored and memory not in self.writes):
+            slot = len(self.writes) + len(self.reads)
+            source = self.reads.setdefault(memory, param_for(slot, memory))
+            return load(source, ravel(indices, node.shape), mask)
+        if op is Op.IOTA:
+            return as_value(ravel(indices, node.shape))
+        if op is Op.REDUCE:
+            if 0 in node.src[0].shape:
+                return identity(node.arg.combine, node.dtype)
+            inner, axes = reduced(element)
+            return fold(node.arg.combine, (yield self.value(inner)), axes)
+        if op in (Op.PAD, Op.CONCAT):
+            return (yield from self._choose(element))
+        result: UOp
+        if op in MOVEMENT:
+            result = yield self.value(moved(element))
+        elif op is Op.GATHER:
+            position = []
+            for index, extent in zip(node.src[1:], node.src[0].shape):
+                position.append(clamp((yield self.value(element.of(index))), extent))
+            # Clamped indices are in bounds, so no mask is needed.
+            result = yield self.value(Element(node.src[0], tuple(position)))
+        else:
+            operands = []
+            for source in node.src:
+                operands.append((yield self.value(element.of(source))))
+            result = operands[0].cast(node.dtype) if op is Op.CAST else node.replace((*operands,))
+        return result
+
+    def _choose(self, element: Element) -> Recursion[UOp]:
+        *others, (_, last) = pieces(element)
+        result: UOp = yield self.value(last)
+        for condition, piece in reversed(others):
+            if condition is not FALSE and 0 not in piece.node.shape:
+                value = yield self.value(piece)
+                zero_elsewhere = value.op is Op.LOAD and value.src[2] is piece.mask
+                if condition is TRUE or (zero_elsewhere and result is const(0, value.dtype)):
+                    result = value
+                else:
+                    result = condition.where(value, result)
+        return result
+
+
+def _along_axis(root: UOp, value: UOp, indices: Sequence[Size]) -> UOp:
+    """Apply the root's scan or sort, if it is one."""
+    if root.op is Op.SCAN and isinstance(axis := indices[root.arg.axes[0]], Index):
+        return UOp(Op.PREFIX, value.dtype, (value, axis), root.arg.combine)
+    if root.op is Op.SORT:
+        last = indices[-1]
+        return UOp(Op.RANK, INT64, (value, last)) if isinstance(last, Index) else const(0, INT64)
+    return value
+
+
+def _distinguished(index: Size) -> set[Index]:
+    """The ranges whose value can be read back from `index`, like digits from a number."""
+    parts = sorted(((abs(k), atoms) for atoms, k in terms(index).items() if atoms), key=_first)
+    spans = [high(term) - low(term) for term in (from_terms({atoms: k}) for k, atoms in parts)]
+    digits = set()
+    for at, (coefficient, atoms) in enumerate(parts):
+        above = math.gcd(*[k for k, _ in parts[at + 1 :]])
+        separate = sum(spans[:at]) < coefficient and (not above or sum(spans[: at + 1]) < above)
+        if separate and len(atoms) == 1:
+            digits.add(atoms[0])
+    return digits
+
+
+def _first(pair: tuple[int, object]) -> int:
+    return pair[0]

@@ -1,0 +1,130 @@
+"""When a kernel may store its result over one of its inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from llgrad.ir.graph import substitute, toposort
+from llgrad.ir.index import Index, as_index, is_nonnegative, ravel
+from llgrad.ir.ops import Op, Size, Storage
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+from llgrad.lower.fusion import owner
+from llgrad.lower.indexing import fresh_ranges, only_ranges
+from llgrad.lower.kernel import (
+    address,
+    axes_of,
+    find,
+    kernel,
+    level,
+    load,
+    param_for,
+    store,
+    stores_of,
+)
+from llgrad.lower.kernelize import Kernel
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    donors: dict[UOp, UOp]  # for a node that it writes, the one whose memory that takes over
+
+
+def place_in_donors(
+    kernels: Sequence[Kernel], is_spare: Callable[[UOp, int], bool]
+) -> Iterator[tuple[int, Step]]:
+    """Give results the memory of values that are read for the last time.
+
+    `is_spare(node, position)` says whether nothing but these kernels needs `node` once the one
+    at `position` starts. An UPDATE always gets a donor: a copy, if the old value must live on.
+    Each step comes with the position of the kernel that it belongs to.
+    """
+    last_read = {}
+    for position, (_, writes, reads, _) in enumerate(kernels):
+        last_read.update(dict.fromkeys(reads, position))
+        if writes[0].op is Op.UPDATE:
+            last_read[owner(writes[0].src[0])] = position
+    for position, current in enumerate(kernels):
+        root = current.writes[0]
+        old = [owner(root.src[0])] if root.op is Op.UPDATE else current.reads
+        spare = [node for node in old if last_read[node] == position and is_spare(node, position)]
+        if root.op is Op.UPDATE:
+            yield from ((position, step) for step in _update(current, old[0], bool(spare)))
+        else:
+            yield position, Step(current, _choose_donors(current, spare))
+
+
+def _choose_donors(current: Kernel, spare: list[UOp]) -> dict[UOp, UOp]:
+    donors: dict[UOp, UOp] = {}
+    if not spare or find(Op.RANK, level(current.ast)):
+        return donors
+    for result, target in zip(current.writes, stores_of(current.ast)):
+        for node in spare if result.op is not Op.CONCAT else ():
+            alike = node.dtype == result.dtype and numel(node.shape) == numel(result.shape)
+            if alike and node not in donors.values() and _may_overwrite(current, node, target):
+                donors[result] = node
+                break
+    return donors
+
+
+def _may_overwrite(current: Kernel, node: UOp, target: UOp) -> bool:
+    """Whether each load of `node` is of the element about to be stored, or of one never stored."""
+    if node not in current.reads:
+        return True
+    ast = current.ast
+    memory = param_for(len(current.writes) + current.reads.index(node), node)
+    nodes = toposort(ast)
+    folded = set(toposort(*[fold.src[0] for fold in find(Op.FOLD, nodes)]))
+    for access in find(Op.LOAD, nodes):
+        if access.src[0] is memory:
+            same = address(access) == address(target) and access not in folded and not ast.arg
+            if not same and not _disjoint(address(access), address(target)):
+                return False
+    return True
+
+
+def _disjoint(first: Size, second: Size) -> bool:
+    # Give one side ranges of its own, since the two may be at different points.
+    other = as_index(second)
+    renamed = {
+        axis: Index(Op.RANGE, axis.dtype, axis.src, -1 - axis.arg)
+        for axis in find(Op.RANGE, toposort(other))
+    }
+    moved = substitute(other, renamed)
+    assert isinstance(moved, Index)
+    return is_nonnegative(first - moved - 1) or is_nonnegative(moved - first - 1)
+
+
+def _update(current: Kernel, old: UOp, spare: bool) -> Iterator[Step]:
+    result = current.writes[0]
+    stores = stores_of(current.ast)
+    if spare and (not stores or _may_overwrite(current, old, stores[0])):
+        yield Step(current, {result: old})
+    elif spare and not current.ast.arg and not find(Op.CLAMP, toposort(stores[0].src[1])):
+        yield from _through_temporary(current, old)
+    else:
+        copy = _temporary(result, numel(result.shape))
+        (index,) = fresh_ranges(copy.shape)
+        statement = store(param_for(0, copy), index, load(param_for(1, old), index))
+        ast = kernel(only_ranges([index]), [statement])
+        yield Step(Kernel.numbered(ast, [copy], [old]), {})
+        yield Step(current, {result: copy})
+
+
+def _through_temporary(current: Kernel, old: UOp) -> Iterator[Step]:
+    """Compute all the new values first, and then put them in place."""
+    ast, result = current.unnumbered(), current.writes[0]
+    axes, (target,) = axes_of(ast), stores_of(ast)
+    values = _temporary(result, numel(result.src[1].shape))
+    flat = ravel(axes, tuple([axis.extent for axis in axes]))
+    new, reloaded = target.src[3], load(param_for(1, values), flat)
+    if result.arg.combine is not None:
+        new, reloaded = new.src[1], new.replace((new.src[0], reloaded))
+    compute = kernel(axes, [store(param_for(0, values), flat, new)])
+    place = kernel(axes, [store(target.src[0], address(target), reloaded)])
+    yield Step(Kernel.numbered(compute, [values], current.reads), {})
+    yield Step(Kernel.numbered(place, [result], [values]), {result: old})
+
+
+def _temporary(model: UOp, size: Size) -> UOp:
+    """A node of its own, to name memory that holds no node of the graph."""
+    return UOp(Op.BUFFER, model.dtype, (), Storage((size,)))

@@ -1,0 +1,88 @@
+"""Long reductions in two phases: partial results for each block, and then their combination."""
+
+from collections.abc import Sequence
+
+from llgrad.ir.dtype import VOID, DType, is_float
+from llgrad.ir.graph import substitute, toposort
+from llgrad.ir.index import Index, high, nonnegative, ravel
+from llgrad.ir.ops import Op, Workspace
+from llgrad.ir.uop import UOp, identity
+from llgrad.lower.kernel import (
+    arguments,
+    axes_of,
+    find,
+    fold,
+    kernel,
+    level,
+    load,
+    param,
+    points,
+    store,
+    stores_of,
+)
+from llgrad.lower.ranges import block, replace_ranges, split, unused_numbers
+
+
+class Phases:
+    """Collects the phases of one program, and the memory through which they communicate."""
+
+    def __init__(self, ast: UOp) -> None:
+        self._first_slot = max(arguments(ast), default=0) + 1
+        self._nbytes: list[int] = []
+        self.phases: list[UOp] = []
+
+    def workspace(self, dtype: DType, size: int) -> UOp:
+        self._nbytes.append(size * dtype.itemsize)
+        return param(self._first_slot + len(self._nbytes) - 1, dtype, size)
+
+    def program(self) -> UOp:
+        return UOp(Op.PROGRAM, VOID, tuple(self.phases), Workspace(tuple(self._nbytes)))
+
+
+def splittable(ast: UOp) -> list[UOp]:
+    """The FOLDs that can be cut into blocks with no work done twice."""
+    axes = axes_of(ast)
+    return [
+        node
+        for node in find(Op.FOLD, level(*stores_of(ast)))
+        if node.ranges.issuperset(axes)
+        and all(inner.ranges - node.ranges for inner in find(Op.FOLD, level(node.src[0])))
+    ]
+
+
+def split_fold(ast: UOp, node: UOp, size: int, phases: Phases, strip: int = 0) -> tuple[UOp, UOp]:
+    """Two kernels for one: the first reduces blocks of about `size` points of a FOLD.
+
+    With `strip`, it takes that many points at a time along the whole of the kernel's last range,
+    and keeps its sums in memory. That reads a matrix in order while summing its columns.
+    """
+    numbers, axes = unused_numbers(ast), axes_of(ast)
+    blocks = block(axes_of(node), size, numbers, strip or 1)
+    value = replace_ranges(node.src[0], blocks.changes)
+    memory = phases.workspace(node.dtype, points([*blocks.outer, *axes]))
+    index = _position([*blocks.outer, *axes])
+    if strip:
+        strips = block(blocks.inner, strip, numbers, strip)
+        value = fold(node.arg, replace_ranges(value, strips.changes), strips.inner)
+        later = nonnegative(sum(strips.outer) - 1)
+        earlier = later.where(load(memory, index, later), identity(node.arg, node.dtype))
+        order = [*axes[:-1], *blocks.outer, *strips.outer, axes[-1]]
+        first = kernel(order, [store(memory, index, earlier.apply(node.arg, value))], strips.outer)
+    else:
+        value = fold(node.arg, value, blocks.inner)
+        first = kernel([*blocks.outer, *axes], [store(memory, index, value)])
+    return first, substitute(ast, {node: fold(node.arg, load(memory, index), blocks.outer)})
+
+
+def _position(axes: Sequence[Index]) -> Index | int:
+    return ravel(axes, tuple([high(axis.extent) for axis in axes]))
+
+
+def split_long_sums(ast: UOp, longest: int) -> UOp:
+    """Cut each range that floats are summed along, so that it can be summed block by block."""
+    while True:
+        sums = [x for x in find(Op.FOLD, toposort(ast)) if x.arg is Op.ADD and is_float(x.dtype)]
+        long = [axis for node in sums for axis in axes_of(node) if high(axis.extent) > 2 * longest]
+        if not long:
+            return ast
+        ast = replace_ranges(ast, split(long[0], longest, unused_numbers(ast)).changes)

@@ -1,0 +1,272 @@
+"""Evaluates kernel-stage values at a tile of points, as loop-stage vectors.
+
+A tile gives each range a few positions, and its points are all their combinations. That is
+unrolling. A position may also cover several lanes, which is vectorizing. A FOLD becomes one
+loop for the whole tile, so that its points share their loads: a register tile.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from llgrad.ir.dtype import is_float
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain, ravel
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.uop import TRUE, UOp, identity
+from llgrad.lower import access
+from llgrad.lower.access import Point, Position
+from llgrad.lower.builder import Builder
+from llgrad.lower.kernel import axes_of, find, level, load, points, store
+from llgrad.lower.ranges import conditions
+from llgrad.lower.vectors import combine_all, combine_lanes, first_lanes, splat
+
+
+class Stepping(NamedTuple):
+    """How a loop moves along a range: `unroll` vectors of `lanes` at a time."""
+
+    lanes: int = 1
+    unroll: int = 1
+
+
+@dataclass
+class Plan:
+    """How the loops of a kernel step. Any range that isn't named steps by one."""
+
+    steps: dict[Index, Stepping] = field(default_factory=dict)
+    fold_steps: dict[UOp, dict[Index, Stepping]] = field(default_factory=dict)
+    kept: frozenset[UOp] = frozenset()  # the first loop to compute one stores its row in scratch
+    streaming: bool = False  # stores bypass the caches where they can
+    overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
+    wide_scans: bool = False  # float32 running sums are kept in float64
+    longest_sum: int = 1 << 62  # additions in a row; an inner loop that needs more starts afresh
+    # For a FOLD, or None for the stores: (LOAD, how far ahead, cache level).
+    prefetches: dict[UOp | None, list[tuple[UOp, Size, int]]] = field(default_factory=dict)
+
+
+# Takes the tile inside a loop and the carried values, and gives their next values.
+TileBody = Callable[["Tile", list[UOp]], Sequence[UOp] | None]
+
+
+class Tile:
+    def __init__(self, builder: Builder, plan: Plan) -> None:
+        self.builder, self.plan = builder, plan
+        self.positions: dict[Index, tuple[Position, ...]] = {}
+        self._values: dict[UOp, dict[tuple[int, ...], UOp]] = {}  # by each free range's choice
+        self._saved: dict[UOp, UOp] = {}  # the load that now stands for a kept node
+        self._axes: dict[UOp, tuple[Index, ...]] = {}
+
+    def at(self, axis: Index, positions: Sequence[Position]) -> "Tile":
+        """A tile in an inner scope, where one more range has positions."""
+        inner = type(self)(self.builder, self.plan)
+        inner.positions = {**self.positions, axis: tuple(positions)}
+        inner._values = {n: v for n, v in self._values.items() if axis not in self._free(n)}
+        inner._saved, inner._axes = dict(self._saved), self._axes
+        return inner
+
+    def planned(self, plan: Plan) -> "Tile":
+        """A tile at the same positions, for a nest that has its own plan."""
+        other = type(self)(self.builder, plan)
+        other.positions = self.positions
+        return other
+
+    def fix(self, indices: Mapping[Index, Size]) -> "Tile":
+        """A tile in which each of these ranges has one position."""
+        tile = self
+        for axis, index in indices.items():
+            tile = tile.at(axis, [Position(index)])
+        return tile
+
+    def points(self, axes: Sequence[Index]) -> Iterator[Point]:
+        for choice in itertools.product(*[range(len(self.positions[axis])) for axis in axes]):
+            yield dict(zip(axes, choice))
+
+    def value(self, node: UOp, point: Point) -> UOp:
+        """The value of a node that has been evaluated."""
+        return self._values[node][tuple([point[axis] for axis in self._free(node)])]
+
+    def size(self, size: Size) -> Size:
+        """An index whose ranges all have one scalar position."""
+        if isinstance(size, int):
+            return size
+        self.evaluate(size)
+        return plain(self.value(size, dict.fromkeys(self._free(size), 0)))
+
+    def define(self, node: UOp, value: Callable[[Point], UOp]) -> None:
+        self._values[node] = {(*p.values(),): value(p) for p in self.points(self._free(node))}
+
+    def evaluate(self, *roots: UOp) -> None:
+        for node in toposort(*roots, sources=self._operands):
+            if node in self._values:
+                continue
+            if node in self._saved:
+                self.define(node, partial(self.value, self._saved[node]))
+            elif node.op is Op.FOLD:
+                self._fold(node)
+            elif node.op is Op.LOAD:
+                self.define(node, access.loader(self, node))
+            else:
+                self.define(node, partial(self._compute, node))
+
+    def write(self, stores: Sequence[UOp]) -> None:
+        """Run stores at every point. All loads come first, since an input may be overwritten."""
+        self.evaluate(*[source for statement in stores for source in statement.src])
+        pending = [
+            (statement, point)
+            for statement in stores
+            for point in self.points([a for a in self.positions if a in statement.ranges])
+        ]
+        for statement, point in pending if len(pending) > 1 else ():
+            self.builder.emit(self.value(statement.src[3], point))
+        for statement, point in pending:
+            access.write(self, statement, point)
+
+    def nest(
+        self,
+        axes: Sequence[Index],
+        steps: Mapping[Index, Stepping],
+        roots: Sequence[UOp],
+        body: TileBody,
+        carried: Sequence[UOp] = (),
+    ) -> list[UOp]:
+        """Run `body` over all points of some ranges, for it to evaluate `roots`."""
+        if not axes:
+            return list(body(self, list(carried)) or ())
+        self.evaluate(*self._invariant_folds(roots, frozenset(axes)))
+        inside: TileBody = lambda tile, values: tile.nest(axes[1:], steps, roots, body, values)
+        return self.sweep(axes[0], steps.get(axes[0], Stepping()), inside, carried)
+
+    def sweep(
+        self, axis: Index, stepping: Stepping, body: TileBody, carried: Sequence[UOp] = ()
+    ) -> list[UOp]:
+        """Run `body` along a range: in whole steps, and then on what is left."""
+        lanes, unroll = stepping
+        extent = self.size(axis.extent)
+
+        def run(start: Size, count: Size, vectors: int, values: list[UOp]) -> list[UOp]:
+            positions = [
+                Position(start + at, lanes, first_lanes(count - at, lanes) if lanes > 1 else TRUE)
+                for at in range(0, vectors * lanes, lanes)
+            ]
+            return list(body(self.at(axis, positions), values) or ())
+
+        step = lanes * unroll
+        main = extent // step * step
+        values = self.builder.loop(0, main, step, lambda i, v: run(i, step, unroll, v), carried)
+        if isinstance(left := extent - main, int):
+            return run(main, left, high(ceil_div(left, lanes)), values) if left else values
+        whole = extent // lanes * lanes == extent
+        tail = lambda i, v: run(i, lanes if whole else extent - i, 1, v)
+        return self.builder.loop(main, extent, lanes, tail, values)
+
+    def prefetch(self, owner: UOp | None) -> None:
+        for node, distance, cache_level in self.plan.prefetches.get(owner, ()):
+            self.evaluate(node.src[1])
+            access.prefetch(self, node, self.size(distance), cache_level)
+
+    def vector_axis(self, node: UOp) -> Index | None:
+        """The free range of a node that is vectorized here, if any."""
+        return next((a for a in self._free(node) if self.positions[a][0].lanes > 1), None)
+
+    def _free(self, node: UOp) -> tuple[Index, ...]:
+        if (axes := self._axes.get(node)) is None:
+            axes = self._axes[node] = tuple(sorted(free_ranges(node), key=lambda a: a.order))
+        return axes
+
+    def _operands(self, node: UOp) -> Sequence[UOp]:
+        if node in self._values or node.op in (Op.FOLD, Op.RANGE):
+            return ()
+        return (self._saved[node],) if node in self._saved else node.src
+
+    def _compute(self, node: UOp, point: Point) -> UOp:
+        if isinstance(node, Index):
+            return access.first_lane(self, node, point)
+        if node.src and isinstance(node.src[0], Index) and self.vector_axis(node) is not None:
+            return access.use_index(self, node, point)
+        return conditions.apply(node.replace(tuple([self.value(x, point) for x in node.src])))
+
+    def _invariant_folds(self, roots: Sequence[UOp], varying: frozenset[Index]) -> list[UOp]:
+        """The FOLDs that needn't wait for a loop over the `varying` ranges."""
+        found = []
+        for node in find(Op.FOLD, level(*roots)):
+            if node.ranges.isdisjoint(varying):
+                found.append(node)
+            else:
+                found += self._invariant_folds(node.src[:1], varying.union(axes_of(node)))
+        return found
+
+    # Reductions
+
+    def _fold(self, node: UOp) -> None:
+        body, axes, combine = node.src[0], axes_of(node), node.arg
+        steps = self.plan.fold_steps.get(node, {})
+        outer = self.vector_axis(node)
+        if outer is not None:
+            steps = {axis: Stepping(1, stepping.unroll) for axis, stepping in steps.items()}
+        own = next((axis for axis, stepping in steps.items() if stepping.lanes > 1), None)
+        lanes = steps[own].lanes if own else self.positions[outer][0].lanes if outer else 1
+        results = list(self.points(self._free(node)))
+        # Separate sums for the unrolled vectors, so that they don't wait for each other.
+        chains = steps[own].unroll if own else 1
+        start = splat(identity(combine, node.dtype), lanes)
+        fused = combine is Op.ADD and body.op is Op.MUL and is_float(body.dtype)
+        fused = fused and body not in self.plan.kept
+        self.evaluate(*self._invariant_folds([body], frozenset(axes)))
+        saves = self._plan_saves(body, axes)
+
+        def accumulate(tile: Tile, sums: list[UOp]) -> list[UOp]:
+            tile.prefetch(node)
+            tile.evaluate(*(body.src if fused else [body]))
+            tile.write(list(saves.values()))
+            for step in tile.points(axes):
+                mask = tile.positions[own][step[own]].mask if own else TRUE
+                for at, result in enumerate(results):
+                    at, point = at * chains + (step[own] if own else 0), result | step
+                    if fused:
+                        a, b = (tile.value(factor, point) for factor in body.src)
+                        new = a.apply(Op.FMA, b, sums[at])
+                    else:
+                        new = sums[at].apply(combine, tile.value(body, point))
+                    sums[at] = new if mask is TRUE else mask.where(new, sums[at])
+            return sums
+
+        def run(tile: Tile, sums: list[UOp], runs: list[list[Index]]) -> list[UOp]:
+            def add_inner(inner: Tile, sums: list[UOp]) -> list[UOp]:
+                return [a + b for a, b in zip(sums, run(inner, [start] * len(sums), runs[1:]))]
+
+            return tile.nest(runs[0], steps, [body], add_inner if runs[1:] else accumulate, sums)
+
+        sums = run(self, [start] * (len(results) * chains), self._runs(node, steps))
+        totals = [
+            combine_all(combine, sums[at : at + chains]) for at in range(0, len(sums), chains)
+        ]
+        finals = iter([combine_lanes(combine, total) if own else total for total in totals])
+        self.define(node, lambda _: next(finals))
+        for kept, statement in saves.items():
+            self._saved[kept] = load(statement.src[0], plain(statement.src[1]))
+
+    def _runs(self, node: UOp, steps: Mapping[Index, Stepping]) -> list[list[Index]]:
+        """A FOLD's ranges in groups, each summed by itself to keep the rounding error small."""
+        runs: list[list[Index]] = [[]]
+        additions = 1
+        for axis in reversed(axes_of(node)):
+            trips = -(-high(axis.extent) // steps.get(axis, Stepping()).lanes)
+            additions *= trips
+            inexact = node.arg is Op.ADD and is_float(node.dtype)
+            if inexact and runs[0] and additions > self.plan.longest_sum:
+                runs, additions = [[], *runs], trips
+            runs[0].insert(0, axis)
+        return runs
+
+    def _plan_saves(self, body: UOp, axes: Sequence[Index]) -> dict[UOp, UOp]:
+        """A store to scratch for each kept node that this loop is the first to compute."""
+        saves = {}
+        for node in self.plan.kept.intersection(level(body)).difference(self._saved):
+            outer = [axis for axis in self._free(node) if axis not in axes]
+            single = all(self.positions[a][0].lanes * len(self.positions[a]) == 1 for a in outer)
+            if single and node.ranges.issuperset(axes):
+                index = ravel(axes, tuple([high(axis.extent) for axis in axes]))
+                saves[node] = store(self.builder.scratch(node.dtype, points(axes)), index, node)
+        return saves
