@@ -11,7 +11,9 @@ from llgrad.tensor.methods.creation import Creation
 from llgrad.tensor.methods.data import Data
 from llgrad.tensor.methods.functions import Functions
 from llgrad.tensor.methods.indexing import Indexing
+from llgrad.tensor.methods.losses import Losses
 from llgrad.tensor.methods.movement import Movement
+from llgrad.tensor.methods.network import Network
 from llgrad.tensor.methods.reductions import Reductions
 
 
@@ -24,6 +26,8 @@ class Tensor(
     Indexing,
     Reductions,
     Autograd,
+    Network,
+    Losses,
 ):
     """A lazy array with gradients. Nothing is computed until a value is read or realized.
 

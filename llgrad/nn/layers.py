@@ -1,0 +1,121 @@
+"""Linear maps, convolutions and embeddings, initialised as PyTorch's are."""
+
+import math
+from collections.abc import Sequence
+
+from llgrad.ir.dtype import is_integer
+from llgrad.tensor import Tensor
+from llgrad.tensor.ops.windows import Padding, Sizes, per_axis
+
+
+def _initial(weight_shape: Sequence[int], biases: int | None) -> tuple[Tensor, Tensor | None]:
+    """A weight and a bias, uniform within 1 / sqrt(fan-in)."""
+    fan_in = math.prod(weight_shape[1:])
+    bound = 1 / math.sqrt(fan_in) if fan_in > 0 else 0.0
+    weight = Tensor.uniform(*weight_shape, low=-bound, high=bound)
+    return weight, None if biases is None else Tensor.uniform(biases, low=-bound, high=bound)
+
+
+def _check_groups(in_channels: int, out_channels: int, groups: int) -> None:
+    if groups < 1 or in_channels % groups or out_channels % groups:
+        raise ValueError(
+            f"groups={groups} must divide both {in_channels} input and {out_channels} output "
+            "channels"
+        )
+
+
+class Linear:
+    """x @ weight.T + bias."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        shape = (out_features, in_features)
+        self.weight, self.bias = _initial(shape, out_features if bias else None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.linear(self.weight.T, self.bias)
+
+
+class _Convolution:
+    _axes: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        _check_groups(in_channels, out_channels, groups)
+        self.kernel_size = per_axis("kernel_size", kernel_size, self._axes)
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight, self.bias = _initial(shape, out_channels if bias else None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.conv2d(
+            self.weight, self.bias, self.groups, self.stride, self.dilation, self.padding
+        )
+
+
+class Conv1d(_Convolution):
+    """A convolution over (batch, channels, length)."""
+
+    _axes = 1
+
+
+class Conv2d(_Convolution):
+    """A convolution over (batch, channels, height, width)."""
+
+    _axes = 2
+
+
+class ConvTranspose2d:
+    """The adjoint of `Conv2d`. Its weight is (in_channels, out_channels / groups, *kernel_size)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        _check_groups(in_channels, out_channels, groups)
+        self.kernel_size = per_axis("kernel_size", kernel_size, 2)
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.output_padding = output_padding
+        shape = (in_channels, out_channels // groups, *self.kernel_size)
+        self.weight, self.bias = _initial(shape, out_channels if bias else None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.conv_transpose2d(
+            self.weight,
+            self.bias,
+            self.groups,
+            self.stride,
+            self.dilation,
+            self.padding,
+            self.output_padding,
+        )
+
+
+class Embedding:
+    """A table with a row for each integer from 0 to vocab_size - 1."""
+
+    def __init__(self, vocab_size: int, embed_size: int) -> None:
+        self.weight = Tensor.randn(vocab_size, embed_size)
+
+    def __call__(self, idx: Tensor) -> Tensor:
+        if not is_integer(idx.dtype):
+            raise TypeError(f"an embedding takes integers, not {idx.dtype}")
+        # Indexing would count a negative number from the end, and hide the mistake.
+        rows = idx.cast("int64")
+        return self.weight[(rows < 0).where(len(self.weight), rows)]

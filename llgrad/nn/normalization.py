@@ -1,0 +1,142 @@
+"""Normalization layers. Halves are computed in float32, and rounded once."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from llgrad.ir.dtype import FLOAT32, INT64, is_float, is_half
+from llgrad.nn.optim import Statistic
+from llgrad.tensor import Tensor, no_grad
+from llgrad.tensor.ops.axes import integers
+
+
+def _filled(shape: int | tuple[int, ...], value: float, wanted: bool) -> Tensor | None:
+    # Stored from the start, so that the first step needs no other kernels than later ones.
+    return Tensor(np.full(shape, value, FLOAT32)) if wanted else None
+
+
+def _widened(x: Tensor) -> Tensor:
+    if not is_float(x.dtype):
+        raise TypeError(f"normalization takes floats, not {x.dtype}")
+    return x.cast(FLOAT32) if is_half(x.dtype) else x
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
+    """Scale and shift along the axes before the `trailing` last ones."""
+    if weight is not None:
+        x = x * weight.reshape(*weight.shape, *[1] * trailing)
+    return x if bias is None else x + bias.reshape(*bias.shape, *[1] * trailing)
+
+
+def _check_channels(x: Tensor, channels: int) -> None:
+    if x.shape[1:2] != (channels,):
+        raise ValueError(f"expected {channels} channels on axis 1, but the shape is {x.shape}")
+
+
+def _last_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if x.shape[-len(shape) :] != shape:
+        raise ValueError(f"expected a shape that ends in {shape}, not {x.shape}")
+    return tuple(range(-len(shape), 0))
+
+
+class BatchNorm:
+    """Normalizes each channel of (batch, channels, ...).
+
+    While `Tensor.training` it uses the batch's statistics, and keeps their running means for
+    later. `momentum=None` weighs every batch alike.
+    """
+
+    def __init__(
+        self,
+        sz: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        momentum: float | None = 0.1,
+    ) -> None:
+        self._channels, self.eps, self.momentum = sz, eps, momentum
+        self.track_running_stats = track_running_stats
+        self.weight, self.bias = _filled(sz, 1, affine), _filled(sz, 0, affine)
+        if track_running_stats:
+            self.running_mean: Tensor = Statistic(np.zeros(sz, FLOAT32))
+            self.running_var: Tensor = Statistic(np.ones(sz, FLOAT32))
+            self.num_batches_tracked: Tensor = Statistic(np.zeros((), INT64))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _check_channels(x, self._channels)
+        wide = _widened(x)
+        if self.track_running_stats and not Tensor.training:
+            scale = (self.running_var.cast(wide.dtype) + self.eps).rsqrt()
+            return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+        axes = (0, *range(2, x.ndim))
+        count = math.prod(x.shape[axis] for axis in axes)
+        if count == 1:
+            raise ValueError(f"batch norm needs more than one value a channel, not shape {x.shape}")
+        if self.track_running_stats and count:
+            self._track(wide, axes, count)
+        normalized = wide.layernorm(axes, self.eps)
+        return _affine(normalized, self.weight, self.bias, x.ndim - 2).cast(x.dtype)
+
+    def _track(self, x: Tensor, axes: tuple[int, ...], count: int) -> None:
+        with no_grad():
+            batches = self.num_batches_tracked.assign(self.num_batches_tracked + 1)
+            share = 1 / batches if self.momentum is None else self.momentum
+            # These are the nodes that normalizing builds too, so they are computed once.
+            mean, variance = x.mean(axes), x.var(axes, correction=0) * (count / (count - 1))
+            for running, current in ((self.running_mean, mean), (self.running_var, variance)):
+                running.assign((running * (1 - share) + current * share).cast(running.dtype))
+
+
+BatchNorm2d = BatchNorm
+
+
+class LayerNorm:
+    """Normalizes over the last axes, which have `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+    ) -> None:
+        self.normalized_shape, self.eps = integers((normalized_shape,)), eps
+        self.weight = _filled(self.normalized_shape, 1, elementwise_affine)
+        self.bias = _filled(self.normalized_shape, 0, elementwise_affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normalized = _widened(x).layernorm(_last_axes(x, self.normalized_shape), self.eps)
+        return _affine(normalized, self.weight, self.bias).cast(x.dtype)
+
+
+class GroupNorm:
+    """Normalizes each group of channels of each item of (batch, channels, ...)."""
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"{num_channels} channels don't divide into {num_groups} groups")
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight, self.bias = _filled(num_channels, 1, affine), _filled(num_channels, 0, affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        _check_channels(x, self.num_channels)
+        split = (self.num_groups, self.num_channels // self.num_groups)
+        grouped = _widened(x).unflatten(1, split)
+        normalized = grouped.layernorm(tuple(range(2, grouped.ndim)), self.eps)
+        weight, bias = (None if t is None else t.reshape(split) for t in (self.weight, self.bias))
+        return _affine(normalized, weight, bias, x.ndim - 2).cast(x.dtype).reshape(x.shape)
+
+
+class RMSNorm:
+    """Divides by the root mean square of the last axis."""
+
+    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
+        self._features, self.eps = dim, eps
+        self.weight = _filled(dim, 1, elementwise_affine)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        wide, axes = _widened(x), _last_axes(x, (self._features,))
+        normalized = wide * (wide.square().mean(axes, keepdim=True) + self.eps).rsqrt()
+        return _affine(normalized, self.weight, None).cast(x.dtype)

@@ -1,0 +1,299 @@
+"""Optimizers. Whatever changes between steps lives in tensors, so a step can be jitted."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
+
+from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
+from llgrad.tensor import Tensor, no_grad
+
+__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer"]
+
+
+class Statistic(Tensor):
+    """Part of a model's state that optimizers leave alone, such as a running mean."""
+
+
+class Optimizer(ABC):
+    """Updates parameters from their gradients. One that has no gradient is left alone."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
+        self.params = [param for param in _distinct("params", params) if _is_trainable(param)]
+        if not self.params:
+            raise ValueError("an optimizer needs at least one floating-point tensor to train")
+        wide = any(param.dtype == FLOAT64 for param in self.params)
+        self._lr = Tensor(np.zeros(1, FLOAT64 if wide else FLOAT32), device=self.params[0].device)
+        self.lr = lr
+        self._slots: dict[str, list[Tensor]] = {}  # by name, a tensor for each parameter
+        for param in self.params:
+            param.requires_grad = True
+
+    @property
+    def lr(self) -> Tensor:
+        """The learning rate, of shape (1,). Set it, or assign to it: nothing is compiled anew."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float | Tensor) -> None:
+        lr = self._lr
+        if not isinstance(value, Tensor):
+            value = Tensor(np.array(_nonnegative("lr", value), lr.dtype), device=lr.device)
+        with no_grad():
+            lr.assign(_like(value, lr).reshape(1))
+
+    def zero_grad(self) -> None:
+        """Drop every parameter's gradient."""
+        for param in self.params:
+            param.grad = None
+
+    def step(self) -> None:
+        """Update the parameters and the optimizer's state."""
+        Tensor.realize(*self.schedule_step())
+
+    def schedule_step(self) -> list[Tensor]:
+        """Assign the update, but run nothing. Gives the parameters and the state, to realize."""
+        grads = [param.grad for param in self.params]
+        with no_grad():
+            if any(grad is not None for grad in grads):
+                self._begin([grad is not None for grad in grads])
+            lr = self._lr.reshape(()).contiguous()
+            for number, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
+                if grad is not None:
+                    weight = param.detach().cast(_working_dtype(param))
+                    change = self._change(number, weight, _like(grad, weight), _like(lr, weight))
+                    param.assign((weight - change).cast(param.dtype))
+        return [*self.params, *self._saved().values()]
+
+    def _begin(self, updated: list[bool]) -> None:  # noqa: B027
+        """Do what the parameters of one step share."""
+
+    @abstractmethod
+    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+        """Advance the state of parameter `number`, and give what to subtract from it."""
+
+    def _add_slot(self, name: str) -> None:
+        self._slots[name] = [
+            Tensor(np.zeros(param.shape, _working_dtype(param)), device=param.device)
+            for param in self.params
+        ]
+
+    def _slot(self, name: str, number: int, weight: Tensor) -> Tensor:
+        """A parameter's state, which follows it to another device."""
+        slot = self._slots[name][number]
+        if slot.device != weight.device:
+            slot = self._slots[name][number] = slot.to(weight.device)
+        return slot
+
+    def _saved(self) -> dict[str, Tensor]:
+        """The state, under the keys that it has in a file."""
+        saved = {"lr": self._lr}
+        for name, slots in self._slots.items():
+            saved |= {f"{name}.{number}": slot for number, slot in enumerate(slots)}
+        return saved
+
+
+class SGD(Optimizer):
+    """Gradient descent, with momentum and weight decay in PyTorch's form."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        self._momentum = _nonnegative("momentum", momentum)
+        self._weight_decay = _nonnegative("weight_decay", weight_decay)
+        self._nesterov = nesterov
+        if nesterov and not momentum:
+            raise ValueError("nesterov needs a momentum above 0")
+        super().__init__(params, lr)
+        if momentum:
+            self._add_slot("velocity")
+
+    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+        grad = _decayed(grad, weight, self._weight_decay)
+        if not self._momentum:
+            return lr * grad
+        velocity = self._slot("velocity", number, weight)
+        velocity.assign(self._momentum * velocity + grad)
+        return lr * (grad + self._momentum * velocity if self._nesterov else velocity)
+
+
+class LARS(Optimizer):
+    """Momentum, with each tensor's rate scaled by a trust ratio, in MLPerf's form.
+
+    The tensors in `skip_list` get neither the ratio nor weight decay.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor,
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        eta: float = 1e-3,
+        skip_list: Iterable[Tensor] | None = None,
+    ) -> None:
+        self._momentum = _nonnegative("momentum", momentum)
+        self._weight_decay = _nonnegative("weight_decay", weight_decay)
+        self._eta = _nonnegative("eta", eta)
+        skipped = _distinct("skip_list", () if skip_list is None else skip_list)
+        super().__init__(params, lr)
+        identities = set(map(id, skipped))
+        self._skipped = [id(param) in identities for param in self.params]
+        self._add_slot("velocity")
+
+    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+        if not self._skipped[number]:
+            size, slope = _norm(weight), _norm(grad)
+            trust = self._eta * size / (slope + self._weight_decay * size)
+            lr = lr * ((size == 0) | (slope == 0)).where(1.0, trust)
+            grad = _decayed(grad, weight, self._weight_decay)
+        velocity = self._slot("velocity", number, weight)
+        return velocity.assign(self._momentum * velocity + lr * grad)
+
+
+class _Adaptive(Optimizer):
+    """Keeps running means of each gradient and of its square."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor,
+        b1: float,
+        b2: float,
+        eps: float,
+        weight_decay: float,
+    ) -> None:
+        self._b1, self._b2 = _fraction("b1", b1), _fraction("b2", b2)
+        self._eps = _nonnegative("eps", eps)
+        self._weight_decay = _nonnegative("weight_decay", weight_decay)
+        super().__init__(params, lr)
+        # A count for each parameter, since one without a gradient doesn't step.
+        self._steps = Tensor(np.zeros(len(self.params), INT64), device=self._lr.device)
+        self._add_slot("m")
+        self._add_slot("v")
+
+    def _saved(self) -> dict[str, Tensor]:
+        return {**super()._saved(), "steps": self._steps}
+
+    def _begin(self, updated: list[bool]) -> None:
+        steps = self._steps
+        steps.assign(steps + (1 if all(updated) else Tensor(updated, device=steps.device)))
+
+    def _direction(self, number: int, weight: Tensor, grad: Tensor) -> Tensor:
+        """Adam's update, corrected for the means' start at zero."""
+        m, v = self._slot("m", number, weight), self._slot("v", number, weight)
+        m.assign(self._b1 * m + (1 - self._b1) * grad)
+        v.assign(self._b2 * v + (1 - self._b2) * (grad * grad))
+        first, second = (_like(self._correction(b)[number], weight) for b in (self._b1, self._b2))
+        return m * first / ((v * second).sqrt() + self._eps)
+
+    def _correction(self, decay: float) -> Tensor:
+        """1 / (1 - decay**steps), by a formula that doesn't cancel in the first steps."""
+        exponent = self._steps.cast(self._lr.dtype) * (math.log(decay) if decay else -math.inf)
+        return (-1 / exponent.expm1()).contiguous()
+
+
+class Adam(_Adaptive):
+    """Adam. Weight decay is added to the gradient."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 1e-3,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay)
+
+    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+        return lr * self._direction(number, weight, _decayed(grad, weight, self._weight_decay))
+
+
+class AdamW(_Adaptive):
+    """Adam, with weight decay applied to the weights directly."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 1e-3,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay)
+
+    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+        return lr * _decayed(self._direction(number, weight, grad), weight, self._weight_decay)
+
+
+class LAMB(_Adaptive):
+    """AdamW's update, scaled to the norm of each tensor."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float | Tensor = 1e-3,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay)
+
+    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+        update = _decayed(self._direction(number, weight, grad), weight, self._weight_decay)
+        size, length = _norm(weight), _norm(update)
+        return lr * ((size == 0) | (length == 0)).where(1.0, size / length) * update
+
+
+def _distinct(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+    advice = f"{name} must be a list of Tensors, such as get_parameters(model) gives"
+    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
+        raise TypeError(f"{advice}, not a {type(tensors).__name__}")
+    found = list({id(tensor): tensor for tensor in tensors}.values())
+    for tensor in found:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{advice}, but it holds a {type(tensor).__name__}")
+    return found
+
+
+def _is_trainable(param: Tensor) -> bool:
+    return is_float(param.dtype) and not isinstance(param, Statistic)
+
+
+def _working_dtype(param: Tensor) -> DType:
+    # In 16 bits, eps and most squared gradients would round to zero.
+    return FLOAT32 if is_half(param.dtype) else param.dtype
+
+
+def _like(value: Tensor, model: Tensor) -> Tensor:
+    return value.cast(model.dtype).to(model.device)
+
+
+def _decayed(direction: Tensor, weight: Tensor, weight_decay: float) -> Tensor:
+    return direction + weight_decay * weight if weight_decay else direction
+
+
+def _norm(x: Tensor) -> Tensor:
+    return (x * x).sum().sqrt()
+
+
+def _nonnegative(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(value)
+
+
+def _fraction(name: str, value: float) -> float:
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {value}")
+    return float(value)

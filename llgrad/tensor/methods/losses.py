@@ -1,0 +1,65 @@
+"""Losses. `Y` is the target, and `reduction` is "mean", "sum" or "none"."""
+
+from typing import Self
+
+from llgrad.ir.uop import UOp
+from llgrad.tensor.base import Operand, TensorBase
+from llgrad.tensor.ops import losses
+
+
+class Losses(TensorBase):
+    def _optional(self, operand: "Operand | None") -> UOp | None:
+        return None if operand is None else self._node(operand)
+
+    def cross_entropy(
+        self,
+        Y: Operand,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        weight: TensorBase | None = None,
+        ignore_index: int | None = -100,
+    ) -> Self:
+        """Of logits (batch, classes, ...) or (classes,), against labels or probabilities."""
+        options = reduction, self._optional(weight), ignore_index, label_smoothing
+        axis = int(self.ndim > 1)
+        return self._new(losses.cross_entropy(self._floats(), self._node(Y), axis, *options))
+
+    def sparse_categorical_crossentropy(
+        self,
+        Y: Operand,
+        ignore_index: int | None = -1,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+    ) -> Self:
+        """Of logits (..., classes), against labels."""
+        options = reduction, None, ignore_index, label_smoothing
+        axis = self._axis(-1)
+        return self._new(losses.cross_entropy(self._floats(), self._node(Y), axis, *options))
+
+    def nll_loss(
+        self,
+        Y: Operand,
+        weight: TensorBase | None = None,
+        ignore_index: int | None = -100,
+        reduction: str = "mean",
+    ) -> Self:
+        """Of log-probabilities (batch, classes, ...) or (classes,), against labels."""
+        options = int(self.ndim > 1), reduction, self._optional(weight), ignore_index
+        return self._new(losses.negative_log_likelihood(self._floats(), self._node(Y), *options))
+
+    def binary_crossentropy(self, Y: Operand, reduction: str = "mean") -> Self:
+        """Of probabilities. Each logarithm is at least -100."""
+        p, target = self._promoted(Y, to_float=True)
+        return self._new(losses.binary_cross_entropy(p, target, reduction))
+
+    def binary_crossentropy_logits(
+        self, Y: Operand, reduction: str = "mean", pos_weight: "Operand | None" = None
+    ) -> Self:
+        x, target = self._promoted(Y, to_float=True)
+        weight = self._optional(pos_weight)
+        return self._new(losses.binary_cross_entropy_logits(x, target, reduction, weight))
+
+    def mse_loss(self, Y: Operand, reduction: str = "mean") -> Self:
+        x, target = self._promoted(Y, to_float=True)
+        return self._new(losses.squared_error(x, target, reduction))

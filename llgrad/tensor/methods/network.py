@@ -1,0 +1,191 @@
+"""The operations of network layers: linear maps, convolution, pooling and attention."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+from llgrad.ir.uop import UOp
+from llgrad.tensor.base import TensorBase
+from llgrad.tensor.methods.random import Random
+from llgrad.tensor.ops import pooling
+from llgrad.tensor.ops.attention import attend
+from llgrad.tensor.ops.axes import AxesLike, resolve_axes
+from llgrad.tensor.ops.contraction import matmul
+from llgrad.tensor.ops.convolution import convolve, convolve_transposed
+from llgrad.tensor.ops.elementwise import widen
+from llgrad.tensor.ops.movement import reshape
+from llgrad.tensor.ops.windows import Padding, Sizes, per_axis
+
+T = TypeVar("T", bound=TensorBase)
+
+
+def _window(kernel_size: Sizes, rank: int) -> tuple[int, ...]:
+    """A size for each of several axes sets the number of axes."""
+    given = len(kernel_size) if isinstance(kernel_size, Sequence) else 1
+    return per_axis("kernel_size", kernel_size, given if given > 1 else rank)
+
+
+def _max_pool(rank: int) -> Callable[..., Any]:
+    def max_pool(
+        self: T,
+        kernel_size: Sizes = 2,
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> T | tuple[T, T]:
+        """The maximum of each window over the last axes. The stride defaults to the size."""
+        x, sizes = self.uop, _window(kernel_size, rank)
+        stride = sizes if stride is None else stride
+        slides = pooling.plan_pooling(x, sizes, stride, dilation, padding, ceil_mode)
+        peaks = self._new(pooling.max_pool(x, slides))
+        return (peaks, self._new(pooling.max_pool_indices(x, slides))) if return_indices else peaks
+
+    return max_pool
+
+
+def _avg_pool(rank: int) -> Callable[..., Any]:
+    def avg_pool(
+        self: T,
+        kernel_size: Sizes = 2,
+        stride: Sizes | None = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> T:
+        """The mean of each window over the last axes. The stride defaults to the size."""
+        x, sizes = self._floats(), _window(kernel_size, rank)
+        stride = sizes if stride is None else stride
+        slides = pooling.plan_pooling(x, sizes, stride, dilation, padding, ceil_mode)
+        return self._new(pooling.average_pool(x, slides, padding if count_include_pad else 0))
+
+    return avg_pool
+
+
+class Network(Random):
+    def _with_bias(
+        self, weight: TensorBase, bias: TensorBase | None
+    ) -> tuple[UOp, UOp, UOp | None]:
+        x, w, *rest = self._promoted(weight, *([] if bias is None else [bias]))
+        if x.dtype.kind == "b":
+            raise TypeError("a weighted sum needs numbers, not bool")
+        return x, w, rest[0] if rest else None
+
+    def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
+        """Apply each function in turn."""
+        x = self
+        for layer in ll:
+            x = layer(x)
+        return x
+
+    def linear(self, weight: TensorBase, bias: TensorBase | None = None) -> Self:
+        """self @ weight + bias, for a weight (inputs, outputs). One with one axis only scales."""
+        x, w, b = self._with_bias(weight, bias)
+        product = widen(x) * widen(w) if len(w.shape) == 1 else matmul(widen(x), widen(w))
+        return self._new((product if b is None else product + widen(b)).cast(x.dtype))
+
+    def batchnorm(
+        self,
+        weight: TensorBase | None,
+        bias: TensorBase | None,
+        mean: TensorBase,
+        invstd: TensorBase,
+        axis: AxesLike = 1,
+    ) -> Self:
+        """(self - mean) * invstd * weight + bias, where those have a value for each channel."""
+        x, axes = self._floats(), resolve_axes(axis, self.ndim)
+        shape = tuple([extent if k in axes else 1 for k, extent in enumerate(x.shape)])
+        wide = widen(x)
+
+        def channels(values: TensorBase) -> UOp:
+            return reshape(self._node(values, wide.dtype), shape)
+
+        scale = channels(invstd) if weight is None else channels(invstd) * channels(weight)
+        result = (wide - channels(mean)) * scale
+        return self._new((result if bias is None else result + channels(bias)).cast(x.dtype))
+
+    def conv2d(
+        self,
+        weight: TensorBase,
+        bias: TensorBase | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Padding = 0,
+    ) -> Self:
+        """Convolve ([batch,] channels, *extents) with (outputs, channels / groups, *kernel).
+
+        The weight sets the number of axes. `padding` is a number, a number for each axis, a pair
+        for each as in `pad`, "same" or "valid".
+        """
+        operands = self._with_bias(weight, bias)
+        return self._new(convolve(*operands, groups, stride, dilation, padding))
+
+    conv1d = conv3d = conv2d
+
+    def conv_transpose2d(
+        self,
+        weight: TensorBase,
+        bias: TensorBase | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """The adjoint of `conv2d`. The weight is (channels, outputs / groups, *kernel)."""
+        x, w, b = self._with_bias(weight, bias)
+        result = convolve_transposed(x, w, b, groups, stride, dilation, padding, output_padding)
+        return self._new(result)
+
+    conv_transpose1d = conv_transpose3d = conv_transpose2d
+
+    max_pool1d, max_pool2d, max_pool3d = _max_pool(1), _max_pool(2), _max_pool(3)
+    avg_pool1d, avg_pool2d, avg_pool3d = _avg_pool(1), _avg_pool(2), _avg_pool(3)
+
+    def interpolate(
+        self,
+        size: Sizes | None = None,
+        mode: str = "linear",
+        align_corners: bool = False,
+        *,
+        scale_factor: float | Sequence[float] | None = None,
+    ) -> Self:
+        """Resample the last axes. A single number is for every axis after batch and channels."""
+        wanted = scale_factor if size is None else size
+        if wanted is None or (size is not None and scale_factor is not None):
+            raise ValueError("interpolate takes either a size or a scale_factor")
+        numbers = wanted if isinstance(wanted, Sequence) else [wanted] * (self.ndim - 2)
+        extents = self.shape[self.ndim - len(numbers) :]
+        if not 0 < len(numbers) <= self.ndim or 0 in extents or not min(numbers) > 0:
+            raise ValueError(f"can't interpolate shape {self.shape} by {wanted}")
+        if size is None:
+            scaled = [math.floor(extent * factor) for extent, factor in zip(extents, numbers)]
+            sizes, steps = per_axis("size", scaled, len(numbers)), [1 / k for k in numbers]
+        else:
+            sizes = per_axis("size", size, len(numbers))
+            steps = [old / new for old, new in zip(extents, sizes)]
+        x = self.uop if mode in pooling.NEAREST_MODES else self._floats()
+        return self._new(pooling.interpolate(x, sizes, steps, mode, align_corners))
+
+    def scaled_dot_product_attention(
+        self,
+        key: TensorBase,
+        value: TensorBase,
+        attn_mask: TensorBase | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        enable_gqa: bool = False,
+        *,
+        scale: float | None = None,
+    ) -> Self:
+        """softmax(self @ key.T * scale + mask) @ value, on (..., heads, positions, features).
+
+        A bool mask is true where attention is allowed. A row that allows nothing gives zeros.
+        """
+        q, k, v = self._promoted(key, value, to_float=True)
+        mask = None if attn_mask is None else self._node(attn_mask)
+        drop = lambda weights: self._dropped(weights, dropout_p)
+        return self._new(attend(q, k, v, mask, scale, is_causal, enable_gqa, drop))

@@ -1,0 +1,129 @@
+"""Random tensors. A draw takes its place in the sequence when it is called, not when it is read."""
+
+import math
+import operator
+from typing import Any, Self
+
+from llgrad.ir.dtype import FLOAT32, INT64
+from llgrad.ir.uop import UOp
+from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
+from llgrad.tensor.generator import draw, reseed
+from llgrad.tensor.ops import random
+from llgrad.tensor.ops.axes import integers
+
+
+def _fans(arguments: tuple[Any, ...]) -> tuple[int, int]:
+    """How many inputs and outputs each element of a weight (outputs, inputs, *kernel) has."""
+    shape = integers(arguments)
+    if len(shape) < 2:
+        raise ValueError(f"this initialisation needs at least 2 dimensions, not shape {shape}")
+    taps = math.prod(shape[2:])
+    return max(shape[1] * taps, 1), max(shape[0] * taps, 1)
+
+
+def _kaiming_deviation(arguments: tuple[Any, ...], slope: float) -> float:
+    return math.sqrt(2 / (1 + slope**2) / _fans(arguments)[0])
+
+
+class Random(TensorBase):
+    @staticmethod
+    def manual_seed(seed: int = 0) -> None:
+        """Restart the random numbers of every device."""
+        if not -(2**63) <= (seed := operator.index(seed)) < 2**64:
+            raise ValueError(f"a seed must fit in 64 bits, and {seed} doesn't")
+        reseed(seed % 2**64)
+
+    @classmethod
+    def uniform(
+        cls,
+        *shape: Any,
+        low: float = 0.0,
+        high: float = 1.0,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """From `low` up to but not including `high`."""
+        arguments = integers(shape), FLOAT32 if dtype is None else dtype_of(dtype)
+        node = draw(device_of(device), lambda s: random.uniform(s, *arguments, low, high))
+        return cls._create(node, device, requires_grad)
+
+    @classmethod
+    def normal(
+        cls,
+        *shape: Any,
+        mean: float = 0.0,
+        std: float = 1.0,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        arguments = integers(shape), FLOAT32 if dtype is None else dtype_of(dtype)
+        node = draw(device_of(device), lambda s: random.normal(s, *arguments, mean, std))
+        return cls._create(node, device, requires_grad)
+
+    @classmethod
+    def rand(cls, *shape: Any, **options: Any) -> Self:
+        return cls.uniform(*shape, low=0.0, high=1.0, **options)
+
+    @classmethod
+    def randn(cls, *shape: Any, **options: Any) -> Self:
+        return cls.normal(*shape, mean=0.0, std=1.0, **options)
+
+    def rand_like(self, **options: Any) -> Self:
+        return self.rand(self.shape, **{"dtype": self.dtype, "device": self.device, **options})
+
+    def randn_like(self, **options: Any) -> Self:
+        return self.randn(self.shape, **{"dtype": self.dtype, "device": self.device, **options})
+
+    @classmethod
+    def glorot_uniform(cls, *shape: Any, **options: Any) -> Self:
+        bound = math.sqrt(6 / sum(_fans(shape)))
+        return cls.uniform(*shape, low=-bound, high=bound, **options)
+
+    @classmethod
+    def kaiming_uniform(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+        """For a weight (outputs, inputs, *kernel) before a leaky ReLU of slope `a`."""
+        bound = math.sqrt(3) * _kaiming_deviation(shape, a)
+        return cls.uniform(*shape, low=-bound, high=bound, **options)
+
+    @classmethod
+    def kaiming_normal(cls, *shape: Any, a: float = 0.01, **options: Any) -> Self:
+        return cls.normal(*shape, mean=0.0, std=_kaiming_deviation(shape, a), **options)
+
+    @classmethod
+    def randint(
+        cls,
+        *shape: Any,
+        low: int = 0,
+        high: int = 10,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike = None,
+    ) -> Self:
+        """From `low` up to but not including `high`."""
+        kind, (start, stop) = INT64 if dtype is None else dtype_of(dtype), integers((low, high))
+        sizes = integers(shape)
+        node = draw(device_of(device), lambda s: random.integers(s, sizes, kind, start, stop))
+        return cls._create(node, device)
+
+    @classmethod
+    def randperm(cls, n: int, *, dtype: DTypeLike | None = None, device: DeviceLike = None) -> Self:
+        arguments = operator.index(n), INT64 if dtype is None else dtype_of(dtype)
+        node = draw(device_of(device), lambda state: random.permutation(state, *arguments))
+        return cls._create(node, device)
+
+    def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
+        """Positions along the last axis, each as likely as its weight."""
+        arguments = self._floats(), operator.index(num_samples), replacement
+        return self._new(draw(self._cell.device, lambda s: random.multinomial(s, *arguments)))
+
+    def _dropped(self, x: UOp, p: float) -> UOp:
+        if not 0 <= p <= 1:
+            raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
+        if p == 0 or not self._front.training:
+            return x
+        return draw(self._cell.device, lambda state: random.dropout(state, x, p))
+
+    def dropout(self, p: float = 0.5) -> Self:
+        """While `Tensor.training`, zero each element with probability `p`, and scale the rest."""
+        return self._new(self._dropped(self._floats(), p))

@@ -1,0 +1,242 @@
+"""Convolution and its transpose, as contractions.
+
+An image (batch, group, inputs, *extents), a weight (group, outputs, inputs, *sizes) and a
+response (batch, group, outputs, *windows) are related by three contractions, each of which gives
+one from the other two. The gradients of each are the other two contractions, to any order.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from llgrad.ir.ops import Region
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor.ops.axes import static
+from llgrad.tensor.ops.contraction import contract
+from llgrad.tensor.ops.creation import full
+from llgrad.tensor.ops.elementwise import widen
+from llgrad.tensor.ops.movement import (
+    flip,
+    move_axis,
+    narrow,
+    permute,
+    place_region,
+    reshape,
+    squeeze,
+    unsqueeze,
+    window,
+)
+from llgrad.tensor.ops.windows import (
+    Padding,
+    Sizes,
+    Slide,
+    Slides,
+    padding_pairs,
+    per_axis,
+    plan_slides,
+    resize,
+    slide,
+    tap_axes,
+)
+from llgrad.tensor.ops.wrappers import with_gradient
+
+Gradients = tuple[UOp | None, UOp | None]
+
+
+def convolve(
+    x: UOp,
+    weight: UOp,
+    bias: UOp | None,
+    groups: int,
+    stride: Sizes,
+    dilation: Sizes,
+    padding: Padding,
+) -> UOp:
+    """`x` is ([batch,] channels, *extents), and `weight` (outputs, channels / groups, *sizes)."""
+    image, filters = _grouped(x, weight, groups, 2)
+    slides = plan_slides(x.shape, tuple(map(static, weight.shape[2:])), stride, dilation, padding)
+    return _finish(_response(image, filters, slides), bias, x)
+
+
+def convolve_transposed(
+    x: UOp,
+    weight: UOp,
+    bias: UOp | None,
+    groups: int,
+    stride: Sizes,
+    dilation: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+) -> UOp:
+    """The adjoint of `convolve`: `weight` is (channels, outputs / groups, *sizes)."""
+    response, filters = _grouped(x, weight, groups, 1)
+    rank = len(weight.shape) - 2
+    slides = []
+    for count, size, step, gap, (before, after), extra in zip(
+        map(static, x.shape[-rank:]),
+        map(static, weight.shape[2:]),
+        per_axis("stride", stride, rank),
+        per_axis("dilation", dilation, rank),
+        padding_pairs(padding, rank),
+        per_axis("output_padding", output_padding, rank, 0),
+    ):
+        if extra >= max(step, gap):
+            raise ValueError(f"output_padding {extra} must be below the stride or the dilation")
+        extent = (count - 1) * step + (size - 1) * gap + 1 + extra - before - after
+        if min(count, extent) < 1:
+            raise ValueError(f"shape {x.shape} with padding {padding} leaves no output")
+        slides.append(Slide(extent, size, step, gap, before, count))
+    return _finish(_image(response, filters, tuple(slides)), bias, x)
+
+
+def _grouped(x: UOp, weight: UOp, groups: int, matching: int) -> tuple[UOp, UOp]:
+    """Both with an axis for the group. The weight's axis `matching` then has `x`'s channels."""
+    rank = len(weight.shape) - 2
+    problem = ValueError(f"shape {x.shape} doesn't fit weight {weight.shape} with groups={groups}")
+    if rank < 1 or len(x.shape) - rank not in (1, 2) or 0 in weight.shape[2:]:
+        raise problem
+    if operator.index(groups) < 1 or weight.shape[0] % groups:
+        raise problem
+    filters = reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+    batch, channels, *extents = (1, *x.shape)[-rank - 2 :]
+    if channels != groups * filters.shape[matching]:
+        raise problem
+    return widen(reshape(x, (batch, groups, channels // groups, *extents))), widen(filters)
+
+
+def _finish(result: UOp, bias: UOp | None, x: UOp) -> UOp:
+    """Add the bias, join the groups, and take the dtype and the rank of `x`."""
+    batch, groups, channels, *extents = result.shape
+    if bias is not None:
+        if bias.shape != (groups * channels,):
+            raise ValueError(f"a bias of {bias.shape} doesn't fit {groups * channels} channels")
+        result = result + reshape(widen(bias), (groups, channels, *[1] * len(extents)))
+    return reshape(result.cast(x.dtype), (batch, groups * channels, *extents)[-len(x.shape) :])
+
+
+def _correlate(image: UOp, weight: UOp, slides: Slides) -> UOp:
+    """The response. Any axes of `weight` between its outputs and its inputs are outputs too."""
+    rank, outputs = len(slides), len(weight.shape) - len(slides) - 2
+    windows = slide(reshape(image, (*image.shape[:2], *[1] * outputs, *image.shape[2:])), slides)
+    weight = reshape(weight, (*weight.shape[:-rank], *[1] * rank, *weight.shape[-rank:]))
+    return contract(windows, weight, (2 + outputs, *tap_axes(windows, rank)))
+
+
+def _response(image: UOp, weight: UOp, slides: Slides) -> UOp:
+    value = _correlate(image, weight, slides)
+    return with_gradient(value, (image, weight), _response_gradient, slides)
+
+
+def _response_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
+    _, image, weight = node.src
+    return (
+        _image(gradient, weight, slides) if image.flags & GRAD else None,
+        _weight(image, gradient, slides) if weight.flags & GRAD else None,
+    )
+
+
+def _weight(image: UOp, response: UOp, slides: Slides) -> UOp:
+    rank = len(slides)
+    windows = slide(unsqueeze(image, 2), slides)
+    factors = reshape(response, (*response.shape[:3], 1, *response.shape[3:], *[1] * rank))
+    value = contract(windows, factors, (0, *range(4, 4 + rank)))
+    return with_gradient(value, (image, response), _weight_gradient, slides)
+
+
+def _weight_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
+    _, image, response = node.src
+    return (
+        _image(response, gradient, slides) if image.flags & GRAD else None,
+        _response(image, gradient, slides) if response.flags & GRAD else None,
+    )
+
+
+def _image(response: UOp, weight: UOp, slides: Slides) -> UOp:
+    """Each element gathers from the windows that cover it, so nothing is scattered."""
+    runs = itertools.product(*map(_phases, slides))
+    pieces = [_image_piece(response, weight, slides, phases) for phases in runs]
+    shape = (*response.shape[:2], weight.shape[2], *[axis.extent for axis in slides])
+    value = functools.reduce(operator.add, pieces) if pieces else full(shape, 0, weight.dtype)
+    return with_gradient(value, (response, weight), _image_gradient, slides)
+
+
+def _image_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
+    _, response, weight = node.src
+    return (
+        _response(gradient, weight, slides) if response.flags & GRAD else None,
+        _weight(gradient, response, slides) if weight.flags & GRAD else None,
+    )
+
+
+class _Phases(NamedTuple):
+    """Phases of a stride that one contraction computes.
+
+    Taps that are `period` apart reach elements a whole number of strides apart, so they make a
+    convolution with stride 1. Phase p, from 0 to `width`, uses taps first + p + j*period, and its
+    result i is element start + i*stride + p*dilation of the image.
+    """
+
+    first: int
+    width: int
+    period: int
+    start: int
+    slide: Slide  # over the response, with the taps reversed
+
+
+def _phases(axis: Slide) -> Iterator[_Phases]:
+    extent, size, stride, dilation, before, windows = axis
+    common = math.gcd(stride, dilation)
+    period, gap = stride // common, dilation // common
+
+    def kind(tap: int) -> tuple[int, int]:
+        return len(range(tap, size, period)), tap * dilation // stride
+
+    for (taps, _), run in itertools.groupby(range(min(period, size)), kind):
+        first, *rest = run
+        offset = first * dilation - before
+        skipped = -((offset + len(rest) * dilation) // stride)  # results left of the image
+        start = offset + skipped * stride
+        if (count := (extent - 1 - start) // stride + 1) > 0:
+            inner = Slide(windows, taps, 1, gap, (taps - 1) * gap - skipped, count)
+            yield _Phases(first, 1 + len(rest), period, start, inner)
+
+
+def _image_piece(response: UOp, weight: UOp, slides: Slides, runs: tuple[_Phases, ...]) -> UOp:
+    """The elements of some phases, with zeros between them."""
+    rank = len(slides)
+    for position, run in enumerate(runs, 3):
+        length = (run.slide.size - 1) * run.period + run.width
+        taps = narrow(weight, position, run.first, length)
+        weight = window(taps, position, run.slide.size, 1, run.period)
+    weight = flip(weight, tap_axes(weight, rank))
+    weight = move_axis(weight, 1, 2 + rank)  # (group, inputs, *phases, outputs, *taps)
+    piece = _correlate(response, weight, tuple([run.slide for run in runs]))
+    paired = [3 + position + offset for position in range(rank) for offset in (rank, 0)]
+    piece = permute(piece, (0, 1, 2, *paired))
+    for position, (axis, run) in enumerate(zip(slides, runs), 3):
+        piece = _interleave(piece, position, axis, run.start)
+    return piece
+
+
+def _interleave(piece: UOp, position: int, axis: Slide, start: int) -> UOp:
+    """Merge the results at `position` and the phases after them into one axis of the image."""
+    head, tail = piece.shape[:position], piece.shape[position + 2 :]
+    count, width = map(static, piece.shape[position : position + 2])
+    if width == 1:
+        return _space(squeeze(piece, (position + 1,)), position, start, axis.stride, axis.extent)
+    piece = _space(piece, position + 1, 0, axis.dilation, axis.stride)
+    piece = reshape(piece, (*head, count * axis.stride, *tail))
+    return resize(
+        piece, [(start, axis.extent - start - count * axis.stride), *[(0, 0)] * len(tail)]
+    )
+
+
+def _space(x: UOp, position: int, start: int, step: int, extent: int) -> UOp:
+    """Spread an axis out, to every `step`th element from `start`."""
+    rest = len(x.shape) - position - 1
+    starts, steps = (*[0] * position, start, *[0] * rest), (*[1] * position, step, *[1] * rest)
+    shape = (*x.shape[:position], extent, *x.shape[position + 1 :])
+    return place_region(x, Region(starts, steps, shape))

@@ -1,0 +1,98 @@
+"""Nothing outlives its tensors, even with the garbage collector off."""
+
+import gc
+import sys
+
+import numpy as np
+import pytest
+
+import llgrad
+from llgrad import Device, Tensor, UOp, nn
+from llgrad.engine import get_program
+from llgrad.ir import uop
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def live_nodes():
+    llgrad.clear_caches()
+    return sum(issubclass(type(thing), UOp) for thing in gc.get_objects())
+
+
+def small_cnn():
+    convolution, norm, linear = nn.Conv2d(1, 2, 3), nn.BatchNorm(2), nn.Linear(8, 3)
+    layers = [convolution, norm, Tensor.relu, Tensor.max_pool2d, lambda x: x.flatten(1), linear]
+    optimizer = nn.optim.Adam(nn.state.get_parameters(layers))
+    images, labels = Tensor.rand(16, 1, 6, 6).realize(), Tensor.randint(16, high=3).realize()
+
+    def step():
+        with Tensor.train():
+            picked = Tensor.randint(4, high=16)
+            optimizer.zero_grad()
+            loss = images[picked].sequential(layers).cross_entropy(labels[picked])
+            loss.backward()
+            optimizer.step()
+            return loss
+
+    return step
+
+
+def programs():
+    for item in Tensor.schedule((Tensor.ones(4, 4) @ Tensor(np.eye(4, dtype="f"))).softmax()):
+        get_program(item.ast, Device.default.renderer)
+
+
+def backward():
+    x = Tensor([1.0, 2.0], requires_grad=True)
+    (x * x).sum().backward()
+    x.grad.realize()
+
+
+def jitted_steps():
+    step = llgrad.jit(small_cnn())
+    for _ in range(3):
+        step().item()
+
+
+JOBS = {
+    "tensor": lambda: Tensor([2]),
+    "lazy": lambda: Tensor([2]) * 3 + 1,
+    "realized": lambda: (Tensor([2]) * 3 + 1).item(),
+    "schedule": lambda: Tensor.schedule(Tensor([2]) + 1),
+    "programs": programs,
+    "random": lambda: Tensor.rand(3).realize(),
+    "layers": lambda: (nn.Conv2d(1, 2, 3), nn.BatchNorm(2), nn.Linear(2, 2), nn.Embedding(2, 2)),
+    "backward": backward,
+    "cnn": lambda: small_cnn()().item(),
+    "jitted cnn": jitted_steps,
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_live_nodes_return_to_their_start(job, no_collector):
+    Device.default  # a backend's modules may hold constants
+    before = live_nodes()
+    JOBS[job]()
+    assert live_nodes() == before
+
+
+@pytest.mark.parametrize("steps", [30, pytest.param(2000, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("jitted", [False, True])
+def test_memory_stays_flat(jitted, steps, no_collector):
+    step = llgrad.jit(small_cnn()) if jitted else small_cnn()
+
+    def usage_after(count):
+        for _ in range(count):
+            step().item()
+        return llgrad.stats().bytes_in_use, len(uop._interned), sys.getallocatedblocks()
+
+    *before, blocks_before = usage_after(max(10, steps // 10))
+    *after, blocks_after = usage_after(steps)
+    assert after == before
+    assert blocks_after - blocks_before < 1000  # Python's free lists come and go
