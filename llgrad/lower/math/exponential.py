@@ -52,6 +52,10 @@ def _exp_near_zero(r: UOp) -> UOp:
     return polynomial(r, (1, *constants.EXP[r.dtype.itemsize]))
 
 
+def _expm1_near_zero(r: UOp) -> UOp:
+    return fma(r * r, polynomial(r, constants.EXPM1[r.dtype.itemsize]), r)
+
+
 @exponentials.rule(Pat(Op.EXP, X))
 def exp(x: UOp) -> UOp:
     r, word = _reduce(_clamp(x, LN2), 2 * format_of(x).bias)
@@ -82,8 +86,7 @@ def expm1(x: UOp) -> UOp:
     bias = format_of(x).bias
     r, word = _reduce(at_most(at_least(x, -_SATURATED), (bias + 1.25) * LN2), bias - 1)
     half = _power_of_two(word, x)  # 2**n itself may overflow
-    small = fma(r * r, polynomial(r, constants.EXPM1[x.dtype.itemsize]), r)
-    return (abs(x) < _TINY).where(x, fma(half, small, half - 0.5) * 2)
+    return (abs(x) < _TINY).where(x, fma(half, _expm1_near_zero(r), half - 0.5) * 2)
 
 
 @exponentials.rule(Pat(Op.SIGMOID, X))
@@ -125,7 +128,9 @@ def erf(x: UOp) -> UOp:
     if x.dtype.itemsize == 8:
         size = at_most(abs(x), 6)
         decay = fma(size, polynomial(size, constants.ERFC[8]), size)
-        return with_sign(-(-decay).apply(Op.EXPM1), x)
+        n, word = _round(decay, -1 / LN2, format_of(x).bias)
+        scale = _power_of_two(word, x)  # erfc(x) = exp(-decay) = scale*exp(r)
+        return with_sign(fma(-scale, _expm1_near_zero(fma(n, -LN2, -decay)), 1 - scale), x)
     # 2*t/(1 + t*t) is flat at 1, so it damps the rounding errors of t where those are greatest.
     x = at_most(at_least(x, -4), 4)
     z = x * x

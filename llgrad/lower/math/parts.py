@@ -12,7 +12,7 @@ X, Y = Pat.var("x"), Pat.var("y")
 
 # A longer polynomial is split into even and odd halves, which run side by side. That halves
 # its latency and costs a multiplication.
-LONGEST_CHAIN = 12
+LONGEST_CHAIN = 8
 
 
 class Format(NamedTuple):
