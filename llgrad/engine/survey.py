@@ -49,7 +49,8 @@ def _describe(
     entries = []
     slots: dict[Buffer, int] = {}
     holes: list[tuple[Scalar, DType]] = []
-    edges, holders = [0] * len(nodes), []
+    edges = [0] * len(nodes)
+    holders: list[int] = []
     for node in nodes:
         if (buffer := node.buffer) is not None:
             slot = slots.setdefault(buffer, len(slots))

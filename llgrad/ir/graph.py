@@ -36,7 +36,7 @@ def toposort(*roots: UOp, sources: Callable[[UOp], Iterable[UOp]] = _sources) ->
 
 def substitute(root: UOp, replacements: Mapping[Any, UOp]) -> UOp:
     """`root` with some nodes replaced, all at once. The replacements are left as they are."""
-    new = dict(replacements)
+    new: dict[UOp, UOp] = dict(replacements)
     for node in toposort(root, sources=lambda node: () if node in replacements else node.src):
         if node not in replacements:
             new[node] = node.replace(tuple([new[source] for source in node.src]))

@@ -182,7 +182,7 @@ def as_value(size: Size) -> UOp:
 def free_ranges(node: "UOp | int") -> frozenset[Index]:
     if isinstance(node, int):
         return frozenset()
-    return node.ranges | {node} if node.op is Op.RANGE else node.ranges
+    return node.ranges | {node} if isinstance(node, Index) and node.op is Op.RANGE else node.ranges
 
 
 def low(size: Size) -> int:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def numel(shape: Shape) -> Size:
-    count: Size = math.prod(shape)  # type: ignore[arg-type]
+    count: Size = math.prod(shape)
     return count
 
 

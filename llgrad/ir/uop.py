@@ -16,7 +16,7 @@ SHARED = 2  # reads memory that another library may change
 UNCHECKED = 4  # depends on a CHECK that hasn't run
 
 _NO_RANGES: frozenset[Any] = frozenset()
-_interned: "dict[tuple[Any, ...], weakref.ref[Any]]" = {}
+_interned: "dict[tuple[Any, ...], weakref.ref[UOp]]" = {}
 
 
 class UOp:
@@ -54,9 +54,8 @@ class UOp:
     def __new__(cls, op: Op, dtype: DType, src: "tuple[UOp, ...]" = (), arg: Any = None) -> Self:
         # 0.0 equals -0.0 and NaN equals nothing, so floats go by their bits.
         key = (op, dtype, src, arg.hex() if type(arg) is float else arg)
-        node: Self | None
-        if (known := _interned.get(key)) is not None and (node := known()) is not None:
-            return node
+        if (known := _interned.get(key)) is not None and (found := known()) is not None:
+            return found  # type: ignore[return-value]
         node = object.__new__(cls)
         node.op, node.dtype, node.src, node.arg = op, dtype, src, arg
         node.buffer, node.evaluated = None, False

@@ -51,8 +51,7 @@ def _estimate(ast: UOp, parts: Contraction, target: Target) -> Estimate:
     block_m = m if block_k == k else max(room // 2 // block_n, 16 * rows)
     cycles = batch * k * per_step
     wanted = min(TASKS_PER_THREAD * target.threads, cycles / TASK_CYCLES)
-    tasks = lambda: batch * -(-n // block_n) * -(-m // block_m)
-    while target.threads > 1 and tasks() < wanted:
+    while target.threads > 1 and batch * -(-n // block_n) * -(-m // block_m) < wanted:
         if min(block_n, n) >= 2 * max(NARROWEST_PANEL, lanes * vectors):
             block_n = min(block_n, n) // 2
         elif min(block_m, m) >= 8 * rows:

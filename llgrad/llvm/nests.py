@@ -37,7 +37,7 @@ class NestPlanner:
         self.ast, self.target = ast, target
         self.axes, self.stores = axes_of(ast), stores_of(ast)
         self.nodes, self.top = toposort(ast), level(*self.stores)
-        self.scanned = [node.src[1] for node in find(Op.PREFIX, self.top)]
+        self.scanned = [a for a in self.axes for x in find(Op.PREFIX, self.top) if x.src[1] is a]
         self.parallel = [a for a in self.axes if a not in (*serial_axes(ast), *self.scanned)]
         accessed = [node.dtype for node in self.nodes if node.op in (Op.PARAM, Op.SCRATCH)]
         floats = [max(node.dtype.itemsize, 4) for node in self.nodes if is_float(node.dtype)]
@@ -106,12 +106,10 @@ class NestPlanner:
         return next((axis for axis in long if stride(address(node), axis) == 1), None)
 
     def _turned_axis(self) -> Index | None:
-        for node in find(Op.LOAD, self.top) if self.vector else ():
-            assert self.vector is not None
-            if stride(address(node), self.vector) not in (0, 1, -1):
-                if axis := self._contiguous_axis(node, self.vector):
-                    return axis
-        return None
+        if (vector := self.vector) is None:
+            return None
+        loads = [x for x in find(Op.LOAD, self.top) if stride(address(x), vector) not in (0, 1, -1)]
+        return next(filter(None, (self._contiguous_axis(node, vector) for node in loads)), None)
 
     # Steps
 
@@ -213,7 +211,7 @@ class NestPlanner:
         )
 
     def order(self) -> list[Index]:
-        return [axis for axis in self.axes if axis not in self.scanned] + self.scanned  # type: ignore[return-value]
+        return [axis for axis in self.axes if axis not in self.scanned] + self.scanned
 
 
 def plan_copy(ast: UOp, target: Target) -> tuple[Sequence[Index], Plan]:

@@ -42,16 +42,16 @@ CACHE_LINE = 64  # bytes that one prefetch brings in, at least
 
 
 class Position(NamedTuple):
-    """`lanes` consecutive points of a range, from `index`. Those outside `mask` don't exist."""
+    """`lanes` consecutive points of a range, from `start`. Those outside `mask` don't exist."""
 
-    index: Size
+    start: Size
     lanes: int = 1
     mask: UOp = TRUE
 
 
 def first_lane(tile: "Tile", index: Index, point: Point) -> UOp:
     if index.op is Op.RANGE:
-        return as_index(tile.positions[index][point[index]].index)
+        return as_index(tile.positions[index][point[index]].start)
     sources = [tile.value(source, point) for source in index.src]
     if index.op is Op.CLAMP:
         sources[0] = lane(sources[0], 0)
@@ -90,7 +90,7 @@ def _every_lane(tile: "Tile", index: Index, axis: Index, point: Point) -> UOp:
         last = as_value(plain(tile.value(index.src[1], point)) - 1)
         return tile.value(index.src[0], point).apply(Op.MIN, last).apply(Op.MAX, 0).cast(dtype)
     wide = INT64 if any(_narrowest(x) == INT64 for x in (index, *index.src)) else INT32  # type: ignore[arg-type]
-    operands = {
+    operands: dict[UOp, UOp] = {
         x: const(x.low, wide) if x.low == x.high else _every_lane(tile, x, axis, point).cast(wide)
         for x in index.src
         if isinstance(x, Index)
@@ -174,7 +174,7 @@ def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] 
     if step is None or condition is not TRUE or None in masks:
         return None
     for other in sorted(free_ranges(index), key=lambda x: x.order):
-        offsets = [p.index - tile.positions[other][0].index for p in tile.positions[other]]
+        offsets = [p.start - tile.positions[other][0].start for p in tile.positions[other]]
         square = len(offsets) % lanes == 0 and offsets == list(range(len(offsets)))
         if square and stride(address(node), other) == 1:
             break

@@ -48,8 +48,8 @@ def _scan(tile: Tile, prefix: UOp, axis: Index, stores: Sequence[UOp]) -> None:
         inner.evaluate(value)
         values = [inner.value(value, line | {axis: 0}).cast(dtype) for line in lines]
         totals = [total.apply(combine, new) for total, new in zip(totals, values)]
-        line_of = lambda point: lines.index({other: point[other] for other in others})
-        inner.define(prefix, lambda point: totals[line_of(point)].cast(value.dtype))
+        results = [total.cast(value.dtype) for total in totals]
+        inner.define(prefix, lambda point: results[lines.index({a: point[a] for a in others})])
         inner.write(stores)
         return totals
 

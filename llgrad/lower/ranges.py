@@ -49,13 +49,13 @@ def skip_masked_load(node: UOp) -> UOp | None:
 class Replacement(NamedTuple):
     """What becomes of a range: an index, over the ranges that take its place in a binder."""
 
-    index: Size
+    value: Size
     axes: tuple[Index, ...]
 
 
 def replace_ranges(root: UOp, changes: Mapping[Index, Replacement]) -> UOp:
     """Replace ranges wherever they are used or bound."""
-    new: dict[UOp, UOp] = {axis: as_index(change.index) for axis, change in changes.items()}
+    new: dict[UOp, UOp] = {axis: as_index(change.value) for axis, change in changes.items()}
 
     def rebound(axes: Sequence[Index]) -> list[Index]:
         parts = [changes[a].axes if a in changes else only_ranges([plain(new[a])]) for a in axes]
@@ -189,5 +189,5 @@ def _moves_as_one(size: Size, outer: Index, inner: Index) -> bool:
             return False
         if found:
             others = [atom for atom in atoms if atom not in steps]
-            steps[found[0]] += math.prod(others, start=coefficient)  # type: ignore[arg-type]
+            steps[found[0]] += math.prod(others, start=coefficient)
     return steps[outer] == steps[inner] * inner.extent
