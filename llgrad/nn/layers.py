@@ -117,5 +117,6 @@ class Embedding:
         if not is_integer(idx.dtype):
             raise TypeError(f"an embedding takes integers, not {idx.dtype}")
         # Indexing would count a negative number from the end, and hide the mistake.
-        rows = idx.cast("int64")
-        return self.weight[(rows < 0).where(len(self.weight), rows)]
+        width = self.weight.shape[1]
+        rows = idx.reshape(idx.numel(), 1).expand(idx.numel(), width)
+        return self.weight.gather(0, rows).reshape(*idx.shape, width)

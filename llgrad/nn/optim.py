@@ -58,7 +58,7 @@ class Optimizer(ABC):
         with no_grad():
             if any(grad is not None for grad in grads):
                 self._begin([grad is not None for grad in grads])
-            lr = self._lr.reshape(()).contiguous()
+            lr = self._lr.to_(self.params[0].device).reshape(()).contiguous()
             for number, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
                 if grad is not None:
                     weight = param.detach().cast(_working_dtype(param))
@@ -81,10 +81,7 @@ class Optimizer(ABC):
 
     def _slot(self, name: str, number: int, weight: Tensor) -> Tensor:
         """A parameter's state, which follows it to another device."""
-        slot = self._slots[name][number]
-        if slot.device != weight.device:
-            slot = self._slots[name][number] = slot.to(weight.device)
-        return slot
+        return self._slots[name][number].to_(weight.device)
 
     def _saved(self) -> dict[str, Tensor]:
         """The state, under the keys that it has in a file."""
@@ -182,7 +179,7 @@ class _Adaptive(Optimizer):
         return {**super()._saved(), "steps": self._steps}
 
     def _begin(self, updated: list[bool]) -> None:
-        steps = self._steps
+        steps = self._steps.to_(self.params[0].device)
         steps.assign(steps + (1 if all(updated) else Tensor(updated, device=steps.device)))
 
     def _direction(self, number: int, weight: Tensor, grad: Tensor) -> Tensor:

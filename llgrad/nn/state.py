@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,7 +47,7 @@ def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
     They are the object's own tensors, not copies.
     """
     state: dict[str, Tensor] = {}
-    for name, tensor in _walk(obj, prefix, ()):
+    for name, tensor in _walk(obj, prefix, {}):
         if state.setdefault(name, tensor) is not tensor:
             raise ValueError(f"two different tensors have the name {name!r}")
     return state
@@ -55,15 +55,22 @@ def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
 
 def get_parameters(obj: object) -> list[Tensor]:
     """The tensors of `get_state_dict(obj)`. One that has several names is listed once."""
-    return list({id(tensor): tensor for _, tensor in _walk(obj, "", ())}.values())
+    return list({id(tensor): tensor for _, tensor in _walk(obj, "", {})}.values())
 
 
-def _walk(obj: object, prefix: str, ancestors: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+def _walk(obj: object, prefix: str, closed: dict[int, object]) -> list[tuple[str, Tensor]]:
+    """`closed` has the objects that are being walked, and those found to hold no tensor."""
     if isinstance(obj, Tensor):
-        yield prefix.removesuffix("."), obj
-    elif id(obj) not in ancestors:  # a layer may refer back to its model
-        for name, child in _children(obj):
-            yield from _walk(child, f"{prefix}{name}.", (*ancestors, id(obj)))
+        return [(prefix.removesuffix("."), obj)]
+    if id(obj) in closed or isinstance(obj, str | int | float):
+        return []
+    closed[id(obj)] = obj
+    found = []
+    for name, child in _children(obj):
+        found += _walk(child, f"{prefix}{name}.", closed)
+    if found:
+        del closed[id(obj)]  # a shared layer is listed under each of its names
+    return found
 
 
 def _children(obj: Any) -> Iterable[tuple[object, object]]:

@@ -59,6 +59,14 @@ def test_names_follow_attributes_and_containers():
         get_state_dict({"a.b": shared, "a": {"b": Tensor([0.0])}})
 
 
+def test_a_tangle_of_other_objects_is_walked_once():
+    tangle = [[] for _ in range(50)]
+    for node in tangle:
+        node.extend(tangle)
+    layer = {"weight": Tensor([1.0])}
+    assert list(get_state_dict([tangle, layer, layer])) == ["1.weight", "2.weight"]
+
+
 def test_every_dtype_and_shape_round_trips(tmp_path):
     grid = np.arange(6).reshape(2, 3)
     arrays = {name: grid.astype(getattr(dtypes, name)) for name in dtypes.__all__}
