@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llgrad import dtypes, nn
-    from llgrad.engine.device import Device
+    from llgrad.engine import Device, clear_caches, stats
     from llgrad.ir.uop import UOp
     from llgrad.tensor import Function, Tensor, no_grad
     from llgrad.trace.grad import grad, value_and_grad
@@ -15,22 +15,26 @@ __all__ = [
     "Function",
     "Tensor",
     "UOp",
+    "clear_caches",
     "dtypes",
     "grad",
     "nn",
     "no_grad",
+    "stats",
     "value_and_grad",
 ]
 
 # Each name is imported on first use, so that a program loads only the layers that it needs.
 _SUBMODULES = ("dtypes", "nn")
 _HOMES = {
-    "Device": "llgrad.engine.device",
+    "Device": "llgrad.engine",
     "Function": "llgrad.tensor",
     "Tensor": "llgrad.tensor",
     "UOp": "llgrad.ir.uop",
+    "clear_caches": "llgrad.engine",
     "grad": "llgrad.trace.grad",
     "no_grad": "llgrad.tensor",
+    "stats": "llgrad.engine",
     "value_and_grad": "llgrad.trace.grad",
 }
 

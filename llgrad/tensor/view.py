@@ -12,7 +12,7 @@ from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.index import is_nonnegative
 from llgrad.ir.ops import Op, Param, Shape, Size
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor.ops import movement
 from llgrad.tensor.ops.axes import static, with_extent
 from llgrad.tensor.ops.indexing import update
@@ -24,7 +24,7 @@ _REPLAY: dict[Op, Callable[[UOp, Any], UOp]] = {
     Op.PERMUTE: movement.permute,
     Op.SLICE: movement.take_region,
     Op.WINDOW: lambda x, arg: movement.window(x, *arg),
-    Op.DETACH: lambda x, arg: detach(x),
+    Op.DETACH: lambda x, arg: x,
 }
 
 
@@ -55,6 +55,8 @@ def detached(view: UOp) -> UOp:
 
 
 def read(view: UOp, value: UOp) -> UOp:
+    if value.flags & GRAD and is_detached(view):
+        value = detach(value)
     for step in _steps(view):
         value = _REPLAY[step.op](value, step.arg)
     return value

@@ -70,13 +70,13 @@ def sign(x: UOp) -> UOp:
     return with_gradient((x > 0).cast(x.dtype) - (x < 0).cast(x.dtype), (x,), _flat_gradient)
 
 
-def _flat_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
-    return (zeros_like(gradient),)
+def _flat_gradient(node: UOp, gradient: UOp) -> list[UOp]:
+    return [zeros_like(source) for source in node.src[1:]]
 
 
 def divide_truncating(a: UOp, b: UOp) -> UOp:
     if is_float(a.dtype):
-        return (a / b).apply(Op.TRUNC)
+        return with_gradient((a / b).apply(Op.TRUNC), (a, b), _flat_gradient)
     return (a - a.apply(Op.FMOD, b)) // b
 
 
@@ -122,14 +122,18 @@ def _logaddexp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp]:
     return gradient * (a - b).apply(Op.SIGMOID), gradient * (b - a).apply(Op.SIGMOID)
 
 
+def _negative_power_gradient(node: UOp, gradient: UOp, exponent: float) -> tuple[UOp]:
+    return (gradient * exponent * (node / node.src[1]),)
+
+
 _POWERS: dict[float, Callable[[UOp], UOp]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     0.5: lambda x: x.apply(Op.SQRT),
-    -0.5: rsqrt,
+    -0.5: lambda x: with_gradient(rsqrt(x), (x,), _negative_power_gradient, -0.5),
     -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
+    -2: lambda x: with_gradient(1 / (x * x), (x,), _negative_power_gradient, -2),
 }
 
 

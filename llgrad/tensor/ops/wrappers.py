@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from llgrad.engine.buffer import buffer_node
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, TRUE, UOp
 
@@ -27,7 +28,11 @@ class Custom:
 
 
 def detach(x: UOp) -> UOp:
-    return UOp(Op.DETACH, x.dtype, (x,)) if x.flags & GRAD else x
+    if not x.flags & GRAD:
+        return x
+    if x.buffer is not None and x.src:  # a DETACH would keep the history alive
+        return buffer_node(x.buffer, x.shape, x.flags & ~GRAD)
+    return UOp(Op.DETACH, x.dtype, (x,))
 
 
 def with_gradient(value: UOp, inputs: Sequence[UOp], rule: GradientRule, *settings: Any) -> UOp:
