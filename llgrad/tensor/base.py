@@ -82,7 +82,11 @@ class TensorBase:
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("llgrad."):
             for name, member in list(vars(cls).items()):
-                if isinstance(member, FunctionType) and not name.startswith("_"):
+                if not isinstance(member, FunctionType):
+                    continue
+                if "<locals>" in member.__qualname__:  # made by a factory
+                    member.__name__, member.__qualname__ = name, f"{cls.__name__}.{name}"
+                if not name.startswith("_"):
                     setattr(cls, name, _accept_spellings(member))
 
     # Making tensors

@@ -34,9 +34,13 @@ def resolve_axes(axes: AxesLike, rank: int) -> Axes:
 
 def integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
     """The integers of `f(2, 3)` or `f((2, 3))`."""
-    if len(arguments) == 1 and isinstance(arguments[0], Sequence):
+    if len(arguments) == 1 and (isinstance(arguments[0], Sequence) or _is_vector(arguments[0])):
         return tuple(map(operator.index, arguments[0]))
     return tuple(map(operator.index, arguments))
+
+
+def _is_vector(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 1
 
 
 def static(size: Size) -> int:
