@@ -15,6 +15,7 @@ from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.packed import packed_phase
 from llgrad.lower.partials import Phases, split_fold, split_long_sums, splittable
 from llgrad.lower.ranges import Blocks, block, replace_ranges, split, unused_numbers
+from llgrad.lower.sort import Sorting, add_sort, find_rank
 from llgrad.lower.tile import Plan, Stepping
 
 # Whatever decides the order of a sum is the same for any number of threads.
@@ -25,11 +26,14 @@ SUM_BLOCK = 2048  # points
 STRIP_ROWS = 8  # read side by side to sum columns: as many streams as a prefetcher follows
 COLUMN_BLOCKS = 16
 SQUARE = 256  # a transpose works on blocks this many bytes on a side
+SORTING = Sorting(block=1 << 15, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
 
 def build_program(ast: UOp, target: Target) -> UOp:
     phases = Phases(ast)
-    if stores_of(ast):
+    if rank := find_rank(ast):
+        add_sort(ast, rank, SORTING, phases)
+    elif stores_of(ast):
         _add_phases(ast, target, phases, may_split=True)
     return phases.program()
 
