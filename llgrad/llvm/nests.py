@@ -38,6 +38,8 @@ class NestPlanner:
         self.axes, self.stores = axes_of(ast), stores_of(ast)
         self.nodes, self.top = toposort(ast), level(*self.stores)
         self.scanned = [a for a in self.axes for x in find(Op.PREFIX, self.top) if x.src[1] is a]
+        # Another range's extent depends on each of these, so it takes one point at a time.
+        self.single = {a for node in find(Op.RANGE, self.nodes) for a in node.ranges}
         self.parallel = [a for a in self.axes if a not in (*serial_axes(ast), *self.scanned)]
         accessed = [node.dtype for node in self.nodes if node.op in (Op.PARAM, Op.SCRATCH)]
         floats = [max(node.dtype.itemsize, 4) for node in self.nodes if is_float(node.dtype)]
@@ -45,11 +47,15 @@ class NestPlanner:
         widest = max(floats or [dtype.itemsize for dtype in accessed + sums], default=8)
         self.lanes = target.vector_bytes // widest
         self._folds: dict[UOp, Choice] = {}
-        choices = [Choice(self._cost(self.top, a), a) for a in [*self.parallel[::-1], None]]
+        choices = [Choice(self._cost(self.top, a), a) for a in [*self._wide(self.parallel), None]]
         self.cost, self.vector = min(choices, key=lambda choice: choice.cost)
         self.turned = self._turned_axis()
 
     # Costs
+
+    def _wide(self, axes: Sequence[Index]) -> list[Index]:
+        """Those that may take several points at a time, innermost first."""
+        return [axis for axis in reversed(axes) if axis not in self.single]
 
     def lanes_along(self, axis: Index) -> int:
         return min(self.lanes, power_of_two_above(high(axis.extent)))
@@ -80,7 +86,7 @@ class NestPlanner:
         """The best for a FOLD that is computed one result at a time."""
         if node not in self._folds:
             choices = [Choice(self._fold_cost(node, None), None)]
-            for axis in reversed(axes_of(node)):
+            for axis in self._wide(axes_of(node)):
                 across_lanes = 2 * math.log2(self.lanes_along(axis)) * points(node.ranges)
                 choices.append(Choice(self._fold_cost(node, axis) + across_lanes, axis))
             self._folds[node] = min(choices, key=lambda choice: choice.cost)
@@ -102,7 +108,7 @@ class NestPlanner:
             return None
         if node not in self.top or find(Op.FOLD, self.top) or self.scanned:
             return None
-        long = [a for a in self.parallel if high(a.extent) >= self.lanes_along(vector)]
+        long = [a for a in self._wide(self.parallel) if high(a.extent) >= self.lanes_along(vector)]
         return next((axis for axis in long if stride(address(node), axis) == 1), None)
 
     def _turned_axis(self) -> Index | None:
@@ -134,7 +140,9 @@ class NestPlanner:
 
     def _is_short(self, axis: Index, size: int) -> bool:
         extent = axis.extent
-        return isinstance(extent, int) and extent <= SHORT_AXIS and size * extent <= UNROLLED_COST
+        if not isinstance(extent, int) or axis in self.single:
+            return False
+        return extent <= SHORT_AXIS and size * extent <= UNROLLED_COST
 
     def _unroll(self, size: int) -> int:
         if self.cost < WORTH_UNROLLING:
@@ -157,7 +165,7 @@ class NestPlanner:
         folds = find(Op.FOLD, self.nodes)
         if len(folds) != 1 or self.cost < WORTH_UNROLLING or len(self.nodes) > UNROLLED_COST // 2:
             return False
-        loads = find(Op.LOAD, level(folds[0].src[0]))
+        loads = find(Op.LOAD, level(folds[0].src[0])) if axis not in self.single else []
         return any(axis not in x.ranges and x.ranges - folds[0].ranges for x in loads)
 
     def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:

@@ -181,7 +181,12 @@ class _Function:
     def elementwise(self, node: UOp) -> str:
         shape = node.shape
         text = instruction(node.op, node.src[0].dtype, shape, node.arg)
-        return self.emit(text.format(*[self.operand(source, shape) for source in node.src]))
+        operands = [self.operand(source, shape) for source in node.src]
+        if shape and text.startswith(("fdiv", "frem")) and node.src[1].op is not Op.CONST:
+            # Where LLVM 22 knows both operands' lanes to be 0, as in a tail, it takes 0/0 for 0.
+            kind = value_type(node.dtype, shape)
+            operands[1] = self.emit(f"call {kind} @llvm.arithmetic.fence({kind} {operands[1]})")
+        return self.emit(text.format(*operands))
 
     def where(self, node: UOp) -> str:
         condition, x, y = node.src

@@ -128,7 +128,9 @@ class _Fusion:
         self.order = toposort(*outputs, sources=lambda node: () if 0 in node.shape else node.src)
         self.position = {node: position for position, node in enumerate(self.order)}
         self.required = {owner(node) for node in outputs}
-        self.required.update(owner(node.src[0]) for node in self.order if node.op is Op.UPDATE)
+        updates = [node for node in reversed(self.order) if node.op is Op.UPDATE]
+        self.first_update = {owner(node.src[0]): self.position[node] for node in updates}
+        self.required.update(self.first_update)
         self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
         self.groups: list[Group] = []
         self.costs = self._estimate_costs()
@@ -230,7 +232,8 @@ class _Fusion:
         own = [use for use in uses if use.group is group]
         if group.root.op in _OWN_KERNEL or not self._may_inline(node, own):
             return None
-        if len({use.element for use in own}) > 1:
+        too_late = self.position[group.root] > self.first_update.get(node, len(self.order))
+        if too_late or len({use.element for use in own}) > 1:
             return None
         shape = tuple([axis.extent for axis in only_ranges(group.indices)])
         position = ravel(only_ranges(group.indices), shape)

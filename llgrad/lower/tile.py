@@ -91,6 +91,7 @@ class Tile:
         """An index whose ranges all have one scalar position."""
         if isinstance(size, int):
             return size
+        assert all(self._is_single(axis) for axis in self._free(size))
         self.evaluate(size)
         return plain(self.value(size, dict.fromkeys(self._free(size), 0)))
 
@@ -170,6 +171,9 @@ class Tile:
         """The free range of a node that is vectorized here, if any."""
         return next((a for a in self._free(node) if self.positions[a][0].lanes > 1), None)
 
+    def _is_single(self, axis: Index) -> bool:
+        return self.positions[axis][0].lanes == len(self.positions[axis]) == 1
+
     def _free(self, node: UOp) -> tuple[Index, ...]:
         if (axes := self._axes.get(node)) is None:
             axes = self._axes[node] = tuple(sorted(free_ranges(node), key=lambda a: a.order))
@@ -232,13 +236,8 @@ class Tile:
                     sums[at] = new if mask is TRUE else mask.where(new, sums[at])
             return sums
 
-        def run(tile: Tile, sums: list[UOp], runs: list[list[Index]]) -> list[UOp]:
-            def add_inner(inner: Tile, sums: list[UOp]) -> list[UOp]:
-                return [a + b for a, b in zip(sums, run(inner, [start] * len(sums), runs[1:]))]
-
-            return tile.nest(runs[0], steps, [body], add_inner if runs[1:] else accumulate, sums)
-
-        sums = run(self, [start] * (len(results) * chains), self._runs(node, steps))
+        zeros = [start] * (len(results) * chains)
+        sums = self._sum_runs(self._runs(node, steps), steps, body, accumulate, zeros)
         totals = [
             combine_all(combine, sums[at : at + chains]) for at in range(0, len(sums), chains)
         ]
@@ -246,6 +245,20 @@ class Tile:
         self.define(node, lambda _: next(finals))
         for kept, statement in saves.items():
             self._saved[kept] = load(statement.src[0], plain(statement.src[1]))
+
+    def _sum_runs(
+        self,
+        runs: Sequence[Sequence[Index]],
+        steps: Mapping[Index, Stepping],
+        body: UOp,
+        accumulate: TileBody,
+        zeros: list[UOp],
+    ) -> list[UOp]:
+        def add_inner(tile: Tile, sums: list[UOp]) -> list[UOp]:
+            inner = tile._sum_runs(runs[1:], steps, body, accumulate, zeros)
+            return [total + part for total, part in zip(sums, inner)]
+
+        return self.nest(runs[0], steps, [body], add_inner if runs[1:] else accumulate, zeros)
 
     def _runs(self, node: UOp, steps: Mapping[Index, Stepping]) -> list[list[Index]]:
         """A FOLD's ranges in groups, each summed by itself to keep the rounding error small."""
@@ -265,8 +278,7 @@ class Tile:
         saves = {}
         for node in self.plan.kept.intersection(level(body)).difference(self._saved):
             outer = [axis for axis in self._free(node) if axis not in axes]
-            single = all(self.positions[a][0].lanes * len(self.positions[a]) == 1 for a in outer)
-            if single and node.ranges.issuperset(axes):
+            if all(map(self._is_single, outer)) and node.ranges.issuperset(axes):
                 index = ravel(axes, tuple([high(axis.extent) for axis in axes]))
                 saves[node] = store(self.builder.scratch(node.dtype, points(axes)), index, node)
         return saves
