@@ -39,6 +39,14 @@ class Buffer:
         self.device.copy_out(self.block, array)
         return array
 
+    def on(self, device: Device) -> "Buffer":
+        """This buffer, or a copy if it is on another device.
+
+        A node that reads no buffer, such as an `arange`, is the same node on every device, and
+        any of them may compute it first.
+        """
+        return self if self.device is device else upload(self.numpy(), device).buffer  # type: ignore[no-any-return]
+
     def __del__(self) -> None:
         if self.block is not None and not self.borrowed:
             self.device.pool.give(self.block, self.size * self.dtype.itemsize)

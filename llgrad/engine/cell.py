@@ -54,7 +54,8 @@ class Cell:
     def storable(self) -> UOp:
         """The value, as a node that can be given a buffer."""
         value = self.value
-        if value.op is Op.CONST or value.flags & SHARED:
+        elsewhere = value.buffer is not None and value.buffer.device is not self.device
+        if value.op is Op.CONST or value.flags & SHARED or elsewhere:
             value = self.value = UOp(Op.CONTIGUOUS, value.dtype, (value,))
         return value
 

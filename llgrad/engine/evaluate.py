@@ -20,12 +20,13 @@ def evaluate(nodes: list[UOp], device: Device) -> None:
         graph = survey(roots)
         schedule = find_schedule(graph, device)
         executable = schedule.executable
+        inputs = [buffer.on(device) for buffer in graph.buffers]
         scalars = [scalar_bits(*graph.holes[hole]) for hole in schedule.varying]
         if executable.overwrites_inputs:
             with Uninterrupted():
-                _settle(graph, schedule, executable.run(graph.buffers, scalars))
+                _settle(graph, schedule, executable.run(inputs, scalars))
             return
-    results = executable.run(graph.buffers, scalars)
+    results = executable.run(inputs, scalars)
     with graph_lock:
         _settle(graph, schedule, results)
 

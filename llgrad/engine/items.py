@@ -71,7 +71,7 @@ def schedule_items(nodes: list[UOp], device: Device) -> list[ScheduleItem]:
             return []
         graph = survey(roots)
         schedule = find_schedule(graph, device)
-        buffers = dict(zip(schedule.inputs, graph.buffers))
+        buffers = {node: x.on(device) for node, x in zip(schedule.inputs, graph.buffers)}
         results: dict[UOp, Result] = {}
         items = []
         for step in schedule.steps:

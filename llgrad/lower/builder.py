@@ -27,6 +27,11 @@ class Builder:
         self._statements.append(statement)
         return statement
 
+    def require(self, value: UOp) -> None:
+        """Have a value computed by this point, if it isn't a statement that has run already."""
+        if value.op is not Op.LOAD or not value.arg.pin:
+            self.emit(value)
+
     def scratch(self, dtype: DType, length: int, shared: bool = False) -> UOp:
         offset = self._scratch_bytes[shared]
         self._scratch_bytes[shared] += -(-length * dtype.itemsize // ALIGNMENT) * ALIGNMENT

@@ -120,7 +120,7 @@ class Tile:
             for point in self.points([a for a in self.positions if a in statement.ranges])
         ]
         for statement, point in pending if len(pending) > 1 else ():
-            self.builder.emit(self.value(statement.src[3], point))
+            self.builder.require(self.value(statement.src[3], point))
         for statement, point in pending:
             access.write(self, statement, point)
 
