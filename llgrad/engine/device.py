@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The module of each built-in backend. Others register in the "llgrad.backends" entry point
 # group. Either way, `open_device(name)` in that module makes the device.
-BACKENDS = {"CPU": "llgrad.llvm.device"}
+BACKENDS = {"CPU": "llgrad.llvm.device", "OPENCL": "llgrad.opencl.device"}
 
 
 class Renderer(ABC):
@@ -77,6 +77,7 @@ class Device(metaclass=_Devices):
     """A place where tensors live and kernels run. `Device["CPU"]` gives one by name."""
 
     CPU = "CPU"
+    GPU = "OPENCL"
 
     name: str
     renderer: Renderer

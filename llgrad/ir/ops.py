@@ -134,6 +134,8 @@ class Op(IntEnum):
     IF = auto()  # (scalar condition, block)
     PREFETCH = auto()  # (memory, index), the cache level: harmless out of bounds
     BARRIER = auto()  # every work-item of a group arrives, and sees the others' stores
+    ADDRESS = auto()  # (memory, index): where an element is, as an operand of an INSTRUCTION
+    INSTRUCTION = auto()  # (operands), Instruction: a statement, which may also have a value
     PHASE = auto()  # (block), Grid: one launch
     PROGRAM = auto()  # (phases), Workspace
 
@@ -225,6 +227,15 @@ class Scratch(NamedTuple):
     offset: int  # in bytes
     length: int  # in elements
     shared: bool = False  # between the work-items of a group
+
+
+class Instruction(NamedTuple):
+    """Assembly for one target. %0, %1, ... are the result's lanes, and then each operand's."""
+
+    text: str
+    lanes: int  # of the result, if there is one
+    pin: int  # tells apart the places where it runs
+    touches_memory: bool = False  # no load or store may move across it
 
 
 class Carry(NamedTuple):

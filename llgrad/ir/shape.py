@@ -64,7 +64,7 @@ _RULES = {
     Op.REDUCE: lambda src, arg: tuple(
         1 if axis in arg.axes else extent for axis, extent in enumerate(src[0].shape)
     ),
-    Op.LOAD: lambda src, arg: () if arg.lanes == 1 else (arg.lanes,),
+    **_each("LOAD INSTRUCTION", lambda src, arg: () if arg.lanes == 1 else (arg.lanes,)),
     Op.STACK: lambda src, arg: (len(src),),
     Op.RARE: lambda src, arg: _broadcast_all(src),
     Op.RESULT: lambda src, arg: src[0].src[4 + arg].shape,

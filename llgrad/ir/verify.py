@@ -30,6 +30,7 @@ _STAGES = {
     "loop": _COMMON | _ops("COUNTER COORDINATE LOAD STORE") | {op for op in Op if op >= Op.SCRATCH},
 }
 _MEMORY = _ops("PARAM SCRATCH TABLE")
+_PINNED = _ops("LOAD INSTRUCTION")
 _VALUELESS = _ops("STORE KERNEL BLOCK FOR IF PREFETCH BARRIER PHASE PROGRAM")
 _KEEPS_DTYPE = _ops(
     "RESHAPE EXPAND PERMUTE SLICE PAD WINDOW CONCAT GATHER UPDATE REDUCE SCAN CHECK CONTIGUOUS "
@@ -45,7 +46,7 @@ _ARITIES = {
     **dict.fromkeys(_MEMORY | _ops("CONST VAR SIZE COUNTER COORDINATE BUFFER IOTA"), 0),
     **dict.fromkeys(_ops("LANES CARRY BARRIER"), 0),
     **dict.fromkeys(_BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK PREFIX RANK"), 2),
-    **dict.fromkeys(_ops("IF PREFETCH"), 2),
+    **dict.fromkeys(_ops("IF PREFETCH ADDRESS"), 2),
     **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
     Op.STORE: 4,
 }
@@ -90,7 +91,8 @@ def _verify_nodes(nodes: Iterable[UOp], stage: str) -> None:
             _fail(node, f"{op} doesn't belong in the {stage} stage")
         if len(src) != _ARITIES.get(op, len(src)):
             raise MalformedGraphError(f"{op} takes {_ARITIES[op]} sources, not {src}: {node!r}")
-        _require((node.dtype == VOID) == (op in _VALUELESS), node, "only statements are void")
+        if op is not Op.INSTRUCTION:
+            _require((node.dtype == VOID) == (op in _VALUELESS), node, "only statements are void")
         _require(isinstance(node, Index) == (op in INDICES), node, "only indices are an Index")
         if op in _KEEPS_DTYPE:
             _require(bool(src) and src[0].dtype == node.dtype, node, "the dtype must not change")
@@ -206,7 +208,7 @@ def _access(node: UOp) -> None:
     _require(memory.op in _MEMORY, node, "the first source must be memory")
     vector = bool(index.shape) and index.dtype in (INT32, INT64)
     _require(isinstance(index, Index) or vector, node, "the index must be an Index or a vector")
-    if node.op is Op.PREFETCH:
+    if node.op in (Op.PREFETCH, Op.ADDRESS):
         return
     shape = (node.arg.lanes,) if node.arg.lanes > 1 else ()
     _require(all(_fits(x, shape) for x in (index, *rest)), node, "the lanes differ")
@@ -302,7 +304,7 @@ class _Scopes:
             self.run(src[3], inner_known)
             self.evaluate(src[4 + 2 * count :], inner_known)
             self.bind(statement, known)
-        elif op is Op.LOAD and statement.arg.pin:
+        elif op in _PINNED and statement.arg.pin:
             self.evaluate(src, known)
             self.bind(statement, known)
         else:
@@ -317,7 +319,7 @@ class _Scopes:
         def sources(node: UOp) -> tuple[UOp, ...]:
             if node in known:
                 return ()
-            pinned = node.op is Op.LOAD and node.arg.pin
+            pinned = node.op in _PINNED and node.arg.pin
             if pinned or node.dtype == VOID or node.op in (Op.COUNTER, Op.CARRY):
                 _fail(node, "it is used outside its scope")
             return node.src
@@ -329,7 +331,7 @@ _CHECKS: dict[Op, Callable[[UOp], None]] = {
     **dict.fromkeys(INDICES | {Op.NONNEGATIVE}, _index),
     **dict.fromkeys(_ops("RESHAPE EXPAND PERMUTE SLICE PAD"), _movement),
     **dict.fromkeys(_ops("REDUCE SCAN"), _reduction),
-    **dict.fromkeys(_ops("LOAD STORE PREFETCH"), _access),
+    **dict.fromkeys(_ops("LOAD STORE PREFETCH ADDRESS"), _access),
     **dict.fromkeys(_ops("FOLD PREFIX RANK"), _fold),
     **dict.fromkeys(_ops("STACK SHUFFLE"), _vector),
     Op.CONCAT: _concat,

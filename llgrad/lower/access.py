@@ -109,17 +109,17 @@ def _every_lane(tile: "Tile", index: Index, axis: Index, point: Point) -> UOp:
 
 def loader(tile: "Tile", node: UOp) -> Callable[[Point], UOp]:
     """What a LOAD gives at each point of a tile."""
-    builder, (memory, index, condition) = tile.builder, node.src
+    builder, (memory, index, _) = tile.builder, node.src
     axis = tile.vector_axis(node)
     if axis is None:
-        return lambda p: builder.load(memory, tile.value(index, p), 1, tile.value(condition, p))
+        return lambda p: builder.load(memory, tile.value(index, p), 1, tile.condition(node, p))
     lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
     if step not in (0, 1, -1) and (columns := _transposer(tile, node, axis)):
         return columns
 
     def at(point: Point) -> UOp:
         first = plain(tile.value(index, point))
-        mask = _conjunction(tile.value(condition, point), tile.positions[axis][point[axis]].mask)
+        mask = _conjunction(tile.condition(node, point), tile.positions[axis][point[axis]].mask)
         if step == 1:
             return builder.load(memory, first, lanes, mask)
         if step == -1:
@@ -199,8 +199,8 @@ def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] 
 def write(tile: "Tile", node: UOp, point: Point) -> None:
     """Run a STORE at one point."""
     builder, memory = tile.builder, node.src[0]
-    first, mask, value = (tile.value(source, point) for source in node.src[1:])
-    axis = tile.vector_axis(node)
+    first, value = (tile.value(source, point) for source in node.src[1::2])
+    mask, axis = tile.condition(node, point), tile.vector_axis(node)
     if axis is None:
         return builder.store(memory, first, value, 1, mask)
     _, lanes, exists = tile.positions[axis][point[axis]]

@@ -4,9 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from llgrad.ir.dtype import VOID, DType
+from llgrad.ir.dtype import UINT32, UINT64, VOID, DType
 from llgrad.ir.index import Index, as_index, high, is_nonnegative, low, new_counter, terms
-from llgrad.ir.ops import Access, Carry, Grid, Op, Scratch, Size
+from llgrad.ir.ops import Access, Carry, Grid, Instruction, Op, Scratch, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
 
 ALIGNMENT = 64  # of each scratch area
@@ -60,6 +60,23 @@ class Builder:
 
     def prefetch(self, memory: UOp, index: Size, cache_level: int) -> None:
         self.emit(UOp(Op.PREFETCH, VOID, (memory, as_index(index)), cache_level))
+
+    def address(self, memory: UOp, index: Size) -> UOp:
+        """Where an element is, within its own address space: 32 bits for shared scratch."""
+        dtype = UINT32 if memory.op is Op.SCRATCH else UINT64
+        return UOp(Op.ADDRESS, dtype, (memory, as_index(index)))
+
+    def instruction(
+        self,
+        text: str,
+        operands: Sequence[UOp] = (),
+        dtype: DType = VOID,
+        lanes: int = 1,
+        touches_memory: bool = False,
+    ) -> UOp:
+        """Run the target's own assembly here. Each value's dtype chooses its kind of register."""
+        details = Instruction(text, lanes, next(self._numbers), touches_memory)
+        return self.emit(UOp(Op.INSTRUCTION, dtype, tuple(operands), details))
 
     def barrier(self) -> None:
         self.emit(UOp(Op.BARRIER, VOID))

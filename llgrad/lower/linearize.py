@@ -14,7 +14,7 @@ from llgrad.lower.legalize.indices import split_address
 
 Steps: TypeAlias = "list[UOp | Nest]"
 
-_ACCESSES = frozenset({Op.LOAD, Op.STORE, Op.PREFETCH})
+_ACCESSES = frozenset({Op.LOAD, Op.STORE, Op.PREFETCH, Op.ADDRESS})
 _EFFECTS = frozenset({Op.STORE, Op.PREFETCH, Op.BARRIER})
 _BOUND = frozenset({Op.COUNTER, Op.CARRY, Op.FOR})  # by running a loop
 
@@ -109,7 +109,7 @@ class _Placer:
         """Place a value whose operands exist at `depth`."""
         op, here = node.op, self.scopes[-1]
         step: UOp | Nest = node
-        if op is Op.LOAD:
+        if op in (Op.LOAD, Op.INSTRUCTION):
             depth = len(self.scopes) - 1 if node.arg.pin else max(depth, here.load_floor)
         elif op is Op.RARE:
             step, needed = self._lazy_branch(node)

@@ -14,6 +14,7 @@ class Abilities(NamedTuple):
     has_rounding: bool = False  # FLOOR, CEIL, TRUNC and ROUND
     has_half_conversion: bool = False  # between float16 and float32
     has_cheap_select: bool = False  # WHERE costs no more than a bitwise operation
+    has_vector_division: bool = False  # of integers
     narrow_indices: bool = False  # compute an index in int32 where its bounds allow
 
 

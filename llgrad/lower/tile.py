@@ -87,6 +87,10 @@ class Tile:
         """The value of a node that has been evaluated."""
         return self._values[node][tuple([point[axis] for axis in self._free(node)])]
 
+    def condition(self, node: UOp, point: Point) -> UOp:
+        """Whether a LOAD or a STORE happens at a point, apart from its vector's tail."""
+        return self.value(node.src[2], point)
+
     def size(self, size: Size) -> Size:
         """An index whose ranges all have one scalar position."""
         if isinstance(size, int):

@@ -33,7 +33,7 @@ def split_address(index: UOp) -> tuple[UOp, int]:
     return index, 0
 
 
-@indices.rule(Pat((Op.LOAD, Op.STORE, Op.PREFETCH), name="access"))
+@indices.rule(Pat((Op.LOAD, Op.STORE, Op.PREFETCH, Op.ADDRESS), name="access"))
 def expand_address(access: UOp, context: Abilities) -> UOp | None:
     memory, index, *rest = access.src
     if not isinstance(index, Index):

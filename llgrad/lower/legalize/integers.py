@@ -4,7 +4,7 @@ from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT32, UNSIGNED, DType, is_f
 from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.machine import BARE, bare, bare_cast, spread
+from llgrad.lower.machine import BARE, Abilities, bare, bare_cast, spread
 
 integers = Rules()
 
@@ -53,24 +53,24 @@ def shift(node: UOp, a: UOp, b: UOp) -> UOp | None:
 
 
 @integers.rule(Pat((Op.FLOORDIV, Op.MOD, Op.FMOD), _A, _B, name="node", dtype=is_integer))
-def divide(node: UOp, a: UOp, b: UOp) -> UOp | None:
+def divide(node: UOp, a: UOp, b: UOp, context: Abilities) -> UOp | None:
     if node.arg == BARE:
         return None
     if b.op is not Op.CONST:
         # a*b is the quotient for both 0 and -1, and dividing by 1 gives their remainder.
         traps = b.eq(0) | b.eq(-1) if a.dtype.kind == "i" else b.eq(0)
-        result = _divide(node.op, a, traps.where(1, b))
+        result = _divide(node.op, a, traps.where(1, b), context)
         return traps.where(a * b, result) if node.op is Op.FLOORDIV else result
     if b.arg in (0, -1):
         return a * b if node.op is Op.FLOORDIV else spread(a.like(0), a)
     if b.arg > 0 and b.arg.bit_count() == 1 and node.op is not Op.FMOD:
         power: int = b.arg.bit_length() - 1
         return a >> power if node.op is Op.FLOORDIV else a & ((1 << power) - 1)
-    return _divide(node.op, a, b)
+    return _divide(node.op, a, b, context)
 
 
-def _divide(op: Op, a: UOp, b: UOp) -> UOp:
-    quotient = _truncated_quotient(a, b)
+def _divide(op: Op, a: UOp, b: UOp, abilities: Abilities) -> UOp:
+    quotient = bare(Op.DIV, a, b) if abilities.has_vector_division else _truncated_quotient(a, b)
     remainder = a - quotient * b
     if op is Op.FMOD or a.dtype.kind == "u":
         return quotient if op is Op.FLOORDIV else remainder

@@ -156,6 +156,12 @@ class Data(TensorBase):
     def cpu_(self) -> Self:
         return self.to_(Device.CPU)
 
+    def gpu(self) -> Self:
+        return self.to(Device.GPU)
+
+    def gpu_(self) -> Self:
+        return self.to_(Device.GPU)
+
 
 def _restore(
     kind: type[TensorBase], values: NDArray[Any], name: str, leaf: bool, grad: NDArray[Any] | None

@@ -1,0 +1,3 @@
+"""The OpenCL backend: a target, plans for work-groups, a renderer for OpenCL C, and a device."""
+
+__all__: list[str] = []

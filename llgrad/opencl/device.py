@@ -1,0 +1,124 @@
+"""An OpenCL device: its memory, its queue, and its compiler."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.cache import LRUCache, on_clear
+from llgrad.engine.device import Call, Device, Renderer, Require, Runner
+from llgrad.engine.memory import MemoryPool
+from llgrad.engine.program import Program
+from llgrad.ir.uop import UOp
+from llgrad.opencl import driver
+from llgrad.opencl.launch import Block, Linked
+from llgrad.opencl.passes import finish
+from llgrad.opencl.plans import PARALLEL_ROWS, build_program
+from llgrad.opencl.render import render
+from llgrad.opencl.target import Target, describe_target
+
+POOLED_PART = 2  # the pool keeps at most one part in this many of the device's memory
+JUST_BUILT = 16  # programs that wait to be loaded, so that they needn't be built again
+
+
+class OpenClRenderer(Renderer):
+    parallel_rows = PARALLEL_ROWS
+
+    def __init__(self, target: Target, context: Any) -> None:
+        self.target, self.key = target, f"opencl {target}"
+        self._context = context
+        self._built: LRUCache[bytes, Any] = LRUCache(JUST_BUILT)
+
+    def lower(self, kernel: UOp) -> UOp:
+        return finish(build_program(kernel, self.target), self.target)
+
+    def render(self, program: UOp) -> str:
+        return render(program)
+
+    def compile(self, source: str) -> bytes:
+        if "kernel " not in source:
+            return b""
+        built = driver.build(self._context, source, self.target)
+        binary = bytes(built.binaries[0])
+        self._built[binary] = built
+        return binary
+
+    def load(self, binary: bytes) -> Any:
+        """The `pyopencl.Program` for a binary."""
+        return self._built.get(binary) or driver.build(self._context, binary, self.target)
+
+
+class OpenCl(Device):
+    """All work goes to one queue, in order. So a freed block can be reused without waiting."""
+
+    renderer: OpenClRenderer
+
+    def __init__(self, name: str, hardware: Any) -> None:
+        import pyopencl as cl
+
+        driver.require_linker(hardware)
+        self.name, self.target = name, describe_target(hardware)
+        self._cl, self._context = cl, cl.Context([hardware])
+        self._queue = cl.CommandQueue(self._context)
+        self._serials = itertools.count()
+        self.renderer = OpenClRenderer(self.target, self._context)
+        self.pool = MemoryPool(self._allocate, hardware.global_mem_size // POOLED_PART)
+        on_clear(self.pool.clear)
+
+    def copy_in(self, block: Block, array: NDArray[Any]) -> None:
+        driver.require_same_process()
+        if array.size:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            self._cl.enqueue_copy(self._queue, block.memory, data)
+
+    def copy_out(self, block: Block, array: NDArray[Any]) -> None:
+        driver.require_same_process()
+        if array.size:
+            self._cl.enqueue_copy(self._queue, array.reshape(-1).view(np.uint8), block.memory)
+
+    def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
+        driver.require_same_process()
+        return Linked(self._queue, steps, blocks, self._load).run
+
+    def synchronize(self) -> None:
+        driver.require_same_process()
+        self._queue.finish()
+
+    def _load(self, program: Program) -> Any:
+        if (built := program.loaded.get(self.name)) is None:
+            built = program.loaded.setdefault(self.name, self.renderer.load(program.binary))
+        return built
+
+    def _allocate(self, nbytes: int) -> Block:
+        driver.require_same_process()
+        cl = self._cl
+        try:
+            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+            # Drivers put off allocating until the first use, when it is too late to make room.
+            undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+            cl.enqueue_migrate_mem_objects(self._queue, [memory], undefined)
+        except cl.Error as error:
+            self._queue.finish()  # a block that queued work uses isn't freed until then
+            raise MemoryError(
+                f"{self.name} is out of memory: it can't give {nbytes:,} bytes, with "
+                f"{self.pool.in_use:,} in use"
+            ) from error
+        return Block(memory, next(self._serials))
+
+
+def device_name(number: int) -> str:
+    return f"{Device.GPU}:{number}" if number else Device.GPU
+
+
+def open_device(name: str) -> Device:
+    found = driver.find_devices()
+    if not found:
+        raise RuntimeError(driver.NO_DRIVER)
+    if name == f"{Device.GPU}:0":
+        return Device[Device.GPU]
+    names = [device_name(number) for number in range(len(found))]
+    if name not in names:
+        raise ValueError(f"unknown device {name!r}: OpenCL has {', '.join(names)}")
+    return OpenCl(name, found[names.index(name)])

@@ -1,0 +1,85 @@
+"""Finds OpenCL devices and builds programs for them. pyopencl is imported on first use."""
+
+import os
+import shutil
+import warnings
+from functools import cache
+from typing import Any
+
+from llgrad.opencl.target import Target, is_gpu
+
+NO_DRIVER = (
+    "no OpenCL device was found. Install your GPU's driver with its OpenCL part, or run "
+    "`pip install 'pyopencl[pocl]'` for a driver that uses the processor"
+)
+_FORKED = (
+    "OpenCL can't be used in a process that was forked after its parent used it: start "
+    'processes with multiprocessing\'s "spawn" method, or use the "CPU" device in them'
+)
+_NO_LINKER = (
+    "the PoCL driver needs the linker `ld`, which is not on PATH: install your system's "
+    "binutils package"
+)
+
+_owner: int | None = None  # the process that started the driver's threads
+
+
+def require_same_process() -> None:
+    if _owner is not None and _owner != os.getpid():
+        raise RuntimeError(_FORKED)
+
+
+def find_devices() -> tuple[Any, ...]:
+    """Every `pyopencl.Device`, with the GPUs first."""
+    global _owner
+    require_same_process()
+    _owner = os.getpid()
+    return _list_devices()
+
+
+@cache
+def _list_devices() -> tuple[Any, ...]:
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise RuntimeError(f"OpenCL needs `pip install pyopencl`: {error}") from error
+    found = {}
+    for platform in _listed(cl.get_platforms):
+        for number, device in enumerate(_listed(platform.get_devices)):
+            # A driver that is registered twice gives its platform twice.
+            found.setdefault((platform.name, platform.version, number, device.name), device)
+    return tuple(sorted(found.values(), key=lambda device: not is_gpu(device)))
+
+
+def _listed(query: Any) -> list[Any]:
+    """What a query finds. Drivers report an empty list as an error."""
+    import pyopencl as cl
+
+    try:
+        return list(query())
+    except cl.Error:
+        return []
+
+
+def require_linker(device: Any) -> None:
+    """PoCL ends the process at the first launch if it can't link."""
+    is_pocl = device.platform.name == "Portable Computing Language"
+    if is_pocl and os.name == "posix" and not is_gpu(device) and shutil.which("ld") is None:
+        raise RuntimeError(_NO_LINKER)
+
+
+def build(context: Any, code: str | bytes, target: Target) -> Any:
+    """A `pyopencl.Program`, from source or from a binary."""
+    import pyopencl as cl
+
+    require_same_process()
+    options = ["-cl-std=CL1.2", "-w"]
+    if target.has_exact_division:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    if isinstance(code, str):
+        program = cl.Program(context, code)
+    else:
+        program = cl.Program(context, context.devices, [code])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always say something
+        return program.build(options, cache_dir=False)

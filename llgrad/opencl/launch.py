@@ -1,0 +1,102 @@
+"""Puts compiled steps on a queue, again and again, with as few calls as it can."""
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llgrad.engine.device import Call, Require
+from llgrad.engine.program import Program
+from llgrad.ir.index import evaluate
+from llgrad.ir.ops import Grid
+from llgrad.opencl import driver
+from llgrad.opencl.render import parameter_slots
+
+
+class Block(NamedTuple):
+    memory: Any  # a `pyopencl.Buffer`
+    serial: int  # names it, without keeping it alive
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    everyone: tuple[int] | None  # how many work-items, unless that depends on run-time sizes
+    group: tuple[int]
+    grid: Grid
+    slots: tuple[int, ...]
+
+
+class _Check(NamedTuple):
+    slot: int
+    position: int
+
+
+class Linked:
+    """Each phase of each step has a kernel object of its own, which remembers its arguments."""
+
+    def __init__(
+        self,
+        queue: Any,
+        steps: Sequence[Call | Require],
+        blocks: int,
+        load: Callable[[Program], Any],
+    ) -> None:
+        import pyopencl as cl
+
+        self._cl, self._queue, self._blocks = cl, queue, blocks
+        self._lock = threading.Lock()
+        self._actions: list[_Launch | _Check] = []
+        self._users: dict[int, list[tuple[Any, int]]] = defaultdict(list)  # of each slot
+        self._held: dict[int, int] = {}  # the serial or the scalar that they were last given
+        for position, step in enumerate(steps):
+            if isinstance(step, Require):
+                self._actions.append(_Check(step.slot, position))
+                continue
+            program, slots = step
+            for phase, (grid, used) in enumerate(zip(program.grids, parameter_slots(program.src))):
+                kernel = cl.Kernel(load(program), f"phase{phase}")
+                for number, slot in enumerate(used):
+                    self._users[slots[slot]].append((kernel.set_arg, number))
+                fixed = isinstance(grid.tasks, int) and grid.tasks > 0
+                everyone = (evaluate(grid.tasks, []) * grid.items,) if fixed else None
+                self._actions.append(_Launch(kernel, everyone, (grid.items,), grid, slots))
+
+    def run(self, blocks: list[Block], scalars: Sequence[int]) -> int:
+        driver.require_same_process()
+        frame = [block.serial for block in blocks]
+        frame += scalars
+        queue, enqueue = self._queue, self._cl.enqueue_nd_range_kernel
+        with self._lock:
+            self._set_arguments(frame, blocks)
+            for action in self._actions:
+                if isinstance(action, _Check):
+                    if not self._is_true(blocks[action.slot]):
+                        return action.position
+                elif everyone := action.everyone or _count_items(action, frame):
+                    enqueue(queue, action.kernel, everyone, action.group)
+        queue.flush()
+        return -1
+
+    def _set_arguments(self, frame: list[int], blocks: list[Block]) -> None:
+        held = self._held
+        for slot, users in self._users.items():
+            if held.get(slot) != (word := frame[slot]):
+                held.pop(slot, None)  # an interrupt would leave its users at odds
+                is_block = slot < self._blocks
+                value = blocks[slot].memory if is_block else word.to_bytes(8, sys.byteorder)
+                for set_argument, number in users:
+                    set_argument(number, value)
+                held[slot] = word
+
+    def _is_true(self, block: Block) -> bool:
+        flag = np.empty(1, np.uint8)
+        self._cl.enqueue_copy(self._queue, flag, block.memory)
+        return bool(flag[0])
+
+
+def _count_items(launch: _Launch, frame: list[int]) -> tuple[int] | None:
+    tasks = evaluate(launch.grid.tasks, [frame[slot] for slot in launch.slots])
+    return (tasks * launch.grid.items,) if tasks > 0 else None

@@ -1,0 +1,24 @@
+"""From a kernel to the phases of a program, on a GPU."""
+
+from collections.abc import Callable
+
+from llgrad.ir.uop import UOp
+from llgrad.lower.kernel import stores_of
+from llgrad.lower.partials import Phases
+from llgrad.opencl.plain import plan_plain
+from llgrad.opencl.target import Target
+
+PARALLEL_ROWS = 64  # with fewer rows, a work-group for each would leave most of a GPU idle
+
+# Tried in order. Each either adds a kernel's phases and gives True, or adds none and gives False.
+STRATEGIES: list[Callable[[UOp, Target, Phases], bool]] = [
+    plan_plain,
+]
+
+
+def build_program(ast: UOp, target: Target) -> UOp:
+    phases = Phases(ast)
+    for strategy in STRATEGIES if stores_of(ast) else ():
+        if strategy(ast, target, phases):
+            break
+    return phases.program()

@@ -1,0 +1,57 @@
+"""What plans and the renderer need to know about an OpenCL device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# A processor runs a GPU's plans under a GPU's limits, so that it can stand in for one in tests.
+GPU_ITEMS = 1024
+GPU_LOCAL_BYTES = 48 << 10
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str = "generic"
+    driver: str = ""
+    compute_units: int = 1
+    max_items: int = GPU_ITEMS  # in a work-group; a power of two
+    local_bytes: int = GPU_LOCAL_BYTES  # for a work-group
+    subgroup: int = WARP  # work-items that run in step; only inline PTX may rely on it
+    has_float64: bool = True
+    has_exact_division: bool = True  # float32 quotients and roots can be correctly rounded
+    compute_capability: tuple[int, int] = (0, 0)  # NVIDIA's
+
+    @property
+    def has_inline_ptx(self) -> bool:
+        return self.compute_capability >= (3, 0)
+
+
+def describe_target(device: Any) -> Target:
+    """The target for a `pyopencl.Device`."""
+    import pyopencl as cl
+
+    extensions = device.extensions.split()
+    items = min(device.max_work_group_size, device.max_work_item_sizes[0], GPU_ITEMS)
+    local_bytes = device.local_mem_size
+    capability, subgroup = (0, 0), WARP
+    if "cl_nv_device_attribute_query" in extensions and "NVIDIA" in device.platform.name:
+        capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
+        subgroup = device.warp_size_nv
+    exact_division = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return Target(
+        name=device.name.strip(),
+        driver=f"{device.platform.version} {device.driver_version}",
+        compute_units=device.max_compute_units,
+        max_items=1 << (items.bit_length() - 1),
+        local_bytes=local_bytes if is_gpu(device) else min(local_bytes, GPU_LOCAL_BYTES),
+        subgroup=subgroup,
+        has_float64="cl_khr_fp64" in extensions,
+        has_exact_division=bool(device.single_fp_config & exact_division),
+        compute_capability=capability,
+    )
+
+
+def is_gpu(device: Any) -> bool:
+    import pyopencl as cl
+
+    return bool(device.type & cl.device_type.GPU)
