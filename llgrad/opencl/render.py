@@ -66,6 +66,7 @@ class _Function:
     def __init__(self, tables: dict[UOp, str]) -> None:
         self.names: dict[UOp, Lanes] = {node: [name] for node, name in tables.items()}
         self.multiples: dict[UOp, int] = {}  # what each integer is always a multiple of
+        self.areas: dict[int, str] = {}  # shared scratch by offset, which two dtypes may have
         self.lines: list[str] = []
         self.depth = 1
         self.count = 0
@@ -124,6 +125,11 @@ class _Function:
 
     def scratch(self, node: UOp) -> Lanes:
         name, kind = self.fresh("area"), memory_type(node.dtype)
+        if node.arg.shared and node.arg.length:
+            first = self.areas.setdefault(node.arg.offset, name)
+            if first != name:
+                self.line(f"local {kind}* {name} = (local {kind}*){first};")
+                return [name]
         array = f"{kind} {name}[{max(node.arg.length, 1)}]"
         aligned = f"local {array} __attribute__((aligned({ALIGNMENT})))"
         self.line(f"{aligned if node.arg.shared else array};")

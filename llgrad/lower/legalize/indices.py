@@ -4,6 +4,7 @@ Terms are added from the outermost loop inwards, and the constant last. So the i
 an address hoists, and the accesses of an unrolled body share everything but a displacement.
 """
 
+from functools import partial, reduce
 from typing import NamedTuple
 
 from llgrad.ir.dtype import INT32, INT64, UNSIGNED, DType
@@ -105,18 +106,20 @@ def _expand(index: UOp, dtype: DType) -> UOp:
 
 def _polynomial(index: Index, dtype: DType) -> UOp:
     parts = terms(index)
-    total: UOp | None = None
-    for atoms in sorted(filter(None, parts), key=lambda atoms: max(map(_nesting, atoms))):
+    levels: dict[int, list[UOp]] = {}  # the terms that change with each loop
+    for atoms in filter(None, parts):
         first, *others = sorted(atoms, key=_nesting) if len(atoms) > 1 else atoms
         term = _expand(first, dtype)
         if parts[atoms] != 1:
             term = bare(Op.MUL, term, parts[atoms])
         for atom in others:
             term = bare(Op.MUL, term, _expand(atom, dtype))
-        total = term if total is None else bare(Op.ADD, total, term)
-    if total is None:
+        levels.setdefault(max(map(_nesting, atoms)), []).append(term)
+    if not levels:
         return const(index.low, dtype)
-    return bare(Op.ADD, total, parts[()]) if () in parts else total
+    add = partial(bare, Op.ADD)
+    total = reduce(add, [reduce(add, levels[level]) for level in sorted(levels)])
+    return add(total, parts[()]) if () in parts else total
 
 
 def _nesting(atom: UOp) -> int:
