@@ -12,7 +12,8 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llgrad.ir.ops import Region
+from llgrad.ir.dtype import is_half
+from llgrad.ir.ops import Op, Region
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor.ops.axes import static
 from llgrad.tensor.ops.contraction import contract
@@ -26,7 +27,6 @@ from llgrad.tensor.ops.movement import (
     place_region,
     reshape,
     squeeze,
-    unsqueeze,
     window,
 )
 from llgrad.tensor.ops.windows import (
@@ -117,10 +117,19 @@ def _finish(result: UOp, bias: UOp | None, x: UOp) -> UOp:
     return reshape(result.cast(x.dtype), (batch, groups * channels, *extents)[-len(x.shape) :])
 
 
+def _windows(image: UOp, outputs: int, slides: Slides) -> UOp:
+    """The windows, with this many axes of extent 1 before the channels."""
+    # Padding is stored, so halves are padded as they are: then matrix instructions can read them.
+    widened = image.op is Op.CAST and image.buffer is None and is_half(image.src[0].dtype)
+    source = image.src[0] if widened else image
+    shape = (*image.shape[:2], *[1] * outputs, *image.shape[2:])
+    return slide(reshape(source, shape), slides).cast(image.dtype)
+
+
 def _correlate(image: UOp, weight: UOp, slides: Slides) -> UOp:
     """The response. Any axes of `weight` between its outputs and its inputs are outputs too."""
     rank, outputs = len(slides), len(weight.shape) - len(slides) - 2
-    windows = slide(reshape(image, (*image.shape[:2], *[1] * outputs, *image.shape[2:])), slides)
+    windows = _windows(image, outputs, slides)
     weight = reshape(weight, (*weight.shape[:-rank], *[1] * rank, *weight.shape[-rank:]))
     return contract(windows, weight, (2 + outputs, *tap_axes(windows, rank)))
 
@@ -140,7 +149,7 @@ def _response_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
 
 def _weight(image: UOp, response: UOp, slides: Slides) -> UOp:
     rank = len(slides)
-    windows = slide(unsqueeze(image, 2), slides)
+    windows = _windows(image, 1, slides)
     factors = reshape(response, (*response.shape[:3], 1, *response.shape[3:], *[1] * rank))
     value = contract(windows, factors, (0, *range(4, 4 + rank)))
     return with_gradient(value, (image, response), _weight_gradient, slides)
