@@ -1,101 +1,174 @@
-"""Plans for contractions on a CPU, from its registers and caches."""
+"""Plans for contractions on a CPU, from its registers and caches.
+
+The unit of cost is a cycle of a core that starts two multiply-adds and two loads in each.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llgrad.ir.dtype import is_half
 from llgrad.ir.index import Index, high, stride
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.kernel import address, find, level, points, stores_of
 from llgrad.lower.packed import Packing
+from llgrad.lower.ranges import find_cut
 
-FMA_LATENCY = 4  # cycles; two start in each, and so do two loads
-MAX_ROWS = 8  # each needs a general register for its address
+FMA_LATENCY = 4
+MAX_ROWS = 8  # of a register tile: each needs a general register for its address
 MAX_VECTORS = 4
-UNROLL_K = 4
-PREFETCH_K = 8
+UNROLL_K = 2
+PREFETCH_K = 8  # steps, in a panel
+PREFETCH_BYTES = 128  # along a row that is read in place
+
 PANEL_PART = 2  # the panel takes one part in this many of the L2 cache
-WIDEST_PANEL = 256  # wider reads the left factor less often, but makes fewer tasks
-NARROWEST_PANEL = 64  # narrower waits for the left factor: a longer sum is cut instead
-TASKS_PER_THREAD = 4  # more balance the load; fewer pack each panel less often
-TASK_CYCLES = 1 << 14  # the least that is worth a task
+NARROW_PANEL_BYTES = 256  # a sum is cut into blocks only if its panel would be narrower
+DEEPEST_BLOCK = 512  # and then into these: deeper adds to the stored sums less often
+FEW_ROWS = 36  # use the right factor so few times that copying it doesn't pay
+ROWS_IN_PLACE = 16  # of that factor at a time: each is a stream to follow
+HELD_SUMS_BYTES = 1 << 20  # wait in scratch for the next block of k
+
+STREAM_CYCLES = 1 / 32  # for each byte of the left factor that a task reads
+LEFT_COPY_CYCLES = 1  # for each element
+TASK_CYCLES = 2000
+STRAGGLER = 0.15  # the part of a task by which the last thread is expected to be late
 
 
 class Estimate(NamedTuple):
     cycles: float
     contraction: Contraction
     packing: Packing
+    copies_left: bool  # the left factor must first be stored, with k as its last axis
 
 
 def plan_contraction(ast: UOp, contraction: Contraction, target: Target) -> Estimate | None:
     """The better way round to multiply, since only the n side is vectorized."""
     if is_half(contraction.fold.dtype):
         return None
-    ways = [_estimate(ast, way, target) for way in (contraction, contraction.swapped())]
-    return min(ways, key=lambda way: way.cycles)
+    ways = [_Way(ast, way, target) for way in (contraction, contraction.swapped())]
+    way = min(ways, key=lambda way: way.cycles)
+    return Estimate(way.cycles, way.parts, way.packing(), way.copies_left)
 
 
-def _estimate(ast: UOp, parts: Contraction, target: Target) -> Estimate:
-    itemsize = parts.fold.dtype.itemsize
-    lanes = target.vector_bytes // itemsize
-    batch, m, n, k = map(points, (parts.batch, parts.m, parts.n, parts.k))
-    per_step, rows, vectors = min(_register_tiles(m, -(-n // lanes), target))
-    room = target.l2_bytes // PANEL_PART // itemsize
-    block_k = min(k, room // min(max(n, lanes), NARROWEST_PANEL))
-    block_k = -(-k // -(-k // block_k))
-    block_n = max(min(room // block_k, WIDEST_PANEL), lanes * vectors)
-    # The sums of a task wait in the cache for the next block of k.
-    block_m = m if block_k == k else max(room // 2 // block_n, 16 * rows)
-    cycles = batch * k * per_step
-    wanted = min(TASKS_PER_THREAD * target.threads, cycles / TASK_CYCLES)
-    while target.threads > 1 and batch * -(-n // block_n) * -(-m // block_m) < wanted:
-        if min(block_n, n) >= 2 * max(NARROWEST_PANEL, lanes * vectors):
-            block_n = min(block_n, n) // 2
-        elif min(block_m, m) >= 8 * rows:
-            block_m = -(-min(block_m, m) // (2 * rows)) * rows
+class _Way:
+    def __init__(self, ast: UOp, parts: Contraction, target: Target) -> None:
+        self.parts, self.target = parts, target
+        self.itemsize = parts.fold.dtype.itemsize
+        self.lanes = target.vector_bytes // self.itemsize
+        self.batch, self.m, self.n, self.k = map(points, (parts.batch, parts.m, parts.n, parts.k))
+        tiles = self._register_tiles()
+        self.tile = min(tiles, key=lambda tile: self._step_cycles(tile, self.m, self.n))
+
+        contiguous = len(parts.n) == 1 and _strides(parts.right, parts.n) == [1]
+        self.in_place = contiguous and self.m <= FEW_ROWS and self.n >= self.lanes
+        loads = [] if self.in_place else find(Op.LOAD, level(parts.right))
+        self.pack_cycles = self._copy_cycles(loads)
+        steps = _strides(parts.left, parts.k)
+        many_passes = self.n > 2 * self.lanes * self.tile[1]
+        self.copies_left = not steps or (many_passes and not {-1, 1} & set(steps))
+
+        self.cycles = self.batch * (
+            self.k * self._step_cycles(self.tile, self.m, self.n)
+            + self.k * self.n * self.pack_cycles
+            + self.m * self.n * self._copy_cycles(stores_of(ast))
+            + self.m * self.k * LEFT_COPY_CYCLES * self.copies_left
+        )
+
+    def _register_tiles(self) -> list[tuple[int, int]]:
+        """(rows, vectors) that fit. Two more registers hold a row's value and the next's."""
+        spare = self.target.vector_registers - 2
+        return [
+            (rows, vectors)
+            for vectors in range(1, min(MAX_VECTORS, -(-self.n // self.lanes)) + 1)
+            for rows in range(1, min((spare - vectors) // vectors, MAX_ROWS, self.m) + 1)
+        ]
+
+    def _step_cycles(self, tile: tuple[int, int], m: int, n: int) -> float:
+        """For one step of k over a block."""
+        (rows, vectors), across = tile, -(-n // self.lanes)
+        per_line = max(self.target.cache_line // self.target.vector_bytes, 1)
+
+        def cycles(width: int) -> float:
+            loads = rows + -(-width // per_line) * per_line
+            # A little for each load, so that of two tiles that are bound alike, the squarer wins.
+            return max(rows * width / 2, loads / 2, FMA_LATENCY) + loads / 16 if width else 0
+
+        return -(-m // rows) * (across // vectors * cycles(vectors) + cycles(across % vectors))
+
+    def _copy_cycles(self, accesses: Sequence[UOp]) -> float:
+        """For each element that moves between memory and scratch, which is contiguous along n."""
+        last, lanes = self.parts.n[-1], self.lanes
+        filled = high(last.extent) / math.ceil(high(last.extent) / lanes)
+        cycles = 0.0
+        for node in accesses:
+            lengthwise = [axis for axis in self.parts.k if stride(address(node), axis) == 1]
+            if stride(address(node), last) in (0, 1):
+                cycles += 3 / filled
+            elif any(high(axis.extent) >= lanes for axis in lengthwise):
+                cycles += (3 + math.log2(lanes)) / filled
+            else:
+                cycles += 2
+        return cycles
+
+    def packing(self) -> Packing:
+        rows, vectors = self.tile
+        room = self.target.l2_bytes // PANEL_PART // self.itemsize
+        narrow = max(min(self.n, NARROW_PANEL_BYTES // self.itemsize), self.lanes)
+        if self.in_place and self.k * self.n > room:
+            block_k = ROWS_IN_PLACE
+            widest = self.target.l1_bytes * 4 // self.itemsize // (self.m + block_k)
         else:
-            break
-    packing = Packing(lanes, rows, vectors, block_m, block_n, block_k, UNROLL_K, PREFETCH_K)
-    cycles += batch * k * n * _copy_cycles(find(Op.LOAD, level(parts.right)), parts, lanes)
-    cycles += batch * m * n * _copy_cycles(list(stores_of(ast)), parts, lanes)
-    return Estimate(cycles, parts, packing)
+            block_k = self.k if self.k * narrow <= room else min(DEEPEST_BLOCK, room // narrow)
+            widest = room // _blocks(self.parts.k, block_k, self.lanes)[1]
+        widest = max(widest, self.lanes * vectors)
+        sizes = [
+            (block_m, block_n)
+            for block_n in _sizes(self.n, widest, self.lanes * vectors)
+            for block_m in _sizes(self.m, self._tallest(block_k, block_n), rows)
+        ]
+        block_m, block_n = min(sizes, key=lambda size: self._elapsed(*size))
+        ahead = PREFETCH_BYTES // self.itemsize if self.in_place else PREFETCH_K
+        blocks = (block_m, block_n, block_k)
+        return Packing(self.lanes, rows, vectors, *blocks, UNROLL_K, self.in_place, ahead)
+
+    def _tallest(self, block_k: int, block_n: int) -> int:
+        return self.m if block_k >= self.k else HELD_SUMS_BYTES // self.itemsize // block_n
+
+    def _elapsed(self, block_m: int, block_n: int) -> float:
+        """How long the threads would take over tasks of this size."""
+        count_m, m = _blocks(self.parts.m, block_m, self.tile[0])
+        count_n, n = _blocks(self.parts.n, block_n, self.lanes * self.tile[1])
+        step = self._step_cycles(self.tile, m, n) + n * self.pack_cycles
+        task = TASK_CYCLES + self.k * (step + m * self.itemsize * STREAM_CYCLES)
+        tasks, threads = self.batch * count_m * count_n, self.target.threads
+        return task * (-(-tasks // threads) + (STRAGGLER if threads > 1 else 0))
 
 
-def _register_tiles(m: int, across: int, target: Target) -> list[tuple[float, int, int]]:
-    """(cycles for one step of k over the whole product, rows, vectors) for the tiles that fit."""
-
-    def cycles(rows: int, vectors: int) -> float:
-        # A little for each load, so that of two tiles that are bound alike, the squarer wins.
-        loads = rows + vectors
-        return max(rows * vectors / 2, loads / 2, FMA_LATENCY) + loads / 8 if vectors else 0
-
-    tiles = []
-    for vectors in range(1, min(MAX_VECTORS, across) + 1):
-        spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
-        for rows in range(1, min(spare // vectors, MAX_ROWS, m) + 1):
-            row = across // vectors * cycles(rows, vectors) + cycles(rows, across % vectors)
-            tiles.append((math.ceil(m / rows) * row, rows, vectors))
-    return tiles
+def _strides(node: UOp, axes: Sequence[Index]) -> list[Index | int]:
+    """A plain load's strides along some ranges, or nothing for any other value."""
+    if node.op is not Op.LOAD or node.src[2] is not TRUE:
+        return []
+    steps = [step for axis in axes if (step := stride(address(node), axis)) is not None]
+    return steps if len(steps) == len(axes) else []
 
 
-def _copy_cycles(accesses: list[UOp], parts: Contraction, lanes: int) -> float:
-    """For each element that moves between memory and scratch, which is contiguous along n."""
+def _sizes(total: int, largest: int, unit: int) -> list[int]:
+    """Sizes of block to try: multiples of `unit`, closely spaced where they give few blocks."""
+    units, most = -(-total // unit), max(largest // unit, 1)
+    fewest = -(-units // most)
+    counts = [*range(fewest, fewest + 4), *[fewest * k for k in (2, 3, 4, 6, 8, 16, 32, 64)]]
+    return list(dict.fromkeys(-(-units // count) * unit for count in counts))
 
-    def filled(axis: Index) -> float:
-        extent = high(axis.extent)
-        return extent / math.ceil(extent / lanes)
 
-    cycles = 0.0
-    for node in accesses:
-        step = stride(address(node), parts.n[-1])
-        lengthwise = [axis for axis in parts.k if stride(address(node), axis) == 1]
-        if step in (0, 1):
-            cycles += 2 / filled(parts.n[-1])
-        elif any(high(axis.extent) >= lanes for axis in lengthwise):
-            cycles += (2 + math.log2(lanes)) / filled(parts.n[-1])
-        else:
-            cycles += 2
-    return cycles
+def _blocks(axes: Sequence[Index], size: int, multiple: int) -> tuple[int, int]:
+    """How many blocks `ranges.block` would make, and the points of a whole one."""
+    extents = [high(axis.extent) for axis in axes]
+    at, length = find_cut(extents, size, multiple)
+    if at < 0:
+        return 1, math.prod(extents)
+    return math.prod(extents[:at]) * -(-extents[at] // length), length * math.prod(
+        extents[at + 1 :]
+    )

@@ -11,13 +11,14 @@ from llgrad.engine.device import Call, Device, Renderer, Require, Runner
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.index import Index, evaluate
 from llgrad.ir.uop import UOp
-from llgrad.llvm import loader, pool
+from llgrad.llvm import attention, loader, pool
 from llgrad.llvm.host import physical_memory
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
 from llgrad.llvm.render import render
 from llgrad.llvm.target import Target, describe_target
+from llgrad.lower.chaining import AttentionShape
 from llgrad.settings import settings
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
@@ -29,6 +30,9 @@ class LlvmRenderer(Renderer):
     def __init__(self, target: Target) -> None:
         self.target = target
         self.key = f"{loader.object_key(target)} {target}"
+
+    def fuses_attention(self, shape: AttentionShape) -> bool:
+        return attention.is_worthwhile(shape, self.target)
 
     def lower(self, kernel: UOp) -> UOp:
         return finish(build_program(kernel, self.target), self.target)

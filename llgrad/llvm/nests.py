@@ -22,7 +22,11 @@ UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longe
 MAX_UNROLL = 4
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
+REPEATS = 8  # of a strided load, from which copying it to a better layout pays
 LONGEST_SUM = 256  # additions into one accumulator
+
+
+_NOT_JOINED = frozenset({Op.SIN, Op.COS, Op.TAN})  # their rare path is slow to compile
 
 
 class Choice(NamedTuple):
@@ -117,6 +121,22 @@ class NestPlanner:
         loads = [x for x in find(Op.LOAD, self.top) if stride(address(x), vector) not in (0, 1, -1)]
         return next(filter(None, (self._contiguous_axis(node, vector) for node in loads)), None)
 
+    def badly_laid_out(self) -> tuple[UOp, Index] | None:
+        """A load that is strided along its vectorized range, and repeated enough to copy first."""
+        outputs = [statement.src[0] for statement in self.stores]
+        for fold, steps in self.plan(self.steps()).fold_steps.items():
+            own = [axis for axis, stepping in steps.items() if stepping.lanes > 1]
+            vector = self.vector if self.vector in fold.ranges else next(iter(own), None)
+            looped = [axis for axis in axes_of(fold) if not self._is_short(axis, 0)]
+            for node in find(Op.LOAD, level(fold.src[0])) if vector else ():
+                assert vector is not None
+                strided = stride(address(node), vector) not in (None, -1, 0, 1)
+                repeats = points(fold.ranges.union(axes_of(fold)) - node.ranges)
+                simple = node.src[0] not in outputs and not find(Op.FOLD, level(node))
+                if strided and simple and repeats >= REPEATS and node.ranges.intersection(looped):
+                    return node, vector
+        return None
+
     # Steps
 
     def steps(self) -> dict[Index, Stepping]:
@@ -128,15 +148,27 @@ class NestPlanner:
             return steps
         lanes = self.lanes_along(vector)
         if self.turned is not None:
-            return {vector: Stepping(lanes), self.turned: Stepping(1, lanes)}
+            line = max(self.target.cache_line // self.target.vector_bytes, 1)
+            return {vector: Stepping(lanes, line), self.turned: Stepping(1, lanes)}
         size = self._code_size(self.top, vector)
         for axis in self.parallel[self.parallel.index(vector) + 1 :]:
             if self._is_short(axis, size):
                 steps[axis] = Stepping(1, high(axis.extent))
                 size *= high(axis.extent)
+        if not steps and self._may_join(self.nodes, vector):
+            return {vector: Stepping(lanes, MAX_UNROLL, joined=True)}
         # A fold's additions wait for each other unless several vectors are in flight.
         waits = any(vector in node.ranges for node in find(Op.FOLD, self.top))
         return steps | {vector: Stepping(lanes, self._unroll(size // 2 if waits else size))}
+
+    def _may_join(self, nodes: Sequence[UOp], vector: Index) -> bool:
+        """Whether wider vectors would only repeat each instruction."""
+        varying = [node for node in nodes if vector in node.ranges]
+        if self.cost < WORTH_UNROLLING:
+            return False
+        accesses = [node for node in varying if node.op in (Op.LOAD, Op.STORE)]
+        contiguous = all(stride(address(node), vector) == 1 for node in accesses)
+        return contiguous and _NOT_JOINED.isdisjoint(node.op for node in varying)
 
     def _is_short(self, axis: Index, size: int) -> bool:
         extent = axis.extent
@@ -198,6 +230,11 @@ class NestPlanner:
                 unroll = min(self._unroll(size), max(2 * MAX_UNROLL // jammed, 1))
                 lanes = self.lanes_along(own)
                 steps[own] = Stepping(lanes, min(unroll, max(high(own.extent) // lanes, 1)))
+                # A sum has one width throughout, so wide vectors would be wasted on a short tail.
+                wide, extent = lanes * MAX_UNROLL, high(own.extent)
+                fits = extent % wide == 0 or extent >= 8 * wide
+                if jammed == 1 and fits and self._may_join(toposort(node.src[0]), own):
+                    steps[own] = Stepping(wide)
             self._plan_folds(body, across, rows, plan)
 
     def _kept(self, top: Sequence[UOp], plan: Plan) -> frozenset[UOp]:

@@ -2,21 +2,23 @@
 
 from functools import partial
 
-from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
+from llgrad.llvm.attention import attention_phase
 from llgrad.llvm.contractions import plan_contraction
 from llgrad.llvm.nests import NestPlanner, plan_copy
 from llgrad.llvm.target import Target
+from llgrad.llvm.traffic import plan_traffic
+from llgrad.lower.attention import find_attention
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.kernel import axes_of, find, level, points, stores_of
 from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.packed import packed_phase
-from llgrad.lower.partials import Phases, split_fold, split_long_sums, splittable
+from llgrad.lower.partials import Phases, precompute, split_fold, split_long_sums, splittable
 from llgrad.lower.ranges import Blocks, block, replace_ranges, split, unused_numbers
 from llgrad.lower.sort import Sorting, add_sort, find_rank
-from llgrad.lower.tile import Plan, Stepping
+from llgrad.lower.tile import Stepping
 
 # Whatever decides the order of a sum is the same for any number of threads.
 PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks
@@ -25,7 +27,7 @@ MAX_TASKS = 256
 SUM_BLOCK = 2048  # points
 STRIP_ROWS = 8  # read side by side to sum columns: as many streams as a prefetcher follows
 COLUMN_BLOCKS = 16
-SQUARE = 256  # a transpose works on blocks this many bytes on a side
+SQUARE = 1024  # a transpose works on blocks this many bytes on a side
 SORTING = Sorting(block=1 << 15, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
 
@@ -33,6 +35,8 @@ def build_program(ast: UOp, target: Target) -> UOp:
     phases = Phases(ast)
     if rank := find_rank(ast):
         add_sort(ast, rank, SORTING, phases)
+    elif parts := find_attention(ast):
+        phases.phases.append(attention_phase(parts, target))
     elif stores_of(ast):
         _add_phases(ast, target, phases, may_split=True)
     return phases.program()
@@ -44,6 +48,19 @@ def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> No
     packed = plan_contraction(ast, contraction, target) if contraction else None
     if packed is not None and (packed.cycles >= planner.cost or planner.cost < TASK_COST // 16):
         packed = None
+    if packed is not None and packed.copies_left:
+        parts = packed.contraction
+        first, second = precompute(ast, parts.left, parts.batch + parts.m + parts.k, phases)
+        _add_phases(first, target, phases, may_split=False)
+        return _add_phases(second, target, phases, may_split)
+    if packed is None and planner.cost > TASK_COST and (found := planner.badly_laid_out()):
+        load, vector = found
+        layout = sorted(
+            load.ranges, key=lambda axis: (axis is vector, len(axis.ranges), axis.order)
+        )
+        first, second = precompute(ast, load, layout, phases)
+        _add_phases(first, target, phases, may_split=False)
+        return _add_phases(second, target, phases, may_split)
     for node in splittable(ast) if may_split else ():
         if cut := _cut(planner, node, packed is not None):
             first, second = split_fold(ast, node, cut[0], phases, cut[1])
@@ -98,7 +115,7 @@ def _nest_phase(planner: NestPlanner) -> UOp:
     steps = {new: step for axis, step in steps.items() for new in inner.get(axis, [axis])}
     order = [new for axis in order for new in inner.get(axis, [axis]) if new not in outer]
     plan = planner.plan({axis: step for axis, step in steps.items() if axis in order}, ast)
-    _plan_memory(ast, order, plan, planner.target)
+    plan_traffic(ast, order, plan, planner.target)
     tile, tasks = start_phase(ast, outer, plan)
     run_nest(tile, order, stores_of(ast))
     return tile.builder.phase(tasks)
@@ -121,32 +138,11 @@ def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
         return Blocks(tuple([axis for cut in cuts for axis in cut.outer]), (), changes)
     multiple, inside = 1, 1
     for axis in reversed(axes):
-        if axis in steps and not _is_whole(axis, steps[axis]):
-            multiple = inside * steps[axis].lanes * steps[axis].unroll
+        if axis in steps:
+            multiple = inside * min(steps[axis].lanes * steps[axis].unroll, high(axis.extent))
         inside *= high(axis.extent)
     if planner.ast.arg and planner.vector is axes[-1]:
         count = min(
             count, max(points(axes) * planner.target.vector_bytes // planner.lanes // 4096, 1)
         )
     return block(axes, max(int(points(axes) // count), multiple), numbers, multiple)
-
-
-def _is_whole(axis: Index, stepping: Stepping) -> bool:
-    return stepping.lanes * stepping.unroll >= high(axis.extent)
-
-
-def _plan_memory(ast: UOp, order: list[Index], plan: Plan, target: Target) -> None:
-    touched: dict[UOp, int] = {}
-    for node in toposort(ast):
-        if node.op in (Op.LOAD, Op.STORE):
-            size = min(points(node.ranges), node.src[0].arg.size) * node.dtype.itemsize
-            touched[node.src[0]] = max(
-                touched.get(node.src[0], 0),
-                size or points(node.ranges) * node.src[0].dtype.itemsize,
-            )
-    outputs = {statement.src[0] for statement in stores_of(ast)}
-    written = sum(touched[memory] for memory in outputs)
-    rereads = any(node.src[0] in outputs for node in find(Op.LOAD, toposort(ast)))
-    large = sum(touched.values()) > target.l3_bytes * 3 // 4 and written > target.l3_bytes // 8
-    along_last = bool(order) and plan.steps.get(order[-1], Stepping()).lanes > 1
-    plan.streaming = target.has_streaming_stores and large and along_last and not rereads

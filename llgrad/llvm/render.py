@@ -283,7 +283,7 @@ class _Function:
             self.lines.append(f"call void @llvm.masked.scatter({value}, {operands})")
         elif mask is TRUE:
             if node.arg.streaming:
-                self.streams, align = True, f"align {lanes * dtype.itemsize}, {_STREAMING}"
+                self.streams, align = True, f"align {min(lanes * dtype.itemsize, 64)}, {_STREAMING}"
             self.lines.append(f"store {value}, ptr {address}, {align}")
         elif count := self.prefix(mask):
             value = f"{memory_type(dtype, (count,))} {self.permute(value, value, range(count))}"

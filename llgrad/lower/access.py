@@ -20,6 +20,7 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, const
+from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import address
 from llgrad.lower.vectors import (
     active_lanes,
@@ -126,8 +127,8 @@ def loader(tile: "Tile", node: UOp) -> Callable[[Point], UOp]:
             backwards = range(lanes - 1, -1, -1)
             values = builder.load(memory, first - (lanes - 1), lanes, _permuted(mask, backwards))
             return shuffle([values], backwards)
-        if step is not None and (active := active_lanes(mask, lanes)) is not None:
-            return _strided(tile, memory, first, step, active)
+        if step is not None:
+            return _strided(tile.builder, memory, first, step, lanes, mask)
         offsets = splat(_every_lane(tile, as_index(address(node)), axis, point), lanes)
         return builder.load(memory, offsets, lanes, mask)
 
@@ -146,9 +147,8 @@ def _permuted(mask: UOp, order: range) -> UOp:
     return shuffle([mask], order)
 
 
-def _strided(tile: "Tile", memory: UOp, first: Size, step: Size, active: tuple[bool, ...]) -> UOp:
-    builder, lanes = tile.builder, len(active)
-    if isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE < lanes and all(active):
+def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int, mask: UOp) -> UOp:
+    if isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE < lanes and mask is TRUE:
         # The last vector is moved back, so that it ends at the last element that is wanted.
         starts = [*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)]
         result = builder.load(memory, first, lanes)
@@ -160,9 +160,8 @@ def _strided(tile: "Tile", memory: UOp, first: Size, step: Size, active: tuple[b
             result = shuffle([result, builder.load(memory, first + start, lanes)], picks)
             picks = list(range(lanes))
         return result
-    zero = const(0, memory.dtype)
     return stack(
-        [builder.load(memory, first + step * at) if on else zero for at, on in enumerate(active)]
+        [builder.load(memory, first + step * at, 1, lane(mask, at)) for at in range(lanes)]
     )
 
 
@@ -170,8 +169,7 @@ def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] 
     """Load squares along another range of the tile and turn them, if one is contiguous."""
     memory, index, condition = node.src
     lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
-    masks = [active_lanes(position.mask, lanes) for position in tile.positions[axis]]
-    if step is None or condition is not TRUE or None in masks:
+    if step is None or condition is not TRUE:
         return None
     for other in sorted(free_ranges(index), key=lambda x: x.order):
         offsets = [p.start - tile.positions[other][0].start for p in tile.positions[other]]
@@ -185,12 +183,12 @@ def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] 
     def at(point: Point) -> UOp:
         corner = tile.value(index, {**point, other: point[other] // lanes * lanes})
         if corner not in squares:
-            zero = splat(const(0, node.dtype), lanes)
+            mask = tile.positions[axis][point[axis]].mask
             rows = [
-                tile.builder.load(memory, plain(corner) + step * row, lanes) if on else zero
-                for row, on in enumerate(masks[point[axis]] or ())
+                tile.builder.load(memory, plain(corner) + step * row, lanes, lane(mask, row))
+                for row in range(lanes)
             ]
-            squares[corner] = transpose(rows)
+            squares[corner] = transpose([splat(row, lanes) for row in rows])
         return squares[corner][point[other] % lanes]
 
     return at

@@ -1,7 +1,7 @@
 """The loops of a contraction on a processor with caches.
 
 A task copies a panel of the right factor into scratch, evaluating whatever produces it. It then
-takes a few rows of the left factor at a time across that panel, with the sums in registers.
+takes a few rows of the left factor, read in place, across that panel, with the sums in registers.
 The finished rows go through the epilogue while they are still in the nearest cache.
 """
 
@@ -19,16 +19,14 @@ from llgrad.ir.index import (
     nonnegative,
     product,
     ravel,
-    stride,
     total,
     unravel,
 )
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import UOp
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
-    address,
     axes_of,
     find,
     fold,
@@ -42,7 +40,6 @@ from llgrad.lower.kernel import (
 from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.ranges import Replacement, block, merge_ranges, replace_ranges, unused_numbers
 from llgrad.lower.tile import Plan, Stepping, Tile
-from llgrad.lower.vectors import power_of_two_above
 
 
 class Packing(NamedTuple):
@@ -55,7 +52,8 @@ class Packing(NamedTuple):
     block_n: int
     block_k: int
     unroll_k: int
-    prefetch_k: int  # how many steps ahead to fetch the panel; 0 leaves it to the hardware
+    in_place: bool  # the right factor is read where it is, with no panel
+    prefetch: int  # how far ahead to fetch: along n in place, else in steps of k
 
 
 # Plans a kernel that only copies or maps: the order of its loops, and their steps.
@@ -107,7 +105,9 @@ class _Packed:
 
     def _depth_block(self, tile: Tile) -> None:
         position = _flat(self.k.inner) * self.pitch + _flat(self.n.inner)
-        self._copy(tile, [*self.k.inner, *self.n.inner], [store(self.panel, position, self.right)])
+        if not self.packing.in_place:
+            axes = [*self.k.inner, *self.n.inner]
+            self._copy(tile, axes, [store(self.panel, position, self.right)])
         rows = tile.size(_count(self.m.inner))
         self.builder.loop(0, rows, self.packing.rows, lambda row, _: self._rows(tile, row, rows))
 
@@ -116,11 +116,8 @@ class _Packed:
         row = new_range(packing.rows, next(self.numbers))
         real = new_range(least(packing.rows, rows - first), next(self.numbers))
         base = first if self.k.outer else 0
-        if self._reads_in_place():
-            # Rows past the end repeat the last one, and are left out of the epilogue.
-            left = self._at_row(self.left, least(first + row, rows - 1))
-        else:
-            left = self._stage_left(tile, self._at_row(self.left, first + real), real, row)
+        # Rows past the end repeat the last one, and are left out of the epilogue.
+        left = self._at_row(self.left, least(first + row, rows - 1))
         self._multiply(tile, left, row, (base + row) * self.pitch)
 
         sums = load(self.sums, (base + real) * self.pitch + _flat(self.n.inner))
@@ -134,41 +131,25 @@ class _Packed:
         indices = unravel(row, tuple([axis.extent for axis in self.m.inner]))
         return replace_ranges(node, {a: Replacement(i, ()) for a, i in zip(self.m.inner, indices)})
 
-    def _reads_in_place(self) -> bool:
-        if self.left.op is not Op.LOAD or self.left.src[2] is not TRUE:
-            return False
-        index = address(self.left)
-        steps = [stride(index, axis) for axis in self.k.inner]
-        one_pass = points(self.n.inner) <= self.packing.lanes * self.packing.vectors
-        return None not in steps and (one_pass or any(step in (-1, 1) for step in steps))
-
-    def _stage_left(self, tile: Tile, value: UOp, real: Size, row: Size) -> UOp:
-        """Copy the rows to scratch, laid out along whichever way they are contiguous."""
-        depth, rows = _flat(self.k.inner), only_ranges([real])
-        loads = find(Op.LOAD, level(value))
-        if rows and any(stride(address(node), rows[0]) == 1 for node in loads):
-            pitches, axes = (1, power_of_two_above(self.packing.rows)), [*self.k.inner, *rows]
-        else:
-            pitches, axes = (points(self.k.inner) + self.packing.lanes, 1), [*rows, *self.k.inner]
-        length = self.packing.rows * pitches[0] + points(self.k.inner) * pitches[1]
-        memory = self.builder.scratch(value.dtype, length + self.packing.lanes)
-        self._copy(tile, axes, [store(memory, real * pitches[0] + depth * pitches[1], value)])
-        return load(memory, row * pitches[0] + depth * pitches[1])
-
     def _multiply(self, tile: Tile, left: UOp, row: Size, sums_row: Size) -> None:
-        lanes, rows, vectors, *_, unroll_k, prefetch_k = self.packing
-        width = ceil_div(tile.size(_count(self.n.inner)), lanes) * lanes
-        column = as_index(new_range(width, next(self.numbers)))
-        right = load(self.panel, _flat(self.k.inner) * self.pitch + column)
+        lanes, rows, vectors, *_, unroll_k, in_place, prefetch = self.packing
+        if in_place:
+            (column,), right = self.n.inner, self.right
+        else:
+            width = ceil_div(tile.size(_count(self.n.inner)), lanes) * lanes
+            column = as_index(new_range(width, next(self.numbers)))
+            right = load(self.panel, _flat(self.k.inner) * self.pitch + column)
         node = merge_ranges(fold(Op.ADD, left * right, self.k.inner))
-        plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])})
+        plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])}, overrun=True)
         plan.steps[column] = Stepping(lanes, vectors)
         if node.op is Op.FOLD:
             last = axes_of(node)[-1]
             short = high(last.extent) <= 2 * unroll_k
             plan.fold_steps[node] = {last: Stepping(1, high(last.extent) if short else unroll_k)}
-            if prefetch_k:
-                plan.prefetches[node] = [(node.src[0].src[1], prefetch_k * self.pitch, 1)]
+            if prefetch:
+                plan.prefetches[node] = [
+                    (node.src[0].src[1], prefetch if in_place else prefetch * self.pitch, 1)
+                ]
         if self.k.outer:
             node += load(self.sums, sums_row + column, nonnegative(total(self.k.outer) - 1))
         statement = store(self.sums, sums_row + column, node)

@@ -1,4 +1,4 @@
-"""Long reductions in two phases: partial results for each block, and then their combination."""
+"""Kernels in several phases, such as the partial results of a long reduction and their sum."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ from llgrad.lower.kernel import (
     store,
     stores_of,
 )
-from llgrad.lower.ranges import block, replace_ranges, split, unused_numbers
+from llgrad.lower.ranges import block, merge_ranges, replace_ranges, split, unused_numbers
 
 
 class Phases:
@@ -50,14 +50,16 @@ def splittable(ast: UOp) -> list[UOp]:
     ]
 
 
-def split_fold(ast: UOp, node: UOp, size: int, phases: Phases, strip: int = 0) -> tuple[UOp, UOp]:
+def split_fold(
+    ast: UOp, node: UOp, size: int, phases: Phases, strip: int = 0, multiple: int = 1
+) -> tuple[UOp, UOp]:
     """Two kernels for one: the first reduces blocks of about `size` points of a FOLD.
 
     With `strip`, it takes that many points at a time along the whole of the kernel's last range,
     and keeps its sums in memory. That reads a matrix in order while summing its columns.
     """
     numbers, axes = unused_numbers(ast), axes_of(ast)
-    blocks = block(axes_of(node), size, numbers, strip or 1)
+    blocks = block(axes_of(node), size, numbers, strip or multiple)
     value = replace_ranges(node.src[0], blocks.changes)
     memory = phases.workspace(node.dtype, points([*blocks.outer, *axes]))
     index = _position([*blocks.outer, *axes])
@@ -86,3 +88,11 @@ def split_long_sums(ast: UOp, longest: int) -> UOp:
         if not long:
             return ast
         ast = replace_ranges(ast, split(long[0], longest, unused_numbers(ast)).changes)
+
+
+def precompute(ast: UOp, node: UOp, axes: Sequence[Index], phases: Phases) -> tuple[UOp, UOp]:
+    """Two kernels for one: the first stores a value, laid out along its ranges in this order."""
+    axes = [axis for axis in axes if axis in node.ranges]
+    memory, index = phases.workspace(node.dtype, points(axes)), _position(axes)
+    first = merge_ranges(kernel(axes, [store(memory, index, node)]))
+    return first, merge_ranges(substitute(ast, {node: load(memory, index)}))

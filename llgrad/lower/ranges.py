@@ -107,18 +107,25 @@ def block(axes: Sequence[Index], size: int, numbers: Iterator[int], multiple: in
     Inner ranges stay whole while they fit. Where a range is cut, a block's points are a
     multiple of `multiple` if that fits too.
     """
+    at, length = find_cut([high(axis.extent) for axis in axes], size, multiple)
+    if at < 0:
+        return Blocks((), tuple(axes), {})
+    outer, inner, changes = split(axes[at], length, numbers)
+    return Blocks((*axes[:at], *outer), (*inner, *axes[at + 1 :]), changes)
+
+
+def find_cut(extents: Sequence[int], size: int, multiple: int) -> tuple[int, int]:
+    """Which range `block` cuts, or -1 if none, and into what length."""
     whole = 1
-    for at in reversed(range(len(axes))):
-        extent = high(axes[at].extent)
-        if whole * extent > size:
+    for at in reversed(range(len(extents))):
+        if whole * extents[at] > size:
             unit = multiple // math.gcd(multiple, whole)
             unit = unit if unit * whole <= max(size, multiple) else 1
-            units = -(-extent // unit)
+            units = -(-extents[at] // unit)
             count = -(-units // max(size // whole // unit, 1))
-            outer, inner, changes = split(axes[at], -(-units // count) * unit, numbers)
-            return Blocks((*axes[:at], *outer), (*inner, *axes[at + 1 :]), changes)
-        whole *= extent
-    return Blocks((), tuple(axes), {})
+            return at, min(-(-units // count) * unit, extents[at])
+        whole *= extents[at]
+    return -1, 0
 
 
 def simplify_ranges(ast: UOp) -> UOp:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from llgrad.ir.dtype import is_float
 from llgrad.ir.graph import toposort
@@ -18,7 +18,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, identity
 from llgrad.lower import access
 from llgrad.lower.access import Point, Position
-from llgrad.lower.builder import Builder
+from llgrad.lower.builder import Body, Builder
 from llgrad.lower.kernel import axes_of, find, level, load, points, store
 from llgrad.lower.ranges import conditions
 from llgrad.lower.vectors import combine_all, combine_lanes, first_lanes, splat
@@ -29,6 +29,7 @@ class Stepping(NamedTuple):
 
     lanes: int = 1
     unroll: int = 1
+    joined: bool = False  # as one wide vector, which interleaves their instructions
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Tile:
         self._saved: dict[UOp, UOp] = {}  # the load that now stands for a kept node
         self._axes: dict[UOp, tuple[Index, ...]] = {}
 
-    def at(self, axis: Index, positions: Sequence[Position]) -> "Tile":
+    def at(self, axis: Index, positions: Sequence[Position]) -> Self:
         """A tile in an inner scope, where one more range has positions."""
         inner = type(self)(self.builder, self.plan)
         inner.positions = {**self.positions, axis: tuple(positions)}
@@ -72,7 +73,7 @@ class Tile:
         other.positions = self.positions
         return other
 
-    def fix(self, indices: Mapping[Index, Size]) -> "Tile":
+    def fix(self, indices: Mapping[Index, Size]) -> Self:
         """A tile in which each of these ranges has one position."""
         tile = self
         for axis, index in indices.items():
@@ -147,7 +148,7 @@ class Tile:
         self, axis: Index, stepping: Stepping, body: TileBody, carried: Sequence[UOp] = ()
     ) -> list[UOp]:
         """Run `body` along a range: in whole steps, and then on what is left."""
-        lanes, unroll = stepping
+        lanes, unroll, joined = stepping
         extent = self.size(axis.extent)
 
         def run(start: Size, count: Size, vectors: int, values: list[UOp]) -> list[UOp]:
@@ -159,7 +160,9 @@ class Tile:
 
         step = lanes * unroll
         main = extent // step * step
-        values = self.builder.loop(0, main, step, lambda i, v: run(i, step, unroll, v), carried)
+        wide: Body = lambda i, v: body(self.at(axis, [Position(i, step)]), v)
+        unrolled: Body = lambda i, v: run(i, step, unroll, v)
+        values = self.builder.loop(0, main, step, wide if joined else unrolled, carried)
         if isinstance(left := extent - main, int):
             return run(main, left, high(ceil_div(left, lanes)), values) if left else values
         whole = extent // lanes * lanes == extent

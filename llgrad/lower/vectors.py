@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from llgrad.ir.dtype import BOOL, INT32, DType
 from llgrad.ir.index import as_value, high, low
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import FALSE, TRUE, UOp
+from llgrad.ir.uop import FALSE, TRUE, UOp, const
 
 
 def lanes_of(value: UOp) -> int:
@@ -50,6 +50,8 @@ def stack(values: Sequence[UOp]) -> UOp:
 
 
 def lane(value: UOp, number: int) -> UOp:
+    if value.op is Op.LANES:
+        return const(value.arg[number], value.dtype)
     return UOp(Op.SHUFFLE, value.dtype, (value,), number) if value.shape else value
 
 

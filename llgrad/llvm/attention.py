@@ -1,0 +1,31 @@
+"""Plans for attention on a CPU."""
+
+from functools import partial
+
+from llgrad.ir.dtype import is_half
+from llgrad.ir.index import high
+from llgrad.ir.uop import UOp
+from llgrad.llvm.nests import plan_copy
+from llgrad.llvm.target import Target
+from llgrad.lower.attention import Attention
+from llgrad.lower.attention_cached import Strips, cached_attention
+from llgrad.lower.chaining import AttentionShape
+
+ROWS = 4  # of a register tile: it divides the usual numbers of features
+KEY_BLOCK = 64  # longer scales the sums less often, but pushes the scores out of the L1 cache
+UNROLL = 2
+
+
+def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
+    """Whether there are queries enough to fill most of a vector."""
+    lanes = target.vector_bytes // shape.dtype.itemsize
+    return not is_half(shape.dtype) and 2 * shape.queries > lanes
+
+
+def attention_phase(parts: Attention, target: Target) -> UOp:
+    lanes = target.vector_bytes // parts.result.dtype.itemsize
+    most = min((target.vector_registers - 1) // (ROWS + 1), 4)
+    across = -(-high(parts.row.extent) // lanes)
+    vectors = -(-across // -(-across // most))  # as few strips as can be, and even ones
+    strips = Strips(lanes, vectors, ROWS, KEY_BLOCK, UNROLL)
+    return cached_attention(parts, strips, partial(plan_copy, target=target))

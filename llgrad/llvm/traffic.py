@@ -1,0 +1,60 @@
+"""How a loop nest on a CPU treats data that doesn't fit in the caches."""
+
+from collections.abc import Sequence
+
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, stride
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.llvm.target import Target
+from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
+from llgrad.lower.tile import Plan
+
+# Stores bypass the caches once the data fills this part of the last one. Sooner would deprive
+# the next kernel of what it could have found there.
+STREAMING_PART = 0.75
+
+
+def plan_traffic(ast: UOp, order: Sequence[Index], plan: Plan, target: Target) -> None:
+    """Add streaming stores and prefetches to a plan."""
+    loads, stores = find(Op.LOAD, toposort(ast)), stores_of(ast)
+    touched: dict[UOp, int] = {}
+    for node in (*loads, *stores):
+        memory = node.src[0]
+        nbytes = min(points(node.ranges), memory.arg.size) * memory.dtype.itemsize
+        touched[memory] = max(touched.get(memory, 0), nbytes)
+    outputs = {statement.src[0] for statement in stores}
+    plan.streaming = (
+        target.has_streaming_stores
+        and sum(touched.values()) > target.l3_bytes * STREAMING_PART
+        and sum(touched[memory] for memory in outputs) > target.l2_bytes * target.threads
+        and outputs.isdisjoint(node.src[0] for node in loads)
+        and _fills_lines(order, stores, plan, target)
+    )
+    _prefetch_rows(stores, [x for x in loads if touched[x.src[0]] > target.l2_bytes], plan, target)
+
+
+def _fills_lines(order: Sequence[Index], stores: Sequence[UOp], plan: Plan, target: Target) -> bool:
+    """Whether stores finish one cache line before they start another, as streaming ones must."""
+    for axis, (lanes, unroll, _) in plan.steps.items():
+        if lanes > 1:
+            narrowest = min(statement.src[0].dtype.itemsize for statement in stores)
+            alone = axis is order[-1] and len(plan.steps) == len(stores) == 1
+            return alone or lanes * unroll * narrowest >= target.cache_line
+    return False
+
+
+def _prefetch_rows(stores: Sequence[UOp], far: Sequence[UOp], plan: Plan, target: Target) -> None:
+    """Memory idles while a row is gone over again, so the last of those loops fetches the next."""
+    folds = find(Op.FOLD, level(*stores))
+    for fold in folds[-1:]:
+        along = [axis for axis, step in plan.fold_steps[fold].items() if step.lanes > 1]
+        length, body, again = points(axes_of(fold)), level(fold.src[0]), level(*stores)
+        plan.prefetches[fold] = [
+            (node, length, 2)
+            for node in far
+            if node in body
+            and node in again
+            and any(stride(address(node), axis) == 1 for axis in along)
+            and length * node.dtype.itemsize <= target.l2_bytes // 8
+        ]
