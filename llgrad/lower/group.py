@@ -24,7 +24,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, identity
 from llgrad.lower.access import Point, Position
 from llgrad.lower.builder import Builder
-from llgrad.lower.kernel import axes_of, find, level
+from llgrad.lower.kernel import find, level
 from llgrad.lower.tile import Plan, Tile
 from llgrad.lower.vectors import (
     combine_all,
@@ -69,7 +69,8 @@ Exchange = Callable[[Builder, UOp, int], UOp]
 @dataclass
 class GroupPlan(Plan):
     items: int = 1  # in the group
-    spreads: dict[UOp, Spread] = field(default_factory=dict)  # the FOLDs that a team computes
+    # For each FOLD that a team computes: its ranges, in the order to take them, and how.
+    spreads: dict[UOp, tuple[Sequence[Index], Spread]] = field(default_factory=dict)
     exchange: Exchange | None = None
     subgroup: int = 1  # `exchange` reaches less far than this
 
@@ -104,7 +105,9 @@ class GroupTile(Tile):
         scalar = [axis for axis in self._free(node) if self.positions[axis][0].lanes == 1]
         return both(self.exists(scalar, point), super().condition(node, point))
 
-    def place(self, axes: Sequence[Index], lanes: int, number: Size, whole: bool) -> "GroupTile":
+    def place(
+        self, axes: Sequence[Index], lanes: int, number: Size, whole: bool = False
+    ) -> "GroupTile":
         """The tile at one vector of some ranges. It is `whole` if the vector is known to exist."""
         shape = tuple([self.size(extent) for extent in _in_vectors(axes, lanes)])
         mask = TRUE if whole else nonnegative(product(shape) - 1 - number)
@@ -118,7 +121,7 @@ class GroupTile(Tile):
             else:
                 tail = first_lanes(extent - index * lanes, lanes)
                 position = Position(index * lanes, lanes, both(self._scalar_masks(), tail))
-            tile = tile.at(axis, [position])  # type: ignore[assignment]
+            tile = tile.at(axis, [position])
         return tile
 
     def step(
@@ -166,13 +169,17 @@ class GroupTile(Tile):
         self.evaluate(node)
         return self.value(node, dict.fromkeys(free_ranges(node), 0))
 
+    def assume(self, node: UOp, value: UOp) -> None:
+        """Give the value of a node whose ranges each have one position."""
+        self.define(node, lambda _: value)
+
     def _scalar_masks(self) -> UOp:
         return self.exists([axis for axis, (at, *_) in self.positions.items() if at.lanes == 1])
 
     def _fold(self, node: UOp) -> None:
-        if (spread := self.plan.spreads.get(node)) is None:
+        if node not in self.plan.spreads:
             return super()._fold(node)
-        body, axes, combine = node.src[0], axes_of(node), node.arg
+        body, combine, (axes, spread) = node.src[0], node.arg, self.plan.spreads[node]
         outer = self.vector_axis(node)
         lanes = self.positions[outer][0].lanes if outer else spread.lanes
         fused = combine is Op.ADD and body.op is Op.MUL and is_float(body.dtype)
@@ -198,7 +205,7 @@ class GroupTile(Tile):
         total = combine_all(combine, self.share(axes, spread, accumulate, start))
         total = total if outer else combine_lanes(combine, total)
         result = combine_team(self.builder, self.plan, spread.team, combine, total)
-        self.define(node, lambda _: result)
+        self.assume(node, result)
         return None
 
 

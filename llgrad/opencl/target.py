@@ -7,6 +7,7 @@ from typing import Any
 GPU_ITEMS = 1024
 GPU_LOCAL_BYTES = 48 << 10
 WARP = 32
+ITEMS_PER_UNIT = 2048  # that a GPU's compute unit holds at once, to switch between
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Target:
     has_float64: bool = True
     has_exact_division: bool = True  # float32 quotients and roots can be correctly rounded
     compute_capability: tuple[int, int] = (0, 0)  # NVIDIA's
+
+    @property
+    def capacity(self) -> int:
+        """How many work-items keep the device busy."""
+        return self.compute_units * ITEMS_PER_UNIT
 
     @property
     def has_inline_ptx(self) -> bool:

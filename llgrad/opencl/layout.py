@@ -1,0 +1,155 @@
+"""Chooses how a kernel's points are dealt out to work-groups, work-items and lanes.
+
+A kernel's rows are the points of the ranges that all of its FOLDs depend on. A team of work-items
+takes a row: it computes the row's FOLDs together, and then shares out the rest of the row. A map
+is the case in which every point is a row and every team is one work-item.
+"""
+
+import math
+from collections.abc import Sequence
+
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, free_ranges, high, stride
+from llgrad.ir.ops import ELEMENTWISE, Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.access import is_aligned
+from llgrad.lower.fusion import COSTS
+from llgrad.lower.group import Spread, Team, count_vectors
+from llgrad.lower.kernel import address, axes_of, find, points
+from llgrad.lower.vectors import power_of_two_above
+from llgrad.opencl.render import ACCESS_BYTES
+from llgrad.opencl.target import Target
+
+GROUP_ITEMS = 128  # unless a row needs more: small groups balance better, large ones start faster
+TEAM_ITEMS = 256  # unless the device would be idle: a larger team waits longer at its barriers
+MAX_LANES = 8
+IN_FLIGHT = 4  # loads that a work-item starts together: more hide more latency, and take registers
+HELD = 32  # elements of a row that a work-item can keep in registers from one pass to the next
+SHORT_ROW = 16  # points: a team would spend longer combining them than one work-item does adding
+LONGEST_SUM = 1024  # additions by one work-item: more lose accuracy
+UNROLLED_COST = 1024  # instructions in one step: more take longer to compile
+
+
+class Layout:
+    def __init__(self, ast: UOp, target: Target) -> None:
+        self.target = target
+        nodes, axes = toposort(ast), axes_of(ast)
+        folds = find(Op.FOLD, nodes)
+        self.rows = tuple([axis for axis in axes if all(axis in x.ranges for x in folds)])
+        self.rest = tuple([axis for axis in axes if axis not in self.rows])
+        self.folds = [node for node in folds if node.ranges.issubset(self.rows)]
+        self.serial_folds = [node for node in folds if node not in self.folds]
+        self._accesses = [node for node in nodes if node.op in (Op.LOAD, Op.STORE)]
+        self._cost = sum(COSTS.get(node.op, 1) for node in nodes if node.op in ELEMENTWISE) + 4
+        self._cost *= 1 + len(self.serial_folds)
+        self._passes = [*map(self.in_memory_order, map(axes_of, self.folds)), self.rest]
+        self.length = max(map(points, self._passes))  # of a row
+        self.is_across = self._reads_across_rows()
+        row_lanes = 1
+        if self.is_across and not self.rest and points(self.rows) * self.length >= target.capacity:
+            row_lanes = vector_lanes(self.rows, self._accesses)
+        self.row_vectors = high(count_vectors(self.rows, row_lanes))
+        size = self._team_across() if self.is_across else self._team_along()
+        together = min(GROUP_ITEMS, target.max_items) // size
+        if self.is_across:
+            together = max(together, min(target.subgroup, target.max_items // size))
+        together = max(min(together, power_of_two_above(self.row_vectors)), 1)
+        self.items = size * together
+        self.team = Team(size, together if self.is_across else 1)
+        self.row_spread = Spread(
+            Team(together, 1 if self.is_across else size), row_lanes, self._row_unroll(row_lanes)
+        )
+
+    def in_memory_order(self, axes: Sequence[Index]) -> tuple[Index, ...]:
+        return tuple(sorted(axes, key=lambda axis: _distance(axis, self._accesses), reverse=True))
+
+    def spread(self, axes: Sequence[Index]) -> Spread:
+        """How a team goes along some ranges of its row."""
+        lanes = self._lanes(axes)
+        steps = -(-high(count_vectors(axes, lanes)) // self.team.size)
+        if steps * lanes <= HELD and steps * lanes * self._cost <= 4 * UNROLLED_COST:
+            return Spread(self.team, lanes, steps)
+        return Spread(self.team, lanes, self._unroll(lanes * self.row_spread.lanes))
+
+    def blocks(self) -> int:
+        """Into how many pieces each row should be cut, to be reduced in two phases."""
+        each = self.length // self.team.size
+        if each * self.row_spread.lanes <= 4 * HELD:  # a second launch would take longer
+            return 1
+        busy = self.row_vectors * self.team.size
+        wanted = 1 if 2 * busy > self.target.capacity else self.target.capacity // busy
+        return max(min(wanted, each // IN_FLIGHT), -(-each // LONGEST_SUM))
+
+    def _lanes(self, axes: Sequence[Index]) -> int:
+        if self.is_across:
+            return 1
+        # One range that takes several steps can end in a partial vector.
+        has_tail = len(axes) == 1 and points(axes) > HELD * self.target.max_items
+        return vector_lanes(axes, self._accesses, has_tail)
+
+    def _reads_across_rows(self) -> bool:
+        """Whether neighbouring work-items should have neighbouring rows."""
+        if not self.rows or not self.folds:
+            return bool(self.rows)
+        loads = find(Op.LOAD, toposort(*self.folds))
+        along = min(_distance(axis, loads) for node in self.folds for axis in axes_of(node))
+        return _distance(self.rows[-1], loads) < along
+
+    def _team_along(self) -> int:
+        if self.length <= SHORT_ROW:
+            return 1
+        target = self.target
+        vectors = max(high(count_vectors(axes, self._lanes(axes))) for axes in self._passes)
+        size = min(power_of_two_above(-(-self.length // (HELD // 2))), TEAM_ITEMS)
+        size = max(size, min(power_of_two_above(vectors), target.subgroup // 4))
+        is_reread = len(self.folds) + bool(self.rest) > 1
+        if is_reread:
+            size = max(size, power_of_two_above(-(-self.length // HELD)))
+        if is_reread or self.length <= 4 * HELD * target.max_items:
+            idle = power_of_two_above(target.capacity // (2 * self.row_vectors))
+            size = max(size, min(idle, power_of_two_above(-(-vectors // 2))))
+        return min(size, target.max_items)
+
+    def _team_across(self) -> int:
+        if self.length <= SHORT_ROW:
+            return 1
+        target = self.target
+        width = min(power_of_two_above(self.row_vectors), target.subgroup)
+        idle = power_of_two_above(target.capacity // self.row_vectors)
+        size = max(idle, power_of_two_above(self.length // LONGEST_SUM))
+        most = max(min(2 * TEAM_ITEMS, target.max_items) // width, 1)
+        return min(size, power_of_two_above(self.length // IN_FLIGHT), most)
+
+    def _row_unroll(self, lanes: int) -> int:
+        if self.folds or self.serial_folds:
+            return 1
+        spare = power_of_two_above(self.row_vectors // self.target.capacity + 1) // 2
+        return max(min(self._unroll(lanes), spare, max(2 * IN_FLIGHT // lanes, 1)), 1)
+
+    def _unroll(self, lanes: int) -> int:
+        fitting = power_of_two_above(UNROLLED_COST // (self._cost * lanes) + 1) // 2
+        return max(min(IN_FLIGHT * (2 if lanes == 1 else 1), fitting), 1)
+
+
+def vector_lanes(axes: Sequence[Index], accesses: Sequence[UOp], has_tail: bool = False) -> int:
+    """The most lanes along the last range with which every access is one aligned vector."""
+    if not axes:
+        return 1
+    axis = axes[-1]
+    users = [node for node in accesses if axis in node.ranges]
+    if any(stride(address(node), axis) != 1 or axis in node.src[2].ranges for node in users):
+        return 1
+    widest = max([node.src[0].dtype.itemsize for node in users], default=4)
+    lanes = min(ACCESS_BYTES // widest, MAX_LANES)
+    starts = [address(node) - axis for node in users] + ([] if has_tail else [axis.extent])
+    while not all(is_aligned(start, lanes, {}) for start in starts):
+        lanes //= 2
+    return lanes
+
+
+def _distance(axis: Index, accesses: Sequence[UOp]) -> float:
+    """How far apart in memory neighbours along a range are, for the largest accesses."""
+    users = [node for node in accesses if axis in free_ranges(node.src[1])]
+    sizes = [min(points(node.ranges), node.src[0].arg.size) for node in users]
+    steps = [stride(address(x), axis) for x, size in zip(users, sizes) if size == max(sizes)]
+    return min([1 if step is None else abs(high(step)) for step in steps], default=math.inf)
