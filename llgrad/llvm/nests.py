@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.dtype import is_float
@@ -20,6 +20,7 @@ from llgrad.lower.vectors import power_of_two_above
 # Costs are in simple instructions.
 UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longer to compile
 MAX_UNROLL = 4
+ACCUMULATORS = 8  # vectors: enough to keep two adders busy, and few enough for any register file
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
 REPEATS = 8  # of a strided load, from which copying it to a better layout pays
@@ -124,18 +125,26 @@ class NestPlanner:
     def badly_laid_out(self) -> tuple[UOp, Index] | None:
         """A load that is strided along its vectorized range, and repeated enough to copy first."""
         outputs = [statement.src[0] for statement in self.stores]
-        for fold, steps in self.plan(self.steps()).fold_steps.items():
-            own = [axis for axis, stepping in steps.items() if stepping.lanes > 1]
-            vector = self.vector if self.vector in fold.ranges else next(iter(own), None)
-            looped = [axis for axis in axes_of(fold) if not self._is_short(axis, 0)]
-            for node in find(Op.LOAD, level(fold.src[0])) if vector else ():
-                assert vector is not None
-                strided = stride(address(node), vector) not in (None, -1, 0, 1)
+        folds = find(Op.FOLD, self.nodes)
+        looped = [axis for fold in folds for axis in axes_of(fold) if not self._is_short(axis, 0)]
+        for fold, vector in self._vector_axes(self.top, self.vector):
+            for node in find(Op.LOAD, level(fold.src[0])):
+                strided = vector and stride(address(node), vector) not in (None, -1, 0, 1)
                 repeats = points(fold.ranges.union(axes_of(fold)) - node.ranges)
                 simple = node.src[0] not in outputs and not find(Op.FOLD, level(node))
-                if strided and simple and repeats >= REPEATS and node.ranges.intersection(looped):
+                hoisted = node.ranges.isdisjoint(looped)
+                if vector and strided and simple and repeats >= REPEATS and not hoisted:
                     return node, vector
         return None
+
+    def _vector_axes(
+        self, nodes: Sequence[UOp], outer: Index | None
+    ) -> Iterator[tuple[UOp, Index | None]]:
+        """Each FOLD, and the range that is vectorized within it: an outer one, or its own."""
+        for fold in find(Op.FOLD, nodes):
+            vector = outer if outer in fold.ranges else self._fold_choice(fold).axis
+            yield fold, vector
+            yield from self._vector_axes(level(fold.src[0]), vector)
 
     # Steps
 
@@ -194,10 +203,10 @@ class NestPlanner:
 
     def _shares_loads(self, axis: Index) -> bool:
         """Whether neighbouring points along `axis` read a common vector, as rows times one do."""
-        folds = find(Op.FOLD, self.nodes)
+        folds = find(Op.FOLD, self.top)
         if len(folds) != 1 or self.cost < WORTH_UNROLLING or len(self.nodes) > UNROLLED_COST // 2:
             return False
-        loads = find(Op.LOAD, level(folds[0].src[0])) if axis not in self.single else []
+        loads = find(Op.LOAD, toposort(folds[0].src[0])) if axis not in self.single else []
         return any(axis not in x.ranges and x.ranges - folds[0].ranges for x in loads)
 
     def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:
@@ -206,36 +215,29 @@ class NestPlanner:
         vector = next((axis for axis, stepping in steps.items() if stepping.lanes > 1), None)
         rows = math.prod(stepping.unroll for stepping in steps.values())
         top = level(*stores_of(ast or self.ast))
-        self._plan_folds(top, vector, rows, plan)
+        for fold, across in self._vector_axes(top, vector):
+            plan.fold_steps.setdefault(fold, self._fold_steps(fold, across, 1 if vector else rows))
         plan.kept = self._kept(top, plan)
         return plan
 
-    def _plan_folds(
-        self, nodes: Sequence[UOp], vector: Index | None, rows: int, plan: Plan
-    ) -> None:
-        for node in find(Op.FOLD, nodes):
-            if node in plan.fold_steps:
-                continue
-            body, inherited = level(node.src[0]), vector in node.ranges
-            own = None if inherited else self._fold_choice(node).axis
-            across = vector if inherited else own
-            size = self._code_size(body, across) if across else len(body)
-            steps = plan.fold_steps[node] = {}
-            for axis in reversed(axes_of(node)):
-                if axis is not own and self._is_short(axis, size):
-                    steps[axis] = Stepping(1, high(axis.extent))
-                    size *= high(axis.extent)
-            if own is not None:
-                jammed = rows if vector is None else 1
-                unroll = min(self._unroll(size), max(2 * MAX_UNROLL // jammed, 1))
-                lanes = self.lanes_along(own)
-                steps[own] = Stepping(lanes, min(unroll, max(high(own.extent) // lanes, 1)))
-                # A sum has one width throughout, so wide vectors would be wasted on a short tail.
-                wide, extent = lanes * MAX_UNROLL, high(own.extent)
-                fits = extent % wide == 0 or extent >= 8 * wide
-                if jammed == 1 and fits and self._may_join(toposort(node.src[0]), own):
-                    steps[own] = Stepping(wide)
-            self._plan_folds(body, across, rows, plan)
+    def _fold_steps(self, fold: UOp, vector: Index | None, rows: int) -> dict[Index, Stepping]:
+        """How a FOLD's ranges step, when it computes `rows` results at once."""
+        body, steps = level(fold.src[0]), {}
+        size = self._code_size(body, vector) if vector else len(body)
+        for axis in reversed(axes_of(fold)):
+            if axis is not vector and self._is_short(axis, size):
+                steps[axis] = Stepping(1, high(axis.extent))
+                size *= high(axis.extent)
+        if vector is None or vector not in axes_of(fold):
+            return steps
+        lanes, extent = self.lanes_along(vector), high(vector.extent)
+        chains = max(min(MAX_UNROLL, ACCUMULATORS // rows), 1)
+        # A sum has one width throughout, so wide vectors would be wasted on a short tail.
+        fits = extent % (lanes * chains) == 0 or extent >= 8 * lanes * chains
+        if fits and self._may_join(toposort(fold.src[0]), vector):
+            return steps | {vector: Stepping(lanes * chains)}
+        unroll = min(self._unroll(size), chains, max(extent // lanes, 1))
+        return steps | {vector: Stepping(lanes, unroll)}
 
     def _kept(self, top: Sequence[UOp], plan: Plan) -> frozenset[UOp]:
         """Expensive values that several loops along one row need."""
