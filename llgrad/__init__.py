@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from llgrad.ir.uop import UOp
     from llgrad.tensor import Function, Tensor, no_grad
     from llgrad.trace.grad import grad, value_and_grad
+    from llgrad.trace.jit import jit
 
 __all__ = [
     "Device",
@@ -18,6 +19,7 @@ __all__ = [
     "clear_caches",
     "dtypes",
     "grad",
+    "jit",
     "nn",
     "no_grad",
     "stats",
@@ -33,6 +35,7 @@ _HOMES = {
     "UOp": "llgrad.ir.uop",
     "clear_caches": "llgrad.engine",
     "grad": "llgrad.trace.grad",
+    "jit": "llgrad.trace.jit",
     "no_grad": "llgrad.tensor",
     "stats": "llgrad.engine",
     "value_and_grad": "llgrad.trace.grad",

@@ -2,9 +2,13 @@
 
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate, run_checks
+from llgrad.engine.locks import graph_lock
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
 
@@ -13,13 +17,35 @@ from llgrad.ir.uop import SHARED, UNCHECKED, UOp
 MAX_PENDING_DEPTH = 2000
 
 
+class Trace(Protocol):
+    """Stands between one thread and every cell. Nothing is computed on that thread meanwhile."""
+
+    def adopt(self, cell: "Cell") -> None:
+        """A cell is being made."""
+
+    def owns(self, cell: "Cell") -> bool:
+        """Whether a cell was made under this trace, and so holds its own `value` and `grad`."""
+
+    def load(self, cell: "Cell", field: str) -> Any:
+        """The `value` or the `grad` of any other cell, as the trace sees it."""
+
+    def store(self, cell: "Cell", field: str, new: Any) -> None:
+        """Change that, for this trace alone."""
+
+    def require_known(self, node: UOp) -> None:
+        """Raise unless a node's value may be read."""
+
+
 class _Thread(threading.local):
+    trace: Trace | None = None
+
     def __init__(self) -> None:
         # Cells that this thread has written and not yet computed, by id, in order.
         self.written: dict[int, weakref.ref[Cell]] = {}
 
 
-_thread = _Thread()
+this_thread = _Thread()
+_traces = 0  # on all threads
 
 
 class Cell:
@@ -30,20 +56,25 @@ class Cell:
     shared = False  # whether another library can see the memory
 
     def __init__(self, value: UOp, device: Device) -> None:
+        if trace := _traces and this_thread.trace:
+            trace.adopt(self)
         self.value = value
         self.device = device
         self.grad: Cell | None = None
-        if value.flags & SHARED or value.depth > MAX_PENDING_DEPTH:
+        if (value.flags & SHARED or value.depth > MAX_PENDING_DEPTH) and not trace:
             evaluate([self.storable()], device)
 
     def write(self, value: UOp) -> None:
         """Take a new value of the same shape and dtype. A bad index in it raises first."""
+        if _traces and this_thread.trace:
+            self.value = value
+            return
         if value.flags & UNCHECKED:
             run_checks(value, self.device)
         self.value = value
         if value.flags & SHARED or value.depth > MAX_PENDING_DEPTH:
             evaluate([self.storable()], self.device)
-        elif value.buffer is None and id(self) not in (written := _thread.written):
+        elif value.buffer is None and id(self) not in (written := this_thread.written):
             key = id(self)
             written[key] = weakref.ref(self, lambda _: _forget(key))
 
@@ -61,13 +92,58 @@ class Cell:
 
 
 def _forget(key: int) -> None:
-    _thread.written.pop(key, None)
+    this_thread.written.pop(key, None)
 
 
 def take_written(device: Device) -> list[Cell]:
     """The cells on a device that this thread has written since it last computed there."""
-    written = _thread.written
+    written = this_thread.written
     cells = [cell for ref in list(written.values()) if (cell := ref()) and cell.device is device]
     for cell in cells:
         del written[id(cell)]
     return cells
+
+
+def _intercepted(field: str, slot: Any) -> property:
+    def load(cell: Cell) -> Any:
+        trace = this_thread.trace
+        return slot.__get__(cell) if trace is None or trace.owns(cell) else trace.load(cell, field)
+
+    def store(cell: Cell, new: Any) -> None:
+        trace = this_thread.trace
+        if trace is None or trace.owns(cell):
+            slot.__set__(cell, new)
+        else:
+            trace.store(cell, field, new)
+
+    return property(load, store)
+
+
+_SLOTS = {field: vars(Cell)[field] for field in ("value", "grad")}
+_INTERCEPTED = {field: _intercepted(field, slot) for field, slot in _SLOTS.items()}
+
+
+@contextmanager
+def traced_by(trace: Trace | None) -> Iterator[None]:
+    """Send this thread's uses of cells to a trace, or with None, to the cells themselves.
+
+    The fields are properties only while some thread is in here, so that they cost nothing extra
+    at other times.
+    """
+    previous = this_thread.trace
+    _count_traces(1)
+    try:
+        this_thread.trace = trace
+        yield
+    finally:
+        this_thread.trace = previous
+        _count_traces(-1)
+
+
+def _count_traces(change: int) -> None:
+    global _traces
+    with graph_lock:
+        before, _traces = _traces, _traces + change
+        if not (before and _traces):
+            for field, descriptor in (_INTERCEPTED if _traces else _SLOTS).items():
+                setattr(Cell, field, descriptor)

@@ -51,7 +51,8 @@ class Executable:
             if isinstance(step, Step):
                 first.update({node: first.get(old, old) for node, old in step.donors.items()})
         slots = {node: slot for slot, node in enumerate(inputs)}
-        self.overwrites_inputs = any(node in slots for node in first.values())
+        self.overwritten = {slots[node] for node in first.values() if node in slots}  # inputs
+        self.overwrites_inputs = bool(self.overwritten)
         fresh = [node for node in (first.get(x, x) for x in outputs) if node not in slots]
         slots.update({node: slot for slot, node in enumerate(fresh, len(inputs))})
         self._fresh = [(node.dtype, elements(node)) for node in fresh]

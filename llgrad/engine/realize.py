@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llgrad.engine.cell import Cell, take_written
+from llgrad.engine.cell import Cell, take_written, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.items import ScheduleItem, schedule_items
@@ -19,15 +19,30 @@ def realize(*cells: Cell) -> None:
     """Compute some cells, and with them any pending writes.
 
     A write that nobody reads, such as to a running statistic, would otherwise keep alive
-    everything that it was computed from.
+    everything that it was computed from. Under a trace, this only keeps the values from being
+    fused into what reads them.
     """
+    if this_thread.trace:
+        for cell in cells:
+            cell.rebind(_stored(cell.value))
+        return
     for device, group in _by_device(cells).items():
         if any(cell.storable().buffer is None for cell in group):
             evaluate([cell.storable() for cell in (*group, *take_written(device))], device)
 
 
+def _stored(value: UOp) -> UOp:
+    if value.buffer is not None or value.op is Op.CONTIGUOUS:
+        return value
+    if value.op is Op.LEAF:
+        return value.replace((_stored(value.src[0]),))
+    return UOp(Op.CONTIGUOUS, value.dtype, (value,))
+
+
 def schedule(*cells: Cell) -> list[ScheduleItem]:
     """The kernels that `realize` would run for these cells alone."""
+    if this_thread.trace:
+        raise RuntimeError("a tensor has no schedule of its own inside a jitted function")
     return [
         item
         for device, group in _by_device(cells).items()
@@ -46,23 +61,25 @@ def read(cell: Cell) -> NDArray[Any]:
     """A copy of a cell's value."""
     if cell.value.op is Op.CONST:
         return np.array(cell.value.arg, cell.value.dtype)
+    if trace := this_thread.trace:
+        trace.require_known(cell.value)
     realize(cell)
     node = cell.storable()
-    if node.buffer is None:  # another thread has written the cell meanwhile
+    if node.buffer is None:  # this is a trace, or another thread has written the cell meanwhile
         evaluate([node], cell.device)
     array: NDArray[Any] = node.buffer.numpy().reshape(node.shape)
     return array
 
 
 def peek(node: UOp) -> NDArray[Any] | None:
-    """A read-only view of a node's value, if that is in the host's memory.
+    """A read-only view of a node's value, if that is in the host's memory and not traced.
 
     It is valid only while the caller holds the node.
     """
     while node.buffer is None and node.op in (Op.LEAF, Op.DETACH):
         node = node.src[0]
     buffer = node.buffer
-    if buffer is None or buffer.block is None:
+    if buffer is None or buffer.block is None or this_thread.trace:
         return None
     if (memory := buffer.device.host_view(buffer.block)) is None:
         return None

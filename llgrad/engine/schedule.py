@@ -56,15 +56,16 @@ class _Family:
 schedule_cache: LRUCache[tuple[object, ...], _Family] = LRUCache(512)
 
 
-def find_schedule(graph: Survey, device: Device) -> Schedule:
+def find_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) -> Schedule:
     """The schedule for a graph, from the cache if possible.
 
     A constant that keeps changing becomes a run-time scalar, so that a loop stops compiling.
+    The holes in `varying` are run-time scalars from the start.
     """
-    key = (device, graph.key)
+    key = (device, graph.key, varying)
     family = schedule_cache.get(key)
     if family is None:
-        family = schedule_cache[key] = _Family()
+        family = schedule_cache[key] = _Family(varying)
     constants = _constants(graph, family.varying)
     if (schedule := family.by_constants.get(constants)) is not None:
         return schedule
@@ -94,7 +95,8 @@ def make_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) 
     homes = [owner(value) for value in form.values]
     wanted = [homes[position] for position in (*graph.roots, *_worth_keeping(graph))]
     flags = [owner(check.flag) for check in form.checks]
-    kernels = kernelize([*flags, *form.barriers, *wanted], device.renderer.parallel_rows)
+    roots, renderer = [*flags, *form.barriers, *wanted], device.renderer
+    kernels = kernelize(roots, renderer.parallel_rows, renderer.fuses_attention)
 
     stored = {node for current in kernels for node in current.writes}
     stored.update(node for node in wanted if node.op is not Op.PARAM)  # an empty one has no kernel

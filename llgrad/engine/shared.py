@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.buffer import Buffer, buffer_node
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, this_thread, traced_by
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.ir.dtype import as_dtype
@@ -19,7 +20,12 @@ class SharedCell(Cell):
     shared = True
 
     def __init__(self, array: NDArray[Any]) -> None:
-        self.device, self.grad = Device[Device.CPU], None
+        self.device = Device[Device.CPU]
+        if this_thread.trace:  # no trace owns this cell, since the memory outlives it
+            with traced_by(None):
+                self.grad = None
+        else:
+            self.grad = None
         self._array = array
         block = self.device.borrow(array)
         self._buffer = Buffer(self.device, as_dtype(array.dtype), array.size, block)
@@ -27,14 +33,18 @@ class SharedCell(Cell):
 
     @property
     def value(self) -> UOp:  # type: ignore[override]
+        if trace := this_thread.trace:
+            return trace.load(self, "value")  # type: ignore[no-any-return]
         # A new node for each read, since the contents may have changed.
         node = buffer_node(self._buffer, self._array.shape, SHARED)
         return node if self._leaf is None else UOp(Op.LEAF, node.dtype, (node,), self._leaf)
 
     def write(self, value: UOp) -> None:
-        if not self._array.flags.writeable:
+        if not self.writable:
             raise ValueError("can't write to a tensor that shares a read-only array")
         self.rebind(value)
+        if this_thread.trace:
+            return
         while value.op in (Op.LEAF, Op.DETACH) and value.src:
             value = value.src[0]
         if (
@@ -52,7 +62,17 @@ class SharedCell(Cell):
             raise RuntimeError(
                 "a tensor that shares memory can't take a value that needs a gradient"
             )
-        self._leaf = value.arg if value.op is Op.LEAF else None
+        if trace := this_thread.trace:
+            trace.store(self, "value", value)
+        else:
+            self._leaf = value.arg if value.op is Op.LEAF else None
+
+    @property
+    def writable(self) -> bool:
+        return bool(self._array.flags.writeable)
+
+    def overlaps(self, other: Cell) -> bool:
+        return isinstance(other, SharedCell) and np.may_share_memory(self._array, other._array)
 
     def storable(self) -> UOp:
         return buffer_node(self._buffer, self._array.shape, SHARED)

@@ -1,0 +1,225 @@
+"""`jit`: trace a function once, and then run it as one native call."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from functools import WRAPPER_UPDATES, update_wrapper
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from llgrad.engine.cache import on_clear
+from llgrad.engine.cell import Cell, this_thread, traced_by
+from llgrad.engine.device import Device
+from llgrad.engine.shared import SharedCell
+from llgrad.ir.uop import UOp
+from llgrad.lower.sharing import VARIANTS
+from llgrad.settings import settings
+from llgrad.tensor import Tensor
+from llgrad.tensor.generator import state_cell
+from llgrad.tensor.modes import mode
+from llgrad.trace.compile import compile_trace
+from llgrad.trace.floats import Float, Tape
+from llgrad.trace.reach import Reach
+from llgrad.trace.recorder import Recorder, Unreplayable
+from llgrad.trace.replay import Replay
+from llgrad.trace.results import take_apart, with_plain_floats
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# How many traces one function keeps. A call that fits none has tried the guards of them all.
+MAX_TRACES = 32
+
+
+def jit(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile a function of tensors as a whole. It gives what the function itself would.
+
+    The first call runs the function's Python and records what it does to tensors. Later calls
+    run only the compiled kernels, for as long as nothing that the Python depended on has changed.
+    The function can't read a tensor's values, as `item` and `numpy` do.
+    """
+    if not callable(function):
+        raise TypeError(f"jit takes a function, not {type(function).__name__}")
+    traces = _Traces(function)
+
+    def jitted(*args: Any, **keywords: Any) -> Any:
+        if this_thread.trace:
+            return function(*args, **keywords)
+        replay = traces.latest
+        if replay and (found := replay.guard(function, args, keywords)):
+            return replay.run(*found)
+        return traces.call(args, keywords)
+
+    updated = WRAPPER_UPDATES if isinstance(function, FunctionType) else ()
+    return update_wrapper(jitted, function, updated=updated)
+
+
+class _Traces:
+    """The traces of one function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.clear()
+        _all_traces.add(self)
+
+    def clear(self) -> None:
+        self.latest: Replay | None = None
+        self._replays: list[Replay] = []  # the most recently used first
+        # For each positional argument, the views that it has been while it was only read.
+        self._views: defaultdict[int, set[UOp]] = defaultdict(set)
+        self._copies = True
+
+    def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        given, args, apart = args, *self._copy_moving_views(args)
+        for replay in self._replays:
+            if found := replay.guard(self.function, args, keywords):
+                break
+        else:
+            if _overlap([*args, *keywords.values()]):
+                return _realized(self.function(*given, **keywords))
+            traced = self._trace(args, keywords, apart)
+            if not isinstance(traced, _Compiled):
+                return traced
+            replay, found = traced.replay, traced.found
+            self._note_views(args, replay, found[0])
+        others = [other for other in self._replays if other is not replay]
+        self._replays, self.latest = [replay, *others[: MAX_TRACES - 1]], replay
+        if apart and any(found[0][place] in apart for place in replay.exposed):
+            self._copies = False
+            return self.call(given, keywords)
+        return replay.run(*found)
+
+    def _note_views(self, args: tuple[Any, ...], replay: Replay, cells: list[Any]) -> None:
+        exposed = {cells[place] for place in replay.exposed}
+        for place, value in enumerate(args):
+            if isinstance(value, Tensor) and value._view is not None:
+                views = self._views[place]
+                if value._cell not in exposed and len(views) < VARIANTS:
+                    views.add(value._view)
+
+    def _copy_moving_views(self, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], set[Cell]]:
+        """Copy a view such as `data[i : i + 64]`, which would need a trace for each `i`.
+
+        Also gives the cells that the call must then neither change nor return.
+        """
+        copied, apart = list(args), set()
+        for place, views in list(self._views.items()) if self._copies else ():
+            value = args[place] if place < len(args) else None
+            is_view = isinstance(value, Tensor) and value._view is not None
+            if is_view and len(views) >= VARIANTS and value._view not in views:  # type: ignore[union-attr]
+                copied[place] = copy = args[place].clone()
+                apart |= {args[place]._cell, copy._cell}
+        return tuple(copied), apart
+
+    def _trace(self, args: tuple[Any, ...], keywords: dict[str, Any], apart: set[Cell]) -> Any:
+        """A `_Compiled`, or else the result of a call that can't be replayed."""
+        function = self.function
+        _refuse_arrays([*args, *keywords.values()])
+        state_cell(Device.default)  # or the first draw would make it, and it would outlive the call
+        reach, modes = Reach(function, args, keywords), (Tensor.training, mode.records)
+        trace = Recorder(Tape([x for x in (*args, *keywords.values()) if type(x) is float]))
+        found: dict[int, Tensor] = {}
+        obstacle, build = reach.obstacle, None
+        try:
+            with traced_by(trace):
+                result = _call_with_stand_ins(function, args, keywords, trace.tape)
+                try:
+                    build = take_apart(result, found, reach)
+                except Unreplayable as reason:
+                    obstacle = str(reason)
+                tensors = _prepared(found, trace)
+        finally:
+            trace.tape.close()
+        if modes != (Tensor.training, mode.records) or not reach.matches(
+            Reach(function, args, keywords)
+        ):
+            obstacle = "it changes Python objects"
+        if obstacle is None and build is not None:
+            del result
+            try:
+                replay = compile_trace(trace, reach, tensors, build)
+                if fetched := replay.guard(function, args, keywords):
+                    return _Compiled(replay, fetched)
+                obstacle = "another thread has changed what it uses"
+            except Unreplayable as reason:
+                obstacle = str(reason)
+            result = build(tensors, trace.tape.values)
+        if settings.debug:
+            print(f"jit: this call of {function!r} can't be replayed: {obstacle}")
+        if apart:
+            self._copies = False
+            if not apart.isdisjoint(trace.values):
+                raise RuntimeError(
+                    "a jitted function wrote to an argument that is a view, which it had only "
+                    "read in earlier calls. No tensor has changed, and the next call will work"
+                )
+        trace.finish()
+        return with_plain_floats(result)
+
+
+class _Compiled:
+    def __init__(self, replay: Replay, found: tuple[list[Any], list[Any]]) -> None:
+        self.replay, self.found = replay, found
+
+
+def _call_with_stand_ins(
+    function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], tape: Tape
+) -> Any:
+    places = iter(range(len(tape.values)))
+
+    def stand_in(value: Any) -> Any:
+        return Float(tape, next(places)) if type(value) is float else value
+
+    positional = [stand_in(value) for value in args]
+    return function(*positional, **{name: stand_in(value) for name, value in keywords.items()})
+
+
+def _prepared(found: dict[int, Tensor], trace: Recorder) -> list[Tensor]:
+    """The result's tensors, with each cell known to the trace and no larger than it must be."""
+    tensors = list(found.values())
+    found.clear()
+    for tensor in tensors:
+        if trace.owns(tensor._cell):
+            tensor._collapse()
+        else:
+            trace.load(tensor._cell, "value")
+    return tensors
+
+
+def _leaves(value: Any, depth: int = 8) -> list[Any]:
+    if isinstance(value, dict | list | tuple) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return [leaf for item in items for leaf in _leaves(item, depth - 1)]
+    return [value]
+
+
+def _refuse_arrays(arguments: list[Any]) -> None:
+    if any(isinstance(leaf, np.ndarray) for leaf in _leaves(arguments)):
+        raise TypeError(
+            "a jitted function takes Tensors, not NumPy arrays: "
+            "pass Tensor(array) or Tensor.from_numpy(array)"
+        )
+
+
+def _overlap(arguments: list[Any]) -> bool:
+    """Whether two arguments share an array's memory without being views of one tensor."""
+    cells = {leaf._cell for leaf in _leaves(arguments) if isinstance(leaf, Tensor)}
+    shared = [cell for cell in cells if isinstance(cell, SharedCell)]
+    return any(a.overlaps(b) for at, a in enumerate(shared) for b in shared[:at])
+
+
+def _realized(result: Any) -> Any:
+    if tensors := [leaf for leaf in _leaves(result) if isinstance(leaf, Tensor)]:
+        Tensor.realize(*tensors)
+    return result
+
+
+def _clear() -> None:
+    for traces in list(_all_traces):
+        traces.clear()
+
+
+_all_traces: weakref.WeakSet[_Traces] = weakref.WeakSet()
+on_clear(_clear)

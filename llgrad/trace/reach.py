@@ -1,0 +1,370 @@
+"""Everything that a call can read: its arguments, and what the function's code leads to.
+
+The walk follows closures, the globals that code names, items, and the attributes whose names
+appear in any code that it has reached. It writes a guard as it goes, which takes the same paths
+and so keeps none of the user's objects alive.
+"""
+
+import argparse
+import dis
+import enum
+import sys
+import weakref
+from abc import ABC
+from collections import deque
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial, partialmethod
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+
+from llgrad.engine.cell import Cell
+from llgrad.tensor import Function, Tensor
+from llgrad.trace.floats import Float
+from llgrad.trace.guard import Source, same
+
+# A call that reaches more values than this is never replayed. Each costs every replay some 40 ns.
+MAX_VALUES = 50_000
+# A captured array is compared at each call. With a larger one, the call is never replayed.
+MAX_ARRAY_BYTES = 1 << 20
+
+IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+_BY_VALUE = (*IMMUTABLE, frozenset, np.number, np.bool_, np.dtype)
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "llgrad"}
+# What may give another answer each time, from state that no guard can see.
+_UNPREDICTABLE = {
+    *"random numpy.random secrets uuid time datetime queue contextvars socket subprocess".split(),
+    *"os.environ os.getenv os.urandom posix.urandom builtins.open builtins.input io.open".split(),
+    *"numpy.load numpy.loadtxt numpy.fromfile builtins.globals builtins.eval pathlib".split(),
+}
+_REFLECTION = {"vars", "__dict__", "getattr", "attrgetter", "asdict", "astuple", "copy", "deepcopy"}
+_NOT_CALLED_ON_INSTANCES = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__del__"}
+_TRANSPARENT_BASES = {object, ABC, Generic, Function, SimpleNamespace, argparse.Namespace}
+_FIELDS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    partial: ("func", "args", "keywords"),
+    partialmethod: ("func", "args", "keywords"),
+    property: ("fget", "fset"),
+    cached_property: ("func",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_MISSING = object()
+
+
+class _Names(NamedTuple):
+    attributes: set[str]  # with every string constant, which `getattr` may be given
+    globals: list[str]
+    modules: list[str]
+
+
+_names: weakref.WeakKeyDictionary[CodeType, _Names] = weakref.WeakKeyDictionary()
+
+
+def _names_in(code: CodeType) -> _Names:
+    if (names := _names.get(code)) is None:
+        names = _Names({*code.co_names, *[x for x in code.co_consts if type(x) is str]}, [], [])
+        for instruction in dis.get_instructions(code):
+            if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+                names.globals.append(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                names.modules.append(instruction.argval)
+        for inner in [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]:
+            names.attributes.update(inner.attributes)
+            names.globals.extend(inner.globals)
+            names.modules.extend(inner.modules)
+        _names[code] = names
+    return names
+
+
+def _is_library(module: Any) -> bool:
+    """Whether a module's code is trusted to depend on its arguments alone."""
+    name = str(module)
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith("llgrad.nn")
+
+
+def _is_unpredictable(module: Any, name: Any = "") -> bool:
+    parts = [*str(module).lstrip("_").split("."), str(name)]
+    return any(".".join(parts[:end]) in _UNPREDICTABLE for end in range(1, len(parts) + 1))
+
+
+class _Namespace(NamedTuple):
+    """Attributes that are followed once some code names them."""
+
+    waiting: dict[str, Any]
+    template: str  # the expression for one, given the expression for its name
+    special: bool = False  # whether Python itself looks up double-underscore names here
+
+
+class Reach:
+    def __init__(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.source = Source()
+        self.cells: dict[Cell, str] = {}  # the variable that holds each
+        self.floats: list[str] = []  # the variables that hold the float arguments
+        self.obstacle: str | None = None  # why no guard is enough
+        self._values: list[Any] = []
+        self._seen: dict[int, str] = {}
+        self._queue: deque[tuple[str, Any]] = deque()
+        self._names: set[str] = set()
+        self._namespaces: list[_Namespace] = []
+        self._modules: list[str] = []
+        self._instances: list[str] = []
+        self._done: set[Any] = set()
+
+        names = self.source.unpack("args", len(args))
+        if keywords:
+            self.source.refuse_if(f"[*keywords] != {self.source.constant([*keywords])}")
+            names += self.source.unpack("keywords.values()", len(keywords))
+        else:
+            self.source.refuse_if("keywords")
+        for name, value in zip(names, (*args, *keywords.values())):
+            if type(value) is float:
+                self.source.require_is(f"type({name})", float)
+                self.floats.append(name)
+            else:
+                self._queue.append((name, value))
+        self._queue.append(("function", function))
+        self._walk()
+
+    def holds(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def variable(self, value: Any) -> str | None:
+        return self._seen.get(id(value))
+
+    def matches(self, later: "Reach") -> bool:
+        """Whether nothing has been changed between two walks."""
+        return len(self._values) == len(later._values) and all(
+            a is b or (isinstance(a, (*_BY_VALUE, np.ndarray, set)) and same(a, b))
+            for a, b in zip(self._values, later._values)
+        )
+
+    def _walk(self) -> None:
+        while self._queue:
+            while self._queue:
+                if len(self._values) > MAX_VALUES:
+                    self.obstacle = "it can reach too many values to check"
+                    return
+                self._visit(*self._queue.popleft())
+            self._follow_named_attributes()
+        if any(_is_unpredictable(module, name) for module in self._modules for name in self._names):
+            self.obstacle = "it uses the host's random numbers, clock or files"
+        self.source.require_distinct([f"id({name})" for name in self._instances])
+
+    def _follow(self, expression: str, value: Any) -> None:
+        self._queue.append((self.source.let(expression), value))
+
+    def _follow_items(self, expression: str, items: list[Any]) -> None:
+        if len(items) > MAX_VALUES:
+            self.obstacle = "it can reach too many values to check"
+        else:
+            self._queue.extend(zip(self.source.unpack(expression, len(items)), items))
+
+    def _follow_named_attributes(self) -> None:
+        reflects = not _REFLECTION.isdisjoint(self._names)
+        for waiting, template, special in self._namespaces:
+            for name in list(waiting):
+                if name.startswith("__") and name.endswith("__"):
+                    implied = special and name not in _NOT_CALLED_ON_INSTANCES
+                    wanted = callable(waiting[name]) and (implied or name in self._names)
+                else:
+                    wanted = name in self._names or (reflects and template[0] != "(")
+                if wanted:
+                    self._follow(template.format(self.source.constant(name)), waiting.pop(name))
+
+    def _visit(self, name: str, value: Any) -> None:
+        source, kind = self.source, type(value)
+        self._values.append(value)
+        if issubclass(kind, _BY_VALUE) or kind is Float:
+            source.require_same(name, value)
+            return
+        if (earlier := self._seen.setdefault(id(value), name)) != name:
+            source.refuse_if(f"{name} is not {earlier}")
+        elif kind is FunctionType:
+            self._visit_function(name, value)
+        elif isinstance(value, ModuleType):
+            source.require_is(name, value)
+            self._visit_module(value)
+        elif isinstance(value, type):
+            source.require_is(name, value)
+            self._names |= _NOT_CALLED_ON_INSTANCES if not _is_library(value.__module__) else set()
+            self._visit_class(value)
+        elif kind in (BuiltinFunctionType, MethodWrapperType):
+            self._visit_builtin(name, value)
+        else:
+            source.require_is(f"type({name})", kind)
+            self._visit_object(name, value)
+
+    def _visit_function(self, name: str, function: FunctionType) -> None:
+        source, scope = self.source, function.__globals__
+        source.require_is(f"{name}.__code__", function.__code__)
+        if _is_library(module := scope.get("__name__")):
+            if _is_unpredictable(module, function.__name__):
+                self.obstacle = f"it calls {function.__name__}"
+            if function.__closure__:
+                source.refuse_if(f"{name} is not {source.constant(weakref.ref(function))}()")
+            if hasattr(function, "__wrapped__"):
+                self._follow(f"{name}.__wrapped__", function.__wrapped__)
+            return
+        names = _names_in(function.__code__)
+        self._names |= names.attributes
+        for place, cell in enumerate(function.__closure__ or ()):
+            try:
+                self._follow(f"{name}.__closure__[{place}].cell_contents", cell.cell_contents)
+            except ValueError:
+                self.obstacle = "a variable of its closure has no value"
+        for field in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, field):
+                self._follow(f"{name}.{field}", getattr(function, field))
+        if vars(function):
+            self._add_attributes(name, function)
+        if names.globals:
+            source.require_is(f"{name}.__globals__", scope)
+        for key in names.globals:
+            if self._is_new((id(scope), key)):
+                self._visit_global(scope, key)
+        for key in names.modules:
+            for module in (key, key.partition(".")[0]):
+                if module in sys.modules:
+                    self._visit_module(sys.modules[module])
+
+    def _visit_global(self, scope: dict[str, Any], key: str) -> None:
+        table, constant = self.source.constant(scope), self.source.constant(key)
+        if key in scope:
+            self._follow(f"{table}[{constant}]", scope[key])
+        else:
+            self.source.refuse_if(f"{constant} in {table}")
+            if _is_unpredictable("builtins", key):
+                self.obstacle = f"it calls {key}"
+
+    def _visit_builtin(self, name: str, function: Any) -> None:
+        owner = function.__self__
+        if owner is None or isinstance(owner, ModuleType):
+            self.source.require_is(name, function)
+            if _is_unpredictable(function.__module__, function.__name__):
+                self.obstacle = f"it calls {function.__name__}"
+        else:
+            self._follow(f"{name}.__name__", function.__name__)
+            self._follow(f"{name}.__self__", owner)
+
+    def _visit_module(self, module: ModuleType) -> None:
+        if not self._is_new(module):
+            return
+        if _is_library(module.__name__):
+            self._modules.append(module.__name__)
+        else:
+            self._add_shared_attributes(vars(module), special=False)
+
+    def _visit_class(self, kind: type) -> None:
+        if _is_unpredictable(kind.__module__):
+            self.obstacle = f"it uses a {kind.__name__}"
+        if issubclass(kind, Function):
+            self._names |= {"forward", "backward"}
+        for base in kind.__mro__:
+            if not _is_library(base.__module__) and self._is_new(base):
+                self._add_shared_attributes(vars(base), special=True)
+
+    def _add_shared_attributes(self, attributes: Mapping[str, Any], special: bool) -> None:
+        """A module's or a class's. Reflection doesn't open these, which the brackets mark."""
+        table = self.source.constant(attributes)
+        self.source.refuse_if(f"len({table}) != {len(attributes)}")
+        self._values.append(len(attributes))
+        self._namespaces.append(_Namespace(dict(attributes), f"({table})[{{}}]", special))
+
+    def _add_attributes(self, name: str, value: Any) -> None:
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            table = self.source.let(f"{name}.__dict__")
+            self.source.refuse_if(f"len({table}) != {len(attributes)}")
+            self._values.append(len(attributes))
+            self._namespaces.append(_Namespace(dict(attributes), f"{table}[{{}}]"))
+        slots = {
+            key: getattr(value, key, _MISSING)
+            for base in type(value).__mro__
+            if not _is_library(base.__module__)
+            for key, member in vars(base).items()
+            if type(member) is MemberDescriptorType
+        }
+        if slots:
+            missing = self.source.constant(_MISSING)
+            self._namespaces.append(_Namespace(slots, f"getattr({name}, {{}}, {missing})"))
+
+    def _visit_object(self, name: str, value: Any) -> None:
+        kind = type(value)
+        for field in _FIELDS.get(kind, ()):
+            self._follow(f"{name}.{field}", getattr(value, field))
+        if kind in _FIELDS:
+            return
+        if isinstance(value, Tensor):
+            self._visit_tensor(name, value)
+            if kind is Tensor and not vars(value):
+                return
+        elif isinstance(value, list | tuple | deque):
+            self._follow_items(name, list(value))
+        elif isinstance(value, dict | MappingProxyType):
+            self._follow_items(name, list(value))
+            self._follow_items(f"{name}.values()", list(value.values()))
+        elif kind is weakref.ref:
+            self._follow(f"{name}()", value())
+        elif isinstance(value, np.ndarray | set):
+            self._compare_contents(name, value)
+        else:
+            self._visit_instance(name, value)
+        self._visit_class(kind)
+        self._add_attributes(name, value)
+
+    def _visit_tensor(self, name: str, tensor: Tensor) -> None:
+        source, cell = self.source, tensor._cell
+        self._values += (cell, tensor._view)
+        source.require_is(f"{name}._view", tensor._view)
+        if cell in self.cells:
+            source.refuse_if(f"{name}._cell is not {self.cells[cell]}")
+        else:
+            self.cells[cell] = source.let(f"{name}._cell")
+            source.require_is(f"{self.cells[cell]}.device", cell.device)
+
+    def _compare_contents(self, name: str, value: Any) -> None:
+        if isinstance(value, set):
+            comparable = all(isinstance(item, (*_BY_VALUE, enum.Enum)) for item in value)
+        else:
+            comparable = value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject
+        if comparable:
+            self._values.append(copy := value.copy())
+            self.source.require_same(name, copy)
+        else:
+            self.obstacle = f"it uses a {type(value).__name__} that can't be checked for changes"
+
+    def _visit_instance(self, name: str, value: Any) -> None:
+        kind = type(value)
+        opaque = any(
+            _is_library(base.__module__)
+            and base not in _TRANSPARENT_BASES
+            and base not in argparse.Namespace.__mro__
+            for base in kind.__mro__
+        )
+        mutable = kind.__hash__ is None or isinstance(value, memoryview)
+        if isinstance(value, Iterator) or hasattr(kind, "__array__") or (opaque and mutable):
+            self.obstacle = f"it uses a {kind.__name__}, which can't be checked for changes"
+        if not opaque and kind is not object:
+            self._instances.append(name)
+        elif kind.__weakrefoffset__:
+            self.source.refuse_if(f"{name} is not {self.source.constant(weakref.ref(value))}()")
+        else:
+            self.source.require_same(name, value)
+        if opaque and callable(value) and hasattr(value, "__wrapped__"):
+            self._follow(f"{name}.__wrapped__", value.__wrapped__)
+
+    def _is_new(self, key: Any) -> bool:
+        new = key not in self._done
+        self._done.add(key)
+        return new

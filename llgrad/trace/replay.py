@@ -1,0 +1,168 @@
+"""Running a compiled trace on the cells that its guard has fetched."""
+
+import struct
+from dataclasses import dataclass
+from sys import getrefcount
+from typing import Any, NamedTuple
+
+from llgrad.engine.buffer import Buffer, buffer_node
+from llgrad.engine.cell import Cell
+from llgrad.engine.evaluate import evaluate
+from llgrad.engine.executable import Executable, scalar_bits
+from llgrad.engine.locks import Uninterrupted, graph_lock
+from llgrad.engine.realize import realize
+from llgrad.ir.dtype import FLOAT32, DType, convert
+from llgrad.ir.ops import Op, Shape
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor import Tensor
+from llgrad.trace.guard import Guard
+from llgrad.trace.history import History
+from llgrad.trace.recorder import require_apart
+from llgrad.trace.results import Builder
+
+
+class Value(NamedTuple):
+    """A value that a replay gives to a cell."""
+
+    output: int  # of the executable
+    shape: Shape
+    root: int | None  # of the history, if it has one
+
+
+@dataclass(slots=True, eq=False)
+class Replay:
+    """A place is a position in the guard's list, after which come the cells that a call makes."""
+
+    guard: Guard
+    executable: Executable | None
+    inputs: list[int]  # the place of each of the executable's inputs
+    overwritten: list[int]  # the inputs whose memory it may store into
+    scalars: list[int]
+    late: list[tuple[int, int, DType]]  # scalars that come from floats: (slot, place on the tape)
+    made: list[Value]
+    written: list[tuple[int, Value, bool]]  # the place, and whether the cell stays a leaf
+    grads: list[tuple[int, int | None]]  # the place of a cell, and that of its new gradient
+    tensors: list[tuple[int, UOp | None] | int]  # a place and a view, or a tensor's own place
+    build: Builder
+    history: History | None
+    shared: list[int]  # the places of cells over another library's memory
+    exposed: list[int]  # the places of outside cells that it changes or returns
+
+    def run(self, cells: list[Any], floats: list[Any]) -> Any:
+        scalars = self.scalars
+        if self.late:
+            scalars = scalars.copy()
+            for slot, place, dtype in self.late:
+                scalars[slot] = _float_bits(floats[place], dtype)
+        if self.written or self.grads or self.history:
+            self._run_with_state(cells, floats, scalars)
+        elif executable := self.executable:
+            with graph_lock:  # or another thread could be storing into one of these
+                buffers = [cells[place].value.buffer for place in self.inputs]
+                if None in buffers:
+                    buffers = self._realized(cells)
+            results = executable.run(buffers, scalars)
+            for output, shape, _ in self.made:
+                cells.append(Cell(buffer_node(results[output], shape), executable.device))
+        tensors = []
+        for spec in self.tensors:
+            if type(spec) is tuple:
+                tensor = _new(Tensor)
+                tensor._cell, tensor._view = cells[spec[0]], spec[1]
+                tensors.append(tensor)
+            else:
+                tensors.append(cells[spec])  # type: ignore[index]
+        return self.build(tensors, floats)
+
+    def _realized(self, cells: list[Cell]) -> list[Buffer]:
+        inputs = [cells[place] for place in self.inputs]
+        realize(*inputs)
+        return [cell.storable().buffer for cell in inputs]
+
+    def _run_with_state(self, cells: list[Cell], floats: list[Any], scalars: list[int]) -> None:
+        if self.shared:
+            written = [cells[place] for place, _, _ in self.written]
+            require_apart(written, [cells[place] for place in self.shared])
+        graph_lock.acquire()
+        try:
+            buffers = [cells[place].value.buffer for place in self.inputs]
+            if None in buffers:
+                buffers.clear()
+                buffers = self._realized(cells)
+            history = [_snapshot(cells[at]) for at in self.history.cells] if self.history else []
+            if self.written or self.grads:  # one call at a time, so that no update is lost
+                for slot in self.overwritten:
+                    if not _is_private(cells[self.inputs[slot]]):
+                        buffers[slot] = _copy(buffers[slot])
+                with Uninterrupted():
+                    self._apply(cells, buffers, scalars, history, floats)
+                return
+        finally:
+            graph_lock.release()
+        self._apply(cells, buffers, scalars, history, floats)
+
+    def _apply(
+        self,
+        cells: list[Cell],
+        buffers: list[Buffer],
+        scalars: list[int],
+        history: list[UOp],
+        floats: list[Any],
+    ) -> None:
+        results = self.executable.run(buffers, scalars) if self.executable else []
+
+        def node_for(value: Value) -> UOp:
+            output, shape, root = value
+            if root is None or self.history is None:
+                return buffer_node(results[output], shape)
+            return self.history.result(root, results[output], shape, history, floats)
+
+        cells += [Cell(node_for(value), results[value.output].device) for value in self.made]
+        for place, value, is_leaf in self.written:
+            cell, node = cells[place], node_for(value)
+            if cell.shared:
+                cell.write(UOp(Op.LEAF, node.dtype, (node,), cell.value.arg) if is_leaf else node)
+                continue
+            if is_leaf:
+                node.op, node.arg, node.flags = Op.LEAF, cell.value.arg, GRAD
+            cell.value = node
+        for place, grad in self.grads:
+            cells[place].grad = None if grad is None else cells[grad]
+
+
+_new = object.__new__
+_SINGLE, _SINGLE_BITS = struct.Struct("f"), struct.Struct("I")
+
+
+def _float_bits(value: float, dtype: DType) -> int:
+    if dtype is FLOAT32 and -3e38 < value < 3e38:
+        bits: int = _SINGLE_BITS.unpack(_SINGLE.pack(value))[0]
+        return bits
+    return scalar_bits(convert(value, dtype), dtype)
+
+
+def _is_private(cell: Cell) -> bool:
+    """Whether only this cell, and the list of a replay's inputs, can see the cell's memory."""
+    # Each count includes the argument itself.
+    alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
+    return alone and not cell.value.buffer.borrowed
+
+
+def _copy(buffer: Buffer) -> Buffer:
+    device = buffer.device
+    if (memory := device.host_view(buffer.block)) is not None:
+        copy = Buffer(device, buffer.dtype, buffer.size)
+        device.copy_in(copy.allocate(), memory[: buffer.nbytes])
+        return copy
+    node = UOp(Op.CAST, buffer.dtype, (buffer_node(buffer, (buffer.size,)),))
+    evaluate([node], device)
+    return node.buffer  # type: ignore[no-any-return]
+
+
+def _snapshot(cell: Cell) -> UOp:
+    """A cell's value, which no other library can change."""
+    value = cell.value
+    if not cell.shared:
+        return value
+    copy = buffer_node(_copy(cell.storable().buffer), value.shape)
+    return value.replace((copy,)) if value.op is Op.LEAF else copy

@@ -1,0 +1,61 @@
+"""Taking a function's result apart, so that each replay can build another like it."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from llgrad.tensor import Tensor
+from llgrad.trace.floats import Float
+from llgrad.trace.reach import IMMUTABLE, Reach
+from llgrad.trace.recorder import Unreplayable
+
+# Takes the result's distinct tensors, and the values on the tape of floats.
+Builder: TypeAlias = Callable[[list[Tensor], list[Any]], Any]
+
+_CONSTANTS = (*IMMUTABLE, np.number, np.bool_, np.dtype, Enum)
+
+
+def take_apart(value: Any, tensors: dict[int, Tensor], reach: Reach) -> Builder:
+    """Adds the tensors in `value` to `tensors`, by id."""
+    kind = type(value)
+    if isinstance(value, Tensor):
+        tensors.setdefault(id(value), value)
+        place = list(tensors).index(id(value))
+        return lambda tensors, floats: tensors[place]
+    if kind is Float and value._tape.open:
+        place = value._place
+        return lambda tensors, floats: floats[place]
+    if issubclass(kind, _CONSTANTS):
+        return _constant(value)
+    if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        make, items = getattr(kind, "_make", tuple), value
+    elif kind is list and not reach.holds(value):
+        make, items = list, value
+    elif kind in (dict, OrderedDict) and not reach.holds(value):
+        make, items = kind, list(value.items())
+    else:
+        raise Unreplayable(f"it returns a {kind.__name__} that a replay can't make")
+    parts = [take_apart(item, tensors, reach) for item in items]
+    return lambda tensors, floats: make([part(tensors, floats) for part in parts])
+
+
+def _constant(value: Any) -> Builder:
+    return lambda tensors, floats: value
+
+
+def with_plain_floats(value: Any) -> Any:
+    """A result with numbers for the stand-ins in it. Lists and dicts are changed in place."""
+    if type(value) is Float:
+        return float(value)
+    if type(value) in (list, dict):
+        for key, item in list(enumerate(value) if type(value) is list else value.items()):
+            if type(item) in (Float, tuple):
+                value[key] = with_plain_floats(item)
+    elif type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [with_plain_floats(item) for item in value]
+        if any(new is not old for new, old in zip(items, value)):
+            return getattr(value, "_make", tuple)(items)
+    return value
