@@ -21,6 +21,7 @@ class Builder:
         self._numbers = itertools.count(1)
         self._written = set(written)  # loads from these must stay in their place
         self._scratch_bytes = {False: 0, True: 0}
+        self.loop_depth = 0
         self.multiples: dict[Index, int] = {}  # what each counter is always a multiple of
 
     def emit(self, statement: UOp) -> UOp:
@@ -99,7 +100,9 @@ class Builder:
         self.multiples[counter] = math.gcd(step, *terms(start).values())
         carries = [UOp(Op.CARRY, x.dtype, (), Carry(next(self._numbers), x.shape)) for x in first]
         outer, self._statements = self._statements, []
+        self.loop_depth += 1
         following = body(counter, list(carries)) or ()
+        self.loop_depth -= 1
         head = (counter, as_index(start), as_index(stop), self._close(outer))
         statement = self.emit(UOp(Op.FOR, VOID, (*head, *carries, *first, *following), step))
         return [UOp(Op.RESULT, x.dtype, (statement,), at) for at, x in enumerate(carries)]

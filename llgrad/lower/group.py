@@ -36,7 +36,7 @@ from llgrad.lower.vectors import (
     stack,
 )
 
-WIDEST_ROUND = 32  # values that a work-item reads between two barriers
+WIDEST_ROUND = 16  # values that a work-item reads between two barriers
 
 
 class Team(NamedTuple):
@@ -237,5 +237,6 @@ def combine_team(builder: Builder, plan: GroupPlan, team: Team, combine: Op, val
         places = [(first + at * part.stride) * lanes for at in range(part.size)]
         value = combine_all(combine, [builder.load(area, place, lanes) for place in places])
         team = Team(team.size // part.size, team.stride * part.size)
-        builder.barrier()  # in a loop, the area is written again
+        if builder.loop_depth:  # the area will be written again
+            builder.barrier()
     return value
