@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.uop import UOp
+from llgrad.lower.chaining import AttentionShape
 from llgrad.settings import settings
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ class Renderer(ABC):
 
     key: str  # everything about the target that the code depends on
     parallel_rows: int  # fewer rows than this can't keep the device busy
+
+    def fuses_attention(self, shape: AttentionShape) -> bool:
+        """Whether `lower` wants attention of this shape as one kernel, with a FOLD by SOFTMAX."""
+        return False
 
     @abstractmethod
     def lower(self, kernel: UOp) -> UOp:

@@ -109,6 +109,10 @@ class Op(IntEnum):
     LEAF = auto()  # (x), a unique object: x, where gradients collect
     CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
 
+    # Tensor and kernel stages, for attention. A REDUCE or a FOLD of it, which also combines by
+    # SOFTMAX, is the sum of softmax(score) * value.
+    SOFTMAX = auto()  # (score, value), whether scores that are all -inf give 0 and not NaN
+
     # Kernel and loop stages.
     PARAM = auto()  # Param: memory
     LOAD = auto()  # (memory, index, mask), Access: 0 where the mask is false

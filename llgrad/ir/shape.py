@@ -66,6 +66,6 @@ _RULES = {
     ),
     **_each("LOAD INSTRUCTION", lambda src, arg: () if arg.lanes == 1 else (arg.lanes,)),
     Op.STACK: lambda src, arg: (len(src),),
-    Op.RARE: lambda src, arg: _broadcast_all(src),
+    **_each("RARE SOFTMAX", lambda src, arg: _broadcast_all(src)),
     Op.RESULT: lambda src, arg: src[0].src[4 + arg].shape,
 }

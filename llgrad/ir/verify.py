@@ -25,8 +25,8 @@ def _ops(names: str) -> frozenset[Op]:
 _COMMON = ELEMENTWISE | (INDICES - _ops("RANGE COUNTER COORDINATE"))
 _COMMON |= _ops("CONST VAR PARAM NONNEGATIVE")
 _STAGES = {
-    "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.CUSTOM},
-    "kernel": _COMMON | _ops("RANGE LOAD STORE FOLD PREFIX RANK KERNEL"),
+    "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
+    "kernel": _COMMON | _ops("RANGE LOAD STORE FOLD PREFIX RANK SOFTMAX KERNEL"),
     "loop": _COMMON | _ops("COUNTER COORDINATE LOAD STORE") | {op for op in Op if op >= Op.SCRATCH},
 }
 _MEMORY = _ops("PARAM SCRATCH TABLE")
@@ -46,7 +46,7 @@ _ARITIES = {
     **dict.fromkeys(_MEMORY | _ops("CONST VAR SIZE COUNTER COORDINATE BUFFER IOTA"), 0),
     **dict.fromkeys(_ops("LANES CARRY BARRIER"), 0),
     **dict.fromkeys(_BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK PREFIX RANK"), 2),
-    **dict.fromkeys(_ops("IF PREFETCH ADDRESS"), 2),
+    **dict.fromkeys(_ops("IF PREFETCH ADDRESS SOFTMAX"), 2),
     **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
     Op.STORE: 4,
 }
@@ -187,9 +187,13 @@ def _update(node: UOp) -> None:
     _require(node.arg.combine in {None, *COMBINERS}, node, "not a way to combine values")
 
 
+def _combines(combine: Op, node: UOp) -> bool:
+    return combine is Op.SOFTMAX if node.src[0].op is Op.SOFTMAX else combine in COMBINERS
+
+
 def _reduction(node: UOp) -> None:
     combine, axes = node.arg
-    _require(combine in COMBINERS, node, "not a way to combine values")
+    _require(_combines(combine, node), node, "not a way to combine values")
     ordered = list(axes) == sorted(set(axes) & set(range(len(node.shape))))
     _require(ordered, node, "the axes must exist, and ascend")
     _require(node.op is Op.REDUCE or len(axes) == 1, node, "a SCAN has one axis")
@@ -223,7 +227,7 @@ def _fold(node: UOp) -> None:
     axes = node.src[1:]
     distinct = all(axis.op is Op.RANGE for axis in axes) and 0 < len(axes) == len(set(axes))
     _require(distinct, node, "distinct ranges must follow the value")
-    _require(node.op is Op.RANK or node.arg in COMBINERS, node, "not a way to combine values")
+    _require(node.op is Op.RANK or _combines(node.arg, node), node, "not a way to combine values")
 
 
 def _kernel(node: UOp) -> None:

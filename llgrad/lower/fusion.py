@@ -7,7 +7,7 @@ would repeat expensive work, or spoil a kernel's plan.
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -94,9 +94,9 @@ def owner(node: UOp) -> UOp:
     return node
 
 
-def fuse(outputs: Sequence[UOp], parallel_rows: int) -> list[Group]:
+def fuse(outputs: Sequence[UOp], parallel_rows: int, inlined: Container[UOp] = ()) -> list[Group]:
     """The kernels that store `outputs`, in an order in which they can run."""
-    return _Fusion(outputs, parallel_rows).run()
+    return _Fusion(outputs, parallel_rows, inlined).run()
 
 
 def is_contraction(node: UOp) -> bool:
@@ -108,11 +108,16 @@ def is_contraction(node: UOp) -> bool:
         return False
     element = Element(product, fresh_ranges(product.shape))
     kept = {index for axis, index in enumerate(element.indices) if axis not in node.arg.axes}
-    left, right = (_varying(element.of(factor)) & kept for factor in product.src)
+    left, right = (varying(element.of(factor)) & kept for factor in product.src)
     return bool(left - right and right - left)
 
 
-def _varying(element: Element) -> frozenset[Index]:
+def _has_own_plan(node: UOp) -> bool:
+    return node.arg.combine is Op.SOFTMAX or is_contraction(node)
+
+
+def varying(element: Element) -> frozenset[Index]:
+    """The ranges along which an element may change."""
     while element.node.op in MOVEMENT and element.node.op is not Op.PAD:
         element = moved(element)
     return element.ranges
@@ -123,8 +128,8 @@ def _size(shape: Collection[Index | int]) -> int:
 
 
 class _Fusion:
-    def __init__(self, outputs: Sequence[UOp], parallel_rows: int) -> None:
-        self.parallel_rows = parallel_rows
+    def __init__(self, outputs: Sequence[UOp], parallel_rows: int, inlined: Container[UOp]) -> None:
+        self.parallel_rows, self.inlined = parallel_rows, inlined
         self.order = toposort(*outputs, sources=lambda node: () if 0 in node.shape else node.src)
         self.position = {node: position for position, node in enumerate(self.order)}
         self.required = {owner(node) for node in outputs}
@@ -164,7 +169,8 @@ class _Fusion:
         return costs
 
     def _may_inline(self, node: UOp, uses: list[Use]) -> bool:
-        if node.op in _LEAVES or (node.op in MOVEMENT and node.op is not Op.PAD):
+        free = node.op in _LEAVES or (node.op in MOVEMENT and node.op is not Op.PAD)
+        if free or node in self.inlined:
             return True
         if node.op in _OWN_KERNEL or (node.op is Op.CONCAT and len(node.src) > MAX_INLINE_PIECES):
             return False
@@ -187,7 +193,7 @@ class _Fusion:
         node = element.node
         if group.closed or group.reductions >= MAX_REDUCTIONS or element.mask is not TRUE:
             return False
-        if is_contraction(node):
+        if _has_own_plan(node):
             atoms = [atom for i in element.indices for product in terms(i) for atom in product]
             linear = all(atom.op in (Op.RANGE, Op.SIZE) for atom in atoms)
             return use.is_every_point and linear and not group.reductions
@@ -252,9 +258,13 @@ class _Fusion:
                 self._request(group, source, loops)
         elif node.op is Op.REDUCE:
             group.reductions += 1
-            group.closed = is_contraction(node)
+            group.closed = _has_own_plan(node)
             inner, axes = reduced(element)
             self._request(group, inner, (*loops, *[Loop(axis, node) for axis in axes]))
+        elif node.op is Op.SOFTMAX:  # whose plans compute a score once for all that it weighs
+            score, value = map(element.of, node.src)
+            self._request(group, score, tuple([x for x in loops if x.axis in score.ranges]))
+            self._request(group, value, loops)
         else:
             for read in _reads(element):
                 self._request(group, read, loops)

@@ -1,0 +1,189 @@
+"""Takes an attention kernel apart, and holds the arithmetic of a softmax that sees keys in blocks.
+
+For each query there are three running values: the greatest score so far, the sum of the weights
+relative to that peak, and the weighted sum of values. When the peak rises, both sums are scaled
+down (Milakov and Gimelshein, 2018; Dao et al., "FlashAttention", 2022).
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from llgrad.ir.dtype import BOOL, INT64, Scalar, convert
+from llgrad.ir.graph import substitute, toposort
+from llgrad.ir.index import Index, as_index, greatest, high, least, plain, product, stride, unravel
+from llgrad.ir.ops import Op, Param, Size
+from llgrad.ir.uop import UOp
+from llgrad.lower.chaining import MAX_WIDTH
+from llgrad.lower.kernel import axes_of, find, level, points, stores_of
+from llgrad.lower.ranges import Replacement, replace_ranges, unused_numbers
+
+
+class Attention(NamedTuple):
+    """result[row, column] = sum over key of softmax(score) * value, for each point of `batch`.
+
+    The four ranges may have an extent of 1.
+    """
+
+    batch: tuple[Index, ...]
+    row: Index
+    key: Index
+    depth: Index
+    column: Index
+    left: UOp  # at (row, depth)
+    right: UOp  # at (key, depth)
+    product: UOp  # stands for the sum of left * right, in `score`
+    score: UOp  # at (row, key)
+    value: UOp  # at (key, column)
+    result: UOp  # stands for the weighted mean, in `stores`
+    stores: tuple[UOp, ...]
+    empty_is_zero: bool  # where every score is -inf; otherwise that gives NaN
+
+    def numbers(self) -> Iterator[int]:
+        """Numbers for new ranges."""
+        return unused_numbers(self.column)
+
+    def mean(self, weighted: UOp, total: UOp) -> UOp:
+        return weighted * (1 / (total.eq(0).where(1, total) if self.empty_is_zero else total))
+
+    def visible_keys(self, first_row: Size, last_row: Size) -> tuple[Size, Size]:
+        """The start and stop of the keys outside which all these rows' scores are -inf."""
+        start: Size = 0
+        stop = self.key.extent
+        for margin in _margins(self.score):
+            step, slope = stride(margin, self.key), stride(margin, self.row)
+            if step in (-1, 1) and isinstance(slope, int):
+                rest = margin - self.key * step - self.row * slope
+                rest += (last_row if slope > 0 else first_row) * slope
+                if step == 1:
+                    start = greatest(start, -rest)
+                else:
+                    stop = least(stop, rest + 1)
+        return start, stop
+
+
+def find_attention(ast: UOp) -> Attention | None:
+    outer = next((x for x in find(Op.FOLD, level(ast)) if x.arg is Op.SOFTMAX), None)
+    if outer is None:
+        return None
+    score, value = outer.src[0].src
+    (inner,) = find(Op.FOLD, level(score))
+    left, right = inner.src[0].src
+    if not left.ranges.isdisjoint(axes_of(outer)):
+        left, right = right, left
+    # A range of the inner sum may hide one of the kernel's.
+    shared = value.ranges | right.ranges.difference(axes_of(inner))
+    own = [axis for axis in axes_of(ast) if axis in score.ranges - shared]
+    rows = sorted(own, key=lambda axis: high(axis.extent))[-1:]
+    columns = [axis for axis in axes_of(ast) if axis not in score.ranges]
+    while points(columns) > MAX_WIDTH:
+        del columns[0]
+
+    groups, numbers = (rows, axes_of(outer), axes_of(inner), columns), unused_numbers(ast)
+    row, key, depth, column = (_range(product(a.extent for a in g), next(numbers)) for g in groups)
+    changes = _flatten(rows, row) | _flatten(axes_of(outer), key) | _flatten(columns, column)
+    factors = [replace_ranges(x, changes | _flatten(axes_of(inner), depth)) for x in (left, right)]
+    sums, result = _stand_in(inner, row, key), _stand_in(outer, row, column)
+    stores = [substitute(statement, {outer: result}) for statement in stores_of(ast)]
+    return Attention(
+        tuple([axis for axis in axes_of(ast) if axis not in changes]),
+        row,
+        key,
+        depth,
+        column,
+        factors[0],
+        factors[1],
+        sums,
+        replace_ranges(substitute(score, {inner: sums}), changes),
+        replace_ranges(value, changes),
+        result,
+        tuple([replace_ranges(x, _flatten(rows, row) | _flatten(columns, column)) for x in stores]),
+        outer.src[0].arg,
+    )
+
+
+def finite_peak(peak: UOp) -> UOp:
+    """What to subtract from the scores. Until one is above -inf, each weight must come out 0."""
+    return peak.eq(-math.inf).where(0, peak)
+
+
+def weight(score: UOp, peak: UOp) -> UOp:
+    return (score - peak).apply(Op.EXP)
+
+
+def _range(extent: Size, number: int) -> Index:
+    return Index(Op.RANGE, INT64, (as_index(extent),), number)
+
+
+def _flatten(axes: Sequence[Index], flat: Index) -> dict[Index, Replacement]:
+    indices = unravel(flat, tuple([axis.extent for axis in axes]))
+    return {axis: Replacement(index, ()) for axis, index in zip(axes, indices)}
+
+
+def _stand_in(node: UOp, *axes: Index) -> UOp:
+    """A value that depends on these ranges, for a builder to define or replace."""
+    return UOp(Op.PARAM, node.dtype, axes, Param(-1))
+
+
+# Masks that depend only on positions
+
+
+def _margins(score: UOp) -> Iterator[Size]:
+    """Indices that are negative only where the score is -inf."""
+    for node in toposort(score):
+        if (margin := _margin(node)) is not None:
+            if _assuming(score, node, False) == -math.inf:
+                yield margin
+            elif _assuming(score, node, True) == -math.inf:
+                yield -1 - margin
+
+
+def _margin(condition: UOp) -> "Size | None":
+    """An index that is nonnegative exactly where a condition holds."""
+    if condition.op is Op.NONNEGATIVE:
+        return plain(condition.src[0])
+    if condition.op not in (Op.LT, Op.LE):
+        return None
+    less, more = (_as_size(side, 3) for side in condition.src)
+    return None if less is None or more is None else more - less - int(condition.op is Op.LT)
+
+
+def _as_size(value: UOp, depth: int) -> "Size | None":
+    """A short sum of positions and constants, too small to wrap around, as an index."""
+    if value.dtype != INT64 or value.op not in (Op.CONST, Op.CAST, Op.ADD, Op.SUB):
+        return None
+    if value.op is Op.CONST:
+        return int(value.arg) if abs(value.arg) < 1 << 48 else None
+    if value.op is Op.CAST:
+        return plain(value.src[0]) if isinstance(value.src[0], Index) else None
+    first, second = (_as_size(source, depth - 1) if depth else None for source in value.src)
+    if first is None or second is None:
+        return None
+    return first + second if value.op is Op.ADD else first - second
+
+
+def _assuming(root: UOp, condition: UOp, holds: bool) -> Scalar | None:
+    """The value of `root`, if that follows from a condition alone."""
+    known: dict[UOp, Scalar | None] = {}
+    for node in toposort(root):
+        values = [known[source] for source in node.src]
+        known[node] = holds if node is condition else _fold(node, values)
+    return known[root]
+
+
+def _fold(node: UOp, values: Sequence[Scalar | None]) -> Scalar | None:
+    op = node.op
+    if op is Op.CONST:
+        constant: Scalar = node.arg
+        return constant
+    if op is Op.WHERE and values[0] is not None:
+        return values[1] if values[0] else values[2]
+    if node.dtype == BOOL and op in (Op.AND, Op.OR) and (op is Op.OR) in values:
+        return op is Op.OR
+    if not values or values[0] is None or None in values:
+        return None
+    if op is Op.CAST:
+        return convert(values[0], node.dtype)
+    if op in (Op.EQ, Op.NE):
+        return (values[0] == values[1]) == (op is Op.EQ)
+    return not values[0] if op is Op.NOT and node.dtype == BOOL else None
