@@ -90,9 +90,11 @@ def test_memory_stays_flat(jitted, steps, no_collector):
     def usage_after(count):
         for _ in range(count):
             step().item()
-        return llgrad.stats().bytes_in_use, len(uop._interned), sys.getallocatedblocks()
+        held = llgrad.stats().bytes_in_use, len(uop._interned)
+        garbage = gc.collect()  # also empties Python's free lists, which count as blocks
+        return held, garbage, sys.getallocatedblocks()
 
-    *before, blocks_before = usage_after(max(10, steps // 10))
-    *after, blocks_after = usage_after(steps)
-    assert after == before
-    assert blocks_after - blocks_before < 1000  # Python's free lists come and go
+    held_before, _, blocks_before = usage_after(10)
+    held, garbage, blocks = usage_after(steps)
+    assert (held, garbage) == (held_before, 0)
+    assert blocks - blocks_before < 500
