@@ -81,7 +81,9 @@ class _Strip:
         position = self.depth * pitch + self.real
         self._copy([self.depth, self.real], [store(self.queries, position, left)])
         self._run([self.column], [store(self.sums, self.column * pitch + lane, zero)])
-        self._run([], [store(self.peaks, lane, zero.like(-math.inf)), store(self.totals, lane, zero)])
+        self._run(
+            [], [store(self.peaks, lane, zero.like(-math.inf)), store(self.totals, lane, zero)]
+        )
 
         last = self.first + self.count - 1
         start, stop = map(self.tile.size, parts.visible_keys(self.first, last))

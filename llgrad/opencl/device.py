@@ -12,7 +12,8 @@ from llgrad.engine.device import Call, Device, Renderer, Require, Runner
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
-from llgrad.opencl import driver
+from llgrad.lower.chaining import AttentionShape
+from llgrad.opencl import attention, driver
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
@@ -30,6 +31,9 @@ class OpenClRenderer(Renderer):
         self.target, self.key = target, f"opencl {target}"
         self._context = context
         self._built: LRUCache[bytes, Any] = LRUCache(JUST_BUILT)
+
+    def fuses_attention(self, shape: AttentionShape) -> bool:
+        return attention.is_worthwhile(shape, self.target)
 
     def lower(self, kernel: UOp) -> UOp:
         return finish(build_program(kernel, self.target), self.target)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.partials import Phases
+from llgrad.opencl.attention import plan_attention
+from llgrad.opencl.ordered import plan_scan, plan_scatter, plan_sort
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.target import Target
 
@@ -12,6 +14,10 @@ PARALLEL_ROWS = 64  # with fewer rows, a work-group for each would leave most of
 
 # Tried in order. Each either adds a kernel's phases and gives True, or adds none and gives False.
 STRATEGIES: list[Callable[[UOp, Target, Phases], bool]] = [
+    plan_sort,
+    plan_scan,
+    plan_scatter,
+    plan_attention,
     plan_plain,
 ]
 

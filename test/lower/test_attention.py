@@ -56,10 +56,12 @@ def test_shapes(shape, causal):
     check(attention(is_causal=causal), arrays, expected(*arrays, visible=visible))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (np.float64, 1e-13)])
-def test_dtypes(dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "kernels", "tolerance"), [(np.float16, 1, 2e-3), (np.float64, None, 1e-13)]
+)
+def test_dtypes(dtype, kernels, tolerance):
     arrays = operands((2,), 40, 70, 16, dtype=dtype)
-    check(attention(), arrays, expected(*arrays), tolerance=tolerance)
+    check(attention(), arrays, expected(*arrays), kernels, tolerance)
 
 
 def test_grouped_heads():

@@ -1,0 +1,84 @@
+"""Plans for kernels whose points depend on their order: sorts, scans and scatters."""
+
+from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.index import high, stride
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.kernel import address, axes_of, points, serial_axes, stores_of
+from llgrad.lower.partials import Phases
+from llgrad.lower.scan import (
+    Scanning,
+    accumulate_in,
+    find_prefix,
+    group_scan,
+    scanned_axis,
+    split_scan,
+)
+from llgrad.lower.scatter import Scatter, Scattering
+from llgrad.lower.sort import Sorting, add_sort, find_rank, record_words
+from llgrad.lower.vectors import power_of_two_above
+from llgrad.opencl.plain import plan_plain
+from llgrad.opencl.points import plan_points
+from llgrad.opencl.target import Target
+
+ITEMS = 256
+ENOUGH_ITEMS = 1 << 16  # to keep a GPU busy; with fewer, more parallelism is worth more work
+
+SORT_SEGMENT = 8  # longer searches less often, and leaves fewer work-items to do it
+
+SCAN_RUN = 7  # longer needs fewer barriers for each point, and more local memory
+SHORT_SCAN = 32  # points that one work-item may as well scan alone
+ENOUGH_ROWS = 256  # work-groups; a scan of fewer long rows reads them twice, to make more
+LONG_SCAN = 8  # steps of a work-group that take as long as two more phases
+
+SCATTER_CHUNK = 16  # longer needs fewer phases, and makes each wait longer for memory
+SHORT_SCATTER = 128  # updates in a row that take as long as a sort
+
+
+def plan_sort(ast: UOp, target: Target, phases: Phases) -> bool:
+    if (rank := find_rank(ast)) is None:
+        return False
+    room = target.local_bytes // (2 * sum(word.itemsize for word in record_words(rank)))
+    block = min(ITEMS * SORT_SEGMENT, 1 << (room.bit_length() - 1))
+    items = min(block // SORT_SEGMENT, target.max_items)
+    add_sort(ast, rank, Sorting(block, block, SORT_SEGMENT, items=items), phases)
+    return True
+
+
+def plan_scan(ast: UOp, target: Target, phases: Phases) -> bool:
+    if (prefix := find_prefix(ast)) is None:
+        return False
+    if prefix.arg is Op.ADD and prefix.dtype == FLOAT32 and target.has_float64:
+        return plan_scan(accumulate_in(ast, prefix, FLOAT64), target, phases)
+    axis = scanned_axis(prefix)
+    length = high(axis.extent)
+    rows = points(axes_of(ast)) // length
+    step = stride(address(stores_of(ast)[0]), axis)
+    if length <= SHORT_SCAN:
+        return plan_points(ast, target, phases)
+    if step is not None and high(step) >= target.subgroup:  # neighbouring rows are contiguous
+        if rows >= ENOUGH_ITEMS or length <= LONG_SCAN * SHORT_SCAN or axis.ranges:
+            return plan_points(ast, target, phases)
+        size = max(length * rows // ENOUGH_ITEMS // 2, SHORT_SCAN)
+    else:
+        items = power_of_two_above(-(-length // SCAN_RUN))
+        items = min(max(items, target.subgroup), ITEMS, target.max_items)
+        plan = Scanning(items, min(-(-length // items) | 1, SCAN_RUN))
+        steps = -(-length // (items * plan.run))
+        if rows >= ENOUGH_ROWS or steps <= LONG_SCAN or axis.ranges:
+            phases.phases.append(group_scan(ast, prefix, plan))
+            return True
+        size = -(-steps * rows // (16 * ENOUGH_ROWS)) * items * plan.run
+    totals, *scans = split_scan(ast, prefix, size, phases)
+    plan_plain(totals, target, phases)
+    return all(plan_scan(scan, target, phases) for scan in scans)
+
+
+def plan_scatter(ast: UOp, target: Target, phases: Phases) -> bool:
+    length = points(serial_axes(ast))
+    if length <= SHORT_SCATTER or points(axes_of(ast)) // length >= ENOUGH_ITEMS:
+        return False
+    scatter = Scatter(ast, phases)
+    plan_sort(scatter.sorting, target, phases)
+    scatter.add_updates(Scattering(SCATTER_CHUNK, min(ITEMS, target.max_items)))
+    return True
