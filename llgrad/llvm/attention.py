@@ -12,8 +12,8 @@ from llgrad.lower.attention_cached import Strips, cached_attention
 from llgrad.lower.chaining import AttentionShape
 
 ROWS = 4  # of a register tile: it divides the usual numbers of features
-KEY_BLOCK = 64  # longer scales the sums less often, but pushes the scores out of the L1 cache
-UNROLL = 2
+KEY_BLOCK = 96  # longer scales the sums less often, but pushes the scores out of the L1 cache
+UNROLL = 4
 
 
 def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
@@ -24,7 +24,7 @@ def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
 
 def attention_phase(parts: Attention, target: Target) -> UOp:
     lanes = target.vector_bytes // parts.result.dtype.itemsize
-    most = min((target.vector_registers - 1) // (ROWS + 1), 4)
+    most = target.vector_registers // 2 // ROWS  # the sums take half
     across = -(-high(parts.row.extent) // lanes)
     vectors = -(-across // -(-across // most))  # as few strips as can be, and even ones
     strips = Strips(lanes, vectors, ROWS, KEY_BLOCK, UNROLL)

@@ -11,7 +11,18 @@ from typing import NamedTuple
 
 from llgrad.ir.dtype import BOOL, INT64, Scalar, convert
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, as_index, greatest, high, least, plain, product, stride, unravel
+from llgrad.ir.index import (
+    Index,
+    as_index,
+    greatest,
+    high,
+    least,
+    nonnegative,
+    plain,
+    product,
+    stride,
+    unravel,
+)
 from llgrad.ir.ops import Op, Param, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.chaining import MAX_WIDTH
@@ -94,7 +105,7 @@ def find_attention(ast: UOp) -> Attention | None:
         factors[0],
         factors[1],
         sums,
-        replace_ranges(substitute(score, {inner: sums}), changes),
+        _with_index_conditions(replace_ranges(substitute(score, {inner: sums}), changes)),
         replace_ranges(value, changes),
         result,
         tuple([replace_ranges(x, _flatten(rows, row) | _flatten(columns, column)) for x in stores]),
@@ -128,20 +139,23 @@ def _stand_in(node: UOp, *axes: Index) -> UOp:
 # Masks that depend only on positions
 
 
+def _with_index_conditions(score: UOp) -> UOp:
+    """Compare positions as indices, which have bounds and so need fewer bits."""
+    margins = {node: _margin(node) for node in toposort(score)}
+    return substitute(score, {x: nonnegative(m) for x, m in margins.items() if m is not None})
+
+
 def _margins(score: UOp) -> Iterator[Size]:
     """Indices that are negative only where the score is -inf."""
-    for node in toposort(score):
-        if (margin := _margin(node)) is not None:
-            if _assuming(score, node, False) == -math.inf:
-                yield margin
-            elif _assuming(score, node, True) == -math.inf:
-                yield -1 - margin
+    for node in find(Op.NONNEGATIVE, toposort(score)):
+        if _assuming(score, node, False) == -math.inf:
+            yield plain(node.src[0])
+        elif _assuming(score, node, True) == -math.inf:
+            yield -1 - plain(node.src[0])
 
 
 def _margin(condition: UOp) -> "Size | None":
     """An index that is nonnegative exactly where a condition holds."""
-    if condition.op is Op.NONNEGATIVE:
-        return plain(condition.src[0])
     if condition.op not in (Op.LT, Op.LE):
         return None
     less, more = (_as_size(side, 3) for side in condition.src)

@@ -66,8 +66,10 @@ class _Strip:
         self.first = (shape[-1] - 1 - strip) * pitch  # under a causal mask, the longest first
         self.count = least(pitch, parts.row.extent - self.first)
         self.real = new_range(self.count, next(self.numbers))  # the lanes that hold a query
-        self.lane = as_index(new_range(pitch, next(self.numbers)))
         self.depth, self.column = (self._range(axis.extent) for axis in (parts.depth, parts.column))
+        self.key_number = next(self.numbers)
+        # Numbered last, so that a tile holds its few vectors in registers while its rows go by.
+        self.lane = as_index(self._range(pitch))
         self.queries, self.scores, self.sums, self.peaks, self.totals, self.scales = (
             self.builder.scratch(self.dtype, rows * pitch)
             for rows in (high(parts.depth.extent), strips.block, high(parts.column.extent), 1, 1, 1)
@@ -99,7 +101,7 @@ class _Strip:
 
     def _block(self, first: Size, stop: Size) -> None:
         parts, pitch, lane = self.parts, self.pitch, self.lane
-        key = self._range(least(self.strips.block, stop - first))
+        key = new_range(least(self.strips.block, stop - first), self.key_number)
         right = self._operand(parts.right, first, key, parts.depth, self.depth)
         queries = load(self.queries, self.depth * pitch + lane)
         sums = fold(Op.ADD, right * queries, only_ranges([self.depth]))

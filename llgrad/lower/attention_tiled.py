@@ -121,7 +121,7 @@ class _Group:
         """The peaks, this work-item's share of the totals, its sums, and the next keys."""
         count = self.plan.vectors
         ends = [0, count, 2 * count, count * (2 + len(self.columns) * LANES), len(state)]
-        return [state[begin:end] for begin, end in zip(ends, ends[1:])]
+        return [state[begin:end] for begin, end in itertools.pairwise(ends)]
 
     def _block(self, first: Size, state: list[UOp]) -> list[UOp]:
         parts, plan, builder, count = self.parts, self.plan, self.builder, self.plan.vectors
