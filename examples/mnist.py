@@ -87,6 +87,7 @@ def main(arguments=None):
     model = Model()
     for parameter in nn.state.get_parameters(model):
         parameter.to_(data[0].device)
+    Tensor.manual_seed(options.seed + 1)  # each device counts its own draws: start them level
     wrap = (lambda function: function) if options.no_jit else jit
     start = time.perf_counter()
     loss = train(model, *data[:2], options.steps, wrap)
