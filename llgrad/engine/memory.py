@@ -35,7 +35,7 @@ class MemoryPool(Generic[Block]):
 
     def take(self, nbytes: int) -> Block:
         """A block of at least `nbytes` bytes: the one freed last, which may still be in cache."""
-        size = self._size_class(nbytes)
+        size = SMALLEST_BLOCK if nbytes <= SMALLEST_BLOCK else self._size_class(nbytes)
         blocks = self._free.get(size)
         try:
             entry = blocks.pop() if blocks else None
@@ -52,7 +52,7 @@ class MemoryPool(Generic[Block]):
     def give(self, block: Block, nbytes: int) -> None:
         """Return the block that `take(nbytes)` gave. Safe to call from `__del__`."""
         self.in_use -= nbytes
-        size = self._size_class(nbytes)
+        size = SMALLEST_BLOCK if nbytes <= SMALLEST_BLOCK else self._size_class(nbytes)
         if size > self._limit:
             return
         blocks = self._free.get(size)
@@ -68,8 +68,6 @@ class MemoryPool(Generic[Block]):
         self._shrink(0)
 
     def _size_class(self, nbytes: int) -> int:
-        if nbytes <= SMALLEST_BLOCK:
-            return SMALLEST_BLOCK
         if nbytes > self._limit:  # never kept, so rounding could only make it fail
             return nbytes
         shift = nbytes.bit_length() - SIZE_CLASS_BITS

@@ -7,11 +7,9 @@ from typing import Any
 
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
-from llgrad.engine.device import Device
 from llgrad.engine.executable import scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.schedule import Schedule, find_schedule
-from llgrad.engine.shared import SharedCell
 from llgrad.engine.survey import Survey, survey
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
@@ -20,10 +18,11 @@ from llgrad.tensor.generator import state_cell
 from llgrad.tensor.leaf import is_leaf
 from llgrad.tensor.modes import mode
 from llgrad.trace.floats import play
+from llgrad.trace.guard import Guard
 from llgrad.trace.history import History, without_contexts
 from llgrad.trace.reach import Reach
-from llgrad.trace.recorder import Recorder, Role, Unreplayable, role
-from llgrad.trace.replay import Replay, Value
+from llgrad.trace.recorder import Recorder, Role, Unreplayable, overlaps_another, role
+from llgrad.trace.replay import Kernels, Replay, Value
 from llgrad.trace.results import Builder
 
 
@@ -32,85 +31,54 @@ def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: B
     if trace.crossed:
         raise Unreplayable("it differentiates through what was computed before the call")
     made = _cells_made(trace, reach, tensors)
-    outside = _guard_cells(trace, reach)
-    places = {cell: place for place, cell in enumerate(outside)}
-    sources = {node.buffer: places[cell] for cell, node in trace.inputs.items()}
-
     values = {**{cell: cell.value for cell in made}, **trace.values}
     roles = {cell: role(cell, value) for cell, value in values.items()}
-    for cell, found in roles.items():
+    for cell, value in values.items():
         before = trace.inputs.get(cell)
-        if found is Role.LEAF and (before is None or before.arg is not values[cell].arg):
+        if roles[cell] is Role.LEAF and (before is None or before.arg is not value.arg):
             raise Unreplayable("it makes a tensor require a gradient")
-    if len(devices := {cell.device for cell in values}) > 1:
-        raise Unreplayable("it computes on several devices")
-    remembering = {cell: values[cell] for cell in values if roles[cell] is Role.RESULT}
-    history = None
-    if remembering:
-        history = History(list(remembering.values()), sources, trace.tape.constants)
 
-    fetched = list(outside.values())
-    replay = Replay(
-        None,
-        None,
-        [],
-        [],
-        [],
-        [],
-        [],
-        [],
-        [],
-        [],
-        build,
-        history,
-        [],
-        [],  # type: ignore[arg-type]
-    )
+    outside = _guard_cells(trace, reach)
+    fetched = list(outside.values())  # the expression for each place
+    places = {cell: place for place, cell in enumerate(outside)}
+    inputs = {node.buffer: places[cell] for cell, node in trace.inputs.items()}
+    results = [cell for cell in values if roles[cell] is Role.RESULT]
+    history = None
+    if results:
+        history = History([values[cell] for cell in results], inputs, trace.tape.constants)
+
+    kernels, new = None, {}
     if values:
         spare = set() if history else {trace.inputs[cell].buffer for cell in trace.values}
-        roots = [UOp(Op.DETACH, value.dtype, (value,)) for value in values.values()]
-        graph, schedule = _schedule(trace, roots, spare, devices.pop())
+        graph, schedule = _schedule(trace, values, spare)
         for buffer in graph.buffers:
-            replay.inputs.append(sources.get(buffer, len(fetched)))
-            if buffer not in sources:  # data from the host
-                constant = Cell(buffer_node(buffer, (buffer.size,)), buffer.device)
-                fetched.append(reach.source.constant(constant))
-        replay.executable = schedule.executable
-        replay.overwritten = sorted(schedule.executable.overwritten)
-        floats = {id(node.arg): place for node, place in trace.tape.constants.items()}
-        for slot, (number, dtype) in enumerate(graph.holes[hole] for hole in schedule.varying):
-            replay.scalars.append(scalar_bits(number, dtype))
-            if id(number) in floats:
-                replay.late.append((slot, floats[id(number)], dtype))
-        outputs = dict(schedule.settled)
-        numbers = {cell: number for number, cell in enumerate(remembering)}
-        for (cell, node), position in zip(values.items(), graph.roots):
-            value = Value(outputs[position], node.shape, numbers.get(cell))
-            if cell in places:
-                replay.written.append((places[cell], value, roles[cell] is Role.LEAF))
-            else:
-                replay.made.append(value)
+            if buffer not in inputs:  # data from the host
+                node = buffer_node(buffer.on(schedule.device), (buffer.size,))
+                inputs[buffer] = len(fetched)
+                fetched.append(reach.source.constant(Cell(node, schedule.device)))
+        kernels = _kernels(trace, graph, schedule, inputs)
+        outputs, roots = dict(schedule.settled), {cell: at for at, cell in enumerate(results)}
+        for (cell, value), position in zip(values.items(), graph.roots):
+            new[cell] = Value(outputs[position], value.shape, roots.get(cell))
 
-    own = {id(x): name for x in tensors if (name := reach.variable(x)) is not None}
-    own_places = {key: place for place, key in enumerate(own, len(fetched))}
-    fetched += own.values()
+    returned_as_is = {}
+    for tensor in tensors:
+        if name := reach.variable(tensor):
+            returned_as_is[id(tensor)] = len(fetched)
+            fetched.append(name)
     places.update({cell: place for place, cell in enumerate(made, len(fetched))})
-    replay.tensors = [own_places.get(id(x), (places[x._cell], x._view)) for x in tensors]
-    replay.grads = [(places[x], grad and places[grad]) for x, grad in trace.grads.items()]
-    replay.shared = [places[cell] for cell in outside if cell.shared]
     exposed = {*trace.values, *trace.grads, *[tensor._cell for tensor in tensors]}
-    replay.exposed = [places[cell] for cell in outside if cell in exposed]
-
-    source = reach.source
-    source.require_is(f"{source.constant(Tensor)}.training", Tensor.training)
-    source.require_is(f"{source.constant(mode)}.records", mode.records)
-    tape = source.let(f"[{', '.join(reach.floats)}]")
-    if trace.tape.steps:
-        source.refuse_if(
-            f"not {source.constant(play)}({source.constant(trace.tape.steps)}, {tape})"
-        )
-    replay.guard = source.finish(fetched, tape)
-    return replay
+    return Replay(
+        guard=_finish_guard(trace, reach, fetched),
+        kernels=kernels,
+        made=[new[cell] for cell in made],
+        written=[(places[cell], new[cell], roles[cell] is Role.LEAF) for cell in trace.values],
+        grads=[(places[cell], None if x is None else places[x]) for cell, x in trace.grads.items()],
+        history=history,
+        tensors=[returned_as_is.get(id(x), (places[x._cell], x._view)) for x in tensors],
+        build=build,
+        exposed=[places[cell] for cell in outside if cell in exposed],
+    )
 
 
 def _cells_made(trace: Recorder, reach: Reach, tensors: list[Tensor]) -> list[Cell]:
@@ -188,32 +156,58 @@ def _guard_cells(trace: Recorder, reach: Reach) -> dict[Cell, str]:
         source.refuse_if(f"{value}.shape != {source.constant(node.shape)} or {other_role}")
         source.require_is(f"{value}.dtype", node.dtype)
         source.require_is(f"type({name})", type(cell))
-        if isinstance(cell, SharedCell) and cell in trace.values:
-            source.refuse_if(f"not {name}.writable")
+        if cell.shared and cell in trace.values:
+            others = ", ".join(names[other] for other in trace.inputs if other.shared)
+            clash = f"{source.constant(overlaps_another)}({name}, [{others}])"
+            source.refuse_if(f"not {name}.writable or {clash}")
     source.require_distinct(list(used.values()))
     return used
 
 
+def _finish_guard(trace: Recorder, reach: Reach, fetched: list[str]) -> Guard:
+    source = reach.source
+    source.require_is(f"{source.constant(Tensor)}.training", Tensor.training)
+    source.require_is(f"{source.constant(mode)}.records", mode.records)
+    tape = source.let(f"[{', '.join(reach.floats)}]")
+    if steps := trace.tape.steps:
+        source.refuse_if(f"not {source.constant(play)}({source.constant(steps)}, {tape})")
+    return source.finish(fetched, tape)
+
+
 def _schedule(
-    trace: Recorder, roots: list[UOp], spare: set[Buffer], device: Device
+    trace: Recorder, values: dict[Cell, UOp], spare: set[Buffer]
 ) -> tuple[Survey, Schedule]:
-    """The schedule that keeps only `roots`, and may store into the `spare` inputs."""
-    placeholders = {cell: node.buffer for cell, node in trace.inputs.items()}
+    """The schedule that keeps only these values, and may store into the `spare` inputs."""
+    device, *others = {cell.device for cell in values}
+    if others:
+        raise Unreplayable("it computes on several devices")
     floats = {id(node.arg) for node in trace.tape.constants}
     with graph_lock:
         try:
-            for cell, buffer in placeholders.items():
-                buffer.borrowed = cell.shared
-            graph = survey(roots)
-            kept = set(graph.roots)
-            held = tuple([position in kept for position in range(len(graph.nodes))])
+            for cell, node in trace.inputs.items():
+                node.buffer.borrowed = cell.shared
+            graph = survey([UOp(Op.DETACH, value.dtype, (value,)) for value in values.values()])
+            roots = set(graph.roots)
+            held = tuple([position in roots for position in range(len(graph.nodes))])
             private = tuple([buffer in spare for buffer in graph.buffers])
-            key = (*graph.key[:-2], held, private)
-            graph = graph._replace(key=key, held=held, private=private)
-            late = [hole for hole, (number, _) in enumerate(graph.holes) if id(number) in floats]
-            schedule = find_schedule(graph, device, tuple(late))
-            schedule.executable  # noqa: B018  (compiles, which needs the lock)
+            graph = graph._replace(key=(*graph.key[:-2], held, private), held=held, private=private)
+            varying = [at for at, (number, _) in enumerate(graph.holes) if id(number) in floats]
+            return graph, find_schedule(graph, device, tuple(varying))
         finally:
-            for buffer in placeholders.values():
-                buffer.borrowed = True
-    return graph, schedule
+            for node in trace.inputs.values():
+                node.buffer.borrowed = True
+
+
+def _kernels(
+    trace: Recorder, graph: Survey, schedule: Schedule, inputs: dict[Buffer, int]
+) -> Kernels:
+    tape = {id(node.arg): place for node, place in trace.tape.constants.items()}
+    holes = [graph.holes[hole] for hole in schedule.varying]
+    with graph_lock:
+        executable = schedule.executable
+    return Kernels(
+        executable,
+        [inputs[buffer] for buffer in graph.buffers],
+        [scalar_bits(number, dtype) for number, dtype in holes],
+        [(slot, tape[id(x)], dtype) for slot, (x, dtype) in enumerate(holes) if id(x) in tape],
+    )

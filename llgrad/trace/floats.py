@@ -4,8 +4,11 @@ The function gets a stand-in for each. Python's arithmetic on stand-ins goes on 
 replay runs again on the host. Whatever looks at a value leaves a condition on the tape instead.
 """
 
+import gc
 import operator
+import weakref
 from collections.abc import Callable
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +44,24 @@ class Tape:
         self.open = True
         self._nodes: dict[tuple[int, DType], UOp] = {}
         self._pinned: set[int] = set()
+        self._stand_ins: list[weakref.ref[Float]] = []
+
+    def stand_in(self, place: int) -> "Float":
+        self._stand_ins.append(weakref.ref(stand_in := Float(self, place)))
+        return stand_in
+
+    def recall(self) -> bool:
+        """Whether the function has kept any stand-in. Where possible, a float takes its place."""
+        kept = {id(x): x for ref in self._stand_ins if (x := ref()) is not None}
+        for holder in gc.get_referrers(*kept.values()) if kept else ():
+            if type(holder) is CellType:
+                holder.cell_contents = float(holder.cell_contents)
+            elif isinstance(holder, list | dict) and holder is not kept:
+                items = enumerate(holder) if isinstance(holder, list) else holder.items()
+                for key, item in list(items):
+                    if id(item) in kept:
+                        holder[key] = float(item)
+        return bool(kept)
 
     def record(self, function: Callable[..., Any], *operands: int, fixed: bool = False) -> int:
         result = function(*[self.values[place] for place in operands])
@@ -103,7 +124,7 @@ def _binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
             if type(result) in (float, bool):
                 places = [x._place if type(x) is Float else tape.record(_giving(x)) for x in pair]
                 place = tape.record(function, *places, fixed=type(result) is bool)
-                return result if type(result) is bool else Float(tape, place)
+                return result if type(result) is bool else tape.stand_in(place)
         return function(*map(_plain, pair))
 
     return method
@@ -117,7 +138,9 @@ def _unary(function: Callable[[Any], Any]) -> Any:
     def method(self: "Float") -> Any:
         tape = self._tape
         return (
-            Float(tape, tape.record(function, self._place)) if tape.open else function(self._value)
+            tape.stand_in(tape.record(function, self._place))
+            if tape.open
+            else function(self._value)
         )
 
     return method
@@ -145,7 +168,7 @@ class Float:
     def as_node(self, dtype: DType) -> UOp:
         return self._tape.constant(self._place, dtype)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         return float  # for isinstance
 

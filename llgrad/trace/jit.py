@@ -1,26 +1,27 @@
 """`jit`: trace a function once, and then run it as one native call."""
 
+import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import WRAPPER_UPDATES, update_wrapper
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from llgrad.engine.cache import on_clear
 from llgrad.engine.cell import Cell, this_thread, traced_by
 from llgrad.engine.device import Device
+from llgrad.engine.families import VARIANTS
 from llgrad.engine.shared import SharedCell
 from llgrad.ir.uop import UOp
-from llgrad.lower.sharing import VARIANTS
 from llgrad.settings import settings
 from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
 from llgrad.tensor.modes import mode
 from llgrad.trace.compile import compile_trace
-from llgrad.trace.floats import Float, Tape
+from llgrad.trace.floats import Tape
 from llgrad.trace.reach import Reach
 from llgrad.trace.recorder import Recorder, Unreplayable
 from llgrad.trace.replay import Replay
@@ -49,7 +50,7 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **keywords)
         replay = traces.latest
         if replay and (found := replay.guard(function, args, keywords)):
-            return replay.run(*found)
+            return replay.run(found[0], found[1])
         return traces.call(args, keywords)
 
     updated = WRAPPER_UPDATES if isinstance(function, FunctionType) else ()
@@ -69,7 +70,8 @@ class _Traces:
         self._replays: list[Replay] = []  # the most recently used first
         # For each positional argument, the views that it has been while it was only read.
         self._views: defaultdict[int, set[UOp]] = defaultdict(set)
-        self._copies = True
+        self._copies_views = True
+        self._keeps_floats = False  # if so, it gets real ones
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         given, args, apart = args, *self._copy_moving_views(args)
@@ -82,12 +84,12 @@ class _Traces:
             traced = self._trace(args, keywords, apart)
             if not isinstance(traced, _Compiled):
                 return traced
-            replay, found = traced.replay, traced.found
+            replay, found = traced
             self._note_views(args, replay, found[0])
         others = [other for other in self._replays if other is not replay]
         self._replays, self.latest = [replay, *others[: MAX_TRACES - 1]], replay
         if apart and any(found[0][place] in apart for place in replay.exposed):
-            self._copies = False
+            self._copies_views = False
             return self.call(given, keywords)
         return replay.run(*found)
 
@@ -105,10 +107,10 @@ class _Traces:
         Also gives the cells that the call must then neither change nor return.
         """
         copied, apart = list(args), set()
-        for place, views in list(self._views.items()) if self._copies else ():
+        for place, views in list(self._views.items()) if self._copies_views else ():
             value = args[place] if place < len(args) else None
-            is_view = isinstance(value, Tensor) and value._view is not None
-            if is_view and len(views) >= VARIANTS and value._view not in views:  # type: ignore[union-attr]
+            view = value._view if isinstance(value, Tensor) else None
+            if view is not None and len(views) >= VARIANTS and view not in views:
                 copied[place] = copy = args[place].clone()
                 apart |= {args[place]._cell, copy._cell}
         return tuple(copied), apart
@@ -124,7 +126,7 @@ class _Traces:
         obstacle, build = reach.obstacle, None
         try:
             with traced_by(trace):
-                result = _call_with_stand_ins(function, args, keywords, trace.tape)
+                result = self._call_with_stand_ins(args, keywords, trace.tape)
                 try:
                     build = take_apart(result, found, reach)
                 except Unreplayable as reason:
@@ -132,7 +134,10 @@ class _Traces:
                 tensors = _prepared(found, trace)
         finally:
             trace.tape.close()
-        if modes != (Tensor.training, mode.records) or not reach.matches(
+        result = with_plain_floats(result)
+        if trace.tape.recall():
+            obstacle, self._keeps_floats = "it keeps a float argument", True
+        elif modes != (Tensor.training, mode.records) or not reach.matches(
             Reach(function, args, keywords)
         ):
             obstacle = "it changes Python objects"
@@ -147,33 +152,34 @@ class _Traces:
                 obstacle = str(reason)
             result = build(tensors, trace.tape.values)
         if settings.debug:
-            print(f"jit: this call of {function!r} can't be replayed: {obstacle}")
+            print(f"llgrad: can't replay this call of {function!r}: {obstacle}", file=sys.stderr)
         if apart:
-            self._copies = False
+            self._copies_views = False
             if not apart.isdisjoint(trace.values):
                 raise RuntimeError(
                     "a jitted function wrote to an argument that is a view, which it had only "
                     "read in earlier calls. No tensor has changed, and the next call will work"
                 )
         trace.finish()
-        return with_plain_floats(result)
+        return result
+
+    def _call_with_stand_ins(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], tape: Tape
+    ) -> Any:
+        places = iter(range(len(tape.values)))
+
+        def replace(value: Any) -> Any:
+            if type(value) is not float:
+                return value
+            stand_in = tape.stand_in(next(places))
+            return float(stand_in) if self._keeps_floats else stand_in
+
+        return self.function(*map(replace, args), **{k: replace(x) for k, x in keywords.items()})
 
 
-class _Compiled:
-    def __init__(self, replay: Replay, found: tuple[list[Any], list[Any]]) -> None:
-        self.replay, self.found = replay, found
-
-
-def _call_with_stand_ins(
-    function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], tape: Tape
-) -> Any:
-    places = iter(range(len(tape.values)))
-
-    def stand_in(value: Any) -> Any:
-        return Float(tape, next(places)) if type(value) is float else value
-
-    positional = [stand_in(value) for value in args]
-    return function(*positional, **{name: stand_in(value) for name, value in keywords.items()})
+class _Compiled(NamedTuple):
+    replay: Replay
+    found: tuple[list[Any], list[Any]]  # what its guard gives for this call
 
 
 def _prepared(found: dict[int, Tensor], trace: Recorder) -> list[Tensor]:

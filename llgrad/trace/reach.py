@@ -44,12 +44,13 @@ _BY_VALUE = (*IMMUTABLE, frozenset, np.number, np.bool_, np.dtype)
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "llgrad"}
 # What may give another answer each time, from state that no guard can see.
 _UNPREDICTABLE = {
-    *"random numpy.random secrets uuid time datetime queue contextvars socket subprocess".split(),
-    *"os.environ os.getenv os.urandom posix.urandom builtins.open builtins.input io.open".split(),
-    *"numpy.load numpy.loadtxt numpy.fromfile builtins.globals builtins.eval pathlib".split(),
+    *("random", "numpy.random", "secrets", "uuid", "os.urandom", "posix.urandom"),
+    *("time", "datetime", "os.environ", "os.getenv", "queue", "contextvars"),
+    *("builtins.open", "builtins.input", "builtins.globals", "builtins.eval", "io.open"),
+    *("pathlib", "socket", "subprocess", "numpy.load", "numpy.loadtxt", "numpy.fromfile"),
 }
 _REFLECTION = {"vars", "__dict__", "getattr", "attrgetter", "asdict", "astuple", "copy", "deepcopy"}
-_NOT_CALLED_ON_INSTANCES = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__del__"}
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _TRANSPARENT_BASES = {object, ABC, Generic, Function, SimpleNamespace, argparse.Namespace}
 _FIELDS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -64,7 +65,8 @@ _MISSING = object()
 
 
 class _Names(NamedTuple):
-    attributes: set[str]  # with every string constant, which `getattr` may be given
+    attributes: set[str]
+    strings: set[str]
     globals: list[str]
     modules: list[str]
 
@@ -74,7 +76,7 @@ _names: weakref.WeakKeyDictionary[CodeType, _Names] = weakref.WeakKeyDictionary(
 
 def _names_in(code: CodeType) -> _Names:
     if (names := _names.get(code)) is None:
-        names = _Names({*code.co_names, *[x for x in code.co_consts if type(x) is str]}, [], [])
+        names = _Names({*code.co_names}, {x for x in code.co_consts if type(x) is str}, [], [])
         for instruction in dis.get_instructions(code):
             if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
                 names.globals.append(instruction.argval)
@@ -82,6 +84,7 @@ def _names_in(code: CodeType) -> _Names:
                 names.modules.append(instruction.argval)
         for inner in [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]:
             names.attributes.update(inner.attributes)
+            names.strings.update(inner.strings)
             names.globals.extend(inner.globals)
             names.modules.extend(inner.modules)
         _names[code] = names
@@ -104,7 +107,7 @@ class _Namespace(NamedTuple):
 
     waiting: dict[str, Any]
     template: str  # the expression for one, given the expression for its name
-    special: bool = False  # whether Python itself looks up double-underscore names here
+    shared: bool = False  # a class's or a module's, and not an instance's
 
 
 class Reach:
@@ -117,6 +120,7 @@ class Reach:
         self._seen: dict[int, str] = {}
         self._queue: deque[tuple[str, Any]] = deque()
         self._names: set[str] = set()
+        self._strings: set[str] = set()  # what `getattr` may build a name from
         self._namespaces: list[_Namespace] = []
         self._modules: list[str] = []
         self._instances: list[str] = []
@@ -172,22 +176,26 @@ class Reach:
             self._queue.extend(zip(self.source.unpack(expression, len(items)), items))
 
     def _follow_named_attributes(self) -> None:
-        reflects = not _REFLECTION.isdisjoint(self._names)
-        for waiting, template, special in self._namespaces:
-            for name in list(waiting):
-                if name.startswith("__") and name.endswith("__"):
-                    implied = special and name not in _NOT_CALLED_ON_INSTANCES
-                    wanted = callable(waiting[name]) and (implied or name in self._names)
-                else:
-                    wanted = name in self._names or (reflects and template[0] != "(")
-                if wanted:
-                    self._follow(template.format(self.source.constant(name)), waiting.pop(name))
+        for waiting, template, shared in self._namespaces:
+            for name in [name for name in waiting if self._is_named(name, waiting[name], shared)]:
+                self._follow(template.format(self.source.constant(name)), waiting.pop(name))
+
+    def _is_named(self, name: str, value: Any, shared: bool) -> bool:
+        if name.startswith("__") and name.endswith("__"):  # Python itself calls these
+            return shared and isinstance(value, FunctionType) and name not in _CONSTRUCTORS
+        if name in self._names:
+            return True
+        if shared:
+            return "getattr" in self._names and any(part in name for part in self._strings)
+        return not _REFLECTION.isdisjoint(self._names)
 
     def _visit(self, name: str, value: Any) -> None:
         source, kind = self.source, type(value)
         self._values.append(value)
         if issubclass(kind, _BY_VALUE) or kind is Float:
             source.require_same(name, value)
+            if kind is str and len(value) > 1:
+                self._strings.add(value)
             return
         if (earlier := self._seen.setdefault(id(value), name)) != name:
             source.refuse_if(f"{name} is not {earlier}")
@@ -198,8 +206,8 @@ class Reach:
             self._visit_module(value)
         elif isinstance(value, type):
             source.require_is(name, value)
-            self._names |= _NOT_CALLED_ON_INSTANCES if not _is_library(value.__module__) else set()
             self._visit_class(value)
+            self._visit_constructors(value)
         elif kind in (BuiltinFunctionType, MethodWrapperType):
             self._visit_builtin(name, value)
         else:
@@ -218,8 +226,11 @@ class Reach:
                 self._follow(f"{name}.__wrapped__", function.__wrapped__)
             return
         names = _names_in(function.__code__)
-        self._names |= names.attributes
+        self._names |= names.attributes | names.strings
+        self._strings |= {text for text in names.strings if len(text) > 1}
         for place, cell in enumerate(function.__closure__ or ()):
+            if function.__code__.co_freevars[place] == "__class__":  # only `super()` uses it
+                continue
             try:
                 self._follow(f"{name}.__closure__[{place}].cell_contents", cell.cell_contents)
             except ValueError:
@@ -263,8 +274,10 @@ class Reach:
             return
         if _is_library(module.__name__):
             self._modules.append(module.__name__)
+            if module.__name__ == "llgrad" and "llgrad.nn" in sys.modules:
+                self._visit_module(sys.modules["llgrad.nn"])
         else:
-            self._add_shared_attributes(vars(module), special=False)
+            self._add_shared_attributes(vars(module))
 
     def _visit_class(self, kind: type) -> None:
         if _is_unpredictable(kind.__module__):
@@ -273,14 +286,20 @@ class Reach:
             self._names |= {"forward", "backward"}
         for base in kind.__mro__:
             if not _is_library(base.__module__) and self._is_new(base):
-                self._add_shared_attributes(vars(base), special=True)
+                self._add_shared_attributes(vars(base))
 
-    def _add_shared_attributes(self, attributes: Mapping[str, Any], special: bool) -> None:
-        """A module's or a class's. Reflection doesn't open these, which the brackets mark."""
+    def _visit_constructors(self, kind: type) -> None:
+        for base in kind.__mro__:
+            for key in () if _is_library(base.__module__) else _CONSTRUCTORS:
+                if key in vars(base):
+                    table, constant = self.source.constant(vars(base)), self.source.constant(key)
+                    self._follow(f"{table}[{constant}]", vars(base)[key])
+
+    def _add_shared_attributes(self, attributes: Mapping[str, Any]) -> None:
         table = self.source.constant(attributes)
         self.source.refuse_if(f"len({table}) != {len(attributes)}")
         self._values.append(len(attributes))
-        self._namespaces.append(_Namespace(dict(attributes), f"({table})[{{}}]", special))
+        self._namespaces.append(_Namespace(dict(attributes), f"{table}[{{}}]", shared=True))
 
     def _add_attributes(self, name: str, value: Any) -> None:
         if isinstance(attributes := getattr(value, "__dict__", None), dict):

@@ -6,6 +6,8 @@ real memory, so whatever outlives the trace still has the right value.
 """
 
 import weakref
+import zlib
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
@@ -23,7 +25,7 @@ from llgrad.tensor.ops.wrappers import Custom
 from llgrad.trace.floats import Tape
 
 
-class Unreplayable(Exception):  # noqa: N818
+class Unreplayable(Exception):
     """This call is right, but running its kernels again wouldn't stand for another."""
 
 
@@ -62,6 +64,7 @@ class Recorder:
         self.values: dict[Cell, UOp] = {}  # the changes
         self.grads: dict[Cell, Cell | None] = {}
         self.crossed: list[bool] = []  # not empty if a gradient went into an input's history
+        self._checksums: dict[Buffer, int] = {}  # of shared memory, as it was first read
         self._made: dict[int, weakref.ref[Cell]] = {}
 
     def adopt(self, cell: Cell) -> None:
@@ -114,6 +117,8 @@ class Recorder:
             realize(cell)
             real, memory = cell.value, Placeholder(cell.storable().buffer)
         node = self.inputs[cell] = buffer_node(memory, real.shape, real.flags & (GRAD | SHARED))
+        if cell.shared:
+            self._checksums[memory] = _checksum(memory)
         if role(cell, real) is Role.LEAF:
             node.op, node.arg = Op.LEAF, real.arg
         elif real.flags & GRAD:
@@ -123,7 +128,17 @@ class Recorder:
 
     def finish(self) -> None:
         """Compute what the function left behind, and make its changes, without a replay."""
-        require_apart(list(self.values), list(self.inputs))
+        # Shared memory is read and written only now, so nothing else may have used it.
+        if any(overlaps_another(cell, self.inputs) for cell in self.values):
+            raise ValueError(
+                "a jitted function writes to a tensor whose memory another tensor that it uses "
+                "also shares: call from_numpy once, and take views of the result"
+            )
+        if any(_checksum(memory) != before for memory, before in self._checksums.items()):
+            raise ValueError(
+                "a jitted function changes an array after reading a tensor that shares its "
+                "memory: copy the array with Tensor(array)"
+            )
         made = self.survivors()
         changed = {cell: Cell(value, cell.device) for cell, value in self.values.items()}
         cells = [*made, *changed.values()]
@@ -141,11 +156,9 @@ def _cross(node: UOp, gradient: UOp, report: Any) -> tuple[UOp]:
     return (gradient,)
 
 
-def require_apart(written: list[Cell], used: list[Cell]) -> None:
-    """A write reaches shared memory only when the call ends, so no other cell may look there."""
-    for cell in written:
-        if isinstance(cell, SharedCell) and any(x is not cell and cell.overlaps(x) for x in used):
-            raise ValueError(
-                "a jitted function writes to a tensor whose memory another tensor that it uses "
-                "also shares: call from_numpy once, and take views of the result"
-            )
+def overlaps_another(cell: Cell, cells: Iterable[Cell]) -> bool:
+    return isinstance(cell, SharedCell) and any(x is not cell and cell.overlaps(x) for x in cells)
+
+
+def _checksum(buffer: Buffer) -> int:
+    return zlib.crc32(buffer.block.bytes)

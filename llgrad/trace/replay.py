@@ -17,7 +17,6 @@ from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor import Tensor
 from llgrad.trace.guard import Guard
 from llgrad.trace.history import History
-from llgrad.trace.recorder import require_apart
 from llgrad.trace.results import Builder
 
 
@@ -30,92 +29,93 @@ class Value(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
+class Kernels:
+    executable: Executable
+    inputs: list[int]  # the place of each
+    scalars: list[int]
+    floats: list[tuple[int, int, DType]]  # the scalars that vary: slot, place on the tape, dtype
+
+    def buffers(self, cells: list[Cell]) -> list[Buffer]:
+        """The inputs. Hold `graph_lock`, or another thread may be storing into one."""
+        buffers, device = [], self.executable.device
+        for place in self.inputs:
+            buffer = cells[place].value.buffer
+            if buffer is None or buffer.device is not device:
+                return _realized(cells, self.inputs)
+            buffers.append(buffer)
+        return buffers
+
+    def scalars_for(self, tape: list[Any]) -> list[int]:
+        scalars = self.scalars.copy()
+        for slot, place, dtype in self.floats:
+            scalars[slot] = _float_bits(tape[place], dtype)
+        return scalars
+
+
+@dataclass(slots=True, eq=False)
 class Replay:
     """A place is a position in the guard's list, after which come the cells that a call makes."""
 
     guard: Guard
-    executable: Executable | None
-    inputs: list[int]  # the place of each of the executable's inputs
-    overwritten: list[int]  # the inputs whose memory it may store into
-    scalars: list[int]
-    late: list[tuple[int, int, DType]]  # scalars that come from floats: (slot, place on the tape)
+    kernels: Kernels | None
     made: list[Value]
     written: list[tuple[int, Value, bool]]  # the place, and whether the cell stays a leaf
     grads: list[tuple[int, int | None]]  # the place of a cell, and that of its new gradient
-    tensors: list[tuple[int, UOp | None] | int]  # a place and a view, or a tensor's own place
-    build: Builder
     history: History | None
-    shared: list[int]  # the places of cells over another library's memory
+    tensors: list[tuple[int, UOp | None] | int]  # a cell's place and a view, or a tensor's place
+    build: Builder
     exposed: list[int]  # the places of outside cells that it changes or returns
 
-    def run(self, cells: list[Any], floats: list[Any]) -> Any:
-        scalars = self.scalars
-        if self.late:
-            scalars = scalars.copy()
-            for slot, place, dtype in self.late:
-                scalars[slot] = _float_bits(floats[place], dtype)
+    def run(self, cells: list[Any], tape: list[Any]) -> Any:
+        kernels = self.kernels
         if self.written or self.grads or self.history:
-            self._run_with_state(cells, floats, scalars)
-        elif executable := self.executable:
-            with graph_lock:  # or another thread could be storing into one of these
-                buffers = [cells[place].value.buffer for place in self.inputs]
-                if None in buffers:
-                    buffers = self._realized(cells)
-            results = executable.run(buffers, scalars)
+            self._run_with_state(cells, tape)
+        elif kernels:
+            with graph_lock:
+                buffers = kernels.buffers(cells)
+            scalars = kernels.scalars_for(tape) if kernels.floats else kernels.scalars
+            results = kernels.executable.run(buffers, scalars)
             for output, shape, _ in self.made:
-                cells.append(Cell(buffer_node(results[output], shape), executable.device))
+                buffer = results[output]
+                cell = _new(Cell)  # its constructor would find nothing to do
+                cell.value, cell.device, cell.grad = buffer_node(buffer, shape), buffer.device, None
+                cells.append(cell)
         tensors = []
         for spec in self.tensors:
-            if type(spec) is tuple:
+            if isinstance(spec, int):
+                tensors.append(cells[spec])
+            else:
                 tensor = _new(Tensor)
                 tensor._cell, tensor._view = cells[spec[0]], spec[1]
                 tensors.append(tensor)
-            else:
-                tensors.append(cells[spec])  # type: ignore[index]
-        return self.build(tensors, floats)
+        return self.build(tensors, tape)
 
-    def _realized(self, cells: list[Cell]) -> list[Buffer]:
-        inputs = [cells[place] for place in self.inputs]
-        realize(*inputs)
-        return [cell.storable().buffer for cell in inputs]
-
-    def _run_with_state(self, cells: list[Cell], floats: list[Any], scalars: list[int]) -> None:
-        if self.shared:
-            written = [cells[place] for place, _, _ in self.written]
-            require_apart(written, [cells[place] for place in self.shared])
-        graph_lock.acquire()
-        try:
-            buffers = [cells[place].value.buffer for place in self.inputs]
-            if None in buffers:
-                buffers.clear()
-                buffers = self._realized(cells)
+    def _run_with_state(self, cells: list[Cell], tape: list[Any]) -> None:
+        kernels = self.kernels
+        with graph_lock:
+            buffers = kernels.buffers(cells) if kernels else []
             history = [_snapshot(cells[at]) for at in self.history.cells] if self.history else []
-            if self.written or self.grads:  # one call at a time, so that no update is lost
-                for slot in self.overwritten:
-                    if not _is_private(cells[self.inputs[slot]]):
+            if kernels:
+                for slot in kernels.executable.overwritten:
+                    if not _is_private(cells[kernels.inputs[slot]]):
                         buffers[slot] = _copy(buffers[slot])
+            if self.written or self.grads:  # one call at a time, so that no update is lost
                 with Uninterrupted():
-                    self._apply(cells, buffers, scalars, history, floats)
+                    self._apply(cells, buffers, history, tape)
                 return
-        finally:
-            graph_lock.release()
-        self._apply(cells, buffers, scalars, history, floats)
+        self._apply(cells, buffers, history, tape)
 
     def _apply(
-        self,
-        cells: list[Cell],
-        buffers: list[Buffer],
-        scalars: list[int],
-        history: list[UOp],
-        floats: list[Any],
+        self, cells: list[Cell], buffers: list[Buffer], history: list[UOp], tape: list[Any]
     ) -> None:
-        results = self.executable.run(buffers, scalars) if self.executable else []
+        kernels = self.kernels
+        results = kernels.executable.run(buffers, kernels.scalars_for(tape)) if kernels else []
 
         def node_for(value: Value) -> UOp:
             output, shape, root = value
             if root is None or self.history is None:
                 return buffer_node(results[output], shape)
-            return self.history.result(root, results[output], shape, history, floats)
+            return self.history.result(root, results[output], shape, history, tape)
 
         cells += [Cell(node_for(value), results[value.output].device) for value in self.made]
         for place, value, is_leaf in self.written:
@@ -132,6 +132,12 @@ class Replay:
 
 _new = object.__new__
 _SINGLE, _SINGLE_BITS = struct.Struct("f"), struct.Struct("I")
+
+
+def _realized(cells: list[Cell], places: list[int]) -> list[Buffer]:
+    inputs = [cells[place] for place in places]
+    realize(*inputs)
+    return [cell.storable().buffer for cell in inputs]
 
 
 def _float_bits(value: float, dtype: DType) -> int:

@@ -22,8 +22,8 @@ def take_apart(value: Any, tensors: dict[int, Tensor], reach: Reach) -> Builder:
     """Adds the tensors in `value` to `tensors`, by id."""
     kind = type(value)
     if isinstance(value, Tensor):
-        tensors.setdefault(id(value), value)
-        place = list(tensors).index(id(value))
+        place = list(tensors).index(id(value)) if id(value) in tensors else len(tensors)
+        tensors[id(value)] = value
         return lambda tensors, floats: tensors[place]
     if kind is Float and value._tape.open:
         place = value._place
