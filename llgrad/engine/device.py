@@ -31,6 +31,10 @@ class Renderer(ABC):
         """Whether `lower` wants attention of this shape as one kernel, with a FOLD by SOFTMAX."""
         return False
 
+    def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
+        """Whether a kernel of these nodes would stay fast if its extents were arguments."""
+        return False
+
     @abstractmethod
     def lower(self, kernel: UOp) -> UOp:
         """Plan a KERNEL and build its loops. Gives a PROGRAM that `render` only has to print."""
@@ -85,6 +89,7 @@ class Device(metaclass=_Devices):
     GPU = "OPENCL"
 
     name: str
+    description: str = ""  # of the hardware, for people
     renderer: Renderer
     pool: MemoryPool[Any]
 

@@ -8,6 +8,7 @@ import numpy as np
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device, Require
+from llgrad.engine.families import generalized
 from llgrad.engine.program import get_program
 from llgrad.ir.dtype import DType, Scalar
 from llgrad.ir.index import high
@@ -45,6 +46,12 @@ class Executable:
         outputs: Sequence[UOp],
     ) -> None:
         self.device = device
+        steps = [
+            step._replace(kernel=generalized(step.kernel, device.renderer))
+            if isinstance(step, Step)
+            else step
+            for step in steps
+        ]
         # A node and all that overwrite it in turn share a block, which is named for the first.
         first: dict[UOp, UOp] = {}
         for step in steps:
@@ -65,28 +72,36 @@ class Executable:
 
     def run(self, inputs: list[Buffer], scalars: Sequence[int] = ()) -> list[Buffer]:
         """The outputs' buffers. One that overwrote an input is that input's own `Buffer`."""
-        device, pool = self.device, self.device.pool
-        buffers = inputs + [Buffer(device, dtype, size) for dtype, size in self._fresh]
-        frame = [buffer.allocate() for buffer in buffers]
+        # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
+        device, buffers, frame = self.device, inputs.copy(), []
+        pool, temporaries = device.pool, self._temporaries
+        for buffer in inputs:
+            frame.append(buffer.allocate() if buffer.block is None else buffer.block)
+        for dtype, size in self._fresh:
+            buffers.append(buffer := Buffer(device, dtype, size))
+            buffer.block = block = pool.take(size * dtype.itemsize)
+            frame.append(block)
         try:
-            for nbytes in self._temporaries:
+            for nbytes in temporaries:
                 frame.append(pool.take(nbytes))
             failed = self._run(frame, [*self._constants, *scalars] if self._constants else scalars)
         finally:
-            for block, nbytes in zip(frame[len(buffers) :], self._temporaries):
-                pool.give(block, nbytes)
+            if temporaries:
+                for block, nbytes in zip(frame[len(buffers) :], temporaries):
+                    pool.give(block, nbytes)
         if failed >= 0:
             raise IndexError(self._steps[failed][1])
         counters.kernels_run += self._kernels
-        return [buffers[slot] for slot in self._outputs]
+        results = []
+        for slot in self._outputs:
+            results.append(buffers[slot])
+        return results
 
     def _assign_slots(
         self, steps: Sequence[Step | Check], first: dict[UOp, UOp], slots: dict[UOp, int]
     ) -> list[Call | Require]:
         """Compile the steps. Temporaries whose lives don't overlap share a block."""
-        touched = [
-            [first.get(node, node) for node in _buffers(step)] for step in steps
-        ]  # fmt: skip
+        touched = [[first.get(node, node) for node in _buffers(step)] for step in steps]
         last_use = {node: at for at, nodes in enumerate(touched) for node in nodes}
         fixed, free = len(slots), set[int]()
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device
 from llgrad.engine.executable import Check, Executable
+from llgrad.engine.families import VARIANTS
 from llgrad.engine.survey import Survey, pending_sources
 from llgrad.ir.index import high, new_size
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
@@ -15,7 +16,6 @@ from llgrad.ir.uop import GRAD, UNCHECKED, UOp
 from llgrad.lower.fusion import owner
 from llgrad.lower.kernelize import Kernel, kernelize
 from llgrad.lower.overwrite import Step, place_in_donors
-from llgrad.lower.sharing import VARIANTS, share_kernels
 
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
 # is this long. Storing sooner would change the kernels of programs that merely repeat.
@@ -235,11 +235,6 @@ def _place(
         slot = node.arg.slot
         return graph.private[slot] and not graph.buffers[slot].borrowed and position > last_check
 
-    placed = list(place_in_donors(kernels, is_spare))
-    shared = share_kernels([step.kernel for _, step in placed])
-    steps: list[tuple[int, Step | Check]] = [
-        (position, step._replace(kernel=current))
-        for (position, step), current in zip(placed, shared)
-    ]
+    steps: list[tuple[int, Step | Check]] = list(place_in_donors(kernels, is_spare))
     steps += [(writers.get(check.flag, -1), check) for check in checks]
     return [step for _, step in sorted(steps, key=lambda pair: pair[0])]

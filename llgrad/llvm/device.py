@@ -10,6 +10,7 @@ from llgrad.engine.cache import on_clear
 from llgrad.engine.device import Call, Device, Renderer, Require, Runner
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.index import Index, evaluate
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool
 from llgrad.llvm.host import physical_memory
@@ -34,6 +35,9 @@ class LlvmRenderer(Renderer):
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
 
+    def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
+        return not any(node.op in (Op.RANK, Op.SOFTMAX) for node in nodes)
+
     def lower(self, kernel: UOp) -> UOp:
         return finish(build_program(kernel, self.target), self.target)
 
@@ -49,6 +53,7 @@ class Cpu(Device):
 
     def __init__(self) -> None:
         self.target = describe_target(settings.cpu)
+        self.description = f"{self.target.cpu}, {self.target.threads} threads"
         self.renderer = LlvmRenderer(self.target)
         self.pool = MemoryPool(allocate, physical_memory() // POOLED_PART)
         on_clear(self.pool.clear)
@@ -103,10 +108,17 @@ class _Linked:
         self._sequence = pool.Sequence(native, scratch, target)
 
     def run(self, blocks: list[HostBlock], scalars: Sequence[int]) -> int:
-        frame = [block.address for block in blocks]
+        frame = [0]
+        for block in blocks:
+            frame.append(block.address)
         frame += scalars
-        counts = [evaluate(tasks, [frame[slot] for slot in slots]) for tasks, slots in self._counts]
-        return self._positions[self._sequence.run([0, *counts, *frame])]
+        if self._counts:
+            frame[1:1] = _task_counts(self._counts, frame[1:])
+        return self._positions[self._sequence.run(frame)]
+
+
+def _task_counts(counts: list[tuple[Index, tuple[int, ...]]], words: list[int]) -> list[int]:
+    return [evaluate(tasks, [words[slot] for slot in slots]) for tasks, slots in counts]
 
 
 def open_device(name: str) -> Device:

@@ -16,7 +16,7 @@ from llgrad.lower.kernel import axes_of, find, level, points, stores_of
 from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.packed import packed_phase
 from llgrad.lower.partials import Phases, precompute, split_fold, split_long_sums, splittable
-from llgrad.lower.ranges import Blocks, block, replace_ranges, split, unused_numbers
+from llgrad.lower.ranges import Blocks, block, replace_ranges, replaced_axes, split, unused_numbers
 from llgrad.lower.sort import Sorting, add_sort, find_rank
 from llgrad.lower.tile import Stepping
 
@@ -111,10 +111,9 @@ def _nest_phase(planner: NestPlanner) -> UOp:
     steps, order = planner.steps(), planner.order()
     outer, _, changes = _tasks(planner, steps)
     ast = replace_ranges(planner.ast, changes)
-    inner = {axis: [a for a in change.axes if a not in outer] for axis, change in changes.items()}
-    steps = {new: step for axis, step in steps.items() for new in inner.get(axis, [axis])}
-    order = [new for axis in order for new in inner.get(axis, [axis]) if new not in outer]
-    plan = planner.plan({axis: step for axis, step in steps.items() if axis in order}, ast)
+    within = {axis: [x for x in replaced_axes(axis, changes) if x not in outer] for axis in order}
+    order = [new for axis in order for new in within[axis]]
+    plan = planner.plan({new: step for axis, step in steps.items() for new in within[axis]}, ast)
     plan_traffic(ast, order, plan, planner.target)
     tile, tasks = start_phase(ast, outer, plan)
     run_nest(tile, order, stores_of(ast))

@@ -72,6 +72,11 @@ def replace_ranges(root: UOp, changes: Mapping[Index, Replacement]) -> UOp:
     return new[root]
 
 
+def replaced_axes(axis: Index, changes: Mapping[Index, Replacement]) -> tuple[Index, ...]:
+    """The ranges that take the place of one, whose extent may depend on another that changes."""
+    return axes_of(replace_ranges(kernel([axis], []), changes))
+
+
 def unused_numbers(root: UOp) -> Iterator[int]:
     """Numbers for new ranges."""
     used = [node.arg for node in toposort(root) if node.op is Op.RANGE]

@@ -1,74 +1,115 @@
-"""Kernels that differ only in constants become one kernel with run-time arguments.
+"""A kernel's numbers as holes, so that kernels which differ only in those can become one."""
 
-An unrolled loop over `x[t]` would otherwise compile once for each step.
-"""
+from collections.abc import Callable, Hashable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-
-from llgrad.ir.dtype import INT64
+from llgrad.ir.dtype import BOOL
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import as_index, new_size, plain, terms
-from llgrad.ir.ops import Op, Variable
-from llgrad.ir.uop import FALSE, TRUE, UOp, const
-from llgrad.lower.kernel import axes_of
-from llgrad.lower.kernelize import Kernel
+from llgrad.ir.index import Index, as_index, plain, product, terms, total
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
 
-VARIANTS = 2  # this many are compiled with their constants, which makes slightly better code
-MAX_SCALARS = 64  # OpenCL promises room for only 128 arguments
+SHORT = 4  # extents and strides up to here are unrolled or shuffled, so they are never holes
 
-_INDEX_SOURCE = {Op.LOAD: 1, Op.STORE: 1, Op.NONNEGATIVE: 0}
+_INDEX_SOURCE = {Op.LOAD: 1, Op.STORE: 1, Op.NONNEGATIVE: 0, Op.CAST: 0}
 
 
-def share_kernels(kernels: Sequence[Kernel]) -> list[Kernel]:
-    result = list(kernels)
-    similar = defaultdict(list)
-    for at, (ast, writes, reads, scalars) in enumerate(kernels):
-        similar[axes_of(ast), len(writes), len(reads), len(scalars)].append(at)
-    for candidates in similar.values():
-        if len({kernels[at].ast for at in candidates}) <= VARIANTS:
+class Kind(Enum):
+    CONSTANT = auto()
+    OFFSET = auto()
+    STRIDE = auto()  # or any other positive size that no loop runs over
+    EXTENT = auto()
+    CAPACITY = auto()  # of a PARAM
+
+
+class Hole(NamedTuple):
+    kind: Kind
+    value: "UOp | int"  # a CONST, for a constant
+
+
+class Outline(NamedTuple):
+    key: Hashable  # equal for kernels that differ only in their holes
+    holes: list[Hole]
+
+
+def outline(ast: UOp) -> Outline:
+    holes: list[Hole] = []
+    names: dict[UOp, Hashable] = {}
+    entries = []
+
+    def hole(kind: Kind, value: "UOp | int") -> Hashable:
+        holes.append(Hole(kind, value))
+        return value.dtype if isinstance(value, UOp) else kind
+
+    for node in toposort(ast):
+        if node.op is Op.POLYNOMIAL:
+            names[node] = (node.arg, *[names[atom] for atom in node.src])
             continue
-        families: dict[UOp, dict[int, tuple[UOp, ...]]] = defaultdict(dict)
-        for at in candidates:
-            general = _generalize(kernels[at], None, 1 << 62)
-            families[general.ast][at] = general.scalars[len(kernels[at].scalars) :]
-        for family in families.values():
-            columns = list(zip(*family.values()))
-            varying = {at for at, column in enumerate(columns) if len(set(column)) > 1}
-            scalars = kernels[next(iter(family))].scalars
-            if len(set(family.values())) > VARIANTS and len(varying) + len(scalars) <= MAX_SCALARS:
-                sizes = [abs(x.arg) for at in varying for x in columns[at] if x.dtype == INT64]
-                bound = 1 << max(24, max(sizes, default=0).bit_length())
-                for at in family:
-                    result[at] = _generalize(kernels[at], varying, bound)
-    return result
-
-
-def _generalize(original: Kernel, chosen: Collection[int] | None, bound: int) -> Kernel:
-    """Turn constants and constant offsets into arguments: the `chosen` in order, or all."""
-    scalars = list(original.scalars)
-    first = len(original.writes) + len(original.reads)
-    seen = -1
-
-    def slot_for(value: UOp) -> int | None:
-        nonlocal seen
-        seen += 1
-        if chosen is not None and seen not in chosen:
-            return None
-        scalars.append(value)
-        return first + len(scalars) - 1
-
-    new: dict[UOp, UOp] = {}
-    for node in toposort(original.ast):
-        sources = [new[source] for source in node.src]
+        if node.op is Op.CONST:
+            names[node] = node
+            continue
+        arg = (
+            (node.arg.slot, hole(Kind.CAPACITY, node.arg.size)) if node.op is Op.PARAM else node.arg
+        )
+        sources: list[Hashable] = []
         for at, source in enumerate(node.src):
-            if source.op is Op.CONST and source not in (TRUE, FALSE):
-                if (slot := slot_for(source)) is not None:
-                    sources[at] = UOp(Op.VAR, source.dtype, (), Variable(slot))
-            elif at == _INDEX_SOURCE.get(node.op):
-                offset = terms(plain(source)).get((), 0)
-                if (slot := slot_for(const(offset, INT64))) is not None:
-                    variable = new_size(slot, -bound, bound)
-                    sources[at] = as_index(plain(sources[at]) - offset + variable)
+            kind = _kind(node, at)
+            if kind is Kind.OFFSET:
+                for atoms, k in _varying_terms(source):
+                    scale = (k > 0, hole(Kind.STRIDE, abs(k))) if abs(k) > SHORT else k
+                    sources.append((scale, *[names[atom] for atom in atoms]))
+            sources.append(hole(kind, _number(source)) if kind else names[source])
+        names[node] = len(entries)
+        entries.append((node.op, node.dtype, arg, *sources))
+    return Outline(tuple(entries), holes)
+
+
+def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
+    """The kernel with something new in each hole, in the order of its outline."""
+    new: dict[UOp, UOp] = {}
+
+    def size() -> Index | int:
+        value = filling()
+        return value if isinstance(value, int) else plain(value)
+
+    for node in toposort(ast):
+        if node.op is Op.PARAM:
+            new[node] = UOp(Op.PARAM, node.dtype, (), node.arg._replace(size=filling()))
+            continue
+        sources = []
+        for at, source in enumerate(node.src):
+            kind = _kind(node, at)
+            if kind is Kind.OFFSET:
+                parts = []
+                for atoms, k in _varying_terms(source):
+                    scale = size() * (1 if k > 0 else -1) if abs(k) > SHORT else k
+                    parts.append(product([scale, *[plain(new[atom]) for atom in atoms]]))
+                sources.append(as_index(total([*parts, size()])))
+            elif kind is None:
+                sources.append(new[source])
+            else:
+                value = filling()
+                sources.append(as_index(value) if isinstance(value, int) else value)  # type: ignore[arg-type]
         new[node] = node.replace(tuple(sources))
-    return original._replace(ast=new[original.ast], scalars=tuple(scalars))
+    return new[ast]
+
+
+def _kind(node: UOp, at: int) -> Kind | None:
+    """What kind of hole a source of a node is, if any. An offset's index has strides too."""
+    source = node.src[at]
+    if not isinstance(source, Index):
+        return Kind.CONSTANT if source.op is Op.CONST and source.dtype != BOOL else None
+    if at == _INDEX_SOURCE.get(node.op):
+        return Kind.OFFSET
+    if node.op in (Op.RANGE, Op.CLAMP) and not source.src and source.low == source.high > SHORT:
+        return Kind.EXTENT if node.op is Op.RANGE else Kind.STRIDE
+    return None
+
+
+def _varying_terms(index: UOp) -> Iterator[tuple[tuple[Index, ...], int]]:
+    return ((atoms, k) for atoms, k in terms(plain(index)).items() if atoms)
+
+
+def _number(source: UOp) -> "UOp | int":
+    return terms(plain(source)).get((), 0) if isinstance(source, Index) else source

@@ -1,0 +1,142 @@
+"""Kernels that keep coming with new numbers get those numbers as run-time arguments.
+
+Otherwise a loop over lengths, offsets or constants would compile on every iteration.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llgrad.engine.cache import LRUCache
+from llgrad.engine.device import Renderer
+from llgrad.ir.dtype import INT64
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import new_size
+from llgrad.ir.ops import Op, Variable
+from llgrad.ir.uop import UOp, const
+from llgrad.lower.contraction import find_contraction
+from llgrad.lower.kernel import axes_of, points
+from llgrad.lower.kernelize import Kernel
+from llgrad.lower.sharing import SHORT, Hole, Kind, fill, outline
+
+# This many variants are compiled with their numbers, which makes slightly better code.
+VARIANTS = 2
+# And this many, if several extents change at once, or one of a large contraction does. Their
+# plans depend more on their shapes, and a model has a few such shapes with no loop over them.
+SHAPES = 12
+LARGE_CONTRACTION = 1 << 22  # products
+REMEMBERED = 32  # variants for each family
+MAX_SCALARS = 64  # OpenCL promises room for only 128 arguments
+# A plan is made for the top of the class that an extent is in. Fewer classes compile less
+# often; more keep plans nearer to the real size.
+EXTENT_CLASSES = (SHORT, 1 << 8, 1 << 12, 1 << 16, *[1 << bits for bits in range(19, 63, 2)])
+NEAR, FAR = 1 << 24, 1 << 62  # bounds on other sizes; a near one leaves indices narrow
+
+Numbers = tuple["UOp | int", ...]
+
+
+class _Pattern(NamedTuple):
+    model: Numbers
+    leaders: tuple[int | None, ...]  # for a hole that varies, the first that has always equalled it
+
+    def fits(self, numbers: Numbers) -> bool:
+        return all(
+            number == (self.model[at] if leader is None else numbers[leader])
+            for at, (number, leader) in enumerate(zip(numbers, self.leaders))
+        )
+
+
+@dataclass
+class _Family:
+    exact: deque[Numbers] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    general: deque[Numbers] = field(default_factory=lambda: deque(maxlen=VARIANTS))
+    patterns: deque[_Pattern] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+
+
+_families: LRUCache[Hashable, _Family] = LRUCache(2048)
+
+
+def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
+    """The kernel, or one with further constant arguments that its relatives can share."""
+    key, holes = outline(kernel.ast)
+    family = _families.get((renderer.key, key))
+    if family is None:
+        family = _families[renderer.key, key] = _Family()
+    numbers = tuple([hole.value for hole in holes])
+    if numbers in family.exact:
+        return kernel
+    pattern = next((pattern for pattern in family.patterns if pattern.fits(numbers)), None)
+    if pattern is None:
+        relatives = _relatives(kernel.ast, holes, family, renderer)
+        pattern = _pattern(holes, relatives)
+        if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > MAX_SCALARS:
+            family.exact.append(numbers)
+            return kernel
+        family.patterns.append(pattern)
+    family.general.append(numbers)
+    return _apply(pattern, kernel, holes)
+
+
+def _relatives(
+    ast: UOp, holes: Sequence[Hole], family: _Family, renderer: Renderer
+) -> list[Numbers]:
+    """The earlier variants to share one kernel with, if there are enough."""
+    known = [*family.exact, *family.general]
+
+    def changes(numbers: Numbers, *kinds: Kind) -> int:
+        pairs = {(hole.value, old) for hole, old in zip(holes, numbers) if hole.kind in kinds}
+        return sum(new != old for new, old in pairs)
+
+    alike = [numbers for numbers in known if not changes(numbers, Kind.EXTENT, Kind.STRIDE)]
+    if len(alike) >= VARIANTS:
+        return alike
+    if not known or not renderer.plans_run_time_extents(toposort(ast)):
+        return []
+    parts = find_contraction(ast)
+    large = parts is not None and points([*axes_of(ast), *parts.k]) >= LARGE_CONTRACTION
+    near = [numbers for numbers in known if changes(numbers, Kind.EXTENT) <= 1]
+    if len(near) >= (SHAPES // 2 if large else VARIANTS):
+        return near
+    return known if len(known) >= SHAPES and not large else []
+
+
+def _pattern(holes: Sequence[Hole], relatives: Sequence[Numbers]) -> _Pattern:
+    model = tuple([hole.value for hole in holes])
+    first: dict[Hashable, int] = {}
+    leaders: list[int | None] = []
+    for at, column in enumerate(zip(model, *relatives)):
+        # A capacity is no argument, so nothing is saved by tying it to another hole.
+        alone = holes[at].kind is Kind.CAPACITY
+        leaders.append(
+            None if len(set(column)) == 1 else at if alone else first.setdefault(column, at)
+        )
+    return _Pattern(model, tuple(leaders))
+
+
+def _apply(pattern: _Pattern, kernel: Kernel, holes: Sequence[Hole]) -> Kernel:
+    scalars = list(kernel.scalars)
+    variables: dict[int, UOp | int] = {}
+    for leader in dict.fromkeys(x for x in pattern.leaders if x is not None):
+        kinds = {hole.kind for hole, x in zip(holes, pattern.leaders) if x == leader}
+        slot, value = len(kernel.writes) + len(kernel.reads) + len(scalars), holes[leader].value
+        if Kind.CAPACITY in kinds:
+            variables[leader] = FAR
+        elif isinstance(value, UOp):
+            variables[leader] = UOp(Op.VAR, value.dtype, (), Variable(slot))
+            scalars.append(value)
+        else:
+            variables[leader] = new_size(slot, *_bounds(value, kinds))
+            scalars.append(const(value, INT64))
+    fillings = (
+        hole.value if x is None else variables[x] for hole, x in zip(holes, pattern.leaders)
+    )
+    return kernel._replace(ast=fill(kernel.ast, lambda: next(fillings)), scalars=tuple(scalars))
+
+
+def _bounds(value: int, kinds: set[Kind]) -> tuple[int, int]:
+    if Kind.EXTENT in kinds:
+        above = next(at for at, top in enumerate(EXTENT_CLASSES) if value <= top)
+        return EXTENT_CLASSES[above - 1] + 1, EXTENT_CLASSES[above]
+    bound = NEAR if abs(value) <= NEAR else FAR
+    return (SHORT + 1 if Kind.STRIDE in kinds else -bound), bound

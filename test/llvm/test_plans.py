@@ -1,0 +1,96 @@
+"""Every kind of CPU plan, at sizes that reach its blocks, tails and threads, on several targets."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from llgrad import Tensor
+from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.target import describe_target
+
+
+def device_for(**changes):
+    device = Cpu()
+    device.target = replace(describe_target(changes.pop("cpu", None)), **changes)
+    device.renderer = LlvmRenderer(device.target)
+    return device
+
+
+# Small caches reach blocking and streaming with small arrays. LLVM splits vectors that are too wide.
+SMALL_CACHES = {"l1_bytes": 8 << 10, "l2_bytes": 32 << 10, "l3_bytes": 128 << 10}
+TARGETS = {
+    "native": {},
+    "wide": {"vector_bytes": 64, "vector_registers": 32, "threads": 3, **SMALL_CACHES},
+    "x86-64": {"cpu": "x86-64", **SMALL_CACHES},
+    "haswell": {"cpu": "haswell"},
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=["native", "wide", "x86-64", pytest.param("haswell", marks=pytest.mark.stress)],
+)
+def device(request):
+    try:
+        return device_for(**TARGETS[request.param])
+    except ValueError as error:
+        pytest.skip(str(error))
+
+
+def whole_numbers(shape, dtype=np.float32):
+    """Any order of summing these gives the same bits."""
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+CASES = {
+    "map": (lambda x, y: x * y + 1, (100_003,), (100_003,)),
+    "broadcast": (lambda x, y: x + y, (301, 67), (301, 1)),
+    "strides": (lambda x: x[::2, ::3] + x[::-2, ::-3], (101, 103)),
+    "stencil": (lambda x: x[1:-1, 2:] + x[1:-1, :-2] + x[2:, 1:-1], (203, 301)),
+    "transpose": (lambda x: x.T + 1, (301, 523)),
+    "aligned transpose": (lambda x: x.T + 1, (512, 256)),
+    "sum": (lambda x: x.sum(), (600_011,)),
+    "row sums": (lambda x: x.sum(1), (67, 1003)),
+    "column sums": (lambda x: x.sum(0), (1001, 523)),
+    "column maxima": (lambda x: (x - 9).max(0), (1001, 523)),
+    "narrow column sums": (lambda x: x.sum(0), (70_001, 3)),
+    "sums around an axis": (lambda x: x.sum((0, 2)), (2, 6, 4914)),
+    "quotients in a tail": (lambda x: ((x * x + 1) / (x * x + 1)).sum(), (6,)),
+    "rows": (lambda x: x % 3 - (x % 3).sum(1, keepdims=True), (33, 5003)),
+    "short rows": (lambda x: x - x.max(1, keepdims=True), (5003, 3)),
+    "nearest": (lambda a, b: ((a[:, None] - b[None]) ** 2).sum(-1).min(1), (203, 7), (301, 7)),
+    "scan": (lambda x: x.cumsum(0) + x.cumsum(1), (50, 61)),
+    "product": (lambda a, b: a @ b, (101, 777), (777, 213)),
+    "transposed factors": (lambda a, b, c: a.T @ b.T + c, (203, 101), (131, 203), (131,)),
+    "computed factors": (lambda a, b: (a * 2) @ (b + 1), (61, 90), (90, 70)),
+    "few rows": (lambda a, b: a @ b, (7, 601), (601, 523)),
+    "long sum of products": (lambda a, b: a @ b, (32, 20_011), (20_011, 9)),
+    "batched": (lambda a, b: a @ b, (3, 4, 50, 60), (4, 60, 70)),
+    "matrix times vector": (lambda a, b: a @ b, (523, 1001), (1001,)),
+    "vector times matrix": (lambda a, b: a @ b, (1001,), (1001, 523)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_plan(name, device):
+    f, *shapes = CASES[name]
+    arrays = [whole_numbers(shape) for shape in shapes]
+    result = f(*[Tensor(array, device=device) for array in arrays])
+    np.testing.assert_array_equal(result.numpy(), f(*arrays))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int32, np.int64, np.uint8])
+def test_products_of_other_dtypes(dtype, device):
+    a, b = whole_numbers((61, 130), dtype), whole_numbers((130, 75), dtype)
+    result = Tensor(a, device=device) @ Tensor(b, device=device)
+    np.testing.assert_array_equal(result.numpy(), a @ b)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x.sum(), lambda x: x.sum(0), lambda x: x.softmax(-1), lambda x: x.T @ x]
+)
+def test_bits_do_not_depend_on_the_thread_count(f):
+    data = np.random.default_rng(1).standard_normal((2003, 301)).astype(np.float32)
+    results = [f(Tensor(data, device=device_for(threads=n))).numpy() for n in (1, 5)]
+    np.testing.assert_array_equal(*results)

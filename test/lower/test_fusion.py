@@ -1,0 +1,95 @@
+"""How many kernels a program becomes."""
+
+import numpy as np
+import pytest
+
+from llgrad import Tensor, stats
+
+
+def ones(*shape):
+    return Tensor(np.ones(shape, np.float32))
+
+
+def kernels(*tensors):
+    return len(Tensor.schedule(*tensors))
+
+
+def test_a_chain_is_one_kernel():
+    x, y = ones(4096), ones(4096)
+    assert kernels((x * y + 1).tanh() * (-x * x).exp() + y) == 1
+
+
+@pytest.mark.parametrize("shape", [(4096, 1024), (3, 5), (4, 33, 1000), (100, 20000)])
+def test_a_row_operation_is_one_kernel(shape):
+    x, w = ones(*shape), ones(shape[-1])
+    assert kernels(x.softmax(-1)) == 1
+    assert kernels(x.layernorm() * w + w) == 1
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_dense_layer_is_one_kernel(approximate):
+    assert kernels((ones(512, 768) @ ones(300, 768).T + ones(300)).gelu(approximate)) == 1
+
+
+def test_each_layer_of_a_network_is_one_kernel():
+    x, w = ones(64, 64), ones(64, 64)
+    assert kernels(((x @ w).relu() @ w + x).tanh() @ w) == 3
+
+
+def test_nested_reductions_store_nothing_between_them():
+    a, b = ones(500, 3), ones(700, 3)
+    assert kernels(((a[:, None] - b[None]) ** 2).sum(-1).min(1)) == 1
+
+
+def test_an_expensive_value_is_not_repeated_under_a_broadcast():
+    x, v = ones(100, 50), ones(50)
+    assert kernels(x * v.exp()) == 2
+    assert kernels(x * (v + 1)) == 1
+
+
+def test_a_long_reduction_that_is_broadcast_back_gets_its_own_kernel():
+    x = ones(1 << 20)
+    assert kernels(x - x.mean()) == 2
+
+
+def test_outputs_that_feed_each_other_share_a_kernel():
+    w, g, m = ones(1000), ones(1000), ones(1000)
+    momentum = m * 0.9 + g
+    assert kernels(w - momentum, momentum) == 1
+
+
+def test_contiguous_is_a_barrier():
+    x = ones(10)
+    assert kernels((x + 1).contiguous() * 2) == 2
+
+
+def test_a_reshape_of_a_buffer_needs_no_kernel():
+    assert kernels(ones(4, 6).reshape(8, 3).contiguous()) == 0
+
+
+def test_a_sum_of_many_inputs_is_cut_to_fit_a_kernels_arguments():
+    total = sum(Tensor([float(k), 1]) for k in range(300))
+    assert all(len(item.bufs) <= 64 for item in total.schedule())
+    assert total.tolist() == [sum(range(300)), 300]
+
+
+def test_reading_the_loss_first_repeats_no_product():
+    def count(read_first):
+        w = Tensor(np.ones((32, 32), np.float32), requires_grad=True)
+        loss = ((ones(32, 32) @ w).tanh() @ w).square().sum()
+        if read_first:
+            loss.item()
+        loss.backward()
+        return sum("fold" in str(item.ast) for item in w.grad.schedule())
+
+    assert count(read_first=True) == count(read_first=False) - 2
+
+
+def test_time_steps_of_a_stencil_do_not_multiply_their_work():
+    x, expected = Tensor(np.arange(100.0)), np.arange(100.0)
+    for _ in range(40):
+        x, expected = ((v[:-2] + v[1:-1] + v[2:]) / 4 for v in (x, expected))
+    assert all(len(str(item.ast).splitlines()) < 60 for item in x.schedule())
+    before = stats().kernels_run
+    np.testing.assert_array_equal(x.numpy(), expected)
+    assert stats().kernels_run - before <= 40
