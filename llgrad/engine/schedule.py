@@ -95,7 +95,7 @@ def make_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) 
     homes = [owner(value) for value in form.values]
     wanted = [homes[position] for position in (*graph.roots, *_worth_keeping(graph))]
     flags = [owner(check.flag) for check in form.checks]
-    roots, renderer = [*flags, *form.barriers, *wanted], device.renderer
+    roots, renderer = [*flags, *wanted], device.renderer
     kernels = kernelize(roots, renderer.parallel_rows, renderer.fuses_attention)
 
     stored = {node for current in kernels for node in current.writes}
@@ -124,12 +124,11 @@ class _Form(NamedTuple):
 
     values: list[UOp]  # for each node of the survey
     inputs: list[UOp]
-    barriers: list[UOp]
     checks: list[Check]
 
 
 def _canonical_form(graph: Survey, varying: Collection[int]) -> _Form:
-    form = _Form([], [], [], [])
+    form = _Form([], [], [])
     slots = {hole: slot for slot, hole in enumerate(varying)}
     scalars = (slots.get(hole) for hole in range(len(graph.holes)))
     inputs = {buffer: slot for slot, buffer in enumerate(graph.buffers)}
@@ -153,7 +152,7 @@ def _canonical_form(graph: Survey, varying: Collection[int]) -> _Form:
             if node.op in (Op.SLICE, Op.PAD):
                 arg = arg._replace(starts=tuple(_starts(node, scalars)))
             src = tuple(map(source, node.src))
-            if node.op in TRANSPARENT or node.op in (Op.CHECK, Op.CONTIGUOUS):
+            if node.op in TRANSPARENT or node.op is Op.CHECK:
                 value = src[0]
             else:
                 value = UOp(node.op, node.dtype, src, arg)
@@ -165,7 +164,6 @@ def _canonical_form(graph: Survey, varying: Collection[int]) -> _Form:
     for at in graph.roots:
         if owner(value := form.values[at]) in borrowed:  # the result must not change with it
             form.values[at] = UOp(Op.CAST, value.dtype, (value,))
-    form.barriers.extend(new[node] for node in graph.nodes if node.op is Op.CONTIGUOUS)
     return form
 
 

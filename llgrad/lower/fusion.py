@@ -37,6 +37,7 @@ SMALL_KERNEL = 1 << 16  # points; so few that one thread, or any order, will do
 SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that reads them
 
 _LEAVES = frozenset({Op.PARAM, Op.CONST, Op.VAR, Op.IOTA})
+_FREE = _LEAVES | MOVEMENT - {Op.PAD} | {Op.CONTIGUOUS}  # these compute nothing
 _OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.SORT})
 
 
@@ -89,7 +90,7 @@ class Use(NamedTuple):
 
 def owner(node: UOp) -> UOp:
     """The node whose memory holds a stored `node`."""
-    while node.op is Op.RESHAPE:
+    while node.op in (Op.RESHAPE, Op.CONTIGUOUS):
         node = node.src[0]
     return node
 
@@ -135,7 +136,8 @@ class _Fusion:
         self.required = {owner(node) for node in outputs}
         updates = [node for node in reversed(self.order) if node.op is Op.UPDATE]
         self.first_update = {owner(node.src[0]): self.position[node] for node in updates}
-        self.required.update(self.first_update)
+        self.barriers = {owner(node) for node in self.order if node.op is Op.CONTIGUOUS}
+        self.required.update(self.first_update, self.barriers)
         self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
         self.groups: list[Group] = []
         self.costs = self._estimate_costs()
@@ -169,7 +171,7 @@ class _Fusion:
         return costs
 
     def _may_inline(self, node: UOp, uses: list[Use]) -> bool:
-        free = node.op in _LEAVES or (node.op in MOVEMENT and node.op is not Op.PAD)
+        free = node.op in _FREE
         if free or node in self.inlined:
             return True
         if node.op in _OWN_KERNEL or (node.op is Op.CONCAT and len(node.src) > MAX_INLINE_PIECES):
@@ -232,7 +234,7 @@ class _Fusion:
 
     def _host(self, node: UOp, uses: list[Use]) -> Use | None:
         """The use by which the first kernel that needs `node` can also store it, if any."""
-        if not uses or not (node.op in ELEMENTWISE or node.op is Op.REDUCE):
+        if not uses or node in self.barriers or not (node.op in ELEMENTWISE or node.op is Op.REDUCE):
             return None
         group = min((use.group for use in uses), key=lambda g: (self.position[g.root], g.piece))
         own = [use for use in uses if use.group is group]

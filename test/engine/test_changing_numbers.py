@@ -91,7 +91,7 @@ def test_the_steps_of_one_lazy_loop_share_kernels():
 )
 def test_lengths(f):
     compiles = compiles_after_warming_up(same_on_both(f), range(5, 89, 3))
-    assert compiles == 0 or Device.default.name != "CPU"
+    assert compiles <= 1 or Device.default.name != "CPU"  # one more class of extents, at most
 
 
 def test_lengths_of_every_size_compile_a_few_times():

@@ -17,7 +17,7 @@ def device_for(**changes):
     return device
 
 
-# Small caches reach blocking and streaming with small arrays. LLVM splits vectors that are too wide.
+# Small caches reach blocking and streaming with small arrays. LLVM splits too wide a vector.
 SMALL_CACHES = {"l1_bytes": 8 << 10, "l2_bytes": 32 << 10, "l3_bytes": 128 << 10}
 TARGETS = {
     "native": {},
