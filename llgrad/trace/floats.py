@@ -104,7 +104,7 @@ class _Watched(UOp):
     __slots__ = ()
 
     @property
-    def arg(self) -> Any:  # type: ignore[override]
+    def arg(self) -> Any:
         tape = getattr(this_thread.trace, "tape", None)
         if tape is not None and self in tape.constants:
             tape.pin(tape.constants[self])
@@ -168,7 +168,7 @@ class Float:
     def as_node(self, dtype: DType) -> UOp:
         return self._tape.constant(self._place, dtype)
 
-    @property
+    @property  # type: ignore[misc]
     def __class__(self) -> type:
         return float  # for isinstance
 

@@ -6,7 +6,6 @@ and so keeps none of the user's objects alive.
 """
 
 import argparse
-import dis
 import enum
 import sys
 import weakref
@@ -16,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, partial, partialmethod
 from types import (
     BuiltinFunctionType,
-    CodeType,
+    CellType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -31,25 +30,19 @@ import numpy as np
 
 from llgrad.engine.cell import Cell
 from llgrad.tensor import Function, Tensor
+from llgrad.trace.code import is_library, is_unpredictable, names_in
 from llgrad.trace.floats import Float
 from llgrad.trace.guard import Source, same
 
-# A call that reaches more values than this is never replayed. Each costs every replay some 40 ns.
+# A call that reaches more values than this is never replayed. Each adds to the cost of a replay.
 MAX_VALUES = 50_000
 # A captured array is compared at each call. With a larger one, the call is never replayed.
 MAX_ARRAY_BYTES = 1 << 20
 
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _BY_VALUE = (*IMMUTABLE, frozenset, np.number, np.bool_, np.dtype)
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "llgrad"}
-# What may give another answer each time, from state that no guard can see.
-_UNPREDICTABLE = {
-    *("random", "numpy.random", "secrets", "uuid", "os.urandom", "posix.urandom"),
-    *("time", "datetime", "os.environ", "os.getenv", "queue", "contextvars"),
-    *("builtins.open", "builtins.input", "builtins.globals", "builtins.eval", "io.open"),
-    *("pathlib", "socket", "subprocess", "numpy.load", "numpy.loadtxt", "numpy.fromfile"),
-}
-_REFLECTION = {"vars", "__dict__", "getattr", "attrgetter", "asdict", "astuple", "copy", "deepcopy"}
+# With one of these, code can use an attribute without naming it.
+_REFLECTION = {"vars", "__dict__", "getattr", "setattr", "attrgetter", "asdict", "copy", "deepcopy"}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _TRANSPARENT_BASES = {object, ABC, Generic, Function, SimpleNamespace, argparse.Namespace}
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -62,44 +55,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _MISSING = object()
-
-
-class _Names(NamedTuple):
-    attributes: set[str]
-    strings: set[str]
-    globals: list[str]
-    modules: list[str]
-
-
-_names: weakref.WeakKeyDictionary[CodeType, _Names] = weakref.WeakKeyDictionary()
-
-
-def _names_in(code: CodeType) -> _Names:
-    if (names := _names.get(code)) is None:
-        names = _Names({*code.co_names}, {x for x in code.co_consts if type(x) is str}, [], [])
-        for instruction in dis.get_instructions(code):
-            if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
-                names.globals.append(instruction.argval)
-            elif instruction.opname == "IMPORT_NAME":
-                names.modules.append(instruction.argval)
-        for inner in [_names_in(x) for x in code.co_consts if isinstance(x, CodeType)]:
-            names.attributes.update(inner.attributes)
-            names.strings.update(inner.strings)
-            names.globals.extend(inner.globals)
-            names.modules.extend(inner.modules)
-        _names[code] = names
-    return names
-
-
-def _is_library(module: Any) -> bool:
-    """Whether a module's code is trusted to depend on its arguments alone."""
-    name = str(module)
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("llgrad.nn")
-
-
-def _is_unpredictable(module: Any, name: Any = "") -> bool:
-    parts = [*str(module).lstrip("_").split("."), str(name)]
-    return any(".".join(parts[:end]) in _UNPREDICTABLE for end in range(1, len(parts) + 1))
+_UNASSIGNED = CellType()
 
 
 class _Namespace(NamedTuple):
@@ -162,7 +118,7 @@ class Reach:
                     return
                 self._visit(*self._queue.popleft())
             self._follow_named_attributes()
-        if any(_is_unpredictable(module, name) for module in self._modules for name in self._names):
+        if any(is_unpredictable(module, name) for module in self._modules for name in self._names):
             self.obstacle = "it uses the host's random numbers, clock or files"
         self.source.require_distinct([f"id({name})" for name in self._instances])
 
@@ -217,24 +173,24 @@ class Reach:
     def _visit_function(self, name: str, function: FunctionType) -> None:
         source, scope = self.source, function.__globals__
         source.require_is(f"{name}.__code__", function.__code__)
-        if _is_library(module := scope.get("__name__")):
-            if _is_unpredictable(module, function.__name__):
+        if is_library(module := scope.get("__name__")):
+            if is_unpredictable(module, function.__name__):
                 self.obstacle = f"it calls {function.__name__}"
             if function.__closure__:
                 source.refuse_if(f"{name} is not {source.constant(weakref.ref(function))}()")
             if hasattr(function, "__wrapped__"):
                 self._follow(f"{name}.__wrapped__", function.__wrapped__)
             return
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         self._names |= names.attributes | names.strings
         self._strings |= {text for text in names.strings if len(text) > 1}
         for place, cell in enumerate(function.__closure__ or ()):
             if function.__code__.co_freevars[place] == "__class__":  # only `super()` uses it
                 continue
-            try:
+            if cell == _UNASSIGNED:
+                source.refuse_if(f"{name}.__closure__[{place}] != {source.constant(_UNASSIGNED)}")
+            else:
                 self._follow(f"{name}.__closure__[{place}].cell_contents", cell.cell_contents)
-            except ValueError:
-                self.obstacle = "a variable of its closure has no value"
         for field in ("__defaults__", "__kwdefaults__"):
             if getattr(function, field):
                 self._follow(f"{name}.{field}", getattr(function, field))
@@ -256,14 +212,14 @@ class Reach:
             self._follow(f"{table}[{constant}]", scope[key])
         else:
             self.source.refuse_if(f"{constant} in {table}")
-            if _is_unpredictable("builtins", key):
+            if is_unpredictable("builtins", key):
                 self.obstacle = f"it calls {key}"
 
     def _visit_builtin(self, name: str, function: Any) -> None:
         owner = function.__self__
         if owner is None or isinstance(owner, ModuleType):
             self.source.require_is(name, function)
-            if _is_unpredictable(function.__module__, function.__name__):
+            if is_unpredictable(function.__module__, function.__name__):
                 self.obstacle = f"it calls {function.__name__}"
         else:
             self._follow(f"{name}.__name__", function.__name__)
@@ -272,7 +228,7 @@ class Reach:
     def _visit_module(self, module: ModuleType) -> None:
         if not self._is_new(module):
             return
-        if _is_library(module.__name__):
+        if is_library(module.__name__):
             self._modules.append(module.__name__)
             if module.__name__ == "llgrad" and "llgrad.nn" in sys.modules:
                 self._visit_module(sys.modules["llgrad.nn"])
@@ -280,17 +236,17 @@ class Reach:
             self._add_shared_attributes(vars(module))
 
     def _visit_class(self, kind: type) -> None:
-        if _is_unpredictable(kind.__module__):
+        if is_unpredictable(kind.__module__):
             self.obstacle = f"it uses a {kind.__name__}"
         if issubclass(kind, Function):
             self._names |= {"forward", "backward"}
         for base in kind.__mro__:
-            if not _is_library(base.__module__) and self._is_new(base):
+            if not is_library(base.__module__) and self._is_new(base):
                 self._add_shared_attributes(vars(base))
 
     def _visit_constructors(self, kind: type) -> None:
         for base in kind.__mro__:
-            for key in () if _is_library(base.__module__) else _CONSTRUCTORS:
+            for key in () if is_library(base.__module__) else _CONSTRUCTORS:
                 if key in vars(base):
                     table, constant = self.source.constant(vars(base)), self.source.constant(key)
                     self._follow(f"{table}[{constant}]", vars(base)[key])
@@ -310,7 +266,7 @@ class Reach:
         slots = {
             key: getattr(value, key, _MISSING)
             for base in type(value).__mro__
-            if not _is_library(base.__module__)
+            if not is_library(base.__module__)
             for key, member in vars(base).items()
             if type(member) is MemberDescriptorType
         }
@@ -366,7 +322,7 @@ class Reach:
     def _visit_instance(self, name: str, value: Any) -> None:
         kind = type(value)
         opaque = any(
-            _is_library(base.__module__)
+            is_library(base.__module__)
             and base not in _TRANSPARENT_BASES
             and base not in argparse.Namespace.__mro__
             for base in kind.__mro__

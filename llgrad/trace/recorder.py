@@ -50,7 +50,7 @@ class Placeholder(Buffer):
 
     def __init__(self, real: Buffer) -> None:
         super().__init__(real.device, real.dtype, real.size, real.block)
-        self.real = real
+        self.real: Buffer = real.real if isinstance(real, Placeholder) else real
 
     def __del__(self) -> None:
         """The block is the real buffer's to give back."""

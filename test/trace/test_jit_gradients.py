@@ -105,7 +105,7 @@ def test_leaves_made_inside():
 
 
 def test_shared_memory_may_change_before_backward():
-    array, weight = np.ones(2, np.float32), floats(1, 1, requires_grad=True)
+    array, weight = np.ones(2, np.float32), floats(1, 1, device="CPU", requires_grad=True)
     loss = jit(lambda x: (x * weight).sum())(Tensor.from_numpy(array))
     array[:] = 7
     loss.backward()

@@ -206,3 +206,12 @@ def test_users_text_stays_text():
     f(floats(1), **{key: 3})
     with only_replays():
         assert f(floats(1), **{key: 3}).item() == 6
+
+
+def test_a_closure_variable_that_has_no_value_yet():
+    f = jit(lambda x, shifted: x + shift if shifted else x + 0)
+    f(floats(1), False)
+    with only_replays():
+        assert f(floats(1), False).item() == 1
+    shift = 2
+    assert f(floats(1), True).item() == 3

@@ -1,0 +1,56 @@
+"""What can be told about Python code without running it: the names it uses, and whose it is."""
+
+import dis
+import sys
+import weakref
+from types import CodeType
+from typing import Any, NamedTuple
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "llgrad"}
+# What may give another answer each time, from state that no guard can see.
+_UNPREDICTABLE = {
+    *("random", "numpy.random", "secrets", "uuid", "os.urandom", "posix.urandom"),
+    *("time", "datetime", "os.environ", "os.getenv", "queue", "contextvars"),
+    *("builtins.open", "builtins.input", "builtins.globals", "builtins.eval", "io.open"),
+    *("pathlib", "socket", "subprocess", "numpy.load", "numpy.loadtxt", "numpy.fromfile"),
+}
+
+
+class Names(NamedTuple):
+    """What a function uses, together with the functions and comprehensions inside it."""
+
+    attributes: set[str]
+    strings: set[str]
+    globals: list[str]
+    modules: list[str]
+
+
+_names: weakref.WeakKeyDictionary[CodeType, Names] = weakref.WeakKeyDictionary()
+
+
+def names_in(code: CodeType) -> Names:
+    if (names := _names.get(code)) is None:
+        names = Names({*code.co_names}, {x for x in code.co_consts if type(x) is str}, [], [])
+        for instruction in dis.get_instructions(code):
+            if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+                names.globals.append(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                names.modules.append(instruction.argval)
+        for inner in [names_in(x) for x in code.co_consts if isinstance(x, CodeType)]:
+            names.attributes.update(inner.attributes)
+            names.strings.update(inner.strings)
+            names.globals.extend(inner.globals)
+            names.modules.extend(inner.modules)
+        _names[code] = names
+    return names
+
+
+def is_library(module: Any) -> bool:
+    """Whether a module's code is trusted to depend on its arguments alone."""
+    name = str(module)
+    return name.partition(".")[0] in _LIBRARIES and not name.startswith("llgrad.nn")
+
+
+def is_unpredictable(module: Any, name: Any = "") -> bool:
+    parts = [*str(module).lstrip("_").split("."), str(name)]
+    return any(".".join(parts[:end]) in _UNPREDICTABLE for end in range(1, len(parts) + 1))
