@@ -216,11 +216,22 @@ CPU_CASES = [
 ]
 
 GPU_CASES = [
-    _same("chain", 2, 1 << 26),
-    _sum(1 << 26),
-    _same("softmax", 1, 16384, 4096),
-    _layernorm(16384, 4096),
-    _same("transpose", 1, 16384, 4096),
+    *_family(_same("chain", 2, 1 << 26), prime=_same("chain", 2, 50_000_017)),
+    *_family(_sum(1 << 26), prime=_sum(50_000_017)),
+    *_family(
+        _same("softmax", 1, 16384, 4096),
+        prime=_same("softmax", 1, 16381, 3001),
+        short=_same("softmax", 1, 3_000_017, 10),
+        long=_same("softmax", 1, 1021, 50_257),
+    ),
+    *_family(
+        _layernorm(16384, 4096), prime=_layernorm(16381, 3001), short=_layernorm(1_000_003, 31)
+    ),
+    *_family(
+        _same("transpose", 1, 16384, 4096),
+        prime=_same("transpose", 1, 12007, 4099),
+        short=_same("transpose", 1, 10_000_019, 3),
+    ),
     _matmul(4096, 4096, 4096),
     _matmul(4000, 3111, 2051, "matmul_odd"),
     _matmul(4096, 4096, 4096, "matmul_half")._replace(dtype="float16"),

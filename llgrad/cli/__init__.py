@@ -1,14 +1,17 @@
-"""The `llgrad` command. Each subcommand is a module with a one-line docstring and `run()`."""
+"""The `llgrad` command. Each subcommand is a module with a one-line docstring and `run()`.
+
+One that takes options also has `add_arguments(parser)`, and its `run` receives them by name.
+"""
 
 import argparse
 from collections.abc import Sequence
 from importlib import metadata
 
-from llgrad.cli import demo
+from llgrad.cli import demo, devices, fuzz
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"demo": demo, "devices": devices, "fuzz": fuzz}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,9 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+    options = vars(parser.parse_args(argv))
     try:
-        status: int = arguments.run()
+        status: int = options.pop("run")(**options)
     except KeyboardInterrupt:
         return 130
     return status

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import UNSIGNED, DType, is_float
 from llgrad.ir.index import (
     Index,
     ceil_div,
@@ -73,6 +73,7 @@ class GroupPlan(Plan):
     spreads: dict[UOp, tuple[Sequence[Index], Spread]] = field(default_factory=dict)
     exchange: Exchange | None = None
     subgroup: int = 1  # `exchange` reaches less far than this
+    areas: dict[tuple[DType, int], UOp] = field(default_factory=dict)  # where teams have met
 
     def member(self, team: Team) -> Size:
         """This work-item's place in its team."""
@@ -228,15 +229,19 @@ def combine_team(builder: Builder, plan: GroupPlan, team: Team, combine: Op, val
             theirs = stack([plan.exchange(builder, part, team.stride) for part in parts])
             value, team = value.apply(combine, theirs), Team(team.size // 2, team.stride * 2)
     lanes, item = lanes_of(value), new_coordinate("item", plan.items)
+    bits = UNSIGNED[value.dtype.itemsize]  # so that there are few kinds of area
     while team.size > 1:
-        part = Team(min(team.size, WIDEST_ROUND), team.stride)
-        area = builder.scratch(value.dtype, plan.items * lanes, shared=True)
-        builder.store(area, item * lanes, value, lanes)
+        area = plan.areas.get((bits, lanes))
+        if area is not None or builder.loop_depth:
+            builder.barrier()  # others may still be reading it
+        if area is None:
+            area = plan.areas[bits, lanes] = builder.scratch(bits, plan.items * lanes, shared=True)
+        builder.store(area, item * lanes, value.bitcast(bits), lanes)
         builder.barrier()
+        part = Team(min(team.size, WIDEST_ROUND), team.stride)
         first = item - plan.member(part) * part.stride
         places = [(first + at * part.stride) * lanes for at in range(part.size)]
-        value = combine_all(combine, [builder.load(area, place, lanes) for place in places])
+        values = [builder.load(area, place, lanes).bitcast(value.dtype) for place in places]
+        value = combine_all(combine, values)
         team = Team(team.size // part.size, team.stride * part.size)
-        if builder.loop_depth:  # the area will be written again
-            builder.barrier()
     return value

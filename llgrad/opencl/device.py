@@ -29,7 +29,7 @@ class OpenClRenderer(Renderer):
 
     def __init__(self, target: Target, context: Any) -> None:
         self.target, self.key = target, f"opencl {target}"
-        self._context = context
+        self.context = context
         self._built: LRUCache[bytes, Any] = LRUCache(JUST_BUILT)
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
@@ -44,14 +44,14 @@ class OpenClRenderer(Renderer):
     def compile(self, source: str) -> bytes:
         if "kernel " not in source:
             return b""
-        built = driver.build(self._context, source, self.target)
+        built = driver.build(self.context, source, self.target)
         binary = bytes(built.binaries[0])
         self._built[binary] = built
         return binary
 
     def load(self, binary: bytes) -> Any:
         """The `pyopencl.Program` for a binary."""
-        return self._built.get(binary) or driver.build(self._context, binary, self.target)
+        return self._built.get(binary) or driver.build(self.context, binary, self.target)
 
 
 class OpenCl(Device):
@@ -64,6 +64,10 @@ class OpenCl(Device):
 
         driver.require_linker(hardware)
         self.name, self.target = name, describe_target(hardware)
+        self.description = (
+            f"{self.target.name} ({hardware.platform.name}), "
+            f"{self.target.compute_units} compute units, {hardware.global_mem_size / 2**30:.1f} GiB"
+        )
         self._cl, self._context = cl, cl.Context([hardware])
         self._queue = cl.CommandQueue(self._context)
         self._serials = itertools.count()

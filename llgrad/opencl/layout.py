@@ -22,11 +22,13 @@ from llgrad.opencl.target import Target
 
 GROUP_ITEMS = 128  # unless a row needs more: small groups balance better, large ones start faster
 TEAM_ITEMS = 256  # unless the device would be idle: a larger team waits longer at its barriers
+SECTOR = 8  # neighbouring work-items use up the least that memory delivers
 MAX_LANES = 8
 IN_FLIGHT = 4  # loads that a work-item starts together: more hide more latency, and take registers
 HELD = 32  # elements of a row that a work-item can keep in registers from one pass to the next
 SHORT_ROW = 16  # points: a team would spend longer combining them than one work-item does adding
 LONGEST_SUM = 1024  # additions by one work-item: more lose accuracy
+WAVES = 2  # times that blocks of a reduction fill the device: more even out, and add partial sums
 UNROLLED_COST = 1024  # instructions in one step: more take longer to compile
 
 
@@ -47,7 +49,8 @@ class Layout:
         self.is_across = self._reads_across_rows()
         row_lanes = 1
         if self.is_across and not self.rest and points(self.rows) * self.length >= target.capacity:
-            row_lanes = vector_lanes(self.rows, self._accesses)
+            widest = max([node.dtype.itemsize for node in folds], default=1)
+            row_lanes = min(vector_lanes(self.rows, self._accesses), ACCESS_BYTES // widest)
         self.row_vectors = high(count_vectors(self.rows, row_lanes))
         size = self._team_across() if self.is_across else self._team_along()
         together = min(GROUP_ITEMS, target.max_items) // size
@@ -67,7 +70,9 @@ class Layout:
         """How a team goes along some ranges of its row."""
         lanes = self._lanes(axes)
         steps = -(-high(count_vectors(axes, lanes)) // self.team.size)
-        if steps * lanes <= HELD and steps * lanes * self._cost <= 4 * UNROLLED_COST:
+        # When the team can grow no more, spilling a few registers beats reading the row again.
+        held = 2 * HELD if self.team.size == self.target.max_items else HELD
+        if steps * lanes <= held and steps * lanes * self._cost <= 4 * UNROLLED_COST:
             return Spread(self.team, lanes, steps)
         return Spread(self.team, lanes, self._unroll(lanes * self.row_spread.lanes))
 
@@ -77,14 +82,14 @@ class Layout:
         if each * self.row_spread.lanes <= 4 * HELD:  # a second launch would take longer
             return 1
         busy = self.row_vectors * self.team.size
-        wanted = 1 if 2 * busy > self.target.capacity else self.target.capacity // busy
+        wanted = 1 if 2 * busy > self.target.capacity else WAVES * self.target.capacity // busy
         return max(min(wanted, each // IN_FLIGHT), -(-each // LONGEST_SUM))
 
     def _lanes(self, axes: Sequence[Index]) -> int:
         if self.is_across:
             return 1
         # One range that takes several steps can end in a partial vector.
-        has_tail = len(axes) == 1 and points(axes) > HELD * self.target.max_items
+        has_tail = len(axes) == 1 and points(axes) > 2 * HELD * self.target.max_items
         return vector_lanes(axes, self._accesses, has_tail)
 
     def _reads_across_rows(self) -> bool:
@@ -96,12 +101,13 @@ class Layout:
         return _distance(self.rows[-1], loads) < along
 
     def _team_along(self) -> int:
-        if self.length <= SHORT_ROW:
-            return 1
         target = self.target
+        is_window = any(len(axes) > 1 for axes in self._passes)
+        if self.length <= SHORT_ROW and (is_window or self.row_vectors < target.capacity):
+            return 1
         vectors = max(high(count_vectors(axes, self._lanes(axes))) for axes in self._passes)
         size = min(power_of_two_above(-(-self.length // (HELD // 2))), TEAM_ITEMS)
-        size = max(size, min(power_of_two_above(vectors), target.subgroup // 4))
+        size = max(size, min(power_of_two_above(-(-self.length // IN_FLIGHT)), SECTOR))
         is_reread = len(self.folds) + bool(self.rest) > 1
         if is_reread:
             size = max(size, power_of_two_above(-(-self.length // HELD)))

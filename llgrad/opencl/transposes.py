@@ -9,7 +9,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.builder import Builder
 from llgrad.lower.group import GroupPlan, GroupTile, write_together
-from llgrad.lower.kernel import address, axes_of, find, stores_of
+from llgrad.lower.kernel import address, axes_of, find, points, stores_of
 from llgrad.lower.partials import Phases
 from llgrad.lower.vectors import power_of_two_above, stack
 from llgrad.opencl.layout import vector_lanes
@@ -17,7 +17,8 @@ from llgrad.opencl.target import Target
 
 SIDE = 64  # points: longer lines use memory better, and fewer groups fit a compute unit
 SHORTEST_SIDE = 16  # below this, the caches do as well
-ITEMS = 256
+CACHED = 1 << 20  # points: in a smaller kernel, short lines are still cached when read again
+ITEMS = 512
 
 
 class _Side(NamedTuple):
@@ -34,19 +35,20 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     if any(stride(address(statement), written) != 1 for statement in stores):
         return False
     strided = [x for x in loads if stride(address(x), written) not in (None, 0, 1, -1)]
-    long = [axis for axis in axes[:-1] if high(axis.extent) >= SHORTEST_SIDE]
+    long = [a for a in axes[:-1] if high(a.extent) >= SHORTEST_SIDE or points(axes) > CACHED]
     found = {a: [x for x in strided if stride(address(x), a) in (1, -1)] for a in long}
     read = max(found, key=lambda axis: len(found[axis]), default=None)
     if read is None or not (turned := found[read]):
         return False
-    side = min(SIDE, target.max_items)
+    lengths = {read: min(SIDE, power_of_two_above(high(read.extent)))}
+    lengths[written] = min(SIDE * SIDE // lengths[read], power_of_two_above(high(written.extent)))
     # Half of the local memory is left for another group.
-    while 2 * side * (side + 1) * sum(x.dtype.itemsize for x in turned) > target.local_bytes:
-        side //= 2
-    if side < SHORTEST_SIDE:
+    room = target.local_bytes // 2 // sum(x.dtype.itemsize for x in turned)
+    while (lengths[read] + 1) * lengths[written] > room:
+        lengths[max(lengths, key=lambda axis: lengths[axis])] //= 2
+    if lengths[written] < SHORTEST_SIDE or lengths[read] * lengths[written] < SHORTEST_SIDE**2:
         return False
 
-    lengths = {a: min(side, power_of_two_above(high(a.extent))) for a in (read, written)}
     shape = tuple([ceil_div(axis.extent, lengths.get(axis, 1)) for axis in axes])
     tasks = product(shape)
     corner = dict(zip(axes, unravel(new_coordinate("task", high(tasks)), shape)))

@@ -1,0 +1,163 @@
+"""The OpenCL device: names, transfers, replay, caches and errors."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import llgrad
+from llgrad import Device, Tensor, dtypes
+from llgrad.cli import main
+from llgrad.opencl import driver
+from llgrad.opencl.device import OpenClRenderer, open_device
+
+
+def test_names(gpu):
+    assert Device["opencl"] is Device["OPENCL:0"] is gpu and gpu.name == Device.GPU == "OPENCL"
+    for name in ("OPENCL:99", "OPENCL:-1", "OPENCL:x"):
+        with pytest.raises(ValueError, match="OpenCL has OPENCL"):
+            Device[name]
+
+
+def test_gpus_come_first_and_each_is_listed_once(monkeypatch):
+    import pyopencl as cl
+
+    def platform(name, kind, count):
+        devices = [SimpleNamespace(name=name, type=kind) for _ in range(count)]
+        return SimpleNamespace(name=name, version="1.2", get_devices=lambda: devices)
+
+    cards = [platform("card", cl.device_type.GPU, 2) for _ in range(2)]
+    monkeypatch.setattr(
+        cl, "get_platforms", lambda: [platform("host", cl.device_type.CPU, 1), *cards]
+    )
+    assert [x.name for x in driver._list_devices.__wrapped__()] == ["card", "card", "host"]
+
+
+def test_the_command_lists_devices(gpu, capsys):
+    assert main(["devices"]) == 0
+    first, second, *_ = capsys.readouterr().out.splitlines()
+    assert first.startswith("CPU ") and second.startswith("OPENCL ") and gpu.target.name in second
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", dtypes.bfloat16, "float64"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7)])
+def test_values_survive_a_round_trip(dtype, shape):
+    array = np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype).T
+    x = Tensor(array, device="CPU").gpu()
+    assert (x.device, x.cpu().device) == ("OPENCL", "CPU")
+    np.testing.assert_array_equal(x.cpu().numpy(), array, strict=True)
+    np.testing.assert_array_equal(Tensor(array, device="OPENCL").numpy(), array, strict=True)
+
+
+def test_empty_results():
+    assert (Tensor.ones(0, 3, device="OPENCL") + 1).numpy().shape == (0, 3)
+
+
+def test_gradients_cross_transfers_and_move_with_their_tensor():
+    x = Tensor([1.0, 2.0], requires_grad=True, device="CPU")
+    y = x.gpu()
+    (y * y).cpu().sum().backward()
+    assert (x.grad.device, x.grad.tolist()) == ("CPU", [2, 4])
+    assert x.gpu_() is x and (x.grad.device, x.grad.tolist()) == ("OPENCL", [2, 4])
+    assert x.cpu_().device == "CPU"
+
+
+def test_mixing_devices_names_both():
+    with pytest.raises(ValueError, match="CPU, OPENCL"):
+        Tensor([1], device="CPU") + Tensor([1], device="OPENCL")
+
+
+def test_a_bad_index_stops_later_steps():
+    x = Tensor([1, 2, 3], device="OPENCL")
+    assert x[Tensor([2], device="OPENCL") + 0].tolist() == [3]
+    with pytest.raises(IndexError):
+        x[Tensor([3], device="OPENCL") + 0].realize()
+
+
+def test_threads_replay_one_function_with_their_own_arguments():
+    scale = llgrad.jit(lambda x, k: x * k)
+
+    def work(number):
+        x = Tensor(np.full(100, number, np.float32), device="OPENCL")
+        results = [scale(x, k + 0.5) for k in range(30)]
+        return [result.numpy()[-1] for result in results]
+
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(work, range(8)))
+    np.testing.assert_array_equal(results, np.outer(range(8), np.arange(30) + 0.5))
+
+
+def test_a_kernel_is_built_once_and_then_comes_from_its_binary(gpu, monkeypatch):
+    built, build = [], driver.build
+    monkeypatch.setattr(driver, "build", lambda *x: built.append(type(x[1])) or build(*x))
+    x = Tensor(np.arange(19, dtype=np.uint16), device=gpu)
+    for _ in range(2):
+        assert (x * x ^ x).tolist() == [k * k ^ k for k in range(19)]
+        llgrad.clear_caches()
+    assert built == [str, bytes]
+
+
+def test_freed_memory_is_reused(gpu):
+    block = gpu.pool.take(12_345)
+    gpu.pool.give(block, 12_345)
+    x = Tensor(np.ones(12_345, np.uint8), device=gpu)
+    assert x.uop.buffer.block is block
+
+
+def test_running_out_of_memory_empties_the_pool_first(gpu):
+    gpu.pool.give(gpu.pool.take(1000), 1000)
+    with pytest.raises(MemoryError, match="OPENCL is out of memory"):
+        gpu.pool.take(1 << 50)
+    assert gpu.pool.kept == 0 and Tensor([1, 2], device=gpu).tolist() == [1, 2]
+
+
+def test_a_device_without_float64_says_so(gpu):
+    renderer = OpenClRenderer(replace(gpu.target, has_float64=False), None)
+    x = Tensor(np.ones(1 << 16, np.int32), device=gpu)
+    for result in (x // (x + 1), x.float().sum(), x.float().cumsum(0)):
+        assert "double" not in renderer.render(renderer.lower(result.schedule()[-1].ast))
+    with pytest.raises(TypeError, match="has no float64"):
+        renderer.lower(x.cast("float64").schedule()[-1].ast)
+
+
+def test_without_a_driver_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(driver, "_list_devices", tuple)
+    with pytest.raises(RuntimeError, match=r"pyopencl\[pocl\]"):
+        open_device("OPENCL")
+
+
+def test_pocl_without_a_linker_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    pocl = SimpleNamespace(platform=SimpleNamespace(name="Portable Computing Language"), type=0)
+    with pytest.raises(RuntimeError, match="binutils"):
+        driver.require_linker(pocl)
+
+
+FORKS = """
+import os, sys
+from llgrad import Tensor
+assert (Tensor([1], device="CPU") + 1).item() == 2 and "pyopencl" not in sys.modules
+x = Tensor([1], device="OPENCL")
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]) or x.item() - 1)
+for use in (x.item, (x + 1).realize, lambda: Tensor([2], device="OPENCL")):
+    try:
+        use()
+    except RuntimeError as error:
+        print(error, flush=True)
+del x
+print((Tensor([1], device="CPU") + 1).item(), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_an_error_and_keeps_the_cpu():
+    command = [sys.executable, "-c", FORKS]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    assert output.count('"spawn"') == 3 and output.endswith("2\n")
