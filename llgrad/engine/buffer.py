@@ -1,5 +1,7 @@
 """Memory on a device, and how values get in and out of it."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,8 +49,8 @@ class Buffer:
         """
         return self if self.device is device else upload(self.numpy(), device).buffer  # type: ignore[no-any-return]
 
-    def __del__(self) -> None:
-        if self.block is not None and not self.borrowed:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.block is not None and not self.borrowed and not is_finalizing():
             self.device.pool.give(self.block, self.size * self.dtype.itemsize)
 
     def __repr__(self) -> str:

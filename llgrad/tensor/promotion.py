@@ -66,6 +66,8 @@ def fits(value: Scalar, dtype: DType) -> bool:
 def as_node(operand: UOp | Scalar, dtype: DType) -> UOp:
     if isinstance(operand, UOp):
         return operand.cast(dtype)
+    if hasattr(operand, "as_node"):  # a number that a jitted function gets at run time
+        return operand.as_node(dtype)  # type: ignore[no-any-return]
     if type(operand) is int and not -(2**63) <= operand < 2**64 and not is_float(dtype):
         raise OverflowError(f"{operand} is too large for {dtype}")
     return const(operand, dtype)
