@@ -1,0 +1,98 @@
+"""Other processors, tunings and memory for the CPU to be tested with."""
+
+import contextlib
+import ctypes
+import mmap
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+
+from llgrad.engine.memory import MemoryPool
+from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.memory import ALIGNMENT, HostBlock
+from llgrad.llvm.target import Target, describe_target
+from llgrad.lower.sort import Sorting
+
+__all__ = ["TUNING", "vary"]
+
+TUNING = {
+    "llgrad.llvm.plans.TASK_COST": (16, 128, 1024),
+    "llgrad.llvm.plans.MAX_TASKS": (5, 16),
+    "llgrad.llvm.plans.SUM_BLOCK": (64, 128),
+    "llgrad.llvm.plans.STRIP_ROWS": (2, 4),
+    "llgrad.llvm.plans.SQUARE": (64, 256),
+    "llgrad.llvm.plans.SORTING": (Sorting(64, 32, 8, 2), Sorting(256, 64, 16, 1)),
+    "llgrad.llvm.nests.WORTH_UNROLLING": (0,),
+    "llgrad.llvm.nests.REPEATS": (2,),
+    "llgrad.llvm.nests.LONGEST_SUM": (4, 16),
+    "llgrad.llvm.contractions.DEEPEST_BLOCK": (8, 32),
+    "llgrad.llvm.contractions.FEW_ROWS": (0, 4),
+    "llgrad.llvm.contractions.HELD_SUMS_BYTES": (4096,),
+    "llgrad.llvm.contractions.TASK_CYCLES": (0, 20),
+    "llgrad.llvm.attention.KEY_BLOCK": (4, 16),
+}
+THREADS = (1, 2, 3, 5)
+POISON = 0xF5  # in fresh memory: a huge negative number in every float type
+
+_WORD = 8  # the alignment of memory that another library lends
+
+
+def vary(device: Cpu, random: Random | None) -> None:
+    """Put a device's buffers against guard pages. With `random`, also change its processor."""
+    alignment, at_start = _WORD, False
+    if random is not None:
+        compiled = random.choice(_runnable(device.target))
+        planned = replace(
+            compiled,
+            l1_bytes=random.choice([1 << 10, compiled.l1_bytes]),
+            l2_bytes=random.choice([2 << 10, 16 << 10, compiled.l2_bytes]),
+            l3_bytes=random.choice([1 << 10, compiled.l3_bytes]),
+            threads=random.choice([*THREADS, 16]),
+        )
+        if planned.vector_bytes > 16 and random.random() < 0.5:
+            # LLVM splits vectors that are too wide, so any host can run AVX-512's plans.
+            planned = replace(
+                planned, vector_bytes=64, vector_registers=32, has_mask_registers=True
+            )
+        device.target = replace(device.target, threads=random.choice(THREADS))
+        device.renderer = LlvmRenderer(planned)
+        # The loader keeps a machine for each target that it sees.
+        device.renderer.compile = LlvmRenderer(compiled).compile  # type: ignore[method-assign]
+        alignment = ALIGNMENT if planned.l3_bytes < compiled.l3_bytes else _WORD  # it may stream
+        at_start = random.random() < 0.25
+    if hasattr(mmap, "PROT_READ"):
+        device.pool = _GuardedPool(alignment, at_start)
+
+
+def _runnable(host: Target) -> list[Target]:
+    targets = [host, host]
+    for name in ("x86-64", "x86-64-v3"):
+        with contextlib.suppress(ValueError):
+            targets.append(describe_target(name))
+    return targets
+
+
+class _GuardedPool(MemoryPool[HostBlock]):
+    """Each block lies between two pages that fault, and touches one of them. None is reused."""
+
+    def __init__(self, alignment: int, at_start: bool) -> None:
+        super().__init__(self._map, 0)
+        self._alignment, self._at_start = alignment, at_start
+        self._protect = ctypes.CDLL(None, use_errno=True).mprotect
+        self._protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+    def _size_class(self, nbytes: int) -> int:
+        alignment = ALIGNMENT if nbytes >= 1 << 20 else self._alignment
+        return max(-(-nbytes // alignment), 1) * alignment
+
+    def _map(self, nbytes: int) -> HostBlock:
+        page = mmap.PAGESIZE
+        end = page + -(-nbytes // page) * page
+        memory = np.frombuffer(mmap.mmap(-1, end + page, flags=mmap.MAP_PRIVATE), np.uint8)
+        memory[page:end] = POISON
+        for offset in (0, end):
+            if self._protect(memory.ctypes.data + offset, page, 0):
+                raise OSError(ctypes.get_errno(), "can't protect a guard page")
+        start = page if self._at_start else end - nbytes
+        return HostBlock(memory[start : start + nbytes], nbytes, 1)

@@ -1,0 +1,122 @@
+"""Runs random programs in other processes, so that a crash or a hang is a finding too."""
+
+import contextlib
+import multiprocessing
+import signal
+import time
+import traceback
+from multiprocessing.connection import Connection
+from random import Random
+from typing import Any, NamedTuple
+
+from llgrad.testing.differential import InvalidProgramError
+from llgrad.testing.generator import generate
+from llgrad.testing.programs import Program, shrink
+
+HANG_SECONDS = 120  # for one program: a driver can take seconds to build each kernel
+SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
+
+
+class Failure(NamedTuple):
+    kind: str  # the same for failures that probably have one cause
+    message: str
+
+
+class Finding(NamedTuple):
+    seed: int
+    program: Program | None  # None if even writing it failed
+    failure: Failure
+
+
+def failure_of(program: Program) -> Failure | None:
+    """Run a program in this process."""
+    try:
+        program.check()
+    except InvalidProgramError:
+        return None
+    except Exception as error:
+        return _describe(error)
+    return None
+
+
+def _describe(error: Exception) -> Failure:
+    frames = traceback.extract_tb(error.__traceback__)
+    if frames[-1].name == "_compare":
+        return Failure("wrong value", str(error))
+    message = "".join(traceback.format_exception(error, limit=-4)[1:]).rstrip()
+    return Failure(f"{type(error).__name__} in {frames[-1].name}", message[:2000])
+
+
+class Worker:
+    """One process at a time, which is replaced when it dies."""
+
+    def __init__(self, device: str | None) -> None:
+        self._device = device
+        self._process: Any = None
+        self.stopped = False
+
+    def try_seed(self, seed: int) -> Finding | None:
+        program = self._ask(seed)
+        if isinstance(program, Failure):
+            return Finding(seed, None, program)
+        failure = self._ask(program)
+        return None if failure is None else Finding(seed, program, failure)
+
+    def shrink(self, finding: Finding, seconds: float = SHRINK_SECONDS) -> Finding:
+        deadline, latest = time.monotonic() + seconds, [finding.failure]
+
+        def fails(program: Program) -> bool:
+            failure = self._ask(program) if time.monotonic() < deadline else None
+            if alike := failure is not None and failure.kind == finding.failure.kind:
+                latest.append(failure)
+            return alike
+
+        if finding.program is None:
+            return finding
+        return Finding(finding.seed, shrink(finding.program, fails), latest[-1])
+
+    def stop(self) -> None:
+        """End the process for good. Another thread may be waiting for its answer."""
+        self.stopped = True
+        if (process := self._process) is not None:
+            process.kill()
+
+    def _ask(self, request: int | Program) -> Any:
+        if self.stopped:
+            return None
+        if self._process is None:
+            context = multiprocessing.get_context("spawn")  # OpenCL doesn't survive a fork
+            self._connection, theirs = context.Pipe()
+            started = context.Process(target=_serve, args=(theirs, self._device), daemon=True)
+            started.start()
+            theirs.close()
+            self._process = started
+        process = self._process
+        try:
+            self._connection.send(request)
+            if self._connection.poll(HANG_SECONDS):
+                return self._connection.recv()
+            failure = Failure("hang", f"no result after {HANG_SECONDS} seconds")
+        except (EOFError, OSError):
+            process.join()
+            code = process.exitcode
+            cause = signal.Signals(-code).name if code < 0 else f"status {code}"
+            failure = Failure("crash", f"the process ended with {cause}")
+        process.kill()
+        process.join()
+        self._connection.close()
+        self._process = None
+        return None if self.stopped else failure
+
+
+def _serve(connection: Connection, device: str | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            request = connection.recv()
+            try:
+                is_seed = isinstance(request, int)
+                answer = generate(Random(request), device) if is_seed else failure_of(request)
+            except Exception as error:
+                answer = _describe(error)
+            connection.send(answer)
