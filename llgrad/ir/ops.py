@@ -222,7 +222,7 @@ class Access(NamedTuple):
 
     lanes: int = 1
     pin: int = 0  # not 0: this load is a statement of a block, because the memory changes
-    streaming: bool = False  # a store, aligned to its size, that should bypass the caches
+    streaming: bool = False  # a store past the caches, aligned to its size or to 64 bytes
 
 
 class Scratch(NamedTuple):

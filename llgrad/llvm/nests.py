@@ -23,6 +23,7 @@ MAX_UNROLL = 4
 ACCUMULATORS = 8  # vectors: enough to keep two adders busy, and few enough for any register file
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
+LONG_STREAM = 1024  # points: a prefetcher follows a page at a time
 REPEATS = 8  # of a strided load, from which copying it to a better layout pays
 LONGEST_SUM = 256  # additions into one accumulator
 
@@ -152,7 +153,7 @@ class NestPlanner:
         """How the kernel's own ranges step."""
         vector, steps = self.vector, {}
         if vector is None:
-            if self.parallel and self._shares_loads(self.parallel[-1]):
+            if self.parallel and self._gains_from_company(self.parallel[-1]):
                 steps[self.parallel[-1]] = Stepping(1, MAX_UNROLL)
             return steps
         lanes = self.lanes_along(vector)
@@ -201,13 +202,18 @@ class NestPlanner:
                 size += COSTS.get(node.op, 1)
         return int(size)
 
-    def _shares_loads(self, axis: Index) -> bool:
-        """Whether neighbouring points along `axis` read a common vector, as rows times one do."""
+    def _gains_from_company(self, axis: Index) -> bool:
+        """Whether to reduce neighbouring points along `axis` together.
+
+        They may read a common vector, or long rows, which come faster as several streams.
+        """
         folds = find(Op.FOLD, self.top)
         if len(folds) != 1 or self.cost < WORTH_UNROLLING or len(self.nodes) > UNROLLED_COST // 2:
             return False
         loads = find(Op.LOAD, toposort(folds[0].src[0])) if axis not in self.single else []
-        return any(axis not in x.ranges and x.ranges - folds[0].ranges for x in loads)
+        far = points([*self.axes, *axes_of(folds[0])]) > self.target.l2_bytes
+        far = far and points(axes_of(folds[0])) >= LONG_STREAM
+        return any(x.ranges - folds[0].ranges and (far or axis not in x.ranges) for x in loads)
 
     def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:
         """The whole plan. `ast` is the kernel after its ranges were cut into tasks."""

@@ -15,7 +15,7 @@ from llgrad.lower.contraction import find_contraction
 from llgrad.lower.kernel import axes_of, find, level, points, stores_of
 from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.packed import packed_phase
-from llgrad.lower.partials import Phases, precompute, split_fold, split_long_sums, splittable
+from llgrad.lower.partials import Phases, peel, precompute, split_fold, split_long_sums, splittable
 from llgrad.lower.ranges import Blocks, block, replace_ranges, replaced_axes, split, unused_numbers
 from llgrad.lower.sort import Sorting, add_sort, find_rank
 from llgrad.lower.tile import Stepping
@@ -25,8 +25,9 @@ PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut in
 TASK_COST = 1 << 15  # instructions: smaller tasks balance better, and cost more to hand out
 MAX_TASKS = 256
 SUM_BLOCK = 2048  # points
-STRIP_ROWS = 8  # read side by side to sum columns: as many streams as a prefetcher follows
+STRIP_ROWS = 4  # read side by side to sum columns: as many streams as a prefetcher follows
 COLUMN_BLOCKS = 16
+SHORTEST_STRIP = 16384  # bytes of each row for one task
 SQUARE = 1024  # a transpose works on blocks this many bytes on a side
 SORTING = Sorting(block=1 << 15, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
@@ -61,11 +62,14 @@ def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> No
         first, second = precompute(ast, load, layout, phases)
         _add_phases(first, target, phases, may_split=False)
         return _add_phases(second, target, phases, may_split)
-    for node in splittable(ast) if may_split else ():
+    folds = splittable(ast) if may_split else []
+    for node in folds:
         if cut := _cut(planner, node, packed is not None):
+            if not cut[1] and packed is None:
+                ast, node = peel(ast, node, cut[0])
             first, second = split_fold(ast, node, cut[0], phases, cut[1])
             _add_phases(first, target, phases, may_split=False)
-            return _add_phases(second, target, phases, may_split=len(splittable(ast)) > 1)
+            return _add_phases(second, target, phases, may_split=len(folds) > 1)
     if packed is not None:
         copy_planner = partial(plan_copy, target=target)
         phases.phases.append(packed_phase(ast, packed.contraction, packed.packing, copy_planner))
@@ -93,7 +97,8 @@ def _cut(planner: NestPlanner, node: UOp, is_packed: bool) -> tuple[int, int] | 
     if results >= PARALLEL_ROWS * tile:
         return None
     blocks = min(int(planner.cost // TASK_COST), MAX_TASKS, length // 16)
-    return -(-length // blocks), 0
+    size = -(-length // blocks)
+    return size - size % SUM_BLOCK or size, 0
 
 
 def _reads_columns(node: UOp, vector: Index, target: Target) -> bool:
@@ -142,6 +147,7 @@ def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
         inside *= high(axis.extent)
     if planner.ast.arg and planner.vector is axes[-1]:
         count = min(
-            count, max(points(axes) * planner.target.vector_bytes // planner.lanes // 4096, 1)
+            count,
+            max(points(axes) * planner.target.vector_bytes // planner.lanes // SHORTEST_STRIP, 1),
         )
     return block(axes, max(int(points(axes) // count), multiple), numbers, multiple)

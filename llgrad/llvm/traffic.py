@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, stride
+from llgrad.ir.index import Index, low, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.target import Target
+from llgrad.lower.access import is_aligned
 from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
 from llgrad.lower.tile import Plan
 
 # Stores bypass the caches once the data fills this part of the last one. Sooner would deprive
 # the next kernel of what it could have found there.
 STREAMING_PART = 0.75
+CACHE_SHARE = 12 << 20  # bytes; a core can't count on more of a cache that many others use
+LONG_ROW = 16  # cache lines: the ends of a shorter row would take too much of it to align
 
 
 def plan_traffic(ast: UOp, order: Sequence[Index], plan: Plan, target: Target) -> None:
@@ -26,11 +29,14 @@ def plan_traffic(ast: UOp, order: Sequence[Index], plan: Plan, target: Target) -
     outputs = {statement.src[0] for statement in stores}
     plan.streaming = (
         target.has_streaming_stores
-        and sum(touched.values()) > target.l3_bytes * STREAMING_PART
+        and sum(touched.values())
+        > min(target.l3_bytes * STREAMING_PART, CACHE_SHARE * target.threads)
         and sum(touched[memory] for memory in outputs) > target.l2_bytes * target.threads
         and outputs.isdisjoint(node.src[0] for node in loads)
         and _fills_lines(order, stores, plan, target)
     )
+    if plan.streaming:
+        _anchor(order[-1], stores[0], plan, target)
     _prefetch_rows(stores, [x for x in loads if touched[x.src[0]] > target.l2_bytes], plan, target)
 
 
@@ -42,6 +48,15 @@ def _fills_lines(order: Sequence[Index], stores: Sequence[UOp], plan: Plan, targ
             alone = axis is order[-1] and len(plan.steps) == len(stores) == 1
             return alone or lanes * unroll * narrowest >= target.cache_line
     return False
+
+
+def _anchor(axis: Index, store: UOp, plan: Plan, target: Target) -> None:
+    """Only aligned stores can stream, so a row that may start anywhere needs a head."""
+    line = target.cache_line // store.src[0].dtype.itemsize
+    if stride(address(store), axis) == 1 and low(axis.extent) >= LONG_ROW * line:
+        first = address(store) - axis
+        if len(plan.steps) == 1 and axis in plan.steps and not is_aligned(first, line, {}):
+            plan.anchors[axis] = (first, line)
 
 
 def _prefetch_rows(stores: Sequence[UOp], far: Sequence[UOp], plan: Plan, target: Target) -> None:

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 Point: TypeAlias = dict[Index, int]  # which of its positions each range has
 
 WIDEST_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too beats loading lane by lane
-CACHE_LINE = 64  # bytes that one prefetch brings in, at least
+CACHE_LINE = 64  # bytes, at least
 
 
 class Position(NamedTuple):
@@ -207,7 +207,8 @@ def write(tile: "Tile", node: UOp, point: Point) -> None:
         if tile.plan.overrun and memory.op is Op.SCRATCH:
             mask = TRUE
         streaming = tile.plan.streaming and memory.op is Op.PARAM and mask is TRUE
-        streaming = streaming and is_aligned(plain(first), lanes, builder.multiples)
+        unit = min(lanes, CACHE_LINE // memory.dtype.itemsize)
+        streaming = streaming and is_aligned(plain(first), unit, builder.multiples)
         builder.store(memory, first, value, lanes, mask, streaming)
     elif step is not None and (active := active_lanes(mask, lanes)) is not None:
         for at in (at for at, on in enumerate(active) if on):

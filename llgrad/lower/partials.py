@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from llgrad.ir.dtype import VOID, DType, is_float
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, high, nonnegative, ravel
+from llgrad.ir.index import Index, high, new_range, nonnegative, ravel
 from llgrad.ir.ops import Op, Workspace
 from llgrad.ir.uop import UOp, identity
+from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
     arguments,
     axes_of,
@@ -20,7 +21,14 @@ from llgrad.lower.kernel import (
     store,
     stores_of,
 )
-from llgrad.lower.ranges import block, merge_ranges, replace_ranges, split, unused_numbers
+from llgrad.lower.ranges import (
+    Replacement,
+    block,
+    merge_ranges,
+    replace_ranges,
+    split,
+    unused_numbers,
+)
 
 
 class Phases:
@@ -48,6 +56,21 @@ def splittable(ast: UOp) -> list[UOp]:
         if node.ranges.issuperset(axes)
         and all(inner.ranges - node.ranges for inner in find(Op.FOLD, level(node.src[0])))
     ]
+
+
+def peel(ast: UOp, node: UOp, size: int) -> tuple[UOp, UOp]:
+    """The kernel, and the part of a FOLD along one range that whole blocks of `size` cover.
+
+    Blocks that are all alike need no tails, and can be reduced side by side.
+    """
+    axis, *others = axes_of(node)
+    if others or not isinstance(extent := axis.extent, int) or not 0 < extent % size < extent:
+        return ast, node
+    numbers, parts = unused_numbers(ast), []
+    for start, length in ((0, extent - extent % size), (extent - extent % size, extent % size)):
+        index = new_range(length, next(numbers))
+        parts.append(replace_ranges(node, {axis: Replacement(start + index, only_ranges([index]))}))
+    return substitute(ast, {node: parts[0].apply(node.arg, parts[1])}), parts[0]
 
 
 def split_fold(

@@ -40,6 +40,8 @@ class Plan:
     fold_steps: dict[UOp, dict[Index, Stepping]] = field(default_factory=dict)
     kept: frozenset[UOp] = frozenset()  # the first loop to compute one stores its row in scratch
     streaming: bool = False  # stores bypass the caches where they can
+    # For a long range: (where its stores start, elements in a line). Whole steps start at a line.
+    anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
     overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
     wide_scans: bool = False  # float32 running sums are kept in float64
     longest_sum: int = 1 << 62  # additions in a row; an inner loop that needs more starts afresh
@@ -158,16 +160,26 @@ class Tile:
             ]
             return list(body(self.at(axis, positions), values) or ())
 
+        def masked(start: Size, stop: Size, values: Sequence[UOp]) -> list[UOp]:
+            whole = (stop - start) // lanes * lanes == stop - start
+            each: Body = lambda i, v: run(i, lanes if whole else stop - i, 1, v)
+            return self.builder.loop(start, stop, lanes, each, values)
+
         step = lanes * unroll
-        main = extent // step * step
-        wide: Body = lambda i, v: body(self.at(axis, [Position(i, step)]), v)
-        unrolled: Body = lambda i, v: run(i, step, unroll, v)
+        head: Size = 0
+        origin: Size = 0
+        if anchor := self.plan.anchors.get(axis):
+            first, line = self.size(anchor[0]), anchor[1]
+            # These are equal. One has tight bounds; with the other, addresses look aligned.
+            head, origin = line - first % line, line - first + first // line * line
+            carried = masked(0, head, carried)
+        main = (extent - head) // step * step
+        wide: Body = lambda i, v: body(self.at(axis, [Position(origin + i, step)]), v)
+        unrolled: Body = lambda i, v: run(origin + i, step, unroll, v)
         values = self.builder.loop(0, main, step, wide if joined else unrolled, carried)
-        if isinstance(left := extent - main, int):
-            return run(main, left, high(ceil_div(left, lanes)), values) if left else values
-        whole = extent // lanes * lanes == extent
-        tail = lambda i, v: run(i, lanes if whole else extent - i, 1, v)
-        return self.builder.loop(main, extent, lanes, tail, values)
+        if isinstance(left := extent - head - main, int):
+            return run(head + main, left, high(ceil_div(left, lanes)), values) if left else values
+        return masked(head + main, extent, values)
 
     def prefetch(self, owner: UOp | None) -> None:
         for node, distance, cache_level in self.plan.prefetches.get(owner, ()):
