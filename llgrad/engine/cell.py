@@ -51,7 +51,8 @@ _traces = 0  # on all threads
 class Cell:
     """Holds the current value of a tensor and of all its views."""
 
-    __slots__ = ("__weakref__", "device", "grad", "value")
+    # The private ones are for shared.py, which changes a cell's class while its memory is lent.
+    __slots__ = ("__weakref__", "_array", "_buffer", "_leaf", "_loan", "device", "grad", "value")
 
     shared = False  # whether another library can see the memory
 

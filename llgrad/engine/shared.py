@@ -15,7 +15,7 @@ from llgrad.ir.uop import GRAD, SHARED, UOp
 
 
 class SharedCell(Cell):
-    __slots__ = ("_array", "_buffer", "_leaf")
+    __slots__ = ()
 
     shared = True
 

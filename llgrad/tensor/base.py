@@ -6,9 +6,9 @@ from functools import wraps
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
+import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
@@ -16,7 +16,8 @@ from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor import view as views
-from llgrad.tensor.leaf import make_leaf, store
+from llgrad.tensor.front import Front
+from llgrad.tensor.leaf import make_leaf
 from llgrad.tensor.modes import mode
 from llgrad.tensor.ops.axes import resolve_axis, static
 from llgrad.tensor.ops.wrappers import detach
@@ -70,13 +71,9 @@ def device_of(spelling: DeviceLike) -> Device:
     return Device.default if spelling is None else Device[spelling]
 
 
-class TensorBase:
-    """All of a tensor's changing state is in its cell, which its views share."""
+class TensorBase(Front):
+    __slots__ = ("__dict__",)
 
-    __slots__ = ("__dict__", "__weakref__", "_cell", "_view")
-
-    _cell: Cell
-    _view: UOp | None  # None shows the whole cell
     _front: ClassVar[type[Any]]  # the class of results, which is never a user's subclass
 
     def __init_subclass__(cls) -> None:
@@ -114,10 +111,6 @@ class TensorBase:
         tensor: Self = object.__new__(self._front)
         tensor._cell, tensor._view = Cell(node, self._cell.device), None
         return tensor
-
-    def _layout(self) -> UOp:
-        """This tensor's view, to build another on."""
-        return views.whole(self._cell.value.shape) if self._view is None else self._view
 
     def _alias(self, view: UOp) -> Self:
         """Another view of this tensor's cell."""
@@ -172,43 +165,7 @@ class TensorBase:
     def _axis(self, axis: int) -> int:
         return resolve_axis(axis, self.ndim)
 
-    # Writing
-
-    def _write(self, values: UOp) -> None:
-        """Replace every element. `values` has this tensor's shape and dtype."""
-        if self._view is not None:
-            values = views.write(self._view, self._cell.value, values)
-        self._store(values)
-
-    def _store(self, value: UOp) -> None:
-        """Replace the whole cell's value."""
-        hidden = self._view is not None and views.is_detached(self._view)
-        store(self._cell, value, mode.records and not hidden)
-
     # Properties
-
-    @property
-    def uop(self) -> UOp:
-        """The node for the current value."""
-        value = self._cell.value
-        return value if self._view is None else views.read(self._view, value)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        node = self._cell.value if self._view is None else self._view
-        return node.shape  # type: ignore[return-value]
-
-    @property
-    def dtype(self) -> DType:
-        return self._cell.value.dtype
-
-    @property
-    def device(self) -> str:
-        return self._cell.device.name
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     def numel(self) -> int:
         return static(numel(self.shape))

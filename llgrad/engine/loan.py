@@ -1,0 +1,105 @@
+"""Showing a cell's memory to another library, without a copy."""
+
+import sys
+import weakref
+from typing import Any
+
+from numpy.typing import NDArray
+
+import numpy as np
+from llgrad.engine.buffer import Buffer, upload
+from llgrad.engine.cell import Cell, this_thread
+from llgrad.engine.locks import graph_lock
+from llgrad.engine.realize import peek, realize
+from llgrad.engine.shared import SharedCell
+from llgrad.ir.uop import GRAD, UOp
+
+
+class Loan:
+    """The base of NumPy's arrays over a node's memory.
+
+    The engine reuses no memory whose node is held, and NumPy holds this as long as it needs to.
+    """
+
+    __slots__ = ("__array_interface__", "__weakref__", "node")
+
+    def __init__(self, node: UOp, writable: bool) -> None:
+        self.node = node
+        buffer = node.buffer
+        address = buffer.device.host_view(buffer.block).__array_interface__["data"][0]
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (buffer.nbytes,),
+            "typestr": "|u1",
+            "data": (address, not writable),
+        }
+
+    def elements(self) -> NDArray[Any]:
+        return np.asarray(self).view(self.node.dtype)
+
+
+class LentCell(SharedCell):
+    """Shared while its loan lives. After that, the next read makes it an ordinary cell again."""
+
+    __slots__ = ()
+
+    _loan: tuple[weakref.ref[Loan], UOp]
+
+    @property
+    def value(self) -> UOp:  # type: ignore[override]
+        with graph_lock:
+            if not self.shared:  # another thread has just taken it back
+                return self.value
+            loan, node = self._loan
+            if loan() is not None or self._leaf is not None or this_thread.trace:
+                return super().value
+            self.__class__ = Cell  # type: ignore[assignment]
+            del self._array, self._buffer, self._loan
+            Cell.rebind(self, node)
+            return node
+
+
+def look(cell: Cell) -> NDArray[Any] | None:
+    """A cell's present elements, flat and read-only. None if the host can't see them."""
+    if this_thread.trace:
+        return None
+    realize(cell)
+    node = cell.storable()
+    return None if peek(node) is None else Loan(node, False).elements()
+
+
+def lend(cell: Cell) -> NDArray[Any] | None:
+    """A cell's memory, flat. The cell is shared for as long as anything holds that memory.
+
+    None if the host can't see it, or if autograd needs to know of every write to it.
+    """
+    if this_thread.trace or cell.value.flags & GRAD:
+        return None
+    realize(cell)
+    with graph_lock:
+        if type(cell) is SharedCell:
+            return cell._array.reshape(-1)
+        if isinstance(cell, LentCell):
+            loan, node = cell._loan[0](), cell._loan[1]
+        elif peek(cell.storable()) is None:
+            return None
+        else:
+            loan, node = None, _begin_sharing(cell)
+        loan = loan or Loan(node, True)
+        cell._loan = weakref.ref(loan), node  # type: ignore[attr-defined]
+        return loan.elements()
+
+
+def _begin_sharing(cell: Any) -> UOp:
+    node: UOp = cell.value
+    # Whatever else holds the value must not see the borrower's writes.
+    alone = sys.getrefcount(node) == 3 and sys.getrefcount(node.buffer) == 2
+    if not alone or type(node.buffer) is not Buffer or node.buffer.borrowed:
+        node = cell.value = upload(Loan(node, False).elements().reshape(node.shape), cell.device)
+    cell._array = Loan(node, True).elements().reshape(node.shape)
+    cell._buffer = Buffer(
+        cell.device, node.dtype, node.buffer.size, cell.device.borrow(cell._array)
+    )
+    cell._leaf, cell._loan = None, (lambda: None, node)
+    cell.__class__ = LentCell
+    return node

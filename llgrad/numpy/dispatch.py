@@ -1,0 +1,73 @@
+"""The table of the NumPy functions that are compiled, and the rule that NumPy gets the rest.
+
+An implementation declares only the parameters that it honours. Any error in it, be it for another
+parameter, a dtype or plain misuse, hands the call to NumPy, which then works or raises its own.
+So an implementation must change nothing until it can no longer fail.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+from llgrad.numpy.array import Array, Unsupported, writable
+from llgrad.numpy.escape import escape
+from llgrad.numpy.operands import MixedDevices
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*functions: Any) -> Callable[[F], F]:
+    def register(implementation: F) -> F:
+        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def explain(name: str, error: Exception) -> str:
+    """The reason for an escape."""
+    if isinstance(error, MixedDevices):
+        raise ValueError(str(error)) from None
+    _, found, keyword = str(error).partition("unexpected keyword argument ")
+    return (
+        f"{name} with {keyword.split()[0].strip(chr(39) + '.')}=" if found else f"{name} ({error})"
+    )
+
+
+def attempt(
+    name: str,
+    implementation: Callable[..., Any] | None,
+    original: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    writes: bool = False,
+) -> Any:
+    if implementation is not None:
+        try:
+            return implementation(*args, **kwargs)
+        except Exception as error:
+            name = explain(name, error)
+    return escape(name, original, args, kwargs, writes=writes)
+
+
+@cache
+def name_of(function: Any) -> str:
+    module = getattr(function, "__module__", None) or "numpy"
+    return f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
+
+
+def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Any NumPy function or ufunc, giving Arrays even if no argument is one."""
+    return attempt(name_of(function), IMPLEMENTATIONS.get(function), function, args, kwargs)
+
+
+def deliver(value: Array, out: Any) -> Array:
+    """A function's result, stored in `out` if there is one."""
+    if out is None:
+        return value
+    if (writable(out).shape, out.dtype) != (value.shape, value.dtype):
+        raise Unsupported("out= of another shape or dtype")
+    out._write(value.uop)
+    return out  # type: ignore[no-any-return]

@@ -1,0 +1,171 @@
+"""What each elementwise ufunc computes, given operands in the dtypes of NumPy's loop."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from llgrad.ir.dtype import BOOL, FLOAT64, SIGNED, UINT64, is_float
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.numpy.array import Unsupported
+from llgrad.tensor.ops import elementwise
+from llgrad.tensor.ops.bounds import bounds, exact_bounds
+from llgrad.tensor.ops.elementwise import combine, is_nan, widened
+from llgrad.tensor.ops.movement import expand
+
+Formula = Callable[..., UOp]
+
+
+def _op(op: Op) -> Formula:
+    return lambda *nodes: UOp(op, nodes[0].dtype, nodes)
+
+
+def _comparison(op: Op, reverse: bool = False) -> Formula:
+    def build(a: UOp, b: UOp) -> UOp:
+        a, b = (b, a) if reverse else (a, b)
+        if a.dtype == b.dtype:
+            return UOp(op, BOOL, (a, b))
+        # int64 beside uint64: a negative one is less than any of the others.
+        signed_first = a.dtype.kind == "i"
+        answer = op is Op.NE or (op is not Op.EQ and signed_first)
+        unsigned = UOp(op, BOOL, (a.cast(UINT64), b.cast(UINT64)))
+        return ((a if signed_first else b) < 0).where(answer, unsigned)
+
+    return build
+
+
+def _logical(op: Op) -> Formula:
+    return lambda *nodes: UOp(op, BOOL, tuple([node.cast(BOOL) for node in nodes]))
+
+
+def _power(base: UOp, exponent: UOp) -> UOp:
+    if exponent.dtype.kind == "i" and (exact_bounds(exponent) or bounds(exponent))[0] < 0:
+        raise Unsupported("an integer exponent that may be negative")
+    return elementwise.power(base, exponent)
+
+
+def _reciprocal(x: UOp) -> UOp:
+    if not is_float(x.dtype):
+        raise Unsupported("integers")
+    return 1 / x
+
+
+def _sign(x: UOp) -> UOp:
+    return is_nan(x).where(x, elementwise.sign(x)) if is_float(x.dtype) else elementwise.sign(x)
+
+
+def _signbit(x: UOp) -> UOp:
+    return elementwise.bitcast(x, SIGNED[x.dtype.itemsize]) < 0
+
+
+def _copysign(a: UOp, b: UOp) -> UOp:
+    return _signbit(a).ne(_signbit(b)).where(-a, a)
+
+
+def _ignoring_nan(op: Op) -> Formula:
+    return lambda a, b: is_nan(a).where(b, is_nan(b).where(a, combine(op, a, b)))
+
+
+def _hypot(a: UOp, b: UOp) -> UOp:
+    """Scaled by a power of two, so that the squares neither overflow nor vanish."""
+    x, y = abs(a.cast(FLOAT64)), abs(b.cast(FLOAT64))
+    larger, one = x.apply(Op.MAX, y), x.like(1)
+    scale = (larger > 2.0**500).where(2.0**-600, (larger < 2.0**-500).where(2.0**600, one))
+    if a.dtype == FLOAT64:
+        length = ((x * scale) * (x * scale) + (y * scale) * (y * scale)).apply(Op.SQRT) / scale
+    else:
+        length = (x * x + y * y).apply(Op.SQRT)
+    return (x.eq(math.inf) | y.eq(math.inf)).where(math.inf, length).cast(a.dtype)
+
+
+@widened
+def _cbrt(x: UOp) -> UOp:
+    """One Newton step makes up for the rounding of the exponent 1/3."""
+    size = abs(x)
+    root = size.apply(Op.POW, 1 / 3)
+    better = root + (size / (root * root) - root) / 3
+    return (elementwise.is_finite(x) & x.ne(0)).where((x < 0).where(-better, better), x)
+
+
+@widened
+def _logaddexp2(a: UOp, b: UOp) -> UOp:
+    b = elementwise.widen(b)
+    gap = a.eq(b).where(0, -abs(a - b))
+    return a.apply(Op.MAX, b) + gap.apply(Op.EXP2).apply(Op.LOG1P) * math.log2(math.e)
+
+
+def _heaviside(x: UOp, at_zero: UOp) -> UOp:
+    return is_nan(x).where(x, x.eq(0).where(at_zero, (x > 0).cast(x.dtype)))
+
+
+def _nextafter(a: UOp, b: UOp) -> UOp:
+    bits = elementwise.bitcast(a, SIGNED[a.dtype.itemsize])
+    moved = (a < b).eq(a > 0).where(bits + 1, bits - 1).bitcast(a.dtype)
+    from_zero = _copysign(expand(bits.like(1), b.shape).bitcast(a.dtype), b)
+    return (is_nan(a) | is_nan(b)).where(a + b, a.eq(b).where(b, a.eq(0).where(from_zero, moved)))
+
+
+_OPS = {
+    "negative": "NEG", "invert": "NOT", "subtract": "SUB", "divide": "DIV",
+    "floor_divide": "FLOORDIV", "remainder": "MOD", "bitwise_and": "AND", "bitwise_or": "OR",
+    "bitwise_xor": "XOR", "left_shift": "SHL", "right_shift": "SHR", "arcsin": "ASIN",
+    "arccos": "ACOS", "arctan": "ATAN", "arctan2": "ATAN2", "arcsinh": "ASINH",
+    "arccosh": "ACOSH", "arctanh": "ATANH",
+}  # fmt: skip
+_SAME_NAME = "sqrt fmod exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
+_to_radians = widened(lambda x: x * (math.pi / 180))
+_to_degrees = widened(lambda x: x * (180 / math.pi))
+
+COMBINERS: dict[np.ufunc, Op] = {
+    np.add: Op.ADD,
+    np.multiply: Op.MUL,
+    np.maximum: Op.MAX,
+    np.minimum: Op.MIN,
+}
+
+FORMULAS: dict[np.ufunc, Formula] = {
+    **{getattr(np, name): _op(Op[op]) for name, op in _OPS.items()},
+    **{getattr(np, name): _op(Op[name.upper()]) for name in _SAME_NAME.split()},
+    **{ufunc: partial(combine, op) for ufunc, op in COMBINERS.items()},
+    np.floor: partial(elementwise.rounded, Op.FLOOR),
+    np.ceil: partial(elementwise.rounded, Op.CEIL),
+    np.trunc: partial(elementwise.rounded, Op.TRUNC),
+    np.rint: partial(elementwise.rounded, Op.ROUND),
+    np.less: _comparison(Op.LT),
+    np.less_equal: _comparison(Op.LE),
+    np.greater: _comparison(Op.LT, reverse=True),
+    np.greater_equal: _comparison(Op.LE, reverse=True),
+    np.equal: _comparison(Op.EQ),
+    np.not_equal: _comparison(Op.NE),
+    np.logical_and: _logical(Op.AND),
+    np.logical_or: _logical(Op.OR),
+    np.logical_xor: _logical(Op.XOR),
+    np.logical_not: _logical(Op.NOT),
+    np.positive: lambda x: x,
+    np.conjugate: lambda x: x,
+    np.absolute: elementwise.absolute,
+    np.fabs: elementwise.absolute,
+    np.square: lambda x: x * x,
+    np.reciprocal: _reciprocal,
+    np.power: _power,
+    np.float_power: _power,
+    np.cbrt: _cbrt,
+    np.hypot: _hypot,
+    np.sign: _sign,
+    np.signbit: _signbit,
+    np.copysign: _copysign,
+    np.heaviside: _heaviside,
+    np.nextafter: _nextafter,
+    np.fmax: _ignoring_nan(Op.MAX),
+    np.fmin: _ignoring_nan(Op.MIN),
+    np.isnan: is_nan,
+    np.isinf: elementwise.is_infinite,
+    np.isfinite: elementwise.is_finite,
+    np.logaddexp: elementwise.logaddexp,
+    np.logaddexp2: _logaddexp2,
+    np.radians: _to_radians,
+    np.deg2rad: _to_radians,
+    np.degrees: _to_degrees,
+    np.rad2deg: _to_degrees,
+}

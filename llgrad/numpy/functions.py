@@ -1,0 +1,171 @@
+"""Elementwise functions that aren't ufuncs, and formulas that are built from other functions."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llgrad.ir.dtype import BOOL, FLOAT64, limits
+from llgrad.ir.uop import UOp
+from llgrad.numpy.array import WRITABLE, Array, Unsupported
+from llgrad.numpy.creation import asarray, full_like
+from llgrad.numpy.dispatch import deliver, implements
+from llgrad.numpy.joining import concatenate
+from llgrad.numpy.masked import map_elements
+from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, one_axis, operands
+from llgrad.numpy.shapes import broadcast_to
+from llgrad.numpy.ufuncs import apply, store
+from llgrad.tensor.ops import elementwise
+from llgrad.tensor.ops.axes import with_extent
+
+
+@implements(np.where)
+def where(condition: Any, /, *branches: Any) -> Array:
+    if len(branches) != 2:
+        raise Unsupported("a shape that depends on data")
+    values, device = operands((condition, *branches))
+    dtype = common_dtype(values[1:])
+    chosen = map_elements(UOp.where, values, (BOOL, dtype, dtype), device)
+    chosen._role = WRITABLE
+    return chosen
+
+
+_ABSENT: Any = object()
+
+
+@implements(np.clip)
+def _clip(
+    a: Any, a_min: Any = _ABSENT, a_max: Any = _ABSENT, out: Any = None, **named: Any
+) -> Array:
+    if a_min is _ABSENT and a_max is _ABSENT:
+        return clip(a, out=out, **named)
+    if a_min is _ABSENT or a_max is _ABSENT:
+        raise Unsupported("one bound")
+    return clip(a, a_min, a_max, out, **named)
+
+
+def clip(a: Any, min: Any = None, max: Any = None, out: Any = None) -> Array:
+    a = as_array(a)
+    if a.dtype.kind in "iu":  # a Python integer beyond the dtype's range is no bound
+        least, greatest = limits(a.dtype)
+        min = None if type(min) is int and min <= least else min
+        max = None if type(max) is int and max >= greatest else max
+    if min is None and max is None:
+        return apply(np.positive, a, out=out)
+    values, device = operands([x for x in (a, min, max) if x is not None])
+
+    def build(x: UOp, *bounds: UOp) -> UOp:
+        return elementwise.clamp(
+            x, None if min is None else bounds[0], None if max is None else bounds[-1]
+        )
+
+    clipped = map_elements(build, values, [common_dtype(values)] * len(values), device)
+    return clipped if out is None else store(clipped, out)
+
+
+@implements(np.round, np.around)
+def round_(a: Any, decimals: Any = 0, out: Any = None) -> Array:
+    a, decimals = as_array(a), integer(decimals)
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return deliver(apply(np.positive, a), out)
+    if a.dtype.kind != "f" or abs(decimals) > 22:  # beyond that, powers of ten aren't exact
+        raise Unsupported(f"{decimals} decimals of {a.dtype}")
+    scale = 10.0 ** abs(decimals)
+    if decimals == 0:
+        return deliver(np.rint(a), out)
+    return deliver(np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale, out)
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    x = as_array(x)
+    if x.dtype.kind != "f":
+        return x.copy("K")[()]  # type: ignore[no-any-return]
+    largest = float(np.finfo(x.dtype).max)
+    fills = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
+    values, device = operands((x, *fills))
+
+    def build(x: UOp, nan: UOp, high: UOp, low: UOp) -> UOp:
+        return x.ne(x).where(nan, x.eq(math.inf).where(high, x.eq(-math.inf).where(low, x)))
+
+    return map_elements(build, values, [x.dtype] * 4, device)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    (a, b), _ = operands((a, b))
+    b = b.astype(common_dtype((b, 1.0))) if isinstance(b, Array) else b + 0.0
+    near = apply(np.less_equal, abs(a - b), atol + rtol * abs(b))
+    close = near & apply(np.isfinite, b) | apply(np.equal, a, b)
+    return close | apply(np.isnan, a) & apply(np.isnan, b) if equal_nan else close
+
+
+@implements(np.sinc)
+def _sinc(x: Any) -> Array:
+    angle = math.pi * as_array(x)
+    angle = where(angle, angle, float(np.finfo(angle.dtype).eps))
+    return apply(np.sin, angle) / angle
+
+
+def _part(a: Array, axis: int, start: int | None, stop: int | None) -> Array:
+    return a[(*[slice(None)] * axis, slice(start, stop))]
+
+
+@implements(np.diff)
+def _diff(
+    a: Any, n: Any = 1, axis: Any = -1, prepend: Any = _ABSENT, append: Any = _ABSENT
+) -> Array:
+    if integer(n) <= 0:
+        raise Unsupported(f"n={n}")
+    axis = one_axis(axis, (a := as_array(a)).ndim)
+    pieces = arrays(*[x for x in (prepend, a, append) if x is not _ABSENT])
+    if len(pieces) > 1:
+        edge = with_extent(a.shape, axis, 1)
+        a = concatenate([x if x.ndim else broadcast_to(x, edge) for x in pieces], axis)
+    for _ in range(n):
+        change = np.not_equal if a.dtype == BOOL else np.subtract
+        a = apply(change, _part(a, axis, 1, None), _part(a, axis, None, -1))
+    return a  # type: ignore[no-any-return]
+
+
+@implements(np.gradient)
+def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
+    """For even spacing, with first-order edges."""
+    f = asarray(f)
+    given = range(f.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = [one_axis(k, f.ndim) for k in given]
+    spacings = spacings * len(axes) if len(spacings) == 1 else spacings or (1.0,) * len(axes)
+    if any(map(np.ndim, spacings)) or len(set(axes)) < len(axes) or f.dtype == BOOL:
+        raise Unsupported("coordinates")
+    f, slopes = f if f.dtype.kind == "f" else f.astype(FLOAT64), []
+    for k, step in zip(axes, spacings, strict=True):
+        if f.shape[k] < 2:
+            raise Unsupported("too few points")
+        first = (_part(f, k, 1, 2) - _part(f, k, 0, 1)) / step
+        inner = (_part(f, k, 2, None) - _part(f, k, None, -2)) / (2.0 * step)
+        last = (_part(f, k, -1, None) - _part(f, k, -2, -1)) / step
+        slopes.append(concatenate([first, inner, last], k, dtype=f.dtype))
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+@implements(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
+    axis = one_axis(axis, (y := as_array(y)).ndim)
+    if x is not None:
+        (_,) = (x := arrays(x, y)[0]).shape
+        dx = _diff(x)[(..., *[None] * (y.ndim - axis - 1))]
+    areas = apply(np.multiply, dx, _part(y, axis, 1, None) + _part(y, axis, None, -1)) / 2.0
+    return areas.sum(axis)  # type: ignore[no-any-return]
+
+
+@implements(np.polyval)
+def _polyval(p: Any, x: Any) -> Array:
+    p, x = arrays(p, x)
+    value = full_like(x, 0)
+    for power in range(len(p)):
+        value = value * x + p[power]
+    return value
+
+
+@implements(np.average)
+def _average(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array:
+    return as_array(a).mean(axis, keepdims=keepdims)  # type: ignore[no-any-return]

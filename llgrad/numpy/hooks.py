@@ -1,0 +1,41 @@
+"""How a tracer takes part in what Arrays do on its thread."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numpy.typing import NDArray
+
+from llgrad.engine.device import Device
+from llgrad.numpy.array import Array
+
+
+class _Hooks(threading.local):
+    # Told the reason before anything is computed for the host. It may raise, and if that is an
+    # Exception, it may then be told again by the operation that needed the value.
+    on_escape: Callable[[str], None] | None = None
+    # Gives the Array for a plain ndarray operand, or None to have it copied.
+    on_ndarray: Callable[[NDArray[Any]], Array | None] | None = None
+    device: Device | None = None  # of new arrays
+
+
+hooks = _Hooks()
+
+
+@contextmanager
+def intercepted(
+    on_escape: Callable[[str], None] | None = None,
+    on_ndarray: Callable[[NDArray[Any]], Array | None] | None = None,
+    device: Device | None = None,
+) -> Iterator[None]:
+    previous = hooks.on_escape, hooks.on_ndarray, hooks.device
+    try:
+        hooks.on_escape, hooks.on_ndarray, hooks.device = on_escape, on_ndarray, device
+        yield
+    finally:
+        hooks.on_escape, hooks.on_ndarray, hooks.device = previous
+
+
+def device_named(name: Any = None) -> Device:
+    return (hooks.device or Device.default) if name is None else Device[name]

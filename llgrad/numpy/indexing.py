@@ -1,0 +1,245 @@
+"""Reading and writing by subscript, and the functions that do the same."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from llgrad.ir.dtype import BOOL, INT64
+from llgrad.ir.shape import broadcast, numel
+from llgrad.ir.uop import UOp, const
+from llgrad.numpy.array import (
+    SCALAR,
+    WRITABLE,
+    Array,
+    Unsupported,
+    alias,
+    arranged,
+    over,
+    result,
+    writable,
+)
+from llgrad.numpy.dispatch import deliver, implements
+from llgrad.numpy.escape import escape
+from llgrad.numpy.formulas import COMBINERS
+from llgrad.numpy.layout import common_order
+from llgrad.numpy.masked import DEPENDS_ON_DATA, Masked, masked, snapshot, spread
+from llgrad.numpy.operands import (
+    arrays,
+    as_array,
+    constant,
+    device_of,
+    node_of,
+    one_axis,
+    operands,
+    promotes_as,
+)
+from llgrad.numpy.ufuncs import loop_dtypes
+from llgrad.tensor import view as views
+from llgrad.tensor.ops import indexing
+from llgrad.tensor.ops.movement import expand, flatten, reshape
+from llgrad.tensor.promotion import DEFAULTS
+from llgrad.tensor.subscript import Subscript, subscript
+
+
+def _items(array: Array, key: Any) -> list[Any]:
+    """Integers, slices, None, `...` and Arrays."""
+    items = list(key) if type(key) is tuple else [key]
+    for place, item in enumerate(items):
+        if type(item) in (int, slice) or item is None or item is ...:
+            continue
+        if isinstance(item, np.integer):
+            items[place] = int(item)
+            continue
+        index = items[place] = as_array(
+            [] if type(item) is list and not item else item, device_of((array, item))
+        )
+        if type(item) is list and not index.size:
+            items[place] = index.astype(INT64)
+        elif index.dtype.kind == "f" or (index.dtype == BOOL and not index.ndim):
+            raise Unsupported(f"an index of {index.dtype}")
+    return items
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Array) and item.dtype == BOOL
+
+
+def _has_arrays(items: list[Any]) -> bool:
+    return any(isinstance(item, Array) for item in items)
+
+
+def _locate(array: Array, items: list[Any]) -> Subscript:
+    """As in NumPy, integers count as index arrays in deciding where those arrays' axes go."""
+    found = subscript(array._layout(), [x.uop if isinstance(x, Array) else x for x in items])
+    places = [place for place, item in enumerate(items) if isinstance(item, Array | int)]
+    return found._replace(in_front=places[-1] - places[0] >= len(places))
+
+
+def _select(array: Array, items: list[Any]) -> tuple[Subscript, indexing.Selection]:
+    if any(map(_is_mask, items)):
+        _locate(array, items)  # checks the masks' shapes
+        parts = [escape(DEPENDS_ON_DATA, np.nonzero, (x,)) if _is_mask(x) else (x,) for x in items]
+        items = [item for part in parts for item in part]
+    found = _locate(array, items)
+    return found, found.select(_no_count)
+
+
+def _no_count(mask: UOp) -> int:
+    raise AssertionError("masks have become integer indices")
+
+
+def _leading_mask(array: Array, items: list[Any]) -> Array | None:
+    """The mask in `a[mask]`, `a[mask, :]` or `a[mask, ...]`."""
+    mask, *rest = items
+    if not _is_mask(mask) or mask.shape != array.shape[: mask.ndim]:
+        return None
+    whole = all(type(item) is slice and item == slice(None) for item in rest)
+    fits = whole and len(rest) <= array.ndim - mask.ndim
+    return mask if fits or (len(rest) == 1 and rest[0] is ...) else None  # type: ignore[no-any-return]
+
+
+def getitem(array: Array, key: Any) -> Array:
+    items, cell = _items(array, key), array._cell
+    if not _has_arrays(items):
+        view = subscript(array._layout(), items).view
+        if view.shape or ... in items:
+            return alias(array, view, WRITABLE if array._role is SCALAR else None)
+        return result(views.read(view, cell.value), cell.device)
+    if (mask := _leading_mask(array, items)) is not None:
+        return masked(snapshot(array), snapshot(mask))
+    if all(x._role is SCALAR for x in items if isinstance(x, Array)):
+        picks = [x for x in items if isinstance(x, Array | int)]
+        if not len(picks) == len(items) == array.ndim:  # a view, at an offset that is data
+            return getitem(array, _with_integers(items))
+    found, selection = _select(array, items)
+    node = selection.read(views.read(found.view, cell.value))
+    if not node.shape and not any(item is ... for item in items):
+        return result(node, cell.device)
+    return arranged(node, cell.device, _gathered_order(array, found, len(node.shape)))
+
+
+def _with_integers(items: list[Any]) -> tuple[Any, ...]:
+    return tuple([operator.index(x) if isinstance(x, Array) else x for x in items])  # type: ignore[arg-type]
+
+
+def _gathered_order(array: Array, found: Subscript, rank: int) -> tuple[int, ...] | None:
+    """NumPy stores the index arrays' axes outermost, and keeps the order of the others."""
+    carried = [axis for axis in range(len(found.view.shape)) if axis not in found.arrays]
+    before, own = 0 if found.in_front else min(found.arrays), rank - len(carried)
+    order = common_order([over(array._cell, found.view)]) or range(len(found.view.shape))
+    places = [carried.index(axis) for axis in order if axis in carried]
+    axes = (*range(before, before + own), *[k if k < before else k + own for k in places])
+    return None if axes == tuple(range(rank)) else axes
+
+
+def _assigned(array: Array, value: Any) -> UOp:
+    if type(value) in DEFAULTS:
+        return constant(value, array.dtype)
+    if array.dtype.kind in "iu" and isinstance(value, np.generic | list | tuple):
+        source = as_array(value, array._cell.device)
+        if source.dtype != array.dtype:  # NumPy checks that each number fits
+            if isinstance(value, np.generic):
+                return constant(value.item(), array.dtype)
+            value = np.array(value, array.dtype)
+    return as_array(value, device_of((array, value))).uop.cast(array.dtype)
+
+
+def setitem(array: Array, key: Any, value: Any) -> None:
+    items, cell = _items(writable(array), key), array._cell
+    if not _has_arrays(items):
+        view = subscript(array._layout(), items).view
+        if type(value) is Array and value._cell is cell and value._layout() is view:
+            return  # `a[key] += b` has already written through the view
+        node = _assigned(array, value)
+        if len(node.shape) > len(view.shape) and not (view.shape and hasattr(value, "shape")):
+            raise Unsupported("a sequence for one element")
+        over(cell, view)._write(indexing.fit(node, view.shape))
+        return
+    if (mask := _leading_mask(array, items)) is not None:
+        chosen = _under_mask(array, mask, value)
+        if chosen is not None:
+            array._write(_choose(array, spread(mask, array.ndim), expand(chosen, array.shape)))
+            return
+    node, found = _assigned(array, value), _locate(array, items)
+    if not node.shape and (condition := found.lone_mask()) is not None:
+        target = over(cell, found.view)
+        target._write(_choose(target, condition, node))
+        return
+    if mask is not None and mask.ndim == array.ndim and len(node.shape) > 1:
+        raise Unsupported("a matrix of values for a mask")
+    _scatter(array, items, node, None)
+
+
+def _choose(array: Array, condition: UOp, values: UOp) -> UOp:
+    return condition.where(values, array.uop)
+
+
+def _under_mask(array: Array, mask: Array, value: Any) -> UOp | None:
+    """The values for `array[mask] = value`, in a form that broadcasts to the whole array."""
+    rest = array.ndim - mask.ndim
+    if type(value) is Masked:
+        values, own = value._selection
+        same = own.uop is mask.uop and values.ndim == array.ndim
+        return values.uop.cast(array.dtype) if same else None
+    node = _assigned(array, value)
+    if len(node.shape) == rest + 1 and node.shape[0] == 1:
+        return reshape(node, node.shape[1:])
+    return node if len(node.shape) <= rest else None
+
+
+def _scatter(array: Array, items: list[Any], values: UOp, combine: Any) -> None:
+    found, selection = _select(array, items)
+    old = array._cell.value
+    places = indexing.gather(views.positions(found.view, old.shape), selection.indices)
+    if len(values.shape) > len(places.shape) and (combine is not None or not places.shape):
+        raise Unsupported("too many axes of values")
+    values = indexing.fit(values, places.shape)
+    unique = numel(places.shape) == 1
+    array._store(selection.checked(indexing.update(old, places, values, combine, unique)))
+
+
+def at(ufunc: np.ufunc, array: Any, key: Any, value: Any, /) -> None:
+    items = _items(writable(array), key)
+    (value,), _ = operands((as_array(value, device_of((array, value))),))
+    dtypes = loop_dtypes(ufunc, None, array.dtype, promotes_as(value))
+    if dtypes[-1] != array.dtype or not _has_arrays(items):
+        raise Unsupported("values of a wider dtype, or no index array")
+    node = node_of(value, array.dtype)
+    if ufunc is np.subtract:
+        ufunc, node = np.add, -node
+    _scatter(array, items, node, COMBINERS[ufunc])
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Array:
+    a, indices = arrays(a, indices)
+    node = flatten(a.uop) if axis is None else a.uop
+    axis = 0 if axis is None else one_axis(axis, a.ndim)
+    extent, index = node.shape[axis], indices.uop
+    if index.dtype.kind not in "iu" or index.dtype == np.uint64 or 0 in node.shape:
+        raise Unsupported("these indices")
+    index = index.cast(INT64)
+    if mode == "wrap":
+        index = index % extent  # type: ignore[operator]
+    elif mode == "clip":
+        index = (index < 0).where(0, (index < extent).where(index, const(extent - 1, INT64)))  # type: ignore[operator, arg-type]
+    elif mode != "raise":
+        raise Unsupported(f"mode={mode!r}")
+    along = [index if other == axis else None for other in range(len(node.shape))]
+    return deliver(result(indexing.select(node.shape, along).read(node), a._cell.device), out)
+
+
+@implements(np.copyto)
+def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+    (src, where), device = operands((src, where, dst))[0][:2], writable(dst)._cell.device
+    kind = promotes_as(src)
+    weak = isinstance(kind, type)
+    if not np.can_cast(np.result_type(dst.dtype, kind()) if weak else kind, dst.dtype, "same_kind"):
+        raise Unsupported("this cast")
+    node = indexing.fit(node_of(src, dst.dtype), dst.shape)
+    if where is not True:
+        mask = as_array(where, device).uop
+        if mask.dtype != BOOL or broadcast(mask.shape, dst.shape) != dst.shape:
+            raise Unsupported("this mask")
+        node = mask.where(node, dst.uop)
+    dst._write(node)

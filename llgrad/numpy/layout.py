@@ -1,0 +1,105 @@
+"""Memory order, as NumPy would have it. It decides which reshapes are views.
+
+An order lists the axes from the outermost to the innermost. None is row-major.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llgrad.engine.cell import Cell
+from llgrad.ir.ops import Op
+from llgrad.numpy.array import WRITABLE, Array, Role, Unsupported, over
+from llgrad.tensor import view as views
+from llgrad.tensor.ops.axes import Axes
+from llgrad.tensor.ops.movement import flatten, narrow, reshape
+
+_REORDERING = (Op.PERMUTE, Op.WINDOW)
+
+
+def placement(array: Array) -> tuple[int, tuple[int, ...]]:
+    """The first element's position in the cell, and the strides, in elements."""
+    return views.layout(array._layout())  # type: ignore[return-value]
+
+
+def strided(
+    cell: Cell, offset: int, shape: Sequence[int], strides: Sequence[int], role: Role = WRITABLE
+) -> Array:
+    """The Array with this placement in a cell. Strides may be negative, zero or overlapping."""
+    flat, shape = flatten(views.whole(cell.value.shape)), tuple(shape)
+    if 0 in shape:
+        return over(cell, reshape(narrow(flat, 0, 0, 0), shape), role)
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
+    lowest, span = offset + sum(min(reach, 0) for reach in reaches), 1 + sum(map(abs, reaches))
+    if lowest < 0 or lowest + span > flat.shape[0]:
+        raise ValueError(f"shape {shape} with strides {tuple(strides)} reaches outside its memory")
+    view = views.read(views.from_strides(shape, strides), narrow(flat, 0, lowest, span))
+    return over(cell, view, role)
+
+
+def _may_be_reordered(array: Array) -> bool:
+    view = array._view
+    while view is not None and view.src:
+        if view.op in _REORDERING:
+            return True
+        view = view.src[0]
+    return False
+
+
+def _unless_row_major(order: Sequence[int]) -> Axes | None:
+    return None if list(order) == sorted(order) else tuple(order)
+
+
+def common_order(arrays: Sequence[Array]) -> Axes | None:
+    """The order of an elementwise result: what the operands agree on, and else row-major."""
+    for array in arrays:
+        if array._view is not None and _may_be_reordered(array):
+            break
+    else:
+        return None
+    rank = max(array.ndim for array in arrays)
+    table = [
+        [0] * (rank - array.ndim)
+        + [0 if n == 1 else abs(stride) for n, stride in zip(array.shape, placement(array)[1])]
+        for array in arrays
+    ]
+    order: list[int] = []
+    for axis in reversed(range(rank)):
+        # Each axis sinks inwards, past the axes that every operand strides further along.
+        place = 0
+        for position, other in enumerate(order):
+            votes = [row[other] > row[axis] for row in table if row[other] and row[axis]]
+            if not all(votes):
+                break
+            if votes:
+                place = position + 1
+        order.insert(place, axis)
+    return _unless_row_major(order)
+
+
+def is_contiguous(array: Array, order: str = "C") -> bool:
+    if 0 in array.shape or (array._view is None and order == "C"):
+        return True
+    axes, expected = list(zip(array.shape, placement(array)[1])), 1
+    for extent, stride in reversed(axes) if order == "C" else axes:
+        if extent != 1 and stride != expected:
+            return False
+        expected *= extent
+    return True
+
+
+def order_by_strides(strides: Sequence[int]) -> Axes | None:
+    return _unless_row_major(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis])))
+
+
+def named_order(letter: Any, rank: int, model: Array | None = None) -> Axes | None:
+    """The order that "C", "F", or for a copy of a `model` also "A" or "K", stands for."""
+    if letter not in (("C", "F") if model is None else ("C", "F", "A", "K")):
+        raise Unsupported(f"order={letter!r}")
+    if model is not None and letter in "AK":
+        if is_contiguous(model):
+            return None
+        if is_contiguous(model, "F"):
+            letter = "F"
+        elif letter == "K":
+            return order_by_strides(placement(model)[1])
+    return _unless_row_major(range(rank)[::-1]) if letter == "F" else None

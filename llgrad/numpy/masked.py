@@ -1,0 +1,123 @@
+"""`a[mask]`, whose shape depends on data, and elementwise operations, which can do without it.
+
+A Masked array holds all of the elements, and the mask over their leading axes. Whatever asks for
+its cell compacts it into an ordinary Array.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llgrad.engine.device import Device
+from llgrad.ir.dtype import DType
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.numpy.array import WRITABLE, Array, fresh, over, result
+from llgrad.numpy.escape import escape
+from llgrad.numpy.layout import common_order
+from llgrad.numpy.operands import constant
+from llgrad.tensor.ops.movement import permute, reshape
+from llgrad.tensor.ops.wrappers import detach
+
+DEPENDS_ON_DATA = "indexing by a mask, whose result's shape depends on data"
+
+
+def _compacting(name: str) -> Any:
+    def get(self: Any) -> Any:
+        values, mask = self._selection
+        if values.uop.flags & GRAD:
+            compact = values[escape(DEPENDS_ON_DATA, np.nonzero, (mask,))]
+        else:
+            compact = escape(DEPENDS_ON_DATA, operator.getitem, (values, mask))
+        self.__class__ = Array
+        self._cell, self._view = compact._cell, compact._view
+        del self._selection
+        return getattr(self, name)
+
+    return property(get)
+
+
+class Masked(Array):
+    __slots__ = ()
+
+    _cell, _view = _compacting("_cell"), _compacting("_view")
+
+    @property
+    def dtype(self) -> DType:
+        return self._selection[0].dtype
+
+    @property
+    def ndim(self) -> int:
+        values, mask = self._selection
+        return values.ndim - mask.ndim + 1
+
+
+def masked(values: Array, mask: Array) -> Array:
+    """Nothing may write to either of these afterwards."""
+    array = object.__new__(Masked)
+    array._selection, array._role = (values, mask), WRITABLE
+    return array
+
+
+def snapshot(array: Array) -> Array:
+    """The present values, in the present layout."""
+    cell = array._cell
+    return over(fresh(cell.value, cell.device)._cell, array._view)
+
+
+def spread(mask: Array, rank: int) -> UOp:
+    """A mask over leading axes, in a form that broadcasts to this many."""
+    return reshape(mask.uop, mask.shape + (1,) * (rank - mask.ndim))
+
+
+def common_mask(operands: Sequence[Any]) -> Array | None:
+    """The mask of the Masked operands, if they have one, and no other spans the masked axis."""
+    first = next(operand for operand in operands if type(operand) is Masked)
+    mask = first._selection[1]
+    for operand in operands:
+        if type(operand) is Masked:
+            if operand._selection[1].uop is not mask.uop or operand.ndim != first.ndim:
+                return None
+        elif type(operand) is Array and operand.ndim >= first.ndim:
+            return None
+    return mask
+
+
+def map_elements(
+    build: Callable[..., UOp], operands: Sequence[Any], dtypes: Sequence[DType], device: Device
+) -> Array:
+    """An elementwise function of Arrays and numbers, each cast to its dtype.
+
+    It is computed in the operands' memory order, and under their mask.
+    """
+    nodes, arrays = [], []
+    for operand, dtype in zip(operands, dtypes):
+        if type(operand) is Array:
+            arrays.append(operand)
+            nodes.append(operand.uop)
+        elif type(operand) is Masked:
+            return _map_masked(build, operands, dtypes, device)
+        else:
+            nodes.append(constant(operand, dtype))
+    if (order := common_order(arrays)) is not None:
+        aligned = [
+            reshape(x, x.shape and (1,) * (len(order) - len(x.shape)) + x.shape) for x in nodes
+        ]
+        nodes = [permute(x, order) if x.shape else x for x in aligned]
+    return result(build(*map(UOp.cast, nodes, dtypes)), device, order)
+
+
+def _map_masked(
+    build: Callable[..., UOp], operands: Sequence[Any], dtypes: Sequence[DType], device: Device
+) -> Array:
+    if (mask := common_mask(operands)) is None:
+        for operand in operands:
+            getattr(operand, "_cell", None)
+        return map_elements(build, operands, dtypes, device)
+    whole = [x._selection[0] if type(x) is Masked else x for x in operands]
+    rank = max(x.ndim for x in whole if type(x) is Array)
+    for place, operand in enumerate(whole):
+        if type(operand) is Array and (node := operand.uop).flags & GRAD:
+            # An element that is left out may have an infinite slope, which 0 would turn to NaN.
+            whole[place] = fresh(spread(mask, rank).where(node, detach(node)), device)
+    return masked(map_elements(build, whole, dtypes, device), mask)

@@ -1,0 +1,322 @@
+"""Array's operators, methods and protocols, from tables. What isn't listed is NumPy's own."""
+
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from llgrad.ir.dtype import BOOL
+from llgrad.numpy import (
+    creation,
+    functions,
+    indexing,
+    products,  # noqa: F401  (it registers its functions)
+    reductions,
+    shapes,
+    ufuncs,
+)
+from llgrad.numpy.array import SCALAR, Array, Unsupported, writable
+from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
+from llgrad.numpy.escape import escape
+from llgrad.numpy.hooks import hooks
+from llgrad.numpy.layout import placement
+from llgrad.numpy.operands import as_array
+from llgrad.tensor.front import Front
+
+
+def _install(name: str, member: Any) -> None:
+    if callable(member):
+        member.__name__, member.__qualname__ = name, f"Array.{name}"
+    setattr(Array, name, member)
+
+
+# Operators
+
+
+def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
+    try:
+        for one, other in (operands, operands[::-1]) if len(operands) == 2 else ():
+            if type(one) is Array and one._role is SCALAR and type(other) in (list, tuple):
+                raise Unsupported("a scalar and a sequence")
+        if ufunc is np.power and getattr(operands[0], "dtype", None) is BOOL:
+            raise Unsupported("a power of bools")
+        return IMPLEMENTATIONS[ufunc](*operands, **out)
+    except Exception as error:
+        reason = explain(name_of(ufunc), error)
+    return escape(reason, original, operands)
+
+
+def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
+    original = getattr(operator, f"__{name}__", divmod)
+
+    def forward(self: Array, other: Any) -> Any:
+        if getattr(type(other), "__array_ufunc__", True) is None:
+            return NotImplemented
+        return _operate(ufunc, original, self, other)
+
+    def reflected(self: Array, other: Any) -> Any:
+        if getattr(type(other), "__array_ufunc__", True) is None:
+            return NotImplemented
+        return _operate(ufunc, original, other, self)
+
+    def in_place(self: Array, other: Any) -> Any:
+        if self._role is SCALAR:
+            return forward(self, other)
+        return _operate(ufunc, getattr(operator, f"__i{name}__"), self, other, out=self)
+
+    _install(f"__{name}__", forward)
+    if reflects:
+        _install(f"__r{name}__", reflected)
+    if hasattr(operator, f"__i{name}__"):
+        _install(f"__i{name}__", in_place)
+
+
+def _unary(name: str, ufunc: np.ufunc) -> None:
+    _install(f"__{name}__", lambda self: _operate(ufunc, getattr(operator, name), self))
+
+
+_ARITHMETIC: dict[str, Any] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
+    "floordiv": np.floor_divide, "mod": np.remainder, "divmod": np.divmod, "pow": np.power,
+    "matmul": np.matmul, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "lshift": np.left_shift, "rshift": np.right_shift,
+}  # fmt: skip
+_COMPARISONS: dict[str, Any] = {
+    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+    "eq": np.equal, "ne": np.not_equal,
+}  # fmt: skip
+_UNARY: dict[str, Any] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.abs,
+    "invert": np.invert,
+}
+
+for _name, _ufunc in (_ARITHMETIC | _COMPARISONS).items():
+    _binary(_name, _ufunc, reflects=_name in _ARITHMETIC)
+for _name, _ufunc in _UNARY.items():
+    _unary(_name, _ufunc)
+
+
+# Methods
+
+
+def _packing(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    return lambda a, *args, **kwargs: function(a, *((args,) if len(args) > 1 else args), **kwargs)
+
+
+def _copy(a: Array, order: Any = "C") -> Array:
+    return creation.astype(a, a.dtype, order)
+
+
+def _fill(a: Array, value: Any) -> None:
+    if np.ndim(value):
+        raise Unsupported("several values")
+    indexing.setitem(a, ..., value)
+
+
+_AS_FUNCTIONS = """all any argmax argmin argsort cumprod cumsum diagonal dot max mean min prod
+    ravel repeat round squeeze std sum swapaxes take trace var"""
+_METHODS: dict[str, Callable[..., Any]] = {
+    **{name: IMPLEMENTATIONS[getattr(np, name)] for name in _AS_FUNCTIONS.split()},
+    "__getitem__": indexing.getitem,
+    "__setitem__": indexing.setitem,
+    "__copy__": partial(_copy, order="K"),
+    "__deepcopy__": lambda a, memo: _copy(a, "K"),
+    "astype": creation.astype,
+    "clip": functions.clip,
+    "conj": shapes.real,
+    "conjugate": shapes.real,
+    "copy": _copy,
+    "fill": _fill,
+    "flatten": shapes.flatten,
+    "reshape": _packing(shapes.reshape),
+    "sort": reductions.sort_in_place,
+    "transpose": _packing(shapes.transpose),
+}
+_PROPERTIES: dict[str, Callable[[Array], Any]] = {
+    "T": shapes.transpose,
+    "mT": shapes.matrix_transpose,
+    "real": shapes.real,
+    "imag": shapes.imag,
+    "strides": lambda a: tuple([stride * a.itemsize for stride in placement(a)[1]]),
+}
+# These give objects through which the memory can be written later.
+_HANDLES = ("flat", "data", "ctypes", "flags", "base")
+
+
+def _method(name: str, implementation: Callable[..., Any] | None) -> Callable[..., Any]:
+    def original(host: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(host, name)(*args, **kwargs)
+
+    label = "indexing" if name.endswith("item__") else f"ndarray.{name}"
+    function = getattr(operator, name, original) if name.endswith("item__") else original
+    return lambda *args, **kwargs: attempt(label, implementation, function, args, kwargs)
+
+
+def _property(name: str) -> property:
+    def get(self: Array) -> Any:
+        original, label = operator.attrgetter(name), f"ndarray.{name}"
+        return attempt(label, _PROPERTIES.get(name), original, (self,), {}, name in _HANDLES)
+
+    def assign(self: Array, value: Any) -> None:
+        escape(f"setting ndarray.{name}", setattr, (self, name, value), writes=True)
+
+    return property(get, assign if name in ("flat", "real") else None)
+
+
+def _of_scalars(name: str) -> property:
+    """An attribute that only some scalars have, such as `is_integer`."""
+
+    def get(self: Array) -> Any:
+        if self._role is not SCALAR or not hasattr(self.dtype.type, name):
+            raise AttributeError(f"'Array' object has no attribute {name!r}")
+        return escape(name, getattr, (self, name), wrap=False)
+
+    return property(get)
+
+
+def _reading(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that gives Python's own values."""
+    return lambda *args, **kwargs: escape(name, function, args, kwargs, wrap=False)
+
+
+_READERS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "__bool__": ("bool()", bool),
+    "__int__": ("int()", int),
+    "__float__": ("float()", float),
+    "__complex__": ("complex()", complex),
+    "__str__": ("printing", str),
+    "__format__": ("printing", format),
+    "__contains__": ("the operator in", operator.contains),
+    "item": ("ndarray.item", lambda host, *args: host.item(*args)),
+    "tolist": ("ndarray.tolist", lambda host: host.tolist()),
+}
+
+
+def _index(self: Array) -> int:
+    if self.ndim or self.dtype.kind not in "iu":  # NumPy asks this of every subscript
+        raise TypeError("only integer scalar arrays can be converted to a scalar index")
+    return escape("an array used as an integer", operator.index, (self,), wrap=False)  # type: ignore[no-any-return]
+
+
+def _hash(self: Array) -> int:
+    if self._role is not SCALAR:
+        raise TypeError("unhashable type: 'Array'")
+    return escape("hash()", hash, (self,), wrap=False)  # type: ignore[no-any-return]
+
+
+def _round(self: Array, *digits: Any) -> Any:
+    return escape("round()", round, (self, *digits))
+
+
+def _len(self: Array) -> int:
+    if not self.ndim:
+        raise TypeError("len() of unsized object")
+    return self.shape[0]
+
+
+def _iter(self: Array) -> Iterator[Array]:
+    if not self.ndim:
+        raise TypeError("iteration over a 0-d array")
+    return map(self.__getitem__, range(len(self)))
+
+
+def _repr(self: Array) -> str:
+    text: str = escape("printing", repr, (self,), wrap=False)
+    return "A" + text[1:] if text.startswith("array") and hooks.on_escape is None else text
+
+
+def _set_shape(self: Array, shape: Any) -> None:
+    try:
+        self._view = self.reshape(shape, copy=False)._view
+    except ValueError as error:
+        if "copy" not in str(error):
+            raise
+        raise AttributeError("Incompatible shape for in-place modification") from None
+
+
+def _resize(self: Array, *shape: Any, refcheck: bool = True) -> None:
+    def resized(host: Any) -> Any:
+        copy = host.copy("K")
+        copy.resize(*shape, refcheck=False)
+        return copy
+
+    new = escape("ndarray.resize", resized, (writable(self),))
+    self._cell, self._view = new._cell, new._view
+
+
+def _reduce(self: Array) -> tuple[Any, ...]:
+    return as_array, (escape("pickling", lambda host: host.copy("K"), (self,), wrap=False),)
+
+
+# NumPy's protocols
+
+_UFUNC_METHODS: dict[str, Callable[..., Any]] = {
+    "reduce": reductions.reduce,
+    "accumulate": reductions.accumulate,
+    "outer": ufuncs.outer,
+    "at": indexing.at,
+}
+
+
+def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    if method == "__call__":
+        return call(ufunc, inputs, kwargs)
+    known = _UFUNC_METHODS.get(method)
+    label, original = f"{name_of(ufunc)}.{method}", getattr(ufunc, method)
+    return attempt(label, known and partial(known, ufunc), original, inputs, kwargs, method == "at")
+
+
+def _array_function(self: Array, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return call(function, args, kwargs)
+
+
+def _array(self: Array, dtype: Any = None, copy: bool | None = None) -> Any:
+    def convert(host: Any) -> Any:
+        return np.array(host, dtype, copy=copy)
+
+    shares = not copy and self._role is not SCALAR and (dtype is None or dtype == self.dtype)
+    return escape("conversion to an ndarray", convert, (self,), writes=shares, wrap=False)
+
+
+def _array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:
+    import llgrad.numpy
+
+    if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+        raise ValueError(f"version {api_version!r} of the Array API standard is not supported")
+    return llgrad.numpy
+
+
+_OWN: dict[str, Any] = {
+    "__index__": _index,
+    "__hash__": _hash,
+    "__round__": _round,
+    "__len__": _len,
+    "__iter__": _iter,
+    "__repr__": _repr,
+    "__reduce__": _reduce,
+    "__array_ufunc__": _array_ufunc,
+    "__array_function__": _array_function,
+    "__array__": _array,
+    "__array_namespace__": _array_namespace,
+    "resize": _resize,
+    "shape": property(vars(Front)["shape"].fget, _set_shape),
+    "to_device": creation.to_device,
+}
+
+for _name, _member in _OWN.items():
+    _install(_name, _member)
+for _name, _reader in _READERS.items():
+    _install(_name, _reading(*_reader))
+for _name, _implementation in _METHODS.items():
+    _install(_name, _method(_name, _implementation))
+for _name in dir(np.ndarray):
+    if not _name.startswith("_") and not hasattr(Array, _name) and hasattr(np.ndarray, _name):
+        _is_method = callable(getattr(np.ndarray, _name))
+        _install(_name, _method(_name, None) if _is_method else _property(_name))
+for _name in {*dir(np.float64), *dir(np.int64)} - {*dir(Array)}:
+    if not _name.startswith("_"):
+        _install(_name, _of_scalars(_name))

@@ -1,0 +1,162 @@
+"""Turning what users pass into Arrays and nodes. Python's numbers stay weak, as in NEP 50."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import NDArray
+
+import numpy as np
+from llgrad.engine.buffer import upload
+from llgrad.engine.device import Device
+from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType, limits
+from llgrad.ir.uop import UOp, const
+from llgrad.numpy.array import Array, Unsupported, fresh, result
+from llgrad.numpy.hooks import device_named, hooks
+from llgrad.numpy.layout import order_by_strides
+from llgrad.tensor.ops.axes import Axes
+from llgrad.tensor.ops.movement import stack
+from llgrad.tensor.promotion import DEFAULTS
+
+DTYPES = {dtype: dtype for dtype in map(np.dtype, "?bhilqBHILQefd")}
+PLAIN = (np.ndarray, np.memmap)  # other subclasses change what operations mean
+
+
+def supported(spelling: Any) -> DType:
+    dtype = np.dtype(spelling)
+    if dtype not in DTYPES or dtype.metadata:
+        raise Unsupported(f"dtype {dtype}")
+    return DTYPES[dtype]
+
+
+def copy_of(array: NDArray[Any], device: Device) -> Array:
+    """A copy of an ndarray that keeps its memory order."""
+    order = None if array.flags.c_contiguous else order_by_strides(array.strides)
+    return fresh(upload(array if order is None else array.transpose(order), device), device, order)
+
+
+def from_ndarray(array: NDArray[Any], device: Device) -> Array:
+    """Every plain ndarray operand comes in here."""
+    supported(array.dtype.newbyteorder("="))
+    if hooks.on_ndarray is not None and (known := hooks.on_ndarray(array)) is not None:
+        return known
+    return copy_of(array, device)
+
+
+def constant(number: Any, dtype: DType) -> UOp:
+    """A Python number, or the stand-in that `jit` passes for a float, as a node."""
+    kind = type(number)
+    if kind is not float and kind is not int and kind is not bool:
+        if dtype.kind == "f":
+            return number.as_node(dtype)  # type: ignore[no-any-return]
+        number = float(number)
+    if dtype.kind in "iu":
+        low, high = limits(dtype)
+        if not low <= (number := int(number)) <= high:
+            raise Unsupported(f"an integer that {dtype} can't hold")
+    return const(number, dtype)
+
+
+def node_of(operand: Any, dtype: DType) -> UOp:
+    return operand.uop.cast(dtype) if isinstance(operand, Array) else constant(operand, dtype)
+
+
+def device_of(values: Iterable[Any]) -> Device:
+    """The one device of the Arrays among some values."""
+    found = None
+    for value in values:
+        if isinstance(value, Array):
+            device = (value if type(value) is Array else value._selection[0])._cell.device
+            if found is not None and device is not found:
+                raise MixedDevices(f"arrays are on different devices: {found.name}, {device.name}")
+            found = device
+    return found or device_named()
+
+
+class MixedDevices(ValueError):
+    """An error that NumPy wouldn't find."""
+
+
+def as_array(value: Any, device: Device | None = None) -> Array:
+    if isinstance(value, Array):
+        return value
+    kind, device = type(value), device or device_named()
+    if kind in DEFAULTS:
+        dtype = BOOL if kind is bool else INT64 if kind is int else FLOAT64
+        return result(constant(value, dtype), device)
+    if kind in PLAIN:
+        return from_ndarray(value, device)
+    if isinstance(value, np.generic):
+        return result(const(value.item(), supported(value.dtype)), device)  # type: ignore[arg-type]
+    if kind not in (list, tuple, range):
+        raise Unsupported(f"an operand of type {kind.__name__}")
+    if _is_literal(value):
+        host = np.array(value)
+        supported(host.dtype)
+        return copy_of(host, device)
+    items = arrays(*value, device=device)
+    dtype = common_dtype(items)
+    return fresh(stack([item.uop.cast(dtype) for item in items], 0), device_of(items))
+
+
+def _is_literal(items: Iterable[Any]) -> bool:
+    """Whether nested sequences hold only numbers that are known now."""
+    kinds = set(map(type, items)) - {bool, int, float, range}
+    if not all(kind in (list, tuple) or issubclass(kind, np.generic) for kind in kinds):
+        return False
+    return not kinds or all(_is_literal(item) for item in items if type(item) in (list, tuple))
+
+
+def arrays(*values: Any, device: Device | None = None) -> list[Array]:
+    if device is None or any(isinstance(value, Array) for value in values):
+        device = device_of(values)
+    return [as_array(value, device) for value in values]
+
+
+def operands(values: Sequence[Any]) -> tuple[Sequence[Any], Device]:
+    """Arrays and Python numbers, and their device."""
+    device = device_of(values)
+    for value in values:
+        if type(value) is not Array and type(value) not in DEFAULTS:
+            return [x if type(x) in DEFAULTS else as_array(x, device) for x in values], device
+    return values, device
+
+
+def promotes_as(operand: Any) -> Any:
+    """An operand's dtype, or `int` or `float` if it is weak."""
+    if isinstance(operand, Array):
+        return operand.dtype
+    kind = type(operand)
+    return BOOL if kind is bool else int if kind is int else float
+
+
+def common_dtype(values: Iterable[Any]) -> DType:
+    kinds = map(promotes_as, values)
+    return np.result_type(*[kind() if isinstance(kind, type) else kind for kind in kinds])
+
+
+def integer(value: Any) -> int:
+    if type(value) is bool:
+        raise Unsupported("a bool in place of an integer")
+    return operator.index(value)
+
+
+def integers(value: Any) -> tuple[int, ...]:
+    """A shape or the like: one integer, or a sequence of them."""
+    if isinstance(value, tuple | list | range):
+        return tuple(map(integer, value))
+    return tuple(map(integer, value.tolist())) if np.ndim(value) == 1 else (integer(value),)
+
+
+def one_axis(axis: Any, rank: int) -> int:
+    return normalize_axis_index(integer(axis), rank)
+
+
+def some_axes(axis: Any, rank: int) -> Axes:
+    """None, an axis or a tuple of them, in ascending order."""
+    if axis is None:
+        return tuple(range(rank))
+    if type(axis) is not tuple:
+        return (one_axis(axis, rank),)
+    return tuple(sorted(normalize_axis_tuple(integers(axis), rank)))

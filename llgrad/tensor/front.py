@@ -1,0 +1,59 @@
+"""What Tensor and Array have in common: a cell, and a view of it."""
+
+from llgrad.engine.cell import Cell
+from llgrad.ir.dtype import DType
+from llgrad.ir.uop import UOp
+from llgrad.tensor import view as views
+from llgrad.tensor.leaf import store
+from llgrad.tensor.modes import mode
+
+
+class Front:
+    """All changing state is in the cell, which views share."""
+
+    __slots__ = ("__weakref__", "_cell", "_view")
+
+    _cell: Cell
+    _view: UOp | None  # None shows the whole cell
+
+    def _layout(self) -> UOp:
+        """This object's view, to build another on."""
+        return views.whole(self._cell.value.shape) if self._view is None else self._view
+
+    # Writing
+
+    def _write(self, values: UOp) -> None:
+        """Replace every element. `values` has this object's shape and dtype."""
+        if self._view is not None:
+            values = views.write(self._view, self._cell.value, values)
+        self._store(values)
+
+    def _store(self, value: UOp) -> None:
+        """Replace the whole cell's value."""
+        hidden = self._view is not None and views.is_detached(self._view)
+        store(self._cell, value, mode.records and not hidden)
+
+    # Properties
+
+    @property
+    def uop(self) -> UOp:
+        """The node for the current value."""
+        value = self._cell.value
+        return value if self._view is None else views.read(self._view, value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        node = self._cell.value if self._view is None else self._view
+        return node.shape  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> DType:
+        return self._cell.value.dtype
+
+    @property
+    def device(self) -> str:
+        return self._cell.device.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
