@@ -14,7 +14,6 @@ __all__ = ["finish"]
 ABILITIES = Abilities(
     has_fma=True,
     has_rounding=True,
-    has_half_conversion=True,
     has_cheap_select=True,
     has_vector_division=True,
     narrow_indices=True,
@@ -39,7 +38,8 @@ _RULES = Rules(legalization, missing_built_ins)
 
 def finish(program: UOp, target: Target) -> UOp:
     """A loop-stage program, in the operations that `render` can print for `target`."""
-    program = _RULES.rewrite(program, ABILITIES)
+    abilities = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
+    program = _RULES.rewrite(program, abilities)
     if not target.has_float64 and any(node.dtype == FLOAT64 for node in toposort(program)):
         raise TypeError(
             f'{target.name} has no float64 arithmetic: use float32, or the "CPU" device'

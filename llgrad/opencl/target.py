@@ -20,6 +20,7 @@ class Target:
     subgroup: int = WARP  # work-items that run in step; only inline PTX may rely on it
     has_float64: bool = True
     has_exact_division: bool = True  # float32 quotients and roots can be correctly rounded
+    has_half_conversion: bool = True  # vload_half and vstore_half work on private memory
     compute_capability: tuple[int, int] = (0, 0)  # NVIDIA's
 
     @property
@@ -53,6 +54,8 @@ def describe_target(device: Any) -> Target:
         subgroup=subgroup,
         has_float64="cl_khr_fp64" in extensions,
         has_exact_division=bool(device.single_fp_config & exact_division),
+        # PoCL's vectorizer lets work-items overwrite each other's operand.
+        has_half_conversion=is_gpu(device),
         compute_capability=capability,
     )
 
