@@ -6,6 +6,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.partials import Phases
 from llgrad.opencl.attention import plan_attention
+from llgrad.opencl.contractions import plan_contraction
 from llgrad.opencl.ordered import plan_scan, plan_scatter, plan_sort
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.target import Target
@@ -18,6 +19,7 @@ STRATEGIES: list[Callable[[UOp, Target, Phases], bool]] = [
     plan_scan,
     plan_scatter,
     plan_attention,
+    plan_contraction,
     plan_plain,
 ]
 

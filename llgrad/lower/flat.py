@@ -1,0 +1,115 @@
+"""Several ranges treated as one, and kernel-stage values at consecutive points of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, as_index, new_range, product
+from llgrad.ir.ops import Access, Op, Size
+from llgrad.ir.uop import UOp
+from llgrad.lower.access import is_aligned
+from llgrad.lower.builder import Builder
+from llgrad.lower.kernel import address
+from llgrad.lower.ranges import conditions
+from llgrad.lower.vectors import lane, stack
+
+WIDEST_ACCESS = 16  # bytes
+
+Place: TypeAlias = Mapping[Index, Size]  # an index for each range
+
+
+def count(axes: Sequence[Index]) -> Size:
+    return product(axis.extent for axis in axes)
+
+
+def place(axes: Sequence[Index], position: Size) -> dict[Index, Size]:
+    """The point at a row-major position.
+
+    A remainder is spelled as a difference of quotients, so that it cancels out of any address in
+    which neighbouring ranges move as one.
+    """
+    indices: dict[Index, Size] = {}
+    outer: Size = 0
+    for at, axis in enumerate(axes):
+        whole = position // count(axes[at + 1 :])
+        indices[axis], outer = whole - outer * axis.extent, whole
+    return indices
+
+
+def at_lanes(
+    roots: Sequence[UOp], places: Sequence[Place], given: Mapping[UOp, list[UOp]] | None = None
+) -> dict[UOp, list[UOp]]:
+    """Each node's scalar at each place. Neighbouring loads are joined into vectors."""
+    values = dict(given or {})
+    for node in toposort(
+        *roots, sources=lambda x: () if x in values or x.op is Op.RANGE else x.src
+    ):
+        if node in values:
+            continue
+        if isinstance(node, Index) and node.op is Op.RANGE:
+            values[node] = [as_index(one.get(node, node)) for one in places]
+            continue
+        sources = [tuple([values[x][at] for x in node.src]) for at in range(len(places))]
+        values[node] = [conditions.apply(node.replace(src)) for src in sources]
+        if node.op is Op.LOAD and (width := _width(values[node])) > 1:
+            vectors = [UOp(Op.LOAD, x.dtype, x.src, Access(width)) for x in values[node][::width]]
+            values[node] = [lane(vector, at) for vector in vectors for at in range(width)]
+    return values
+
+
+def write_lanes(builder: Builder, stores: Sequence[UOp], values: Mapping[UOp, list[UOp]]) -> None:
+    """Run stores from `at_lanes`. All loads come first, since an input may be overwritten."""
+    for statement in stores:
+        for value in values[statement.src[3]]:
+            builder.require(value)
+    for statement in stores:
+        scalars = values[statement]
+        width = _width(scalars)
+        for at in range(0, len(scalars), width):
+            memory, index, mask, _ = scalars[at].src
+            vector = stack([scalar.src[3] for scalar in scalars[at : at + width]])
+            builder.store(memory, index, vector, width, mask)
+
+
+def whole_vector(scalars: Sequence[UOp]) -> UOp | None:
+    """The vector of which these are all the lanes, in order, if there is one."""
+    if scalars[0].op is not Op.SHUFFLE or scalars[0].src[0].shape != (len(scalars),):
+        return None
+    vector = scalars[0].src[0]
+    return vector if all(x is lane(vector, at) for at, x in enumerate(scalars)) else None
+
+
+def vector_width(access: UOp, axes: Sequence[Index], most: int) -> int:
+    """How many consecutive points of `axes` a LOAD or a STORE can reach as one aligned vector."""
+    width = min(most, WIDEST_ACCESS // access.src[0].dtype.itemsize)
+    while width > 1:
+        if is_aligned(count(axes), width, {}):
+            first = new_range(count(axes) // width, -1) * width
+            values = at_lanes(access.src[1:3], [place(axes, first + at) for at in range(width)])
+            pairs = zip(values[access.src[1]], values[access.src[2]])
+            if (
+                _width([access.replace((access.src[0], *x, *access.src[3:])) for x in pairs])
+                == width
+            ):
+                break
+        width //= 2
+    return width
+
+
+def _width(accesses: Sequence[UOp]) -> int:
+    """How many of these scalar accesses at a time make an aligned vector under one mask."""
+    if any(access.op not in (Op.LOAD, Op.STORE) for access in accesses):
+        return 1
+
+    def join(first: UOp, *rest: UOp) -> bool:
+        return is_aligned(address(first), 1 + len(rest), {}) and all(
+            address(x) - address(first) == at and x.src[2] is first.src[2]
+            for at, x in enumerate(rest, 1)
+        )
+
+    width = min(len(accesses), WIDEST_ACCESS // accesses[0].src[0].dtype.itemsize)
+    while width > 1 and not all(
+        join(*accesses[at : at + width]) for at in range(0, len(accesses), width)
+    ):
+        width //= 2
+    return width
