@@ -92,6 +92,7 @@ class _Campaign:
         self.deadline = time.monotonic() + seconds
         self._seeds = itertools.islice(itertools.count(first), count)
         self._most, self._bar, self._lock = most, bar, threading.Lock()
+        self._firsts: dict[str, int] = {}  # the seed that first failed in each way
 
     def drive(self, worker: "Worker") -> None:
         while (seed := self._next_seed()) is not None:
@@ -102,8 +103,13 @@ class _Campaign:
                 self.done += 1
                 self.failed += finding is not None
                 self._bar.update()
-            if finding is not None:
-                self._report(worker.shrink(finding))
+                if finding is None:
+                    continue
+                kind, _, is_specific = finding.failure
+                if is_specific and (first := self._firsts.setdefault(kind, seed)) != seed:
+                    self._bar.write(f"\n# Seed {seed}: {kind}, as for seed {first}")
+                    continue
+            self._report(worker.shrink(finding))
 
     def _next_seed(self) -> int | None:
         with self._lock:

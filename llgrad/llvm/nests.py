@@ -36,6 +36,11 @@ class Choice(NamedTuple):
     axis: Index | None  # the one to vectorize
 
 
+def _deciding_extents(nodes: Sequence[UOp]) -> set[Index]:
+    """The ranges on which another's extent depends. They take one point at a time."""
+    return {axis for node in find(Op.RANGE, nodes) for axis in node.ranges}
+
+
 class NestPlanner:
     """Chooses by a count of instructions, in which loop-invariant work counts once."""
 
@@ -44,8 +49,7 @@ class NestPlanner:
         self.axes, self.stores = axes_of(ast), stores_of(ast)
         self.nodes, self.top = toposort(ast), level(*self.stores)
         self.scanned = [a for a in self.axes for x in find(Op.PREFIX, self.top) if x.src[1] is a]
-        # Another range's extent depends on each of these, so it takes one point at a time.
-        self.single = {a for node in find(Op.RANGE, self.nodes) for a in node.ranges}
+        self.single = _deciding_extents(self.nodes)
         self.parallel = [a for a in self.axes if a not in (*serial_axes(ast), *self.scanned)]
         accessed = [node.dtype for node in self.nodes if node.op in (Op.PARAM, Op.SCRATCH)]
         floats = [max(node.dtype.itemsize, 4) for node in self.nodes if is_float(node.dtype)]
@@ -221,6 +225,7 @@ class NestPlanner:
         vector = next((axis for axis, stepping in steps.items() if stepping.lanes > 1), None)
         rows = math.prod(stepping.unroll for stepping in steps.values())
         top = level(*stores_of(ast or self.ast))
+        self.single |= _deciding_extents(toposort(*top))  # a FOLD may run over a range that was cut
         for fold, across in self._vector_axes(top, vector):
             plan.fold_steps.setdefault(fold, self._fold_steps(fold, across, 1 if vector else rows))
         plan.kept = self._kept(top, plan)

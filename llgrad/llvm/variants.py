@@ -18,7 +18,7 @@ __all__ = ["TUNING", "vary"]
 
 TUNING = {
     "llgrad.llvm.plans.TASK_COST": (16, 128, 1024),
-    "llgrad.llvm.plans.MAX_TASKS": (5, 16),
+    "llgrad.llvm.plans.MAX_TASKS": (64,),
     "llgrad.llvm.plans.SUM_BLOCK": (64, 128),
     "llgrad.llvm.plans.STRIP_ROWS": (2, 4),
     "llgrad.llvm.plans.SQUARE": (64, 256),

@@ -18,8 +18,9 @@ SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
 
 
 class Failure(NamedTuple):
-    kind: str  # the same for failures that probably have one cause
+    kind: str  # shrinking keeps this the same
     message: str
+    is_specific: bool = False  # failures of this kind probably have one cause
 
 
 class Finding(NamedTuple):
@@ -43,8 +44,9 @@ def _describe(error: Exception) -> Failure:
     frames = traceback.extract_tb(error.__traceback__)
     if frames[-1].name == "_compare":
         return Failure("wrong value", str(error))
-    message = "".join(traceback.format_exception(error, limit=-4)[1:]).rstrip()
-    return Failure(f"{type(error).__name__} in {frames[-1].name}", message[:2000])
+    message = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
+    place = next(frame for frame in reversed(frames) if frame.name not in ("_fail", "_require"))
+    return Failure(f"{type(error).__name__} in {place.name}", message[:2000], is_specific=True)
 
 
 class Worker:

@@ -73,17 +73,21 @@ class Interpreter:
             unknown = np.where(src[0].radius.any(-1, keepdims=True), UNKNOWN, 0)
             return Estimate.within(np.argsort(src[0].value, kind="stable"), unknown)
         if op in (Op.REDUCE, Op.SCAN):
-            return _combine(node.arg.combine, src[0], _folding(node), self._grain(node.src[0]))
+            return self._reduce(node, src[0])
         raise ValueError(f"{op} is not an operation of the tensor stage")
 
-    def _grain(self, terms: UOp) -> float:
-        """As `_grain_of`. A product counts before rounding, since an FMA may skip that."""
-        while terms.buffer is None and (terms.op in MOVEMENT or terms.op in TRANSPARENT):
-            if terms.op is Op.PAD:
-                break
+    def _reduce(self, node: UOp, x: Estimate) -> Estimate:
+        """An FMA neither rounds a product nor lets it overflow, so the factors matter."""
+        terms = node.src[0]
+        while _sources(terms) and terms.op in (MOVEMENT | TRANSPARENT) - {Op.PAD}:
             terms = terms.src[0]
-        factors = terms.src if terms.op is Op.MUL and terms.buffer is None else (terms,)
-        return math.prod(_grain_of(self._known[factor].value) for factor in factors)
+        if terms.op is not Op.MUL or not _sources(terms) or not is_float(node.dtype):
+            return _combine(node.arg.combine, x, _folding(node), _grain_of(x.value))
+        first, second = (self._known[factor].value for factor in terms.src)
+        sizes = [abs(factor[np.isfinite(factor)]).max(initial=0) for factor in (first, second)]
+        if np.isinf(sizes[0] * sizes[1]):
+            x = Estimate.within(x.value, np.where(np.isinf(x.value), UNKNOWN, x.radius))
+        return _combine(node.arg.combine, x, _folding(node), _grain_of(first) * _grain_of(second))
 
 
 def _sources(node: UOp) -> tuple[UOp, ...]:

@@ -1,6 +1,7 @@
 """Identities that keep every bit of a value. The backend's compiler folds other constants."""
 
 import math
+from functools import reduce
 
 from llgrad.ir.dtype import BOOL, convert, is_float
 from llgrad.ir.ops import Op
@@ -45,6 +46,25 @@ def divide_by_power_of_two(x: UOp, c: UOp) -> UOp | None:
 @algebra.rule(Pat(Op.AND, _X, _CONSTANT))
 def and_constant(x: UOp, c: UOp) -> UOp | None:
     return x if c is TRUE else spread(c, x) if c.arg == 0 else None
+
+
+@algebra.rule(Pat(Op.AND, name="node", dtype=lambda dtype: dtype == BOOL))
+def scalar_conditions_outermost(node: UOp) -> UOp | None:
+    # There a renderer can test them apart from the lanes. LLVM 22 aborts, or loads every lane,
+    # if it splits a mask that is a repeated scalar in one half and false in the other.
+    def is_mixed(x: UOp) -> bool:
+        return x.op is Op.AND and x.src[0].shape != x.src[1].shape
+
+    if not any(map(is_mixed, node.src)):
+        return None
+    parts = [part for x in node.src for part in (x.src if is_mixed(x) else (x,))]
+    scalars, vectors = [x for x in parts if not x.shape], [x for x in parts if x.shape]
+    return reduce(UOp.__and__, scalars) & reduce(UOp.__and__, vectors)
+
+
+@algebra.rule(Pat(Op.AND, Pat(Op.LANES, name="x"), Pat(Op.LANES, name="y")))
+def and_known_lanes(x: UOp, y: UOp) -> UOp:
+    return UOp(Op.LANES, x.dtype, (), tuple([a & b for a, b in zip(x.arg, y.arg)]))
 
 
 @algebra.rule(Pat(Op.WHERE, _CONSTANT, _X, Pat.var("y"), name="node"))

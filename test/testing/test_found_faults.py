@@ -1,0 +1,42 @@
+"""Programs that the fuzzer once found wrong, each under the plan that showed it and others."""
+
+import pytest
+
+from llgrad import Tensor
+from llgrad.testing import check_program, sample_array
+
+FOUND = []
+
+
+def found(plan, lengths=None):
+    def add(program):
+        FOUND.append(pytest.param(program, lengths, plan, id=program.__name__))
+
+    return add
+
+
+def whole(*shape, dtype="float32", **options):
+    return Tensor(sample_array(shape, dtype, seed=len(shape)), **options)
+
+
+@found(plan=576017)
+def mask_that_is_scalar_in_one_half_and_false_in_the_other():
+    for dtype in ("float32", "int64"):
+        yield whole(1, 24, dtype=dtype).pad([(0, 3), (0, 1)])
+
+
+@found(plan=330225)
+def fold_over_a_range_that_was_cut_into_tasks():
+    x = whole(2, 3, 7).transpose(-1, -2)
+    yield (x * x.max((1, 2), keepdim=True)) @ whole(3, 4, dtype="bool")
+
+
+@found(plan=679653)
+def joined_vectors_of_bytes():
+    yield whole(12, 16, dtype="int8").relu()
+
+
+@pytest.mark.parametrize(("program", "lengths", "plan"), FOUND)
+def test_fault_stays_fixed(program, lengths, plan):
+    for each in (plan, 0):
+        check_program(program, lengths, plan=each)
