@@ -65,7 +65,8 @@ class _Way:
         contiguous = len(parts.n) == 1 and _strides(parts.right, parts.n) == [1]
         self.in_place = contiguous and self.m <= FEW_ROWS and self.n >= self.lanes
         loads = [] if self.in_place else find(Op.LOAD, level(parts.right))
-        self.pack_cycles = self._copy_cycles(loads)
+        self.pack_cycles = self._copy_cycles(loads, parts.k)
+        self.stores_along_n = stride(address(stores_of(ast)[0]), parts.n[-1]) == 1
         steps = _strides(parts.left, parts.k)
         many_passes = self.n > 2 * self.lanes * self.tile[1]
         self.copies_left = not steps or (many_passes and not {-1, 1} & set(steps))
@@ -73,7 +74,7 @@ class _Way:
         self.cycles = self.batch * (
             self.k * self._step_cycles(self.tile, self.m, self.n)
             + self.k * self.n * self.pack_cycles
-            + self.m * self.n * self._copy_cycles(stores_of(ast))
+            + self.m * self.n * self._copy_cycles(stores_of(ast), parts.m)
             + self.m * self.k * LEFT_COPY_CYCLES * self.copies_left
         )
 
@@ -98,15 +99,15 @@ class _Way:
 
         return -(-m // rows) * (across // vectors * cycles(vectors) + cycles(across % vectors))
 
-    def _copy_cycles(self, accesses: Sequence[UOp]) -> float:
+    def _copy_cycles(self, accesses: Sequence[UOp], others: Sequence[Index]) -> float:
         """For each element that moves between memory and scratch, which is contiguous along n."""
         last, lanes = self.parts.n[-1], self.lanes
         filled = high(last.extent) / math.ceil(high(last.extent) / lanes)
         cycles = 0.0
         for node in accesses:
-            lengthwise = [axis for axis in self.parts.k if stride(address(node), axis) == 1]
+            lengthwise = [axis for axis in others if stride(address(node), axis) == 1]
             if stride(address(node), last) in (0, 1):
-                cycles += 3 / filled
+                cycles += (3 if filled == lanes or len(self.parts.n) == 1 else 5) / filled
             elif any(high(axis.extent) >= lanes for axis in lengthwise):
                 cycles += (3 + math.log2(lanes)) / filled
             else:
@@ -131,8 +132,21 @@ class _Way:
         ]
         block_m, block_n = min(sizes, key=lambda size: self._elapsed(*size))
         ahead = PREFETCH_BYTES // self.itemsize if self.in_place else PREFETCH_K
-        blocks = (block_m, block_n, block_k)
+        blocks = (self._band(block_m, block_n), block_m, block_n, block_k)
         return Packing(self.lanes, rows, vectors, *blocks, UNROLL_K, self.in_place, ahead)
+
+    def _band(self, block_m: int, block_n: int) -> int:
+        """Of the bands whose sums fit, the one that wastes the fewest rows of its tiles."""
+        rows, extents = self.tile[0], _inner_extents(self.parts.m, block_m, self.tile[0])
+        if len(extents) <= 1 and self.stores_along_n:
+            return rows
+        tallest = max(self.target.l1_bytes * 2 // self.itemsize // min(block_n, self.n), 8 * rows)
+
+        def computed(band: int) -> tuple[int, int]:
+            count, size = _count_blocks(extents, band, rows)
+            return count * -(-size // rows), -band
+
+        return min(range(tallest, tallest // 3, -rows), key=computed)
 
     def _tallest(self, block_k: int, block_n: int) -> int:
         return self.m if block_k >= self.k else HELD_SUMS_BYTES // self.itemsize // block_n
@@ -164,11 +178,19 @@ def _sizes(total: int, largest: int, unit: int) -> list[int]:
 
 
 def _blocks(axes: Sequence[Index], size: int, multiple: int) -> tuple[int, int]:
+    return _count_blocks([high(axis.extent) for axis in axes], size, multiple)
+
+
+def _count_blocks(extents: Sequence[int], size: int, multiple: int) -> tuple[int, int]:
     """How many blocks `ranges.block` would make, and the points of a whole one."""
-    extents = [high(axis.extent) for axis in axes]
     at, length = find_cut(extents, size, multiple)
     if at < 0:
         return 1, math.prod(extents)
-    return math.prod(extents[:at]) * -(-extents[at] // length), length * math.prod(
-        extents[at + 1 :]
-    )
+    count = math.prod(extents[:at]) * -(-extents[at] // length)
+    return count, length * math.prod(extents[at + 1 :])
+
+
+def _inner_extents(axes: Sequence[Index], size: int, multiple: int) -> list[int]:
+    extents = [high(axis.extent) for axis in axes]
+    at, length = find_cut(extents, size, multiple)
+    return extents if at < 0 else [n for n in (length, *extents[at + 1 :]) if n > 1]

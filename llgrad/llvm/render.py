@@ -257,9 +257,11 @@ class _Function:
         if guard is not TRUE:
             zeros = self.constant(f"[{node.arg.lanes * node.dtype.itemsize} x i8] zeroinitializer")
             address = self.emit(f"select i1 {self.names[guard]}, ptr {address}, ptr {zeros}")
+        # Unlike a masked store, a masked load is as fast as any other.
+        cheap = self.module.target.has_masked_memory and node.dtype.itemsize >= 4
         if mask is TRUE:
             name = self.emit(f"load {kind}, ptr {address}, {align}")
-        elif count := self.prefix(mask):
+        elif (count := self.prefix(mask)) and (count.bit_count() == 1 or not cheap):
             part = memory_type(node.dtype, (count,))
             name = self.emit(f"load {part}, ptr {address}, {align}")
             lanes = [min(lane, count) for lane in range(node.arg.lanes)]

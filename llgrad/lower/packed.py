@@ -2,7 +2,7 @@
 
 A task copies a panel of the right factor into scratch, evaluating whatever produces it. It then
 takes a few rows of the left factor, read in place, across that panel, with the sums in registers.
-The finished rows go through the epilogue while they are still in the nearest cache.
+A band of finished rows goes through the epilogue while it is still in a near cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,12 +42,16 @@ from llgrad.lower.ranges import Replacement, block, merge_ranges, replace_ranges
 from llgrad.lower.tile import Plan, Stepping, Tile
 
 
+SHORT_WINDOW = 9  # points
+
+
 class Packing(NamedTuple):
     """The plan of a contraction. The blocks are in points of m, n and k."""
 
     lanes: int
     rows: int  # of the register tile
     vectors: int  # across it
+    band: int  # rows that go through the epilogue together
     block_m: int
     block_n: int
     block_k: int
@@ -72,6 +76,16 @@ def _count(axes: Sequence[Index]) -> Size:
     return product(axis.extent for axis in axes)
 
 
+def _unrolled(axes: Sequence[Index], unroll: int) -> dict[Index, Stepping]:
+    """Short inner ranges, such as a window's, are unrolled whole."""
+    steps, copies = {axes[-1]: Stepping(1, unroll)}, 1
+    for axis in reversed(axes):
+        copies *= high(axis.extent)
+        if copies <= SHORT_WINDOW and isinstance(axis.extent, int):
+            steps[axis] = Stepping(1, axis.extent)
+    return steps
+
+
 class _Packed:
     def __init__(self, ast: UOp, parts: Contraction, packing: Packing, planner: Planner) -> None:
         self.packing, self.planner = packing, planner
@@ -79,9 +93,12 @@ class _Packed:
         self.m = block(parts.m, packing.block_m, self.numbers, packing.rows)
         self.n = block(parts.n, packing.block_n, self.numbers, packing.lanes * packing.vectors)
         self.k = block(parts.k, packing.block_k, self.numbers, packing.lanes)
+        self.band = block(self.m.inner, packing.band, self.numbers, packing.rows)
         changes = self.m.changes | self.n.changes | self.k.changes
-        self.left, self.right = (replace_ranges(x, changes) for x in (parts.left, parts.right))
-        self.ast = replace_ranges(ast, changes)
+        self.ast, self.left, self.right = (
+            replace_ranges(replace_ranges(node, changes), self.band.changes)
+            for node in (ast, parts.left, parts.right)
+        )
         (self.result,) = find(Op.FOLD, level(self.ast))
         task_axes = [*parts.batch, *self.n.outer, *self.m.outer]
         self.tile, self.tasks = start_phase(self.ast, task_axes, Plan())
@@ -96,8 +113,11 @@ class _Packed:
             line = 64 // dtype.itemsize
             self.pitch = (-(-self.pitch // line) | 1) * line
         self.panel = self.builder.scratch(dtype, points(self.k.inner) * self.pitch + lanes)
-        held = points(self.m.inner) + packing.rows if self.k.outer else packing.rows
-        self.sums = self.builder.scratch(dtype, held * self.pitch)
+        # One band's sums, or every band's if they must wait for the next block of k.
+        held = self.band.outer if self.k.outer else ()
+        band_size = -(-points(self.band.inner) // packing.rows) * packing.rows * self.pitch
+        self.sums = self.builder.scratch(dtype, points(held) * band_size)
+        self.first_sum = ravel(held, tuple([high(axis.extent) for axis in held])) * band_size
 
     def phase(self) -> UOp:
         self.tile.nest(self.k.outer, {}, (), lambda tile, _: self._depth_block(tile))
@@ -108,28 +128,23 @@ class _Packed:
         if not self.packing.in_place:
             axes = [*self.k.inner, *self.n.inner]
             self._copy(tile, axes, [store(self.panel, position, self.right)])
-        rows = tile.size(_count(self.m.inner))
+        tile.nest(self.band.outer, {}, (), lambda inner, _: self._band(inner))
+
+    def _band(self, tile: Tile) -> None:
+        rows = tile.size(_count(self.band.inner))
         self.builder.loop(0, rows, self.packing.rows, lambda row, _: self._rows(tile, row, rows))
+        position = self.first_sum + _flat(self.band.inner) * self.pitch + _flat(self.n.inner)
+        epilogue = stores_of(substitute(self.ast, {self.result: load(self.sums, position)}))
+        remaining = tile.size(total(axis.extent - 1 - axis for axis in self.k.outer))
+        axes = [*self.band.inner, *self.n.inner]
+        self.builder.when(nonnegative(-remaining), lambda: self._copy(tile, axes, epilogue))
 
     def _rows(self, tile: Tile, first: Size, rows: Size) -> None:
-        packing = self.packing
-        row = new_range(packing.rows, next(self.numbers))
-        real = new_range(least(packing.rows, rows - first), next(self.numbers))
-        base = first if self.k.outer else 0
+        row, axes = new_range(self.packing.rows, next(self.numbers)), self.band.inner
         # Rows past the end repeat the last one, and are left out of the epilogue.
-        left = self._at_row(self.left, least(first + row, rows - 1))
-        self._multiply(tile, left, row, (base + row) * self.pitch)
-
-        sums = load(self.sums, (base + real) * self.pitch + _flat(self.n.inner))
-        epilogue = self._at_row(substitute(self.ast, {self.result: sums}), first + real)
-        remaining = total(axis.extent - 1 - axis for axis in self.k.outer)
-        axes = [*only_ranges([real]), *self.n.inner]
-        finish = lambda: self._copy(tile, axes, stores_of(epilogue))
-        self.builder.when(nonnegative(-tile.size(remaining)), finish)
-
-    def _at_row(self, node: UOp, row: Size) -> UOp:
-        indices = unravel(row, tuple([axis.extent for axis in self.m.inner]))
-        return replace_ranges(node, {a: Replacement(i, ()) for a, i in zip(self.m.inner, indices)})
+        indices = unravel(least(first + row, rows - 1), tuple([axis.extent for axis in axes]))
+        left = replace_ranges(self.left, {a: Replacement(i, ()) for a, i in zip(axes, indices)})
+        self._multiply(tile, left, row, self.first_sum + (first + row) * self.pitch)
 
     def _multiply(self, tile: Tile, left: UOp, row: Size, sums_row: Size) -> None:
         lanes, rows, vectors, *_, unroll_k, in_place, prefetch = self.packing
@@ -143,9 +158,7 @@ class _Packed:
         plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])}, overrun=True)
         plan.steps[column] = Stepping(lanes, vectors)
         if node.op is Op.FOLD:
-            last = axes_of(node)[-1]
-            short = high(last.extent) <= 2 * unroll_k
-            plan.fold_steps[node] = {last: Stepping(1, high(last.extent) if short else unroll_k)}
+            plan.fold_steps[node] = _unrolled(axes_of(node), unroll_k)
             if prefetch:
                 plan.prefetches[node] = [
                     (node.src[0].src[1], prefetch if in_place else prefetch * self.pitch, 1)
