@@ -12,6 +12,7 @@ from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import peek, realize
 from llgrad.engine.shared import SharedCell
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
 
 
@@ -45,18 +46,25 @@ class LentCell(SharedCell):
 
     _loan: tuple[weakref.ref[Loan], UOp]
 
+    def _is_still_lent(self) -> bool:
+        with graph_lock:
+            if type(self) is LentCell and self._loan[0]() is None and not this_thread.trace:
+                node, leaf = self._loan[1], self._leaf
+                del self._array, self._buffer, self._leaf, self._loan
+                self.__class__ = Cell  # type: ignore[assignment]
+                self.rebind(node if leaf is None else UOp(Op.LEAF, node.dtype, (node,), leaf))
+            return type(self) is LentCell
+
+    shared = property(_is_still_lent)  # type: ignore[assignment]
+
     @property
     def value(self) -> UOp:  # type: ignore[override]
         with graph_lock:
-            if not self.shared:  # another thread has just taken it back
-                return self.value
-            loan, node = self._loan
-            if loan() is not None or self._leaf is not None or this_thread.trace:
-                return super().value
-            self.__class__ = Cell  # type: ignore[assignment]
-            del self._array, self._buffer, self._loan
-            Cell.rebind(self, node)
-            return node
+            return super().value if self._is_still_lent() else self.value
+
+    def storable(self) -> UOp:
+        with graph_lock:
+            return super().storable() if self._is_still_lent() else self.storable()
 
 
 def look(cell: Cell) -> NDArray[Any] | None:

@@ -4,14 +4,26 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from numpy.typing import NDArray
+
 import numpy as np
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float
 from llgrad.ir.uop import UOp, const
-from llgrad.numpy.array import SCALAR, Array, Unsupported, arranged, fresh, over, result
+from llgrad.numpy.base import (
+    READ_ONLY,
+    SCALAR,
+    WRITABLE,
+    Array,
+    Unsupported,
+    arranged,
+    fresh,
+    over,
+    result,
+)
 from llgrad.numpy.dispatch import implements
-from llgrad.numpy.hooks import device_named
+from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import is_contiguous, named_order
 from llgrad.numpy.masked import Masked
 from llgrad.numpy.operands import (
@@ -26,6 +38,7 @@ from llgrad.numpy.operands import (
     supported,
 )
 from llgrad.numpy.ufuncs import cast
+from llgrad.tensor import Tensor
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
 from llgrad.tensor.methods.data import transfer
@@ -208,6 +221,8 @@ def array(
 ) -> Array:
     dtype, order = None if dtype is None else supported(dtype), order or "K"
     named_order(order, 0, as_array(0))
+    if copy is False and not isinstance(object, Front) and hooks.on_ndarray is None:
+        object = sharing(np.asarray(object, copy=False))
     a, is_new = _converted(object, dtype, device)
     dtype = a.dtype if dtype is None else dtype
     moved = a if device is None else to_device(a, device)
@@ -240,6 +255,13 @@ def _holds_only_numbers(items: Any) -> bool:
         _holds_only_numbers(x) if type(x) in (list, tuple) else type(x) in (bool, int, float)
         for x in items
     )
+
+
+def sharing(memory: NDArray[Any]) -> Array:
+    """An Array over an ndarray's own memory. Operations on it run at once."""
+    supported(memory.dtype)
+    tensor = Tensor.from_numpy(memory)
+    return over(tensor._cell, tensor._view, WRITABLE if memory.flags.writeable else READ_ONLY)
 
 
 def _from_tensor(tensor: Front) -> Array:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from llgrad.numpy.array import Array, Unsupported, writable
+from llgrad.numpy.base import Array, Unsupported, writable
 from llgrad.numpy.escape import escape
+from llgrad.numpy.hooks import device_named, hooks, intercepted
 from llgrad.numpy.operands import MixedDevices
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,7 +50,10 @@ def attempt(
             return implementation(*args, **kwargs)
         except Exception as error:
             name = explain(name, error)
-    return escape(name, original, args, kwargs, writes=writes)
+    if kwargs.get("device") in (None, "cpu"):
+        return escape(name, original, args, kwargs, writes=writes)
+    with intercepted(hooks.on_escape, hooks.on_ndarray, device_named(kwargs["device"])):
+        return escape(name, original, args, {**kwargs, "device": None}, writes=writes)
 
 
 @cache

@@ -18,7 +18,7 @@ from llgrad.engine.loan import lend, look
 from llgrad.engine.realize import read
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD
-from llgrad.numpy.array import READ_ONLY, SCALAR, WRITABLE, Array
+from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array
 from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import strided
 from llgrad.numpy.operands import DTYPES, PLAIN, as_array, copy_of
@@ -52,7 +52,7 @@ def escape(
         visit = _Visit(reason, False)
         try:
             outcome = visit.call(function, args, kwargs, wrap)
-            if not (wrap and visit.left_memory_behind()):
+            if not (wrap and visit.left_memory_behind(outcome)):
                 return outcome
         except (ValueError, TypeError) as error:
             if not any(word in str(error) for word in ("read-only", "writeable", "writable")):
@@ -114,9 +114,11 @@ class _Visit:
                 raise self._lost_gradient()
         return _map(self._wrap, outcome) if wrap else outcome
 
-    def left_memory_behind(self) -> bool:
+    def left_memory_behind(self, outcome: Any) -> bool:
         """Whether some result that stayed plain is a view of an operand, and should be writable."""
-        owners = [weakref.ref(flat.base) for flat in self.memory.values() if flat.base is not None]
+        if all(isinstance(leaf, Array | int | float | None) for leaf in _leaves(outcome)):
+            return False
+        owners = [weakref.ref(x if x.base is None else x.base) for x in self.memory.values()]
         self.memory.clear()
         self.shown.clear()
         return any(owner() is not None for owner in owners)

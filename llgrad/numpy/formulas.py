@@ -8,7 +8,7 @@ import numpy as np
 from llgrad.ir.dtype import BOOL, FLOAT64, SIGNED, UINT64, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.numpy.array import Unsupported
+from llgrad.numpy.base import Unsupported
 from llgrad.tensor.ops import elementwise
 from llgrad.tensor.ops.bounds import bounds, exact_bounds
 from llgrad.tensor.ops.elementwise import combine, is_nan, widened

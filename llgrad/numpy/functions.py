@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llgrad.ir.dtype import BOOL, FLOAT64, limits
 from llgrad.ir.uop import UOp
-from llgrad.numpy.array import WRITABLE, Array, Unsupported
+from llgrad.numpy.base import WRITABLE, Array, Unsupported
 from llgrad.numpy.creation import asarray, full_like
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.joining import concatenate

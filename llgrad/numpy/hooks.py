@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from llgrad.engine.device import Device
-from llgrad.numpy.array import Array
+from llgrad.numpy.base import Array
 
 
 class _Hooks(threading.local):

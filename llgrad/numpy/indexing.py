@@ -7,7 +7,7 @@ import numpy as np
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import UOp, const
-from llgrad.numpy.array import (
+from llgrad.numpy.base import (
     SCALAR,
     WRITABLE,
     Array,

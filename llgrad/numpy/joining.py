@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.uop import UOp
-from llgrad.numpy.array import Array, Unsupported, arranged, fresh, writable
+from llgrad.numpy.base import Array, Unsupported, arranged, fresh, writable
 from llgrad.numpy.creation import asarray, eye
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.layout import common_order, named_order

@@ -8,7 +8,7 @@ from typing import Any
 
 from llgrad.engine.cell import Cell
 from llgrad.ir.ops import Op
-from llgrad.numpy.array import WRITABLE, Array, Role, Unsupported, over
+from llgrad.numpy.base import WRITABLE, Array, Role, Unsupported, over
 from llgrad.tensor import view as views
 from llgrad.tensor.ops.axes import Axes
 from llgrad.tensor.ops.movement import flatten, narrow, reshape

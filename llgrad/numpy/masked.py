@@ -12,7 +12,7 @@ import numpy as np
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.numpy.array import WRITABLE, Array, fresh, over, result
+from llgrad.numpy.base import WRITABLE, Array, fresh, over, result
 from llgrad.numpy.escape import escape
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.operands import constant

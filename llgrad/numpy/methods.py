@@ -16,17 +16,18 @@ from llgrad.numpy import (
     shapes,
     ufuncs,
 )
-from llgrad.numpy.array import SCALAR, Array, Unsupported, writable
+from llgrad.numpy.base import SCALAR, WRITABLE, Array, Unsupported, writable
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
 from llgrad.numpy.escape import escape
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.layout import placement
 from llgrad.numpy.operands import as_array
+from llgrad.tensor import exchange
 from llgrad.tensor.front import Front
 
 
 def _install(name: str, member: Any) -> None:
-    if callable(member):
+    if getattr(member, "__module__", None) == __name__:
         member.__name__, member.__qualname__ = name, f"Array.{name}"
     setattr(Array, name, member)
 
@@ -276,10 +277,32 @@ def _array_function(self: Array, function: Any, types: Any, args: Any, kwargs: A
 
 def _array(self: Array, dtype: Any = None, copy: bool | None = None) -> Any:
     def convert(host: Any) -> Any:
+        if copy is False and self._role is WRITABLE and not self._cell.shared:
+            raise ValueError(exchange.CANT_SHARE)
         return np.array(host, dtype, copy=copy)
 
     shares = not copy and self._role is not SCALAR and (dtype is None or dtype == self.dtype)
+    shares = shares or copy is False
     return escape("conversion to an ndarray", convert, (self,), writes=shares, wrap=False)
+
+
+def _dlpack(
+    self: Array,
+    /,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    def export(host: Any) -> Any:
+        # Some consumers write to what is marked read-only.
+        is_lent = self._role is WRITABLE and not copy and self._cell.shared
+        array = host if is_lent else np.array(host)
+        return exchange.capsule(array, is_lent, copy, stream, max_version)
+
+    exchange.check_dlpack(self, dl_device)
+    return escape("DLPack", export, (self,), writes=not copy, wrap=False)
 
 
 def _array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:
@@ -301,6 +324,8 @@ _OWN: dict[str, Any] = {
     "__array_ufunc__": _array_ufunc,
     "__array_function__": _array_function,
     "__array__": _array,
+    "__dlpack__": _dlpack,
+    "__dlpack_device__": exchange.dlpack_device,
     "__array_namespace__": _array_namespace,
     "resize": _resize,
     "shape": property(vars(Front)["shape"].fget, _set_shape),

@@ -12,7 +12,7 @@ from llgrad.engine.buffer import upload
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType, limits
 from llgrad.ir.uop import UOp, const
-from llgrad.numpy.array import Array, Unsupported, fresh, result
+from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import order_by_strides
 from llgrad.tensor.ops.axes import Axes

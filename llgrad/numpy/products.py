@@ -10,7 +10,7 @@ import numpy as np
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT64
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.numpy.array import Array, Unsupported, fresh, result
+from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integers, one_axis, some_axes
 from llgrad.numpy.reductions import reduced, safe_root

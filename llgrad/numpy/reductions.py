@@ -9,7 +9,7 @@ import numpy as np
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, UINT64, DType, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, identity
-from llgrad.numpy.array import Array, Unsupported, arranged, fresh, result, writable
+from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result, writable
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.formulas import COMBINERS

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 import numpy as np
-from llgrad.numpy.array import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh
+from llgrad.numpy.base import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh
 from llgrad.numpy.creation import MAX_RANK, asarray, duplicate, full_like
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import is_contiguous, placement, strided
@@ -149,7 +149,17 @@ def _by_subscripts(function: Any) -> None:
     implements(function)(lambda a, *args, **kwargs: plain(asarray(a), *args, **kwargs))
 
 
-for _name in ["moveaxis", "rollaxis", "flip", "split", "array_split", "hsplit", "vsplit", "dsplit", "unstack"]:
+for _name in [
+    "moveaxis",
+    "rollaxis",
+    "flip",
+    "split",
+    "array_split",
+    "hsplit",
+    "vsplit",
+    "dsplit",
+    "unstack",
+]:
     if hasattr(np, _name):
         _by_subscripts(getattr(np, _name))
 
@@ -186,18 +196,15 @@ _asks_only(np.iscomplexobj, lambda a: False)
 _asks_only(np.isrealobj, lambda a: True)
 
 
+def _kind(value: Any) -> Any:
+    """Something with the same say in promotion, and no value to compute."""
+    if isinstance(value, Array):
+        return value.dtype
+    return 0.0 if type(value) in DEFAULTS and isinstance(value, float) else value
+
+
 def _dtypes_for_arrays(function: Any) -> None:
-    @implements(function)
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        kinds = [
-            x.dtype
-            if isinstance(x, Array)
-            else 0.0
-            if type(x) in DEFAULTS and isinstance(x, float)
-            else x
-            for x in args
-        ]
-        return function(*kinds, **kwargs)
+    implements(function)(lambda *args, **kwargs: function(*map(_kind, args), **kwargs))
 
 
 for _function in (np.result_type, np.can_cast, np.finfo, np.iinfo):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
-from llgrad.numpy.array import Array, Unsupported, writable
+from llgrad.numpy.base import Array, Unsupported, writable
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, implements
 from llgrad.numpy.formulas import FORMULAS
 from llgrad.numpy.masked import Masked, common_mask, map_elements

@@ -12,7 +12,6 @@ from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
-
 from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import FLOAT32, DType, convert, is_float
 from llgrad.ir.ops import Op
@@ -113,7 +112,7 @@ class _Watched(UOp):
 
 def _binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
     def method(self: "Float", other: Any) -> Any:
-        if hasattr(other, "_cell"):
+        if hasattr(type(other), "_cell"):
             return NotImplemented
         tape, pair = self._tape, (other, self) if reverse else (self, other)
         if tape.open and (type(other) in (int, float, bool) or self._is_sibling(other)):

@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
+import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.realize import peek, read, realize, schedule
 from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.tensor import exchange
 from llgrad.tensor import view as views
 from llgrad.tensor.base import DeviceLike, TensorBase, device_of
 from llgrad.tensor.leaf import is_leaf, make_leaf
@@ -111,9 +112,29 @@ class Data(TensorBase):
         return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """On the CPU, this tensor's own memory: it is shared for as long as NumPy holds that."""
+        casts = dtype is not None and np.dtype(dtype) != self.dtype
+        if not (copy or casts) and (array := exchange.lent(self)) is not None:
+            return array
         if copy is False:
-            raise ValueError("a Tensor can't become a NumPy array without a copy")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+            raise ValueError("a cast needs a copy" if casts else exchange.CANT_SHARE)
+        return self.numpy().astype(self.dtype if dtype is None else dtype, copy=False)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        exchange.check_dlpack(self, dl_device)
+        own = None if copy else exchange.lent(self)
+        array = self.numpy() if own is None else own
+        return exchange.capsule(array, own is not None, copy, stream, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.dlpack_device(self)
 
     # NumPy's operators defer to ours.
     __array_ufunc__ = None

@@ -1,0 +1,85 @@
+"""The functions of the Array API standard that are more than a NumPy function of the same name."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+import numpy as np
+from llgrad.engine.device import Device, opened_devices
+from llgrad.ir.dtype import DType
+from llgrad.numpy import creation, reductions
+from llgrad.numpy.base import Array
+from llgrad.numpy.dispatch import call
+from llgrad.numpy.operands import DTYPES
+
+
+def on_arrays(function: Any) -> Callable[..., Any]:
+    """A NumPy function that gives Arrays, whatever its arguments are."""
+
+    @wraps(function, ("__name__", "__doc__"), ())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return call(function, args, kwargs)
+
+    return wrapper
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """An Array that shares the memory of another library's CPU array, unless `copy` is true."""
+    if not isinstance(x, Array):
+        if not hasattr(x, "__dlpack__"):
+            raise AttributeError(f"{type(x).__name__} has no __dlpack__")
+        x = np.from_dlpack(x) if copy else creation.sharing(np.from_dlpack(x))
+    return call(np.asarray, (x,), {"device": device, "copy": copy})  # type: ignore[no-any-return]
+
+
+def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The sorted values. The sort is always stable."""
+    return reductions.sort(x, axis, descending=descending)
+
+
+def argsort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
+    """The indices that sort an array. The sort is always stable."""
+    return reductions.argsort(x, axis, descending=descending)
+
+
+class FloatInfo(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+
+def finfo(type: Any, /) -> FloatInfo:
+    """The limits of a float dtype, or of an array's, as Python's numbers."""
+    info = np.finfo(type.dtype if isinstance(type, Array) else type)
+    numbers = (info.eps, info.max, info.min, info.smallest_normal)
+    eps, greatest, least, normal = map(float, numbers)
+    return FloatInfo(info.bits, eps, greatest, least, normal, info.dtype)
+
+
+class NamespaceInfo:
+    """What `__array_namespace_info__()` gives."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {
+            "boolean indexing": True,
+            "data-dependent shapes": True,
+            "max dimensions": creation.MAX_RANK,
+        }
+
+    def default_device(self) -> str:
+        return Device.default.name
+
+    def devices(self) -> list[str]:
+        """The CPU, the default device, and any others that are in use."""
+        known = (Device[Device.CPU], Device.default, *opened_devices())
+        return list(dict.fromkeys(device.name for device in known))
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
+        return np.__array_namespace_info__().default_dtypes()  # type: ignore[return-value]
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
+        found: Any = np.__array_namespace_info__().dtypes(kind=kind)
+        return {name: dtype for name, dtype in found.items() if dtype in DTYPES}
