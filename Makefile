@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+# PoCL takes a third of a second over each kernel, so `make test` gives it a sample, unoptimized.
+QUICK_POCL := POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable
 
 .PHONY: demo test stress test-torch lint bench
 
@@ -11,9 +13,11 @@ demo: $(VENV)/.has-llgrad
 
 test: $(VENV)/.has-test
 	$(PYTEST) -n 2 --ignore=test/torch_oracle $(ARGS)
+	$(QUICK_POCL) LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor --one-in 6
 
 stress: $(VENV)/.has-test
 	$(PYTEST) -m stress --ignore=test/torch_oracle $(ARGS)
+	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor
 
 test-torch: $(VENV)/.has-test $(VENV)/.has-torch
 	$(PYTEST) -n 2 test/torch_oracle $(ARGS)

@@ -43,7 +43,7 @@ def _list_devices() -> tuple[Any, ...]:
         import pyopencl as cl
     except ImportError as error:
         raise RuntimeError(f"OpenCL needs `pip install pyopencl`: {error}") from error
-    found = {}
+    found: dict[tuple[object, ...], Any] = {}
     for platform in _listed(cl.get_platforms):
         for number, device in enumerate(_listed(platform.get_devices)):
             # A driver that is registered twice gives its platform twice.

@@ -25,6 +25,7 @@ TEAM_ITEMS = 256  # unless the device would be idle: a larger team waits longer 
 SECTOR = 8  # neighbouring work-items use up the least that memory delivers
 MAX_LANES = 8
 IN_FLIGHT = 4  # loads that a work-item starts together: more hide more latency, and take registers
+LEAST_SHARE = 8  # elements for a work-item: with fewer, too few bytes are on their way at once
 HELD = 32  # elements of a row that a work-item can keep in registers from one pass to the next
 SHORT_ROW = 16  # points: a team would spend longer combining them than one work-item does adding
 LONGEST_SUM = 1024  # additions by one work-item: more lose accuracy
@@ -127,10 +128,13 @@ class Layout:
         return min(size, power_of_two_above(self.length // IN_FLIGHT), most)
 
     def _row_unroll(self, lanes: int) -> int:
-        if self.folds or self.serial_folds:
+        """How many rows a team takes: several, if they are plentiful and it has little of each."""
+        if self.serial_folds:
             return 1
-        spare = power_of_two_above(self.row_vectors // self.target.capacity + 1) // 2
-        return max(min(self._unroll(lanes), spare, max(2 * IN_FLIGHT // lanes, 1)), 1)
+        share = lanes * -(-self.length // self.team.size)
+        spare = self.row_vectors * self.team.size // self.target.capacity
+        most = min(self._unroll(share), spare, LEAST_SHARE // share)
+        return max(power_of_two_above(most + 1) // 2, 1)
 
     def _unroll(self, lanes: int) -> int:
         fitting = power_of_two_above(UNROLLED_COST // (self._cost * lanes) + 1) // 2

@@ -59,13 +59,16 @@ def _phase(ast: UOp, layout: Layout) -> UOp:
     tasks = ceil_div(count_vectors(rows, spread.lanes), spread.vectors)
     start = new_coordinate("task", high(tasks)) * spread.vectors
     tiles = GroupTile(builder, plan).step(rows, spread, start)
-    if rest:
-        (row,) = tiles
+    for row in tiles if len(tiles) > 1 else ():  # these rows are short: each pass is one step
+        for node, along in plan.spreads.items():
+            for part in row.step(*along, 0):
+                part.fetch(node.src[:1])
+    for row in tiles:
         row.hoist(stores, rest)
-        row.share(rest, layout.spread(rest), lambda parts, _: write_together(parts, stores))
-    else:
+    if rest:
         for row in tiles:
-            row.hoist(stores, ())
+            row.share(rest, layout.spread(rest), lambda parts, _: write_together(parts, stores))
+    else:
         is_first = nonnegative(-plan.member(layout.team))
         builder.when(is_first, lambda: write_together(tiles, stores))
     return builder.phase(tasks, layout.items)

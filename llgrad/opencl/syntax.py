@@ -19,14 +19,15 @@ HELPERS = {
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _INFIX = {
-    **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FMOD: "%"},
-    **{Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"},
-    **{Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="},
-}
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FMOD: "%",
+    Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>",
+    Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!=",
+}  # fmt: skip
 _FLOAT_FUNCTIONS = {
     **{op: op.name.lower() for op in TRANSCENDENTAL - {Op.SIGMOID}},
     **{op: op.name.lower() for op in (Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.FMOD, Op.FMA)},
-    **{Op.ABS: "fabs", Op.ROUND: "rint"},
+    Op.ABS: "fabs",
+    Op.ROUND: "rint",
 }
 
 

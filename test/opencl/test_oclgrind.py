@@ -33,6 +33,8 @@ def simulate(folder, *arguments):
     command = ["oclgrind", *options, "--max-errors", "3", "--log", log, sys.executable, *arguments]
     environment = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST")}
     result = subprocess.run(command, capture_output=True, text=True, env=environment | {"CI": "1"})
+    if result.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
+        pytest.skip("no test is of this kind")
     assert result.returncode == 0, result.stdout + result.stderr
     return log.read_text()
 
@@ -42,7 +44,8 @@ def test_faults_are_found(tmp_path):
     assert "data race" in findings and "Invalid write" in findings
 
 
+@pytest.mark.parametrize("kind", ["not stress", pytest.param("stress", marks=pytest.mark.stress)])
 @pytest.mark.parametrize("name", MARKED)
-def test_no_races_or_stray_accesses(name, tmp_path):
-    options = ["-q", "-p", "no:cacheprovider", "-m", "oclgrind"]
+def test_no_races_or_stray_accesses(name, kind, tmp_path):
+    options = ["-q", "-p", "no:cacheprovider", "-m", f"oclgrind and {kind}"]
     assert simulate(tmp_path, "-m", "pytest", *options, HERE / name) == ""

@@ -144,6 +144,7 @@ def test_a_long_reduction_within_another_gets_its_own_phase():
         ((67, 203), True),
         pytest.param((5, 1028), True, marks=stress),
         pytest.param((2051, 10), True, marks=stress),
+        pytest.param((2051, 3), True, marks=stress),
         pytest.param((3, 7), True, marks=stress),
         pytest.param((2, 17_001), False, marks=stress),
     ],

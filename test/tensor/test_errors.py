@@ -41,7 +41,7 @@ CASES = [
     ("x[[0, 1], [0, 1, 2]]", IndexError, "(2,), (3,)"),
     ("x[:0][n * 0]", IndexError, "size 0"),
     ("x.gather(0, n)", ValueError, "(3,) doesn't fit shape (2, 3)"),
-    ("x[0].gather(0, Tensor([-1]))", IndexError, "index -1"),
+    ("Tensor.ones(3, device='CPU').gather(0, Tensor([-1], device='CPU'))", IndexError, "index -1"),
     ("x[0].scatter(0, n, x[0, :2])", ValueError, "(3,) doesn't fit source (2,)"),
     ("x[0].scatter_reduce(0, n, x[0], 'max')", ValueError, "amax"),
     ("x[0] = x", ValueError, "(2, 3) to shape (3,)"),

@@ -59,8 +59,9 @@ def test_a_scalar_through_a_mask_and_a_view():
 @pytest.mark.parametrize("bad", [4, -5, 2**40, -(2**63)])
 def test_a_bad_index_raises_and_changes_nothing(bad):
     x = Tensor([1.0, 2, 3, 4], requires_grad=True)
-    with pytest.raises(IndexError, match=f"index {bad} is out of range for an axis of size 4"):
-        x[[0, bad]]
+    if x.device == "CPU":  # where indices in memory are checked at once
+        with pytest.raises(IndexError, match=f"index {bad} is out of range for an axis of size 4"):
+            x[[0, bad]]
     (index,) = lazily([np.array([0, bad])])
     with pytest.raises(IndexError, match="out of range"):
         x[index].numpy()
