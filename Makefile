@@ -12,12 +12,12 @@ demo: $(VENV)/.has-llgrad
 	$(BIN)/llgrad demo
 
 test: $(VENV)/.has-test
-	$(PYTEST) -n 2 --ignore=test/torch_oracle $(ARGS)
+	$(QUICK_POCL) $(PYTEST) -n 2 --ignore=test/torch_oracle $(ARGS)
 	$(QUICK_POCL) LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor --one-in 6
 
 stress: $(VENV)/.has-test
 	$(PYTEST) -m stress --ignore=test/torch_oracle $(ARGS)
-	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor
+	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor test/opencl
 
 test-torch: $(VENV)/.has-test $(VENV)/.has-torch
 	$(PYTEST) -n 2 test/torch_oracle $(ARGS)
