@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate, run_checks
 from llgrad.engine.locks import graph_lock
+from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
 
@@ -34,6 +35,9 @@ class Trace(Protocol):
 
     def require_known(self, node: UOp) -> None:
         """Raise unless a node's value may be read."""
+
+    def number(self, size: Index) -> int:
+        """What stands in for the value of a run-time size."""
 
 
 class _Thread(threading.local):

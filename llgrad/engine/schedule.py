@@ -56,13 +56,15 @@ class _Family:
 schedule_cache: LRUCache[tuple[object, ...], _Family] = LRUCache(512)
 
 
-def find_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) -> Schedule:
+def find_schedule(
+    graph: Survey, device: Device, varying: tuple[int, ...] = (), first_slot: int = 0
+) -> Schedule:
     """The schedule for a graph, from the cache if possible.
 
     A constant that keeps changing becomes a run-time scalar, so that a loop stops compiling.
     The holes in `varying` are run-time scalars from the start.
     """
-    key = (device, graph.key, varying)
+    key = (device, graph.key, varying, first_slot)
     family = schedule_cache.get(key)
     if family is None:
         family = schedule_cache[key] = _Family(varying)
@@ -74,7 +76,8 @@ def find_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) 
         changed = [hole for hole, values in columns if len(set(values)) > 1]
         family.varying, family.by_constants = (*family.varying, *changed), {}
         constants = _constants(graph, family.varying)
-    schedule = family.by_constants[constants] = make_schedule(graph, device, family.varying)
+    schedule = make_schedule(graph, device, family.varying, first_slot)
+    family.by_constants[constants] = schedule
     return schedule
 
 
@@ -86,12 +89,14 @@ def _constants(graph: Survey, varying: tuple[int, ...]) -> tuple[str, ...]:
     return tuple(constants)
 
 
-def make_schedule(graph: Survey, device: Device, varying: tuple[int, ...] = ()) -> Schedule:
+def make_schedule(
+    graph: Survey, device: Device, varying: tuple[int, ...] = (), first_slot: int = 0
+) -> Schedule:
     """Fuse a graph into kernels, and choose where they store in place.
 
-    A VAR or a SIZE that the graph already has keeps its slot, so `varying` must then be empty.
+    A VAR or a SIZE that the graph already has keeps its slot, which must be below `first_slot`.
     """
-    form = _canonical_form(graph, varying)
+    form = _canonical_form(graph, varying, first_slot)
     homes = [owner(value) for value in form.values]
     wanted = [homes[position] for position in (*graph.roots, *_worth_keeping(graph))]
     flags = [owner(check.flag) for check in form.checks]
@@ -127,9 +132,9 @@ class _Form(NamedTuple):
     checks: list[Check]
 
 
-def _canonical_form(graph: Survey, varying: Collection[int]) -> _Form:
+def _canonical_form(graph: Survey, varying: Collection[int], first_slot: int) -> _Form:
     form = _Form([], [], [])
-    slots = {hole: slot for slot, hole in enumerate(varying)}
+    slots = {hole: slot for slot, hole in enumerate(varying, first_slot)}
     scalars = (slots.get(hole) for hole in range(len(graph.holes)))
     inputs = {buffer: slot for slot, buffer in enumerate(graph.buffers)}
     new: dict[UOp, UOp] = {}

@@ -30,7 +30,8 @@ def plan_plain(ast: UOp, target: Target, phases: Phases) -> bool:
 def _add_phases(ast: UOp, target: Target, phases: Phases) -> None:
     layout = Layout(ast, target)
     # A long FOLD within a row would be left to single work-items, so it gets rows of its own.
-    for node in layout.serial_folds:
+    stored = {source for statement in stores_of(ast) for source in statement.src}
+    for node in [node for node in layout.serial_folds if node not in stored]:
         axes = sorted(node.ranges, key=lambda axis: axis.arg)
         if points(axes_of(node)) > HELD and not any(axis.ranges for axis in axes):
             for part in precompute(ast, node, axes, phases):

@@ -13,13 +13,14 @@ from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float
+from llgrad.ir.index import high
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import make_leaf
 from llgrad.tensor.modes import mode
-from llgrad.tensor.ops.axes import resolve_axis, static
+from llgrad.tensor.ops.axes import as_number, resolve_axis
 from llgrad.tensor.ops.wrappers import detach
 from llgrad.tensor.promotion import DEFAULTS, as_node, floating, result_type
 
@@ -123,7 +124,7 @@ class TensorBase(Front):
         alone = self._view is not None and sys.getrefcount(self._cell) == 2
         if alone and not self._cell.shared:
             base = self._cell.value
-            if base.buffer is None and self.numel() <= static(numel(base.shape)):
+            if base.buffer is None and high(numel(self._extents)) <= high(numel(base.shape)):
                 self._cell, self._view = Cell(self.uop, self._cell.device), None
 
     # Operands
@@ -168,4 +169,4 @@ class TensorBase(Front):
     # Properties
 
     def numel(self) -> int:
-        return static(numel(self.shape))
+        return as_number(numel(self._extents))

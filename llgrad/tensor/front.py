@@ -2,10 +2,12 @@
 
 from llgrad.engine.cell import Cell
 from llgrad.ir.dtype import DType
+from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp
 from llgrad.tensor import view as views
 from llgrad.tensor.leaf import store
 from llgrad.tensor.modes import mode
+from llgrad.tensor.ops.axes import as_numbers
 
 
 class Front:
@@ -42,9 +44,13 @@ class Front:
         return value if self._view is None else views.read(self._view, value)
 
     @property
+    def _extents(self) -> Shape:
+        """The shape as a graph has it."""
+        return (self._cell.value if self._view is None else self._view).shape
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        node = self._cell.value if self._view is None else self._view
-        return node.shape  # type: ignore[return-value]
+        return as_numbers((self._cell.value if self._view is None else self._view).shape)
 
     @property
     def dtype(self) -> DType:
@@ -56,4 +62,4 @@ class Front:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len((self._cell.value if self._view is None else self._view).shape)

@@ -1,14 +1,16 @@
 """The meaning of `x[key]`, by NumPy's rules: a view, and then a selection by index arrays."""
 
+import operator
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llgrad.ir.dtype import BOOL
+from llgrad.ir.index import high, low
 from llgrad.ir.ops import Region, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.tensor.ops import indexing, movement
-from llgrad.tensor.ops.axes import static
+from llgrad.tensor.ops.axes import as_extent, as_number, as_offset, is_stand_in, static
 
 Item: TypeAlias = int | slice | EllipsisType | UOp | None
 
@@ -88,16 +90,31 @@ def subscript(view: UOp, items: Sequence[Item]) -> Subscript:
     return Subscript(view, arrays, places[-1] - places[0] >= len(places))
 
 
-def _position(index: int, axis: int, shape: Shape) -> int:
-    extent = static(shape[axis])
+def _position(index: int, axis: int, shape: Shape) -> Size:
+    extent = as_number(shape[axis])
     if not -extent <= index < extent:
         raise IndexError(f"index {index} is out of range for axis {axis} of shape {shape}")
-    return index % extent
+    return as_offset(index + extent if index < 0 else index, high(shape[axis]) - 1)
 
 
-def _span(item: slice, extent: Size) -> tuple[int, int, Size]:
+def _span(item: slice, extent: Size) -> tuple[Size, int, Size]:
     """The start, the step and the length."""
     if item.start is None and item.stop is None and item.step is None:
         return 0, 1, extent
+    count = as_number(extent)
+    if any(map(is_stand_in, (item.start, item.stop, count))) and item.step in (None, 1):
+        start, stop = _bound(item.start, 0, count), _bound(item.stop, count, count)
+        if stop <= start:
+            return 0, 1, 0
+        length = as_extent(stop - start, high(extent))
+        return as_offset(start, high(extent) - low(length)), 1, length
     taken = range(*item.indices(static(extent)))
     return taken.start if taken else 0, taken.step if len(taken) > 1 else 1, len(taken)
+
+
+def _bound(end: Any, default: int, count: int) -> int:
+    """One end of a slice, by comparisons alone: `slice.indices` would read a stand-in's value."""
+    if end is None:
+        return default
+    position: int = end if is_stand_in(end) else operator.index(end)
+    return max(position + count, 0) if position < 0 else min(position, count)

@@ -5,18 +5,20 @@ it reads, and replayed on an IOTA it gives the positions to write. A DETACH in t
 reads and the writes from autograd.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llgrad.ir.dtype import FLOAT32
-from llgrad.ir.index import is_nonnegative
-from llgrad.ir.ops import Op, Param, Shape, Size
+from llgrad.ir.ops import Op, Param, Shape
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor.ops import movement
-from llgrad.tensor.ops.axes import static, with_extent
+from llgrad.tensor.ops.axes import as_numbers
 from llgrad.tensor.ops.indexing import update
 from llgrad.tensor.ops.wrappers import detach
+
+Numbers: TypeAlias = tuple[int, ...]
 
 _REPLAY: dict[Op, Callable[[UOp, Any], UOp]] = {
     Op.RESHAPE: movement.reshape,
@@ -85,47 +87,50 @@ def write(view: UOp, old: UOp, values: UOp) -> UOp:
     return values
 
 
-def layout(view: UOp) -> "tuple[Size, Shape] | None":
+def layout(view: UOp) -> tuple[int, Numbers] | None:
     """The first element's position and each axis's stride, or None if no strides describe it."""
     steps = _steps(view)
-    offset: Size = 0
-    strides: Shape | None = _row_major((steps[0].src[0] if steps else view).shape)
+    offset = 0
+    strides: Numbers | None = _row_major(as_numbers((steps[0].src[0] if steps else view).shape))
     for step in steps:
         assert strides is not None
-        arg, old = step.arg, step.src[0].shape
+        arg, old = step.arg, as_numbers(step.src[0].shape)
         if step.op is Op.PERMUTE:
             strides = tuple([strides[axis] for axis in arg])
         elif step.op is Op.EXPAND:
-            strides = tuple([0 if a != b else stride for a, b, stride in zip(old, arg, strides)])
+            strides = tuple([0 if a != b else s for a, b, s in zip(old, as_numbers(arg), strides)])
         elif step.op is Op.SLICE:
-            for start, stride in zip(arg.starts, strides):
+            for start, stride in zip(as_numbers(arg.starts), strides):
                 offset = offset + start * stride
             strides = tuple([stride * by for stride, by in zip(strides, arg.steps)])
         elif step.op is Op.WINDOW:
             along = strides[arg.axis]
-            strides = (*with_extent(strides, arg.axis, along * arg.stride), along * arg.dilation)
-        elif step.op is Op.RESHAPE and (strides := _reshaped(old, strides, arg)) is None:
-            return None
+            strides = (*strides[: arg.axis], along * arg.stride, *strides[arg.axis + 1 :])
+            strides += (along * arg.dilation,)
+        elif step.op is Op.RESHAPE:
+            strides = _reshaped(old, strides, as_numbers(arg))
+            if strides is None:
+                return None
     assert strides is not None
     return offset, strides
 
 
-def _row_major(shape: Shape) -> Shape:
-    return tuple([numel(shape[axis + 1 :]) for axis in range(len(shape))])
+def _row_major(shape: Numbers) -> Numbers:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
-def _reshaped(shape: Shape, strides: Shape, new: Shape) -> "Shape | None":
+def _reshaped(shape: Numbers, strides: Numbers, new: Numbers) -> Numbers | None:
     """Strides that give `new` the same elements. No axis may straddle two evenly spaced runs."""
-    if numel(shape) == 0:
+    if 0 in shape:
         return _row_major(new)
-    runs: list[tuple[Size, Size]] = []  # (extent, stride), outermost first
+    runs: list[tuple[int, int]] = []  # (extent, stride), outermost first
     for extent, stride in zip(shape, strides):
         if extent != 1:
             joins = runs and runs[-1][1] == stride * extent
             runs.append((runs.pop()[0] * extent if joins else extent, stride))
-    result: list[Size] = []
-    left: Size = 1
-    step: Size = 1
+    result: list[int] = []
+    left = 1
+    step = 1
     for extent in reversed(new):
         if left == 1 and extent != 1:
             left, step = runs.pop()
@@ -142,10 +147,10 @@ def _overlaps(view: UOp) -> bool:
         return False
     found = layout(view)
     assert found is not None
-    reach: Size = 0
-    axes = [(abs(static(s)), n) for s, n in zip(found[1], view.shape) if n != 1]
+    reach = 0
+    axes = [(abs(s), n) for s, n in zip(found[1], as_numbers(view.shape)) if n != 1]
     for stride, extent in sorted(axes, key=lambda axis: axis[0]):
-        if not is_nonnegative(stride - reach - 1):
+        if stride <= reach:
             return True
         reach = reach + (extent - 1) * stride
     return False

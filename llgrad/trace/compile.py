@@ -11,8 +11,11 @@ from llgrad.engine.executable import scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.schedule import Schedule, find_schedule
 from llgrad.engine.survey import Survey, survey
+from llgrad.ir.index import Index, evaluate, high
 from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.lower.overwrite import Step
 from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
 from llgrad.tensor.leaf import is_leaf
@@ -24,6 +27,10 @@ from llgrad.trace.reach import Reach
 from llgrad.trace.recorder import Recorder, Role, Unreplayable, overlaps_another, role
 from llgrad.trace.replay import Kernels, Replay, Value
 from llgrad.trace.results import Builder
+from llgrad.trace.sizes import bind
+
+# A buffer has room for the largest run-time sizes. Above this, it may not be mostly empty.
+SPARE_ELEMENTS = 1 << 26
 
 
 def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: Builder) -> Replay:
@@ -32,6 +39,8 @@ def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: B
         raise Unreplayable("it differentiates through what was computed before the call")
     made = _cells_made(trace, reach, tensors)
     values = {**{cell: cell.value for cell in made}, **trace.values}
+    if trace.tape.sizes:
+        _require_fixed_results(trace, made, tensors)
     roles = {cell: role(cell, value) for cell, value in values.items()}
     for cell, value in values.items():
         before = trace.inputs.get(cell)
@@ -45,12 +54,14 @@ def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: B
     results = [cell for cell in values if roles[cell] is Role.RESULT]
     history = None
     if results:
-        history = History([values[cell] for cell in results], inputs, trace.tape.constants)
+        history = History([values[cell] for cell in results], inputs, trace.tape)
 
     kernels, new = None, {}
     if values:
         spare = set() if history else {trace.inputs[cell].buffer for cell in trace.values}
         graph, schedule = _schedule(trace, values, spare)
+        if trace.tape.sizes:
+            _require_room(trace, schedule)
         for buffer in graph.buffers:
             if buffer not in inputs:  # data from the host
                 node = buffer_node(buffer.on(schedule.device), (buffer.size,))
@@ -79,6 +90,22 @@ def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: B
         build=build,
         exposed=[places[cell] for cell in outside if cell in exposed],
     )
+
+
+def _require_fixed_results(trace: Recorder, made: list[Cell], tensors: list[Tensor]) -> None:
+    views = [tensor._view for tensor in tensors if tensor._view is not None]
+    moving = any(a is not b for a, b in zip(views, bind(views, trace.tape.size_values())))
+    if moving or any(isinstance(n, Index) for cell in made for n in cell.value.shape):
+        raise Unreplayable("the shape or the view of a result depends on an int argument")
+
+
+def _require_room(trace: Recorder, schedule: Schedule) -> None:
+    """The upper bounds of the run-time extents must cost little."""
+    values = trace.tape.size_values()
+    for kernel in [step.kernel for step in schedule.steps if isinstance(step, Step)]:
+        for count in [numel(node.shape) for node in kernel.writes]:
+            if high(count) > max(4 * evaluate(count, values), SPARE_ELEMENTS):
+                raise Unreplayable("room for its largest sizes would take too much memory")
 
 
 def _cells_made(trace: Recorder, reach: Reach, tensors: list[Tensor]) -> list[Cell]:
@@ -192,7 +219,7 @@ def _schedule(
             private = tuple([buffer in spare for buffer in graph.buffers])
             graph = graph._replace(key=(*graph.key[:-2], held, private), held=held, private=private)
             varying = [at for at, (number, _) in enumerate(graph.holes) if id(number) in floats]
-            return graph, find_schedule(graph, device, tuple(varying))
+            return graph, find_schedule(graph, device, tuple(varying), len(trace.tape.sizes))
         finally:
             for node in trace.inputs.values():
                 node.buffer.borrowed = True
@@ -210,4 +237,5 @@ def _kernels(
         [inputs[buffer] for buffer in graph.buffers],
         [scalar_bits(number, dtype) for number, dtype in holes],
         [(slot, tape[id(x)], dtype) for slot, (x, dtype) in enumerate(holes) if id(x) in tape],
+        trace.tape.sizes,
     )

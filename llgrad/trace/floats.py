@@ -5,6 +5,7 @@ replay runs again on the host. Whatever looks at a value leaves a condition on t
 """
 
 import gc
+import math
 import operator
 import weakref
 from collections.abc import Callable
@@ -36,30 +37,36 @@ def play(steps: list[Step], values: list[Any]) -> bool:
 
 
 class Tape:
-    def __init__(self, arguments: list[float]) -> None:
+    def __init__(self, arguments: list[Any]) -> None:
         self.values: list[Any] = list(arguments)
         self.steps: list[Step] = []
         self.constants: dict[UOp, int] = {}  # each one's place
         self.open = True
         self._nodes: dict[tuple[int, DType], UOp] = {}
         self._pinned: set[int] = set()
-        self._stand_ins: list[weakref.ref[Float]] = []
+        self.stand_ins: list[weakref.ref[StandIn]] = []
 
-    def stand_in(self, place: int) -> "Float":
-        self._stand_ins.append(weakref.ref(stand_in := Float(self, place)))
-        return stand_in
+    def stand_in(self, place: int) -> Any:
+        return Float(self, place)
+
+    def integer(self, function: Callable[[Any, Any], Any], operands: tuple[Any, Any]) -> Any:
+        """The result of arithmetic that gives an int."""
+        return function(*map(plain, operands))
+
+    def place(self, number: Any) -> int:
+        return number._place if is_stand_in(number) else self.record(lambda: number)
 
     def recall(self) -> bool:
-        """Whether the function has kept any stand-in. Where possible, a float takes its place."""
-        kept = {id(x): x for ref in self._stand_ins if (x := ref()) is not None}
+        """Whether the function has kept any stand-in. Where possible, a number takes its place."""
+        kept = {id(x): x for ref in self.stand_ins if (x := ref()) is not None}
         for holder in gc.get_referrers(*kept.values()) if kept else ():
             if type(holder) is CellType:
-                holder.cell_contents = float(holder.cell_contents)
+                holder.cell_contents = plain(holder.cell_contents)
             elif isinstance(holder, list | dict) and holder is not kept:
                 items = enumerate(holder) if isinstance(holder, list) else holder.items()
                 for key, item in list(items):
                     if id(item) in kept:
-                        holder[key] = float(item)
+                        holder[key] = plain(item)
         return bool(kept)
 
     def record(self, function: Callable[..., Any], *operands: int, fixed: bool = False) -> int:
@@ -72,7 +79,7 @@ class Tape:
         """The trace holds only for this very value."""
         if self.open and place not in self._pinned:
             self._pinned.add(place)
-            self.record(float.hex, place, fixed=True)
+            self.record(repr, place, fixed=True)
 
     def constant(self, place: int, dtype: DType) -> UOp:
         if not self.open or not is_float(dtype) or place in self._pinned:
@@ -110,27 +117,24 @@ class _Watched(UOp):
         return vars(UOp)["arg"].__get__(self)
 
 
-def _binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
-    def method(self: "Float", other: Any) -> Any:
-        if hasattr(type(other), "_cell"):
+def binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
+    def method(self: "StandIn", other: Any) -> Any:
+        if hasattr(other, "_cell"):
             return NotImplemented
         tape, pair = self._tape, (other, self) if reverse else (self, other)
         if tape.open and (type(other) in (int, float, bool) or self._is_sibling(other)):
             try:
-                result = function(*[x._value if type(x) is Float else x for x in pair])
+                result = function(*[x._value if is_stand_in(x) else x for x in pair])
             except ArithmeticError:
                 result = None
+            if type(result) is int:
+                return tape.integer(function, pair)
             if type(result) in (float, bool):
-                places = [x._place if type(x) is Float else tape.record(_giving(x)) for x in pair]
-                place = tape.record(function, *places, fixed=type(result) is bool)
+                place = tape.record(function, *map(tape.place, pair), fixed=type(result) is bool)
                 return result if type(result) is bool else tape.stand_in(place)
-        return function(*map(_plain, pair))
+        return function(*map(plain, pair))
 
     return method
-
-
-def _giving(value: Any) -> Callable[[], Any]:
-    return lambda: value
 
 
 def _unary(function: Callable[[Any], Any]) -> Any:
@@ -145,68 +149,80 @@ def _unary(function: Callable[[Any], Any]) -> Any:
     return method
 
 
-def _pinning(function: Callable[..., Any]) -> Any:
-    return lambda self, *args: function(float(self), *map(_plain, args))
+def pinning(function: Callable[..., Any], reverse: bool = False) -> Any:
+    if reverse:
+        return lambda self, other: function(plain(other), plain(self))
+    return lambda *args: function(*map(plain, args))
 
 
-def _plain(value: Any) -> Any:
-    return float(value) if type(value) is Float else value
+def is_stand_in(value: Any) -> bool:
+    return issubclass(type(value), StandIn)
 
 
-class Float:
-    """Stands in for a float. It is no subclass, since C code would read one's value unnoticed."""
+def plain(value: Any) -> Any:
+    """The number that a stand-in stands for. The trace then holds only for that."""
+    if not is_stand_in(value):
+        return value
+    value._tape.pin(value._place)
+    return value._value
+
+
+class StandIn:
+    """It is no subclass of its number's type, since C code would read the value unnoticed."""
 
     __slots__ = ("__weakref__", "_place", "_tape", "_value")
 
     def __init__(self, tape: Tape, place: int) -> None:
         self._tape, self._place, self._value = tape, place, tape.values[place]
+        tape.stand_ins.append(weakref.ref(self))
 
     def _is_sibling(self, other: Any) -> bool:
-        return type(other) is Float and other._tape is self._tape
-
-    def as_node(self, dtype: DType) -> UOp:
-        return self._tape.constant(self._place, dtype)
+        return is_stand_in(other) and other._tape is self._tape
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return float  # for isinstance
-
-    def __float__(self) -> float:
-        self._tape.pin(self._place)
-        return self._value  # type: ignore[no-any-return]
+        return type(self._value)  # for isinstance
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(0.0, name)  # asking for what no float has says nothing about the value
-        return getattr(float(self), name)
+        getattr(self._value, name)  # asking for what no number has says nothing about the value
+        return getattr(plain(self), name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(float(self), dtype)
+        return np.array(plain(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return getattr(ufunc, method)(*map(_plain, inputs), **options)
+        return getattr(ufunc, method)(*map(plain, inputs), **options)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return float, (float(self),)
+        return type(self._value), (plain(self),)
 
-    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
-    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
-    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
-    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
-    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
-    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
-    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
-    __divmod__, __rdivmod__ = _binary(divmod), _binary(divmod, True)
-    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
-    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
+    __add__, __radd__ = binary(operator.add), binary(operator.add, True)
+    __sub__, __rsub__ = binary(operator.sub), binary(operator.sub, True)
+    __mul__, __rmul__ = binary(operator.mul), binary(operator.mul, True)
+    __truediv__, __rtruediv__ = binary(operator.truediv), binary(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = binary(operator.floordiv), binary(operator.floordiv, True)
+    __mod__, __rmod__ = binary(operator.mod), binary(operator.mod, True)
+    __pow__, __rpow__ = binary(operator.pow), binary(operator.pow, True)
+    __divmod__, __rdivmod__ = binary(divmod), binary(divmod, True)
+    __lt__, __le__ = binary(operator.lt), binary(operator.le)
+    __gt__, __ge__ = binary(operator.gt), binary(operator.ge)
+    __eq__, __ne__ = binary(operator.eq), binary(operator.ne)
+    __int__, __float__ = pinning(int), pinning(float)
+    __round__, __hash__ = pinning(round), pinning(hash)
+    __repr__, __format__ = pinning(repr), pinning(format)
+    __trunc__, __floor__, __ceil__ = pinning(math.trunc), pinning(math.floor), pinning(math.ceil)
+
+
+class Float(StandIn):
+    __slots__ = ()
+
+    def as_node(self, dtype: DType) -> UOp:
+        return self._tape.constant(self._place, dtype)
+
     __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
-    __int__, __round__, __hash__ = _pinning(int), _pinning(round), _pinning(hash)
-    __repr__, __format__ = _pinning(repr), _pinning(format)
-    __trunc__ = _pinning(float.__trunc__)
-    __floor__, __ceil__ = _pinning(float.__floor__), _pinning(float.__ceil__)
 
 
 DEFAULTS[Float] = FLOAT32  # it promotes as a Python float does

@@ -9,12 +9,14 @@ from typing import Any
 
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp, const
 from llgrad.tensor import Function
 from llgrad.tensor.backward import gradients
 from llgrad.tensor.ops.wrappers import Custom, detach
 from llgrad.trace.recorder import Unreplayable
+from llgrad.trace.sizes import SizeTape, bind
 
 
 def is_user_defined(node: UOp) -> bool:
@@ -42,9 +44,8 @@ def without_contexts(roots: list[UOp]) -> list[UOp]:
 class History:
     """A traced graph as a list of steps, which holds none of the placeholders."""
 
-    def __init__(
-        self, roots: list[UOp], places: Mapping[Buffer, int], floats: Mapping[UOp, int]
-    ) -> None:
+    def __init__(self, roots: list[UOp], places: Mapping[Buffer, int], tape: SizeTape) -> None:
+        floats, self._sizes = tape.constants, tape.sizes
         nodes = toposort(*roots, sources=_sources)
         positions = {node: position for position, node in enumerate(nodes)}
         self.cells = sorted({places[x.buffer] for x in nodes if x.buffer in places})
@@ -58,6 +59,8 @@ class History:
                 self._steps.append(("input", (slots[places[node.buffer]], node.flags & GRAD)))
             elif node in floats:
                 self._steps.append(("float", (floats[node], node.dtype)))
+            elif isinstance(node, Index):
+                self._steps.append(("node", node))
             elif node.buffer is not None:
                 self._steps.append(("node", buffer_node(node.buffer, node.shape)))
             else:
@@ -85,7 +88,7 @@ class History:
             else:
                 op, dtype, sources, arg = step
                 nodes.append(UOp(op, dtype, tuple([nodes[at] for at in sources]), arg))
-        return nodes[-1]
+        return bind(nodes[-1:], [floats[at] for at in self._sizes])[0] if self._sizes else nodes[-1]
 
 
 def _differentiate(

@@ -3,13 +3,13 @@
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import WRAPPER_UPDATES, update_wrapper
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
-
 from llgrad.engine.cache import on_clear
 from llgrad.engine.cell import Cell, this_thread, traced_by
 from llgrad.engine.device import Device
@@ -21,11 +21,11 @@ from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
 from llgrad.tensor.modes import mode
 from llgrad.trace.compile import compile_trace
-from llgrad.trace.floats import Tape
 from llgrad.trace.reach import Reach
-from llgrad.trace.recorder import Recorder, Unreplayable
+from llgrad.trace.recorder import NeedsPlainInts, Recorder, Unreplayable
 from llgrad.trace.replay import Replay
 from llgrad.trace.results import take_apart, with_plain_floats
+from llgrad.trace.sizes import SizeTape
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,6 +72,9 @@ class _Traces:
         self._views: defaultdict[int, set[UOp]] = defaultdict(set)
         self._copies_views = True
         self._keeps_floats = False  # if so, it gets real ones
+        self._first_ints: dict[int, int] = {}  # by position, from a call that can be replayed
+        self._moving: set[int] = set()  # the positions of the ints that have changed since
+        self._takes_sizes = True
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         given, args, apart = args, *self._copy_moving_views(args)
@@ -81,7 +84,7 @@ class _Traces:
         else:
             if _overlap([*args, *keywords.values()]):
                 return _realized(self.function(*given, **keywords))
-            traced = self._trace(args, keywords, apart)
+            traced = self._trace_with_sizes(args, keywords, apart)
             if not isinstance(traced, _Compiled):
                 return traced
             replay, found = traced
@@ -115,30 +118,65 @@ class _Traces:
                 apart |= {args[place]._cell, copy._cell}
         return tuple(copied), apart
 
-    def _trace(self, args: tuple[Any, ...], keywords: dict[str, Any], apart: set[Cell]) -> Any:
+    def _trace_with_sizes(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], apart: set[Cell]
+    ) -> Any:
+        """As `_trace`. The ints that have changed are run-time values, where that works."""
+        ints = {at: x for at, x in enumerate((*args, *keywords.values())) if type(x) is int}
+        self._moving |= {at for at, x in ints.items() if self._first_ints.get(at, x) != x}
+        sizes = self._moving & set(ints) if self._takes_sizes else set()
+        if sizes:
+            with suppress(NeedsPlainInts):
+                traced = self._trace(args, keywords, apart, sizes)
+                self._takes_sizes = isinstance(traced, _Compiled)
+                return traced
+        traced = self._trace(args, keywords, apart, set())
+        self._takes_sizes &= not sizes  # only now, since a bad index is the caller's mistake
+        if isinstance(traced, _Compiled):
+            self._first_ints = ints | self._first_ints
+        return traced
+
+    def _trace(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], apart: set[Cell], sizes: set[int]
+    ) -> Any:
         """A `_Compiled`, or else the result of a call that can't be replayed."""
         function = self.function
         _refuse_arrays([*args, *keywords.values()])
         state_cell(Device.default)  # or the first draw would make it, and it would outlive the call
-        reach, modes = Reach(function, args, keywords), (Tensor.training, mode.records)
-        trace = Recorder(Tape([x for x in (*args, *keywords.values()) if type(x) is float]))
+        reach, modes = Reach(function, args, keywords, sizes), (Tensor.training, mode.records)
+        given = enumerate((*args, *keywords.values()))
+        numbers = {at: x for at, x in given if type(x) is float or at in sizes}
+        trace = Recorder(SizeTape(list(numbers.values())))
         found: dict[int, Tensor] = {}
         obstacle, build = reach.obstacle, None
         try:
             with traced_by(trace):
-                result = self._call_with_stand_ins(args, keywords, trace.tape)
+                result = self._call_with_stand_ins(args, keywords, trace.tape, numbers)
                 try:
                     build = take_apart(result, found, reach)
                 except Unreplayable as reason:
                     obstacle = str(reason)
                 tensors = _prepared(found, trace)
+        except (Exception, NeedsPlainInts) as error:
+            if not sizes:
+                raise
+            if reach.matches(Reach(function, args, keywords, sizes)):
+                raise NeedsPlainInts from None
+            self._takes_sizes, stopped = False, not isinstance(error, Exception)
+            if stopped:
+                raise RuntimeError(
+                    "a jitted function changed a Python object, and then read a tensor that "
+                    "depends on an int argument. No tensor has changed, and the next call will work"
+                ) from None
+            raise
         finally:
             trace.tape.close()
         result = with_plain_floats(result)
         if trace.tape.recall():
-            obstacle, self._keeps_floats = "it keeps a float argument", True
+            obstacle = "it keeps a number that it was given"
+            self._keeps_floats |= not sizes
         elif modes != (Tensor.training, mode.records) or not reach.matches(
-            Reach(function, args, keywords)
+            Reach(function, args, keywords, sizes)
         ):
             obstacle = "it changes Python objects"
         if obstacle is None and build is not None:
@@ -160,21 +198,19 @@ class _Traces:
                     "a jitted function wrote to an argument that is a view, which it had only "
                     "read in earlier calls. No tensor has changed, and the next call will work"
                 )
+        if sizes:
+            trace.fix_sizes(reach.cells)
         trace.finish()
         return result
 
     def _call_with_stand_ins(
-        self, args: tuple[Any, ...], keywords: dict[str, Any], tape: Tape
+        self, args: tuple[Any, ...], keywords: dict[str, Any], tape: SizeTape, at: Iterable[int]
     ) -> Any:
-        places = iter(range(len(tape.values)))
-
-        def replace(value: Any) -> Any:
-            if type(value) is not float:
-                return value
-            stand_in = tape.stand_in(next(places))
-            return float(stand_in) if self._keeps_floats else stand_in
-
-        return self.function(*map(replace, args), **{k: replace(x) for k, x in keywords.items()})
+        given = [*args, *keywords.values()]
+        for place, position in enumerate(at):
+            real = self._keeps_floats and type(given[position]) is float
+            given[position] = float(tape.stand_in(place)) if real else tape.stand_in(place)
+        return self.function(*given[: len(args)], **dict(zip(keywords, given[len(args) :])))
 
 
 class _Compiled(NamedTuple):

@@ -11,7 +11,7 @@ import sys
 import weakref
 from abc import ABC
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cached_property, partial, partialmethod
 from types import (
     BuiltinFunctionType,
@@ -27,11 +27,10 @@ from types import (
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
-
 from llgrad.engine.cell import Cell
 from llgrad.tensor import Function, Tensor
 from llgrad.trace.code import is_library, is_unpredictable, names_in
-from llgrad.trace.floats import Float
+from llgrad.trace.floats import is_stand_in
 from llgrad.trace.guard import Source, same
 
 # A call that reaches more values than this is never replayed. Each adds to the cost of a replay.
@@ -67,10 +66,17 @@ class _Namespace(NamedTuple):
 
 
 class Reach:
-    def __init__(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Any,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any],
+        sizes: Container[int] = (),
+    ) -> None:
+        """`sizes` has the positions of the int arguments that are run-time values."""
         self.source = Source()
         self.cells: dict[Cell, str] = {}  # the variable that holds each
-        self.floats: list[str] = []  # the variables that hold the float arguments
+        self.floats: list[str] = []  # the variables that hold the run-time numbers
         self.obstacle: str | None = None  # why no guard is enough
         self._values: list[Any] = []
         self._seen: dict[int, str] = {}
@@ -88,9 +94,9 @@ class Reach:
             names += self.source.unpack("keywords.values()", len(keywords))
         else:
             self.source.refuse_if("keywords")
-        for name, value in zip(names, (*args, *keywords.values())):
-            if type(value) is float:
-                self.source.require_is(f"type({name})", float)
+        for at, (name, value) in enumerate(zip(names, (*args, *keywords.values()))):
+            if type(value) is float or at in sizes:
+                self.source.require_is(f"type({name})", type(value))
                 self.floats.append(name)
             else:
                 self._queue.append((name, value))
@@ -148,7 +154,7 @@ class Reach:
     def _visit(self, name: str, value: Any) -> None:
         source, kind = self.source, type(value)
         self._values.append(value)
-        if issubclass(kind, _BY_VALUE) or kind is Float:
+        if issubclass(kind, _BY_VALUE) or is_stand_in(value):
             source.require_same(name, value)
             if kind is str and len(value) > 1:
                 self._strings.add(value)

@@ -5,9 +5,10 @@ their changes are kept aside, so an exception leaves them as they were. A placeh
 real memory, so whatever outlives the trace still has the right value.
 """
 
+import gc
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from enum import Enum, auto
 from typing import Any
 
@@ -19,14 +20,20 @@ from llgrad.engine.realize import realize
 from llgrad.engine.shared import SharedCell
 from llgrad.engine.survey import pending_sources
 from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, SHARED, UOp
+from llgrad.tensor.front import Front
 from llgrad.tensor.ops.wrappers import Custom
-from llgrad.trace.floats import Tape
+from llgrad.trace.sizes import SizeTape, bind
 
 
 class Unreplayable(Exception):
     """This call is right, but running its kernels again wouldn't stand for another."""
+
+
+class NeedsPlainInts(BaseException):
+    """The function must be traced again, with no run-time sizes. Its handlers don't see this."""
 
 
 class Role(Enum):
@@ -57,7 +64,7 @@ class Placeholder(Buffer):
 
 
 class Recorder:
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: SizeTape) -> None:
         self.tape = tape
         self.inputs: dict[Cell, UOp] = {}  # the placeholder of each cell that was looked at
         self.grads_found: dict[Cell, Cell | None] = {}  # those read before they were set
@@ -109,6 +116,26 @@ class Recorder:
                 )
             if part in self.tape.constants:
                 self.tape.pin(self.tape.constants[part])
+        if self.tape.sizes and bind([node], self.tape.size_values())[0] is not node:
+            raise NeedsPlainInts
+
+    def number(self, size: Index) -> int:
+        return self.tape.number(size)
+
+    def fix_sizes(self, reach: Container[Cell]) -> None:
+        """Put the values of the run-time sizes into all that the function has left behind."""
+        cells, values = self.survivors(), self.tape.size_values()
+        tensors = [x for x in gc.get_objects() if issubclass(type(x), Front)]
+        tensors = [x for x in tensors if getattr(x, "_view", None) is not None]
+        tensors = [x for x in tensors if self.owns(x._cell) or x._cell in reach]
+        views: list[Any] = [x._view for x in tensors]
+        nodes = iter(bind([*[cell.value for cell in cells], *views, *self.values.values()], values))
+        for cell in cells:
+            cell.value = next(nodes)
+        for tensor, view in zip(tensors, views):
+            if (fixed := next(nodes)) is not view:
+                tensor._view = fixed
+        self.values = dict(zip(self.values, nodes))
 
     def _input(self, cell: Cell) -> UOp:
         if (known := self.inputs.get(cell)) is not None:

@@ -34,6 +34,7 @@ class Kernels:
     inputs: list[int]  # the place of each
     scalars: list[int]
     floats: list[tuple[int, int, DType]]  # the scalars that vary: slot, place on the tape, dtype
+    sizes: list[int]  # the places on the tape of the run-time sizes, which take the first slots
 
     def buffers(self, cells: list[Cell]) -> list[Buffer]:
         """The inputs. Hold `graph_lock`, or another thread may be storing into one."""
@@ -49,7 +50,7 @@ class Kernels:
         scalars = self.scalars.copy()
         for slot, place, dtype in self.floats:
             scalars[slot] = _float_bits(tape[place], dtype)
-        return scalars
+        return [tape[place] % 2**64 for place in self.sizes] + scalars if self.sizes else scalars
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +74,7 @@ class Replay:
         elif kernels:
             with graph_lock:
                 buffers = kernels.buffers(cells)
-            scalars = kernels.scalars_for(tape) if kernels.floats else kernels.scalars
+            scalars = kernels.scalars_for(tape) if tape else kernels.scalars
             results = kernels.executable.run(buffers, scalars)
             for output, shape, _ in self.made:
                 buffer = results[output]

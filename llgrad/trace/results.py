@@ -6,9 +6,8 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 import numpy as np
-
 from llgrad.tensor import Tensor
-from llgrad.trace.floats import Float
+from llgrad.trace.floats import is_stand_in, plain
 from llgrad.trace.reach import IMMUTABLE, Reach
 from llgrad.trace.recorder import Unreplayable
 
@@ -25,7 +24,7 @@ def take_apart(value: Any, tensors: dict[int, Tensor], reach: Reach) -> Builder:
         place = list(tensors).index(id(value)) if id(value) in tensors else len(tensors)
         tensors[id(value)] = value
         return lambda tensors, floats: tensors[place]
-    if kind is Float and value._tape.open:
+    if is_stand_in(value) and value._tape.open:
         place = value._place
         return lambda tensors, floats: floats[place]
     if issubclass(kind, _CONSTANTS):
@@ -48,11 +47,11 @@ def _constant(value: Any) -> Builder:
 
 def with_plain_floats(value: Any) -> Any:
     """A result with numbers for the stand-ins in it. Lists and dicts are changed in place."""
-    if type(value) is Float:
-        return float(value)
+    if is_stand_in(value):
+        return plain(value)
     if type(value) in (list, dict):
         for key, item in list(enumerate(value) if type(value) is list else value.items()):
-            if type(item) in (Float, tuple):
+            if is_stand_in(item) or type(item) is tuple:
                 value[key] = with_plain_floats(item)
     elif type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
         items = [with_plain_floats(item) for item in value]

@@ -189,12 +189,12 @@ def test_modes_and_gradients():
 def test_the_cache_is_bounded_and_can_be_cleared():
     f, x = jit(lambda x, label: x), floats(1)
     for label in range(MAX_TRACES + 1):
-        f(x, label)
+        f(x, str(label))
     with counting_traces() as traces:
-        f(x, 1), f(x, 0)
+        f(x, "1"), f(x, "0")
         assert len(traces) == 1
         llgrad.clear_caches()
-        f(x, 0)
+        f(x, "0")
         assert len(traces) == 2
 
 

@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
-
 from llgrad.ir import dtype as dtypes
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, is_float
+from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
 from llgrad.tensor.ops import elementwise
+from llgrad.tensor.ops.axes import static
 from llgrad.tensor.ops.indexing import fit
 from llgrad.tensor.promotion import as_node, fits, rank, result_type
 
@@ -32,6 +33,11 @@ def _only(kinds: str, op: Op) -> Binary:
 
 
 def _power(base: UOp, exponent: UOp) -> UOp:
+    size = exponent
+    while size.op is Op.CAST:
+        size = size.src[0]
+    if isinstance(size, Index):  # an int argument of a jitted function
+        exponent = exponent.like(static(size))
     if exponent.op is Op.CONST and exponent.dtype.kind == "i" and exponent.arg < 0:
         raise ValueError(f"{base.dtype} can't be raised to a negative power: cast it to a float")
     return elementwise.power(base, exponent)
@@ -52,7 +58,7 @@ def _operator(
 def _in_place(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand, /) -> T:
         result = build(*self._promoted(other, to_float=to_float))
-        if result.shape != self.shape:
+        if result.shape != self._extents:
             raise ValueError(f"can't store a result of shape {result.shape} in shape {self.shape}")
         if rank(result.dtype) > rank(self.dtype):
             raise TypeError(f"can't store a {result.dtype} result in a {self.dtype} tensor")
@@ -202,7 +208,7 @@ class Arithmetic(TensorBase):
         """Overwrite the elements. `value` is cast and broadcast. A leaf stays a leaf."""
         if isinstance(value, list | tuple):
             value = np.asarray(value)
-        self._write(fit(self._node(value, self.dtype), self.shape))
+        self._write(fit(self._node(value, self.dtype), self._extents))
         return self
 
     def cast(self, dtype: DTypeLike) -> Self:

@@ -64,7 +64,7 @@ class Autograd(TensorBase):
 
     def _matching(self, gradient: TensorBase) -> UOp:
         node = self._node(gradient, self.dtype)
-        if node.shape != self.shape:
+        if node.shape != self._extents:
             raise ValueError(f"a gradient of shape {node.shape} doesn't fit shape {self.shape}")
         return node
 
@@ -78,7 +78,7 @@ class Autograd(TensorBase):
             )
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"a result of shape {self.shape} needs a gradient to start from")
-        seed = full(self.shape, 1, self.dtype) if gradient is None else self._matching(gradient)
+        seed = full(self._extents, 1, self.dtype) if gradient is None else self._matching(gradient)
 
         def is_target(node: UOp) -> bool:
             cell = node.arg.cell() if node.op is Op.LEAF else None
@@ -112,7 +112,8 @@ class Autograd(TensorBase):
         if not (create_graph if retain_graph is None else retain_graph):
             self._collapse()
             if self._view is None and not is_leaf(self._cell):
-                self._cell.rebind(detach(self._cell.value))
+                # As a write, the loss is computed with the step, and its indices are checked now.
+                self._cell.write(detach(self._cell.value))
         return self
 
     def gradient(

@@ -3,10 +3,10 @@
 import operator
 from typing import Any, Self
 
-import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.realize import share
@@ -16,9 +16,10 @@ from llgrad.tensor import view as views
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.leaf import make_leaf
 from llgrad.tensor.ops import creation
-from llgrad.tensor.ops.axes import integers
+from llgrad.tensor.ops.axes import as_numbers, extents, integers, is_stand_in
+from llgrad.tensor.ops.movement import iota
 from llgrad.tensor.ops.wrappers import detach
-from llgrad.tensor.promotion import DEFAULTS, fits, result_type
+from llgrad.tensor.promotion import DEFAULTS, as_node, fits, result_type
 
 
 def _number(value: Any) -> Scalar:
@@ -117,16 +118,16 @@ class Creation(TensorBase):
         requires_grad: bool | None = None,
     ) -> Self:
         value = _constant(_number(fill_value), dtype)
-        node = creation.full(integers((shape,)), value.arg, value.dtype)
+        node = creation.full(extents((shape,)), value.arg, value.dtype)
         return cls._create(node, device, requires_grad)
 
     @classmethod
     def zeros(cls, *shape: Any, **options: Any) -> Self:
-        return cls.full(integers(shape), 0.0, **options)
+        return cls.full(as_numbers(extents(shape)), 0.0, **options)
 
     @classmethod
     def ones(cls, *shape: Any, **options: Any) -> Self:
-        return cls.full(integers(shape), 1.0, **options)
+        return cls.full(as_numbers(extents(shape)), 1.0, **options)
 
     @classmethod
     def empty(cls, *shape: Any, **options: Any) -> Self:
@@ -182,7 +183,12 @@ class Creation(TensorBase):
         numbers = [_number(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
         default = FLOAT32 if float in map(type, numbers) else INT64
         first, last, by = numbers
-        node = creation.arange(first, last, by, default if dtype is None else dtype_of(dtype))
+        chosen = default if dtype is None else dtype_of(dtype)
+        if default is INT64 and any(map(is_stand_in, (first, last))) and by == 1:
+            steps = iota(creation.checked(extents((max(last - first, 0),))))
+            node = (steps + as_node(first, INT64)).cast(chosen)
+        else:
+            node = creation.arange(first, last, by, chosen)
         return cls._create(node, device, requires_grad)
 
     @classmethod

@@ -4,7 +4,6 @@ import operator
 from typing import Any, Self
 
 import numpy as np
-
 from llgrad.engine.cell import Cell
 from llgrad.engine.realize import read
 from llgrad.ir.dtype import BOOL, INT64
@@ -14,6 +13,7 @@ from llgrad.ir.uop import UOp
 from llgrad.tensor import view as views
 from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.ops import indexing
+from llgrad.tensor.ops.axes import is_stand_in
 from llgrad.tensor.ops.creation import full
 from llgrad.tensor.ops.movement import reshape, stack
 from llgrad.tensor.ops.reductions import reduce_all
@@ -28,7 +28,7 @@ def _with_an_axis(x: UOp) -> UOp:
 
 class Indexing(TensorBase):
     def _item(self, item: Any) -> Item:
-        if item is None or item is ... or type(item) in (int, slice):
+        if item is None or item is ... or type(item) in (int, slice) or is_stand_in(item):
             return item  # type: ignore[no-any-return]
         if isinstance(item, list | tuple | range):
             item = np.asarray(item)
@@ -94,7 +94,7 @@ class Indexing(TensorBase):
         x, positions = _with_an_axis(self.uop), _with_an_axis(self._node(index))
         source = self._node(src, self.dtype)
         result = indexing.scatter(x, positions, self._axis(dim), source, how, include_self)
-        return self._new(reshape(result, self.shape))
+        return self._new(reshape(result, self._extents))
 
     def scatter(self, dim: int, index: TensorBase, src: Operand, reduce: str | None = None) -> Self:
         """A copy with `src` stored where `gather` would read. `reduce` is "add" or "multiply"."""

@@ -12,7 +12,15 @@ from llgrad.ir.uop import UOp
 from llgrad.tensor import view as views
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.ops import movement
-from llgrad.tensor.ops.axes import AxesLike, integers, resolve_axes, resolve_axis, with_extent
+from llgrad.tensor.ops.axes import (
+    AxesLike,
+    as_numbers,
+    extents,
+    integers,
+    resolve_axes,
+    resolve_axis,
+    with_extent,
+)
 from llgrad.tensor.ops.creation import checked
 from llgrad.tensor.promotion import as_node, promote
 
@@ -45,7 +53,8 @@ class Movement(TensorBase):
 
     def reshape(self, *shape: Any) -> Self:
         """A view where strides can express it, and otherwise a copy. One size may be -1."""
-        view = movement.reshape(self._layout(), movement.fill_in_shape(integers(shape), self.shape))
+        view = self._layout()
+        view = movement.reshape(view, movement.fill_in_shape(extents(shape), view.shape))
         if self._view is not None and views.layout(view) is None:
             return self._new(movement.reshape(self.uop, view.shape))
         return self._alias(view)
@@ -61,8 +70,8 @@ class Movement(TensorBase):
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         axis = self._real_axis(dim)
-        parts = movement.fill_in_shape(integers((sizes,)), self.shape[axis : axis + 1])
-        return self.reshape(*self.shape[:axis], *parts, *self.shape[axis + 1 :])
+        parts = movement.fill_in_shape(extents((sizes,)), self._extents[axis : axis + 1])
+        return self.reshape(*self.shape[:axis], *as_numbers(parts), *self.shape[axis + 1 :])
 
     def squeeze(self, dim: AxesLike = None) -> Self:
         """Drop those of the given axes that have extent 1."""
@@ -74,9 +83,9 @@ class Movement(TensorBase):
 
     def expand(self, *shape: Any) -> Self:
         """Broadcast to a shape, in which -1 keeps an axis as it is. Writes are refused."""
-        sizes = list(integers(shape))
+        sizes = list(extents(shape))
         for axis in range(-min(len(sizes), self.ndim), 0):
-            sizes[axis] = self.shape[axis] if sizes[axis] == -1 else sizes[axis]
+            sizes[axis] = self._extents[axis] if sizes[axis] == -1 else sizes[axis]
         view = movement.expand(self._layout(), tuple(sizes))
         checked(view.shape)
         return self._alias(view)
@@ -98,7 +107,7 @@ class Movement(TensorBase):
 
     def shrink(self, ranges: Sequence[tuple[int, int] | None]) -> Self:
         """Keep (start, stop) of each axis. None keeps it all."""
-        spans = [(0, n) if span is None else integers(span) for span, n in zip(ranges, self.shape)]
+        spans = [integers((0, n) if span is None else span) for span, n in zip(ranges, self.shape)]
         inside = all(0 <= start <= stop <= n for (start, stop), n in zip(spans, self.shape))
         if len(ranges) != self.ndim or not inside:
             raise ValueError(f"can't shrink shape {self.shape} to {tuple(ranges)}")
@@ -115,7 +124,7 @@ class Movement(TensorBase):
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size with a smaller last piece."""
         axis = self._real_axis(dim)
-        extent, lengths = self.shape[axis], integers((sizes,))
+        extent, lengths = operator.index(self.shape[axis]), integers((sizes,))
         if not isinstance(sizes, Sequence) and (size := lengths[0]) > 0:
             lengths = tuple([min(size, extent - start) for start in range(0, extent or 1, size)])
         if sum(lengths) != extent or min(lengths, default=0) < 0:
@@ -183,7 +192,7 @@ class Movement(TensorBase):
             raise ValueError(f"shifts {shifts} and axes {dims} don't pair up")
         for shift, axis in zip(amounts, axes):
             x = movement.roll(x, shift, resolve_axis(axis, len(x.shape)))
-        return self._new(movement.reshape(x, self.shape))
+        return self._new(movement.reshape(x, self._extents))
 
     def repeat(self, *repeats: Any) -> Self:
         """Whole copies, side by side."""

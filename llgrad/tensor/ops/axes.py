@@ -1,9 +1,14 @@
-"""Checks for the axes and sizes that users pass."""
+"""Checks for the axes and sizes that users pass.
+
+Under `jit` a size may be known only at run time. In a graph it is then an `Index`. To Python it is
+a stand-in for an int, and each comparison of that becomes a condition for replaying the trace.
+"""
 
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from llgrad.engine.cell import this_thread
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Shape, Size
 
@@ -34,25 +39,62 @@ def resolve_axes(axes: AxesLike, rank: int) -> Axes:
 
 def integers(arguments: tuple[Any, ...]) -> tuple[int, ...]:
     """The integers of `f(2, 3)` or `f((2, 3))`."""
-    if len(arguments) == 1 and (isinstance(arguments[0], Sequence) or _is_vector(arguments[0])):
-        return tuple(map(operator.index, arguments[0]))
-    return tuple(map(operator.index, arguments))
+    return tuple(map(operator.index, _spread(arguments)))
+
+
+def extents(arguments: tuple[Any, ...]) -> Shape:
+    """As `integers`, but the length of a slice that is known only at run time stays so."""
+    return tuple([n if type(n) is int else as_extent(n) for n in _spread(arguments)])
+
+
+def _spread(arguments: tuple[Any, ...]) -> Any:
+    one = len(arguments) == 1 and (isinstance(arguments[0], Sequence) or _is_vector(arguments[0]))
+    return arguments[0] if one else arguments
 
 
 def _is_vector(value: Any) -> bool:
     return getattr(value, "ndim", 0) == 1
 
 
-def static(size: Size) -> int:
-    """A size that the graph's structure depends on."""
-    if isinstance(size, Index):
-        raise TypeError(f"this operation needs a fixed size, not {size}")
+def is_stand_in(value: Any) -> bool:
+    return hasattr(type(value), "as_extent")
+
+
+def as_extent(count: Any, limit: int | None = None) -> Size:
+    """An integer as an extent. One with a `limit` may become a new run-time size."""
+    size: Size = count.as_extent(limit) if is_stand_in(count) else operator.index(count)
     return size
 
 
+def as_offset(position: Any, last: int) -> Size:
+    """An integer from 0 to `last`, as the start of a region."""
+    size: Size = position.as_offset(last) if is_stand_in(position) else position
+    return size
+
+
+def as_number(size: Size) -> int:
+    """A size that Python can compare and compute with."""
+    if not isinstance(size, Index):
+        return size
+    if this_thread.trace is None:
+        raise TypeError(f"this operation needs a fixed size, not {size}")
+    return this_thread.trace.number(size)
+
+
+def as_numbers(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(as_number, shape)) if this_thread.trace else shape  # type: ignore[return-value]
+
+
+def static(size: Size) -> int:
+    """A size that the graph's structure depends on. A trace then holds only for its value."""
+    return operator.index(as_number(size))
+
+
 def is_negative(size: Size) -> bool:
-    """Whether `size` is certain to be below zero."""
-    return (size.high if isinstance(size, Index) else size) < 0
+    """Whether `size` is below zero. Outside a trace, whether that is certain."""
+    if not isinstance(size, Index):
+        return size < 0
+    return size.low < 0 and (as_number(size) if this_thread.trace else size.high) < 0
 
 
 def with_extent(shape: Shape, axis: int, extent: Size) -> Shape:
