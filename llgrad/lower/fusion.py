@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, ravel, terms
-from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Shape
+from llgrad.ir.ops import MOVEMENT, TRANSCENDENTAL, Op, Shape
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
 
@@ -234,7 +234,7 @@ class _Fusion:
 
     def _host(self, node: UOp, uses: list[Use]) -> Use | None:
         """The use by which the first kernel that needs `node` can also store it, if any."""
-        if not uses or node in self.barriers or not (node.op in ELEMENTWISE or node.op is Op.REDUCE):
+        if not uses or node in self.barriers or node.op is Op.CONCAT:
             return None
         group = min((use.group for use in uses), key=lambda g: (self.position[g.root], g.piece))
         own = [use for use in uses if use.group is group]

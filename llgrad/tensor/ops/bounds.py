@@ -9,6 +9,7 @@ from llgrad.ir.uop import UOp
 
 # How far back the analysis looks. It trades time spent on each index against checks saved.
 SEARCH_DEPTH = 10
+LARGEST_SCANNED = 1 << 17  # elements: looking through more costs more than a check on the device
 
 _SELECTING = (MOVEMENT - {Op.PAD}) | {Op.GATHER, Op.CHECK, Op.CONTIGUOUS}
 _REARRANGING = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.CONTIGUOUS})
@@ -38,7 +39,9 @@ def _visit(node: UOp, depth: int, known: dict[UOp, Interval]) -> Interval:
         least, greatest = map(int, limits(node.dtype))
         known[node] = least, greatest
         sources = node.src[:1] if node.op in _SELECTING else node.src
-        if depth and not any(is_float(source.dtype) for source in sources):
+        if node.buffer is not None and node.buffer.size <= LARGEST_SCANNED:
+            known[node] = exact_bounds(node) or known[node]
+        elif depth and not any(is_float(source.dtype) for source in sources):
             found = _interval(node, [_visit(source, depth - 1, known) for source in sources])
             if found is not None and least <= found[0] and found[1] <= greatest:  # no wraparound
                 known[node] = found
