@@ -42,7 +42,6 @@ class Blocking(NamedTuple):
     vectors: int  # of queries, for each work-item
     keys: int  # of a block, for each work-item
     unroll: int  # steps of a product in one iteration: a multiple of LANES that divides a block
-    prefetch: bool  # the next operand waits in registers during each product
 
     @property
     def items(self) -> int:
@@ -109,33 +108,29 @@ class _Group:
         start, stop = map(self.tile.size, parts.visible_keys(self.first, last))
         peaks = [splat(self.zero.like(-math.inf), LANES)] * plan.vectors
         state = [*peaks, *[self.zero] * (plan.vectors * (1 + len(self.columns) * LANES))]
-        if plan.prefetch:
-            state += self._fetch(parts.right, parts.depth, start)
         state = self.builder.loop(start, stop, plan.block_keys, self._block, state)
-        _, totals, sums, _ = self._unpack(state)
+        _, totals, sums = self._unpack(state)
         totals = [combine_all(Op.ADD, shares) for shares in self._exchange(totals)]
         self._write([parts.mean(x, totals[at % plan.vectors]) for at, x in enumerate(sums)])
         return self.builder.phase(self.tasks, plan.items)
 
     def _unpack(self, state: list[UOp]) -> list[list[UOp]]:
-        """The peaks, this work-item's share of the totals, its sums, and the next keys."""
+        """The peaks, this work-item's share of the totals, and its sums."""
         count = self.plan.vectors
-        ends = [0, count, 2 * count, count * (2 + len(self.columns) * LANES), len(state)]
-        return [state[begin:end] for begin, end in itertools.pairwise(ends)]
+        return [state[:count], state[count : 2 * count], state[2 * count :]]
 
     def _block(self, first: Size, state: list[UOp]) -> list[UOp]:
         parts, plan, builder, count = self.parts, self.plan, self.builder, self.plan.vectors
-        peaks, totals, sums, keys = self._unpack(state)
-        self._stage(keys or self._fetch(parts.right, parts.depth, first), self.depth)
+        peaks, totals, sums = self._unpack(state)
+        self._stage(parts.right, parts.depth, first)
         builder.barrier()
-        values = self._fetch(parts.value, parts.column, first) if plan.prefetch else []
         scores = self._scores(first)
 
         highest = list(peaks)
         for at, score in enumerate(scores):
             highest[at % count] = at_least(highest[at % count], score)  # a NaN shows in its weight
         highest = [functools.reduce(at_least, shares) for shares in self._exchange(highest)]
-        self._stage(values or self._fetch(parts.value, parts.column, first), self.width)
+        self._stage(parts.value, parts.column, first)
         shifts = list(map(finite_peak, highest))
         scales = list(map(weight, peaks, shifts))
         weights = [weight(score, shifts[at % count]) for at, score in enumerate(scores)]
@@ -149,11 +144,9 @@ class _Group:
             builder.require(total)
         builder.barrier()
 
-        if plan.prefetch:
-            keys = self._fetch(parts.right, parts.depth, first + plan.block_keys)
         sums = self._add_values([x * scales[at % count] for at, x in enumerate(sums)])
         builder.barrier()
-        return [*highest, *totals, *sums, *keys]
+        return [*highest, *totals, *sums]
 
     def _exchange(self, vectors: Sequence[UOp]) -> list[list[UOp]]:
         """For each vector of rows, what every work-item with those rows has."""
@@ -194,9 +187,8 @@ class _Group:
         tile.evaluate(parts.score)
         scores = []
         for number, key in enumerate(self.keys):
-            row = [
-                tile.value(parts.score, {parts.key: number, parts.row: r}) for r in range(len(rows))
-            ]
+            point = dict.fromkeys(tile.positions, 0) | {parts.key: number}
+            row = [tile.value(parts.score, point | {parts.row: r}) for r in range(len(rows))]
             exists = self._key_exists(first + key)
             vectors = [stack(row[at : at + LANES]) for at in range(0, len(row), LANES)]
             scores += [x if exists is TRUE else exists.where(x, -math.inf) for x in vectors]
@@ -250,24 +242,22 @@ class _Group:
                 position = (vector * LANES + at) * rows + row
                 self.builder.store(self.queries, position, lane(value, at), 1, is_own)
 
-    def _fetch(self, node: UOp, axis: Index, first: Size) -> list[UOp]:
-        """This work-item's part of a block of keys or values, with zeros past the last key."""
-        vectors, values = _vectors(high(axis.extent)), []
-        for slot, _ in self._slots(self.plan.block_keys * vectors):
-            key = first + slot // vectors
-            line = least(key, self.parts.key.extent - 1)
-            value = self._read(node, self.parts.key, line, axis, slot % vectors)
-            exists = self._key_exists(key)
-            self.builder.require(value)
-            values.append(
-                value if exists is TRUE or node is self.parts.right else exists.where(value, 0)
-            )
-        return values
-
-    def _stage(self, values: Sequence[UOp], features: int) -> None:
-        vectors = _vectors(features)
-        for (slot, is_own), value in zip(self._slots(self.plan.block_keys * vectors), values):
-            position = slot // vectors * _pitch(features) + slot % vectors * LANES
+    def _stage(self, node: UOp, axis: Index, first: Size) -> None:
+        """Copy a block of keys or values, with zeros past the last key."""
+        vectors, pitch, key_axis = (
+            _vectors(high(axis.extent)),
+            _pitch(high(axis.extent)),
+            self.parts.key,
+        )
+        pending = []
+        for slot, is_own in self._slots(self.plan.block_keys * vectors):
+            key, vector = slot // vectors, slot % vectors
+            line, exists = least(first + key, key_axis.extent - 1), self._key_exists(first + key)
+            value = self._read(node, key_axis, line, axis, vector)
+            self.builder.require(value)  # so that all the loads are under way together
+            value = value if exists is TRUE else exists.where(value, 0)
+            pending.append((key * pitch + vector * LANES, value, is_own))
+        for position, value, is_own in pending:
             self.builder.store(self.operand, position, value, LANES, is_own)
 
     def _write(self, means: Sequence[UOp]) -> None:

@@ -44,7 +44,7 @@ class Scattering(NamedTuple):
 class _Entries(NamedTuple):
     """Sorted destinations in each row, and what goes to them."""
 
-    count: Size
+    length: Size
     keys: UOp
     values: UOp | None  # None for the kernel's own
 
@@ -97,7 +97,7 @@ class Scatter:
 
     def _update(self, entries: _Entries, plan: Scattering) -> _Entries | None:
         """Add one phase, and give the entries that it leaves."""
-        combine, count, output = self.combine, entries.count, self.output
+        combine, count, output = self.combine, entries.length, self.output
         chunks, width = ceil_div(count, plan.chunk), points(self.columns)
         shape = (*[a.extent for a in self.rows], chunks, *[a.extent for a in self.columns])
         tasks = ceil_div(product(shape), plan.items)

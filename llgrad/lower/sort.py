@@ -35,6 +35,7 @@ Record: TypeAlias = list[UOp]  # unsigned words, the most significant first
 Sink: TypeAlias = Callable[[Size, Record], None]  # takes the record for a position
 
 NETWORK = 8  # records that are sorted in registers before any merge
+BANKS = 16  # of local memory, counted in records
 PADDING = 1.25  # blocks shrink until a row grows by no more than this, at the price of phases
 
 
@@ -42,7 +43,7 @@ class Sorting(NamedTuple):
     """A plan. Each number is a power of two."""
 
     block: int  # records that one task sorts in its scratch, at most
-    least_block: int  # a multiple of items * chains * segment
+    least_block: int  # a multiple of items * chains * segment, and of items * NETWORK
     segment: int  # records that are merged after one search
     chains: int = 1  # segments that a work-item merges side by side, to hide their latency
     items: int = 1
@@ -91,7 +92,7 @@ class _Sorter:
             builder = Builder()
             sink: Sink = partial(self._finish, builder)
             if step < passes:
-                sink = partial(_store, builder, buffers[step % 2])
+                sink = _Records(builder, buffers[step % 2], 0, size).store
             if step:
                 tasks = self._merge_rows(builder, buffers[1 - step % 2], step - 1, sink)
             else:
@@ -128,126 +129,155 @@ class _Sorter:
 
     # Phases
 
+    def _scratch(self, builder: Builder) -> "_Records":
+        """Room for two blocks."""
+        shared, size = self.plan.items > 1, 2 * self.block
+        size += size // BANKS if shared else 0
+        words = [builder.scratch(word, size, shared) for word in self.words]
+        return _Records(builder, words, 0, self.block, shared)
+
+    def _each(self, builder: Builder, count: int, body: Callable[[Size], None]) -> None:
+        items = self.plan.items
+        builder.loop(0, count // items, 1, lambda at, _: body(at * items + self.item))
+        if items > 1:
+            builder.barrier()
+
     def _sort_blocks(self, builder: Builder, sink: Sink) -> Size:
-        block, (_, _, segment, chains, items) = self.block, self.plan
+        block, (_, _, segment, chains, _) = self.block, self.plan
         tasks = ceil_div(self.rows * self.padded, block)
         first = new_coordinate("task", high(tasks)) * block
-        halves = [builder.scratch(word, 2 * block, shared=items > 1) for word in self.words]
+        scratch, each = self._scratch(builder), partial(self._each, builder)
         run = min(NETWORK, self.sorted)
         passes = (self.sorted // run).bit_length() - 1
 
-        def each(count: int, body: Callable[[Size], None]) -> None:
-            builder.loop(0, count, items, lambda at, _: body(at + self.item))
-            if items > 1:
-                builder.barrier()
-
         def sort_run(number: Size) -> None:
-            records = [_load(builder, halves, number * run + at) for at in range(run)]
+            records = [scratch.load(number * run + at) for at in range(run)]
             for a, b in _network(run):
                 pair = records[a], records[b]
                 keep = _precedes(*pair)
                 records[a], records[b] = _choose(keep, *pair), _choose(keep, *pair[::-1])
             for at, record in enumerate(records):
-                _store(builder, halves, number * run + at, record)
+                scratch.store(number * run + at, record)
 
         def merge_runs(step: Size, _: list[UOp]) -> None:
             width = bare(Op.SHL, const(run, INT32), as_value(step).cast(INT32))
-            length: Size = segment
-            if segment > 2 * run:
-                length = clamp((width * 2).cast(INT64), segment + 1)
-            runs = _Runs(halves, step % 2 * block, block, width, step + run.bit_length())
-            target = (step + 1) % 2 * block
+            length = clamp((width * 2).cast(INT64), segment + 1) if segment > 2 * run else segment
+            source, target = (scratch._replace(base=(step + at) % 2 * block) for at in (0, 1))
+
+            def merge(part: Size, number: Size) -> None:
+                offset = clamp(as_value(number * length), segment)
+                starts = [(part * chains + at) * segment + offset for at in range(chains)]
+                cuts = [_cut(start, width, block) for start in starts]
+                _merge(source, cuts, step + run.bit_length(), length, target.store)
 
             def merge_part(part: Size) -> None:
-                def merge(number: Size, _: list[UOp]) -> None:
-                    starts = [(part * chains + at) * segment for at in range(chains)]
-                    keep: Sink = lambda at, record: _store(builder, halves, target + at, record)
-                    offset = clamp(as_value(number * length), segment)
-                    self._merge(builder, runs, [x + offset for x in starts], length, keep)
-
-                builder.loop(0, segment // length, 1, merge)
+                builder.loop(0, segment // length, 1, lambda number, _: merge(part, number))
 
             each(block // (chains * segment), merge_part)
 
-        each(block, lambda at: _store(builder, halves, at, self._read(builder, first + at)))
+        each(block, lambda at: scratch.store(at, self._read(builder, first + at)))
         each(block // run, sort_run)
         builder.loop(0, passes, 1, merge_runs)
-        each(block, lambda at: sink(first + at, _load(builder, halves, passes % 2 * block + at)))
+        result = scratch._replace(base=passes % 2 * block)
+        each(block, lambda at: sink(first + at, result.load(at)))
         return tasks
 
-    def _merge_rows(self, builder: Builder, source: list[UOp], step: int, sink: Sink) -> Size:
-        _, part, segment, chains, items = self.plan
-        segment = part // (items * chains)
-        parts = self.padded // part
-        tasks = self.rows * parts
-        row, number = unravel(new_coordinate("task", high(tasks)), (self.rows, parts))
-        width = self.sorted << step
-        dtype = INT32 if high(self.padded) < 1 << 29 else INT64
-        runs = _Runs(
-            source, row * self.padded, self.padded, const(width, dtype), width.bit_length()
-        )
-        starts = [number * part + (self.item * chains + at) * segment for at in range(chains)]
-        self._merge(builder, runs, starts, segment, lambda at, x: sink(runs.base + at, x))
-        return tasks
-
-    def _merge(
-        self, builder: Builder, runs: "_Runs", starts: Sequence[Size], length: Size, sink: Sink
-    ) -> None:
-        """Give `length` records from each of `starts`, of the runs merged in pairs."""
-        dtype, width = runs.width.dtype, runs.width
-        total = as_value(runs.total).cast(dtype)
-        middles, ends, sums, bounds = [], [], [], []
-        for start in (as_value(start).cast(dtype) for start in starts):
-            begin = start & -(width * 2)
-            middles.append((begin + width).apply(Op.MIN, total))
-            ends.append((begin + width * 2).apply(Op.MIN, total))
-            sums.append(start + middles[-1])  # of the positions in the two runs
-            bounds += [(sums[-1] - ends[-1]).apply(Op.MAX, begin), start.apply(Op.MIN, middles[-1])]
-
-        def read(position: UOp) -> Record:
-            return _load(builder, runs.memory, runs.base + clamp(position.cast(INT64), runs.total))
-
-        def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
-            following = []
-            for lower, upper, both_positions in zip(bounds[::2], bounds[1::2], sums):
-                guess = (lower + upper) >> 1
-                taken = (guess < upper) & _precedes(read(guess), read(both_positions - 1 - guess))
-                following += [taken.where(guess + 1, lower), taken.where(upper, guess)]
-            return following
-
-        def advance(step: Size, lefts: list[UOp]) -> list[UOp]:
-            following = []
-            for left, start, middle, end, first_sum in zip(lefts, starts, middles, ends, sums):
-                right = first_sum + as_value(step).cast(dtype) - left
-                a, b = read(left), read(right)
-                taken = (right >= end) | ((left < middle) & _precedes(a, b))
-                # Arithmetic, since a compiler may turn a selection into a branch.
-                which = -taken.cast(self.words[0])
-                sink(start + step, [y ^ ((x ^ y) & which.cast(x.dtype)) for x, y in zip(a, b)])
-                following.append(left + taken.cast(dtype))
-            return following
-
-        bounds = builder.loop(0, runs.search_steps, 1, bisect, bounds)
-        builder.loop(0, length, 1, advance, bounds[::2])
+    def _merge_rows(self, builder: Builder, memory: list[UOp], step: int, sink: Sink) -> Size:
+        """Merge pairs of runs. A task gives one part of the result."""
+        _, part, _, chains, items = self.plan
+        segment, shape = part // (items * chains), (self.rows, self.padded // part)
+        row, number = unravel(new_coordinate("task", high(product(shape))), shape)
+        source = _Records(builder, memory, row * self.padded, self.padded)
+        width = const(self.sorted << step, INT32 if high(self.padded) < 1 << 29 else INT64)
+        first, steps = number * part, (self.sorted << step).bit_length()
+        starts = [(self.item * chains + at) * segment for at in range(chains)]
+        cuts = [_cut(first + start, width, self.padded) for start in starts]
+        _merge(source, cuts, steps, segment, lambda at, record: sink(source.base + at, record))
+        return product(shape)
 
 
-class _Runs(NamedTuple):
-    """`total` records from `base`, in sorted runs of `width`."""
+class _Records(NamedTuple):
+    """`size` records from `base`, with an array for each word."""
 
-    memory: list[UOp]
+    builder: Builder
+    words: list[UOp]
     base: Size
-    total: Size
-    width: UOp
-    search_steps: Size
+    size: Size
+    has_gaps: bool = False  # which spread the work-items' segments over the banks
+
+    def load(self, position: Size) -> Record:
+        return [self.builder.load(words, self._index(position)) for words in self.words]
+
+    def read(self, position: UOp) -> Record:
+        """The record at a computed position, or any if that is outside."""
+        return self.load(clamp(position.cast(INT64), self.size))
+
+    def store(self, position: Size, record: Record) -> None:
+        for words, word in zip(self.words, record):
+            self.builder.store(words, self._index(position), word)
+
+    def _index(self, position: Size) -> Size:
+        index = self.base + position
+        return index + index // BANKS if self.has_gaps else index
 
 
-def _load(builder: Builder, memory: Sequence[UOp], index: Size) -> Record:
-    return [builder.load(words, index) for words in memory]
+class _Cut(NamedTuple):
+    """A position in the merge of two runs, which meet at `middle`."""
+
+    start: Size
+    begin: UOp
+    middle: UOp
+    end: UOp
+
+    def right(self, step: Size, left: UOp) -> UOp:
+        """Where the second run has got to, given the first, `step` records after the cut."""
+        dtype = left.dtype
+        return as_value(self.start).cast(dtype) + self.middle + as_value(step).cast(dtype) - left
 
 
-def _store(builder: Builder, memory: Sequence[UOp], index: Size, record: Record) -> None:
-    for words, word in zip(memory, record):
-        builder.store(words, index, word)
+def _cut(start: Size, width: UOp, size: Size) -> _Cut:
+    """A cut of `size` records that are in sorted runs of `width`."""
+    begin, total = (
+        as_value(start).cast(width.dtype) & -(width * 2),
+        as_value(size).cast(width.dtype),
+    )
+    return _Cut(start, begin, *[(begin + width * runs).apply(Op.MIN, total) for runs in (1, 2)])
+
+
+def _search(source: _Records, cuts: Sequence[_Cut], steps: Size) -> list[UOp]:
+    """Where the first run has got to at each cut."""
+
+    def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
+        following = []
+        for lower, upper, cut in zip(bounds[::2], bounds[1::2], cuts):
+            guess = (lower + upper) >> 1
+            taken = _precedes(source.read(guess), source.read(cut.right(-1, guess)))
+            taken &= guess < upper
+            following += [taken.where(guess + 1, lower), taken.where(upper, guess)]
+        return following
+
+    bounds = []
+    for cut in cuts:
+        bounds.append(cut.right(0, cut.end).apply(Op.MAX, cut.begin))
+        bounds.append(cut.right(0, cut.middle).apply(Op.MIN, cut.middle))
+    return source.builder.loop(0, steps, 1, bisect, bounds)[::2]
+
+
+def _merge(source: _Records, cuts: Sequence[_Cut], steps: Size, length: Size, sink: Sink) -> None:
+    """Give the `length` records that follow each cut, which takes `steps` of a search to find."""
+
+    def advance(step: Size, lefts: list[UOp]) -> list[UOp]:
+        following = []
+        for left, cut in zip(lefts, cuts):
+            right = cut.right(step, left)
+            a, b = source.read(left), source.read(right)
+            taken = (right >= cut.end) | ((left < cut.middle) & _precedes(a, b))
+            # Arithmetic, since a compiler may turn a selection into a branch.
+            sink(cut.start + step, [y ^ ((x ^ y) & -taken.cast(x.dtype)) for x, y in zip(a, b)])
+            following.append(left + taken.cast(left.dtype))
+        return following
+
+    source.builder.loop(0, length, 1, advance, _search(source, cuts, steps))
 
 
 def _precedes(first: Record, second: Record) -> UOp:

@@ -6,19 +6,28 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.attention import find_attention
 from llgrad.lower.attention_tiled import Blocking, tiled_attention
 from llgrad.lower.chaining import AttentionShape
+from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases
 from llgrad.opencl.target import Target
 
 FEWEST_QUERIES = 16  # with fewer, most of a block is padding, and the scores are small anyway
+FEW_QUERIES = 2048  # in all: they make few groups, so separate kernels share out many keys better
+MANY_KEYS = 512
+ENOUGH_GROUPS = 512  # with fewer, smaller blocks keep more of a GPU busy
+MOST_COLUMNS = 16  # for each work-item: more would need too many registers
 
-# The best first. Later ones need less local memory.
-BLOCKINGS = [
-    Blocking(down=16, across=8, vectors=1, keys=4, unroll=8, prefetch=True),
-    Blocking(down=8, across=8, vectors=1, keys=4, unroll=8, prefetch=True),
-]
+# Larger blocks read local memory less often. Smaller ones fit more features, and make more groups.
+BLOCKINGS = (
+    Blocking(down=16, across=4, vectors=1, keys=8, unroll=8),
+    Blocking(down=16, across=8, vectors=1, keys=4, unroll=16),
+    Blocking(down=8, across=8, vectors=1, keys=4, unroll=8),
+    Blocking(down=4, across=16, vectors=1, keys=1, unroll=8),
+)
 
 
 def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
+    if shape.batch * shape.queries < FEW_QUERIES and shape.keys > MANY_KEYS:
+        return False
     plans = _fitting(shape.depth, shape.width, target)
     return bool(plans) and shape.dtype == FLOAT32 and shape.queries >= FEWEST_QUERIES
 
@@ -27,12 +36,21 @@ def plan_attention(ast: UOp, target: Target, phases: Phases) -> bool:
     if (parts := find_attention(ast)) is None:
         return False
     plans = _fitting(high(parts.depth.extent), high(parts.column.extent), target)
-    phases.phases.append(tiled_attention(parts, plans[0]))
+    rows = high(parts.row.extent)
+    smaller = [plan for plan in plans if plan.block_rows < plans[0].block_rows]
+    few = points(parts.batch) * -(-rows // plans[0].block_rows) < ENOUGH_GROUPS
+    wasteful = 2 * rows <= plans[0].block_rows
+    phases.phases.append(
+        tiled_attention(parts, smaller[0] if smaller and (few or wasteful) else plans[0])
+    )
     return True
 
 
 def _fitting(depth: int, width: int, target: Target) -> list[Blocking]:
-    room = target.local_bytes // FLOAT32.itemsize
     return [
-        x for x in BLOCKINGS if x.items <= target.max_items and sum(x.areas(depth, width)) <= room
+        plan
+        for plan in BLOCKINGS
+        if plan.items <= target.max_items
+        and width <= MOST_COLUMNS * plan.across
+        and sum(plan.areas(depth, width)) * FLOAT32.itemsize <= target.local_bytes
     ]

@@ -15,7 +15,7 @@ from llgrad.lower.scan import (
     split_scan,
 )
 from llgrad.lower.scatter import Scatter, Scattering
-from llgrad.lower.sort import Sorting, add_sort, find_rank, record_words
+from llgrad.lower.sort import BANKS, Sorting, add_sort, find_rank, record_words
 from llgrad.lower.vectors import power_of_two_above
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.points import plan_points
@@ -38,7 +38,8 @@ SHORT_SCATTER = 128  # updates in a row that take as long as a sort
 def plan_sort(ast: UOp, target: Target, phases: Phases) -> bool:
     if (rank := find_rank(ast)) is None:
         return False
-    room = target.local_bytes // (2 * sum(word.itemsize for word in record_words(rank)))
+    record = sum(word.itemsize for word in record_words(rank))
+    room = target.local_bytes // (2 * record) * BANKS // (BANKS + 1)
     block = min(ITEMS * SORT_SEGMENT, 1 << (room.bit_length() - 1))
     items = min(block // SORT_SEGMENT, target.max_items)
     add_sort(ast, rank, Sorting(block, block, SORT_SEGMENT, items=items), phases)

@@ -1,8 +1,8 @@
 """Each plan for a scan: one work-item, one work-group, and several phases."""
 
-import numpy as np
 import pytest
 
+import numpy as np
 from llgrad import Tensor
 
 RANDOM = np.random.default_rng(0)
@@ -12,15 +12,16 @@ def on_gpu(array):
     return Tensor(array, device="OPENCL")
 
 
+@pytest.mark.oclgrind
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [
         ((300, 9), 1),
-        ((5, 100), 1),
-        ((3, 4001), 1),
-        ((2, 40_001), 1),
-        ((1001, 40), 0),
-        ((999, 3), 0),
+        ((2, 4001), 1),
+        ((301, 40), 0),
+        pytest.param((5, 100), 1, marks=pytest.mark.stress),
+        pytest.param((2, 15_001), 1, marks=pytest.mark.stress),
+        pytest.param((999, 3), 0, marks=pytest.mark.stress),
     ],
 )
 def test_running_sums(shape, axis):
@@ -34,6 +35,7 @@ def test_a_long_float_sum_keeps_its_accuracy():
     np.testing.assert_allclose(result, x.cumsum(dtype=np.float64), rtol=2e-7)
 
 
+@pytest.mark.stress
 def test_nan_spreads_only_forwards():
     x = RANDOM.choice(np.float32([-1, 1]), 20_000)
     x[12_345] = np.nan

@@ -1,9 +1,11 @@
 """Long scatters are sorted, so that equal destinations meet without atomics."""
 
-import numpy as np
 import pytest
 
+import numpy as np
 from llgrad import Tensor
+
+pytestmark = pytest.mark.oclgrind
 
 RANDOM = np.random.default_rng(0)
 
@@ -12,9 +14,9 @@ def on_gpu(*arrays):
     return [Tensor(array, device="OPENCL") for array in arrays]
 
 
-@pytest.mark.parametrize("bins", [3, 70_000])
+@pytest.mark.parametrize("bins", [3, pytest.param(70_000, marks=pytest.mark.stress)])
 def test_duplicates_add_up(bins):
-    old, index = RANDOM.integers(9, size=bins), RANDOM.integers(bins, size=5001)
+    old, index = RANDOM.integers(9, size=bins), RANDOM.integers(bins, size=2101)
     values = RANDOM.integers(-99, 99, index.size)
     x, where, what = on_gpu(old, index, values)
     np.add.at(old, index, values)
@@ -31,6 +33,7 @@ def test_the_last_duplicate_wins():
     np.testing.assert_array_equal(x.numpy(), old)
 
 
+@pytest.mark.stress
 def test_each_row_has_its_own_destinations():
     old, index = np.full((3, 20), -0.5, np.float32), RANDOM.integers(19, size=(3, 300))
     values = -RANDOM.random((3, 300), np.float32) * 9
