@@ -44,9 +44,9 @@ class BackgroundCopies:
 
     def copy(self, builder: Builder, memory: UOp, index: Size, value: UOp) -> None:
         nbytes = value.arg.lanes * value.dtype.itemsize
-        cache = "cg" if nbytes == 16 else "ca"  # only the widest can bypass the nearest cache
         ends = [builder.address(memory, index), builder.address(value.src[0], address(value))]
-        text = f"cp.async.{cache}.shared.global [%0], [%1], {nbytes};"
+        # Through the nearest cache: lines that straddle two panels are then fetched once.
+        text = f"cp.async.ca.shared.global [%0], [%1], {nbytes};"
         builder.instruction(text, ends, touches_memory=True)
 
     def wait(self, builder: Builder) -> None:

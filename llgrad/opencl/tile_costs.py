@@ -1,6 +1,6 @@
 """The tiles that a contraction can choose from, and a model of how long each takes.
 
-The rates were fitted to timings of many shapes on an H100. Only their ratios matter.
+The rates were fitted to timings of many shapes on an H100 and an H200. Only their ratios matter.
 """
 
 from typing import NamedTuple
@@ -74,16 +74,14 @@ class Rates(NamedTuple):
     result: float  # for each slice
     # The groups that fit on a unit together wait for these at the same time.
     step: float
-    item_product: float
-    item_load: float
     group: float
     # A split sum pays these once.
     split: float
     partial_sum: float
 
 
-REGISTER_RATES = Rates(0.0037, 0.04, 0.003, 0.03, 190, 0, 0, 330, 4000, 0.001)
-MATRIX_RATES = Rates(0.00007, 0.031, 0.02, 0.03, 340, 0, 0, 800, 4000, 0.0015)
+REGISTER_RATES = Rates(0.0037, 0.04, 0.003, 0.03, 190, 330, 5000, 0.001)
+MATRIX_RATES = Rates(0.00007, 0.031, 0.02, 0.03, 340, 800, 5000, 0.0015)
 
 
 def usage(plan: Tiling, tiles: int, steps: int, sum_bytes: int, target: Target) -> Rates:
@@ -101,8 +99,6 @@ def usage(plan: Tiling, tiles: int, steps: int, sum_bytes: int, target: Target) 
         load=groups * plan.span * loads,
         result=groups * sums,
         step=rounds * plan.span,
-        item_product=rounds * plan.span * products / shape.items,
-        item_load=rounds * plan.span * loads / shape.items,
         group=rounds,
         split=splits > 1,
         partial_sum=(splits > 1) * splits * tiles * results,
