@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.uop import UOp
 from llgrad.lower.chaining import AttentionShape
+from llgrad.lower.choices import Choices
 from llgrad.settings import settings
 
 if TYPE_CHECKING:
@@ -35,9 +36,17 @@ class Renderer(ABC):
         """Whether a kernel of these nodes would stay fast if its extents were arguments."""
         return False
 
+    def lower(self, kernel: UOp, choices: Choices | None = None) -> UOp:
+        """From a KERNEL to a PROGRAM that `render` only has to print."""
+        return self.finish(self.plan(kernel, choices or Choices()))
+
     @abstractmethod
-    def lower(self, kernel: UOp) -> UOp:
-        """Plan a KERNEL and build its loops. Gives a PROGRAM that `render` only has to print."""
+    def plan(self, kernel: UOp, choices: Choices) -> UOp:
+        """Build a KERNEL's loops. The decisions that can be overridden go through `choices`."""
+
+    def finish(self, program: UOp) -> UOp:
+        """Rewrite a PROGRAM in the operations that the target has."""
+        return program
 
     @abstractmethod
     def render(self, program: UOp) -> str:
@@ -46,6 +55,10 @@ class Renderer(ABC):
     @abstractmethod
     def compile(self, source: str) -> bytes:
         """The binary that the device loads. It goes in the disk cache."""
+
+    def assembly(self, source: str) -> str:
+        """The machine's code as text, if the backend can show it."""
+        return ""
 
 
 class Call(NamedTuple):

@@ -12,6 +12,7 @@ from llgrad.ir.index import Index, high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
+from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.kernel import address, find, level, points, stores_of
 from llgrad.lower.packed import Packing
@@ -35,22 +36,32 @@ STREAM_CYCLES = 1 / 32  # for each byte of the left factor that a task reads
 LEFT_COPY_CYCLES = 1  # for each element
 TASK_CYCLES = 2000
 STRAGGLER = 0.15  # the part of a task by which the last thread is expected to be late
+DOUBT = 3  # a plan that is estimated to be slower by less than this factor can be chosen
 
 
 class Estimate(NamedTuple):
-    cycles: float
     contraction: Contraction
     packing: Packing
     copies_left: bool  # the left factor must first be stored, with k as its last axis
 
 
-def plan_contraction(ast: UOp, contraction: Contraction, target: Target) -> Estimate | None:
-    """The better way round to multiply, since only the n side is vectorized."""
+def plan_contraction(
+    ast: UOp, contraction: Contraction, target: Target, plain_cycles: float, choose: Chooser
+) -> Estimate | None:
+    """The better way round to multiply, if it beats a plain nest. Only n is vectorized."""
     if is_half(contraction.fold.dtype):
         return None
     ways = [_Way(ast, way, target) for way in (contraction, contraction.swapped())]
-    way = min(ways, key=lambda way: way.cycles)
-    return Estimate(way.cycles, way.parts, way.packing(), way.copies_left)
+    if not _is_faster("packed", min(way.cycles for way in ways), plain_cycles, choose):
+        return None
+    way = ways[_is_faster("swapped", ways[1].cycles, ways[0].cycles, choose)]
+    packing = way.packing(by_default if way.copies_left else choose)
+    return Estimate(way.parts, packing, way.copies_left)
+
+
+def _is_faster(name: str, cycles: float, other: float, choose: Chooser) -> bool:
+    is_close = max(cycles, other) < DOUBT * min(cycles, other)
+    return choose(name, cycles < other, (False, True) if is_close else ())
 
 
 class _Way:
@@ -63,7 +74,8 @@ class _Way:
         self.tile = min(tiles, key=lambda tile: self._step_cycles(tile, self.m, self.n))
 
         contiguous = len(parts.n) == 1 and _strides(parts.right, parts.n) == [1]
-        self.in_place = contiguous and self.m <= FEW_ROWS and self.n >= self.lanes
+        self.may_stay = contiguous and self.n >= self.lanes
+        self.in_place = self.may_stay and self.m <= FEW_ROWS
         loads = [] if self.in_place else find(Op.LOAD, level(parts.right))
         self.pack_cycles = self._copy_cycles(loads, parts.k)
         self.stores_along_n = stride(address(stores_of(ast)[0]), parts.n[-1]) == 1
@@ -114,15 +126,24 @@ class _Way:
                 cycles += 2
         return cycles
 
-    def packing(self) -> Packing:
-        rows, vectors = self.tile
+    def _choose_tile(self, choose: Chooser) -> tuple[int, int]:
+        tiles = self._register_tiles()
+        vectors = choose("tile_vectors", self.tile[1], [width for _, width in tiles])
+        tiles = [tile for tile in tiles if tile[1] == vectors]
+        rows, _ = min(tiles, key=lambda tile: self._step_cycles(tile, self.m, self.n))
+        return choose("tile_rows", rows, [height for height, _ in tiles[-4:]]), vectors
+
+    def packing(self, choose: Chooser) -> Packing:
+        rows, vectors = self.tile = self._choose_tile(choose)
+        self.in_place = choose("in_place", self.in_place, (False, self.may_stay))
         room = self.target.l2_bytes // PANEL_PART // self.itemsize
         narrow = max(min(self.n, NARROW_PANEL_BYTES // self.itemsize), self.lanes)
         if self.in_place and self.k * self.n > room:
-            block_k = ROWS_IN_PLACE
+            block_k = choose("block_k", ROWS_IN_PLACE, around(ROWS_IN_PLACE))
             widest = self.target.l1_bytes * 4 // self.itemsize // (self.m + block_k)
         else:
             block_k = self.k if self.k * narrow <= room else min(DEEPEST_BLOCK, room // narrow)
+            block_k = choose("block_k", block_k, around(block_k, self.lanes, self.k))
             widest = room // _blocks(self.parts.k, block_k, self.lanes)[1]
         widest = max(widest, self.lanes * vectors)
         sizes = [
@@ -131,9 +152,13 @@ class _Way:
             for block_m in _sizes(self.m, self._tallest(block_k, block_n), rows)
         ]
         block_m, block_n = min(sizes, key=lambda size: self._elapsed(*size))
+        block_n = choose("block_n", block_n, around(block_n, self.lanes * vectors, self.n))
+        block_m = choose("block_m", block_m, around(block_m, rows, self.m))
         ahead = PREFETCH_BYTES // self.itemsize if self.in_place else PREFETCH_K
+        ahead = choose("prefetch", ahead, (0, ahead // 2, 2 * ahead))
+        unroll = choose("unroll", UNROLL_K, (1, 2, 4))
         blocks = (self._band(block_m, block_n), block_m, block_n, block_k)
-        return Packing(self.lanes, rows, vectors, *blocks, UNROLL_K, self.in_place, ahead)
+        return Packing(self.lanes, rows, vectors, *blocks, unroll, self.in_place, ahead)
 
     def _band(self, block_m: int, block_n: int) -> int:
         """Of the bands whose sums fit, the one that wastes the fewest rows of its tiles."""

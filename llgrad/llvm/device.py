@@ -20,6 +20,7 @@ from llgrad.llvm.plans import PARALLEL_ROWS, build_program
 from llgrad.llvm.render import render
 from llgrad.llvm.target import Target, describe_target
 from llgrad.lower.chaining import AttentionShape
+from llgrad.lower.choices import Choices
 from llgrad.settings import settings
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
@@ -38,14 +39,20 @@ class LlvmRenderer(Renderer):
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
         return not any(node.op in (Op.RANK, Op.SOFTMAX) for node in nodes)
 
-    def lower(self, kernel: UOp) -> UOp:
-        return finish(build_program(kernel, self.target), self.target)
+    def plan(self, kernel: UOp, choices: Choices) -> UOp:
+        return build_program(kernel, self.target, choices)
+
+    def finish(self, program: UOp) -> UOp:
+        return finish(program, self.target)
 
     def render(self, program: UOp) -> str:
         return render(program, self.target)
 
     def compile(self, source: str) -> bytes:
         return loader.compile_object(source, self.target)
+
+    def assembly(self, source: str) -> str:
+        return loader.assembly(source, self.target)
 
 
 class Cpu(Device):

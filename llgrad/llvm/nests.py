@@ -12,6 +12,7 @@ from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
 from llgrad.lower.access import WIDEST_SHUFFLED_STRIDE
+from llgrad.lower.choices import Chooser, by_default
 from llgrad.lower.fusion import CHEAP, COSTS
 from llgrad.lower.kernel import address, axes_of, find, level, points, serial_axes, stores_of
 from llgrad.lower.tile import Plan, Stepping
@@ -20,6 +21,7 @@ from llgrad.lower.vectors import power_of_two_above
 # Costs are in simple instructions.
 UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longer to compile
 MAX_UNROLL = 4
+UNROLLS = (1, 2, 4, 8)  # that can be chosen instead
 ACCUMULATORS = 8  # vectors: enough to keep two adders busy, and few enough for any register file
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
@@ -46,6 +48,7 @@ class NestPlanner:
 
     def __init__(self, ast: UOp, target: Target) -> None:
         self.ast, self.target = ast, target
+        self.choose: Chooser = by_default  # for the steps
         self.axes, self.stores = axes_of(ast), stores_of(ast)
         self.nodes, self.top = toposort(ast), level(*self.stores)
         self.scanned = [a for a in self.axes for x in find(Op.PREFIX, self.top) if x.src[1] is a]
@@ -158,11 +161,12 @@ class NestPlanner:
         vector, steps = self.vector, {}
         if vector is None:
             if self.parallel and self._gains_from_company(self.parallel[-1]):
-                steps[self.parallel[-1]] = Stepping(1, MAX_UNROLL)
+                steps[self.parallel[-1]] = Stepping(1, self.choose("unroll", MAX_UNROLL, UNROLLS))
             return steps
         lanes = self.lanes_along(vector)
         if self.turned is not None:
             line = max(self.target.cache_line // self.target.vector_bytes, 1)
+            line = self.choose("unroll", line, UNROLLS[:-1])
             return {vector: Stepping(lanes, line), self.turned: Stepping(1, lanes)}
         size = self._code_size(self.top, vector)
         for axis in self.parallel[self.parallel.index(vector) + 1 :]:
@@ -170,10 +174,11 @@ class NestPlanner:
                 steps[axis] = Stepping(1, high(axis.extent))
                 size *= high(axis.extent)
         if not steps and self._may_join(self.nodes, vector):
-            return {vector: Stepping(lanes, MAX_UNROLL, joined=True)}
+            return {vector: Stepping(lanes, self.choose("unroll", MAX_UNROLL, UNROLLS), True)}
         # A fold's additions wait for each other unless several vectors are in flight.
         waits = any(vector in node.ranges for node in find(Op.FOLD, self.top))
-        return steps | {vector: Stepping(lanes, self._unroll(size // 2 if waits else size))}
+        unroll = self.choose("unroll", self._unroll(size // 2 if waits else size), UNROLLS)
+        return steps | {vector: Stepping(lanes, unroll)}
 
     def _may_join(self, nodes: Sequence[UOp], vector: Index) -> bool:
         """Whether wider vectors would only repeat each instruction."""
@@ -242,7 +247,7 @@ class NestPlanner:
         if vector is None or vector not in axes_of(fold):
             return steps
         lanes, extent = self.lanes_along(vector), high(vector.extent)
-        chains = max(min(MAX_UNROLL, ACCUMULATORS // rows), 1)
+        chains = self.choose("accumulators", max(min(MAX_UNROLL, ACCUMULATORS // rows), 1), UNROLLS)
         # A sum has one width throughout, so wide vectors would be wasted on a short tail.
         fits = extent % (lanes * chains) == 0 or extent >= 8 * lanes * chains
         if fits and self._may_join(toposort(fold.src[0]), vector):

@@ -11,6 +11,7 @@ from llgrad.llvm.nests import NestPlanner, plan_copy
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic
 from llgrad.lower.attention import find_attention
+from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.kernel import axes_of, find, level, points, stores_of
 from llgrad.lower.nest import run_nest, start_phase
@@ -32,12 +33,12 @@ SQUARE = 1024  # a transpose works on blocks this many bytes on a side
 SORTING = Sorting(block=1 << 15, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
 
-def build_program(ast: UOp, target: Target) -> UOp:
-    phases = Phases(ast)
+def build_program(ast: UOp, target: Target, choices: Choices | None = None) -> UOp:
+    phases = Phases(ast, choices)
     if rank := find_rank(ast):
         add_sort(ast, rank, SORTING, phases)
     elif parts := find_attention(ast):
-        phases.phases.append(attention_phase(parts, target))
+        phases.phases.append(attention_phase(parts, target, phases.choose))
     elif stores_of(ast):
         _add_phases(ast, target, phases, may_split=True)
     return phases.program()
@@ -46,9 +47,9 @@ def build_program(ast: UOp, target: Target) -> UOp:
 def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> None:
     planner = NestPlanner(ast, target)
     contraction = find_contraction(ast)
-    packed = plan_contraction(ast, contraction, target) if contraction else None
-    if packed is not None and (packed.cycles >= planner.cost or planner.cost < TASK_COST // 16):
-        packed = None
+    packed = None
+    if contraction and planner.cost >= TASK_COST // 16:
+        packed = plan_contraction(ast, contraction, target, planner.cost, phases.choose)
     if packed is not None and packed.copies_left:
         parts = packed.contraction
         first, second = precompute(ast, parts.left, parts.batch + parts.m + parts.k, phases)
@@ -64,7 +65,7 @@ def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> No
         return _add_phases(second, target, phases, may_split)
     folds = splittable(ast) if may_split else []
     for node in folds:
-        if cut := _cut(planner, node, packed is not None):
+        if cut := _cut(planner, node, packed is not None, phases.choose):
             if not cut[1] and packed is None:
                 ast, node = peel(ast, node, cut[0])
             first, second = split_fold(ast, node, cut[0], phases, cut[1])
@@ -75,12 +76,13 @@ def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> No
         phases.phases.append(packed_phase(ast, packed.contraction, packed.packing, copy_planner))
     else:
         blocked = split_long_sums(ast, SUM_BLOCK)
-        phases.phases.append(
-            _nest_phase(planner if blocked is ast else NestPlanner(blocked, target))
-        )
+        planner = planner if blocked is ast else NestPlanner(blocked, target)
+        phases.phases.append(_nest_phase(planner, phases.choose))
 
 
-def _cut(planner: NestPlanner, node: UOp, is_packed: bool) -> tuple[int, int] | None:
+def _cut(
+    planner: NestPlanner, node: UOp, is_packed: bool, choose: Chooser
+) -> tuple[int, int] | None:
     """(points in a block, rows in a strip), if a FOLD should run in two phases."""
     length, results = points(axes_of(node)), points(planner.axes)
     vector, target = planner.vector, planner.target
@@ -92,7 +94,9 @@ def _cut(planner: NestPlanner, node: UOp, is_packed: bool) -> tuple[int, int] | 
         return None
     if vector is not None and vector is planner.axes[-1] and _reads_columns(node, vector, target):
         blocks = min(max(COLUMN_BLOCKS * high(vector.extent) // results, 1), length // 64)
-        return min(-(-length // blocks), SUM_BLOCK * STRIP_ROWS), STRIP_ROWS
+        blocks = choose("sum_blocks", blocks, around(blocks, most=length // 64))
+        rows = choose("strip_rows", STRIP_ROWS, (2, 4, 8, 16))
+        return min(-(-length // blocks), SUM_BLOCK * rows), rows
     tile = planner.lanes * planner.steps()[vector].unroll if vector else 1
     if results >= PARALLEL_ROWS * tile:
         return None
@@ -112,14 +116,15 @@ def _reads_columns(node: UOp, vector: Index, target: Target) -> bool:
     )
 
 
-def _nest_phase(planner: NestPlanner) -> UOp:
+def _nest_phase(planner: NestPlanner, choose: Chooser) -> UOp:
+    planner.choose = choose
     steps, order = planner.steps(), planner.order()
     outer, _, changes = _tasks(planner, steps)
     ast = replace_ranges(planner.ast, changes)
     within = {axis: [x for x in replaced_axes(axis, changes) if x not in outer] for axis in order}
     order = [new for axis in order for new in within[axis]]
     plan = planner.plan({new: step for axis, step in steps.items() for new in within[axis]}, ast)
-    plan_traffic(ast, order, plan, planner.target)
+    plan_traffic(ast, order, plan, planner.target, choose)
     tile, tasks = start_phase(ast, outer, plan)
     run_nest(tile, order, stores_of(ast))
     return tile.builder.phase(tasks)
@@ -132,10 +137,13 @@ def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
     folds = [node for node in find(Op.FOLD, planner.top) if node.ranges]
     axes = [axis for axis in planner.parallel if all(axis in node.ranges for node in folds)]
     axes = [axis for axis in axes if not axis.ranges]
+    if axes and planner.turned is None:
+        count = planner.choose("tasks", max(int(count), 1), around(int(count), most=points(axes)))
     if count < 2 or not axes:
         return Blocks((), (), {})
     if planner.turned is not None and planner.vector is not None:
         side = max(SQUARE * planner.lanes // planner.target.vector_bytes, planner.lanes)
+        side = planner.choose("square", side, around(side, planner.lanes))
         squared = (planner.turned, planner.vector)
         cuts = [split(axis, side if axis in squared else 1, numbers) for axis in axes]
         changes = {axis: change for cut in cuts for axis, change in cut.changes.items()}

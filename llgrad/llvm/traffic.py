@@ -8,6 +8,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.target import Target
 from llgrad.lower.access import is_aligned
+from llgrad.lower.choices import Chooser
 from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
 from llgrad.lower.tile import Plan
 
@@ -18,7 +19,9 @@ CACHE_SHARE = 12 << 20  # bytes; a core can't count on more of a cache that many
 LONG_ROW = 16  # cache lines: the ends of a shorter row would take too much of it to align
 
 
-def plan_traffic(ast: UOp, order: Sequence[Index], plan: Plan, target: Target) -> None:
+def plan_traffic(
+    ast: UOp, order: Sequence[Index], plan: Plan, target: Target, choose: Chooser
+) -> None:
     """Add streaming stores and prefetches to a plan."""
     loads, stores = find(Op.LOAD, toposort(ast)), stores_of(ast)
     touched: dict[UOp, int] = {}
@@ -27,17 +30,19 @@ def plan_traffic(ast: UOp, order: Sequence[Index], plan: Plan, target: Target) -
         nbytes = min(points(node.ranges), memory.arg.size) * memory.dtype.itemsize
         touched[memory] = max(touched.get(memory, 0), nbytes)
     outputs = {statement.src[0] for statement in stores}
-    plan.streaming = (
+    if (
         target.has_streaming_stores
-        and sum(touched.values())
-        > min(target.l3_bytes * STREAMING_PART, CACHE_SHARE * target.threads)
         and sum(touched[memory] for memory in outputs) > target.l2_bytes * target.threads
         and outputs.isdisjoint(node.src[0] for node in loads)
         and _fills_lines(order, stores, plan, target)
-    )
+    ):
+        cached = min(target.l3_bytes * STREAMING_PART, CACHE_SHARE * target.threads)
+        plan.streaming = choose("streaming", sum(touched.values()) > cached, (False, True))
     if plan.streaming:
         _anchor(order[-1], stores[0], plan, target)
     _prefetch_rows(stores, [x for x in loads if touched[x.src[0]] > target.l2_bytes], plan, target)
+    if any(plan.prefetches.values()) and not choose("prefetch", True, [False]):
+        plan.prefetches.clear()
 
 
 def _fills_lines(order: Sequence[Index], stores: Sequence[UOp], plan: Plan, target: Target) -> bool:

@@ -1,12 +1,13 @@
 """Kernels in several phases, such as the partial results of a long reduction and their sum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from llgrad.ir.dtype import VOID, DType, is_float
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, high, new_range, nonnegative, ravel
 from llgrad.ir.ops import Op, Workspace
 from llgrad.ir.uop import UOp, identity
+from llgrad.lower.choices import Choices, T
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
     arguments,
@@ -34,10 +35,16 @@ from llgrad.lower.ranges import (
 class Phases:
     """Collects the phases of one program, and the memory through which they communicate."""
 
-    def __init__(self, ast: UOp) -> None:
+    def __init__(self, ast: UOp, choices: Choices | None = None) -> None:
+        self._choices = choices or Choices()
         self._first_slot = max(arguments(ast), default=0) + 1
         self._nbytes: list[int] = []
         self.phases: list[UOp] = []
+
+    def choose(self, name: str, default: T, others: Iterable[T]) -> T:
+        """Make a decision about the next phase. After the first, its number is in the name."""
+        phase = f"phase{len(self.phases)}." if self.phases else ""
+        return self._choices.choose(phase + name, default, others)
 
     def workspace(self, dtype: DType, size: int) -> UOp:
         self._nbytes.append(size * dtype.itemsize)

@@ -13,6 +13,7 @@ from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
 from llgrad.lower.chaining import AttentionShape
+from llgrad.lower.choices import Choices
 from llgrad.opencl import attention, driver
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
@@ -35,8 +36,11 @@ class OpenClRenderer(Renderer):
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
 
-    def lower(self, kernel: UOp) -> UOp:
-        return finish(build_program(kernel, self.target), self.target)
+    def plan(self, kernel: UOp, choices: Choices) -> UOp:
+        return build_program(kernel, self.target, choices)
+
+    def finish(self, program: UOp) -> UOp:
+        return finish(program, self.target)
 
     def render(self, program: UOp) -> str:
         return render(program)
