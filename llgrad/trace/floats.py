@@ -119,7 +119,7 @@ class _Watched(UOp):
 
 def binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
     def method(self: "StandIn", other: Any) -> Any:
-        if hasattr(other, "_cell"):
+        if hasattr(type(other), "_cell"):
             return NotImplemented
         tape, pair = self._tape, (other, self) if reverse else (self, other)
         if tape.open and (type(other) in (int, float, bool) or self._is_sibling(other)):
