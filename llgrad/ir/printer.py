@@ -1,6 +1,6 @@
 """The text form of a graph. It is the same in every process, so it also serves as a cache key."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llgrad.ir.dtype import VOID
@@ -9,34 +9,87 @@ from llgrad.ir.index import Index, terms
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
 
+_COMPOUND = frozenset({Op.PROGRAM, Op.PHASE, Op.BLOCK, Op.FOR, Op.IF})
 _INFIX = {Op.QUOTIENT: "({} // {})", Op.REMAINDER: "({} % {})", Op.LEAST: "min({}, {})"}
 
 
 def format_graph(root: UOp) -> str:
-    """One line for each node, after its sources. Constants and indices are written in place."""
-    names: dict[UOp, str] = {}
-    lines: list[str] = []
-    count = 0
-    for node in toposort(root):
-        if node.op is Op.CONST:
-            names[node] = f"{node.arg!r}:{node.dtype.name}"
-        elif isinstance(node, Index):
-            names[node] = format_index(node, names.__getitem__)
-            if node.op is Op.RANGE:
+    """One line for each node, after its sources. Constants and indices are written in place.
+
+    Loops are indented. A value is shown where it is first used, though it may run further out.
+    """
+    listing = _Listing()
+    if root.op in _COMPOUND:
+        listing.statement(root, "")
+    else:
+        listing.values([root], "")
+    return "\n".join(listing.lines) if listing.count else listing.names.get(root, "")
+
+
+class _Listing:
+    def __init__(self) -> None:
+        self.names: dict[UOp, str] = {}
+        self.lines: list[str] = []
+        self.count = 0
+
+    def number(self, node: UOp) -> str:
+        self.names[node] = f"%{self.count}"
+        self.count += 1
+        return self.names[node]
+
+    def values(self, roots: Sequence[UOp], indent: str) -> list[str]:
+        """Write whatever some nodes need that has no name yet, and give their names."""
+        names = self.names
+        for node in toposort(*roots, sources=lambda node: () if node in names else node.src):
+            if node in names:
+                continue
+            if node.op is Op.CONST:
+                names[node] = f"{node.arg!r}:{node.dtype.name}"
+            elif node.op is Op.RANGE:
                 names[node] = f"r{node.arg}<{names[node.src[0]]}>"
-            elif node.op is Op.SIZE:
-                lines.append(f"{names[node]} = size {node.low}..{node.high}")
-        elif node.op is Op.PARAM and not node.shape:
-            names[node] = f"p{node.arg.slot}<{node.dtype.name} x {node.arg.size}>"
+            elif isinstance(node, Index):
+                names[node] = format_index(node, names.__getitem__)
+                if node.op is Op.SIZE:
+                    self.lines.append(f"{indent}{names[node]} = size {node.low}..{node.high}")
+            elif node.op is Op.PARAM and not node.shape:
+                names[node] = f"p{node.arg.slot}<{node.dtype.name} x {node.arg.size}>"
+            else:
+                text = format_node(node, names.__getitem__)
+                self.lines.append(f"{indent}{self.number(node)} = {text}")
+        return [names[root] for root in roots]
+
+    def statement(self, node: UOp, indent: str) -> None:
+        if node.op is Op.FOR:
+            self.loop(node, indent)
+        elif node.op in _COMPOUND:
+            inner, children = indent, node.src[1:] if node.op is Op.IF else node.src
+            if node.op is not Op.BLOCK:
+                operand = self.values(node.src[:1], indent)[0] if node.op is Op.IF else ""
+                header = f"{node.op.name.lower()} {operand or _format_arg(node.arg)}"
+                self.lines.append(f"{indent}{header.rstrip()}:")
+                self.count, inner = self.count or 1, indent + "  "
+            for child in children:
+                self.statement(child, inner)
         else:
-            names[node] = f"%{count}"
-            count += 1
-            lines.append(f"{names[node]} = {format_node(node, names.__getitem__)}")
-    return "\n".join(lines) if names[root].startswith("%") else names[root]
+            self.values([node], indent)
+
+    def loop(self, node: UOp, indent: str) -> None:
+        count = (len(node.src) - 4) // 3
+        carries, first, following = (node.src[4 + k * count :][:count] for k in range(3))
+        counter, start, stop, *values = self.values([*node.src[:3], *first], indent)
+        step = node.arg if isinstance(node.arg, int) else node.arg.step
+        name = self.number(node)
+        carried = "".join(f", {self.number(x)} = {value}" for x, value in zip(carries, values))
+        self.lines.append(f"{indent}{name} = for {counter} in {start}..{stop} by {step}{carried}:")
+        self.statement(node.src[3], indent + "  ")
+        if following:
+            self.lines.append(f"{indent}  next {', '.join(self.values(following, indent + '  '))}")
 
 
 def format_node(node: UOp, name: Callable[[UOp], str]) -> str:
     operands = [name(source) for source in node.src]
+    if node.op is Op.STACK and len(set(operands)) == 1:
+        del operands[1:]
     if node.op in (Op.LOAD, Op.STORE):
         mask = [] if node.src[2] is TRUE else [f"if {operands[2]}"]
         operands = [f"{operands[0]}[{operands[1]}]", *operands[3:], *mask]
