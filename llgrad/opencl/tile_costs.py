@@ -80,8 +80,8 @@ class Rates(NamedTuple):
     partial_sum: float
 
 
-REGISTER_RATES = Rates(0.0037, 0.04, 0.003, 0.03, 190, 330, 5000, 0.001)
-MATRIX_RATES = Rates(0.00007, 0.031, 0.02, 0.03, 340, 800, 5000, 0.0015)
+REGISTER_RATES = Rates(0.0037, 0.04, 0.003, 0.03, 190, 330, 4000, 0.001)
+MATRIX_RATES = Rates(0.00007, 0.031, 0.02, 0.03, 340, 800, 4000, 0.0015)
 
 
 def usage(plan: Tiling, tiles: int, steps: int, sum_bytes: int, target: Target) -> Rates:

@@ -223,7 +223,10 @@ class ImmediateCopies(contractions.BackgroundCopies):
         pass
 
 
-@pytest.mark.parametrize(("m", "k", "n", "layout"), [(40, 40, 72, "nn"), (35, 37, 21, "tt")])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "layout"),
+    [(40, 40, 72, "nn"), pytest.param(35, 37, 21, "tt", marks=pytest.mark.stress)],
+)
 def test_matrix_tiles_with_portable_instructions(m, k, n, layout, monkeypatch):
     monkeypatch.setattr(contractions, "has_tensor_cores", lambda target: True)
     monkeypatch.setattr(contractions, "TensorCores", SlowInstructions)
