@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.device import Device
+from llgrad.engine.events import observers, transfer
 from llgrad.ir.dtype import DType, as_dtype
 from llgrad.ir.ops import Op, Shape, Storage
 from llgrad.ir.uop import UOp
@@ -38,7 +40,8 @@ class Buffer:
         if self.block is None:
             raise RuntimeError(f"{self} holds nothing: the kernel that writes it hasn't run")
         array = np.empty(self.size, self.dtype)
-        self.device.copy_out(self.block, array)
+        with transfer("download", self.device, array.nbytes) if observers else _UNOBSERVED:
+            self.device.copy_out(self.block, array)
         return array
 
     def on(self, device: Device) -> "Buffer":
@@ -67,6 +70,7 @@ def buffer_node(buffer: Buffer, shape: Shape, flags: int = 0) -> UOp:
 
 
 _BUFFER = Op.BUFFER
+_UNOBSERVED = nullcontext()
 _NO_RANGES: frozenset[Any] = frozenset()
 
 
@@ -74,5 +78,6 @@ def upload(array: NDArray[Any], device: Device) -> UOp:
     """A node that holds a copy of an array, of any strides and byte order."""
     dtype = as_dtype(array.dtype)
     buffer = Buffer(device, dtype, array.size)
-    device.copy_in(buffer.allocate(), array.astype(dtype, copy=False))
+    with transfer("upload", device, buffer.nbytes) if observers else _UNOBSERVED:
+        device.copy_in(buffer.allocate(), array.astype(dtype, copy=False))
     return buffer_node(buffer, array.shape)

@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+import time
 from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -66,6 +67,7 @@ class Call(NamedTuple):
 
     program: "Program"
     slots: tuple[int, ...]
+    backward: bool = False  # for a profile
 
 
 class Require(NamedTuple):
@@ -78,6 +80,16 @@ class Require(NamedTuple):
 # Takes a frame: memory blocks, and then scalars as unsigned bit patterns. Gives -1, or the
 # position of the `Require` that failed. Any number of threads may call one at once.
 Runner = Callable[[list[Any], Sequence[int]], int]
+# Takes the same frame, waits for the kernels to finish, and gives the seconds that they took.
+Timer = Callable[[list[Any], Sequence[int]], float]
+
+
+class Roofline(NamedTuple):
+    """The most that a device can do in a second."""
+
+    float32_operations: float
+    float64_operations: float
+    nbytes: float  # read and written, in its main memory
 
 
 class _Devices(ABCMeta):
@@ -117,6 +129,23 @@ class Device(metaclass=_Devices):
     @abstractmethod
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         """Prepare steps to run in order, on frames that start with this many blocks."""
+
+    def link_timed(self, calls: Sequence[Call], blocks: int) -> Timer:
+        """As `link`, but to be timed. This uses the host's clock."""
+        run = self.link(calls, blocks)
+
+        def timer(frame: list[Any], scalars: Sequence[int]) -> float:
+            self.synchronize()
+            start = time.perf_counter()
+            run(frame, scalars)
+            self.synchronize()
+            return time.perf_counter() - start
+
+        return timer
+
+    def measure_roofline(self) -> Roofline | None:
+        """Measure the device's limits, in a second or so, if the backend can."""
+        return None
 
     def host_view(self, block: Any) -> NDArray[Any] | None:
         """A block's bytes without a copy, if they are in the host's memory."""

@@ -1,6 +1,7 @@
 """Compiled steps with their memory planned, which run in one call to the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device, Require
-from llgrad.engine.families import generalized
-from llgrad.engine.program import get_program
+from llgrad.engine.events import ObservedSteps, observers
+from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType, Scalar
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op
@@ -35,23 +36,17 @@ def elements(node: UOp) -> int:
     return high(numel(node.shape))
 
 
-class Executable:
+class FrameLayout:
     """A frame holds a block for each input, new output and temporary, and then the scalars."""
 
     def __init__(
         self,
-        device: Device,
         inputs: Sequence[UOp],
         steps: Sequence[Step | Check],
         outputs: Sequence[UOp],
+        programs: Sequence[Program],
     ) -> None:
-        self.device = device
-        steps = [
-            step._replace(kernel=generalized(step.kernel, device.renderer))
-            if isinstance(step, Step)
-            else step
-            for step in steps
-        ]
+        """`programs` has one for each kernel of the steps."""
         # A node and all that overwrite it in turn share a block, which is named for the first.
         first: dict[UOp, UOp] = {}
         for step in steps:
@@ -62,52 +57,28 @@ class Executable:
         self.overwrites_inputs = bool(self.overwritten)
         fresh = [node for node in (first.get(x, x) for x in outputs) if node not in slots]
         slots.update({node: slot for slot, node in enumerate(fresh, len(inputs))})
-        self._fresh = [(node.dtype, elements(node)) for node in fresh]
-        self._outputs = [slots[first.get(node, node)] for node in outputs]
-        self._temporaries: list[int] = []  # bytes
-        self._constants: list[int] = []
-        self._steps = self._assign_slots(steps, first, slots)
-        self._kernels = sum(isinstance(step, Call) for step in self._steps)
-        self._run = device.link(self._steps, len(inputs) + len(fresh) + len(self._temporaries))
-
-    def run(self, inputs: list[Buffer], scalars: Sequence[int] = ()) -> list[Buffer]:
-        """The outputs' buffers. One that overwrote an input is that input's own `Buffer`."""
-        # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
-        device, buffers, frame = self.device, inputs.copy(), []
-        pool, temporaries = device.pool, self._temporaries
-        for buffer in inputs:
-            frame.append(buffer.allocate() if buffer.block is None else buffer.block)
-        for dtype, size in self._fresh:
-            buffers.append(buffer := Buffer(device, dtype, size))
-            buffer.block = block = pool.take(size * dtype.itemsize)
-            frame.append(block)
-        try:
-            for nbytes in temporaries:
-                frame.append(pool.take(nbytes))
-            failed = self._run(frame, [*self._constants, *scalars] if self._constants else scalars)
-        finally:
-            if temporaries:
-                for block, nbytes in zip(frame[len(buffers) :], temporaries):
-                    pool.give(block, nbytes)
-        if failed >= 0:
-            raise IndexError(self._steps[failed][1])
-        counters.kernels_run += self._kernels
-        results = []
-        for slot in self._outputs:
-            results.append(buffers[slot])
-        return results
+        self.fresh = [(node.dtype, elements(node)) for node in fresh]
+        self.outputs = [slots[first.get(node, node)] for node in outputs]
+        self.temporaries: list[int] = []  # bytes
+        self.constants: list[int] = []
+        self.steps = self._assign_slots(steps, iter(programs), first, slots)
+        self.blocks = len(inputs) + len(fresh) + len(self.temporaries)
 
     def _assign_slots(
-        self, steps: Sequence[Step | Check], first: dict[UOp, UOp], slots: dict[UOp, int]
+        self,
+        steps: Sequence[Step | Check],
+        programs: Iterator[Program],
+        first: dict[UOp, UOp],
+        slots: dict[UOp, int],
     ) -> list[Call | Require]:
-        """Compile the steps. Temporaries whose lives don't overlap share a block."""
+        """Temporaries whose lives don't overlap share a block."""
         touched = [[first.get(node, node) for node in _buffers(step)] for step in steps]
         last_use = {node: at for at, nodes in enumerate(touched) for node in nodes}
         fixed, free = len(slots), set[int]()
 
         def take(nbytes: int) -> int:
             # The nearest in size: a small value mustn't keep a large one out of its block.
-            sizes = self._temporaries
+            sizes = self.temporaries
             fitting = [at for at in free if nbytes // 2 <= sizes[at] <= 2 * nbytes]
             at = min(fitting, key=lambda at: abs(sizes[at] - nbytes), default=len(sizes))
             free.discard(at)
@@ -121,7 +92,7 @@ class Executable:
                     slots[node] = take(elements(node) * node.dtype.itemsize)
             program, workspace = None, []
             if isinstance(step, Step):
-                program = get_program(step.kernel.ast, self.device.renderer)
+                program = next(programs)
                 workspace = [take(nbytes) for nbytes in program.workspace]
             placed.append((program, [slots[node] for node in nodes], workspace))
             done = [slots[node] for node in nodes if last_use[node] == at]
@@ -129,8 +100,8 @@ class Executable:
 
         scalars = [x for step in steps if isinstance(step, Step) for x in step.kernel.scalars]
         constants = dict.fromkeys(node for node in scalars if node.op is Op.CONST)
-        self._constants = [scalar_bits(node.arg, node.dtype) for node in constants]
-        blocks = fixed + len(self._temporaries)
+        self.constants = [scalar_bits(node.arg, node.dtype) for node in constants]
+        blocks = fixed + len(self.temporaries)
         words = {node: slot for slot, node in enumerate(constants, blocks)}
         words.update(
             {x: blocks + len(constants) + x.arg.slot for x in scalars if x not in constants}
@@ -141,8 +112,56 @@ class Executable:
                 linked.append(Require(buffers[0], step.message))
             elif program is not None:
                 arguments = (*buffers, *[words[node] for node in step.kernel.scalars], *workspace)
-                linked.append(Call(program, arguments))
+                linked.append(Call(program, arguments, step.backward))
         return linked
+
+
+class Executable(FrameLayout):
+    """The steps, linked for a device."""
+
+    def __init__(
+        self,
+        device: Device,
+        inputs: Sequence[UOp],
+        steps: Sequence[Step | Check],
+        outputs: Sequence[UOp],
+        programs: Sequence[Program],
+    ) -> None:
+        super().__init__(inputs, steps, outputs, programs)
+        self.device, self._kernels = device, len(programs)
+        self._run = device.link(self.steps, self.blocks)
+
+    @cached_property
+    def _observed(self) -> ObservedSteps:
+        return ObservedSteps(self.device, self.steps, self.blocks)
+
+    def run(self, inputs: list[Buffer], scalars: Sequence[int] = ()) -> list[Buffer]:
+        """The outputs' buffers. One that overwrote an input is that input's own `Buffer`."""
+        # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
+        device, buffers, frame = self.device, inputs.copy(), []
+        pool, temporaries = device.pool, self.temporaries
+        for buffer in inputs:
+            frame.append(buffer.allocate() if buffer.block is None else buffer.block)
+        for dtype, size in self.fresh:
+            buffers.append(buffer := Buffer(device, dtype, size))
+            buffer.block = block = pool.take(size * dtype.itemsize)
+            frame.append(block)
+        try:
+            for nbytes in temporaries:
+                frame.append(pool.take(nbytes))
+            run = self._observed.run if observers else self._run
+            failed = run(frame, [*self.constants, *scalars] if self.constants else scalars)
+        finally:
+            if temporaries:
+                for block, nbytes in zip(frame[len(buffers) :], temporaries):
+                    pool.give(block, nbytes)
+        if failed >= 0:
+            raise IndexError(self.steps[failed][1])
+        counters.kernels_run += self._kernels
+        results = []
+        for slot in self.outputs:
+            results.append(buffers[slot])
+        return results
 
 
 def _buffers(step: Step | Check) -> tuple[UOp, ...]:

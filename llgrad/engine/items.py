@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device
+from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.executable import Check, elements, scalar_bits
 from llgrad.engine.locks import Uninterrupted, graph_lock
 from llgrad.engine.program import Program, get_program
@@ -134,8 +135,12 @@ class ExecItem:
             *range(len(blocks), len(blocks) + len(scalars)),
             *range(len(buffers), len(blocks)),
         )
+        steps, count = [Call(self.prg, slots)], len(blocks)
         try:
-            device.link([Call(self.prg, slots)], len(blocks))(blocks, scalars)
+            run = (
+                ObservedSteps(device, steps, count).run if observers else device.link(steps, count)
+            )
+            run(blocks, scalars)
         finally:
             for block, nbytes in zip(workspace, self.prg.workspace):
                 device.pool.give(block, nbytes)

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +11,14 @@ from llgrad.engine import disk_cache
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Renderer
+from llgrad.engine.events import observers, report
 from llgrad.engine.locks import graph_lock
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Grid, Op
 from llgrad.ir.uop import UOp
+from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import kernel_name
+from llgrad.lower.work import Work
 from llgrad.settings import settings
 
 # A loaded kernel takes two of the 65,530 memory mappings that Linux allows a process.
@@ -42,38 +46,50 @@ class Program:
         return f"<Program {self.name}>"
 
 
-def get_program(ast: UOp, renderer: Renderer) -> Program:
-    """Compile a kernel, such as a `ScheduleItem`'s `ast`, or find it in a cache."""
+def get_program(ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None = None) -> Program:
+    """Compile a kernel, such as a `ScheduleItem`'s `ast`, or find it in a cache.
+
+    `plan` overrides some of the planner's choices, by name.
+    """
     if not isinstance(ast, UOp) or ast.op is not Op.KERNEL:
         raise TypeError(f"get_program takes the ast of a ScheduleItem, not {ast!r}")
-    program = method_cache.get((ast, renderer.key))
+    variant = f"{renderer.key} {sorted(plan.items())}" if plan else renderer.key
+    program = method_cache.get((ast, variant))
     if program is None:
         with graph_lock:
-            key = f"{renderer.key}\n{ast}"
+            key, choices = f"{variant}\n{ast}", Choices(plan)
             entry = disk_cache.load(key)
-            program = _compile(ast, renderer) if entry is None else _decode(entry, ast, renderer)
             if entry is None:
+                program = compile_program(ast, renderer, choices)
                 disk_cache.store(key, _encode(program))
-            method_cache[ast, renderer.key] = program
+            else:
+                program = _decode(entry, ast, renderer, choices)
+            method_cache[ast, variant] = program
     return program
 
 
-def _compile(ast: UOp, renderer: Renderer) -> Program:
+def compile_program(ast: UOp, renderer: Renderer, choices: Choices) -> Program:
+    """Compile a kernel, past the caches."""
     if settings.debug >= 2:
         print(ast, file=sys.stderr)
     start = time.perf_counter()
-    loops = renderer.lower(ast)
+    loops = renderer.lower(ast, choices)
     source = renderer.render(loops)
     if settings.debug >= 3:
         print(source, file=sys.stderr)
     binary = renderer.compile(source)
     counters.kernels_compiled += 1
-    if settings.debug >= 1:
-        milliseconds = 1e3 * (time.perf_counter() - start)
-        print(f"llgrad: compiled {kernel_name(ast)} in {milliseconds:.1f} ms", file=sys.stderr)
+    if observers:
+        report("compile", kernel_name(ast), "", start, time.perf_counter() - start, Work())
+    if settings.debug >= 4:
+        print(renderer.assembly(source), file=sys.stderr)
+    return make_program(ast, loops, source, renderer.key, binary)
+
+
+def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) -> Program:
     areas = [node for node in toposort(loops) if node.op is Op.SCRATCH]
     scratch = max((x.arg.offset + x.arg.length * x.dtype.itemsize for x in areas), default=0)
-    return Program(ast, source, renderer.key, binary, _grids(loops), loops.arg.nbytes, scratch)
+    return Program(ast, source, target, binary, _grids(loops), loops.arg.nbytes, scratch)
 
 
 def _grids(loops: UOp) -> tuple[Grid, ...]:
@@ -86,9 +102,11 @@ def _encode(program: Program) -> bytes:
     return json.dumps(header).encode() + b"\n" + program.binary
 
 
-def _decode(entry: bytes, ast: UOp, renderer: Renderer) -> Program:
+def _decode(entry: bytes, ast: UOp, renderer: Renderer, choices: Choices) -> Program:
     header, _, binary = entry.partition(b"\n")
     source, fixed, workspace, scratch = json.loads(header)
-    # Grids that depend on run-time sizes are expressions, so they are planned again.
-    grids = _grids(renderer.lower(ast)) if fixed is None else tuple(Grid(*grid) for grid in fixed)
+    if fixed is None:  # grids that depend on run-time sizes are expressions
+        grids = _grids(renderer.lower(ast, choices))
+    else:
+        grids = tuple(Grid(*grid) for grid in fixed)
     return Program(ast, source, renderer.key, binary, grids, tuple(workspace), scratch)

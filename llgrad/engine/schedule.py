@@ -7,12 +7,14 @@ from typing import NamedTuple
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device
 from llgrad.engine.executable import Check, Executable
-from llgrad.engine.families import VARIANTS
+from llgrad.engine.families import VARIANTS, generalized
 from llgrad.engine.survey import Survey, pending_sources
+from llgrad.engine.program import get_program
 from llgrad.ir.index import high, new_size
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, UNCHECKED, UOp
+from llgrad.ir.uop import BACKWARD, GRAD, UNCHECKED, UOp
+from llgrad.lower.dense import dense_form
 from llgrad.lower.fusion import owner
 from llgrad.lower.kernelize import Kernel, kernelize
 from llgrad.lower.overwrite import Step, place_in_donors
@@ -41,8 +43,18 @@ class Schedule:
     def executable(self) -> Executable:
         """The steps, compiled."""
         if self._executable is None:
-            self._executable = Executable(self.device, self.inputs, self.steps, self.outputs)
+            renderer = self.device.renderer
+            steps = [
+                x._replace(kernel=generalized(x.kernel, renderer)) if isinstance(x, Step) else x
+                for x in self.steps
+            ]
+            programs = [get_program(x.kernel.ast, renderer) for x in steps if isinstance(x, Step)]
+            self._executable = Executable(self.device, self.inputs, steps, self.outputs, programs)
         return self._executable
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.kernel for step in self.steps if isinstance(step, Step)]
 
 
 @dataclass(eq=False)
@@ -161,6 +173,7 @@ def _canonical_form(graph: Survey, varying: Collection[int], first_slot: int) ->
                 value = src[0]
             else:
                 value = UOp(node.op, node.dtype, src, arg)
+                value = dense_form(value) if node.op is Op.UPDATE else value
             if node.op is Op.CHECK and node.flags & UNCHECKED:
                 form.checks.append(Check(src[1], arg))
         new[node] = value
@@ -238,6 +251,11 @@ def _place(
         slot = node.arg.slot
         return graph.private[slot] and not graph.buffers[slot].borrowed and position > last_check
 
-    steps: list[tuple[int, Step | Check]] = list(place_in_donors(kernels, is_spare))
+    pending = [(x, value) for x, value in zip(graph.nodes, form.values) if x.buffer is None]
+    backward = {owner(value) for node, value in pending if node.flags & BACKWARD}
+    steps: list[tuple[int, Step | Check]] = [
+        (at, step._replace(backward=not backward.isdisjoint(step.kernel.writes)))
+        for at, step in place_in_donors(kernels, is_spare)
+    ]
     steps += [(writers.get(check.flag, -1), check) for check in checks]
     return [step for _, step in sorted(steps, key=lambda pair: pair[0])]

@@ -14,6 +14,9 @@ Operand: TypeAlias = "UOp | Scalar"
 GRAD = 1  # a gradient flows from here to a LEAF
 SHARED = 2  # reads memory that another library may change
 UNCHECKED = 4  # depends on a CHECK that hasn't run
+BACKWARD = 8  # depends on the SEED of a backward pass
+
+SEED = "seed"  # the `arg` of a DETACH
 
 _NO_RANGES: frozenset[Any] = frozenset()
 _interned: "dict[tuple[Any, ...], weakref.ref[UOp]]" = {}
@@ -84,6 +87,7 @@ class UOp:
                 ranges = ranges.difference(src[1:])
             elif op in TRANSPARENT:
                 flags = src[0].flags & ~GRAD | (0 if op is Op.DETACH else GRAD)
+                flags |= BACKWARD if self.arg is SEED else 0
                 depth = src[0].depth
             elif op is Op.CHECK:
                 flags |= UNCHECKED

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.cache import on_clear
-from llgrad.engine.device import Call, Device, Renderer, Require, Runner
+from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.index import Index, evaluate
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.llvm import attention, loader, pool
+from llgrad.llvm import attention, loader, pool, roofline
 from llgrad.llvm.host import physical_memory
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
@@ -79,6 +79,9 @@ class Cpu(Device):
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         return _Linked(self.target, steps, blocks).run
+
+    def measure_roofline(self) -> Roofline:
+        return roofline.measure(self.target)
 
 
 class _Linked:

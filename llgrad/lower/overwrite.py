@@ -27,6 +27,7 @@ from llgrad.lower.kernelize import Kernel
 class Step(NamedTuple):
     kernel: Kernel
     donors: dict[UOp, UOp]  # for a node that it writes, the one whose memory that takes over
+    backward: bool = False  # whether it stores something that depends on a gradient
 
 
 def place_in_donors(

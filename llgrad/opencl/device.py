@@ -2,19 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.cache import LRUCache, on_clear
-from llgrad.engine.device import Call, Device, Renderer, Require, Runner
+from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner, Timer
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
 from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
-from llgrad.opencl import attention, driver
+from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
@@ -53,6 +54,11 @@ class OpenClRenderer(Renderer):
         self._built[binary] = built
         return binary
 
+    def assembly(self, source: str) -> str:
+        # NVIDIA's binary is PTX, which is text. Other drivers keep theirs to themselves.
+        binary = self.compile(source).rstrip(b"\0")
+        return binary.decode() if binary.isascii() and b"\0" not in binary else ""
+
     def load(self, binary: bytes) -> Any:
         """The `pyopencl.Program` for a binary."""
         return self._built.get(binary) or driver.build(self.context, binary, self.target)
@@ -73,30 +79,30 @@ class OpenCl(Device):
             f"{self.target.compute_units} compute units, {hardware.global_mem_size / 2**30:.1f} GiB"
         )
         self._cl, self._context = cl, cl.Context([hardware])
-        self._queue = cl.CommandQueue(self._context)
+        self._queue = driver.Queue(cl.CommandQueue(self._context))
         self._serials = itertools.count()
         self.renderer = OpenClRenderer(self.target, self._context)
         self.pool = MemoryPool(self._allocate, hardware.global_mem_size // POOLED_PART)
         on_clear(self.pool.clear)
 
     def copy_in(self, block: Block, array: NDArray[Any]) -> None:
-        driver.require_same_process()
         if array.size:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            self._cl.enqueue_copy(self._queue, block.memory, data)
+            with self._queue as queue:
+                self._cl.enqueue_copy(queue, block.memory, data)
 
     def copy_out(self, block: Block, array: NDArray[Any]) -> None:
-        driver.require_same_process()
         if array.size:
-            self._cl.enqueue_copy(self._queue, array.reshape(-1).view(np.uint8), block.memory)
+            with self._queue as queue:
+                self._cl.enqueue_copy(queue, array.reshape(-1).view(np.uint8), block.memory)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
-        driver.require_same_process()
-        return Linked(self._queue, steps, blocks, self._load).run
+        with self._queue:
+            return Linked(self._queue, steps, blocks, self._load).run
 
     def synchronize(self) -> None:
-        driver.require_same_process()
-        self._queue.finish()
+        with self._queue as queue:
+            queue.finish()
 
     def _load(self, program: Program) -> Any:
         if (built := program.loaded.get(self.name)) is None:
@@ -104,19 +110,19 @@ class OpenCl(Device):
         return built
 
     def _allocate(self, nbytes: int) -> Block:
-        driver.require_same_process()
         cl = self._cl
-        try:
-            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-            # Drivers put off allocating until the first use, when it is too late to make room.
-            undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
-            cl.enqueue_migrate_mem_objects(self._queue, [memory], undefined)
-        except cl.Error as error:
-            self._queue.finish()  # a block that queued work uses isn't freed until then
-            raise MemoryError(
-                f"{self.name} is out of memory: it can't give {nbytes:,} bytes, with "
-                f"{self.pool.in_use:,} in use"
-            ) from error
+        with self._queue as queue:
+            try:
+                memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+                # Drivers put off allocating until the first use, when it is too late to make room.
+                undefined = cl.mem_migration_flags.CONTENT_UNDEFINED
+                cl.enqueue_migrate_mem_objects(queue, [memory], undefined)
+            except cl.Error as error:
+                queue.finish()  # a block that queued work uses isn't freed until then
+                raise MemoryError(
+                    f"{self.name} is out of memory: it can't give {nbytes:,} bytes, with "
+                    f"{self.pool.in_use:,} in use"
+                ) from error
         return Block(memory, next(self._serials))
 
 

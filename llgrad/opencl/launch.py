@@ -1,7 +1,6 @@
 """Puts compiled steps on a queue, again and again, with as few calls as it can."""
 
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +38,7 @@ class Linked:
 
     def __init__(
         self,
-        queue: Any,
+        queue: driver.Queue,
         steps: Sequence[Call | Require],
         blocks: int,
         load: Callable[[Program], Any],
@@ -47,7 +46,7 @@ class Linked:
         import pyopencl as cl
 
         self._cl, self._queue, self._blocks = cl, queue, blocks
-        self._lock = threading.Lock()
+        self._enqueue, self._lock = cl.enqueue_nd_range_kernel, threading.RLock()
         self._actions: list[_Launch | _Check] = []
         self._users: dict[int, list[tuple[Any, int]]] = defaultdict(list)  # of each slot
         self._held: dict[int, int] = {}  # the serial or the scalar that they were last given
@@ -55,7 +54,7 @@ class Linked:
             if isinstance(step, Require):
                 self._actions.append(_Check(step.slot, position))
                 continue
-            program, slots = step
+            program, slots, _ = step
             for phase, (grid, used) in enumerate(zip(program.grids, parameter_slots(program.src))):
                 kernel = cl.Kernel(load(program), f"phase{phase}")
                 for number, slot in enumerate(used):
@@ -65,20 +64,29 @@ class Linked:
                 self._actions.append(_Launch(kernel, everyone, (grid.items,), grid, slots))
 
     def run(self, blocks: list[Block], scalars: Sequence[int]) -> int:
-        driver.require_same_process()
         frame = [block.serial for block in blocks]
         frame += scalars
-        queue, enqueue = self._queue, self._cl.enqueue_nd_range_kernel
+        queue, enqueue = self._queue, self._enqueue
         with self._lock:
             self._set_arguments(frame, blocks)
             for action in self._actions:
                 if isinstance(action, _Check):
-                    if not self._is_true(blocks[action.slot]):
+                    if not self._is_true(queue, blocks[action.slot]):
                         return action.position
                 elif everyone := action.everyone or _count_items(action, frame):
                     enqueue(queue, action.kernel, everyone, action.group)
-        queue.flush()
+            queue.flush()
         return -1
+
+    def time(self, blocks: list[Block], scalars: Sequence[int]) -> float:
+        """Run, and give the seconds that the kernels took. The queue must record them."""
+        events: list[Any] = []
+        with self._lock:
+            enqueue = self._cl.enqueue_nd_range_kernel
+            self._enqueue = lambda *launch: events.append(enqueue(*launch))
+            self.run(blocks, scalars)
+        self._queue.finish()
+        return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9)
 
     def _set_arguments(self, frame: list[int], blocks: list[Block]) -> None:
         held = self._held
@@ -91,9 +99,9 @@ class Linked:
                     set_argument(number, value)
                 held[slot] = word
 
-    def _is_true(self, block: Block) -> bool:
+    def _is_true(self, queue: Any, block: Block) -> bool:
         flag = np.empty(1, np.uint8)
-        self._cl.enqueue_copy(self._queue, flag, block.memory)
+        self._cl.enqueue_copy(queue, flag, block.memory)
         return bool(flag[0])
 
 

@@ -8,7 +8,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, UOp, const
+from llgrad.ir.uop import GRAD, SEED, UOp, const
 from llgrad.tensor.gradient import RULES
 from llgrad.tensor.ops.axes import with_extent
 from llgrad.tensor.ops.creation import zeros_like
@@ -33,6 +33,8 @@ def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UO
     for node in order:
         if is_target(node) or not useful.isdisjoint(differentiable_sources(node)):
             useful.add(node)
+    if not seed.flags & GRAD:
+        seed = UOp(Op.DETACH, seed.dtype, (seed,), SEED)
     terms = {root: [seed]} if root in useful else {}
     found: dict[UOp, UOp] = {}
     for node in reversed(order):

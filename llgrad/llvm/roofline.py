@@ -1,13 +1,12 @@
 """The processor's FMA peak and copy bandwidth, from two small loops on llgrad's thread pool."""
 
 import timeit
-from typing import Any
 
+from llgrad.engine.device import Roofline
 from llgrad.llvm.loader import compile_object, load
 from llgrad.llvm.memory import allocate
 from llgrad.llvm.pool import Launch, Sequence, Word
-from llgrad.llvm.target import Target, describe_target
-from llgrad.settings import settings
+from llgrad.llvm.target import Target
 
 ACCUMULATORS = 12  # more than the FMAs in flight, and few enough for 16 registers
 FMA_STEPS = 1 << 16  # in a task
@@ -17,14 +16,9 @@ MIN_COPY_BYTES, MAX_COPY_BYTES = 64 << 20, 512 << 20  # each way; twice the last
 REPEATS = 6
 
 
-def measure() -> dict[str, Any]:
-    target = describe_target(settings.cpu)
+def measure(target: Target) -> Roofline:
     peak = _fma_peak(target)
-    return {
-        "name": f"{target.cpu}, {target.threads} threads",
-        "flops": {"float32": peak, "float64": peak / 2},
-        "bytes_per_second": _copy_bandwidth(target),
-    }
+    return Roofline(peak, peak / 2, _copy_bandwidth(target))
 
 
 def _fma_peak(target: Target) -> float:
