@@ -4,9 +4,9 @@ import sys
 import weakref
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.buffer import Buffer, upload
 from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.locks import graph_lock

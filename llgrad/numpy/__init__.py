@@ -6,6 +6,7 @@ NumPy's own functions take Arrays too, so only `array` and the standard's names 
 import typing as _typing
 
 import numpy as _np
+
 from llgrad.numpy import linalg, methods, standard  # noqa: F401
 from llgrad.numpy.base import Array
 from llgrad.numpy.standard import argsort, finfo, from_dlpack, sort
@@ -44,7 +45,7 @@ _FROM_NUMPY = {
 globals().update(_FROM_NUMPY)
 
 __all__ = ["Array", "argsort", "finfo", "from_dlpack", "linalg", "sort"]
-__all__ += _FROM_NUMPY
+__all__ += list(_FROM_NUMPY)
 
 if _typing.TYPE_CHECKING:
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import (
     READ_ONLY,
@@ -31,8 +32,8 @@ from llgrad.numpy.operands import (
     common_dtype,
     constant,
     copy_of,
+    extents,
     integer,
-    integers,
     node_of,
     operands,
     supported,
@@ -71,7 +72,7 @@ def _filled(shape: Any, value: Any, dtype: DType, order: Any, device: Device) ->
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Array:
-    shape = integers(shape)
+    shape = extents(shape)
     place = _device(device, fill_value if isinstance(fill_value, Array) else None)
     dtype = as_array(fill_value, place).dtype if dtype is None else supported(dtype)
     return _filled(shape, fill_value, dtype, named_order(order, len(shape)), place)
@@ -89,7 +90,7 @@ def full_like(
     device: Any = None,
 ) -> Array:
     a = as_array(a)
-    shape = a.shape if shape is None else integers(shape)
+    shape = a._extents if shape is None else extents(shape)
     order = named_order(order, len(shape), a) if len(shape) == a.ndim or order != "K" else None
     dtype = a.dtype if dtype is None else supported(dtype)
     return _filled(shape, fill_value, dtype, order, _device(device, a))
@@ -117,9 +118,11 @@ def _offsets(rows: Any, columns: Any) -> UOp:
 
 
 @implements(np.eye)
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, *, device: Any = None) -> Array:
+def eye(
+    N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C", *, device: Any = None
+) -> Array:
     node = _offsets(N, M).eq(constant(integer(k), INT64))
-    return fresh(node.cast(supported(dtype)), _device(device))
+    return arranged(node.cast(supported(dtype)), _device(device), named_order(order, 2))
 
 
 @implements(np.identity)
@@ -140,7 +143,7 @@ def _arange(
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if not all(isinstance(x, int | float | np.int64) and type(x) is not bool for x in bounds):
         raise Unsupported("bounds that aren't Python numbers")
-    start, stop, step = (float(x) if isinstance(x, float) else int(x) for x in bounds)
+    start, stop, step = (float(x) if isinstance(x, float) else integer(x) for x in bounds)
     natural = INT64 if type(start + stop + step) is int else FLOAT64
     dtype = natural if dtype is None else supported(dtype)
     if dtype.itemsize < 4 and dtype.kind not in "iu":
@@ -311,7 +314,7 @@ def _meshgrid(*xi: Any, sparse: bool = False, indexing: str = "xy") -> tuple[Arr
         raise Unsupported(f"indexing={indexing!r}")
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    shape = tuple([vectors[axis].size for axis in axes])
+    shape = tuple([numel(vectors[axis]._extents) for axis in axes])
     grids = []
     for vector, axis in zip(vectors, axes):
         node = reshape(vector.uop, tuple([n if k == axis else 1 for k, n in enumerate(shape)]))

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
@@ -74,9 +74,9 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def _leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: Any) -> Iterator[Any]:
     for item in tree if isinstance(tree, list | tuple) else (tree,):
-        yield from _leaves(item) if isinstance(item, list | tuple) else (item,)
+        yield from leaves(item) if isinstance(item, list | tuple) else (item,)
 
 
 def _may_carry_gradient(value: Any) -> bool:
@@ -110,13 +110,13 @@ class _Visit:
         # Reading a value, such as a loss, is ordinary outside a traced function.
         if self.differentiable and (wrap or hooks.on_escape is not None):
             wrote = self.writes and (outcome is None or wrap)
-            if wrote or any(map(_may_carry_gradient, _leaves(outcome))):
+            if wrote or any(map(_may_carry_gradient, leaves(outcome))):
                 raise self._lost_gradient()
         return _map(self._wrap, outcome) if wrap else outcome
 
     def left_memory_behind(self, outcome: Any) -> bool:
         """Whether some result that stayed plain is a view of an operand, and should be writable."""
-        if all(isinstance(leaf, Array | int | float | None) for leaf in _leaves(outcome)):
+        if all(isinstance(leaf, Array | int | float | None) for leaf in leaves(outcome)):
             return False
         owners = [weakref.ref(x if x.base is None else x.base) for x in self.memory.values()]
         self.memory.clear()
@@ -130,7 +130,7 @@ class _Visit:
         if not isinstance(value, Array):
             if isinstance(value, np.ndarray):
                 self.plain.append(value)
-            return float(value) if type(value) in DEFAULTS and isinstance(value, float) else value
+            return value.__class__(value) if type(value) in DEFAULTS else value  # no stand-ins
         if id(value) not in self.shown:
             cell = value._cell
             self.device = cell.device

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+
 from llgrad.ir.dtype import BOOL, FLOAT64, SIGNED, UINT64, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -42,6 +43,9 @@ def _logical(op: Op) -> Formula:
 def _power(base: UOp, exponent: UOp) -> UOp:
     if exponent.dtype.kind == "i" and (exact_bounds(exponent) or bounds(exponent))[0] < 0:
         raise Unsupported("an integer exponent that may be negative")
+    if is_float(base.dtype) and exponent.op is Op.CONST and exponent.arg == 4:
+        square = elementwise.widen(base) * elementwise.widen(base)
+        return (square * square).cast(base.dtype)
     return elementwise.power(base, exponent)
 
 

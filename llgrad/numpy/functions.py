@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+
 from llgrad.ir.dtype import BOOL, FLOAT64, limits
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Unsupported
@@ -15,7 +16,6 @@ from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, one_a
 from llgrad.numpy.shapes import broadcast_to
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.tensor.ops import elementwise
-from llgrad.tensor.ops.axes import with_extent
 
 
 @implements(np.where)
@@ -99,6 +99,11 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return close | apply(np.isnan, a) & apply(np.isnan, b) if equal_nan else close
 
 
+@implements(np.allclose)
+def _allclose(*args: Any, **kwargs: Any) -> bool:
+    return bool(_isclose(*args, **kwargs).all())
+
+
 @implements(np.sinc)
 def _sinc(x: Any) -> Array:
     angle = math.pi * as_array(x)
@@ -119,7 +124,7 @@ def _diff(
     axis = one_axis(axis, (a := as_array(a)).ndim)
     pieces = arrays(*[x for x in (prepend, a, append) if x is not _ABSENT])
     if len(pieces) > 1:
-        edge = with_extent(a.shape, axis, 1)
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
         a = concatenate([x if x.ndim else broadcast_to(x, edge) for x in pieces], axis)
     for _ in range(n):
         change = np.not_equal if a.dtype == BOOL else np.subtract
@@ -168,4 +173,5 @@ def _polyval(p: Any, x: Any) -> Array:
 
 @implements(np.average)
 def _average(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array:
+    """With weights, NumPy has to run: it raises if they sum to zero."""
     return as_array(a).mean(axis, keepdims=keepdims)  # type: ignore[no-any-return]

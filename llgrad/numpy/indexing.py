@@ -1,12 +1,17 @@
 """Reading and writing by subscript, and the functions that do the same."""
 
 import operator
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
+
+from llgrad.engine.cache import LRUCache
+from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import BOOL, INT64
+from llgrad.ir.ops import Op
 from llgrad.ir.shape import broadcast, numel
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import UOp
 from llgrad.numpy.base import (
     SCALAR,
     WRITABLE,
@@ -14,6 +19,7 @@ from llgrad.numpy.base import (
     Unsupported,
     alias,
     arranged,
+    fresh,
     over,
     result,
     writable,
@@ -21,7 +27,7 @@ from llgrad.numpy.base import (
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.escape import escape
 from llgrad.numpy.formulas import COMBINERS
-from llgrad.numpy.layout import common_order
+from llgrad.numpy.layout import KNOWN_VIEWS, common_order
 from llgrad.numpy.masked import DEPENDS_ON_DATA, Masked, masked, snapshot, spread
 from llgrad.numpy.operands import (
     arrays,
@@ -36,16 +42,45 @@ from llgrad.numpy.operands import (
 from llgrad.numpy.ufuncs import loop_dtypes
 from llgrad.tensor import view as views
 from llgrad.tensor.ops import indexing
-from llgrad.tensor.ops.movement import expand, flatten, reshape
+from llgrad.tensor.ops.axes import is_stand_in
+from llgrad.tensor.ops.movement import expand, flatten, permute, reshape
+from llgrad.tensor.ops.reductions import size_as
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.subscript import Subscript, subscript
+
+_SLICE = object()  # marks one in a key, since slices can't be hashed before Python 3.12
+_LITERALS = frozenset({int, NoneType, EllipsisType, object})
+_basic_views: LRUCache[tuple[Any, ...], UOp] = LRUCache(KNOWN_VIEWS)
+
+
+def _basic_view(array: Array, key: Any) -> UOp | None:
+    """The view for a subscript that has no arrays in it."""
+    items = key if type(key) is tuple else (key,)
+    parts: list[Any] = []
+    for item in items:
+        if type(item) is slice:
+            parts += (_SLICE, item.start, item.stop, item.step)
+        elif item is None or item is ... or _is_integer(item):
+            parts.append(item)
+        else:
+            return None
+    base = array._layout()
+    if this_thread.trace or not _LITERALS.issuperset(map(type, parts)):
+        return subscript(base, [int(x) if isinstance(x, np.integer) else x for x in items]).view
+    if (view := _basic_views.get(known := (base, *parts))) is None:
+        view = _basic_views[known] = subscript(base, items).view
+    return view
+
+
+def _is_integer(item: Any) -> bool:
+    return type(item) is int or isinstance(item, np.integer) or is_stand_in(item)
 
 
 def _items(array: Array, key: Any) -> list[Any]:
     """Integers, slices, None, `...` and Arrays."""
     items = list(key) if type(key) is tuple else [key]
     for place, item in enumerate(items):
-        if type(item) in (int, slice) or item is None or item is ...:
+        if type(item) in (int, slice) or item is None or item is ... or is_stand_in(item):
             continue
         if isinstance(item, np.integer):
             items[place] = int(item)
@@ -62,10 +97,6 @@ def _items(array: Array, key: Any) -> list[Any]:
 
 def _is_mask(item: Any) -> bool:
     return isinstance(item, Array) and item.dtype == BOOL
-
-
-def _has_arrays(items: list[Any]) -> bool:
-    return any(isinstance(item, Array) for item in items)
 
 
 def _locate(array: Array, items: list[Any]) -> Subscript:
@@ -91,7 +122,7 @@ def _no_count(mask: UOp) -> int:
 def _leading_mask(array: Array, items: list[Any]) -> Array | None:
     """The mask in `a[mask]`, `a[mask, :]` or `a[mask, ...]`."""
     mask, *rest = items
-    if not _is_mask(mask) or mask.shape != array.shape[: mask.ndim]:
+    if not _is_mask(mask) or mask._extents != array._extents[: mask.ndim]:
         return None
     whole = all(type(item) is slice and item == slice(None) for item in rest)
     fits = whole and len(rest) <= array.ndim - mask.ndim
@@ -99,12 +130,11 @@ def _leading_mask(array: Array, items: list[Any]) -> Array | None:
 
 
 def getitem(array: Array, key: Any) -> Array:
-    items, cell = _items(array, key), array._cell
-    if not _has_arrays(items):
-        view = subscript(array._layout(), items).view
-        if view.shape or ... in items:
+    if (view := _basic_view(array, key)) is not None:
+        if view.shape or key is ... or (type(key) is tuple and any(x is ... for x in key)):
             return alias(array, view, WRITABLE if array._role is SCALAR else None)
-        return result(views.read(view, cell.value), cell.device)
+        return result(views.read(view, array._cell.value), array._cell.device)
+    items, cell = _items(array, key), array._cell
     if (mask := _leading_mask(array, items)) is not None:
         return masked(snapshot(array), snapshot(mask))
     if all(x._role is SCALAR for x in items if isinstance(x, Array)):
@@ -145,9 +175,8 @@ def _assigned(array: Array, value: Any) -> UOp:
 
 
 def setitem(array: Array, key: Any, value: Any) -> None:
-    items, cell = _items(writable(array), key), array._cell
-    if not _has_arrays(items):
-        view = subscript(array._layout(), items).view
+    view, cell = _basic_view(writable(array), key), array._cell
+    if view is not None:
         if type(value) is Array and value._cell is cell and value._layout() is view:
             return  # `a[key] += b` has already written through the view
         node = _assigned(array, value)
@@ -155,23 +184,27 @@ def setitem(array: Array, key: Any, value: Any) -> None:
             raise Unsupported("a sequence for one element")
         over(cell, view)._write(indexing.fit(node, view.shape))
         return
+    items = _items(array, key)
     if (mask := _leading_mask(array, items)) is not None:
         chosen = _under_mask(array, mask, value)
         if chosen is not None:
-            array._write(_choose(array, spread(mask, array.ndim), expand(chosen, array.shape)))
+            _write_where(array, spread(mask, array.ndim), expand(chosen, array._extents))
             return
     node, found = _assigned(array, value), _locate(array, items)
     if not node.shape and (condition := found.lone_mask()) is not None:
-        target = over(cell, found.view)
-        target._write(_choose(target, condition, node))
+        _write_where(over(cell, found.view), condition, node)
         return
     if mask is not None and mask.ndim == array.ndim and len(node.shape) > 1:
         raise Unsupported("a matrix of values for a mask")
     _scatter(array, items, node, None)
 
 
-def _choose(array: Array, condition: UOp, values: UOp) -> UOp:
-    return condition.where(values, array.uop)
+def _write_where(array: Array, condition: UOp, values: UOp) -> None:
+    """A select, in the array's memory order."""
+    nodes = [condition, values, array.uop]
+    if (order := common_order([array])) is not None:
+        nodes = [permute(expand(node, array._extents), order) for node in nodes]
+    array._write(fresh(UOp.where(*nodes), array._cell.device, order).uop)
 
 
 def _under_mask(array: Array, mask: Array, value: Any) -> UOp | None:
@@ -200,9 +233,9 @@ def _scatter(array: Array, items: list[Any], values: UOp, combine: Any) -> None:
 
 def at(ufunc: np.ufunc, array: Any, key: Any, value: Any, /) -> None:
     items = _items(writable(array), key)
-    (value,), _ = operands((as_array(value, device_of((array, value))),))
+    (_, value), _ = operands((array, value))
     dtypes = loop_dtypes(ufunc, None, array.dtype, promotes_as(value))
-    if dtypes[-1] != array.dtype or not _has_arrays(items):
+    if dtypes[-1] != array.dtype or not any(isinstance(item, Array) for item in items):
         raise Unsupported("values of a wider dtype, or no index array")
     node = node_of(value, array.dtype)
     if ufunc is np.subtract:
@@ -218,11 +251,11 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
     extent, index = node.shape[axis], indices.uop
     if index.dtype.kind not in "iu" or index.dtype == np.uint64 or 0 in node.shape:
         raise Unsupported("these indices")
-    index = index.cast(INT64)
+    index, size = index.cast(INT64), size_as(extent, INT64)
     if mode == "wrap":
-        index = index % extent  # type: ignore[operator]
+        index = index % size
     elif mode == "clip":
-        index = (index < 0).where(0, (index < extent).where(index, const(extent - 1, INT64)))  # type: ignore[operator, arg-type]
+        index = index.apply(Op.MAX, 0).apply(Op.MIN, size - 1)
     elif mode != "raise":
         raise Unsupported(f"mode={mode!r}")
     along = [index if other == axis else None for other in range(len(node.shape))]
@@ -231,15 +264,15 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
 
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
-    (src, where), device = operands((src, where, dst))[0][:2], writable(dst)._cell.device
+    (src, where, _), device = operands((src, where, writable(dst)))
     kind = promotes_as(src)
     weak = isinstance(kind, type)
     if not np.can_cast(np.result_type(dst.dtype, kind()) if weak else kind, dst.dtype, "same_kind"):
         raise Unsupported("this cast")
-    node = indexing.fit(node_of(src, dst.dtype), dst.shape)
+    node = indexing.fit(node_of(src, dst.dtype), dst._extents)
     if where is not True:
         mask = as_array(where, device).uop
-        if mask.dtype != BOOL or broadcast(mask.shape, dst.shape) != dst.shape:
+        if mask.dtype != BOOL or broadcast(mask.shape, node.shape) != node.shape:
             raise Unsupported("this mask")
         node = mask.where(node, dst.uop)
     dst._write(node)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, writable
@@ -51,7 +52,7 @@ def concatenate(sequence: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any 
 @implements(np.stack)
 def _stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Array:
     pieces = _pieces(arrays)
-    if len({piece.shape for piece in pieces}) > 1:
+    if len({piece._extents for piece in pieces}) > 1:
         raise Unsupported("shapes that differ")
     return concatenate([expand_dims(a, integer(axis)) for a in pieces], axis, out, dtype=dtype)
 
@@ -164,7 +165,7 @@ def _diag(v: Any, k: Any = 0) -> Array:
     v, k = as_array(v), integer(k)
     if v.ndim == 2:
         return diagonal(v, k)
-    (length,) = v.shape
+    (length,) = integers(v.shape)
     row = movement.pad(v.uop, [(max(k, 0), max(-k, 0))])
     chosen = eye(length + abs(k), None, k, BOOL, device=v._cell.device).uop
     return fresh(chosen.where(row, 0), v._cell.device)
@@ -172,7 +173,7 @@ def _diag(v: Any, k: Any = 0) -> Array:
 
 @implements(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any) -> None:
-    rows, columns = writable(a).shape
+    rows, columns = integers(writable(a).shape)
     if np.ndim(val):
         raise Unsupported("several values")
     places = fresh(movement.iota((min(rows, columns),)), a._cell.device)

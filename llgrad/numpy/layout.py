@@ -4,33 +4,45 @@ An order lists the axes from the outermost to the innermost. None is row-major.
 """
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
+from llgrad.engine.cache import LRUCache
 from llgrad.engine.cell import Cell
 from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Role, Unsupported, over
 from llgrad.tensor import view as views
-from llgrad.tensor.ops.axes import Axes
+from llgrad.tensor.ops.axes import Axes, as_number, as_numbers
 from llgrad.tensor.ops.movement import flatten, narrow, reshape
 
+# How many views are remembered. A function seldom has more, and each takes about a kilobyte.
+KNOWN_VIEWS = 2048
+
 _REORDERING = (Op.PERMUTE, Op.WINDOW)
+_placements: LRUCache[UOp, Any] = LRUCache(KNOWN_VIEWS)
+_orders: LRUCache[tuple[Any, ...], tuple[Axes | None]] = LRUCache(KNOWN_VIEWS)
 
 
 def placement(array: Array) -> tuple[int, tuple[int, ...]]:
     """The first element's position in the cell, and the strides, in elements."""
-    return views.layout(array._layout())  # type: ignore[return-value]
+    view = array._layout()
+    if (found := _placements.get(view)) is None:
+        found = _placements[view] = views.layout(view)
+    return as_number(found[0]), as_numbers(found[1])
 
 
 def strided(
     cell: Cell, offset: int, shape: Sequence[int], strides: Sequence[int], role: Role = WRITABLE
 ) -> Array:
     """The Array with this placement in a cell. Strides may be negative, zero or overlapping."""
-    flat, shape = flatten(views.whole(cell.value.shape)), tuple(shape)
+    flat = flatten(views.whole(cell.value.shape))
+    offset, shape, strides = index(offset), tuple(map(index, shape)), tuple(map(index, strides))
     if 0 in shape:
         return over(cell, reshape(narrow(flat, 0, 0, 0), shape), role)
     reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
     lowest, span = offset + sum(min(reach, 0) for reach in reaches), 1 + sum(map(abs, reaches))
-    if lowest < 0 or lowest + span > flat.shape[0]:
+    if lowest < 0 or lowest + span > as_number(flat.shape[0]):
         raise ValueError(f"shape {shape} with strides {tuple(strides)} reaches outside its memory")
     view = views.read(views.from_strides(shape, strides), narrow(flat, 0, lowest, span))
     return over(cell, view, role)
@@ -56,6 +68,13 @@ def common_order(arrays: Sequence[Array]) -> Axes | None:
             break
     else:
         return None
+    key = tuple([array._view or array._extents for array in arrays])
+    if (known := _orders.get(key)) is None:
+        known = _orders[key] = (_vote(arrays),)
+    return known[0]
+
+
+def _vote(arrays: Sequence[Array]) -> Axes | None:
     rank = max(array.ndim for array in arrays)
     table = [
         [0] * (rank - array.ndim)
@@ -77,7 +96,7 @@ def common_order(arrays: Sequence[Array]) -> Axes | None:
 
 
 def is_contiguous(array: Array, order: str = "C") -> bool:
-    if 0 in array.shape or (array._view is None and order == "C"):
+    if (array._view is None and order == "C") or 0 in array._extents:
         return True
     axes, expected = list(zip(array.shape, placement(array)[1])), 1
     for extent, stride in reversed(axes) if order == "C" else axes:

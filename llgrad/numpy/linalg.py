@@ -1,8 +1,9 @@
-"""The Array API's linear algebra extension. Products and norms are compiled; NumPy runs the rest."""
+"""The Array API's linalg extension. Products and norms are compiled; NumPy runs the rest."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
 from llgrad.numpy.standard import on_arrays
 
 __all__ = [  # noqa: F822

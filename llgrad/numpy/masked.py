@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import GRAD, UOp
@@ -22,16 +23,23 @@ from llgrad.tensor.ops.wrappers import detach
 DEPENDS_ON_DATA = "indexing by a mask, whose result's shape depends on data"
 
 
+def compact(array: Any) -> None:
+    """If this is a Masked array, make it an ordinary one."""
+    if type(array) is not Masked:
+        return
+    values, mask = array._selection
+    if values.uop.flags & GRAD:
+        found = values[escape(DEPENDS_ON_DATA, np.nonzero, (mask,))]
+    else:
+        found = escape(DEPENDS_ON_DATA, operator.getitem, (values, mask))
+    array.__class__ = Array  # type: ignore[assignment]
+    array._cell, array._view = found._cell, found._view
+    del array._selection
+
+
 def _compacting(name: str) -> Any:
-    def get(self: Any) -> Any:
-        values, mask = self._selection
-        if values.uop.flags & GRAD:
-            compact = values[escape(DEPENDS_ON_DATA, np.nonzero, (mask,))]
-        else:
-            compact = escape(DEPENDS_ON_DATA, operator.getitem, (values, mask))
-        self.__class__ = Array
-        self._cell, self._view = compact._cell, compact._view
-        del self._selection
+    def get(self: Array) -> Any:
+        compact(self)
         return getattr(self, name)
 
     return property(get)
@@ -67,7 +75,7 @@ def snapshot(array: Array) -> Array:
 
 def spread(mask: Array, rank: int) -> UOp:
     """A mask over leading axes, in a form that broadcasts to this many."""
-    return reshape(mask.uop, mask.shape + (1,) * (rank - mask.ndim))
+    return reshape(mask.uop, mask._extents + (1,) * (rank - mask.ndim))
 
 
 def common_mask(operands: Sequence[Any]) -> Array | None:
@@ -112,7 +120,7 @@ def _map_masked(
 ) -> Array:
     if (mask := common_mask(operands)) is None:
         for operand in operands:
-            getattr(operand, "_cell", None)
+            compact(operand)
         return map_elements(build, operands, dtypes, device)
     whole = [x._selection[0] if type(x) is Masked else x for x in operands]
     rank = max(x.ndim for x in whole if type(x) is Array)

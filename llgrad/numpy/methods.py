@@ -1,11 +1,13 @@
 """Array's operators, methods and protocols, from tables. What isn't listed is NumPy's own."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
+
 from llgrad.ir.dtype import BOOL
 from llgrad.numpy import (
     creation,
@@ -16,9 +18,10 @@ from llgrad.numpy import (
     shapes,
     ufuncs,
 )
-from llgrad.numpy.base import SCALAR, WRITABLE, Array, Unsupported, writable
+from llgrad.numpy.base import SCALAR, WRITABLE, Array, Unsupported, over, writable
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
-from llgrad.numpy.escape import escape
+from llgrad.numpy.escape import escape, leaves
+from llgrad.numpy.handles import Flags, Flat
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.layout import placement
 from llgrad.numpy.operands import as_array
@@ -34,14 +37,11 @@ def _install(name: str, member: Any) -> None:
 
 # Operators
 
+_ORDINARY = (Array, float, int)
+
 
 def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
     try:
-        for one, other in (operands, operands[::-1]) if len(operands) == 2 else ():
-            if type(one) is Array and one._role is SCALAR and type(other) in (list, tuple):
-                raise Unsupported("a scalar and a sequence")
-        if ufunc is np.power and getattr(operands[0], "dtype", None) is BOOL:
-            raise Unsupported("a power of bools")
         return IMPLEMENTATIONS[ufunc](*operands, **out)
     except Exception as error:
         reason = explain(name_of(ufunc), error)
@@ -51,15 +51,16 @@ def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
 def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
     original = getattr(operator, f"__{name}__", divmod)
 
-    def forward(self: Array, other: Any) -> Any:
-        if getattr(type(other), "__array_ufunc__", True) is None:
+    def forward(self: Array, other: Any, *, reverse: bool = False) -> Any:
+        pair, kind = (other, self) if reverse else (self, other), type(other)
+        if kind not in _ORDINARY and getattr(kind, "__array_ufunc__", True) is None:
             return NotImplemented
-        return _operate(ufunc, original, self, other)
-
-    def reflected(self: Array, other: Any) -> Any:
-        if getattr(type(other), "__array_ufunc__", True) is None:
-            return NotImplemented
-        return _operate(ufunc, original, other, self)
+        # Here the operators aren't the ufunc: `[0] * n` repeats, and `mask ** 2` is a square.
+        if (kind in (list, tuple) and self._role is SCALAR) or (
+            name == "pow" and self.dtype == BOOL
+        ):
+            return escape(f"the operator {name}", original, pair)
+        return _operate(ufunc, original, *pair)
 
     def in_place(self: Array, other: Any) -> Any:
         if self._role is SCALAR:
@@ -68,7 +69,7 @@ def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
 
     _install(f"__{name}__", forward)
     if reflects:
-        _install(f"__r{name}__", reflected)
+        _install(f"__r{name}__", lambda self, other: forward(self, other, reverse=True))
     if hasattr(operator, f"__i{name}__"):
         _install(f"__i{name}__", in_place)
 
@@ -112,6 +113,11 @@ def _copy(a: Array, order: Any = "C") -> Array:
     return creation.astype(a, a.dtype, order)
 
 
+def _set_flags(a: Array, write: Any = None) -> None:
+    if write is not None:
+        Flags(a).writeable = write
+
+
 def _fill(a: Array, value: Any) -> None:
     if np.ndim(value):
         raise Unsupported("several values")
@@ -134,6 +140,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "fill": _fill,
     "flatten": shapes.flatten,
     "reshape": _packing(shapes.reshape),
+    "setflags": _set_flags,
     "sort": reductions.sort_in_place,
     "transpose": _packing(shapes.transpose),
 }
@@ -142,10 +149,13 @@ _PROPERTIES: dict[str, Callable[[Array], Any]] = {
     "mT": shapes.matrix_transpose,
     "real": shapes.real,
     "imag": shapes.imag,
+    "flags": Flags,
+    "flat": Flat,
+    "base": lambda a: None if a._view is None else over(a._cell, None, a._role),
     "strides": lambda a: tuple([stride * a.itemsize for stride in placement(a)[1]]),
 }
 # These give objects through which the memory can be written later.
-_HANDLES = ("flat", "data", "ctypes", "flags", "base")
+_HANDLES = ("data", "ctypes")
 
 
 def _method(name: str, implementation: Callable[..., Any] | None) -> Callable[..., Any]:
@@ -188,6 +198,7 @@ _READERS: dict[str, tuple[str, Callable[..., Any]]] = {
     "__bool__": ("bool()", bool),
     "__int__": ("int()", int),
     "__float__": ("float()", float),
+    "__trunc__": ("math.trunc()", math.trunc),
     "__complex__": ("complex()", complex),
     "__str__": ("printing", str),
     "__format__": ("printing", format),
@@ -272,7 +283,12 @@ def _array_ufunc(self: Array, ufunc: np.ufunc, method: str, *inputs: Any, **kwar
 
 
 def _array_function(self: Array, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    return call(function, args, kwargs)
+    found = args and args[0] is self
+    if found or any(leaf is self for leaf in leaves((*args, *kwargs.values()))):
+        return call(function, args, kwargs)
+    # This is a `like=` argument, or in a container that an escape wouldn't look into.
+    undispatched = getattr(function, "_implementation", None)
+    return undispatched(*args, **kwargs) if undispatched else call(function, args, kwargs)
 
 
 def _array(self: Array, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -4,23 +4,25 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType, limits
+from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import order_by_strides
-from llgrad.tensor.ops.axes import Axes
+from llgrad.tensor.ops.axes import Axes, as_extent, is_stand_in
 from llgrad.tensor.ops.movement import stack
 from llgrad.tensor.promotion import DEFAULTS
 
 DTYPES = {dtype: dtype for dtype in map(np.dtype, "?bhilqBHILQefd")}
 PLAIN = (np.ndarray, np.memmap)  # other subclasses change what operations mean
+_NUMBERS = (float, int, bool)
 
 
 def supported(spelling: Any) -> DType:
@@ -45,17 +47,15 @@ def from_ndarray(array: NDArray[Any], device: Device) -> Array:
 
 
 def constant(number: Any, dtype: DType) -> UOp:
-    """A Python number, or the stand-in that `jit` passes for a float, as a node."""
-    kind = type(number)
-    if kind is not float and kind is not int and kind is not bool:
-        if dtype.kind == "f":
-            return number.as_node(dtype)  # type: ignore[no-any-return]
-        number = float(number)
+    """A Python number, or the stand-in that `jit` passes for one, as a node."""
     if dtype.kind in "iu":
         low, high = limits(dtype)
-        if not low <= (number := int(number)) <= high:
+        number = int(number) if isinstance(number, float) else number
+        if not low <= number <= high:
             raise Unsupported(f"an integer that {dtype} can't hold")
-    return const(number, dtype)
+    if type(number) in _NUMBERS:
+        return const(number, dtype)
+    return number.as_node(dtype)  # type: ignore[no-any-return]
 
 
 def node_of(operand: Any, dtype: DType) -> UOp:
@@ -83,7 +83,7 @@ def as_array(value: Any, device: Device | None = None) -> Array:
         return value
     kind, device = type(value), device or device_named()
     if kind in DEFAULTS:
-        dtype = BOOL if kind is bool else INT64 if kind is int else FLOAT64
+        dtype = BOOL if kind is bool else INT64 if isinstance(value, int) else FLOAT64
         return result(constant(value, dtype), device)
     if kind in PLAIN:
         return from_ndarray(value, device)
@@ -127,8 +127,7 @@ def promotes_as(operand: Any) -> Any:
     """An operand's dtype, or `int` or `float` if it is weak."""
     if isinstance(operand, Array):
         return operand.dtype
-    kind = type(operand)
-    return BOOL if kind is bool else int if kind is int else float
+    return float if isinstance(operand, float) else BOOL if type(operand) is bool else int
 
 
 def common_dtype(values: Iterable[Any]) -> DType:
@@ -144,9 +143,19 @@ def integer(value: Any) -> int:
 
 def integers(value: Any) -> tuple[int, ...]:
     """A shape or the like: one integer, or a sequence of them."""
+    if isinstance(value, int):
+        return (integer(value),)
     if isinstance(value, tuple | list | range):
         return tuple(map(integer, value))
     return tuple(map(integer, value.tolist())) if np.ndim(value) == 1 else (integer(value),)
+
+
+def extents(value: Any) -> Shape:
+    """A shape, in which the run-time sizes of a jitted function stay as they are."""
+    given = value if isinstance(value, tuple | list) else (value,) if is_stand_in(value) else None
+    if given is None:
+        return integers(value)
+    return tuple([as_extent(n) if is_stand_in(n) else integer(n) for n in given])
 
 
 def one_axis(axis: Any, rank: int) -> int:

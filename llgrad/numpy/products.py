@@ -4,9 +4,9 @@ import math
 import string
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-import numpy as np
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT64
 from llgrad.ir.uop import TRUE, UOp

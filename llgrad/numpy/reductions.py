@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, UINT64, DType, is_float
-from llgrad.ir.ops import Op
+from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp, identity
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result, writable
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.formulas import COMBINERS
 from llgrad.numpy.layout import common_order, named_order
-from llgrad.numpy.masked import Masked, spread
+from llgrad.numpy.masked import Masked, compact, spread
 from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
 from llgrad.tensor.ops import reductions, sorting
 from llgrad.tensor.ops.axes import Axes, with_extent
@@ -37,7 +38,7 @@ def reduced(
     if type(a) is Masked and 0 in axes and not keepdims:
         a, mask = a._selection
         axes = (*range(mask.ndim), *[axis + mask.ndim - 1 for axis in axes[1:]])
-        counted = expand(spread(mask, a.ndim), a.shape)
+        counted = expand(spread(mask, a.ndim), a._extents)
     x, order = a.uop, common_order([a])
     if skip_nan and is_float(x.dtype):
         counted = ~is_nan(x) if counted is None else counted & ~is_nan(x)
@@ -91,7 +92,7 @@ def _extreme(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
 
     def extreme(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Array:
         if skip_nan:
-            as_array(a).shape  # noqa: B018  (compacts, since an empty selection is an error)
+            compact(a)  # an empty selection is an error, and not NaN
         return reduced(build, as_array(a), axis, keepdims, out, skip_nan)
 
     return extreme
@@ -187,8 +188,8 @@ def _position(op: Op) -> Callable[..., Array]:
     return position
 
 
-def _kept(a: Array, axes: Axes) -> tuple[int, ...]:
-    return tuple([1 if axis in axes else extent for axis, extent in enumerate(a.shape)])
+def _kept(a: Array, axes: Axes) -> Shape:
+    return tuple([1 if axis in axes else extent for axis, extent in enumerate(a._extents)])
 
 
 def _along(a: Array, axis: Any) -> tuple[UOp, int]:

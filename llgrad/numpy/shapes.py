@@ -4,15 +4,17 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-import numpy as np
+from llgrad.ir.ops import Shape
+from llgrad.ir.shape import numel
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh
 from llgrad.numpy.creation import MAX_RANK, asarray, duplicate, full_like
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import is_contiguous, placement, strided
-from llgrad.numpy.operands import arrays, as_array, integer, integers, one_axis, some_axes
+from llgrad.numpy.operands import arrays, as_array, extents, integer, integers, one_axis, some_axes
 from llgrad.tensor import view as views
 from llgrad.tensor.ops import movement
 from llgrad.tensor.promotion import DEFAULTS
@@ -20,27 +22,30 @@ from llgrad.tensor.promotion import DEFAULTS
 
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Array:
-    a, shape = as_array(a), integers(shape)
+    return _reshape(as_array(a), extents(shape), order, copy)
+
+
+def _reshape(a: Array, shape: Shape, order: Any = "C", copy: bool | None = None) -> Array:
     if order == "F":
-        return transpose(reshape(transpose(a), shape[::-1], copy=copy))
+        return transpose(_reshape(transpose(a), shape[::-1], "C", copy))
     if order != "C" or len(shape) > MAX_RANK:
         raise Unsupported(f"order={order!r}")
-    shape = movement.fill_in_shape(shape, a.shape)
+    shape = movement.fill_in_shape(shape, a._extents)
     view = movement.reshape(a._layout(), shape)
     if copy or (a._view is not None and views.layout(view) is None):
         if copy is False or a._role is SCALAR:
             raise Unsupported(f"copy={copy}")
-        return reshape(duplicate(a, a.dtype, "C"), shape)
+        return _reshape(duplicate(a, a.dtype, "C"), shape)
     return alias(a, view)
 
 
 @implements(np.ravel)
 def ravel(a: Any, order: Any = "C") -> Array:
-    return reshape(a := asarray(a), -1 if a.size else 0, order, copy=not is_contiguous(a, order))
+    return _reshape(a := asarray(a), (numel(a._extents),), order, not is_contiguous(a, order))
 
 
 def flatten(a: Array, order: Any = "C") -> Array:
-    return reshape(asarray(a), a.size, order, copy=True)
+    return _reshape(asarray(a), (numel(a._extents),), order, True)
 
 
 @implements(np.transpose)
@@ -65,7 +70,7 @@ def matrix_transpose(x: Any, /) -> Array:
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Array:
-    shape = (a := as_array(a)).shape
+    shape = (a := as_array(a))._extents
     axes = [k for k, n in enumerate(shape) if n == 1] if axis is None else some_axes(axis, a.ndim)
     if any(shape[k] != 1 for k in axes):
         raise Unsupported("an axis whose extent isn't 1")
@@ -75,8 +80,8 @@ def squeeze(a: Any, axis: Any = None) -> Array:
 @implements(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Array:
     a, axis = asarray(a), integers(axis)
-    new, extents = some_axes(axis, a.ndim + len(axis)), iter(a.shape)
-    return reshape(a, [1 if k in new else next(extents) for k in range(a.ndim + len(axis))])
+    new, old = some_axes(axis, rank := a.ndim + len(axis)), iter(a._extents)
+    return _reshape(a, tuple([1 if k in new else next(old) for k in range(rank)]))
 
 
 def _at_least(*keys: Any) -> Callable[..., Any]:
@@ -97,7 +102,7 @@ atleast_3d = implements(np.atleast_3d)(_at_least((None,) * 3, (None, ..., None),
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Array:
     a = as_array(array)
-    return alias(a, movement.expand(a._layout(), integers(shape)), READ_ONLY)
+    return alias(a, movement.expand(a._layout(), extents(shape)), READ_ONLY)
 
 
 @implements(np.broadcast_arrays)
@@ -180,7 +185,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
     arr, axis = (flatten(arr), 0) if axis is None else (arr, one_axis(axis, arr.ndim))
     if indices.ndim != arr.ndim or indices.dtype.kind not in "iu":
         raise Unsupported("these indices")
-    key = [fresh(movement.coordinate(arr.shape, k), arr._cell.device) for k in range(arr.ndim)]
+    key = [fresh(movement.coordinate(arr._extents, k), arr._cell.device) for k in range(arr.ndim)]
     key[axis] = indices
     return arr[tuple(key)]
 
@@ -200,7 +205,7 @@ def _kind(value: Any) -> Any:
     """Something with the same say in promotion, and no value to compute."""
     if isinstance(value, Array):
         return value.dtype
-    return 0.0 if type(value) in DEFAULTS and isinstance(value, float) else value
+    return value.__class__() if type(value) in DEFAULTS else value
 
 
 def _dtypes_for_arrays(function: Any) -> None:

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
+
 from llgrad.engine.device import Device, opened_devices
 from llgrad.ir.dtype import DType
 from llgrad.numpy import creation, reductions

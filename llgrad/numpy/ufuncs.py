@@ -4,6 +4,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, writable
@@ -49,7 +50,7 @@ def store(value: Array, out: Any) -> Array:
             raise Unsupported("out= of another shape")
         target._selection = value._selection
     else:
-        target._write(expand(value.uop, target.shape))
+        target._write(expand(value.uop, target._extents))
     return target  # type: ignore[no-any-return]
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.device import Device
 from llgrad.engine.loan import lend
 from llgrad.tensor import view as views

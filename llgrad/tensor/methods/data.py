@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
