@@ -8,6 +8,24 @@ from llgrad.ir.ops import Op, Shape, Size
 if TYPE_CHECKING:
     from llgrad.ir.uop import UOp
 
+MAX_ELEMENTS = 2**60  # positions are int64, and so are offsets in bytes
+MAX_RANK = 64  # NumPy's limit
+
+_MAY_GROW = frozenset({Op.IOTA, Op.RESHAPE, Op.EXPAND, Op.PAD, Op.WINDOW, Op.CONCAT})
+
+
+def limited(shape: Shape) -> Shape:
+    """`shape`, if it is one that a value can have."""
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"a value can have at most {MAX_RANK} axes, not {len(shape)}")
+    count = 1
+    for extent in shape:
+        if extent and type(extent) is int:
+            count *= extent
+    if count > MAX_ELEMENTS:
+        raise ValueError(f"shape {shape} has too many elements: the limit is 2**60")
+    return shape
+
 
 def numel(shape: Shape) -> Size:
     count: Size = math.prod(shape)
@@ -23,13 +41,15 @@ def broadcast(first: Shape, second: Shape) -> Shape:
             result[axis] = extent
         elif extent not in (1, result[axis]):
             raise ValueError(f"shapes {first} and {second} don't broadcast")
-    return tuple(result)
+    shape = tuple(result)
+    return shape if shape == long else limited(shape)
 
 
 def infer_shape(op: Op, src: "tuple[UOp, ...]", arg: Any) -> Shape:
     """The shape of an operation that isn't elementwise."""
     rule = _RULES.get(op)
-    return rule(src, arg) if rule else ()
+    shape: Shape = rule(src, arg) if rule else ()
+    return limited(shape) if op in _MAY_GROW else shape
 
 
 def _with_extent(shape: Shape, axis: int, extent: Size) -> Shape:

@@ -6,9 +6,11 @@ would repeat expensive work, or spoil a kernel's plan.
 """
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from llgrad.ir.graph import toposort
@@ -32,7 +34,9 @@ CHEAP = 8  # dearer than this, a value is stored rather than computed twice
 MAX_NODES = 400
 MAX_INPUTS = 48  # OpenCL promises room for only 128 arguments
 MAX_REDUCTIONS = 8
+MASKED_WASTE = 2  # padding may add as many points again, which are computed in vain
 MAX_INLINE_PIECES = 4  # of a CONCAT: each element tests every piece
+MAX_NESTING = 8  # of gathers, and reshapes that divide: each may double an index's expression
 SMALL_KERNEL = 1 << 16  # points; so few that one thread, or any order, will do
 SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that reads them
 
@@ -79,6 +83,12 @@ class Use(NamedTuple):
     def evaluations(self) -> int:
         return math.prod(high(loop.axis.extent) for loop in self.loops)
 
+    def repeats(self, size: int) -> bool:
+        """Whether a node of this size would be computed more often than it has elements."""
+        if self.element is None:
+            return True
+        return self.evaluations > (size if self.element.mask is TRUE else size * MASKED_WASTE)
+
     @property
     def is_every_point(self) -> bool:
         """Whether this is one whole element for each point of the kernel, in no reduction."""
@@ -124,6 +134,11 @@ def varying(element: Element) -> frozenset[Index]:
     return element.ranges
 
 
+def _merges_axes(reshape: UOp) -> bool:
+    old, new = ({1, *accumulate(x.shape, operator.mul)} for x in (reshape.src[0], reshape))
+    return not old <= new
+
+
 def _size(shape: Collection[Index | int]) -> int:
     return math.prod(map(high, shape))
 
@@ -137,6 +152,7 @@ class _Fusion:
         updates = [node for node in reversed(self.order) if node.op is Op.UPDATE]
         self.first_update = {owner(node.src[0]): self.position[node] for node in updates}
         self.barriers = {owner(node) for node in self.order if node.op is Op.CONTIGUOUS}
+        self.barriers.update(self._too_nested())
         self.required.update(self.first_update, self.barriers)
         self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
         self.groups: list[Group] = []
@@ -153,6 +169,17 @@ class _Fusion:
                 for use in uses:
                     self._inline(node, use)
         return self.groups[::-1]
+
+    def _too_nested(self) -> Iterator[UOp]:
+        """Nodes to store, so that the index of a load never passes through too many others."""
+        nesting: dict[UOp, int] = {}
+        for node in self.order:
+            level = max([nesting.get(source, 0) for source in node.src], default=0)
+            level += node.op is Op.GATHER or (node.op is Op.RESHAPE and _merges_axes(node))
+            if level >= MAX_NESTING and not (node in self.inlined or owner(node) in self.inlined):
+                yield owner(node)
+            elif level and node.op is not Op.REDUCE and node.op not in _OWN_KERNEL:
+                nesting[node] = level
 
     def _estimate_costs(self) -> dict[UOp, int]:
         """What inlining each node would cost, if its sources are stored where that pays."""
@@ -179,7 +206,7 @@ class _Fusion:
         if any(use.group.nodes >= MAX_NODES or len(use.group.inputs) >= MAX_INPUTS for use in uses):
             return False
         size = _size(node.shape)
-        repeated = any(use.element is None or use.evaluations > size for use in uses)
+        repeated = any(use.repeats(size) for use in uses)
         if node.op is Op.REDUCE:
             return len(uses) == 1 and not repeated and self._may_reduce_within(uses[0])
         if repeated and node.op in (Op.PAD, Op.CONCAT):

@@ -8,15 +8,10 @@ from llgrad.ir.uop import UOp, const
 from llgrad.tensor.ops.axes import is_negative
 from llgrad.tensor.ops.movement import coordinate, expand, iota
 
-# Positions are int64, and so are offsets in bytes.
-MAX_ELEMENTS = 2**60
-
 
 def checked(shape: Shape) -> Shape:
     if any(map(is_negative, shape)):
         raise ValueError(f"shape {shape} has a negative size")
-    if math.prod(extent for extent in shape if isinstance(extent, int)) > MAX_ELEMENTS:
-        raise ValueError(f"shape {shape} has too many elements")
     return shape
 
 
