@@ -82,9 +82,12 @@ class _GuardedPool(MemoryPool[HostBlock]):
         self._protect = ctypes.CDLL(None, use_errno=True).mprotect
         self._protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
-    def _size_class(self, nbytes: int) -> int:
+    def take(self, nbytes: int) -> HostBlock:
         alignment = ALIGNMENT if nbytes >= 1 << 20 else self._alignment
-        return max(-(-nbytes // alignment), 1) * alignment
+        return self._map(max(-(-nbytes // alignment), 1) * alignment)
+
+    def give(self, block: HostBlock, nbytes: int) -> None:
+        """The block is unmapped when nothing holds it."""
 
     def _map(self, nbytes: int) -> HostBlock:
         page = mmap.PAGESIZE

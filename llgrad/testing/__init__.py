@@ -1,7 +1,11 @@
-"""Property-based and differential tests for array code."""
+"""Property-based and differential tests for array code.
 
+`check_op`, `check_grad` and the module `llgrad.testing.strategies` need Hypothesis.
+"""
+
+from llgrad.testing.checks import check_grad, check_op
 from llgrad.testing.differential import check_program
 from llgrad.testing.interpreter import interpret
 from llgrad.testing.samples import sample_array
 
-__all__ = ["check_program", "interpret", "sample_array"]
+__all__ = ["check_grad", "check_op", "check_program", "interpret", "sample_array"]

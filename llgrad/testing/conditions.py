@@ -7,7 +7,8 @@ function `vary(device, random)`.
 import copy
 import importlib
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from random import Random
 from types import ModuleType
@@ -19,6 +20,7 @@ from llgrad.engine import device as registry
 from llgrad.engine.device import Renderer
 from llgrad.ir.uop import UOp
 from llgrad.ir.verify import verify_kernel, verify_loops
+from llgrad.lower.choices import Choices, T
 from llgrad.settings import settings
 
 # Other values for tuning constants, with which small programs reach what only large ones would.
@@ -34,12 +36,14 @@ TUNING: Mapping[str, Sequence[Any]] = {
     "llgrad.engine.families.VARIANTS": (1,),
 }
 RETUNED = 0.6  # the chance that a constant changes
+OVERRULED = 0.3  # the chance that a planner's decision is made at random
 
 
 def variants_of(device: Device) -> ModuleType | None:
-    name = type(device).__module__.rpartition(".")[0] + ".variants"
-    found = not name.startswith(".") and importlib.util.find_spec(name)
-    return importlib.import_module(name) if found else None
+    package = sys.modules.get(type(device).__module__.rpartition(".")[0])
+    if package is None or not importlib.util.find_spec(f"{package.__name__}.variants"):
+        return None
+    return importlib.import_module(f"{package.__name__}.variants")
 
 
 @contextmanager
@@ -55,10 +59,7 @@ def under_test(name: str | None, plan: int) -> Iterator[Device]:
                 stack.enter_context(mock.patch(path, own.choice(values)))
         if backend:
             backend.vary(device, random if plan else None)
-            backend_plans = importlib.import_module(type(device.renderer).__module__)
-            checked = _verified(backend_plans.build_program)
-            stack.enter_context(mock.patch.object(backend_plans, "build_program", checked))
-        device.renderer = _apart(device.renderer)
+        device.renderer = _checked(device.renderer, plan)
         # No cache's key covers the tuning constants.
         stack.enter_context(mock.patch.object(disk_cache, "MAX_BYTES", 0))
         names = dict.fromkeys([settings.device, real.name], device)
@@ -68,17 +69,25 @@ def under_test(name: str | None, plan: int) -> Iterator[Device]:
         yield device
 
 
-def _apart(renderer: Renderer) -> Renderer:
-    renderer = copy.copy(renderer)
-    renderer.key += " under test"
-    return renderer
-
-
-def _verified(build_program: Any) -> Any:
-    def build(kernel: UOp, *arguments: Any) -> UOp:
+def _checked(original: Renderer, plan: int) -> Renderer:
+    def verified_plan(kernel: UOp, choices: Choices) -> UOp:
         verify_kernel(kernel)
-        program: UOp = build_program(kernel, *arguments)
+        program = original.plan(kernel, _RandomChoices(plan) if plan else choices)
         verify_loops(program)
         return program
 
-    return build
+    renderer = copy.copy(original)
+    renderer.key += " under test"
+    renderer.plan = verified_plan  # type: ignore[method-assign]
+    return renderer
+
+
+class _RandomChoices(Choices):
+    def __init__(self, plan: int) -> None:
+        super().__init__()
+        self._plan = plan
+
+    def choose(self, name: str, default: T, others: Iterable[T]) -> T:
+        random = Random(f"{self._plan} {name}")
+        options = sorted({default, *others})
+        return random.choice(options) if random.random() < OVERRULED else default

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import time
 import traceback
@@ -32,7 +33,7 @@ class Finding(NamedTuple):
 def failure_of(program: Program) -> Failure | None:
     """Run a program in this process."""
     try:
-        program.check()
+        program._run()
     except InvalidProgramError:
         return None
     except Exception as error:
@@ -113,6 +114,7 @@ class Worker:
 
 def _serve(connection: Connection, device: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or it builds each kernel twice
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             request = connection.recv()

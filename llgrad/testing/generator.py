@@ -45,7 +45,7 @@ def _fits(program: Program, length: int) -> bool:
     """Whether the shapes still fit together when `n` has another value."""
     try:
         with nothing_computed():
-            list(program.function()(length))
+            list(program._function()(length))
     except (IndexError, RuntimeError, ValueError):
         return False
     return True

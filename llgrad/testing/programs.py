@@ -37,10 +37,26 @@ class Program:
         return f"{self._definition()}\n\n\ncheck_program(program, {list(self.lengths)}{options})\n"
 
     def check(self) -> None:
-        """Run the script. A wrong value raises AssertionError."""
+        """Run the script. A failure raises, with the shortest script that fails in a note."""
+        try:
+            self._run()
+        except Exception as error:
+            kind = type(error)
+
+            def fails(program: Program) -> bool:
+                try:
+                    program._run()
+                except Exception as other:
+                    return type(other) is kind
+                return False
+
+            error.add_note(f"This script fails too:\n\n{shrink(self, fails)}")
+            raise
+
+    def _run(self) -> None:
         exec(compile(repr(self), "<program>", "exec"), {})
 
-    def function(self) -> Any:
+    def _function(self) -> Any:
         """The generator function that the script defines."""
         scope: dict[str, Any] = {}
         exec(self._definition(), scope)

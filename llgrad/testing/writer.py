@@ -23,7 +23,7 @@ EMPTY = 0.012  # the chance that an extent is 0
 WORK = 12  # an intermediate value, such as a matrix product's terms, may be this much larger
 
 
-class Unsuitable(Exception):  # noqa: N818
+class Unsuitable(Exception):
     """This line doesn't fit the program, so another is drawn."""
 
 

@@ -1,0 +1,127 @@
+"""check_op and check_grad accept right functions and catch wrong ones."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+
+from llgrad import Function, Tensor
+from llgrad.testing import check_grad, check_op, strategies
+
+FEW = 6
+
+
+def softmax(x):
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+RIGHT = {
+    "abs": (lambda t: t.abs(), np.abs, {"dtypes": strategies.dtypes()}),
+    "two operands": (lambda a, b: a * b - a, lambda a, b: a * b - a, {}),
+    "exp": (Tensor.exp, np.exp, {"dtypes": ["float16", "float32"]}),
+    "sum": (lambda t: t.sum(), np.sum, {"dtypes": ["float32", "float16", "int8"]}),
+    "max": (lambda t: t.max(), np.max, {}),
+    "softmax": (lambda t: t.softmax(), softmax, {"shapes": [(5, 33)]}),
+    "matmul": (lambda a, b: a @ b, np.matmul, {"shapes": [(9, 257), (257, 7)]}),
+    "domain": (lambda t: t.log().exp(), lambda x: x, {"domain": (0.5, 4)}),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_right_function_passes(name):
+    f, reference, options = RIGHT[name]
+    check_op(f, reference, examples=FEW, **options)
+
+
+WRONG = {
+    "NaN is lost": (lambda x: np.where(x > 0, x, 0), lambda x: np.maximum(x, 0)),
+    "ties": (lambda x: np.floor(x + 0.5), np.round),
+    "precision": (lambda x: np.exp(x.astype("f")).astype(x.dtype), np.exp),
+    "strides": (lambda x: x.ravel("K"), lambda x: x.ravel()),
+    "tail": (lambda x: x.ravel()[: x.size // 8 * 8 or None].sum(), np.sum),
+    "halves": (lambda x: x.astype("e").sum().astype(x.dtype), np.sum),
+    "shape": (lambda x: x.ravel(), lambda x: x),
+}
+
+
+@pytest.fixture
+def no_shrinking():
+    profile = settings.get_current_profile_name()
+    settings.register_profile("unshrunk", settings(), phases=[Phase.generate], derandomize=True)
+    settings.load_profile("unshrunk")
+    yield
+    settings.load_profile(profile)
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_wrong_numpy_function_fails(name, no_shrinking):
+    with pytest.raises(AssertionError, match="elements are wrong|got shape"):
+        check_op(*WRONG[name], convert=np.asarray, examples=500)
+
+
+def test_a_sum_in_another_order_passes():
+    check_op(lambda x: np.cumsum(np.append(x.dtype.type(0), x))[-1], np.sum, convert=np.asarray)
+
+
+def cube(slope):
+    class Cube(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,) = ctx.saved_tensors
+            return gradient * slope * x * x
+
+    return Cube.apply
+
+
+def test_right_gradients_pass():
+    check_grad(lambda a, b: (a * b).tanh().relu(), examples=FEW)
+    check_grad(Tensor.log, shapes=[(7,)], domain=(0.1, 5), examples=FEW)
+    check_grad(cube(3), shapes=st.just([(3, 2)]), examples=FEW)
+
+
+def test_wrong_gradient_fails(no_shrinking):
+    with pytest.raises(AssertionError, match="operand 0's gradient gives a slope"):
+        check_grad(cube(3.01), shapes=[(3, 2)])
+
+
+def test_another_librarys_gradient(no_shrinking):
+    def complex_step(f):
+        return lambda x: np.array([f(x + 1e-30j * row).imag * 1e30 for row in np.eye(len(x))])
+
+    options = {"shapes": [(5,)], "convert": np.asarray, "grad": complex_step}
+    check_grad(np.sin, **options)
+    with pytest.raises(AssertionError, match="slope"):
+        check_grad(np.abs, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"shapes": (2, 3)}, TypeError, "a shape for each operand"),
+        ({"domain": (1, 0)}, ValueError, "finite"),
+        ({"kinds": ["huge"]}, ValueError, "unknown kind"),
+        ({"dtypes": ["complex64"]}, TypeError, "unsupported dtype"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        check_op(Tensor.abs, np.abs, **options)
+
+
+def test_hypothesis_is_optional():
+    script = (
+        "import sys; sys.modules['hypothesis'] = None\n"
+        "from llgrad.testing import check_op\n"
+        "check_op(abs, abs)"
+    )
+    stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert stderr.endswith("pip install 'llgrad[testing]'\n")

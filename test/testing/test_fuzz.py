@@ -1,0 +1,129 @@
+"""`llgrad fuzz` finds nothing in llgrad, and does find what is planted there."""
+
+import importlib
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+
+from llgrad import Device, Tensor
+from llgrad.cli import main
+from llgrad.ir.ops import Op
+from llgrad.llvm.device import LlvmRenderer
+from llgrad.lower import tile
+from llgrad.testing import check_program, conditions, fuzzing, sample_array
+from llgrad.testing.generator import generate
+from llgrad.testing.programs import Program
+
+stress = pytest.mark.stress
+
+
+@pytest.mark.parametrize(
+    ("device", "first", "count"),
+    [
+        ("CPU", 0, 50),
+        pytest.param("CPU", 50, 1200, marks=stress),
+        pytest.param("OPENCL", 0, 60, marks=stress),
+    ],
+)
+def test_seeded_programs_pass(device, first, count, capsys, request):
+    if device == "OPENCL":
+        request.getfixturevalue("gpu")
+    status = main(["fuzz", f"--seed={first}", f"--programs={count}", f"--device={device}"])
+    output = capsys.readouterr().out
+    assert (status, output.splitlines()[-1]) == (0, f"# {count} programs on {device}, 0 failed"), (
+        output
+    )
+
+
+def test_a_seed_always_gives_the_same_program():
+    assert generate(Random(5)) == generate(Random(5)) != generate(Random(6))
+
+
+def test_every_retuned_constant_exists():
+    backends = [importlib.import_module(f"llgrad.{name}.variants") for name in ("llvm", "opencl")]
+    for path in [path for module in (conditions, *backends) for path in module.TUNING]:
+        module, _, name = path.rpartition(".")
+        assert hasattr(importlib.import_module(module), name), path
+
+
+def test_a_failure_shrinks_to_a_script_that_runs_by_itself(monkeypatch):
+    inputs = tuple(
+        f'v{n} = Tensor(sample_array([12, 64], "float32", "normal", {n}))' for n in (1, 2)
+    )
+    body = ("v3 = v1 * v2", "v4 = v3.flip(0)", "v5 = v4.max(1)", "v6 = v5 + 1", "yield v3, v6")
+    identity = tile.identity
+    monkeypatch.setattr(tile, "identity", lambda op, dtype: identity(Op.MIN, dtype))
+    with pytest.raises(AssertionError, match="got inf") as failure:
+        Program(inputs, body, (6,), plan=3, device="CPU").check()
+    script = failure.value.__notes__[0].partition("\n\n")[2]
+    assert script.count(" = ") == 2 and "[2, 2]" in script and ".max(1)" in script
+    monkeypatch.undo()
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_read_past_a_buffer_is_a_crash_and_the_fuzzer_goes_on():
+    inputs = ('v1 = Tensor(sample_array([4], "float32"))',)
+    stray = "__import__('ctypes').string_at(v1.uop.buffer.block.address + 16, 1)"
+    worker = fuzzing.Worker("CPU")
+    try:
+        failure = worker._ask(Program(inputs, (stray, "yield v1"), (6,), device="CPU"))
+        assert failure.kind == "crash" and "SIG" in failure.message
+        assert worker.try_seed(0) is None
+    finally:
+        worker.stop()
+
+
+def test_the_real_device_comes_back_after_a_failure():
+    before = Device.default
+
+    def program():
+        yield Tensor([1.0]).reshape(2)
+
+    with pytest.raises(ValueError, match="can't be interpreted"):
+        check_program(program, plan=1)
+    assert Device.default is before and (Tensor([1]) + 1).item() == 2
+
+
+@pytest.mark.parametrize("shape", [(70_001,), (300, 301)])
+def test_bits_do_not_depend_on_the_threads(shape):
+    results, array = [], sample_array(shape, "float32", "normal")
+    for threads in (1, 3, 16):
+        with conditions.under_test("CPU", 0) as device:
+            device.target = replace(device.target, threads=min(threads, 3))
+            device.renderer = LlvmRenderer(replace(device.target, threads=threads))
+            x = Tensor(array)
+            results.append([y.numpy() for y in (x.sum(), x.sum(0), x.cumsum(0), x.T @ x)])
+    for other in results[1:]:
+        assert all(map(np.array_equal, results[0], other))
+
+
+@pytest.mark.parametrize("option", ["--seconds=-1", "--jobs=0", "--jobs=9999", "--programs=x"])
+def test_bad_options_are_refused(option, capsys):
+    with pytest.raises(SystemExit):
+        main(["fuzz", option])
+    assert option.partition("=")[0] in capsys.readouterr().err
+
+
+def test_an_unknown_device_is_named(capsys):
+    assert main(["fuzz", "--device", "abacus"]) == 2
+    assert "ABACUS" in capsys.readouterr().err
+
+
+@stress
+def test_ctrl_c_prints_the_count():
+    command = [sys.executable, "-m", "llgrad", "fuzz", "--seconds=600", "--jobs=2"]
+    root = Path(__file__).parents[2]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root) as process:
+        process.stdout.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(3)
+        os.kill(process.pid, signal.SIGINT)
+        assert " programs on " in process.communicate(timeout=60)[0]
+    assert process.returncode == 130
