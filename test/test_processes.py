@@ -1,0 +1,190 @@
+"""Whole programs under Ctrl-C, a fork, a kill and a damaged cache, each in its own process."""
+
+import os
+import signal
+import stat
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
+stress = pytest.mark.stress
+
+PATIENCE = 120  # seconds before a process counts as hung
+PRELUDE = """\
+import os, signal, sys, time
+import numpy as np
+import llgrad
+from llgrad import Tensor, jit
+
+def work():
+    x = Tensor(np.ones((300, 300), np.float32))
+    assert ((x @ x).sum(0) + 1).tolist() == [90_001] * 300
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(script, **variables):
+        environment = os.environ | {"LLGRAD_CACHE_DIR": str(tmp_path), "LLGRAD_NUM_THREADS": "3"}
+        return subprocess.Popen(
+            [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            cwd=Path(__file__).parents[1],
+            env=environment | {"LLGRAD_DEVICE": "CPU"} | variables,
+        )
+
+    return start
+
+
+def finish(process):
+    try:
+        output, errors = process.communicate(timeout=PATIENCE)
+    finally:
+        process.kill()
+    assert (process.returncode, errors) == (0, "")
+    return output
+
+
+def test_ctrl_c_at_any_moment_leaves_each_step_whole_or_undone(start):
+    script = """
+        import random
+        a, b = (Tensor(np.zeros(200_000, np.float32)) for _ in range(2))
+
+        @jit
+        def step():
+            a[...] += 1
+            b[...] = a.flip(0) * 2
+
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+        for _ in range(60):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 5e-3))
+                deadline = time.monotonic() + 2
+                while time.monotonic() < deadline:  # Python drops an interrupt in a finalizer
+                    step()
+            except KeyboardInterrupt:
+                pass
+            x, y = a.numpy(), b.numpy()
+            assert (x == x[0]).all() and (y == 2 * x).all()
+        step()
+        assert a[0].item() == x[0] + 1
+        work()
+    """
+    finish(start(script))
+
+
+@pytest.mark.parametrize("device", ["CPU", pytest.param("OPENCL", marks=stress)])
+def test_ctrl_c_ends_a_long_jitted_loop(start, device, request):
+    if device == "OPENCL":
+        request.getfixturevalue("gpu")
+    script = """
+        step = jit(lambda x: (x @ x).tanh())
+        x = step(step(Tensor.rand(200, 200)))
+        try:
+            print("running", flush=True)
+            while True:
+                x = step(x)
+        except KeyboardInterrupt:
+            work()
+            print(step(x).max().item())
+    """
+    process = start(script, LLGRAD_DEVICE=device)
+    assert process.stdout.readline() == "running\n"
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.2)
+    process.send_signal(signal.SIGINT)
+    assert finish(process) == "1.0\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_idle_workers_sleep_and_a_forked_child_works(start):
+    script = """
+        from pathlib import Path
+
+        def workers():
+            tasks = [x for x in Path("/proc/self/task").iterdir() if int(x.name) != os.getpid()]
+            lines = [line for x in tasks for line in (x / "status").read_text().splitlines()]
+            return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
+
+        work()
+        assert len(workers()) >= 3
+        while any("running" in line for line in workers()):
+            time.sleep(0.05)
+        before = workers()
+        time.sleep(0.3)
+        assert workers() == before  # none has been scheduled since
+
+        if (child := os.fork()) == 0:
+            work()
+            os._exit(Tensor([3]).square().item())
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+        work()  # and the interpreter exits with them spinning
+    """
+    finish(start(script, OPENBLAS_NUM_THREADS="1", PYTHONWARNINGS="ignore::DeprecationWarning"))
+
+
+@stress
+def test_the_cache_is_private_and_survives_a_kill_and_truncation(start, tmp_path):
+    dying = """
+        os.umask(0)
+        replace, writes = os.replace, []
+
+        def die_on_the_second(source, destination):
+            writes.append(source)
+            if len(writes) == 2:
+                os.truncate(source, 100)
+                os.kill(os.getpid(), signal.SIGKILL)
+            replace(source, destination)
+
+        os.replace = die_on_the_second
+        work()
+    """
+    reporting = """
+        sys.addaudithook(lambda event, _: event.startswith("pickle.") and os._exit(3))
+        work()
+        print(llgrad.stats().kernels_compiled)
+    """
+    with start(dying) as process:
+        assert process.wait(PATIENCE) == -signal.SIGKILL
+    assert len(list(tmp_path.rglob("partial-*"))) == 1
+    assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in tmp_path.rglob("*"))
+    assert int(finish(start(reporting))) > 0
+    assert int(finish(start(reporting))) == 0
+    for path in tmp_path.rglob("*.llgrad"):
+        os.truncate(path, path.stat().st_size // 2)
+    assert int(finish(start(reporting))) > 0
+
+
+@stress
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_levels_off_over_5000_distinct_kernels(start):
+    script = """
+        import itertools
+        from llgrad.engine import disk_cache
+
+        disk_cache.MAX_BYTES = 0
+        x = Tensor([1.5, 2.5])
+        names = "floor ceil trunc round sqrt square neg abs reciprocal".split()
+        chains = itertools.product(names, repeat=4)
+
+        def usage_after(count):
+            for chain in itertools.islice(chains, count):
+                y = x
+                for name in chain:
+                    y = getattr(y, name)()
+                y.realize()
+            with open("/proc/self/statm") as pages, open("/proc/self/maps") as mappings:
+                return int(pages.read().split()[1]), len(mappings.readlines())
+
+        empty, full, last = map(usage_after, (10, 3000, 2000))
+        assert llgrad.stats().kernels_compiled >= 5000
+        for before, middle, after in zip(empty, full, last):
+            assert after - middle < (middle - before) / 8, (empty, full, last)
+    """
+    finish(start(script))
