@@ -104,6 +104,28 @@ class OpenCl(Device):
         with self._queue as queue:
             queue.finish()
 
+    def link_timed(self, calls: Sequence[Call], blocks: int) -> Timer:
+        with self._queue:
+            linked = Linked(self._timed_queue, calls, blocks, self._load)
+
+        def timer(frame: list[Block], scalars: Sequence[int]) -> float:
+            with self._queue as queue:
+                queue.finish()  # the two queues don't wait for each other
+                return linked.time(frame, scalars)
+
+        return timer
+
+    def measure_roofline(self) -> Roofline:
+        with self._queue as queue, self._timed_queue as timed:
+            queue.finish()
+            return roofline.measure(timed, self.target)
+
+    @cached_property
+    def _timed_queue(self) -> driver.Queue:
+        """Records when each kernel runs, which slows launches. Used while holding the other."""
+        profiling = self._cl.command_queue_properties.PROFILING_ENABLE
+        return driver.Queue(self._cl.CommandQueue(self._context, properties=profiling))
+
     def _load(self, program: Program) -> Any:
         if (built := program.loaded.get(self.name)) is None:
             built = program.loaded.setdefault(self.name, self.renderer.load(program.binary))

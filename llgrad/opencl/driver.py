@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import warnings
 from functools import cache
 from typing import Any
@@ -27,6 +28,25 @@ _owner: int | None = None  # the process that started the driver's threads
 def require_same_process() -> None:
     if _owner is not None and _owner != os.getpid():
         raise RuntimeError(_FORKED)
+
+
+class Queue:
+    """A command queue, which a `with` block lends to one thread at a time.
+
+    Kernel objects aren't thread-safe, and NVIDIA's driver crashes if one thread migrates memory
+    while another copies.
+    """
+
+    def __init__(self, queue: Any) -> None:
+        self._queue, self._lock = queue, threading.RLock()
+
+    def __enter__(self) -> Any:
+        require_same_process()
+        self._lock.acquire()
+        return self._queue
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
 
 
 def find_devices() -> tuple[Any, ...]:

@@ -46,7 +46,7 @@ class Linked:
         import pyopencl as cl
 
         self._cl, self._queue, self._blocks = cl, queue, blocks
-        self._enqueue, self._lock = cl.enqueue_nd_range_kernel, threading.RLock()
+        self._enqueue = cl.enqueue_nd_range_kernel
         self._actions: list[_Launch | _Check] = []
         self._users: dict[int, list[tuple[Any, int]]] = defaultdict(list)  # of each slot
         self._held: dict[int, int] = {}  # the serial or the scalar that they were last given
@@ -66,8 +66,8 @@ class Linked:
     def run(self, blocks: list[Block], scalars: Sequence[int]) -> int:
         frame = [block.serial for block in blocks]
         frame += scalars
-        queue, enqueue = self._queue, self._enqueue
-        with self._lock:
+        with self._queue as queue:
+            enqueue = self._enqueue
             self._set_arguments(frame, blocks)
             for action in self._actions:
                 if isinstance(action, _Check):
@@ -81,11 +81,11 @@ class Linked:
     def time(self, blocks: list[Block], scalars: Sequence[int]) -> float:
         """Run, and give the seconds that the kernels took. The queue must record them."""
         events: list[Any] = []
-        with self._lock:
+        with self._queue as queue:
             enqueue = self._cl.enqueue_nd_range_kernel
             self._enqueue = lambda *launch: events.append(enqueue(*launch))
             self.run(blocks, scalars)
-        self._queue.finish()
+            queue.finish()
         return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9)
 
     def _set_arguments(self, frame: list[int], blocks: list[Block]) -> None:
