@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llgrad.ir.dtype import is_float
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, high, stride
+from llgrad.ir.index import Index, high, plain, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
@@ -41,6 +41,20 @@ class Choice(NamedTuple):
 def _deciding_extents(nodes: Sequence[UOp]) -> set[Index]:
     """The ranges on which another's extent depends. They take one point at a time."""
     return {axis for node in find(Op.RANGE, nodes) for axis in node.ranges}
+
+
+def _margins(nodes: Sequence[UOp], axis: Index, lanes: int) -> tuple[int, int]:
+    """How far from a range's ends its own conditions change, if that is within a vector or two."""
+    extent, before, after = axis.extent, 0, 0
+    if not isinstance(extent, int) or extent < 6 * lanes or find(Op.FOLD, nodes):
+        return 0, 0
+    for node in find(Op.NONNEGATIVE, nodes):
+        rising, falling = axis - plain(node.src[0]), axis + plain(node.src[0])
+        change = rising if isinstance(rising, int) else falling + 1
+        if isinstance(change, int):
+            before = max(before, change if change <= 2 * lanes else 0)
+            after = max(after, extent - change if extent - change <= 2 * lanes else 0)
+    return before, after
 
 
 class NestPlanner:
@@ -234,6 +248,8 @@ class NestPlanner:
         for fold, across in self._vector_axes(top, vector):
             plan.fold_steps.setdefault(fold, self._fold_steps(fold, across, 1 if vector else rows))
         plan.kept = self._kept(top, plan)
+        if vector is not None and self.cost >= WORTH_UNROLLING:
+            plan.margins[vector] = _margins(toposort(*top), vector, steps[vector].lanes)
         return plan
 
     def _fold_steps(self, fold: UOp, vector: Index | None, rows: int) -> dict[Index, Stepping]:

@@ -241,9 +241,12 @@ class _Function:
 
     def prefix(self, mask: UOp) -> int:
         """How many leading lanes a narrower access should move in place of `mask`, or 0."""
-        if mask.op is not Op.LANES or self.module.target.has_mask_registers:
+        if mask.op is not Op.LANES:
             return 0
         count: int = sum(mask.arg)
+        # LLVM 22 makes a masked store of one lane a scalar one, and forgets that it truncates.
+        if self.module.target.has_mask_registers and count > 1:
+            return 0
         return count if all(mask.arg[:count]) else 0
 
     def load(self, node: UOp) -> str:

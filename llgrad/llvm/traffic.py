@@ -60,7 +60,8 @@ def _anchor(axis: Index, store: UOp, plan: Plan, target: Target) -> None:
     line = target.cache_line // store.src[0].dtype.itemsize
     if stride(address(store), axis) == 1 and low(axis.extent) >= LONG_ROW * line:
         first = address(store) - axis
-        if len(plan.steps) == 1 and axis in plan.steps and not is_aligned(first, line, {}):
+        free = len(plan.steps) == 1 and plan.margins.get(axis, (0, 0)) == (0, 0)
+        if free and axis in plan.steps and not is_aligned(first, line, {}):
             plan.anchors[axis] = (first, line)
 
 

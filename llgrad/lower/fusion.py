@@ -52,6 +52,7 @@ class Group:
     root: UOp
     indices: Shape  # of the element that one point of the kernel computes
     piece: int = 0  # which source, if the root is a CONCAT
+    reason: str = ""  # why the root is stored, unless that was asked for
     extra: list[Element] = field(default_factory=list)  # stored as well, on the way to the root
     inputs: set[UOp] = field(default_factory=set)
     nodes: int = 0
@@ -163,8 +164,10 @@ class _Fusion:
             uses = list(self.uses.pop(node))
             if node.op is Op.PARAM or 0 in node.shape:
                 continue
-            if node in self.required or (uses and not self._may_inline(node, uses)):
-                self._store(node, uses)
+            if node in self.required:
+                self._store(node, uses, "")
+            elif uses and (reason := self._obstacle(node, uses)):
+                self._store(node, uses, reason)
             else:
                 for use in uses:
                     self._inline(node, use)
@@ -197,46 +200,56 @@ class _Fusion:
             costs[node] = cost
         return costs
 
-    def _may_inline(self, node: UOp, uses: list[Use]) -> bool:
-        free = node.op in _FREE
-        if free or node in self.inlined:
-            return True
-        if node.op in _OWN_KERNEL or (node.op is Op.CONCAT and len(node.src) > MAX_INLINE_PIECES):
-            return False
+    def _obstacle(self, node: UOp, uses: list[Use]) -> str:
+        """Why a node can't be inlined, or nothing if it can."""
+        if node.op in _FREE or node in self.inlined:
+            return ""
+        if node.op in _OWN_KERNEL:
+            return "an update, a scan or a sort ends its kernel"
+        if node.op is Op.CONCAT and len(node.src) > MAX_INLINE_PIECES:
+            return "it joins too many pieces to test for each"
         if any(use.group.nodes >= MAX_NODES or len(use.group.inputs) >= MAX_INPUTS for use in uses):
-            return False
+            return "the kernel that reads it is full"
         size = _size(node.shape)
         repeated = any(use.repeats(size) for use in uses)
         if node.op is Op.REDUCE:
-            return len(uses) == 1 and not repeated and self._may_reduce_within(uses[0])
+            if len(uses) > 1 or repeated:
+                return "its readers would repeat the reduction"
+            return self._obstacle_to_reducing(uses[0])
         if repeated and node.op in (Op.PAD, Op.CONCAT):
             # Masks would stop a contraction from reading its operand in place.
-            return self.costs[node] <= CHEAP and not any(use.group.closed for use in uses)
+            cheap = self.costs[node] <= CHEAP and not any(use.group.closed for use in uses)
+            return "" if cheap else "its masks would slow the kernel that reads it"
         # The same element in several loops along one row counts once: a plan can keep the row.
         once = not repeated and len({use[:2] for use in uses}) == 1
-        return once or self.costs[node] <= CHEAP
+        return "" if once or self.costs[node] <= CHEAP else "it costs too much to compute again"
 
-    def _may_reduce_within(self, use: Use) -> bool:
+    def _obstacle_to_reducing(self, use: Use) -> str:
         group, element = use.group, use.element
         assert element is not None
         node = element.node
-        if group.closed or group.reductions >= MAX_REDUCTIONS or element.mask is not TRUE:
-            return False
+        if group.closed or group.reductions >= MAX_REDUCTIONS:
+            return "the kernel that reads it takes no more reductions"
+        if element.mask is not TRUE:
+            return "it is a reduction that is read under a mask"
         if _has_own_plan(node):
             atoms = [atom for i in element.indices for product in terms(i) for atom in product]
             linear = all(atom.op in (Op.RANGE, Op.SIZE) for atom in atoms)
-            return use.is_every_point and linear and not group.reductions
+            fits = use.is_every_point and linear and not group.reductions
+            return "" if fits else "a contraction needs a kernel of its own shape"
         work = _size(node.src[0].shape)
         if max(work, _size([axis.extent for axis in only_ranges(group.indices)])) <= SMALL_KERNEL:
-            return True
+            return ""
         if use.is_every_point and not group.reductions:
-            return True
+            return ""
         # Whoever computes a point of this reduction must go on to all that uses it.
         last = max((axis for axis, n in enumerate(node.src[0].shape) if n != 1), default=0)
         short = work <= SHORTEST_CONTRACTION * _size(node.shape)
-        return use.evaluations >= self.parallel_rows and (last in node.arg.axes or short)
+        if use.evaluations < self.parallel_rows:
+            return "its reader would have too few rows to share among threads"
+        return "" if last in node.arg.axes or short else "it reduces across its reader's rows"
 
-    def _store(self, node: UOp, uses: list[Use]) -> None:
+    def _store(self, node: UOp, uses: list[Use], reason: str) -> None:
         if host := self._host(node, uses):
             assert host.element is not None
             host.group.extra.append(host.element)
@@ -250,7 +263,7 @@ class _Fusion:
             shape = (node.src[piece] if node.op is Op.CONCAT else domain).shape
             if 0 in shape and node.op is not Op.UPDATE:
                 continue
-            group = Group(node, fresh_ranges(shape), piece, closed=node.op in _OWN_KERNEL)
+            group = Group(node, fresh_ranges(shape), piece, reason, closed=node.op in _OWN_KERNEL)
             self.groups.append(group)
             loops = tuple([Loop(axis, None) for axis in only_ranges(group.indices)])
             for element in group.values() if 0 not in shape else ():
@@ -265,7 +278,7 @@ class _Fusion:
             return None
         group = min((use.group for use in uses), key=lambda g: (self.position[g.root], g.piece))
         own = [use for use in uses if use.group is group]
-        if group.root.op in _OWN_KERNEL or not self._may_inline(node, own):
+        if group.root.op in _OWN_KERNEL or self._obstacle(node, own):
             return None
         too_late = self.position[group.root] > self.first_update.get(node, len(self.order))
         if too_late or len({use.element for use in own}) > 1:

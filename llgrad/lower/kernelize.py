@@ -153,6 +153,8 @@ class _Builder:
                 zero_elsewhere = value.op is Op.LOAD and value.src[2] is piece.mask
                 if condition is TRUE or (zero_elsewhere and result is const(0, value.dtype)):
                     result = value
+                elif value is TRUE and result is FALSE:
+                    result = condition
                 else:
                     result = condition.where(value, result)
         return result

@@ -42,6 +42,8 @@ class Plan:
     streaming: bool = False  # stores bypass the caches where they can
     # For a long range: (where its stores start, elements in a line). Whole steps start at a line.
     anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
+    # For a range: the points at its two ends that whole steps avoid, as conditions fail there.
+    margins: dict[Index, tuple[int, int]] = field(default_factory=dict)
     overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
     wide_scans: bool = False  # float32 running sums are kept in float64
     longest_sum: int = 1 << 62  # additions in a row; an inner loop that needs more starts afresh
@@ -168,12 +170,16 @@ class Tile:
         step = lanes * unroll
         head: Size = 0
         origin: Size = 0
+        before, after = self.plan.margins.get(axis, (0, 0))
         if anchor := self.plan.anchors.get(axis):
             first, line = self.size(anchor[0]), anchor[1]
             # These are equal. One has tight bounds; with the other, addresses look aligned.
             head, origin = line - first % line, line - first + first // line * line
             carried = masked(0, head, carried)
-        main = (extent - head) // step * step
+        elif before:
+            head = origin = high(ceil_div(before, lanes)) * lanes
+            carried = run(0, head, head // lanes, list(carried))
+        main = (extent - head - after) // step * step
         wide: Body = lambda i, v: body(self.at(axis, [Position(origin + i, step)]), v)
         unrolled: Body = lambda i, v: run(origin + i, step, unroll, v)
         values = self.builder.loop(0, main, step, wide if joined else unrolled, carried)

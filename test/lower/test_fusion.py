@@ -93,3 +93,19 @@ def test_time_steps_of_a_stencil_do_not_multiply_their_work():
     before = stats().kernels_run
     np.testing.assert_array_equal(x.numpy(), expected)
     assert stats().kernels_run - before <= 40
+
+
+def test_a_stencil_that_writes_most_of_its_input_is_one_pass():
+    expected = np.arange(900.0).reshape(30, 30) ** 2
+    u = Tensor(expected)
+    for x in (u, expected):
+        x[1:-1, 1:-1] = (x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2]) / 4
+    assert kernels(u) == 1
+    np.testing.assert_array_equal(u.numpy(), expected)
+
+
+def test_a_write_into_zeros_is_one_pass():
+    out = Tensor.zeros(200)
+    out[1:-1] = ones(198).exp()
+    assert kernels(out) == 1
+    np.testing.assert_allclose(out.numpy(), [0, *[np.e] * 198, 0], rtol=1e-6)
