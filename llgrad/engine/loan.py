@@ -55,7 +55,7 @@ class LentCell(SharedCell):
                 self.rebind(node if leaf is None else UOp(Op.LEAF, node.dtype, (node,), leaf))
             return type(self) is LentCell
 
-    shared = property(_is_still_lent)  # type: ignore[assignment]
+    shared = property(_is_still_lent)
 
     @property
     def value(self) -> UOp:  # type: ignore[override]
@@ -100,11 +100,12 @@ def lend(cell: Cell) -> NDArray[Any] | None:
 
 def _begin_sharing(cell: Any) -> UOp:
     node: UOp = cell.value
+    shape: Any = node.shape
     # Whatever else holds the value must not see the borrower's writes.
     alone = sys.getrefcount(node) == 3 and sys.getrefcount(node.buffer) == 2
     if not alone or type(node.buffer) is not Buffer or node.buffer.borrowed:
-        node = cell.value = upload(Loan(node, False).elements().reshape(node.shape), cell.device)
-    cell._array = Loan(node, True).elements().reshape(node.shape)
+        node = cell.value = upload(Loan(node, False).elements().reshape(shape), cell.device)
+    cell._array = Loan(node, True).elements().reshape(shape)
     cell._buffer = Buffer(
         cell.device, node.dtype, node.buffer.size, cell.device.borrow(cell._array)
     )

@@ -38,7 +38,7 @@ from llgrad.numpy.operands import (
     operands,
     supported,
 )
-from llgrad.numpy.ufuncs import cast
+from llgrad.numpy.ufuncs import apply, cast
 from llgrad.tensor import Tensor
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
@@ -189,7 +189,7 @@ def _linspace(
     values = fresh(node, place)
     if dtype is not None:
         dtype = supported(dtype)
-        values = astype(np.floor(values) if dtype.kind in "iu" else values, dtype)
+        values = astype(apply(np.floor, values) if dtype.kind in "iu" else values, dtype)
     return (values, result(step, place)) if retstep else values
 
 

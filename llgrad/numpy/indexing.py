@@ -126,7 +126,7 @@ def _leading_mask(array: Array, items: list[Any]) -> Array | None:
         return None
     whole = all(type(item) is slice and item == slice(None) for item in rest)
     fits = whole and len(rest) <= array.ndim - mask.ndim
-    return mask if fits or (len(rest) == 1 and rest[0] is ...) else None  # type: ignore[no-any-return]
+    return mask if fits or (len(rest) == 1 and rest[0] is ...) else None
 
 
 def getitem(array: Array, key: Any) -> Array:
@@ -149,7 +149,7 @@ def getitem(array: Array, key: Any) -> Array:
 
 
 def _with_integers(items: list[Any]) -> tuple[Any, ...]:
-    return tuple([operator.index(x) if isinstance(x, Array) else x for x in items])  # type: ignore[arg-type]
+    return tuple([operator.index(x) if isinstance(x, Array) else x for x in items])
 
 
 def _gathered_order(array: Array, found: Subscript, rank: int) -> tuple[int, ...] | None:

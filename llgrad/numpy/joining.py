@@ -188,4 +188,4 @@ def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Array:
     turned = m[...]
     for _ in range(integer(k) % 4):
         turned = np.flip(turned, second).swapaxes(first, second)
-    return turned
+    return turned  # type: ignore[no-any-return]

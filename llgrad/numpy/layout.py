@@ -27,7 +27,8 @@ _orders: LRUCache[tuple[Any, ...], tuple[Axes | None]] = LRUCache(KNOWN_VIEWS)
 def placement(array: Array) -> tuple[int, tuple[int, ...]]:
     """The first element's position in the cell, and the strides, in elements."""
     view = array._layout()
-    if (found := _placements.get(view)) is None:
+    found: Any = _placements.get(view)
+    if found is None:
         found = _placements[view] = views.layout(view)
     return as_number(found[0]), as_numbers(found[1])
 

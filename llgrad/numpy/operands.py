@@ -88,7 +88,7 @@ def as_array(value: Any, device: Device | None = None) -> Array:
     if kind in PLAIN:
         return from_ndarray(value, device)
     if isinstance(value, np.generic):
-        return result(const(value.item(), supported(value.dtype)), device)  # type: ignore[arg-type]
+        return result(const(value.item(), supported(value.dtype)), device)
     if kind not in (list, tuple, range):
         raise Unsupported(f"an operand of type {kind.__name__}")
     if _is_literal(value):

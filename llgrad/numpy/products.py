@@ -129,7 +129,7 @@ def _cross(a: Any, b: Any) -> Array:
     if a.shape[-1] != 3 or b.shape[-1] != 3:
         raise Unsupported("vectors that don't have 3 elements")
     parts = [a[..., j] * b[..., k] - a[..., k] * b[..., j] for j, k in ((1, 2), (2, 0), (0, 1))]
-    return np.stack(parts, -1)  # type: ignore[no-any-return]
+    return np.stack(parts, -1)  # type: ignore[return-value]
 
 
 def _slide(x: UOp, taps: UOp, mode: Any, device: Device) -> Array:

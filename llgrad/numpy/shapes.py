@@ -187,7 +187,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
         raise Unsupported("these indices")
     key = [fresh(movement.coordinate(arr._extents, k), arr._cell.device) for k in range(arr.ndim)]
     key[axis] = indices
-    return arr[tuple(key)]
+    return arr[tuple(key)]  # type: ignore[no-any-return]
 
 
 def _asks_only(function: Any, answer: Callable[..., Any]) -> None:

@@ -1,7 +1,7 @@
 """The functions of the Array API standard that are more than a NumPy function of the same name."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +9,22 @@ import numpy as np
 from llgrad.engine.device import Device, opened_devices
 from llgrad.ir.dtype import DType
 from llgrad.numpy import creation, reductions
-from llgrad.numpy.base import Array
+from llgrad.numpy.base import SCALAR, Array
 from llgrad.numpy.dispatch import call
 from llgrad.numpy.operands import DTYPES
 
 
+@cache
 def on_arrays(function: Any) -> Callable[..., Any]:
-    """A NumPy function that gives Arrays, whatever its arguments are."""
+    """A NumPy function that gives Arrays, whatever its arguments are.
+
+    The standard has no scalars, so it gives 0-d arrays in their place.
+    """
 
     @wraps(function, ("__name__", "__doc__"), ())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return call(function, args, kwargs)
+        value = call(function, args, kwargs)
+        return value[...] if type(value) is Array and value._role is SCALAR else value
 
     return wrapper
 
@@ -41,6 +46,26 @@ def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = 
 def argsort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The indices that sort an array. The sort is always stable."""
     return reductions.argsort(x, axis, descending=descending)
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
+    """Each element forced into [min, max]. None is no bound."""
+    return on_arrays(np.clip)(x, min, max)  # type: ignore[no-any-return]
+
+
+def broadcast_arrays(*arrays: Any) -> list[Array]:
+    """Views of the arrays that all have one shape."""
+    return list(call(np.broadcast_arrays, arrays, {}))
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Array]:
+    """For each vector, its value at every point of the grid that they span."""
+    return list(call(np.meshgrid, arrays, {"indexing": indexing}))
+
+
+def unique_values(x: Any, /) -> Array:
+    """The distinct values. They are sorted, which NumPy's aren't, since scikit-learn needs that."""
+    return call(np.unique, (x,), {"equal_nan": False})  # type: ignore[no-any-return]
 
 
 class FloatInfo(NamedTuple):

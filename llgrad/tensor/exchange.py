@@ -26,7 +26,7 @@ def window_on(flat: NDArray[Any], front: Front) -> NDArray[Any]:
         return flat[:0].reshape(front.shape)
     layout: Any = views.layout(front._view)
     offset, *strides = (size * flat.itemsize for size in (layout[0], *layout[1]))
-    return np.ndarray(front.shape, flat.dtype, flat.view(np.uint8), offset, strides)  # type: ignore[arg-type]
+    return np.ndarray(front.shape, flat.dtype, flat.view(np.uint8), offset, strides)
 
 
 def lent(front: Front) -> NDArray[Any] | None:
