@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from llgrad.tensor import Function, Tensor, no_grad
     from llgrad.trace.grad import grad, value_and_grad
     from llgrad.trace.jit import jit
+    from llgrad.workbench.explain import explain
+    from llgrad.workbench.export import export
+    from llgrad.workbench.profile import profile
 
 __all__ = [
     "Device",
@@ -18,10 +21,13 @@ __all__ = [
     "UOp",
     "clear_caches",
     "dtypes",
+    "explain",
+    "export",
     "grad",
     "jit",
     "nn",
     "no_grad",
+    "profile",
     "stats",
     "value_and_grad",
 ]
@@ -34,9 +40,12 @@ _HOMES = {
     "Tensor": "llgrad.tensor",
     "UOp": "llgrad.ir.uop",
     "clear_caches": "llgrad.engine",
+    "explain": "llgrad.workbench.explain",
+    "export": "llgrad.workbench.export",
     "grad": "llgrad.trace.grad",
     "jit": "llgrad.trace.jit",
     "no_grad": "llgrad.tensor",
+    "profile": "llgrad.workbench.profile",
     "stats": "llgrad.engine",
     "value_and_grad": "llgrad.trace.grad",
 }

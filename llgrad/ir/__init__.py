@@ -1,3 +1,6 @@
 """The intermediate representation: one node type, its rewriting, and index arithmetic."""
 
-__all__: list[str] = []
+from llgrad.ir.ops import Op
+from llgrad.ir.rewrite import Pat, Rules
+
+__all__ = ["Op", "Pat", "Rules"]

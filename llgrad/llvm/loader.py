@@ -11,7 +11,15 @@ import llvmlite.binding as llvm
 
 from llgrad.llvm.target import Target
 
-__all__ = ["Library", "assembly", "compile_object", "compile_unoptimized", "load", "object_key"]
+__all__ = [
+    "Library",
+    "assembly",
+    "compile_for_linker",
+    "compile_object",
+    "compile_unoptimized",
+    "load",
+    "object_key",
+]
 
 # ORC keeps a record of each library until the whole session ends, so sessions are retired.
 # More libraries a session make those records pile up; fewer make more sessions.
@@ -40,6 +48,15 @@ def compile_object(source: str, target: Target) -> bytes:
 def compile_unoptimized(source: str, target: Target) -> bytes:
     """Like `compile_object`, for code that takes longer to compile than it will ever run."""
     with _parsed(source, target, UNOPTIMIZED) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def compile_for_linker(source: str, target: Target) -> bytes:
+    """Like `compile_object`, but position-independent on every platform."""
+    with _parsed(source, target, OPTIMIZED) as (_, module):
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=OPTIMIZED, reloc="pic", codemodel="small"
+        )
         return bytes(machine.emit_object(module))
 
 

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 from llgrad.llvm import host
 from llgrad.settings import settings
 
-__all__ = ["Target", "describe_target"]
+__all__ = ["Target", "describe_other_machine", "describe_target"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,15 @@ def describe_target(cpu: str | None = None) -> Target:
     else:
         features = _restrict(features, cpu, _architecture(triple))
     return _describe(triple, cpu, features)
+
+
+def describe_other_machine(cpu: str) -> Target:
+    """Describe a processor of the host's architecture, whether or not the host can run its code."""
+    triple = llvm.get_process_triple()
+    known = _PROCESSORS.get(_architecture(triple), {})
+    if cpu not in known:
+        raise ValueError(f"unknown cpu {cpu!r}: choose from {', '.join(known)}")
+    return _describe(triple, cpu, dict.fromkeys(known[cpu], True))
 
 
 def _architecture(triple: str) -> str:

@@ -233,6 +233,7 @@ def _kernels(
     with graph_lock:
         executable = schedule.executable
     return Kernels(
+        schedule,
         executable,
         [inputs[buffer] for buffer in graph.buffers],
         [scalar_bits(number, dtype) for number, dtype in holes],

@@ -3,18 +3,20 @@
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import WRAPPER_UPDATES, update_wrapper
+from functools import WRAPPER_UPDATES, partial, update_wrapper
 from types import FunctionType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 from llgrad.engine.cache import on_clear
 from llgrad.engine.cell import Cell, this_thread, traced_by
 from llgrad.engine.device import Device
 from llgrad.engine.families import VARIANTS
+from llgrad.engine.recipe import Recipe
 from llgrad.engine.shared import SharedCell
+from llgrad.ir.rewrite import Rules
 from llgrad.ir.uop import UOp
 from llgrad.settings import settings
 from llgrad.tensor import Tensor
@@ -34,16 +36,44 @@ R = TypeVar("R")
 MAX_TRACES = 32
 
 
-def jit(function: Callable[P, R]) -> Callable[P, R]:
+Plans = Mapping[str, Mapping[str, int | str]]
+
+# For each jitted function that has options.
+recipes: weakref.WeakKeyDictionary[Callable[..., Any], Recipe] = weakref.WeakKeyDictionary()
+
+
+@overload
+def jit(
+    function: Callable[P, R], *, tune: float = ..., rules: Rules | None = ..., plans: Plans = ...
+) -> Callable[P, R]: ...
+@overload
+def jit(
+    *, tune: float = ..., rules: Rules | None = ..., plans: Plans = ...
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def jit(
+    function: Any = ...,
+    *,
+    tune: float = False,
+    rules: Rules | None = None,
+    plans: Plans | None = None,
+) -> Any:
     """Compile a function of tensors as a whole. It gives what the function itself would.
 
     The first call runs the function's Python and records what it does to tensors. Later calls
     run only the compiled kernels, for as long as nothing that the Python depended on has changed.
     The function can't read a tensor's values, as `item` and `numpy` do.
+
+    `tune` times other plans for each trace's kernels, for that many seconds or by default ten.
+    `rules` rewrite each kernel, and `plans` override choices of the kernels that they name.
     """
+    recipe = Recipe(tune, rules, plans or {})
+    return partial(_jit, recipe=recipe) if function is ... else _jit(function, recipe)
+
+
+def _jit(function: Callable[P, R], recipe: Recipe) -> Callable[P, R]:
     if not callable(function):
         raise TypeError(f"jit takes a function, not {type(function).__name__}")
-    traces = _Traces(function)
+    traces = _Traces(function, recipe)
 
     def jitted(*args: Any, **keywords: Any) -> Any:
         if this_thread.trace:
@@ -53,6 +83,8 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
             return replay.run(found[0], found[1])
         return traces.call(args, keywords)
 
+    if recipe != Recipe():
+        recipes[jitted] = recipe
     updated = WRAPPER_UPDATES if isinstance(function, FunctionType) else ()
     return update_wrapper(jitted, function, updated=updated)
 
@@ -60,8 +92,8 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
 class _Traces:
     """The traces of one function."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], recipe: Recipe) -> None:
+        self.function, self._recipe = function, recipe
         self.clear()
         _all_traces.add(self)
 
@@ -88,6 +120,8 @@ class _Traces:
             if not isinstance(traced, _Compiled):
                 return traced
             replay, found = traced
+            if replay.kernels and self._recipe != Recipe():
+                replay.kernels.follow(self._recipe, *found)
             self._note_views(args, replay, found[0])
         others = [other for other in self._replays if other is not replay]
         self._replays, self.latest = [replay, *others[: MAX_TRACES - 1]], replay

@@ -11,6 +11,8 @@ from llgrad.engine.evaluate import evaluate
 from llgrad.engine.executable import Executable, scalar_bits
 from llgrad.engine.locks import Uninterrupted, graph_lock
 from llgrad.engine.realize import realize
+from llgrad.engine.recipe import Recipe
+from llgrad.engine.schedule import Schedule
 from llgrad.ir.dtype import FLOAT32, DType, convert
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
@@ -30,6 +32,7 @@ class Value(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Kernels:
+    schedule: Schedule
     executable: Executable
     inputs: list[int]  # the place of each
     scalars: list[int]
@@ -45,6 +48,12 @@ class Kernels:
                 return _realized(cells, self.inputs)
             buffers.append(buffer)
         return buffers
+
+    def follow(self, recipe: Recipe, cells: list[Cell], tape: list[Any]) -> None:
+        """Compile again, in the user's own way."""
+        with graph_lock:
+            buffers = self.buffers(cells)
+        self.executable = recipe.build(self.schedule, buffers, self.scalars_for(tape))
 
     def scalars_for(self, tape: list[Any]) -> list[int]:
         scalars = self.scalars.copy()

@@ -1,0 +1,241 @@
+"""A schedule as an object file: its kernels, and a C function that runs them on one thread.
+
+The function keeps nothing between calls. All that it needs besides its arguments and the
+embedded data is one block from `malloc`.
+"""
+
+import ctypes
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.device import Call, Require
+from llgrad.engine.executable import FrameLayout
+from llgrad.engine.program import Program, make_program
+from llgrad.engine.schedule import Schedule
+from llgrad.ir.dtype import VOID
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, plain, terms
+from llgrad.ir.ops import Op, Size, Workspace
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+from llgrad.llvm.device import LlvmRenderer
+from llgrad.llvm.loader import compile_for_linker
+from llgrad.llvm.memory import ALIGNMENT
+from llgrad.llvm.render import render
+from llgrad.llvm.target import Target, describe_other_machine, describe_target
+from llgrad.lower.choices import Choices, Value
+from llgrad.lower.kernel import find, stores_of
+from llgrad.settings import settings
+
+NO_MEMORY, BAD_INDEX, BAD_SIZE = 1, 2, 3  # what the function returns
+MAX_EMBEDDED_BYTES = 1 << 30  # code reaches its data by 32-bit offsets
+
+
+class Signature(NamedTuple):
+    """The function takes its inputs, then its outputs, then the sizes."""
+
+    name: str
+    inputs: int
+    sources: Sequence[int | NDArray[Any]]  # for each input of the schedule: which one, or its data
+    outputs: Sequence[int]  # the position of each among the schedule's
+    sizes: Sequence[Index]
+
+
+def target_named(cpu: str | None) -> Target:
+    known = describe_target(settings.cpu) if cpu is None else describe_other_machine(cpu)
+    return replace(known, threads=1)
+
+
+def is_in_c_library(name: str) -> bool:
+    """Whether a function of this name would replace one that a program may need."""
+    libraries = [ctypes.CDLL(None)]
+    with suppress(OSError):  # where it has another name, it is part of the C library
+        libraries.append(ctypes.CDLL("libm.so.6"))
+    return any(hasattr(library, name) for library in libraries)
+
+
+def compile_standalone(
+    schedule: Schedule, plans: Sequence[Mapping[str, Value]], signature: Signature, target: Target
+) -> bytes:
+    embedded = sum(x.nbytes for x in signature.sources if not isinstance(x, int))
+    if embedded > MAX_EMBEDDED_BYTES:
+        raise ValueError(
+            f"can't embed {embedded:,} bytes: the limit is {MAX_EMBEDDED_BYTES:,}, so pass the "
+            "largest tensors as arguments"
+        )
+    kernels = _Kernels(target)
+    programs = [kernels.add(kernel.ast, plan) for kernel, plan in zip(schedule.kernels, plans)]
+    layout = FrameLayout(schedule.inputs, schedule.steps, schedule.outputs, programs)
+    driver = _Driver(schedule, layout, signature, kernels)
+    return compile_for_linker(f"{kernels.source()}\n{driver.source()}", target)
+
+
+class _Kernels:
+    """The phases of every kernel, numbered through one module."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._phases: list[UOp] = []
+        self._programs: dict[UOp, Program] = {}
+        # The number of each program's first phase: for aligned outputs, and for any.
+        self.first_phases: dict[Program, tuple[int, int]] = {}
+
+    def add(self, ast: UOp, plan: Mapping[str, Value]) -> Program:
+        if ast not in self._programs:
+            loops = LlvmRenderer(self._target).lower(ast, Choices(plan))
+            aligned = unaligned = self._append(loops)
+            if any(store.arg.streaming for store in find(Op.STORE, toposort(loops))):
+                cached = replace(self._target, has_streaming_stores=False)
+                unaligned = self._append(LlvmRenderer(cached).lower(ast, Choices(plan)))
+            program = self._programs[ast] = make_program(ast, loops, "", "", b"")
+            self.first_phases[program] = aligned, unaligned
+        return self._programs[ast]
+
+    def _append(self, loops: UOp) -> int:
+        self._phases += loops.src
+        return len(self._phases) - len(loops.src)
+
+    def source(self) -> str:
+        """Nothing is visible to the linker, or has a name that C could have."""
+        text = render(UOp(Op.PROGRAM, VOID, tuple(self._phases), Workspace()), self._target)
+        text = text.replace("define void @phase", "define private void @phase")
+        return re.sub(r"@(?=phase|constant|rare)", "@llgrad.", text)
+
+
+class _Driver:
+    def __init__(
+        self, schedule: Schedule, layout: FrameLayout, signature: Signature, kernels: _Kernels
+    ) -> None:
+        self._schedule, self._layout = schedule, layout
+        self._signature, self._kernels = signature, kernels
+        self._lines: list[str] = []
+        self._data: list[str] = []
+        self._sizes = [f"%size{at}" for at in range(len(signature.sizes))]
+        self._calls = [step for step in layout.steps if isinstance(step, Call)]
+
+    def source(self) -> str:
+        signature, layout = self._signature, self._layout
+        for size, name in zip(signature.sizes, self._sizes):
+            above = self._emit(f"sub i64 {name}, {size.low}")
+            self._require(self._emit(f"icmp ule i64 {above}, {size.high - size.low}"), "bad_size")
+        scratch, *temporaries = self._allocate()
+        # A result is computed in the first output that wants it, and copied to any other.
+        homes = [layout.outputs[position] for position in signature.outputs]
+        first = len(signature.sources)
+        fresh = [f"%output{homes.index(first + at)}" for at in range(len(layout.fresh))]
+        frame = [*map(self._input, signature.sources), *fresh, *temporaries]
+        frame += [*map(str, layout.constants), *self._sizes]
+        for step in layout.steps:
+            if isinstance(step, Require):
+                flag = self._emit(f"load i8, ptr {frame[step.slot]}")
+                self._require(self._emit(f"icmp ne i8 {flag}, 0"), "bad_index")
+            else:
+                self._call(step, [frame[slot] for slot in step.slots], scratch)
+        for at, (position, home) in enumerate(zip(signature.outputs, homes)):
+            if frame[home] != (output := f"%output{at}"):
+                node = self._schedule.outputs[position]
+                nbytes = self._size(numel(node.shape) * node.dtype.itemsize, self._sizes)
+                operands = f"ptr {output}, ptr {frame[home]}, i64 {nbytes}, i1 false"
+                self._lines.append(f"call void @llvm.memcpy({operands})")
+        parameters = [f"ptr %input{at}" for at in range(signature.inputs)]
+        parameters += [f"ptr %output{at}" for at in range(len(homes))]
+        parameters += [f"i64 {name}" for name in self._sizes]
+        words = max([len(call.slots) for call in self._calls], default=1)
+        return "\n".join(
+            [
+                *self._data,
+                "declare ptr @malloc(i64)\ndeclare void @free(ptr)",
+                f"define i32 @{signature.name}({', '.join(parameters)}) #0 {{",
+                f"entry:\n%args = alloca i64, i64 {words}",
+                *self._lines,
+                "call void @free(ptr %memory)\nret i32 0",
+                f"no_memory:\nret i32 {NO_MEMORY}",
+                f"bad_index:\ncall void @free(ptr %memory)\nret i32 {BAD_INDEX}",
+                f"bad_size:\nret i32 {BAD_SIZE}\n}}\n",
+            ]
+        )
+
+    def _emit(self, instruction: str) -> str:
+        name = f"%v{len(self._lines)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def _require(self, condition: str, failure: str) -> None:
+        label = f"passed{len(self._lines)}"
+        self._lines.append(f"br i1 {condition}, label %{label}, label %{failure}\n{label}:")
+
+    def _allocate(self) -> list[str]:
+        """The scratch area and the temporaries, with room for the largest sizes."""
+        scratch = max([call.program.scratch for call in self._calls], default=0)
+        offsets = [0]
+        for nbytes in (scratch, *self._layout.temporaries):
+            offsets.append(offsets[-1] + -(-nbytes // ALIGNMENT) * ALIGNMENT)
+        if not (total := offsets.pop()):
+            self._lines.append("%memory = getelementptr i8, ptr null, i64 0")
+            return ["null"] * len(offsets)
+        self._lines.append(f"%memory = call ptr @malloc(i64 {total + ALIGNMENT})")
+        self._require(self._emit("icmp ne ptr %memory, null"), "no_memory")
+        past = self._emit(f"getelementptr i8, ptr %memory, i64 {ALIGNMENT - 1}")
+        start = self._emit(f"call ptr @llvm.ptrmask(ptr {past}, i64 {-ALIGNMENT})")
+        return [self._emit(f"getelementptr i8, ptr {start}, i64 {offset}") for offset in offsets]
+
+    def _input(self, source: int | NDArray[Any]) -> str:
+        if isinstance(source, int):
+            return f"%input{source}"
+        name, data = f"@llgrad.data{len(self._data)}", np.ascontiguousarray(source).tobytes()
+        text = "\\" + data.hex("\\") if data else ""
+        kind = f"[{len(data)} x i8]"
+        self._data.append(f'{name} = private constant {kind} c"{text}", align {ALIGNMENT}')
+        return name
+
+    def _call(self, call: Call, arguments: list[str], scratch: str) -> None:
+        for at, (slot, argument) in enumerate(zip(call.slots, arguments)):
+            word = self._emit(f"getelementptr i64, ptr %args, i64 {at}")
+            kind = "ptr" if slot < self._layout.blocks else "i64"
+            self._lines.append(f"store {kind} {argument}, ptr {word}")
+        aligned, unaligned = self._kernels.first_phases[call.program]
+        for phase, grid in enumerate(call.program.grids):
+            function = f"@llgrad.phase{unaligned + phase}"
+            if aligned != unaligned:
+                outputs = [arguments[x.src[0].arg.slot] for x in stores_of(call.program.ast)]
+                choices = f"ptr @llgrad.phase{aligned + phase}, ptr {function}"
+                function = self._emit(f"select i1 {self._are_aligned(outputs)}, {choices}")
+            tasks = self._size(grid.tasks, arguments)
+            self._lines.append(
+                f"call void {function}(ptr %args, i64 0, i64 {tasks}, ptr {scratch})"
+            )
+
+    def _are_aligned(self, pointers: list[str]) -> str:
+        bits = "0"
+        for pointer in pointers:
+            bits = self._emit(f"or i64 {bits}, {self._emit(f'ptrtoint ptr {pointer} to i64')}")
+        return self._emit(f"icmp eq i64 {self._emit(f'and i64 {bits}, {ALIGNMENT - 1}')}, 0")
+
+    def _size(self, size: Size, values: Sequence[str]) -> str:
+        """Compute an expression in the run-time sizes, which are given by slot."""
+        if isinstance(size, int):
+            return str(size)
+        if size.op is Op.SIZE:
+            return values[int(size.arg.slot)]
+        if size.op is Op.POLYNOMIAL:
+            total = "0"
+            for atoms, coefficient in terms(size).items():
+                term = str(coefficient)
+                for atom in atoms:
+                    term = self._emit(f"mul i64 {term}, {self._size(atom, values)}")
+                total = self._emit(f"add i64 {total}, {term}")
+            return total
+        a, b = (self._size(plain(source), values) for source in size.src)
+        if size.op is Op.LEAST:
+            return self._emit(f"call i64 @llvm.smin(i64 {a}, i64 {b})")
+        shifted = self._emit(f"add i64 {self._emit(f'srem i64 {a}, {b}')}, {b}")
+        remainder = self._emit(f"srem i64 {shifted}, {b}")  # never negative
+        if size.op is Op.REMAINDER:
+            return remainder
+        return self._emit(f"sdiv i64 {self._emit(f'sub i64 {a}, {remainder}')}, {b}")

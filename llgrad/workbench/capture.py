@@ -1,0 +1,103 @@
+"""Traces a function into a schedule, as `jit` would. Nothing runs, and no tensor changes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llgrad.engine.buffer import Buffer
+from llgrad.engine.cell import Cell, this_thread, traced_by
+from llgrad.engine.device import Device
+from llgrad.engine.locks import graph_lock
+from llgrad.engine.recipe import Recipe
+from llgrad.engine.schedule import Schedule, make_schedule
+from llgrad.engine.survey import Survey, survey
+from llgrad.ir.index import Index
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.numpy import asarray
+from llgrad.tensor.front import Front
+from llgrad.tensor.generator import state_cell
+from llgrad.trace.jit import recipes
+from llgrad.trace.recorder import Recorder
+from llgrad.trace.sizes import SizeTape
+from llgrad.workbench.extents import Extent
+
+
+class Capture(NamedTuple):
+    graph: Survey  # its first roots are the results, and the others are the changes
+    schedule: Schedule  # after the function's own rules
+    recipe: Recipe
+    results: list[UOp]
+    changes: int  # how many outside tensors and gradients it writes
+    buffers: dict[Cell, Buffer]  # under which the graph reads each outside cell
+
+
+class _Recorder(Recorder):
+    def number(self, size: Index) -> Any:
+        return Extent(size)
+
+
+def capture(
+    function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any], sizes: int = 0
+) -> Capture:
+    """`sizes` is how many run-time sizes the arguments' shapes have."""
+    if not callable(function):
+        raise TypeError(f"the first argument must be a function, not {type(function).__name__}")
+    if this_thread.trace:
+        raise RuntimeError("explain and export can't be used inside a jitted function")
+    args, keywords = _as_fronts(tuple(args)), _as_fronts(dict(keywords))
+    state_cell(Device.default)  # or the first random draw would make it, as the trace's own
+    trace = _Recorder(SizeTape([]))
+    with traced_by(trace):
+        fronts = list(fronts_in(function(*args, **keywords)))
+        results = [front.uop for front in fronts]
+        changed = [*trace.values, *[grad for grad in trace.grads.values() if grad is not None]]
+        values = [*results, *[cell.value for cell in changed]]
+    devices = {cell.device for cell in (*[front._cell for front in fronts], *changed)}
+    if len(devices) != 1:
+        problem = "computes on several devices" if devices else "returns no tensor and changes none"
+        raise ValueError(f"{name_of(function)} {problem}")
+    with graph_lock:
+        graph = survey([UOp(Op.DETACH, value.dtype, (value,)) for value in values])
+        spare = {trace.inputs[cell].buffer for cell in trace.values}
+        graph = graph._replace(
+            held=tuple([position in graph.roots for position in range(len(graph.nodes))]),
+            private=tuple([buffer in spare for buffer in graph.buffers]),
+        )
+        for cell, node in trace.inputs.items():
+            node.buffer.borrowed = cell.shared
+        try:
+            schedule = make_schedule(graph, devices.pop(), first_slot=sizes)
+        finally:
+            for node in trace.inputs.values():
+                node.buffer.borrowed = True
+    owner = getattr(function, "__func__", function)
+    recipe = next((recipe for jitted, recipe in recipes.items() if jitted is owner), Recipe())
+    buffers = {cell: node.buffer for cell, node in trace.inputs.items()}
+    return Capture(graph, recipe.rewritten(schedule), recipe, results, len(changed), buffers)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def fronts_in(value: Any) -> Iterator[Front]:
+    """The tensors and arrays in nested tuples, lists and dicts, in order."""
+    if isinstance(value, Front):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from fronts_in(item)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is dict:
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", type(value))([map_leaves(change, item) for item in value])
+    return change(value)
+
+
+def _as_fronts(value: Any) -> Any:
+    return map_leaves(lambda x: asarray(x, copy=True) if isinstance(x, np.ndarray) else x, value)

@@ -1,0 +1,150 @@
+"""`export`: a function as an object file and a C header."""
+
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from llgrad.engine.buffer import Buffer, buffer_node
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.engine.locks import graph_lock
+from llgrad.ir.dtype import as_dtype
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, as_index, high, new_size
+from llgrad.ir.ops import Op, Shape
+from llgrad.ir.shape import numel
+from llgrad.llvm.standalone import Signature, compile_standalone, is_in_c_library, target_named
+from llgrad.numpy.base import over
+from llgrad.tensor import Tensor
+from llgrad.tensor.front import Front
+from llgrad.workbench.capture import Capture, capture, map_leaves, name_of
+from llgrad.workbench.extents import Undecided
+from llgrad.workbench.header import require_identifier, write_header
+
+Axes: TypeAlias = Mapping[int, str] | None
+
+# A function may treat its shortest axes specially, as `x[1:]` does. A size's range starts at the
+# least value from which one trace holds, up to this.
+LATEST_START = 8
+
+
+def export(
+    function: Callable[..., Any],
+    /,
+    *examples: Any,
+    path: str | os.PathLike[str],
+    cpu: str | None = None,
+    sizes: Sequence[Axes] | None = None,
+) -> None:
+    """Write `path`.o and `path`.h, for a C function `int name(inputs..., outputs..., sizes...)`.
+
+    The tensors and arrays among the `examples` give the inputs' shapes and dtypes. Other arguments
+    and captured tensors are fixed as they are now. `cpu` names a processor, in place of this one.
+    `sizes` has an entry for each input: None, or names for its run-time axes, as in {0: "batch"}.
+    The example's extent is then the largest that the function takes.
+    """
+    name = os.path.basename(path)
+    require_identifier(name, "the last part of the path")
+    if is_in_c_library(name):
+        raise ValueError(f"can't export a function as {name!r}: the C library has that name")
+    target = target_named(cpu)
+    captured, inputs, named = _capture_for_every_size(function, examples, sizes)
+    graph, schedule = captured.graph, captured.schedule
+    if captured.changes:
+        raise ValueError(
+            f"can't export {name_of(function)}: it writes to an argument, a captured tensor or a "
+            "gradient, or draws random numbers. Return the new values instead"
+        )
+    if schedule.device.name != Device.CPU:
+        raise ValueError(f"can't export a function that computes on {schedule.device.name}")
+    places = {captured.buffers[x]: at for at, x in enumerate(inputs) if x in captured.buffers}
+    with graph_lock:
+        sources = [places[x] if x in places else x.numpy() for x in graph.buffers]
+        outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.roots]
+        signature = Signature(name, len(inputs), sources, outputs, list(named.values()))
+        code = compile_standalone(
+            schedule, captured.recipe.known_plans(schedule), signature, target
+        )
+    header = write_header(name, target.cpu, [x.value for x in inputs], captured.results, named)
+    folder = Path(path).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.o").write_bytes(code)
+    (folder / f"{name}.h").write_text(header, encoding="ascii")
+
+
+def _capture_for_every_size(
+    function: Callable[..., Any], examples: tuple[Any, ...], sizes: Sequence[Axes] | None
+) -> tuple[Capture, list[Cell], dict[str, Index]]:
+    given: list[Any] = []
+    map_leaves(lambda leaf: given.append(leaf) if _is_input(leaf) else None, examples)
+    shapes, largest = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
+    least = dict.fromkeys(largest, 1)
+    while True:
+        named = {x: as_index(new_size(at, least[x], largest[x])) for at, x in enumerate(largest)}
+        fronts = [
+            _stand_in(leaf, tuple([named[n] if isinstance(n, str) else n for n in shape]))
+            for leaf, shape in zip(given, shapes)
+        ]
+        inputs = [front._cell for front in fronts]
+        try:
+            return capture(function, _replaced(examples, fronts), {}, len(named)), inputs, named
+        except Undecided as undecided:
+            slots = {node.arg.slot for node in toposort(undecided.size) if node.op is Op.SIZE}
+            names = [x for at, x in enumerate(named) if at in slots]
+            if not names or any(least[x] + 1 >= min(largest[x], LATEST_START + 1) for x in names):
+                raise ValueError(
+                    f"can't export {name_of(function)} with run-time sizes: its Python, or an "
+                    f"operation that it uses, needs the value of {' or '.join(names)}"
+                ).with_traceback(undecided.__traceback__) from None
+            least |= {x: least[x] + 1 for x in names}
+
+
+def _is_input(leaf: object) -> bool:
+    return isinstance(leaf, Front | np.ndarray)
+
+
+def _replaced(examples: tuple[Any, ...], fronts: list[Front]) -> Any:
+    remaining = iter(fronts)
+    return map_leaves(lambda leaf: next(remaining) if _is_input(leaf) else leaf, examples)
+
+
+def _named_shapes(
+    shapes: list[tuple[int, ...]], sizes: Sequence[Axes] | None
+) -> tuple[list[list[int | str]], dict[str, int]]:
+    """The shapes with names for their run-time extents, and each name's largest value."""
+    if sizes is not None and (not isinstance(sizes, Sequence) or len(sizes) != len(shapes)):
+        raise ValueError(f"sizes must be a list with an entry for each of {len(shapes)} inputs")
+    named: list[list[int | str]] = [list(shape) for shape in shapes]
+    largest: dict[str, int] = {}
+    for shape, extents, axes in zip(shapes, named, sizes or ()):
+        if not isinstance(axes, Mapping | None):
+            raise TypeError(f'an entry of sizes is None or like {{0: "batch"}}, not {axes!r}')
+        for axis, name in (axes or {}).items():
+            require_identifier(name, "the name of a size")
+            if not -len(shape) <= operator.index(axis) < len(shape):
+                raise ValueError(f"{name} is axis {axis} of an input of shape {shape}")
+            if shape[axis] < 2:
+                raise ValueError(
+                    f"the example gives {name}'s largest value, so it can't be below 2"
+                )
+            if largest.setdefault(name, shape[axis]) != shape[axis]:
+                raise ValueError(
+                    f"{name} is both {largest[name]} and {shape[axis]} in the examples"
+                )
+            extents[axis] = name
+    return named, largest
+
+
+def _stand_in(example: Any, shape: Shape) -> Front:
+    """An input like the example. It has no memory, and shares nothing with the other inputs."""
+    device, dtype = Device[Device.CPU], as_dtype(example.dtype)
+    cell = Cell(buffer_node(Buffer(device, dtype, high(numel(shape))), shape), device)
+    if not isinstance(example, Tensor):
+        return over(cell)
+    tensor = object.__new__(Tensor)
+    tensor._cell, tensor._view = cell, None
+    return tensor

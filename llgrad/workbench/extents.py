@@ -1,0 +1,103 @@
+"""What `x.shape[0]` gives while a function is exported with run-time sizes.
+
+No Python runs in the exported code, so a trace must hold for every value in a size's range.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from llgrad.ir.dtype import INT64, DType
+from llgrad.ir.index import Index, as_value, high, low
+from llgrad.ir.ops import Size
+from llgrad.ir.uop import UOp
+from llgrad.tensor.promotion import DEFAULTS
+
+
+class Undecided(BaseException):
+    """The answer differs within the sizes' ranges. The function's own handlers don't see this."""
+
+    def __init__(self, size: Index) -> None:
+        self.size = size
+
+
+def _size(value: Any) -> int | Index | None:
+    if type(value) is Extent:
+        return value.size
+    return int(value) if hasattr(value, "denominator") and hasattr(value, "__index__") else None
+
+
+def _arithmetic(function: Callable[[Any, Any], Size], reverse: bool = False) -> Any:
+    def method(self: "Extent", value: Any) -> Any:
+        if (other := _size(value)) is None:
+            return self.refuse() if isinstance(value, float) else NotImplemented
+        left, right = (other, self.size) if reverse else (self.size, other)
+        if function in (operator.floordiv, operator.mod) and low(right) < 1:
+            self.refuse()
+        result = function(left, right)
+        return Extent(result) if isinstance(result, Index) else result
+
+    return method
+
+
+def _comparison(function: Callable[[int, int], bool]) -> Any:
+    def method(self: "Extent", value: Any) -> Any:
+        if (other := _size(value)) is None:
+            return self.refuse() if isinstance(value, float) else NotImplemented
+        gap = self.size - other
+        nearest_zero = min(max(low(gap), 0), high(gap))
+        answers = {function(x, 0) for x in (low(gap), nearest_zero, high(gap))}
+        if len(answers) > 1:
+            assert isinstance(gap, Index)
+            raise Undecided(gap)
+        return answers.pop()
+
+    return method
+
+
+class Extent:
+    """An int that can size a tensor or be an operand, but that has no one value."""
+
+    def __init__(self, size: Index) -> None:
+        self.size = size
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int  # for isinstance
+
+    def as_extent(self, limit: int | None) -> Size:
+        return self.size if self > 0 else self.refuse()
+
+    def as_offset(self, last: int) -> Size:
+        return self.size if 0 <= self <= last else self.refuse()
+
+    def as_node(self, dtype: DType) -> UOp:
+        return as_value(self.size).cast(dtype)
+
+    def refuse(self, *operands: object) -> NoReturn:
+        raise Undecided(self.size)
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __hash__(self) -> int:
+        return hash(self.size)
+
+    def __repr__(self) -> str:
+        return repr(self.size)
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
+    __floordiv__, __mod__ = _arithmetic(operator.floordiv), _arithmetic(operator.mod)
+    __rfloordiv__, __rmod__ = _arithmetic(operator.floordiv, True), _arithmetic(operator.mod, True)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = refuse
+
+
+DEFAULTS[Extent] = INT64  # it promotes as a Python int does

@@ -1,0 +1,104 @@
+"""`profile`: the time of each kernel, compile and transfer."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Self
+
+from llgrad.engine.events import Event, observers
+from llgrad.lower.work import Work
+from llgrad.workbench.roofline import share_of_roofline
+from llgrad.workbench.text import billions, html_table, milliseconds, percent, table
+
+_KERNELS = ("forward", "backward")
+_HEADER = ["name", "kind", "device", "count", "total ms", "each ms", "GFLOP/s", "GB/s", "roofline"]
+
+
+def profile() -> "Profile":
+    """Time all that llgrad does, on any thread, within `with profile() as p:`.
+
+    Then `print(p)` gives a table, and `p.save("trace.json")` a trace for Perfetto.
+    """
+    return Profile()
+
+
+class Profile:
+    """`events` holds a record for each kernel, compile and transfer, in order."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+
+    def __enter__(self) -> Self:
+        if self.events.append in observers:
+            raise RuntimeError("this profile is already running")
+        observers.append(self.events.append)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        observers.remove(self.events.append)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the events in the Chrome trace format."""
+        origin = min((event.start for event in self.events), default=0)
+        tracks: dict[tuple[int, str], int] = {}
+        records: list[dict[str, Any]] = [
+            {
+                "ph": "X",
+                "name": event.name if event.kind in _KERNELS else f"{event.kind} {event.name}",
+                "cat": event.kind,
+                "ts": 1e6 * (event.start - origin),
+                "dur": 1e6 * event.seconds,
+                "pid": 1,
+                "tid": tracks.setdefault((event.thread, _track(event)), len(tracks) + 1),
+                "args": {"operations": event.operations, "bytes": event.nbytes},
+            }
+            for event in self.events
+        ]
+        names = [("process_name", 0, "llgrad")]
+        names += [("thread_name", tid, f"{name}, thread {n}") for (n, name), tid in tracks.items()]
+        records += [
+            {"ph": "M", "name": kind, "pid": 1, "tid": tid, "args": {"name": name}}
+            for kind, tid, name in names
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": records}), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return table(self._rows(), words=3)
+
+    def _repr_html_(self) -> str:
+        return html_table(self._rows(), words=3)
+
+    def _rows(self) -> list[list[str]]:
+        """Kernels with the slowest first, then a total for each kind of event."""
+        kernels, totals = defaultdict(list), defaultdict(list)
+        for event in self.events:
+            totals[event.kind, event.device].append(event)
+            if event.kind in _KERNELS:
+                work = event.operations, event.nbytes
+                kernels[event.name, event.kind, event.device, work].append(event)
+        slowest = sorted(kernels.values(), key=_seconds, reverse=True)
+        return [
+            _HEADER,
+            *[_row(events[0].name, events, with_roofline=True) for events in slowest],
+            *[_row("total", totals[key], with_roofline=False) for key in sorted(totals)],
+        ]
+
+
+def _track(event: Event) -> str:
+    return f"{event.device} {event.kind}".strip()
+
+
+def _seconds(events: list[Event]) -> float:
+    return sum(event.seconds for event in events)
+
+
+def _row(name: str, events: list[Event], with_roofline: bool) -> list[str]:
+    first, seconds = events[0], _seconds(events)
+    work = Work(sum(x.operations for x in events), sum(x.nbytes for x in events), first.is_double)
+    return [
+        *(name, first.kind, first.device, str(len(events))),
+        *(milliseconds(seconds), milliseconds(seconds / len(events))),
+        *(billions(work.operations, seconds), billions(work.nbytes, seconds)),
+        percent(share_of_roofline(work, seconds, first.device) if with_roofline else None),
+    ]

@@ -1,0 +1,42 @@
+"""What the terminal's report and the page both say about kernels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from llgrad.workbench.kernels import KernelReport
+from llgrad.workbench.roofline import share_of_roofline
+from llgrad.workbench.text import billions, milliseconds, percent
+
+_HEADER = ["", "kernel", "kind", "operations", "bytes", "ms", "GFLOP/s", "GB/s", "roofline"]
+
+
+def overview(kernels: Sequence[KernelReport], device: str) -> list[list[str]]:
+    rows = [_HEADER]
+    for position, kernel in enumerate(kernels):
+        (operations, nbytes, _), seconds = kernel.work, kernel.seconds
+        rows.append(
+            [
+                *(str(position), kernel.name, "backward" if kernel.backward else "forward"),
+                *(f"{operations:,}", f"{nbytes:,}", milliseconds(seconds) if seconds else ""),
+                *(billions(operations, seconds), billions(nbytes, seconds)),
+                percent(share_of_roofline(kernel.work, seconds, device)),
+            ]
+        )
+    return rows
+
+
+def facts(kernel: KernelReport) -> dict[str, list[str]]:
+    """Lines of text under each label. They hold the user's own text."""
+    passes = [(stage.name, stage.seconds) for stage in kernel.stages[1:]]
+    passes.append(("compile", kernel.compile_seconds))
+    return {
+        "from": [f"{Path(line.file).name}:{line.number}  {line.text}" for line in kernel.lines],
+        "reads": [", ".join(f"kernel {at}" for at in kernel.after)] if kernel.after else [],
+        "stored": [f"because {kernel.reason}"],
+        "plan": [
+            f"{name} = {choice.value}  (of {', '.join(map(str, choice.options))})"
+            for name, choice in kernel.plan.items()
+            if len(choice.options) > 1
+        ],
+        "passes": [", ".join(f"{name} {1e3 * seconds:.1f} ms" for name, seconds in passes)],
+    }
