@@ -5,22 +5,28 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 # PoCL takes a third of a second over each kernel, so `make test` gives it a sample, unoptimized.
 QUICK_POCL := POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable
+# These need PyTorch, and have targets of their own.
+APART := --ignore=test/torch_oracle --ignore=test/examples
 
-.PHONY: demo test stress test-torch lint bench
+.PHONY: demo test stress test-torch test-examples lint bench
 
 demo: $(VENV)/.has-llgrad
 	$(BIN)/llgrad demo
 
 test: $(VENV)/.has-test
-	$(QUICK_POCL) $(PYTEST) -n 2 --ignore=test/torch_oracle $(ARGS)
+	$(QUICK_POCL) $(PYTEST) -n 2 $(APART) $(ARGS)
 	$(QUICK_POCL) LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor --one-in 6
 
 stress: $(VENV)/.has-test
-	$(PYTEST) -m stress --ignore=test/torch_oracle $(ARGS)
+	$(PYTEST) -m stress $(APART) $(ARGS)
 	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor test/opencl
 
 test-torch: $(VENV)/.has-test $(VENV)/.has-torch
 	$(PYTEST) -n 2 test/torch_oracle $(ARGS)
+
+# With ARGS='-m stress', the full-size models instead, which download 600 MB.
+test-examples: $(VENV)/.has-test $(VENV)/.has-torch $(VENV)/.has-examples $(VENV)/.has-references
+	$(QUICK_POCL) $(PYTEST) -n 2 test/examples $(ARGS)
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check

@@ -10,8 +10,8 @@ import signal
 import sys
 from pathlib import Path
 
-from bench import cases, report
-from bench.libraries import CPU_PEERS, GPU_PEERS, OURS
+from bench import chart, report, suites
+from bench.libraries import CPU_PEERS, GPU_PEERS, OURS, SUITE_LIBRARIES
 from bench.runner import Options, Record, run
 
 
@@ -19,8 +19,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--device", type=str.upper, choices=["CPU", "OPENCL"], default="CPU")
+    add("--suite", choices=suites.SUITES, default="kernels", help="default: %(default)s")
     add("--only", type=_names, metavar="A,B", help="workloads, or rows such as softmax/short")
-    add("--shapes", choices=["yardstick", "other", "all"], default="yardstick")
+    add("--shapes", choices=["yardstick", "other", "all"], default="yardstick", help="of kernels")
     add("--libraries", type=_names, metavar="A,B", help=f"of {', '.join(OURS + CPU_PEERS)}")
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--round-seconds", type=float, default=0.15, metavar="S", help="default: %(default)s")
@@ -34,8 +35,9 @@ def _parser() -> argparse.ArgumentParser:
         "--json",
         type=Path,
         metavar="FILE",
-        help="where the results go (default: build/bench-DEVICE.json)",
+        help="where the results go (default: build/bench-[SUITE-]DEVICE.json)",
     )
+    add("--chart", type=Path, metavar="FILE", help="draw the speeds, as SVG for a name in .svg")
     return parser
 
 
@@ -45,16 +47,23 @@ def _names(text: str) -> list[str]:
 
 def _options(arguments: argparse.Namespace) -> Options:
     known = OURS + (CPU_PEERS if arguments.device == "CPU" else GPU_PEERS)
-    libraries = arguments.libraries or (OURS if arguments.baseline else known)
+    usual = [name for name in known if name in SUITE_LIBRARIES.get(arguments.suite, known)]
+    libraries = arguments.libraries or [x for x in usual if x in OURS or not arguments.baseline]
     if unknown := [name for name in libraries if name not in known]:
         raise ValueError(f"no library {unknown[0]!r} here; choose from {', '.join(known)}")
     if arguments.rounds < 1 or not 0 < arguments.round_seconds <= 30:
         raise ValueError("--rounds must be positive, and --round-seconds between 0 and 30")
     startup = arguments.startup
     if startup is None:
-        startup = arguments.device == "CPU" and not (arguments.only or arguments.baseline)
+        kernels = arguments.device == "CPU" and arguments.suite == "kernels"
+        startup = kernels and not (arguments.only or arguments.baseline)
     return Options(
-        arguments.device, tuple(libraries), arguments.rounds, arguments.round_seconds, startup
+        arguments.device,
+        tuple(libraries),
+        arguments.rounds,
+        arguments.round_seconds,
+        startup,
+        arguments.suite,
     )
 
 
@@ -75,12 +84,14 @@ def main(argv: list[str] | None = None) -> int:
     """The exit status is 1 if llgrad failed on any case."""
     parser = _parser()
     arguments = parser.parse_args(argv)
-    output = arguments.json or Path("build", f"bench-{arguments.device.lower()}.json")
+    prefix = "bench" if arguments.suite == "kernels" else f"bench-{arguments.suite}"
+    output = arguments.json or Path("build", f"{prefix}-{arguments.device.lower()}.json")
     try:
         options = _options(arguments)
-        chosen = cases.select(options.device, arguments.shapes, arguments.only)
+        chosen = suites.select(options.device, arguments.shapes, arguments.only, options.suite)
         baseline = arguments.baseline and _read_baseline(arguments.baseline, options.device, output)
-        output.parent.mkdir(parents=True, exist_ok=True)
+        for path in filter(None, (output, arguments.chart)):
+            path.parent.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
@@ -95,6 +106,8 @@ def main(argv: list[str] | None = None) -> int:
 
     results = run(chosen, options, progress)
     print(report.markdown(results))
+    if arguments.chart:
+        chart.draw([results], arguments.chart)
     ours = [row["times"].get(name, {}) for row in results["rows"] for name in OURS]
     return int(any("failure" in entry for entry in ours))
 

@@ -25,6 +25,7 @@ class Case(NamedTuple):
     variant: str = ""  # empty for the yardstick's own shape
     dtype: str = "float32"
     transposed: tuple[int, ...] = ()  # the inputs that are stored with their last two axes swapped
+    settings: tuple[tuple[str, int | Shape], ...] = ()  # the workload's keyword arguments
 
     @property
     def label(self) -> str:
@@ -35,13 +36,23 @@ class Case(NamedTuple):
         """Whether a call updates weights. The inputs are then a batch, labels and the weights."""
         return self.workload.endswith("_step")
 
+    @property
+    def is_model(self) -> bool:
+        """Whether the workload is a function of `bench.models`, which makes its own weights."""
+        return self.workload.startswith(("resnet", "yolo", "gpt"))
 
-def _size(shape: Shape) -> str:
+    @property
+    def has_state(self) -> bool:
+        """Whether each call has another answer."""
+        return self.trains or self.workload.endswith("_decode")
+
+
+def in_words(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
 def _same(workload: str, count: int, *shape: int) -> Case:
-    return Case(workload, (Input(shape),) * count, _size(shape))
+    return Case(workload, (Input(shape),) * count, in_words(shape))
 
 
 def _options(count: int) -> Case:
@@ -52,12 +63,12 @@ def _options(count: int) -> Case:
 
 def _sum(*shape: int) -> Case:
     # Positive terms, so that the relative error doesn't depend on how much cancels.
-    return Case("sum", (Input(shape, bounds=(0, 1)),), _size(shape))
+    return Case("sum", (Input(shape, bounds=(0, 1)),), in_words(shape))
 
 
 def _layernorm(rows: int, columns: int) -> Case:
     inputs = (Input((rows, columns)), Input((columns,)), Input((columns,)))
-    return Case("layernorm", inputs, _size((rows, columns)))
+    return Case("layernorm", inputs, in_words((rows, columns)))
 
 
 def _nearest(queries: int, points: int, axes: int) -> Case:
@@ -71,21 +82,21 @@ def _matmul(m: int, k: int, n: int, workload: str = "matmul") -> Case:
 
 
 def _gemv(m: int, k: int) -> Case:
-    return Case("gemv", (Input((m, k)), Input((k,))), _size((m, k)), 2 * m * k)
+    return Case("gemv", (Input((m, k)), Input((k,))), in_words((m, k)), 2 * m * k)
 
 
-def _weights(*shape: int) -> Input:
+def weights(*shape: int) -> Input:
     return Input(shape, scale=prod(shape[1:]) ** -0.5)
 
 
 def _dense(m: int, k: int, n: int) -> Case:
-    inputs = (Input((m, k)), _weights(n, k), Input((n,)))
+    inputs = (Input((m, k)), weights(n, k), Input((n,)))
     return Case("dense", inputs, f"{m}x{k} to {n}", 2 * m * k * n)
 
 
 def _conv(image: Shape, channels: int) -> Case:
-    inputs = (Input(image), _weights(channels, image[1], 3, 3))
-    return Case("conv", inputs, f"{_size(image)} to {channels}", 2 * prod(image) * channels * 9)
+    inputs = (Input(image), weights(channels, image[1], 3, 3))
+    return Case("conv", inputs, f"{in_words(image)} to {channels}", 2 * prod(image) * channels * 9)
 
 
 def _attention(*shape: int) -> Case:
@@ -98,7 +109,7 @@ def _labels(batch: int) -> Input:
 
 
 def _mlp_step(batch: int, hidden: int) -> Case:
-    layers = (_weights(hidden, 784), Input((hidden,), 0.1), _weights(10, hidden), Input((10,), 0.1))
+    layers = (weights(hidden, 784), Input((hidden,), 0.1), weights(10, hidden), Input((10,), 0.1))
     flops = 2 * batch * hidden * (2 * 784 + 3 * 10)  # the batch needs no gradient
     inputs = (Input((batch, 784)), _labels(batch), *layers)
     return Case("mlp_step", inputs, f"784-{hidden}-10, batch {batch}", flops)
@@ -106,11 +117,11 @@ def _mlp_step(batch: int, hidden: int) -> Case:
 
 def _cnn_step(batch: int, side: int) -> Case:
     features = 64 * (side // 4) ** 2
-    layers = (_weights(32, 1, 3, 3), _weights(64, 32, 3, 3), _weights(10, features))
+    layers = (weights(32, 1, 3, 3), weights(64, 32, 3, 3), weights(10, features))
     image = (batch, 1, side, side)
     flops = 2 * batch * (2 * 288 * side**2 + 3 * 64 * 288 * (side // 2) ** 2 + 3 * 10 * features)
     inputs = (Input(image), _labels(batch), *layers, Input((10,), 0.1))
-    return Case("cnn_step", inputs, _size(image), flops)
+    return Case("cnn_step", inputs, in_words(image), flops)
 
 
 def _family(yardstick: Case, **variants: Case) -> list[Case]:
@@ -239,22 +250,3 @@ GPU_CASES = [
     _attention(8, 12, 1024, 64),
     _cnn_step(128, 28),
 ]
-
-
-def select(device: str, shapes: str, only: list[str] | None) -> list[Case]:
-    """The cases to run. `only` holds workloads, or labels such as "softmax/short"."""
-    cases = CPU_CASES if device == "CPU" else GPU_CASES
-    known = {case.label for case in cases}
-    if unknown := [name for name in only or [] if name not in known]:
-        workloads = ", ".join(case.label for case in cases if not case.variant)
-        raise ValueError(f"{device} has no workload {unknown[0]!r}; choose from {workloads}")
-
-    def wanted(case: Case) -> bool:
-        if only and case.variant and case.label in only:
-            return True
-        in_shapes = shapes in ("all", "other" if case.variant else "yardstick")
-        return in_shapes and (not only or case.workload in only)
-
-    if chosen := [case for case in cases if wanted(case)]:
-        return chosen
-    raise ValueError(f"{device} has no such workload with --shapes {shapes}")

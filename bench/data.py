@@ -1,6 +1,5 @@
 """A case's random inputs and float64 answer, shared between processes through a folder."""
 
-from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +9,8 @@ from bench.cases import Case
 # The largest error allowed, relative to an element's size plus a typical element's.
 # The float32 bound is tight enough to catch TF32.
 TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
-# Adam's first updates are the gradients' signs, which magnifies rounding near zero.
-TRAINING_TOLERANCE = 1e-3
+# Rounding builds up over layers, and Adam's first updates are the gradients' signs.
+NETWORK_TOLERANCE = 1e-3
 _CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
 
 
@@ -35,13 +34,15 @@ def make_inputs(case: Case) -> list[np.ndarray]:
     return arrays
 
 
-def save(folder: Path, inputs: list[np.ndarray], answer: np.ndarray, stride: int) -> int:
+def save(
+    folder: Path, case: Case, inputs: list[np.ndarray], answer: np.ndarray, stride: int
+) -> int:
     """Store the inputs and every `stride`th element of the answer. Returns the bytes of both."""
     for index, array in enumerate(inputs):
         np.save(folder / f"input{index}.npy", array)
     np.save(folder / "answer.npy", answer.reshape(-1)[::stride])
     np.save(folder / "layout.npy", np.array([stride, *answer.shape]))
-    return sum(array.nbytes for array in inputs) + prod(answer.shape) * inputs[0].itemsize
+    return sum(array.nbytes for array in inputs) + answer.size * np.dtype(case.dtype).itemsize
 
 
 def load_inputs(folder: Path, case: Case) -> list[np.ndarray]:
@@ -57,7 +58,7 @@ def check(folder: Path, case: Case, result: np.ndarray) -> float:
         )
     answer = np.load(folder / "answer.npy", mmap_mode="r")
     error = relative_error(result.reshape(-1)[::stride], answer)
-    tolerance = TRAINING_TOLERANCE if case.trains else TOLERANCES[case.dtype]
+    tolerance = NETWORK_TOLERANCE if case.trains or case.is_model else TOLERANCES[case.dtype]
     if not error <= tolerance:
         raise ArithmeticError(f"wrong result: error {error:.2g}, past {tolerance:g}")
     return error

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.runner import Record
+from bench.suites import CONTRACTIONS, MODELS
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
+MIN_COLD_RATIO = 3  # of torch.compile's first call of a model to llgrad's
 
 
 class Target(NamedTuple):
@@ -20,17 +22,31 @@ class Target(NamedTuple):
     minimum: float
     mean: float | None = None
     peers: tuple[str, ...] = CPU_PEERS
+    ours: str = "llgrad"
+    suite: str = "kernels"
 
 
 _WORKLOADS = [case.workload for case in CPU_CASES if not case.variant]
 _CORE = tuple(_WORKLOADS[: _WORKLOADS.index("dense") + 1])
 _OTHER = tuple(case.label for case in CPU_CASES if case.variant and case.workload in _CORE)
+_KERNELS = tuple(name for name in _WORKLOADS if not name.endswith("_step"))
+_EAGER = {"peers": ("torch",), "ours": "llgrad-eager"}
 _STREAMING = ("chain", "sum", "softmax", "layernorm", "transpose")
 
 TARGETS = {
     "CPU": (
         Target("chain to dense", _CORE, minimum=0.9, mean=1.4),
         Target("chain to dense, other shapes", _OTHER, minimum=0.9, mean=1.4),
+        Target("every kernel", _KERNELS, minimum=0, mean=1.5),
+        Target("matmul, against NumPy's BLAS", ("matmul",), minimum=0.9, peers=("numpy",)),
+        Target("conv and attention", ("conv", "attention"), minimum=1.1),
+        Target("training steps", ("mlp_step", "cnn_step"), minimum=1.5),
+        Target("mlp_step without jit, against PyTorch eager", ("mlp_step",), 1 / 3, **_EAGER),
+        Target("cnn_step without jit, against PyTorch eager", ("cnn_step",), 1 / 1.5, **_EAGER),
+        Target(
+            "contractions", tuple(x.label for x in CONTRACTIONS), 0.7, 1.1, suite="contractions"
+        ),
+        Target("models", tuple(x.label for x in MODELS), minimum=1.15, suite="models"),
     ),
     "OPENCL": (
         Target("chain to transpose", _STREAMING, minimum=0.85, mean=1.0),
@@ -57,9 +73,9 @@ def fastest_peer(row: Record, peers: Iterable[str] = CPU_PEERS) -> str | None:
     return min(timed, key=lambda name: row["times"][name]["seconds"], default=None)
 
 
-def speed(row: Record, peers: Iterable[str] = CPU_PEERS) -> float | None:
+def speed(row: Record, peers: Iterable[str] = CPU_PEERS, library: str = "llgrad") -> float | None:
     """The fastest peer's time divided by llgrad's."""
-    ours, theirs = _seconds(row, "llgrad"), _seconds(row, fastest_peer(row, peers))
+    ours, theirs = _seconds(row, library), _seconds(row, fastest_peer(row, peers))
     return theirs / ours if ours and theirs else None
 
 
@@ -72,7 +88,7 @@ def roofline_share(row: Record, machine: Record) -> float | None:
 
 
 def markdown(results: Record) -> str:
-    sections = (_heading, _times, _targets, _startup, _blanks)
+    sections = (_heading, _times, _targets, _footprints, _startup, _blanks)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
 
 
@@ -138,12 +154,11 @@ def _targets(results: Record) -> str:
     lines = []
     for target in TARGETS[results["device"]]:
         rows = [row for row in results["rows"] if row["label"] in target.labels]
-        speeds = {row["label"]: ratio for row in rows if (ratio := speed(row, target.peers))}
-        if not speeds:
+        speeds = {row["label"]: x for row in rows if (x := speed(row, target.peers, target.ours))}
+        if not speeds or target.suite != results.get("suite", "kernels"):
             continue
         mean, slowest = geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
         met = speeds[slowest] >= target.minimum and mean >= (target.mean or 0)
-        verdict = "met" if met else "missed"
         lines.append(
             [
                 target.name,
@@ -151,16 +166,48 @@ def _targets(results: Record) -> str:
                 f"{mean:.2f}x",
                 f"{target.mean}x" if target.mean else "",
                 f"{speeds[slowest]:.2f}x ({slowest})",
-                f"{target.minimum}x",
-                verdict if len(speeds) == len(target.labels) else "incomplete",
+                f"{target.minimum:.3g}x" if target.minimum else "",
+                _verdict(met) if len(speeds) == len(target.labels) else "incomplete",
             ]
         )
     header = ["group", "rows", "geometric mean", "target", "minimum", "target", "verdict"]
     return _table(header, lines) if lines else ""
 
 
+def _footprints(results: Record) -> str:
+    """Each model's peak memory and first call, in a process that has run nothing else."""
+    libraries = [x for x in OURS + CPU_PEERS if any(_peak(row, x) for row in results["rows"])]
+
+    def line(row: Record) -> list[str]:
+        peaks = {name: _peak(row, name) for name in libraries}
+        ours, theirs = (row["times"].get(name, {}) for name in ("llgrad", "torch.compile"))
+        least = min([x for name, x in peaks.items() if x and name not in OURS], default=None)
+        is_cold = ours.get("cold") and theirs.get("cold")
+        sooner = theirs["first_seconds"] / ours["first_seconds"] if is_cold else None
+        return [
+            row["label"],
+            *(f"{peak / 1e6:.0f}" if peak else "" for peak in peaks.values()),
+            _verdict(peaks["llgrad"] <= least) if least and peaks.get("llgrad") else "",
+            *(f"{x['first_seconds']:.2f}" if x.get("cold") else "" for x in (ours, theirs)),
+            f"{sooner:.1f}x, {_verdict(sooner >= MIN_COLD_RATIO)}" if sooner else "",
+        ]
+
+    header = ["model", *(f"{name}, MB" for name in libraries), "no more memory"]
+    header += ["llgrad, cold s", "torch.compile, cold s", f"{MIN_COLD_RATIO}x sooner"]
+    return _table(header, [line(row) for row in results["rows"]]) if libraries else ""
+
+
+def _peak(row: Record, library: str) -> int | None:
+    peak: int | None = row["times"].get(library, {}).get("peak_bytes")
+    return peak
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "missed"
+
+
 def _startup(results: Record) -> str:
-    rows, lines = results["rows"], []
+    rows, lines = [row for row in results["rows"] if not _peak(row, "llgrad")], []
     # Only these two start with empty caches. Both medians are over the same rows.
     cold = [name for name in ("llgrad", "jax") if any(_seconds(row, name) for row in rows)]
     shared = [row["times"] for row in rows if all(_seconds(row, name) for name in cold)]

@@ -1,6 +1,7 @@
 """Runs the cases: a process for each library, checked first, then timed in interleaved rounds."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from bench.worker import ROOT, Failure, Worker
 
 Record = dict[str, Any]  # as it appears in the JSON
 
+INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 IMPORT_RUNS = 7  # the best is kept, and the first may have to write bytecode
 
 # By default glibc may hand a freed output back to the system, so that every call faults its pages
@@ -32,12 +34,15 @@ class Options(NamedTuple):
     rounds: int
     round_seconds: float
     startup: bool  # also measure imports, and a new process on a warm disk cache
+    suite: str
 
 
 def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], None]) -> Record:
     """Time every case. `progress` is given the results so far after each."""
-    results: Record = {"device": options.device, "rounds": options.rounds}
+    results: Record = {"device": options.device, "suite": options.suite, "rounds": options.rounds}
     results |= {"versions": {}, "machine": {}, "rows": []}
+    # Only for models is it worth waiting for torch.compile to start from nothing.
+    cold_inductor = options.suite == "models" and INDUCTOR_CACHE not in os.environ
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llgrad-bench-")))
 
@@ -45,6 +50,8 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
             # The cache is empty, so that first calls are cold.
             cache = str(folder / f"cache-{library}")
             environment = {"LLGRAD_CACHE_DIR": cache, "LLGRAD_DEVICE": options.device}
+            if cold_inductor:
+                environment[INDUCTOR_CACHE] = cache
             worker = Worker(
                 STEADY_MALLOC | environment, (library, options.device) if library else None
             )
@@ -67,7 +74,14 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
             }
 
         for case in cases:
+            if case.is_model and results["rows"]:  # each has its own peak memory and cold start
+                for name, worker in workers.items():
+                    worker.close()
+                    shutil.rmtree(folder / f"cache-{name}", ignore_errors=True)
             row = _run_case(case, options, folder, reference, workers)
+            for name, entry in row["times"].items():
+                if "peak_bytes" in entry:
+                    entry["cold"] = cold_inductor or name != "torch.compile"
             if warm and "seconds" in row["times"]["llgrad"]:
                 row["warm_cache"] = _prepare(warm, case, folder)
             results["rows"].append(row)

@@ -1,6 +1,7 @@
 """The inside of a worker process: one library, and the case that it is timing."""
 
 import gc
+import resource
 import signal
 import statistics
 import sys
@@ -45,13 +46,14 @@ class Session:
         self.library = _reference(case, device)
         inputs = data.make_inputs(case)
         wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in inputs]
+        self.library.precision = "float64"
         call = self.library.bind(case, wide)
         answers = [
-            self.library.download(call()) for _ in range(CHECKED_CALLS if case.trains else 1)
+            self.library.download(call()) for _ in range(CHECKED_CALLS if case.has_state else 1)
         ]
-        answer = np.stack(answers) if case.trains else answers[0]
-        sampled = device != "CPU" and not case.trains
-        return data.save(folder, inputs, answer, GPU_STRIDE if sampled else 1)
+        answer = np.stack(answers) if case.has_state else answers[0]
+        sampled = device != "CPU" and not case.has_state
+        return data.save(folder, case, inputs, answer, GPU_STRIDE if sampled else 1)
 
     def prepare(self, case: Case, folder: Path) -> dict[str, Any]:
         """Make the first calls, and check what the first and the last of them return."""
@@ -67,12 +69,15 @@ class Session:
         results = [library.download(first)]
         for index in range(1, CHECKED_CALLS):
             result = call()
-            if case.trains or index == CHECKED_CALLS - 1:
+            if case.has_state or index == CHECKED_CALLS - 1:
                 results.append(library.download(result))
-        checked = [np.stack(results)] if case.trains else results
+        checked = [np.stack(results)] if case.has_state else results
         facts["error"] = max(data.check(folder, case, result) for result in checked)
         if compiled is not None:
             facts["kernels_compiled"] = (library.kernels_compiled() or 0) - compiled
+        if case.is_model:  # the process has run nothing else
+            unit = 1 if sys.platform == "darwin" else 1024
+            facts["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         gc.collect()
         self.call = call
         return facts
@@ -91,8 +96,10 @@ class Session:
         return statistics.median(samples)
 
     def roofline(self, device: str) -> dict[str, Any]:
-        module = "bench.roofline_cpu" if device == "CPU" else "bench.roofline_opencl"
-        return dict(import_module(module).measure())
+        measured = import_module("llgrad").Device[device]
+        single, double, nbytes = measured.measure_roofline()
+        flops = {"float32": single, "float64": double}
+        return {"name": measured.description, "flops": flops, "bytes_per_second": nbytes}
 
     def _time_batch(self, count: int) -> float:
         call = self.call
@@ -105,13 +112,14 @@ class Session:
 
 
 def _reference(case: Case, device: str) -> Library:
-    """NumPy, unless the case needs gradients or is large enough to want a GPU."""
+    """NumPy, unless the case is part of a network, or is large enough to want a GPU."""
     if device != "CPU":
         try:
             return open_library("torch", device)
         except (ImportError, RuntimeError):
             pass
-    return open_library("torch" if case.trains else "numpy", "CPU")
+    is_plain = not (case.trains or case.settings or case.is_model)
+    return open_library("numpy" if is_plain else "torch", "CPU")
 
 
 def serve(connection: Connection) -> None:

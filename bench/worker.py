@@ -12,7 +12,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 # Past this, a request counts as hung. It must outlast the slowest peer's compilation.
-TIMEOUT_SECONDS = 180
+TIMEOUT_SECONDS = 600
 
 
 class Failure(Exception):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from bench.libraries.base import Library
 
-__all__ = ["CPU_PEERS", "GPU_PEERS", "OURS", "open_library"]
+__all__ = ["CPU_PEERS", "GPU_PEERS", "OURS", "SUITE_LIBRARIES", "open_library"]
 
 _CLASSES = {
     "llgrad": ("llgrad", "Llgrad"),
@@ -22,6 +22,11 @@ _CLASSES = {
 OURS = ("llgrad", "llgrad-eager")
 CPU_PEERS = tuple(name for name in _CLASSES if name not in OURS)
 GPU_PEERS = ("torch", "torch.compile")
+# What a suite times unless it is told otherwise, where that isn't everything.
+SUITE_LIBRARIES = {
+    "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
+    "models": ("llgrad", "torch", "torch.compile"),
+}
 
 
 def open_library(name: str, device: str) -> "Library":

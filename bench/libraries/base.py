@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from bench.cases import Case
+from bench.suites import PROMPT
 
 Array = Any  # the library's own array type
 Function = Callable[..., Array]
@@ -15,6 +17,13 @@ RATE, VOLATILITY = 0.02, 0.3  # of the options
 ROOT_TWO_OVER_PI, CUBIC = 0.7978845608028654, 0.044715  # of the tanh form of the normal CDF
 EPSILON = 1e-5  # of layer and batch norm
 SGD_RATE, ADAM_RATE = 0.1, 1e-3
+DECODED = 64  # positions after the prompt, which decoding goes through again and again
+
+
+def decoding(model: Function) -> Function:
+    """A function that gives a language model each token at the next position."""
+    positions = cycle(range(PROMPT, PROMPT + DECODED))
+    return lambda token: model(token, next(positions))
 
 
 class Unsupported(Exception):
@@ -25,10 +34,11 @@ class Library:
     """A workload is the method of that name.
 
     A training workload takes the weights, and returns a function from a batch and its labels to
-    the loss, which updates them.
+    the loss, which updates them. A model takes nothing, and returns the function to time.
     """
 
     version = ""
+    precision = "float32"  # of the weights that a model makes
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -39,6 +49,10 @@ class Library:
         if function is None:
             raise Unsupported
         arguments = [self.upload(array) for array in inputs]
+        if case.is_model:
+            return partial(function(), *arguments)
+        if case.settings:
+            function = partial(function, **dict(case.settings))
         if case.trains:
             return partial(function(*arguments[2:]), *arguments[:2])
         return partial(self.compile(self.on_views(function, case.transposed)), *arguments)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.cases import Shape
 from bench.libraries.base import ADAM_RATE, EPSILON, SGD_RATE, Array, Function
 from bench.libraries.numpy import NumPy
 
@@ -39,6 +40,21 @@ class Jax(NumPy):
 
     def conv(self, x: Array, weight: Array) -> Array:
         return jax.lax.conv(x, weight, (1, 1), "SAME")
+
+    def conv_forward(
+        self, x: Array, weight: Array, stride: int, padding: int, groups: int
+    ) -> Array:
+        return jax.lax.conv_general_dilated(
+            x, weight, (stride,) * 2, [(padding,) * 2] * 2, feature_group_count=groups
+        )
+
+    def conv_input_grad(self, slope: Array, weight: Array, shape: Shape, **settings: int) -> Array:
+        forward = lambda x: self.conv_forward(x, weight, **settings)
+        return jax.vjp(forward, jnp.zeros(shape, slope.dtype))[1](slope)[0]
+
+    def conv_weight_grad(self, slope: Array, x: Array, shape: Shape, **settings: int) -> Array:
+        forward = lambda weight: self.conv_forward(x, weight, **settings)
+        return jax.vjp(forward, jnp.zeros(shape, slope.dtype))[1](slope)[0]
 
     def mlp_step(self, *weights: Array) -> Function:
         def loss(weights: Array, x: Array, labels: Array) -> Array:

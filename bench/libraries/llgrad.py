@@ -1,10 +1,16 @@
 """llgrad, under `jit` and without it."""
 
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import llgrad
-from bench.libraries.base import Array, Function
+from bench.cases import Shape
+from bench.libraries.base import Array, Function, decoding
 from bench.libraries.tensor import TensorFormulas
+from bench.models import seeded
+from examples import gpt2, resnet, yolov3
 
 
 class LlgradEager(TensorFormulas):
@@ -19,6 +25,17 @@ class LlgradEager(TensorFormulas):
 
     def kernels_compiled(self) -> int:
         return llgrad.stats().kernels_compiled
+
+    def conv_forward(self, x: Array, weight: Array, **settings: int) -> Array:
+        return x.conv2d(weight, **settings)
+
+    def conv_input_grad(self, slope: Array, weight: Array, shape: Shape, **settings: int) -> Array:
+        x = self.xp.zeros(shape, device=self.device, requires_grad=True)
+        return x.conv2d(weight, **settings).gradient(x, gradient=slope)[0]
+
+    def conv_weight_grad(self, slope: Array, x: Array, shape: Shape, **settings: int) -> Array:
+        weight = self.xp.zeros(shape, device=self.device, requires_grad=True)
+        return x.conv2d(weight, **settings).gradient(weight, gradient=slope)[0]
 
     def training_step(self, model: Function, optimizer: Any) -> Function:
         def step(x: Array, labels: Array) -> Array:
@@ -35,3 +52,23 @@ class LlgradEager(TensorFormulas):
 class Llgrad(LlgradEager):
     def compile(self, function: Function) -> Function:
         return llgrad.jit(function)
+
+    def state(self, weights: seeded.Weights) -> dict[str, Array]:
+        return {name: self.upload(array) for name, array in weights}
+
+    def resnet18(self) -> Function:
+        return resnet.from_weights(self.state(seeded.resnet18()))
+
+    def yolov3(self) -> Function:
+        with TemporaryDirectory() as folder:
+            return yolov3.Darknet(*seeded.write_darknet(seeded.yolov3(), Path(folder)), self.device)
+
+    def gpt2_prompt(self) -> Function:
+        model = gpt2.GPT2(seeded.GPT2, self.state(seeded.gpt2()))
+        return lambda tokens: model(tokens, 0)
+
+    def gpt2_decode(self) -> Function:
+        model = gpt2.GPT2(seeded.GPT2, self.state(seeded.gpt2()))
+        for cache, array in zip(chain(*model.cache), seeded.gpt2_cache()):
+            cache.assign(self.upload(array)).realize()
+        return decoding(model)

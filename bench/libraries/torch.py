@@ -6,7 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from bench.libraries.base import ADAM_RATE, EPSILON, SGD_RATE, Array, Formulas, Function
+from bench.cases import Shape
+from bench.libraries.base import ADAM_RATE, EPSILON, SGD_RATE, Array, Formulas, Function, decoding
+from bench.models import seeded
+from bench.models import torch as models
 
 
 class Torch(Formulas):
@@ -56,6 +59,15 @@ class Torch(Formulas):
     def conv(self, x: Array, weight: Array) -> Array:
         return F.conv2d(x, weight, padding=1)
 
+    def conv_forward(self, x: Array, weight: Array, **settings: int) -> Array:
+        return F.conv2d(x, weight, **settings)
+
+    def conv_input_grad(self, slope: Array, weight: Array, shape: Shape, **settings: int) -> Array:
+        return torch.nn.grad.conv2d_input(shape, weight, slope, **settings)
+
+    def conv_weight_grad(self, slope: Array, x: Array, shape: Shape, **settings: int) -> Array:
+        return torch.nn.grad.conv2d_weight(x, shape, slope, **settings)
+
     def attention(self, q: Array, k: Array, v: Array) -> Array:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -90,6 +102,29 @@ class Torch(Formulas):
 
         return step
 
+    def state(self, weights: seeded.Weights) -> models.State:
+        return models.load(weights, self.device, getattr(torch, self.precision))
+
+    def inference(self, model: Function) -> Function:
+        return torch.no_grad()(lambda *arguments: model(*arguments))
+
+    def resnet18(self) -> Function:
+        return self.inference(models.ResNet18(self.state(seeded.resnet18())))
+
+    def yolov3(self) -> Function:
+        sections = seeded.yolov3()
+        return self.inference(models.Darknet(sections, self.state(seeded.darknet(sections))))
+
+    def gpt2_prompt(self) -> Function:
+        model = self.inference(models.GPT2(seeded.GPT2, self.state(seeded.gpt2())))
+        return lambda tokens: model(tokens, 0)
+
+    def gpt2_decode(self) -> Function:
+        model = models.GPT2(seeded.GPT2, self.state(seeded.gpt2()))
+        for cache, array in zip(model.cache, seeded.gpt2_cache()):
+            cache.copy_(torch.from_numpy(array))
+        return decoding(self.inference(model))
+
 
 class TorchCompile(Torch):
     def __init__(self, device: str) -> None:
@@ -99,6 +134,10 @@ class TorchCompile(Torch):
 
     def compile(self, function: Function) -> Function:
         return torch.compile(function, dynamic=False)
+
+    def inference(self, model: Function) -> Function:
+        """An int that changes becomes dynamic, as a position must."""
+        return super().inference(torch.compile(model.__call__))
 
     def reset(self) -> None:
         super().reset()

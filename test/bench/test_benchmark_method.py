@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench import cases, data
+from bench import data, suites
 from bench.__main__ import main
 from bench.cases import Case, Input
 from bench.libraries import open_library
@@ -18,13 +18,13 @@ CHAIN = Case("chain", (Input((300, 301)),) * 2, "300x301", transposed=(1,))
 
 @pytest.mark.parametrize("device", ["CPU", "OPENCL"])
 def test_labels_are_unique(device):
-    labels = [case.label for case in cases.select(device, "all", None)]
+    labels = [case.label for case in suites.select(device, "all", None)]
     assert len(set(labels)) == len(labels)
 
 
 def test_selection_by_workload_shapes_and_label():
     def labels(shapes, *only):
-        return [case.label for case in cases.select("CPU", shapes, list(only))]
+        return [case.label for case in suites.select("CPU", shapes, list(only))]
 
     assert len(labels("yardstick")) == 19
     assert labels("yardstick", "sum", "softmax/short") == ["sum", "softmax/short"]

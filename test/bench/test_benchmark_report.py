@@ -58,3 +58,17 @@ def test_a_baseline_lends_only_missing_peers_on_the_same_shape():
         "jax": 3,
     }
     assert "3000*" in markdown(fresh) and "earlier run" in markdown(fresh)
+
+
+def test_eager_steps_are_held_against_eager_pytorch():
+    step = row("mlp_step", **{"llgrad-eager": 4, "torch": 2, "torch.compile": 1})
+    assert "0.50x (mlp_step) | 0.333x | met" in markdown(step)
+
+
+def test_a_model_has_its_memory_and_only_cold_first_calls():
+    model = row("yolov3", **{"llgrad": 0.5, "torch": 1, "torch.compile": 3.5})
+    for entry, megabytes in zip(model["times"].values(), (300, 200, 400)):
+        entry |= {"peak_bytes": megabytes * 10**6, "cold": True}
+    assert "| 300 | 200 | 400 | missed | 1.00 | 4.00 | 4.0x, met |" in markdown(model)
+    model["times"]["torch.compile"]["cold"] = False
+    assert "| missed | 1.00 | | |" in markdown(model)

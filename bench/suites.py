@@ -1,0 +1,102 @@
+"""The suites of cases: the kernels, a sweep of contractions, and whole models."""
+
+from bench.cases import CPU_CASES, GPU_CASES, Case, Input, Shape, in_words, weights
+
+PROMPT, VOCABULARY = 256, 50_257  # of GPT-2, in tokens
+
+
+def _matmul(variant: str, m: int, k: int, n: int, batch: Shape = (), **fields: object) -> Case:
+    a, b = Input((*batch, m, k)), Input((*batch, k, n))
+    flops = 2 * m * k * n * (batch[0] if batch else 1)
+    size = f"{in_words(a.shape)} @ {in_words(b.shape)}"
+    return Case("matmul", (a, b), size, flops, variant)._replace(**fields)
+
+
+def convolutions(
+    variant: str, image: Shape, channels: int, kernel: int, stride: int = 1, groups: int = 1
+) -> list[Case]:
+    """A convolution that is padded by half its kernel, and its two gradients."""
+    batch, inputs, side, _ = image
+    reduced = (side - 1) // stride + 1
+    x, w = Input(image), weights(channels, inputs // groups, kernel, kernel)
+    y = Input((batch, channels, reduced, reduced))
+    flops = 2 * batch * channels * reduced**2 * inputs // groups * kernel**2
+    settings = (("stride", stride), ("padding", kernel // 2), ("groups", groups))
+    size = f"{in_words(image)} to {channels}"
+    return [
+        Case(workload, operands, size, flops, variant, settings=settings + more)
+        for workload, operands, more in (
+            ("conv_forward", (x, w), ()),
+            ("conv_input_grad", (y, w), (("shape", x.shape),)),
+            ("conv_weight_grad", (y, x), (("shape", w.shape),)),
+        )
+    ]
+
+
+CONTRACTIONS = [
+    *(_matmul(str(n), n, n, n) for n in (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)),
+    _matmul("tall", 65_536, 64, 64),
+    _matmul("wide", 64, 64, 65_536),
+    _matmul("deep", 64, 65_536, 64),
+    _matmul("thin", 4096, 1024, 8),
+    _matmul("flat", 4, 1024, 4096),
+    _matmul("outer", 2048, 16, 2048),
+    _matmul("batched-4", 4, 4, 4, (65_536,)),
+    _matmul("batched-16", 16, 16, 16, (4096,)),
+    _matmul("batched-64", 64, 64, 64, (256,)),
+    _matmul("TN", 512, 512, 512, transposed=(0,)),
+    _matmul("NT", 512, 512, 512, transposed=(1,)),
+    _matmul("TT", 512, 512, 512, transposed=(0, 1)),
+    *(_matmul(f"float64-{n}", n, n, n, dtype="float64") for n in (64, 256, 1024)),
+    *convolutions("1x1", (8, 256, 28, 28), 128, 1),
+    *convolutions("3x3", (8, 64, 56, 56), 64, 3),
+    *convolutions("3x3-small", (8, 256, 14, 14), 256, 3),
+    *convolutions("3x3-stride-2", (8, 64, 56, 56), 128, 3, stride=2),
+    *convolutions("7x7-stride-2", (8, 3, 224, 224), 64, 7, stride=2),
+    *convolutions("depthwise", (8, 128, 56, 56), 128, 3, groups=128),
+]
+
+
+def _resnet(batch: int) -> Case:
+    image = Input((batch, 3, 224, 224))
+    return Case(
+        "resnet18", (image,), in_words(image.shape), batch * 3_628_000_000, f"batch-{batch}"
+    )
+
+
+def _tokens(count: int) -> tuple[Input]:
+    return (Input((count,), bounds=(0, VOCABULARY), integer=True),)
+
+
+# Arithmetic is counted in the convolutions and linear layers alone.
+MODELS = [
+    _resnet(1),
+    _resnet(8),
+    Case("yolov3", (Input((1, 3, 416, 416), bounds=(0, 1)),), "1x3x416x416", 65_864_000_000),
+    Case("gpt2_prompt", _tokens(PROMPT), f"{PROMPT} tokens", PROMPT * 169_870_000 + 77_195_000),
+    Case("gpt2_decode", _tokens(1), f"1 token, after {PROMPT}", 247_065_000),
+]
+
+SUITES = ("kernels", "contractions", "models")
+
+
+def select(device: str, shapes: str, only: list[str] | None, suite: str = "kernels") -> list[Case]:
+    """The cases to run. `only` holds workloads, or labels such as "softmax/short"."""
+    cases = CPU_CASES if device == "CPU" else GPU_CASES
+    if suite != "kernels":
+        cases, shapes = CONTRACTIONS if suite == "contractions" else MODELS, "all"
+    workloads = dict.fromkeys(case.workload for case in cases)
+    known = {*workloads, *(case.label for case in cases)}
+    if unknown := [name for name in only or [] if name not in known]:
+        choices = ", ".join(workloads)
+        raise ValueError(f"{device} has no workload {unknown[0]!r}; choose from {choices}")
+
+    def wanted(case: Case) -> bool:
+        if only and case.variant and case.label in only:
+            return True
+        in_shapes = shapes in ("all", "other" if case.variant else "yardstick")
+        return in_shapes and (not only or case.workload in only)
+
+    if chosen := [case for case in cases if wanted(case)]:
+        return chosen
+    raise ValueError(f"{device} has no such workload with --shapes {shapes}")
