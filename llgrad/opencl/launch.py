@@ -106,5 +106,6 @@ class Linked:
 
 
 def _count_items(launch: _Launch, frame: list[int]) -> tuple[int] | None:
-    tasks = evaluate(launch.grid.tasks, [frame[slot] for slot in launch.slots])
+    words = [frame[slot] for slot in launch.slots]
+    tasks = evaluate(launch.grid.tasks, [word - (word >> 63 << 64) for word in words])  # signed
     return (tasks * launch.grid.items,) if tasks > 0 else None

@@ -92,6 +92,13 @@ def test_threads_replay_one_function_with_their_own_arguments():
     np.testing.assert_array_equal(results, np.outer(range(8), np.arange(30) + 0.5))
 
 
+def test_a_negative_argument_can_decide_how_many_groups_run():
+    head = llgrad.jit(lambda x, n: x[:n] + 1)
+    x = Tensor(np.zeros(1000, np.int32), device="OPENCL")
+    for n in (-1, -2, -700, -999):
+        assert head(x, n).tolist() == [1] * (1000 + n)
+
+
 def test_a_kernel_is_built_once_and_then_comes_from_its_binary(gpu, monkeypatch):
     built, build = [], driver.build
     monkeypatch.setattr(driver, "build", lambda *x: built.append(type(x[1])) or build(*x))
