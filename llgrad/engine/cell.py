@@ -21,6 +21,9 @@ MAX_PENDING_DEPTH = 2000
 class Trace(Protocol):
     """Stands between one thread and every cell. Nothing is computed on that thread meanwhile."""
 
+    def admit(self, value: UOp) -> UOp:
+        """A cell is about to take a value. Gives the node for it to hold."""
+
     def adopt(self, cell: "Cell") -> None:
         """A cell is being made."""
 
@@ -35,6 +38,9 @@ class Trace(Protocol):
 
     def require_known(self, node: UOp) -> None:
         """Raise unless a node's value may be read."""
+
+    def show(self, cell: "Cell", writes: bool) -> Any:
+        """A cell's memory as a flat ndarray, or None to have it read."""
 
     def number(self, size: Index) -> int:
         """What stands in for the value of a run-time size."""
@@ -62,6 +68,7 @@ class Cell:
 
     def __init__(self, value: UOp, device: Device) -> None:
         if trace := _traces and this_thread.trace:
+            value = trace.admit(value)
             trace.adopt(self)
         self.value = value
         self.device = device
@@ -71,8 +78,8 @@ class Cell:
 
     def write(self, value: UOp) -> None:
         """Take a new value of the same shape and dtype. A bad index in it raises first."""
-        if _traces and this_thread.trace:
-            self.value = value
+        if trace := _traces and this_thread.trace:
+            self.value = trace.admit(value)
             return
         if value.flags & UNCHECKED:
             run_checks(value, self.device)

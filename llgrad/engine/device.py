@@ -33,6 +33,10 @@ class Renderer(ABC):
         """Whether `lower` wants attention of this shape as one kernel, with a FOLD by SOFTMAX."""
         return False
 
+    def for_any_alignment(self) -> "Renderer":
+        """A renderer whose kernels can store to memory that is aligned only to its elements."""
+        return self
+
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
         """Whether a kernel of these nodes would stay fast if its extents were arguments."""
         return False

@@ -24,14 +24,15 @@ def evaluate(nodes: list[UOp], device: Device) -> None:
         scalars = [scalar_bits(*graph.holes[hole]) for hole in schedule.varying]
         if executable.overwrites_inputs:
             with Uninterrupted():
-                _settle(graph, schedule, executable.run(inputs, scalars))
+                settle(graph, schedule, executable.run(inputs, scalars))
             return
     results = executable.run(inputs, scalars)
     with graph_lock:
-        _settle(graph, schedule, results)
+        settle(graph, schedule, results)
 
 
-def _settle(graph: Survey, schedule: Schedule, results: list[Buffer]) -> None:
+def settle(graph: Survey, schedule: Schedule, results: list[Buffer]) -> None:
+    """Record in a graph's nodes what running its schedule gave."""
     nodes = graph.nodes
     for position, output in schedule.settled:
         if nodes[position].buffer is None:  # another thread may have been first

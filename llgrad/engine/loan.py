@@ -69,20 +69,23 @@ class LentCell(SharedCell):
 
 def look(cell: Cell) -> NDArray[Any] | None:
     """A cell's present elements, flat and read-only. None if the host can't see them."""
-    if this_thread.trace:
-        return None
+    if trace := this_thread.trace:
+        return trace.show(cell, False)  # type: ignore[no-any-return]
     realize(cell)
     node = cell.storable()
     return None if peek(node) is None else Loan(node, False).elements()
 
 
-def lend(cell: Cell) -> NDArray[Any] | None:
+def lend(cell: Cell, in_place: bool = False) -> NDArray[Any] | None:
     """A cell's memory, flat. The cell is shared for as long as anything holds that memory.
 
     None if the host can't see it, or if autograd needs to know of every write to it.
+    With `in_place`, the caller vouches that no other value is in that memory.
     """
-    if this_thread.trace or cell.value.flags & GRAD:
+    if cell.value.flags & GRAD:
         return None
+    if trace := this_thread.trace:
+        return trace.show(cell, True)  # type: ignore[no-any-return]
     realize(cell)
     with graph_lock:
         if type(cell) is SharedCell:
@@ -92,18 +95,18 @@ def lend(cell: Cell) -> NDArray[Any] | None:
         elif peek(cell.storable()) is None:
             return None
         else:
-            loan, node = None, _begin_sharing(cell)
+            loan, node = None, _begin_sharing(cell, in_place)
         loan = loan or Loan(node, True)
         cell._loan = weakref.ref(loan), node  # type: ignore[attr-defined]
         return loan.elements()
 
 
-def _begin_sharing(cell: Any) -> UOp:
+def _begin_sharing(cell: Any, in_place: bool) -> UOp:
     node: UOp = cell.value
     shape: Any = node.shape
     # Whatever else holds the value must not see the borrower's writes.
     alone = sys.getrefcount(node) == 3 and sys.getrefcount(node.buffer) == 2
-    if not alone or type(node.buffer) is not Buffer or node.buffer.borrowed:
+    if not in_place and (not alone or type(node.buffer) is not Buffer or node.buffer.borrowed):
         node = cell.value = upload(Loan(node, False).elements().reshape(shape), cell.device)
     cell._array = Loan(node, True).elements().reshape(shape)
     cell._buffer = Buffer(

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from llgrad.engine.cache import LRUCache
-from llgrad.engine.device import Device
+from llgrad.engine.device import Device, Renderer
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.families import VARIANTS, generalized
 from llgrad.engine.survey import Survey, pending_sources
@@ -43,14 +44,21 @@ class Schedule:
     def executable(self) -> Executable:
         """The steps, compiled."""
         if self._executable is None:
-            renderer = self.device.renderer
-            steps = [
-                x._replace(kernel=generalized(x.kernel, renderer)) if isinstance(x, Step) else x
-                for x in self.steps
-            ]
-            programs = [get_program(x.kernel.ast, renderer) for x in steps if isinstance(x, Step)]
-            self._executable = Executable(self.device, self.inputs, steps, self.outputs, programs)
+            self._executable = self._compile(self.device.renderer)
         return self._executable
+
+    @cached_property
+    def executable_on_borrowed(self) -> Executable:
+        """The same, for inputs that it overwrites although the device didn't allocate them."""
+        return self._compile(self.device.renderer.for_any_alignment())
+
+    def _compile(self, renderer: Renderer) -> Executable:
+        steps = [
+            x._replace(kernel=generalized(x.kernel, renderer)) if isinstance(x, Step) else x
+            for x in self.steps
+        ]
+        programs = [get_program(x.kernel.ast, renderer) for x in steps if isinstance(x, Step)]
+        return Executable(self.device, self.inputs, steps, self.outputs, programs)
 
     @property
     def kernels(self) -> list[Kernel]:

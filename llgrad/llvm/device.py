@@ -1,6 +1,7 @@
 """The CPU as a device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ class LlvmRenderer(Renderer):
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
+
+    def for_any_alignment(self) -> Renderer:
+        return LlvmRenderer(replace(self.target, has_streaming_stores=False))
 
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
         return not any(node.op in (Op.RANK, Op.SOFTMAX) for node in nodes)

@@ -29,6 +29,8 @@ from llgrad.tensor.promotion import DEFAULTS
 # The engine's checks raise IndexError. This one stands for NumPy's ValueError.
 EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identity"
 
+# How NumPy says that it wanted to write.
+_REFUSALS = ("read-only", "writeable", "writable", "output array is not acceptable")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
@@ -46,29 +48,29 @@ def escape(
     `writes` is for a function that may write without asking whether it can, or that keeps the
     memory.
     """
-    if hooks.on_escape is not None:
-        hooks.on_escape(reason)
-    if not writes:
+    if hooks.on_escape is not None and hooks.on_escape(reason):
+        return function(*args, **kwargs)
+    if not writes and kwargs.get("out") is None:
         visit = _Visit(reason, False)
         try:
             outcome = visit.call(function, args, kwargs, wrap)
             if not (wrap and visit.left_memory_behind(outcome)):
                 return outcome
         except (ValueError, TypeError) as error:
-            if not any(word in str(error) for word in ("read-only", "writeable", "writable")):
+            if not any(word in str(error) for word in _REFUSALS):
                 raise
         visit = outcome = None  # type: ignore[assignment]
     return _Visit(reason, True).call(function, args, kwargs, wrap)
 
 
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
     if kind is dict:
-        return {key: _map(function, value) for key, value in tree.items()}
+        return {key: map_leaves(function, value) for key, value in tree.items()}
     if kind is slice:
-        return slice(*_map(function, (tree.start, tree.stop, tree.step)))
+        return slice(*map_leaves(function, (tree.start, tree.stop, tree.step)))
     if kind in (list, tuple) or (isinstance(tree, tuple) and hasattr(kind, "_make")):
-        items = [_map(function, item) for item in tree]
+        items = [map_leaves(function, item) for item in tree]
         unchanged = all(new is old for new, old in zip(items, tree))
         return tree if unchanged else getattr(kind, "_make", kind)(items)
     return function(tree)
@@ -102,7 +104,7 @@ class _Visit:
         self.differentiable = False
 
     def call(self, function: Any, args: Any, kwargs: Any, wrap: bool) -> Any:
-        args, kwargs = _map(self._show, (list(args), dict(kwargs)))
+        args, kwargs = map_leaves(self._show, (list(args), dict(kwargs)))
         try:
             outcome = function(*args, **kwargs)
         finally:
@@ -112,7 +114,7 @@ class _Visit:
             wrote = self.writes and (outcome is None or wrap)
             if wrote or any(map(_may_carry_gradient, leaves(outcome))):
                 raise self._lost_gradient()
-        return _map(self._wrap, outcome) if wrap else outcome
+        return map_leaves(self._wrap, outcome) if wrap else outcome
 
     def left_memory_behind(self, outcome: Any) -> bool:
         """Whether some result that stayed plain is a view of an operand, and should be writable."""

@@ -13,8 +13,9 @@ from llgrad.numpy.base import Array
 
 class _Hooks(threading.local):
     # Told the reason before anything is computed for the host. It may raise, and if that is an
-    # Exception, it may then be told again by the operation that needed the value.
-    on_escape: Callable[[str], None] | None = None
+    # Exception, it may then be told again by the operation that needed the value. It gives
+    # True if it has turned every Array into something that NumPy can take as it is.
+    on_escape: Callable[[str], bool | None] | None = None
     # Gives the Array for a plain ndarray operand, or None to have it copied.
     on_ndarray: Callable[[NDArray[Any]], Array | None] | None = None
     device: Device | None = None  # of new arrays
@@ -25,7 +26,7 @@ hooks = _Hooks()
 
 @contextmanager
 def intercepted(
-    on_escape: Callable[[str], None] | None = None,
+    on_escape: Callable[[str], bool | None] | None = None,
     on_ndarray: Callable[[NDArray[Any]], Array | None] | None = None,
     device: Device | None = None,
 ) -> Iterator[None]:

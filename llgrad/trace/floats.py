@@ -13,6 +13,7 @@ from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
+
 from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import FLOAT32, DType, convert, is_float
 from llgrad.ir.ops import Op

@@ -27,6 +27,7 @@ from types import (
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
+
 from llgrad.engine.cell import Cell
 from llgrad.tensor import Function, Tensor
 from llgrad.trace.code import is_library, is_unpredictable, names_in
@@ -78,6 +79,7 @@ class Reach:
         self.cells: dict[Cell, str] = {}  # the variable that holds each
         self.floats: list[str] = []  # the variables that hold the run-time numbers
         self.obstacle: str | None = None  # why no guard is enough
+        self.is_incomplete = False
         self._values: list[Any] = []
         self._seen: dict[int, str] = {}
         self._queue: deque[tuple[str, Any]] = deque()
@@ -120,7 +122,7 @@ class Reach:
         while self._queue:
             while self._queue:
                 if len(self._values) > MAX_VALUES:
-                    self.obstacle = "it can reach too many values to check"
+                    self._give_up()
                     return
                 self._visit(*self._queue.popleft())
             self._follow_named_attributes()
@@ -128,12 +130,15 @@ class Reach:
             self.obstacle = "it uses the host's random numbers, clock or files"
         self.source.require_distinct([f"id({name})" for name in self._instances])
 
+    def _give_up(self) -> None:
+        self.obstacle, self.is_incomplete = "it can reach too many values to check", True
+
     def _follow(self, expression: str, value: Any) -> None:
         self._queue.append((self.source.let(expression), value))
 
     def _follow_items(self, expression: str, items: list[Any]) -> None:
         if len(items) > MAX_VALUES:
-            self.obstacle = "it can reach too many values to check"
+            self._give_up()
         else:
             self._queue.extend(zip(self.source.unpack(expression, len(items)), items))
 

@@ -74,6 +74,12 @@ class Recorder:
         self._checksums: dict[Buffer, int] = {}  # of shared memory, as it was first read
         self._made: dict[int, weakref.ref[Cell]] = {}
 
+    def admit(self, value: UOp) -> UOp:
+        return value
+
+    def show(self, cell: Cell, writes: bool) -> None:
+        return None
+
     def adopt(self, cell: Cell) -> None:
         self._made[id(cell)] = weakref.ref(cell)
 

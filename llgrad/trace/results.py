@@ -3,46 +3,54 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+
 from llgrad.tensor import Tensor
 from llgrad.trace.floats import is_stand_in, plain
-from llgrad.trace.reach import IMMUTABLE, Reach
+from llgrad.trace.reach import IMMUTABLE
 from llgrad.trace.recorder import Unreplayable
 
-# Takes the result's distinct tensors, and the values on the tape of floats.
-Builder: TypeAlias = Callable[[list[Tensor], list[Any]], Any]
+# Takes the result's distinct tensors or arrays, and the values on the tape of floats.
+Builder: TypeAlias = Callable[[list[Any], list[Any]], Any]
 
 _CONSTANTS = (*IMMUTABLE, np.number, np.bool_, np.dtype, Enum)
 
 
-def take_apart(value: Any, tensors: dict[int, Tensor], reach: Reach) -> Builder:
-    """Adds the tensors in `value` to `tensors`, by id."""
+class Surroundings(Protocol):
+    def holds(self, value: Any) -> bool:
+        """Whether a value existed before the call."""
+
+
+def take_apart(
+    value: Any, leaves: dict[int, Any], outside: Surroundings, kinds: Any = Tensor
+) -> Builder:
+    """Adds the objects of these `kinds` in `value` to `leaves`, by id."""
     kind = type(value)
-    if isinstance(value, Tensor):
-        place = list(tensors).index(id(value)) if id(value) in tensors else len(tensors)
-        tensors[id(value)] = value
-        return lambda tensors, floats: tensors[place]
+    if issubclass(kind, kinds):
+        place = list(leaves).index(id(value)) if id(value) in leaves else len(leaves)
+        leaves[id(value)] = value
+        return lambda leaves, floats: leaves[place]
     if is_stand_in(value) and value._tape.open:
         place = value._place
-        return lambda tensors, floats: floats[place]
+        return lambda leaves, floats: floats[place]
     if issubclass(kind, _CONSTANTS):
         return _constant(value)
     if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
         make, items = getattr(kind, "_make", tuple), value
-    elif kind is list and not reach.holds(value):
+    elif kind is list and not outside.holds(value):
         make, items = list, value
-    elif kind in (dict, OrderedDict) and not reach.holds(value):
+    elif kind in (dict, OrderedDict) and not outside.holds(value):
         make, items = kind, list(value.items())
     else:
         raise Unreplayable(f"it returns a {kind.__name__} that a replay can't make")
-    parts = [take_apart(item, tensors, reach) for item in items]
-    return lambda tensors, floats: make([part(tensors, floats) for part in parts])
+    parts = [take_apart(item, leaves, outside, kinds) for item in items]
+    return lambda leaves, floats: make([part(leaves, floats) for part in parts])
 
 
 def _constant(value: Any) -> Builder:
-    return lambda tensors, floats: value
+    return lambda leaves, floats: value
 
 
 def with_plain_floats(value: Any) -> Any:

@@ -153,7 +153,7 @@ def test_constants_can_be_read():
 
 def test_bad_input_is_refused():
     with pytest.raises(TypeError, match="not NumPy arrays"):
-        jit(lambda x: x)({"x": [np.ones(2)]})
+        jit(lambda x: x)({"x": [np.ones(2), floats(1, 2)]})
     with pytest.raises(TypeError, match="takes a function"):
         jit(3)
 

@@ -10,7 +10,7 @@ import pytest
 
 import llgrad
 from llgrad import Tensor, jit, no_grad
-from llgrad.trace.jit import MAX_TRACES
+from llgrad.trace.tensors import MAX_TRACES
 from test.trace.watching import counting_traces, floats, only_replays
 
 SCALE = 2

@@ -7,7 +7,7 @@ import numpy as np
 
 import llgrad
 from llgrad import Tensor
-from llgrad.trace.jit import _Traces
+from llgrad.trace.tensors import TensorTraces
 
 
 def floats(*values, **options):
@@ -17,13 +17,13 @@ def floats(*values, **options):
 @contextmanager
 def counting_traces():
     """Gives a list that gets an item for each run of a jitted function's Python."""
-    traces, original = [], _Traces._trace
+    traces, original = [], TensorTraces._trace
 
     def counted(*arguments):
         traces.append(None)
         return original(*arguments)
 
-    with mock.patch.object(_Traces, "_trace", counted):
+    with mock.patch.object(TensorTraces, "_trace", counted):
         yield traces
 
 

@@ -1,0 +1,145 @@
+"""Computing parts of a traced graph at once, and keeping the kernels for a replay."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+from llgrad.engine.buffer import Buffer
+from llgrad.engine.device import Device
+from llgrad.engine.evaluate import settle
+from llgrad.engine.executable import Executable, scalar_bits
+from llgrad.engine.locks import graph_lock
+from llgrad.engine.recipe import Recipe
+from llgrad.engine.schedule import Schedule, find_schedule
+from llgrad.engine.survey import Survey, survey
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.overwrite import Step
+from llgrad.trace.arrays.replay import Segment
+from llgrad.trace.floats import Tape
+from llgrad.trace.replay import Kernels
+
+
+class Program:
+    """The segments that have run. Each buffer that they used has a register."""
+
+    def __init__(self, device: Device, tape: Tape, inputs: Sequence[Buffer]) -> None:
+        self.device, self.tape = device, tape
+        self.recipe: Recipe | None = None
+        self._built: dict[Schedule, Executable] = {}  # by the recipe
+        self.segments: list[Segment] = []
+        self.constants: dict[int, Buffer] = {}
+        self.executables: set[Executable] = set()
+        self.runs = self.kernels = 0
+        self.is_recording = True
+        self._registers = weakref.WeakKeyDictionary({x: at for at, x in enumerate(inputs)})
+        self._count = len(inputs)
+        self._varying = set(range(len(inputs)))  # the registers that differ between calls
+
+    def varies(self, buffer: Buffer) -> bool:
+        return self._registers.get(buffer) in self._varying
+
+    def register(self, buffer: Buffer, is_constant: bool = True) -> int:
+        if (at := self._registers.get(buffer)) is None:
+            at = self._registers[buffer] = self._count
+            self._count += 1
+            if is_constant and self.is_recording:
+                self.constants[at] = buffer
+        return at
+
+    def forget(self, buffer: Buffer) -> None:
+        """The host may change this buffer, so a later segment must take it as a constant."""
+        self._registers.pop(buffer, None)
+
+    def stop_recording(self) -> None:
+        self.is_recording = False
+        self.segments.clear()
+        self.constants.clear()
+
+    def compute(self, roots: list[UOp], targets: Mapping[UOp, tuple[Buffer, bool]] = {}) -> None:
+        """Give each node a buffer.
+
+        A node in `targets` is stored in that borrowed buffer if that is safe. The flag says that
+        the buffer has gaps, which must not be touched.
+        """
+        with graph_lock:
+            roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
+            if not roots:
+                return
+            graph = survey(roots)
+            floats = {id(node.arg): place for node, place in self.tape.constants.items()}
+            varying = tuple([at for at, (x, _) in enumerate(graph.holes) if id(x) in floats])
+            schedule, in_place = self._schedule(
+                graph, varying, {} if self.recipe else dict(targets)
+            )
+        holes = [graph.holes[hole] for hole in schedule.varying]
+        scalars = [scalar_bits(*hole) for hole in holes]
+        inputs = [buffer.on(self.device) for buffer in graph.buffers]
+        if self.recipe is None:
+            with graph_lock:
+                executable = schedule.executable_on_borrowed if in_place else schedule.executable
+        elif schedule in self._built:
+            executable = self._built[schedule]
+        else:
+            executable = self._built[schedule] = self.recipe.build(schedule, inputs, scalars)
+        results = executable.run(inputs, scalars)
+        with graph_lock:
+            settle(graph, schedule, results)
+        self.runs += 1
+        self.kernels += len(schedule.kernels)
+        self.executables.add(executable)
+        if self.is_recording:
+            moving = [(at, floats[id(x)], y) for at, (x, y) in enumerate(holes) if id(x) in floats]
+            kernels = Kernels(
+                schedule, executable, list(map(self.register, inputs)), scalars, moving, []
+            )
+            outputs = [self.register(buffer, False) for buffer in results]
+            self.segments.append(Segment(kernels, outputs, []))
+            if moving or not self._varying.isdisjoint(kernels.inputs):
+                self._varying.update(outputs)
+
+    def _schedule(
+        self, graph: Survey, varying: tuple[int, ...], targets: dict[UOp, tuple[Buffer, bool]]
+    ) -> tuple[Schedule, bool]:
+        """Also gives whether it stores in borrowed memory."""
+        targets = {x: to for x, to in targets.items() if not x.buffer and to[0] in graph.buffers}
+        while True:
+            spare = {buffer for buffer, _ in targets.values()}
+            private = tuple(
+                [
+                    buffer in spare
+                    or (alone and (buffer in self._registers or not self.is_recording))
+                    for buffer, alone in zip(graph.buffers, graph.private)
+                ]
+            )
+            try:
+                for buffer in spare:
+                    buffer.borrowed = False
+                offered = graph._replace(key=(*graph.key[:-1], private), private=private)
+                schedule = find_schedule(offered, self.device, varying)
+            finally:
+                for buffer in spare:
+                    buffer.borrowed = True
+            safe = {x: to for x, to in targets.items() if _lands_in(graph, schedule, x, *to)}
+            if len(safe) == len(targets):
+                return schedule, bool(safe)
+            targets = safe
+
+    def finish(self, kept: set[int]) -> list[Buffer | None]:
+        """The registers as a replay starts. Each that isn't `kept` is freed after its last use."""
+        later = set(kept)
+        for kernels, outputs, spent in reversed(self.segments):
+            spent += {*kernels.inputs, *outputs} - later
+            later.update(spent)
+        return [self.constants.get(at) for at in range(self._count)]
+
+
+def _lands_in(graph: Survey, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:
+    """Whether the buffer ends up holding that node, and no other."""
+    holder = schedule.inputs[graph.buffers.index(buffer)]
+    for step in schedule.steps:
+        for new, old in step.donors.items() if isinstance(step, Step) else ():
+            if old is holder:
+                if gaps and new.op is not Op.UPDATE:
+                    return False
+                holder = new
+    return holder is schedule.homes[graph.nodes.index(node)]

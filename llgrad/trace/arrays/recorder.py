@@ -1,0 +1,366 @@
+"""What a NumPy function does to its Arrays.
+
+Values are computed when the function needs them, where a loop repeats, and at the end. Until
+something happens that can't be taken back, the call can still be abandoned and run in NumPy.
+"""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from numpy.typing import NDArray
+
+from llgrad.engine.buffer import Buffer, buffer_node, upload
+from llgrad.engine.cell import MAX_PENDING_DEPTH, Cell, this_thread
+from llgrad.engine.device import Device
+from llgrad.engine.loan import lend, look
+from llgrad.engine.survey import pending_sources
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import MOVEMENT, Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import SHARED, UNCHECKED, UOp
+from llgrad.numpy.base import Array, Unsupported
+from llgrad.numpy.hooks import hooks
+from llgrad.numpy.layout import placement
+from llgrad.numpy.masked import Masked
+from llgrad.tensor.ops.wrappers import check
+from llgrad.trace.arrays.pacing import Pace
+from llgrad.trace.arrays.plain import dissolve
+from llgrad.trace.arrays.program import Program
+from llgrad.trace.arrays.replay import Ending, Home, Result, elements
+from llgrad.trace.arrays.spans import Span, Window, find_spans
+from llgrad.trace.floats import Tape
+from llgrad.trace.report import Finding
+
+
+class Abandoned(BaseException):
+    """Unwinds a function that has changed nothing yet. Its own handlers don't see this."""
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    previous, this_thread.trace = this_thread.trace, None
+    try:
+        yield
+    finally:
+        this_thread.trace = previous
+
+
+class ArrayRecorder:
+    def __init__(
+        self, arrays: Sequence[Any], tape: Tape, device: Device, outermost: FrameType
+    ) -> None:
+        self.arrays, self.tape, self.device = arrays, tape, device
+        self.spans = find_spans(arrays)
+        self.stand_ins: dict[int, Array] = {}  # by position in `arrays`
+        self.obstacles: dict[Finding, None] = {}  # why the call can't be replayed
+        self.defeat: Finding | None = None  # why it is left to NumPy
+        self.is_strict = False  # whether the first obstacle ends the call
+        self.needs_graph = False  # whether NumPy can't take over, as under `grad`
+        self.gradients = 0  # how many are being taken
+        self.is_committed = self.is_abandoned = self.is_dissolved = False
+        self.pace = Pace(outermost)
+        self._buffers = [span.buffer(arrays, device) for span in self.spans]
+        self.program = Program(device, tape, self._buffers)
+        self._inputs: dict[Cell, int] = {}  # the number of each one's span
+        self._live: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._checks: list[UOp] = []
+        self._largest = max([span.size for span in self.spans], default=0)
+        self._escape = "a value is read"
+        self._losing: Finding | None = None
+
+    def lift(self) -> None:
+        for number, (span, buffer) in enumerate(zip(self.spans, self._buffers)):
+            found = span.stand_ins(self.arrays, buffer)
+            self.stand_ins.update(found)
+            self._inputs[next(iter(found.values()))._cell] = number
+
+    # The ways in which a call stops being simple
+
+    def refuse(self, reason: str) -> None:
+        """The call goes on, but can't be replayed."""
+        self.obstacles[Finding.here(reason)] = None
+        self.program.stop_recording()
+        if self.is_strict:
+            self._abandon()
+
+    def commit(self, reason: str) -> None:
+        """Something is about to happen that can't be done twice."""
+        self.refuse(reason)
+        self._compute([])
+        if self.is_abandoned:
+            raise Abandoned
+        self.is_committed = True
+
+    def give_up(self, reason: str | Finding) -> None:
+        """Leave the call to NumPy: all of it if possible, or else the rest."""
+        if self.needs_graph or (self.gradients and self.is_committed):
+            raise RuntimeError(f"can't differentiate this function: {reason}")
+        self.defeat = self.defeat or (Finding.here(reason) if isinstance(reason, str) else reason)
+        if not self.is_committed:
+            self._abandon()
+        self.dissolve()
+
+    def _abandon(self) -> None:
+        self.is_abandoned = True
+        raise Abandoned
+
+    def dissolve(self) -> None:
+        """Make every Array a thin cover over a real ndarray."""
+        self._losing = None
+        cells = set(self._live.values())
+        found = [x for x in gc.get_objects() if type(x) is Array or type(x) is Masked]
+        for array in found:
+            if type(array) is Masked and array._selection[0]._cell in cells:
+                array._cell  # noqa: B018  (this compacts it)
+        cells = set(self._live.values())
+        found = [x for x in found if type(x) is Array and getattr(x, "_cell", None) in cells]
+        for array, host in zip(found, self.conclude(found)[1]):
+            dissolve(array, host)
+        self.tape.close()
+        self.is_dissolved, this_thread.trace = True, None
+
+    def on_escape(self, reason: str) -> bool:
+        if self._losing is not None:
+            self.give_up(self._losing)
+        self._escape = reason
+        return self.is_dissolved
+
+    # The engine's `Trace`
+
+    def adopt(self, cell: Cell) -> None:
+        self._live[next(self._numbers)] = cell
+
+    def owns(self, cell: Cell) -> bool:
+        return True
+
+    def load(self, cell: Cell, field: str) -> Any:
+        with untraced():  # the cell is lent, so it shows its memory as it is now
+            return getattr(cell, field)
+
+    def store(self, cell: Cell, field: str, new: Any) -> None:
+        self._require_constant(new, "an array is written while NumPy holds its memory")
+        with untraced():
+            cell.write(new)
+
+    def number(self, size: Any) -> int:
+        raise AssertionError("an Array's sizes are numbers")
+
+    def admit(self, value: UOp) -> UOp:
+        if self.is_abandoned:
+            raise Abandoned
+        pace, program = self.pace, self.program
+        pace.count(_work(value))
+        if not (pace.operations % 64 or self.needs_graph or self.gradients or self._losing):
+            distinct = len(program.executables)
+            if reason := pace.hopeless(program.is_recording, program.runs, distinct):
+                self._losing = Finding.here(reason, is_hopeless=True)
+        if self._losing:
+            raise Unsupported(self._losing.reason)  # which leads to `on_escape`, between operations
+        if value.flags & UNCHECKED:
+            self._note_check(value)
+        if value.flags & SHARED:
+            self._require_constant(value, "an array is read while NumPy holds its memory")
+            with untraced():
+                return Cell(value, self.device).value
+        if value.depth > MAX_PENDING_DEPTH:
+            self._compute([value])
+        elif pace.is_time_to_cut(len(self._live)):
+            self._cut()
+        return value
+
+    def require_known(self, node: UOp) -> None:
+        if not self._is_constant(node):
+            self.refuse(self._escape)
+        self._compute([node])
+
+    def show(self, cell: Cell, writes: bool) -> NDArray[Any] | None:
+        with untraced():
+            value = cell.value if cell.shared else cell.storable()
+        is_constant = cell not in self._inputs and self._is_constant(value)
+        number = self._inputs.get(cell)
+        if writes and number is not None:
+            self.commit(self._escape)
+        elif not is_constant:
+            self.refuse(self._escape)
+        if self.device.name != Device.CPU:
+            return None
+        if writes and number is not None:
+            del value
+            self._write_through(cell, number)
+        else:
+            self._compute([value, *[x for x in self._pending() if x.op is Op.UPDATE]])
+            if writes:
+                self.program.forget(value.buffer)
+            del value
+        with untraced():
+            return lend(cell, in_place=number is not None) if writes else look(cell)
+
+    # Computing
+
+    def _is_constant(self, node: UOp) -> bool:
+        """Whether a value is the same in every replay, once the floats in it are pinned."""
+        if not self.program.is_recording:
+            return False
+        parts = toposort(node, sources=pending_sources)
+        if any(part.buffer and self.program.varies(part.buffer) for part in parts):
+            return False
+        for part in parts:
+            if part in self.tape.constants:
+                self.tape.pin(self.tape.constants[part])
+        return True
+
+    def _require_constant(self, node: UOp, reason: str) -> None:
+        if self.program.is_recording and not self._is_constant(node):
+            self.refuse(reason)
+
+    def _note_check(self, value: UOp) -> None:
+        """NumPy raises for a bad index at once, even if nothing uses the result."""
+        while value.op in MOVEMENT or value.op is Op.CAST:
+            value = value.src[0]
+        if value.op is Op.CHECK:
+            flag = UOp(Op.CONTIGUOUS, value.src[1].dtype, value.src[1:])
+            self._checks.append(check(flag, flag, value.arg))
+            if self.is_committed:
+                self._compute([])
+
+    def _pending(self) -> list[UOp]:
+        with untraced():
+            values = [cell.value for cell in self._live.values() if not cell.shared]
+        return [value for value in values if value.buffer is None and value.op is not Op.CONST]
+
+    def _cut(self) -> None:
+        """Compute what a loop carries, but not the large temporaries that it still names."""
+        pending = self._pending()
+        depth = max([x.depth for x in pending if numel(x.shape) <= self._largest], default=0)
+        roots = [x for x in pending if numel(x.shape) <= self._largest or x.depth > 1.5 * depth]
+        self._largest = max([self._largest, *[numel(x.shape) for x in roots]])  # type: ignore[list-item]
+        del pending
+        self._compute(roots)
+
+    def _compute(self, roots: list[UOp], targets: Any = {}) -> None:  # noqa: B006
+        if roots:
+            self.pace.restart()
+        checks, self._checks = self._checks, []
+        try:
+            with untraced():
+                self.program.compute([*roots, *checks], targets)
+        except IndexError:
+            if not (self.is_committed or self.needs_graph):
+                self._abandon()
+            raise
+
+    def _write_through(self, cell: Cell, number: int) -> None:
+        """Bring the caller's memory up to date, with no other value depending on it."""
+        with untraced():
+            if cell.shared:
+                return
+            self._compute(self._pending(), self._targets([cell]))
+            memory, new = self._buffers[number], cell.storable()
+            for other in list(self._live.values()):
+                if other is not cell and not other.shared and other.value.buffer is memory:
+                    copy = elements(memory).reshape(other.value.shape)  # type: ignore[arg-type]
+                    other.value = upload(copy, self.device)
+            self._compute([new])
+            if new.buffer is not memory:
+                self.spans[number].store(self.arrays, elements(new.buffer))
+                cell.value = buffer_node(memory, new.shape)
+
+    def _targets(self, cells: Iterable[Cell]) -> dict[UOp, tuple[Buffer, bool]]:
+        """Where the new values of the caller's arrays belong."""
+        numbers = {cell.value: self._inputs[cell] for cell in cells if not cell.shared}
+        return {
+            value: (self._buffers[at], not self.spans[at].is_dense)
+            for value, at in numbers.items()
+            if self._buffers[at].borrowed
+        }
+
+    def conclude(self, results: list[Array]) -> tuple[Ending, list[Any], list[Span]]:
+        """Make the writes. Gives how, the ndarray for each of `results`, and the spans written."""
+        cells = list(dict.fromkeys([array._cell for array in results]))  # this may compact
+        with untraced():
+            changed = [
+                cell
+                for cell, at in self._inputs.items()
+                if not cell.shared and cell.value.buffer is not self._buffers[at]
+            ]
+            made = [cell for cell in cells if cell not in self._inputs]
+            roots = [cell.storable() for cell in (*changed, *made)]
+            # What has a buffer already isn't in the graph, so nothing would keep that safe.
+            others = {root.buffer for root in roots}
+            targets = {x: to for x, to in self._targets(changed).items() if to[0] not in others}
+            self._compute(roots, targets)
+            self.is_committed = True
+
+            registers: dict[int, Buffer] = {}
+
+            def register(cell: Cell) -> int:
+                buffer = cell.storable().buffer
+                registers[at := self.program.register(buffer)] = buffer
+                return at
+
+            stores = [
+                (self.spans[at], register(cell))
+                for cell in changed
+                if cell.value.buffer is not self._buffers[at := self._inputs[cell]]
+            ]
+            homes, taken = [], set(self.program.constants)
+            for cell in cells:
+                if cell in self._inputs:
+                    homes.append(Home(self._inputs[cell], self.spans[self._inputs[cell]]))
+                    continue
+                at = register(cell)
+                foreign = registers[at].borrowed and not cell.shared
+                is_copy = foreign or at in taken or at in self.program.constants
+                homes.append(Home(at, None, is_copy))
+                taken.add(at)
+            places = {id(array): place for place, array in self.stand_ins.items()}
+            numbers = {cell: at for at, cell in enumerate(cells)}
+            found = [
+                places[id(x)] if id(x) in places else Result(numbers[x._cell], _window(x), x._role)
+                for x in results
+            ]
+            ending = Ending(stores, homes, found)
+            written = [self.spans[self._inputs[cell]] for cell in changed]
+            return ending, ending.run(registers, self.arrays), written
+
+
+def current() -> ArrayRecorder | None:
+    trace = this_thread.trace
+    return trace if type(trace) is ArrayRecorder and hooks.on_escape is not None else None
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Under `grad`, NumPy can't take over the rest of a call that has been committed."""
+    if (trace := current()) is None:
+        yield
+        return
+    try:
+        trace.gradients += 1
+        yield
+    finally:
+        trace.gradients -= 1
+
+
+def _work(value: UOp) -> int:
+    """About how many elements NumPy would touch to make a value."""
+    inner = value
+    while inner.op in (Op.RESHAPE, Op.CAST, Op.CHECK):
+        inner = inner.src[0]
+    if inner.op is Op.REDUCE or inner.op is Op.UPDATE:
+        value = inner.src[inner.op is Op.UPDATE]
+    return numel(value.shape)  # type: ignore[return-value]
+
+
+def _window(array: Array) -> Window:
+    if array._view is None or not array.size:
+        return Window(array.shape, 0, None)
+    offset, strides = placement(array)
+    size = array.itemsize
+    return Window(array.shape, offset * size, tuple([stride * size for stride in strides]))

@@ -1,0 +1,84 @@
+"""What `jit` and `grad` return: a callable that binds and pickles as a function does."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import WRAPPER_UPDATES, reduce, update_wrapper
+from types import FunctionType, MethodType
+from typing import Any, Self
+
+
+class Transformed:
+    """Its own state is in slots, since its `__dict__` holds the function's attributes."""
+
+    __slots__ = ("__dict__", "__weakref__", "_options", "_renamed")
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any], *options: Any) -> None:
+        self._options = options
+        self._transform(function)
+
+    def _transform(self, function: Callable[..., Any]) -> None:
+        updated = WRAPPER_UPDATES if isinstance(function, FunctionType) else ()
+        update_wrapper(self, function, updated=updated)  # type: ignore[arg-type]
+
+    def _blank(self) -> Self:
+        """Another like this, which `_transform` will give its function."""
+        blank = object.__new__(type(self))
+        blank._options = self._options
+        return blank
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.__wrapped__!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Traces stay behind."""
+        function = self.__wrapped__
+        if _find(getattr(self, "__module__", ""), getattr(self, "__qualname__", "")) is self:
+            if self.__module__ != "__main__" and not _is_pickled_by_value(self.__module__):
+                return _imported, (self.__module__, self.__qualname__)  # type: ignore[attr-defined]
+            function = self._by_name
+        return type(self), (function, *self._options)
+
+    @property
+    def _by_name(self) -> Any:
+        """A copy of the function that pickle can find, since the decorator has taken its name.
+
+        Only cloudpickle can send a script's function by value, and it must be given a function.
+        """
+        function = self.__wrapped__
+        if not hasattr(self, "_renamed"):
+            self._renamed: Any = _renamed(function, f"{self.__qualname__}._by_name")  # type: ignore[attr-defined]
+        return self._renamed
+
+
+def _renamed(function: Any, name: str) -> Any:
+    if isinstance(function, Transformed):
+        return type(function)(
+            _renamed(function.__wrapped__, f"{name}.__wrapped__"), *function._options
+        )
+    if type(function) is not FunctionType:
+        return function
+    parts = (function.__name__, function.__defaults__, function.__closure__)
+    copy = update_wrapper(FunctionType(function.__code__, function.__globals__, *parts), function)
+    del copy.__wrapped__
+    copy.__qualname__, copy.__kwdefaults__ = name, function.__kwdefaults__  # type: ignore[attr-defined]
+    return copy
+
+
+def _is_pickled_by_value(module: str) -> bool:
+    cloudpickle = sys.modules.get("cloudpickle")
+    listed = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
+    return any(f"{module}.".startswith(f"{name}.") for name in listed)
+
+
+def _find(module: str, name: str) -> Any:
+    return reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+
+
+def _imported(module: str, name: str) -> Any:
+    return reduce(getattr, name.split("."), importlib.import_module(module))
