@@ -7,6 +7,7 @@ from llgrad.ir.dtype import FLOAT32, DType, is_half
 from llgrad.ir.index import Index, high, low, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, const
+from llgrad.lower.choices import Chooser
 from llgrad.lower.contraction import Contraction, find_contraction
 from llgrad.lower.flat import WIDEST_ACCESS, vector_width
 from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
@@ -29,6 +30,7 @@ SECTOR = 32  # bytes that global memory delivers at a time
 LEAST_PRODUCTS = 1 << 14  # for each batch; fewer stay in the cache, so a plain plan is as quick
 LEAST_FILL = 0.1  # if less of the best tile is useful, a plain plan is quicker
 MOST_WORDS = 168  # of a work-item's sums and pending loads; with more, registers spill
+TILES_ON_OFFER = 8  # to a tuner: the others are unlikely to repay their compile time
 GROUPS_PER_UNIT = (1, 2, 3, 4, 6, 8)  # what splitting k may aim for
 LONGEST_SUM = 1 << 16  # products in a row; a longer sum is split to keep its rounding error small
 
@@ -51,13 +53,26 @@ def plan_contraction(ast: UOp, target: Target, phases: Phases) -> bool:
     if has_tensor_cores(target):
         parts = _in_halves(parts) or parts
     problem = _analyse(ast, parts)
-    candidates = _candidates(problem, target)
-    _, plan = min(candidates, key=lambda candidate: candidate[0], default=(0, None))
-    if plan is None or _fill(problem.parts, plan.multiplier) < LEAST_FILL:
+    candidates = sorted(_candidates(problem, target), key=lambda candidate: candidate[0])
+    if not candidates or _fill(problem.parts, candidates[0][1].multiplier) < LEAST_FILL:
         return False
+    plan = _choose([plan for _, plan in candidates], phases.choose)
     if (rest := add_tiled_phase(ast, problem.parts, plan, phases)) is not None:
         plan_plain(rest, target, phases)
     return True
+
+
+def _choose(plans: Sequence[Tiling], choose: Chooser) -> Tiling:
+    """One of some plans, which come in the order of their estimates."""
+
+    def name(tile: Multiplier) -> str:
+        return f"{tile.rows}x{tile.columns}x{tile.depth}/{tile.items}"
+
+    tiles = list(dict.fromkeys(name(plan.multiplier) for plan in plans))
+    tile = choose("tile", tiles[0], tiles[:TILES_ON_OFFER])
+    plans = [plan for plan in plans if name(plan.multiplier) == tile]
+    span = choose("span", plans[0].span, [plan.span for plan in plans])
+    return next(plan for plan in plans if plan.span == span)
 
 
 def _is_rectangular(ast: UOp, parts: Contraction) -> bool:

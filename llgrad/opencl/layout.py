@@ -13,6 +13,7 @@ from llgrad.ir.index import Index, free_ranges, high, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.access import is_aligned
+from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.fusion import COSTS
 from llgrad.lower.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, points
@@ -34,7 +35,7 @@ UNROLLED_COST = 1024  # instructions in one step: more take longer to compile
 
 
 class Layout:
-    def __init__(self, ast: UOp, target: Target) -> None:
+    def __init__(self, ast: UOp, target: Target, choose: Chooser = by_default) -> None:
         self.target = target
         nodes, axes = toposort(ast), axes_of(ast)
         folds = find(Op.FOLD, nodes)
@@ -54,15 +55,17 @@ class Layout:
             row_lanes = min(vector_lanes(self.rows, self._accesses), ACCESS_BYTES // widest)
         self.row_vectors = high(count_vectors(self.rows, row_lanes))
         size = self._team_across() if self.is_across else self._team_along()
-        together = min(GROUP_ITEMS, target.max_items) // size
+        if size > 1:
+            size = choose("team_items", size, around(size, most=target.max_items))
+        items = min(GROUP_ITEMS, target.max_items)
+        together = choose("group_items", items, around(items, most=target.max_items)) // size
         if self.is_across:
             together = max(together, min(target.subgroup, target.max_items // size))
         together = max(min(together, power_of_two_above(self.row_vectors)), 1)
         self.items = size * together
         self.team = Team(size, together if self.is_across else 1)
-        self.row_spread = Spread(
-            Team(together, 1 if self.is_across else size), row_lanes, self._row_unroll(row_lanes)
-        )
+        unroll = choose("unroll", self._row_unroll(row_lanes), () if folds else (1, 2, 4, 8))
+        self.row_spread = Spread(Team(together, 1 if self.is_across else size), row_lanes, unroll)
 
     def in_memory_order(self, axes: Sequence[Index]) -> tuple[Index, ...]:
         return tuple(sorted(axes, key=lambda axis: _distance(axis, self._accesses), reverse=True))

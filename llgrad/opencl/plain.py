@@ -42,9 +42,9 @@ def _add_phases(ast: UOp, target: Target, phases: Phases) -> None:
         if points(axes_of(node)) == layout.length and not any(a.ranges for a in axes_of(node)):
             size = -(-layout.length // blocks) + BLOCK_MULTIPLE
             first, second = split_fold(ast, node, size, phases, multiple=BLOCK_MULTIPLE)
-            phases.phases.append(_phase(first, Layout(first, target)))
+            phases.phases.append(_phase(first, Layout(first, target, phases.choose)))
             return _add_phases(second, target, phases)
-    phases.phases.append(_phase(ast, layout))
+    phases.phases.append(_phase(ast, Layout(ast, target, phases.choose)))
 
 
 def _phase(ast: UOp, layout: Layout) -> UOp:

@@ -8,6 +8,7 @@ from llgrad.ir.index import Index, ceil_div, high, new_coordinate, product, stri
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.builder import Builder
+from llgrad.lower.choices import around
 from llgrad.lower.group import GroupPlan, GroupTile, write_together
 from llgrad.lower.kernel import address, axes_of, find, points, stores_of
 from llgrad.lower.partials import Phases
@@ -40,8 +41,9 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     read = max(found, key=lambda axis: len(found[axis]), default=None)
     if read is None or not (turned := found[read]):
         return False
-    lengths = {read: min(SIDE, power_of_two_above(high(read.extent)))}
-    lengths[written] = min(SIDE * SIDE // lengths[read], power_of_two_above(high(written.extent)))
+    side = phases.choose("square", SIDE, (SIDE // 2, 2 * SIDE))
+    lengths = {read: min(side, power_of_two_above(high(read.extent)))}
+    lengths[written] = min(side * side // lengths[read], power_of_two_above(high(written.extent)))
     # Half of the local memory is left for another group.
     room = target.local_bytes // 2 // sum(x.dtype.itemsize for x in turned)
     while (lengths[read] + 1) * lengths[written] > room:
@@ -56,7 +58,8 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     read_lanes = vector_lanes([read], turned)
     written_lanes = vector_lanes([written], [*stores, *[x for x in loads if x not in turned]])
     items = source.length * result.length // max(read_lanes, written_lanes)
-    items = min(items, ITEMS, target.max_items)
+    most = min(items, target.max_items)
+    items = phases.choose("group_items", min(ITEMS, most), around(min(ITEMS, most), most=most))
     builder = Builder([statement.src[0] for statement in stores])
     square = GroupTile(builder, GroupPlan(items=items)).fix(corner)
 
