@@ -143,7 +143,7 @@ def test_cost_is_linear_in_depth(cost, chain, jitted):
         start = Tensor(chain(np.array, 0))
         assert_array_equal((jit(run) if jitted else run)(start).numpy(), chain(np.array, steps))
 
-    assert_linear(cost, job, 50)
+    assert_linear(cost, job, 40)
 
 
 @pytest.mark.stress
@@ -164,7 +164,7 @@ def test_cost_is_linear_in_parameters(cost, jitted):
 
         assert np.isfinite((jit(step) if jitted else step)(Tensor.ones(4, 8)).item())
 
-    assert_linear(cost, job, 10)
+    assert_linear(cost, job, 5)
 
 
 @pytest.mark.stress

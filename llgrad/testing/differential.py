@@ -88,6 +88,9 @@ def _interpreted(
 class _Lazy:
     """A trace that only keeps graphs pending. Under it, `jit` calls the plain function."""
 
+    def admit(self, value: UOp) -> UOp:
+        return value
+
     def adopt(self, cell: Cell) -> None:
         """Every cell holds its own value."""
 
@@ -102,6 +105,12 @@ class _Lazy:
 
     def require_known(self, node: UOp) -> NoReturn:
         raise RuntimeError("a program under test yields its tensors, and doesn't read them")
+
+    def show(self, cell: Cell, writes: bool) -> None:
+        """No memory is lent."""
+
+    def number(self, size: UOp) -> NoReturn:
+        raise AssertionError("no size is left to run time under this trace")
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def failure_of(program: Program) -> Failure | None:
 
 def _describe(error: Exception) -> Failure:
     frames = traceback.extract_tb(error.__traceback__)
-    if frames[-1].name == "_compare":
+    if frames[-1].name in ("_compare", "assert_array_compare"):
         return Failure("wrong value", str(error))
     message = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
     place = next(frame for frame in reversed(frames) if frame.name not in ("_fail", "_require"))

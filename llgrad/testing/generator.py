@@ -1,43 +1,34 @@
 """The operations that random programs are made of, and how often each is drawn."""
 
-import contextlib
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
 from llgrad.ir.dtype import is_float
 from llgrad.testing.differential import nothing_computed
+from llgrad.testing.numpy_generator import generate_numpy
 from llgrad.testing.programs import Program
 from llgrad.testing.samples import DTYPES, FLOATS
-from llgrad.testing.writer import Unsuitable, Writer
-
-# Writes some lines about a tensor. It may return an expression, which then gets a name.
-Step = Callable[[Writer, str], str | None]
+from llgrad.testing.writer import Steps, Unsuitable, Writer
 
 SIZES = (60, 600, 600, 600, 5000, 5000, 5000, 40_000)  # elements of a program's largest tensor
-MOST_STEPS = 8  # longer programs find little more, and take longer to compile and to shrink
+NUMPY_SHARE = 0.12  # of programs
 
-_STEPS: list[Step] = []
+_step = Steps()
 
 
 def generate(random: Random, device: str | None = None) -> Program:
+    if random.random() < NUMPY_SHARE:
+        return generate_numpy(random, random.choice(SIZES), device)
     style = random.random()
-    varies, jitted = 0.7 < style < 0.85, style >= 0.85
+    varies, jitted = 0.65 < style < 0.8, style >= 0.8
     with nothing_computed():
-        w = Writer(random, random.choice(SIZES), varies)
-        while not w.names:
-            with contextlib.suppress(Unsuitable):
-                w.fresh(w.shape(w.pick([1, 2, 2, 2, 2, 3, 3, 4, 0])), kind=w.kind)
-        # Each program leaves out some kinds of step, so that the others meet more often.
-        steps = [step for step in _STEPS if w.chance(0.6)] or _STEPS
-        wanted = random.randint(1, MOST_STEPS)
-        for _ in range(8 * wanted):
-            wanted -= wanted > 0 and _attempt(w, w.pick(steps))
+        w = Writer(random, random.choice(SIZES), varies, moves=varies or jitted)
+        w.write(_step)
         _finish(w)
     plan = random.randrange(1, 1_000_000) if w.chance(0.8) else 0
     program = Program(tuple(w.inputs), tuple(w.body), (w.n,), jitted, plan, device)
-    others = [w.n + more for more in (1, 3, 6, 2) if varies and _fits(program, w.n + more)]
+    others = [w.n + more for more in (1, 3, 6, 2, 9) if w.moves and _fits(program, w.n + more)]
     return replace(program, lengths=(w.n, *others))
 
 
@@ -45,19 +36,8 @@ def _fits(program: Program, length: int) -> bool:
     """Whether the shapes still fit together when `n` has another value."""
     try:
         with nothing_computed():
-            list(program._function()(length))
+            list(replace(program, jitted=False)._function()(length))
     except (IndexError, RuntimeError, ValueError):
-        return False
-    return True
-
-
-def _attempt(w: Writer, step: Step) -> bool:
-    before = list(w.inputs), list(w.body), list(w.names)
-    try:
-        if expression := step(w, w.pick(w.names) if w.chance(0.3) else w.names[-1]):
-            w.let(expression)
-    except Unsuitable:
-        w.inputs, w.body, w.names = before
         return False
     return True
 
@@ -76,29 +56,6 @@ def _finish(w: Writer) -> None:
     for name in w.names:
         if (lines := w.mentions(name)) and lines[-1] < len(w.body) - 1 and w.chance(0.8):
             w.body.insert(lines[-1] + 1, f"del {name}")
-
-
-def _step(weight: int) -> Callable[[Step], Step]:
-    def add(step: Step) -> Step:
-        _STEPS.extend([step] * weight)
-        return step
-
-    return add
-
-
-def _slices(w: Writer, x: str) -> str:
-    def part(extent: int) -> str:
-        if w.chance(0.45) or not extent:
-            return ":"
-        if w.chance(0.15):
-            return str(w.pick(range(extent)))
-        if w.chance(0.25):  # an offset that changes from run to run
-            return f"n % 4 : n % 4 + {max(extent - 3, 1)}"
-        start, stop = (w.pick(["", "", str(w.pick(range(extent // 2 + 1)))]) for _ in range(2))
-        stop, step = stop and f"-{int(stop) + 1}", w.word("1 1 1 2 3 5 -1 -2")
-        return f"{stop}:{start}:{step}" if step[0] == "-" else f"{start}:{stop}:{step}"
-
-    return ", ".join(map(part, w[x].shape)) or "..."
 
 
 def _floats(w: Writer, x: str) -> str:
@@ -170,7 +127,7 @@ def _reshape(w: Writer, x: str) -> str:
 
 @_step(3)
 def _slice(w: Writer, x: str) -> str:
-    return f"{x}[{_slices(w, x)}]"
+    return f"{x}[{w.slices(x)}]"
 
 
 @_step(2)
@@ -360,7 +317,7 @@ def _write(w: Writer, x: str) -> None:
     if w.chance(0.3):
         subscript, shape = _indexed(w, x)
     else:
-        subscript = _slices(w, x)
+        subscript = w.slices(x)
         shape = list(w[w.let(f"{x}[{subscript}]")].shape)
     value = w.scalar(x) if w.chance(0.2) else w.partner(shape, x)
     w.do(f"{x}[{subscript}] {w.word('= = += -= *=')} {value}")

@@ -121,7 +121,7 @@ def _move(node: UOp, arrays: Sequence[Array]) -> Array:
     if op is Op.CONCAT:
         return np.concatenate(arrays, arg)
     if op is Op.SLICE:
-        return x[np.ix_(*_places(arg, arg.shape))]
+        return np.asarray(x[np.ix_(*_places(arg, arg.shape))])
     if op is Op.PAD:
         places = _places(arg, x.shape)
         inside = [(at >= 0) & (at < extent) for at, extent in zip(places, arg.shape)]
@@ -132,7 +132,7 @@ def _move(node: UOp, arrays: Sequence[Array]) -> Array:
         return np.empty(_extents(node.shape), x.dtype)
     windows = sliding_window_view(x, (arg.size - 1) * arg.dilation + 1, arg.axis)
     starts = (slice(None),) * arg.axis + (slice(None, None, arg.stride),)
-    return windows[starts][..., :: arg.dilation]
+    return np.asarray(windows[starts][..., :: arg.dilation])
 
 
 def _places(region: Region, counts: Sequence[int]) -> list[Array]:

@@ -65,6 +65,8 @@ def _value(op: Op, dtype: DType, values: list[Array]) -> Array:
         return values[0]
     if op in TRANSCENDENTAL or is_half(source):
         values = [x.astype(FLOAT64 if op in TRANSCENDENTAL else FLOAT32) for x in values]
+    if op is Op.POW:  # C's pow treats a signalling NaN apart
+        values = [np.where(x == x, x, np.nan) for x in values]
     return np.asarray(function_of(op)(*values)).astype(dtype, copy=False)
 
 

@@ -27,14 +27,15 @@ class Program:
     inputs: tuple[str, ...]  # statements that make tensors
     body: tuple[str, ...]
     lengths: tuple[int, ...]  # it runs with `n` as each of these
-    jitted: bool = False  # the body is a jitted function of a float `k`, and runs several times
+    jitted: bool = False  # the body is a jitted function, which is called with each `n`
     plan: int = 0
     device: str | None = None
 
     def __repr__(self) -> str:
         options = f", device={self.device!r}" if self.device else ""
         options += f", plan={self.plan}" if self.plan else ""
-        return f"{self._definition()}\n\n\ncheck_program(program, {list(self.lengths)}{options})\n"
+        lengths = list(self.lengths[:1] if self.jitted else self.lengths)
+        return f"{self._definition()}\n\n\ncheck_program(program, {lengths}{options})\n"
 
     def check(self) -> None:
         """Run the script. A failure raises, with the shortest script that fails in a note."""
@@ -64,7 +65,7 @@ class Program:
 
     def _definition(self) -> str:
         lines = self._jitted_lines() if self.jitted else self._plain_lines()
-        return f"{IMPORTS}\n\ndef program(n):\n{_indent(lines or ['pass'])}"
+        return f"{IMPORTS}\n\ndef program(n):\n{indent(lines or ['pass'])}"
 
     def _plain_lines(self) -> list[str]:
         uses_float = any(re.search(r"\bk\b", line) for line in self.body)
@@ -72,21 +73,23 @@ class Program:
 
     def _jitted_lines(self) -> list[str]:
         names = [line.partition(" ")[0] for line in self.inputs]
-        passed = ", ".join([*[name for name in names if int(name[1:]) % 2], "k"])
+        passed = ", ".join([*[name for name in names if int(name[1:]) % 2], "n", "k"])
         steps = [line for line in self.body if not line.startswith(("yield ", "del "))]
         results = [line[6:] for line in self.body if line.startswith("yield ")]
+        lengths = self.lengths * 3 if len(self.lengths) == 1 else self.lengths
+        calls = list(zip(lengths, (0.5, 1.5, -2.0, 3.0, 0.25, -1.0)))
         return [
             *self.inputs,
             "@jit",
             f"def step({passed}):",
-            _indent([*steps, f"return [{', '.join(results)}]"]),
-            f"results = [step({passed}) for k in (0.5, 1.5, -2.0)]",
+            indent([*steps, f"return [{', '.join(results)}]"]),
+            f"results = [step({passed}) for n, k in {calls}]",
             "yield from [result for row in results for result in row]",
             *[f"yield {name}" for name in names],
         ]
 
 
-def _indent(lines: list[str]) -> str:
+def indent(lines: list[str]) -> str:
     return textwrap.indent("\n".join(lines), "    ")
 
 

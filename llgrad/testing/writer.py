@@ -1,15 +1,15 @@
 """Writes a random program line by line, running each line so that the next can fit it."""
 
+import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, TypeVar
 
 import numpy as np
 
 from llgrad.ir.dtype import is_float
-from llgrad.tensor import Tensor
 from llgrad.testing.interpreter import Interpreter
 from llgrad.testing.programs import IMPORTS
 from llgrad.testing.samples import DTYPES, FLOATS
@@ -20,6 +20,7 @@ SHORT = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 12, 16, 17)
 LONG = (24, 31, 32, 33, 48, 64, 65, 100, 129, 257, 600, 1000, 2049, 4099, 20011)
 LENGTHS = (6, 13, 37, 70, 300)  # of `n`: no other extent is one of these
 EMPTY = 0.012  # the chance that an extent is 0
+MOST_STEPS = 8  # longer programs find little more, and take longer to compile and to shrink
 WORK = 12  # an intermediate value, such as a matrix product's terms, may be this much larger
 
 
@@ -27,11 +28,31 @@ class Unsuitable(Exception):
     """This line doesn't fit the program, so another is drawn."""
 
 
+# Writes some lines about a tensor. It may return an expression, which then gets a name.
+Step = Callable[["Writer", str], str | None]
+
+
+class Steps(list[Step]):
+    """Collects steps, as a decorator that takes how often each is to be drawn."""
+
+    def __call__(self, weight: int) -> Callable[[Step], Step]:
+        def add(step: Step) -> Step:
+            self.extend([step] * weight)
+            return step
+
+        return add
+
+
 class Writer:
-    def __init__(self, random: Random, largest: int, varies: bool) -> None:
-        self.random, self.largest = random, largest
+    """With `varies`, some inputs' extents are `n`. With `moves`, some slices' are."""
+
+    turn = ".transpose(-1, -2)"
+    dtypes: Sequence[str] = DTYPES
+
+    def __init__(self, random: Random, largest: int, varies: bool, moves: bool) -> None:
+        self.random, self.largest, self.moves = random, largest, moves
         self.n, self.varies = self.pick([n for n in LENGTHS if n * n <= 4 * largest]), varies
-        self.dtype = self.pick([*["float32"] * 8, "float64", "float64", "int32", *DTYPES])
+        self.dtype = self.pick([*["float32"] * 8, "float64", "float64", "int32", *self.dtypes])
         self.kind = self.pick(["whole"] * 5 + ["normal", "normal", "spiked", "spiked", "awkward"])
         self.differentiates = self.dtype in FLOATS and self.chance(0.3)
         self.inputs: list[str] = []
@@ -41,9 +62,30 @@ class Writer:
         self._interpreter, self._count = Interpreter(), 0
         exec(IMPORTS, self.scope)
 
-    def __getitem__(self, name: str) -> Tensor:
-        tensor: Tensor = self.scope[name]
-        return tensor
+    def __getitem__(self, name: str) -> Any:
+        return self.scope[name]
+
+    def write(self, steps: Steps) -> None:
+        while not self.names:
+            with contextlib.suppress(Unsuitable):
+                self.fresh(self.shape(self.pick([1, 2, 2, 2, 2, 3, 3, 4, 0])), kind=self.kind)
+        # Each program leaves out some kinds of step, so that the others meet more often.
+        chosen = [step for step in steps if self.chance(0.6)] or steps
+        wanted = self.random.randint(1, MOST_STEPS)
+        for _ in range(8 * wanted):
+            wanted -= wanted > 0 and self._attempt(self.pick(chosen))
+
+    def _attempt(self, step: Step) -> bool:
+        before = list(self.inputs), list(self.body), list(self.names)
+        try:
+            if expression := step(
+                self, self.pick(self.names) if self.chance(0.3) else self.names[-1]
+            ):
+                self.let(expression)
+        except Unsuitable:
+            self.inputs, self.body, self.names = before
+            return False
+        return True
 
     # Drawing
 
@@ -87,6 +129,23 @@ class Writer:
             return self.word("0 1 2 (-1) 3 0.5 0.25 0.1 k k (n%5) 0.0 (-0.0) 2 3 4 inf nan")
         return self.word("0 1 2 3 4 7 8 (-1) (-3) 31 64 100 (n%5) (n%5)")
 
+    def slices(self, x: str) -> str:
+        def part(extent: int) -> str:
+            if self.chance(0.45) or not extent:
+                return ":"
+            if self.chance(0.15):
+                return str(self.pick(range(extent)))
+            if self.moves and self.chance(0.6):
+                most = max(extent - 3, 1)
+                return self.pick([f"n % 4 : n % 4 + {most}", f": {most} + n % 4", "n % 4 :"])
+            start, stop = (
+                self.pick(["", "", str(self.pick(range(extent // 2 + 1)))]) for _ in "ab"
+            )
+            stop, step = stop and f"-{int(stop) + 1}", self.word("1 1 1 2 3 5 -1 -2")
+            return f"{stop}:{start}:{step}" if step[0] == "-" else f"{start}:{stop}:{step}"
+
+        return ", ".join(map(part, self[x].shape)) or "..."
+
     def spell(self, extents: Sequence[int]) -> str:
         words = ["n" if self.varies and n == self.n else str(n) for n in extents]
         return f"[{', '.join(words)}]"
@@ -106,8 +165,11 @@ class Writer:
         stored = [*shape[:-2], shape[-1], shape[-2]] if turned else shape
         learns = self.differentiates and dtype in FLOATS and self.chance(0.7)
         options = ", requires_grad=True" * learns
-        name = self.input(f"Tensor({self.sample(stored, dtype, kind)}{options})")
-        return self.let(f"{name}.transpose(-1, -2)") if turned else name
+        name = self.input(self.wrap(self.sample(stored, dtype, kind) + options))
+        return self.let(name + self.turn) if turned else name
+
+    def wrap(self, arguments: str) -> str:
+        return f"Tensor({arguments})"
 
     def input(self, expression: str, usable: bool = True) -> str:
         name = self._name()
@@ -123,8 +185,8 @@ class Writer:
         size, dtype = self.spell([extent])[1:-1], self.word("int64 int64 int32")
         data = self.sample(shape, dtype, "normal")
         if self.chance(0.5):
-            return self.input(f"Tensor(np.asarray({data} % {size}))", usable=False)
-        return f"({self.input(f'Tensor({data})', usable=False)} % {size})"
+            return self.input(self.wrap(f"np.asarray({data} % {size})"), usable=False)
+        return f"({self.input(self.wrap(data), usable=False)} % {size})"
 
     def partner(self, shape: Sequence[int], like: str) -> str:
         """A tensor that broadcasts to `shape`: an old one, if possible."""
@@ -137,7 +199,7 @@ class Writer:
         if old and self.chance(0.65):
             return self.pick(old)
         extents = [1 if self.chance(0.25) else n for n in shape]
-        dtype = self.pick(DTYPES) if self.chance(0.1) else self[like].dtype.name
+        dtype = self.pick(self.dtypes) if self.chance(0.1) else self[like].dtype.name
         return self.fresh(extents[self.chance(0.2) :], dtype)
 
     # Lines
@@ -146,7 +208,7 @@ class Writer:
         """Name a value, unless it is too large or too uncertain to be worth checking."""
         name = self._name()
         self._run(f"{name} = {expression}")
-        if not isinstance(self.scope[name], Tensor) or not self._is_telling(self[name]):
+        if not self.is_telling(self.scope[name]):
             raise Unsuitable
         self.body.append(f"{name} = {expression}")
         self.names.append(name)
@@ -170,7 +232,7 @@ class Writer:
         except (IndexError, OverflowError, RuntimeError, TypeError, ValueError) as refusal:
             raise Unsuitable from refusal
 
-    def _is_telling(self, tensor: Tensor) -> bool:
+    def is_telling(self, tensor: Any) -> bool:
         node = tensor.uop
         sizes = [math.prod(x.shape) for x in self._interpreter.pending(node)]
         if tensor.numel() > 2 * self.largest or max(sizes, default=0) > WORK * self.largest:

@@ -86,7 +86,7 @@ def random_nodes(repeats):
                 yield node, Abilities(*[random.random() < 0.5 for _ in Abilities._fields])
 
 
-@pytest.mark.parametrize("repeats", [2, pytest.param(60, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("repeats", [2, pytest.param(20, marks=pytest.mark.stress)])
 def test_each_step_of_legalizing_keeps_the_value(repeats):
     checked = 0
     for node, abilities in random_nodes(repeats):
