@@ -7,11 +7,11 @@ import argparse
 from collections.abc import Sequence
 from importlib import metadata
 
-from llgrad.cli import demo, devices, fuzz
+from llgrad.cli import cache, demo, devices, explain, fuzz
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "devices": devices, "fuzz": fuzz}
+_COMMANDS = {"demo": demo, "devices": devices, "explain": explain, "fuzz": fuzz, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from llgrad.settings import settings
 
-__all__ = ["folder", "load", "store"]
+__all__ = ["entries", "folder", "load", "location", "store"]
 
 folder: Path | None = settings.cache_dir  # None means the user's cache folder
 
@@ -58,10 +58,20 @@ def store(key: str, data: bytes) -> None:
         _evict(path.parent)
 
 
+def location() -> Path:
+    """The folder of the shards."""
+    return Path(folder or _default_folder(), "compiled")
+
+
+def entries() -> list[Path]:
+    """The file of each entry, from any version of llgrad."""
+    return list(location().glob("??/*.llgrad"))
+
+
 def _path(key: str) -> Path:
     digest = hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).digest()
     shard = f"{digest[0] % SHARDS:02x}"
-    return Path(folder or _default_folder(), "compiled", shard, f"{digest.hex()}.llgrad")
+    return location() / shard / f"{digest.hex()}.llgrad"
 
 
 @cache
@@ -95,14 +105,14 @@ def _write_atomically(path: Path, contents: bytes) -> None:
 
 def _evict(shard: Path) -> None:
     """Delete the least recently used entries that don't fit in the shard's part of the bound."""
-    entries = []
+    found = []
     for entry in list(os.scandir(shard)):
         if entry.name.endswith(".llgrad"):
             with contextlib.suppress(OSError):  # another process deleted it first
                 status = entry.stat()
-                entries.append((status.st_mtime_ns, status.st_size, entry.path))
+                found.append((status.st_mtime_ns, status.st_size, entry.path))
     total = 0
-    for _, size, path in sorted(entries, reverse=True):
+    for _, size, path in sorted(found, reverse=True):
         total += max(size, SMALLEST_FILE)
         if total > MAX_BYTES // SHARDS:
             Path(path).unlink(missing_ok=True)

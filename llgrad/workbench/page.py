@@ -24,7 +24,7 @@ _STYLE = """
 .llgrad dd { margin: 0; white-space: pre-wrap; font: 13px/20px ui-monospace, monospace }
 .llgrad summary { cursor: pointer; color: #1f5fbf }
 .llgrad .stages { display: flex; gap: 8px; overflow-x: auto }
-.llgrad .stages > div { flex: 1 0 22em; min-width: 0 }
+.llgrad .stages > div { flex: 1 0 19em; min-width: 0 }
 .llgrad pre { font: 11px/1.4 ui-monospace, monospace; background: #f5f7f9; color: inherit;
   margin: 2px 0; padding: 8px; height: 30em; overflow: auto; white-space: pre }
 """
@@ -48,6 +48,8 @@ def fragment(name: str, device: str, kernels: Sequence[KernelReport]) -> str:
         f"<h1>{escape(name)} on {escape(device)}</h1>",
         html_table(overview(kernels, device), words=3),
         f'<div class="figures">{"".join(drawn)}</div>',
+        "<p>Forward kernels are blue, and backward ones orange. A kernel whose data stays in a "
+        "cache can pass the roofline.</p>",
         *[_section(position, kernel) for position, kernel in enumerate(kernels)],
         "</div>",
     ]

@@ -5,7 +5,7 @@ from html import escape
 
 
 def milliseconds(seconds: float) -> str:
-    return f"{1e3 * seconds:.3f}"
+    return f"{1e3 * seconds:.4f}"
 
 
 def billions(amount: float, seconds: float) -> str:
