@@ -10,7 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
-from bench import chart, report, suites
+from bench import chart, compare, report, suites
 from bench.libraries import CPU_PEERS, GPU_PEERS, OURS, SUITE_LIBRARIES
 from bench.runner import Options, Record, run
 
@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         help="time imports and check the disk cache (default: on the CPU, for a whole fresh run)",
     )
     add("--baseline", type=Path, metavar="FILE", help="take peers' times from an earlier JSON file")
+    add("--against", type=Path, metavar="FILE", help="compare llgrad's times with an earlier run's")
     add(
         "--json",
         type=Path,
@@ -48,7 +49,8 @@ def _names(text: str) -> list[str]:
 def _options(arguments: argparse.Namespace) -> Options:
     known = OURS + (CPU_PEERS if arguments.device == "CPU" else GPU_PEERS)
     usual = [name for name in known if name in SUITE_LIBRARIES.get(arguments.suite, known)]
-    libraries = arguments.libraries or [x for x in usual if x in OURS or not arguments.baseline]
+    ours_alone = arguments.baseline or arguments.against
+    libraries = arguments.libraries or [x for x in usual if x in OURS or not ours_alone]
     if unknown := [name for name in libraries if name not in known]:
         raise ValueError(f"no library {unknown[0]!r} here; choose from {', '.join(known)}")
     if arguments.rounds < 1 or not 0 < arguments.round_seconds <= 30:
@@ -56,7 +58,7 @@ def _options(arguments: argparse.Namespace) -> Options:
     startup = arguments.startup
     if startup is None:
         kernels = arguments.device == "CPU" and arguments.suite == "kernels"
-        startup = kernels and not (arguments.only or arguments.baseline)
+        startup = kernels and not (arguments.only or ours_alone)
     return Options(
         arguments.device,
         tuple(libraries),
@@ -90,6 +92,7 @@ def main(argv: list[str] | None = None) -> int:
         options = _options(arguments)
         chosen = suites.select(options.device, arguments.shapes, arguments.only, options.suite)
         baseline = arguments.baseline and _read_baseline(arguments.baseline, options.device, output)
+        earlier = arguments.against and _read_baseline(arguments.against, options.device, output)
         for path in filter(None, (output, arguments.chart)):
             path.parent.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
@@ -106,6 +109,8 @@ def main(argv: list[str] | None = None) -> int:
 
     results = run(chosen, options, progress)
     print(report.markdown(results))
+    if earlier:
+        print(f"\n{compare.markdown(earlier, results)}")
     if arguments.chart:
         chart.draw([results], arguments.chart)
     ours = [row["times"].get(name, {}) for row in results["rows"] for name in OURS]

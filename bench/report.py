@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, MODELS
+from bench.suites import CONTRACTIONS, MODELS, PROGRAMS
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
 MIN_COLD_RATIO = 3  # of torch.compile's first call of a model to llgrad's
@@ -31,6 +31,8 @@ _CORE = tuple(_WORKLOADS[: _WORKLOADS.index("dense") + 1])
 _OTHER = tuple(case.label for case in CPU_CASES if case.variant and case.workload in _CORE)
 _KERNELS = tuple(name for name in _WORKLOADS if not name.endswith("_step"))
 _EAGER = {"peers": ("torch",), "ours": "llgrad-eager"}
+_PROGRAMS = tuple(case.label for case in PROGRAMS)
+_NUMPY = "llgrad-numpy"
 _STREAMING = ("chain", "sum", "softmax", "layernorm", "transpose")
 
 TARGETS = {
@@ -47,6 +49,9 @@ TARGETS = {
             "contractions", tuple(x.label for x in CONTRACTIONS), 0.7, 1.1, suite="contractions"
         ),
         Target("models", tuple(x.label for x in MODELS), minimum=1.15, suite="models"),
+        Target("chain to dense, as plain NumPy", _CORE, minimum=0, mean=1.3, ours=_NUMPY),
+        Target("tiny, as plain NumPy, against Numba", ("tiny",), 0.2, None, ("numba",), _NUMPY),
+        Target("programs", _PROGRAMS, 0.8, 5, ("numpy",), _NUMPY, "programs"),
     ),
     "OPENCL": (
         Target("chain to transpose", _STREAMING, minimum=0.85, mean=1.0),
@@ -97,11 +102,11 @@ def _seconds(row: Record, library: str | None) -> float | None:
     return seconds
 
 
-def _milliseconds(seconds: float) -> str:
+def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(header, *rows)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -133,10 +138,11 @@ def _times(results: Record) -> str:
 
     def cell(entry: Record) -> str:
         mark = "*" if "borrowed" in entry else ""
-        return _milliseconds(entry["seconds"]) + mark if "seconds" in entry else ""
+        return milliseconds(entry["seconds"]) + mark if "seconds" in entry else ""
 
     def line(row: Record) -> list[str]:
-        ratio, share = speed(row), roofline_share(row, results["machine"])
+        ratio = speed(row, library="llgrad" if "llgrad" in libraries else _NUMPY)
+        share = roofline_share(row, results["machine"])
         return [
             row["label"],
             row["size"],
@@ -147,7 +153,7 @@ def _times(results: Record) -> str:
         ]
 
     header = ["workload", "size", "speed", "roofline", *libraries, "fastest peer"]
-    return _table(header, [line(row) for row in rows])
+    return table(header, [line(row) for row in rows])
 
 
 def _targets(results: Record) -> str:
@@ -171,7 +177,7 @@ def _targets(results: Record) -> str:
             ]
         )
     header = ["group", "rows", "geometric mean", "target", "minimum", "target", "verdict"]
-    return _table(header, lines) if lines else ""
+    return table(header, lines) if lines else ""
 
 
 def _footprints(results: Record) -> str:
@@ -194,7 +200,7 @@ def _footprints(results: Record) -> str:
 
     header = ["model", *(f"{name}, MB" for name in libraries), "no more memory"]
     header += ["llgrad, cold s", "torch.compile, cold s", f"{MIN_COLD_RATIO}x sooner"]
-    return _table(header, [line(row) for row in results["rows"]]) if libraries else ""
+    return table(header, [line(row) for row in results["rows"]]) if libraries else ""
 
 
 def _peak(row: Record, library: str) -> int | None:
@@ -218,7 +224,7 @@ def _startup(results: Record) -> str:
                 times[name]["first_seconds"] - times[name]["seconds"] for times in shared
             )
             mark = "\\*" if "borrowed" in shared[0][name] else ""
-            medians.append(f"{name} {_milliseconds(extra)}{mark} ms")
+            medians.append(f"{name} {milliseconds(extra)}{mark} ms")
         lines.append(f"Cold first call less a steady call, median: {', '.join(medians)}.")
     if warm := [
         row["warm_cache"] for row in rows if "kernels_compiled" in row.get("warm_cache", {})
@@ -231,7 +237,7 @@ def _startup(results: Record) -> str:
     imports = results.get("import_seconds", {})
     if (ours := imports.get("llgrad")) and (numpy := imports.get("numpy")):
         lines.append(
-            f"`import llgrad` takes {_milliseconds(ours)} ms, {ours / numpy:.2f}x `import numpy` "
+            f"`import llgrad` takes {milliseconds(ours)} ms, {ours / numpy:.2f}x `import numpy` "
             f"(target: at most {MAX_IMPORT_RATIO}x)."
         )
     return "\n".join(f"- {line}" for line in lines)
