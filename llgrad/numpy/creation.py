@@ -32,6 +32,7 @@ from llgrad.numpy.operands import (
     common_dtype,
     constant,
     copy_of,
+    device_of,
     extents,
     integer,
     node_of,
@@ -45,7 +46,7 @@ from llgrad.tensor.front import Front
 from llgrad.tensor.methods.data import transfer
 from llgrad.tensor.ops import creation
 from llgrad.tensor.ops.indexing import fit
-from llgrad.tensor.ops.movement import coordinate, expand, iota, permute, reshape
+from llgrad.tensor.ops.movement import coordinate, expand, iota, permute, reshape, stack
 from llgrad.tensor.promotion import DEFAULTS
 
 MAX_RANK = 64  # NumPy's
@@ -248,14 +249,22 @@ def _converted(value: Any, dtype: DType | None, device: Any) -> tuple[Array, boo
     place = _device(device)
     if dtype is not None and type(value) in DEFAULTS:
         return fresh(constant(value, dtype), place), True
-    if dtype is not None and type(value) in (list, tuple) and _holds_only_numbers(value):
-        return copy_of(np.array(value, dtype), place), True
+    if dtype is not None and type(value) in (list, tuple):
+        if _holds_only_numbers(value):
+            return copy_of(np.array(value, dtype), place), True
+        items = [
+            _converted(item, dtype, device_of(value) if device is None else device)[0]
+            for item in value
+        ]
+        return fresh(stack([item.uop.cast(dtype) for item in items], 0), device_of(items)), True
     return as_array(value, place), not isinstance(value, np.ndarray)
 
 
 def _holds_only_numbers(items: Any) -> bool:
     return all(
-        _holds_only_numbers(x) if type(x) in (list, tuple) else type(x) in (bool, int, float)
+        _holds_only_numbers(x)
+        if type(x) in (list, tuple)
+        else type(x) in (bool, int, float) or isinstance(x, np.generic)
         for x in items
     )
 

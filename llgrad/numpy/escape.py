@@ -114,7 +114,12 @@ class _Visit:
             wrote = self.writes and (outcome is None or wrap)
             if wrote or any(map(_may_carry_gradient, leaves(outcome))):
                 raise self._lost_gradient()
-        return map_leaves(self._wrap, outcome) if wrap else outcome
+        outcome = map_leaves(self._wrap, outcome) if wrap else outcome
+        for cell in self.before:  # a later write to the copy would be lost, so forbid it
+            for leaf in leaves(outcome):
+                if isinstance(leaf, np.ndarray) and np.may_share_memory(leaf, self.memory[cell]):
+                    leaf.flags.writeable = False
+        return outcome
 
     def left_memory_behind(self, outcome: Any) -> bool:
         """Whether some result that stayed plain is a view of an operand, and should be writable."""

@@ -7,10 +7,11 @@ import numpy as np
 
 from llgrad.ir.dtype import BOOL, FLOAT64, limits
 from llgrad.ir.uop import UOp
-from llgrad.numpy.base import WRITABLE, Array, Unsupported
+from llgrad.numpy.base import WRITABLE, Array, Unsupported, arranged
 from llgrad.numpy.creation import asarray, full_like
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.joining import concatenate
+from llgrad.numpy.layout import named_order
 from llgrad.numpy.masked import map_elements
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, one_axis, operands
 from llgrad.numpy.shapes import broadcast_to
@@ -148,7 +149,8 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
         first = (_part(f, k, 1, 2) - _part(f, k, 0, 1)) / step
         inner = (_part(f, k, 2, None) - _part(f, k, None, -2)) / (2.0 * step)
         last = (_part(f, k, -1, None) - _part(f, k, -2, -1)) / step
-        slopes.append(concatenate([first, inner, last], k, dtype=f.dtype))
+        slope = concatenate([first, inner, last], k, dtype=f.dtype)
+        slopes.append(arranged(slope.uop, f._cell.device, named_order("K", f.ndim, f)))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 

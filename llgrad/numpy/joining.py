@@ -8,7 +8,7 @@ import numpy as np
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, writable
-from llgrad.numpy.creation import asarray, eye
+from llgrad.numpy.creation import array, asarray, eye
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.layout import common_order, named_order
 from llgrad.numpy.operands import (
@@ -79,6 +79,8 @@ def _append(arr: Any, values: Any, axis: Any = None) -> Array:
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Array:
     a, counts = as_array(A), integers(reps)
+    if set(counts) <= {1}:
+        return array(a, ndmin=len(counts))
     return fresh(movement.tile(a.uop, (1,) * (a.ndim - len(counts)) + counts), a._cell.device)
 
 
@@ -122,15 +124,15 @@ _MODES = {"edge": "replicate", "reflect": "reflect", "wrap": "circular"}
 
 
 @implements(np.pad)
-def _pad(
-    array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None
-) -> Array:
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Array:
     a = as_array(array)
     node, widths = a.uop, [(integer(i), integer(j)) for i, j in _pairs(pad_width, a.ndim)]
-    if min(map(min, widths)) < 0 or (mode != "constant" and constant_values is not None):
+    if min(map(min, widths)) < 0 or set(options) - (
+        {"constant_values"} if mode == "constant" else set()
+    ):
         raise Unsupported("these arguments")
     if mode == "constant":
-        fills = _pairs(0 if constant_values is None else constant_values, a.ndim)
+        fills = _pairs(options.get("constant_values", 0), a.ndim)
         fills = [[constant(fill, a.dtype).arg for fill in pair] for pair in fills]
         if len({repr(fill) for pair in fills for fill in pair}) == 1:
             node = movement.pad(node, widths, fill=fills[0][0])

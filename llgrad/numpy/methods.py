@@ -126,10 +126,11 @@ def _fill(a: Array, value: Any) -> None:
 
 _AS_FUNCTIONS = """all any argmax argmin argsort cumprod cumsum diagonal dot max mean min prod
     ravel repeat round squeeze std sum swapaxes take trace var"""
-_METHODS: dict[str, Callable[..., Any]] = {
+_METHODS: dict[str, Callable[..., Any] | None] = {
     **{name: IMPLEMENTATIONS[getattr(np, name)] for name in _AS_FUNCTIONS.split()},
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
+    "__delitem__": None,
     "__copy__": partial(_copy, order="K"),
     "__deepcopy__": lambda a, memo: _copy(a, "K"),
     "astype": creation.astype,

@@ -68,8 +68,8 @@ def test_copies_on_request_and_for_negative_strides(make):
 @pytest.mark.parametrize("front", [lambda x: x, xp.asarray])
 def test_a_value_that_needs_a_gradient_is_copied(front):
     x = front(Tensor([1.0], requires_grad=True) * 2)
-    np.asarray(x)[0] = 5
-    assert x.tolist() == [2]
+    assert not np.shares_memory(np.asarray(x), np.asarray(x))
+    assert np.asarray(x).flags.writeable == isinstance(x, Tensor)
     with pytest.raises(ValueError, match="gradient"):
         np.asarray(x, copy=False)
 
