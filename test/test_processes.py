@@ -102,6 +102,26 @@ def test_ctrl_c_ends_a_long_jitted_loop(start, device, request):
     assert finish(process) == "1.0\n"
 
 
+def test_signals_are_heard_during_one_long_jitted_call(start):
+    script = """
+        def loop(x):
+            for _ in range(100):
+                x = (x @ x).tanh()
+            return x
+
+        loop, x = jit(loop), Tensor.rand(512, 512).realize()
+        loop(x)
+        # A handler runs only when the call comes back to Python.
+        heard = []
+        signal.signal(signal.SIGALRM, lambda *_: heard.append(1))
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        loop(x)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert len(heard) >= 50
+    """
+    finish(start(script))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_idle_workers_sleep_and_a_forked_child_works(start):
     script = """

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from llgrad.engine.cache import on_clear
 from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner
 from llgrad.engine.memory import MemoryPool
+from llgrad.engine.program import Program
+from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, evaluate
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -22,9 +24,11 @@ from llgrad.llvm.render import render
 from llgrad.llvm.target import Target, describe_target
 from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
+from llgrad.lower.kernel import points
 from llgrad.settings import settings
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
+SLICE_POINTS = 1 << 27  # of kernels in one native call: fewer hear Ctrl-C sooner, and call more
 
 
 class LlvmRenderer(Renderer):
@@ -82,10 +86,35 @@ class Cpu(Device):
         return HostBlock(array.reshape(-1).view(np.uint8), array.nbytes, 1)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
-        return _Linked(self.target, steps, blocks).run
+        starts = _slice_starts(steps)
+        ends = [*starts[1:], len(steps)]
+        runners = [_Linked(self.target, steps[a:b], blocks).run for a, b in zip(starts, ends)]
+
+        def run_slices(memory: list[HostBlock], scalars: Sequence[int]) -> int:
+            for start, run in zip(starts, runners):
+                if (failed := run(memory, scalars)) >= 0:
+                    return start + failed
+            return -1
+
+        return run_slices if len(runners) > 1 else runners[0]
 
     def measure_roofline(self) -> Roofline:
         return roofline.measure(self.target)
+
+
+def _slice_starts(steps: Sequence[Call | Require]) -> list[int]:
+    """Where a long sequence comes back to Python, which only then can see a Ctrl-C."""
+    starts, work = [0], 0
+    known: dict[Program, int] = {}
+    for at, step in enumerate(steps[:-1], 1):
+        if isinstance(step, Call):
+            if step.program not in known:
+                nodes = toposort(step.program.ast)
+                known[step.program] = sum(map(points, {node.ranges for node in nodes}))
+            work += known[step.program]
+            if work >= SLICE_POINTS:
+                starts, work = [*starts, at], 0
+    return starts
 
 
 class _Linked:
