@@ -56,7 +56,8 @@ class Section(dict):
 
     def activation(self, default=None):
         if (name := self.get("activation", default)) not in ACTIVATIONS:
-            self.refuse(f"the activation must be {' or '.join(ACTIVATIONS)}, not {name}")
+            found = f"not {name!r}" if name else "but there is none"
+            self.refuse(f"the activation must be {' or '.join(ACTIVATIONS)}, {found}")
         return ACTIVATIONS[name]
 
 

@@ -79,7 +79,7 @@ def test_a_cfg_reads_the_same_however_it_is_saved(files):
     [
         ("[net]", "net", r"line 1: expected a \[section\]"),
         ("[upsample]", "[reorg]", r"\[reorg\]: a layer must be one of"),
-        ("leaky", "mish", "line 6, .* not mish"),
+        ("leaky", "mish", "line 6, .* not 'mish'"),
         ("filters=2\n", "filters=two\n", "can't read filters=two"),
         ("stride=2", "stride=0", "stride must be one whole number of at least 1"),
         ("num=9", "scale_x_y=1.2", "scale_x_y is not supported"),
