@@ -161,7 +161,8 @@ class _Linked:
 
 
 def _task_counts(counts: list[tuple[Index, tuple[int, ...]]], words: list[int]) -> list[int]:
-    return [evaluate(tasks, [words[slot] for slot in slots]) for tasks, slots in counts]
+    signed = [word - (word >> 63 << 64) for word in words]
+    return [evaluate(tasks, [signed[slot] for slot in slots]) for tasks, slots in counts]
 
 
 def open_device(name: str) -> Device:

@@ -55,11 +55,13 @@ def vary(device: Cpu, random: Random | None) -> None:
             planned = replace(
                 planned, vector_bytes=64, vector_registers=32, has_mask_registers=True
             )
+        streams = planned.has_streaming_stores and planned.l3_bytes < compiled.l3_bytes
+        planned = replace(planned, has_streaming_stores=streams)
         device.target = replace(device.target, threads=random.choice(THREADS))
         device.renderer = LlvmRenderer(planned)
         # The loader keeps a machine for each target that it sees.
         device.renderer.compile = LlvmRenderer(compiled).compile  # type: ignore[method-assign]
-        alignment = ALIGNMENT if planned.l3_bytes < compiled.l3_bytes else _WORD  # it may stream
+        alignment = ALIGNMENT if streams else _WORD
         at_start = random.random() < 0.25
     if hasattr(mmap, "PROT_READ"):
         device.pool = _GuardedPool(alignment, at_start)
