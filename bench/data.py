@@ -52,13 +52,15 @@ def load_inputs(folder: Path, case: Case) -> list[np.ndarray]:
 def check(folder: Path, case: Case, result: np.ndarray) -> float:
     """The error of a result against the stored answer. Raises ArithmeticError if it is wrong."""
     stride, *shape = np.load(folder / "layout.npy").tolist()
-    if (result.dtype, result.shape) != (case.dtype, tuple(shape)):
-        raise ArithmeticError(
-            f"wrong result: {result.dtype} {result.shape}, not {case.dtype} {tuple(shape)}"
-        )
     answer = np.load(folder / "answer.npy", mmap_mode="r")
+    dtype = answer.dtype.name if case.is_program else case.dtype
+    if (result.dtype, result.shape) != (dtype, tuple(shape)):
+        raise ArithmeticError(
+            f"wrong result: {result.dtype} {result.shape}, not {dtype} {tuple(shape)}"
+        )
     error = relative_error(result.reshape(-1)[::stride], answer)
-    tolerance = NETWORK_TOLERANCE if case.trains or case.is_model else TOLERANCES[case.dtype]
+    is_network = case.trains or case.is_model
+    tolerance = NETWORK_TOLERANCE if is_network else TOLERANCES.get(dtype, 0)
     if not error <= tolerance:
         raise ArithmeticError(f"wrong result: error {error:.2g}, past {tolerance:g}")
     return error
@@ -66,6 +68,7 @@ def check(folder: Path, case: Case, result: np.ndarray) -> float:
 
 def relative_error(result: np.ndarray, answer: np.ndarray) -> float:
     """The largest error between two vectors; NaN if the result holds one."""
+    answer = np.asarray(answer, np.float64)
     typical = np.sqrt(np.mean(np.square(answer[:_CHUNK])))
     chunks = (slice(start, start + _CHUNK) for start in range(0, len(answer), _CHUNK))
     errors = [np.max(abs(result[at] - answer[at]) / (abs(answer[at]) + typical)) for at in chunks]

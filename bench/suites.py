@@ -1,4 +1,4 @@
-"""The suites of cases: the kernels, a sweep of contractions, and whole models."""
+"""The suites of cases: the kernels, a sweep of contractions, whole models and NumPy programs."""
 
 from bench.cases import CPU_CASES, GPU_CASES, Case, Input, Shape, in_words, weights
 
@@ -77,14 +77,52 @@ MODELS = [
     Case("gpt2_decode", _tokens(1), f"1 token, after {PROMPT}", 247_065_000),
 ]
 
-SUITES = ("kernels", "contractions", "models")
+
+def _program(name: str, *inputs: Input | Shape) -> Case:
+    given = tuple(x if isinstance(x, Input) else Input(x) for x in inputs)
+    return Case(name, given, in_words(given[0].shape), dtype="float64", is_program=True)
+
+
+def _uniform(low: float, high: float, *shape: int) -> Input:
+    return Input(shape, bounds=(low, high))
+
+
+def _classes(count: int, rows: int) -> Input:
+    return Input((rows,), bounds=(0, count), integer=True)
+
+
+PROGRAMS = [
+    _program("heat", _uniform(0, 1, 1000, 1000)),
+    _program("wave", (600, 600), _uniform(1, 2, 600, 600)),
+    _program("nbody", (700, 3), (700, 3), _uniform(0, 1, 700)),
+    _program("kmeans", (100_000, 4)),
+    _program("haversine", *[_uniform(-80, 80, 1_000_000, 2)] * 2),
+    _program("edges", _uniform(0, 1, 1080, 1920, 3)),
+    _program("tone_map", _uniform(10, 240, 1080, 1920, 3)),
+    _program("asian_option", (20_000, 252)),
+    _program("poisson", _uniform(0, 1, 300, 300)),
+    _program("conjugate_gradient", (500, 500)),
+    _program("logistic_regression", (200_000, 20), _classes(2, 200_000), Input((20,), 0.2)),
+    _program("softmax_regression", (20_000, 50), _classes(10, 20_000)),
+    _program("mandelbrot", _uniform(-2, 0.6, 800), _uniform(-1.2, 1.2, 600)),
+    _program("life", (1000, 1000)),
+    _program("lattice_boltzmann", _uniform(0.95, 1.05, 9, 200, 600)),
+    _program("pairwise_distances", (1500, 8), (1200, 8)),
+    _program("rolling_statistics", _uniform(90, 110, 500_000)),
+    _program("radial_profile", _uniform(0, 1, 1500, 1500)),
+    _program("gaussian_mixture", (200_000,)),
+    _program("lorenz", (50_000, 3)),
+]
+
+_OTHER_SUITES = {"contractions": CONTRACTIONS, "models": MODELS, "programs": PROGRAMS}
+SUITES = ("kernels", *_OTHER_SUITES)
 
 
 def select(device: str, shapes: str, only: list[str] | None, suite: str = "kernels") -> list[Case]:
     """The cases to run. `only` holds workloads, or labels such as "softmax/short"."""
     cases = CPU_CASES if device == "CPU" else GPU_CASES
     if suite != "kernels":
-        cases, shapes = CONTRACTIONS if suite == "contractions" else MODELS, "all"
+        cases, shapes = _OTHER_SUITES[suite], "all"
     workloads = dict.fromkeys(case.workload for case in cases)
     known = {*workloads, *(case.label for case in cases)}
     if unknown := [name for name in only or [] if name not in known]:

@@ -11,6 +11,7 @@ __all__ = ["CPU_PEERS", "GPU_PEERS", "OURS", "SUITE_LIBRARIES", "open_library"]
 _CLASSES = {
     "llgrad": ("llgrad", "Llgrad"),
     "llgrad-eager": ("llgrad", "LlgradEager"),
+    "llgrad-numpy": ("llgrad", "LlgradNumPy"),
     "numpy": ("numpy", "NumPy"),
     "torch": ("torch", "Torch"),
     "torch.compile": ("torch", "TorchCompile"),
@@ -19,13 +20,14 @@ _CLASSES = {
     "numexpr": ("numexpr", "NumExpr"),
     "tinygrad": ("tinygrad", "Tinygrad"),
 }
-OURS = ("llgrad", "llgrad-eager")
+OURS = ("llgrad", "llgrad-eager", "llgrad-numpy")
 CPU_PEERS = tuple(name for name in _CLASSES if name not in OURS)
 GPU_PEERS = ("torch", "torch.compile")
 # What a suite times unless it is told otherwise, where that isn't everything.
 SUITE_LIBRARIES = {
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
     "models": ("llgrad", "torch", "torch.compile"),
+    "programs": ("llgrad-numpy", "numpy"),
 }
 
 

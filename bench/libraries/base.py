@@ -45,7 +45,7 @@ class Library:
 
     def bind(self, case: Case, inputs: list[np.ndarray]) -> Callable[[], Array]:
         """The call to time."""
-        function = getattr(self, case.workload, None)
+        function = self.workload(case)
         if function is None:
             raise Unsupported
         arguments = [self.upload(array) for array in inputs]
@@ -56,6 +56,9 @@ class Library:
         if case.trains:
             return partial(function(*arguments[2:]), *arguments[:2])
         return partial(self.compile(self.on_views(function, case.transposed)), *arguments)
+
+    def workload(self, case: Case) -> Function | None:
+        return getattr(self, case.workload, None)
 
     def on_views(self, function: Function, transposed: tuple[int, ...]) -> Function:
         """Make `function` take some of its operands as transposed views."""

@@ -1,4 +1,4 @@
-"""llgrad, under `jit` and without it."""
+"""llgrad: on Tensors, under `jit` and without it, and on plain NumPy code."""
 
 from itertools import chain
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 import llgrad
 from bench.cases import Shape
 from bench.libraries.base import Array, Function, decoding
+from bench.libraries.numpy import NumPy
 from bench.libraries.tensor import TensorFormulas
 from bench.models import seeded
 from examples import gpt2, resnet, yolov3
@@ -72,3 +73,13 @@ class Llgrad(LlgradEager):
         for cache, array in zip(chain(*model.cache), seeded.gpt2_cache()):
             cache.assign(self.upload(array)).realize()
         return decoding(model)
+
+
+class LlgradNumPy(NumPy):
+    """NumPy's own forms under `jit`, with ndarrays in and out."""
+
+    version = ""
+    reset, kernels_compiled = LlgradEager.reset, LlgradEager.kernels_compiled
+
+    def compile(self, function: Function) -> Function:
+        return llgrad.jit(function, device=self.device)

@@ -2,12 +2,23 @@
 
 import numpy as np
 
-from bench.libraries.base import EPSILON, Array, Formulas
+from bench import programs
+from bench.cases import Case
+from bench.libraries.base import EPSILON, Array, Formulas, Function
 
 
 class NumPy(Formulas):
     xp = np
     version = np.__version__
+
+    def workload(self, case: Case) -> Function | None:
+        return getattr(programs, case.workload) if case.is_program else super().workload(case)
+
+    def download(self, array: Array) -> np.ndarray:
+        """A program's results are checked as one float64 vector."""
+        if isinstance(array, tuple):
+            return np.concatenate([np.ravel(part) for part in array], dtype=np.float64)
+        return np.asarray(array)
 
     def softmax(self, x: Array) -> Array:
         powers = self.xp.exp(x - x.max(-1, keepdims=True))
