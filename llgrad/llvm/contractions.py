@@ -12,6 +12,7 @@ from llgrad.ir.index import Index, high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
+from llgrad.llvm.traffic import CACHE_SHARE
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.kernel import address, find, level, points, stores_of
@@ -32,6 +33,7 @@ FEW_ROWS = 36  # use the right factor so few times that copying it doesn't pay
 ROWS_IN_PLACE = 16  # of that factor at a time: each is a stream to follow
 HELD_SUMS_BYTES = 1 << 20  # wait in scratch for the next block of k
 
+FAR_LEFT = 8  # a left factor this many times the L2 cache is fetched ahead
 STREAM_CYCLES = 1 / 32  # for each byte of the left factor that a task reads
 LEFT_COPY_CYCLES = 1  # for each element
 TASK_CYCLES = 2000
@@ -79,6 +81,7 @@ class _Way:
         loads = [] if self.in_place else find(Op.LOAD, level(parts.right))
         self.pack_cycles = self._copy_cycles(loads, parts.k)
         self.stores_along_n = stride(address(stores_of(ast)[0]), parts.n[-1]) == 1
+        self.may_stream = target.has_streaming_stores and self.stores_along_n
         steps = _strides(parts.left, parts.k)
         many_passes = self.n > 2 * self.lanes * self.tile[1]
         self.copies_left = not steps or (many_passes and not {-1, 1} & set(steps))
@@ -158,7 +161,17 @@ class _Way:
         ahead = choose("prefetch", ahead, (0, ahead // 2, 2 * ahead))
         unroll = choose("unroll", UNROLL_K, (1, 2, 4))
         blocks = (self._band(block_m, block_n), block_m, block_n, block_k)
-        return Packing(self.lanes, rows, vectors, *blocks, unroll, self.in_place, ahead)
+        far = self.batch * self.m * self.k * self.itemsize > self.target.l2_bytes * FAR_LEFT
+        rows_ahead = choose("rows_ahead", self._rows_ahead() if far else 0, (0, rows))
+        written = self.batch * self.m * self.n * self.itemsize
+        streaming = self.may_stream and written > CACHE_SHARE
+        traffic = (self.in_place, ahead, rows_ahead, streaming)
+        return Packing(self.lanes, rows, vectors, *blocks, unroll, *traffic)
+
+    def _rows_ahead(self) -> int:
+        """The next tile's rows, or where rows share cache lines, those in the next line."""
+        (step,) = _strides(self.parts.left, self.parts.m[-1:]) or [1 << 30]
+        return max(self.tile[0], self.target.cache_line // self.itemsize // max(abs(high(step)), 1))
 
     def _band(self, block_m: int, block_n: int) -> int:
         """Of the bands whose sums fit, the one that wastes the fewest rows of its tiles."""

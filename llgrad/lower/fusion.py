@@ -23,12 +23,15 @@ from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pie
 LOAD_COST = 2
 COSTS = {
     **dict.fromkeys(TRANSCENDENTAL, 16),
+    **dict.fromkeys((Op.SIN, Op.COS, Op.TAN), 32),
+    Op.POW: 64,
     **dict.fromkeys((Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD, Op.GATHER), 4),
     **dict.fromkeys(MOVEMENT, 0),
     Op.PAD: 2,
     Op.REDUCE: 100,
 }
 CHEAP = 8  # dearer than this, a value is stored rather than computed twice
+SCALAR_COST = 16  # dearer than this, it is stored rather than computed without vectors or threads
 
 # Larger kernels save memory traffic, but compile more slowly and recur less often.
 MAX_NODES = 400
@@ -58,6 +61,13 @@ class Group:
     nodes: int = 0
     reductions: int = 0
     closed: bool = False  # takes no more reductions
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether the kernel is one long scan, or a scatter whose positions may repeat."""
+        axes, root = only_ranges(self.indices), self.root
+        ordered = root.op is Op.SCAN or (root.op is Op.UPDATE and not root.arg.unique)
+        return ordered and len(axes) == 1 and high(axes[0].extent) > SMALL_KERNEL
 
     def values(self) -> list[Element]:
         """What the kernel computes at each point, for its root to store."""
@@ -216,9 +226,11 @@ class _Fusion:
             if len(uses) > 1 or repeated:
                 return "its readers would repeat the reduction"
             return self._obstacle_to_reducing(uses[0])
+        if self.costs[node] > SCALAR_COST and any(use.group.is_serial for use in uses):
+            return "the kernel that reads it takes one element at a time"
         if repeated and node.op in (Op.PAD, Op.CONCAT):
-            # Masks would stop a contraction from reading its operand in place.
-            cheap = self.costs[node] <= CHEAP and not any(use.group.closed for use in uses)
+            # A window would test each mask many times, and couldn't be read in place.
+            cheap = self.costs[node] <= CHEAP and not any(use.group.reductions for use in uses)
             return "" if cheap else "its masks would slow the kernel that reads it"
         # The same element in several loops along one row counts once: a plan can keep the row.
         once = not repeated and len({use[:2] for use in uses}) == 1

@@ -41,7 +41,6 @@ from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.ranges import Replacement, block, merge_ranges, replace_ranges, unused_numbers
 from llgrad.lower.tile import Plan, Stepping, Tile
 
-
 SHORT_WINDOW = 9  # points
 
 
@@ -58,6 +57,8 @@ class Packing(NamedTuple):
     unroll_k: int
     in_place: bool  # the right factor is read where it is, with no panel
     prefetch: int  # how far ahead to fetch: along n in place, else in steps of k
+    rows_ahead: int  # and the left factor, if it comes from far; or 0
+    streaming: bool  # the epilogue's stores bypass the caches
 
 
 # Plans a kernel that only copies or maps: the order of its loops, and their steps.
@@ -140,29 +141,36 @@ class _Packed:
         self.builder.when(nonnegative(-remaining), lambda: self._copy(tile, axes, epilogue))
 
     def _rows(self, tile: Tile, first: Size, rows: Size) -> None:
-        row, axes = new_range(self.packing.rows, next(self.numbers)), self.band.inner
+        row = new_range(self.packing.rows, next(self.numbers))
         # Rows past the end repeat the last one, and are left out of the epilogue.
-        indices = unravel(least(first + row, rows - 1), tuple([axis.extent for axis in axes]))
-        left = replace_ranges(self.left, {a: Replacement(i, ()) for a, i in zip(axes, indices)})
-        self._multiply(tile, left, row, self.first_sum + (first + row) * self.pitch)
+        self._multiply(tile, self._left_at(least(first + row, rows - 1)), first, row)
 
-    def _multiply(self, tile: Tile, left: UOp, row: Size, sums_row: Size) -> None:
-        lanes, rows, vectors, *_, unroll_k, in_place, prefetch = self.packing
+    def _left_at(self, row: Size) -> UOp:
+        axes = self.band.inner
+        indices = unravel(row, tuple([axis.extent for axis in axes]))
+        return replace_ranges(self.left, {a: Replacement(i, ()) for a, i in zip(axes, indices)})
+
+    def _multiply(self, tile: Tile, left: UOp, first: Size, row: Size) -> None:
+        lanes, rows, vectors, *_, unroll_k, in_place, prefetch, rows_ahead, _ = self.packing
+        sums_row = self.first_sum + (first + row) * self.pitch
         if in_place:
             (column,), right = self.n.inner, self.right
         else:
             width = ceil_div(tile.size(_count(self.n.inner)), lanes) * lanes
             column = as_index(new_range(width, next(self.numbers)))
             right = load(self.panel, _flat(self.k.inner) * self.pitch + column)
-        node = merge_ranges(fold(Op.ADD, left * right, self.k.inner))
+        # The vectors across the panel each fetch another of the rows to come.
+        coming = self._left_at(first + rows_ahead + least(column // lanes, rows - 1))
+        merged = merge_ranges(fold(Op.ADD, left * right + coming, self.k.inner))
+        pair, coming = (merged.src[0] if merged.op is Op.FOLD else merged).src
+        node = fold(Op.ADD, pair, axes_of(merged) if merged.op is Op.FOLD else ())
         plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])}, overrun=True)
         plan.steps[column] = Stepping(lanes, vectors)
         if node.op is Op.FOLD:
             plan.fold_steps[node] = _unrolled(axes_of(node), unroll_k)
-            if prefetch:
-                plan.prefetches[node] = [
-                    (node.src[0].src[1], prefetch if in_place else prefetch * self.pitch, 1)
-                ]
+            ahead = prefetch if in_place else prefetch * self.pitch
+            plan.prefetches[node] = [(pair.src[1], ahead, 1)] if prefetch else []
+            plan.prefetches[node] += [(coming, 0, 2)] if rows_ahead else []
         if self.k.outer:
             node += load(self.sums, sums_row + column, nonnegative(total(self.k.outer) - 1))
         statement = store(self.sums, sums_row + column, node)
@@ -171,5 +179,5 @@ class _Packed:
     def _copy(self, tile: Tile, axes: Sequence[Index], stores: Sequence[UOp]) -> None:
         ast = merge_ranges(kernel(axes, stores))
         order, plan = self.planner(ast)
-        plan.overrun = True
+        plan.overrun, plan.streaming = True, self.packing.streaming
         run_nest(tile.planned(plan), order, stores_of(ast))
