@@ -17,7 +17,7 @@ class Settings:
     """One field for each variable. A variable that is empty counts as unset."""
 
     device: str = "CPU"  # LLGRAD_DEVICE: where new tensors live
-    num_threads: int | None = None  # LLGRAD_NUM_THREADS: unset follows affinity and quota
+    num_threads: int | None = None  # LLGRAD_NUM_THREADS: else OMP_NUM_THREADS, or all cores
     cache_dir: Path | None = None  # LLGRAD_CACHE_DIR: unset uses the user's cache folder
     cpu: str | None = None  # LLGRAD_CPU: unset compiles for the host
     debug: int = 0  # LLGRAD_DEBUG: higher prints more
@@ -28,7 +28,8 @@ class Settings:
         folder = environment.get("LLGRAD_CACHE_DIR", "")
         return cls(
             device=environment.get("LLGRAD_DEVICE", "").strip().upper() or cls.device,
-            num_threads=_whole_number(environment, "LLGRAD_NUM_THREADS", 1, MAX_THREADS),
+            num_threads=_whole_number(environment, "LLGRAD_NUM_THREADS", 1, MAX_THREADS)
+            or _openmp_threads(environment),
             # Absolute, so that a later chdir doesn't move the cache.
             cache_dir=Path(os.path.expanduser(folder)).absolute() if folder.strip() else None,
             cpu=environment.get("LLGRAD_CPU", "").strip().lower() or None,
@@ -44,6 +45,13 @@ def _whole_number(environment: Mapping[str, str], name: str, low: int, high: int
         if low <= (number := int(text)) <= high:
             return number
     raise ValueError(f"{name} must be a whole number from {low} to {high}, not {text!r}")
+
+
+def _openmp_threads(environment: Mapping[str, str]) -> int | None:
+    """How Dask, joblib and batch systems share cores among processes. It isn't ours to refuse."""
+    outermost = environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    is_number = outermost.isascii() and outermost.isdecimal() and len(outermost) < 10
+    return min(int(outermost), os.cpu_count() or 1, MAX_THREADS) or None if is_number else None
 
 
 settings = Settings.from_environment(os.environ)

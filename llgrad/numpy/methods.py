@@ -10,6 +10,7 @@ import numpy as np
 
 from llgrad.ir.dtype import BOOL
 from llgrad.numpy import (
+    binning,  # noqa: F401  (it registers its functions)
     creation,
     functions,
     indexing,
@@ -234,7 +235,7 @@ def _len(self: Array) -> int:
 def _iter(self: Array) -> Iterator[Array]:
     if not self.ndim:
         raise TypeError("iteration over a 0-d array")
-    return map(self.__getitem__, range(len(self)))
+    return (self[place] for place in range(len(self)))
 
 
 def _repr(self: Array) -> str:

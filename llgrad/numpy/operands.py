@@ -88,6 +88,8 @@ def as_array(value: Any, device: Device | None = None) -> Array:
     if kind in PLAIN:
         return from_ndarray(value, device)
     if isinstance(value, np.generic):
+        if hasattr(kind, "as_node"):  # the stand-in that `jit` passes
+            return result(constant(value, value.dtype), device)
         return result(const(value.item(), supported(value.dtype)), device)
     if kind not in (list, tuple, range):
         raise Unsupported(f"an operand of type {kind.__name__}")

@@ -38,6 +38,8 @@ def play(steps: list[Step], values: list[Any]) -> bool:
 
 
 class Tape:
+    floats: tuple[type, ...] = (float,)  # the types that get stand-ins
+
     def __init__(self, arguments: list[Any]) -> None:
         self.values: list[Any] = list(arguments)
         self.steps: list[Step] = []
@@ -53,6 +55,10 @@ class Tape:
     def integer(self, function: Callable[[Any, Any], Any], operands: tuple[Any, Any]) -> Any:
         """The result of arithmetic that gives an int."""
         return function(*map(plain, operands))
+
+    def ufunc(self, ufunc: Any, method: str, inputs: tuple[Any, ...], options: Any) -> Any:
+        """The result of one of NumPy's ufuncs, which has a stand-in among its inputs."""
+        return getattr(ufunc, method)(*map(plain, inputs), **options)
 
     def place(self, number: Any) -> int:
         return number._place if is_stand_in(number) else self.record(lambda: number)
@@ -123,23 +129,23 @@ def binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
         if hasattr(type(other), "_cell"):
             return NotImplemented
         tape, pair = self._tape, (other, self) if reverse else (self, other)
-        if tape.open and (type(other) in (int, float, bool) or self._is_sibling(other)):
+        if tape.open and (type(other) in (int, bool, *tape.floats) or self._is_sibling(other)):
             try:
                 result = function(*[x._value if is_stand_in(x) else x for x in pair])
             except ArithmeticError:
                 result = None
             if type(result) is int:
                 return tape.integer(function, pair)
-            if type(result) in (float, bool):
-                place = tape.record(function, *map(tape.place, pair), fixed=type(result) is bool)
-                return result if type(result) is bool else tape.stand_in(place)
+            if (is_test := type(result) in (bool, np.bool_)) or type(result) in tape.floats:
+                place = tape.record(function, *map(tape.place, pair), fixed=is_test)
+                return result if is_test else tape.stand_in(place)
         return function(*map(plain, pair))
 
     return method
 
 
-def _unary(function: Callable[[Any], Any]) -> Any:
-    def method(self: "Float") -> Any:
+def unary(function: Callable[[Any], Any]) -> Any:
+    def method(self: "StandIn") -> Any:
         tape = self._tape
         return (
             tape.stand_in(tape.record(function, self._place))
@@ -195,7 +201,7 @@ class StandIn:
         return np.array(plain(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return getattr(ufunc, method)(*map(plain, inputs), **options)
+        return self._tape.ufunc(ufunc, method, inputs, options)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return type(self._value), (plain(self),)
@@ -223,7 +229,7 @@ class Float(StandIn):
     def as_node(self, dtype: DType) -> UOp:
         return self._tape.constant(self._place, dtype)
 
-    __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
+    __neg__, __pos__, __abs__ = unary(operator.neg), unary(operator.pos), unary(abs)
 
 
 DEFAULTS[Float] = FLOAT32  # it promotes as a Python float does

@@ -24,9 +24,13 @@ class Surroundings(Protocol):
 
 
 def take_apart(
-    value: Any, leaves: dict[int, Any], outside: Surroundings, kinds: Any = Tensor
+    value: Any,
+    leaves: dict[int, Any],
+    outside: Surroundings,
+    kinds: Any = Tensor,
+    other: Callable[[Any], Builder | None] = lambda value: None,
 ) -> Builder:
-    """Adds the objects of these `kinds` in `value` to `leaves`, by id."""
+    """Adds the objects of these `kinds` in `value` to `leaves`, by id. `other` gets the rest."""
     kind = type(value)
     if issubclass(kind, kinds):
         place = list(leaves).index(id(value)) if id(value) in leaves else len(leaves)
@@ -43,9 +47,11 @@ def take_apart(
         make, items = list, value
     elif kind in (dict, OrderedDict) and not outside.holds(value):
         make, items = kind, list(value.items())
+    elif build := other(value):
+        return build
     else:
         raise Unreplayable(f"it returns a {kind.__name__} that a replay can't make")
-    parts = [take_apart(item, leaves, outside, kinds) for item in items]
+    parts = [take_apart(item, leaves, outside, kinds, other) for item in items]
     return lambda leaves, floats: make([part(leaves, floats) for part in parts])
 
 

@@ -1,8 +1,8 @@
 """An int argument that keeps changing is a run-time size, and results are the plain run's."""
 
+import numpy as np
 import pytest
 
-import numpy as np
 from llgrad import Tensor, dtypes, jit
 from test.trace.watching import counting_traces, no_compiling, only_replays
 

@@ -14,17 +14,19 @@ from llgrad.engine.device import Device
 from llgrad.engine.recipe import Recipe
 from llgrad.numpy.base import Array
 from llgrad.numpy.hooks import intercepted
-from llgrad.numpy.operands import DTYPES, copy_of
 from llgrad.tensor.modes import recording
 from llgrad.trace.arrays.mirror import Mirror
+from llgrad.trace.arrays.numbers import FLOATS, ArrayTape
+from llgrad.trace.arrays.outcome import Outcome
 from llgrad.trace.arrays.reach import ArrayReach
 from llgrad.trace.arrays.recorder import Abandoned, ArrayRecorder
 from llgrad.trace.arrays.replay import ArrayReplay, BadIndex, Ending
+from llgrad.trace.arrays.restore import arrays_in, restore
 from llgrad.trace.arrays.spans import Span, guard_layouts, guard_sharing
 from llgrad.trace.floats import Tape, play
 from llgrad.trace.recorder import Unreplayable
 from llgrad.trace.report import Finding, Report
-from llgrad.trace.results import Builder, take_apart
+from llgrad.trace.results import Builder
 
 # How many shapes of arguments one function keeps traces for, and how many traces for each.
 MAX_SHAPES, TRACES_PER_SHAPE = 256, 16
@@ -40,15 +42,16 @@ class _Experience:
     misses: int = 0
     pays: bool = True  # whether a trace beats NumPy even if it is never replayed
     is_defeated: bool = False
+    can_replay: bool = False
     latest: ArrayReplay | None = None
 
-    def advises_numpy(self) -> bool:
+    def advises_numpy(self, is_second_sighting: bool) -> bool:
         if self.latest is not None and self.latest.is_used:
             self.misses, self.latest = 0, None
         self.misses += 1
-        if self.is_defeated:
-            return True
-        return not self.pays and self.misses > PATIENCE and self.misses % RETRY_PERIOD != 0
+        if self.is_defeated or self.pays or (is_second_sighting and self.can_replay):
+            return self.is_defeated
+        return self.misses > PATIENCE and self.misses % RETRY_PERIOD != 0
 
 
 @dataclass
@@ -87,7 +90,11 @@ class ArrayTraces:
         experience = self._experience.get(_magnitudes(args, keywords))
         if experience is None or self.is_strict or self.needs_graph:
             return False
-        if numpy := experience.advises_numpy():
+        shapes = _shapes(args, keywords)
+        is_second_sighting = self._replays.get(shapes) == []
+        if numpy := experience.advises_numpy(is_second_sighting):
+            if shapes not in self._replays and experience.can_replay:
+                self._replays[shapes] = []
             self.report.note_numpy(None if experience.is_defeated else _TOO_SMALL)
         return numpy
 
@@ -122,14 +129,14 @@ class ArrayTraces:
         if trace is None or trace.is_abandoned:
             return
         experience.pays = trace.pace.pays_without_replay(trace.program.runs + 1, call.reach.size)
-        experience.latest = call.replay
+        experience.latest, experience.can_replay = call.replay, call.replay is not None
         self.report.note_trace(trace.program.kernels, list(trace.obstacles))
         if call.replay is not None:
             others = self._replays.get(shapes) or []
             self._replays[shapes] = [call.replay, *others[: TRACES_PER_SHAPE - 1]]
 
 
-_TOO_SMALL = Finding("its Python must run at each call, and its arrays are too small to repay that")
+_TOO_SMALL = Finding("each call would need a trace, and its arrays are too small to repay that")
 
 
 def _shapes(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
@@ -187,14 +194,14 @@ class _Call:
     def run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         traces, reach = self.traces, self.reach
         given = [*args, *keywords.values()]
-        tape = Tape([x for x in given if type(x) is float])
+        tape = ArrayTape([x for x in given if type(x) in FLOATS])
         trace = self.trace = self._recorder(tape)
         trace.is_strict, trace.needs_graph = traces.is_strict, traces.needs_graph
         trace.program.recipe, mirror = traces.recipe, None
         try:
             with (
                 traced_by(trace),
-                intercepted(trace.on_escape, _no_array, trace.device),
+                intercepted(trace.on_escape, lambda constant: None, trace.device),
                 recording(True),
             ):
                 trace.lift()
@@ -203,7 +210,7 @@ class _Call:
                 )
                 try:
                     floats = map(tape.stand_in, range(len(tape.values)))
-                    given = [next(floats) if type(x) is float else mirror.of(x) for x in given]
+                    given = [next(floats) if type(x) in FLOATS else mirror.of(x) for x in given]
                     function = mirror.reflect(traces.function)
                     result = function(
                         *given[: len(args)], **dict(zip(keywords, given[len(args) :]))
@@ -244,49 +251,34 @@ class _Call:
         trace.is_committed, trace.needs_graph = True, False
         if not trace.is_dissolved:
             trace.dissolve()
-        mirror.restore(None, mirror.changes(), _same, writes=True)
+        restore(mirror, None, mirror.changes(), {})
 
     def _finish(self, trace: ArrayRecorder, mirror: Mirror, result: Any) -> Any:
         if trace.is_abandoned:
             raise Abandoned
         changes = mirror.changes()
-        found: dict[int, Any] = {}
-        if not trace.is_dissolved:
-            mirror.restore(result, changes, lambda x: found.setdefault(id(x), x), writes=False)
+        found = {} if trace.is_dissolved else arrays_in(mirror, result, changes)
         if trace.is_dissolved:
-            return mirror.restore(result, changes, _same, writes=True)
-        if changes:
-            trace.refuse("it changes Python objects")
-        build = self._builder(trace, mirror, result, found)
+            return restore(mirror, result, changes, {})
+        outcome, build = Outcome(mirror, self.reach, found), None
+        try:
+            if trace.program.is_recording:
+                build = outcome.builder(result, changes, trace.device)
+        except Unreplayable as reason:
+            trace.refuse(str(reason))
         arrays = {key: x for key, x in found.items() if isinstance(x, Array)}
         ending, hosts, written = trace.conclude(list(arrays.values()))
         if build is not None and trace.program.is_recording:
-            self.replay = self._compile(trace, ending, written, build)
-        real = dict(zip(arrays, hosts))
-        return mirror.restore(result, changes, lambda x: real.get(id(x), x), writes=True)
-
-    def _builder(
-        self, trace: ArrayRecorder, mirror: Mirror, result: Any, found: dict[int, Any]
-    ) -> Builder | None:
-        """It takes the ndarrays for the values of `found`, which all become Arrays."""
-        if not trace.program.is_recording:
-            return None
-        try:
-            build = take_apart(result, found, mirror, (Array, np.ndarray))
-            plain = [x for x in found.values() if not isinstance(x, Array)]
-            for at, array in enumerate(plain):
-                if array.dtype not in DTYPES or not array.flags.writeable:
-                    raise Unreplayable("it returns an array that a replay can't make")
-                if any(np.may_share_memory(array, other) for other in plain[:at]):
-                    raise Unreplayable("it returns constants that share memory")
-        except Unreplayable as reason:
-            trace.refuse(str(reason))
-            return None
-        found.update({id(array): copy_of(array, trace.device) for array in plain})
-        return build
+            self.replay = self._compile(trace, ending, written, build, outcome.fetched)
+        return restore(mirror, result, changes, dict(zip(arrays, hosts)))
 
     def _compile(
-        self, trace: ArrayRecorder, ending: Ending, written: list[Span], build: Builder
+        self,
+        trace: ArrayRecorder,
+        ending: Ending,
+        written: list[Span],
+        build: Builder,
+        fetched: list[str],
     ) -> ArrayReplay:
         reach, program, source = self.reach, trace.program, self.reach.source
         names = [str(reach.variable(array)) for array in reach.arrays]
@@ -302,15 +294,14 @@ class _Call:
             source.refuse_if(f"not {source.constant(play)}({source.constant([*steps])}, {tape})")
         kept = {*[home.register for home in ending.homes], *[at for _, at in ending.stores]}
         registers = program.finish(kept)
-        guard = source.finish(names, tape)
+        guard = source.finish([*names, *fetched], tape)
         return ArrayReplay(
-            guard, trace.device, trace.spans, registers, program.segments, ending, build
+            guard,
+            trace.device,
+            trace.spans,
+            registers,
+            program.segments,
+            ending,
+            build,
+            len(fetched),
         )
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _no_array(array: Any) -> None:
-    """An ndarray that has no stand-in is a constant, or belongs to a call that isn't replayed."""

@@ -19,6 +19,7 @@ from llgrad.numpy.base import SCALAR, Array, fresh
 from llgrad.numpy.dispatch import call, name_of
 from llgrad.numpy.escape import escape, map_leaves
 from llgrad.numpy.operands import DTYPES
+from llgrad.trace.arrays.numbers import ArrayTape
 from llgrad.trace.arrays.plain import Plain, uncovered
 from llgrad.trace.arrays.reach import is_pure, module_of, package_of
 from llgrad.trace.arrays.recorder import ArrayRecorder, current, untraced
@@ -29,8 +30,8 @@ _CREATORS = """arange array asanyarray asarray ascontiguousarray asfortranarray 
 _NUMPY_WITH_EFFECTS = """fromfile fromregex genfromtxt get_printoptions geterr load loadtxt save
     savetxt savez savez_compressed set_printoptions seterr seterrcall"""
 # These take memory or types from their arguments without asking through NumPy's protocols.
-_NUMPY_UNFIT = """asmatrix as_strided bmat broadcast frombuffer from_dlpack matrix memmap ndenumerate
-    nditer nested_iters recarray require"""
+_NUMPY_UNFIT = """asmatrix as_strided bmat broadcast frombuffer from_dlpack matrix memmap
+    ndenumerate nditer nested_iters recarray require"""
 CREATORS, NUMPY_WITH_EFFECTS, NUMPY_UNFIT = (
     frozenset(names.split()) for names in (_CREATORS, _NUMPY_WITH_EFFECTS, _NUMPY_UNFIT)
 )
@@ -64,6 +65,8 @@ def stand_in(value: Any, is_foreign: bool | None = None) -> Any:
             give_up(f"it uses np.{name or type(value).__name__}")
         if name in NUMPY_WITH_EFFECTS:
             return Foreign(value)
+        if value is np.isscalar:
+            return _Function(value, _is_scalar)
         return _creator(value) if name in CREATORS else value
     if module == "math":
         return _on_tape(value)
@@ -232,13 +235,11 @@ def _on_tape(function: Any) -> _Function:
     """One of `math`'s functions, which a replay calls again for new float arguments."""
 
     def run(*args: Any, **keywords: Any) -> Any:
-        tapes = {x._tape for x in args if is_stand_in(x)}
-        numbers = all(is_stand_in(x) or type(x) in (int, float) for x in args)
-        if len(tapes) == 1 and (tape := tapes.pop()).open and numbers and not keywords:
-            result = function(*[x._value if is_stand_in(x) else x for x in args])
-            if type(result) is float:
-                return tape.stand_in(tape.record(function, *map(tape.place, args)))
-        return function(*args, **keywords)
+        tape = next((x._tape for x in args if is_stand_in(x)), None)
+        result = (
+            tape.apply(function, args) if isinstance(tape, ArrayTape) and not keywords else None
+        )
+        return function(*args, **keywords) if result is None else result
 
     return _Function(function, run)
 
@@ -256,6 +257,10 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     if issubclass(type(value), Array):
         return issubclass(type_of(value), kinds)
     return isinstance(value, kinds)
+
+
+def _is_scalar(value: Any) -> bool:
+    return value._role is SCALAR if issubclass(type(value), Array) else np.isscalar(value)
 
 
 class _TypeOfType(type):

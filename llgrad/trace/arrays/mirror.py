@@ -13,12 +13,11 @@ from abc import ABC, ABCMeta
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial, partialmethod
+from operator import is_not
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -28,19 +27,18 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from llgrad.numpy.base import Array
-from llgrad.trace.arrays.library import BUILTINS, Foreign, give_up, real, stand_in
-from llgrad.trace.arrays.plain import Plain
+from llgrad.trace.arrays.holders import contents, update
+from llgrad.trace.arrays.library import BUILTINS, Foreign, give_up, stand_in
 from llgrad.trace.arrays.reach import ArrayReach, is_pure, module_of, package_of
 from llgrad.trace.arrays.recorder import current
 from llgrad.trace.code import is_library, names_in
-from llgrad.trace.floats import is_stand_in
 from llgrad.trace.reach import IMMUTABLE
 from llgrad.trace.transformed import Transformed
 
-_ATOMS = frozenset(IMMUTABLE)
-_INERT = (*IMMUTABLE, frozenset, np.generic, np.dtype, np.ufunc, enum.Enum)
-_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
-_NAMESPACES = (SimpleNamespace, argparse.Namespace)
+ATOMS = frozenset(IMMUTABLE)
+INERT = (*IMMUTABLE, frozenset, np.generic, np.dtype, np.ufunc, enum.Enum)
+CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _PLAIN_BASES = (object, ABC, Generic)
 _MEMBERS = (FunctionType, property, cached_property, staticmethod, classmethod, partialmethod)
 # With these, code can reach what no walk has seen.
@@ -53,6 +51,14 @@ class _Pair(NamedTuple):
     original: Any
     twin: Any
     before: dict[Any, Any]  # the twin's contents when it was made
+
+
+class Change(NamedTuple):
+    """What the function has done to the twin of `original`."""
+
+    original: Any
+    before: dict[Any, Any]
+    now: dict[Any, Any]
 
 
 class Mirror:
@@ -69,7 +75,7 @@ class Mirror:
     def of(self, value: Any) -> Any:
         """The twin of a value. What the function can't reach needs none."""
         kind = type(value)
-        if kind in _ATOMS or not self._reach.holds(value):
+        if kind in ATOMS or not self._reach.holds(value):
             return value
         return self.reflect(value)
 
@@ -87,18 +93,18 @@ class Mirror:
         """Give a new twin the twins of the original's contents."""
         self._link(original, twin)
         convert = convert or self.of
-        contents = {key: convert(value) for key, value in _contents(original).items()}
-        _update(twin, _contents(twin), contents)
-        self._pairs.append(_Pair(original, twin, _contents(twin)))
+        items = {key: convert(value) for key, value in contents(original).items()}
+        update(twin, contents(twin), items)
+        self._pairs.append(_Pair(original, twin, contents(twin)))
         return twin
 
     def _make(self, value: Any) -> Any:
         kind, is_own = type(value), self._reach.is_own(module_of(value))
-        if issubclass(kind, _INERT) or kind is object:
+        if issubclass(kind, INERT) or kind is object:
             return value
-        if kind in _CONTAINERS:
+        if kind in CONTAINERS:
             return self._container(value)
-        if kind is tuple or _is_named_tuple(value):
+        if kind is tuple or is_named_tuple(value):
             if is_own:
                 self.reflect(kind)
             items = [self.of(item) for item in value]
@@ -106,7 +112,7 @@ class Mirror:
             return value if same else getattr(kind, "_make", tuple)(items)
         if kind is MethodType and not self._reach.is_foreign(module_of(value.__self__)):
             return MethodType(self.reflect(value.__func__), self.reflect(value.__self__))
-        if kind is BuiltinFunctionType and type(value.__self__) in (*_CONTAINERS, np.ndarray):
+        if kind is BuiltinFunctionType and type(value.__self__) in (*CONTAINERS, np.ndarray):
             return getattr(self.reflect(value.__self__), value.__name__)
         if kind is partial or kind is partialmethod:
             return kind(self.reflect(value.func), *self.of(value.args), **self.of(value.keywords))
@@ -116,7 +122,7 @@ class Mirror:
             return kind(self.reflect(value.__func__))
         if kind is cached_property:
             return cached_property(self.reflect(value.func))
-        if kind in _NAMESPACES:
+        if kind in NAMESPACES:
             return self._fill(value, kind())
         if isinstance(value, Transformed):
             twin = self._link(value, value._blank())
@@ -139,9 +145,8 @@ class Mirror:
         return lambda x: self.reflect(x) if x is wrapper.__wrapped__ else self.of(x)
 
     def _container(self, value: Any) -> Any:
-        if type(value) is set or isinstance(value, dict):
-            if any(self.of(key) is not key for key in value):
-                give_up("it uses functions or objects as keys")
+        if isinstance(value, set | dict) and any(self.of(key) is not key for key in value):
+            give_up("it uses functions or objects as keys")
         return self._fill(value, copy.copy(value))
 
     def _library(self, value: Any) -> Any:
@@ -238,7 +243,7 @@ class Mirror:
     def _is_self_contained(self, member: Any) -> bool:
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if type(function) is not FunctionType:
-            return isinstance(member, _INERT) or hasattr(member, "__get__")
+            return isinstance(member, INERT) or hasattr(member, "__get__")
         if is_library(module_of(function)):
             return True
         names, scope = names_in(function.__code__), function.__globals__
@@ -247,7 +252,7 @@ class Mirror:
         return not (
             effects or names.modules or {*function.__code__.co_freevars} - {"__class__"}
         ) and all(
-            isinstance(x, (*_INERT, type))
+            isinstance(x, (*INERT, type))
             or ((callable(x) or type(x) is ModuleType) and is_pure(module_of(x)))
             for x in used
         )
@@ -261,79 +266,13 @@ class Mirror:
     def original(self, twin: Any) -> Any:
         return self._originals.get(id(twin), twin)
 
-    def changes(self) -> list[tuple[_Pair, dict[Any, Any]]]:
-        """The twins that the function has changed, with their new contents."""
+    def changes(self) -> list[Change]:
         found = []
-        for pair in self._pairs:
-            now, before = _contents(pair.twin), pair.before
-            if list(now) != list(before) or any(
-                x is not y for x, y in zip(now.values(), before.values())
-            ):
-                found.append((pair, now))
+        for original, twin, before in self._pairs:
+            now = contents(twin)
+            if list(now) != list(before) or any(map(is_not, now.values(), before.values())):
+                found.append(Change(original, before, now))
         return found
-
-    def restore(
-        self,
-        result: Any,
-        changes: list[tuple[_Pair, dict[Any, Any]]],
-        leaf: Callable[[Any], Any],
-        writes: bool,
-    ) -> Any:
-        """A result with real things for the twins and stand-ins. `leaf` converts an Array.
-
-        With `writes`, the changes are made too, and new objects are converted in place.
-        """
-        done: dict[int, tuple[Any, Any]] = {}
-
-        def out(value: Any) -> Any:
-            kind = type(value)
-            if kind in _ATOMS:
-                return value
-            if issubclass(kind, Array) or (kind is np.ndarray and not value.dtype.hasobject):
-                return leaf(value)
-            if is_stand_in(value):
-                return real(value) if writes else value
-            if id(value) in self._originals:
-                return self._originals[id(value)]
-            if id(value) not in done:
-                done[id(value)] = value, value
-                done[id(value)] = value, self._restore_new(value, out, writes)
-            return done[id(value)][1]
-
-        result = out(result)
-        for (original, _, before), now in changes:
-            new = {out(key): out(x) for key, x in now.items() if before.get(key, _MISSING) is not x}
-            if writes:
-                old = _contents(original)
-                kept = {
-                    key: new[key] if key in new else old.get(key, _MISSING) for key in map(out, now)
-                }
-                # What another thread has added meanwhile stays.
-                added = {key: x for key, x in old.items() if key not in before and key not in kept}
-                _update(
-                    original, old, {k: x for k, x in (kept | added).items() if x is not _MISSING}
-                )
-        return result
-
-    def _restore_new(self, value: Any, out: Callable[[Any], Any], writes: bool) -> Any:
-        kind = type(value)
-        if kind is tuple or _is_named_tuple(value):
-            return getattr(kind, "_make", tuple)([out(item) for item in value])
-        if kind in (*_CONTAINERS, *_NAMESPACES) or (
-            self.holds(kind) and self.original(kind) is not kind
-        ):
-            old = _contents(value)
-            new = {out(key): out(x) for key, x in old.items()}
-            if writes:
-                if self.original(kind) is not kind:
-                    object.__setattr__(value, "__class__", self.original(kind))
-                _update(value, old, new)
-            return value
-        if kind is Plain or real(value) is not value:
-            return real(value)
-        if not (writes or issubclass(kind, _INERT) or (kind is type and is_pure(value.__module__))):
-            give_up(f"it returns or keeps a {kind.__name__}")
-        return value
 
     def release(self) -> None:
         """Break the twins' cycles, so that the memory that they hold is freed at once."""
@@ -345,7 +284,7 @@ class Mirror:
                 for name in [key for key, x in vars(twin).items() if isinstance(x, Array)]:
                     delattr(twin, name)
             elif type(twin) is not set:
-                _update(twin, _contents(twin), {})
+                update(twin, contents(twin), {})
         self._pairs, self._twins, self._originals = [], {}, {}
 
     def imported(self, module: Any) -> Any:
@@ -364,83 +303,11 @@ def _import(mirror: "weakref.ref[Mirror]", *args: Any, **keywords: Any) -> Any:
     return known.imported(module) if known and is_statement and current() else module
 
 
-def _is_named_tuple(value: Any) -> bool:
+def is_named_tuple(value: Any) -> bool:
     return issubclass(type(value), tuple) and hasattr(type(value), "_make")
 
 
 def _has_state(method: Any) -> bool:
     owner = method.__self__
-    inert = owner is None or isinstance(owner, (*_INERT, ModuleType, type, tuple))
+    inert = owner is None or isinstance(owner, (*INERT, ModuleType, type, tuple))
     return not inert and is_pure(module_of(owner))
-
-
-def _slots(kind: type) -> dict[str, Any]:
-    members = [
-        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
-    ]
-    return {name: x for name, x in members if type(x) is MemberDescriptorType}
-
-
-def _contents(holder: Any) -> dict[Any, Any]:
-    """What any mutable thing holds, as a table."""
-    kind = type(holder)
-    if issubclass(kind, dict):
-        return dict(holder)
-    if kind is list or kind is deque:
-        return dict(enumerate(holder))
-    if kind is set:
-        return dict.fromkeys(holder)
-    if kind is CellType:
-        try:
-            return {0: holder.cell_contents}
-        except ValueError:
-            return {}
-    if issubclass(kind, type):
-        fixed = (GetSetDescriptorType, MemberDescriptorType)
-        return {
-            key: x
-            for key, x in vars(holder).items()
-            if type(x) not in fixed and key not in ("_abc_impl", "__slotnames__")
-        }
-    found = dict(vars(holder)) if kind.__dictoffset__ else {}
-    if not issubclass(kind, Transformed):
-        for name, slot in _slots(kind).items():
-            try:
-                found[name] = slot.__get__(holder)
-            except AttributeError:
-                continue
-    return found
-
-
-def _update(holder: Any, old: dict[Any, Any], new: dict[Any, Any]) -> None:
-    """Change what `_contents` gives from `old` to `new`."""
-    kind = type(holder)
-    changed = {key: x for key, x in new.items() if old.get(key, _MISSING) is not x}
-    gone = [key for key in old if key not in new]
-    if kind in (list, deque, set):
-        if kind is list and not gone:
-            for place, item in changed.items():
-                holder[place : place + 1] = [item]
-        elif changed or gone:
-            holder.clear()
-            (holder.update(new) if kind is set else holder.extend(new.values()))
-    elif kind is CellType:
-        if new:
-            holder.cell_contents = new[0]
-        elif old:
-            del holder.cell_contents
-    elif issubclass(kind, type):
-        for key, item in changed.items():
-            setattr(holder, key, item)
-        for key in gone:
-            delattr(holder, key)
-    else:
-        slots = {} if issubclass(kind, dict) else _slots(kind)
-        table = holder if issubclass(kind, dict) else vars(holder) if kind.__dictoffset__ else {}
-        for key in gone:
-            slots[key].__delete__(holder) if key in slots else table.pop(key)
-        for key, item in changed.items():
-            slots[key].__set__(holder, item) if key in slots else table.__setitem__(key, item)
-        if table is holder and "__builtins__" not in old and list(table) != list(new):
-            for key in new:
-                table[key] = table.pop(key)

@@ -13,6 +13,7 @@ import numpy as np
 
 from llgrad.numpy.operands import DTYPES, PLAIN
 from llgrad.tensor import Function, Tensor
+from llgrad.trace.arrays.numbers import FLOATS
 from llgrad.trace.code import is_library
 from llgrad.trace.reach import Reach
 
@@ -75,7 +76,8 @@ class ArrayReach(Reach):
         self._home = package_of(module_of(unwrapped(function)))
         self._foreign: dict[str, bool] = {}
         self._makes_tensors = self._names_numpy = False
-        super().__init__(function, args, keywords)
+        given = enumerate((*args, *keywords.values()))
+        super().__init__(function, args, keywords, [at for at, x in given if type(x) in FLOATS])
         if self.is_incomplete:
             self.unfit = self.obstacle
         if self._names & {"errstate", "seterr"} and self._strings & {"raise", "call", "log"}:
@@ -115,6 +117,8 @@ class ArrayReach(Reach):
         self._names_numpy |= package_of(module) == "numpy"
         if issubclass(kind, type) and issubclass(value, Tensor | Function):
             self._makes_tensors = True
+        if issubclass(kind, list | dict) and not self.holds(value):
+            self._instances.append(name)  # a write to one mustn't be a write to another
         if self.holds(value) or not (issubclass(kind, np.ndarray) or self.is_foreign(module)):
             super()._visit(name, value)
             return

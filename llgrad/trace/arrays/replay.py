@@ -94,6 +94,7 @@ class ArrayReplay:
     segments: list[Segment]
     ending: Ending
     build: Builder
+    objects: int  # how many further things the guard fetches, for `build`
     is_used: bool = False
 
     def run(self, arrays: list[Any], tape: list[Any]) -> Any:
@@ -110,4 +111,5 @@ class ArrayReplay:
                     registers[at] = None
         except IndexError as error:
             raise BadIndex from error
-        return self.build(self.ending.run(registers, arrays), tape)
+        results = self.ending.run(registers, arrays)
+        return self.build(results + arrays[-self.objects :] if self.objects else results, tape)
