@@ -13,7 +13,7 @@ import pytest
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
 stress = pytest.mark.stress
 
-PATIENCE = 120  # seconds before a process counts as hung
+PATIENCE = 60  # seconds before a process counts as hung
 PRELUDE = """\
 import os, signal, sys, time
 import numpy as np
@@ -92,7 +92,7 @@ def test_ctrl_c_ends_a_long_jitted_loop(start, device, request):
                 x = step(x)
         except KeyboardInterrupt:
             work()
-            print(step(x).max().item())
+            print(round(step(x).max().item(), 3))
     """
     process = start(script, LLGRAD_DEVICE=device)
     assert process.stdout.readline() == "running\n"

@@ -22,6 +22,10 @@ _NO_LINKER = (
     "binutils package"
 )
 
+# The host waits once it is this far ahead of the device. Fewer let Ctrl-C and exit take effect
+# sooner; more keep the device busy through longer pauses of the host.
+LAUNCHES_AHEAD = 32
+
 _owner: int | None = None  # the process that started the driver's threads
 
 
@@ -39,6 +43,16 @@ class Queue:
 
     def __init__(self, queue: Any) -> None:
         self._queue, self._lock = queue, threading.RLock()
+        self._launches = 0
+        self._milestone: Any = None
+
+    def pace(self, launches: int, last: Any) -> None:
+        """Count launches, given the last one's event, and wait if the host is far ahead."""
+        self._launches += launches
+        if self._launches >= LAUNCHES_AHEAD:
+            earlier, self._milestone, self._launches = self._milestone, last, 0
+            if earlier is not None:
+                earlier.wait()
 
     def __enter__(self) -> Any:
         require_same_process()

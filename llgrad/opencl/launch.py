@@ -67,15 +67,16 @@ class Linked:
         frame = [block.serial for block in blocks]
         frame += scalars
         with self._queue as queue:
-            enqueue = self._enqueue
+            enqueue, last = self._enqueue, None
             self._set_arguments(frame, blocks)
             for action in self._actions:
                 if isinstance(action, _Check):
                     if not self._is_true(queue, blocks[action.slot]):
                         return action.position
                 elif everyone := action.everyone or _count_items(action, frame):
-                    enqueue(queue, action.kernel, everyone, action.group)
+                    last = enqueue(queue, action.kernel, everyone, action.group)
             queue.flush()
+            self._queue.pace(len(self._actions), last)
         return -1
 
     def time(self, blocks: list[Block], scalars: Sequence[int]) -> float:
