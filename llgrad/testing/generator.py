@@ -72,6 +72,26 @@ def _arithmetic(w: Writer, x: str) -> str:
     return f"{first} {w.word('+ + + - - * * * /')} {second}"
 
 
+@_step(2)
+def _identity(w: Writer, x: str) -> str:
+    """A constant that invites a rewrite, on the values for which that could be wrong."""
+    x = w.fresh([w.pick([37, 100])], w.pick([w[x].dtype.name, w.pick(DTYPES)]), "awkward")
+    if is_float(w[x].dtype):
+        return f"{x} {w.word('+ - + - * / // %')} {w.word('0.0 -0.0 0.0 -0.0 1 -1 4 3 -3 inf')}"
+    return f"{x} {w.word('// % // % // % * << >> & |')} {w.word('0 1 -1 2 8 -4 3 -3 -7 31')}"
+
+
+@_step(6)
+def _diverge(w: Writer, x: str) -> str:
+    """Two numbers that change together for long enough to be taken for one, and then part."""
+    if not w.moves:
+        raise Unsuitable
+    first, second = "(n % 7)", f"(n % 7 + (n > {w.n + 5}))"
+    widths = ", ".join(["(0, 0)"] * (w[x].ndim - 1) + [f"({first}, 9 - {first})"])
+    padded = f"{x}.pad([{widths}])[..., {second} :][..., :{sum(w[x].shape[-1:])}]"
+    return w.pick([f"{x} * {first} + {second}", padded])
+
+
 @_step(3)
 def _rarer_arithmetic(w: Writer, x: str) -> str:
     y = w.scalar(x) if w.chance(0.5) else w.partner(w[x].shape, x)
@@ -189,6 +209,8 @@ def _scan(w: Writer, x: str) -> str:
 
 @_step(2)
 def _sort(w: Writer, x: str) -> str:
+    if w.chance(0.4):  # the width of the keys decides how they are held
+        x = w.let(f'{x}.cast("{w.word("float64 int64 int8")}")')
     if w.chance(0.2):
         return f"{x}.topk({w.pick([1, 2, 5])}, {w.axis(x)})[{w.pick([0, 1])}]"
     return f"{x}.sort({w.axis(x)}, descending={w.chance(0.3)})[{w.pick([0, 1])}]"

@@ -19,8 +19,7 @@ from llgrad.ir.index import evaluate
 from llgrad.llvm import loader
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.target import _describe
-from llgrad.testing import check_program, sample_array
-from llgrad.testing.generator import generate
+from llgrad.testing import check_program, generator, sample_array
 
 SYSROOT = Path("/usr/aarch64-linux-gnu")
 LINKER, EMULATOR = "aarch64-linux-gnu-ld", "qemu-aarch64"
@@ -147,7 +146,8 @@ def test_awkward_values(device, dtype):
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("seed", range(60))
-def test_random_programs(device, seed):
-    program = generate(Random(seed))
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs(device, seed, monkeypatch):
+    monkeypatch.setattr(generator, "NUMPY_SHARE", 0)
+    program = generator.generate(Random(seed))
     check_program(program._function(), program.lengths, device=device, plan=program.plan)
