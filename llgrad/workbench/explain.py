@@ -9,7 +9,6 @@ from typing import Any
 from llgrad.workbench import page
 from llgrad.workbench.capture import capture, name_of
 from llgrad.workbench.kernels import KernelReport, report_kernels
-from llgrad.workbench.lines import recording_lines
 from llgrad.workbench.summary import facts, overview
 from llgrad.workbench.text import printable, table
 
@@ -19,9 +18,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
 
     The function is traced as `jit` would, and its kernels are timed on copies of their inputs.
     """
-    with recording_lines() as lines:
-        captured = capture(function, args, keywords)
-    kernels = report_kernels(captured, lines)
+    captured = capture(function, args, keywords)
+    kernels = report_kernels(captured)
     return Explanation(name_of(function), captured.schedule.device.name, kernels)
 
 

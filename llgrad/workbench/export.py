@@ -19,9 +19,10 @@ from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
 from llgrad.llvm.standalone import Signature, compile_standalone, is_in_c_library, target_named
 from llgrad.numpy.base import over
+from llgrad.numpy.escape import map_leaves
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
-from llgrad.workbench.capture import Capture, capture, map_leaves, name_of
+from llgrad.workbench.capture import Capture, capture, name_of
 from llgrad.workbench.extents import Undecided
 from llgrad.workbench.header import require_identifier, write_header
 

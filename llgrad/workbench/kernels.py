@@ -63,16 +63,17 @@ class KernelReport:
         return f"<KernelReport {self.name}>"
 
 
-def report_kernels(captured: Capture, lines: Mapping[UOp, Line]) -> list[KernelReport]:
+def report_kernels(captured: Capture) -> list[KernelReport]:
     """Compile each kernel afresh, and time it on copies of the inputs."""
     schedule, graph = captured.schedule, captured.graph
     device, steps = schedule.device, [step for step in schedule.steps if isinstance(step, Step)]
     origins: dict[UOp, set[Line]] = {}
     for node, home in zip(graph.nodes, schedule.homes):
         moves_nothing = node.op in (Op.RESHAPE, Op.CONTIGUOUS, Op.CHECK, *TRANSPARENT)
-        if node in lines and node.buffer is None and not moves_nothing:
-            origins.setdefault(home, set()).add(lines[node])
-    reasons, reports, programs = _reasons(captured), [], []
+        if (line := captured.lines.get(node)) and node.buffer is None and not moves_nothing:
+            origins.setdefault(home, set()).add(line)
+    reasons, programs = _reasons(captured), []
+    reports: list[KernelReport] = []
     compiled: dict[UOp, tuple[Choices, list[Stage], float, Program]] = {}
     for step, plan in zip(steps, captured.recipe.known_plans(schedule)):
         ast, writes = step.kernel.ast, step.kernel.writes

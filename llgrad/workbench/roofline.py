@@ -11,7 +11,7 @@ from llgrad.lower.work import Work
 @cache
 def roofline_of(name: str) -> Roofline | None:
     """A device's limits. They are measured once, and kept in the disk cache."""
-    device = Device[name]
+    device: Device = Device[name]
     key = f"roofline {device.description} {device.renderer.key}"
     if (entry := disk_cache.load(key)) is not None:
         return Roofline(*json.loads(entry))

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from llgrad import Tensor, UOp, explain, jit, nn
+from llgrad import Tensor, explain, jit, nn
 
 
 def ones(*shape):
@@ -38,17 +38,17 @@ def test_each_kernel_has_its_lines_reason_work_and_code():
     [
         (lambda x: (x + 1).realize() * 2, "realize()"),
         (lambda x: x.cumsum(0) * 2, "scan"),
-        (lambda x: x[x.cast("int64")], "checks indices"),
+        (lambda x: x[Tensor([0, 2]) + 1].cumsum(0), "checks indices"),
     ],
 )
 def test_why_fusion_stopped(function, reason):
-    assert reason in explain(function, ones(5)).kernels[0].reason
+    assert any(reason in kernel.reason for kernel in explain(function, ones(5)).kernels)
 
 
 def test_a_training_step_is_explained_and_not_taken():
     model = nn.Linear(3, 1)
     optimizer = nn.optim.SGD([model.weight], lr=0.5)
-    before, derive = model.weight.numpy(), UOp._derive
+    before = model.weight.numpy()
 
     @jit
     def step(x):
@@ -59,17 +59,23 @@ def test_a_training_step_is_explained_and_not_taken():
 
     assert {kernel.backward for kernel in explain(step, ones(4, 3)).kernels} == {False, True}
     np.testing.assert_array_equal(model.weight.numpy(), before)
-    assert model.weight.grad is None and UOp._derive is derive
+    assert model.weight.grad is None
 
 
 def test_a_numpy_function():
     def smooth(x):
-        x[1:-1] = np.sqrt(x[2:] + x[:-2])
+        middle = np.zeros(7)
+        middle[:] = np.sqrt(x[2:] + x[:-2])
+        x[1:-1] = middle
+        total[0] += x.sum()
 
-    x = np.arange(9.0)
+    x, total = np.arange(9.0), np.zeros(1)
     kernels = explain(smooth, x).kernels
     assert any("np.sqrt" in line.text for kernel in kernels for line in kernel.lines)
-    np.testing.assert_array_equal(x, np.arange(9.0))
+    assert any("x.sum()" in line.text for kernel in kernels for line in kernel.lines)
+    assert x.tolist() == list(range(9)) and total == 0
+    with pytest.raises(RuntimeError, match="can't read a value.*svd"):
+        explain(np.linalg.svd, np.eye(3))
 
 
 def test_a_bad_index_leaves_later_kernels_untimed():

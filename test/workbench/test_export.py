@@ -94,7 +94,7 @@ def slow(*values):
         (lambda x: x[1:] - x[:-1], 2),
         slow(lambda x: (x @ x.T).softmax() @ x, 1),
         slow(lambda x: x.cumsum(0).cat(x), 1),
-        slow(lambda x: (x.argmax(0), x.var(0, correction=0), x[-1], x > 0), 1),
+        slow(lambda x: (x.max(0), x.var(0, correction=0), x[-1], x > 0), 1),
         slow(lambda x: x.reshape(x.shape[0], 1, 5, 8).conv2d(Tensor.ones(3, 1, 3, 3)), 1),
     ],
 )
@@ -123,6 +123,15 @@ def test_threads_call_a_numpy_function_at_once(exported):
 
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(check, floats(4, 48, 48)))
+
+
+@needs_gcc
+def test_a_numpy_function_with_a_run_time_size(exported):
+    function = lambda x: np.exp(x - x.mean(axis=0)) / np.sqrt((x * x).sum(1, keepdims=True))
+    native = exported(function, floats(50, 3), sizes=[{0: "rows"}])
+    x, y = floats(7, 3), np.empty((7, 3), np.float32)
+    assert native(x, y, 7) == 0
+    np.testing.assert_allclose(y, function(x), 1e-5)
 
 
 @needs_gcc

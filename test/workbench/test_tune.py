@@ -81,6 +81,13 @@ def test_only_a_gain_beyond_noise_wins(ratio, is_faster):
     assert tuning.is_faster(sampler(ratio), sampler(1), tuning.KERNEL_GAIN) == is_faster
 
 
+def test_numpy_code_is_tuned_too(rigged):
+    tuned, x = jit(scale, tune=True, strict=True), floats(300)
+    tuned(x)
+    np.testing.assert_array_equal(x, floats(300) * 3)
+    assert is_changed(tuned, x)
+
+
 def test_a_user_overrides_a_plan():
     x = Tensor(floats(300))
     function = jit(lambda x: x + 1, plans={"map_300": {"unroll": 8}})

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.buffer import Buffer, buffer_node
+from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
 from llgrad.numpy.base import SCALAR, Array, fresh
 from llgrad.numpy.dispatch import call, name_of
 from llgrad.numpy.escape import escape, map_leaves
+from llgrad.numpy.hooks import hooks
 from llgrad.numpy.operands import DTYPES
 from llgrad.trace.arrays.numbers import ArrayTape
 from llgrad.trace.arrays.plain import Plain, uncovered
@@ -214,7 +216,8 @@ class _Function:
 def _creator(function: Any) -> _Function:
     def create(*args: Any, **keywords: Any) -> Any:
         # A plain ndarray must keep its identity, and a subclass its meaning.
-        if current() is None or (args and isinstance(args[0], np.ndarray)):
+        is_traced = this_thread.trace and hooks.on_escape
+        if not is_traced or (args and isinstance(args[0], np.ndarray)):
             return function(*map(plain, args), **keywords)
         return call(function, args, keywords)
 
