@@ -210,8 +210,8 @@ def _sort(node: UOp) -> None:
 def _access(node: UOp) -> None:
     memory, index, *rest = node.src
     _require(memory.op in _MEMORY, node, "the first source must be memory")
-    vector = bool(index.shape) and index.dtype in (INT32, INT64)
-    _require(isinstance(index, Index) or vector, node, "the index must be an Index or a vector")
+    computed = index.dtype == INT64 or (bool(index.shape) and index.dtype == INT32)
+    _require(isinstance(index, Index) or computed, node, "the index must be an Index or an int64")
     if node.op in (Op.PREFETCH, Op.ADDRESS):
         return
     shape = (node.arg.lanes,) if node.arg.lanes > 1 else ()

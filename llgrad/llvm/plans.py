@@ -11,6 +11,7 @@ from llgrad.llvm.nests import NestPlanner, plan_copy
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic
 from llgrad.lower.attention import find_attention
+from llgrad.lower.balanced_sort import add_balanced_sort
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.kernel import axes_of, find, level, points, stores_of
@@ -18,7 +19,7 @@ from llgrad.lower.nest import run_nest, start_phase
 from llgrad.lower.packed import packed_phase
 from llgrad.lower.partials import Phases, peel, precompute, split_fold, split_long_sums, splittable
 from llgrad.lower.ranges import Blocks, block, replace_ranges, replaced_axes, split, unused_numbers
-from llgrad.lower.sort import Sorting, add_sort, find_rank
+from llgrad.lower.sort import Sorting, find_rank
 from llgrad.lower.tile import Stepping
 
 # Whatever decides the order of a sum is the same for any number of threads.
@@ -30,13 +31,13 @@ STRIP_ROWS = 4  # read side by side to sum columns: as many streams as a prefetc
 COLUMN_BLOCKS = 16
 SHORTEST_STRIP = 16384  # bytes of each row for one task
 SQUARE = 1024  # a transpose works on blocks this many bytes on a side
-SORTING = Sorting(block=1 << 15, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
+SORTING = Sorting(block=1 << 14, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
 
 def build_program(ast: UOp, target: Target, choices: Choices | None = None) -> UOp:
     phases = Phases(ast, choices)
     if rank := find_rank(ast):
-        add_sort(ast, rank, SORTING, phases)
+        add_balanced_sort(ast, rank, SORTING, phases)
     elif parts := find_attention(ast):
         phases.phases.append(attention_phase(parts, target, phases.choose))
     elif stores_of(ast):

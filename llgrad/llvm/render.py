@@ -18,8 +18,8 @@ from llgrad.lower.machine import lane_count
 
 __all__ = ["render"]
 
-_UNLIKELY, _STREAMING = "!prof !0", "!nontemporal !1"
-_METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n'
+_UNLIKELY, _STREAMING, _UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
+_METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n!2 = !{}\n'
 _PHASE = """\
 define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{
 entry:
@@ -36,6 +36,10 @@ done:
 {fence}  ret void
 }}
 """
+
+
+def uses_streaming_stores(source: str) -> bool:
+    return _STREAMING in source
 
 
 def render(program: UOp, target: Target) -> str:
@@ -191,7 +195,8 @@ class _Function:
     def where(self, node: UOp) -> str:
         condition, x, y = node.src
         choices = f"{self.typed(x, node.shape)}, {self.typed(y, node.shape)}"
-        return self.emit(f"select {self.typed(condition, condition.shape)}, {choices}")
+        hint = "" if node.shape else f", {_UNPREDICTABLE}"  # or LLVM may branch on the data
+        return self.emit(f"select {self.typed(condition, condition.shape)}, {choices}{hint}")
 
     def cast(self, node: UOp) -> str:
         name = self.names[node.src[0]]

@@ -63,10 +63,10 @@ def record_words(rank: UOp) -> list[DType]:
 
 
 def add_sort(ast: UOp, rank: UOp, plan: Sorting, phases: Phases) -> None:
-    _Sorter(ast, rank, plan).add_to(phases)
+    Sorter(ast, rank, plan).add_to(phases)
 
 
-class _Sorter:
+class Sorter:
     def __init__(self, ast: UOp, rank: UOp, plan: Sorting) -> None:
         self.stores, self.rank, self.plan = stores_of(ast), rank, plan
         (self.axis,) = [axis for axis in axes_of(ast) if axis is rank.src[1]]
@@ -92,7 +92,7 @@ class _Sorter:
             builder = Builder()
             sink: Sink = partial(self._finish, builder)
             if step < passes:
-                sink = _Records(builder, buffers[step % 2], 0, size).store
+                sink = Records(builder, buffers[step % 2], 0, size).store
             if step:
                 tasks = self._merge_rows(builder, buffers[1 - step % 2], step - 1, sink)
             else:
@@ -129,12 +129,12 @@ class _Sorter:
 
     # Phases
 
-    def _scratch(self, builder: Builder) -> "_Records":
+    def _scratch(self, builder: Builder) -> "Records":
         """Room for two blocks."""
         shared, size = self.plan.items > 1, 2 * self.block
         size += size // BANKS if shared else 0
         words = [builder.scratch(word, size, shared) for word in self.words]
-        return _Records(builder, words, 0, self.block, shared)
+        return Records(builder, words, 0, self.block, shared)
 
     def _each(self, builder: Builder, count: int, body: Callable[[Size], None]) -> None:
         items = self.plan.items
@@ -149,15 +149,6 @@ class _Sorter:
         scratch, each = self._scratch(builder), partial(self._each, builder)
         run = min(NETWORK, self.sorted)
         passes = (self.sorted // run).bit_length() - 1
-
-        def sort_run(number: Size) -> None:
-            records = [scratch.load(number * run + at) for at in range(run)]
-            for a, b in _network(run):
-                pair = records[a], records[b]
-                keep = _precedes(*pair)
-                records[a], records[b] = _choose(keep, *pair), _choose(keep, *pair[::-1])
-            for at, record in enumerate(records):
-                scratch.store(number * run + at, record)
 
         def merge_runs(step: Size, _: list[UOp]) -> None:
             width = bare(Op.SHL, const(run, INT32), as_value(step).cast(INT32))
@@ -176,7 +167,7 @@ class _Sorter:
             each(block // (chains * segment), merge_part)
 
         each(block, lambda at: scratch.store(at, self._read(builder, first + at)))
-        each(block // run, sort_run)
+        each(block // run, lambda number: scratch.sort(number * run, run))
         builder.loop(0, passes, 1, merge_runs)
         result = scratch._replace(base=passes % 2 * block)
         each(block, lambda at: sink(first + at, result.load(at)))
@@ -187,7 +178,7 @@ class _Sorter:
         _, part, _, chains, items = self.plan
         segment, shape = part // (items * chains), (self.rows, self.padded // part)
         row, number = unravel(new_coordinate("task", high(product(shape))), shape)
-        source = _Records(builder, memory, row * self.padded, self.padded)
+        source = Records(builder, memory, row * self.padded, self.padded)
         width = const(self.sorted << step, INT32 if high(self.padded) < 1 << 29 else INT64)
         first, steps = number * part, (self.sorted << step).bit_length()
         starts = [(self.item * chains + at) * segment for at in range(chains)]
@@ -196,7 +187,7 @@ class _Sorter:
         return product(shape)
 
 
-class _Records(NamedTuple):
+class Records(NamedTuple):
     """`size` records from `base`, with an array for each word."""
 
     builder: Builder
@@ -216,12 +207,23 @@ class _Records(NamedTuple):
         for words, word in zip(self.words, record):
             self.builder.store(words, self._index(position), word)
 
+    def sort(self, start: Size, count: int) -> None:
+        """Sort a few records in registers."""
+        records = [self.load(start + at) for at in range(count)]
+        for a, b in _network(power_of_two_above(count)):
+            if b < count:
+                pair = records[a], records[b]
+                keep = _precedes(*pair)
+                records[a], records[b] = _choose(keep, *pair), _choose(keep, *pair[::-1])
+        for at, record in enumerate(records):
+            self.store(start + at, record)
+
     def _index(self, position: Size) -> Size:
         index = self.base + position
         return index + index // BANKS if self.has_gaps else index
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """A position in the merge of two runs, which meet at `middle`."""
 
     start: Size
@@ -235,16 +237,16 @@ class _Cut(NamedTuple):
         return as_value(self.start).cast(dtype) + self.middle + as_value(step).cast(dtype) - left
 
 
-def _cut(start: Size, width: UOp, size: Size) -> _Cut:
+def _cut(start: Size, width: UOp, size: Size) -> Cut:
     """A cut of `size` records that are in sorted runs of `width`."""
     begin, total = (
         as_value(start).cast(width.dtype) & -(width * 2),
         as_value(size).cast(width.dtype),
     )
-    return _Cut(start, begin, *[(begin + width * runs).apply(Op.MIN, total) for runs in (1, 2)])
+    return Cut(start, begin, *[(begin + width * runs).apply(Op.MIN, total) for runs in (1, 2)])
 
 
-def _search(source: _Records, cuts: Sequence[_Cut], steps: Size) -> list[UOp]:
+def search(source: Records, cuts: Sequence[Cut], steps: Size) -> list[UOp]:
     """Where the first run has got to at each cut."""
 
     def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
@@ -263,7 +265,7 @@ def _search(source: _Records, cuts: Sequence[_Cut], steps: Size) -> list[UOp]:
     return source.builder.loop(0, steps, 1, bisect, bounds)[::2]
 
 
-def _merge(source: _Records, cuts: Sequence[_Cut], steps: Size, length: Size, sink: Sink) -> None:
+def _merge(source: Records, cuts: Sequence[Cut], steps: Size, length: Size, sink: Sink) -> None:
     """Give the `length` records that follow each cut, which takes `steps` of a search to find."""
 
     def advance(step: Size, lefts: list[UOp]) -> list[UOp]:
@@ -277,7 +279,7 @@ def _merge(source: _Records, cuts: Sequence[_Cut], steps: Size, length: Size, si
             following.append(left + taken.cast(left.dtype))
         return following
 
-    source.builder.loop(0, length, 1, advance, _search(source, cuts, steps))
+    source.builder.loop(0, length, 1, advance, search(source, cuts, steps))
 
 
 def _precedes(first: Record, second: Record) -> UOp:

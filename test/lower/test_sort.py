@@ -18,6 +18,8 @@ RANDOM = np.random.default_rng(0)
         ((3, 1025), np.float16),
         ((2, 5001), np.int64),
         ((70_001,), np.float32),
+        ((5, 300), np.float64),
+        ((2, 33_000), np.float64),
     ],
 )
 def test_order_is_stable(shape, dtype):
@@ -26,8 +28,9 @@ def test_order_is_stable(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64])
-def test_the_greatest_key_comes_before_the_padding(dtype):
-    x = np.full(127, np.iinfo(dtype).max, dtype)
+@pytest.mark.parametrize("length", [127, 33_000])
+def test_the_greatest_key_comes_before_the_padding(dtype, length):
+    x = np.full(length, np.iinfo(dtype).max, dtype)
     x[::5] = 0
     np.testing.assert_array_equal(Tensor(x).argsort().numpy(), x.argsort(kind="stable"))
 
