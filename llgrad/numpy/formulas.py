@@ -14,6 +14,7 @@ from llgrad.tensor.ops import elementwise
 from llgrad.tensor.ops.bounds import bounds, exact_bounds
 from llgrad.tensor.ops.elementwise import combine, is_nan, widened
 from llgrad.tensor.ops.movement import expand
+from llgrad.tensor.ops.wrappers import with_gradient
 
 Formula = Callable[..., UOp]
 
@@ -46,7 +47,21 @@ def _power(base: UOp, exponent: UOp) -> UOp:
     if is_float(base.dtype) and exponent.op is Op.CONST and exponent.arg == 4:
         square = elementwise.widen(base) * elementwise.widen(base)
         return (square * square).cast(base.dtype)
+    if base.dtype == FLOAT64 and exponent.op is Op.CONST and abs(exponent.arg) == 1.5:
+        return with_gradient(
+            _three_halves(base, exponent.arg), (base,), _power_gradient, exponent.arg
+        )
     return elementwise.power(base, exponent)
+
+
+def _three_halves(x: UOp, exponent: float) -> UOp:
+    """No step overflows or vanishes unless the result does."""
+    x = x.eq(-math.inf).where(math.inf, x)
+    return x * x.apply(Op.SQRT) if exponent > 0 else 1 / x / x.apply(Op.SQRT)
+
+
+def _power_gradient(node: UOp, gradient: UOp, exponent: float) -> tuple[UOp]:
+    return (gradient * exponent * node.src[1].apply(Op.POW, exponent - 1),)
 
 
 def _reciprocal(x: UOp) -> UOp:

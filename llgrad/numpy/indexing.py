@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cache import LRUCache
-from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import broadcast, numel
@@ -65,7 +64,7 @@ def _basic_view(array: Array, key: Any) -> UOp | None:
         else:
             return None
     base = array._layout()
-    if this_thread.trace or not _LITERALS.issuperset(map(type, parts)):
+    if not _LITERALS.issuperset(map(type, (*parts, *base.shape))):
         return subscript(base, [int(x) if isinstance(x, np.integer) else x for x in items]).view
     if (view := _basic_views.get(known := (base, *parts))) is None:
         view = _basic_views[known] = subscript(base, items).view
@@ -120,13 +119,20 @@ def _no_count(mask: UOp) -> int:
 
 
 def _leading_mask(array: Array, items: list[Any]) -> Array | None:
-    """The mask in `a[mask]`, `a[mask, :]` or `a[mask, ...]`."""
+    """The mask in `a[mask]`."""
     mask, *rest = items
-    if not _is_mask(mask) or mask._extents != array._extents[: mask.ndim]:
-        return None
-    whole = all(type(item) is slice and item == slice(None) for item in rest)
-    fits = whole and len(rest) <= array.ndim - mask.ndim
-    return mask if fits or (len(rest) == 1 and rest[0] is ...) else None
+    fits = not rest and _is_mask(mask) and mask._extents == array._extents[: mask.ndim]
+    return mask if fits else None
+
+
+def _narrowed(array: Array, items: list[Any]) -> tuple[Array, list[Any]]:
+    """`a[0, mask, 1:]` as `a[0, :, 1:][mask]`, if only integers come before one mask."""
+    place = next((at for at, item in enumerate(items) if type(item) is not int), 0)
+    if len(items) > 1 and _is_mask(mask := items[place]):
+        basic = (*items[:place], *[slice(None)] * mask.ndim, *items[place + 1 :])
+        if (view := _basic_view(array, basic)) is not None:
+            return over(array._cell, view), [mask]
+    return array, items
 
 
 def getitem(array: Array, key: Any) -> Array:
@@ -134,7 +140,7 @@ def getitem(array: Array, key: Any) -> Array:
         if view.shape or key is ... or (type(key) is tuple and any(x is ... for x in key)):
             return alias(array, view, WRITABLE if array._role is SCALAR else None)
         return result(views.read(view, array._cell.value), array._cell.device)
-    items, cell = _items(array, key), array._cell
+    (array, items), cell = _narrowed(array, _items(array, key)), array._cell
     if (mask := _leading_mask(array, items)) is not None:
         return masked(snapshot(array), snapshot(mask))
     if all(x._role is SCALAR for x in items if isinstance(x, Array)):
@@ -184,7 +190,7 @@ def setitem(array: Array, key: Any, value: Any) -> None:
             raise Unsupported("a sequence for one element")
         over(cell, view)._write(indexing.fit(node, view.shape))
         return
-    items = _items(array, key)
+    array, items = _narrowed(array, _items(array, key))
     if (mask := _leading_mask(array, items)) is not None:
         chosen = _under_mask(array, mask, value)
         if chosen is not None:

@@ -76,6 +76,19 @@ def _append(arr: Any, values: Any, axis: Any = None) -> Array:
     return concatenate(arrays(arr, values), axis)
 
 
+@implements(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
+    """Before one position of a vector."""
+    a = as_array(arr)
+    if a.ndim != 1 or axis not in (None, 0) or type(obj) is not int or abs(obj) > len(a):
+        raise Unsupported("several positions or axes")
+    if np.ndim(values) > 1:
+        raise Unsupported("a matrix of values")
+    new = fresh(full((np.size(values),), 0, a.dtype), a._cell.device)
+    new[:] = values
+    return concatenate([a[:obj], new, a[obj:]])
+
+
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Array:
     a, counts = as_array(A), integers(reps)

@@ -126,7 +126,7 @@ def _fill(a: Array, value: Any) -> None:
 
 
 _AS_FUNCTIONS = """all any argmax argmin argsort cumprod cumsum diagonal dot max mean min prod
-    ravel repeat round squeeze std sum swapaxes take trace var"""
+    ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _METHODS: dict[str, Callable[..., Any] | None] = {
     **{name: IMPLEMENTATIONS[getattr(np, name)] for name in _AS_FUNCTIONS.split()},
     "__getitem__": indexing.getitem,

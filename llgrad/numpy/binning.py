@@ -1,0 +1,113 @@
+"""Functions that place values among sorted edges, or count them in bins."""
+
+from typing import Any
+
+import numpy as np
+
+from llgrad.ir.dtype import FLOAT64, INT64, is_float
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.numpy.base import Array, Unsupported, fresh, result
+from llgrad.numpy.dispatch import implements
+from llgrad.numpy.escape import escape
+from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, integers
+from llgrad.tensor.ops.bounds import bounds
+from llgrad.tensor.ops.creation import full
+from llgrad.tensor.ops.elementwise import is_nan
+from llgrad.tensor.ops.indexing import gather, update
+from llgrad.tensor.ops.movement import flatten, narrow
+from llgrad.tensor.ops.wrappers import detach
+
+
+def _less(a: UOp, b: UOp) -> UOp:
+    """The order of a sort, in which NaN is greatest."""
+    return ~((b <= a) | is_nan(a)) if is_float(a.dtype) else a < b
+
+
+def _search(edges: UOp, x: UOp, right: bool) -> UOp:
+    """How many edges come before each value. Every value takes the same number of steps."""
+
+    def precedes(place: UOp) -> UOp:
+        edge = gather(detach(edges), (place,))
+        return ~_less(detach(x), edge) if right else _less(edge, detach(x))
+
+    (count,), place = integers(edges.shape), full(x.shape, 0, INT64)
+    if not count:
+        return place
+    while half := count // 2:
+        place, count = precedes(place + half).where(place + half, place), count - half
+    return place + precedes(place).cast(INT64)
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: Any = "left") -> Array:
+    a, v = arrays(a, v)
+    dtype, right = common_dtype((a, v)), {"left": False, "right": True}[side]
+    return result(_search(a.uop.cast(dtype), v.uop.cast(dtype), right), a._cell.device)
+
+
+@implements(np.interp)
+def _interp(x: Any, xp: Any, fp: Any) -> Array:
+    given = arrays(x, xp, fp)
+    x, xp, fp = (a.uop.cast(FLOAT64) for a in given)
+    (count,) = integers(xp.shape)
+    if count < 2 or fp.shape != xp.shape:
+        raise Unsupported("fewer than two points, or lengths that differ")
+    place = (_search(xp, x, right=True) - 1).apply(Op.MAX, 0).apply(Op.MIN, count - 2)
+    x0, x1, f0, f1 = (gather(table, (place + k,)) for table in (xp, fp) for k in (0, 1))
+    slope = (f1 - f0) / (x1 - x0)
+    value = slope * (x - x0) + f0
+    # Beside an infinity, NumPy tries from the other end.
+    value = is_nan(value).where(slope * (x - x1) + f1, value)
+    value = (is_nan(value) & f0.eq(f1)).where(f0, value)
+    value = (x >= x1).where(f1, (x <= x0).where(f0, value))
+    return result(is_nan(x).where(x, value), given[0]._cell.device)
+
+
+def _tally(places: UOp, weights: UOp | None, length: int) -> UOp:
+    weights = places.like(1) if weights is None else weights
+    return update(full((length,), 0, weights.dtype), places, weights, Op.ADD)
+
+
+@implements(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
+    x, *others = arrays(x) if weights is None else arrays(x, weights)
+    length, (count,) = integer(minlength), integers(x.shape)
+    if not np.can_cast(x.dtype, INT64) or length < 0 or not count:
+        raise Unsupported("these arguments")
+    if others and others[0].shape != x.shape:
+        raise Unsupported("weights of another shape")
+    places = x.uop.cast(INT64)
+    least, greatest = bounds(places)
+    if least < 0 or greatest >= length:
+        ends = x.min(), x.max()
+        reason = "np.bincount, whose length depends on data"
+        least, greatest = escape(reason, lambda *xs: [*map(int, xs)], ends, wrap=False)
+        if least < 0:
+            raise Unsupported("a negative element")
+    weights = others[0].uop.cast(FLOAT64) if others else None
+    return fresh(_tally(places, weights, max(length, greatest + 1)), x._cell.device)
+
+
+@implements(np.histogram)
+def _histogram(a: Any, bins: Any = 10, range: Any = None) -> tuple[Array, Array]:
+    """For bins of one width. Arithmetic finds the bin or its neighbour, and the edges decide."""
+    if isinstance(bins, Array) or (a := as_array(a)).dtype.kind == "b":
+        raise Unsupported("given edges, or bools")
+    count, device = integer(bins), a._cell.device
+    if range is not None and all(type(end) in (int, float) for end in range):
+        found = np.histogram_bin_edges(np.empty(0, a.dtype), count, range)
+    else:
+        reason = "np.histogram, whose range depends on data"
+        ends = np.stack([a.min(), a.max()])
+        found = escape(reason, np.histogram_bin_edges, (ends, count, range), wrap=False)
+    if found.dtype != FLOAT64:
+        raise Unsupported(f"edges of {found.dtype}")
+    edges = as_array(found, device)
+    x, first, last = flatten(a.uop).cast(FLOAT64), edges[0].uop, edges[-1].uop
+    place = ((x - first) / (last - first) * count).cast(INT64)
+    place = place.apply(Op.MAX, 0).apply(Op.MIN, count - 1)
+    below, above = x < gather(edges.uop, (place,)), x >= gather(edges.uop, (place + 1,))
+    place = (place - below.cast(INT64) + above.cast(INT64)).apply(Op.MIN, count - 1)
+    counts = _tally(((first <= x) & (x <= last)).where(place, count), None, count + 1)
+    return fresh(narrow(counts, 0, 0, count), device), edges
