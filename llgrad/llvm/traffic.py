@@ -34,7 +34,7 @@ def plan_traffic(
         target.has_streaming_stores
         and sum(touched[memory] for memory in outputs) > target.l2_bytes * target.threads
         and outputs.isdisjoint(node.src[0] for node in loads)
-        and _fills_lines(order, stores, plan, target)
+        and order
     ):
         cached = min(target.l3_bytes * STREAMING_PART, CACHE_SHARE * target.threads)
         plan.streaming = choose("streaming", sum(touched.values()) > cached, (False, True))
@@ -43,16 +43,6 @@ def plan_traffic(
     _prefetch_rows(stores, [x for x in loads if touched[x.src[0]] > target.l2_bytes], plan, target)
     if any(plan.prefetches.values()) and not choose("prefetch", True, [False]):
         plan.prefetches.clear()
-
-
-def _fills_lines(order: Sequence[Index], stores: Sequence[UOp], plan: Plan, target: Target) -> bool:
-    """Whether stores finish one cache line before they start another, as streaming ones must."""
-    for axis, (lanes, unroll, _) in plan.steps.items():
-        if lanes > 1:
-            narrowest = min(statement.src[0].dtype.itemsize for statement in stores)
-            alone = axis is order[-1] and len(plan.steps) == len(stores) == 1
-            return alone or lanes * unroll * narrowest >= target.cache_line
-    return False
 
 
 def _anchor(axis: Index, store: UOp, plan: Plan, target: Target) -> None:

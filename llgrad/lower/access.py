@@ -206,9 +206,7 @@ def write(tile: "Tile", node: UOp, point: Point) -> None:
     if step == 1:
         if tile.plan.overrun and memory.op is Op.SCRATCH:
             mask = TRUE
-        streaming = tile.plan.streaming and memory.op is Op.PARAM and mask is TRUE
-        unit = min(lanes, CACHE_LINE // memory.dtype.itemsize)
-        streaming = streaming and is_aligned(plain(first), unit, builder.multiples)
+        streaming = tile.plan.streaming and mask is TRUE and _fills_lines(tile, node, axis, point)
         builder.store(memory, first, value, lanes, mask, streaming)
     elif step is not None and (active := active_lanes(mask, lanes)) is not None:
         for at in (at for at, on in enumerate(active) if on):
@@ -216,6 +214,18 @@ def write(tile: "Tile", node: UOp, point: Point) -> None:
     else:
         offsets = splat(_every_lane(tile, as_index(address(node)), axis, point), lanes)
         builder.store(memory, offsets, value, lanes, mask)
+
+
+def _fills_lines(tile: "Tile", node: UOp, axis: Index, point: Point) -> bool:
+    """Whether a tile stores whole cache lines. Mixing two kinds of store in one is very slow."""
+    memory, positions = node.src[0], tile.positions[axis]
+    line, first = CACHE_LINE // memory.dtype.itemsize, tile.value(node.src[1], {**point, axis: 0})
+    return (
+        memory.op is Op.PARAM
+        and all(position.mask is TRUE for position in positions)
+        and sum(position.lanes for position in positions) % line == 0
+        and is_aligned(plain(first), line, tile.builder.multiples)
+    )
 
 
 def is_aligned(index: Size, lanes: int, multiples: dict[Index, int]) -> bool:

@@ -164,7 +164,8 @@ class _Packed:
         merged = merge_ranges(fold(Op.ADD, left * right + coming, self.k.inner))
         pair, coming = (merged.src[0] if merged.op is Op.FOLD else merged).src
         node = fold(Op.ADD, pair, axes_of(merged) if merged.op is Op.FOLD else ())
-        plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])}, overrun=True)
+        plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])})
+        plan.overrun = plan.in_order = True
         plan.steps[column] = Stepping(lanes, vectors)
         if node.op is Op.FOLD:
             plan.fold_steps[node] = _unrolled(axes_of(node), unroll_k)

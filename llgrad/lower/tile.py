@@ -44,6 +44,7 @@ class Plan:
     anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
     # For a range: the points at its two ends that whole steps avoid, as conditions fail there.
     margins: dict[Index, tuple[int, int]] = field(default_factory=dict)
+    in_order: bool = False  # each unrolled step of a FOLD ends before the next loads its values
     overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
     wide_scans: bool = False  # float32 running sums are kept in float64
     longest_sum: int = 1 << 62  # additions in a row; an inner loop that needs more starts afresh
@@ -177,7 +178,8 @@ class Tile:
             head, origin = line - first % line, line - first + first // line * line
             carried = masked(0, head, carried)
         elif before:
-            head = origin = high(ceil_div(before, lanes)) * lanes
+            unit = lanes * min(unroll, 4) if self.plan.streaming else lanes  # to stay aligned
+            head = origin = high(ceil_div(before, unit)) * unit
             carried = run(0, head, head // lanes, list(carried))
         main = (extent - head - after) // step * step
         wide: Body = lambda i, v: body(self.at(axis, [Position(origin + i, step)]), v)
@@ -247,6 +249,13 @@ class Tile:
 
         def accumulate(tile: Tile, sums: list[UOp]) -> list[UOp]:
             tile.prefetch(node)
+            for part in tile._apart([a for a in axes if a is not own and self.plan.in_order]):
+                sums = add_steps(part, sums)
+                for total in sums if part is not tile else ():
+                    self.builder.require(total)
+            return sums
+
+        def add_steps(tile: Tile, sums: list[UOp]) -> list[UOp]:
             tile.evaluate(*(body.src if fused else [body]))
             tile.write(list(saves.values()))
             for step in tile.points(axes):
@@ -270,6 +279,14 @@ class Tile:
         self.define(node, lambda _: next(finals))
         for kept, statement in saves.items():
             self._saved[kept] = load(statement.src[0], plain(statement.src[1]))
+
+    def _apart(self, axes: Sequence[Index]) -> Iterator["Tile"]:
+        """A tile for each point of some unrolled ranges."""
+        for point in self.points([axis for axis in axes if len(self.positions[axis]) > 1]):
+            tile = self
+            for axis, choice in point.items():
+                tile = tile.at(axis, [self.positions[axis][choice]])
+            yield tile
 
     def _sum_runs(
         self,
