@@ -1,6 +1,7 @@
 """What a backend provides, and how devices are found by name."""
 
 import importlib
+import math
 import threading
 import time
 from abc import ABC, ABCMeta, abstractmethod
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from llgrad.engine.memory import MemoryPool
+from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
 from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
@@ -96,6 +98,37 @@ class Roofline(NamedTuple):
     nbytes: float  # read and written, in its main memory
 
 
+class ArraySlot(NamedTuple):
+    """An ndarray whose data is `offset` bytes into a slot's block."""
+
+    slot: int | None  # None if no kernel uses it
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Signature(NamedTuple):
+    """How a frame is filled from ndarrays and floats."""
+
+    arguments: list[ArraySlot]
+    results: list[ArraySlot]
+    floats: list[tuple[int, int, DType]]  # the slot, the place among the floats, the dtype
+    temporaries: dict[int, int]  # bytes, by slot
+    constants: dict[int, Any]  # blocks, by slot
+
+
+class DirectCall(NamedTuple):
+    # Takes a list of ndarrays and one of floats, and gives a list of new ndarrays. It gives None
+    # if an ndarray isn't as the signature says, or if a `Require` fails.
+    function: Callable[[list[Any], list[Any]], list[Any] | None]
+    needs: Any  # what must stay alive for as long as it may be called
+
+
 class _Devices(ABCMeta):
     """Gives `Device["CPU"]` and `Device.default`."""
 
@@ -149,6 +182,12 @@ class Device(metaclass=_Devices):
 
     def measure_roofline(self) -> Roofline | None:
         """Measure the device's limits, in a second or so, if the backend can."""
+        return None
+
+    def link_direct(
+        self, steps: Sequence[Call | Require], blocks: int, scalars: list[int], signature: Signature
+    ) -> DirectCall | None:
+        """As `link`, with no Python between ndarrays and kernels. None where that won't pay."""
         return None
 
     def host_view(self, block: Any) -> NDArray[Any] | None:

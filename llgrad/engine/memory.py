@@ -5,12 +5,13 @@ no lock. A block changes hands in one deque operation, and the interpreter neith
 threads nor collects garbage within `+=` on an integer attribute.
 """
 
+import ctypes
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-__all__ = ["MemoryPool"]
+__all__ = ["MemoryPool", "address_of"]
 
 Block = TypeVar("Block")
 
@@ -19,6 +20,14 @@ SMALLEST_BLOCK = 256
 # A size is rounded up to this many leading bits. More waste less (4 waste at most an eighth);
 # fewer let more requests share blocks.
 SIZE_CLASS_BITS = 4
+
+
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address_of(array: Any) -> int:
+    """An ndarray's `ctypes.data`, in a tenth of the time. It is the first field in NumPy's ABI."""
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 class MemoryPool(Generic[Block]):

@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.cache import on_clear
-from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner
+from llgrad.engine.device import (
+    Call,
+    Device,
+    DirectCall,
+    Renderer,
+    Require,
+    Roofline,
+    Runner,
+    Signature,
+)
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.graph import toposort
@@ -16,11 +25,12 @@ from llgrad.ir.index import Index, evaluate
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool, roofline
+from llgrad.llvm.entry import direct_call
 from llgrad.llvm.host import physical_memory
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
-from llgrad.llvm.render import render
+from llgrad.llvm.render import render, uses_streaming_stores
 from llgrad.llvm.target import Target, describe_target
 from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
@@ -84,6 +94,14 @@ class Cpu(Device):
 
     def borrow(self, array: NDArray[Any]) -> HostBlock:
         return HostBlock(array.reshape(-1).view(np.uint8), array.nbytes, 1)
+
+    def link_direct(
+        self, steps: Sequence[Call | Require], blocks: int, scalars: list[int], signature: Signature
+    ) -> DirectCall | None:
+        # NumPy's memory isn't aligned for those.
+        if any(isinstance(x, Call) and uses_streaming_stores(x.program.src) for x in steps):
+            return None
+        return _Linked(self.target, steps, blocks).direct(self.target, scalars, signature)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         starts = _slice_starts(steps)
@@ -158,6 +176,12 @@ class _Linked:
         if self._counts:
             frame[1:1] = _task_counts(self._counts, frame[1:])
         return self._positions[self._sequence.run(frame)]
+
+    def direct(self, target: Target, scalars: list[int], signature: Signature) -> DirectCall | None:
+        fixed = signature.constants
+        words = [fixed[at].address if at in fixed else 0 for at in range(self._blocks)] + scalars
+        frame = [0, *_task_counts(self._counts, words), *words]
+        return direct_call(self._sequence, frame, 1 + len(self._counts), signature, target)
 
 
 def _task_counts(counts: list[tuple[Index, tuple[int, ...]]], words: list[int]) -> list[int]:

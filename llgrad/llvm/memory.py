@@ -1,27 +1,18 @@
 """Host memory for kernels: aligned, and on huge pages where it is large."""
 
 import contextlib
-import ctypes
 import mmap
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.engine.memory import address_of
 from llgrad.llvm.host import physical_memory
 
-__all__ = ["ALIGNMENT", "HostBlock", "address_of", "allocate"]
+__all__ = ["ALIGNMENT", "HostBlock", "allocate"]
 
 ALIGNMENT = 64  # the widest vector, so that an aligned load never spans two cache lines
 HUGE_PAGE = 2 << 20
-
-
-_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
-
-
-def address_of(array: NDArray[Any]) -> int:
-    """An ndarray's `ctypes.data`, in a tenth of the time. It is the first field in NumPy's ABI."""
-    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 class HostBlock:

@@ -72,7 +72,7 @@ class Sequence:
         self._table_address = self._table.buffer_info()[0]
         self._scratch_bytes = scratch_bytes
         self._pool = _pool(target) if any(map(_may_be_parallel, steps)) else _NO_POOL
-        self._runner = _Runner(_native_function("sequence.ll", "run_sequence", target))
+        self._runner = _Runner(native_function("sequence.ll", "run_sequence", target))
         self._packers: dict[int, Callable[..., bytes]] = {}  # by the frame's length
 
     def run(self, frame: list[int]) -> int:
@@ -93,6 +93,11 @@ class Sequence:
         )
         result: int = self._runner(call)
         return result
+
+    def call_header(self) -> tuple[list[int], int, int]:
+        """A call's words before the frame, with no scratch yet; one area's bytes; the workers."""
+        stride = -(-self._scratch_bytes // _PAGE) * _PAGE
+        return [self._table_address, self._pool.address, 0, 0, stride], stride, self._pool.workers
 
     def _new_packer(self, length: int) -> Callable[..., bytes]:
         if length < self._slots:
@@ -155,7 +160,7 @@ class _Pool:
             self._words = block.bytes[skip:].view("uint64")
             self._header = (launch, threads, *_placement_functions())
             self._reset()
-            _keep_for_ever(self)
+            keep_for_ever(self)
             os.register_at_fork(after_in_child=self._reset)  # a child inherits no workers
 
     def _reset(self) -> None:
@@ -176,7 +181,7 @@ def _pool(target: Target) -> _Pool:
     if target.threads == 1 or os.name != "posix":
         return _NO_POOL
     if target.threads not in _pools:
-        launch = _native_function(
+        launch = native_function(
             "pool.ll",
             "try_launch",
             target,
@@ -191,7 +196,7 @@ def _pool(target: Target) -> _Pool:
     return _pools[target.threads]
 
 
-def _native_function(file: str, name: str, target: Target, **constants: object) -> int:
+def native_function(file: str, name: str, target: Target, **constants: object) -> int:
     """The address of a function in one of this package's IR files. Any target's copy will do."""
     if name not in _functions:
         template = Template(Path(__file__).with_name(file).read_text(encoding="utf-8"))
@@ -202,12 +207,12 @@ def _native_function(file: str, name: str, target: Target, **constants: object) 
             obj = compile_unoptimized(source, target)
             disk_cache.store(key, obj)
         library = load(obj, target)
-        _keep_for_ever(library)
+        keep_for_ever(library)
         _functions.setdefault(name, library.address(name))
     return _functions[name]
 
 
-def _keep_for_ever(value: object) -> None:
+def keep_for_ever(value: object) -> None:
     """Workers are never joined, so their code and memory must outlive the interpreter."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 

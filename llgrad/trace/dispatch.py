@@ -9,6 +9,7 @@ from llgrad.engine.recipe import Recipe
 from llgrad.numpy.base import Array
 from llgrad.tensor import Tensor
 from llgrad.trace.arrays.call import ArrayTraces
+from llgrad.trace.arrays.direct import DECLINED, Shortcut, shortcut
 from llgrad.trace.arrays.reach import ArrayReach
 from llgrad.trace.arrays.replay import ArrayReplay, BadIndex
 from llgrad.trace.replay import Replay
@@ -35,6 +36,7 @@ class Dispatcher:
     def clear(self) -> None:
         function, report, recipe = self.function, self.report, self._recipe
         self._latest: Replay | ArrayReplay | None = None
+        self._shortcut: Shortcut | None = None
         self._is_of_tensors = False
         self._tensors = TensorTraces(function, report, recipe)
         self._tensors.is_strict = self._is_strict
@@ -48,12 +50,21 @@ class Dispatcher:
         )
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if quick := self._shortcut:
+            if (result := quick(self.function, args, keywords)) is not DECLINED:
+                self.report.replayed += 1
+                return result
+            self._shortcut = None
         replay = self._latest
         if not (replay and (found := replay.guard(self.function, args, keywords))):
             if not (known := self._arrays.find(args, keywords)):
                 return self._miss(args, keywords)
             replay, found = known
             self._latest = replay
+        elif type(replay) is ArrayReplay:  # for the second time in a row
+            if replay.shortcut is ...:
+                replay.shortcut = shortcut(replay)
+            self._shortcut = replay.shortcut
         self.report.replayed += 1
         try:
             return replay.run(found[0], found[1])

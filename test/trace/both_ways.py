@@ -51,7 +51,7 @@ def outcome(function, args):
         return type(error), str(error)
 
 
-def agrees(function, *args, make=None, calls=3, **options):
+def agrees(function, *args, make=None, calls=5, **options):
     """Call it on two sets of arguments, several times. Gives how the last calls ran."""
     make = make or (lambda: copy.deepcopy(args))
     jitted, ours, theirs, kept = jit(function, **options), make(), make(), ([], [])

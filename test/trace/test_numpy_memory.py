@@ -225,7 +225,7 @@ def test_an_exception_leaves_the_earlier_writes(f, prints, capsys):
         return f(x, i)
 
     agrees(g, data(5), np.array([0, 1]))
-    assert capsys.readouterr().out.count("once") == 6 * prints
+    assert capsys.readouterr().out.count("once") == 10 * prints
 
 
 def test_floating_point_errors_are_numpys_when_asked_for():

@@ -128,7 +128,9 @@ class ArrayTraces:
             self.report.note_numpy(defeat, calls=0)
         if trace is None or trace.is_abandoned:
             return
-        experience.pays = trace.pace.pays_without_replay(trace.program.runs + 1, call.reach.size)
+        experience.pays = trace.pace.pays_without_replay(
+            trace.program.runs + 1, call.reach.size, trace.program.planned
+        )
         experience.latest, experience.can_replay = call.replay, call.replay is not None
         self.report.note_trace(trace.program.kernels, list(trace.obstacles))
         if call.replay is not None:
@@ -282,7 +284,6 @@ class _Call:
     ) -> ArrayReplay:
         reach, program, source = self.reach, trace.program, self.reach.source
         names = [str(reach.variable(array)) for array in reach.arrays]
-        guard_layouts(source, names, reach.arrays)
         exposed = [home.span for home in ending.homes if home.span]
         guard_sharing(source, names, trace.spans, written, exposed)
         if not self.traces.needs_graph:
@@ -294,9 +295,12 @@ class _Call:
             source.refuse_if(f"not {source.constant(play)}({source.constant([*steps])}, {tape})")
         kept = {*[home.register for home in ending.homes], *[at for _, at in ending.stores]}
         registers = program.finish(kept)
+        loose_guard = source.finish(names, tape)
+        guard_layouts(source, names, reach.arrays)
         guard = source.finish([*names, *fetched], tape)
         return ArrayReplay(
             guard,
+            loose_guard,
             trace.device,
             trace.spans,
             registers,

@@ -11,8 +11,8 @@ SEGMENT_OPERATIONS = 96
 MAX_DISTINCT_SEGMENTS = 32
 # Tracing an operation takes as long as NumPy does for this many elements.
 BREAK_EVEN_ELEMENTS = 20_000
-# What running a segment and walking to a value cost, in operations.
-SEGMENT_COST, VALUE_COST = 6, 0.3
+# What running a segment, walking to a value and scheduling a kernel cost, in operations.
+SEGMENT_COST, VALUE_COST, PLANNING_COST = 6, 0.3, 60
 # This many operations are traced whatever their size. That takes some 20 ms.
 FREE_OPERATIONS = 600
 # A trace that can be replayed may be this much longer for each element of its average operation.
@@ -66,11 +66,12 @@ class Pace:
             spare = OPERATIONS_PER_ELEMENT * self.elements // self.operations
             wins = self.operations < FREE_OPERATIONS + spare
         else:
-            wins = self.pays_without_replay(segments, 0)
+            wins = self.pays_without_replay(segments)
         return None if wins else "it is a long loop over small arrays"
 
-    def pays_without_replay(self, segments: int, values: int) -> bool:
+    def pays_without_replay(self, segments: int, values: int = 0, planned: int = 0) -> bool:
         cost = self.operations + SEGMENT_COST * segments + VALUE_COST * values
+        cost += PLANNING_COST * planned
         return self.elements >= BREAK_EVEN_ELEMENTS * cost
 
     def _is_scalar_code(self) -> bool:

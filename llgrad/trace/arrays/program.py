@@ -18,6 +18,8 @@ from llgrad.trace.arrays.replay import Segment
 from llgrad.trace.floats import Tape
 from llgrad.trace.replay import Kernels
 
+_familiar: weakref.WeakSet[Executable] = weakref.WeakSet()
+
 
 class Program:
     """The segments that have run. Each buffer that they used has a register."""
@@ -30,6 +32,7 @@ class Program:
         self.constants: dict[int, Buffer] = {}
         self.executables: set[Executable] = set()
         self.runs = self.kernels = 0
+        self.planned = 0  # the kernels whose schedule was new
         self.is_recording = True
         self._registers = weakref.WeakKeyDictionary({x: at for at, x in enumerate(inputs)})
         self._count = len(inputs)
@@ -87,6 +90,9 @@ class Program:
         self.runs += 1
         self.kernels += len(schedule.kernels)
         self.executables.add(executable)
+        if executable not in _familiar:
+            _familiar.add(executable)
+            self.planned += len(schedule.kernels)
         if self.is_recording:
             moving = [(at, floats[id(x)], y) for at, (x, y) in enumerate(holes) if id(x) in floats]
             kernels = Kernels(

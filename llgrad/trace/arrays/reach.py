@@ -132,6 +132,7 @@ class ArrayReach(Reach):
 
     def _visit_array(self, name: str, array: Any) -> None:
         self.arrays.append(array)
+        self.source.require_is(f"type({name})", type(array))
         self._instances.append(name)
         if type(array) not in PLAIN:
             self.unfit = f"it uses a {type(array).__name__}"

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
-from llgrad.llvm.memory import address_of
+from llgrad.engine.memory import address_of
 from llgrad.numpy.base import SCALAR, WRITABLE, Role
 from llgrad.trace.arrays.spans import Memory, Span, Window
 from llgrad.trace.guard import Guard
@@ -88,6 +88,7 @@ class BadIndex(Exception):
 @dataclass(slots=True, eq=False)
 class ArrayReplay:
     guard: Guard  # it fetches the ndarrays
+    loose_guard: Guard  # the same, except that it ignores their shapes, strides and dtypes
     device: Device
     spans: list[Span]
     registers: list[Buffer | None]  # with the constants in place
@@ -96,6 +97,7 @@ class ArrayReplay:
     build: Builder
     objects: int  # how many further things the guard fetches, for `build`
     is_used: bool = False
+    shortcut: Any = ...  # until it is needed; then None if there is none
 
     def run(self, arrays: list[Any], tape: list[Any]) -> Any:
         registers: list[Any] = self.registers.copy()

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from llgrad.engine.buffer import Buffer, buffer_node, upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
+from llgrad.engine.memory import address_of
 from llgrad.ir.dtype import DType
-from llgrad.llvm.memory import address_of
 from llgrad.numpy.base import READ_ONLY, WRITABLE, Array, fresh
 from llgrad.numpy.layout import order_by_strides, strided
 from llgrad.numpy.operands import DTYPES
@@ -132,9 +132,9 @@ def find_spans(arrays: Sequence[Any]) -> list[Span]:
 
 def guard_layouts(source: Source, names: list[str], arrays: Sequence[Any]) -> None:
     for name, array in zip(names, arrays):
-        kind, dtype = source.constant(type(array)), source.constant(array.dtype)
+        dtype = source.constant(array.dtype)
         source.refuse_if(
-            f"type({name}) is not {kind} or {name}.shape != {array.shape} "
+            f"{name}.shape != {array.shape} "
             f"or {name}.strides != {array.strides} or not {name}.flags.aligned "
             f"or {name}.dtype is not {dtype} and ({name}.dtype != {dtype} or {name}.dtype.metadata)"
         )
