@@ -26,6 +26,7 @@ class Case(NamedTuple):
     dtype: str = "float32"
     transposed: tuple[int, ...] = ()  # the inputs that are stored with their last two axes swapped
     settings: tuple[tuple[str, int | Shape], ...] = ()  # the workload's keyword arguments
+    parameters: int = 0  # that a model reads at each call
     is_program: bool = False  # whether the workload is a function of `bench.programs`
 
     @property

@@ -42,7 +42,10 @@ def save(
         np.save(folder / f"input{index}.npy", array)
     np.save(folder / "answer.npy", answer.reshape(-1)[::stride])
     np.save(folder / "layout.npy", np.array([stride, *answer.shape]))
-    return sum(array.nbytes for array in inputs) + answer.size * np.dtype(case.dtype).itemsize
+    return (
+        sum(array.nbytes for array in inputs)
+        + (answer.size + case.parameters) * np.dtype(case.dtype).itemsize
+    )
 
 
 def load_inputs(folder: Path, case: Case) -> list[np.ndarray]:

@@ -58,23 +58,31 @@ CONTRACTIONS = [
 
 
 def _resnet(batch: int) -> Case:
-    image = Input((batch, 3, 224, 224))
+    image, flops = Input((batch, 3, 224, 224)), batch * 3_628_000_000
+    size = in_words(image.shape)
+    return Case("resnet18", (image,), size, flops, f"batch-{batch}", parameters=11_690_000)
+
+
+def _yolo() -> Case:
+    image = Input((1, 3, 416, 416), bounds=(0, 1))
+    return Case("yolov3", (image,), in_words(image.shape), 65_864_000_000, parameters=61_920_000)
+
+
+def _gpt2(workload: str, count: int, size: str) -> Case:
+    tokens = Input((count,), bounds=(0, VOCABULARY), integer=True)
+    layers, logits = 12 * 12 * 768**2, VOCABULARY * 768  # only the last token has logits
     return Case(
-        "resnet18", (image,), in_words(image.shape), batch * 3_628_000_000, f"batch-{batch}"
+        workload, (tokens,), size, 2 * (count * layers + logits), parameters=layers + logits
     )
 
 
-def _tokens(count: int) -> tuple[Input]:
-    return (Input((count,), bounds=(0, VOCABULARY), integer=True),)
-
-
-# Arithmetic is counted in the convolutions and linear layers alone.
+# Only the convolutions and the linear layers are counted.
 MODELS = [
     _resnet(1),
     _resnet(8),
-    Case("yolov3", (Input((1, 3, 416, 416), bounds=(0, 1)),), "1x3x416x416", 65_864_000_000),
-    Case("gpt2_prompt", _tokens(PROMPT), f"{PROMPT} tokens", PROMPT * 169_870_000 + 77_195_000),
-    Case("gpt2_decode", _tokens(1), f"1 token, after {PROMPT}", 247_065_000),
+    _yolo(),
+    _gpt2("gpt2_prompt", PROMPT, f"{PROMPT} tokens"),
+    _gpt2("gpt2_decode", 1, f"1 token, after {PROMPT}"),
 ]
 
 
