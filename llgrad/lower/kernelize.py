@@ -141,7 +141,8 @@ class _Builder:
             operands = []
             for source in node.src:
                 operands.append((yield self.value(element.of(source))))
-            result = operands[0].cast(node.dtype) if op is Op.CAST else node.replace((*operands,))
+            converts = op is Op.CAST and not isinstance(operands[0], Index)
+            result = operands[0].cast(node.dtype) if converts else node.replace((*operands,))
         return result
 
     def _choose(self, element: Element) -> Recursion[UOp]:
