@@ -2,7 +2,7 @@
 
 import pytest
 
-from llgrad import Tensor
+from llgrad import Tensor, jit
 from llgrad.testing import check_program, sample_array
 
 FOUND = []
@@ -34,6 +34,13 @@ def fold_over_a_range_that_was_cut_into_tasks():
 @found(plan=679653)
 def joined_vectors_of_bytes():
     yield whole(12, 16, dtype="int8").relu()
+
+
+@found(plan=582149)
+def int_arguments_that_change_together_and_then_part():
+    step = jit(lambda x, n: (x == 1) * (n % 7) + (n % 7 + (n > 11)))
+    for n in (6, 7, 9, 12, 8, 15):
+        yield step(whole(3, 4), n)
 
 
 @pytest.mark.parametrize(("program", "lengths", "plan"), FOUND)
