@@ -23,7 +23,7 @@ from llgrad.lower.overwrite import Step
 
 DEFAULT_BUDGET = 10.0  # seconds for each trace: about a hundred candidates on a CPU
 # Kernels that win alone can lose together, as when one streams what the next would find cached.
-WHOLE_GAIN = 0.01
+WHOLE_GAIN, WHOLE_WINS = 0.01, 9
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Recipe:
         tuned = compile_with(schedule, plans)
         if plans != given:
             challenger = Trial(tuned, arrays, scalars).sampler()
-            if not is_faster(challenger, trial.sampler(), WHOLE_GAIN):
+            if not is_faster(challenger, trial.sampler(), WHOLE_GAIN, WHOLE_WINS):
                 plans, tuned = given, default
         disk_cache.store(self._key(schedule), json.dumps(plans).encode())
         return tuned

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ Plan: TypeAlias = dict[str, Value]  # the choices that differ from the planner's
 
 SMALLEST_SHARE = 0.01  # of the whole time: a quicker kernel isn't worth a compile
 # A challenger is timed in turns with the best so far. More pairs see through more noise.
-EARLY_PAIRS, PAIRS = 3, 15
+PAIRS = 15
 CONVINCING = 12  # pairs that it must win: chance does so once in 57 times
 KERNEL_GAIN = 0.03  # the least that counts
 # Results may differ by this much of the largest, for each size of float. Orders of summing do.
@@ -94,16 +94,14 @@ def _neighbours(choices: Choices) -> list[Plan]:
     return [choices.changes() | {name: option} for _, name, option in steps]
 
 
-def is_faster(challenger: Sampler, holder: Sampler, gain: float) -> bool:
-    """Whether one beats the other by more than noise, and by at least the part `gain`."""
+def is_faster(challenger: Sampler, holder: Sampler, gain: float, wins: int = CONVINCING) -> bool:
+    """Whether one beats the other in so many pairs, and by at least the part `gain`."""
     ratios: list[float] = []
     for pair in range(PAIRS):
-        order: list[Callable[[], float]] = [challenger, holder][:: 1 if pair % 2 else -1]
+        order = [challenger, holder][:: 1 if pair % 2 else -1]
         seconds = {sampler: sampler() for sampler in order}
         ratios.append(seconds[challenger] / seconds[holder])
-        if sum(ratio >= 1 for ratio in ratios) > PAIRS - CONVINCING:
-            return False
-        if len(ratios) == EARLY_PAIRS and np.median(ratios) > 1:
+        if sum(ratio >= 1 for ratio in ratios) > PAIRS - wins:
             return False
     return bool(np.median(ratios) < 1 - gain)
 

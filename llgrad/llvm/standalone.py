@@ -34,6 +34,8 @@ from llgrad.lower.kernel import find, stores_of
 from llgrad.settings import settings
 
 NO_MEMORY, BAD_INDEX, BAD_SIZE = 1, 2, 3  # what the function returns
+# Large outputs bypass the caches if they are aligned to this, which is all that `malloc` promises.
+STREAMING_ALIGNMENT = 16
 MAX_EMBEDDED_BYTES = 1 << 30  # code reaches its data by 32-bit offsets
 
 
@@ -105,6 +107,7 @@ class _Kernels:
         """Nothing is visible to the linker, or has a name that C could have."""
         text = render(UOp(Op.PROGRAM, VOID, tuple(self._phases), Workspace()), self._target)
         text = text.replace("define void @phase", "define private void @phase")
+        text = re.sub(r"(32|64)(?=, !nontemporal)", str(STREAMING_ALIGNMENT), text)
         return re.sub(r"@(?=phase|constant|rare)", "@llgrad.", text)
 
 
@@ -215,7 +218,8 @@ class _Driver:
         bits = "0"
         for pointer in pointers:
             bits = self._emit(f"or i64 {bits}, {self._emit(f'ptrtoint ptr {pointer} to i64')}")
-        return self._emit(f"icmp eq i64 {self._emit(f'and i64 {bits}, {ALIGNMENT - 1}')}, 0")
+        excess = self._emit(f"and i64 {bits}, {STREAMING_ALIGNMENT - 1}")
+        return self._emit(f"icmp eq i64 {excess}, 0")
 
     def _size(self, size: Size, values: Sequence[str]) -> str:
         """Compute an expression in the run-time sizes, which are given by slot."""

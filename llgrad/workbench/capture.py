@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llgrad import numpy as xp
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell, this_thread, traced_by
 from llgrad.engine.device import Device
@@ -16,7 +17,6 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.numpy import asarray
 from llgrad.numpy.escape import map_leaves
 from llgrad.numpy.hooks import hooks, intercepted
 from llgrad.tensor import Tensor
@@ -124,7 +124,7 @@ def fronts_in(value: Any) -> Iterator[Front]:
 
 
 def _as_fronts(value: Any) -> Any:
-    return map_leaves(lambda x: asarray(x, copy=True) if isinstance(x, np.ndarray) else x, value)
+    return map_leaves(lambda x: xp.asarray(x, copy=True) if isinstance(x, np.ndarray) else x, value)
 
 
 def _call(function: Callable[..., Any], args: Any, keywords: Any) -> tuple[list[Front], list[Cell]]:
@@ -139,7 +139,7 @@ def _call(function: Callable[..., Any], args: Any, keywords: Any) -> tuple[list[
     reach = ArrayReach(function, *others)
     if reach.unfit or reach.has_tensors:
         return list(fronts_in(function(*args, **keywords))), []
-    arrays = {id(array): asarray(array, copy=True) for array in reach.arrays}
+    arrays = {id(array): xp.asarray(array, copy=True) for array in reach.arrays}
     before = {array._cell: array._cell.value for array in arrays.values()}
     mirror = Mirror(reach, arrays)
     try:

@@ -160,7 +160,7 @@ def test_large_outputs_may_have_any_alignment(exported, monkeypatch):
     monkeypatch.setattr(traffic, "STREAMING_PART", 0)
     x = floats(1 << 20)
     native = exported(lambda x: x * 2, x)
-    for gap in (0, 4):
+    for gap in (0, 4, 16):
         y = guarded(np.zeros_like(x), gap)
         assert native(guarded(x, 8), y) == 0
         np.testing.assert_array_equal(y, x * 2)
