@@ -17,7 +17,7 @@ test: $(VENV)/.has-test
 	$(QUICK_POCL) $(PYTEST) -n 2 $(APART) $(ARGS)
 	$(QUICK_POCL) LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor --one-in 6
 
-stress: $(VENV)/.has-test
+stress: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(PYTEST) -m stress $(APART) $(ARGS)
 	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor test/opencl
 

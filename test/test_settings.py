@@ -35,6 +35,13 @@ def test_bad_number_names_its_variable(name, text):
         read(**{name: text})
 
 
+@pytest.mark.parametrize(("text", "threads"), [("1", 1), ("1,4", 1), ("0", None), ("all", None)])
+def test_openmp_limit_is_honoured(text, threads):
+    assert Settings.from_environment({"OMP_NUM_THREADS": text}).num_threads == threads
+    both = {"OMP_NUM_THREADS": text, "LLGRAD_NUM_THREADS": "3"}
+    assert Settings.from_environment(both).num_threads == 3
+
+
 def test_thread_limits():
     assert read(NUM_THREADS=str(MAX_THREADS)).num_threads == MAX_THREADS
     for count in (0, MAX_THREADS + 1):

@@ -26,7 +26,7 @@ TOLERANCE = 1e-4
 class Example(NamedTuple):
     name: str
     shapes: tuple[tuple[int, ...], ...]
-    with_llgrad: Callable[..., Tensor]
+    with_llgrad: Callable[..., Tensor] | None  # None puts `jit` on the NumPy function itself
     with_numpy: Callable[..., Array]
 
 
@@ -44,7 +44,16 @@ def _gelu(x: Array) -> Any:
     return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
 
 
+def _heat(u: Array, steps: int = 20) -> Any:
+    for _ in range(steps):
+        new = np.zeros_like(u)
+        new[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4
+        u = new
+    return u
+
+
 EXAMPLES = (
+    Example("@jit NumPy: 20 heat steps", ((1024, 1024),), None, _heat),
     Example(
         "tanh(x*y+1) * exp(-x*x) + y",
         ((1 << 22,), (1 << 22,)),
@@ -82,12 +91,12 @@ def run() -> int:
 def _show(example: Example) -> bool:
     random = np.random.default_rng(0)
     arrays = [random.random(shape, np.float32) * 2 - 1 for shape in example.shapes]
-    tensors = [Tensor(array).realize() for array in arrays]
-    function = jit(example.with_llgrad)
+    inputs = arrays if example.with_llgrad is None else [Tensor(x).realize() for x in arrays]
+    function = jit(example.with_llgrad or example.with_numpy)
 
-    def call() -> Tensor:
-        result = function(*tensors)
-        Device[result.device].synchronize()
+    def call() -> Any:
+        result = function(*inputs)
+        Device.default.synchronize()
         return result
 
     time.sleep(SETTLING_SECONDS)
@@ -98,7 +107,7 @@ def _show(example: Example) -> bool:
     time.sleep(SETTLING_SECONDS)
     numpy_seconds = _median_seconds(lambda: example.with_numpy(*arrays))
 
-    result = call().numpy()
+    result = np.asarray(call())
     expected = example.with_numpy(*(array.astype(np.float64) for array in arrays))
     matches = result.shape == expected.shape and np.allclose(result, expected, TOLERANCE, TOLERANCE)
     row = _ROW.format(

@@ -1,12 +1,14 @@
 """What can be told about Python code without running it: the names it uses, and whose it is."""
 
 import dis
+import os
 import sys
 import weakref
 from types import CodeType
 from typing import Any, NamedTuple
 
-_LIBRARIES = {*sys.stdlib_module_names, "numpy", "ml_dtypes", "llgrad"}
+_LIBRARIES = {"numpy", "ml_dtypes", "llgrad"}
+_STANDARD = os.path.dirname(dis.__file__)
 # What may give another answer each time, from state that no guard can see.
 _UNPREDICTABLE = {
     *("random", "numpy.random", "secrets", "uuid", "os.urandom", "posix.urandom"),
@@ -48,7 +50,11 @@ def names_in(code: CodeType) -> Names:
 def is_library(module: Any) -> bool:
     """Whether a module's code is trusted to depend on its arguments alone."""
     name = str(module)
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("llgrad.nn")
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names:  # unless it is the user's own wave.py, say
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return not isinstance(file, str) or file.startswith(_STANDARD) or not file.endswith(".py")
+    return package in _LIBRARIES and not name.startswith("llgrad.nn")
 
 
 def is_unpredictable(module: Any, name: Any = "") -> bool:

@@ -73,6 +73,8 @@ class Dispatcher:
         return self._arrays.after_bad_index(bad_index, args, keywords)
 
     def _miss(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if args and type(args[0]) is Tensor:
+            return self._call_on_tensors(args, keywords)
         if self._arrays.prefers_numpy(args, keywords):
             return self.function(*args, **keywords)
         kinds = set(map(type, leaves([args, keywords], depth=3)))
@@ -85,6 +87,9 @@ class Dispatcher:
                 return self._arrays.trace(reach, args, keywords)
             self._is_of_tensors = reach.has_tensors
             del reach
+        return self._call_on_tensors(args, keywords)
+
+    def _call_on_tensors(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self._otherwise is not None:
             return self._otherwise(*args, **keywords)
         try:

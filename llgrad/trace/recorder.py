@@ -59,7 +59,7 @@ class Placeholder(Buffer):
         super().__init__(real.device, real.dtype, real.size, real.block)
         self.real: Buffer = real.real if isinstance(real, Placeholder) else real
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Any = None) -> None:
         """The block is the real buffer's to give back."""
 
 

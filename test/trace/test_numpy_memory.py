@@ -47,13 +47,21 @@ def unaligned():
     return x
 
 
-@pytest.mark.parametrize("make", [unaligned, lambda: data(9).astype(">f8")])
-def test_awkward_memory_works(make):
+@pytest.mark.parametrize(
+    ("make", "way"),
+    [
+        (unaligned, "replayed"),
+        (lambda: unaligned()[::-2], "replayed"),
+        (lambda: data(9).astype(">f8"), "numpy"),
+        (lambda: np.ones(9, "f8,u1")["f0"], "numpy"),
+    ],
+)
+def test_awkward_memory_works(make, way):
     def f(x):
         x[1:] *= 2
         return x + 1, x[::2], x.copy()
 
-    agrees(f, make=lambda: (make(),))
+    assert agrees(f, make=lambda: (make(),)) == way
 
 
 @pytest.mark.parametrize(

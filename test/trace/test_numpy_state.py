@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from numpy import zeros
+from numpy.random import rand
 
 from llgrad import jit
 from test.trace.both_ways import agrees, assert_same, data, how, replays
@@ -173,9 +174,20 @@ def test_random_numbers_are_drawn_afresh_and_once():
 
     assert agrees(f, data(4, 2), np.random.default_rng(0)) == "parts"
 
-    def g(x):
-        return x + np.random.rand(3) + random.random()
 
+@pytest.mark.parametrize(
+    "g",
+    [
+        lambda x: x + np.random.rand(3),
+        lambda x: x + rand(3),
+        lambda x: x + np.random.normal(),
+        lambda x: x + random.random(),
+        lambda x: x + random.gauss(0, 1),
+        lambda x: x + np.random.default_rng(np.random.randint(99)).random(),
+        lambda x: (np.random.shuffle(y := x + np.eye(3)), y),
+    ],
+)
+def test_global_generators(g):
     results = []
     for function in (jit(g), g):
         np.random.seed(0), random.seed(0)
@@ -200,6 +212,13 @@ def test_the_outside_world_is_not_frozen(tmp_path, caplog, capsys):
     assert caplog.messages == ["at 0.0"] * 3
 
 
+def test_a_librarys_setting_is_seen(monkeypatch):
+    f = jit(lambda x: x + logging.DEBUG, strict=True)
+    for level in (10, 10, 11):
+        monkeypatch.setattr(logging, "DEBUG", level)
+        assert f(np.zeros(1))[0] == level
+
+
 def test_a_branch_that_is_not_taken_costs_nothing():
     def f(x, verbose=False):
         if verbose:
@@ -207,6 +226,20 @@ def test_a_branch_that_is_not_taken_costs_nothing():
         return x + 1
 
     replays(f, data(3))
+
+
+def test_array_headers_and_keys():
+    def reshaped(x):
+        x.shape = (2, 2)
+        return {x[0, 0]: x + 1}
+
+    def matched(x):
+        match x:
+            case np.ndarray():
+                return x + 1
+
+    agrees(reshaped, data(4))
+    agrees(matched, data(4))
 
 
 def test_type_tests_see_ndarrays():

@@ -121,7 +121,7 @@ class ArrayTraces:
     def _learn(self, call: "_Call", experience: _Experience, shapes: Hashable) -> None:
         trace, defeat = call.trace, call.defeat
         if defeat is not None:
-            experience.is_defeated = trace is not None
+            experience.is_defeated = not raises_on_float_errors()
             if defeat.is_hopeless and not self.report.has(defeat.reason) and not self.is_strict:
                 message = f"llgrad runs {self.report.name} in NumPy, because {defeat.reason}"
                 warnings.warn_explicit(message, RuntimeWarning, defeat.file or "?", defeat.line)
@@ -150,7 +150,7 @@ def _shapes(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     )
 
 
-def _magnitudes(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+def _magnitudes(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     return tuple(
         [
             (x.size.bit_length() // 2, x.dtype)
@@ -258,6 +258,8 @@ class _Call:
     def _finish(self, trace: ArrayRecorder, mirror: Mirror, result: Any) -> Any:
         if trace.is_abandoned:
             raise Abandoned
+        if not trace.is_dissolved:
+            trace.require_same_arrays()
         changes = mirror.changes()
         found = {} if trace.is_dissolved else arrays_in(mirror, result, changes)
         if trace.is_dissolved:
@@ -286,6 +288,8 @@ class _Call:
         names = [str(reach.variable(array)) for array in reach.arrays]
         exposed = [home.span for home in ending.homes if home.span]
         guard_sharing(source, names, trace.spans, written, exposed)
+        for place, value in trace.settings.items():
+            source.require_same(source.let(f"getattr(*{source.constant(place)})"), value)
         if not self.traces.needs_graph:
             state = _error_state()
             changed = f"{source.constant(state)}() is not {source.constant(state())}"

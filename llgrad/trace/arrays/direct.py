@@ -49,6 +49,8 @@ def _signature(replay: ArrayReplay) -> Signature | None:
     ending = replay.ending
     if len(replay.segments) != 1 or ending.stores or replay.objects:
         return None
+    if not all(span.is_aligned for span in replay.spans):
+        return None
     kernels, outputs, _ = replay.segments[0]
     executable, first_fresh = kernels.executable, len(kernels.inputs)
     slots = {register: slot for slot, register in enumerate(kernels.inputs)}

@@ -48,41 +48,48 @@ def give_up(reason: str) -> None:
         trace.give_up(reason)
 
 
-def stand_in(value: Any, is_foreign: bool | None = None) -> Any:
+def stand_in(value: Any, is_foreign: bool = False) -> Any:
     """What a traced function gets for a library's module, function or object."""
     if isinstance(value, (*_DATA, np.ufunc)):
         return value
-    module = module_of(value)
+    module, name = module_of(value), getattr(value, "__name__", None)
     if isinstance(value, ModuleType):
-        return (
-            _Module(value)
-            if package_of(module) in ("numpy", "math", "builtins") or (not is_pure(module))
-            else value
-        )
-    name = getattr(value, "__name__", None)
-    if package_of(module) == "numpy" and is_pure(module) and not is_foreign:
-        if name in NUMPY_UNFIT and not isinstance(value, type):
-            return _unfit(value)
-        if name in NUMPY_UNFIT or isinstance(value, np.vectorize | np.poly1d):
-            give_up(f"it uses np.{name or type(value).__name__}")
-        if name in NUMPY_WITH_EFFECTS:
-            return Foreign(value)
-        if value is np.isscalar:
-            return _Function(value, _is_scalar)
-        return _creator(value) if name in CREATORS else value
+        is_watched = package_of(module) in ("numpy", "math", "builtins") or not is_pure(module)
+        return _Module(value) if is_watched else value
+    if not is_pure(module) or (is_foreign and not isinstance(value, type)):
+        return _foreign(value)
+    if package_of(module) == "numpy":
+        return _of_numpy(value, name)
     if module == "math":
         return _on_tape(value)
-    if is_pure(module) and not is_foreign:
-        return BUILTINS[name] if name and getattr(builtins, name, None) is value else value
+    return BUILTINS[name] if name and getattr(builtins, name, None) is value else value
+
+
+def _of_numpy(value: Any, name: str | None) -> Any:
+    if name in NUMPY_UNFIT and not isinstance(value, type):
+        return _unfit(value)
+    if name in NUMPY_UNFIT or isinstance(value, np.vectorize | np.poly1d):
+        give_up(f"it uses np.{name or type(value).__name__}")
+    elif type(value).__module__.startswith("numpy.polynomial"):
+        give_up(f"it uses a {type(value).__name__}")
+    if name in NUMPY_WITH_EFFECTS:
+        return Foreign(value)
+    if value is np.isscalar:
+        return _Function(value, _is_scalar)
+    return _creator(value) if name in CREATORS else value
+
+
+def _foreign(value: Any) -> Any:
+    kind = type(value)
     if isinstance(value, type):
         if not issubclass(value, BaseException):
-            give_up(f"it uses {module}.{name}")
+            give_up(f"it uses {value.__module__}.{value.__name__}")
         return value
-    kind = type(value)
-    if any(getattr(kind, x, None) is not getattr(object, x, None) for x in _OPERATORS):
-        if kind not in _ROUTINES and not hasattr(kind, "__get__"):
-            give_up(f"it uses a {kind.__name__} from {package_of(module)}")
-            return value
+    is_routine = kind in _ROUTINES or hasattr(kind, "__get__")
+    has_operators = any(getattr(kind, x, None) is not getattr(object, x, None) for x in _OPERATORS)
+    if has_operators and not is_routine:
+        give_up(f"it uses a {kind.__name__} that can't be followed")
+        return value
     return Foreign(value)
 
 
@@ -92,13 +99,11 @@ class _Module(ModuleType):
         vars(self)["_llgrad_real"] = real
 
     def __getattr__(self, name: str) -> Any:
-        real = self._llgrad_real
-        value = getattr(real, name)
-        if not is_pure(real.__name__) and not isinstance(value, (*_DATA, ModuleType)):
-            if not callable(value) and is_pure(module_of(value)):  # such as `sys.argv`
-                give_up(f"it uses {real.__name__}.{name}")
-                return value
-        return stand_in(value)
+        module = self._llgrad_real
+        value, is_foreign = getattr(module, name), not is_pure(module.__name__)
+        if is_foreign and isinstance(value, _DATA) and (trace := current()):
+            trace.settings[module, name] = value
+        return stand_in(value, is_foreign)
 
     def __setattr__(self, name: str, value: Any) -> None:
         give_up(f"it sets {self.__name__}.{name}")

@@ -110,7 +110,7 @@ class Mirror:
             items = [self.of(item) for item in value]
             same = all(new is old for new, old in zip(items, value))
             return value if same else getattr(kind, "_make", tuple)(items)
-        if kind is MethodType and not self._reach.is_foreign(module_of(value.__self__)):
+        if kind is MethodType and not self._reach.is_foreign(module_of(value)):
             return MethodType(self.reflect(value.__func__), self.reflect(value.__self__))
         if kind is BuiltinFunctionType and type(value.__self__) in (*CONTAINERS, np.ndarray):
             return getattr(self.reflect(value.__self__), value.__name__)

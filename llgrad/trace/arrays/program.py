@@ -93,15 +93,13 @@ class Program:
         if executable not in _familiar:
             _familiar.add(executable)
             self.planned += len(schedule.kernels)
+        moving = [(at, floats[id(x)], y) for at, (x, y) in enumerate(holes) if id(x) in floats]
+        kernels = Kernels(schedule, executable, [*map(self.register, inputs)], scalars, moving, [])
+        outputs = [self.register(buffer, False) for buffer in results]
+        if moving or not self._varying.isdisjoint(kernels.inputs):
+            self._varying.update(outputs)
         if self.is_recording:
-            moving = [(at, floats[id(x)], y) for at, (x, y) in enumerate(holes) if id(x) in floats]
-            kernels = Kernels(
-                schedule, executable, list(map(self.register, inputs)), scalars, moving, []
-            )
-            outputs = [self.register(buffer, False) for buffer in results]
             self.segments.append(Segment(kernels, outputs, []))
-            if moving or not self._varying.isdisjoint(kernels.inputs):
-                self._varying.update(outputs)
 
     def _schedule(
         self, graph: Survey, varying: tuple[int, ...], targets: dict[UOp, tuple[Buffer, bool]]

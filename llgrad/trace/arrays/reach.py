@@ -1,12 +1,13 @@
 """What a NumPy function can read. Its ndarrays are inputs, and foreign code isn't followed."""
 
+import dis
 import os
 import site
 import sys
 import sysconfig
 from collections.abc import Callable
 from functools import cache
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,10 @@ def module_of(value: Any) -> str:
     kind = type(value)
     if kind is FunctionType:
         return str(value.__globals__.get("__name__"))
+    if kind is MethodType:
+        return module_of(value.__func__)
+    if str(kind.__module__).startswith("_cython"):
+        return str(value.__module__)
     if kind is BuiltinFunctionType:
         owner = value.__self__
         is_method = owner is not None and not isinstance(owner, ModuleType)
@@ -61,7 +66,7 @@ def _is_installed(module: str) -> bool:
 
 def unwrapped(function: Callable[..., Any]) -> Any:
     """The user's own function, under llgrad's transformations, `partial` and method binding."""
-    while is_library(module_of(function)):
+    while type(function) is MethodType or is_library(module_of(function)):
         inner = [getattr(function, name, None) for name in ("__func__", "__wrapped__", "func")]
         if not any(map(callable, inner)):
             break
@@ -82,6 +87,8 @@ class ArrayReach(Reach):
             self.unfit = self.obstacle
         if self._names & {"errstate", "seterr"} and self._strings & {"raise", "call", "log"}:
             self.unfit = "it asks NumPy to raise floating-point errors"
+        if "tofile" in self._names:
+            self.unfit = "it writes an array to a file"
 
     @property
     def has_tensors(self) -> bool:
@@ -130,6 +137,12 @@ class ArrayReach(Reach):
         else:  # any use of it rules out a replay
             self.source.require_is(f"type({name})", kind)
 
+    def _visit_function(self, name: str, function: FunctionType) -> None:
+        super()._visit_function(name, function)
+        code = function.__code__
+        if "ndarray" in code.co_names and dis.opmap["MATCH_CLASS"] in code.co_code[::2]:
+            self.unfit = "it matches on an array's class"
+
     def _visit_array(self, name: str, array: Any) -> None:
         self.arrays.append(array)
         self.source.require_is(f"type({name})", type(array))
@@ -138,8 +151,6 @@ class ArrayReach(Reach):
             self.unfit = f"it uses a {type(array).__name__}"
         elif array.dtype not in DTYPES or array.dtype.metadata:
             self.unfit = f"it uses an array of {array.dtype}"
-        elif not array.flags.aligned:
-            self.unfit = "it uses an unaligned array"
 
     def _visit_module(self, module: ModuleType) -> None:
         self._names_numpy |= package_of(module.__name__) == "numpy"

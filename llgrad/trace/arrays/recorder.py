@@ -20,10 +20,12 @@ from llgrad.engine.device import Device
 from llgrad.engine.loan import lend, look
 from llgrad.engine.survey import pending_sources
 from llgrad.ir.graph import toposort
+from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
 from llgrad.numpy.base import Array, Unsupported
+from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.layout import placement
 from llgrad.numpy.masked import Masked
@@ -58,6 +60,7 @@ class ArrayRecorder:
         self.spans = find_spans(arrays)
         self.stand_ins: dict[int, Array] = {}  # by position in `arrays`
         self.obstacles: dict[Finding, None] = {}  # why the call can't be replayed
+        self.settings: dict[tuple[Any, str], Any] = {}  # the values read from foreign modules
         self.defeat: Finding | None = None  # why it is left to NumPy
         self.is_strict = False  # whether the first obstacle ends the call
         self.needs_graph = False  # whether NumPy can't take over, as under `grad`
@@ -105,6 +108,10 @@ class ArrayRecorder:
         if not self.is_committed:
             self._abandon()
         self.dissolve()
+
+    def require_same_arrays(self) -> None:
+        if any(array._cell not in self._inputs for array in self.stand_ins.values()):
+            self.give_up("it resizes an array")
 
     def _abandon(self) -> None:
         self.is_abandoned = True
@@ -184,11 +191,14 @@ class ArrayRecorder:
             value = cell.value if cell.shared else cell.storable()
         is_constant = cell not in self._inputs and self._is_constant(value)
         number = self._inputs.get(cell)
+        is_staged = writes and number is not None and not self.spans[number].is_aligned
+        if is_staged and not (self.is_committed or self.needs_graph):
+            self.give_up("NumPy needs the memory of an unaligned array")
         if writes and number is not None:
             self.commit(self._escape)
         elif not is_constant:
             self.refuse(self._escape)
-        if self.device.name != Device.CPU:
+        if self.device.name != Device.CPU or is_staged:
             return None
         if writes and number is not None:
             del value
@@ -239,7 +249,7 @@ class ArrayRecorder:
         pending = self._pending()
         depth = max([x.depth for x in pending if numel(x.shape) <= self._largest], default=0)
         roots = [x for x in pending if numel(x.shape) <= self._largest or x.depth > 1.5 * depth]
-        self._largest = max([self._largest, *[numel(x.shape) for x in roots]])  # type: ignore[list-item]
+        self._largest = max([self._largest, *[high(numel(x.shape)) for x in roots]])
         del pending
         self._compute(roots)
 
@@ -250,9 +260,11 @@ class ArrayRecorder:
         try:
             with untraced():
                 self.program.compute([*roots, *checks], targets)
-        except IndexError:
+        except IndexError as error:
             if not (self.is_committed or self.needs_graph):
                 self._abandon()
+            if error.args == (EMPTY_REDUCTION,):
+                raise ValueError(EMPTY_REDUCTION) from None
             raise
 
     def _write_through(self, cell: Cell, number: int) -> None:
@@ -327,7 +339,20 @@ class ArrayRecorder:
             ]
             ending = Ending(stores, homes, found)
             written = [self.spans[self._inputs[cell]] for cell in changed]
-            return ending, ending.run(registers, self.arrays), written
+            # A value that depends on no argument may be the same node in another thread's graph.
+            own = [
+                x
+                if x.span or cell.shared or self.program.varies(registers[x.register])
+                else x._replace(is_copy=True)
+                for x, cell in zip(homes, cells)
+            ]
+            hosts = Ending(stores, own, found).run(registers, self.arrays)
+        for place, array in self.stand_ins.items():
+            if array._cell in self._inputs and array.shape != self.arrays[place].shape:
+                self.program.stop_recording()
+                self.obstacles[Finding("it sets the shape of an array")] = None
+                self.arrays[place].shape = array.shape
+        return ending, hosts, written
 
 
 def current() -> ArrayRecorder | None:

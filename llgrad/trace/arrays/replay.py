@@ -47,7 +47,7 @@ def elements(buffer: Buffer, copy: bool = False) -> NDArray[Any]:
     memory = buffer.device.host_view(buffer.allocate())
     if memory is None:
         return buffer.numpy()
-    if copy or buffer.nbytes <= COPIED_BYTES:
+    if copy or (buffer.nbytes <= COPIED_BYTES and not buffer.borrowed):
         return np.frombuffer(memory, buffer.dtype, buffer.size).copy()
     return np.asarray(Memory(buffer, address_of(memory), buffer.size, buffer.dtype, True))
 

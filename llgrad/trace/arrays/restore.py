@@ -1,6 +1,7 @@
 """Coming out of the mirror: real things in place of twins and stand-ins."""
 
 from collections.abc import Callable
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -84,9 +85,12 @@ class _Walk:
             if self._writes:
                 if original is not kind:
                     object.__setattr__(value, "__class__", original)
+                if isinstance(value, dict | set) and any(map(is_not, old, new)):
+                    value.clear()  # an equal key wouldn't replace a stand-in
+                    old = {}
                 update(value, old, new)
             return value
-        if (found := real(value)) is value and not self._writes:
-            if not (issubclass(kind, INERT) or (kind is type and is_pure(value.__module__))):
-                give_up(f"it returns or keeps a {kind.__name__}")
+        is_inert = issubclass(kind, INERT) or (kind is type and is_pure(value.__module__))
+        if (found := real(value)) is value and not (self._writes or is_inert):
+            give_up(f"it returns or keeps a {kind.__name__}")
         return found

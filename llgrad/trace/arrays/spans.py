@@ -55,6 +55,7 @@ class Span:
     members: dict[int, Window]  # by position in that list
     writable: list[int]  # the members that are
     is_dense: bool  # whether it is one array that has no gaps, and runs forwards
+    is_aligned: bool  # if not, kernels get a copy
 
     def address(self, arrays: Sequence[Any]) -> int:
         place = next(iter(self.members))
@@ -70,7 +71,7 @@ class Span:
 
     def buffer(self, arrays: Sequence[Any], device: Device) -> Buffer:
         flat = self.flat(arrays)
-        if device.name == Device.CPU:
+        if device.name == Device.CPU and self.is_aligned:
             return Buffer(device, self.dtype, self.size, device.borrow(flat))
         return upload(flat, device).buffer  # type: ignore[no-any-return]
 
@@ -116,6 +117,9 @@ def find_spans(arrays: Sequence[Any]) -> list[Span]:
             for at in group
             for x in [arrays[at]]
         }
+        places = [x for at in group for x in (members[at].offset, *arrays[at].strides)]
+        if any(place % first.itemsize for place in places):
+            raise Unreplayable("it uses an array whose strides aren't whole elements")
         order = order_by_strides(first.strides)
         dense = first.flags.c_contiguous or first.transpose(order or range(first.ndim)).flags["C"]
         spans.append(
@@ -125,6 +129,7 @@ def find_spans(arrays: Sequence[Any]) -> list[Span]:
                 members,
                 [at for at in group if arrays[at].flags.writeable],
                 dense and len(group) == 1,
+                first.flags.aligned,
             )
         )
     return spans
@@ -135,7 +140,8 @@ def guard_layouts(source: Source, names: list[str], arrays: Sequence[Any]) -> No
         dtype = source.constant(array.dtype)
         source.refuse_if(
             f"{name}.shape != {array.shape} "
-            f"or {name}.strides != {array.strides} or not {name}.flags.aligned "
+            f"or {name}.strides != {array.strides} "
+            f"or {name}.flags.aligned is not {array.flags.aligned} "
             f"or {name}.dtype is not {dtype} and ({name}.dtype != {dtype} or {name}.dtype.metadata)"
         )
 
