@@ -60,8 +60,9 @@ def _margins(nodes: Sequence[UOp], axis: Index, lanes: int) -> tuple[int, int]:
 class NestPlanner:
     """Chooses by a count of instructions, in which loop-invariant work counts once."""
 
-    def __init__(self, ast: UOp, target: Target) -> None:
-        self.ast, self.target = ast, target
+    def __init__(self, ast: UOp, target: Target, unrolled: Index | None = None) -> None:
+        """`unrolled` is a range of a few whole vectors, which must be taken in one step."""
+        self.ast, self.target, self.unrolled = ast, target, unrolled
         self.choose: Chooser = by_default  # for the steps
         self.axes, self.stores = axes_of(ast), stores_of(ast)
         self.nodes, self.top = toposort(ast), level(*self.stores)
@@ -74,7 +75,8 @@ class NestPlanner:
         widest = max(floats or [dtype.itemsize for dtype in accessed + sums], default=8)
         self.lanes = target.vector_bytes // widest
         self._folds: dict[UOp, Choice] = {}
-        choices = [Choice(self._cost(self.top, a), a) for a in [*self._wide(self.parallel), None]]
+        candidates = [unrolled] if unrolled else [*self._wide(self.parallel), None]
+        choices = [Choice(self._cost(self.top, axis), axis) for axis in candidates]
         self.cost, self.vector = min(choices, key=lambda choice: choice.cost)
         self.turned = self._turned_axis()
 
@@ -182,7 +184,9 @@ class NestPlanner:
             line = max(self.target.cache_line // self.target.vector_bytes, 1)
             line = self.choose("unroll", line, UNROLLS[:-1])
             return {vector: Stepping(lanes, line), self.turned: Stepping(1, lanes)}
-        size = self._code_size(self.top, vector)
+        if vector is self.unrolled:
+            return {vector: Stepping(lanes, high(vector.extent) // lanes)}
+        size = self.code_size(self.top, vector)
         for axis in self.parallel[self.parallel.index(vector) + 1 :]:
             if self._is_short(axis, size):
                 steps[axis] = Stepping(1, high(axis.extent))
@@ -214,11 +218,11 @@ class NestPlanner:
             return 1
         return min(MAX_UNROLL, power_of_two_above(UNROLLED_COST // max(size, 1) + 1) // 2 or 1)
 
-    def _code_size(self, nodes: Sequence[UOp], vector: Index) -> int:
+    def code_size(self, nodes: Sequence[UOp], vector: Index) -> int:
         size = 0.0
         for node in (node for node in nodes if vector in node.ranges):
             if node.op is Op.FOLD:
-                size += 1 + self._code_size(level(node.src[0]), vector)
+                size += 1 + self.code_size(level(node.src[0]), vector)
             elif node.op in (Op.LOAD, Op.STORE):
                 size += self._access_cost(node, vector)
             elif node.op in ELEMENTWISE:
@@ -240,7 +244,7 @@ class NestPlanner:
 
     def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:
         """The whole plan. `ast` is the kernel after its ranges were cut into tasks."""
-        plan = Plan(steps, wide_scans=True, longest_sum=LONGEST_SUM)
+        plan = Plan(steps, in_order=True, wide_scans=True, longest_sum=LONGEST_SUM)
         vector = next((axis for axis, stepping in steps.items() if stepping.lanes > 1), None)
         rows = math.prod(stepping.unroll for stepping in steps.values())
         top = level(*stores_of(ast or self.ast))
@@ -255,7 +259,7 @@ class NestPlanner:
     def _fold_steps(self, fold: UOp, vector: Index | None, rows: int) -> dict[Index, Stepping]:
         """How a FOLD's ranges step, when it computes `rows` results at once."""
         body, steps = level(fold.src[0]), {}
-        size = self._code_size(body, vector) if vector else len(body)
+        size = self.code_size(body, vector) if vector else len(body)
         for axis in reversed(axes_of(fold)):
             if axis is not vector and self._is_short(axis, size):
                 steps[axis] = Stepping(1, high(axis.extent))

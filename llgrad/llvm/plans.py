@@ -8,6 +8,7 @@ from llgrad.ir.uop import UOp
 from llgrad.llvm.attention import attention_phase
 from llgrad.llvm.contractions import plan_contraction
 from llgrad.llvm.nests import NestPlanner, plan_copy
+from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic
 from llgrad.lower.attention import find_attention
@@ -75,6 +76,9 @@ def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> No
     if packed is not None:
         copy_planner = partial(plan_copy, target=target)
         phases.phases.append(packed_phase(ast, packed.contraction, packed.packing, copy_planner))
+    elif joined := join_short_rows(planner):
+        for part in joined:
+            phases.phases.append(_nest_phase(part, phases.choose))
     else:
         blocked = split_long_sums(ast, SUM_BLOCK)
         planner = planner if blocked is ast else NestPlanner(blocked, target)

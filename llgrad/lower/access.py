@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from llgrad.ir.dtype import INT32, INT64, DType
+from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import (
     Index,
     as_index,
@@ -21,7 +22,7 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, const
 from llgrad.lower.builder import Builder
-from llgrad.lower.kernel import address
+from llgrad.lower.kernel import address, find
 from llgrad.lower.vectors import (
     active_lanes,
     constant_mask,
@@ -129,10 +130,28 @@ def loader(tile: "Tile", node: UOp) -> Callable[[Point], UOp]:
             return shuffle([values], backwards)
         if step is not None:
             return _strided(tile.builder, memory, first, step, lanes, mask)
+        position = tile.positions[axis][point[axis]]
+        if mask is TRUE and (picks := _nearby(as_index(address(node)), axis, position)):
+            used = constant_mask([at <= max(picks) for at in range(lanes)])
+            return shuffle([builder.load(memory, first - picks[0], lanes, used)], picks)
         offsets = splat(_every_lane(tile, as_index(address(node)), axis, point), lanes)
         return builder.load(memory, offsets, lanes, mask)
 
     return at
+
+
+def _nearby(index: Index, axis: Index, position: Position) -> list[int] | None:
+    """Where each lane's element is, if that is known now and all are within one vector."""
+    if not isinstance(position.start, int) or find(Op.CLAMP, toposort(index)):
+        return None
+    places = [
+        plain(substitute(index, {axis: as_index(position.start + at)}))
+        for at in range(position.lanes)
+    ]
+    offsets = [offset for place in places if isinstance(offset := place - places[0], int)]
+    if len(offsets) < position.lanes or max(offsets) - min(offsets) >= position.lanes:
+        return None
+    return [offset - min(offsets) for offset in offsets]
 
 
 def _conjunction(first: UOp, second: UOp) -> UOp:

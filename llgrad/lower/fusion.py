@@ -16,7 +16,7 @@ from typing import NamedTuple
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, ravel, terms
 from llgrad.ir.ops import MOVEMENT, TRANSCENDENTAL, Op, Shape
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
 
 # Costs are in simple operations for each element.
@@ -339,7 +339,7 @@ def _reads(element: Element) -> Iterator[Element | UOp]:
     """The elements that an element reads. A bare node stands for an element unknown."""
     node = element.node
     if node.op in (Op.PAD, Op.CONCAT):
-        yield from (piece for _, piece in pieces(element))
+        yield from (piece for _, piece in pieces(element) if piece.mask is not FALSE)
     elif node.op in MOVEMENT:
         yield moved(element)
     elif node.op is Op.GATHER:

@@ -109,3 +109,15 @@ def test_a_write_into_zeros_is_one_pass():
     out[1:-1] = ones(198).exp()
     assert kernels(out) == 1
     np.testing.assert_allclose(out.numpy(), [0, *[np.e] * 198, 0], rtol=1e-6)
+
+
+def test_a_piece_that_is_never_read_is_not_computed():
+    x = ones(50, 50)
+    product = x @ x
+    assert kernels(Tensor.stack(x + 1, product)[0] + product) == 1
+
+
+def test_a_long_scan_leaves_expensive_work_to_a_parallel_kernel():
+    x = ones(100_000)
+    assert kernels((x * 2).cumsum(0)) == 1
+    assert kernels(x.sin().cumsum(0)) == 2
