@@ -40,7 +40,7 @@ class Transformed:
         function = self.__wrapped__
         if _find(getattr(self, "__module__", ""), getattr(self, "__qualname__", "")) is self:
             if self.__module__ != "__main__" and not _is_pickled_by_value(self.__module__):
-                return _imported, (self.__module__, self.__qualname__)  # type: ignore[attr-defined]
+                return _imported, (self.__module__, self.__qualname__)
             function = self._by_name
         return type(self), (function, *self._options)
 

@@ -1,6 +1,9 @@
 """ndarrays in and out of a jitted function: layouts, aliasing, writes and exceptions."""
 
+import functools
 import gc
+import sys
+import threading
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -274,3 +277,40 @@ def test_opencl():
 
     replays(f, data(9), 0.5, device="OPENCL")
     assert agrees(lambda x: np.linalg.inv(x + 1) * 2, data(3, 3), device="OPENCL") == "parts"
+
+
+def test_small_calls_hold_no_references_and_check_their_arguments():
+    f, x, i = jit(lambda x, i, k: (x[i] * k, x.sum())), data(4), np.array([0, 3])
+    for _ in range(4):
+        f(x, i, 1.0)
+    before = [sys.getrefcount(value) for value in (x, i, x.dtype)]
+    for k in range(50):
+        assert f(x, i, k / 2)[0][1] == x[3] * k / 2
+    assert [sys.getrefcount(value) for value in (x, i, x.dtype)] == before
+    for other in (x[::-1], x.astype(np.float32), data(5), data(4, 1)):
+        f(x, i, 1.0), f(x, i, 1.0), f(x, i, 1.0)
+        assert_same(f(other, i, 2.0), f.__wrapped__(other, i, 2.0))
+    f(x, i, 1.0), f(x, i, 1.0), f(x, i, 1.0)
+    with pytest.raises(IndexError, match="index 4 is out of bounds"):
+        f(x, i + 1, 1.0)
+
+
+def test_threads_that_trace_at_once_get_their_own_constants():
+    meeting = threading.Barrier(2)
+
+    def meet():
+        meeting.wait(60)
+
+    wait = functools.lru_cache(0)(meet)  # called as it is, so that both graphs are pending
+
+    @jit
+    def f(x):
+        twos = np.ones(2000) * 2
+        wait()
+        return x + 1, twos
+
+    with ThreadPoolExecutor(2) as pool:
+        (_, first), (_, second) = pool.map(f, [data(3), data(3)])
+    first[:] = 0
+    assert (second == 2).all()
+    assert how(f) == "parts"

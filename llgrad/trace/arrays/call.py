@@ -172,7 +172,7 @@ def raises_on_float_errors() -> bool:
 def _error_state() -> Callable[[], Any]:
     """What tells NumPy's error states apart. Its own variable is twenty times faster to read."""
     variable = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
-    return np.geterr if variable is None else variable.get  # type: ignore[no-any-return]
+    return np.geterr if variable is None else variable.get
 
 
 class _Call:

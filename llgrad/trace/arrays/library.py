@@ -256,8 +256,8 @@ def type_of(value: Any) -> type:
     """The type that the function would have seen without `jit`."""
     kind = type(value)
     if issubclass(kind, Array):
-        return value.dtype.type if value._role is SCALAR else np.ndarray  # type: ignore[no-any-return]
-    return value.__class__ if kind in (Plain, Foreign) or is_stand_in(value) else kind  # type: ignore[no-any-return]
+        return value.dtype.type if value._role is SCALAR else np.ndarray
+    return value.__class__ if kind in (Plain, Foreign) or is_stand_in(value) else kind
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:

@@ -228,7 +228,7 @@ class Mirror:
         for name, member in vars(twin).items():
             if type(member) is cached_property:
                 member.attrname = name
-        return twin  # type: ignore[no-any-return]
+        return twin
 
     def _unmirrored(self, kind: type) -> type:
         """A class that can't be copied, such as a named tuple. Its methods see the real world."""

@@ -9,6 +9,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from sys import getrefcount
 from types import FrameType
 from typing import Any
 
@@ -308,6 +309,7 @@ class ArrayRecorder:
             targets = {x: to for x, to in self._targets(changed).items() if to[0] not in others}
             self._compute(roots, targets)
             self.is_committed = True
+            del roots, others, targets
 
             registers: dict[int, Buffer] = {}
 
@@ -339,12 +341,9 @@ class ArrayRecorder:
             ]
             ending = Ending(stores, homes, found)
             written = [self.spans[self._inputs[cell]] for cell in changed]
-            # A value that depends on no argument may be the same node in another thread's graph.
             own = [
-                x
-                if x.span or cell.shared or self.program.varies(registers[x.register])
-                else x._replace(is_copy=True)
-                for x, cell in zip(homes, cells)
+                home if home.span or cell.shared or _is_alone(cell) else home._replace(is_copy=True)
+                for home, cell in zip(homes, cells)
             ]
             hosts = Ending(stores, own, found).run(registers, self.arrays)
         for place, array in self.stand_ins.items():
@@ -371,6 +370,12 @@ def differentiating() -> Iterator[None]:
         yield
     finally:
         trace.gradients -= 1
+
+
+def _is_alone(cell: Cell) -> bool:
+    """A value that depends on no argument may be the same node in another thread's graph."""
+    # Each count includes the argument itself, and the buffer is in a table of registers.
+    return getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
 
 
 def _work(value: UOp) -> int:
