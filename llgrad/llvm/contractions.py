@@ -23,10 +23,11 @@ FMA_LATENCY = 4
 MAX_ROWS = 8  # of a register tile: each needs a general register for its address
 MAX_VECTORS = 4
 UNROLL_K = 2
-PREFETCH_K = 8  # steps, in a panel
+PREFETCH_LINES = 8  # of a panel
 PREFETCH_BYTES = 128  # along a row that is read in place
 
 PANEL_PART = 2  # the panel takes one part in this many of the L2 cache
+LARGEST_PANEL = 448 << 10  # bytes; what passes for two cores may be one, with one cache
 NARROW_PANEL_BYTES = 256  # a sum is cut into blocks only if its panel would be narrower
 DEEPEST_BLOCK = 512  # and then into these: deeper adds to the stored sums less often
 FEW_ROWS = 36  # use the right factor so few times that copying it doesn't pay
@@ -139,7 +140,7 @@ class _Way:
     def packing(self, choose: Chooser) -> Packing:
         rows, vectors = self.tile = self._choose_tile(choose)
         self.in_place = choose("in_place", self.in_place, (False, self.may_stay))
-        room = self.target.l2_bytes // PANEL_PART // self.itemsize
+        room = min(self.target.l2_bytes // PANEL_PART, LARGEST_PANEL) // self.itemsize
         narrow = max(min(self.n, NARROW_PANEL_BYTES // self.itemsize), self.lanes)
         if self.in_place and self.k * self.n > room:
             block_k = choose("block_k", ROWS_IN_PLACE, around(ROWS_IN_PLACE))
@@ -157,7 +158,7 @@ class _Way:
         block_m, block_n = min(sizes, key=lambda size: self._elapsed(*size))
         block_n = choose("block_n", block_n, around(block_n, self.lanes * vectors, self.n))
         block_m = choose("block_m", block_m, around(block_m, rows, self.m))
-        ahead = PREFETCH_BYTES // self.itemsize if self.in_place else PREFETCH_K
+        ahead = PREFETCH_BYTES // self.itemsize if self.in_place else self._steps_ahead()
         ahead = choose("prefetch", ahead, (0, ahead // 2, 2 * ahead))
         unroll = choose("unroll", UNROLL_K, (1, 2, 4))
         blocks = (self._band(block_m, block_n), block_m, block_n, block_k)
@@ -167,6 +168,13 @@ class _Way:
         streaming = self.may_stream and written > CACHE_SHARE
         traffic = (self.in_place, ahead, rows_ahead, streaming)
         return Packing(self.lanes, rows, vectors, *blocks, unroll, *traffic)
+
+    def _steps_ahead(self) -> int:
+        """How far ahead to fetch the panel. A wide tile in a window has no loads to spare."""
+        lines = -(-self.tile[1] * self.target.vector_bytes // self.target.cache_line)
+        if lines > 2 and len(self.parts.k) > 1:
+            return 0
+        return max(PREFETCH_LINES // lines, FMA_LATENCY)
 
     def _rows_ahead(self) -> int:
         """The next tile's rows, or where rows share cache lines, those in the next line."""
