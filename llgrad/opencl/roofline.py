@@ -3,6 +3,7 @@
 from typing import Any
 
 from llgrad.engine.device import Roofline
+from llgrad.opencl.driver import build
 from llgrad.opencl.target import Target
 
 ACCUMULATORS = 16  # independent chains, to hide the FMA's latency
@@ -39,7 +40,7 @@ def measure(queue: Any, target: Target) -> Roofline:
     buffers = [cl.Buffer(context, cl.mem_flags.READ_WRITE, size) for _ in range(2)]
 
     def best_seconds(name: str, real: str, items: int) -> float:
-        kernel = cl.Kernel(cl.Program(context, SOURCE).build([f"-DREAL={real}", "-w"]), name)
+        kernel = cl.Kernel(build(context, f"#define REAL {real}{SOURCE}", target), name)
         cl.enqueue_fill_buffer(queue, buffers[0], bytes(4), 0, size)
         kernel.set_args(*buffers[: kernel.num_args])
         events = [cl.enqueue_nd_range_kernel(queue, kernel, (items,), None) for _ in range(REPEATS)]
