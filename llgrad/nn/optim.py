@@ -28,7 +28,8 @@ class Optimizer(ABC):
         self.lr = lr
         self._slots: dict[str, list[Tensor]] = {}  # by name, a tensor for each parameter
         for param in self.params:
-            param.requires_grad = True
+            if not param._is_frozen:
+                param.requires_grad = True
 
     @property
     def lr(self) -> Tensor:

@@ -6,9 +6,9 @@ from functools import wraps
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
@@ -34,6 +34,7 @@ _SPELLINGS = (
     ("keepdim", "keepdims"),
     ("min_", "min"),
     ("max_", "max"),
+    ("sorted_", "sorted"),
     ("neg_slope", "negative_slope"),
 )
 
@@ -73,9 +74,10 @@ def device_of(spelling: DeviceLike) -> Device:
 
 
 class TensorBase(Front):
-    __slots__ = ("__dict__",)
+    __slots__ = ("__dict__", "_frozen")
 
     _front: ClassVar[type[Any]]  # the class of results, which is never a user's subclass
+    _frozen: bool  # whether requires_grad was last given as False; unset if it never was given
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("llgrad."):
@@ -103,7 +105,10 @@ class TensorBase(Front):
         cell = Cell(node, device_of(device))
         if requires_grad:
             make_leaf(cell)
-        return cls._of(cell)
+        tensor = cls._of(cell)
+        if requires_grad is False:
+            tensor._frozen = True
+        return tensor
 
     def _new(self, node: UOp) -> Self:
         """The result of an operation, on this tensor's device."""
@@ -167,6 +172,11 @@ class TensorBase(Front):
         return resolve_axis(axis, self.ndim)
 
     # Properties
+
+    @property
+    def _is_frozen(self) -> bool:
+        """Whether an optimizer must leave `requires_grad` off."""
+        return getattr(self, "_frozen", False)
 
     def numel(self) -> int:
         return as_number(numel(self._extents))

@@ -1,5 +1,7 @@
 """Optimizers against their formulas in float64."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -177,3 +179,26 @@ def test_bad_parameter_lists_are_refused():
             SGD(params)
     with pytest.raises(ValueError, match="at least one"):
         SGD([])
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, llgrad.jit], ids=["plain", "jit"])
+def test_frozen_tensors_are_trained_only_once_thawed(wrap):
+    free = Tensor([1.0])
+    frozen = [
+        Tensor([1.0], requires_grad=False),
+        copy.deepcopy(Tensor.ones(1, requires_grad=False)),
+        Tensor([1.0], requires_grad=True).requires_grad_(False),
+    ]
+    optimizer = SGD([free, *frozen], lr=0.25)
+
+    @wrap
+    def step():
+        optimizer.zero_grad()
+        sum(frozen, free).backward()
+        optimizer.step()
+
+    step()
+    assert [param.item() for param in optimizer.params] == [0.75, 1, 1, 1]
+    frozen[0].requires_grad = True
+    step()
+    assert [param.item() for param in optimizer.params] == [0.5, 0.75, 1, 1]

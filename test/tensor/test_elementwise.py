@@ -124,3 +124,18 @@ def test_casts_saturate():
     assert x.int().tolist() == [2**31 - 1, -(2**31), 0, -2, 2]
     assert x.bool().tolist() == [True] * 5
     assert Tensor([1.0]).bitcast(dtypes.uint32).tolist() == [0x3F800000]
+
+
+@pytest.mark.parametrize("scalar", [0.1, 1e-8, 70000.0, 65536])
+@pytest.mark.parametrize("op", [operator.mul, operator.truediv, operator.imul, operator.itruediv])
+def test_a_scalar_that_scales_halves_counts_as_float32(op, scalar):
+    values = np.array([0, 1e-4, 0.3, -7, 60000], np.float16)
+    with np.errstate(over="ignore"):
+        expected = op(values.astype(np.float32), scalar).astype(np.float16)
+    assert_identical(op(Tensor(values), scalar), expected)
+    assert_identical(op(Tensor(values), Tensor(scalar)), expected)
+
+
+def test_short_dtype_names_agree_with_the_casts():
+    for name in ("half", "float", "double", "int", "long"):
+        assert getattr(Tensor([1]), name)().dtype == getattr(dtypes, name)

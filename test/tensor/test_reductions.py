@@ -111,3 +111,14 @@ def test_einsum_contracts_in_a_cheap_order():
     matrix, vector = Tensor.ones(3000, 3000), Tensor.ones(3000)
     result = Tensor.einsum("ab,bc,cd,d->a", matrix / 1024, matrix / 1024, matrix, vector)
     assert_allclose(result.numpy(), 3000**3 / 1024**2, rtol=1e-4)
+
+
+def test_a_product_in_a_wider_dtype_does_not_overflow():
+    x = Tensor([300.0, 400.0]).half()
+    assert x.dot(x, dtype="float32").item() == 250000
+
+
+@pytest.mark.parametrize("spelling", ["sorted_", "sorted"])
+def test_topk_takes_sorted(spelling):
+    values, positions = Tensor([1, 3, 2]).topk(2, **{spelling: False})
+    assert (values.tolist(), positions.tolist()) == ([3, 2], [1, 2])

@@ -124,3 +124,8 @@ def test_padding(mode, numpy_mode):
 )
 def test_rearranging(ours, theirs):
     assert_array_equal(ours(Tensor(numbered(5, 19))).numpy(), theirs(numbered(5, 19)))
+
+
+def test_a_shape_can_be_passed_by_name():
+    x = Tensor.arange(2).reshape(shape=(-1, 1)).expand(shape=(2, 2))
+    assert x.tolist() == [[0, 0], [1, 1]]

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
+
 from llgrad.ir import dtype as dtypes
-from llgrad.ir.dtype import BOOL, FLOAT64, INT64, is_float
+from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_half
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -14,7 +15,7 @@ from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
 from llgrad.tensor.ops import elementwise
 from llgrad.tensor.ops.axes import static
 from llgrad.tensor.ops.indexing import fit
-from llgrad.tensor.promotion import as_node, fits, rank, result_type
+from llgrad.tensor.promotion import as_node, fits, floating, rank, result_type
 
 T = TypeVar("T", bound=TensorBase)
 Binary = Callable[[UOp, UOp], UOp]
@@ -43,21 +44,35 @@ def _power(base: UOp, exponent: UOp) -> UOp:
     return elementwise.power(base, exponent)
 
 
+def _apply(
+    build: Binary, tensor: TensorBase, other: Operand, to_float: bool, reverse: bool = False
+) -> UOp:
+    """As in PyTorch, a scalar that scales halves keeps float32's range and precision."""
+    operands = [tensor.uop, tensor._operand(other)]
+    dtype = working = floating(result_type(operands)) if to_float else result_type(operands)
+    scales_halves = is_half(dtype) and build in (_multiply, _divide)
+    if scales_halves and any(
+        not isinstance(x, UOp) or (not x.shape and x.dtype != dtype) for x in operands
+    ):
+        working = FLOAT32
+    a, b = as_node(operands[0], working), as_node(operands[1], working)
+    return (build(b, a) if reverse else build(a, b)).cast(dtype)
+
+
 def _operator(
     build: Binary, to_float: bool = False, reverse: bool = False
 ) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand, /) -> T:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        a, b = self._promoted(other, to_float=to_float)
-        return self._new(build(b, a) if reverse else build(a, b))
+        return self._new(_apply(build, self, other, to_float, reverse))
 
     return method
 
 
 def _in_place(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand, /) -> T:
-        result = build(*self._promoted(other, to_float=to_float))
+        result = _apply(build, self, other, to_float)
         if result.shape != self._extents:
             raise ValueError(f"can't store a result of shape {result.shape} in shape {self.shape}")
         if rank(result.dtype) > rank(self.dtype):
@@ -70,7 +85,7 @@ def _in_place(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T
 
 def _named(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand, /) -> T:
-        return self._new(build(*self._promoted(other, to_float=to_float)))
+        return self._new(_apply(build, self, other, to_float))
 
     return method
 
@@ -166,10 +181,9 @@ class Arithmetic(TensorBase):
         builds = {None: _divide, "floor": _floor_divide, "trunc": elementwise.divide_truncating}
         if rounding_mode not in builds:
             raise ValueError(f'rounding_mode must be "floor" or "trunc", not {rounding_mode!r}')
-        a, b = self._promoted(other, to_float=rounding_mode is None)
-        if a.dtype == BOOL:
+        if rounding_mode and result_type([self.uop, self._operand(other)]) == BOOL:
             raise TypeError("rounded division is for numbers, not bool")
-        return self._new(builds[rounding_mode](a, b))
+        return self._new(_apply(builds[rounding_mode], self, other, rounding_mode is None))
 
     def neg(self) -> Self:
         if self.dtype == BOOL:
@@ -227,7 +241,7 @@ class Arithmetic(TensorBase):
         return self.cast(dtypes.bfloat16())
 
     def float(self) -> Self:
-        return self.cast(dtypes.FLOAT32)
+        return self.cast(FLOAT32)
 
     def double(self) -> Self:
         return self.cast(FLOAT64)

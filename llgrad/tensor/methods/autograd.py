@@ -23,8 +23,11 @@ class Autograd(TensorBase):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool | None) -> None:
-        if bool(wanted) == self.requires_grad:
-            return
+        if bool(wanted) != self.requires_grad:
+            self._switch_gradient(bool(wanted))
+        self._frozen = wanted is False
+
+    def _switch_gradient(self, wanted: bool) -> None:
         if wanted:
             cell = self._cell if self._view is None else Cell(self.uop, self._cell.device)
             make_leaf(cell)
@@ -74,7 +77,8 @@ class Autograd(TensorBase):
         if not self.requires_grad:
             raise RuntimeError(
                 "this tensor doesn't require a gradient: it depends on no leaf, it was made under "
-                "no_grad, or an earlier backward() without retain_graph=True released its graph"
+                "no_grad, it is a gradient taken without create_graph=True, or an earlier "
+                "backward() without retain_graph=True released its graph"
             )
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"a result of shape {self.shape} needs a gradient to start from")

@@ -3,10 +3,10 @@
 import operator
 from typing import Any, Self
 
+import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.realize import share
@@ -84,6 +84,8 @@ class Creation(TensorBase):
         self._cell, self._view = Cell(node if wanted is None else node.cast(wanted), place), None
         if requires_grad:
             make_leaf(self._cell)
+        elif requires_grad is False:
+            self._frozen = True
 
     @classmethod
     def from_numpy(cls, array: NDArray[Any]) -> Self:

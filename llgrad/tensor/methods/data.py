@@ -149,7 +149,7 @@ class Data(TensorBase):
         leaf = self._view is None and is_leaf(self._cell)
         grad = self._cell.grad if self._view is None else None
         arguments = (self.numpy(), self.device, leaf, None if grad is None else read(grad))
-        return _restore, (type(self), *arguments), vars(self) or None
+        return _restore, (type(self), *arguments), (vars(self), {"_frozen": self._is_frozen})
 
     def to(self, device: DeviceLike) -> Self:
         """This tensor if it is on `device`, or else a copy there that gradients flow through."""

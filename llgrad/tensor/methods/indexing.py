@@ -4,6 +4,7 @@ import operator
 from typing import Any, Self
 
 import numpy as np
+
 from llgrad.engine.cell import Cell
 from llgrad.engine.realize import read
 from llgrad.ir.dtype import BOOL, INT64

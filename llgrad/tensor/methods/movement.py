@@ -51,10 +51,10 @@ class Movement(TensorBase):
 
     # Views. They share their elements with this tensor, for reading and for writing.
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, shape: Any = (), *more: Any) -> Self:
         """A view where strides can express it, and otherwise a copy. One size may be -1."""
         view = self._layout()
-        view = movement.reshape(view, movement.fill_in_shape(extents(shape), view.shape))
+        view = movement.reshape(view, movement.fill_in_shape(extents((shape, *more)), view.shape))
         if self._view is not None and views.layout(view) is None:
             return self._new(movement.reshape(self.uop, view.shape))
         return self._alias(view)
@@ -81,9 +81,9 @@ class Movement(TensorBase):
     def unsqueeze(self, dim: int) -> Self:
         return self._alias(movement.unsqueeze(self._layout(), resolve_axis(dim, self.ndim + 1)))
 
-    def expand(self, *shape: Any) -> Self:
+    def expand(self, shape: Any = (), *more: Any) -> Self:
         """Broadcast to a shape, in which -1 keeps an axis as it is. Writes are refused."""
-        sizes = list(extents(shape))
+        sizes = list(extents((shape, *more)))
         for axis in range(-min(len(sizes), self.ndim), 0):
             sizes[axis] = self._extents[axis] if sizes[axis] == -1 else sizes[axis]
         view = movement.expand(self._layout(), tuple(sizes))

@@ -116,14 +116,21 @@ class Reductions(TensorBase):
     def argsort(self, dim: int = -1, descending: bool = False) -> Self:
         return self._new(sorting.argsort(self.uop, self._axis(dim), descending))
 
-    def topk(self, k: int, dim: int = -1, largest: bool = True) -> tuple[Self, Self]:
-        """The `k` greatest or least values, in order, and their positions."""
+    def topk(
+        self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
+    ) -> tuple[Self, Self]:
+        """The `k` greatest or least values and their positions, in order even if not `sorted_`."""
         values, order = sorting.sort(self.uop, self._axis(dim), largest, operator.index(k))
         return self._new(values), self._new(order)
 
-    def matmul(self, other: Operand) -> Self:
-        """The matrix product. A vector acts as one row or column, and batch axes broadcast."""
-        return self._new(contraction.matmul(*self._promoted(other)))
+    def matmul(self, other: Operand, dtype: DTypeLike | None = None) -> Self:
+        """The matrix product. A vector acts as one row or column, and batch axes broadcast.
+
+        As for `sum`, the operands are first cast to `dtype` if that is given.
+        """
+        a, b = self._promoted(other)
+        wanted = a.dtype if dtype is None else dtype_of(dtype)
+        return self._new(contraction.matmul(a.cast(wanted), b.cast(wanted)))
 
     dot = __matmul__ = matmul
 
