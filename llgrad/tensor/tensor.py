@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from llgrad.tensor.base import TensorBase
+from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.methods.arithmetic import Arithmetic
 from llgrad.tensor.methods.autograd import Autograd
 from llgrad.tensor.methods.creation import Creation
@@ -45,6 +45,9 @@ class Tensor(
             yield
         finally:
             Tensor.training = previous
+
+    def __contains__(self, value: Operand) -> bool:
+        return bool((self == value).any())
 
 
 TensorBase._front = Tensor

@@ -122,3 +122,8 @@ def test_a_product_in_a_wider_dtype_does_not_overflow():
 def test_topk_takes_sorted(spelling):
     values, positions = Tensor([1, 3, 2]).topk(2, **{spelling: False})
     assert (values.tolist(), positions.tolist()) == ([3, 2], [1, 2])
+
+
+def test_in_looks_at_every_element():
+    x = Tensor([[1, 2], [3, 4]])
+    assert (3 in x, 5 in x, 1 in Tensor(1)) == (True, False, True)

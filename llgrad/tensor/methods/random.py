@@ -101,6 +101,8 @@ class Random(TensorBase):
         device: DeviceLike = None,
     ) -> Self:
         """From `low` up to but not including `high`."""
+        if len(shape) > 1 and isinstance(shape[-1], tuple | list):
+            raise TypeError("randint takes a shape, and then bounds by name: low=..., high=...")
         kind, (start, stop) = INT64 if dtype is None else dtype_of(dtype), integers((low, high))
         sizes = integers(shape)
         node = draw(device_of(device), lambda s: random.integers(s, sizes, kind, start, stop))
