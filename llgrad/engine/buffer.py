@@ -50,7 +50,7 @@ class Buffer:
         A node that reads no buffer, such as an `arange`, is the same node on every device, and
         any of them may compute it first.
         """
-        return self if self.device is device else upload(self.numpy(), device).buffer  # type: ignore[no-any-return]
+        return self if self.device is device else upload(self.numpy(), device).buffer
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.block is not None and not self.borrowed and not is_finalizing():

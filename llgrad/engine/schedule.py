@@ -9,8 +9,8 @@ from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device, Renderer
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.families import VARIANTS, generalized
-from llgrad.engine.survey import Survey, pending_sources
 from llgrad.engine.program import get_program
+from llgrad.engine.survey import Survey, pending_sources
 from llgrad.ir.index import high, new_size
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
 from llgrad.ir.shape import numel

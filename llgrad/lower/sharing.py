@@ -36,7 +36,7 @@ class Outline(NamedTuple):
 def outline(ast: UOp) -> Outline:
     holes: list[Hole] = []
     names: dict[UOp, Hashable] = {}
-    entries = []
+    entries: list[Hashable] = []
 
     def hole(kind: Kind, value: "UOp | int") -> Hashable:
         holes.append(Hole(kind, value))
@@ -77,7 +77,7 @@ def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
         if node.op is Op.PARAM:
             new[node] = UOp(Op.PARAM, node.dtype, (), node.arg._replace(size=filling()))
             continue
-        sources = []
+        sources: list[UOp] = []
         for at, source in enumerate(node.src):
             kind = _kind(node, at)
             if kind is Kind.OFFSET:
@@ -90,7 +90,7 @@ def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
                 sources.append(new[source])
             else:
                 value = filling()
-                sources.append(as_index(value) if isinstance(value, int) else value)  # type: ignore[arg-type]
+                sources.append(as_index(value) if isinstance(value, int) else value)
         new[node] = node.replace(tuple(sources))
     return new[ast]
 

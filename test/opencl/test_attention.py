@@ -1,8 +1,8 @@
 """Attention in work-groups gives what the CPU gives, at sizes that leave every tail."""
 
+import numpy as np
 import pytest
 
-import numpy as np
 from llgrad import Tensor, stats
 
 pytestmark = pytest.mark.oclgrind

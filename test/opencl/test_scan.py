@@ -1,8 +1,8 @@
 """Each plan for a scan: one work-item, one work-group, and several phases."""
 
+import numpy as np
 import pytest
 
-import numpy as np
 from llgrad import Tensor
 
 RANDOM = np.random.default_rng(0)

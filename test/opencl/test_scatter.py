@@ -1,8 +1,8 @@
 """Long scatters are sorted, so that equal destinations meet without atomics."""
 
+import numpy as np
 import pytest
 
-import numpy as np
 from llgrad import Tensor
 
 pytestmark = pytest.mark.oclgrind

@@ -1,8 +1,8 @@
 """Sorting in work-groups: several rows in a block, and a row in several blocks."""
 
+import numpy as np
 import pytest
 
-import numpy as np
 from llgrad import Tensor
 
 pytestmark = pytest.mark.oclgrind
