@@ -48,5 +48,5 @@ def test_samples_depend_only_on_their_arguments():
 @settings(max_examples=3)
 @given(strategies.programs())
 def test_programs_are_scripts_that_pass(program):
-    assert "check_program(program" in repr(program)
+    assert "def program(" in repr(program)
     program.check()
