@@ -53,7 +53,8 @@ class Buffer:
         return self if self.device is device else upload(self.numpy(), device).buffer
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.block is not None and not self.borrowed and not is_finalizing():
+        # Ctrl-C may have cut `__init__` short.
+        if not getattr(self, "borrowed", True) and self.block is not None and not is_finalizing():
             self.device.pool.give(self.block, self.size * self.dtype.itemsize)
 
     def __repr__(self) -> str:

@@ -2,8 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Protocol
 
 from llgrad.engine.device import Device
@@ -135,27 +133,29 @@ _SLOTS = {field: vars(Cell)[field] for field in ("value", "grad")}
 _INTERCEPTED = {field: _intercepted(field, slot) for field, slot in _SLOTS.items()}
 
 
-@contextmanager
-def traced_by(trace: Trace | None) -> Iterator[None]:
+class traced_by:
     """Send this thread's uses of cells to a trace, or with None, to the cells themselves.
 
     The fields are properties only while some thread is in here, so that they cost nothing extra
-    at other times.
+    at other times. A generator won't do: after Ctrl-C, it could restore a trace that has ended.
     """
-    previous = this_thread.trace
-    _count_traces(1)
-    try:
-        this_thread.trace = trace
-        yield
-    finally:
-        this_thread.trace = previous
+
+    def __init__(self, trace: Trace | None) -> None:
+        self._trace, self._previous = trace, this_thread.trace
+
+    def __enter__(self) -> None:
+        _count_traces(1)
+        this_thread.trace = self._trace
+
+    def __exit__(self, *exception: object) -> None:
+        this_thread.trace = self._previous
         _count_traces(-1)
 
 
 def _count_traces(change: int) -> None:
     global _traces
     with graph_lock:
-        before, _traces = _traces, _traces + change
-        if not (before and _traces):
-            for field, descriptor in (_INTERCEPTED if _traces else _SLOTS).items():
+        _traces += change
+        for field, descriptor in (_INTERCEPTED if _traces else _SLOTS).items():
+            if vars(Cell)[field] is not descriptor:
                 setattr(Cell, field, descriptor)

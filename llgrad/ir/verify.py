@@ -11,7 +11,7 @@ from llgrad.ir.printer import format_node
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import UOp
 
-MAX_LANES = 256  # four joined vectors of 64 bytes
+MAX_LANES = 512  # eight joined vectors of 64 bytes
 
 
 class MalformedGraphError(AssertionError):

@@ -90,7 +90,11 @@ class Jitted(Transformed, Generic[P, R]):
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if this_thread.trace or self._dispatcher is None:
             return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]
-        return self._dispatcher.call(args, keywords)  # type: ignore[no-any-return]
+        try:
+            return self._dispatcher.call(args, keywords)  # type: ignore[no-any-return]
+        except KeyboardInterrupt:
+            this_thread.trace = None  # it may have come just as the trace began or ended
+            raise
 
     def report(self) -> str:
         """How the calls so far have run: what was compiled, what wasn't, and why."""

@@ -22,6 +22,7 @@ def check(shapes, masks=(), dtype=np.float32, tolerance=2e-5, **options):
     return result
 
 
+@pytest.mark.stress
 def test_causal_grouped_halves():
     shapes = [(1, 2, 67, 16), (1, 1, 67, 16), (1, 1, 67, 16)]
     check(shapes, dtype=np.float16, tolerance=2e-3, is_causal=True, enable_gqa=True)

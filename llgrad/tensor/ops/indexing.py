@@ -1,6 +1,7 @@
 """Reading and writing at positions that are themselves values."""
 
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from llgrad.ir.dtype import INT64, UINT64, is_float, is_integer
@@ -193,7 +194,7 @@ def unravel(positions: UOp, shape: Shape) -> list[UOp]:
 def fit(value: UOp, shape: Shape) -> UOp:
     """A value that is being assigned, broadcast to `shape`. Extra leading 1s are dropped."""
     extra = max(len(value.shape) - len(shape), 0)
-    try:
-        return expand(reshape(value, value.shape[extra:]), shape)
-    except ValueError:
-        raise ValueError(f"can't assign shape {value.shape} to shape {shape}") from None
+    if set(value.shape[:extra]) <= {1}:
+        with suppress(ValueError):
+            return expand(reshape(value, value.shape[extra:]), shape)
+    raise ValueError(f"can't assign shape {value.shape} to shape {shape}")
