@@ -53,7 +53,8 @@ def finish(process):
 
 def test_ctrl_c_at_any_moment_leaves_each_step_whole_or_undone(start):
     script = """
-        import random
+        import random, sys
+        sys.unraisablehook = lambda _: None
         a, b = (Tensor(np.zeros(200_000, np.float32)) for _ in range(2))
 
         @jit
