@@ -20,7 +20,9 @@ from llgrad.tensor.ops.axes import Axes, as_extent, is_stand_in
 from llgrad.tensor.ops.movement import stack
 from llgrad.tensor.promotion import DEFAULTS
 
-DTYPES = {dtype: dtype for dtype in map(np.dtype, "?bhilqBHILQefd")}
+# By size, since `longlong` equals `int64` as a dtype, but its scalars are of another class.
+_CODES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8"
+DTYPES = {dtype: dtype for dtype in map(np.dtype, _CODES.split())}
 PLAIN = (np.ndarray, np.memmap)  # other subclasses change what operations mean
 _NUMBERS = (float, int, bool)
 

@@ -4,6 +4,7 @@ import dis
 import os
 import sys
 import weakref
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ _names: weakref.WeakKeyDictionary[CodeType, Names] = weakref.WeakKeyDictionary()
 
 def names_in(code: CodeType) -> Names:
     if (names := _names.get(code)) is None:
-        names = Names({*code.co_names}, {x for x in code.co_consts if type(x) is str}, [], [])
+        names = Names({*code.co_names}, {*_strings(code.co_consts)}, [], [])
         for instruction in dis.get_instructions(code):
             if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
                 names.globals.append(instruction.argval)
@@ -45,6 +46,14 @@ def names_in(code: CodeType) -> Names:
             names.modules.extend(inner.modules)
         _names[code] = names
     return names
+
+
+def _strings(constants: Iterable[Any]) -> Iterator[str]:
+    for constant in constants:
+        if type(constant) is str:
+            yield constant
+        elif type(constant) in (tuple, frozenset):
+            yield from _strings(constant)
 
 
 def is_library(module: Any) -> bool:

@@ -10,9 +10,10 @@ import enum
 import sys
 import weakref
 from abc import ABC
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from functools import cached_property, partial, partialmethod
+from operator import attrgetter
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -42,7 +43,9 @@ MAX_ARRAY_BYTES = 1 << 20
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _BY_VALUE = (*IMMUTABLE, frozenset, np.number, np.bool_, np.dtype)
 # With one of these, code can use an attribute without naming it.
-_REFLECTION = {"vars", "__dict__", "getattr", "setattr", "attrgetter", "asdict", "copy", "deepcopy"}
+_LOOKUPS = {"vars", "__dict__", "getattr", "__getattribute__", "attrgetter"}
+_REFLECTION = {*_LOOKUPS, "setattr", "asdict", "copy", "deepcopy"}
+_DATA = (*_BY_VALUE, np.ndarray, list, tuple, dict)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _TRANSPARENT_BASES = {object, ABC, Generic, Function, SimpleNamespace, argparse.Namespace}
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -152,8 +155,10 @@ class Reach:
             return shared and isinstance(value, FunctionType) and name not in _CONSTRUCTORS
         if name in self._names:
             return True
-        if shared:
-            return "getattr" in self._names and any(part in name for part in self._strings)
+        if shared:  # following every function too would reach whole programs
+            return not _LOOKUPS.isdisjoint(self._names) and (
+                isinstance(value, _DATA) or any(part in name for part in self._strings)
+            )
         return not _REFLECTION.isdisjoint(self._names)
 
     def _visit(self, name: str, value: Any) -> None:
@@ -300,6 +305,8 @@ class Reach:
         elif isinstance(value, dict | MappingProxyType):
             self._follow_items(name, list(value))
             self._follow_items(f"{name}.values()", list(value.values()))
+            if isinstance(value, defaultdict):
+                self._follow(f"{name}.default_factory", value.default_factory)
         elif kind is weakref.ref:
             self._follow(f"{name}()", value())
         elif isinstance(value, np.ndarray | set):
@@ -332,6 +339,8 @@ class Reach:
 
     def _visit_instance(self, name: str, value: Any) -> None:
         kind = type(value)
+        if kind is attrgetter:
+            self._names.add("attrgetter")
         opaque = any(
             is_library(base.__module__)
             and base not in _TRANSPARENT_BASES

@@ -57,13 +57,44 @@ def test_an_escape_is_computed_and_the_call_goes_on(f):
 
 
 def test_kernels_are_reused_after_an_escape():
-    f, x = jit(converge), np.full(1 << 17, 50.0)
+    f, x = jit(converge), np.full(1 << 19, 50.0)
     for _ in range(6):
         f(x)
     before = llgrad.stats().kernels_run
     with no_compiling():
         assert_same(f(x), converge(x))
     assert llgrad.stats().kernels_run > before
+
+
+@pytest.mark.parametrize(("size", "traces"), [(100, 5), (100_000, 2)])
+def test_numpy_takes_over_sooner_from_a_long_call_that_loses(size, traces):
+    f = jit(converge)
+    for _ in range(7):
+        f(np.full(size, 5000.0))
+    assert f"Python run: {traces} calls" in f.report()
+
+
+def test_a_named_value_is_not_computed_again_after_an_escape():
+    def f(matrix, x):
+        y = matrix @ x
+        return y if abs(y - x).max() > 0 else x
+
+    def until_the_escape(matrix, x):
+        f(matrix, x)
+
+    counts = []
+    for g in (f, until_the_escape):
+        before = llgrad.stats().kernels_run
+        jit(g)(data(50, 50), data(50))
+        counts.append(llgrad.stats().kernels_run - before)
+    assert counts[0] == counts[1]
+
+
+def test_strict_raises_for_a_failure_of_a_stand_in_but_not_for_the_users_own():
+    with pytest.raises(RuntimeError, match=r"memoryview.*test_numpy_escapes.py:\d+"):
+        jit(lambda x: memoryview(x).nbytes, strict=True)(data(2))
+    with pytest.raises(KeyError):
+        jit(lambda x: x * {}["scale"], strict=True)(data(2))
 
 
 def test_escapes_of_constants_are_replayed():

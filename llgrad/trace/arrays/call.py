@@ -32,7 +32,9 @@ from llgrad.trace.results import Builder
 MAX_SHAPES, TRACES_PER_SHAPE = 256, 16
 # After this many traces in a row that were never replayed, calls on small arrays run in NumPy.
 # One in `RETRY_PERIOD` is still traced, in case the function has settled.
-PATIENCE, RETRY_PERIOD = 4, 256
+PATIENCE, RETRY_PERIOD = 5, 256
+# A call that can't be replayed, and works on so many elements that its time shows, gets fewer.
+LONG_CALL_ELEMENTS, LONG_CALL_PATIENCE = 5_000_000, 2
 
 
 @dataclass
@@ -40,6 +42,7 @@ class _Experience:
     """How tracing has gone for arguments of about one size."""
 
     misses: int = 0
+    patience: int = PATIENCE
     pays: bool = True  # whether a trace beats NumPy even if it is never replayed
     is_defeated: bool = False
     can_replay: bool = False
@@ -51,7 +54,7 @@ class _Experience:
         self.misses += 1
         if self.is_defeated or self.pays or (is_second_sighting and self.can_replay):
             return self.is_defeated
-        return self.misses > PATIENCE and self.misses % RETRY_PERIOD != 0
+        return self.misses >= self.patience and self.misses % RETRY_PERIOD != 0
 
 
 @dataclass
@@ -110,13 +113,18 @@ class ArrayTraces:
         finally:
             self._learn(call, experience, _shapes(args, keywords))
         if self.is_strict and (findings := call.findings):
-            raise RuntimeError(f"{self.report.name} can't be compiled as a whole: {findings[0]}")
+            raise self._refusal(findings[0])
         self.report.note_numpy(None)
         result = self.function(*args, **keywords)
         if call.failure is not None:  # NumPy had no such trouble
+            if self.is_strict:
+                raise self._refusal(call.failure)
             experience.is_defeated = True
             self.report.note_numpy(call.failure, calls=0)
         return result
+
+    def _refusal(self, finding: Finding) -> RuntimeError:
+        return RuntimeError(f"{self.report.name} can't be compiled as a whole: {finding}")
 
     def _learn(self, call: "_Call", experience: _Experience, shapes: Hashable) -> None:
         trace, defeat = call.trace, call.defeat
@@ -132,6 +140,8 @@ class ArrayTraces:
             trace.program.runs + 1, call.reach.size, trace.program.planned
         )
         experience.latest, experience.can_replay = call.replay, call.replay is not None
+        is_long = bool(trace.obstacles) and trace.pace.elements > LONG_CALL_ELEMENTS
+        experience.patience = LONG_CALL_PATIENCE if is_long else PATIENCE
         self.report.note_trace(trace.program.kernels, list(trace.obstacles))
         if call.replay is not None:
             others = self._replays.get(shapes) or []

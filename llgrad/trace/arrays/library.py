@@ -267,6 +267,11 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(value, kinds)
 
 
+def _hasattr(value: Any, name: str) -> bool:
+    is_covered = issubclass(type(value), Array) or is_stand_in(value)
+    return hasattr(type_of(value) if is_covered else value, name)
+
+
 def _is_scalar(value: Any) -> bool:
     return value._role is SCALAR if issubclass(type(value), Array) else np.isscalar(value)
 
@@ -291,6 +296,7 @@ def _unfit_builtin(name: str) -> Callable[..., Any]:
 BUILTINS: dict[str, Any] = {
     **vars(builtins),
     **{name: _unfit_builtin(name) for name in ("open", "input", "id", "breakpoint")},
+    "hasattr": _hasattr,
     "isinstance": _isinstance,
     "type": _Type,
     "print": Foreign(print),

@@ -19,6 +19,7 @@ from types import (
     CellType,
     FunctionType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
@@ -41,6 +42,7 @@ CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
 NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _PLAIN_BASES = (object, ABC, Generic)
 _MEMBERS = (FunctionType, property, cached_property, staticmethod, classmethod, partialmethod)
+_NATIVE_METHODS = (BuiltinFunctionType, MethodWrapperType)
 # With these, code can reach what no walk has seen.
 _INTROSPECTION = {"globals", "eval", "exec"}
 _STATELESS_PACKAGES = ("typing", "operator", "fractions", "decimal", "dataclasses", "numpy")
@@ -112,7 +114,7 @@ class Mirror:
             return value if same else getattr(kind, "_make", tuple)(items)
         if kind is MethodType and not self._reach.is_foreign(module_of(value)):
             return MethodType(self.reflect(value.__func__), self.reflect(value.__self__))
-        if kind is BuiltinFunctionType and type(value.__self__) in (*CONTAINERS, np.ndarray):
+        if kind in _NATIVE_METHODS and type(value.__self__) in (*CONTAINERS, np.ndarray):
             return getattr(self.reflect(value.__self__), value.__name__)
         if kind is partial or kind is partialmethod:
             return kind(self.reflect(value.func), *self.of(value.args), **self.of(value.keywords))
@@ -147,14 +149,17 @@ class Mirror:
     def _container(self, value: Any) -> Any:
         if isinstance(value, set | dict) and any(self.of(key) is not key for key in value):
             give_up("it uses functions or objects as keys")
-        return self._fill(value, copy.copy(value))
+        twin = self._fill(value, copy.copy(value))
+        if type(value) is defaultdict:
+            twin.default_factory = self.of(value.default_factory)
+        return twin
 
     def _library(self, value: Any) -> Any:
         kind, module = type(value), module_of(value)
         if kind is MethodType or (hasattr(value, "__wrapped__") and self._wraps_own(value)):
             return Foreign(value)  # such as a function under `functools.cache`
         if isinstance(value, type | ModuleType) or callable(value) or not is_pure(module):
-            if not (kind is weakref.ref or (kind is BuiltinFunctionType and _has_state(value))):
+            if not (kind is weakref.ref or (kind in _NATIVE_METHODS and _has_state(value))):
                 return stand_in(value)
         elif package_of(module) in _STATELESS_PACKAGES and not isinstance(value, Iterator):
             return value

@@ -10,7 +10,7 @@ SEGMENT_OPERATIONS = 96
 # A loop whose pieces keep differing, as a triangular one's do, spends its time being scheduled.
 MAX_DISTINCT_SEGMENTS = 32
 # Tracing an operation takes as long as NumPy does for this many elements.
-BREAK_EVEN_ELEMENTS = 20_000
+BREAK_EVEN_ELEMENTS = 60_000
 # What running a segment, walking to a value and scheduling a kernel cost, in operations.
 SEGMENT_COST, VALUE_COST, PLANNING_COST = 6, 0.3, 60
 # This many operations are traced whatever their size. That takes some 20 ms.

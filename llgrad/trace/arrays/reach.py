@@ -1,17 +1,20 @@
 """What a NumPy function can read. Its ndarrays are inputs, and foreign code isn't followed."""
 
 import dis
+import enum
 import os
 import site
 import sys
 import sysconfig
 from collections.abc import Callable
 from functools import cache
+from operator import methodcaller
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from llgrad.numpy.escape import leaves
 from llgrad.numpy.operands import DTYPES, PLAIN
 from llgrad.tensor import Function, Tensor
 from llgrad.trace.arrays.numbers import FLOATS
@@ -74,6 +77,16 @@ def unwrapped(function: Callable[..., Any]) -> Any:
     return function
 
 
+def _hides_state(value: Any) -> bool:
+    """Whether a value of a kind that passes for a constant can change, or holds an ndarray."""
+    kind = type(value)
+    if kind is np.ufunc:  # made by `np.frompyfunc`
+        return bool(value.ntypes == 1 and value.types[0].endswith("O"))
+    if issubclass(kind, enum.Enum):
+        return any(isinstance(x, np.ndarray) for x in leaves([*vars(value).values()]))
+    return issubclass(kind, np.void | methodcaller)  # a record is a view
+
+
 class ArrayReach(Reach):
     def __init__(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.arrays: list[Any] = []
@@ -124,6 +137,8 @@ class ArrayReach(Reach):
         self._names_numpy |= package_of(module) == "numpy"
         if issubclass(kind, type) and issubclass(value, Tensor | Function):
             self._makes_tensors = True
+        if _hides_state(value):
+            self.unfit = f"it uses a {kind.__name__}, whose state can't be followed"
         if issubclass(kind, list | dict) and not self.holds(value):
             self._instances.append(name)  # a write to one mustn't be a write to another
         if self.holds(value) or not (issubclass(kind, np.ndarray) or self.is_foreign(module)):

@@ -25,7 +25,7 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
-from llgrad.numpy.base import Array, Unsupported
+from llgrad.numpy.base import Array, Role, Unsupported
 from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.layout import placement
@@ -71,6 +71,7 @@ class ArrayRecorder:
         self._buffers = [span.buffer(arrays, device) for span in self.spans]
         self.program = Program(device, tape, self._buffers)
         self._inputs: dict[Cell, int] = {}  # the number of each one's span
+        self._roles: dict[int, Role] = {}  # of the stand-ins, at first
         self._live: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._checks: list[UOp] = []
@@ -82,6 +83,7 @@ class ArrayRecorder:
         for number, (span, buffer) in enumerate(zip(self.spans, self._buffers)):
             found = span.stand_ins(self.arrays, buffer)
             self.stand_ins.update(found)
+            self._roles.update({at: array._role for at, array in found.items()})
             self._inputs[next(iter(found.values()))._cell] = number
 
     # The ways in which a call stops being simple
@@ -113,6 +115,8 @@ class ArrayRecorder:
     def require_same_arrays(self) -> None:
         if any(array._cell not in self._inputs for array in self.stand_ins.values()):
             self.give_up("it resizes an array")
+        if any(x._role is not self._roles[at] for at, x in self.stand_ins.items()):
+            self.give_up("it sets the flags of an array")
 
     def _abandon(self) -> None:
         self.is_abandoned = True
@@ -205,7 +209,7 @@ class ArrayRecorder:
             del value
             self._write_through(cell, number)
         else:
-            self._compute([value, *[x for x in self._pending() if x.op is Op.UPDATE]])
+            self._compute([value, *filter(self._is_worth_storing, self._pending())])
             if writes:
                 self.program.forget(value.buffer)
             del value
@@ -244,6 +248,13 @@ class ArrayRecorder:
         with untraced():
             values = [cell.value for cell in self._live.values() if not cell.shared]
         return [value for value in values if value.buffer is None and value.op is not Op.CONST]
+
+    def _is_worth_storing(self, value: UOp) -> bool:
+        """Whether to keep a named value when another is read, or else risk computing it again."""
+        if value.op is Op.UPDATE:
+            return True
+        # While the call can be replayed, what is read is a constant, and must be computed apart.
+        return not self.program.is_recording and high(numel(value.shape)) <= self._largest
 
     def _cut(self) -> None:
         """Compute what a loop carries, but not the large temporaries that it still names."""
