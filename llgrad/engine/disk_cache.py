@@ -8,8 +8,9 @@ store only has to look at one small folder.
 import contextlib
 import hashlib
 import os
+import sys
 import time
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from llgrad.settings import settings
@@ -51,7 +52,7 @@ def store(key: str, data: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         path = _path(key)
-        _unedited_sources()  # a module imported since the fingerprint was taken may be newer
+        _check_imports(len(sys.modules))
         for level in reversed(path.parents[:3]):
             level.mkdir(mode=0o700, parents=True, exist_ok=True)
         _write_atomically(path, _checksum(path, data) + data)
@@ -128,6 +129,12 @@ def _fingerprint() -> bytes:
         digest.update(os.fsencode(f"{path.removeprefix(_SOURCE_ROOT)} {len(contents)} "))
         digest.update(contents)
     return digest.digest()
+
+
+@lru_cache(maxsize=1)
+def _check_imports(modules: int) -> None:
+    """A module that was imported since the fingerprint was taken may be newer than it."""
+    _unedited_sources()
 
 
 def _unedited_sources() -> list[str]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from llgrad.engine import disk_cache
 from llgrad.llvm.loader import compile_unoptimized, load, object_key
-from llgrad.llvm.memory import allocate
+from llgrad.llvm.memory import HUGE_PAGE, allocate
 from llgrad.llvm.target import Target
 
 __all__ = ["MAX_ARGUMENTS", "Check", "Launch", "Sequence", "Word"]
@@ -38,6 +38,7 @@ WAKE_FAN_OUT = 4
 CHUNKS_PER_THREAD = 256
 
 _PAGE = 4096  # scratch areas are whole pages apart, so that no prefetch takes a neighbour's line
+_SCATTERED_SCRATCH = 64 << 10  # bytes, up to which that doesn't matter
 _POOL_BYTES, _THREAD_BYTES, _LINE = 512, 640, 128  # %Pool and %Thread in pool.ll
 _CALL_WORDS = 5  # the fields of %Call before the frame
 
@@ -136,7 +137,9 @@ class _Scratch:
 
     def __init__(self, nbytes: int, count: int) -> None:
         self.stride = -(-nbytes // _PAGE) * _PAGE
-        self.block = allocate(self.stride * count)
+        # Small pages lie anywhere, so a panel on them would crowd some of a cache's sets.
+        least = HUGE_PAGE if self.stride > _SCATTERED_SCRATCH and count else 0
+        self.block = allocate(max(self.stride * count, least))
         self.address = self.block.address
 
 

@@ -94,9 +94,10 @@ def test_another_version_misses_even_with_the_same_size_and_time(source):
     assert disk_cache.load("key") is None
 
 
-def test_nothing_is_stored_once_the_source_is_edited(source):
+def test_nothing_is_stored_once_edited_source_may_have_been_imported(source, monkeypatch):
     assert disk_cache.load("key") is None
     os.utime(source, ns=(time.time_ns(),) * 2)
+    monkeypatch.setitem(sys.modules, "imported_since_the_edit", sys)
     disk_cache.store("key", b"code")
     assert entries() == []
 
