@@ -6,7 +6,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
 from llgrad.lower.legalize import legalization
-from llgrad.lower.machine import Abilities
+from llgrad.lower.machine import BARE, Abilities
 from llgrad.opencl.target import Target
 
 __all__ = ["finish"]
@@ -26,6 +26,14 @@ missing_built_ins = Rules()
 def sigmoid(x: UOp) -> UOp:
     small = (-abs(x)).apply(Op.EXP)  # which can't overflow
     return (x < 0).where(small, 1) / (small + 1)
+
+
+@missing_built_ins.rule(Pat(Op.TANH, name="node", dtype=lambda dtype: not is_half(dtype)))
+def saturate_tanh(node: UOp) -> UOp | None:
+    # PoCL's never quite reaches 1, which would leave a gradient where there is none.
+    (x,) = node.src
+    built_in = UOp(Op.TANH, node.dtype, (x,), BARE)
+    return None if node.arg else (x > 20).where(1, (x < -20).where(-1, built_in))
 
 
 @missing_built_ins.rule(Pat(Op.RARE, name="node"))
