@@ -6,7 +6,7 @@ from typing import cast
 
 from llgrad.ir.dtype import VOID, DType
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, as_index, high, plain
+from llgrad.ir.index import Index, as_index, high, plain, ravel
 from llgrad.ir.ops import Access, Op, Param, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRUE, UOp
@@ -60,6 +60,16 @@ def address(access: UOp) -> Size:
 def points(axes: Iterable[Index]) -> int:
     """At most how many points some ranges have."""
     return math.prod(high(axis.extent) for axis in axes)
+
+
+def flat_index(axes: Sequence[Index]) -> Size:
+    """The row-major position of a point of some ranges."""
+    return ravel(axes, tuple([axis.extent for axis in axes]))
+
+
+def padded_index(axes: Sequence[Index]) -> Size:
+    """The same, in memory that is laid out for each range's largest extent."""
+    return ravel(axes, tuple([high(axis.extent) for axis in axes]))
 
 
 def level(*roots: UOp) -> list[UOp]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, as_index, is_nonnegative, ravel
+from llgrad.ir.index import Index, as_index, is_nonnegative
 from llgrad.ir.ops import Op, Size, Storage
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
@@ -14,6 +14,7 @@ from llgrad.lower.kernel import (
     address,
     axes_of,
     find,
+    flat_index,
     kernel,
     level,
     load,
@@ -116,7 +117,7 @@ def _through_temporary(current: Kernel, old: UOp) -> Iterator[Step]:
     ast, result = current.unnumbered(), current.writes[0]
     axes, (target,) = axes_of(ast), stores_of(ast)
     values = _temporary(result, numel(result.src[1].shape))
-    flat = ravel(axes, tuple([axis.extent for axis in axes]))
+    flat = flat_index(axes)
     new, reloaded = target.src[3], load(param_for(1, values), flat)
     if result.arg.combine is not None:
         new, reloaded = new.src[1], new.replace((new.src[0], reloaded))

@@ -18,7 +18,6 @@ from llgrad.ir.index import (
     new_range,
     nonnegative,
     product,
-    ravel,
     total,
     unravel,
 )
@@ -29,10 +28,12 @@ from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
     axes_of,
     find,
+    flat_index,
     fold,
     kernel,
     level,
     load,
+    padded_index,
     points,
     store,
     stores_of,
@@ -67,10 +68,6 @@ Planner = Callable[[UOp], tuple[Sequence[Index], Plan]]
 
 def packed_phase(ast: UOp, contraction: Contraction, packing: Packing, planner: Planner) -> UOp:
     return _Packed(ast, contraction, packing, planner).phase()
-
-
-def _flat(axes: Sequence[Index]) -> Size:
-    return ravel(axes, tuple([axis.extent for axis in axes]))
 
 
 def _count(axes: Sequence[Index]) -> Size:
@@ -118,14 +115,14 @@ class _Packed:
         held = self.band.outer if self.k.outer else ()
         band_size = -(-points(self.band.inner) // packing.rows) * packing.rows * self.pitch
         self.sums = self.builder.scratch(dtype, points(held) * band_size)
-        self.first_sum = ravel(held, tuple([high(axis.extent) for axis in held])) * band_size
+        self.first_sum = padded_index(held) * band_size
 
     def phase(self) -> UOp:
         self.tile.nest(self.k.outer, {}, (), lambda tile, _: self._depth_block(tile))
         return self.builder.phase(self.tasks)
 
     def _depth_block(self, tile: Tile) -> None:
-        position = _flat(self.k.inner) * self.pitch + _flat(self.n.inner)
+        position = flat_index(self.k.inner) * self.pitch + flat_index(self.n.inner)
         if not self.packing.in_place:
             axes = [*self.k.inner, *self.n.inner]
             self._copy(tile, axes, [store(self.panel, position, self.right)])
@@ -134,7 +131,9 @@ class _Packed:
     def _band(self, tile: Tile) -> None:
         rows = tile.size(_count(self.band.inner))
         self.builder.loop(0, rows, self.packing.rows, lambda row, _: self._rows(tile, row, rows))
-        position = self.first_sum + _flat(self.band.inner) * self.pitch + _flat(self.n.inner)
+        position = (
+            self.first_sum + flat_index(self.band.inner) * self.pitch + flat_index(self.n.inner)
+        )
         epilogue = stores_of(substitute(self.ast, {self.result: load(self.sums, position)}))
         remaining = tile.size(total(axis.extent - 1 - axis for axis in self.k.outer))
         axes = [*self.band.inner, *self.n.inner]
@@ -158,7 +157,7 @@ class _Packed:
         else:
             width = ceil_div(tile.size(_count(self.n.inner)), lanes) * lanes
             column = as_index(new_range(width, next(self.numbers)))
-            right = load(self.panel, _flat(self.k.inner) * self.pitch + column)
+            right = load(self.panel, flat_index(self.k.inner) * self.pitch + column)
         # The vectors across the panel each fetch another of the rows to come.
         coming = self._left_at(first + rows_ahead + least(column // lanes, rows - 1))
         merged = merge_ranges(fold(Op.ADD, left * right + coming, self.k.inner))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from llgrad.ir.dtype import VOID, DType, is_float
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, high, new_range, nonnegative, ravel
+from llgrad.ir.index import Index, high, new_range, nonnegative
 from llgrad.ir.ops import Op, Workspace
 from llgrad.ir.uop import UOp, identity
 from llgrad.lower.choices import Choices, T
@@ -17,6 +17,7 @@ from llgrad.lower.kernel import (
     kernel,
     level,
     load,
+    padded_index,
     param,
     points,
     store,
@@ -92,7 +93,7 @@ def split_fold(
     blocks = block(axes_of(node), size, numbers, strip or multiple)
     value = replace_ranges(node.src[0], blocks.changes)
     memory = phases.workspace(node.dtype, points([*blocks.outer, *axes]))
-    index = _position([*blocks.outer, *axes])
+    index = padded_index([*blocks.outer, *axes])
     if strip:
         strips = block(blocks.inner, strip, numbers, strip)
         value = fold(node.arg, replace_ranges(value, strips.changes), strips.inner)
@@ -104,10 +105,6 @@ def split_fold(
         value = fold(node.arg, value, blocks.inner)
         first = kernel([*blocks.outer, *axes], [store(memory, index, value)])
     return first, substitute(ast, {node: fold(node.arg, load(memory, index), blocks.outer)})
-
-
-def _position(axes: Sequence[Index]) -> Index | int:
-    return ravel(axes, tuple([high(axis.extent) for axis in axes]))
 
 
 def split_long_sums(ast: UOp, longest: int) -> UOp:
@@ -123,6 +120,6 @@ def split_long_sums(ast: UOp, longest: int) -> UOp:
 def precompute(ast: UOp, node: UOp, axes: Sequence[Index], phases: Phases) -> tuple[UOp, UOp]:
     """Two kernels for one: the first stores a value, laid out along its ranges in this order."""
     axes = [axis for axis in axes if axis in node.ranges]
-    memory, index = phases.workspace(node.dtype, points(axes)), _position(axes)
+    memory, index = phases.workspace(node.dtype, points(axes)), padded_index(axes)
     first = merge_ranges(kernel(axes, [store(memory, index, node)]))
     return first, merge_ranges(substitute(ast, {node: load(memory, index)}))

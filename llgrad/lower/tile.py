@@ -13,13 +13,13 @@ from typing import NamedTuple, Self
 
 from llgrad.ir.dtype import is_float
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain, ravel
+from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, identity
 from llgrad.lower import access
 from llgrad.lower.access import Point, Position
 from llgrad.lower.builder import Body, Builder
-from llgrad.lower.kernel import axes_of, find, level, load, points, store
+from llgrad.lower.kernel import axes_of, find, level, load, padded_index, points, store
 from llgrad.lower.ranges import conditions
 from llgrad.lower.vectors import combine_all, combine_lanes, first_lanes, splat
 
@@ -321,6 +321,6 @@ class Tile:
         for node in self.plan.kept.intersection(level(body)).difference(self._saved):
             outer = [axis for axis in self._free(node) if axis not in axes]
             if all(map(self._is_single, outer)) and node.ranges.issuperset(axes):
-                index = ravel(axes, tuple([high(axis.extent) for axis in axes]))
+                index = padded_index(axes)
                 saves[node] = store(self.builder.scratch(node.dtype, points(axes)), index, node)
         return saves
