@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
-from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
+from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.settings import settings
 
 if TYPE_CHECKING:

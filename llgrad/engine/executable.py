@@ -16,7 +16,7 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
-from llgrad.lower.overwrite import Step
+from llgrad.lower.fusion.overwrite import Step
 
 
 class Check(NamedTuple):

@@ -16,8 +16,8 @@ from llgrad.ir.index import new_size
 from llgrad.ir.ops import Op, Variable
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.contraction import find_contraction
+from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import axes_of, points
-from llgrad.lower.kernelize import Kernel
 from llgrad.lower.sharing import SHORT, Hole, Kind, fill, outline
 
 # This many variants are compiled with their numbers, which makes slightly better code.

@@ -17,9 +17,9 @@ from llgrad.engine.tuning import Plan, is_faster, search
 from llgrad.ir.rewrite import Rules
 from llgrad.ir.verify import verify_kernel
 from llgrad.lower.choices import Choices, Value
+from llgrad.lower.fusion.kernelize import Kernel
+from llgrad.lower.fusion.overwrite import Step
 from llgrad.lower.kernel import kernel_name
-from llgrad.lower.kernelize import Kernel
-from llgrad.lower.overwrite import Step
 
 DEFAULT_BUDGET = 10.0  # seconds for each trace: about a hundred candidates on a CPU
 # Kernels that win alone can lose together, as when one streams what the next would find cached.

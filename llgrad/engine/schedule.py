@@ -15,10 +15,10 @@ from llgrad.ir.index import high, new_size
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import BACKWARD, GRAD, UNCHECKED, UOp
-from llgrad.lower.dense import dense_form
-from llgrad.lower.fusion import owner
-from llgrad.lower.kernelize import Kernel, kernelize
-from llgrad.lower.overwrite import Step, place_in_donors
+from llgrad.lower.fusion.dense import dense_form
+from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.kernelize import Kernel, kernelize
+from llgrad.lower.fusion.overwrite import Step, place_in_donors
 
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
 # is this long. Storing sooner would change the kernels of programs that merely repeat.

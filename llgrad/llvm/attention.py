@@ -8,9 +8,9 @@ from llgrad.ir.uop import UOp
 from llgrad.llvm.nests import plan_copy
 from llgrad.llvm.target import Target
 from llgrad.lower.attention import Attention
-from llgrad.lower.attention_cached import Strips, cached_attention
-from llgrad.lower.chaining import AttentionShape
+from llgrad.lower.cached.attention import Strips, cached_attention
 from llgrad.lower.choices import Chooser, around
+from llgrad.lower.fusion.chaining import AttentionShape
 
 ROWS = 4  # of a register tile: it divides the usual numbers of features
 KEY_BLOCK = 96  # longer scales the sums less often, but pushes the scores out of the L1 cache

@@ -13,10 +13,10 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import CACHE_SHARE
+from llgrad.lower.cached.packed import Packing
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.kernel import address, find, level, points, stores_of
-from llgrad.lower.packed import Packing
 from llgrad.lower.ranges import find_cut
 
 FMA_LATENCY = 4

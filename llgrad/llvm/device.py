@@ -32,8 +32,8 @@ from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
 from llgrad.llvm.render import render, uses_streaming_stores
 from llgrad.llvm.target import Target, describe_target
-from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
+from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.lower.kernel import points
 from llgrad.settings import settings
 

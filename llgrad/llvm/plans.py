@@ -12,16 +12,16 @@ from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic
 from llgrad.lower.attention import find_attention
-from llgrad.lower.balanced_sort import add_balanced_sort
+from llgrad.lower.cached.packed import packed_phase
+from llgrad.lower.cached.sort import add_balanced_sort
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.kernel import axes_of, find, level, points, stores_of
-from llgrad.lower.nest import run_nest, start_phase
-from llgrad.lower.packed import packed_phase
+from llgrad.lower.loops.nest import run_nest, start_phase
+from llgrad.lower.loops.sort import Sorting, find_rank
+from llgrad.lower.loops.tile import Stepping
 from llgrad.lower.partials import Phases, peel, precompute, split_fold, split_long_sums, splittable
 from llgrad.lower.ranges import Blocks, block, replace_ranges, replaced_axes, split, unused_numbers
-from llgrad.lower.sort import Sorting, find_rank
-from llgrad.lower.tile import Stepping
 
 # Whatever decides the order of a sum is the same for any number of threads.
 PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks

@@ -7,10 +7,10 @@ from llgrad.ir.index import Index, low, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.target import Target
-from llgrad.lower.access import is_aligned
 from llgrad.lower.choices import Chooser
 from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
-from llgrad.lower.tile import Plan
+from llgrad.lower.loops.access import is_aligned
+from llgrad.lower.loops.tile import Plan
 
 # Stores bypass the caches once the data fills this part of the last one. Sooner would deprive
 # the next kernel of what it could have found there.

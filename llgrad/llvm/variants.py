@@ -12,7 +12,7 @@ from llgrad.engine.memory import MemoryPool
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.memory import ALIGNMENT, HostBlock
 from llgrad.llvm.target import Target, describe_target
-from llgrad.lower.sort import Sorting
+from llgrad.lower.loops.sort import Sorting
 
 __all__ = ["TUNING", "vary"]
 

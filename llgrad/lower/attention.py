@@ -25,7 +25,7 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Param, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.chaining import MAX_WIDTH
+from llgrad.lower.fusion.chaining import MAX_WIDTH
 from llgrad.lower.kernel import axes_of, find, level, points, stores_of
 from llgrad.lower.ranges import Replacement, replace_ranges, unused_numbers
 

@@ -4,8 +4,8 @@ from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.lower.attention import find_attention
-from llgrad.lower.attention_tiled import Blocking, tiled_attention
-from llgrad.lower.chaining import AttentionShape
+from llgrad.lower.fusion.chaining import AttentionShape
+from llgrad.lower.grouped.attention import Blocking, tiled_attention
 from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases
 from llgrad.opencl.target import Target

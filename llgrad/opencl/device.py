@@ -13,8 +13,8 @@ from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runn
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
-from llgrad.lower.chaining import AttentionShape
 from llgrad.lower.choices import Choices
+from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish

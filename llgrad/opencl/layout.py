@@ -12,12 +12,12 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, free_ranges, high, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.access import is_aligned
 from llgrad.lower.choices import Chooser, around, by_default
-from llgrad.lower.fusion import COSTS
-from llgrad.lower.group import Spread, Team, count_vectors
+from llgrad.lower.fusion.groups import COSTS
+from llgrad.lower.grouped.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, points
-from llgrad.lower.vectors import power_of_two_above
+from llgrad.lower.loops.access import is_aligned
+from llgrad.lower.loops.vectors import power_of_two_above
 from llgrad.opencl.render import ACCESS_BYTES
 from llgrad.opencl.target import Target
 

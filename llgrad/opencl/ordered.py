@@ -4,9 +4,7 @@ from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.index import high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.kernel import address, axes_of, points, serial_axes, stores_of
-from llgrad.lower.partials import Phases
-from llgrad.lower.scan import (
+from llgrad.lower.grouped.scan import (
     Scanning,
     accumulate_in,
     find_prefix,
@@ -14,9 +12,11 @@ from llgrad.lower.scan import (
     scanned_axis,
     split_scan,
 )
-from llgrad.lower.scatter import Scatter, Scattering
-from llgrad.lower.sort import BANKS, Sorting, add_sort, find_rank, record_words
-from llgrad.lower.vectors import power_of_two_above
+from llgrad.lower.grouped.scatter import Scatter, Scattering
+from llgrad.lower.kernel import address, axes_of, points, serial_axes, stores_of
+from llgrad.lower.loops.sort import BANKS, Sorting, add_sort, find_rank, record_words
+from llgrad.lower.loops.vectors import power_of_two_above
+from llgrad.lower.partials import Phases
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.points import plan_points
 from llgrad.opencl.target import Target

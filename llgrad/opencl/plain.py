@@ -4,9 +4,9 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import ceil_div, high, new_coordinate, nonnegative
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.builder import Builder
-from llgrad.lower.group import GroupTile, count_vectors, write_together
+from llgrad.lower.grouped.group import GroupTile, count_vectors, write_together
 from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
+from llgrad.lower.loops.builder import Builder
 from llgrad.lower.partials import Phases, precompute, split_fold, splittable
 from llgrad.opencl.layout import HELD, SHORT_ROW, Layout
 from llgrad.opencl.points import plan_points

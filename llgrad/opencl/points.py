@@ -3,11 +3,11 @@
 from llgrad.ir.index import ceil_div, high, new_coordinate, nonnegative, product, unravel
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import axes_of, find, level, serial_axes, stores_of
-from llgrad.lower.nest import run_nest
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.nest import run_nest
+from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.partials import Phases, split_long_sums
-from llgrad.lower.tile import Plan, Tile
 from llgrad.opencl.target import Target
 
 ITEMS = 128  # in a group: enough to fill a compute unit, and few enough to fit any registers

@@ -14,10 +14,10 @@ from llgrad.ir.dtype import BOOL, INT32, INT64, VOID, DType, is_integer
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.lower.builder import ALIGNMENT
 from llgrad.lower.kernel import arguments, find
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
+from llgrad.lower.loops.builder import ALIGNMENT
 from llgrad.lower.machine import lane_count
 from llgrad.opencl import syntax
 from llgrad.opencl.syntax import literal, memory_type, value_type

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from llgrad.ir.dtype import FLOAT16, FLOAT32, UINT32, DType
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import address
+from llgrad.lower.loops.builder import Builder
 from llgrad.opencl.target import Target
 
 

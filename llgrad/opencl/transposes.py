@@ -7,12 +7,12 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, ceil_div, high, new_coordinate, product, stride, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.builder import Builder
 from llgrad.lower.choices import around
-from llgrad.lower.group import GroupPlan, GroupTile, write_together
+from llgrad.lower.grouped.group import GroupPlan, GroupTile, write_together
 from llgrad.lower.kernel import address, axes_of, find, points, stores_of
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.vectors import power_of_two_above, stack
 from llgrad.lower.partials import Phases
-from llgrad.lower.vectors import power_of_two_above, stack
 from llgrad.opencl.layout import vector_lanes
 from llgrad.opencl.target import Target
 

@@ -27,12 +27,12 @@ from llgrad.settings import settings
 TUNING: Mapping[str, Sequence[Any]] = {
     "llgrad.engine.cell.MAX_PENDING_DEPTH": (6, 20),
     "llgrad.engine.schedule.WORTH_KEEPING_DEPTH": (2,),
-    "llgrad.lower.fusion.CHEAP": (0, 64),
-    "llgrad.lower.fusion.MAX_NODES": (40,),
-    "llgrad.lower.fusion.MAX_INPUTS": (8,),
-    "llgrad.lower.fusion.MAX_REDUCTIONS": (2,),
-    "llgrad.lower.fusion.MAX_INLINE_PIECES": (1, 2),
-    "llgrad.lower.fusion.SMALL_KERNEL": (1, 256),
+    "llgrad.lower.fusion.groups.CHEAP": (0, 64),
+    "llgrad.lower.fusion.groups.MAX_NODES": (40,),
+    "llgrad.lower.fusion.groups.MAX_INPUTS": (8,),
+    "llgrad.lower.fusion.groups.MAX_REDUCTIONS": (2,),
+    "llgrad.lower.fusion.groups.MAX_INLINE_PIECES": (1, 2),
+    "llgrad.lower.fusion.groups.SMALL_KERNEL": (1, 256),
     "llgrad.engine.families.VARIANTS": (1,),
 }
 RETUNED = 0.6  # the chance that a constant changes

@@ -15,7 +15,7 @@ from llgrad.ir.index import Index, evaluate, high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.lower.overwrite import Step
+from llgrad.lower.fusion.overwrite import Step
 from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
 from llgrad.tensor.leaf import is_leaf

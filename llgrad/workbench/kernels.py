@@ -14,10 +14,10 @@ from llgrad.engine.trial import Trial
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import TRANSPARENT, Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.chaining import chain_attention
 from llgrad.lower.choices import Choice, Choices, Value
-from llgrad.lower.fusion import fuse, owner
-from llgrad.lower.overwrite import Step
+from llgrad.lower.fusion.chaining import chain_attention
+from llgrad.lower.fusion.groups import fuse, owner
+from llgrad.lower.fusion.overwrite import Step
 from llgrad.lower.work import Work, count_work
 from llgrad.workbench.capture import Capture
 from llgrad.workbench.lines import Line

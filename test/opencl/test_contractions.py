@@ -12,8 +12,8 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import as_value, clamp, new_coordinate
 from llgrad.ir.ops import Op
 from llgrad.ir.verify import verify_loops
+from llgrad.lower.loops.vectors import lane, lanes_of, stack
 from llgrad.lower.partials import Phases
-from llgrad.lower.vectors import lane, lanes_of, stack
 from llgrad.opencl import contractions
 from llgrad.opencl.passes import finish
 from llgrad.opencl.render import render

@@ -16,7 +16,7 @@ from llgrad import Device, Tensor
 from llgrad.cli import main
 from llgrad.ir.ops import Op
 from llgrad.llvm.device import LlvmRenderer
-from llgrad.lower import tile
+from llgrad.lower.loops import tile
 from llgrad.testing import check_program, conditions, fuzzing, sample_array
 from llgrad.testing.generator import generate
 from llgrad.testing.programs import Program

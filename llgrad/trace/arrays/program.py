@@ -13,7 +13,7 @@ from llgrad.engine.schedule import Schedule, find_schedule
 from llgrad.engine.survey import Survey, survey
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.overwrite import Step
+from llgrad.lower.fusion.overwrite import Step
 from llgrad.trace.arrays.replay import Segment
 from llgrad.trace.floats import Tape
 from llgrad.trace.replay import Kernels

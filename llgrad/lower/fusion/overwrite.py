@@ -8,7 +8,8 @@ from llgrad.ir.index import Index, as_index, is_nonnegative
 from llgrad.ir.ops import Op, Size, Storage
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion import owner
+from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.indexing import fresh_ranges, only_ranges
 from llgrad.lower.kernel import (
     address,
@@ -22,7 +23,6 @@ from llgrad.lower.kernel import (
     store,
     stores_of,
 )
-from llgrad.lower.kernelize import Kernel
 
 
 class Step(NamedTuple):

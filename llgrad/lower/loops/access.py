@@ -21,9 +21,9 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, const
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import address, find
-from llgrad.lower.vectors import (
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.vectors import (
     active_lanes,
     constant_mask,
     lane,
@@ -35,7 +35,7 @@ from llgrad.lower.vectors import (
 )
 
 if TYPE_CHECKING:
-    from llgrad.lower.tile import Tile
+    from llgrad.lower.loops.tile import Tile
 
 Point: TypeAlias = dict[Index, int]  # which of its positions each range has
 

@@ -38,9 +38,9 @@ from llgrad.lower.kernel import (
     store,
     stores_of,
 )
-from llgrad.lower.nest import run_nest, start_phase
+from llgrad.lower.loops.nest import run_nest, start_phase
+from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.ranges import Replacement, block, merge_ranges, replace_ranges, unused_numbers
-from llgrad.lower.tile import Plan, Stepping, Tile
 
 SHORT_WINDOW = 9  # points
 

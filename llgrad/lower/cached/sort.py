@@ -13,10 +13,10 @@ from llgrad.ir.dtype import INT64
 from llgrad.ir.index import as_value, ceil_div, high, new_coordinate, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.builder import Builder
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.sort import NETWORK, Cut, Records, Sink, Sorter, Sorting, search
 from llgrad.lower.machine import bare
 from llgrad.lower.partials import Phases
-from llgrad.lower.sort import NETWORK, Cut, Records, Sink, Sorter, Sorting, search
 
 
 def add_balanced_sort(ast: UOp, rank: UOp, plan: Sorting, phases: Phases) -> None:

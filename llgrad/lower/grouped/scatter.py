@@ -29,11 +29,11 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import COMBINERS, Op, Size
 from llgrad.ir.uop import UOp, const, identity
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import address, axes_of, kernel, points, serial_axes, store, stores_of
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.partials import Phases
 from llgrad.lower.ranges import Replacement, replace_ranges, unused_numbers
-from llgrad.lower.tile import Plan, Tile
 
 
 class Scattering(NamedTuple):

@@ -31,15 +31,22 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Scratch, Size
 from llgrad.ir.uop import TRUE, UOp, both
-from llgrad.lower.builder import Builder
 from llgrad.lower.contraction import Contraction
-from llgrad.lower.flat import WIDEST_ACCESS, at_lanes, count, place, whole_vector, write_lanes
+from llgrad.lower.grouped.flat import (
+    WIDEST_ACCESS,
+    at_lanes,
+    count,
+    place,
+    whole_vector,
+    write_lanes,
+)
+from llgrad.lower.grouped.multipliers import Multiplier, Panel
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import axes_of, fold, kernel, load, points, store, stores_of
-from llgrad.lower.multipliers import Multiplier, Panel
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.vectors import combine_all, lane, lanes_of, stack
 from llgrad.lower.partials import Phases
 from llgrad.lower.ranges import unused_numbers
-from llgrad.lower.vectors import combine_all, lane, lanes_of, stack
 
 # Work-items side by side along k, where a panel is turned on its way in. More of them read longer
 # runs of global memory, and store to fewer banks.

@@ -10,8 +10,8 @@ from llgrad.ir.index import Index, as_value, clamp, from_terms, high, low, ravel
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
-from llgrad.lower.chaining import AttentionShape, chain_attention
-from llgrad.lower.fusion import Group, fuse, owner
+from llgrad.lower.fusion.chaining import AttentionShape, chain_attention
+from llgrad.lower.fusion.groups import Group, fuse, owner
 from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
 from llgrad.lower.ranges import simplify_ranges

@@ -8,9 +8,9 @@ from llgrad.ir.dtype import FLOAT32, DType, is_float
 from llgrad.ir.index import unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.builder import Builder
-from llgrad.lower.flat import WIDEST_ACCESS
-from llgrad.lower.vectors import lane, shuffle, splat
+from llgrad.lower.grouped.flat import WIDEST_ACCESS
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.vectors import lane, shuffle, splat
 
 WARP = 32  # work-items that run in step
 FRAGMENT = 16  # matrix instructions work on squares of this side

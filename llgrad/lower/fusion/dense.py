@@ -5,7 +5,7 @@ from llgrad.ir.index import high, low
 from llgrad.ir.ops import Op, Region
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
-from llgrad.lower.fusion import owner
+from llgrad.lower.fusion.groups import owner
 
 MOST = 0.75  # of the elements
 SEARCH_DEPTH = 64  # how far back the new values are searched for a use of the old ones

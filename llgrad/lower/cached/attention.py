@@ -24,15 +24,15 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.lower.attention import Attention, finite_peak, weight
-from llgrad.lower.builder import Builder
+from llgrad.lower.cached.packed import Planner
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import axes_of, find, fold, kernel, load, store, stores_of
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.nest import run_nest
+from llgrad.lower.loops.tile import Plan, Stepping, Tile
+from llgrad.lower.loops.vectors import splat
 from llgrad.lower.machine import at_least
-from llgrad.lower.nest import run_nest
-from llgrad.lower.packed import Planner
 from llgrad.lower.ranges import Replacement, replace_ranges
-from llgrad.lower.tile import Plan, Stepping, Tile
-from llgrad.lower.vectors import splat
 
 
 class Strips(NamedTuple):

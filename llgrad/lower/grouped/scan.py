@@ -10,10 +10,10 @@ from llgrad.ir.index import Index, as_index, high, least, new_coordinate, nonneg
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, identity
 from llgrad.lower.kernel import axes_of, find, fold, kernel, level, load, points, store, stores_of
-from llgrad.lower.nest import start_phase
+from llgrad.lower.loops.nest import start_phase
+from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.partials import Phases
 from llgrad.lower.ranges import replace_ranges, split, unused_numbers
-from llgrad.lower.tile import Plan, Tile
 
 
 class Scanning(NamedTuple):

@@ -16,12 +16,12 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, identity
-from llgrad.lower import access
-from llgrad.lower.access import Point, Position
-from llgrad.lower.builder import Body, Builder
 from llgrad.lower.kernel import axes_of, find, level, load, padded_index, points, store
+from llgrad.lower.loops import access
+from llgrad.lower.loops.access import Point, Position
+from llgrad.lower.loops.builder import Body, Builder
+from llgrad.lower.loops.vectors import combine_all, combine_lanes, first_lanes, splat
 from llgrad.lower.ranges import conditions
-from llgrad.lower.vectors import combine_all, combine_lanes, first_lanes, splat
 
 
 class Stepping(NamedTuple):

@@ -6,10 +6,10 @@ from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.index import Index, high, new_coordinate, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, identity
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import find, level, stores_of
-from llgrad.lower.tile import Plan, Stepping, Tile
-from llgrad.lower.vectors import splat
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.tile import Plan, Stepping, Tile
+from llgrad.lower.loops.vectors import splat
 
 
 def start_phase(ast: UOp, task_axes: Sequence[Index], plan: Plan) -> tuple[Tile, Size]:

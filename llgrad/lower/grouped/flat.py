@@ -7,11 +7,11 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, new_range, product
 from llgrad.ir.ops import Access, Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.access import is_aligned
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import address
+from llgrad.lower.loops.access import is_aligned
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.vectors import lane, stack
 from llgrad.lower.ranges import conditions
-from llgrad.lower.vectors import lane, stack
 
 WIDEST_ACCESS = 16  # bytes
 

@@ -22,11 +22,11 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, identity
-from llgrad.lower.access import Point, Position
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import find, level
-from llgrad.lower.tile import Plan, Tile
-from llgrad.lower.vectors import (
+from llgrad.lower.loops.access import Point, Position
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.tile import Plan, Tile
+from llgrad.lower.loops.vectors import (
     combine_all,
     combine_lanes,
     first_lanes,

@@ -14,7 +14,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, free_ranges
 from llgrad.ir.ops import ELEMENTWISE, Op, Reduction
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion import is_contraction, varying
+from llgrad.lower.fusion.groups import is_contraction, varying
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, reduced
 from llgrad.lower.kernel import points
 

@@ -24,12 +24,12 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, const
-from llgrad.lower.access import Position
 from llgrad.lower.attention import Attention, finite_peak, weight
-from llgrad.lower.builder import Builder
+from llgrad.lower.loops.access import Position
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.tile import Plan, Tile
+from llgrad.lower.loops.vectors import combine_all, first_lanes, lane, splat, stack
 from llgrad.lower.machine import at_least
-from llgrad.lower.tile import Plan, Tile
-from llgrad.lower.vectors import combine_all, first_lanes, lane, splat, stack
 
 LANES = 4  # of every access to local memory
 

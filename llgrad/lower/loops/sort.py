@@ -24,12 +24,12 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, both, const
-from llgrad.lower.builder import Builder
 from llgrad.lower.kernel import axes_of, find, stores_of
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.tile import Plan, Tile
+from llgrad.lower.loops.vectors import power_of_two_above
 from llgrad.lower.machine import bare
 from llgrad.lower.partials import Phases
-from llgrad.lower.tile import Plan, Tile
-from llgrad.lower.vectors import power_of_two_above
 
 Record: TypeAlias = list[UOp]  # unsigned words, the most significant first
 Sink: TypeAlias = Callable[[Size, Record], None]  # takes the record for a position

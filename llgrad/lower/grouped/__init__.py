@@ -1,0 +1,3 @@
+"""Loop builders for work-groups that share local memory."""
+
+__all__: list[str] = []
