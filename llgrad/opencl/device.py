@@ -20,7 +20,7 @@ from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
-from llgrad.opencl.target import Target, describe_target
+from llgrad.opencl.target import Target, describe_target, is_gpu
 
 POOLED_PART = 2  # the pool keeps at most one part in this many of the device's memory
 JUST_BUILT = 16  # programs that wait to be loaded, so that they needn't be built again
@@ -72,7 +72,8 @@ class OpenCl(Device):
     def __init__(self, name: str, hardware: Any) -> None:
         import pyopencl as cl
 
-        driver.require_linker(hardware)
+        if fault := driver.find_fault(hardware):
+            raise RuntimeError(fault)
         self.name, self.target = name, describe_target(hardware)
         self.description = (
             f"{self.target.name} ({hardware.platform.name}), "
@@ -161,4 +162,6 @@ def open_device(name: str) -> Device:
     names = [device_name(number) for number in range(len(found))]
     if name not in names:
         raise ValueError(f"unknown device {name!r}: OpenCL has {', '.join(names)}")
-    return OpenCl(name, found[names.index(name)])
+    number = names.index(name)
+    # Trying the other drivers is slow, and can't move a GPU from its place.
+    return OpenCl(name, (found if is_gpu(found[number]) else driver.working_first(found))[number])

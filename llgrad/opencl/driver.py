@@ -4,10 +4,11 @@ import os
 import shutil
 import threading
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from llgrad.opencl.target import Target, is_gpu
+from llgrad.opencl.target import Target, describe_target, is_gpu
 
 NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's driver with its OpenCL part, or run "
@@ -21,6 +22,12 @@ _NO_LINKER = (
     "the PoCL driver needs the linker `ld`, which is not on PATH: install your system's "
     "binutils package"
 )
+_UNKNOWN_PROCESSOR = (
+    "this build of the PoCL driver is too old to know your processor, as the one from pip is for "
+    "recent processors. Install your system's PoCL (`apt install pocl-opencl-icd` on Debian), "
+    "which llgrad then chooses"
+)
+_TRIAL = "kernel void trial(global int* x) { x[0] = 1; }"
 
 # The host waits once it is this far ahead of the device. Fewer let Ctrl-C and exit take effect
 # sooner; more keep the device busy through longer pauses of the host.
@@ -95,11 +102,36 @@ def _listed(query: Any) -> list[Any]:
         return []
 
 
-def require_linker(device: Any) -> None:
-    """PoCL ends the process at the first launch if it can't link."""
+def working_first(devices: Sequence[Any]) -> list[Any]:
+    return sorted(devices, key=lambda device: find_fault(device) is not None)
+
+
+def find_fault(device: Any) -> str | None:
+    """Why a device can't run kernels, and what to do about it."""
+    if is_gpu(device):
+        return None  # not tried, since a context takes time and much of its memory
     is_pocl = device.platform.name == "Portable Computing Language"
-    if is_pocl and os.name == "posix" and not is_gpu(device) and shutil.which("ld") is None:
-        raise RuntimeError(_NO_LINKER)
+    if is_pocl and os.name == "posix" and shutil.which("ld") is None:
+        return _NO_LINKER  # it would end the process at the first launch
+    if (log := _failure_to_build(device)) is None:
+        return None
+    if is_pocl and "unknown target CPU" in log:
+        return _UNKNOWN_PROCESSOR
+    return (
+        f"the OpenCL driver {device.platform.name} can't build any kernel for {device.name}: "
+        f"update it, or install another. It says: {log}"
+    )
+
+
+@cache
+def _failure_to_build(device: Any) -> str | None:
+    import pyopencl as cl
+
+    try:
+        build(cl.Context([device]), _TRIAL, describe_target(device))
+    except cl.Error as error:
+        return str(error)
+    return None
 
 
 def build(context: Any, code: str | bytes, target: Target) -> Any:

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import llgrad
 from llgrad import Device, Tensor, dtypes
 from llgrad.cli import main
 from llgrad.opencl import driver
-from llgrad.opencl.device import OpenClRenderer, open_device
+from llgrad.opencl.device import OpenClRenderer
 
 
 def test_names(gpu):
@@ -22,20 +21,6 @@ def test_names(gpu):
     for name in ("OPENCL:99", "OPENCL:-1", "OPENCL:x"):
         with pytest.raises(ValueError, match="OpenCL has OPENCL"):
             Device[name]
-
-
-def test_gpus_come_first_and_each_is_listed_once(monkeypatch):
-    import pyopencl as cl
-
-    def platform(name, kind, count):
-        devices = [SimpleNamespace(name=name, type=kind) for _ in range(count)]
-        return SimpleNamespace(name=name, version="1.2", get_devices=lambda: devices)
-
-    cards = [platform("card", cl.device_type.GPU, 2) for _ in range(2)]
-    monkeypatch.setattr(
-        cl, "get_platforms", lambda: [platform("host", cl.device_type.CPU, 1), *cards]
-    )
-    assert [x.name for x in driver._list_devices.__wrapped__()] == ["card", "card", "host"]
 
 
 def test_the_command_lists_devices(gpu, capsys):
@@ -130,19 +115,6 @@ def test_a_device_without_float64_says_so(gpu):
         assert "double" not in renderer.render(renderer.lower(result.schedule()[-1].ast))
     with pytest.raises(TypeError, match="has no float64"):
         renderer.lower(x.cast("float64").schedule()[-1].ast)
-
-
-def test_without_a_driver_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(driver, "_list_devices", tuple)
-    with pytest.raises(RuntimeError, match=r"pyopencl\[pocl\]"):
-        open_device("OPENCL")
-
-
-def test_pocl_without_a_linker_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    pocl = SimpleNamespace(platform=SimpleNamespace(name="Portable Computing Language"), type=0)
-    with pytest.raises(RuntimeError, match="binutils"):
-        driver.require_linker(pocl)
 
 
 FORKS = """

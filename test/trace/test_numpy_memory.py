@@ -268,8 +268,7 @@ def test_threads_write_interleaved_columns():
     assert how(f) == "replayed"
 
 
-def test_opencl():
-    pytest.importorskip("pyopencl")
+def test_opencl(gpu):
 
     def f(x, k):
         x[1:] *= k
