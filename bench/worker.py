@@ -20,7 +20,7 @@ class Failure(Exception):
 
 
 class Worker:
-    """Runs a `Session`. If the process dies, the next request starts another."""
+    """Runs a `Harness`. If the process dies, the next request starts another."""
 
     def __init__(self, environment: Mapping[str, str], opening: tuple[str, str] | None) -> None:
         """`opening` is the library to open and its device. It is imported in the background."""
@@ -51,7 +51,7 @@ class Worker:
         self._connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "bench.session", str(theirs.fileno())],
+                [sys.executable, "-m", "bench.harness", str(theirs.fileno())],
                 cwd=ROOT,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from idx_files import write_dataset
+from support.idx_files import write_dataset
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

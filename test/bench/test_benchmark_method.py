@@ -9,8 +9,8 @@ import pytest
 from bench import data, suites
 from bench.__main__ import main
 from bench.cases import Case, Input
+from bench.harness import Harness
 from bench.libraries import open_library
-from bench.session import Session
 from bench.worker import Failure, Worker
 
 CHAIN = Case("chain", (Input((300, 301)),) * 2, "300x301", transposed=(1,))
@@ -47,7 +47,7 @@ def last_element(value):
     "spoil", [last_element(0.01), last_element(np.nan), np.transpose, np.float64]
 )
 def test_a_wrong_result_is_refused(tmp_path, spoil):
-    Session().solve(CHAIN, "CPU", tmp_path)
+    Harness().solve(CHAIN, "CPU", tmp_path)
     result = open_library("numpy", "CPU").bind(CHAIN, data.load_inputs(tmp_path, CHAIN))()
     assert 0 < data.check(tmp_path, CHAIN, result) < 1e-5
     with pytest.raises(ArithmeticError, match="wrong result"):
@@ -55,7 +55,7 @@ def test_a_wrong_result_is_refused(tmp_path, spoil):
 
 
 def test_a_worker_that_dies_is_reported_and_replaced(tmp_path):
-    Session().solve(CHAIN, "CPU", tmp_path)
+    Harness().solve(CHAIN, "CPU", tmp_path)
     worker = Worker({}, ("numpy", "CPU"))
     try:
         assert worker.wait_until_open() == np.__version__

@@ -6,15 +6,15 @@ import pytest
 
 from bench import suites
 from bench.__main__ import main
-from bench.session import Session
+from bench.harness import Harness
 
 
 @pytest.mark.parametrize("case", suites.convolutions("small", (2, 4, 10, 10), 6, 3, 2, 2))
 def test_a_convolution_and_its_gradients_match_the_reference(case, device, tmp_path):
-    Session().solve(case, "CPU", tmp_path)
-    session = Session()
-    session.open("llgrad", device)
-    assert session.prepare(case, tmp_path)["error"] < 1e-5
+    Harness().solve(case, "CPU", tmp_path)
+    harness = Harness()
+    harness.open("llgrad", device)
+    assert harness.prepare(case, tmp_path)["error"] < 1e-5
 
 
 def test_a_suite_is_reported_and_drawn(tmp_path, capsys):

@@ -7,7 +7,7 @@ from llgrad.ir.index import new_range
 from llgrad.ir.ops import Carry, Op, Reduction, Storage
 from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.ir.verify import MalformedGraphError, verify_kernel, verify_loops, verify_tensor
-from loop_programs import counter, load, loop, param, program, result, store, when
+from support.loop_programs import counter, load, loop, param, program, result, store, when
 
 T = UOp(Op.BUFFER, FLOAT32, (), Storage((2, 3)))
 X, ONE = param(0, FLOAT32), const(1, FLOAT32)

@@ -10,7 +10,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import const
 from llgrad.llvm import loader
 from llgrad.llvm.target import Target, describe_target
-from loop_programs import CPUS, map_program, mapper, source, target_or_skip
+from support.loop_programs import CPUS, map_program, mapper, source, target_or_skip
 
 FLOATS = [dt.FLOAT16, dt.bfloat16(), dt.FLOAT32, dt.FLOAT64]
 DTYPES = [dt.BOOL, *dt.SIGNED.values(), *dt.UNSIGNED.values(), *FLOATS]

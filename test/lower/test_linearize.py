@@ -14,7 +14,7 @@ from llgrad.ir.uop import UOp, const
 from llgrad.lower.legalize import legalization
 from llgrad.lower.linearize import Nest, linearize
 from llgrad.lower.machine import Abilities
-from loop_programs import (
+from support.loop_programs import (
     CPUS,
     block,
     compiled,

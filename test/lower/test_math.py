@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from llgrad.ir.ops import TRANSCENDENTAL, Op
-from loop_programs import mapper, target_or_skip
+from support.loop_programs import mapper, target_or_skip
 
 LIMIT = 4
 CPUS = ("native", "x86-64")  # with and without FMA

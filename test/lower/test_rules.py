@@ -24,7 +24,7 @@ from llgrad.testing import check_program, sample_array
 from llgrad.testing.estimates import Estimate, describe_mismatch
 from llgrad.testing.interpreter import Interpreter
 from llgrad.testing.samples import DTYPES, awkward_values
-from loop_programs import load, param
+from support.loop_programs import load, param
 
 LANES = 128
 TYPES = [as_dtype(name) for name in DTYPES]

@@ -10,8 +10,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from idx_files import NAMES, encode, write_dataset
 from llgrad.nn import datasets
+from support.idx_files import NAMES, encode, write_dataset
 
 
 def assert_holds(tensors, arrays):

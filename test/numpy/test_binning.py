@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from against_numpy import check
-from numpy_lines import lines, run
+from support.against_numpy import check
+from support.numpy_lines import lines, run
 
 COMPILED = lines("""
     np.searchsorted(np.sort(v), a) ## np.searchsorted(np.sort(i), i, side="right")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from numpy_lines import lines, run
+from support.numpy_lines import lines, run
 
 CORNERS = lines("""
     np.sum(u, dtype=float) ## np.mean(u, dtype=np.float32) ## np.var(a, dtype=np.float16)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from against_numpy import check
-from any_values import any_values
 from llgrad.numpy.formulas import FORMULAS
+from support.against_numpy import check
+from support.any_values import any_values
 
 # Examples for each property. Most compile a kernel, so the long run is for `make stress`.
 FEW, MANY = 20, 400

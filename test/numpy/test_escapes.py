@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import llgrad.numpy as xp
-from against_numpy import escapes
 from llgrad import Tensor, no_grad, stats
 from llgrad.ir.ops import Op
 from llgrad.numpy.hooks import intercepted
 from llgrad.numpy.layout import strided
 from llgrad.trace.floats import Float, Tape
+from support.against_numpy import escapes
 
 
 @pytest.mark.parametrize(

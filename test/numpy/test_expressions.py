@@ -2,7 +2,7 @@
 
 import pytest
 
-from numpy_lines import lines, run
+from support.numpy_lines import lines, run
 
 COMPILED = lines("""
     a * 2 + v ## 1 - u ## u + 1.5 ## s * a ## s * 2 ## z + 1 ## -f ## f + a ## f * v ## c + 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor
-from slopes import assert_matches, random_arrays
+from support.slopes import assert_matches, random_arrays
 
 SHAPES = (2, 4, 5, 3), (2, 4, 7, 3), (2, 4, 7, 6)
 attention = Tensor.scaled_dot_product_attention

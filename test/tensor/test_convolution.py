@@ -5,7 +5,7 @@ import pytest
 
 import llgrad
 from llgrad import Tensor, dtypes
-from slopes import assert_matches, random_arrays
+from support.slopes import assert_matches, random_arrays
 
 
 def taps(kernel, counts, stride, dilation):

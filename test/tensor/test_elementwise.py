@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
-from any_values import any_values
 from llgrad import Tensor, dtypes
+from support.any_values import any_values
 
 LENGTH = 77  # whole vectors and a tail, on every target
 NAMES = "add sub mul floordiv mod lt le gt ge eq ne"

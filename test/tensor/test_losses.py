@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor
-from slopes import assert_matches, random_arrays
+from support.slopes import assert_matches, random_arrays
 
 LABELS = np.array([2, 0, 4, 2])
 ROWS = np.arange(4)

@@ -5,7 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from llgrad import Tensor
-from slopes import assert_matches, random_arrays
+from support.slopes import assert_matches, random_arrays
 
 
 def pool(reduce, x, size, stride, sides=(0, 0), fill=np.nan, dilation=1):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
-from any_values import any_values
 from llgrad import Tensor, dtypes
+from support.any_values import any_values
 
 
 def normal(*shape):

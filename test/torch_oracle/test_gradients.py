@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-import torch_cases as cases
 from llgrad import Tensor
-from torch_cases import KINKS, assert_same, both, evaluate, normal, tied
+from support import torch_cases as cases
+from support.torch_cases import KINKS, assert_same, both, evaluate, normal, tied
 
 name = lambda case: case[0] if isinstance(case[0], str) else None
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-import torch_cases as cases
 from llgrad import Tensor
-from torch_cases import INF, KINKS, NAN, assert_same, both, evaluate, normal, tied
+from support import torch_cases as cases
+from support.torch_cases import INF, KINKS, NAN, assert_same, both, evaluate, normal, tied
 
 name = lambda case: case[0] if isinstance(case[0], str) else None
 DTYPES = ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]

@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from against_numpy import check
+from support.against_numpy import check
 
 _random = np.random.default_rng(0)
 SCOPE = {item.__name__: item for item in (copy, pickle, deque, sliding_window_view)} | {"np": np}

@@ -31,7 +31,7 @@ MIN_SAMPLES, SLOW_ROUND = 5, 3
 GPU_STRIDE = 61
 
 
-class Session:
+class Harness:
     """Each public method is a request that the parent can make."""
 
     library: Library
@@ -125,14 +125,14 @@ def _reference(case: Case, device: str) -> Library:
 def serve(connection: Connection) -> None:
     """Answer each (method, arguments) with (succeeded, value or reason), until the parent goes."""
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # sent to a stopped worker whose parent has died
-    session = Session()
+    harness = Harness()
     while True:
         try:
             method, arguments = connection.recv()
         except EOFError:
             return
         try:
-            connection.send((True, getattr(session, method)(*arguments)))
+            connection.send((True, getattr(harness, method)(*arguments)))
         except Unsupported:
             connection.send((False, "no ordinary form"))
         except ModuleNotFoundError as error:

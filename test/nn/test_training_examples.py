@@ -1,4 +1,4 @@
-"""The examples run, on generated data."""
+"""The examples that train on MNIST run, on generated data."""
 
 import re
 import runpy
@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from idx_files import write_dataset
+from support.idx_files import write_dataset
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 

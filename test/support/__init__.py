@@ -1,0 +1,10 @@
+"""What the tests share. Nothing in here is a test.
+
+against_numpy   runs a function on ndarrays and on Arrays, and compares them
+numpy_lines     does that for lines of NumPy code
+any_values      a Hypothesis strategy for arrays of awkward values
+slopes          checks gradients against finite differences
+torch_cases     operations in llgrad's spelling and in PyTorch's
+loop_programs   builds and runs programs of the loop stage
+idx_files       writes small datasets in MNIST's format
+"""
