@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llgrad.engine.device import opened_devices
+from llgrad.engine.spares import release_spares
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,10 @@ class Stats:
 
 
 class _Counters:
-    kernels_run = 0
-    kernels_compiled = 0
+    __slots__ = ("kernels_compiled", "kernels_run")
+
+    def __init__(self) -> None:
+        self.kernels_run = self.kernels_compiled = 0
 
 
 counters = _Counters()
@@ -22,5 +25,6 @@ counters = _Counters()
 
 def stats() -> Stats:
     """The counts for this process so far."""
+    release_spares()
     in_use = sum(device.pool.in_use for device in opened_devices())
     return Stats(counters.kernels_run, counters.kernels_compiled, in_use)

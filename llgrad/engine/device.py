@@ -122,11 +122,9 @@ class Signature(NamedTuple):
     constants: dict[int, Any]  # blocks, by slot
 
 
-class DirectCall(NamedTuple):
-    # Takes a list of ndarrays and one of floats, and gives a list of new ndarrays. It gives None
-    # if an ndarray isn't as the signature says, or if a `Require` fails.
-    function: Callable[[list[Any], list[Any]], list[Any] | None]
-    needs: Any  # what must stay alive for as long as it may be called
+# Takes a list of ndarrays and one of floats, and gives a list of new ndarrays. It gives None if an
+# ndarray isn't as the signature says, or if a `Require` fails.
+DirectCall = Callable[[list[Any], list[Any]], list[Any] | None]
 
 
 class _Devices(ABCMeta):

@@ -128,8 +128,8 @@ class Executable(FrameLayout):
         programs: Sequence[Program],
     ) -> None:
         super().__init__(inputs, steps, outputs, programs)
-        self.device, self._kernels = device, len(programs)
-        self._run = device.link(self.steps, self.blocks)
+        self.device, self.kernel_count = device, len(programs)
+        self.runner = device.link(self.steps, self.blocks)
 
     @cached_property
     def _observed(self) -> ObservedSteps:
@@ -149,7 +149,7 @@ class Executable(FrameLayout):
         try:
             for nbytes in temporaries:
                 frame.append(pool.take(nbytes))
-            run = self._observed.run if observers else self._run
+            run = self._observed.run if observers else self.runner
             failed = run(frame, [*self.constants, *scalars] if self.constants else scalars)
         finally:
             if temporaries:
@@ -157,7 +157,7 @@ class Executable(FrameLayout):
                     pool.give(block, nbytes)
         if failed >= 0:
             raise IndexError(self.steps[failed][1])
-        counters.kernels_run += self._kernels
+        counters.kernels_run += self.kernel_count
         results = []
         for slot in self.outputs:
             results.append(buffers[slot])

@@ -17,6 +17,22 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class _Overwrites:
+    """Counts the calls that store into memory which a cell still shows, under `graph_lock`.
+
+    A reader can do without the lock, which costs more than a small kernel does. It notes `ended`,
+    takes its references to buffers, and may use them if `begun` then equals that.
+    """
+
+    __slots__ = ("begun", "ended")
+
+    def __init__(self) -> None:
+        self.begun = self.ended = 0
+
+
+overwrites = _Overwrites()
+
+
 class Uninterrupted:
     """Puts off Ctrl-C until the block ends.
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from llgrad.engine import disk_cache
@@ -17,7 +18,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Grid, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, Value
-from llgrad.lower.kernel import kernel_name
+from llgrad.lower.kernel import kernel_name, points
 from llgrad.lower.work import Work
 from llgrad.settings import settings
 
@@ -41,6 +42,11 @@ class Program:
     @property
     def name(self) -> str:
         return kernel_name(self.ast)
+
+    @cached_property
+    def points(self) -> int:
+        """A rough measure of its work: how many points all its nests of loops have."""
+        return sum(map(points, {node.ranges for node in toposort(self.ast)}))
 
     def __repr__(self) -> str:
         return f"<Program {self.name}>"

@@ -20,12 +20,11 @@ from llgrad.engine.device import (
 )
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
-from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, evaluate
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool, roofline
-from llgrad.llvm.entry import direct_call
+from llgrad.llvm.entry import Entry
 from llgrad.llvm.host import physical_memory
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
@@ -34,11 +33,11 @@ from llgrad.llvm.render import render, uses_streaming_stores
 from llgrad.llvm.target import Target, describe_target
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
-from llgrad.lower.kernel import points
 from llgrad.settings import settings
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
 SLICE_POINTS = 1 << 27  # of kernels in one native call: fewer hear Ctrl-C sooner, and call more
+BRIEF_POINTS = 1 << 15  # up to this many, releasing the GIL would cost more than it gives
 
 
 class LlvmRenderer(Renderer):
@@ -101,12 +100,12 @@ class Cpu(Device):
         # NumPy's memory isn't aligned for those.
         if any(isinstance(x, Call) and uses_streaming_stores(x.program.src) for x in steps):
             return None
-        return _Linked(self.target, steps, blocks).direct(self.target, scalars, signature)
+        return _Linked(self.target, steps, blocks).direct(scalars, signature)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         starts = _slice_starts(steps)
         ends = [*starts[1:], len(steps)]
-        runners = [_Linked(self.target, steps[a:b], blocks).run for a, b in zip(starts, ends)]
+        runners = [_Linked(self.target, steps[a:b], blocks).runner() for a, b in zip(starts, ends)]
 
         def run_slices(memory: list[HostBlock], scalars: Sequence[int]) -> int:
             for start, run in zip(starts, runners):
@@ -123,15 +122,10 @@ class Cpu(Device):
 def _slice_starts(steps: Sequence[Call | Require]) -> list[int]:
     """Where a long sequence comes back to Python, which only then can see a Ctrl-C."""
     starts, work = [0], 0
-    known: dict[Program, int] = {}
     for at, step in enumerate(steps[:-1], 1):
-        if isinstance(step, Call):
-            if step.program not in known:
-                nodes = toposort(step.program.ast)
-                known[step.program] = sum(map(points, {node.ranges for node in nodes}))
-            work += known[step.program]
-            if work >= SLICE_POINTS:
-                starts, work = [*starts, at], 0
+        work += step.program.points if isinstance(step, Call) else 0
+        if work >= SLICE_POINTS:
+            starts, work = [*starts, at], 0
     return starts
 
 
@@ -140,48 +134,64 @@ class _Linked:
 
     def __init__(self, target: Target, steps: Sequence[Call | Require], blocks: int) -> None:
         calls = [step for step in steps if isinstance(step, Call)]
-        self._programs = [call.program for call in calls]  # these keep the code loaded
-        self._blocks = blocks
+        self._target, self._blocks = target, blocks
+        self._is_brief = sum(call.program.points for call in calls) <= BRIEF_POINTS
+        self._slots = {slot for call in calls for slot in call.slots}
         self._counts = [
             (grid.tasks, call.slots)
             for call in calls
             for grid in call.program.grids
             if isinstance(grid.tasks, Index)
         ]
+        self._latest: tuple[list[int] | None, list[int]] = None, []  # scalars, and their counts
         first, varying = 1 + len(self._counts), iter(range(1, 1 + len(self._counts)))
         native: list[pool.Launch | pool.Check] = []
-        self._positions = {-1: -1}
+        libraries = []
+        self._positions: list[int] = []  # of the step that each native one is part of
         for position, step in enumerate(steps):
             if isinstance(step, Require):
-                self._positions[len(native)] = position
+                self._slots.add(step.slot)
                 native.append(pool.Check(pool.Word(first + step.slot, 0)))
-                continue
-            program = step.program
-            if (library := program.loaded.get(Cpu.name)) is None:
-                library = program.loaded.setdefault(Cpu.name, loader.load(program.binary, target))
-            words = tuple([pool.Word(first + slot, 0) for slot in step.slots])
-            for phase, (tasks, _) in enumerate(program.grids):
-                count = (
-                    pool.Word(0, tasks) if isinstance(tasks, int) else pool.Word(next(varying), 0)
-                )
-                native.append(pool.Launch(library.address(f"phase{phase}"), count, words))
-        scratch = max((program.scratch for program in self._programs), default=0)
-        self._sequence = pool.Sequence(native, scratch, target)
+            else:
+                libraries.append(library := _loaded(step.program, target))
+                words = tuple([pool.Word(first + slot, 0) for slot in step.slots])
+                for phase, (tasks, _) in enumerate(step.program.grids):
+                    count = (0, tasks) if isinstance(tasks, int) else (next(varying), 0)
+                    address = library.address(f"phase{phase}")
+                    native.append(pool.Launch(address, pool.Word(*count), words))
+            self._positions += [position] * (len(native) - len(self._positions))
+        scratch = max((call.program.scratch for call in calls), default=0)
+        self._sequence = pool.Sequence(native, scratch, target, libraries)
 
-    def run(self, blocks: list[HostBlock], scalars: Sequence[int]) -> int:
-        frame = [0]
-        for block in blocks:
-            frame.append(block.address)
-        frame += scalars
+    def runner(self) -> Runner:
+        """All native, unless Python must count the tasks or find large scratch."""
         if self._counts:
-            frame[1:1] = _task_counts(self._counts, frame[1:])
-        return self._positions[self._sequence.run(frame)]
+            return self._run
+        entry = Entry(self._sequence, [0] * (max(self._slots, default=0) + 2), 1, self._is_brief)
+        native = entry.for_blocks(self._slots, self._blocks, self._positions, self._target)
+        return native or self._run
 
-    def direct(self, target: Target, scalars: list[int], signature: Signature) -> DirectCall | None:
+    def _run(self, blocks: list[HostBlock], scalars: Sequence[int]) -> int:
+        frame = [0, *[block.address for block in blocks], *scalars]
+        if self._counts:
+            given, counts = self._latest
+            if given != frame[1 + self._blocks :]:
+                given, counts = self._latest = [*scalars], _task_counts(self._counts, frame[1:])
+            frame[1:1] = counts
+        failed = self._sequence.run(frame)
+        return failed if failed < 0 else self._positions[failed]
+
+    def direct(self, scalars: list[int], signature: Signature) -> DirectCall | None:
         fixed = signature.constants
         words = [fixed[at].address if at in fixed else 0 for at in range(self._blocks)] + scalars
         frame = [0, *_task_counts(self._counts, words), *words]
-        return direct_call(self._sequence, frame, 1 + len(self._counts), signature, target)
+        entry = Entry(self._sequence, frame, 1 + len(self._counts), self._is_brief)
+        return entry.for_arrays(signature, len(self._positions), self._target)
+
+
+def _loaded(program: Program, target: Target) -> loader.Library:
+    library: loader.Library | None = program.loaded.get(Cpu.name)
+    return library or program.loaded.setdefault(Cpu.name, loader.load(program.binary, target))
 
 
 def _task_counts(counts: list[tuple[Index, tuple[int, ...]]], words: list[int]) -> list[int]:

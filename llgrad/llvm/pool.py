@@ -17,7 +17,8 @@ from string import Template
 from typing import NamedTuple
 
 from llgrad.engine import disk_cache
-from llgrad.llvm.loader import compile_unoptimized, load, object_key
+from llgrad.engine.native import keep_for_ever
+from llgrad.llvm.loader import Library, compile_unoptimized, load, object_key
 from llgrad.llvm.memory import HUGE_PAGE, allocate
 from llgrad.llvm.target import Target
 
@@ -65,10 +66,16 @@ class Check(NamedTuple):
 
 
 class Sequence:
-    """Steps that run in order. Its owner must keep the kernels' libraries alive."""
+    """Steps that run in order. It keeps `code` alive, since the steps hold only addresses."""
 
-    def __init__(self, steps: Iterable[Launch | Check], scratch_bytes: int, target: Target) -> None:
-        steps = tuple(steps)
+    def __init__(
+        self,
+        steps: Iterable[Launch | Check],
+        scratch_bytes: int,
+        target: Target,
+        code: Iterable[Library] = (),
+    ) -> None:
+        steps, self._code = tuple(steps), tuple(code)
         self._table, self._slots = _encode(steps)
         self._table_address = self._table.buffer_info()[0]
         self._scratch_bytes = scratch_bytes
@@ -163,7 +170,7 @@ class _Pool:
             self._words = block.bytes[skip:].view("uint64")
             self._header = (launch, threads, *_placement_functions())
             self._reset()
-            keep_for_ever(self)
+            keep_for_ever(self)  # workers are never joined
             os.register_at_fork(after_in_child=self._reset)  # a child inherits no workers
 
     def _reset(self) -> None:
@@ -213,11 +220,6 @@ def native_function(file: str, name: str, target: Target, **constants: object) -
         keep_for_ever(library)
         _functions.setdefault(name, library.address(name))
     return _functions[name]
-
-
-def keep_for_ever(value: object) -> None:
-    """Workers are never joined, so their code and memory must outlive the interpreter."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 _NO_POOL = _Pool(1, 0)

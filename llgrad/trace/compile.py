@@ -21,7 +21,7 @@ from llgrad.tensor.generator import state_cell
 from llgrad.tensor.leaf import is_leaf
 from llgrad.tensor.modes import mode
 from llgrad.trace.floats import play
-from llgrad.trace.guard import Guard
+from llgrad.trace.guard import Script
 from llgrad.trace.history import History, without_contexts
 from llgrad.trace.reach import Reach
 from llgrad.trace.recorder import Recorder, Role, Unreplayable, overlaps_another, role
@@ -79,8 +79,10 @@ def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: B
             fetched.append(name)
     places.update({cell: place for place, cell in enumerate(made, len(fetched))})
     exposed = {*trace.values, *trace.grads, *[tensor._cell for tensor in tensors]}
+    script = _finish_guard(trace, reach, fetched)
     return Replay(
-        guard=_finish_guard(trace, reach, fetched),
+        guard=script.guard(),
+        script=script,
         kernels=kernels,
         made=[new[cell] for cell in made],
         written=[(places[cell], new[cell], roles[cell] is Role.LEAF) for cell in trace.values],
@@ -191,14 +193,14 @@ def _guard_cells(trace: Recorder, reach: Reach) -> dict[Cell, str]:
     return used
 
 
-def _finish_guard(trace: Recorder, reach: Reach, fetched: list[str]) -> Guard:
+def _finish_guard(trace: Recorder, reach: Reach, fetched: list[str]) -> Script:
     source = reach.source
     source.require_is(f"{source.constant(Tensor)}.training", Tensor.training)
     source.require_is(f"{source.constant(mode)}.records", mode.records)
     tape = source.let(f"[{', '.join(reach.floats)}]")
     if steps := trace.tape.steps:
         source.refuse_if(f"not {source.constant(play)}({source.constant(steps)}, {tape})")
-    return source.finish(fetched, tape)
+    return Script(source, fetched, tape)
 
 
 def _schedule(

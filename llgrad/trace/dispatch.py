@@ -9,11 +9,13 @@ from llgrad.engine.recipe import Recipe
 from llgrad.numpy.base import Array
 from llgrad.tensor import Tensor
 from llgrad.trace.arrays.call import ArrayTraces
-from llgrad.trace.arrays.direct import DECLINED, Shortcut, shortcut
+from llgrad.trace.arrays.direct import array_shortcut
 from llgrad.trace.arrays.reach import ArrayReach
 from llgrad.trace.arrays.replay import ArrayReplay, BadIndex
+from llgrad.trace.guard import Shortcut
 from llgrad.trace.replay import Replay
 from llgrad.trace.report import Report
+from llgrad.trace.shortcut import tensor_shortcut
 from llgrad.trace.tensors import TensorTraces, leaves
 
 
@@ -51,7 +53,7 @@ class Dispatcher:
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if quick := self._shortcut:
-            if (result := quick(self.function, args, keywords)) is not DECLINED:
+            if (result := quick(self.function, args, keywords)) is not None:
                 self.report.replayed += 1
                 return result
             self._shortcut = None
@@ -61,9 +63,9 @@ class Dispatcher:
                 return self._miss(args, keywords)
             replay, found = known
             self._latest = replay
-        elif type(replay) is ArrayReplay:  # for the second time in a row
+        else:  # for the second time in a row
             if replay.shortcut is ...:
-                replay.shortcut = shortcut(replay)
+                replay.shortcut = _shortcut(replay)
             self._shortcut = replay.shortcut
         self.report.replayed += 1
         try:
@@ -96,6 +98,10 @@ class Dispatcher:
             return self._tensors.call(args, keywords)
         finally:
             self._latest = self._tensors.latest
+
+
+def _shortcut(replay: Replay | ArrayReplay) -> Shortcut | None:
+    return tensor_shortcut(replay) if isinstance(replay, Replay) else array_shortcut(replay)
 
 
 def _clear() -> None:

@@ -1,13 +1,15 @@
 """Guards: straight-line Python that checks whether a trace fits a call, and fetches its cells.
 
 The source holds only generated names. Every key, name and value of the user's is a constant in the
-function's namespace.
+function's namespace. A shortcut is a guard that goes on to make the whole call.
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import lru_cache
+from itertools import combinations
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,8 +18,11 @@ import numpy as np
 Guard: TypeAlias = Callable[
     [Any, tuple[Any, ...], dict[str, Any]], "tuple[list[Any], list[Any]] | None"
 ]
+# Takes the same. Gives the call's result, or None with nothing changed.
+Shortcut: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 COMPILED_SOURCES = 64  # traces that differ only in constants have the same source
+PAIRWISE = 8  # up to this many objects, comparing each pair is faster than making a set
 
 
 class Source:
@@ -27,8 +32,16 @@ class Source:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"same": same}
         self._count = 0
+        self._checks: int | None = None  # how many of the lines refuse the call if they raise
+
+    def copy(self) -> "Source":
+        other = copy(self)
+        other.lines, other.namespace = self.lines.copy(), self.namespace.copy()
+        return other
 
     def constant(self, value: Any) -> str:
+        if value is None:
+            return "None"
         name = f"k{len(self.namespace)}"
         self.namespace[name] = value
         return name
@@ -58,24 +71,42 @@ class Source:
         expected = self.constant(value)
         self.refuse_if(f"{name} is not {expected} and not same({name}, {expected})")
 
-    def require_distinct(self, expressions: list[str]) -> None:
-        if len(expressions) == 2:
-            self.refuse_if(" == ".join(expressions))
-        elif len(expressions) > 2:
-            self.refuse_if(f"len({{{', '.join(expressions)}}}) != {len(expressions)}")
+    def require_distinct(self, names: list[str]) -> None:
+        """No two may be the same object."""
+        if len(names) > PAIRWISE:
+            self.refuse_if(f"len({{{', '.join(f'id({x})' for x in names)}}}) != {len(names)}")
+        elif len(names) > 1:
+            self.refuse_if(" or ".join(f"{a} is {b}" for a, b in combinations(names, 2)))
 
-    def finish(self, cells: list[str], floats: str) -> Guard:
+    def end_checks(self) -> None:
+        """An exception in any later line is a real one."""
+        self._checks = len(self.lines)
+
+    def returning(self, result: str) -> Callable[..., Any]:
+        checks = self.lines[: self._checks]
         lines = [
             "def guard(function, args, keywords):",
             "  try:",
-            *[f"    {line}" for line in self.lines],
+            *[f"    {line}" for line in checks],
             "  except (ArithmeticError, LookupError, AttributeError, TypeError, ValueError):",
             "    return None",
-            f"  return [{', '.join(cells)}], {floats}",
+            *[f"  {line}" for line in self.lines[len(checks) :]],
+            f"  return {result}",
         ]
-        scope: dict[str, Guard] = {}
+        scope: dict[str, Callable[..., Any]] = {}
         exec(_compiled("\n".join(lines)), self.namespace, scope)
         return scope["guard"]
+
+
+class Script(NamedTuple):
+    """A guard's checks, and the expressions for what it gives."""
+
+    source: Source
+    fetched: list[str]
+    tape: str
+
+    def guard(self) -> Guard:
+        return self.source.returning(f"[{', '.join(self.fetched)}], {self.tape}")
 
 
 @lru_cache(COMPILED_SOURCES)

@@ -131,7 +131,7 @@ class Reach:
             self._follow_named_attributes()
         if any(is_unpredictable(module, name) for module in self._modules for name in self._names):
             self.obstacle = "it uses the host's random numbers, clock or files"
-        self.source.require_distinct([f"id({name})" for name in self._instances])
+        self.source.require_distinct(self._instances)
 
     def _give_up(self) -> None:
         self.obstacle, self.is_incomplete = "it can reach too many values to check", True

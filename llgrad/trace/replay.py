@@ -9,7 +9,7 @@ from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.executable import Executable, scalar_bits
-from llgrad.engine.locks import Uninterrupted, graph_lock
+from llgrad.engine.locks import Uninterrupted, graph_lock, overwrites
 from llgrad.engine.realize import realize
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule
@@ -17,7 +17,7 @@ from llgrad.ir.dtype import FLOAT32, DType, convert
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.tensor import Tensor
-from llgrad.trace.guard import Guard
+from llgrad.trace.guard import Guard, Script
 from llgrad.trace.history import History
 from llgrad.trace.results import Builder
 
@@ -49,6 +49,12 @@ class Kernels:
             buffers.append(buffer)
         return buffers
 
+    def protect(self, cells: list[Cell], buffers: list[Buffer]) -> None:
+        """Put a copy in place of each input that is overwritten, if anything else can see it."""
+        for slot in self.executable.overwritten:
+            if not _is_private(cells[self.inputs[slot]]):
+                buffers[slot] = _copy(buffers[slot])
+
     def follow(self, recipe: Recipe, cells: list[Cell], tape: list[Any]) -> None:
         """Compile again, in the user's own way."""
         with graph_lock:
@@ -67,6 +73,7 @@ class Replay:
     """A place is a position in the guard's list, after which come the cells that a call makes."""
 
     guard: Guard
+    script: Script
     kernels: Kernels | None
     made: list[Value]
     written: list[tuple[int, Value, bool]]  # the place, and whether the cell stays a leaf
@@ -75,6 +82,7 @@ class Replay:
     tensors: list[tuple[int, UOp | None] | int]  # a cell's place and a view, or a tensor's place
     build: Builder
     exposed: list[int]  # the places of outside cells that it changes or returns
+    shortcut: Any = ...  # until it is needed; then None if there is none
 
     def run(self, cells: list[Any], tape: list[Any]) -> Any:
         kernels = self.kernels
@@ -105,13 +113,15 @@ class Replay:
         with graph_lock:
             buffers = kernels.buffers(cells) if kernels else []
             history = [_snapshot(cells[at]) for at in self.history.cells] if self.history else []
-            if kernels:
-                for slot in kernels.executable.overwritten:
-                    if not _is_private(cells[kernels.inputs[slot]]):
-                        buffers[slot] = _copy(buffers[slot])
             if self.written or self.grads:  # one call at a time, so that no update is lost
                 with Uninterrupted():
-                    self._apply(cells, buffers, history, tape)
+                    overwrites.begun += 1
+                    try:
+                        if kernels:
+                            kernels.protect(cells, buffers)
+                        self._apply(cells, buffers, history, tape)
+                    finally:
+                        overwrites.ended += 1
                 return
         self._apply(cells, buffers, history, tape)
 

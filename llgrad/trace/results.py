@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from llgrad.tensor import Tensor
 from llgrad.trace.floats import is_stand_in, plain
+from llgrad.trace.guard import Source
 from llgrad.trace.reach import IMMUTABLE
 from llgrad.trace.recorder import Unreplayable
 
@@ -35,12 +37,12 @@ def take_apart(
     if issubclass(kind, kinds):
         place = list(leaves).index(id(value)) if id(value) in leaves else len(leaves)
         leaves[id(value)] = value
-        return lambda leaves, floats: leaves[place]
+        return _Leaf(place)
     if is_stand_in(value) and value._tape.open:
         place = value._place
         return lambda leaves, floats: floats[place]
     if issubclass(kind, _CONSTANTS):
-        return _constant(value)
+        return _Constant(value)
     if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
         make, items = getattr(kind, "_make", tuple), value
     elif kind is list and not outside.holds(value):
@@ -52,11 +54,44 @@ def take_apart(
     else:
         raise Unreplayable(f"it returns a {kind.__name__} that a replay can't make")
     parts = [take_apart(item, leaves, outside, kinds, other) for item in items]
-    return lambda leaves, floats: make([part(leaves, floats) for part in parts])
+    return _Container(make, parts)
 
 
-def _constant(value: Any) -> Builder:
-    return lambda leaves, floats: value
+@dataclass(slots=True)
+class _Leaf:
+    place: int
+
+    def __call__(self, leaves: list[Any], floats: list[Any]) -> Any:
+        return leaves[self.place]
+
+
+@dataclass(slots=True)
+class _Constant:
+    value: Any
+
+    def __call__(self, leaves: list[Any], floats: list[Any]) -> Any:
+        return self.value
+
+
+@dataclass(slots=True)
+class _Container:
+    make: Callable[[list[Any]], Any]
+    parts: list[Builder]
+
+    def __call__(self, leaves: list[Any], floats: list[Any]) -> Any:
+        return self.make([part(leaves, floats) for part in self.parts])
+
+
+def call_builder(source: Source, build: Builder, leaves: list[str], floats: str) -> str:
+    """A name for what `build` makes of these variables, with no call where none is needed."""
+    if isinstance(build, _Leaf):
+        return leaves[build.place]
+    if isinstance(build, _Constant):
+        return source.constant(build.value)
+    if isinstance(build, _Container):
+        parts = [call_builder(source, part, leaves, floats) for part in build.parts]
+        return source.let(f"{source.constant(build.make)}([{', '.join(parts)}])")
+    return source.let(f"{source.constant(build)}([{', '.join(leaves)}], {floats})")
 
 
 def with_plain_floats(value: Any) -> Any:

@@ -24,6 +24,7 @@ from llgrad.trace.arrays.replay import ArrayReplay, BadIndex, Ending
 from llgrad.trace.arrays.restore import arrays_in, restore
 from llgrad.trace.arrays.spans import Span, guard_layouts, guard_sharing
 from llgrad.trace.floats import Tape, play
+from llgrad.trace.guard import Script
 from llgrad.trace.recorder import Unreplayable
 from llgrad.trace.report import Finding, Report
 from llgrad.trace.results import Builder
@@ -309,12 +310,12 @@ class _Call:
             source.refuse_if(f"not {source.constant(play)}({source.constant([*steps])}, {tape})")
         kept = {*[home.register for home in ending.homes], *[at for _, at in ending.stores]}
         registers = program.finish(kept)
-        loose_guard = source.finish(names, tape)
+        script = Script(source.copy(), names, tape)
         guard_layouts(source, names, reach.arrays)
-        guard = source.finish([*names, *fetched], tape)
+        guard = Script(source, [*names, *fetched], tape).guard()
         return ArrayReplay(
             guard,
-            loose_guard,
+            script,
             trace.device,
             trace.spans,
             registers,

@@ -1,7 +1,6 @@
 """The short way through a replay on small arrays: the device checks and allocates them itself."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from llgrad.engine.counters import counters
@@ -9,14 +8,11 @@ from llgrad.engine.device import ArraySlot, Signature
 from llgrad.engine.events import observers
 from llgrad.numpy.base import READ_ONLY, SCALAR
 from llgrad.trace.arrays.replay import ArrayReplay, Result
-
-DECLINED = object()
-
-# Takes what a guard does. Gives the call's result, or `DECLINED` with nothing changed.
-Shortcut = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+from llgrad.trace.guard import Shortcut
+from llgrad.trace.results import call_builder
 
 
-def shortcut(replay: ArrayReplay) -> Shortcut | None:
+def array_shortcut(replay: ArrayReplay) -> Shortcut | None:
     signature = _signature(replay)
     if signature is None:
         return None
@@ -26,28 +22,26 @@ def shortcut(replay: ArrayReplay) -> Shortcut | None:
     direct = replay.device.link_direct(executable.steps, executable.blocks, scalars, signature)
     if direct is None:
         return None
-    guard, build, function = replay.loose_guard, replay.build, direct.function
+    source, arrays, tape = replay.script
+    source = source.copy()
+    source.constant(replay.registers)  # the kernels read these buffers
+    source.refuse_if(source.constant(observers))
+    source.end_checks()
+    made = source.let(f"{source.constant(direct)}([{', '.join(arrays)}], {tape})")
+    source.refuse_if(f"{made} is None")
+    source.lines.append(f"{source.constant(counters)}.kernels_run += {executable.kernel_count}")
     results: list[Any] = replay.ending.results
-    numbers = [at for at, result in enumerate(results) if result.role is SCALAR]
-    count = len(kernels.schedule.kernels)
-
-    def call(user_function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        found = guard(user_function, args, keywords)
-        if not found or observers or (made := function(*found)) is None:
-            return DECLINED
-        counters.kernels_run += count
-        for at in numbers:
-            made[at] = made[at][()]
-        return build(made, found[1])
-
-    call.needs = direct.needs, kernels  # type: ignore[attr-defined]
-    return call
+    leaves = [
+        source.let(f"{made}[{at}][()]" if result.role is SCALAR else f"{made}[{at}]")
+        for at, result in enumerate(results)
+    ]
+    return source.returning(call_builder(source, replay.build, leaves, tape))
 
 
 def _signature(replay: ArrayReplay) -> Signature | None:
     """None unless it is one segment, and each result is the whole of a buffer of its own."""
     ending = replay.ending
-    if len(replay.segments) != 1 or ending.stores or replay.objects:
+    if len(replay.segments) != 1 or ending.stores or replay.objects or not ending.results:
         return None
     if not all(span.is_aligned for span in replay.spans):
         return None

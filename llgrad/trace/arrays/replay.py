@@ -12,7 +12,7 @@ from llgrad.engine.device import Device
 from llgrad.engine.memory import address_of
 from llgrad.numpy.base import SCALAR, WRITABLE, Role
 from llgrad.trace.arrays.spans import Memory, Span, Window
-from llgrad.trace.guard import Guard
+from llgrad.trace.guard import Guard, Script
 from llgrad.trace.replay import Kernels
 from llgrad.trace.results import Builder
 
@@ -88,7 +88,7 @@ class BadIndex(Exception):
 @dataclass(slots=True, eq=False)
 class ArrayReplay:
     guard: Guard  # it fetches the ndarrays
-    loose_guard: Guard  # the same, except that it ignores their shapes, strides and dtypes
+    script: Script  # of the same, except that it ignores their shapes, strides and dtypes
     device: Device
     spans: list[Span]
     registers: list[Buffer | None]  # with the constants in place
