@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float
 from llgrad.ir.shape import numel
@@ -225,7 +225,9 @@ def array(
 ) -> Array:
     dtype, order = None if dtype is None else supported(dtype), order or "K"
     named_order(order, 0, as_array(0))
-    if copy is False and not isinstance(object, Front) and hooks.on_ndarray is None:
+    if copy is False and not isinstance(object, Front):
+        if hooks.on_escape is not None and this_thread.trace:
+            raise Unsupported("copy=False")  # a trace can't follow another's memory
         object = sharing(np.asarray(object, copy=False))
     a, is_new = _converted(object, dtype, device)
     dtype = a.dtype if dtype is None else dtype

@@ -15,6 +15,7 @@ from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.loan import lend, look
+from llgrad.engine.memory import address_of
 from llgrad.engine.realize import read
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD
@@ -85,10 +86,6 @@ def _may_carry_gradient(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "biu"
     return not isinstance(value, int | str | bytes | np.dtype | None)
-
-
-def _address(array: NDArray[Any]) -> int:
-    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
 class _Visit:
@@ -196,7 +193,7 @@ class _Visit:
         return array
 
     def _view(self, value: NDArray[Any], cell: Cell, flat: NDArray[Any]) -> Any:
-        places = (_address(value) - _address(flat), *value.strides)
+        places = (address_of(value) - address_of(flat), *value.strides)
         if value.dtype != flat.dtype or any(place % flat.itemsize for place in places):
             return value
         offset, *strides = (place // flat.itemsize for place in places)

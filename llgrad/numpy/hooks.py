@@ -5,10 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numpy.typing import NDArray
-
 from llgrad.engine.device import Device
-from llgrad.numpy.base import Array
 
 
 class _Hooks(threading.local):
@@ -16,8 +13,6 @@ class _Hooks(threading.local):
     # Exception, it may then be told again by the operation that needed the value. It gives
     # True if it has turned every Array into something that NumPy can take as it is.
     on_escape: Callable[[str], bool | None] | None = None
-    # Gives the Array for a plain ndarray operand, or None to have it copied.
-    on_ndarray: Callable[[NDArray[Any]], Array | None] | None = None
     device: Device | None = None  # of new arrays
 
 
@@ -27,15 +22,14 @@ hooks = _Hooks()
 @contextmanager
 def intercepted(
     on_escape: Callable[[str], bool | None] | None = None,
-    on_ndarray: Callable[[NDArray[Any]], Array | None] | None = None,
     device: Device | None = None,
 ) -> Iterator[None]:
-    previous = hooks.on_escape, hooks.on_ndarray, hooks.device
+    previous = hooks.on_escape, hooks.device
     try:
-        hooks.on_escape, hooks.on_ndarray, hooks.device = on_escape, on_ndarray, device
+        hooks.on_escape, hooks.device = on_escape, device
         yield
     finally:
-        hooks.on_escape, hooks.on_ndarray, hooks.device = previous
+        hooks.on_escape, hooks.device = previous
 
 
 def device_named(name: Any = None) -> Device:

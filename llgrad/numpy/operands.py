@@ -14,7 +14,7 @@ from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType, limits
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import Array, Unsupported, fresh, result
-from llgrad.numpy.hooks import device_named, hooks
+from llgrad.numpy.hooks import device_named
 from llgrad.numpy.layout import order_by_strides
 from llgrad.tensor.ops.axes import Axes, as_extent, is_stand_in
 from llgrad.tensor.ops.movement import stack
@@ -38,14 +38,6 @@ def copy_of(array: NDArray[Any], device: Device) -> Array:
     """A copy of an ndarray that keeps its memory order."""
     order = None if array.flags.c_contiguous else order_by_strides(array.strides)
     return fresh(upload(array if order is None else array.transpose(order), device), device, order)
-
-
-def from_ndarray(array: NDArray[Any], device: Device) -> Array:
-    """Every plain ndarray operand comes in here."""
-    supported(array.dtype.newbyteorder("="))
-    if hooks.on_ndarray is not None and (known := hooks.on_ndarray(array)) is not None:
-        return known
-    return copy_of(array, device)
 
 
 def constant(number: Any, dtype: DType) -> UOp:
@@ -88,7 +80,8 @@ def as_array(value: Any, device: Device | None = None) -> Array:
         dtype = BOOL if kind is bool else INT64 if isinstance(value, int) else FLOAT64
         return result(constant(value, dtype), device)
     if kind in PLAIN:
-        return from_ndarray(value, device)
+        supported(value.dtype.newbyteorder("="))
+        return copy_of(value, device)
     if isinstance(value, np.generic):
         if hasattr(kind, "as_node"):  # the stand-in that `jit` passes
             return result(constant(value, value.dtype), device)

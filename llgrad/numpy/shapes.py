@@ -154,17 +154,8 @@ def _by_subscripts(function: Any) -> None:
     implements(function)(lambda a, *args, **kwargs: plain(asarray(a), *args, **kwargs))
 
 
-for _name in [
-    "moveaxis",
-    "rollaxis",
-    "flip",
-    "split",
-    "array_split",
-    "hsplit",
-    "vsplit",
-    "dsplit",
-    "unstack",
-]:
+_BY_SUBSCRIPTS = "moveaxis rollaxis flip split array_split hsplit vsplit dsplit unstack"
+for _name in _BY_SUBSCRIPTS.split():
     if hasattr(np, _name):
         _by_subscripts(getattr(np, _name))
 

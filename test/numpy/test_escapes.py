@@ -48,13 +48,6 @@ def test_other_threads_are_not_observed():
     assert not reasons
 
 
-def test_plain_operands_can_be_intercepted():
-    captured, stand_in = np.zeros(2), xp.asarray([1.0, 2.0])
-    with intercepted(on_ndarray=lambda array: stand_in if array is captured else None):
-        total = xp.ones(2) + captured + np.ones(2)
-    assert total.tolist() == [3, 4]
-
-
 def test_a_plain_operand_is_read_at_once():
     plain = np.ones(2)
     total = xp.ones(2) + plain

@@ -1,6 +1,5 @@
 """Calls of a NumPy function: replayed, traced, or left to NumPy."""
 
-import sys
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -9,25 +8,12 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cache import LRUCache
-from llgrad.engine.cell import traced_by
-from llgrad.engine.device import Device
 from llgrad.engine.recipe import Recipe
-from llgrad.numpy.base import Array
-from llgrad.numpy.hooks import intercepted
-from llgrad.tensor.modes import recording
-from llgrad.trace.arrays.mirror import Mirror
-from llgrad.trace.arrays.numbers import FLOATS, ArrayTape
-from llgrad.trace.arrays.outcome import Outcome
 from llgrad.trace.arrays.reach import ArrayReach
-from llgrad.trace.arrays.recorder import Abandoned, ArrayRecorder
-from llgrad.trace.arrays.replay import ArrayReplay, BadIndex, Ending
-from llgrad.trace.arrays.restore import arrays_in, restore
-from llgrad.trace.arrays.spans import Span, guard_layouts, guard_sharing
-from llgrad.trace.floats import Tape, play
-from llgrad.trace.guard import Script
-from llgrad.trace.recorder import Unreplayable
+from llgrad.trace.arrays.recorder import Abandoned
+from llgrad.trace.arrays.replay import ArrayReplay, BadIndex
+from llgrad.trace.arrays.run import Options, Run, raises_on_float_errors
 from llgrad.trace.report import Finding, Report
-from llgrad.trace.results import Builder
 
 # How many shapes of arguments one function keeps traces for, and how many traces for each.
 MAX_SHAPES, TRACES_PER_SHAPE = 256, 16
@@ -106,29 +92,29 @@ class ArrayTraces:
         size = _magnitudes(args, keywords)
         if (experience := self._experience.get(size)) is None:
             experience = self._experience[size] = _Experience()
-        call = _Call(self, reach)
+        run = Run(reach, Options(self.device, self.is_strict, self.needs_graph, self.recipe))
         try:
-            return call.run(args, keywords)
+            return run.call(self.function, args, keywords)
         except Abandoned:
             pass
         finally:
-            self._learn(call, experience, _shapes(args, keywords))
-        if self.is_strict and (findings := call.findings):
+            self._learn(run, experience, _shapes(args, keywords))
+        if self.is_strict and (findings := run.findings):
             raise self._refusal(findings[0])
         self.report.note_numpy(None)
         result = self.function(*args, **keywords)
-        if call.failure is not None:  # NumPy had no such trouble
+        if run.failure is not None:  # NumPy had no such trouble
             if self.is_strict:
-                raise self._refusal(call.failure)
+                raise self._refusal(run.failure)
             experience.is_defeated = True
-            self.report.note_numpy(call.failure, calls=0)
+            self.report.note_numpy(run.failure, calls=0)
         return result
 
     def _refusal(self, finding: Finding) -> RuntimeError:
         return RuntimeError(f"{self.report.name} can't be compiled as a whole: {finding}")
 
-    def _learn(self, call: "_Call", experience: _Experience, shapes: Hashable) -> None:
-        trace, defeat = call.trace, call.defeat
+    def _learn(self, run: Run, experience: _Experience, shapes: Hashable) -> None:
+        trace, defeat = run.trace, run.defeat
         if defeat is not None:
             experience.is_defeated = not raises_on_float_errors()
             if defeat.is_hopeless and not self.report.has(defeat.reason) and not self.is_strict:
@@ -138,15 +124,15 @@ class ArrayTraces:
         if trace is None or trace.is_abandoned:
             return
         experience.pays = trace.pace.pays_without_replay(
-            trace.program.runs + 1, call.reach.size, trace.program.planned
+            trace.program.runs + 1, run.reach.size, trace.program.planned
         )
-        experience.latest, experience.can_replay = call.replay, call.replay is not None
+        experience.latest, experience.can_replay = run.replay, run.replay is not None
         is_long = bool(trace.obstacles) and trace.pace.elements > LONG_CALL_ELEMENTS
         experience.patience = LONG_CALL_PATIENCE if is_long else PATIENCE
         self.report.note_trace(trace.program.kernels, list(trace.obstacles))
-        if call.replay is not None:
+        if run.replay is not None:
             others = self._replays.get(shapes) or []
-            self._replays[shapes] = [call.replay, *others[: TRACES_PER_SHAPE - 1]]
+            self._replays[shapes] = [run.replay, *others[: TRACES_PER_SHAPE - 1]]
 
 
 _TOO_SMALL = Finding("each call would need a trace, and its arrays are too small to repay that")
@@ -174,153 +160,3 @@ def _magnitudes(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, .
             for x in (*args, *keywords.values())
         ]
     )
-
-
-def raises_on_float_errors() -> bool:
-    return not {"raise", "call", "log"}.isdisjoint(np.geterr().values())
-
-
-def _error_state() -> Callable[[], Any]:
-    """What tells NumPy's error states apart. Its own variable is twenty times faster to read."""
-    variable = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
-    return np.geterr if variable is None else variable.get
-
-
-class _Call:
-    """One run of the function's Python, on Arrays. It raises `Abandoned` if nothing came of it."""
-
-    def __init__(self, traces: ArrayTraces, reach: ArrayReach) -> None:
-        self.traces, self.reach = traces, reach
-        self.trace: ArrayRecorder | None = None
-        self.replay: ArrayReplay | None = None
-        self.failure: Finding | None = None  # an exception, which may be the stand-ins' fault
-        self._unfit: Finding | None = None
-
-    @property
-    def defeat(self) -> Finding | None:
-        return self._unfit if self.trace is None else self.trace.defeat
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [x for x in (*(self.trace.obstacles if self.trace else ()), self.defeat) if x]
-
-    def run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        traces, reach = self.traces, self.reach
-        given = [*args, *keywords.values()]
-        tape = ArrayTape([x for x in given if type(x) in FLOATS])
-        trace = self.trace = self._recorder(tape)
-        trace.is_strict, trace.needs_graph = traces.is_strict, traces.needs_graph
-        trace.program.recipe, mirror = traces.recipe, None
-        try:
-            with (
-                traced_by(trace),
-                intercepted(trace.on_escape, lambda constant: None, trace.device),
-                recording(True),
-            ):
-                trace.lift()
-                mirror = Mirror(
-                    reach, {id(reach.arrays[at]): x for at, x in trace.stand_ins.items()}
-                )
-                try:
-                    floats = map(tape.stand_in, range(len(tape.values)))
-                    given = [next(floats) if type(x) in FLOATS else mirror.of(x) for x in given]
-                    function = mirror.reflect(traces.function)
-                    result = function(
-                        *given[: len(args)], **dict(zip(keywords, given[len(args) :]))
-                    )
-                    del given
-                    return self._finish(trace, mirror, result)
-                except BaseException as error:
-                    self._unwind(trace, mirror, error)
-                    raise
-        finally:
-            tape.close()
-            if mirror is not None and not trace.is_dissolved:
-                mirror.release()
-
-    def _recorder(self, tape: Tape) -> ArrayRecorder:
-        reason = self.reach.unfit
-        if raises_on_float_errors() and not self.traces.needs_graph:
-            reason = "NumPy is set to raise floating-point errors"
-        if reason is None:
-            device = Device.default if self.traces.device is None else Device[self.traces.device]
-            try:
-                return ArrayRecorder(self.reach.arrays, tape, device, sys._getframe(1))
-            except Unreplayable as error:
-                reason = str(error)
-        if self.traces.needs_graph:
-            raise TypeError(f"can't differentiate this function: {reason}")
-        self._unfit = Finding(reason)
-        raise Abandoned
-
-    def _unwind(self, trace: ArrayRecorder, mirror: Mirror, error: BaseException) -> None:
-        """Abandon the call, or else keep what it did before the exception."""
-        if trace.is_abandoned:
-            raise Abandoned from None
-        if isinstance(error, Exception) and not (trace.is_committed or trace.needs_graph):
-            self.failure = Finding.of(error)
-            trace.is_abandoned = True
-            raise Abandoned from None
-        trace.is_committed, trace.needs_graph = True, False
-        if not trace.is_dissolved:
-            trace.dissolve()
-        restore(mirror, None, mirror.changes(), {})
-
-    def _finish(self, trace: ArrayRecorder, mirror: Mirror, result: Any) -> Any:
-        if trace.is_abandoned:
-            raise Abandoned
-        if not trace.is_dissolved:
-            trace.require_same_arrays()
-        changes = mirror.changes()
-        found = {} if trace.is_dissolved else arrays_in(mirror, result, changes)
-        if trace.is_dissolved:
-            return restore(mirror, result, changes, {})
-        outcome, build = Outcome(mirror, self.reach, found), None
-        try:
-            if trace.program.is_recording:
-                build = outcome.builder(result, changes, trace.device)
-        except Unreplayable as reason:
-            trace.refuse(str(reason))
-        arrays = {key: x for key, x in found.items() if isinstance(x, Array)}
-        ending, hosts, written = trace.conclude(list(arrays.values()))
-        if build is not None and trace.program.is_recording:
-            self.replay = self._compile(trace, ending, written, build, outcome.fetched)
-        return restore(mirror, result, changes, dict(zip(arrays, hosts)))
-
-    def _compile(
-        self,
-        trace: ArrayRecorder,
-        ending: Ending,
-        written: list[Span],
-        build: Builder,
-        fetched: list[str],
-    ) -> ArrayReplay:
-        reach, program, source = self.reach, trace.program, self.reach.source
-        names = [str(reach.variable(array)) for array in reach.arrays]
-        exposed = [home.span for home in ending.homes if home.span]
-        guard_sharing(source, names, trace.spans, written, exposed)
-        for place, value in trace.settings.items():
-            source.require_same(source.let(f"getattr(*{source.constant(place)})"), value)
-        if not self.traces.needs_graph:
-            state = _error_state()
-            changed = f"{source.constant(state)}() is not {source.constant(state())}"
-            source.refuse_if(f"{changed} and {source.constant(raises_on_float_errors)}()")
-        tape = source.let(f"[{', '.join(reach.floats)}]")
-        if steps := trace.tape.steps:
-            source.refuse_if(f"not {source.constant(play)}({source.constant([*steps])}, {tape})")
-        kept = {*[home.register for home in ending.homes], *[at for _, at in ending.stores]}
-        registers = program.finish(kept)
-        script = Script(source.copy(), names, tape)
-        guard_layouts(source, names, reach.arrays)
-        guard = Script(source, [*names, *fetched], tape).guard()
-        return ArrayReplay(
-            guard,
-            script,
-            trace.device,
-            trace.spans,
-            registers,
-            program.segments,
-            ending,
-            build,
-            len(fetched),
-        )

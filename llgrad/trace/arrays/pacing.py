@@ -4,6 +4,10 @@ import sys
 from types import FrameType
 from typing import Any
 
+from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+
 # A loop is cut after this many operations, always at one place in the code, so that the pieces
 # share a schedule. Longer pieces fuse more across iterations; shorter ones compile sooner.
 SEGMENT_OPERATIONS = 96
@@ -84,3 +88,13 @@ class Pace:
             places += (id(frame.f_code), frame.f_lasti)
             frame = frame.f_back
         return tuple(places)
+
+
+def work(value: UOp) -> int:
+    """About how many elements NumPy would touch to make a value."""
+    inner = value
+    while inner.op in (Op.RESHAPE, Op.CAST, Op.CHECK):
+        inner = inner.src[0]
+    if inner.op is Op.REDUCE or inner.op is Op.UPDATE:
+        value = inner.src[inner.op is Op.UPDATE]
+    return numel(value.shape)  # type: ignore[return-value]

@@ -62,38 +62,14 @@ def _forward(function: Callable[..., Any], reverse: bool = False) -> Any:
     return lambda *args: function(*map(uncovered, args))
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]:
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHER_OPERATORS = "lt le gt ge eq ne neg pos abs invert index contains"
+
+for _name in _ARITHMETIC.split():
     setattr(Plain, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
     setattr(Plain, f"__r{_name}__", _forward(getattr(operator, f"__{_name}__"), reverse=True))
     setattr(Plain, f"__i{_name}__", _forward(getattr(operator, f"__i{_name}__")))
-for _name in [
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "neg",
-    "pos",
-    "abs",
-    "invert",
-    "index",
-    "contains",
-]:
+for _name in _OTHER_OPERATORS.split():
     setattr(Plain, f"__{_name}__", _forward(getattr(operator, _name)))
 for _function in (bool, int, float, complex, str, repr, format, hash, len, iter, round, divmod):
     setattr(Plain, f"__{_function.__name__}__", _forward(_function))

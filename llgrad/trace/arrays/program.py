@@ -18,6 +18,9 @@ from llgrad.trace.arrays.replay import Segment
 from llgrad.trace.floats import Tape
 from llgrad.trace.replay import Kernels
 
+# For each node, a borrowed buffer to store it in, and whether that has gaps which must be kept.
+Targets = Mapping[UOp, tuple[Buffer, bool]]
+
 _familiar: weakref.WeakSet[Executable] = weakref.WeakSet()
 
 
@@ -58,12 +61,8 @@ class Program:
         self.segments.clear()
         self.constants.clear()
 
-    def compute(self, roots: list[UOp], targets: Mapping[UOp, tuple[Buffer, bool]] = {}) -> None:
-        """Give each node a buffer.
-
-        A node in `targets` is stored in that borrowed buffer if that is safe. The flag says that
-        the buffer has gaps, which must not be touched.
-        """
+    def compute(self, roots: list[UOp], targets: Targets) -> None:
+        """Give each node a buffer: its target, if it has one and that is safe."""
         with graph_lock:
             roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
             if not roots:
@@ -71,9 +70,7 @@ class Program:
             graph = survey(roots)
             floats = {id(node.arg): place for node, place in self.tape.constants.items()}
             varying = tuple([at for at, (x, _) in enumerate(graph.holes) if id(x) in floats])
-            schedule, in_place = self._schedule(
-                graph, varying, {} if self.recipe else dict(targets)
-            )
+            schedule, in_place = self._schedule(graph, varying, {} if self.recipe else targets)
         holes = [graph.holes[hole] for hole in schedule.varying]
         scalars = [scalar_bits(*hole) for hole in holes]
         inputs = [buffer.on(self.device) for buffer in graph.buffers]
@@ -102,7 +99,7 @@ class Program:
             self.segments.append(Segment(kernels, outputs, []))
 
     def _schedule(
-        self, graph: Survey, varying: tuple[int, ...], targets: dict[UOp, tuple[Buffer, bool]]
+        self, graph: Survey, varying: tuple[int, ...], targets: Targets
     ) -> tuple[Schedule, bool]:
         """Also gives whether it stores in borrowed memory."""
         targets = {x: to for x, to in targets.items() if not x.buffer and to[0] in graph.buffers}

@@ -7,15 +7,14 @@ something happens that can't be taken back, the call can still be abandoned and 
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from sys import getrefcount
 from types import FrameType
 from typing import Any
 
 from numpy.typing import NDArray
 
-from llgrad.engine.buffer import Buffer, buffer_node, upload
+from llgrad.engine.buffer import upload
 from llgrad.engine.cell import MAX_PENDING_DEPTH, Cell, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.loan import lend, look
@@ -25,17 +24,17 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
-from llgrad.numpy.base import Array, Role, Unsupported
+from llgrad.numpy.base import Array, Unsupported
 from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.hooks import hooks
-from llgrad.numpy.layout import placement
 from llgrad.numpy.masked import Masked
 from llgrad.tensor.ops.wrappers import check
-from llgrad.trace.arrays.pacing import Pace
+from llgrad.trace.arrays.caller import Caller
+from llgrad.trace.arrays.pacing import Pace, work
 from llgrad.trace.arrays.plain import dissolve
-from llgrad.trace.arrays.program import Program
-from llgrad.trace.arrays.replay import Ending, Home, Result, elements
-from llgrad.trace.arrays.spans import Span, Window, find_spans
+from llgrad.trace.arrays.program import Program, Targets
+from llgrad.trace.arrays.replay import Ending, elements
+from llgrad.trace.arrays.spans import Span
 from llgrad.trace.floats import Tape
 from llgrad.trace.report import Finding
 
@@ -57,9 +56,7 @@ class ArrayRecorder:
     def __init__(
         self, arrays: Sequence[Any], tape: Tape, device: Device, outermost: FrameType
     ) -> None:
-        self.arrays, self.tape, self.device = arrays, tape, device
-        self.spans = find_spans(arrays)
-        self.stand_ins: dict[int, Array] = {}  # by position in `arrays`
+        self.caller, self.tape, self.device = Caller(arrays, device), tape, device
         self.obstacles: dict[Finding, None] = {}  # why the call can't be replayed
         self.settings: dict[tuple[Any, str], Any] = {}  # the values read from foreign modules
         self.defeat: Finding | None = None  # why it is left to NumPy
@@ -68,23 +65,13 @@ class ArrayRecorder:
         self.gradients = 0  # how many are being taken
         self.is_committed = self.is_abandoned = self.is_dissolved = False
         self.pace = Pace(outermost)
-        self._buffers = [span.buffer(arrays, device) for span in self.spans]
-        self.program = Program(device, tape, self._buffers)
-        self._inputs: dict[Cell, int] = {}  # the number of each one's span
-        self._roles: dict[int, Role] = {}  # of the stand-ins, at first
+        self.program = Program(device, tape, self.caller.buffers)
         self._live: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._checks: list[UOp] = []
-        self._largest = max([span.size for span in self.spans], default=0)
+        self._largest = max([span.size for span in self.caller.spans], default=0)
         self._escape = "a value is read"
         self._losing: Finding | None = None
-
-    def lift(self) -> None:
-        for number, (span, buffer) in enumerate(zip(self.spans, self._buffers)):
-            found = span.stand_ins(self.arrays, buffer)
-            self.stand_ins.update(found)
-            self._roles.update({at: array._role for at, array in found.items()})
-            self._inputs[next(iter(found.values()))._cell] = number
 
     # The ways in which a call stops being simple
 
@@ -111,12 +98,6 @@ class ArrayRecorder:
         if not self.is_committed:
             self._abandon()
         self.dissolve()
-
-    def require_same_arrays(self) -> None:
-        if any(array._cell not in self._inputs for array in self.stand_ins.values()):
-            self.give_up("it resizes an array")
-        if any(x._role is not self._roles[at] for at, x in self.stand_ins.items()):
-            self.give_up("it sets the flags of an array")
 
     def _abandon(self) -> None:
         self.is_abandoned = True
@@ -167,7 +148,7 @@ class ArrayRecorder:
         if self.is_abandoned:
             raise Abandoned
         pace, program = self.pace, self.program
-        pace.count(_work(value))
+        pace.count(work(value))
         if not (pace.operations % 64 or self.needs_graph or self.gradients or self._losing):
             distinct = len(program.executables)
             if reason := pace.hopeless(program.is_recording, program.runs, distinct):
@@ -194,9 +175,9 @@ class ArrayRecorder:
     def show(self, cell: Cell, writes: bool) -> NDArray[Any] | None:
         with untraced():
             value = cell.value if cell.shared else cell.storable()
-        is_constant = cell not in self._inputs and self._is_constant(value)
-        number = self._inputs.get(cell)
-        is_staged = writes and number is not None and not self.spans[number].is_aligned
+        number = self.caller.numbers.get(cell)
+        is_constant = number is None and self._is_constant(value)
+        is_staged = writes and number is not None and not self.caller.spans[number].is_aligned
         if is_staged and not (self.is_committed or self.needs_graph):
             self.give_up("NumPy needs the memory of an unaligned array")
         if writes and number is not None:
@@ -265,13 +246,13 @@ class ArrayRecorder:
         del pending
         self._compute(roots)
 
-    def _compute(self, roots: list[UOp], targets: Any = {}) -> None:  # noqa: B006
+    def _compute(self, roots: list[UOp], targets: Targets | None = None) -> None:
         if roots:
             self.pace.restart()
         checks, self._checks = self._checks, []
         try:
             with untraced():
-                self.program.compute([*roots, *checks], targets)
+                self.program.compute([*roots, *checks], targets or {})
         except IndexError as error:
             if not (self.is_committed or self.needs_graph):
                 self._abandon()
@@ -284,85 +265,34 @@ class ArrayRecorder:
         with untraced():
             if cell.shared:
                 return
-            self._compute(self._pending(), self._targets([cell]))
-            memory, new = self._buffers[number], cell.storable()
+            self._compute(self._pending(), self.caller.targets([cell]))
+            memory, new = self.caller.buffers[number], cell.storable()
             for other in list(self._live.values()):
                 if other is not cell and not other.shared and other.value.buffer is memory:
                     copy = elements(memory).reshape(other.value.shape)  # type: ignore[arg-type]
                     other.value = upload(copy, self.device)
             self._compute([new])
-            if new.buffer is not memory:
-                self.spans[number].store(self.arrays, elements(new.buffer))
-                cell.value = buffer_node(memory, new.shape)
-
-    def _targets(self, cells: Iterable[Cell]) -> dict[UOp, tuple[Buffer, bool]]:
-        """Where the new values of the caller's arrays belong."""
-        numbers = {cell.value: self._inputs[cell] for cell in cells if not cell.shared}
-        return {
-            value: (self._buffers[at], not self.spans[at].is_dense)
-            for value, at in numbers.items()
-            if self._buffers[at].borrowed
-        }
+            self.caller.take_back(cell, new)
 
     def conclude(self, results: list[Array]) -> tuple[Ending, list[Any], list[Span]]:
         """Make the writes. Gives how, the ndarray for each of `results`, and the spans written."""
-        cells = list(dict.fromkeys([array._cell for array in results]))  # this may compact
+        caller = self.caller
+        cells = [array._cell for array in results]  # this may compact
         with untraced():
-            changed = [
-                cell
-                for cell, at in self._inputs.items()
-                if not cell.shared and cell.value.buffer is not self._buffers[at]
-            ]
-            made = [cell for cell in cells if cell not in self._inputs]
+            changed = caller.outdated()
+            made = [cell for cell in dict.fromkeys(cells) if cell not in caller.numbers]
             roots = [cell.storable() for cell in (*changed, *made)]
             # What has a buffer already isn't in the graph, so nothing would keep that safe.
             others = {root.buffer for root in roots}
-            targets = {x: to for x, to in self._targets(changed).items() if to[0] not in others}
+            targets = {x: to for x, to in caller.targets(changed).items() if to[0] not in others}
             self._compute(roots, targets)
             self.is_committed = True
-            del roots, others, targets
-
-            registers: dict[int, Buffer] = {}
-
-            def register(cell: Cell) -> int:
-                buffer = cell.storable().buffer
-                registers[at := self.program.register(buffer)] = buffer
-                return at
-
-            stores = [
-                (self.spans[at], register(cell))
-                for cell in changed
-                if cell.value.buffer is not self._buffers[at := self._inputs[cell]]
-            ]
-            homes, taken = [], set(self.program.constants)
-            for cell in cells:
-                if cell in self._inputs:
-                    homes.append(Home(self._inputs[cell], self.spans[self._inputs[cell]]))
-                    continue
-                at = register(cell)
-                foreign = registers[at].borrowed and not cell.shared
-                is_copy = foreign or at in taken or at in self.program.constants
-                homes.append(Home(at, None, is_copy))
-                taken.add(at)
-            places = {id(array): place for place, array in self.stand_ins.items()}
-            numbers = {cell: at for at, cell in enumerate(cells)}
-            found = [
-                places[id(x)] if id(x) in places else Result(numbers[x._cell], _window(x), x._role)
-                for x in results
-            ]
-            ending = Ending(stores, homes, found)
-            written = [self.spans[self._inputs[cell]] for cell in changed]
-            own = [
-                home if home.span or cell.shared or _is_alone(cell) else home._replace(is_copy=True)
-                for home, cell in zip(homes, cells)
-            ]
-            hosts = Ending(stores, own, found).run(registers, self.arrays)
-        for place, array in self.stand_ins.items():
-            if array._cell in self._inputs and array.shape != self.arrays[place].shape:
-                self.program.stop_recording()
-                self.obstacles[Finding("it sets the shape of an array")] = None
-                self.arrays[place].shape = array.shape
-        return ending, hosts, written
+            del roots, others, targets  # `hand_over` counts references
+            ending, hosts = caller.hand_over(results, self.program)
+        if caller.copy_shapes():
+            self.program.stop_recording()
+            self.obstacles[Finding("it sets the shape of an array")] = None
+        return ending, hosts, [caller.spans[caller.numbers[cell]] for cell in changed]
 
 
 def current() -> ArrayRecorder | None:
@@ -381,27 +311,3 @@ def differentiating() -> Iterator[None]:
         yield
     finally:
         trace.gradients -= 1
-
-
-def _is_alone(cell: Cell) -> bool:
-    """A value that depends on no argument may be the same node in another thread's graph."""
-    # Each count includes the argument itself, and the buffer is in a table of registers.
-    return getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
-
-
-def _work(value: UOp) -> int:
-    """About how many elements NumPy would touch to make a value."""
-    inner = value
-    while inner.op in (Op.RESHAPE, Op.CAST, Op.CHECK):
-        inner = inner.src[0]
-    if inner.op is Op.REDUCE or inner.op is Op.UPDATE:
-        value = inner.src[inner.op is Op.UPDATE]
-    return numel(value.shape)  # type: ignore[return-value]
-
-
-def _window(array: Array) -> Window:
-    if array._view is None or not array.size:
-        return Window(array.shape, 0, None)
-    offset, strides = placement(array)
-    size = array.itemsize
-    return Window(array.shape, offset * size, tuple([stride * size for stride in strides]))
