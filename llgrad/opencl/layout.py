@@ -3,6 +3,9 @@
 A kernel's rows are the points of the ranges that all of its FOLDs depend on. A team of work-items
 takes a row: it computes the row's FOLDs together, and then shares out the rest of the row. A map
 is the case in which every point is a row and every team is one work-item.
+
+That leaves a FOLD that depends on the rest of a row to single work-items. If those are few and it
+is long, as in attention with one query, its points are the rows, and each repeats the other FOLDs.
 """
 
 import math
@@ -15,7 +18,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.fusion.groups import COSTS
 from llgrad.lower.grouped.group import Spread, Team, count_vectors
-from llgrad.lower.kernel import address, axes_of, find, points
+from llgrad.lower.kernel import address, axes_of, find, level, points
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import power_of_two_above
 from llgrad.opencl.render import ACCESS_BYTES
@@ -31,6 +34,7 @@ HELD = 32  # elements of a row that a work-item can keep in registers from one p
 SHORT_ROW = 16  # points: a team would spend longer combining them than one work-item does adding
 LONGEST_SUM = 1024  # additions by one work-item: more lose accuracy
 WAVES = 2  # times that blocks of a reduction fill the device: more even out, and add partial sums
+MOST_REPEATED = 2  # steps of FOLDs that other rows compute too, for each step of a row's own
 UNROLLED_COST = 1024  # instructions in one step: more take longer to compile
 
 
@@ -39,7 +43,8 @@ class Layout:
         self.target = target
         nodes, axes = toposort(ast), axes_of(ast)
         folds = find(Op.FOLD, nodes)
-        self.rows = tuple([axis for axis in axes if all(axis in x.ranges for x in folds)])
+        common = tuple([axis for axis in axes if all(axis in x.ranges for x in folds)])
+        self.rows = _finer_rows(axes, folds, target) or common
         self.rest = tuple([axis for axis in axes if axis not in self.rows])
         self.folds = [node for node in folds if node.ranges.issubset(self.rows)]
         self.serial_folds = [node for node in folds if node not in self.folds]
@@ -54,13 +59,17 @@ class Layout:
             widest = max([node.dtype.itemsize for node in folds], default=1)
             row_lanes = min(vector_lanes(self.rows, self._accesses), ACCESS_BYTES // widest)
         self.row_vectors = high(count_vectors(self.rows, row_lanes))
-        size = self._team_across() if self.is_across else self._team_along()
+        width = target.subgroup  # rows that are read side by side
+        if self.rows != common:  # cutting these into blocks would repeat even more
+            for_each_unit = power_of_two_above(self.row_vectors // target.compute_units + 1) // 2
+            width = min(max(for_each_unit, SECTOR // row_lanes), width)
+        size = self._team_across(width) if self.is_across else self._team_along()
         if size > 1:
             size = choose("team_items", size, around(size, most=target.max_items))
         items = min(GROUP_ITEMS, target.max_items)
         together = choose("group_items", items, around(items, most=target.max_items)) // size
         if self.is_across:
-            together = max(together, min(target.subgroup, target.max_items // size))
+            together = max(together, min(width, target.max_items // size))
         together = max(min(together, power_of_two_above(self.row_vectors)), 1)
         self.items = size * together
         self.team = Team(size, together if self.is_across else 1)
@@ -100,8 +109,9 @@ class Layout:
         """Whether neighbouring work-items should have neighbouring rows."""
         if not self.rows or not self.folds:
             return bool(self.rows)
-        loads = find(Op.LOAD, toposort(*self.folds))
-        along = min(_distance(axis, loads) for node in self.folds for axis in axes_of(node))
+        own = [node for node in self.folds if node.ranges.issuperset(self.rows)]
+        loads = find(Op.LOAD, toposort(*own))
+        along = min(_distance(axis, loads) for node in own for axis in axes_of(node))
         return _distance(self.rows[-1], loads) < along
 
     def _team_along(self) -> int:
@@ -120,11 +130,11 @@ class Layout:
             size = max(size, min(idle, power_of_two_above(-(-vectors // 2))))
         return min(size, target.max_items)
 
-    def _team_across(self) -> int:
+    def _team_across(self, width: int) -> int:
         if self.length <= SHORT_ROW:
             return 1
         target = self.target
-        width = min(power_of_two_above(self.row_vectors), target.subgroup)
+        width = min(power_of_two_above(self.row_vectors), width)
         idle = power_of_two_above(target.capacity // self.row_vectors)
         size = max(idle, power_of_two_above(self.length // LONGEST_SUM))
         most = max(min(2 * TEAM_ITEMS, target.max_items) // width, 1)
@@ -142,6 +152,22 @@ class Layout:
     def _unroll(self, lanes: int) -> int:
         fitting = power_of_two_above(UNROLLED_COST // (self._cost * lanes) + 1) // 2
         return max(min(IN_FLIGHT * (2 if lanes == 1 else 1), fitting), 1)
+
+
+def _finer_rows(axes: Sequence[Index], folds: Sequence[UOp], target: Target) -> tuple[Index, ...]:
+    """The ranges that any FOLD depends on, if it pays to give each of their points a team."""
+    rows = tuple([axis for axis in axes if any(axis in node.ranges for node in folds)])
+    if points(rows) >= target.capacity:
+        return ()
+    own = repeated = 0
+    for node in folds:
+        if any(x.ranges.intersection(axes_of(node)) for x in find(Op.FOLD, level(node.src[0]))):
+            return ()  # one FOLD goes through many values of another
+        if node.ranges.issuperset(rows):
+            own += points(axes_of(node))
+        else:
+            repeated += points(axes_of(node))
+    return rows if own > SHORT_ROW and repeated <= MOST_REPEATED * own else ()
 
 
 def vector_lanes(axes: Sequence[Index], accesses: Sequence[UOp], has_tail: bool = False) -> int:

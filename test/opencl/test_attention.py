@@ -1,9 +1,14 @@
 """Attention in work-groups gives what the CPU gives, at sizes that leave every tail."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from llgrad import Tensor, stats
+from llgrad import Tensor, jit, stats
+from llgrad.opencl.device import OpenClRenderer
+from llgrad.opencl.plans import build_program
+from llgrad.opencl.target import Target
 
 pytestmark = pytest.mark.oclgrind
 
@@ -41,3 +46,23 @@ def test_odd_features_and_scores_that_are_not_finite():
 def test_each_blocking(features, monkeypatch):
     monkeypatch.setattr("llgrad.opencl.attention.ENOUGH_GROUPS", 0)
     check([(70, features)] * 3, is_causal=True)
+
+
+def test_one_query_keeps_a_large_gpu_busy():
+    q, k, v = (Tensor(np.zeros((12, n, 64), np.float32), device="OPENCL") for n in (1, 1024, 1024))
+    ast = q.scaled_dot_product_attention(k, v).schedule()[-1].ast
+    (phase,) = build_program(ast, Target(compute_units=132)).src
+    assert phase.arg.tasks > 64 and phase.arg.tasks * phase.arg.items >= 12 * 64 * 32
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("units", [1, 132])
+def test_one_query_and_a_growing_cache(units, gpu, monkeypatch):
+    target = replace(gpu.target, compute_units=units)
+    monkeypatch.setattr(gpu, "renderer", OpenClRenderer(target, gpu.renderer.context))
+    attend = lambda q, k, v, n: q.scaled_dot_product_attention(k[:, :n], v[:, :n])
+    arrays = [RANDOM.standard_normal((3, n, 12)).astype(np.float32) for n in (1, 300, 300)]
+    tensors, fast = [Tensor(array, device=gpu) for array in arrays], jit(attend)
+    for n in (40, 41, 2, 299, 300):
+        expected = attend(*[Tensor(array, device="CPU") for array in arrays], n)
+        np.testing.assert_allclose(fast(*tensors, n).numpy(), expected.numpy(), 2e-5, 2e-5)

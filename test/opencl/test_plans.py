@@ -138,6 +138,28 @@ def test_a_long_reduction_within_another_gets_its_own_phase():
     assert len(check(lambda x: x.sum(1).max(), values(701, 3)).grids) == 1
 
 
+def weighted_mean(w, x):
+    return (w[..., None] * x).sum(-2) / w.sum(-1)[..., None]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (weighted_mean, [(3, 203), (3, 203, 12)]),
+        pytest.param(weighted_mean, [(3, 36), (3, 36, 36)], marks=stress),
+        pytest.param(weighted_mean, [(301,), (301, 7)], marks=stress),
+        pytest.param(weighted_mean, [(9001,), (9001, 5)], marks=stress),
+        pytest.param(lambda w, x: (x * (w - w.max())).sum(1), [(203,), (9, 203)], marks=stress),
+        pytest.param(lambda w, x: x.sum(1) - w.max(), [(37,), (37, 37)], marks=stress),
+    ],
+)
+def test_few_long_reductions_get_teams_though_they_share_another(function, shapes):
+    arrays = [abs(values(*shape)) for shape in shapes]
+    ast = function(*[Tensor(x, device="OPENCL") for x in arrays]).schedule()[-1].ast
+    assert len(find(Op.FOLD, toposort(ast))) == 2 and not layout.Layout(ast, HOPPER).serial_folds
+    check(function, *arrays)
+
+
 @pytest.mark.parametrize(
     ("shape", "is_held"),
     [
