@@ -1,34 +1,38 @@
 """One-line property tests of a function's values and gradients."""
 
-import inspect
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import FLOAT64, DType, is_float
-from llgrad.tensor import Tensor
-from llgrad.testing.estimates import UNKNOWN, Array, Estimate, float_limits
+from llgrad.ir.dtype import FLOAT64, is_float
+from llgrad.tensor import Function
+from llgrad.testing.estimates import Array
+from llgrad.testing.operands import Skip, converted, for_all_operands
 from llgrad.testing.samples import KINDS
+from llgrad.testing.tolerance import evaluate, is_close, may_overflow
 from llgrad.trace.grad import grad as llgrad_grad
 
-Function = Callable[..., Any]
+ArrayFunction = Callable[..., Any]
 
-PROBES = 4  # evaluations that estimate how much a result depends on its operands' last bits
 STEP = 1e-6  # of a finite difference: longer has more curvature in it, shorter more rounding
+KINK = 100  # slopes on the two sides that differ by this many times the tolerance make a kink
+NOISE_ULPS = 64  # the rounding allowed in each value that a finite difference is made of
+FLAT = 1e-8  # a slope below this counts as zero
+LARGEST_OPERAND = 300  # elements: along one direction, more would hide a single wrong one
 
 
 def check_op(
-    f: Function,
-    reference: Function,
+    f: ArrayFunction,
+    reference: ArrayFunction,
     *,
     shapes: Any = None,
     dtypes: Any = ("float32", "float64"),
     kinds: Sequence[str] = KINDS,
     domain: tuple[float, float] | None = None,
     ulps: float = 8,
-    convert: Function | None = None,
+    convert: ArrayFunction | None = None,
     examples: int | None = None,
 ) -> None:
     """Assert that `f` of tensors gives what `reference` of NumPy arrays does.
@@ -37,216 +41,159 @@ def check_op(
     required arguments gets one, and they broadcast. `dtypes` is a list or a strategy; `kinds`
     are those of `sample_array`; `domain` keeps values between two bounds. `convert` makes `f`'s
     operands from arrays, if they aren't to be Tensors. Operands that `reference` refuses are
-    skipped.
+    skipped. `f` may be a `Function`, and both functions may give tuples.
 
     Integers must be equal. Floats may be off by `ulps` last places of the result and of the
     operands, times the logarithm of a reduction's length.
     """
-    _require_functions(f=f, reference=reference)
+    f, reference = _callable("f", f), _callable("reference", reference)
+    if not ulps >= 0:
+        raise ValueError(f"ulps can't be {ulps}")
+    if convert is None and isinstance(f, np.ufunc):  # no ufunc takes a Tensor
+        convert = np.asarray
 
-    def test(arrays: list[Array]) -> bool:
+    def test(drawn: list[Array]) -> None:
+        arrays = [array.copy() for array in drawn]  # `f` may write to what it is given
         try:
-            expected = _evaluate(reference, arrays)
-        except (ArithmeticError, ValueError):
-            return False
-        length = _reduction_length(arrays, expected)
-        if length > 1 and any(map(_may_overflow, arrays)):
-            return False  # whether a partial result overflows depends on the order
-        actual = _to_numpy(f(*map(convert or _to_tensor, arrays)))
-        assert actual.shape == expected.shape, f"got shape {actual.shape}, not {expected.shape}"
-        right = np.asarray(actual == expected)
-        if is_float(actual.dtype) or is_float(expected.dtype):
-            allowed = ulps * (1 + math.log2(length))
-            right = _is_close(actual, expected, reference, arrays, allowed)
-        _require_all(right, actual, expected, arrays)
-        return True
+            expected = evaluate(reference, arrays)
+        except (ArithmeticError, IndexError, ValueError) as error:
+            raise Skip(f"the reference raises {error!r}") from None
+        if any(may_overflow(arrays, np.asarray(part)) for part in _parts(expected)):
+            raise Skip("a partial result may overflow")
+        actual = _call(f, drawn, convert)
+        if not (isinstance(actual, tuple) and isinstance(expected, tuple)):
+            return _compare(actual, expected, reference, arrays, ulps)
+        assert len(actual) == len(expected), f"got {len(actual)} results, not {len(expected)}"
+        for at, pair in enumerate(zip(actual, expected)):
+            _compare(*pair, partial(_part, reference, at), arrays, ulps, f"in result {at}, ")
 
-    _run(test, f, shapes, dtypes, kinds, domain, examples)
+    for_all_operands(test, [f, reference], shapes, dtypes, kinds, domain, examples)
+
+
+def _compare(
+    result: Any,
+    answer: Any,
+    reference: ArrayFunction,
+    arrays: list[Array],
+    ulps: float,
+    where: str = "",
+) -> None:
+    actual, expected = _to_numpy(result), np.asarray(answer)
+    assert actual.shape == expected.shape, f"{where}got shape {actual.shape}, not {expected.shape}"
+    wrong = np.argwhere(~is_close(actual, expected, reference, arrays, ulps))
+    if len(wrong):
+        at = tuple(wrong[0].tolist())
+        raise AssertionError(
+            f"{where}{len(wrong)} of {actual.size} elements are wrong: at {list(at)}, "
+            f"got {actual[at].item()!r}, not {expected[at].item()!r}{_listed(arrays)}"
+        )
 
 
 def check_grad(
-    f: Function,
+    f: ArrayFunction,
     *,
     shapes: Any = None,
     domain: tuple[float, float] | None = None,
     rtol: float = 1e-5,
-    convert: Function | None = None,
-    grad: Callable[[Function], Function] = llgrad_grad,
+    convert: ArrayFunction | None = None,
+    grad: Callable[[ArrayFunction], ArrayFunction] = llgrad_grad,
     examples: int | None = None,
 ) -> None:
     """Assert that `f`'s gradient for each operand matches finite differences, in float64.
 
     The arguments are as for `check_op`. With another library's `convert` and `grad`, such as
     `jax.numpy.asarray` and `jax.grad`, this tests that library's function. Operands at a kink
-    or outside `f`'s domain are skipped.
+    or outside `f`'s domain are skipped, and so are default shapes that `f` refuses.
     """
-    _require_functions(f=f, grad=grad)
-    wrap = convert or _to_tensor
+    f, grad, wrap = _callable("f", f), _callable("grad", grad), partial(converted, convert=convert)
 
-    def test(arrays: list[Array]) -> bool:
-        random, middle = np.random.default_rng(0), _to_numpy(f(*map(wrap, arrays)))
-        if not np.isfinite(middle).all():
-            return False
-        weights = np.asarray(random.standard_normal(middle.shape))
+    def test(arrays: list[Array]) -> None:
+        try:
+            parts = [_to_numpy(part) for part in _parts(_call(f, arrays, convert))]
+        except (IndexError, ValueError) as error:
+            if shapes is not None:
+                raise
+            raise Skip(f"f raises {error!r}") from None
+        if not all(np.isfinite(part).all() for part in parts):
+            raise Skip("f isn't finite: pass a domain")
+        random, middle = np.random.default_rng(0), _joined(parts)
+        weights = [np.asarray(random.standard_normal(part.shape)) for part in parts]
         for at, array in enumerate(arrays):
 
-            def vary(x: Any, at: int = at) -> Any:
-                return f(*map(wrap, arrays[:at]), x, *map(wrap, arrays[at + 1 :]))
+            def vary(x: Any, at: int = at) -> tuple[Any, ...]:
+                return _parts(f(*map(wrap, arrays[:at]), x, *map(wrap, arrays[at + 1 :])))
+
+            def weighted_sum(x: Any) -> Any:
+                return sum((part * wrap(weight)).sum() for part, weight in zip(vary(x), weights))
 
             direction = random.standard_normal(array.shape)
-            ends = [_to_numpy(vary(wrap(np.asarray(array + h * direction)))) for h in (STEP, -STEP)]
-            rises = [(ends[0] - middle) * weights / STEP, (middle - ends[1]) * weights / STEP]
-            size = np.linalg.norm(rises[0])
-            if not abs(rises[0].sum() - rises[1].sum()) <= 100 * rtol * size + 1e-7:
-                return False
-            found = _to_numpy(grad(lambda x: (vary(x) * wrap(weights)).sum())(wrap(array)))
+            ends = [_joined(vary(wrap(np.asarray(array + h * direction)))) for h in (STEP, -STEP)]
+            measured, allowed = _finite_difference(ends[0], middle, ends[1], _joined(weights), rtol)
+            found = _to_numpy(grad(weighted_sum)(wrap(array)))
             assert found.shape == array.shape, f"operand {at}'s gradient has shape {found.shape}"
-            slope, measured = (found * direction).sum(), (rises[0] + rises[1]).sum() / 2
-            noise = 64 * np.finfo(FLOAT64).eps * np.linalg.norm(middle * weights) / STEP
-            kink = abs(rises[0].sum() - rises[1].sum())
-            assert abs(slope - measured) <= rtol * size + noise + kink + 1e-8, (
+            slope = (found * direction).sum()
+            assert abs(slope - measured) <= allowed, (
                 f"along a random direction, operand {at}'s gradient gives a slope of {slope}, "
-                f"and finite differences give {measured}{_listed(arrays)}"
+                f"and finite differences give {measured}{_precision(parts)}{_listed(arrays)}"
             )
-        return True
 
-    _run(test, f, shapes, ["float64"], ["normal"], domain, examples, min_size=1, max_size=300)
-
-
-def _run(
-    test: Callable[[list[Array]], bool],
-    f: Function,
-    shapes: Any,
-    dtypes: Any,
-    kinds: Sequence[str],
-    domain: tuple[float, float] | None,
-    examples: int | None,
-    **limits: int,
-) -> None:
-    """Draw operands for `test`, which gives False if they don't suit it."""
-    from llgrad.testing import strategies  # first, for its message if Hypothesis is missing
-
-    import hypothesis  # isort: skip
-
-    st = hypothesis.strategies
-    if shapes is None:
-        shapes = strategies.broadcastable_shapes(_arity(f), **limits)
-    elif not isinstance(shapes, st.SearchStrategy):
-        if not all(isinstance(shape, Sequence) for shape in shapes):
-            raise TypeError(f"shapes needs a shape for each operand, as in [(2, 3)], not {shapes}")
-        shapes = st.just(shapes)
-    if not isinstance(dtypes, st.SearchStrategy):
-        dtypes = st.sampled_from(dtypes if isinstance(dtypes, list | tuple) else [dtypes])
-    if domain is not None and not -math.inf < domain[0] < domain[1] < math.inf:
-        raise ValueError(f"a domain is a finite (low, high), not {domain}")
-
-    def operands(drawn: tuple[Any, Any]) -> Any:
-        return st.tuples(*[strategies.arrays(drawn[0], x, kinds=kinds) for x in drawn[1]])
-
-    @hypothesis.settings(
-        max_examples=examples or hypothesis.settings().max_examples,
-        deadline=None,  # an example may compile
-        database=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(st.tuples(dtypes, shapes).flatmap(operands))
-    def check(arrays: tuple[Array, ...]) -> None:
-        with np.errstate(all="ignore"):
-            hypothesis.assume(test([_confine(array, domain) for array in arrays]))
-
-    check()
+    limits = {"min_size": 1, "max_size": LARGEST_OPERAND}
+    for_all_operands(test, [f], shapes, ["float64"], ["normal"], domain, examples, **limits)
 
 
-def _require_functions(**functions: Any) -> None:
-    for name, function in functions.items():
-        if not callable(function):
-            raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+def _finite_difference(
+    above: Array, middle: Array, below: Array, weights: Array, rtol: float
+) -> tuple[float, float]:
+    """The slope of a weighted sum, and how far a right gradient may be from that."""
+    ahead, behind = (above - middle) * weights / STEP, (middle - below) * weights / STEP
+    tolerance, bend = rtol * np.linalg.norm(ahead), abs(ahead.sum() - behind.sum())
+    if not bend <= KINK * tolerance + 10 * FLAT:
+        raise Skip("f isn't smooth in float64")
+    noise = NOISE_ULPS * np.finfo(FLOAT64).eps * np.linalg.norm(middle * weights) / STEP
+    return (ahead + behind).sum() / 2, tolerance + noise + bend + FLAT
 
 
-def _arity(f: Function) -> int:
-    if isinstance(f, np.ufunc):
-        return f.nin
+def _precision(parts: list[Array]) -> str:
+    narrow = [part.dtype for part in parts if is_float(part.dtype) and part.dtype != FLOAT64]
+    return f", but they need float64, and f gives {narrow[0]}" if narrow else ""
+
+
+def _callable(name: str, function: Any) -> ArrayFunction:
+    if isinstance(function, type) and issubclass(function, Function):
+        return function.apply
+    if not callable(function):
+        raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+    return function  # type: ignore[no-any-return]
+
+
+def _call(f: ArrayFunction, arrays: list[Array], convert: ArrayFunction | None) -> Any:
     try:
-        parameters = inspect.signature(f).parameters.values()
-    except ValueError:
-        raise TypeError(f"can't tell how many operands {f!r} takes: pass shapes") from None
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return sum(p.default is p.empty for p in positional) or 1
+        return f(*[converted(array, convert) for array in arrays])
+    except TypeError as error:
+        if convert is None and "Tensor" in str(error):
+            error.add_note(
+                "f was given Tensors. For other arrays pass convert, such as np.asarray."
+            )
+        raise
 
 
-def _confine(array: Array, domain: tuple[float, float] | None) -> Array:
-    if domain is not None:
-        outside = ~((array >= domain[0]) & (array <= domain[1]))
-        seed = int(np.isfinite(array).sum() + (array > 0).sum())  # so that operands differ
-        array[outside] = np.random.default_rng(seed).uniform(*domain, int(outside.sum()))
-    return array
+def _parts(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
-def _to_tensor(array: Array) -> Tensor:
-    """A copy whose axes lie in the same order and direction in memory."""
-    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    backwards = tuple([axis for axis, stride in enumerate(array.strides) if stride < 0])
-    if not backwards and order == sorted(order):
-        return Tensor(array)
-    stored = Tensor(np.flip(array, backwards).transpose(order))
-    turned = stored.permute(np.argsort(order).tolist())
-    return turned.flip(backwards) if backwards else turned
+def _part(function: ArrayFunction, at: int, *arrays: Array) -> Any:
+    return function(*arrays)[at]
+
+
+def _joined(parts: Sequence[Any]) -> Array:
+    return np.concatenate([_to_numpy(part).ravel() for part in parts], dtype=FLOAT64)
 
 
 def _to_numpy(result: Any) -> Array:
-    return np.asarray(result.detach().numpy() if hasattr(result, "detach") else result)
-
-
-def _evaluate(reference: Function, arrays: Sequence[Array]) -> Array:
-    return np.asarray(reference(*[array.copy() for array in arrays]))
-
-
-def _reduction_length(arrays: Sequence[Array], result: Array) -> float:
-    """At least how many elements of an operand go into each result."""
-    return max(1, *[array.size / max(result.size, 1) for array in arrays])
-
-
-def _may_overflow(array: Array) -> bool:
-    if not is_float(array.dtype):
-        return False
-    sizes = abs(array[np.isfinite(array)].astype(FLOAT64))
-    return bool(sizes.max(initial=0) > math.sqrt(float_limits(array.dtype)[2]))
-
-
-def _is_close(
-    actual: Array, expected: Array, reference: Function, arrays: list[Array], ulps: float
-) -> Array:
-    """Which elements are near the reference in their own precision, or near it in float64."""
-    floats: list[DType] = [x.dtype for x in arrays if is_float(x.dtype)]
-    floats = floats or [x.dtype for x in (actual, expected) if is_float(x.dtype)]
-    epsilon, smallest, largest = max(map(float_limits, floats))
-    wide = [x.astype(FLOAT64) if is_float(x.dtype) else x for x in arrays]
-    exact = _evaluate(reference, wide).astype(FLOAT64)
-    # Probes go much further than one place and are scaled back, so that a jump counts for little.
-    random, reach, moved = np.random.default_rng(0), math.sqrt(epsilon), np.zeros(exact.shape)
-    for _ in range(PROBES):
-        nudged = [
-            np.asarray(x * (1 + reach * random.uniform(-1, 1, x.shape))) if is_float(x.dtype) else x
-            for x in wide
-        ]
-        change = abs(_evaluate(reference, nudged) - exact)
-        moved = np.maximum(moved, np.where(np.isfinite(change), change, 0))
-    slack = ulps * (epsilon * (abs(exact) + moved / reach) + smallest)
-    slack = np.where(slack < UNKNOWN, slack, 0) + np.finfo(FLOAT64).smallest_subnormal
-    rounded = np.where(abs(exact) > largest, exact * np.inf, exact)
-    got = actual.astype(FLOAT64)
-    accepted = [Estimate(x.astype(FLOAT64), slack).admits(got) for x in (expected, exact, rounded)]
-    return np.asarray(np.any(accepted, axis=0))
-
-
-def _require_all(right: Array, actual: Array, expected: Array, arrays: list[Array]) -> None:
-    if not right.all():
-        at = tuple(np.argwhere(~right)[0].tolist())
-        raise AssertionError(
-            f"{(~right).sum()} of {right.size} elements are wrong: at {list(at)}, "
-            f"got {actual[at].item()!r}, not {expected[at].item()!r}{_listed(arrays)}"
-        )
+    array = np.asarray(result.detach().numpy() if hasattr(result, "detach") else result)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"f must give arrays of numbers, not {type(result).__name__}")
+    return array
 
 
 def _listed(arrays: list[Array]) -> str:

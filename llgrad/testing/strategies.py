@@ -92,6 +92,7 @@ def arrays(
 
     With `strided`, some are transposed, reversed or gapped views of a larger array.
     """
+    kinds = [kinds] if isinstance(kinds, str) else kinds
 
     @st.composite
     def build(draw: st.DrawFn) -> Array:

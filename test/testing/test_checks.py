@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Unsatisfiable
 
 from llgrad import Function, Tensor
 from llgrad.testing import check_grad, check_op, strategies
@@ -27,6 +28,9 @@ RIGHT = {
     "max": (lambda t: t.max(), np.max, {}),
     "softmax": (lambda t: t.softmax(), softmax, {"shapes": [(5, 33)]}),
     "matmul": (lambda a, b: a @ b, np.matmul, {"shapes": [(9, 257), (257, 7)]}),
+    "tuple": (lambda t: (t.sum(), t + 1), lambda x: (x.sum(), x + 1), {"shapes": [(3,)]}),
+    "refused shapes": (lambda t: t[2], lambda x: x[2], {"kinds": "whole"}),
+    "ufunc": (np.fabs, np.abs, {}),
     "domain": (lambda t: t.log().exp(), lambda x: x, {"domain": (0.5, 4)}),
 }
 
@@ -45,6 +49,7 @@ WRONG = {
     "tail": (lambda x: x.ravel()[: x.size // 8 * 8 or None].sum(), np.sum),
     "halves": (lambda x: x.astype("e").sum().astype(x.dtype), np.sum),
     "shape": (lambda x: x.ravel(), lambda x: x),
+    "second result": (lambda x: (x.size, x.ravel("K")), lambda x: (x.size, x.ravel())),
 }
 
 
@@ -93,6 +98,47 @@ def test_wrong_gradient_fails(no_shrinking):
         check_grad(cube(3.01), shapes=[(3, 2)])
 
 
+class Pair(Function):
+    """The gradient for `b` forgets the second result."""
+
+    def forward(ctx, a, b):
+        return a + b, (a - b).sum()
+
+    def backward(ctx, first, second):
+        return first + second, first
+
+
+def test_a_function_is_given_as_many_operands_as_its_forward_takes(no_shrinking):
+    check_op(Pair, lambda *xs: (xs[0] + xs[1], (xs[0] - xs[1]).sum()), kinds="whole", examples=FEW)
+    with pytest.raises(AssertionError, match="operand 1's gradient gives a slope"):
+        check_grad(Pair.apply)
+
+
+def test_default_shapes_that_f_refuses_are_skipped():
+    check_grad(lambda t: t[1] * t[0], examples=FEW)
+    with pytest.raises(ValueError, match="can't multiply"):
+        check_grad(lambda a, b: a @ b, shapes=[(2, 3), (4, 5)])
+
+
+def test_a_library_may_refuse_negative_strides_and_write_to_its_operands():
+    def convert(array):
+        if min(array.strides, default=0) < 0:
+            raise ValueError("negative strides")
+        return array
+
+    check_op(lambda x: np.exp(x, out=x), np.exp, shapes=[(5, 3)], convert=convert, examples=50)
+
+
+def test_a_check_that_skips_everything_fails_and_says_why(no_shrinking):
+    with pytest.raises(Unsatisfiable, match="nothing was checked: the reference raises ValueError"):
+        check_op(lambda a, b: a @ b, np.matmul, shapes=[(2, 3), (4, 5)])
+
+
+def test_a_function_of_other_arrays_is_told_about_convert(no_shrinking):
+    with pytest.raises(TypeError, match="pass convert"):
+        check_op(lambda x: np.fabs(x), np.abs)
+
+
 def test_another_librarys_gradient(no_shrinking):
     def complex_step(f):
         return lambda x: np.array([f(x + 1e-30j * row).imag * 1e30 for row in np.eye(len(x))])
@@ -108,6 +154,7 @@ def test_another_librarys_gradient(no_shrinking):
     [
         ({"shapes": (2, 3)}, TypeError, "a shape for each operand"),
         ({"domain": (1, 0)}, ValueError, "finite"),
+        ({"ulps": -1}, ValueError, "ulps can't be -1"),
         ({"kinds": ["huge"]}, ValueError, "unknown kind"),
         ({"dtypes": ["complex64"]}, TypeError, "unsupported dtype"),
     ],
