@@ -10,6 +10,14 @@ import numpy as np
 
 from llgrad import Tensor, jit, nn
 
+# Settings that this file has built in. Another value would silently give other text.
+FIXED = {
+    "activation_function": ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+}
+
 
 class GPT2:
     """`config` and `weights` are those of a Hugging Face checkpoint."""
@@ -76,7 +84,7 @@ def generate(model, prompt, count, temperature=0.0, seed=0):
 
 def fetch(source, name):
     """The path of a file in a folder, or in a repository of the Hugging Face Hub."""
-    if Path(source).expanduser().is_dir():
+    if Path(source).expanduser().is_dir() or str(source).startswith((".", "/", "~")):
         return Path(source).expanduser() / name
     from huggingface_hub import hf_hub_download
 
@@ -87,8 +95,31 @@ def load(source, device=None):
     config = json.loads(fetch(source, "config.json").read_bytes())
     if config.get("model_type") != "gpt2":
         raise ValueError(f"{source} is not a GPT-2 model")
+    for key, values in FIXED.items():
+        if config.get(key, values[0]) not in values:
+            raise ValueError(f"{source} has {key}={config[key]}, which is not supported")
     weights = nn.state.safe_load(fetch(source, "model.safetensors"), device)
     return GPT2(config, {name: x.float().realize() for name, x in weights.items()})
+
+
+def write(model, tokenizer, options):
+    """Print the prompt and what follows it, as it comes."""
+    from tokenizers.decoders import DecodeStream
+
+    options.prompt.encode()  # raises if the shell passed bytes that aren't text
+    prompt = tokenizer.encode(options.prompt).ids
+    if not 0 < len(prompt) <= model.context:
+        raise ValueError(f"the prompt has {len(prompt)} tokens, not 1 to {model.context}")
+    print(options.prompt, end="", flush=True)
+    stream, times = DecodeStream(prompt, skip_special_tokens=True), []
+    for token in generate(model, prompt, options.count, options.temperature, options.seed):
+        times.append(time.perf_counter())
+        if token == tokenizer.token_to_id("<|endoftext|>"):
+            break
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    print()
+    if len(times) > 2:  # the first two calls compile
+        print(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens a second", file=sys.stderr)
 
 
 def main(arguments=None):
@@ -100,31 +131,18 @@ def main(arguments=None):
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, for greedy")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
-    if options.count < 1 or not options.temperature >= 0:
-        parser.error("--count must be at least 1, and --temperature at least 0")
+    if options.count < 1 or options.seed < 0 or not options.temperature >= 0:
+        parser.error("--count must be at least 1, and --seed and --temperature at least 0")
 
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 
     try:
-        model = load(options.model, options.device)
         tokenizer = Tokenizer.from_buffer(fetch(options.model, "tokenizer.json").read_bytes())
-    except (OSError, ValueError) as error:
+        write(load(options.model, options.device), tokenizer, options)
+    except KeyError as error:
+        parser.error(f"{options.model} is incomplete: it has no {error}")
+    except (IndexError, OSError, ValueError) as error:
         parser.error(str(error))
-    prompt = tokenizer.encode(options.prompt).ids
-    if not 0 < len(prompt) <= model.context:
-        parser.error(f"the prompt has {len(prompt)} tokens, not 1 to {model.context}")
-
-    print(options.prompt, end="", flush=True)
-    stream, times = DecodeStream(prompt, skip_special_tokens=True), []
-    for token in generate(model, prompt, options.count, options.temperature, options.seed):
-        times.append(time.perf_counter())
-        if token == tokenizer.token_to_id("<|endoftext|>"):
-            break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
-    print()
-    if len(times) > 2:  # the first two calls compile
-        print(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens a second", file=sys.stderr)
 
 
 if __name__ == "__main__":

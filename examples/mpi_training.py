@@ -6,6 +6,7 @@ the same for any number of ranks, up to rounding. The task is to tell three spir
 
 import argparse
 import os
+import sys
 import traceback
 
 import numpy as np
@@ -78,13 +79,17 @@ def main(arguments=None):
     world = MPI.COMM_WORLD
     if options.steps < 1 or options.batch < world.size:
         parser.error("--steps must be at least 1, and --batch at least the number of ranks")
+    if options.seed < 0:
+        parser.error("--seed must be at least 0")
     neighbors = world.Split_type(MPI.COMM_TYPE_SHARED).size  # they share this machine's cores
     if neighbors > 1:
         os.environ.setdefault("LLGRAD_NUM_THREADS", str(max(os.cpu_count() // neighbors, 1)))
     try:
         train(world, options)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        is_usage = isinstance(error, OSError | ValueError)  # such as an unknown device
+        report = f"{parser.prog}: error: {error}" if is_usage else traceback.format_exc()
+        print(report, file=sys.stderr, flush=True)
         world.Abort(1)  # or the other ranks would wait for this one for ever
 
 

@@ -67,17 +67,20 @@ def read_image(path):
     from PIL import Image, ImageOps
 
     with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file).convert("RGB")
+        image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I;16"):  # `convert` would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     width, height = (int(SIDE / CROP_SHARE) * n // min(image.size) for n in image.size)
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BICUBIC), np.float32)
     top, left = round((height - SIDE) / 2), round((width - SIDE) / 2)
-    square = pixels[top : top + SIDE, left : left + SIDE] / 255
-    return ((square - MEAN) / DEVIATION).transpose(2, 0, 1)
+    # Only the square is resized: the whole of a long, thin image would fill the memory.
+    box = np.array([left, top, left + SIDE, top + SIDE]) * (image.size * 2) / ((width, height) * 2)
+    square = image.convert("RGB").resize((SIDE, SIDE), Image.Resampling.BICUBIC, tuple(box))
+    return ((np.asarray(square, np.float32) / 255 - MEAN) / DEVIATION).transpose(2, 0, 1)
 
 
 def fetch(source, name):
     """The path of a file in a folder, or in a repository of the Hugging Face Hub."""
-    if Path(source).expanduser().is_dir():
+    if Path(source).expanduser().is_dir() or str(source).startswith((".", "/", "~")):
         return Path(source).expanduser() / name
     from huggingface_hub import hf_hub_download
 
@@ -99,6 +102,8 @@ def main(arguments=None):
     parser.add_argument("--device", help="CPU or OPENCL")
     parser.add_argument("--top", type=int, default=5, help="classes to show (default: %(default)s)")
     options = parser.parse_args(arguments)
+    if options.top < 1:
+        parser.error("--top must be at least 1")
     try:
         images = [read_image(path) for path in options.images]
         weights = nn.state.safe_load(fetch(options.model, "model.safetensors"), options.device)

@@ -265,6 +265,17 @@ def suppress(rows, threshold, overlap):
     return sorted(found, key=lambda detection: -detection[0])
 
 
+def read_image(path):
+    """The upright image, in 8-bit RGB."""
+    from PIL import Image, ImageOps
+
+    with Image.open(path) as file:
+        image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I;16"):  # `convert` would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
 def detect(network, image, threshold, overlap, device=None):
     """As `suppress`, with corners in the pixels of a Pillow image."""
     from PIL import Image
@@ -291,12 +302,13 @@ def main(arguments=None):
     parser.add_argument("--threshold", type=float, default=0.5, help="the least score shown")
     parser.add_argument("--overlap", type=float, default=0.45, help="the most that boxes share")
     options = parser.parse_args(arguments)
+    if not (0 <= options.threshold <= 1 and 0 <= options.overlap <= 1):
+        parser.error("--threshold and --overlap must be from 0 to 1")
 
-    from PIL import Image, ImageColor, ImageDraw, ImageOps
+    from PIL import ImageColor, ImageDraw
 
     try:
-        with Image.open(options.image) as file:
-            image = ImageOps.exif_transpose(file).convert("RGB")
+        image = read_image(options.image)
         if options.output.exists() and options.output.samefile(options.image):
             raise ValueError(f"--output would overwrite {options.image}")
         network = Darknet(options.cfg, options.weights, options.device)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from bench.models import seeded
 from bench.models import torch as peer
@@ -21,6 +22,9 @@ PROMPT = [5, 77, 3, 100, 0, 42]
 def folder(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **SMALL}))
     save_file(dict(seeded.gpt2(SMALL)), tmp_path / "model.safetensors", {"format": "pt"})
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(101)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     return tmp_path
 
 
@@ -67,23 +71,31 @@ def test_a_second_prompt_and_the_end_of_the_context(folder):
 
 
 def test_the_command_line(folder, capsys):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(101)}, unk_token="w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(folder / "tokenizer.json"))
     gpt2.main(["w5 w77", "--model", str(folder), "--count", "4", "--temperature", "2"])
     tokens = gpt2.generate(gpt2.load(folder), [5, 77], 4, temperature=2)
     assert capsys.readouterr().out.split() == [f"w{n}" for n in (5, 77, *tokens)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "message"),
+    [
+        (["w1 " * 41], {}, "the prompt has 41 tokens, not 1 to 40"),
+        (["w1\udcff"], {}, "can't encode"),
+        (["--seed", "-1"], {}, "--seed and --temperature at least 0"),
+        (["--model", "./nowhere"], {}, "No such file or directory"),
+        ([], {"activation_function": "relu"}, "activation_function=relu, which is not supported"),
+        ([], {"n_layer": 3}, "is incomplete: it has no 'h.2.ln_1.weight'"),
+    ],
+)
+def test_bad_input_is_a_usage_error(folder, capsys, arguments, config, message):
+    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **SMALL, **config}))
     with pytest.raises(SystemExit):
-        gpt2.main(["w1 " * 41, "--model", str(folder)])
-    assert "the prompt has 41 tokens, not 1 to 40" in capsys.readouterr().err
+        gpt2.main(["--model", str(folder), *arguments])
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.stress
 def test_the_published_model(device):
-    from tokenizers import Tokenizer
-
     tokenizer = Tokenizer.from_file(str(gpt2.fetch("openai-community/gpt2", "tokenizer.json")))
     prompt = tokenizer.encode("A compiler turns a program into").ids
     assert_matches_transformers("openai-community/gpt2", prompt, 30, device)

@@ -34,4 +34,4 @@ def test_two_ranks_match_one(device, tmp_path):
 
 def test_an_error_ends_every_rank():
     run = launch(2, "--device", "ABACUS")
-    assert run.returncode != 0 and "ABACUS" in run.stderr
+    assert run.returncode != 0 and "error: unknown device 'ABACUS'" in run.stderr

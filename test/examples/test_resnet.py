@@ -52,6 +52,23 @@ def test_an_image_is_turned_upright_and_cropped_to_its_center(tmp_path):
     np.testing.assert_allclose(image[:, 112:], 1, atol=1e-6)
 
 
+def test_the_square_is_that_of_the_whole_resized_image(photo):
+    from PIL import Image
+
+    with Image.open(photo) as file:
+        expected = np.asarray(file.resize((313, 235), Image.Resampling.BICUBIC))[6:230, 44:268]
+    found = resnet.read_image(photo).transpose(1, 2, 0) * resnet.DEVIATION + resnet.MEAN
+    np.testing.assert_allclose(255 * found, expected, atol=1.01)
+
+
+def test_a_thin_image_of_16_bits(tmp_path):
+    from PIL import Image
+
+    Image.fromarray(np.full((1, 2000), 51 * 257, np.uint16)).save(tmp_path / "gray.png")
+    image = resnet.read_image(tmp_path / "gray.png").T * resnet.DEVIATION + resnet.MEAN
+    np.testing.assert_allclose(image, np.full((224, 224, 3), 0.2), atol=1e-6)
+
+
 def in_transformers(weights):
     """The same checkpoint, in an implementation that shares nothing with the example."""
     from transformers import ResNetConfig, ResNetForImageClassification

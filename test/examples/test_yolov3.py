@@ -143,3 +143,13 @@ def test_the_command_line_draws_boxes(files, photo, tmp_path, capsys):
     with pytest.raises(SystemExit):
         yolov3.main([*map(str, arguments), str(photo)])
     assert "would overwrite" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        yolov3.main([*map(str, arguments), str(output), "--threshold", "50"])
+    assert "must be from 0 to 1" in capsys.readouterr().err
+
+
+def test_an_image_of_16_bits_is_scaled(tmp_path):
+    from PIL import Image
+
+    Image.fromarray(np.uint16([[0, 51 * 257, 65535]])).save(tmp_path / "gray.png")
+    assert np.asarray(yolov3.read_image(tmp_path / "gray.png"))[0, :, 1].tolist() == [0, 51, 255]
