@@ -64,6 +64,7 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+@cache
 def limits(dtype: DType) -> tuple[Scalar, Scalar]:
     """The least and the greatest value, which are infinite for a float."""
     if is_float(dtype):

@@ -24,9 +24,11 @@ def toposort(*roots: UOp, sources: Callable[[UOp], Iterable[UOp]] = _sources) ->
         for node in pending[-1]:
             if node not in seen:
                 seen.add(node)
-                path.append(node)
-                pending.append(iter(sources(node)))
-                break
+                if below := sources(node):
+                    path.append(node)
+                    pending.append(iter(below))
+                    break
+                order.append(node)
         else:
             pending.pop()
             if path:

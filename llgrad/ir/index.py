@@ -8,6 +8,7 @@ a value read from memory. Arithmetic gives a plain int whenever the result is co
 import math
 import zlib
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from llgrad.ir.dtype import BOOL, INT64
@@ -15,6 +16,9 @@ from llgrad.ir.ops import Coordinate, Op, Shape, Size, Variable
 from llgrad.ir.uop import FALSE, TRUE, UOp, both
 
 Terms: TypeAlias = "dict[tuple[Index, ...], int]"  # a coefficient for each product of atoms
+
+_POLYNOMIAL, _REMAINDER, _CLAMP = Op.POLYNOMIAL, Op.REMAINDER, Op.CLAMP  # members are slow to find
+_order = attrgetter("order")
 
 
 class Index(UOp):
@@ -31,9 +35,10 @@ class Index(UOp):
         super()._derive()
         op, arg = self.op, self.arg
         src: Any = self.src
-        if op is Op.POLYNOMIAL:
-            atoms = iter(src)
-            self._terms = {tuple([next(atoms) for _ in range(n)]): k for k, n in arg}
+        if op is _POLYNOMIAL:
+            self._terms, start = {}, 0
+            for coefficient, count in arg:
+                self._terms[src[start : (start := start + count)]] = coefficient
             self.low, self.high = _bounds(self._terms)
         elif op in (Op.SIZE, Op.COUNTER):
             self.low, self.high = arg.low, arg.high
@@ -46,21 +51,19 @@ class Index(UOp):
             self.low, self.high = min(src[0].low, src[1].low), min(src[0].high, src[1].high)
         else:
             self.low, self.high = 0, src[-1].high - 1
-        if op is Op.CLAMP:
+        if op is _CLAMP:
             self.order = (op, zlib.crc32(str(src[0]).encode()), src[1].order)
         else:
-            self.order = (op, arg, *[source.order for source in src])
+            self.order = (op, arg, *map(_order, src))
 
     def replace(self, src: tuple[UOp, ...]) -> "Index":
         if src == self.src:
             return self
-        if self.op is Op.CLAMP:
+        if self.op is _CLAMP:
             return as_index(clamp(src[0], plain(src[1])))
         sizes = [plain(source) for source in src]
-        if self.op is Op.POLYNOMIAL:
-            factors = iter(sizes)
-            parts = [product([k, *[next(factors) for _ in range(n)]]) for k, n in self.arg]
-            return as_index(_recombine(total(parts)))
+        if self.op is _POLYNOMIAL:
+            return as_index(_recombine(_polynomial_of(sizes, self.arg)))
         if self.op is Op.RANGE:
             return as_index(new_range(sizes[0], self.arg))
         build = {Op.QUOTIENT: quotient, Op.REMAINDER: remainder, Op.LEAST: least}[self.op]
@@ -84,16 +87,16 @@ class Index(UOp):
         return self if other == 0 else total((self, other))
 
     def __mul__(self, other: Size) -> Size:  # type: ignore[override]
-        return self if other == 1 else _multiply(self, other)
+        return self if other == 1 else from_terms(_multiply(terms(self), terms(other)))
 
     def __neg__(self) -> Size:  # type: ignore[override]
         return self * -1
 
     def __sub__(self, other: Size) -> Size:  # type: ignore[override]
-        return self + other * -1
+        return from_terms(_accumulate(dict(terms(self)), terms(other), -1))
 
     def __rsub__(self, other: Size) -> Size:  # type: ignore[override]
-        return self * -1 + other
+        return from_terms(_accumulate(dict(terms(other)), terms(self), -1))
 
     def __floordiv__(self, other: Size) -> Size:  # type: ignore[override]
         return quotient(self, other)
@@ -163,13 +166,13 @@ def greatest(first: Size, second: Size) -> Size:
 
 def as_index(size: Size) -> Index:
     """`size` as a node, to be another node's source."""
-    return Index(Op.POLYNOMIAL, INT64, (), ((size, 0),)) if isinstance(size, int) else size
+    return Index(_POLYNOMIAL, INT64, (), ((size, 0),)) if isinstance(size, int) else size
 
 
 def plain(node: UOp) -> Size:
     """The inverse of `as_index`."""
     assert isinstance(node, Index)
-    return node.low if node.op is Op.POLYNOMIAL and not node.src else node
+    return node.low if node.op is _POLYNOMIAL and not node.src else node
 
 
 def as_value(size: Size) -> UOp:
@@ -199,46 +202,65 @@ def high(size: Size) -> int:
 def terms(size: Size) -> Terms:
     if isinstance(size, int):
         return {(): size} if size else {}
-    return size._terms if size.op is Op.POLYNOMIAL else {(size,): 1}
+    return size._terms if size.op is _POLYNOMIAL else {(size,): 1}
 
 
 def from_terms(parts: Terms) -> Size:
-    products = [atoms for atoms, coefficient in parts.items() if coefficient]
-    if not products or products == [()]:
+    products = [atoms for atoms, coefficient in parts.items() if coefficient and atoms]
+    if not products:
         return parts.get((), 0)
-    if len(products) == 1 and len(products[0]) == 1 and parts[products[0]] == 1:
-        return products[0][0]
-    products.sort(key=lambda atoms: (not atoms, [atom.order for atom in atoms]))
-    src = tuple([atom for atoms in products for atom in atoms])
-    return Index(Op.POLYNOMIAL, INT64, src, tuple([(parts[a], len(a)) for a in products]))
+    if len(products) > 1:
+        products.sort(key=lambda atoms: [*map(_order, atoms)])
+    if parts.get(()):
+        products.append(())
+    src: tuple[Index, ...] = sum(products, ())
+    arg = tuple([(parts[atoms], len(atoms)) for atoms in products])
+    return src[0] if arg == ((1, 1),) else Index(_POLYNOMIAL, INT64, src, arg)
 
 
 def total(sizes: Iterable[Size]) -> Size:
     parts: Terms = {}
     for size in sizes:
-        for atoms, coefficient in terms(size).items():
-            parts[atoms] = parts.get(atoms, 0) + coefficient
+        _accumulate(parts, terms(size), 1)
     return from_terms(parts)
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return from_terms(_product(sizes))
 
 
-def _multiply(first: Size, second: Size) -> Size:
+# These work on terms, since a node for each partial result would cost far more.
+
+
+def _accumulate(parts: Terms, more: Terms, scale: int) -> Terms:
+    for atoms, coefficient in more.items():
+        parts[atoms] = parts.get(atoms, 0) + coefficient * scale
+    return parts
+
+
+def _multiply(first: Terms, second: Terms) -> Terms:
     parts: Terms = {}
-    for left, a in terms(first).items():
-        for right, b in terms(second).items():
+    for left, a in first.items():
+        for right, b in second.items():
             atoms = tuple(sorted(left + right, key=_order)) if left and right else left + right
             parts[atoms] = parts.get(atoms, 0) + a * b
+    return parts
+
+
+def _product(sizes: Iterable[Size]) -> Terms:
+    parts: Terms | None = None
+    for size in sizes:
+        parts = terms(size) if parts is None else _multiply(parts, terms(size))
+    return {(): 1} if parts is None else parts
+
+
+def _polynomial_of(factors: list[Size], arg: tuple[tuple[int, int], ...]) -> Size:
+    """The POLYNOMIAL with this `arg`, and with these in place of its atoms."""
+    parts: Terms = {}
+    start = 0
+    for coefficient, count in arg:
+        _accumulate(parts, _product(factors[start : (start := start + count)]), coefficient)
     return from_terms(parts)
-
-
-def _order(atom: Index) -> tuple[Any, ...]:
-    return atom.order
 
 
 def stride(size: Size, axis: Index) -> "Size | None":
@@ -278,8 +300,11 @@ def _bounds(parts: Terms) -> tuple[int, int]:
     for atoms, coefficient in parts.items():
         a = b = coefficient
         for atom in atoms:
-            corners = (a * atom.low, a * atom.high, b * atom.low, b * atom.high)
-            a, b = min(corners), max(corners)
+            if a >= 0 and atom.low >= 0:
+                a, b = a * atom.low, b * atom.high
+            else:
+                corners = (a * atom.low, a * atom.high, b * atom.low, b * atom.high)
+                a, b = min(corners), max(corners)
         lowest, highest = lowest + a, highest + b
     return lowest, highest
 
@@ -289,13 +314,11 @@ def is_nonnegative(size: Size) -> bool:
     if low(size) >= 0 or high(size) < 0:
         return low(size) >= 0
     # Intervals forget that a range stays below its own run-time extent, so put that in.
-    worst: list[Size] = []
+    worst: Terms = {}
     for atoms, coefficient in terms(size).items():
-        if coefficient < 0 and all(atom.low >= 0 for atom in atoms):
-            worst.append(product(map(_last, atoms)) * coefficient)
-        else:
-            worst.append(from_terms({atoms: coefficient}))
-    return low(total(worst)) >= 0
+        shrinks = coefficient < 0 and all(atom.low >= 0 for atom in atoms)
+        _accumulate(worst, _product(map(_last, atoms)) if shrinks else {atoms: 1}, coefficient)
+    return _bounds(worst)[0] >= 0
 
 
 def _last(atom: Index) -> Size:
@@ -387,7 +410,7 @@ def _recombine(size: Size) -> Size:
     """Use (x // d)*d + x % d = x."""
     for atoms, coefficient in terms(size).items():
         for atom in atoms:
-            if atom.op is Op.REMAINDER:
+            if atom.op is _REMAINDER:
                 scale = _divide(from_terms({atoms: coefficient}), atom)[0]
                 x, divisor = map(plain, atom.src)
                 upper = quotient(x, divisor) * divisor * scale

@@ -83,13 +83,13 @@ class UOp:
                 depth = source.depth
         if not elementwise:
             shape = infer_shape(op, src, self.arg)
-            if op is Op.FOLD:
+            if op is _FOLD:
                 ranges = ranges.difference(src[1:])
             elif op in TRANSPARENT:
                 flags = src[0].flags & ~GRAD | (0 if op is Op.DETACH else GRAD)
                 flags |= BACKWARD if self.arg is SEED else 0
                 depth = src[0].depth
-            elif op is Op.CHECK:
+            elif op is _CHECK:
                 flags |= UNCHECKED
         if flags & GRAD and not is_float(self.dtype):
             flags &= ~GRAD
@@ -107,7 +107,7 @@ class UOp:
         self.buffer, self.depth = buffer, 0
         self.flags &= GRAD
         if not self.flags:
-            self.op, self.src, self.arg = Op.BUFFER, (), Storage(self.shape)
+            self.op, self.src, self.arg = _BUFFER, (), Storage(self.shape)
         elif self.op is Op.LEAF:
             self.src = ()
 
@@ -228,11 +228,12 @@ class UOp:
         return self.like(other) <= self
 
 
-_RANGE = Op.RANGE  # looking a member up is slow for the innermost loop
+# Looking a member up is slow for the innermost loops.
+_CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.FOLD
 
 
 def const(value: Scalar, dtype: DType) -> UOp:
-    return UOp(Op.CONST, dtype, (), convert(value, dtype))
+    return UOp(_CONST, dtype, (), convert(value, dtype))
 
 
 def identity(combine: Op, dtype: DType) -> UOp:
