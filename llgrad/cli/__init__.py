@@ -4,6 +4,8 @@ One that takes options also has `add_arguments(parser)`, and its `run` receives 
 """
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -21,14 +23,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(run=module.run)
+        command.set_defaults(command=name)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
     options = vars(parser.parse_args(argv))
+    name = options.pop("command")
     try:
-        status: int = options.pop("run")(**options)
+        status: int = _COMMANDS[name].run(**options)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 1
+    except (OSError, RuntimeError, ValueError) as error:  # of a file, a device or a setting
+        print(f"llgrad {name}: {error}", file=sys.stderr)
+        return 1
     return status
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import sys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,19 +15,15 @@ def run(action: str) -> int:
     from llgrad.engine import disk_cache
 
     count = nbytes = 0
-    try:
-        for path in disk_cache.entries():
-            with contextlib.suppress(FileNotFoundError):  # another process has evicted it
-                nbytes += path.stat().st_size
-                count += 1
-                if action == "clear":
-                    path.unlink()
-    except OSError as error:
-        print(f"llgrad cache: {error}", file=sys.stderr)
-        return 1
+    for path in disk_cache.entries():
+        with contextlib.suppress(FileNotFoundError):  # another process has evicted it
+            nbytes += path.stat().st_size
+            count += 1
+            if action == "clear":
+                path.unlink()
     amount = f"{count:,} {'entry' if count == 1 else 'entries'}, {nbytes / 2**20:.1f} MiB"
     if action == "clear":
         print(f"{disk_cache.location()}: removed {amount}")
     else:
-        print(f"{disk_cache.location()}: {amount} of at most {disk_cache.MAX_BYTES >> 20}")
+        print(f"{disk_cache.location()}: {amount} of at most {disk_cache.MAX_BYTES >> 20} MiB")
     return 0

@@ -81,6 +81,7 @@ _ROW = "{:<28} {:>9} {:>10} {:>10} {:>8} {:>17}  {}"
 
 def run() -> int:
     """Print a row for each example. Returns 1 if any result differs from NumPy's."""
+    Device.default.synchronize()  # so that a device which can't be used is refused first
     print(_ROW.format("float32", "size", "NumPy", "llgrad", "speed-up", "compile", "result"))
     wrong = [example.name for example in EXAMPLES if not _show(example)]
     if wrong:

@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import sys
+import traceback
 from functools import reduce
 from typing import Any
 
@@ -16,7 +17,8 @@ _STAGES = ("kernel", "plan", "legalize", "render", "assembly")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("function", metavar="FILE.py:NAME", help="or MODULE:NAME; the file is run first")
-    add("inputs", nargs="*", metavar="SHAPE[:DTYPE]", help="such as 64x784; float32 by default")
+    shapes = "such as 64x784; float32 by default"
+    add("inputs", nargs="*", default=[], metavar="SHAPE[:DTYPE]", help=shapes)
     add("--device", help="such as CPU or OPENCL (default: the default device)")
     add("--numpy", action="store_true", help="pass NumPy arrays, not Tensors")
     add("--show", choices=_STAGES, help="also print each kernel's code at this stage")
@@ -41,16 +43,25 @@ def run(
         with intercepted(device=chosen):
             examples = arrays if numpy else [Tensor(array, device=chosen) for array in arrays]
             report = explain(_load(function), *examples)
-        print(report)
-        for position, kernel in enumerate(report.kernels if show else []):
-            texts = {stage.name: stage.text for stage in kernel.stages}
-            print(f"\n{position} {kernel.name}\n{texts.get(str(show)) or kernel.assembly}")
-        if save:
-            report.save(save)
     except Exception as error:  # the user's code can raise anything
-        print(f"llgrad explain: {type(error).__name__}: {error}", file=sys.stderr)
+        print(f"llgrad explain: {_place(error)}{type(error).__name__}: {error}", file=sys.stderr)
         return 1
+    if save:
+        report.save(save)
+    print(report)
+    for position, kernel in enumerate(report.kernels if show else []):
+        texts = {stage.name: stage.text for stage in kernel.stages}
+        text = texts.get(str(show)) or kernel.assembly or f"({chosen.name} shows no assembly)"
+        print(f"\n{position} {kernel.name}\n{text}")
     return 0
+
+
+def _place(error: Exception) -> str:
+    """The last of the user's lines that led to an error, as a prefix."""
+    from llgrad.workbench.lines import is_users
+
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename)]
+    return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
 
 
 def _example(text: str) -> Any:
@@ -77,4 +88,6 @@ def _load(text: str) -> Any:
     first, *attributes = name.split(".")
     if first not in names:
         raise ValueError(f"{place} defines no {first!r}")
-    return reduce(getattr, attributes, names[first])
+    if not callable(function := reduce(getattr, attributes, names[first])):
+        raise TypeError(f"{name} in {place} is not a function")
+    return function

@@ -1,6 +1,7 @@
 """Run random programs against the NumPy interpreter, and print a script for each failure."""
 
 import argparse
+import contextlib
 import itertools
 import math
 import random
@@ -28,9 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _positive(text: str) -> float:
-    if not (number := float(text)) > 0:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return number
+    with contextlib.suppress(ValueError):
+        if (number := float(text)) > 0:
+            return number
+    raise argparse.ArgumentTypeError(f"{text} is not a positive number")
 
 
 def _count(text: str) -> int:

@@ -33,8 +33,7 @@ class Explanation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page, which needs no other file."""
-        text = page.document(self.name, self._repr_html_())
-        Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+        Path(path).write_text(page.document(self.name, self._repr_html_()), encoding="utf-8")
 
     def __repr__(self) -> str:
         count = len(self.kernels)
@@ -43,7 +42,7 @@ class Explanation:
             parts.append(table(overview(self.kernels, self.device), words=3))
         for position, kernel in enumerate(self.kernels):
             lines = [
-                f"  {'' if at else label:<8}{printable(text)}"
+                f"  {'' if at else label:<8}{text}"
                 for label, texts in facts(kernel).items()
                 for at, text in enumerate(texts)
             ]

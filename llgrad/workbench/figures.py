@@ -40,12 +40,15 @@ def kernel_graph(kernels: Sequence[KernelReport]) -> str:
 
 
 def _edge(source: tuple[int, int], reader: tuple[int, int], rows: int) -> str:
+    """An arrow that keeps to the gaps between boxes."""
     (x1, y1), (x2, y2) = source, reader
-    if rows > 1 and x1 == x2:  # around the boxes between them
-        y1, y2, bend = y1 + BOX_HEIGHT // 2, y2 + BOX_HEIGHT // 2, x1 - min(8 + 4 * rows, GAP + 4)
-        return f'<path d="M{x1} {y1}C{bend} {y1} {bend} {y2} {x2} {y2}" {_LINE}/>'
-    x1, x2, y1 = x1 + BOX_WIDTH // 2, x2 + BOX_WIDTH // 2, y1 + BOX_HEIGHT
-    return f'<path d="M{x1} {y1}C{x1} {y1 + GAP} {x2} {y2 - GAP} {x2} {y2}" {_LINE}/>'
+    start = f"M{x1 + BOX_WIDTH // 2} {y1 + BOX_HEIGHT}"
+    if rows == 1:
+        route = f"v{GAP // 2}H{x2 + BOX_WIDTH // 2}V{y2}m-3 -5l3 5l3 -5"
+    else:  # down the left of the reader's column, and the longer the further out
+        gutter = x2 - min(2 + 3 * rows, GAP - 2)
+        route = f"v{GAP // 4}H{gutter}V{y2 + BOX_HEIGHT // 2}H{x2}m-5 -3l5 3l-5 3"
+    return f'<path d="{start}{route}" {_LINE}/>'
 
 
 def roofline_plot(kernels: Sequence[KernelReport], roofline: Roofline) -> str:
@@ -80,11 +83,12 @@ def roofline_plot(kernels: Sequence[KernelReport], roofline: Roofline) -> str:
     for y in up:
         parts.append(line('stroke="#e1e5ea"', (across[0], y), (across[-1], y)))
         parts.append(_text(MARGIN - 6, place(0, y)[1] + 4, f"{10.0**y:g}", "end"))
-    for name, peak in peaks.items():
+    right, bottom = place(across[-1], up[0])  # far below the roof, where no dot hides the labels
+    for at, (name, peak) in enumerate(peaks.items()):
         corners = (across[0], across[0] + slope), (peak - slope, peak), (across[-1], peak)
-        right, height = place(*corners[-1])
-        label = f"{name}: {10**peak:.0f} GFLOP/s, {10**slope:.0f} GB/s"
-        parts += [line('stroke="#1d2430"', *corners), _text(right - 4, height - 5, label, "end")]
+        label = f"{name} roof: {10**peak:.0f} GFLOP/s, {10**slope:.0f} GB/s"
+        parts.append(line('stroke="#1d2430"', *corners))
+        parts.append(_text(right - 4, bottom - 6 - 16 * (len(peaks) - 1 - at), label, "end"))
     for position, spot in spots.items():
         (left, top), kernel = place(*spot), kernels[position]
         circle = f'cx="{left:.1f}" cy="{top:.1f}" r="9" fill="{_FILLS[kernel.backward]}"'

@@ -22,12 +22,16 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
+def is_users(file: str) -> bool:
+    """Whether a file of code isn't llgrad's, NumPy's or Python's own."""
+    return not file.startswith((*_LIBRARIES, "<frozen ")) and Path(file).parent != _STANDARD_LIBRARY
+
+
 def users_line() -> Line | None:
-    """The innermost line that isn't llgrad's, NumPy's or Python's own."""
+    """The innermost of the user's lines on the stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES) and Path(file).parent != _STANDARD_LIBRARY:
+        if is_users(file := frame.f_code.co_filename):
             return Line(file, frame.f_lineno)
         frame = frame.f_back
     return None

@@ -7,11 +7,12 @@ from llgrad.workbench.figures import kernel_graph, roofline_plot
 from llgrad.workbench.kernels import KernelReport, Stage
 from llgrad.workbench.roofline import roofline_of
 from llgrad.workbench.summary import facts, overview
-from llgrad.workbench.text import html_table
+from llgrad.workbench.text import html_table, printable
 
 # Every rule is under one class, so that a notebook's own look is left alone.
 _STYLE = """
 .llgrad { font: 14px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff; padding: 8px }
+.llgrad h1, .llgrad h2, .llgrad dd { overflow-wrap: anywhere }
 .llgrad table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 8px 0 }
 .llgrad th, .llgrad td { padding: 3px 10px; border-bottom: 1px solid #e1e5ea }
 .llgrad h2 { font-size: 17px; margin: 24px 0 6px }
@@ -24,7 +25,7 @@ _STYLE = """
 .llgrad dd { margin: 0; white-space: pre-wrap; font: 13px/20px ui-monospace, monospace }
 .llgrad summary { cursor: pointer; color: #1f5fbf }
 .llgrad .stages { display: flex; gap: 8px; overflow-x: auto }
-.llgrad .stages > div { flex: 1 0 19em; min-width: 0 }
+.llgrad .stages > div { flex: none; max-width: 32em }
 .llgrad pre { font: 11px/1.4 ui-monospace, monospace; background: #f5f7f9; color: inherit;
   margin: 2px 0; padding: 8px; height: 30em; overflow: auto; white-space: pre }
 """
@@ -34,7 +35,7 @@ def document(title: str, body: str) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(title)}: llgrad</title></head>\n<body>{body}</body></html>\n"
+        f"<title>{escape(printable(title))}: llgrad</title></head>\n<body>{body}</body></html>\n"
     )
 
 
@@ -45,7 +46,7 @@ def fragment(name: str, device: str, kernels: Sequence[KernelReport]) -> str:
     drawn = [f"<figure><h2>{title}</h2><div>{svg}</div></figure>" for title, svg in figures.items()]
     parts = [
         f'<div class="llgrad"><style>{_STYLE}</style>',
-        f"<h1>{escape(name)} on {escape(device)}</h1>",
+        f"<h1>{escape(printable(name))} on {escape(device)}</h1>",
         html_table(overview(kernels, device), words=3),
         f'<div class="figures">{"".join(drawn)}</div>',
         "<p>Forward kernels are blue, and backward ones orange. A kernel whose data stays in a "

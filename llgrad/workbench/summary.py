@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llgrad.workbench.kernels import KernelReport
 from llgrad.workbench.roofline import share_of_roofline
-from llgrad.workbench.text import billions, milliseconds, percent
+from llgrad.workbench.text import billions, milliseconds, percent, printable
 
 _HEADER = ["", "kernel", "kind", "operations", "bytes", "ms", "GFLOP/s", "GB/s", "roofline"]
 
@@ -26,11 +26,11 @@ def overview(kernels: Sequence[KernelReport], device: str) -> list[list[str]]:
 
 
 def facts(kernel: KernelReport) -> dict[str, list[str]]:
-    """Lines of text under each label. They hold the user's own text."""
+    """Lines of text under each label. Some are the user's own, so a page must escape them."""
     passes = [(stage.name, stage.seconds) for stage in kernel.stages[1:]]
     passes.append(("compile", kernel.compile_seconds))
     return {
-        "from": [f"{Path(line.file).name}:{line.number}  {line.text}" for line in kernel.lines],
+        "from": [printable(f"{Path(x.file).name}:{x.number}  {x.text}") for x in kernel.lines],
         "reads": [", ".join(f"kernel {at}" for at in kernel.after)] if kernel.after else [],
         "stored": [f"because {kernel.reason}"],
         "plan": [

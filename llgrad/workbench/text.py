@@ -18,7 +18,7 @@ def percent(share: float | None) -> str:
 
 
 def printable(text: str) -> str:
-    """A user's text, with no character that a terminal would obey."""
+    """A user's text, with no character that a terminal or a browser would obey."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 

@@ -1,5 +1,6 @@
 """The `llgrad` command, and its demo."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,30 @@ def test_module_runs_the_command():
     command = [sys.executable, "-m", "llgrad", "--version"]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
     assert output.startswith("llgrad ")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ending"),
+    [(["fuzz", "--seconds", "x"], "x is not a positive number"), (["explain"], ": FILE.py:NAME")],
+)
+def test_bad_arguments_are_named(arguments, ending, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert capsys.readouterr().err.rstrip().endswith(ending)
+
+
+def test_a_device_that_cannot_be_used_gets_a_plain_error():
+    command = [sys.executable, "-m", "llgrad", "demo"]
+    environment = os.environ | {"LLGRAD_DEVICE": "TPU"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("llgrad demo: unknown device 'TPU'")
+
+
+def test_a_closed_pipe_ends_the_command_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "llgrad", "cache"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, "")

@@ -1,9 +1,11 @@
 """`llgrad explain` and `llgrad cache`."""
 
+import subprocess
 import sys
 
 import pytest
 
+from llgrad import Device
 from llgrad.cli import main
 from llgrad.engine import disk_cache
 
@@ -35,11 +37,26 @@ def test_explain_prints_and_saves(model, tmp_path, capsys, front):
         (["{}:f", "4:real"], "real"),
         (["{}:f", "4"], "missing 1 required"),
         (["{}:f", "--device", "TPU"], "unknown device"),
+        (["{}:__name__"], "is not a function"),
+        (["{}:f", "4", "2"], "my model.py:2: "),
+        (["{0}:f", "4", "2:int64", "--save", "{0}/f.html"], "Not a directory"),
     ],
 )
 def test_explain_gives_plain_errors(model, capsys, arguments, message):
     assert main(["explain", *[argument.format(model) for argument in arguments]]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_explain_says_when_there_is_no_assembly(model, capsys, monkeypatch):
+    monkeypatch.setattr(type(Device["CPU"].renderer), "assembly", lambda *_: "")
+    assert main(["explain", f"{model}:f", "4", "2:int64", "--show", "assembly"]) == 0
+    assert "CPU shows no assembly" in capsys.readouterr().out
+
+
+def test_explain_gives_no_line_for_a_function_that_is_not_the_users():
+    command = [sys.executable, "-m", "llgrad", "explain", "numpy:tanh", "4", "--numpy"]
+    output = subprocess.check_output(command, text=True)
+    assert "1 kernel" in output and "  from " not in output
 
 
 def test_cache_shows_and_clears_only_its_own_files(capsys):

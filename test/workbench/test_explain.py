@@ -91,10 +91,10 @@ def test_a_function_that_needs_no_kernel():
 def test_the_page_stands_alone_and_users_text_stays_text(tmp_path):
     script = tmp_path / "<i>model.py"
     script.write_text(
-        "def f(x):\n    return x * 3  # </dd><script>alert(1)</script> \x1b[2J é\n", "utf-8"
+        "def f(x):\n    return x * 3  # </dd><script>alert(1)</script> \x1b[2J \u202e é\n", "utf-8"
     )
     function = runpy.run_path(str(script))["f"]
-    function.__name__ = "</title><img src=x>"
+    function.__name__ = "</title><img src=x>\udc80"
     report = explain(function, ones(5))
     report.save(tmp_path / "report.html")
 
@@ -106,7 +106,7 @@ def test_the_page_stands_alone_and_users_text_stays_text(tmp_path):
     assert not {"script", "img", "i", "link"} & set(tags)
     assert all(url.startswith("#") for key, url in tags["a"] if key == "href")
     assert any("<script>alert(1)</script>" in text and "é" in text for text in texts)
-    assert "\x1b" not in str(report)
+    assert not {"\x1b", "\u202e"} & set("".join([str(report), *texts]))
 
 
 @pytest.mark.parametrize(
