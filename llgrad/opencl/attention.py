@@ -1,4 +1,4 @@
-"""Plans for attention on a GPU."""
+"""Plans for attention on a GPU. With few queries, it is left as separate kernels."""
 
 from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.index import high

@@ -26,7 +26,7 @@ from llgrad.opencl.tile_costs import (
     usage,
 )
 
-SECTOR = 32  # bytes that global memory delivers at a time
+SECTOR_BYTES = 32  # that global memory delivers at a time
 LEAST_PRODUCTS = 1 << 14  # for each batch; fewer stay in the cache, so a plain plan is as quick
 LEAST_FILL = 0.1  # if less of the best tile is useful, a plain plan is quicker
 MOST_WORDS = 168  # of a work-item's sums and pending loads; with more, registers spill
@@ -123,8 +123,8 @@ def _sectors(accesses: Sequence[UOp], axis: Index) -> float:
     sectors = 0.0
     for access in accesses:
         step = stride(address(access), axis)
-        gap = abs(step) * access.src[0].dtype.itemsize if isinstance(step, int) else SECTOR
-        sectors += min(max(gap / SECTOR, 1 / high(axis.extent)), 1) if gap else 0
+        gap = abs(step) * access.src[0].dtype.itemsize if isinstance(step, int) else SECTOR_BYTES
+        sectors += min(max(gap / SECTOR_BYTES, 1 / high(axis.extent)), 1) if gap else 0
     return sectors
 
 

@@ -16,11 +16,12 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.opencl import attention, driver, roofline
+from llgrad.opencl.discovery import find_hardware
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
-from llgrad.opencl.target import Target, describe_target, is_gpu
+from llgrad.opencl.target import Target, describe_target
 
 POOLED_PART = 2  # the pool keeps at most one part in this many of the device's memory
 JUST_BUILT = 16  # programs that wait to be loaded, so that they needn't be built again
@@ -72,8 +73,6 @@ class OpenCl(Device):
     def __init__(self, name: str, hardware: Any) -> None:
         import pyopencl as cl
 
-        if fault := driver.find_fault(hardware):
-            raise RuntimeError(fault)
         self.name, self.target = name, describe_target(hardware)
         self.description = (
             f"{self.target.name} ({hardware.platform.name}), "
@@ -149,19 +148,5 @@ class OpenCl(Device):
         return Block(memory, next(self._serials))
 
 
-def device_name(number: int) -> str:
-    return f"{Device.GPU}:{number}" if number else Device.GPU
-
-
 def open_device(name: str) -> Device:
-    found = driver.find_devices()
-    if not found:
-        raise RuntimeError(driver.NO_DRIVER)
-    if name == f"{Device.GPU}:0":
-        return Device[Device.GPU]
-    names = [device_name(number) for number in range(len(found))]
-    if name not in names:
-        raise ValueError(f"unknown device {name!r}: OpenCL has {', '.join(names)}")
-    number = names.index(name)
-    # Trying the other drivers is slow, and can't move a GPU from its place.
-    return OpenCl(name, (found if is_gpu(found[number]) else driver.working_first(found))[number])
+    return Device[Device.GPU] if name == f"{Device.GPU}:0" else OpenCl(name, find_hardware(name))

@@ -17,11 +17,11 @@ from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.fusion.groups import COSTS
+from llgrad.lower.grouped.flat import WIDEST_ACCESS
 from llgrad.lower.grouped.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, level, points
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import power_of_two_above
-from llgrad.opencl.render import ACCESS_BYTES
 from llgrad.opencl.target import Target
 
 GROUP_ITEMS = 128  # unless a row needs more: small groups balance better, large ones start faster
@@ -57,7 +57,7 @@ class Layout:
         row_lanes = 1
         if self.is_across and not self.rest and points(self.rows) * self.length >= target.capacity:
             widest = max([node.dtype.itemsize for node in folds], default=1)
-            row_lanes = min(vector_lanes(self.rows, self._accesses), ACCESS_BYTES // widest)
+            row_lanes = min(vector_lanes(self.rows, self._accesses), WIDEST_ACCESS // widest)
         self.row_vectors = high(count_vectors(self.rows, row_lanes))
         width = target.subgroup  # rows that are read side by side
         if self.rows != common:  # cutting these into blocks would repeat even more
@@ -179,7 +179,7 @@ def vector_lanes(axes: Sequence[Index], accesses: Sequence[UOp], has_tail: bool 
     if any(stride(address(node), axis) != 1 or axis in node.src[2].ranges for node in users):
         return 1
     widest = max([node.src[0].dtype.itemsize for node in users], default=4)
-    lanes = min(ACCESS_BYTES // widest, MAX_LANES)
+    lanes = min(WIDEST_ACCESS // widest, MAX_LANES)
     starts = [address(node) - axis for node in users] + ([] if has_tail else [axis.extent])
     while not all(is_aligned(start, lanes, {}) for start in starts):
         lanes //= 2

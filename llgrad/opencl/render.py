@@ -14,6 +14,7 @@ from llgrad.ir.dtype import BOOL, INT32, INT64, VOID, DType, is_integer
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
+from llgrad.lower.grouped.flat import WIDEST_ACCESS
 from llgrad.lower.kernel import arguments, find
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
@@ -23,8 +24,6 @@ from llgrad.opencl import syntax
 from llgrad.opencl.syntax import literal, memory_type, value_type
 
 __all__ = ["parameter_slots", "render"]
-
-ACCESS_BYTES = 16  # the most that one load or store moves
 
 Lanes: TypeAlias = list[str]  # a name or a constant for each lane
 
@@ -107,9 +106,9 @@ class _Function:
         """A power of two that divides an integer, up to the lanes of the widest access."""
         known = [self.multiples.get(source, 1) for source in node.src]
         if node.op is Op.CONST:
-            return math.gcd(node.arg, ACCESS_BYTES)
+            return math.gcd(node.arg, WIDEST_ACCESS)
         if node.op is Op.MUL:
-            return min(math.prod(known), ACCESS_BYTES)
+            return min(math.prod(known), WIDEST_ACCESS)
         if node.op in (Op.ADD, Op.SUB, Op.NEG, Op.MIN, Op.MAX, Op.CAST):
             return min(known)
         return 1
@@ -184,15 +183,12 @@ class _Function:
 
     def runs(self, access: UOp) -> list[tuple[range, str]]:
         """An access's lanes in runs that move together, and the memory of each run."""
-        memory, (index, offset), count = (
-            access.src[0],
-            split_address(access.src[1]),
-            access.arg.lanes,
-        )
+        memory, count = access.src[0], access.arg.lanes
+        index, offset = split_address(access.src[1])
         is_shared = memory.op is Op.SCRATCH and memory.arg.shared
         width = 1
         if memory.op is Op.PARAM or is_shared:
-            most = ACCESS_BYTES // memory.dtype.itemsize
+            most = WIDEST_ACCESS // memory.dtype.itemsize
             width = math.gcd(self.multiples.get(index, 1), offset, count, most)
         pointer = f"({'local' if is_shared else 'global'} {memory_type(memory.dtype, width)}*)"
         places = self.elements(access, count)

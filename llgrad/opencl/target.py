@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from llgrad.lower.grouped.multipliers import WARP
+
 # A processor runs a GPU's plans under a GPU's limits, so that it can stand in for one in tests.
 GPU_ITEMS = 1024
 GPU_LOCAL_BYTES = 48 << 10
-WARP = 32
 ITEMS_PER_UNIT = 2048  # that a GPU's compute unit holds at once, to switch between
 
 

@@ -31,4 +31,4 @@ def vary(device: OpenCl, random: Random | None) -> None:
             max_items=min(random.choice([256, target.max_items]), target.max_items),
             local_bytes=min(random.choice([32 << 10, target.local_bytes]), target.local_bytes),
         )
-        device.renderer = OpenClRenderer(planned, device._context)
+        device.renderer = OpenClRenderer(planned, device.renderer.context)

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pyopencl as cl
 import pytest
 
-from llgrad.opencl import device, driver
+from llgrad.opencl import discovery
+from llgrad.opencl.discovery import find_hardware
 
 POCL = "Portable Computing Language"
 UNKNOWN_CPU = "error: unknown target CPU 'generic'"
@@ -25,9 +26,9 @@ def install(monkeypatch):
         platform = SimpleNamespace(name=platform)
         devices.append(SimpleNamespace(name=name, log=log, platform=platform, type=kind))
 
-    monkeypatch.setattr(driver, "_list_devices", lambda: tuple(devices))
-    monkeypatch.setattr(driver, "_failure_to_build", lambda x: x.log)
-    monkeypatch.setattr(driver.shutil, "which", lambda name: name)
+    monkeypatch.setattr(discovery, "_list_devices", lambda: tuple(devices))
+    monkeypatch.setattr(discovery, "_failure_to_build", lambda x: x.log)
+    monkeypatch.setattr(discovery.shutil, "which", lambda name: name)
     return add
 
 
@@ -40,22 +41,22 @@ def test_gpus_come_first_and_each_is_listed_once(monkeypatch):
     monkeypatch.setattr(
         cl, "get_platforms", lambda: [platform("host", cl.device_type.CPU, 1), *cards]
     )
-    assert [x.name for x in driver._list_devices.__wrapped__()] == ["card", "card", "host"]
+    assert [x.name for x in discovery._list_devices.__wrapped__()] == ["card", "card", "host"]
 
 
-def test_a_driver_that_cannot_build_comes_last(install, monkeypatch):
-    monkeypatch.setattr(device, "OpenCl", lambda name, hardware: hardware.name)
+def test_a_driver_that_cannot_build_comes_last(install):
     install("old", UNKNOWN_CPU)
     install("new")
-    assert [device.open_device(name) for name in ("OPENCL", "OPENCL:1")] == ["new", "old"]
+    assert find_hardware("OPENCL").name == "new"
+    with pytest.raises(RuntimeError, match="too old"):
+        find_hardware("OPENCL:1")
 
 
 def test_no_driver_is_tried_for_the_sake_of_a_gpu(install, monkeypatch):
-    monkeypatch.setattr(device, "OpenCl", lambda name, hardware: hardware.name)
-    monkeypatch.setattr(driver, "_failure_to_build", pytest.fail)
+    monkeypatch.setattr(discovery, "_failure_to_build", pytest.fail)
     install("card", kind=cl.device_type.GPU)
     install("host")
-    assert device.open_device("OPENCL") == "card"
+    assert find_hardware("OPENCL").name == "card"
 
 
 @pytest.mark.parametrize(
@@ -68,23 +69,23 @@ def test_no_driver_is_tried_for_the_sake_of_a_gpu(install, monkeypatch):
 def test_a_driver_that_cannot_build_is_refused(install, platform, log, message):
     install("host", log, platform)
     with pytest.raises(RuntimeError, match=message):
-        device.open_device("OPENCL")
+        find_hardware("OPENCL")
 
 
 def test_the_trial_gives_the_log_of_a_real_build(gpu, monkeypatch):
     (hardware,) = gpu.renderer.context.devices
-    assert driver._failure_to_build.__wrapped__(hardware) is None
-    monkeypatch.setattr(driver, "_TRIAL", "#error on purpose")
-    assert "on purpose" in driver._failure_to_build.__wrapped__(hardware)
+    assert discovery._failure_to_build.__wrapped__(hardware) is None
+    monkeypatch.setattr(discovery, "_TRIAL", "#error on purpose")
+    assert "on purpose" in discovery._failure_to_build.__wrapped__(hardware)
 
 
 def test_pocl_without_a_linker_is_refused(install, monkeypatch):
     install("host")
-    monkeypatch.setattr(driver.shutil, "which", lambda name: None)
+    monkeypatch.setattr(discovery.shutil, "which", lambda name: None)
     with pytest.raises(RuntimeError, match="binutils"):
-        device.open_device("OPENCL")
+        find_hardware("OPENCL")
 
 
 def test_without_a_driver_the_error_says_what_to_install(install):
     with pytest.raises(RuntimeError, match=r"pyopencl\[pocl\]"):
-        device.open_device("OPENCL")
+        find_hardware("OPENCL")

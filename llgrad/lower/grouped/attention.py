@@ -244,11 +244,8 @@ class _Group:
 
     def _stage(self, node: UOp, axis: Index, first: Size) -> None:
         """Copy a block of keys or values, with zeros past the last key."""
-        vectors, pitch, key_axis = (
-            _vectors(high(axis.extent)),
-            _pitch(high(axis.extent)),
-            self.parts.key,
-        )
+        features, key_axis = high(axis.extent), self.parts.key
+        vectors, pitch = _vectors(features), _pitch(features)
         pending = []
         for slot, is_own in self._slots(self.plan.block_keys * vectors):
             key, vector = slot // vectors, slot % vectors

@@ -13,7 +13,7 @@ from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import lane, stack
 from llgrad.lower.ranges import conditions
 
-WIDEST_ACCESS = 16  # bytes
+WIDEST_ACCESS = 16  # bytes that one load or store can move
 
 Place: TypeAlias = Mapping[Index, Size]  # an index for each range
 
@@ -87,10 +87,8 @@ def vector_width(access: UOp, axes: Sequence[Index], most: int) -> int:
             first = new_range(count(axes) // width, -1) * width
             values = at_lanes(access.src[1:3], [place(axes, first + at) for at in range(width)])
             pairs = zip(values[access.src[1]], values[access.src[2]])
-            if (
-                _width([access.replace((access.src[0], *x, *access.src[3:])) for x in pairs])
-                == width
-            ):
+            scalars = [access.replace((access.src[0], *x, *access.src[3:])) for x in pairs]
+            if _width(scalars) == width:
                 break
         width //= 2
     return width

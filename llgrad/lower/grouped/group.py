@@ -200,9 +200,8 @@ class GroupTile(Tile):
             return sums
 
         # Several sums round less than one does.
-        start = [splat(identity(combine, node.dtype), lanes)] * max(
-            min(spread.unroll, 4 // lanes), 1
-        )
+        chains = max(min(spread.unroll, 4 // lanes), 1)
+        start = [splat(identity(combine, node.dtype), lanes)] * chains
         total = combine_all(combine, self.share(axes, spread, accumulate, start))
         total = total if outer else combine_lanes(combine, total)
         result = combine_team(self.builder, self.plan, spread.team, combine, total)

@@ -23,13 +23,21 @@ from llgrad.ir.index import (
     new_range,
     nonnegative,
     product,
-    ravel,
     terms,
     unravel,
 )
 from llgrad.ir.ops import COMBINERS, Op, Size
 from llgrad.ir.uop import UOp, const, identity
-from llgrad.lower.kernel import address, axes_of, kernel, points, serial_axes, store, stores_of
+from llgrad.lower.kernel import (
+    address,
+    axes_of,
+    kernel,
+    padded_index,
+    points,
+    serial_axes,
+    store,
+    stores_of,
+)
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.partials import Phases
@@ -76,7 +84,7 @@ class Scatter:
         entry = as_index(new_range(count, next(unused_numbers(ast))))
         unsigned = as_value(key - low(key)).cast(dtype)
         rank = UOp(Op.RANK, INT64, (self._at(unsigned, entry), entry))
-        place = self._row() * high(count) + entry
+        place = padded_index(self.rows) * high(count) + entry
         stores = [
             store(self.order, place, rank.cast(self.order.dtype)),
             store(self.entries.keys, place, self._at(unsigned, clamp(rank, count))),
@@ -92,9 +100,6 @@ class Scatter:
         indices = unravel(entry, tuple([axis.extent for axis in self.serial]))
         return replace_ranges(node, {a: Replacement(i, ()) for a, i in zip(self.serial, indices)})
 
-    def _row(self) -> Size:
-        return ravel(self.rows, tuple([high(axis.extent) for axis in self.rows]))
-
     def _update(self, entries: _Entries, plan: Scattering) -> _Entries | None:
         """Add one phase, and give the entries that it leaves."""
         combine, count, output = self.combine, entries.length, self.output
@@ -107,8 +112,8 @@ class Scatter:
         chunk = point.pop(len(self.rows))
         builder = Builder([output])
         tile = Tile(builder, Plan()).fix(dict(zip(self.rows + self.columns, point)))
-        row, base = tile.size(self._row()), tile.size(self.base)
-        column = tile.size(ravel(self.columns, tuple([high(a.extent) for a in self.columns])))
+        row, base = tile.size(padded_index(self.rows)), tile.size(self.base)
+        column = tile.size(padded_index(self.columns))
         rest = None
         if combine and high(chunks) > 1:
             size = points(self.rows) * high(chunks)

@@ -25,7 +25,6 @@ from llgrad.ir.index import (
     new_range,
     nonnegative,
     product,
-    ravel,
     terms,
     unravel,
 )
@@ -42,7 +41,7 @@ from llgrad.lower.grouped.flat import (
 )
 from llgrad.lower.grouped.multipliers import Multiplier, Panel
 from llgrad.lower.indexing import only_ranges
-from llgrad.lower.kernel import axes_of, fold, kernel, load, points, store, stores_of
+from llgrad.lower.kernel import axes_of, flat_index, fold, kernel, load, points, store, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import combine_all, lane, lanes_of, stack
 from llgrad.lower.partials import Phases
@@ -126,7 +125,7 @@ def add_tiled_phase(ast: UOp, parts: Contraction, tiling: Tiling, phases: Phases
     split = new_range(ceil_div(steps, tiling.span), next(unused_numbers(ast)))
     axes = [*only_ranges([split]), *axes_of(ast)]
     memory = phases.workspace(parts.fold.dtype, points(axes))
-    index = ravel(axes, tuple([axis.extent for axis in axes]))
+    index = flat_index(axes)
     first = kernel(axes, [store(memory, index, parts.fold)])
     phases.phases.append(_Tiled(first, parts, tiling, split).phase())
     return substitute(ast, {parts.fold: fold(Op.ADD, load(memory, index), axes[:1])})
