@@ -4,8 +4,8 @@ from llgrad.engine.cache import clear_caches
 from llgrad.engine.counters import stats
 from llgrad.engine.device import Device
 from llgrad.engine.items import ExecItem, ScheduleItem, lower_schedule_item
+from llgrad.engine.lookup import schedule_cache
 from llgrad.engine.program import get_program, method_cache
-from llgrad.engine.schedule import schedule_cache
 
 __all__ = [
     "Device",

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llgrad.engine.device import Device
 from llgrad.engine.events import observers, transfer
+from llgrad.engine.native import allocator
 from llgrad.ir.dtype import DType, as_dtype
 from llgrad.ir.ops import Op, Shape, Storage
 from llgrad.ir.uop import UOp
@@ -63,14 +64,14 @@ class Buffer:
 
 def buffer_node(buffer: Buffer, shape: Shape, flags: int = 0) -> UOp:
     """A new tensor-stage node for a buffer's contents."""
-    node = object.__new__(UOp)  # unique, so it needs no place in the intern table
+    node = _new_node()  # unique, so it needs no place in the intern table
     node.op, node.dtype, node.src, node.arg = _BUFFER, buffer.dtype, (), Storage(shape)
     node.shape, node.ranges, node.flags, node.depth = shape, _NO_RANGES, flags, 0
     node.buffer, node.evaluated = buffer, False
     return node
 
 
-_BUFFER = Op.BUFFER
+_BUFFER, _new_node = Op.BUFFER, allocator(UOp)
 _UNOBSERVED = nullcontext()
 _NO_RANGES: frozenset[Any] = frozenset()
 

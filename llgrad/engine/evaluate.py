@@ -4,7 +4,8 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
 from llgrad.engine.executable import scalar_bits
 from llgrad.engine.locks import Uninterrupted, graph_lock
-from llgrad.engine.schedule import Schedule, find_schedule
+from llgrad.engine.lookup import find_schedule
+from llgrad.engine.schedule import Schedule
 from llgrad.engine.survey import Survey, pending_sources, survey
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
@@ -22,7 +23,7 @@ def evaluate(nodes: list[UOp], device: Device) -> None:
         executable = schedule.executable
         inputs = [buffer.on(device) for buffer in graph.buffers]
         scalars = [scalar_bits(*graph.holes[hole]) for hole in schedule.varying]
-        if executable.overwrites_inputs:
+        if executable.overwritten:
             with Uninterrupted():
                 settle(graph, schedule, executable.run(inputs, scalars))
             return

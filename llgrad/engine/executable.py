@@ -54,7 +54,6 @@ class FrameLayout:
                 first.update({node: first.get(old, old) for node, old in step.donors.items()})
         slots = {node: slot for slot, node in enumerate(inputs)}
         self.overwritten = {slots[node] for node in first.values() if node in slots}  # inputs
-        self.overwrites_inputs = bool(self.overwritten)
         fresh = [node for node in (first.get(x, x) for x in outputs) if node not in slots]
         slots.update({node: slot for slot, node in enumerate(fresh, len(inputs))})
         self.fresh = [(node.dtype, elements(node)) for node in fresh]

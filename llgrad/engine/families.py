@@ -1,6 +1,7 @@
 """Kernels that keep coming with new numbers get those numbers as run-time arguments.
 
-Otherwise a loop over lengths, offsets or constants would compile on every iteration.
+Otherwise a loop over lengths, offsets or constants would compile on every iteration. This
+works on single kernels, from any schedules. Within one graph of one shape, lookup.py acts first.
 """
 
 from collections import deque

@@ -1,14 +1,13 @@
 """Schedules: the kernels that compute a graph, and what becomes of its nodes afterwards."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device, Renderer
 from llgrad.engine.executable import Check, Executable
-from llgrad.engine.families import VARIANTS, generalized
+from llgrad.engine.families import generalized
 from llgrad.engine.program import get_program
 from llgrad.engine.survey import Survey, pending_sources
 from llgrad.ir.index import high, new_size
@@ -63,50 +62,6 @@ class Schedule:
     @property
     def kernels(self) -> list[Kernel]:
         return [step.kernel for step in self.steps if isinstance(step, Step)]
-
-
-@dataclass(eq=False)
-class _Family:
-    """The schedules of graphs that differ only in their holes."""
-
-    varying: tuple[int, ...] = ()
-    by_constants: dict[tuple[str, ...], Schedule] = field(default_factory=dict)
-
-
-schedule_cache: LRUCache[tuple[object, ...], _Family] = LRUCache(512)
-
-
-def find_schedule(
-    graph: Survey, device: Device, varying: tuple[int, ...] = (), first_slot: int = 0
-) -> Schedule:
-    """The schedule for a graph, from the cache if possible.
-
-    A constant that keeps changing becomes a run-time scalar, so that a loop stops compiling.
-    The holes in `varying` are run-time scalars from the start.
-    """
-    key = (device, graph.key, varying, first_slot)
-    family = schedule_cache.get(key)
-    if family is None:
-        family = schedule_cache[key] = _Family(varying)
-    constants = _constants(graph, family.varying)
-    if (schedule := family.by_constants.get(constants)) is not None:
-        return schedule
-    if len(family.by_constants) >= VARIANTS or family.varying:
-        columns = enumerate(zip(constants, *family.by_constants))
-        changed = [hole for hole, values in columns if len(set(values)) > 1]
-        family.varying, family.by_constants = (*family.varying, *changed), {}
-        constants = _constants(graph, family.varying)
-    schedule = make_schedule(graph, device, family.varying, first_slot)
-    family.by_constants[constants] = schedule
-    return schedule
-
-
-def _constants(graph: Survey, varying: tuple[int, ...]) -> tuple[str, ...]:
-    # As text, because 0.0 equals -0.0 and NaN equals nothing.
-    constants = [repr(value) for value, _ in graph.holes]
-    for hole in varying:
-        constants[hole] = ""
-    return tuple(constants)
 
 
 def make_schedule(

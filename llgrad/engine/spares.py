@@ -50,7 +50,7 @@ class Spares:
 def is_free(node: str) -> str:
     """A test of the node in a local variable, as source. It needs `getrefcount`."""
     unshared = f"getrefcount({node}) == {_UNSHARED} and getrefcount({node}.buffer) == 2"
-    return f"{unshared} and {node}.__weakref__ is None"
+    return f"{node}.__weakref__ is None and {unshared}"
 
 
 def release_spares() -> None:

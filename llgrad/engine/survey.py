@@ -1,6 +1,7 @@
 """One walk over a pending graph, which gives all that its schedule can depend on."""
 
 import sys
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from llgrad.engine.buffer import Buffer
@@ -15,7 +16,7 @@ _CONST, _CUSTOM, _LEAF, _SLICE, _PAD = Op.CONST, Op.CUSTOM, Op.LEAF, Op.SLICE, O
 class Survey(NamedTuple):
     """A graph, taken apart into its structure, its buffers and its constants."""
 
-    key: tuple[Any, ...]  # equal for graphs that can share a schedule
+    structure: Hashable  # graphs share a schedule if this, `held` and `private` are equal
     nodes: list[UOp]  # sources first; no constants, and nothing below a buffer
     roots: tuple[int, ...]  # positions in `nodes`
     held: tuple[bool, ...]  # for each node, whether something outside the graph refers to it
@@ -36,10 +37,11 @@ def survey(roots: list[UOp]) -> Survey:
     positions = {node: position for position, node in enumerate(nodes)}
     entries, slots, holes, edges, holders = _describe(nodes, positions)
     buffers = list(slots)
-    held = tuple([count > known for count, known in zip(_references(nodes, positions), edges)])
-    private = tuple([count == known for count, known in zip(_references(buffers, slots), holders)])
+    # Each node is also a key of `positions`, and each buffer one of `slots`.
+    held = tuple([count > known + 1 for count, known in zip(references(nodes), edges)])
+    private = tuple([count == known + 1 for count, known in zip(references(buffers), holders)])
     places = tuple([positions[root] for root in roots])
-    return Survey((entries, places, held, private), nodes, places, held, buffers, private, holes)
+    return Survey((entries, places), nodes, places, held, buffers, private, holes)
 
 
 def _describe(
@@ -77,14 +79,13 @@ def _describe(
     return tuple(entries), slots, holes, edges, holders
 
 
-def _references(objects: list[Any], table: dict[Any, int]) -> list[int]:
-    """How many references each object has, besides those from the list and the table.
+def references(objects: list[Any]) -> list[int]:
+    """How many references each object has, besides the list's.
 
     Values never change, so a count that shows no other reader is what makes it safe to store in
-    place. A new object in the same containers shows what the interpreter itself adds.
+    place. A new object in the same list shows what the interpreter itself adds.
     """
     objects.append(object())
-    table[objects[-1]] = -1
     *counts, baseline = map(sys.getrefcount, objects)
-    del table[objects.pop()]
+    objects.pop()
     return [count - baseline for count in counts]

@@ -1,6 +1,7 @@
 """Element types. They are NumPy's; bfloat16 comes from ml_dtypes, imported on first use."""
 
 import math
+import struct
 from functools import cache
 from typing import Any
 
@@ -89,11 +90,14 @@ def convert(value: Scalar, dtype: DType) -> Scalar:
 
 # For each float narrower than Python's: significant bits, and the least and greatest exponent.
 _FORMATS = {"e": (11, -13, 16), "E": (8, -125, 128), "f": (24, -125, 128)}
+_SINGLE = struct.Struct("f")
 
 
 def _round(value: float, dtype: DType) -> float:
     if dtype.itemsize == 8 or not math.isfinite(value):
         return value
+    if dtype is FLOAT32 and abs(value) < 3e38:  # the usual case, four times faster
+        return _SINGLE.unpack(_SINGLE.pack(value))[0]  # type: ignore[no-any-return]
     bits, least, greatest = _FORMATS[dtype.char]
     exponent = math.frexp(value)[1]
     unit = 2.0 ** (max(exponent, least) - bits)

@@ -1,16 +1,15 @@
 """From a finished trace to a `Replay`: one schedule, and a guard that says when it applies."""
 
 import gc
-import sys
 from collections import Counter
-from typing import Any
 
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.executable import scalar_bits
 from llgrad.engine.locks import graph_lock
-from llgrad.engine.schedule import Schedule, find_schedule
-from llgrad.engine.survey import Survey, survey
+from llgrad.engine.lookup import find_schedule
+from llgrad.engine.schedule import Schedule
+from llgrad.engine.survey import Survey, references, survey
 from llgrad.ir.index import Index, evaluate, high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
@@ -119,10 +118,10 @@ def _cells_made(trace: Recorder, reach: Reach, tensors: list[Tensor]) -> list[Ce
     if len(trace.survivors()) > len(made):
         _drop_contexts(trace, made)
         gc.collect(1)
-    held = [count > 0 for count in _references(tensors)]
+    held = [count > 0 for count in references(tensors)]
     if (
         len(trace.survivors()) > len(made)
-        or _references(made) != expected
+        or references(made) != expected
         or any(escaped and not reach.holds(x) for escaped, x in zip(held, tensors))
     ):
         raise Unreplayable("a tensor that it makes is kept somewhere")
@@ -142,14 +141,6 @@ def _drop_contexts(trace: Recorder, made: list[Cell]) -> None:
             trace.values[cell] = value
         else:
             cell.value = value
-
-
-def _references(objects: list[Any]) -> list[int]:
-    """How many references each object has, besides the list's."""
-    objects.append(object())
-    *counts, baseline = map(sys.getrefcount, objects)
-    objects.pop()
-    return [count - baseline for count in counts]
 
 
 def _guard_cells(trace: Recorder, reach: Reach) -> dict[Cell, str]:
@@ -219,7 +210,7 @@ def _schedule(
             roots = set(graph.roots)
             held = tuple([position in roots for position in range(len(graph.nodes))])
             private = tuple([buffer in spare for buffer in graph.buffers])
-            graph = graph._replace(key=(*graph.key[:-2], held, private), held=held, private=private)
+            graph = graph._replace(held=held, private=private)
             varying = [at for at, (number, _) in enumerate(graph.holes) if id(number) in floats]
             return graph, find_schedule(graph, device, tuple(varying), len(trace.tape.sizes))
         finally:

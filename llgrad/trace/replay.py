@@ -10,6 +10,7 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.executable import Executable, scalar_bits
 from llgrad.engine.locks import Uninterrupted, graph_lock, overwrites
+from llgrad.engine.native import allocator
 from llgrad.engine.realize import realize
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule
@@ -95,7 +96,7 @@ class Replay:
             results = kernels.executable.run(buffers, scalars)
             for output, shape, _ in self.made:
                 buffer = results[output]
-                cell = _new(Cell)  # its constructor would find nothing to do
+                cell = _new_cell()  # its constructor would find nothing to do
                 cell.value, cell.device, cell.grad = buffer_node(buffer, shape), buffer.device, None
                 cells.append(cell)
         tensors = []
@@ -103,7 +104,7 @@ class Replay:
             if isinstance(spec, int):
                 tensors.append(cells[spec])
             else:
-                tensor = _new(Tensor)
+                tensor = _new_tensor()
                 tensor._cell, tensor._view = cells[spec[0]], spec[1]
                 tensors.append(tensor)
         return self.build(tensors, tape)
@@ -150,7 +151,7 @@ class Replay:
             cells[place].grad = None if grad is None else cells[grad]
 
 
-_new = object.__new__
+_new_cell, _new_tensor = allocator(Cell), allocator(Tensor)
 _SINGLE, _SINGLE_BITS = struct.Struct("f"), struct.Struct("I")
 
 

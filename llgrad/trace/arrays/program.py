@@ -8,8 +8,9 @@ from llgrad.engine.device import Device
 from llgrad.engine.evaluate import settle
 from llgrad.engine.executable import Executable, scalar_bits
 from llgrad.engine.locks import graph_lock
+from llgrad.engine.lookup import find_schedule
 from llgrad.engine.recipe import Recipe
-from llgrad.engine.schedule import Schedule, find_schedule
+from llgrad.engine.schedule import Schedule
 from llgrad.engine.survey import Survey, survey
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -115,8 +116,7 @@ class Program:
             try:
                 for buffer in spare:
                     buffer.borrowed = False
-                offered = graph._replace(key=(*graph.key[:-1], private), private=private)
-                schedule = find_schedule(offered, self.device, varying)
+                schedule = find_schedule(graph._replace(private=private), self.device, varying)
             finally:
                 for buffer in spare:
                     buffer.borrowed = True
