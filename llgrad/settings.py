@@ -49,9 +49,11 @@ def _whole_number(environment: Mapping[str, str], name: str, low: int, high: int
 
 def _openmp_threads(environment: Mapping[str, str]) -> int | None:
     """How Dask, joblib and batch systems share cores among processes. It isn't ours to refuse."""
-    outermost = environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    is_number = outermost.isascii() and outermost.isdecimal() and len(outermost) < 10
-    return min(int(outermost), os.cpu_count() or 1, MAX_THREADS) or None if is_number else None
+    outermost = environment.get("OMP_NUM_THREADS", "").partition(",")[0]
+    with contextlib.suppress(ValueError):
+        if (count := int(outermost)) > 0:
+            return min(count, os.cpu_count() or 1, MAX_THREADS)
+    return None
 
 
 settings = Settings.from_environment(os.environ)

@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,11 @@ def start(tmp_path):
     return start
 
 
+@pytest.fixture(params=["CPU", pytest.param("OPENCL", marks=stress)])
+def device(request):
+    return "CPU" if request.param == "CPU" else request.getfixturevalue("gpu").name
+
+
 def finish(process):
     try:
         output, errors = process.communicate(timeout=PATIENCE)
@@ -53,7 +59,7 @@ def finish(process):
 
 def test_ctrl_c_at_any_moment_leaves_each_step_whole_or_undone(start):
     script = """
-        import random, sys
+        import random
         sys.unraisablehook = lambda _: None
         a, b = (Tensor(np.zeros(200_000, np.float32)) for _ in range(2))
 
@@ -80,10 +86,7 @@ def test_ctrl_c_at_any_moment_leaves_each_step_whole_or_undone(start):
     finish(start(script))
 
 
-@pytest.mark.parametrize("device", ["CPU", pytest.param("OPENCL", marks=stress)])
-def test_ctrl_c_ends_a_long_jitted_loop(start, device, request):
-    if device == "OPENCL":
-        request.getfixturevalue("gpu")
+def test_ctrl_c_ends_a_long_jitted_loop(start, device):
     script = """
         step = jit(lambda x: (x @ x).tanh())
         x = step(step(Tensor.rand(200, 200)))
@@ -151,7 +154,8 @@ def test_idle_workers_sleep_and_a_forked_child_works(start):
 
 
 @stress
-def test_the_cache_is_private_and_survives_a_kill_and_truncation(start, tmp_path):
+def test_the_cache_is_private_and_survives_a_kill_and_truncation(start, tmp_path, device):
+    start = partial(start, LLGRAD_DEVICE=device)
     dying = """
         os.umask(0)
         replace, writes = os.replace, []

@@ -1,6 +1,7 @@
 """Optimizers. Whatever changes between steps lives in tensors, so a step can be jitted."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
@@ -8,8 +9,14 @@ import numpy as np
 
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
 from llgrad.tensor import Tensor, no_grad
+from llgrad.tensor.leaf import is_leaf
 
 __all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer"]
+
+_NOT_A_LEAF = (
+    "a parameter was computed from a tensor that requires a gradient, so it will get none of its "
+    "own, and won't be trained: make it with requires_grad=True last, or detach it"
+)
 
 
 class Statistic(Tensor):
@@ -30,6 +37,8 @@ class Optimizer(ABC):
         for param in self.params:
             if not param._is_frozen:
                 param.requires_grad = True
+        if any(p.requires_grad and (p._view or not is_leaf(p._cell)) for p in self.params):
+            warnings.warn(_NOT_A_LEAF, stacklevel=2)
 
     @property
     def lr(self) -> Tensor:

@@ -43,11 +43,11 @@ from llgrad.numpy.ufuncs import apply, cast
 from llgrad.tensor import Tensor
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
-from llgrad.tensor.methods.data import transfer
 from llgrad.tensor.ops import creation
 from llgrad.tensor.ops.indexing import fit
 from llgrad.tensor.ops.movement import coordinate, expand, iota, permute, reshape, stack
 from llgrad.tensor.promotion import DEFAULTS
+from llgrad.tensor.transfer import transfer
 
 MAX_RANK = 64  # NumPy's
 

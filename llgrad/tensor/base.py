@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float
+from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float, is_integer, limits
 from llgrad.ir.index import high
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
@@ -80,6 +80,7 @@ class TensorBase(Front):
     _frozen: bool  # whether requires_grad was last given as False; unset if it never was given
 
     def __init_subclass__(cls) -> None:
+        """Give each mixin's methods their own names, and the other spellings of their arguments."""
         if cls.__module__.startswith("llgrad."):
             for name, member in list(vars(cls).items()):
                 if not isinstance(member, FunctionType):
@@ -126,7 +127,7 @@ class TensorBase(Front):
 
     def _collapse(self) -> None:
         """If nothing else can see the rest of the cell, keep only what the view shows."""
-        alone = self._view is not None and sys.getrefcount(self._cell) == 2
+        alone = self._view is not None and sys.getrefcount(self._cell) == 2  # ours and the call's
         if alone and not self._cell.shared:
             base = self._cell.value
             if base.buffer is None and high(numel(self._extents)) <= high(numel(base.shape)):
@@ -162,6 +163,14 @@ class TensorBase(Front):
         operands = [self.uop, *map(self._operand, others)]
         dtype = floating(result_type(operands)) if to_float else result_type(operands)
         return [as_node(operand, dtype) for operand in operands]
+
+    def _bound(self, other: Any) -> Any:
+        """An operand that limits this tensor's values. An integer mustn't wrap around."""
+        number = other.item() if isinstance(other, np.integer) else other
+        if not (is_integer(self.dtype) and isinstance(number, int)):
+            return other
+        least, greatest = limits(self.dtype)
+        return least if number < least else greatest if number > greatest else number
 
     def _floats(self) -> UOp:
         """The node, as float32 unless it is already a float."""

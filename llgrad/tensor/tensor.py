@@ -7,8 +7,10 @@ from typing import ClassVar
 from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.methods.arithmetic import Arithmetic
 from llgrad.tensor.methods.autograd import Autograd
+from llgrad.tensor.methods.casts import Casts
 from llgrad.tensor.methods.creation import Creation
 from llgrad.tensor.methods.data import Data
+from llgrad.tensor.methods.devices import Devices
 from llgrad.tensor.methods.functions import Functions
 from llgrad.tensor.methods.indexing import Indexing
 from llgrad.tensor.methods.losses import Losses
@@ -20,6 +22,8 @@ from llgrad.tensor.methods.reductions import Reductions
 class Tensor(
     Creation,
     Data,
+    Devices,
+    Casts,
     Arithmetic,
     Functions,
     Movement,

@@ -14,6 +14,9 @@ from llgrad.testing.interpreter import Interpreter
 
 Yielded = Tensor | tuple[Tensor, ...]
 
+# What a program that is itself wrong can raise. Shrinking makes many of those.
+_MISTAKES = (ArithmeticError, IndexError, NameError, RuntimeError, TypeError, ValueError)
+
 
 class InvalidProgramError(ValueError):
     """The program fails even when it is interpreted, so it says nothing about the compiler."""
@@ -37,19 +40,11 @@ def check_program(
     with under_test(device, plan):
         try:
             expected = [_interpreted(program, call) for call in calls]
-        except (
-            ArithmeticError,
-            IndexError,
-            NameError,
-            RuntimeError,
-            TypeError,
-            ValueError,
-        ) as error:
+        except _MISTAKES as error:
             raise InvalidProgramError(f"the program can't be interpreted: {error!r}") from error
         for call, estimates in zip(calls, expected):
-            _compare(
-                program(*call), estimates, f"{program.__name__}({repr(call)[1:-1].rstrip(',')})"
-            )
+            title = f"{getattr(program, '__name__', 'program')}({', '.join(map(repr, call))})"
+            _compare(program(*call), estimates, title)
 
 
 def _compare(results: Iterable[Yielded], estimates: list[Estimate], title: str) -> None:
@@ -63,6 +58,7 @@ def _compare(results: Iterable[Yielded], estimates: list[Estimate], title: str) 
             if problem := describe_mismatch(array, estimates[count]):
                 raise AssertionError(f"result {count} of {title}: {problem}")
             count += 1
+    assert count == len(estimates), f"{title} yields {count} results, not {len(estimates)}"
 
 
 def _tensors(result: Yielded) -> tuple[Tensor, ...]:

@@ -42,10 +42,12 @@ def failure_of(program: Program) -> Failure | None:
 
 
 def _describe(error: Exception) -> Failure:
+    """A mismatch is a wrong value. Any other error's kind is its type and where it arose."""
     frames = traceback.extract_tb(error.__traceback__)
     if frames[-1].name in ("_compare", "assert_array_compare"):
         return Failure("wrong value", str(error))
     message = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
+    # The verifier raises every error from these two functions.
     place = next(frame for frame in reversed(frames) if frame.name not in ("_fail", "_require"))
     return Failure(f"{type(error).__name__} in {place.name}", message[:2000], is_specific=True)
 

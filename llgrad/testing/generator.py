@@ -1,4 +1,8 @@
-"""The operations that random programs are made of, and how often each is drawn."""
+"""The operations that random programs are made of, and how often each is drawn.
+
+A step takes the writer `w` and the name `x` of a tensor, whose value is `w[x]`. In the lines that
+it writes, `n` is an int and `k` a float, and both change from one run of the program to the next.
+"""
 
 import math
 from dataclasses import replace
@@ -13,6 +17,7 @@ from llgrad.testing.writer import Steps, Unsuitable, Writer
 
 SIZES = (60, 600, 600, 600, 5000, 5000, 5000, 40_000)  # elements of a program's largest tensor
 NUMPY_SHARE = 0.12  # of programs
+PLAIN_SHARE, JITTED_SHARE = 0.65, 0.2  # of the others; the rest run with changing extents
 
 _step = Steps()
 
@@ -21,7 +26,7 @@ def generate(random: Random, device: str | None = None) -> Program:
     if random.random() < NUMPY_SHARE:
         return generate_numpy(random, random.choice(SIZES), device)
     style = random.random()
-    varies, jitted = 0.65 < style < 0.8, style >= 0.8
+    varies, jitted = PLAIN_SHARE < style < 1 - JITTED_SHARE, style >= 1 - JITTED_SHARE
     with nothing_computed():
         w = Writer(random, random.choice(SIZES), varies, moves=varies or jitted)
         w.write(_step)

@@ -202,3 +202,12 @@ def test_frozen_tensors_are_trained_only_once_thawed(wrap):
     frozen[0].requires_grad = True
     step()
     assert [param.item() for param in optimizer.params] == [0.5, 0.75, 1, 1]
+
+
+def test_a_parameter_that_can_get_no_gradient_is_warned_of(recwarn):
+    weight = Tensor.ones(4, requires_grad=True)
+    nn.optim.SGD([weight, Tensor.ones(4).reshape(2, 2), Tensor.ones(2, requires_grad=False)])
+    assert not recwarn
+    for computed in (weight * 0.1, weight.reshape(2, 2)):
+        with pytest.warns(UserWarning, match="won't be trained"):
+            nn.optim.Adam([computed])

@@ -60,6 +60,15 @@ def test_backward_releases_the_graph():
         loss.backward()
 
 
+def test_a_loss_is_a_constant_after_backward_and_its_operands_are_not():
+    x = leaf(1, 2)
+    hidden = x * x
+    loss = hidden.sum().backward()
+    x.grad = None
+    (hidden.sum() * loss).backward()
+    assert (loss.requires_grad, x.grad.tolist()) == (False, [10, 20])
+
+
 @pytest.mark.parametrize("read_first", [True, False])
 def test_a_kept_loss_pins_nothing(read_first):
     x = leaf(1, 2)

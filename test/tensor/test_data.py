@@ -115,3 +115,9 @@ def test_from_dlpack_shares_memory():
     array = np.zeros(3)
     Tensor.from_dlpack(array)[1] = 4
     assert array.tolist() == [0, 4, 0]
+
+
+def test_a_subclass_of_ndarray_shares_its_elements():
+    array = np.ma.masked_array([1.0, 2.0], [False, True])
+    Tensor.from_numpy(array).assign(5)
+    assert array.data.tolist() == [5, 5]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
-from llgrad import Tensor, dtypes
+from llgrad import Tensor, dtypes, jit
 from support.any_values import any_values
 
 LENGTH = 77  # whole vectors and a tail, on every target
@@ -139,3 +139,11 @@ def test_a_scalar_that_scales_halves_counts_as_float32(op, scalar):
 def test_short_dtype_names_agree_with_the_casts():
     for name in ("half", "float", "double", "int", "long"):
         assert getattr(Tensor([1]), name)().dtype == getattr(dtypes, name)
+
+
+def test_a_bound_beyond_an_integer_dtype_does_not_wrap_around():
+    x = Tensor([0, 7, 255], dtype="uint8")
+    for same in (x.clamp(-1, 300), x.maximum(-1), x.minimum(np.int64(256)), x.hardtanh(-1, 999)):
+        assert (same.tolist(), same.dtype) == ([0, 7, 255], np.uint8)
+    clamp = jit(lambda x, top: x.clamp(max=top))
+    assert [clamp(x, top).max().item() for top in (3, 4, 5, 6, 300, 9)] == [3, 4, 5, 6, 255, 9]

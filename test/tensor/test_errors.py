@@ -72,6 +72,7 @@ CASES = [
     ("Tensor([1], device='abacus')", ValueError, "ABACUS"),
     ("Tensor([1], requires_grad=True)", TypeError, "int64"),
     ("Tensor.from_numpy(np.ones(2, '>f4'))", ValueError, "byte-swapped"),
+    ("Tensor.uniform(3, low=-3e38, high=3e38)", ValueError, "float32 values uniformly"),
     ("Tensor.randint(0, 9, (3,))", TypeError, "bounds by name"),
     ("x.backward()", RuntimeError, "doesn't require a gradient"),
     ("x.requires_grad_().backward()", RuntimeError, "(2, 3)"),

@@ -1,11 +1,16 @@
-"""Inputs that array compilers are known to get wrong, from memory and as constants."""
+"""Inputs that array compilers are known to get wrong, from memory and as constants.
+
+Those that need a process of their own are in test/test_processes.py.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
-from llgrad import Tensor, dtypes
+from llgrad import Tensor, dtypes, jit
 
 COPIES = 19  # enough for whole vectors and a tail
 
@@ -126,6 +131,29 @@ def test_equal_tensors_share_no_storage():
     b = p * 2
     p[1] = -4
     assert (p.tolist(), other.tolist(), b.tolist()) == ([6, -4, 6], [6] * 3, [12] * 3)
+
+
+def test_a_replay_overwrites_no_earlier_result():
+    flip, states = jit(lambda s: s.flip(0) + 1), [Tensor(np.arange(37))]
+    for _ in range(6):
+        states.append(flip(states[-1]))
+    for step, state in enumerate(states):
+        assert_array_equal(state.numpy(), np.arange(37)[:: (-1) ** step] + step)
+
+
+def test_scalars_are_not_frozen():
+    scale, t = jit(lambda t, k: t * k), Tensor([1.0, 2.0])
+    for k in (3, 5, 7, 3.0, 5.5, 7.5):
+        assert scale(t, k).tolist() == [k, 2 * k]
+    with pytest.raises(RuntimeError, match="jit"):
+        jit(lambda t: t * t.sum().item())(t)
+
+
+def test_threads_call_one_jitted_function():
+    square = jit(lambda x: (x * x).sum())
+    with ThreadPoolExecutor(8) as threads:
+        found = threads.map(lambda k: square(Tensor(np.full(37, k))).item(), range(64))
+    assert list(found) == [37 * k * k for k in range(64)]
 
 
 def test_deep_graphs():

@@ -129,3 +129,9 @@ def test_rearranging(ours, theirs):
 def test_a_shape_can_be_passed_by_name():
     x = Tensor.arange(2).reshape(shape=(-1, 1)).expand(shape=(2, 2))
     assert x.tolist() == [[0, 0], [1, 1]]
+
+
+def test_sizes_and_axes_may_be_numpy_vectors():
+    x = Tensor.arange(6)
+    assert [piece.tolist() for piece in x.split(np.array([2, 4]))] == [[0, 1], [2, 3, 4, 5]]
+    assert x.reshape(1, 2, 3).sum(np.array([0, 2])).tolist() == [3, 12]

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -89,6 +90,14 @@ def test_the_real_device_comes_back_after_a_failure():
     with pytest.raises(ValueError, match="can't be interpreted"):
         check_program(program, plan=1)
     assert Device.default is before and (Tensor([1]) + 1).item() == 2
+
+
+def test_a_program_that_stops_early_when_compiled_fails():
+    def program(counts):
+        yield from [Tensor([1.0]) + 1] * counts.pop()
+
+    with pytest.raises(AssertionError, match="yields 1 results, not 2"):
+        check_program(partial(program, [1, 2]))
 
 
 @pytest.mark.parametrize("shape", [(70_001,), (300, 301)])

@@ -1,4 +1,4 @@
-"""Operators and their method forms, casts, and writes in place."""
+"""Operators and their method forms, including those that write in place."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,12 +6,11 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from llgrad.ir import dtype as dtypes
 from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_half
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
+from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.ops import elementwise
 from llgrad.tensor.ops.axes import static
 from llgrad.tensor.ops.indexing import fit
@@ -86,6 +85,13 @@ def _in_place(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T
 def _named(build: Binary, to_float: bool = False) -> Callable[[T, Operand], T]:
     def method(self: T, other: Operand, /) -> T:
         return self._new(_apply(build, self, other, to_float))
+
+    return method
+
+
+def _extreme(op: Op) -> Callable[[T, Operand], T]:
+    def method(self: T, other: Operand, /) -> T:
+        return self._new(elementwise.combine(op, *self._promoted(self._bound(other))))
 
     return method
 
@@ -166,8 +172,8 @@ class Arithmetic(TensorBase):
     pow = _named(_power)
     mod = _named(_modulo)
     fmod = _named(_only("numbers", Op.FMOD))
-    maximum = _named(partial(elementwise.combine, Op.MAX))
-    minimum = _named(partial(elementwise.combine, Op.MIN))
+    maximum = _extreme(Op.MAX)
+    minimum = _extreme(Op.MIN)
     bitwise_and = _named(_and)
     bitwise_or = _named(_or)
     bitwise_xor = _named(_xor)
@@ -224,33 +230,3 @@ class Arithmetic(TensorBase):
             value = np.asarray(value)
         self._write(fit(self._node(value, self.dtype), self._extents))
         return self
-
-    def cast(self, dtype: DTypeLike) -> Self:
-        """This tensor if it has the dtype already, and otherwise a copy."""
-        wanted = dtype_of(dtype)
-        return self if wanted == self.dtype else self._new(self.uop.cast(wanted))
-
-    def bitcast(self, dtype: DTypeLike) -> Self:
-        """A copy of the bits, read as another dtype of the same size."""
-        return self._new(elementwise.bitcast(self.uop, dtype_of(dtype)))
-
-    def half(self) -> Self:
-        return self.cast(dtypes.FLOAT16)
-
-    def bfloat16(self) -> Self:
-        return self.cast(dtypes.bfloat16())
-
-    def float(self) -> Self:
-        return self.cast(FLOAT32)
-
-    def double(self) -> Self:
-        return self.cast(FLOAT64)
-
-    def int(self) -> Self:
-        return self.cast(dtypes.INT32)
-
-    def long(self) -> Self:
-        return self.cast(INT64)
-
-    def bool(self) -> Self:
-        return self.cast(BOOL)

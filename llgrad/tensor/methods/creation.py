@@ -92,7 +92,7 @@ class Creation(TensorBase):
         """A CPU tensor that shares the array's memory: a write to either shows in both."""
         if not isinstance(array, np.ndarray):
             raise TypeError(f"from_numpy takes a NumPy array, not {type(array).__name__}")
-        size = as_dtype(array.dtype).itemsize
+        array, size = np.asarray(array), as_dtype(array.dtype).itemsize  # not a subclass's methods
         uneven = any(stride % size for stride, n in zip(array.strides, array.shape) if n > 1)
         if uneven or not (array.dtype.isnative and array.flags.aligned):
             raise ValueError("can't share an unaligned or byte-swapped array: Tensor() copies one")

@@ -1,4 +1,4 @@
-"""Computing tensors, reading them, and moving them between devices."""
+"""Computing tensors, and reading them: as numbers, as other libraries' arrays, or as a pickle."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,26 +10,15 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.realize import peek, read, realize, schedule
 from llgrad.ir.dtype import FLOAT32, is_half
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD
 from llgrad.tensor import exchange
 from llgrad.tensor import view as views
-from llgrad.tensor.base import DeviceLike, TensorBase, device_of
+from llgrad.tensor.base import TensorBase
 from llgrad.tensor.leaf import is_leaf, make_leaf
-from llgrad.tensor.ops.axes import static
-from llgrad.tensor.ops.wrappers import contiguous, detach, with_gradient
+from llgrad.tensor.ops.wrappers import contiguous, detach
 
 if TYPE_CHECKING:
     from llgrad.engine import ScheduleItem
-
-
-def transfer(node: UOp, source: Device, target: Device) -> UOp:
-    """A copy on another device, made at once. Its gradient is copied back."""
-    copy = upload(read(Cell(detach(node), source)), target)
-    return with_gradient(copy, (node,), transfer_back, source, target)
-
-
-def transfer_back(node: UOp, gradient: UOp, source: Device, target: Device) -> tuple[UOp]:
-    return (transfer(gradient, target, source),)
 
 
 def _cells(tensors: tuple[TensorBase, ...]) -> list[Cell]:
@@ -72,12 +61,10 @@ class Data(TensorBase):
         if self._view is None:
             return read(self._cell)
         realize(self._cell)
-        base, layout = peek(self._cell.value), views.layout(self._view)
-        if base is None or layout is None or not self.numel():
+        base = peek(self._cell.value)
+        if base is None or views.layout(self._view) is None:
             return read(Cell(detach(self.uop), self._cell.device))
-        offset, *strides = (static(size) * base.itemsize for size in (layout[0], *layout[1]))
-        memory = base.reshape(-1).view(np.uint8).data
-        return np.ndarray(self.shape, base.dtype, memory, offset, strides).copy()
+        return exchange.window_on(base.reshape(-1), self).copy()
 
     def data(self) -> memoryview:
         """A memoryview of a copy of the values. bfloat16 has no such format, and gives its bits."""
@@ -151,42 +138,11 @@ class Data(TensorBase):
         arguments = (self.numpy(), self.device, leaf, None if grad is None else read(grad))
         return _restore, (type(self), *arguments), (vars(self), {"_frozen": self._is_frozen})
 
-    def to(self, device: DeviceLike) -> Self:
-        """This tensor if it is on `device`, or else a copy there that gradients flow through."""
-        source, target = self._cell.device, device_of(device)
-        if source is target:
-            return self
-        moved = self._of(Cell(transfer(self.uop, source, target), target))
-        return moved._new(moved.uop)
-
-    def to_(self, device: DeviceLike) -> Self:
-        """Move this tensor and its gradient. A leaf stays a leaf, and views stay behind."""
-        old, target = self._cell, device_of(device)
-        if old.device is not target:
-            cell = Cell(transfer(self.uop, old.device, target), target)
-            if self._view is None and is_leaf(old):
-                make_leaf(cell)
-            if self._view is None and old.grad is not None:
-                cell.grad = Cell(transfer(old.grad.value, old.device, target), target)
-            self._cell, self._view = cell, None
-        return self
-
-    def cpu(self) -> Self:
-        return self.to(Device.CPU)
-
-    def cpu_(self) -> Self:
-        return self.to_(Device.CPU)
-
-    def gpu(self) -> Self:
-        return self.to(Device.GPU)
-
-    def gpu_(self) -> Self:
-        return self.to_(Device.GPU)
-
 
 def _restore(
     kind: type[TensorBase], values: NDArray[Any], name: str, leaf: bool, grad: NDArray[Any] | None
 ) -> TensorBase:
+    """Pickles hold this function's name, so it can't move."""
     device, tensor = Device[name], object.__new__(kind)
     tensor._cell, tensor._view = Cell(upload(values, device), device), None
     if leaf:

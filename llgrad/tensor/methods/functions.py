@@ -91,7 +91,7 @@ class Functions(TensorBase):
     def hardtanh(self, min_val: float = -1.0, max_val: float = 1.0) -> Self:
         if min_val > max_val:
             raise ValueError(f"min_val {min_val} is above max_val {max_val}")
-        return self._new(activations.hardtanh(self.uop, min_val, max_val))
+        return self._new(activations.hardtanh(self.uop, self._bound(min_val), self._bound(max_val)))
 
     def softplus(self, beta: float = 1.0) -> Self:
         return self._new(activations.softplus(self._floats(), beta))
@@ -103,7 +103,7 @@ class Functions(TensorBase):
     def clamp(self, min_: "Operand | None" = None, max_: "Operand | None" = None) -> Self:
         if min_ is None and max_ is None:
             raise ValueError("clamp needs a lower bound, an upper bound or both")
-        x, *bounds = self._promoted(*[bound for bound in (min_, max_) if bound is not None])
+        x, *bounds = self._promoted(*[self._bound(b) for b in (min_, max_) if b is not None])
         low, high = None if min_ is None else bounds[0], None if max_ is None else bounds[-1]
         return self._new(elementwise.clamp(x, low, high))
 

@@ -125,7 +125,7 @@ class Movement(TensorBase):
         """Pieces of the given sizes, or of one size with a smaller last piece."""
         axis = self._real_axis(dim)
         extent, lengths = operator.index(self.shape[axis]), integers((sizes,))
-        if not isinstance(sizes, Sequence) and (size := lengths[0]) > 0:
+        if len(lengths) == 1 and not isinstance(sizes, Sequence) and (size := lengths[0]) > 0:
             lengths = tuple([min(size, extent - start) for start in range(0, extent or 1, size)])
         if sum(lengths) != extent or min(lengths, default=0) < 0:
             raise ValueError(f"can't split axis {dim} of shape {self.shape} into {sizes}")

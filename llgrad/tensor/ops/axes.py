@@ -28,12 +28,10 @@ def resolve_axes(axes: AxesLike, rank: int) -> Axes:
     """The axes in ascending order. None means all of them."""
     if axes is None:
         return tuple(range(rank))
-    if isinstance(axes, Sequence):
-        resolved = sorted([resolve_axis(axis, rank) for axis in axes])
-        if len(set(resolved)) < len(resolved):
-            raise ValueError(f"axes {tuple(axes)} name an axis twice")
-    else:
-        resolved = [resolve_axis(axes, rank)]
+    given = (axes,) if type(axes) is int else integers((axes,))
+    resolved = sorted([resolve_axis(axis, rank) for axis in given])
+    if len(set(resolved)) < len(resolved):
+        raise ValueError(f"axes {given} name an axis twice")
     return tuple(resolved) if rank else ()
 
 
@@ -48,12 +46,11 @@ def extents(arguments: tuple[Any, ...]) -> Shape:
 
 
 def _spread(arguments: tuple[Any, ...]) -> Any:
-    one = len(arguments) == 1 and (isinstance(arguments[0], Sequence) or _is_vector(arguments[0]))
-    return arguments[0] if one else arguments
+    return arguments[0] if len(arguments) == 1 and _is_several(arguments[0]) else arguments
 
 
-def _is_vector(value: Any) -> bool:
-    return getattr(value, "ndim", 0) == 1
+def _is_several(value: Any) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
 
 
 def is_stand_in(value: Any) -> bool:

@@ -23,7 +23,7 @@ from llgrad.tensor.ops.movement import (
     take_region,
     unsqueeze,
 )
-from llgrad.tensor.ops.reductions import reduce_all, scan, size_as
+from llgrad.tensor.ops.reductions import combining, reduce_all, scan, size_as
 from llgrad.tensor.ops.wrappers import check
 
 REDUCERS = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
@@ -42,9 +42,7 @@ def update(
         return old
     if combine is None:
         return UOp(Op.UPDATE, old.dtype, (old, positions, values), Update(None, unique))
-    if old.dtype.kind == "b":
-        combine = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(combine, combine)
-    wide = widen(old)
+    wide, combine = widen(old), combining(combine, old.dtype)
     sources = (wide, positions, widen(values))
     return UOp(Op.UPDATE, wide.dtype, sources, Update(combine, unique)).cast(old.dtype)
 

@@ -36,6 +36,7 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
 _GOLDEN = 0x9E3779B9  # odd, so that different streams get different keys
 _SECOND_STREAM = 1 << 31  # streams below this are for each further 2**32 elements of a draw
+_LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 
 Words = tuple[UOp, UOp]
 
@@ -95,8 +96,8 @@ def _require_float(dtype: DType) -> None:
 def uniform(state: UOp, shape: Shape, dtype: DType, start: float, stop: float) -> UOp:
     """In [start, stop)."""
     _require_float(dtype)
-    if not 0 <= stop - start < math.inf:
-        raise ValueError(f"can't draw uniformly from {start} to {stop}")
+    if not 0 <= stop - start < (math.inf if dtype == FLOAT64 else _LARGEST_FLOAT32):
+        raise ValueError(f"can't draw {dtype} values uniformly from {start} to {stop}")
     unit = _fraction(_bits(state, shape) if dtype == FLOAT64 else _words(state, shape)[0])
     values = (unit * (stop - start) + start).cast(dtype)
     return contiguous((values >= stop).where(start, values))  # rounding can reach the end

@@ -10,7 +10,10 @@ from llgrad.tensor.ops.elementwise import is_infinite, is_nan, rsqrt, widen, wid
 from llgrad.tensor.ops.movement import iota, reshape
 from llgrad.tensor.ops.wrappers import detach, with_gradient
 
-_ON_BOOLS = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
+
+def combining(combine: Op, dtype: DType) -> Op:
+    """Bools add up as their greatest, and multiply as their least."""
+    return {Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(combine, combine) if dtype == BOOL else combine
 
 
 def reduce(x: UOp, combine: Op, axes: Axes) -> UOp:
@@ -27,9 +30,7 @@ def _accumulate(op: Op, x: UOp, combine: Op, axes: Axes) -> UOp:
     axes = tuple([axis for axis in axes if x.shape[axis] != 1])
     if not axes:
         return x
-    if x.dtype == BOOL:
-        combine = _ON_BOOLS.get(combine, combine)
-    wide = widen(x)
+    wide, combine = widen(x), combining(combine, x.dtype)
     return UOp(op, wide.dtype, (wide,), Reduction(combine, axes)).cast(x.dtype)
 
 
