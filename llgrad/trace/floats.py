@@ -17,7 +17,7 @@ import numpy as np
 from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import FLOAT32, DType, convert, is_float
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import Operand, UOp, const
 from llgrad.tensor.promotion import DEFAULTS
 
 
@@ -122,6 +122,13 @@ class _Watched(UOp):
         if tape is not None and self in tape.constants:
             tape.pin(tape.constants[self])
         return vars(UOp)["arg"].__get__(self)
+
+    # Python tries a subclass's reflection first, so `UOp`'s `other < self` would come back here.
+    def __gt__(self, other: Operand) -> UOp:
+        return self.like(other).apply(Op.LT, self)
+
+    def __ge__(self, other: Operand) -> UOp:
+        return self.like(other).apply(Op.LE, self)
 
 
 def binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor, dtypes, jit
+from llgrad.ir.dtype import FLOAT32
+from llgrad.ir.uop import const
+from llgrad.trace.floats import Tape
 from test.trace.watching import counting_traces, floats, no_compiling
 
 VALUES = [3.0, 5.0, 7.0, 0.1, 2.0, 0.5, -0.0, 0.0, 1e39, math.inf, math.nan]
@@ -96,3 +99,10 @@ def test_a_float_that_is_kept_is_a_float():
 def test_equal_numbers_of_other_types_differ():
     f, t = jit(lambda t, k: t * k), Tensor([True])
     assert [f(t, k).dtype for k in (True, 1, 1.0)] == [dtypes.bool, dtypes.int64, dtypes.float32]
+
+
+def test_a_node_can_be_compared_with_a_run_time_float():
+    node = Tape([1.5]).constant(0, FLOAT32)
+    other = const(2, FLOAT32)
+    assert (other < node).src == (node > other).src == (other, node)
+    assert (other <= node).src == (node >= other).src == (other, node)
