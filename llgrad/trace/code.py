@@ -2,6 +2,7 @@
 
 import dis
 import os
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,9 @@ _UNPREDICTABLE = {
     *("builtins.open", "builtins.input", "builtins.globals", "builtins.eval", "io.open"),
     *("pathlib", "socket", "subprocess", "numpy.load", "numpy.loadtxt", "numpy.fromfile"),
 }
+_FORMAT_OR_COMPARE = ("__repr__", "__str__", "__format__", "__eq__", "__ne__")
+_ENDS_STATEMENT = ("STORE_", "POP_", "RETURN_", "JUMP", "YIELD_")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 class Names(NamedTuple):
@@ -34,11 +38,14 @@ _names: weakref.WeakKeyDictionary[CodeType, Names] = weakref.WeakKeyDictionary()
 def names_in(code: CodeType) -> Names:
     if (names := _names.get(code)) is None:
         names = Names({*code.co_names}, {*_strings(code.co_consts)}, [], [])
+        for text in names.strings:
+            names.attributes.update(names_in_format(text))
         for instruction in dis.get_instructions(code):
             if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
                 names.globals.append(instruction.argval)
             elif instruction.opname == "IMPORT_NAME":
                 names.modules.append(instruction.argval)
+        names.attributes.update(_implicit_calls(code))
         for inner in [names_in(x) for x in code.co_consts if isinstance(x, CodeType)]:
             names.attributes.update(inner.attributes)
             names.strings.update(inner.strings)
@@ -46,6 +53,28 @@ def names_in(code: CodeType) -> Names:
             names.modules.extend(inner.modules)
         _names[code] = names
     return names
+
+
+def _implicit_calls(code: CodeType) -> Iterator[str]:
+    """`__format__` and `__eq__`, if syntax may call them on an object in a way that matters."""
+    if code.co_name in _FORMAT_OR_COMPARE:  # these run only if other code does the same
+        return
+    instructions, is_raising = list(dis.get_instructions(code)), False
+    for instruction, previous in zip(instructions[:0:-1], instructions[-2::-1]):
+        name = instruction.opname
+        if name == "RAISE_VARARGS" or name.startswith(_ENDS_STATEMENT):
+            is_raising = name == "RAISE_VARARGS"
+        elif name.startswith("FORMAT_") and not is_raising:
+            yield "__format__"
+        elif name == "CONTAINS_OP" or (name == "COMPARE_OP" and instruction.argval in ("==", "!=")):
+            with_constant = previous.opname in _CONSTANTS and not instruction.is_jump_target
+            yield from () if with_constant else ("__eq__",)
+
+
+def names_in_format(text: str) -> list[str]:
+    """What a string would use as a format: attributes, and `__format__` for a `%s`."""
+    fields = re.findall(r"\.(\w+)", text) if "{" in text else []
+    return [*fields, "__format__"] if re.search(r"%(\(\w*\))?[-.\d]*[sra]", text) else fields
 
 
 def _strings(constants: Iterable[Any]) -> Iterator[str]:

@@ -31,7 +31,7 @@ import numpy as np
 
 from llgrad.engine.cell import Cell
 from llgrad.tensor import Function, Tensor
-from llgrad.trace.code import is_library, is_unpredictable, names_in
+from llgrad.trace.code import is_library, is_unpredictable, names_in, names_in_format
 from llgrad.trace.floats import is_stand_in
 from llgrad.trace.guard import Source, same
 
@@ -45,9 +45,14 @@ _BY_VALUE = (*IMMUTABLE, frozenset, np.number, np.bool_, np.dtype)
 # With one of these, code can use an attribute without naming it.
 _LOOKUPS = {"vars", "__dict__", "getattr", "__getattribute__", "attrgetter"}
 _REFLECTION = {*_LOOKUPS, "setattr", "asdict", "copy", "deepcopy"}
+# A namespace's own `repr` and `==` read all of its attributes, in code that the walk doesn't see.
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
+_FORMATS = {"__format__", "__repr__", "__str__", "ascii", "format", "format_map", "repr", "str"}
+_FORMATS |= {"dumps", "pformat", "substitute"}
+_COMPARISONS = {"__eq__", "__ne__", "contains", "count", "eq", "index", "ne", "remove"}
 _DATA = (*_BY_VALUE, np.ndarray, list, tuple, dict)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
-_TRANSPARENT_BASES = {object, ABC, Generic, Function, SimpleNamespace, argparse.Namespace}
+_TRANSPARENT_BASES = {object, ABC, Generic, Function, *NAMESPACES}
 _FIELDS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
@@ -61,12 +66,13 @@ _MISSING = object()
 _UNASSIGNED = CellType()
 
 
-class _Namespace(NamedTuple):
+class _Attributes(NamedTuple):
     """Attributes that are followed once some code names them."""
 
     waiting: dict[str, Any]
     template: str  # the expression for one, given the expression for its name
     shared: bool = False  # a class's or a module's, and not an instance's
+    of_namespace: bool = False
 
 
 class Reach:
@@ -88,7 +94,8 @@ class Reach:
         self._queue: deque[tuple[str, Any]] = deque()
         self._names: set[str] = set()
         self._strings: set[str] = set()  # what `getattr` may build a name from
-        self._namespaces: list[_Namespace] = []
+        self._attributes: list[_Attributes] = []
+        self._namespaces = 0  # how many there are to compare, counting a class of them
         self._modules: list[str] = []
         self._instances: list[str] = []
         self._done: set[Any] = set()
@@ -146,8 +153,12 @@ class Reach:
             self._queue.extend(zip(self.source.unpack(expression, len(items)), items))
 
     def _follow_named_attributes(self) -> None:
-        for waiting, template, shared in self._namespaces:
-            for name in [name for name in waiting if self._is_named(name, waiting[name], shared)]:
+        names = self._names
+        compares = self._namespaces > 1 and not names.isdisjoint(_COMPARISONS)
+        reads_all = compares or not names.isdisjoint(_FORMATS)
+        for waiting, template, shared, of_namespace in self._attributes:
+            named = [name for name in waiting if self._is_named(name, waiting[name], shared)]
+            for name in list(waiting) if of_namespace and reads_all else named:
                 self._follow(template.format(self.source.constant(name)), waiting.pop(name))
 
     def _is_named(self, name: str, value: Any, shared: bool) -> bool:
@@ -168,6 +179,7 @@ class Reach:
             source.require_same(name, value)
             if kind is str and len(value) > 1:
                 self._strings.add(value)
+                self._names.update(names_in_format(value))
             return
         if (earlier := self._seen.setdefault(id(value), name)) != name:
             source.refuse_if(f"{name} is not {earlier}")
@@ -178,6 +190,7 @@ class Reach:
             self._visit_module(value)
         elif isinstance(value, type):
             source.require_is(name, value)
+            self._namespaces += issubclass(value, NAMESPACES)
             self._visit_class(value)
             self._visit_constructors(value)
         elif kind in (BuiltinFunctionType, MethodWrapperType):
@@ -246,6 +259,7 @@ class Reach:
             return
         if is_library(module.__name__):
             self._modules.append(module.__name__)
+            self._namespaces += module.__name__ in ("types", "argparse")
             if module.__name__ == "llgrad" and "llgrad.nn" in sys.modules:
                 self._visit_module(sys.modules["llgrad.nn"])
         else:
@@ -271,14 +285,18 @@ class Reach:
         table = self.source.constant(attributes)
         self.source.refuse_if(f"len({table}) != {len(attributes)}")
         self._values.append(len(attributes))
-        self._namespaces.append(_Namespace(dict(attributes), f"{table}[{{}}]", shared=True))
+        self._attributes.append(_Attributes(dict(attributes), f"{table}[{{}}]", shared=True))
 
     def _add_attributes(self, name: str, value: Any) -> None:
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             table = self.source.let(f"{name}.__dict__")
             self.source.refuse_if(f"len({table}) != {len(attributes)}")
             self._values.append(len(attributes))
-            self._namespaces.append(_Namespace(dict(attributes), f"{table}[{{}}]"))
+            is_namespace = isinstance(value, NAMESPACES)
+            self._namespaces += is_namespace
+            self._attributes.append(
+                _Attributes(dict(attributes), f"{table}[{{}}]", of_namespace=is_namespace)
+            )
         slots = {
             key: getattr(value, key, _MISSING)
             for base in type(value).__mro__
@@ -288,7 +306,7 @@ class Reach:
         }
         if slots:
             missing = self.source.constant(_MISSING)
-            self._namespaces.append(_Namespace(slots, f"getattr({name}, {{}}, {missing})"))
+            self._attributes.append(_Attributes(slots, f"getattr({name}, {{}}, {missing})"))
 
     def _visit_object(self, name: str, value: Any) -> None:
         kind = type(value)

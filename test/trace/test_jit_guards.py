@@ -92,6 +92,44 @@ def test_values_inside_objects(holder):
             assert f(x).item() == float(value)
 
 
+OTHER = types.SimpleNamespace(value=1)
+TEMPLATE = "{0.value}"
+WHOLE_READS = {
+    "equal": lambda h: h == OTHER,
+    "made": lambda h: h != types.SimpleNamespace(**{"eulav"[::-1]: 1}),
+    "in": lambda h: h in [OTHER],
+    "repr": lambda h: len(repr(h)),
+    "f-string": lambda h: len(f"{[h]}"),
+    "percent": lambda h: len("%s" % h),  # noqa: UP031
+    "field": lambda h: len(TEMPLATE.format(h)),
+}
+
+
+@pytest.mark.parametrize("read", WHOLE_READS)
+@pytest.mark.parametrize("make", [floats, np.array])
+def test_a_namespace_that_is_read_as_a_whole(read, make):
+    held, read = (Derived if read == "field" else types.SimpleNamespace)(), WHOLE_READS[read]
+    f = jit(lambda x: x * read(held))
+    for value in (1, 20, 1):
+        held.value = value
+        assert f(make(1.0)).item() == read(held)
+
+
+def test_a_namespace_is_not_read_by_messages_or_by_tests_against_constants():
+    options = types.SimpleNamespace(mode="fast", epoch=0, model=types.SimpleNamespace(width=2))
+
+    @jit
+    def f(x):
+        if options.mode != "fast":
+            raise ValueError(f"no mode {options.mode!r}")
+        return x * options.model.width
+
+    f(floats(1))
+    options.epoch += 1
+    with only_replays():
+        assert f(floats(1)).item() == 2
+
+
 def test_an_attribute_that_comes_to_hide_the_classes():
     held = Derived()
     f = jit(lambda x: x * held.value)

@@ -4,7 +4,6 @@ The function runs in the copy. So other threads never see an Array, and a call t
 has changed nothing. What the function did change is copied back when it ends.
 """
 
-import argparse
 import builtins
 import copy
 import enum
@@ -21,7 +20,6 @@ from types import (
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any, Generic, NamedTuple
 
@@ -33,13 +31,12 @@ from llgrad.trace.arrays.library import BUILTINS, Foreign, give_up, stand_in
 from llgrad.trace.arrays.reach import ArrayReach, is_pure, module_of, package_of
 from llgrad.trace.arrays.recorder import current
 from llgrad.trace.code import is_library, names_in
-from llgrad.trace.reach import IMMUTABLE
+from llgrad.trace.reach import IMMUTABLE, NAMESPACES
 from llgrad.trace.transformed import Transformed
 
 ATOMS = frozenset(IMMUTABLE)
 INERT = (*IMMUTABLE, frozenset, np.generic, np.dtype, np.ufunc, enum.Enum)
 CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, Counter)
-NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _PLAIN_BASES = (object, ABC, Generic)
 _MEMBERS = (FunctionType, property, cached_property, staticmethod, classmethod, partialmethod)
 _NATIVE_METHODS = (BuiltinFunctionType, MethodWrapperType)

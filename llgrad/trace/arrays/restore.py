@@ -13,13 +13,13 @@ from llgrad.trace.arrays.mirror import (
     ATOMS,
     CONTAINERS,
     INERT,
-    NAMESPACES,
     Change,
     Mirror,
     is_named_tuple,
 )
 from llgrad.trace.arrays.reach import is_pure
 from llgrad.trace.floats import is_stand_in
+from llgrad.trace.reach import NAMESPACES
 
 
 def arrays_in(mirror: Mirror, result: Any, changes: list[Change]) -> dict[int, Any]:
