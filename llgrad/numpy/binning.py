@@ -9,7 +9,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import implements
-from llgrad.numpy.escape import escape
+from llgrad.numpy.escape import escape, read_integer
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, integers
 from llgrad.tensor.ops.bounds import bounds
 from llgrad.tensor.ops.creation import full
@@ -46,6 +46,16 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Array:
     return result(_search(a.uop.cast(dtype), v.uop.cast(dtype), right), a._cell.device)
 
 
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: Any = False) -> Array:
+    x, bins = arrays(x, bins)
+    (_,) = bins.shape
+    rises = (bins[:-1] <= bins[1:]).all().uop.cast(INT64)
+    if not read_integer("np.digitize, which checks its bins", rises, x._cell.device):
+        raise Unsupported("bins that don't rise")
+    return searchsorted(bins, x, "left" if right else "right")
+
+
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any) -> Array:
     given = arrays(x, xp, fp)
@@ -80,13 +90,14 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
     places = x.uop.cast(INT64)
     least, greatest = bounds(places)
     if least < 0 or greatest >= length:
-        ends = x.min(), x.max()
-        reason = "np.bincount, whose length depends on data"
-        least, greatest = escape(reason, lambda *xs: [*map(int, xs)], ends, wrap=False)
-        if least < 0:
+        # One number that seldom changes, so that a jitted function can count on it.
+        last = x.max().uop.cast(INT64).apply(Op.MAX, length - 1)
+        needed = (x.min().uop.cast(INT64) < 0).where(-1, last + 1)
+        length = read_integer("np.bincount, whose length depends on data", needed, x._cell.device)
+        if length <= 0:
             raise Unsupported("a negative element")
     weights = others[0].uop.cast(FLOAT64) if others else None
-    return fresh(_tally(places, weights, max(length, greatest + 1)), x._cell.device)
+    return fresh(_tally(places, weights, length), x._cell.device)
 
 
 @implements(np.histogram)

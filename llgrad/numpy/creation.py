@@ -224,7 +224,8 @@ def array(
     device: Any = None,
 ) -> Array:
     dtype, order = None if dtype is None else supported(dtype), order or "K"
-    named_order(order, 0, as_array(0))
+    if order not in ("C", "F", "A", "K"):
+        raise Unsupported(f"order={order!r}")
     if copy is False and not isinstance(object, Front):
         if hooks.on_escape is not None and this_thread.trace:
             raise Unsupported("copy=False")  # a trace can't follow another's memory
@@ -288,6 +289,8 @@ def _from_tensor(tensor: Front) -> Array:
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Array:
+    if type(a) is Array and a._role is not SCALAR and dtype is order is device is copy is None:
+        return a
     return array(a, dtype, copy=copy, order=order, device=device)
 
 

@@ -18,8 +18,8 @@ from llgrad.engine.loan import lend, look
 from llgrad.engine.memory import address_of
 from llgrad.engine.realize import read
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD
-from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, result
 from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import strided
 from llgrad.numpy.operands import DTYPES, PLAIN, as_array, copy_of
@@ -62,6 +62,10 @@ def escape(
                 raise
         visit = outcome = None  # type: ignore[assignment]
     return _Visit(reason, True).call(function, args, kwargs, wrap)
+
+
+def read_integer(reason: str, node: UOp, device: Device) -> int:
+    return escape(reason, int, (result(node, device),), wrap=False)  # type: ignore[no-any-return]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

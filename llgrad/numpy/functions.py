@@ -7,13 +7,21 @@ import numpy as np
 
 from llgrad.ir.dtype import BOOL, FLOAT64, limits
 from llgrad.ir.uop import UOp
-from llgrad.numpy.base import WRITABLE, Array, Unsupported, arranged
+from llgrad.numpy.base import WRITABLE, Array, Unsupported, arranged, fresh
 from llgrad.numpy.creation import asarray, full_like
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.joining import concatenate
 from llgrad.numpy.layout import named_order
 from llgrad.numpy.masked import map_elements
-from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, one_axis, operands
+from llgrad.numpy.operands import (
+    arrays,
+    as_array,
+    common_dtype,
+    integer,
+    node_of,
+    one_axis,
+    operands,
+)
 from llgrad.numpy.shapes import broadcast_to
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.tensor.ops import elementwise
@@ -28,6 +36,19 @@ def where(condition: Any, /, *branches: Any) -> Array:
     chosen = map_elements(UOp.where, values, (BOOL, dtype, dtype), device)
     chosen._role = WRITABLE
     return chosen
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+    conditions = arrays(*condlist)
+    (*choices, default, _), device = operands((*choicelist, default, conditions[0]))
+    if any(condition.dtype != BOOL for condition in conditions):
+        raise Unsupported("conditions that aren't bools")
+    dtype = common_dtype((*choices, default))
+    node = node_of(default, dtype)
+    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
+        node = condition.uop.where(node_of(choice, dtype), node)
+    return fresh(node, device)
 
 
 _ABSENT: Any = object()
@@ -171,9 +192,3 @@ def _polyval(p: Any, x: Any) -> Array:
     for power in range(len(p)):
         value = value * x + p[power]
     return value
-
-
-@implements(np.average)
-def _average(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array:
-    """With weights, NumPy has to run: it raises if they sum to zero."""
-    return as_array(a).mean(axis, keepdims=keepdims)  # type: ignore[no-any-return]

@@ -14,6 +14,8 @@ class _Hooks(threading.local):
     # True if it has turned every Array into something that NumPy can take as it is.
     on_escape: Callable[[str], bool | None] | None = None
     device: Device | None = None  # of new arrays
+    # Told how many elements a sort has that needn't be stable, and whether it gives positions.
+    on_sort: Callable[[int, bool], None] | None = None
 
 
 hooks = _Hooks()
@@ -23,13 +25,14 @@ hooks = _Hooks()
 def intercepted(
     on_escape: Callable[[str], bool | None] | None = None,
     device: Device | None = None,
+    on_sort: Callable[[int, bool], None] | None = None,
 ) -> Iterator[None]:
-    previous = hooks.on_escape, hooks.device
+    previous = hooks.on_escape, hooks.device, hooks.on_sort
     try:
-        hooks.on_escape, hooks.device = on_escape, device
+        hooks.on_escape, hooks.device, hooks.on_sort = on_escape, device, on_sort
         yield
     finally:
-        hooks.on_escape, hooks.device = previous
+        hooks.on_escape, hooks.device, hooks.on_sort = previous
 
 
 def device_named(name: Any = None) -> Device:

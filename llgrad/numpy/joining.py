@@ -19,6 +19,7 @@ from llgrad.numpy.operands import (
     integer,
     integers,
     one_axis,
+    operands,
     supported,
 )
 from llgrad.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, diagonal, expand_dims, ravel
@@ -71,6 +72,17 @@ implements(np.dstack)(_stacking(atleast_3d, 2))
 implements(np.column_stack)(_stacking(lambda a: a if a.ndim > 1 else atleast_2d(a).T, 1))
 
 
+def join_items(as_columns: bool, items: Sequence[Any]) -> Array:
+    """`np.r_[items]` or `np.c_[items]`, without slices and directives."""
+    values, device = operands(items)
+    dtype = common_dtype(values)
+    pieces = [x if isinstance(x, Array) else fresh(constant(x, dtype), device) for x in values]
+    pieces = [x.astype(dtype, copy=False) for x in map(atleast_1d, pieces)]
+    if as_columns:
+        return concatenate([x if x.ndim > 1 else x[:, None] for x in pieces], -1)
+    return concatenate(pieces)
+
+
 @implements(np.append)
 def _append(arr: Any, values: Any, axis: Any = None) -> Array:
     return concatenate(arrays(arr, values), axis)
@@ -111,8 +123,8 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Array:
     a = as_array(a)
     if axis is None:
         return _roll(ravel(a), shift, 0).reshape(a.shape)  # type: ignore[no-any-return]
-    node = a.uop
-    for by, along in np.broadcast(integers(shift), integers(axis)):
+    node, shifts, axes = a.uop, integers(shift), integers(axis)
+    for by, along in zip(shifts, axes) if len(shifts) == len(axes) else np.broadcast(shifts, axes):
         node = movement.roll(node, int(by), one_axis(along, a.ndim))
     return arranged(node, a._cell.device, named_order("K", a.ndim, a))
 

@@ -17,6 +17,8 @@ from llgrad.numpy import (
     products,  # noqa: F401  (it registers its functions)
     reductions,
     shapes,
+    sorting,
+    statistics,  # noqa: F401  (it registers its functions)
     ufuncs,
 )
 from llgrad.numpy.base import SCALAR, WRITABLE, Array, Unsupported, over, writable
@@ -143,7 +145,7 @@ _METHODS: dict[str, Callable[..., Any] | None] = {
     "flatten": shapes.flatten,
     "reshape": _packing(shapes.reshape),
     "setflags": _set_flags,
-    "sort": reductions.sort_in_place,
+    "sort": sorting.sort_in_place,
     "transpose": _packing(shapes.transpose),
 }
 _PROPERTIES: dict[str, Callable[[Array], Any]] = {

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT64
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import GRAD, TRUE, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integers, one_axis, some_axes
@@ -19,7 +19,22 @@ from llgrad.numpy.ufuncs import apply, store
 from llgrad.tensor.ops import contraction, reductions
 from llgrad.tensor.ops.axes import Axes
 from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.movement import expand, flip, move_axis, pad, window
+from llgrad.tensor.ops.movement import (
+    concat,
+    coordinate,
+    expand,
+    flatten,
+    flip,
+    move_axis,
+    narrow,
+    pad,
+    permute,
+    window,
+)
+
+# `a.T @ a` is symmetric, so each of a few strips of rows starts at the diagonal. More strips skip
+# more, but each is a kernel to compile, which only a product this wide and this large repays.
+STRIPS, STRIP_ROWS, STRIPPED_PRODUCTS = 4, 24, 1 << 26
 
 
 def _promoted(*values: Any) -> tuple[list[UOp], Device]:
@@ -28,10 +43,33 @@ def _promoted(*values: Any) -> tuple[list[UOp], Device]:
     return [a.uop.cast(dtype) for a in given], given[0]._cell.device
 
 
+def _is_gram(x: UOp, y: UOp, device: Device) -> bool:
+    if len(x.shape) != 2 or y.shape != x.shape[::-1] or device.name != Device.CPU:
+        return False
+    rows, depth = x.shape
+    if type(rows) is not int or type(depth) is not int or (x.flags | y.flags) & GRAD:
+        return False
+    is_large = rows >= STRIPS * STRIP_ROWS and rows * rows * depth >= STRIPPED_PRODUCTS
+    return is_large and depth >= rows and (permute(x, (1, 0)) is y or permute(y, (1, 0)) is x)
+
+
+def _symmetric(x: UOp, y: UOp) -> UOp:
+    size, _ = integers(x.shape)
+    height, strips = -(-size // (8 * STRIPS)) * 8, []
+    for start in range(0, size, height):
+        rows = narrow(x, 0, start, min(height, size - start))
+        strip = contraction.matmul(rows, narrow(y, 1, start, size - start))
+        strips.append(pad(strip, [(0, 0), (start, 0)]))
+    upper = concat(strips, 0)
+    is_upper = coordinate(upper.shape, 0) <= coordinate(upper.shape, 1)
+    return is_upper.where(upper, permute(upper, (1, 0)))
+
+
 @implements(np.matmul, np.linalg.matmul)
 def matmul(a: Any, b: Any, /, out: Any = None) -> Array:
-    nodes, device = _promoted(a, b)
-    product = result(contraction.matmul(*nodes), device)
+    (x, y), device = _promoted(a, b)
+    node = _symmetric(x, y) if _is_gram(x, y, device) else contraction.matmul(x, y)
+    product = result(node, device)
     (out,) = out if type(out) is tuple else (out,)
     if out is not None and out.shape != product.shape:
         raise Unsupported("out= of another shape")
@@ -77,7 +115,8 @@ def _inner(a: Any, b: Any, /) -> Array:
 
 @implements(np.vdot)
 def _vdot(a: Any, b: Any, /) -> Array:
-    return matmul(*map(ravel, arrays(a, b)))
+    (x, y), device = _promoted(a, b)
+    return result(contraction.matmul(flatten(x), flatten(y)), device)
 
 
 @implements(np.vecdot, np.linalg.vecdot)

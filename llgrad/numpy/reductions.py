@@ -1,4 +1,4 @@
-"""Reductions, scans and sorting."""
+"""Reductions and scans."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,14 @@ import numpy as np
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, UINT64, DType, is_float
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp, identity
-from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result, writable
+from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.formulas import COMBINERS
-from llgrad.numpy.layout import common_order, named_order
+from llgrad.numpy.layout import common_order
 from llgrad.numpy.masked import Masked, compact, spread
 from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
-from llgrad.tensor.ops import reductions, sorting
+from llgrad.tensor.ops import reductions
 from llgrad.tensor.ops.axes import Axes, with_extent
 from llgrad.tensor.ops.creation import full
 from llgrad.tensor.ops.elementwise import is_nan, widen
@@ -192,14 +192,14 @@ def _kept(a: Array, axes: Axes) -> Shape:
     return tuple([1 if axis in axes else extent for axis, extent in enumerate(a._extents)])
 
 
-def _along(a: Array, axis: Any) -> tuple[UOp, int]:
+def along_one(a: Array, axis: Any) -> tuple[UOp, int]:
     """With no axis, the flattened values."""
     return (flatten(a.uop), 0) if axis is None else (a.uop, one_axis(axis, a.ndim))
 
 
 def _running(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
-        x, along = _along(a := as_array(a), axis)
+        x, along = along_one(a := as_array(a), axis)
         if skip_nan and is_float(x.dtype):
             x = is_nan(x).where(identity(op, x.dtype), x)
         same = dtype is None and op in (Op.MAX, Op.MIN)
@@ -219,7 +219,7 @@ def _cumulative(op: Op) -> Callable[..., Array]:
         totals = _running(op)(x, axis, dtype)
         if not include_initial:
             return totals
-        node, along = _along(totals, axis)
+        node, along = along_one(totals, axis)
         start = full(with_extent(node.shape, along, 1), op is Op.MUL, node.dtype)
         return fresh(concat([start, node], along), totals._cell.device)
 
@@ -279,33 +279,3 @@ def accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) ->
     if ufunc not in COMBINERS:
         raise Unsupported("no compiled form")
     return _running(COMBINERS[ufunc])(array, one_axis(axis, as_array(array).ndim), dtype)
-
-
-def _check_kind(kind: Any, stable: Any) -> None:
-    """A stable sort serves for every kind."""
-    kinds = ("quicksort", "mergesort", "heapsort", "stable")
-    if kind is not None and (stable is not None or kind not in kinds):
-        raise Unsupported(f"kind={kind!r}")
-
-
-@implements(np.sort)
-def sort(
-    a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: bool = False
-) -> Array:
-    _check_kind(kind, stable)
-    x, along = _along(a := as_array(a), axis)
-    order = None if axis is None else named_order("K", a.ndim, a)
-    return arranged(sorting.sort(x, along, descending)[0], a._cell.device, order)
-
-
-def sort_in_place(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
-    writable(a)._write(sort(a, one_axis(axis, a.ndim), kind, stable=stable).uop)
-
-
-@implements(np.argsort)
-def argsort(
-    a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: bool = False
-) -> Array:
-    _check_kind(kind, stable)
-    x, along = _along(a := as_array(a), axis)
-    return fresh(sorting.argsort(x, along, descending), a._cell.device)

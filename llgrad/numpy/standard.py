@@ -8,7 +8,7 @@ import numpy as np
 
 from llgrad.engine.device import Device, opened_devices
 from llgrad.ir.dtype import DType
-from llgrad.numpy import creation, reductions
+from llgrad.numpy import creation, sorting
 from llgrad.numpy.base import SCALAR, Array
 from llgrad.numpy.dispatch import call
 from llgrad.numpy.operands import DTYPES
@@ -40,12 +40,12 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
 def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The sorted values. The sort is always stable."""
-    return reductions.sort(x, axis, descending=descending)
+    return sorting.sort(x, axis, descending=descending)
 
 
 def argsort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:
     """The indices that sort an array. The sort is always stable."""
-    return reductions.argsort(x, axis, descending=descending)
+    return sorting.argsort(x, axis, descending=descending)
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:

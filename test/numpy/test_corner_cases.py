@@ -1,7 +1,10 @@
 """Odd and invalid uses: scalars, empty arrays, overflow, strange arguments."""
 
+import numpy as np
 import pytest
 
+import llgrad.numpy as xp
+from llgrad.ir.ops import Op
 from support.numpy_lines import lines, run
 
 CORNERS = lines("""
@@ -146,3 +149,16 @@ CORNERS = lines("""
 @pytest.mark.parametrize("line", CORNERS)
 def test_as_numpy(line):
     run(line, compiled=False)
+
+
+@pytest.mark.parametrize("size", [96, 101])
+def test_a_large_matrix_times_its_transpose_is_computed_in_strips(size):
+    host = np.random.default_rng(0).normal(size=(7500, size))
+    a = xp.asarray(host)
+    for x, y in [(host.T, a.T), (host.T.copy() + 1, a.T.copy() + 1)]:
+        product = y @ y.T
+        assert product.uop.op is Op.WHERE
+        found = np.array(product)
+        np.testing.assert_allclose(found, x @ x.T, atol=1e-8)
+        np.testing.assert_array_equal(found, found.T)
+    np.testing.assert_allclose(np.array(a.T @ a[::-1]), host.T @ host[::-1], atol=1e-8)

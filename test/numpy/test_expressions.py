@@ -69,7 +69,10 @@ COMPILED = lines("""
     np.where(a > 0, a, 0) ## np.where(m, 1, 2.0) ## np.where(s > 0, s, 0) ## np.clip(a, -1, v)
     u.clip(-5, 100) ## np.clip(f, None, 0) ## a.round(1) ## np.round(i) ## np.nan_to_num(n)
     np.isclose(a, 0.25) ## np.diff(a, 2) ## np.diff(m) ## np.diff(v, prepend=0) ## np.sinc(v)
-    np.gradient(a, 0.5) ## np.trapezoid(a, v)
+    np.gradient(a, 0.5) ## np.trapezoid(a, v) ## np.select([a < 0, a > 1], [v, 2], 7)
+    np.select([m, ~m], [1, 2]) ## np.select([f < 0], [f], 1.5) ## np.cov(a)
+    np.cov(v) ## np.cov(v, i, bias=True) ## np.cov(a, b, ddof=2) ## np.corrcoef(a) ## np.corrcoef(v)
+    np.corrcoef(a, b, False) ## np.cov(a[:, :1], rowvar=False) ## np.cov(f, None, False)
 """)
 
 ESCAPING = lines("""
@@ -90,6 +93,9 @@ ESCAPING = lines("""
     np.ma.masked_less(np.arange(4), 1).__radd__(v).filled(0) ## np.trim_zeros(v) ## v.repeat(u % 3)
     np.stack(deque([v, v])) ## a.flat[::5] += 1 ## np.array(f.flat) ## v.resize(6, refcheck=False)
     np.apply_along_axis(np.sum, 0, a) ## a.sum(0, out=np.zeros(4)) ## np.ix_(i, i) ## a.tobytes()
+    np.average(a, weights=abs(b)) ## np.average(a, 1, abs(v), keepdims=True) ## np.cov(v[:1])
+    np.average(u, weights=u) ## np.average(f, 0, abs(f)) ## np.digitize(a, [-1, 0.25, 0.25, 1])
+    np.digitize(a, [0.25, 1], True) ## np.digitize(a, [1, 0.25]) ## np.cov(a[:1], rowvar=False)
 """)
 
 INVALID = lines("""
@@ -106,6 +112,8 @@ INVALID = lines("""
     np.where(m, 1) ## np.add(a, 1, out=v) ## np.sqrt(v, out=i) ## np.linalg.norm(v, "fro")
     a.setflags(write=False); a[0] = 1 ## a.flags.writeable = False; a += 1
     np.copyto(i, v) ## f.shape = 12 ## round(a) ## np.roll(v, 1, 1) ## np.tile(v, -1)
+    np.average(v, weights=v * 0) ## np.average(a, weights=v) ## np.digitize(v, [0, 2, 1])
+    np.select([v], [v]) ## np.select([m], [1, 2]) ## np.cov(c) ## np.cov(a, m)
 """)
 
 

@@ -106,6 +106,33 @@ def test_escapes_of_constants_are_replayed():
     replays(f, data(4))
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, k: (np.max([x, -x], axis=0), np.mean([x[0], k]), np.linalg.norm((x[0], x[1]))),
+        lambda x, k: (np.r_[0, x, k], np.r_[x[0], 1], np.c_[x, x > 0], np.c_[np.outer(x, x), x]),
+        lambda x, k: x[np.r_[0:2, 3]] + np.sum([1, 2]),
+        lambda x, k: np.interp(k, np.sort(x), x),
+    ],
+)
+def test_lists_of_arrays_and_single_points_are_replayed(f):
+    replays(f, data(4, dtype=np.float32), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("threads", "kind", "strict", "way"),
+    [
+        (2, None, False, "numpy"),
+        (16, None, False, "replayed"),
+        (2, "stable", False, "replayed"),
+        (2, None, True, "replayed"),
+    ],
+)
+def test_a_call_that_mostly_sorts_is_left_to_numpy(monkeypatch, threads, kind, strict, way):
+    monkeypatch.setattr("llgrad.trace.arrays.call._threads", lambda device: threads)
+    assert agrees(lambda x: np.sort(x, kind=kind), data(5000), strict=strict) == way
+
+
 def test_strict_names_the_line_and_changes_nothing():
     @jit(strict=True)
     def f(x):

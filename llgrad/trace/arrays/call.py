@@ -1,5 +1,6 @@
 """Calls of a NumPy function: replayed, traced, or left to NumPy."""
 
+import sys
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cache import LRUCache
+from llgrad.engine.device import Device
 from llgrad.engine.recipe import Recipe
 from llgrad.trace.arrays.reach import ArrayReach
 from llgrad.trace.arrays.recorder import Abandoned
-from llgrad.trace.arrays.replay import ArrayReplay, BadIndex
+from llgrad.trace.arrays.replay import ArrayReplay, BadIndex, WrongGuess
 from llgrad.trace.arrays.run import Options, Run, raises_on_float_errors
 from llgrad.trace.report import Finding, Report
 
@@ -57,6 +59,7 @@ class ArrayTraces:
     _replays: LRUCache[Hashable, list[ArrayReplay]] = field(
         default_factory=lambda: LRUCache(MAX_SHAPES)
     )
+    _wrong_guesses: list[bool] = field(default_factory=list)
     _experience: LRUCache[Hashable, _Experience] = field(
         default_factory=lambda: LRUCache(MAX_SHAPES)
     )
@@ -72,6 +75,10 @@ class ArrayTraces:
 
     def after_bad_index(self, error: BadIndex, args: Any, keywords: Any) -> Any:
         """NumPy raises its own error, once it has made the writes that come before."""
+        if isinstance(error, WrongGuess):
+            self._wrong_guesses.append(True)
+            self.report.replayed -= 1
+            return self.trace(ArrayReach(self.function, args, keywords), args, keywords)
         if self.needs_graph:
             raise error.__cause__ or error
         return self.function(*args, **keywords)
@@ -92,7 +99,8 @@ class ArrayTraces:
         size = _magnitudes(args, keywords)
         if (experience := self._experience.get(size)) is None:
             experience = self._experience[size] = _Experience()
-        run = Run(reach, Options(self.device, self.is_strict, self.needs_graph, self.recipe))
+        options = (self.device, self.is_strict, self.needs_graph, self.recipe, self._wrong_guesses)
+        run = Run(reach, Options(*options))
         try:
             return run.call(self.function, args, keywords)
         except Abandoned:
@@ -109,6 +117,11 @@ class ArrayTraces:
             experience.is_defeated = True
             self.report.note_numpy(run.failure, calls=0)
         return result
+
+    @property
+    def _has_choice(self) -> bool:
+        """Whether the user has left it open how the function runs."""
+        return not (self.is_strict or self.needs_graph or self.device or self.recipe)
 
     def _refusal(self, finding: Finding) -> RuntimeError:
         return RuntimeError(f"{self.report.name} can't be compiled as a whole: {finding}")
@@ -130,12 +143,20 @@ class ArrayTraces:
         is_long = bool(trace.obstacles) and trace.pace.elements > LONG_CALL_ELEMENTS
         experience.patience = LONG_CALL_PATIENCE if is_long else PATIENCE
         self.report.note_trace(trace.program.kernels, list(trace.obstacles))
-        if run.replay is not None:
+        if self._has_choice and trace.pace.loses_by_sorting(_threads(trace.device)):
+            experience.is_defeated = True
+            self.report.note_numpy(_SORTS, calls=0)
+        elif run.replay is not None:
             others = self._replays.get(shapes) or []
             self._replays[shapes] = [run.replay, *others[: TRACES_PER_SHAPE - 1]]
 
 
 _TOO_SMALL = Finding("each call would need a trace, and its arrays are too small to repay that")
+_SORTS = Finding("most of its work is sorting, which NumPy does faster on so few cores")
+
+
+def _threads(device: Any) -> int:
+    return device.target.threads if device.name == Device.CPU else sys.maxsize
 
 
 def _shapes(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:

@@ -34,6 +34,15 @@ class Caller:
             self.numbers[next(iter(found.values()))._cell] = number
         return {id(self.arrays[at]): array for at, array in self.stand_ins.items()}
 
+    def tables(self, arguments: Iterable[Any], limit: int) -> set[Buffer]:
+        """The buffers of up to `limit` elements that hold none of the arguments themselves."""
+        given = set(map(id, arguments))
+        return {
+            buffer
+            for span, buffer in zip(self.spans, self.buffers)
+            if span.size <= limit and not any(id(self.arrays[at]) in given for at in span.members)
+        }
+
     def unfollowed_change(self) -> str | None:
         """What has been done to a stand-in that can't be done to its ndarray afterwards."""
         if any(array._cell not in self.numbers for array in self.stand_ins.values()):

@@ -7,16 +7,18 @@ from llgrad.engine.counters import counters
 from llgrad.engine.device import ArraySlot, Signature
 from llgrad.engine.events import observers
 from llgrad.numpy.base import READ_ONLY, SCALAR
-from llgrad.trace.arrays.replay import ArrayReplay, Result
+from llgrad.trace.arrays.replay import ArrayReplay, Result, Segment
 from llgrad.trace.guard import Shortcut
 from llgrad.trace.results import call_builder
 
 
 def array_shortcut(replay: ArrayReplay) -> Shortcut | None:
-    signature = _signature(replay)
+    if len(replay.segments) != 1 or not isinstance(segment := replay.segments[0], Segment):
+        return None
+    signature = _signature(replay, segment)
     if signature is None:
         return None
-    kernels = replay.segments[0].kernels
+    kernels = segment.kernels
     executable = kernels.executable
     scalars = [*executable.constants, *kernels.scalars]
     direct = replay.device.link_direct(executable.steps, executable.blocks, scalars, signature)
@@ -38,14 +40,14 @@ def array_shortcut(replay: ArrayReplay) -> Shortcut | None:
     return source.returning(call_builder(source, replay.build, leaves, tape))
 
 
-def _signature(replay: ArrayReplay) -> Signature | None:
-    """None unless it is one segment, and each result is the whole of a buffer of its own."""
+def _signature(replay: ArrayReplay, segment: Segment) -> Signature | None:
+    """None unless each result is the whole of a buffer of its own."""
     ending = replay.ending
-    if len(replay.segments) != 1 or ending.stores or replay.objects or not ending.results:
+    if ending.stores or replay.objects or not ending.results:
         return None
     if not all(span.is_aligned for span in replay.spans):
         return None
-    kernels, outputs, _ = replay.segments[0]
+    kernels, outputs, _ = segment
     executable, first_fresh = kernels.executable, len(kernels.inputs)
     slots = {register: slot for slot, register in enumerate(kernels.inputs)}
     arguments = {

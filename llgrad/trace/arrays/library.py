@@ -7,7 +7,7 @@ ndarrays, and rules out a replay.
 import builtins
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,9 +17,10 @@ from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
 from llgrad.numpy.base import SCALAR, Array, fresh
-from llgrad.numpy.dispatch import call, name_of
-from llgrad.numpy.escape import escape, map_leaves
+from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, name_of
+from llgrad.numpy.escape import escape, leaves, map_leaves
 from llgrad.numpy.hooks import hooks
+from llgrad.numpy.joining import join_items
 from llgrad.numpy.operands import DTYPES
 from llgrad.trace.arrays.numbers import ArrayTape
 from llgrad.trace.arrays.plain import Plain, uncovered
@@ -29,14 +30,16 @@ from llgrad.trace.floats import is_stand_in, plain
 
 _CREATORS = """arange array asanyarray asarray ascontiguousarray asfortranarray empty empty_like
     eye full full_like identity linspace meshgrid ones ones_like tri zeros zeros_like"""
+# NumPy's protocols don't look into a list, as in `np.max([a, b], axis=0)`.
+_REDUCTIONS = "all amax amin any argmax argmin average cumsum max mean min norm prod std sum var"
 _NUMPY_WITH_EFFECTS = """fromfile fromregex genfromtxt get_printoptions geterr load loadtxt save
     savetxt savez savez_compressed set_printoptions seterr seterrcall"""
 # These take memory or types from their arguments without asking through NumPy's protocols.
 _NUMPY_UNFIT = """asmatrix as_strided bmat broadcast frombuffer from_dlpack matrix memmap
     ndenumerate nditer nested_iters recarray require"""
-CREATORS, NUMPY_WITH_EFFECTS, NUMPY_UNFIT = (
-    frozenset(names.split()) for names in (_CREATORS, _NUMPY_WITH_EFFECTS, _NUMPY_UNFIT)
-)
+CREATORS, REDUCTIONS = frozenset(_CREATORS.split()), frozenset(_REDUCTIONS.split())
+NUMPY_WITH_EFFECTS = frozenset(_NUMPY_WITH_EFFECTS.split())
+NUMPY_UNFIT = frozenset(_NUMPY_UNFIT.split())
 _DATA = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype)
 _ROUTINES = (FunctionType, BuiltinFunctionType, MethodType)
 # Objects that do arithmetic or hold items can't be covered by a stand-in that only forwards calls.
@@ -76,6 +79,10 @@ def _of_numpy(value: Any, name: str | None) -> Any:
         return Foreign(value)
     if value is np.isscalar:
         return _Function(value, _is_scalar)
+    if value is np.r_ or value is np.c_:
+        return _Joiner(value)
+    if name in REDUCTIONS and value in IMPLEMENTATIONS:
+        return _reduction(value)
     return _creator(value) if name in CREATORS else value
 
 
@@ -103,7 +110,10 @@ class _Module(ModuleType):
         value, is_foreign = getattr(module, name), not is_pure(module.__name__)
         if is_foreign and isinstance(value, _DATA) and (trace := current()):
             trace.settings[module, name] = value
-        return stand_in(value, is_foreign)
+        found = stand_in(value, is_foreign)
+        if not is_foreign and (callable(found) or type(found) is _Module):
+            vars(self)[name] = found  # a loop looks it up at each step
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         give_up(f"it sets {self.__name__}.{name}")
@@ -137,10 +147,10 @@ class Foreign:
         function = self._llgrad_real
         if trace := current():
             name = getattr(function, "__qualname__", type(function).__name__)
-            leaves: list[Any] = []
-            map_leaves(leaves.append, (args, keywords))
-            takes_arrays = any(isinstance(x, Array) for x in leaves)
-            if not trace.needs_graph and not all(map(_is_data, leaves)) and function is not print:
+            given: list[Any] = []
+            map_leaves(given.append, (args, keywords))
+            takes_arrays = any(isinstance(x, Array) for x in given)
+            if not trace.needs_graph and not all(map(_is_data, given)) and function is not print:
                 trace.give_up(f"it passes a function or an object to {name}")
             else:
                 trace.commit(f"a call of {name}")
@@ -156,7 +166,7 @@ def _is_data(value: Any) -> bool:
 def real(value: Any) -> Any:
     """The thing that a stand-in for a library or a number stands for."""
     kind = type(value)
-    if kind is Foreign or kind is _Module or kind is _Function:
+    if kind is Foreign or kind is _Module or issubclass(kind, _Function):
         return value._llgrad_real
     return plain(uncovered(value))
 
@@ -215,6 +225,34 @@ class _Function:
 
     def __hash__(self) -> int:
         return hash(self._llgrad_real)
+
+
+class _Joiner(_Function):
+    """Stands in for `np.r_` or `np.c_`."""
+
+    def __init__(self, joiner: Any) -> None:
+        super().__init__(joiner, joiner)
+
+    def __getitem__(self, key: Any) -> Any:
+        joiner, items = self._llgrad_real, key if type(key) is tuple else (key,)
+        if not _holds_arrays(items):
+            return joiner[map_leaves(plain, key)]
+        name, join = "np.c_" if joiner is np.c_ else "np.r_", partial(join_items, joiner is np.c_)
+        return attempt(name, join, joiner.__getitem__, (items,), {})
+
+
+def _holds_arrays(items: Any) -> bool:
+    return type(items) in (list, tuple) and any(issubclass(type(x), Array) for x in leaves(items))
+
+
+@cache
+def _reduction(function: Any) -> _Function:
+    def reduce(*args: Any, **keywords: Any) -> Any:
+        if args and _holds_arrays(args[0]):
+            return call(function, args, keywords)
+        return function(*args, **keywords)
+
+    return _Function(function, reduce)
 
 
 @cache

@@ -16,18 +16,22 @@ MAX_DISTINCT_SEGMENTS = 32
 # Tracing an operation takes as long as NumPy does for this many elements.
 BREAK_EVEN_ELEMENTS = 60_000
 # What running a segment, walking to a value and scheduling a kernel cost, in operations.
-SEGMENT_COST, VALUE_COST, PLANNING_COST = 6, 0.3, 60
+SEGMENT_COST, VALUE_COST, PLANNING_COST = 12, 0.3, 60
 # This many operations are traced whatever their size. That takes some 20 ms.
 FREE_OPERATIONS = 600
 # A trace that can be replayed may be this much longer for each element of its average operation.
 OPERATIONS_PER_ELEMENT = 100
 FEW_ELEMENTS = 4
+# What sorting one element costs, in elements of an operation: on one thread here, and in NumPy,
+# whose unstable sorts are vectorized. And what NumPy spends on starting an operation.
+SORT_COST, NUMPY_SORT_COST, NUMPY_ARGSORT_COST, NUMPY_CALL_COST = 80, 15, 45, 2500
 
 
 class Pace:
     def __init__(self, outermost: FrameType) -> None:
         self.operations = self.elements = 0
         self._tiny = 0  # operations on few elements
+        self._sorted = self._numpy_sorting = 0  # elements, and their cost in NumPy
         self._outermost = id(outermost)
         self._pending = 0  # operations since something was computed
         self._site: Any = None
@@ -38,6 +42,17 @@ class Pace:
         self._pending += 1
         self.elements += elements
         self._tiny += elements <= FEW_ELEMENTS
+
+    def count_sort(self, elements: int, gives_positions: bool) -> None:
+        self._sorted += elements
+        self._numpy_sorting += elements * (
+            NUMPY_ARGSORT_COST if gives_positions else NUMPY_SORT_COST
+        )
+
+    def loses_by_sorting(self, threads: int) -> bool:
+        """Whether the sorts alone take longer than the whole call would in NumPy."""
+        in_numpy = self._numpy_sorting + self.elements + NUMPY_CALL_COST * self.operations
+        return self._sorted * SORT_COST > threads * in_numpy
 
     def restart(self) -> None:
         self._pending = 0

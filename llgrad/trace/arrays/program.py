@@ -15,7 +15,7 @@ from llgrad.engine.survey import Survey, survey
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.overwrite import Step
-from llgrad.trace.arrays.replay import Segment
+from llgrad.trace.arrays.replay import Guess, Segment, elements
 from llgrad.trace.floats import Tape
 from llgrad.trace.replay import Kernels
 
@@ -32,7 +32,7 @@ class Program:
         self.device, self.tape = device, tape
         self.recipe: Recipe | None = None
         self._built: dict[Schedule, Executable] = {}  # by the recipe
-        self.segments: list[Segment] = []
+        self.segments: list[Segment | Guess] = []
         self.constants: dict[int, Buffer] = {}
         self.executables: set[Executable] = set()
         self.runs = self.kernels = 0
@@ -61,6 +61,11 @@ class Program:
         self.is_recording = False
         self.segments.clear()
         self.constants.clear()
+
+    def expect(self, buffer: Buffer) -> None:
+        """Have each replay check that a buffer holds what it does now."""
+        if self.is_recording:
+            self.segments.append(Guess(self.register(buffer), elements(buffer).tobytes(), []))
 
     def compute(self, roots: list[UOp], targets: Targets) -> None:
         """Give each node a buffer: its target, if it has one and that is safe."""
@@ -128,9 +133,12 @@ class Program:
     def finish(self, kept: set[int]) -> list[Buffer | None]:
         """The registers as a replay starts. Each that isn't `kept` is freed after its last use."""
         later = set(kept)
-        for kernels, outputs, spent in reversed(self.segments):
-            spent += {*kernels.inputs, *outputs} - later
-            later.update(spent)
+        for step in reversed(self.segments):
+            used = (
+                [step.register] if isinstance(step, Guess) else step.kernels.inputs + step.outputs
+            )
+            step.spent.extend({*used} - later)
+            later.update(used)
         return [self.constants.get(at) for at in range(self._count)]
 
 

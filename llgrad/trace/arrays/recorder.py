@@ -7,14 +7,15 @@ something happens that can't be taken back, the call can still be abandoned and 
 import gc
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from numpy.typing import NDArray
 
-from llgrad.engine.buffer import upload
+from llgrad.engine.buffer import Buffer, upload
 from llgrad.engine.cell import MAX_PENDING_DEPTH, Cell, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.loan import lend, look
@@ -37,6 +38,9 @@ from llgrad.trace.arrays.replay import Ending, elements
 from llgrad.trace.arrays.spans import Span
 from llgrad.trace.floats import Tape
 from llgrad.trace.report import Finding
+
+# A replay compares a value of up to this many elements with what the trace read, in a microsecond.
+GUESSED_ELEMENTS = 256
 
 
 class Abandoned(BaseException):
@@ -62,11 +66,13 @@ class ArrayRecorder:
         self.defeat: Finding | None = None  # why it is left to NumPy
         self.is_strict = False  # whether the first obstacle ends the call
         self.needs_graph = False  # whether NumPy can't take over, as under `grad`
+        self.may_guess = False  # whether a replay may count on reading the same small values
+        self.tables: set[Buffer] = set()  # the small arrays that it captures
         self.gradients = 0  # how many are being taken
         self.is_committed = self.is_abandoned = self.is_dissolved = False
         self.pace = Pace(outermost)
         self.program = Program(device, tape, self.caller.buffers)
-        self._live: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
+        self._live: dict[int, weakref.ref[Cell]] = {}  # faster than a WeakValueDictionary
         self._numbers = itertools.count()
         self._checks: list[UOp] = []
         self._largest = max([span.size for span in self.caller.spans], default=0)
@@ -106,12 +112,12 @@ class ArrayRecorder:
     def dissolve(self) -> None:
         """Make every Array a thin cover over a real ndarray."""
         self._losing = None
-        cells = set(self._live.values())
+        cells = set(self._cells())
         found = [x for x in gc.get_objects() if type(x) is Array or type(x) is Masked]
         for array in found:
             if type(array) is Masked and array._selection[0]._cell in cells:
                 array._cell  # noqa: B018  (this compacts it)
-        cells = set(self._live.values())
+        cells = set(self._cells())
         found = [x for x in found if type(x) is Array and getattr(x, "_cell", None) in cells]
         for array, host in zip(found, self.conclude(found)[1]):
             dissolve(array, host)
@@ -127,7 +133,8 @@ class ArrayRecorder:
     # The engine's `Trace`
 
     def adopt(self, cell: Cell) -> None:
-        self._live[next(self._numbers)] = cell
+        key = next(self._numbers)
+        self._live[key] = weakref.ref(cell, partial(self._live.pop, key))
 
     def owns(self, cell: Cell) -> bool:
         return True
@@ -163,6 +170,7 @@ class ArrayRecorder:
                 return Cell(value, self.device).value
         if value.depth > MAX_PENDING_DEPTH:
             self._compute([value])
+            pace.restart()
         elif pace.is_time_to_cut(len(self._live)):
             self._cut()
         return value
@@ -171,6 +179,7 @@ class ArrayRecorder:
         if not self._is_constant(node):
             self.refuse(self._escape)
         self._compute([node])
+        self.pace.restart()
 
     def show(self, cell: Cell, writes: bool) -> NDArray[Any] | None:
         with untraced():
@@ -180,9 +189,10 @@ class ArrayRecorder:
         is_staged = writes and number is not None and not self.caller.spans[number].is_aligned
         if is_staged and not (self.is_committed or self.needs_graph):
             self.give_up("NumPy needs the memory of an unaligned array")
+        is_guessed = not (is_constant or writes or cell.shared) and self._is_predictable(value)
         if writes and number is not None:
             self.commit(self._escape)
-        elif not is_constant:
+        elif not (is_constant or is_guessed):
             self.refuse(self._escape)
         if self.device.name != Device.CPU or is_staged:
             return None
@@ -190,7 +200,11 @@ class ArrayRecorder:
             del value
             self._write_through(cell, number)
         else:
-            self._compute([value, *filter(self._is_worth_storing, self._pending())])
+            self._compute([value, *self._worth_storing(value, is_guessed)])
+            if not self.program.is_recording:  # or else most of what is pending still is
+                self.pace.restart()
+            if is_guessed:
+                self.program.expect(value.buffer)
             if writes:
                 self.program.forget(value.buffer)
             del value
@@ -211,6 +225,20 @@ class ArrayRecorder:
                 self.tape.pin(self.tape.constants[part])
         return True
 
+    def _is_predictable(self, node: UOp) -> bool:
+        """Whether a value that is read will probably be the same in the next call.
+
+        Integers are mostly sizes and shifts. Other values must come from tables alone.
+        """
+        if not (self.may_guess and self.program.is_recording):
+            return False
+        if high(numel(node.shape)) > GUESSED_ELEMENTS:
+            return False
+        if node.dtype.kind in "iu":
+            return True
+        buffers = [part.buffer for part in toposort(node, sources=pending_sources) if part.buffer]
+        return all(x in self.tables or not self.program.varies(x) for x in buffers)
+
     def _require_constant(self, node: UOp, reason: str) -> None:
         if self.program.is_recording and not self._is_constant(node):
             self.refuse(reason)
@@ -225,17 +253,28 @@ class ArrayRecorder:
             if self.is_committed:
                 self._compute([])
 
+    def _cells(self) -> list[Cell]:
+        return [cell for ref in self._live.copy().values() if (cell := ref()) is not None]
+
     def _pending(self) -> list[UOp]:
         with untraced():
-            values = [cell.value for cell in self._live.values() if not cell.shared]
+            values = [cell.value for cell in self._cells() if not cell.shared]
         return [value for value in values if value.buffer is None and value.op is not Op.CONST]
 
-    def _is_worth_storing(self, value: UOp) -> bool:
-        """Whether to keep a named value when another is read, or else risk computing it again."""
-        if value.op is Op.UPDATE:
-            return True
-        # While the call can be replayed, what is read is a constant, and must be computed apart.
-        return not self.program.is_recording and high(numel(value.shape)) <= self._largest
+    def _worth_storing(self, read: UOp, is_guessed: bool) -> list[UOp]:
+        """The named values to keep when another is read, or else risk computing them again."""
+        pending = self._pending()
+        needed: Container[UOp] = ()  # a constant must be computed apart from what varies
+        if not self.program.is_recording:
+            needed = set(pending)
+        elif is_guessed:
+            needed = set(toposort(read, sources=pending_sources))
+        return [
+            value
+            for value in pending
+            if value.op is Op.UPDATE
+            or (value in needed and high(numel(value.shape)) <= self._largest)
+        ]
 
     def _cut(self) -> None:
         """Compute what a loop carries, but not the large temporaries that it still names."""
@@ -245,10 +284,9 @@ class ArrayRecorder:
         self._largest = max([self._largest, *[high(numel(x.shape)) for x in roots]])
         del pending
         self._compute(roots)
+        self.pace.restart()
 
     def _compute(self, roots: list[UOp], targets: Targets | None = None) -> None:
-        if roots:
-            self.pace.restart()
         checks, self._checks = self._checks, []
         try:
             with untraced():
@@ -267,7 +305,7 @@ class ArrayRecorder:
                 return
             self._compute(self._pending(), self.caller.targets([cell]))
             memory, new = self.caller.buffers[number], cell.storable()
-            for other in list(self._live.values()):
+            for other in self._cells():
                 if other is not cell and not other.shared and other.value.buffer is memory:
                     copy = elements(memory).reshape(other.value.shape)  # type: ignore[arg-type]
                     other.value = upload(copy, self.device)

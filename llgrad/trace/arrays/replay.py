@@ -25,7 +25,15 @@ class Segment(NamedTuple):
 
     kernels: Kernels
     outputs: list[int]
-    spent: list[int]  # the registers that no later segment needs
+    spent: list[int]  # the registers that no later step needs
+
+
+class Guess(NamedTuple):
+    """The function read a register, and what follows holds only if it has these bytes again."""
+
+    register: int
+    expected: bytes
+    spent: list[int]
 
 
 class Home(NamedTuple):
@@ -85,6 +93,10 @@ class BadIndex(Exception):
     """The kernels met an index that is out of range, before they changed anything."""
 
 
+class WrongGuess(BadIndex):
+    """A `Guess` failed. Nothing has been changed either."""
+
+
 @dataclass(slots=True, eq=False)
 class ArrayReplay:
     guard: Guard  # it fetches the ndarrays
@@ -92,7 +104,7 @@ class ArrayReplay:
     device: Device
     spans: list[Span]
     registers: list[Buffer | None]  # with the constants in place
-    segments: list[Segment]
+    segments: list[Segment | Guess]
     ending: Ending
     build: Builder
     objects: int  # how many further things the guard fetches, for `build`
@@ -104,12 +116,16 @@ class ArrayReplay:
         for at, span in enumerate(self.spans):
             registers[at] = span.buffer(arrays, self.device)
         try:
-            for kernels, outputs, spent in self.segments:
-                scalars = kernels.scalars_for(tape) if kernels.floats else kernels.scalars
-                buffers = kernels.executable.run([registers[at] for at in kernels.inputs], scalars)
-                for at in reversed(outputs):
-                    registers[at] = buffers.pop()
-                for at in spent:
+            for step in self.segments:
+                if isinstance(step, Segment):
+                    kernels = step.kernels
+                    scalars = kernels.scalars_for(tape) if kernels.floats else kernels.scalars
+                    made = kernels.executable.run([registers[at] for at in kernels.inputs], scalars)
+                    for at in reversed(step.outputs):
+                        registers[at] = made.pop()
+                elif elements(registers[step.register]).tobytes() != step.expected:
+                    raise WrongGuess
+                for at in step.spent:
                     registers[at] = None
         except IndexError as error:
             raise BadIndex from error

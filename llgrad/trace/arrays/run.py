@@ -16,8 +16,8 @@ from llgrad.trace.arrays.mirror import Mirror
 from llgrad.trace.arrays.numbers import FLOATS, ArrayTape
 from llgrad.trace.arrays.outcome import Outcome
 from llgrad.trace.arrays.reach import ArrayReach
-from llgrad.trace.arrays.recorder import Abandoned, ArrayRecorder
-from llgrad.trace.arrays.replay import ArrayReplay, Ending
+from llgrad.trace.arrays.recorder import GUESSED_ELEMENTS, Abandoned, ArrayRecorder
+from llgrad.trace.arrays.replay import ArrayReplay, Ending, Guess
 from llgrad.trace.arrays.restore import arrays_in, restore
 from llgrad.trace.arrays.spans import Span, guard_layouts, guard_sharing
 from llgrad.trace.floats import Tape, play
@@ -32,6 +32,7 @@ class Options(NamedTuple):
     is_strict: bool  # whether the first obstacle ends the call
     needs_graph: bool  # whether NumPy can't take over, as under `grad`
     recipe: Recipe | None
+    wrong_guesses: list[bool]  # not empty once a replay has met one
 
 
 def raises_on_float_errors() -> bool:
@@ -67,11 +68,16 @@ class Run:
         tape = ArrayTape([x for x in given if type(x) in FLOATS])
         trace = self.trace = self._recorder(tape)
         trace.is_strict, trace.needs_graph = self.options.is_strict, self.options.needs_graph
+        # A strict function would raise only at some later call, when a guess fails.
+        trace.may_guess = trace.device.name == Device.CPU and not (
+            self.options.is_strict or self.options.wrong_guesses
+        )
+        trace.tables = trace.caller.tables(given, GUESSED_ELEMENTS)
         trace.program.recipe, mirror = self.options.recipe, None
         try:
             with (
                 traced_by(trace),
-                intercepted(trace.on_escape, trace.device),
+                intercepted(trace.on_escape, trace.device, trace.pace.count_sort),
                 recording(True),
             ):
                 mirror = Mirror(self.reach, trace.caller.lift())
@@ -155,6 +161,8 @@ class Run:
         guard_sharing(source, names, trace.caller.spans, written, exposed)
         for place, value in trace.settings.items():
             source.require_same(source.let(f"getattr(*{source.constant(place)})"), value)
+        if any(isinstance(step, Guess) for step in program.segments):
+            source.refuse_if(source.constant(self.options.wrong_guesses))
         if not self.options.needs_graph:
             state = _error_state()
             changed = f"{source.constant(state)}() is not {source.constant(state())}"
