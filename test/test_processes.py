@@ -155,7 +155,7 @@ def test_idle_workers_sleep_and_a_forked_child_works(start):
 
 @stress
 def test_the_cache_is_private_and_survives_a_kill_and_truncation(start, tmp_path, device):
-    start = partial(start, LLGRAD_DEVICE=device)
+    start = partial(start, LLGRAD_DEVICE=device, PYOPENCL_NO_CACHE="1")  # its own holds pickles
     dying = """
         os.umask(0)
         replace, writes = os.replace, []
