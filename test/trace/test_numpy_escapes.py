@@ -199,7 +199,7 @@ def test_a_loop_over_elements_runs_in_numpy_and_says_so_once(commits):
 
 
 def test_new_lengths_stop_compiling():
-    f = jit(lambda x: np.sqrt(x * x + 1) - x.mean())
+    f = jit(lambda x: np.sqrt(x * x + 1) - x.mean(), strict=True)
     for n in range(70_000, 70_005):
         f(np.ones(n))
     with no_compiling():
@@ -207,6 +207,18 @@ def test_new_lengths_stop_compiling():
             for _ in range(2):
                 assert_same(f(np.ones(n)), np.full(n, 2**0.5 - 1))
     assert "20 traces" in f.report()
+
+
+def test_a_new_length_is_traced_only_once_its_calls_would_repay_that():
+    f = jit(lambda x: np.sqrt(x * x + 1) - x.mean())
+    for n in range(1100, 1140):
+        for _ in range(3):
+            assert_same(f(np.ones(n)), np.full(n, 2**0.5 - 1))
+    assert ": 5 traces" in f.report()
+    replayed = f._dispatcher.report.replayed
+    for _ in range(1000):
+        f(np.ones(1200))
+    assert ": 6 traces" in f.report() and f._dispatcher.report.replayed > replayed + 500
 
 
 def rosenbrock(x, a=100.0):

@@ -19,8 +19,9 @@ from llgrad.trace.report import Finding, Report
 
 # How many shapes of arguments one function keeps traces for, and how many traces for each.
 MAX_SHAPES, TRACES_PER_SHAPE = 256, 16
-# After this many traces in a row that were never replayed, calls on small arrays run in NumPy.
-# One in `RETRY_PERIOD` is still traced, in case the function has settled.
+# After this many traces in a row that replays didn't repay, calls on small arrays run in NumPy. A
+# shape is traced once its calls there have cost as much as a trace, and so is one call in
+# `RETRY_PERIOD`, in case the function has settled.
 PATIENCE, RETRY_PERIOD = 5, 256
 # A call that can't be replayed, and works on so many elements that its time shows, gets fewer.
 LONG_CALL_ELEMENTS, LONG_CALL_PATIENCE = 5_000_000, 2
@@ -34,14 +35,20 @@ class _Experience:
     patience: int = PATIENCE
     pays: bool = True  # whether a trace beats NumPy even if it is never replayed
     is_defeated: bool = False
-    can_replay: bool = False
+    price: int | None = None  # of a trace, in calls that NumPy runs; None if it can't be replayed
     latest: ArrayReplay | None = None
+    replays_before: int = 0  # of the whole function, when `latest` was traced
 
-    def advises_numpy(self, is_second_sighting: bool) -> bool:
-        if self.latest is not None and self.latest.is_used:
+    def advises_numpy(self, sightings: int, replays: int) -> bool:
+        """`sightings` counts the earlier calls of these shapes that NumPy has run."""
+        if (
+            self.latest
+            and self.latest.is_used
+            and replays - self.replays_before >= (self.price or 0)
+        ):
             self.misses, self.latest = 0, None
         self.misses += 1
-        if self.is_defeated or self.pays or (is_second_sighting and self.can_replay):
+        if self.is_defeated or self.pays or (self.price is not None and sightings > self.price):
             return self.is_defeated
         return self.misses >= self.patience and self.misses % RETRY_PERIOD != 0
 
@@ -59,6 +66,7 @@ class ArrayTraces:
     _replays: LRUCache[Hashable, list[ArrayReplay]] = field(
         default_factory=lambda: LRUCache(MAX_SHAPES)
     )
+    _sightings: LRUCache[Hashable, int] = field(default_factory=lambda: LRUCache(MAX_SHAPES))
     _wrong_guesses: list[bool] = field(default_factory=list)
     _experience: LRUCache[Hashable, _Experience] = field(
         default_factory=lambda: LRUCache(MAX_SHAPES)
@@ -88,10 +96,9 @@ class ArrayTraces:
         if experience is None or self.is_strict or self.needs_graph:
             return False
         shapes = _shapes(args, keywords)
-        is_second_sighting = self._replays.get(shapes) == []
-        if numpy := experience.advises_numpy(is_second_sighting):
-            if shapes not in self._replays and experience.can_replay:
-                self._replays[shapes] = []
+        sightings = 0 if shapes in self._replays else self._sightings.get(shapes) or 0
+        if numpy := experience.advises_numpy(sightings, self.report.replayed):
+            self._sightings[shapes] = sightings + 1
             self.report.note_numpy(None if experience.is_defeated else _TOO_SMALL)
         return numpy
 
@@ -136,10 +143,10 @@ class ArrayTraces:
             self.report.note_numpy(defeat, calls=0)
         if trace is None or trace.is_abandoned:
             return
-        experience.pays = trace.pace.pays_without_replay(
-            trace.program.runs + 1, run.reach.size, trace.program.planned
-        )
-        experience.latest, experience.can_replay = run.replay, run.replay is not None
+        costs = trace.program.runs + 1, run.reach.size, trace.program.planned
+        experience.pays = trace.pace.pays_without_replay(*costs)
+        experience.price = None if run.replay is None else trace.pace.calls_to_repay(*costs)
+        experience.latest, experience.replays_before = run.replay, self.report.replayed
         is_long = bool(trace.obstacles) and trace.pace.elements > LONG_CALL_ELEMENTS
         experience.patience = LONG_CALL_PATIENCE if is_long else PATIENCE
         self.report.note_trace(trace.program.kernels, list(trace.obstacles))

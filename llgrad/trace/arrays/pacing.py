@@ -51,8 +51,7 @@ class Pace:
 
     def loses_by_sorting(self, threads: int) -> bool:
         """Whether the sorts alone take longer than the whole call would in NumPy."""
-        in_numpy = self._numpy_sorting + self.elements + NUMPY_CALL_COST * self.operations
-        return self._sorted * SORT_COST > threads * in_numpy
+        return self._sorted * SORT_COST > threads * self._numpy_cost()
 
     def restart(self) -> None:
         self._pending = 0
@@ -89,9 +88,18 @@ class Pace:
         return None if wins else "it is a long loop over small arrays"
 
     def pays_without_replay(self, segments: int, values: int = 0, planned: int = 0) -> bool:
+        return self.elements >= self._cost(segments, values, planned)
+
+    def calls_to_repay(self, segments: int, values: int, planned: int) -> int:
+        """How many calls in NumPy take as long as this trace did."""
+        return self._cost(segments, values, planned) // max(self._numpy_cost(), 1)
+
+    def _cost(self, segments: int, values: int, planned: int) -> int:
         cost = self.operations + SEGMENT_COST * segments + VALUE_COST * values
-        cost += PLANNING_COST * planned
-        return self.elements >= BREAK_EVEN_ELEMENTS * cost
+        return int(BREAK_EVEN_ELEMENTS * (cost + PLANNING_COST * planned))
+
+    def _numpy_cost(self) -> int:
+        return self._numpy_sorting + self.elements + NUMPY_CALL_COST * self.operations
 
     def _is_scalar_code(self) -> bool:
         return self._tiny > 0.9 * self.operations

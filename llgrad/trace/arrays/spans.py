@@ -137,10 +137,10 @@ def find_spans(arrays: Sequence[Any]) -> list[Span]:
 
 def guard_layouts(source: Source, names: list[str], arrays: Sequence[Any]) -> None:
     for name, array in zip(names, arrays):
-        dtype = source.constant(array.dtype)
+        # As constants, so that a trace for another length has the same source to compile.
+        shape, strides, dtype = map(source.constant, (array.shape, array.strides, array.dtype))
         source.refuse_if(
-            f"{name}.shape != {array.shape} "
-            f"or {name}.strides != {array.strides} "
+            f"{name}.shape != {shape} or {name}.strides != {strides} "
             f"or {name}.flags.aligned is not {array.flags.aligned} "
             f"or {name}.dtype is not {dtype} and ({name}.dtype != {dtype} or {name}.dtype.metadata)"
         )
