@@ -106,6 +106,14 @@ def test_escapes_of_constants_are_replayed():
     replays(f, data(4))
 
 
+def test_a_replay_does_not_compute_a_constant_that_was_only_read():
+    f, x = jit(lambda x: x * float(np.arange(9.0).std())), data(3)
+    f(x)
+    before = llgrad.stats().kernels_run
+    assert_same(f(x), f.__wrapped__(x))
+    assert llgrad.stats().kernels_run == before + 1
+
+
 @pytest.mark.parametrize(
     "f",
     [

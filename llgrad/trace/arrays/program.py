@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import settle
-from llgrad.engine.executable import Executable, scalar_bits
+from llgrad.engine.executable import Check, Executable, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.recipe import Recipe
@@ -39,7 +39,7 @@ class Program:
         self.planned = 0  # the kernels whose schedule was new
         self.is_recording = True
         self._registers = weakref.WeakKeyDictionary({x: at for at, x in enumerate(inputs)})
-        self._count = len(inputs)
+        self._inputs = self._count = len(inputs)
         self._varying = set(range(len(inputs)))  # the registers that differ between calls
 
     def varies(self, buffer: Buffer) -> bool:
@@ -131,15 +131,28 @@ class Program:
             targets = safe
 
     def finish(self, kept: set[int]) -> list[Buffer | None]:
-        """The registers as a replay starts. Each that isn't `kept` is freed after its last use."""
-        later = set(kept)
+        """The registers as a replay starts. Each that isn't `kept` is freed after its last use.
+
+        Segments are dropped if only the trace needed them, to read a constant.
+        """
+        later, steps = set(kept), list[Segment | Guess]()
         for step in reversed(self.segments):
-            used = (
-                [step.register] if isinstance(step, Guess) else step.kernels.inputs + step.outputs
-            )
-            step.spent.extend({*used} - later)
-            later.update(used)
-        return [self.constants.get(at) for at in range(self._count)]
+            if isinstance(step, Guess):
+                used = {step.register}
+            elif self._has_effects(step) or not later.isdisjoint(step.outputs):
+                used = {*step.kernels.inputs, *step.outputs}
+            else:
+                continue
+            step.spent.extend(used - later)
+            later |= used
+            steps.append(step)
+        self.segments = steps[::-1]
+        return [self.constants.get(at) if at in later else None for at in range(self._count)]
+
+    def _has_effects(self, segment: Segment) -> bool:
+        """Whether it may raise, or stores in the caller's memory."""
+        checks = any(isinstance(step, Check) for step in segment.kernels.schedule.steps)
+        return checks or any(at < self._inputs for at in segment.outputs)
 
 
 def _lands_in(graph: Survey, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:
