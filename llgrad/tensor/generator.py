@@ -48,6 +48,13 @@ def reseed(seed: int) -> None:
             cell.write(upload(np.array([seed, 0], UINT64), device))
 
 
+def forget(device: Device) -> None:
+    """Drop a device's state, so that its next draw is the first one again."""
+    with graph_lock:
+        _cells.pop(device, None)
+        _parked.pop(device, None)
+
+
 def _park() -> None:
     """Keep as plain numbers each state that nothing else holds, so that no node stays alive."""
     with graph_lock:

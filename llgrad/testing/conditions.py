@@ -22,6 +22,7 @@ from llgrad.ir.uop import UOp
 from llgrad.ir.verify import verify_kernel, verify_loops
 from llgrad.lower.choices import Choices, T
 from llgrad.settings import settings
+from llgrad.tensor import generator
 
 # Other values for tuning constants, with which small programs reach what only large ones would.
 TUNING: Mapping[str, Sequence[Any]] = {
@@ -65,6 +66,7 @@ def under_test(name: str | None, plan: int) -> Iterator[Device]:
         names = dict.fromkeys([settings.device, real.name], device)
         stack.enter_context(mock.patch.dict(registry._opened, names))
         stack.callback(clear_caches)
+        stack.callback(generator.forget, device)
         clear_caches()
         yield device
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from llgrad.engine.cell import Cell, traced_by
 from llgrad.ir.uop import UOp
 from llgrad.ir.verify import verify_tensor
-from llgrad.tensor import Tensor
+from llgrad.tensor import Tensor, generator
 from llgrad.testing.conditions import under_test
 from llgrad.testing.estimates import Estimate, describe_mismatch
 from llgrad.testing.interpreter import Interpreter
@@ -37,11 +37,14 @@ def check_program(
     another vector width, thread count and tuning. No other thread may use llgrad meanwhile.
     """
     calls = [()] if arguments is None else [(argument,) for argument in arguments]
-    with under_test(device, plan):
+    if not calls:
+        raise ValueError("arguments is empty, so nothing would be checked")
+    with under_test(device, plan) as tested:
         try:
             expected = [_interpreted(program, call) for call in calls]
         except _MISTAKES as error:
             raise InvalidProgramError(f"the program can't be interpreted: {error!r}") from error
+        generator.forget(tested)  # both runs draw the same random numbers
         for call, estimates in zip(calls, expected):
             title = f"{getattr(program, '__name__', 'program')}({', '.join(map(repr, call))})"
             _compare(program(*call), estimates, title)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.ir.dtype import DType, as_dtype, is_float
+from llgrad.tensor.ops.axes import integers
 from llgrad.testing.estimates import Array, float_limits
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
@@ -16,7 +17,9 @@ KINDS = ("whole", "normal", "spiked", "awkward")
 SPIKES = 3  # few, so that they leave most results of a reduction alone
 
 
-def sample_array(shape: Sequence[int], dtype: Any, kind: str = "whole", seed: int = 0) -> Array:
+def sample_array(
+    shape: int | Sequence[int], dtype: Any, kind: str = "whole", seed: int = 0
+) -> Array:
     """An array that depends only on the arguments.
 
     `kind` is "whole" for small whole numbers, whose sums are exact in any order; "normal" for
@@ -25,7 +28,7 @@ def sample_array(shape: Sequence[int], dtype: Any, kind: str = "whole", seed: in
     """
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(KINDS)}")
-    dtype, shape, random = as_dtype(dtype), tuple(shape), np.random.default_rng(seed)
+    dtype, shape, random = as_dtype(dtype), integers((shape,)), np.random.default_rng(seed)
     if dtype.kind == "b":
         return np.asarray(random.random(shape) < 0.5)
     if kind == "normal":

@@ -13,7 +13,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from llgrad import Device, Tensor
+from llgrad import Device, Tensor, nn
 from llgrad.cli import main
 from llgrad.ir.ops import Op
 from llgrad.llvm.device import LlvmRenderer
@@ -90,6 +90,15 @@ def test_the_real_device_comes_back_after_a_failure():
     with pytest.raises(ValueError, match="can't be interpreted"):
         check_program(program, plan=1)
     assert Device.default is before and (Tensor([1]) + 1).item() == 2
+
+
+def test_both_runs_of_a_program_draw_the_same_random_numbers():
+    def program(n):
+        yield nn.Linear(n, 2)(Tensor(sample_array(n, "float32"))) + Tensor.rand(2)
+
+    check_program(program, [3, 4])
+    with pytest.raises(ValueError, match="nothing would be checked"):
+        check_program(program, [])
 
 
 def test_a_program_that_stops_early_when_compiled_fails():
