@@ -37,6 +37,17 @@ def pytest_configure(config):
     os.environ["LLGRAD_CACHE_DIR"] = cache.name
 
 
+def pytest_sessionstart():
+    # Before collection, since a module may make tensors as it is imported.
+    if on_opencl:
+        from llgrad import Device
+
+        try:
+            Device.default.synchronize()
+        except RuntimeError as error:
+            pytest.exit(f"no test was run: {error}", returncode=int(in_ci))
+
+
 def pytest_collection_modifyitems(config, items):
     items[:] = items[:: config.getoption("--one-in")]
 
@@ -50,9 +61,3 @@ def gpu():
         return Device[Device.GPU]
     except RuntimeError as error:
         (pytest.fail if in_ci else pytest.skip)(str(error))
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _default_device_exists(request):
-    if on_opencl:
-        request.getfixturevalue("gpu")
