@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from test.trace.watching import floats
 
 
 def warm(function, *arguments):
-    jitted = jit(function)
+    jitted = jit(function, device="CPU")  # tensors stay on their own
     for _ in range(4):
         jitted(*arguments)
     assert jitted._dispatcher._shortcut is not None
@@ -144,3 +144,22 @@ def test_threads_share_no_result_and_see_no_store_half_done():
     finally:
         sys.setswitchinterval(interval)
     assert state.numpy().tolist() == [300] * 40_000
+
+
+def test_a_reader_waits_for_a_store_in_place(monkeypatch):
+    state = floats(0)
+    bump = jit(lambda: state.assign(state + 1))
+    bump()
+    read = warm(lambda: state * 10)
+    executable, readers = bump._dispatcher._latest.kernels.executable, []
+    store = executable.runner
+
+    def read_meanwhile(*frame):
+        readers.append(pool.submit(lambda: read().item()))
+        wait(readers, 0.1)
+        return store(*frame)
+
+    monkeypatch.setattr(executable, "runner", read_meanwhile)
+    with ThreadPoolExecutor(1) as pool:
+        bump()
+    assert [reader.result() for reader in readers] == [20]
