@@ -178,6 +178,9 @@ class NestPlanner:
         if vector is None:
             if self.parallel and self._gains_from_company(self.parallel[-1]):
                 steps[self.parallel[-1]] = Stepping(1, self.choose("unroll", MAX_UNROLL, UNROLLS))
+                if len(self.parallel) > 1 and self._shares_a_factor(*self.parallel[-2:]):
+                    rows = self.target.vector_registers // (2 * MAX_UNROLL)
+                    steps[self.parallel[-2]] = Stepping(1, self.choose("rows", rows, (1, 2, 4)))
             return steps
         lanes = self.lanes_along(vector)
         if self.turned is not None:
@@ -241,6 +244,11 @@ class NestPlanner:
         far = points([*self.axes, *axes_of(folds[0])]) > self.target.l2_bytes
         far = far and points(axes_of(folds[0])) >= LONG_STREAM
         return any(x.ranges - folds[0].ranges and (far or axis not in x.ranges) for x in loads)
+
+    def _shares_a_factor(self, first: Index, second: Index) -> bool:
+        """Whether a tile of results over two ranges needs only a load for each row and column."""
+        loads = find(Op.LOAD, toposort(find(Op.FOLD, self.top)[0].src[0]))
+        return first not in self.single and not any({first, second} <= x.ranges for x in loads)
 
     def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:
         """The whole plan. `ast` is the kernel after its ranges were cut into tasks."""

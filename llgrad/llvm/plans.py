@@ -16,7 +16,7 @@ from llgrad.lower.cached.packed import packed_phase
 from llgrad.lower.cached.sort import add_balanced_sort
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
-from llgrad.lower.kernel import axes_of, find, level, points, stores_of
+from llgrad.lower.kernel import axes_of, find, kernel, level, points, stores_of
 from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.sort import Sorting, find_rank
 from llgrad.lower.loops.tile import Stepping
@@ -52,6 +52,11 @@ def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> No
     packed = None
     if contraction and planner.cost >= TASK_COST // 16:
         packed = plan_contraction(ast, contraction, target, planner.cost, phases.choose)
+        batch, m, n = contraction.batch, contraction.m, contraction.n
+        if packed is None and planner.vector is None and points(m) < points(n):
+            # Dot products: the larger factor is read once, and the smaller stays in a cache.
+            ast = kernel((*batch, *n, *m), stores_of(ast))
+            planner = NestPlanner(ast, target)
     if packed is not None and packed.copies_left:
         parts = packed.contraction
         first, second = precompute(ast, parts.left, parts.batch + parts.m + parts.k, phases)

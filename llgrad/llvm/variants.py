@@ -26,10 +26,10 @@ TUNING = {
     "llgrad.llvm.nests.WORTH_UNROLLING": (0,),
     "llgrad.llvm.nests.REPEATS": (2,),
     "llgrad.llvm.nests.LONGEST_SUM": (4, 16),
-    "llgrad.llvm.contractions.DEEPEST_BLOCK": (8, 32),
-    "llgrad.llvm.contractions.FEW_ROWS": (0, 4),
-    "llgrad.llvm.contractions.HELD_SUMS_BYTES": (4096,),
-    "llgrad.llvm.contractions.TASK_CYCLES": (0, 20),
+    "llgrad.llvm.blocking.DEEPEST_BLOCK": (8, 32),
+    "llgrad.llvm.blocking.FEW_ROWS": (0, 4),
+    "llgrad.llvm.blocking.HELD_SUMS_BYTES": (4096,),
+    "llgrad.llvm.blocking.TASK_CYCLES": (0, 20),
     "llgrad.llvm.attention.KEY_BLOCK": (4, 16),
 }
 THREADS = (1, 2, 3, 5)

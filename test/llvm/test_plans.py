@@ -8,6 +8,7 @@ import pytest
 from llgrad import Tensor
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.target import describe_target
+from llgrad.llvm.variants import vary
 
 
 def device_for(**changes):
@@ -65,6 +66,10 @@ CASES = {
     "transposed factors": (lambda a, b, c: a.T @ b.T + c, (203, 101), (131, 203), (131,)),
     "computed factors": (lambda a, b: (a * 2) @ (b + 1), (61, 90), (90, 70)),
     "few rows": (lambda a, b: a @ b, (7, 601), (601, 523)),
+    "few columns": (lambda a, b: a @ b, (523, 301), (301, 7)),
+    "few rows of dot products": (lambda a, b: a @ b.T, (6, 301), (523, 301)),
+    "a narrower last tile": (lambda a, b: a @ b, (70, 300), (300, 1000)),
+    "turned epilogue": (lambda a, b, c: (a @ b).T + c, (301, 90), (90, 70), (70, 301)),
     "long sum of products": (lambda a, b: a @ b, (32, 20_011), (20_011, 9)),
     "batched": (lambda a, b: a @ b, (3, 4, 50, 60), (4, 60, 70)),
     "matrix times vector": (lambda a, b: a @ b, (523, 1001), (1001,)),
@@ -78,6 +83,25 @@ def test_plan(name, device):
     arrays = [whole_numbers(shape) for shape in shapes]
     result = f(*[Tensor(array, device=device) for array in arrays])
     np.testing.assert_array_equal(result.numpy(), f(*arrays))
+
+
+def test_a_product_fetches_no_gathered_row_past_the_last():
+    device = device_for(l2_bytes=2 << 10)
+    vary(device, None)  # guard pages
+    table, weight = whole_numbers((50, 90)), whole_numbers((90, 70))
+    rows = np.random.default_rng(0).integers(0, 50, 512)
+    result = Tensor(table, device=device)[Tensor(rows, device=device)] @ Tensor(
+        weight, device=device
+    )
+    np.testing.assert_array_equal(result.numpy(), table[rows] @ weight)
+
+
+def test_a_bias_under_padding_is_loaded_with_no_mask():
+    x, bias = whole_numbers((3, 20, 20)), whole_numbers((3, 1, 1))
+    padded = (Tensor(x) + Tensor(bias)).pad((1, 1, 1, 1))
+    (item,) = Tensor.schedule(padded)
+    assert str(item.ast).count(", if ") == 1
+    np.testing.assert_array_equal(padded.numpy(), np.pad(x + bias, ((0, 0), (1, 1), (1, 1))))
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.int32, np.int64, np.uint8])

@@ -5,7 +5,8 @@ takes a few rows of the left factor, read in place, across that panel, with the 
 A band of finished rows goes through the epilogue while it is still in a near cache.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from llgrad.ir.graph import substitute
@@ -14,10 +15,13 @@ from llgrad.ir.index import (
     as_index,
     ceil_div,
     high,
+    inside,
     least,
+    low,
     new_range,
     nonnegative,
     product,
+    stride,
     total,
     unravel,
 )
@@ -26,6 +30,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
+    address,
     axes_of,
     find,
     flat_index,
@@ -38,9 +43,17 @@ from llgrad.lower.kernel import (
     store,
     stores_of,
 )
+from llgrad.lower.loops.access import CACHE_LINE
 from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
-from llgrad.lower.ranges import Replacement, block, merge_ranges, replace_ranges, unused_numbers
+from llgrad.lower.ranges import (
+    Replacement,
+    block,
+    merge_ranges,
+    replace_ranges,
+    split,
+    unused_numbers,
+)
 
 SHORT_WINDOW = 9  # points
 
@@ -84,6 +97,23 @@ def _unrolled(axes: Sequence[Index], unroll: int) -> dict[Index, Stepping]:
     return steps
 
 
+class _Rows(NamedTuple):
+    """Those of a register tile, within its band."""
+
+    first: Size
+    axis: Size  # a range, or 0 for a single row
+    last: Size  # of the band
+
+
+class _Columns(NamedTuple):
+    """Some of a block's, to be taken `vectors` at a time."""
+
+    first: Size
+    axis: Index
+    vectors: int
+    right: UOp  # the factor there
+
+
 class _Packed:
     def __init__(self, ast: UOp, parts: Contraction, packing: Packing, planner: Planner) -> None:
         self.packing, self.planner = packing, planner
@@ -92,6 +122,7 @@ class _Packed:
         self.n = block(parts.n, packing.block_n, self.numbers, packing.lanes * packing.vectors)
         self.k = block(parts.k, packing.block_k, self.numbers, packing.lanes)
         self.band = block(self.m.inner, packing.band, self.numbers, packing.rows)
+        self.has_fixed_width = all(isinstance(axis.extent, int) for axis in parts.n)
         changes = self.m.changes | self.n.changes | self.k.changes
         self.ast, self.left, self.right = (
             replace_ranges(replace_ranges(node, changes), self.band.changes)
@@ -103,14 +134,22 @@ class _Packed:
         self.builder = self.tile.builder
 
         dtype, lanes = self.result.dtype, packing.lanes
+        self.width, self.line = lanes * packing.vectors, CACHE_LINE // dtype.itemsize
         # Where short lines lie side by side, the last one's tail needs room to overrun.
         slack = lanes if len(self.n.inner) > 1 else 0
         self.pitch = -(-(points(self.n.inner) + slack) // lanes) * lanes
-        if self.pitch > lanes * packing.vectors:
-            # An odd number of cache lines spreads a column of the panel over the cache's sets.
-            line = 64 // dtype.itemsize
-            self.pitch = (-(-self.pitch // line) | 1) * line
-        self.panel = self.builder.scratch(dtype, points(self.k.inner) * self.pitch + lanes)
+        if self.pitch > self.width:
+            # An odd number of cache lines spreads a column over the cache's sets.
+            self.pitch = (-(-self.pitch // self.line) | 1) * self.line
+        depth, strips = points(self.k.inner), -(-points(self.n.inner) // self.width)
+        # Each tile's columns lie together in the panel, unless lines of n would straddle them.
+        self.in_strips = len(self.n.inner) == 1 and self.pitch > self.width
+        # How far it is in the panel to the next point of k, and to the next tile's columns.
+        self.down, self.across = self.pitch, self.width
+        if self.in_strips:
+            self.down, self.across = self.width, depth * self.width + self.line
+        length = strips * self.across if self.in_strips else depth * self.pitch
+        self.panel = self.builder.scratch(dtype, length + lanes)
         # One band's sums, or every band's if they must wait for the next block of k.
         held = self.band.outer if self.k.outer else ()
         band_size = -(-points(self.band.inner) // packing.rows) * packing.rows * self.pitch
@@ -122,11 +161,19 @@ class _Packed:
         return self.builder.phase(self.tasks)
 
     def _depth_block(self, tile: Tile) -> None:
-        position = flat_index(self.k.inner) * self.pitch + flat_index(self.n.inner)
         if not self.packing.in_place:
-            axes = [*self.k.inner, *self.n.inner]
-            self._copy(tile, axes, [store(self.panel, position, self.right)])
+            self._pack(tile)
         tile.nest(self.band.outer, {}, (), lambda inner, _: self._band(inner))
+
+    def _pack(self, tile: Tile) -> None:
+        strips: Sequence[Index] = ()
+        columns, right = self.n.inner, self.right
+        if self.in_strips:
+            strips, columns, changes = split(columns[0], self.width, self.numbers)
+            right = replace_ranges(right, changes)
+        row = total(strips) * self.across + flat_index(self.k.inner) * self.down
+        statement = store(self.panel, row + flat_index(columns), right)
+        self._copy(tile, [*self.k.inner, *strips, *columns], [statement])
 
     def _band(self, tile: Tile) -> None:
         rows = tile.size(_count(self.band.inner))
@@ -139,45 +186,88 @@ class _Packed:
         axes = [*self.band.inner, *self.n.inner]
         self.builder.when(nonnegative(-remaining), lambda: self._copy(tile, axes, epilogue))
 
-    def _rows(self, tile: Tile, first: Size, rows: Size) -> None:
-        row = new_range(self.packing.rows, next(self.numbers))
-        # Rows past the end repeat the last one, and are left out of the epilogue.
-        self._multiply(tile, self._left_at(least(first + row, rows - 1)), first, row)
+    def _rows(self, tile: Tile, first: Size, count: Size) -> None:
+        """Take one tile's rows across the block of n."""
+        lanes, vectors = self.packing.lanes, self.packing.vectors
+        # A tile is evaluated in the order of its ranges' numbers: by rows, it fits the registers.
+        rows = _Rows(first, new_range(self.packing.rows, next(self.numbers)), count - 1)
+        if self.packing.in_place:
+            (axis,) = self.n.inner
+            column = as_index(new_range(axis.extent, next(self.numbers)))
+            right = replace_ranges(self.right, {axis: Replacement(column, (column,))})
+            return self._multiply(tile, rows, _Columns(0, column, vectors, right))
 
-    def _left_at(self, row: Size) -> UOp:
+        def multiply(strip: Size, skipped: Size, wide: int) -> None:
+            column = as_index(new_range(wide * lanes, next(self.numbers)))
+            top = strip * self.across + skipped + column
+            right = load(self.panel, top + flat_index(self.k.inner) * self.down)
+            self._multiply(tile, rows, _Columns(strip * self.width + skipped, column, wide, right))
+
+        every = ceil_div(_count(self.n.inner), lanes)
+        whole, rest = tile.size(every // vectors), tile.size(every % vectors)
+        self.builder.loop(0, whole, 1, lambda strip, _: multiply(strip, 0, vectors))
+        if self.has_fixed_width:
+            # A block is whole or the last, so there are at most two narrower tiles to make.
+            for wide in sorted({low(every) % vectors, high(every) % vectors} - {0}):
+                self.builder.when(inside(rest - wide, 1), partial(multiply, whole, 0, wide))
+        else:
+            self.builder.loop(0, rest, 1, lambda at, _: multiply(whole, at * lanes, 1))
+
+    def _at_row(self, node: UOp, row: Size) -> UOp:
         axes = self.band.inner
         indices = unravel(row, tuple([axis.extent for axis in axes]))
-        return replace_ranges(self.left, {a: Replacement(i, ()) for a, i in zip(axes, indices)})
+        return replace_ranges(node, {a: Replacement(i, ()) for a, i in zip(axes, indices)})
 
-    def _multiply(self, tile: Tile, left: UOp, first: Size, row: Size) -> None:
-        lanes, rows, vectors, *_, unroll_k, in_place, prefetch, rows_ahead, _ = self.packing
-        sums_row = self.first_sum + (first + row) * self.pitch
-        if in_place:
-            (column,), right = self.n.inner, self.right
-        else:
-            width = ceil_div(tile.size(_count(self.n.inner)), lanes) * lanes
-            column = as_index(new_range(width, next(self.numbers)))
-            right = load(self.panel, flat_index(self.k.inner) * self.pitch + column)
+    def _multiply(self, tile: Tile, rows: _Rows, columns: _Columns) -> None:
+        packing, row, column = self.packing, rows.first + rows.axis, columns.first + columns.axis
+        # Rows past the end repeat the last one, and are left out of the epilogue.
+        left = self._at_row(self.left, least(row, rows.last))
         # The vectors across the panel each fetch another of the rows to come.
-        coming = self._left_at(first + rows_ahead + least(column // lanes, rows - 1))
-        merged = merge_ranges(fold(Op.ADD, left * right + coming, self.k.inner))
+        later = packing.rows_ahead + least(column // packing.lanes, packing.rows - 1)
+        coming = self._at_row(self.left, rows.first + later)
+        merged = merge_ranges(fold(Op.ADD, left * columns.right + coming, self.k.inner))
         pair, coming = (merged.src[0] if merged.op is Op.FOLD else merged).src
         node = fold(Op.ADD, pair, axes_of(merged) if merged.op is Op.FOLD else ())
-        plan = Plan({axis: Stepping(1, rows) for axis in only_ranges([row])})
-        plan.overrun = plan.in_order = True
-        plan.steps[column] = Stepping(lanes, vectors)
+        order = [*only_ranges([rows.axis]), columns.axis]
+        plan = Plan({axis: Stepping(1, packing.rows) for axis in order}, in_order=True)
+        plan.steps[columns.axis], plan.overrun = Stepping(packing.lanes, columns.vectors), True
         if node.op is Op.FOLD:
-            plan.fold_steps[node] = _unrolled(axes_of(node), unroll_k)
-            ahead = prefetch if in_place else prefetch * self.pitch
-            plan.prefetches[node] = [(pair.src[1], ahead, 1)] if prefetch else []
-            plan.prefetches[node] += [(coming, 0, 2)] if rows_ahead else []
+            steps = plan.fold_steps[node] = _unrolled(axes_of(node), packing.unroll_k)
+            looped = [x for x in axes_of(node) if x not in steps or steps[x].unroll != x.extent]
+            wanted = [coming] if packing.rows_ahead else []
+            wanted += self._epilogue_lines(rows, columns, looped)
+            ahead = packing.prefetch * (1 if packing.in_place else self.down)
+            plan.prefetches[node] = [(pair.src[1], ahead, 1)] if ahead else []
+            # These addresses may be past the end, so computing one must not read memory.
+            wanted = [x for x in wanted if not find(Op.LOAD, level(x.src[1]))]
+            plan.prefetches[node] += [(x, 0, 2) for x in wanted]
+        position = self.first_sum + row * self.pitch + column
         if self.k.outer:
-            node += load(self.sums, sums_row + column, nonnegative(total(self.k.outer) - 1))
-        statement = store(self.sums, sums_row + column, node)
-        run_nest(tile.planned(plan), [*only_ranges([row]), column], [statement])
+            node += load(self.sums, position, nonnegative(total(self.k.outer) - 1))
+        run_nest(tile.planned(plan), order, [store(self.sums, position, node)])
+
+    def _epilogue_lines(self, rows: _Rows, columns: _Columns, k: Sequence[Index]) -> Iterator[UOp]:
+        """What the epilogue will touch for a tile, a little for each point of some ranges.
+
+        Only where memory runs along m, and so has a stream for each column: too many to follow.
+        """
+        if len(self.n.inner) != 1 or not self.band.inner:
+            return
+        turns = max(self.line // self.packing.rows, 1)  # tiles whose rows share a cache line
+        share, trips = -(-columns.vectors * self.packing.lanes // turns), points(k)
+        first = columns.first + rows.first // self.packing.rows % turns * share
+        first += padded_index(k) * share // trips
+        for access in level(*stores_of(self.ast)):
+            if access.op not in (Op.LOAD, Op.STORE) or self.n.inner[0] not in access.ranges:
+                continue
+            if stride(address(access), self.band.inner[-1]) == 1:
+                line = self._at_row(load(access.src[0], address(access)), rows.first)
+                for at in range(-(-share // trips)):
+                    yield replace_ranges(line, {self.n.inner[0]: Replacement(first + at, ())})
 
     def _copy(self, tile: Tile, axes: Sequence[Index], stores: Sequence[UOp]) -> None:
         ast = merge_ranges(kernel(axes, stores))
         order, plan = self.planner(ast)
-        plan.overrun, plan.streaming = True, self.packing.streaming
+        plan.overrun = all(step.lanes <= self.packing.lanes for step in plan.steps.values())
+        plan.streaming = self.packing.streaming
         run_nest(tile.planned(plan), order, stores_of(ast))

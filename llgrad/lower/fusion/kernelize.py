@@ -6,7 +6,18 @@ from typing import NamedTuple
 
 from llgrad.ir.dtype import INT64
 from llgrad.ir.graph import Recursion, substitute, toposort, unwind
-from llgrad.ir.index import Index, as_value, clamp, from_terms, high, low, ravel, terms
+from llgrad.ir.index import (
+    Index,
+    as_value,
+    clamp,
+    free_ranges,
+    from_terms,
+    high,
+    inside,
+    low,
+    ravel,
+    terms,
+)
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
@@ -118,7 +129,11 @@ class _Builder:
         if memory.op is Op.PARAM or (memory in self.stored and memory not in self.writes):
             slot = len(self.writes) + len(self.reads)
             source = self.reads.setdefault(memory, param_for(slot, memory))
-            return load(source, ravel(indices, node.shape), mask)
+            place = ravel(indices, node.shape)
+            # A bias under padding needs no mask, and with one it would differ from lane to lane.
+            is_broadcast = not mask.ranges <= free_ranges(place)
+            is_safe = is_broadcast and inside(place, numel(node.shape)) is TRUE
+            return load(source, place, TRUE if is_safe else mask)
         if op is Op.IOTA:
             return as_value(ravel(indices, node.shape))
         if op is Op.REDUCE:
