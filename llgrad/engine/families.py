@@ -7,7 +7,7 @@ works on single kernels, from any schedules. Within one graph of one shape, look
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Renderer
@@ -60,16 +60,19 @@ _families: LRUCache[Hashable, _Family] = LRUCache(2048)
 
 def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
     """The kernel, or one with further constant arguments that its relatives can share."""
-    key, holes = outline(kernel.ast)
-    family = _families.get((renderer.key, key))
+    shape, holes = outline(kernel.ast)
+    parts = find_contraction(kernel.ast)
+    is_large = parts is not None and points([*axes_of(kernel.ast), *parts.k]) >= LARGE_CONTRACTION
+    key = (renderer.key, shape, is_large)
+    family = _families.get(key)
     if family is None:
-        family = _families[renderer.key, key] = _Family()
+        family = _families[key] = _Family()
     numbers = tuple([hole.value for hole in holes])
     if numbers in family.exact:
         return kernel
     pattern = next((pattern for pattern in family.patterns if pattern.fits(numbers)), None)
     if pattern is None:
-        relatives = _relatives(kernel.ast, holes, family, renderer)
+        relatives = _relatives(kernel.ast, holes, family, renderer, is_large)
         pattern = _pattern(holes, relatives)
         if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > MAX_SCALARS:
             family.exact.append(numbers)
@@ -80,7 +83,7 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
 
 
 def _relatives(
-    ast: UOp, holes: Sequence[Hole], family: _Family, renderer: Renderer
+    ast: UOp, holes: Sequence[Hole], family: _Family, renderer: Renderer, is_large: bool
 ) -> list[Numbers]:
     """The earlier variants to share one kernel with, if there are enough."""
     known = [*family.exact, *family.general]
@@ -94,12 +97,16 @@ def _relatives(
         return alike
     if not known or not renderer.plans_run_time_extents(toposort(ast)):
         return []
-    parts = find_contraction(ast)
-    large = parts is not None and points([*axes_of(ast), *parts.k]) >= LARGE_CONTRACTION
-    near = [numbers for numbers in known if changes(numbers, Kind.EXTENT) <= 1]
-    if len(near) >= (SHAPES // 2 if large else VARIANTS):
+    near = [x for x in known if changes(x, Kind.EXTENT) <= 1 and _is_close(holes, x)]
+    if len(near) >= (SHAPES // 2 if is_large else VARIANTS):
         return near
-    return known if len(known) >= SHAPES and not large else []
+    return known if len(known) >= SHAPES and not is_large else []
+
+
+def _is_close(holes: Sequence[Hole], numbers: Numbers) -> bool:
+    """A loop over lengths comes near its earlier ones. Layers and benchmarks double theirs."""
+    pairs = [(hole.value, old) for hole, old in zip(holes, numbers) if hole.kind is Kind.EXTENT]
+    return all(max(pair) < 2 * min(pair) for pair in cast(list[tuple[int, int]], pairs))
 
 
 def _pattern(holes: Sequence[Hole], relatives: Sequence[Numbers]) -> _Pattern:

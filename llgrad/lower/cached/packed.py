@@ -89,7 +89,9 @@ def _count(axes: Sequence[Index]) -> Size:
 
 def _unrolled(axes: Sequence[Index], unroll: int) -> dict[Index, Stepping]:
     """Short inner ranges, such as a window's, are unrolled whole."""
-    steps, copies = {axes[-1]: Stepping(1, unroll)}, 1
+    # A second loop, for what is left at run time, makes LLVM keep the sums in memory.
+    leaves_rest = isinstance(axes[-1].extent % unroll, Index)
+    steps, copies = {axes[-1]: Stepping(1, 1 if leaves_rest else unroll)}, 1
     for axis in reversed(axes):
         copies *= high(axis.extent)
         if copies <= SHORT_WINDOW and isinstance(axis.extent, int):
