@@ -97,8 +97,9 @@ def _relatives(
         return alike
     if not known or not renderer.plans_run_time_extents(toposort(ast)):
         return []
-    near = [x for x in known if changes(x, Kind.EXTENT) <= 1 and _is_close(holes, x)]
-    if len(near) >= (SHAPES // 2 if is_large else VARIANTS):
+    near = [numbers for numbers in known if changes(numbers, Kind.EXTENT) <= 1]
+    evidence = sum(1 if _is_close(holes, numbers) else 1 / 2 for numbers in near)
+    if evidence >= (SHAPES // 2 if is_large else VARIANTS):
         return near
     return known if len(known) >= SHAPES and not is_large else []
 

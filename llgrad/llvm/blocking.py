@@ -77,6 +77,8 @@ class Way:
         self.copies_left = not steps or (many_passes and is_strided)
 
         row = self.n * self._copy_cycles(stores_of(ast), parts.m)
+        if not self.stores_along_n and self.m * self.n * self.itemsize > target.l2_bytes:
+            row += self.n * self.itemsize * STREAM_CYCLES
         row += self.k * LEFT_COPY_CYCLES * self.copies_left
         self._other_cycles = self.batch * self.m * row
         step = self._whole_step(tile) + (0 if self.in_place else self.n * self._pack_cycles)
@@ -183,7 +185,7 @@ def strides(node: UOp, axes: Sequence[Index]) -> list[Index | int]:
 def _sizes(total: int, largest: int, unit: int) -> list[int]:
     """Sizes of block to try: multiples of `unit`, closely spaced where they give few blocks."""
     units, most = -(-total // unit), max(largest // unit, 1)
-    fewest = -(-units // most)
+    fewest = 1 if total <= largest else -(-units // most)
     counts = [*range(fewest, fewest + 4), *[fewest * k for k in (2, 3, 4, 6, 8, 16, 32, 64)]]
     return list(dict.fromkeys(-(-units // count) * unit for count in counts))
 

@@ -6,6 +6,7 @@ from llgrad.ir.dtype import is_half
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.llvm.blocking import FMA_LATENCY, Task, Way, count_blocks, inner_extents, strides
+from llgrad.llvm.nests import SHORT_AXIS
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import CACHE_SHARE
 from llgrad.lower.cached.packed import Packing
@@ -54,7 +55,9 @@ def _is_faster(name: str, cycles: float, other: float, choose: Chooser) -> bool:
 
 def _nest_rate(way: Way) -> float:
     """A plain nest has no blocks, so it keeps pace only if it can read one factor once."""
-    if (thinner := min(way.m, way.n)) > way.lanes:
+    if way.k <= SHORT_AXIS:
+        return NEAR_NEST_RATE
+    if (thinner := min(way.m, way.n)) > way.lanes or len(way.parts.k) > 1:
         return 1
     is_near = thinner * way.k * way.itemsize <= way.target.l1_bytes
     return NEAR_NEST_RATE if is_near else FAR_NEST_RATE

@@ -23,6 +23,7 @@ UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longe
 MAX_UNROLL = 4
 UNROLLS = (1, 2, 4, 8)  # that can be chosen instead
 ACCUMULATORS = 8  # vectors: enough to keep two adders busy, and few enough for any register file
+TILE_SUMS = 12  # or this many for a tile of results, which also share their loads
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
 LONG_STREAM = 1024  # points: a prefetcher follows a page at a time
@@ -194,12 +195,33 @@ class NestPlanner:
             if self._is_short(axis, size):
                 steps[axis] = Stepping(1, high(axis.extent))
                 size *= high(axis.extent)
-        if not steps and self._may_join(self.nodes, vector):
-            return {vector: Stepping(lanes, self.choose("unroll", MAX_UNROLL, UNROLLS), True)}
         # A fold's additions wait for each other unless several vectors are in flight.
         waits = any(vector in node.ranges for node in find(Op.FOLD, self.top))
-        unroll = self.choose("unroll", self._unroll(size // 2 if waits else size), UNROLLS)
-        return steps | {vector: Stepping(lanes, unroll)}
+        joined = not steps and self._may_join(self.nodes, vector)
+        unroll = MAX_UNROLL if joined else self._unroll(size // 2 if waits else size)
+        steps[vector] = Stepping(lanes, self.choose("unroll", unroll, UNROLLS), joined)
+        return steps | self._companions(vector, steps, size) if waits else steps
+
+    def _companions(
+        self, vector: Index, steps: dict[Index, Stepping], size: int
+    ) -> dict[Index, Stepping]:
+        """Outer ranges to unroll as well, where a long FOLD has too few sums in flight."""
+        node, *others = find(Op.FOLD, self.nodes)
+        is_plain = not (others or self.scanned or serial_axes(self.ast))
+        if not is_plain or self.cost < WORTH_UNROLLING or points(axes_of(node)) <= SHORT_AXIS:
+            return {}
+        sums = math.prod(min(x.unroll, -(-high(a.extent) // x.lanes)) for a, x in steps.items())
+        room = min(TILE_SUMS, UNROLLED_COST // size) // sums
+        loads = [x for x in find(Op.LOAD, level(node.src[0])) if vector in x.ranges]
+        axes = [a for a in self._wide(self.parallel) if a not in steps and a in node.ranges]
+        more = {}
+        # First those along which a vector's load is shared.
+        for axis in sorted(axes, key=lambda axis: all(axis in x.ranges for x in loads)):
+            if room > 1 and isinstance(axis.extent, int):
+                tiles = -(-axis.extent // room)
+                more[axis] = Stepping(1, -(-axis.extent // tiles))
+                room //= more[axis].unroll
+        return more
 
     def _may_join(self, nodes: Sequence[UOp], vector: Index) -> bool:
         """Whether wider vectors would only repeat each instruction."""

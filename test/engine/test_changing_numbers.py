@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llgrad import Device, Tensor, clear_caches, stats
+from llgrad import Device, Tensor, clear_caches, profile, stats
 
 DATA = np.random.default_rng(0).integers(-3, 4, (120, 90)).astype(np.float32)
 
@@ -92,6 +92,14 @@ def test_the_steps_of_one_lazy_loop_share_kernels():
 def test_lengths(f):
     compiles = compiles_after_warming_up(same_on_both(f), range(5, 89, 3))
     assert compiles <= 1 or Device.default.name != "CPU"  # one more class of extents, at most
+
+
+def test_shapes_that_double_keep_exact_kernels():
+    for n in (16, 32, 64, 128):
+        x = Tensor(np.ones((n, n), np.float32), device="CPU")
+        with profile() as p:
+            (x @ x).realize()
+        assert f"{n}x{n}_{n}" in str(p)
 
 
 def test_lengths_of_every_size_compile_a_few_times():

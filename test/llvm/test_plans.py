@@ -48,6 +48,8 @@ CASES = {
     "map": (lambda x, y: x * y + 1, (100_003,), (100_003,)),
     "broadcast": (lambda x, y: x + y, (301, 67), (301, 1)),
     "strides": (lambda x: x[::2, ::3] + x[::-2, ::-3], (101, 103)),
+    "strides in short rows": (lambda x: x[::2, ::2] + x[1::2, 1::2], (200, 28)),
+    "short sums side by side": (lambda x: x.sum(2), (37, 11, 13, 14)),
     "stencil": (lambda x: x[1:-1, 2:] + x[1:-1, :-2] + x[2:, 1:-1], (203, 301)),
     "transpose": (lambda x: x.T + 1, (301, 523)),
     "aligned transpose": (lambda x: x.T + 1, (512, 256)),

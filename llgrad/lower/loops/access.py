@@ -167,21 +167,24 @@ def _permuted(mask: UOp, order: range) -> UOp:
 
 
 def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int, mask: UOp) -> UOp:
-    if isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE < lanes and mask is TRUE:
-        # The last vector is moved back, so that it ends at the last element that is wanted.
-        starts = [*range(0, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)]
-        result = builder.load(memory, first, lanes)
-        picks = [min(at * step, lanes - 1) for at in range(lanes)]
-        for start in starts[1:]:
-            for at in range(lanes):
-                if start <= at * step < start + lanes:
-                    picks[at] = lanes + at * step - start
-            result = shuffle([result, builder.load(memory, first + start, lanes)], picks)
-            picks = list(range(lanes))
-        return result
-    return stack(
-        [builder.load(memory, first + step * at, 1, lane(mask, at)) for at in range(lanes)]
-    )
+    active = [at for at, on in enumerate(active_lanes(mask, lanes) or ()) if on]
+    if not (isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE < len(active)):
+        elements = [builder.load(memory, first + step * x, 1, lane(mask, x)) for x in range(lanes)]
+        return stack(elements)
+    begin, end = active[0] * step, active[-1] * step + 1
+    exists = constant_mask([at < end - begin for at in range(lanes)])
+    # The last vector is moved back, so that it ends at the last element that is wanted.
+    starts = [*range(begin, end - lanes, lanes), max(end - lanes, begin)]
+    result = builder.load(memory, first + begin, lanes, exists)
+    picks = [min(max(at * step - begin, 0), lanes - 1) for at in range(lanes)]
+    for start in starts[1:]:
+        for at in active:
+            if start <= at * step < start + lanes:
+                picks[at] = lanes + at * step - start
+        result = shuffle([result, builder.load(memory, first + start, lanes)], picks)
+        picks = list(range(lanes))
+    result = shuffle([result], picks) if len(starts) == 1 else result
+    return result if mask is TRUE else mask.where(result, const(0, memory.dtype))
 
 
 def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] | None:
