@@ -24,6 +24,8 @@ MAX_UNROLL = 4
 UNROLLS = (1, 2, 4, 8)  # that can be chosen instead
 ACCUMULATORS = 8  # vectors: enough to keep two adders busy, and few enough for any register file
 TILE_SUMS = 12  # or this many for a tile of results, which also share their loads
+FAR_ROWS = 2  # of that tile, if they lie far apart: more would crowd a cache's sets
+NEAR_STEP = 256  # elements
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
 LONG_STREAM = 1024  # points: a prefetcher follows a page at a time
@@ -56,6 +58,12 @@ def _margins(nodes: Sequence[UOp], axis: Index, lanes: int) -> tuple[int, int]:
             before = max(before, change if change <= 2 * lanes else 0)
             after = max(after, extent - change if extent - change <= 2 * lanes else 0)
     return before, after
+
+
+def _is_near(load: UOp, axis: Index) -> bool:
+    """Whether a step along a range stays in one stream of a load."""
+    step = stride(address(load), axis)
+    return isinstance(step, int) and abs(step) < NEAR_STEP
 
 
 class NestPlanner:
@@ -217,6 +225,8 @@ class NestPlanner:
         more = {}
         # First those along which a vector's load is shared.
         for axis in sorted(axes, key=lambda axis: all(axis in x.ranges for x in loads)):
+            if not all(_is_near(x, axis) for x in loads):
+                room = min(room, FAR_ROWS)
             if room > 1 and isinstance(axis.extent, int):
                 tiles = -(-axis.extent // room)
                 more[axis] = Stepping(1, -(-axis.extent // tiles))

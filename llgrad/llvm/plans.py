@@ -10,7 +10,7 @@ from llgrad.llvm.contractions import plan_contraction
 from llgrad.llvm.nests import NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import Target
-from llgrad.llvm.traffic import plan_traffic
+from llgrad.llvm.traffic import plan_traffic, touched_bytes
 from llgrad.lower.attention import find_attention
 from llgrad.lower.cached.packed import packed_phase
 from llgrad.lower.cached.sort import add_balanced_sort
@@ -26,6 +26,7 @@ from llgrad.lower.ranges import Blocks, block, replace_ranges, replaced_axes, sp
 # Whatever decides the order of a sum is the same for any number of threads.
 PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks
 TASK_COST = 1 << 15  # instructions: smaller tasks balance better, and cost more to hand out
+BYTE_COST = 1 / 16  # instructions that could have run while a byte came from an outer cache
 MAX_TASKS = 256
 SUM_BLOCK = 2048  # points
 STRIP_ROWS = 4  # read side by side to sum columns: as many streams as a prefetcher follows
@@ -100,7 +101,7 @@ def _cut(
         # The partial sums must cost little beside the products.
         blocks = min(length // SUM_BLOCK, PARALLEL_ROWS * 64 * 64 // results)
         return (-(-length // blocks), 0) if blocks >= 4 else None
-    if planner.cost < 4 * TASK_COST or length <= MAX_TASKS:
+    if _task_count(planner) < 2 or length <= MAX_TASKS:
         return None
     if vector is not None and vector is planner.axes[-1] and _reads_columns(node, vector, target):
         blocks = min(max(COLUMN_BLOCKS * high(vector.extent) // results, 1), length // 64)
@@ -110,9 +111,14 @@ def _cut(
     tile = planner.lanes * planner.steps()[vector].unroll if vector else 1
     if results >= PARALLEL_ROWS * tile:
         return None
-    blocks = min(int(planner.cost // TASK_COST), MAX_TASKS, length // 16)
+    blocks = min(_task_count(planner), length // 16)
     size = -(-length // blocks)
     return size - size % SUM_BLOCK or size, 0
+
+
+def _task_count(planner: NestPlanner) -> int:
+    cost = planner.cost + sum(touched_bytes(planner.nodes).values()) * BYTE_COST
+    return min(int(cost // TASK_COST), MAX_TASKS)
 
 
 def _reads_columns(node: UOp, vector: Index, target: Target) -> bool:
@@ -142,13 +148,13 @@ def _nest_phase(planner: NestPlanner, choose: Chooser) -> UOp:
 
 def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
     """Cut the ranges that can run in parallel into tasks."""
-    numbers, count = unused_numbers(planner.ast), min(planner.cost // TASK_COST, MAX_TASKS)
+    numbers, count = unused_numbers(planner.ast), _task_count(planner)
     # A task must do the whole of each row that one result of a FOLD serves.
     folds = [node for node in find(Op.FOLD, planner.top) if node.ranges]
     axes = [axis for axis in planner.parallel if all(axis in node.ranges for node in folds)]
     axes = [axis for axis in axes if not axis.ranges]
     if axes and planner.turned is None:
-        count = planner.choose("tasks", max(int(count), 1), around(int(count), most=points(axes)))
+        count = planner.choose("tasks", max(count, 1), around(count, most=points(axes)))
     if count < 2 or not axes:
         return Blocks((), (), {})
     if planner.turned is not None and planner.vector is not None:
@@ -164,8 +170,6 @@ def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
             multiple = inside * min(steps[axis].lanes * steps[axis].unroll, high(axis.extent))
         inside *= high(axis.extent)
     if planner.ast.arg and planner.vector is axes[-1]:
-        count = min(
-            count,
-            max(points(axes) * planner.target.vector_bytes // planner.lanes // SHORTEST_STRIP, 1),
-        )
-    return block(axes, max(int(points(axes) // count), multiple), numbers, multiple)
+        nbytes = high(axes[-1].extent) * planner.target.vector_bytes // planner.lanes
+        count = min(count, points(axes[:-1]) * max(nbytes // SHORTEST_STRIP, 1))
+    return block(axes, max(points(axes) // count, multiple), numbers, multiple)

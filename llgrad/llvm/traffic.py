@@ -24,11 +24,7 @@ def plan_traffic(
 ) -> None:
     """Add streaming stores and prefetches to a plan."""
     loads, stores = find(Op.LOAD, toposort(ast)), stores_of(ast)
-    touched: dict[UOp, int] = {}
-    for node in (*loads, *stores):
-        memory = node.src[0]
-        nbytes = min(points(node.ranges), memory.arg.size) * memory.dtype.itemsize
-        touched[memory] = max(touched.get(memory, 0), nbytes)
+    touched = touched_bytes([*loads, *stores])
     outputs = {statement.src[0] for statement in stores}
     if (
         target.has_streaming_stores
@@ -43,6 +39,17 @@ def plan_traffic(
     _prefetch_rows(stores, [x for x in loads if touched[x.src[0]] > target.l2_bytes], plan, target)
     if any(plan.prefetches.values()) and not choose("prefetch", True, [False]):
         plan.prefetches.clear()
+
+
+def touched_bytes(nodes: Sequence[UOp]) -> dict[UOp, int]:
+    """At most how much of each memory some nodes load or store."""
+    touched: dict[UOp, int] = {}
+    for node in nodes:
+        if node.op in (Op.LOAD, Op.STORE):
+            memory = node.src[0]
+            nbytes = min(points(node.ranges), memory.arg.size) * memory.dtype.itemsize
+            touched[memory] = max(touched.get(memory, 0), nbytes)
+    return touched
 
 
 def _anchor(axis: Index, store: UOp, plan: Plan, target: Target) -> None:
