@@ -30,7 +30,7 @@ HELD_SUMS_BYTES = 1 << 20  # wait in scratch for the next block of k
 
 PANEL_CYCLES = 1 / 24  # for each byte that comes from the L2 cache
 STREAM_CYCLES = 1 / 32  # beside the products, for each byte that a task reads in place
-FAR_CYCLES = 1 / 12  # with nothing beside, for each byte that is packed from beyond the L2 cache
+FAR_CYCLES = 1 / 12  # with nothing beside, for each byte that is packed or turned beyond L2
 SHORT_LINE_CYCLES = 8  # to copy a vector that is masked and unaligned, where a whole one takes 3
 LEFT_COPY_CYCLES = 1  # for each element
 TASK_CYCLES = 2000
@@ -78,7 +78,7 @@ class Way:
 
         row = self.n * self._copy_cycles(stores_of(ast), parts.m)
         if not self.stores_along_n and self.m * self.n * self.itemsize > target.l2_bytes:
-            row += self.n * self.itemsize * STREAM_CYCLES
+            row += self.n * self.itemsize * FAR_CYCLES
         row += self.k * LEFT_COPY_CYCLES * self.copies_left
         self._other_cycles = self.batch * self.m * row
         step = self._whole_step(tile) + (0 if self.in_place else self.n * self._pack_cycles)

@@ -165,7 +165,8 @@ class NestPlanner:
                 strided = vector and stride(address(node), vector) not in (None, -1, 0, 1)
                 repeats = points(fold.ranges.union(axes_of(fold)) - node.ranges)
                 simple = node.src[0] not in outputs and not find(Op.FOLD, level(node))
-                hoisted = node.ranges.isdisjoint(looped)
+                around = self.axes[: self.axes.index(vector)] if vector in self.axes else ()
+                hoisted = node.ranges.isdisjoint(looped) and node.ranges.issuperset(around)
                 if vector and strided and simple and repeats >= REPEATS and not hoisted:
                     return node, vector
         return None
