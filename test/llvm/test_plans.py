@@ -7,8 +7,10 @@ import pytest
 
 from llgrad import Tensor
 from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.plans import build_program
 from llgrad.llvm.target import describe_target
 from llgrad.llvm.variants import vary
+from llgrad.lower.choices import Choices
 
 
 def device_for(**changes):
@@ -52,6 +54,7 @@ CASES = {
     "short sums side by side": (lambda x: x.sum(2), (37, 11, 13, 14)),
     "stencil": (lambda x: x[1:-1, 2:] + x[1:-1, :-2] + x[2:, 1:-1], (203, 301)),
     "transpose": (lambda x: x.T + 1, (301, 523)),
+    "transpose with part of a square left": (lambda x: x.T + 1, (45, 39)),
     "aligned transpose": (lambda x: x.T + 1, (512, 256)),
     "sum": (lambda x: x.sum(), (600_011,)),
     "row sums": (lambda x: x.sum(1), (67, 1003)),
@@ -98,6 +101,16 @@ def test_a_product_fetches_no_gathered_row_past_the_last():
     np.testing.assert_array_equal(result.numpy(), table[rows] @ weight)
 
 
+def test_the_tail_of_a_turned_line_spares_the_next_line_of_the_panel():
+    a, b = whole_numbers((101, 8)), whole_numbers((8, 35, 35))
+    device = device_for(vector_bytes=64, vector_registers=32)
+    wanted = {"packed": True, "swapped": False, "block_n": 18 * 35}
+    device.renderer.plan = lambda kernel, _: build_program(kernel, device.target, Choices(wanted))
+    device.renderer.key += str(wanted)
+    result = Tensor.einsum("mk,kwh->mhw", Tensor(a, device=device), Tensor(b, device=device))
+    np.testing.assert_array_equal(result.numpy(), np.einsum("mk,kwh->mhw", a, b))
+
+
 def test_a_bias_under_padding_is_loaded_with_no_mask():
     x, bias = whole_numbers((3, 20, 20)), whole_numbers((3, 1, 1))
     padded = (Tensor(x) + Tensor(bias)).pad((1, 1, 1, 1))
@@ -119,4 +132,11 @@ def test_products_of_other_dtypes(dtype, device):
 def test_bits_do_not_depend_on_the_thread_count(f):
     data = np.random.default_rng(1).standard_normal((2003, 301)).astype(np.float32)
     results = [f(Tensor(data, device=device_for(threads=n))).numpy() for n in (1, 5)]
+    np.testing.assert_array_equal(*results)
+
+
+def test_bits_do_not_depend_on_whether_few_threads_make_stores_stream():
+    data = np.random.default_rng(1).standard_normal((203, 1001)).astype(np.float32)
+    devices = [device_for(threads=n, l2_bytes=256 << 10, l3_bytes=256 << 10) for n in (1, 5)]
+    results = [Tensor(data, device=device).softmax(-1).numpy() for device in devices]
     np.testing.assert_array_equal(*results)

@@ -14,6 +14,8 @@ from llgrad.ir.index import (
     as_index,
     as_value,
     free_ranges,
+    high,
+    low,
     nonnegative,
     plain,
     stride,
@@ -26,6 +28,7 @@ from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import (
     active_lanes,
     constant_mask,
+    first_lanes,
     lane,
     ramp,
     shuffle,
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
 Point: TypeAlias = dict[Index, int]  # which of its positions each range has
 
 WIDEST_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too beats loading lane by lane
+FEWEST_TURNED = 4  # columns: from here, turning a whole square does too
 CACHE_LINE = 64  # bytes, at least
 
 
@@ -166,9 +170,13 @@ def _permuted(mask: UOp, order: range) -> UOp:
     return shuffle([mask], order)
 
 
+def _is_shuffled(step: Size) -> bool:
+    return isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE
+
+
 def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int, mask: UOp) -> UOp:
     active = [at for at, on in enumerate(active_lanes(mask, lanes) or ()) if on]
-    if not (isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE < len(active)):
+    if not (isinstance(step, int) and _is_shuffled(step)) or len(active) <= WIDEST_SHUFFLED_STRIDE:
         elements = [builder.load(memory, first + step * x, 1, lane(mask, x)) for x in range(lanes)]
         return stack(elements)
     begin, end = active[0] * step, active[-1] * step + 1
@@ -193,21 +201,24 @@ def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] 
     lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
     if step is None or condition is not TRUE:
         return None
+    fewest = lanes if _is_shuffled(step) else min(lanes, FEWEST_TURNED)
     for other in sorted(free_ranges(index), key=lambda x: x.order):
         offsets = [p.start - tile.positions[other][0].start for p in tile.positions[other]]
-        square = len(offsets) % lanes == 0 and offsets == list(range(len(offsets)))
-        if square and stride(address(node), other) == 1:
+        is_run = len(offsets) >= fewest and offsets == list(range(len(offsets)))
+        if is_run and stride(address(node), other) == 1:
             break
     else:
         return None
     squares: dict[UOp, list[UOp]] = {}
 
     def at(point: Point) -> UOp:
-        corner = tile.value(index, {**point, other: point[other] // lanes * lanes})
+        first = point[other] // lanes * lanes
+        corner = tile.value(index, {**point, other: first})
         if corner not in squares:
-            mask = tile.positions[axis][point[axis]].mask
+            mask, columns = tile.positions[axis][point[axis]].mask, len(offsets) - first
+            masks = [both(lane(mask, row), first_lanes(columns, lanes)) for row in range(lanes)]
             rows = [
-                tile.builder.load(memory, plain(corner) + step * row, lanes, lane(mask, row))
+                tile.builder.load(memory, plain(corner) + step * row, lanes, masks[row])
                 for row in range(lanes)
             ]
             squares[corner] = transpose([splat(row, lanes) for row in rows])
@@ -226,7 +237,7 @@ def write(tile: "Tile", node: UOp, point: Point) -> None:
     _, lanes, exists = tile.positions[axis][point[axis]]
     mask, step = _conjunction(mask, exists), stride(address(node), axis)
     if step == 1:
-        if tile.plan.overrun and memory.op is Op.SCRATCH:
+        if tile.plan.overrun and memory.op is Op.SCRATCH and _spares_other_lines(tile, node, axis):
             mask = TRUE
         streaming = tile.plan.streaming and mask is TRUE and _fills_lines(tile, node, axis, point)
         builder.store(memory, first, value, lanes, mask, streaming)
@@ -236,6 +247,17 @@ def write(tile: "Tile", node: UOp, point: Point) -> None:
     else:
         offsets = splat(_every_lane(tile, as_index(address(node)), axis, point), lanes)
         builder.store(memory, offsets, value, lanes, mask)
+
+
+def _spares_other_lines(tile: "Tile", node: UOp, axis: Index) -> bool:
+    """Whether whatever a STORE would write past its tail is padding, or has yet to be written."""
+    lanes, nesting = tile.positions[axis][0].lanes, list(tile.positions)
+    padded = -(-high(axis.extent) // lanes) * lanes
+    return all(
+        low(stride(address(node), other) or 0) >= padded
+        for other in node.ranges - {axis}
+        if len(tile.positions[other]) > 1 or nesting.index(other) > nesting.index(axis)
+    )
 
 
 def _fills_lines(tile: "Tile", node: UOp, axis: Index, point: Point) -> bool:

@@ -172,11 +172,12 @@ class Tile:
         head: Size = 0
         origin: Size = 0
         before, after = self.plan.margins.get(axis, (0, 0))
-        if anchor := self.plan.anchors.get(axis):
+        # An anchor must not change which lane of a sum each point goes to.
+        if (anchor := self.plan.anchors.get(axis)) and not carried:
             first, line = self.size(anchor[0]), anchor[1]
             # These are equal. One has tight bounds; with the other, addresses look aligned.
             head, origin = line - first % line, line - first + first // line * line
-            carried = masked(0, head, carried)
+            masked(0, head, ())
         elif before:
             unit = lanes * min(unroll, 4) if self.plan.streaming else lanes  # to stay aligned
             head = origin = high(ceil_div(before, unit)) * unit
