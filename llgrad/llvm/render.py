@@ -7,16 +7,20 @@ Phase N becomes `void @phaseN(ptr args, i64 begin, i64 end, ptr scratch)`, which
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from llgrad.ir.dtype import BOOL
+from llgrad.ir.dtype import BOOL, is_float, is_half
+from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import TRUE, UOp
+from llgrad.llvm.listing import Listing
 from llgrad.llvm.syntax import conversion, instruction, literal, memory_type, value_type, vector_of
 from llgrad.llvm.target import Target
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
-from llgrad.lower.machine import lane_count
+from llgrad.lower.machine import BARE, lane_count
 
 __all__ = ["render"]
+
+FEW_TRIPS = 5  # a tail this short can't repay strength reduction, so its counter is hidden too
 
 _UNLIKELY, _STREAMING, _UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
 _METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n!2 = !{}\n'
@@ -96,20 +100,14 @@ class _Captures(dict[UOp, str]):
         return name
 
 
-class _Function:
+class _Function(Listing):
     def __init__(self, module: _Module, names: dict[UOp, str]) -> None:
+        super().__init__("task")
         self.module = module
         self.names = names
-        self.lines = ["task:"]
         self.results: dict[UOp, list[str]] = {}  # of each FOR
-        self.homes: dict[str, int] = {}  # the line that a value's splat may follow
-        self.splats: dict[tuple[str, Shape], str] = {}
-        self.count = 0
-        self.block = "task"
+        self.innermost = 0  # the first line of the loop being printed, if it holds no other
         self.streams = False
-
-    def text(self) -> str:
-        return "\n".join(line if ":" in line else "  " + line for line in self.lines)
 
     def steps(self, steps: Steps) -> None:
         for step in steps:
@@ -118,26 +116,7 @@ class _Function:
             else:
                 self.names[step] = _PRINTERS.get(step.op, _Function.elementwise)(self, step)
 
-    # Names and blocks
-
-    def fresh(self, prefix: str) -> str:
-        self.count += 1
-        return f"{prefix}{self.count}"
-
-    def emit(self, text: str) -> str:
-        name = self.fresh("%v")
-        self.homes[name] = len(self.lines)
-        self.lines.append(f"{name} = {text}")
-        return name
-
-    def start(self, block: str) -> None:
-        self.lines.append(f"{block}:")
-        self.block = block
-
-    def phis(self, texts: Iterable[str]) -> list[str]:
-        names = [self.emit(text) for text in texts]
-        self.homes.update(dict.fromkeys(names, len(self.lines) - 1))
-        return names
+    # Operands
 
     def operand(self, node: UOp, shape: Shape) -> str:
         """The name of a value in `shape`. A scalar is broadcast where it was made, not here."""
@@ -147,15 +126,23 @@ class _Function:
         element = value_type(node.dtype)
         if not name.startswith("%"):
             return f"splat ({element} {name})"
-        if (name, shape) not in self.splats:
-            kind, splat = vector_of(element, shape), self.fresh("%v")
-            self.lines[self.homes.get(name, 0)] += (
-                f"\n  {splat}.0 = insertelement {kind} poison, {element} {name}, i64 0"
-                f"\n  {splat} = shufflevector {kind} {splat}.0, {kind} poison, "
-                f"{vector_of('i32', shape)} zeroinitializer"
-            )
-            self.splats[name, shape] = splat
-        return self.splats[name, shape]
+        kind, zeros = vector_of(element, shape), f"{vector_of('i32', shape)} zeroinitializer"
+        first = self.beside(name, f"insertelement {kind} poison, {element} {name}, i64 0")
+        return self.beside(first, f"shufflevector {kind} {first}, {kind} poison, {zeros}")
+
+    def opaque(self, name: str) -> str:
+        """An index that an innermost loop starts from, with its terms hidden from LLVM.
+
+        Strength reduction would try every way to regroup them, which takes longer than all the
+        other passes. They are grouped by loop already.
+        """
+        is_invariant = self.homes.get(name, self.innermost) < self.innermost
+        return self.beside(name, f"freeze i64 {name}") if is_invariant else name
+
+    def fenced(self, name: str, node: UOp) -> str:
+        """A float that LLVM must take as it is. This costs no instruction."""
+        kind = value_type(node.dtype, node.shape)
+        return self.beside(name, f"call {kind} @llvm.arithmetic.fence({kind} {name})")
 
     def typed(self, node: UOp, shape: Shape) -> str:
         return f"{value_type(node.dtype, shape)} {self.operand(node, shape)}"
@@ -188,8 +175,9 @@ class _Function:
         operands = [self.operand(source, shape) for source in node.src]
         if shape and text.startswith(("fdiv", "frem")) and node.src[1].op is not Op.CONST:
             # Where LLVM 22 knows both operands' lanes to be 0, as in a tail, it takes 0/0 for 0.
-            kind = value_type(node.dtype, shape)
-            operands[1] = self.emit(f"call {kind} @llvm.arithmetic.fence({kind} {operands[1]})")
+            operands[1] = self.fenced(operands[1], node)
+        elif node.arg == BARE and value_type(node.dtype, shape) == "i64":
+            operands = list(map(self.opaque, operands))
         return self.emit(text.format(*operands))
 
     def where(self, node: UOp) -> str:
@@ -217,7 +205,11 @@ class _Function:
         return name
 
     def shuffle(self, node: UOp) -> str:
-        vectors = [self.typed(source, source.shape) for source in node.src]
+        names = [self.names[source] for source in node.src]
+        if _is_step_of_transpose(node):
+            # LLVM would search the whole network of them for a shorter one, and there is none.
+            names = list(map(self.fenced, names, node.src))
+        vectors = [f"{value_type(x.dtype, x.shape)} {name}" for x, name in zip(node.src, names)]
         if not isinstance(node.arg, int):
             return self.permute(vectors[0], vectors[-1], node.arg)
         which, lane = divmod(node.arg, lane_count(node.src[0]))
@@ -313,17 +305,6 @@ class _Function:
 
     # Control
 
-    def branch(self, condition: str, hint: str = "") -> str:
-        """Start a block that runs if `condition` holds. Returns the label to `join` after it."""
-        then, after = self.fresh("then"), self.fresh("after")
-        self.lines.append(f"br i1 {condition}, label %{then}, label %{after}{hint}")
-        self.start(then)
-        return after
-
-    def join(self, block: str) -> None:
-        self.lines.append(f"br label %{block}")
-        self.start(block)
-
     def conditional(self, nest: Nest) -> None:
         after = self.branch(self.names[nest.node.src[0]])
         self.steps(nest.body)
@@ -357,6 +338,7 @@ class _Function:
     def loop(self, nest: Nest) -> None:
         counter, start, stop, _, *rest = nest.node.src
         trips, count = nest.node.arg, len(rest) // 3
+        assert isinstance(counter, Index)
         carries = rest[:count]
         kinds = ["i64", *[value_type(carry.dtype, carry.shape) for carry in carries]]
         firsts = [self.names[start], *map(self.operand, rest[count:], [c.shape for c in carries])]
@@ -366,14 +348,20 @@ class _Function:
         self.steps(nest.entry)
         entry = self.block
         self.join(head)
+        holds_loops = any(isinstance(x, Nest) and x.node.op is not Op.RARE for x in nest.body)
+        self.innermost = 0 if holds_loops else len(self.lines)
+        firsts[0], end = self.opaque(firsts[0]), self.opaque(self.names[stop])
         # The other halves of these phis are known once the body is printed.
         top = len(self.lines)
         names = self.phis(f"phi {kind} [{x}, %{entry}], NEXT" for kind, x in zip(kinds, firsts))
         self.names.update(zip((counter, *carries), names))
+        if self.innermost and not carries and counter.high - counter.low < FEW_TRIPS * trips.step:
+            self.names[counter] = self.emit(f"freeze i64 {names[0]}")
         self.steps(nest.body)
         nexts = [self.emit(f"add nsw i64 {names[0]}, {trips.step}")]
         nexts += map(self.operand, rest[2 * count :], [carry.shape for carry in carries])
-        more, last = self.emit(f"icmp slt i64 {nexts[0]}, {self.names[stop]}"), self.block
+        more, last = self.emit(f"icmp slt i64 {nexts[0]}, {end}"), self.block
+        self.innermost = 0
         for line, name in enumerate(nexts, top):
             self.lines[line] = self.lines[line].replace("NEXT", f"[{name}, %{last}]")
         self.lines.append(f"br i1 {more}, label %{head}, label %{after}")
@@ -382,6 +370,12 @@ class _Function:
             f"phi {kind} [{x}, %{last}]" + (f", [{first}, %{before}]" if trips.may_be_empty else "")
             for kind, first, x in zip(kinds[1:], firsts[1:], nexts[1:])
         )
+
+
+def _is_step_of_transpose(node: UOp) -> bool:
+    """Whether a SHUFFLE mixes two vectors of floats, each of which mixes two others."""
+    mixes = all(x.op is Op.SHUFFLE and len(x.src) == 2 for x in (node, *node.src))
+    return mixes and is_float(node.dtype) and not is_half(node.dtype)
 
 
 def _split_mask(mask: UOp) -> tuple[UOp, UOp]:
