@@ -4,22 +4,22 @@ A step takes the writer `w` and the name `x` of a tensor, whose value is `w[x]`.
 it writes, `n` is an int and `k` a float, and both change from one run of the program to the next.
 """
 
-import math
 from dataclasses import replace
 from random import Random
 
 from llgrad.ir.dtype import is_float
+from llgrad.testing import products
 from llgrad.testing.differential import nothing_computed
 from llgrad.testing.numpy_generator import generate_numpy
 from llgrad.testing.programs import Program
-from llgrad.testing.samples import DTYPES, FLOATS
+from llgrad.testing.samples import DTYPES
 from llgrad.testing.writer import Steps, Unsuitable, Writer
 
 SIZES = (60, 600, 600, 600, 5000, 5000, 5000, 40_000)  # elements of a program's largest tensor
 NUMPY_SHARE = 0.12  # of programs
 PLAIN_SHARE, JITTED_SHARE = 0.65, 0.2  # of the others; the rest run with changing extents
 
-_step = Steps()
+_step = Steps(products.steps)
 
 
 def generate(random: Random, device: str | None = None) -> Program:
@@ -219,93 +219,6 @@ def _sort(w: Writer, x: str) -> str:
     if w.chance(0.2):
         return f"{x}.topk({w.pick([1, 2, 5])}, {w.axis(x)})[{w.pick([0, 1])}]"
     return f"{x}.sort({w.axis(x)}, descending={w.chance(0.3)})[{w.pick([0, 1])}]"
-
-
-@_step(5)
-def _multiply(w: Writer, x: str) -> str:
-    shape, dtype = w[x].shape, w[x].dtype.name
-    extent = w.extent(10 * w.largest // max(w[x].numel(), 1))
-    if len(shape) < 2 or w.chance(0.1):
-        return f"{x} @ {w.fresh([*shape[-1:], *[extent] * w.chance(0.6)], dtype)}"
-    if w.chance(0.15):
-        return w.pick([f"{x}.transpose(-1, -2) @ {x}", f"{x} @ {x}.transpose(-1, -2)"])
-    batch = [n if w.chance(0.7) else 1 for n in shape[:-2]] if w.chance(0.5) else []
-    if w.chance(0.3):
-        return f"{w.fresh([*batch, extent, shape[-2]], dtype)} @ {x}"
-    return f"{x} @ {w.fresh([*batch, shape[-1], extent], dtype)}"
-
-
-@_step(2)
-def _multiply_matrices(w: Writer, x: str) -> str:
-    """Factors with no short side, which is where packing pays."""
-    side = round((10 * w.largest) ** (1 / 3))
-    m, n, k = (w.random.randint(side // 3 + 1, side * 3 // 2) for _ in range(3))
-    return f"{w.fresh([m, k])} @ {w.fresh([k, n])}"
-
-
-@_step(1)
-def _einsum(w: Writer, x: str) -> str:
-    letters = "abcdefgh"[: w[x].ndim]
-    sizes = {**dict(zip(letters, w[x].shape)), "y": w.extent(17), "z": w.extent(5)}
-    second = [letter for letter in sizes if w.chance(0.55)]
-    result = [letter for letter in dict.fromkeys([*letters, *second]) if w.chance(0.6)]
-    w.random.shuffle(second)
-    w.random.shuffle(result)
-    y = w.fresh([sizes[letter] for letter in second], w[x].dtype.name)
-    return f'Tensor.einsum("{letters},{"".join(second)}->{"".join(result)}", {x}, {y})'
-
-
-# Networks
-
-
-def _image(w: Writer, x: str) -> str:
-    """`x` if it has a batch, channels and room for a window, or else a new tensor that has."""
-    if w[x].ndim in (3, 4) and min(w[x].shape[2:]) > 2 and w[x].shape[1] <= 64:
-        return x
-    batch, channels, rank = w.pick([1, 2, 3]), w.pick([1, 2, 3, 4, 8, 18]), w.pick([1, 2, 2])
-    side = max(int((w.largest / batch / channels / 2) ** (1 / rank)), 4)
-    return w.fresh([batch, channels, *[w.random.randint(3, side) for _ in range(rank)]])
-
-
-@_step(3)
-def _convolve(w: Writer, x: str) -> str:
-    x = _image(w, x)
-    _, channels, *extents = w[x].shape
-    groups = w.pick([n for n in (1, 1, 1, 2, channels) if n and channels % n == 0])
-    outputs, taps = w.pick([1, 2, 3, 5, 8, 17]), [w.pick([1, 2, 3, 3]) for _ in extents]
-    options = f"groups={groups}, stride={w.pick([1, 1, 2, 3])}, dilation={w.pick([1, 1, 2])}"
-    options += f", padding={w.pick([0, 1, 1, 2])}"
-    if w.chance(0.2):
-        weight = w.fresh([channels, outputs, *taps], w[x].dtype.name)
-        return f"{x}.conv_transpose2d({weight}, {options})"
-    weight = w.fresh([outputs * groups, channels // groups, *taps], w[x].dtype.name)
-    return f"{x}.conv2d({weight}, {options})"
-
-
-@_step(2)
-def _pool(w: Writer, x: str) -> str:
-    x = _image(w, x)
-    name = f"{w.word('max max avg')}_pool{w[x].ndim - 2}d"
-    options = f"stride={w.pick([None, 1, 2, 3])}, padding={w.pick([0, 0, 1])}"
-    return f"{x}.{name}({w.pick([2, 2, 3, 4])}, {options}, ceil_mode={w.chance(0.3)})"
-
-
-@_step(2)
-def _attend(w: Writer, x: str) -> str:
-    # A masked position may be skipped, so a NaN there may or may not reach the result.
-    dtype, batch = w.dtype if w.dtype in FLOATS else "float32", w.pick([[], [2], [1, 3], [2, 2]])
-    side = max(round((10 * w.largest / math.prod(batch)) ** (1 / 3)), 3)
-    queries, keys = (w.random.randint(1, 2 * side) for _ in range(2))
-    width, depth = (w.extent(side) for _ in range(2))
-    shapes = ([queries, width], [keys, width], [keys, w.pick([width, depth])])
-    q, k, v = (w.fresh([*batch, *shape], dtype, "normal") for shape in shapes)
-    if w.chance(0.2):
-        return f"({q} @ {k}.transpose(-1, -2) * 0.25).softmax(-1) @ {v}"
-    options = f", is_causal={w.chance(0.4)}"
-    if w.chance(0.35):
-        mask = w.fresh([w.pick([1, queries]), keys], w.pick(["bool", dtype]), "whole")
-        options += f", attn_mask={mask}"
-    return f"{q}.scaled_dot_product_attention({k}, {v}{options})"
 
 
 # Gathers and writes
