@@ -9,6 +9,7 @@ class Listing:
         self.block = block  # the one being written
         self.homes: dict[str, int] = {}  # for each name, the line after which it can be used
         self._derived: dict[str, str] = {}  # names, by their instruction
+        self._shared: dict[str, str] = {}  # the same, within this block
         self._count = 0
 
     def text(self) -> str:
@@ -23,6 +24,12 @@ class Listing:
         self.homes[name] = len(self.lines)
         self.lines.append(f"{name} = {text}")
         return name
+
+    def share(self, text: str) -> str:
+        """Emit a pure instruction, unless this block has it already."""
+        if text not in self._shared:
+            self._shared[text] = self.emit(text)
+        return self._shared[text]
 
     def beside(self, source: str, text: str) -> str:
         """Emit an instruction where its one operand was made, so that every use can share it."""
@@ -39,7 +46,7 @@ class Listing:
 
     def start(self, block: str) -> None:
         self.lines.append(f"{block}:")
-        self.block = block
+        self.block, self._shared = block, {}
 
     def branch(self, condition: str, hint: str = "") -> str:
         """Start a block that runs if `condition` holds. Returns the label to `join` after it."""

@@ -228,7 +228,7 @@ class _Function(Listing):
         moves = [self.typed(index, index.shape), *([f"i64 {offset}"] if offset else [])]
         name = self.names[memory]
         for move in reversed(moves) if index.shape else moves:
-            name = self.emit(f"{step} {name}, {move}")
+            name = self.share(f"{step} {name}, {move}")
         return name
 
     def from_memory(self, name: str, node: UOp) -> str:

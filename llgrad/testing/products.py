@@ -43,15 +43,16 @@ def _factor(w: Writer, rows: int, columns: int, kind: str = "") -> str:
     def fresh(*shape: int) -> str:
         return w.fresh(shape, dtype, kind)
 
+    if w.chance(0.25):
+        return f"{fresh(other, columns)}[{w.indices([rows], other)}]"
     forms = [
-        lambda: f"{fresh(other, columns)}[{w.indices([rows], other)}]",
         lambda: f"{fresh(rows, other)}[:, {w.indices([columns], other)}]",
         lambda: f"{fresh(rows, 2 * columns - 1)}[:, ::2]",
         lambda: f"{fresh(rows, columns)}.flip({w.pick([0, 1])})",
         lambda: f"{fresh(rows, columns - 1)}.pad([(0, 0), (1, 0)])",
         lambda: f"({fresh(rows, columns)} * {fresh(columns)})",
     ]
-    return w.pick(forms)() if w.chance(0.45) else fresh(rows, columns)
+    return w.pick(forms)() if w.chance(0.4) else fresh(rows, columns)
 
 
 def _epilogue(w: Writer, y: str) -> str:
@@ -68,10 +69,11 @@ def _epilogue(w: Writer, y: str) -> str:
 @steps(2)
 def _multiply_planes(w: Writer, x: str) -> str:
     """A contraction with several ranges on a side, which lie in memory in any order."""
-    side = round((w.largest / 4) ** (1 / 2))
-    sizes = {"m": w.extent(20), "k": w.pick([4, 5, 8])}
-    sizes |= {letter: w.random.randint(side // 2 + 1, side + 1) for letter in "hw"}
+    sizes = {"m": w.pick([3, 12, 40, 70]), "k": w.pick([4, 5, 8])}
+    side = round((2 * w.largest / max(sizes.values())) ** (1 / 2)) - 1
+    sizes |= {letter: w.random.randint(side * 2 // 3, side) for letter in "hw"}
     first, second, result = ("".join(w.random.sample(x, len(x))) for x in ("mk", "khw", "mhw"))
+    result = w.pick([result, "mhw"])
     a, b = (w.fresh([sizes[letter] for letter in letters]) for letters in (first, second))
     return f'Tensor.einsum("{first},{second}->{result}", {a}, {b})'
 

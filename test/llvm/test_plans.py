@@ -111,6 +111,13 @@ def test_the_tail_of_a_turned_line_spares_the_next_line_of_the_panel():
     np.testing.assert_array_equal(result.numpy(), np.einsum("mk,kwh->mhw", a, b))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.uint8, np.bool_])
+def test_part_of_a_square_reads_nothing_past_its_matrix(dtype):
+    device, data = device_for(), whole_numbers((70, 71), dtype)
+    vary(device, None)  # guard pages
+    np.testing.assert_array_equal(Tensor(data, device=device).T.contiguous().numpy(), data.T)
+
+
 def test_a_bias_under_padding_is_loaded_with_no_mask():
     x, bias = whole_numbers((3, 20, 20)), whole_numbers((3, 1, 1))
     padded = (Tensor(x) + Tensor(bias)).pad((1, 1, 1, 1))
@@ -139,4 +146,14 @@ def test_bits_do_not_depend_on_whether_few_threads_make_stores_stream():
     data = np.random.default_rng(1).standard_normal((203, 1001)).astype(np.float32)
     devices = [device_for(threads=n, l2_bytes=256 << 10, l3_bytes=256 << 10) for n in (1, 5)]
     results = [Tensor(data, device=device).softmax(-1).numpy() for device in devices]
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("name", CASES)
+def test_no_plan_orders_a_sum_by_the_thread_count(name):
+    f, *shapes = CASES[name]
+    arrays = [np.random.default_rng(x).standard_normal(x).astype(np.float32) for x in shapes]
+    devices = [device_for(threads=n, **SMALL_CACHES) for n in (1, 48)]
+    results = [f(*[Tensor(x, device=device) for x in arrays]).numpy() for device in devices]
     np.testing.assert_array_equal(*results)

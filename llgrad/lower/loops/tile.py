@@ -40,7 +40,7 @@ class Plan:
     fold_steps: dict[UOp, dict[Index, Stepping]] = field(default_factory=dict)
     kept: frozenset[UOp] = frozenset()  # the first loop to compute one stores its row in scratch
     streaming: bool = False  # stores bypass the caches where they can
-    # For a long range: (where its stores start, elements in a line). Whole steps start at a line.
+    # For a long range: (where its stores start, elements in a line). Their loop steps from a line.
     anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
     # For a range: the points at its two ends that whole steps avoid, as conditions fail there.
     margins: dict[Index, tuple[int, int]] = field(default_factory=dict)

@@ -52,6 +52,8 @@ def stack(values: Sequence[UOp]) -> UOp:
 def lane(value: UOp, number: int) -> UOp:
     if value.op is Op.LANES:
         return const(value.arg[number], value.dtype)
+    if value.op is Op.LT and value.src[0].op is Op.LANES and not value.src[1].shape:
+        return lane(value.src[0], number) < value.src[1]  # of `first_lanes`
     return UOp(Op.SHUFFLE, value.dtype, (value,), number) if value.shape else value
 
 
