@@ -153,9 +153,30 @@ def test_idle_workers_sleep_and_a_forked_child_works(start):
     finish(start(script, OPENBLAS_NUM_THREADS="1", PYTHONWARNINGS="ignore::DeprecationWarning"))
 
 
+def test_a_fork_waits_for_a_thread_that_is_compiling(start):
+    script = """
+        import threading
+        from llgrad.engine.locks import graph_lock
+
+        def compile_meanwhile():
+            with graph_lock:
+                begun.set()
+                time.sleep(0.2)
+                print((x * 5).item())
+
+        x, begun = Tensor([3]), threading.Event()
+        threading.Thread(target=compile_meanwhile).start()
+        begun.wait()
+        if (child := os.fork()) == 0:
+            os._exit((x * x).item())
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    """
+    assert finish(start(script, PYTHONWARNINGS="ignore::DeprecationWarning")) == "15\n"
+
+
 @stress
 def test_the_cache_is_private_and_survives_a_kill_and_truncation(start, tmp_path, device):
-    start = partial(start, LLGRAD_DEVICE=device, PYOPENCL_NO_CACHE="1")  # its own holds pickles
+    start = partial(start, LLGRAD_DEVICE=device)
     dying = """
         os.umask(0)
         replace, writes = os.replace, []
@@ -184,6 +205,35 @@ def test_the_cache_is_private_and_survives_a_kill_and_truncation(start, tmp_path
     for path in tmp_path.rglob("*.llgrad"):
         os.truncate(path, path.stat().st_size // 2)
     assert int(finish(start(reporting))) > 0
+
+
+def test_the_users_cache_folder_may_be_unusable(start, tmp_path, device):
+    (file := tmp_path / "file").touch()
+    folders = {"LLGRAD_CACHE_DIR": "", "XDG_CACHE_HOME": str(file), "POCL_CACHE_DIR": str(tmp_path)}
+    process = start("print((Tensor([1]) + 1).item())", LLGRAD_DEVICE=device, **folders)
+    assert finish(process) == "2\n"
+
+
+@stress
+@pytest.mark.usefixtures("gpu")
+def test_the_users_own_opencl_kernels_still_work(start):
+    script = """
+        import pyopencl as cl
+
+        assert (Tensor([1], device="OPENCL") + 1).item() == 2
+        context = llgrad.Device["OPENCL"].renderer.context
+        queue, memory = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
+        for name, dtype in ("int", np.int32), ("float", np.float32):
+            source = f"kernel void phase0(global {name}* x, {name} y) {{ x[0] = y; }}"
+            kernel = cl.Kernel(cl.Program(context, source).build(), "phase0")
+            kernel.set_scalar_arg_dtypes([None, dtype])
+            kernel(queue, (1,), None, memory, 3)
+            cl.enqueue_copy(queue, result := np.empty(1, dtype), memory)
+            print(result[0])
+        print(cl._PYOPENCL_NO_CACHE)
+    """
+    process = start(script, PYOPENCL_NO_CACHE="0", PYTHONWARNINGS="ignore")
+    assert finish(process).split() == ["3", "3.0", "False"]
 
 
 @stress

@@ -9,12 +9,21 @@ from typing import Any
 # overwritten. Other kernels run without it.
 graph_lock = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=graph_lock.acquire,
-        after_in_parent=graph_lock.release,
-        after_in_child=graph_lock.release,
-    )
+
+def lock_graphs_first_at_fork() -> None:
+    """A fork takes its locks in reverse order of registration, and this one is the outermost.
+
+    So call this again after registering any lock that is taken under it.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=graph_lock.acquire,
+            after_in_parent=graph_lock.release,
+            after_in_child=graph_lock.release,
+        )
+
+
+lock_graphs_first_at_fork()
 
 
 class _Overwrites:
