@@ -11,7 +11,8 @@ from llgrad.opencl.target import describe_target, is_gpu
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's driver with its OpenCL part, or run "
-    "`pip install 'pyopencl[pocl]'` for a driver that uses the processor"
+    "`pip install 'pyopencl[pocl]'` for a driver that uses the processor. PoCL shows no device if "
+    "it can't make its cache folder, which POCL_CACHE_DIR moves"
 )
 _NO_LINKER = (
     "the PoCL driver needs the linker `ld`, which is not on PATH: install your system's "

@@ -1,6 +1,8 @@
 """Calls into an OpenCL driver safely: from one process, and one thread at a time."""
 
+import importlib
 import os
+import sys
 import threading
 import warnings
 from typing import Any
@@ -17,6 +19,7 @@ _FORKED = (
 LAUNCHES_AHEAD = 32
 
 _owner: int | None = None  # the process that started the driver's threads
+_INVOKER, _importing = "pyopencl.invoker", threading.Lock()
 
 
 def claim() -> None:
@@ -65,6 +68,7 @@ def build(context: Any, code: str | bytes, target: Target) -> Any:
     import pyopencl as cl
 
     _require_same_process()
+    _keep_invokers_in_memory(cl)
     options = ["-cl-std=CL1.2", "-w"]
     if target.has_exact_division:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -75,3 +79,31 @@ def build(context: Any, code: str | bytes, target: Target) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always say something
         return program.build(options, cache_dir=False)
+
+
+class _Invokers(dict[str, Any]):
+    """As much of a pytools `WriteOncePersistentDict` as pyopencl uses."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(repr(key))
+
+    def store_if_not_present(self, key: tuple[Any, ...], value: Any) -> None:
+        # A key with the types of a kernel's arguments is the user's, and its text may not name it.
+        if all(isinstance(part, str | int | None) for part in key):
+            self.setdefault(repr(key), value)
+
+
+def _keep_invokers_in_memory(cl: Any) -> None:
+    """pyopencl writes Python code to call each kernel, and would cache that on disk.
+
+    It unpickles what it finds there, and fails if the folder is unusable. Its other caches stay as
+    they are, and so does this one if the user's own kernels have opened it.
+    """
+    with _importing:
+        if _INVOKER in sys.modules or not hasattr(cl, "_PYOPENCL_NO_CACHE"):
+            return
+        setting, cl._PYOPENCL_NO_CACHE = cl._PYOPENCL_NO_CACHE, True
+        try:
+            vars(importlib.import_module(_INVOKER))["invoker_cache"] = _Invokers()
+        finally:
+            cl._PYOPENCL_NO_CACHE = setting
