@@ -102,10 +102,10 @@ def lend(cell: Cell, in_place: bool = False) -> NDArray[Any] | None:
 
 
 def _begin_sharing(cell: Any, in_place: bool) -> UOp:
+    # Whatever else holds the value must not see the borrower's writes.
+    alone = sys.getrefcount(cell.value) == 2 and sys.getrefcount(cell.value.buffer) == 2
     node: UOp = cell.value
     shape: Any = node.shape
-    # Whatever else holds the value must not see the borrower's writes.
-    alone = sys.getrefcount(node) == 3 and sys.getrefcount(node.buffer) == 2
     if not in_place and (not alone or type(node.buffer) is not Buffer or node.buffer.borrowed):
         node = cell.value = upload(Loan(node, False).elements().reshape(shape), cell.device)
     cell._array = Loan(node, True).elements().reshape(shape)

@@ -6,7 +6,6 @@ show that nothing else can see them, as they do for a store in place.
 
 import weakref
 from collections.abc import Sequence
-from sys import getrefcount
 
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.device import Device
@@ -47,9 +46,10 @@ class Spares:
         self.sets[:] = nodes, *self.sets[: SETS - 1]
 
 
-def is_free(node: str) -> str:
-    """A test of the node in a local variable, as source. It needs `getrefcount`."""
-    unshared = f"getrefcount({node}) == {_UNSHARED} and getrefcount({node}.buffer) == 2"
+def is_free(nodes: str, place: int, node: str) -> str:
+    """A test of `nodes[place]`, which is also in the variable `node`. It needs `getrefcount`."""
+    # Not `getrefcount(node)`: from Python 3.14, passing a variable only sometimes adds a reference.
+    unshared = f"getrefcount({nodes}[{place}]) == 3 and getrefcount({node}.buffer) == 2"
     return f"{node}.__weakref__ is None and {unshared}"
 
 
@@ -60,12 +60,4 @@ def release_spares() -> None:
             spares.sets.clear()
 
 
-def _count_unshared() -> int:
-    """Whether passing a local variable adds a reference depends on the interpreter."""
-    nodes = (object(),)
-    [node] = nodes
-    return getrefcount(node)
-
-
-_UNSHARED = _count_unshared()
 _all: set[weakref.ref[Spares]] = set()

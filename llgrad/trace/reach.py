@@ -52,6 +52,8 @@ _FORMATS |= {"dumps", "pformat", "substitute"}
 _COMPARISONS = {"__eq__", "__ne__", "contains", "count", "eq", "index", "ne", "remove"}
 _DATA = (*_BY_VALUE, np.ndarray, list, tuple, dict)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+# From Python 3.14, annotations are made by a function that holds everything in its class.
+_NOT_OF_INSTANCES = (*_CONSTRUCTORS, "__annotate__", "__annotate_func__")
 _TRANSPARENT_BASES = {object, ABC, Generic, Function, *NAMESPACES}
 _FIELDS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -163,7 +165,7 @@ class Reach:
 
     def _is_named(self, name: str, value: Any, shared: bool) -> bool:
         if name.startswith("__") and name.endswith("__"):  # Python itself calls these
-            return shared and isinstance(value, FunctionType) and name not in _CONSTRUCTORS
+            return shared and isinstance(value, FunctionType) and name not in _NOT_OF_INSTANCES
         if name in self._names:
             return True
         if shared:  # following every function too would reach whole programs

@@ -72,10 +72,11 @@ def _claim(source: Source, spares: Spares, count: int, results: int) -> list[str
     """Variables for the nodes of a set. Those after the results are never seen outside."""
     nodes = [source.variable() for _ in range(count)]
     source.namespace["getrefcount"] = getrefcount
+    tests = [is_free("spare", place, nodes[place]) for place in range(results)]
     source.lines += [
         f"for spare in {source.constant(spares.sets)}:",
         f"  [{', '.join(nodes)}] = spare",
-        f"  if {' and '.join(map(is_free, nodes[:results]))}: break",
+        f"  if {' and '.join(tests)}: break",
         "else:",
         f"  [{', '.join(nodes)}] = spare = {source.constant(spares)}.renew()",
         f"  {source.constant(spares)}.keep(spare)",

@@ -70,3 +70,10 @@ def test_threads_realize_one_pending_update_once():
         for thread in threads:
             thread.join()
         assert [(result == 1).all() for result in results] == [True] * 4
+
+
+def test_a_borrower_writes_nothing_that_a_pending_value_reads():
+    x = Tensor(DATA, device="CPU")
+    pending = x + 1
+    np.asarray(x)[:] = 0
+    assert np.array_equal(pending.numpy(), DATA + 1)

@@ -1,6 +1,7 @@
 """Jitted NumPy code that needs its values, loops for long, or is differentiated."""
 
 import copy
+import functools
 import pickle
 import re
 import subprocess
@@ -301,3 +302,22 @@ def test_a_scripts_function_pickles():
         print(pickle.loads(pickle.dumps(f))(np.ones(1)))
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[2.]\n"
+
+
+def test_an_array_over_a_memoryview_shares_its_memory():
+    agrees(lambda x: np.asarray(x.data), data(3))
+
+
+def test_an_array_that_a_library_keeps_stays_its_own():
+    @functools.cache
+    def table():
+        return np.zeros(3)
+
+    def f(x):
+        old = x + table()
+        table()[:] += 1
+        return old
+
+    jitted = jit(f)
+    assert [jitted(np.zeros(3))[0] for _ in range(3)] == [0, 1, 2]
+    assert table().tolist() == [3, 3, 3]

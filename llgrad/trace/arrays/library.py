@@ -5,7 +5,6 @@ ndarrays, and rules out a replay.
 """
 
 import builtins
-import sys
 from collections.abc import Callable
 from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -16,6 +15,7 @@ import numpy as np
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
+from llgrad.engine.survey import references
 from llgrad.numpy.base import SCALAR, Array, fresh
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, name_of
 from llgrad.numpy.escape import escape, leaves, map_leaves
@@ -186,7 +186,7 @@ def _call_foreign(
     else:
         result = run(*args, **keywords)
     if type(result) is np.ndarray and result.dtype in DTYPES:
-        return _adopted(result, trace) if sys.getrefcount(result) == 2 else result
+        return _adopted(result, trace) if references([result]) == [1] else result
     return map_leaves(_foreign_result, result)
 
 
@@ -258,9 +258,9 @@ def _reduction(function: Any) -> _Function:
 @cache
 def _creator(function: Any) -> _Function:
     def create(*args: Any, **keywords: Any) -> Any:
-        # A plain ndarray must keep its identity, and a subclass its meaning.
+        # A plain ndarray must keep its identity, a subclass its meaning, and a view its memory.
         is_traced = this_thread.trace and hooks.on_escape
-        if not is_traced or (args and isinstance(args[0], np.ndarray)):
+        if not is_traced or (args and isinstance(args[0], np.ndarray | memoryview)):
             return function(*map(plain, args), **keywords)
         return call(function, args, keywords)
 
