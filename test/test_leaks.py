@@ -1,5 +1,6 @@
 """Nothing outlives its tensors, even with the garbage collector off."""
 
+import contextlib
 import gc
 import sys
 
@@ -98,3 +99,30 @@ def test_memory_stays_flat(jitted, steps, no_collector):
     held, garbage, blocks = usage_after(steps)
     assert (held, garbage) == (held_before, 0)
     assert blocks - blocks_before < 500
+
+
+def test_a_finalizer_in_a_cycle_may_keep_a_tensor(no_collector):
+    class Owner:
+        def __del__(self):
+            kept.append(self.tensor)
+
+    before, kept = llgrad.stats().bytes_in_use, []
+    owner = Owner()
+    owner.tensor, owner.cycle = Tensor([1, 2]), owner
+    del owner
+    gc.collect()
+    others = [Tensor([7, 7]) for _ in range(100)]
+    assert kept[0].tolist() == [1, 2]
+    others += others, kept.pop()
+    del others
+    gc.collect()
+    assert llgrad.stats().bytes_in_use == before
+
+
+def test_a_bad_index_in_a_replay_keeps_no_argument(no_collector):
+    f, x = llgrad.jit(lambda x, at: x[at] + 1), np.ones(4)
+    f(x, np.array([1]))
+    before = sys.getrefcount(x)
+    with contextlib.suppress(IndexError):
+        f(x, np.array([9]))
+    assert sys.getrefcount(x) == before

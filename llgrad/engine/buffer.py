@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from gc import is_finalized
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from llgrad.ir.uop import UOp
 class Buffer:
     """`size` elements on a device. Its block comes from the device's pool, and goes back there."""
 
-    __slots__ = ("__weakref__", "block", "borrowed", "device", "dtype", "size")
+    __slots__ = ("__weakref__", "_heir", "block", "borrowed", "device", "dtype", "size")
 
     def __init__(self, device: Device, dtype: DType, size: int, block: Any = None) -> None:
         self.device, self.dtype, self.size = device, dtype, size
@@ -55,7 +56,12 @@ class Buffer:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Ctrl-C may have cut `__init__` short.
-        if not getattr(self, "borrowed", True) and self.block is not None and not is_finalizing():
+        if getattr(self, "borrowed", True) or self.block is None or is_finalizing():
+            return
+        if is_finalized(self):  # by the cycle collector: another finalizer may yet read or keep it
+            self._heir = Buffer(self.device, self.dtype, self.size)
+            self._heir.block = self.block
+        else:
             self.device.pool.give(self.block, self.size * self.dtype.itemsize)
 
     def __repr__(self) -> str:

@@ -72,7 +72,10 @@ class Dispatcher:
             return replay.run(found[0], found[1])
         except BadIndex as error:
             bad_index = error
-        return self._arrays.after_bad_index(bad_index, args, keywords)
+        try:
+            return self._arrays.after_bad_index(bad_index, args, keywords)
+        finally:
+            del bad_index  # its traceback holds this frame, and so the arguments
 
     def _miss(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if args and type(args[0]) is Tensor:
