@@ -88,3 +88,11 @@ def test_floats_and_branches_that_depend_on_an_argument_are_not_guessed():
 def test_a_strict_function_makes_no_guess():
     with pytest.raises(RuntimeError, match="used as an integer"):
         jit(lambda x: x[: x.argmax()], strict=True)(data(3))
+
+
+def test_an_array_is_dumped_at_each_call(tmp_path):
+    f, name = jit(lambda x, name: (x + 1).dump(name)), str(tmp_path / "array")
+    for _ in range(3):
+        f(np.arange(3), name)
+        assert np.load(name, allow_pickle=True).tolist() == [1, 2, 3]
+        (tmp_path / "array").unlink()

@@ -127,6 +127,8 @@ class ArrayRecorder:
     def on_escape(self, reason: str) -> bool:
         if self._losing is not None:
             self.give_up(self._losing)
+        if reason == "ndarray.dump" and not self.is_dissolved:  # a replay would write no file
+            self.commit(reason)
         self._escape = reason
         return self.is_dissolved
 
