@@ -47,7 +47,7 @@ def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
     They are the object's own tensors, not copies.
     """
     state: dict[str, Tensor] = {}
-    for name, tensor in _walk(obj, prefix, {}):
+    for name, tensor in _walk(obj, prefix):
         if state.setdefault(name, tensor) is not tensor:
             raise ValueError(f"two different tensors have the name {name!r}")
     return state
@@ -55,21 +55,25 @@ def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
 
 def get_parameters(obj: object) -> list[Tensor]:
     """The tensors of `get_state_dict(obj)`. One that has several names is listed once."""
-    return list({id(tensor): tensor for _, tensor in _walk(obj, "", {})}.values())
+    return list({id(tensor): tensor for _, tensor in _walk(obj, "")}.values())
 
 
-def _walk(obj: object, prefix: str, closed: dict[int, object]) -> list[tuple[str, Tensor]]:
-    """`closed` has the objects that are being walked, and those found to hold no tensor."""
-    if isinstance(obj, Tensor):
-        return [(prefix.removesuffix("."), obj)]
-    if id(obj) in closed or isinstance(obj, str | int | float):
-        return []
-    closed[id(obj)] = obj
-    found = []
-    for name, child in _children(obj):
-        found += _walk(child, f"{prefix}{name}.", closed)
-    if found:
-        del closed[id(obj)]  # a shared layer is listed under each of its names
+def _walk(root: object, prefix: str) -> list[tuple[str, Tensor]]:
+    found: list[tuple[str, Tensor]] = []
+    closed: dict[int, object] = {}  # the objects that are being walked, and those with no tensor
+    # An object to enter under its name, or one to leave, with the count of tensors before it.
+    stack: list[tuple[str | int, object]] = [(prefix, root)]
+    while stack:
+        mark, obj = stack.pop()
+        if isinstance(mark, int):
+            if len(found) > mark:
+                del closed[id(obj)]  # a shared layer is listed under each of its names
+        elif isinstance(obj, Tensor):
+            found.append((mark.removesuffix("."), obj))
+        elif id(obj) not in closed and not isinstance(obj, str | int | float):
+            closed[id(obj)] = obj
+            stack.append((len(found), obj))
+            stack += reversed([(f"{mark}{name}.", child) for name, child in _children(obj)])
     return found
 
 

@@ -209,3 +209,11 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     resumed = start(2)
     load_state_dict(resumed, safe_load(tmp_path / "run.safetensors"))
     assert train(resumed) == expected != halfway
+
+
+def test_a_long_chain_of_objects_is_walked():
+    weights, chain = [Tensor([k]) for k in range(2000)], None
+    for weight in reversed(weights):
+        chain = {"weight": weight, "next": chain}
+    assert list(map(id, get_parameters(chain))) == list(map(id, weights))
+    assert get_state_dict(chain)["next." * 1999 + "weight"] is weights[-1]
