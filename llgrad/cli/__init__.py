@@ -7,21 +7,24 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import metadata
-
-from llgrad.cli import cache, demo, devices, explain, fuzz
+from importlib import import_module, metadata
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "devices": devices, "explain": explain, "fuzz": fuzz, "cache": cache}
+_COMMANDS = ("demo", "devices", "explain", "fuzz", "cache")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
+    try:
+        modules = {name: import_module(f"llgrad.cli.{name}") for name in _COMMANDS}
+    except ValueError as error:  # the settings are read on import
+        print(f"llgrad: {error}", file=sys.stderr)
+        return 1
     parser = argparse.ArgumentParser(prog="llgrad", description="A JIT compiler for array code.")
     parser.add_argument("--version", action="version", version=f"llgrad {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(command=name)
         if hasattr(module, "add_arguments"):
@@ -29,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(parser.parse_args(argv))
     name = options.pop("command")
     try:
-        status: int = _COMMANDS[name].run(**options)
+        status: int = modules[name].run(**options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SECONDS = 60
 MAX_JOBS = 256
+PROGRESS_SECONDS = 10  # between lines, where there is no terminal for a bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +75,10 @@ def run(
         with ThreadPoolExecutor(jobs) as threads:
             running = [threads.submit(campaign.drive, worker) for worker in workers]
             try:
-                wait(running)
+                while wait(running, PROGRESS_SECONDS).not_done:
+                    if bar.disable:
+                        progress = f"# {campaign.done} programs so far, {campaign.failed} failed"
+                        print(progress, file=sys.stderr, flush=True)
             finally:
                 campaign.deadline = 0
                 for worker in workers:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llgrad.cli import demo, main
+from llgrad.cli import demo, fuzz, main
 
 
 @pytest.fixture
@@ -71,6 +71,21 @@ def test_a_device_that_cannot_be_used_gets_a_plain_error():
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("llgrad demo: unknown device 'TPU'")
+
+
+@pytest.mark.parametrize("variable", ["LLGRAD_DEBUG", "LLGRAD_NUM_THREADS"])
+def test_a_bad_setting_gets_a_plain_error(variable):
+    command = [sys.executable, "-m", "llgrad", "cache"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {variable: "x"})
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"llgrad: {variable} must be") and done.stderr.count("\n") == 1
+
+
+def test_fuzz_shows_progress_without_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(fuzz, "PROGRESS_SECONDS", 0.01)
+    assert main(["fuzz", "--seed=0", "--programs=1", "--device=CPU"]) == 0
+    output = capsys.readouterr()
+    assert output.err.startswith("# 0 programs so far, 0 failed\n") and "so far" not in output.out
 
 
 def test_a_closed_pipe_ends_the_command_quietly():
