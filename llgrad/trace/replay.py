@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any, NamedTuple
+from weakref import getweakrefcount
 
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
@@ -53,7 +54,10 @@ class Kernels:
     def protect(self, cells: list[Cell], buffers: list[Buffer]) -> None:
         """Put a copy in place of each input that is overwritten, if anything else can see it."""
         for slot in self.executable.overwritten:
-            if not _is_private(cells[self.inputs[slot]]):
+            cell = cells[self.inputs[slot]]
+            # Each count includes the argument itself, and the buffer is in the list.
+            alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
+            if not alone or buffers[slot].borrowed:
                 buffers[slot] = _copy(buffers[slot])
 
     def follow(self, recipe: Recipe, cells: list[Cell], tape: list[Any]) -> None:
@@ -138,14 +142,24 @@ class Replay:
                 return buffer_node(results[output], shape)
             return self.history.result(root, results[output], shape, history, tape)
 
-        cells += [Cell(node_for(value), results[value.output].device) for value in self.made]
+        for value in self.made:
+            cell, node = _new_cell(), node_for(value)
+            cell.value, cell.device, cell.grad = node, node.buffer.device, None
+            cells.append(cell)
         for place, value, is_leaf in self.written:
-            cell, node = cells[place], node_for(value)
+            cell = cells[place]
+            old = cell.value
             if cell.shared:
-                cell.write(UOp(Op.LEAF, node.dtype, (node,), cell.value.arg) if is_leaf else node)
+                node = node_for(value)
+                cell.write(UOp(Op.LEAF, node.dtype, (node,), old.arg) if is_leaf else node)
                 continue
+            # After a store in place, nothing else has seen the old node, so it can stay.
+            is_in_place = old.buffer is results[value.output] and not getweakrefcount(old)
+            if is_in_place and value.root is None and (is_leaf or not old.flags):
+                continue
+            node = node_for(value)
             if is_leaf:
-                node.op, node.arg, node.flags = Op.LEAF, cell.value.arg, GRAD
+                node.op, node.arg, node.flags = Op.LEAF, old.arg, GRAD
             cell.value = node
         for place, grad in self.grads:
             cells[place].grad = None if grad is None else cells[grad]
@@ -166,13 +180,6 @@ def _float_bits(value: float, dtype: DType) -> int:
         bits: int = _SINGLE_BITS.unpack(_SINGLE.pack(value))[0]
         return bits
     return scalar_bits(convert(value, dtype), dtype)
-
-
-def _is_private(cell: Cell) -> bool:
-    """Whether only this cell, and the list of a replay's inputs, can see the cell's memory."""
-    # Each count includes the argument itself.
-    alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
-    return alone and not cell.value.buffer.borrowed
 
 
 def _copy(buffer: Buffer) -> Buffer:

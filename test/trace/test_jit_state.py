@@ -282,3 +282,21 @@ def test_nothing_is_kept_alive():
         assert llgrad.stats().bytes_in_use <= before + 16  # the random state
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_store_in_place_changes_no_earlier_value(requires_grad):
+    state = floats(0).requires_grad_(requires_grad)
+    bump = jit(llgrad.no_grad()(lambda: state.assign(state + 1)))
+    pending = {}
+    for step in range(12):
+        if step % 4 == 0:
+            pending[step] = state * state
+        node = weakref.ref(state.uop) if step % 4 == 2 else lambda: None
+        bump()
+        assert node() is not state.uop
+    assert [x.item() for x in pending.values()] == [0, 16, 64]
+    assert (state.item(), state.requires_grad) == (12, requires_grad)
+    if requires_grad:
+        (pending[4] + state).sum().backward()
+        assert state.grad.item() == 9
