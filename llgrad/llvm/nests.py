@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llgrad.ir.dtype import is_float
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, high, plain, stride
+from llgrad.ir.index import Index, high, low, plain, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import Target
@@ -28,6 +28,7 @@ FAR_ROWS = 2  # of that tile, if they lie far apart: more would crowd a cache's 
 NEAR_STEP = 256  # elements
 WORTH_UNROLLING = 1 << 13  # a kernel that costs less spends its time being called
 SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks and offsets constant
+MARGINS_FROM = 6  # vectors in a row, from which those at its ends get code of their own
 LONG_STREAM = 1024  # points: a prefetcher follows a page at a time
 REPEATS = 8  # of a strided load, from which copying it to a better layout pays
 LONGEST_SUM = 256  # additions into one accumulator
@@ -48,16 +49,18 @@ def _deciding_extents(nodes: Sequence[UOp]) -> set[Index]:
 
 def _margins(nodes: Sequence[UOp], axis: Index, lanes: int) -> tuple[int, int]:
     """How far from a range's ends its own conditions change, if that is within a vector or two."""
-    extent, before, after = axis.extent, 0, 0
-    if not isinstance(extent, int) or extent < 6 * lanes or find(Op.FOLD, nodes):
+    extent, ends = axis.extent, [0, 0]
+    taps = {x for node in find(Op.FOLD, nodes) for x in axes_of(node)}
+    if not isinstance(extent, int) or extent < MARGINS_FROM * lanes or axis in taps:
         return 0, 0
     for node in find(Op.NONNEGATIVE, nodes):
-        rising, falling = axis - plain(node.src[0]), axis + plain(node.src[0])
-        change = rising if isinstance(rising, int) else falling + 1
-        if isinstance(change, int):
-            before = max(before, change if change <= 2 * lanes else 0)
-            after = max(after, extent - change if extent - change <= 2 * lanes else 0)
-    return before, after
+        index = plain(node.src[0])
+        if isinstance(step := stride(index, axis), int) and step and node.ranges <= {axis, *taps}:
+            worst = low(index - step * axis)
+            failing = -(worst // step) if step > 0 else extent - 1 - worst // -step
+            if failing <= 2 * lanes:
+                ends[step < 0] = max(ends[step < 0], failing)
+    return ends[0], ends[1]
 
 
 def _is_near(load: UOp, axis: Index) -> bool:
@@ -208,6 +211,9 @@ class NestPlanner:
         waits = any(vector in node.ranges for node in find(Op.FOLD, self.top))
         joined = not steps and self._may_join(self.nodes, vector)
         unroll = MAX_UNROLL if joined else self._unroll(size // 2 if waits else size)
+        conditions = [x for x in find(Op.NONNEGATIVE, self.nodes) if vector in x.ranges]
+        if waits and conditions and high(vector.extent) < MARGINS_FROM * lanes:
+            unroll, joined = -(-high(vector.extent) // lanes), False  # which makes them constant
         steps[vector] = Stepping(lanes, self.choose("unroll", unroll, UNROLLS), joined)
         return steps | self._companions(vector, steps, size) if waits else steps
 
@@ -220,8 +226,9 @@ class NestPlanner:
         if not is_plain or self.cost < WORTH_UNROLLING or points(axes_of(node)) <= SHORT_AXIS:
             return {}
         sums = math.prod(min(x.unroll, -(-high(a.extent) // x.lanes)) for a, x in steps.items())
-        room = min(TILE_SUMS, UNROLLED_COST // size) // sums
         loads = [x for x in find(Op.LOAD, level(node.src[0])) if vector in x.ranges]
+        is_shuffled = any(stride(address(x), vector) != 1 for x in loads)
+        room = min(MAX_UNROLL if is_shuffled else TILE_SUMS, UNROLLED_COST // size) // sums
         axes = [a for a in self._wide(self.parallel) if a not in steps and a in node.ranges]
         more = {}
         # First those along which a vector's load is shared.

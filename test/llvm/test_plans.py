@@ -118,6 +118,17 @@ def test_part_of_a_square_reads_nothing_past_its_matrix(dtype):
     np.testing.assert_array_equal(Tensor(data, device=device).T.contiguous().numpy(), data.T)
 
 
+@pytest.mark.parametrize("width", [7, 28, 112, 333, 40_001])
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_a_short_window_pads_as_it_reads(width, stride, device):
+    x = whole_numbers((2, 5, width))
+    pooled = Tensor(x, device=device).max_pool2d(3, stride, padding=1)
+    assert len(Tensor.schedule(pooled)) == 1
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1)), constant_values=-np.inf)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    np.testing.assert_array_equal(pooled.numpy(), windows[:, ::stride, ::stride].max((3, 4)))
+
+
 def test_a_bias_under_padding_is_loaded_with_no_mask():
     x, bias = whole_numbers((3, 20, 20)), whole_numbers((3, 1, 1))
     padded = (Tensor(x) + Tensor(bias)).pad((1, 1, 1, 1))

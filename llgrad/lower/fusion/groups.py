@@ -101,6 +101,13 @@ class Use(NamedTuple):
         return self.evaluations > (size if self.element.mask is TRUE else size * MASKED_WASTE)
 
     @property
+    def is_in_short_window(self) -> bool:
+        """Whether this is in a plain reduction that unrolls, which makes most masks constant."""
+        taps = [high(loop.axis.extent) for loop in self.loops if loop.owner is not None]
+        is_plain = self.group.reductions == 1 and not self.group.closed
+        return is_plain and 0 < len(taps) <= 2 and max(taps) <= SHORTEST_CONTRACTION
+
+    @property
     def is_every_point(self) -> bool:
         """Whether this is one whole element for each point of the kernel, in no reduction."""
         axes = only_ranges(self.group.indices)
@@ -229,6 +236,8 @@ class _Fusion:
         if self.costs[node] > SCALAR_COST and any(use.group.is_serial for use in uses):
             return "the kernel that reads it takes one element at a time"
         if repeated and node.op in (Op.PAD, Op.CONCAT):
+            if len(uses) == 1 and uses[0].is_in_short_window:
+                return ""
             # A window would test each mask many times, and couldn't be read in place.
             cheap = self.costs[node] <= CHEAP and not any(use.group.reductions for use in uses)
             return "" if cheap else "its masks would slow the kernel that reads it"

@@ -4,7 +4,7 @@ A tile evaluates an index at each position's first lane. The other lanes follow 
 stride along the vectorized range, or else are computed as a vector.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from llgrad.ir.dtype import INT32, INT64, DType
@@ -164,7 +164,7 @@ def _conjunction(first: UOp, second: UOp) -> UOp:
     return both(first, second)
 
 
-def _permuted(mask: UOp, order: range) -> UOp:
+def _permuted(mask: UOp, order: Sequence[int]) -> UOp:
     if mask.op is Op.LANES:
         return constant_mask([mask.arg[at] for at in order])
     return shuffle([mask], order)
@@ -174,25 +174,38 @@ def _is_shuffled(step: Size) -> bool:
     return isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE
 
 
+def _apart(mask: UOp) -> tuple[UOp, UOp]:
+    """A mask as a condition for the whole vector, and one for each lane."""
+    if not mask.shape:
+        return mask, TRUE
+    if mask.op is not Op.AND:
+        return TRUE, mask
+    (whole, along), (whole_too, along_too) = map(_apart, mask.src)
+    return both(whole, whole_too), _conjunction(along, along_too)
+
+
 def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int, mask: UOp) -> UOp:
-    active = [at for at, on in enumerate(active_lanes(mask, lanes) or ()) if on]
-    if not (isinstance(step, int) and _is_shuffled(step)) or len(active) <= WIDEST_SHUFFLED_STRIDE:
+    if not (isinstance(step, int) and _is_shuffled(step)) or lanes <= WIDEST_SHUFFLED_STRIDE:
         elements = [builder.load(memory, first + step * x, 1, lane(mask, x)) for x in range(lanes)]
         return stack(elements)
-    begin, end = active[0] * step, active[-1] * step + 1
-    exists = constant_mask([at < end - begin for at in range(lanes)])
+    whole, along = _apart(mask)
+
+    def vector(start: int) -> UOp:
+        places = range(start, start + lanes)
+        wanted = along
+        if along is not TRUE:
+            no_gap = constant_mask([place % step == 0 for place in places])
+            wanted = _conjunction(_permuted(along, [place // step for place in places]), no_gap)
+        return splat(builder.load(memory, first + start, lanes, both(whole, wanted)), lanes)
+
+    result, picks = vector(0), [min(at * step, lanes - 1) for at in range(lanes)]
     # The last vector is moved back, so that it ends at the last element that is wanted.
-    starts = [*range(begin, end - lanes, lanes), max(end - lanes, begin)]
-    result = builder.load(memory, first + begin, lanes, exists)
-    picks = [min(max(at * step - begin, 0), lanes - 1) for at in range(lanes)]
-    for start in starts[1:]:
-        for at in active:
+    for start in (*range(lanes, (step - 1) * lanes, lanes), (step - 1) * (lanes - 1)):
+        for at in range(lanes):
             if start <= at * step < start + lanes:
                 picks[at] = lanes + at * step - start
-        result = shuffle([result, builder.load(memory, first + start, lanes)], picks)
-        picks = list(range(lanes))
-    result = shuffle([result], picks) if len(starts) == 1 else result
-    return result if mask is TRUE else mask.where(result, const(0, memory.dtype))
+        result, picks = shuffle([result, vector(start)], picks), list(range(lanes))
+    return result
 
 
 def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] | None:
