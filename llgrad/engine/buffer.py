@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from llgrad.engine.device import Device
 from llgrad.engine.events import observers, transfer
+from llgrad.engine.memory import address_of
 from llgrad.engine.native import allocator
 from llgrad.ir.dtype import DType, as_dtype
 from llgrad.ir.ops import Op, Shape, Storage
@@ -66,6 +67,29 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"<Buffer {self.dtype.name}[{self.size}] on {self.device.name}>"
+
+
+class Loan:
+    """The base of NumPy's arrays over a node's memory.
+
+    The engine reuses no memory whose node is held, and NumPy holds this as long as it needs to.
+    """
+
+    __slots__ = ("__array_interface__", "__weakref__", "node")
+
+    def __init__(self, node: UOp, writable: bool) -> None:
+        self.node = node
+        buffer = node.buffer
+        address = address_of(buffer.device.host_view(buffer.block))
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (buffer.nbytes,),
+            "typestr": "|u1",
+            "data": (address, not writable),
+        }
+
+    def elements(self) -> NDArray[Any]:
+        return np.asarray(self).view(self.node.dtype)
 
 
 def buffer_node(buffer: Buffer, shape: Shape, flags: int = 0) -> UOp:

@@ -4,39 +4,15 @@ import sys
 import weakref
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from llgrad.engine.buffer import Buffer, upload
+from llgrad.engine.buffer import Buffer, Loan, upload
 from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import peek, realize
 from llgrad.engine.shared import SharedCell
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
-
-
-class Loan:
-    """The base of NumPy's arrays over a node's memory.
-
-    The engine reuses no memory whose node is held, and NumPy holds this as long as it needs to.
-    """
-
-    __slots__ = ("__array_interface__", "__weakref__", "node")
-
-    def __init__(self, node: UOp, writable: bool) -> None:
-        self.node = node
-        buffer = node.buffer
-        address = buffer.device.host_view(buffer.block).__array_interface__["data"][0]
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (buffer.nbytes,),
-            "typestr": "|u1",
-            "data": (address, not writable),
-        }
-
-    def elements(self) -> NDArray[Any]:
-        return np.asarray(self).view(self.node.dtype)
 
 
 class LentCell(SharedCell):

@@ -38,6 +38,12 @@ class _Overwrites:
     def __init__(self) -> None:
         self.begun = self.ended = 0
 
+    def wait(self) -> None:
+        """After this, no thread stores into a buffer that the caller already holds."""
+        if self.begun != self.ended:
+            with graph_lock:
+                pass
+
 
 overwrites = _Overwrites()
 

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.engine.buffer import Loan
 from llgrad.engine.cell import Cell, take_written, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.items import ScheduleItem, schedule_items
+from llgrad.engine.locks import overwrites
 from llgrad.engine.shared import SharedCell
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -67,25 +69,22 @@ def read(cell: Cell) -> NDArray[Any]:
     node = cell.storable()
     if node.buffer is None:  # this is a trace, or another thread has written the cell meanwhile
         evaluate([node], cell.device)
+    overwrites.wait()
     array: NDArray[Any] = node.buffer.numpy().reshape(node.shape)
     return array
 
 
 def peek(node: UOp) -> NDArray[Any] | None:
-    """A read-only view of a node's value, if that is in the host's memory and not traced.
-
-    It is valid only while the caller holds the node.
-    """
+    """A read-only view of a node's value, if that is in the host's memory and not traced."""
     while node.buffer is None and node.op in (Op.LEAF, Op.DETACH):
         node = node.src[0]
     buffer = node.buffer
     if buffer is None or buffer.block is None or this_thread.trace:
         return None
-    if (memory := buffer.device.host_view(buffer.block)) is None:
+    if buffer.device.host_view(buffer.block) is None:
         return None
-    view: NDArray[Any] = memory[: buffer.nbytes].view(node.dtype).reshape(node.shape)
-    view.flags.writeable = False
-    return view
+    overwrites.wait()
+    return Loan(node, False).elements().reshape(node.shape)  # type: ignore[arg-type]
 
 
 def share(array: NDArray[Any]) -> Cell:

@@ -10,6 +10,7 @@ import pytest
 
 import llgrad
 from llgrad import Tensor, jit
+from llgrad.engine.realize import peek
 from test.trace.watching import floats
 
 
@@ -146,20 +147,28 @@ def test_threads_share_no_result_and_see_no_store_half_done():
     assert state.numpy().tolist() == [300] * 40_000
 
 
-def test_a_reader_waits_for_a_store_in_place(monkeypatch):
-    state = floats(0)
+@pytest.mark.parametrize("way", ["replay", "whole", "view"])
+def test_a_reader_waits_for_a_store_in_place(monkeypatch, way):
+    state = floats(0, 0)
     bump = jit(lambda: state.assign(state + 1))
     bump()
-    read = warm(lambda: state * 10)
+    read = {"replay": warm(lambda: state * 1), "whole": lambda: state, "view": lambda: state[1:]}
     executable, readers = bump._dispatcher._latest.kernels.executable, []
     store = executable.runner
 
     def read_meanwhile(*frame):
-        readers.append(pool.submit(lambda: read().item()))
+        readers.append(pool.submit(lambda: read[way]().numpy()[0]))
         wait(readers, 0.1)
         return store(*frame)
 
     monkeypatch.setattr(executable, "runner", read_meanwhile)
     with ThreadPoolExecutor(1) as pool:
         bump()
-    assert [reader.result() for reader in readers] == [20]
+    assert [reader.result() for reader in readers] == [2]
+
+
+def test_a_view_of_memory_outlasts_a_store():
+    state = Tensor([1.0], device="CPU")
+    view = peek(state.uop)
+    jit(lambda: state.assign(state + 1))()
+    assert (view.tolist(), state.tolist()) == ([1], [2])
