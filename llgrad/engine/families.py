@@ -18,7 +18,7 @@ from llgrad.ir.ops import Op, Variable
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.fusion.kernelize import Kernel
-from llgrad.lower.kernel import axes_of, points
+from llgrad.lower.kernel import axes_of, find, points
 from llgrad.lower.sharing import SHORT, Hole, Kind, fill, outline
 
 # This many variants are compiled with their numbers, which makes slightly better code.
@@ -32,6 +32,8 @@ MAX_SCALARS = 64  # OpenCL promises room for only 128 arguments
 # A plan is made for the top of the class that an extent is in. Fewer classes compile less
 # often; more keep plans nearer to the real size.
 EXTENT_CLASSES = (SHORT, 1 << 8, 1 << 12, 1 << 16, *[1 << bits for bits in range(19, 63, 2)])
+# So is its workspace, which with several such extents could be thousands of times too large.
+SMALL_WORKSPACE, WORKSPACE_SLACK = 1 << 24, 64  # elements; times the real size
 NEAR, FAR = 1 << 24, 1 << 62  # bounds on other sizes; a near one leaves indices narrow
 
 Numbers = tuple["UOp | int", ...]
@@ -78,8 +80,19 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
             family.exact.append(numbers)
             return kernel
         family.patterns.append(pattern)
+    general = _apply(pattern, kernel, holes)
+    if _workspace(general.ast) > max(SMALL_WORKSPACE, WORKSPACE_SLACK * _workspace(kernel.ast)):
+        family.exact.append(numbers)
+        return kernel
     family.general.append(numbers)
-    return _apply(pattern, kernel, holes)
+    return general
+
+
+def _workspace(ast: UOp) -> int:
+    """The elements in a copy of a reduction's largest operand or result, as a plan may make."""
+    nodes = toposort(ast)
+    accesses = find(Op.LOAD, nodes) + find(Op.STORE, nodes) if find(Op.FOLD, nodes) else []
+    return max([points(node.ranges) for node in accesses], default=0)
 
 
 def _relatives(

@@ -178,6 +178,8 @@ def _multiply(w: Writer, x: str) -> str:
     extent = w.extent(WORK * w.largest // max(w[x].size, 1))
     y = w.fresh([*w[x].shape[-1:], *[extent] * w.chance(0.8)], w[x].dtype.name, "whole")
     _require_exact_sums(w[x], scale=6)
+    if 1 in (w[x].size, w[y].size):  # BLAS would scale by it, and take 0 times NaN for 0
+        return f"{x} @ {y}"
     return w.pick([f"{x} @ {y}", f"np.dot({x}, {y})", f"np.tensordot({x}, {y}, 1)"])
 
 

@@ -102,6 +102,17 @@ def test_shapes_that_double_keep_exact_kernels():
         assert f"{n}x{n}_{n}" in str(p)
 
 
+def test_several_changing_extents_need_no_huge_workspace(monkeypatch):
+    pool, sizes = Device["CPU"].pool, []
+    take = pool.take
+    monkeypatch.setattr(pool, "take", lambda nbytes: sizes.append(nbytes) or take(nbytes))
+    for n in range(6, 11):
+        a, b = np.ones((n, n, n, n), np.float32), np.ones((n, n, 16), np.float32)
+        result = Tensor.einsum("abcd,bay->ydc", Tensor(a, device="CPU"), Tensor(b, device="CPU"))
+        np.testing.assert_array_equal(result.numpy(), np.full((16, n, n), n * n))
+    assert max(sizes) < 1 << 27
+
+
 def test_lengths_of_every_size_compile_a_few_times():
     def step(n):
         x = np.arange(n, dtype=np.float32) % 7

@@ -175,7 +175,7 @@ def _is_shuffled(step: Size) -> bool:
 
 
 def _apart(mask: UOp) -> tuple[UOp, UOp]:
-    """A mask as a condition for the whole vector, and one for each lane."""
+    """A mask as a condition for the whole vector, and one for each lane, with constants folded."""
     if not mask.shape:
         return mask, TRUE
     if mask.op is not Op.AND:
