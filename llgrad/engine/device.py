@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import threading
 import time
 from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
@@ -204,7 +204,6 @@ class Device(metaclass=_Devices):
 
 
 _opened: dict[str, Device] = {}
-_opening = threading.RLock()
 
 
 def opened_devices() -> list[Device]:
@@ -213,7 +212,7 @@ def opened_devices() -> list[Device]:
 
 def _open(spelling: str) -> Device:
     name = spelling.strip().upper()
-    with _opening:
+    with graph_lock:  # which a fork waits for
         if name not in _opened:
             device = _backend(name.partition(":")[0]).open_device(name)
             _opened[name] = _opened.setdefault(device.name, device)

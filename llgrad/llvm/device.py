@@ -18,7 +18,6 @@ from llgrad.engine.device import (
     Runner,
     Signature,
 )
-from llgrad.engine.locks import lock_graphs_first_at_fork
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.index import Index, evaluate
@@ -39,8 +38,6 @@ from llgrad.settings import settings
 POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
 SLICE_POINTS = 1 << 27  # of kernels in one native call: fewer hear Ctrl-C sooner, and call more
 BRIEF_POINTS = 1 << 15  # up to this many, releasing the GIL would cost more than it gives
-
-lock_graphs_first_at_fork()  # before the loader's lock
 
 
 class LlvmRenderer(Renderer):

@@ -9,6 +9,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from llgrad.engine.locks import lock_graphs_first_at_fork
 from llgrad.llvm.target import Target
 
 __all__ = [
@@ -37,6 +38,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+    lock_graphs_first_at_fork()
 
 
 def compile_object(source: str, target: Target) -> bytes:

@@ -108,7 +108,8 @@ def test_several_changing_extents_need_no_huge_workspace(monkeypatch):
     monkeypatch.setattr(pool, "take", lambda nbytes: sizes.append(nbytes) or take(nbytes))
     for n in range(6, 11):
         a, b = np.ones((n, n, n, n), np.float32), np.ones((n, n, 16), np.float32)
-        result = Tensor.einsum("abcd,bay->ydc", Tensor(a, device="CPU"), Tensor(b, device="CPU"))
+        left, right = Tensor(a, device="CPU").abs(), Tensor(b, device="CPU").abs()
+        result = Tensor.einsum("abcd,bay->ydc", left, right)
         np.testing.assert_array_equal(result.numpy(), np.full((16, n, n), n * n))
     assert max(sizes) < 1 << 27
 
