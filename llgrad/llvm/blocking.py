@@ -25,11 +25,13 @@ LARGEST_PANEL = 448 << 10  # bytes; what passes for two cores may be one, with o
 NARROW_PANEL_BYTES = 256  # a sum is cut into blocks only if its panel would be narrower
 DEEPEST_BLOCK = 512  # and then into these: deeper adds to the stored sums less often
 FEW_ROWS = 36  # use the right factor so few times that copying it doesn't pay
-ROWS_IN_PLACE = 32  # of that factor at a time: each is a stream to follow
+ROWS_IN_PLACE = 16  # of that factor at a time, or twice that for a large register file
 HELD_SUMS_BYTES = 1 << 20  # wait in scratch for the next block of k
 
+SHORTEST_STEP = FMA_LATENCY + 1  # a tile with no sum to spare stalls at every hitch
+LOAD_CYCLES = 1 / 8  # beside the products: of two tiles that are bound alike, the squarer wins
 PANEL_CYCLES = 1 / 24  # for each byte that comes from the L2 cache
-STREAM_CYCLES = 1 / 32  # beside the products, for each byte that a task reads in place
+STREAM_CYCLES = 1 / 32  # beside the products, for each byte that is read in place from afar
 FAR_CYCLES = 1 / 12  # with nothing beside, for each byte that is packed or turned beyond L2
 SHORT_LINE_CYCLES = 8  # to copy a vector that is masked and unaligned, where a whole one takes 3
 LEFT_COPY_CYCLES = 1  # for each element
@@ -76,10 +78,14 @@ class Way:
         is_strided, many_passes = not {-1, 1} & set(steps), self.n > 2 * self.lanes * tile[1]
         self.copies_left = not steps or (many_passes and is_strided)
 
+        self._is_left_far = self.batch * self.m * self.k * self.itemsize > target.l2_bytes
         row = self.n * self._copy_cycles(stores_of(ast), parts.m)
         if not self.stores_along_n and self.m * self.n * self.itemsize > target.l2_bytes:
             row += self.n * self.itemsize * FAR_CYCLES
-        row += self.k * LEFT_COPY_CYCLES * self.copies_left
+        if self.copies_left:
+            row += self.k * (LEFT_COPY_CYCLES + self._is_left_far * self.itemsize * FAR_CYCLES)
+        elif is_strided and self._is_left_far and self.n <= FEW_ROWS:  # too few to hide the wait
+            row += self.k * self.itemsize * FAR_CYCLES
         self._other_cycles = self.batch * self.m * row
         step = self._whole_step(tile) + (0 if self.in_place else self.n * self._pack_cycles)
         self.cycles = self.batch * self.k * step + self._other_cycles  # as one block
@@ -91,7 +97,7 @@ class Way:
 
     def block_k(self) -> int:
         if self._streams_right():
-            return ROWS_IN_PLACE
+            return max(ROWS_IN_PLACE, self.target.vector_registers)
         room = self._panel_room()
         narrow = max(min(self.n, NARROW_PANEL_BYTES // self.itemsize), self.lanes)
         return self.k if self.k * narrow <= room else min(DEEPEST_BLOCK, room // narrow)
@@ -109,6 +115,7 @@ class Way:
         else:
             widest = self._panel_room() // count_blocks(self._k_extents, block_k, self.lanes)[1]
         stream = self.itemsize * STREAM_CYCLES
+        left = stream if self._is_left_far else stream / 4
         late = STRAGGLER if threads > 1 else 0
         heights: dict[int, tuple[int, int]] = {}
         for block_n in _sizes(self.n, widest, width):
@@ -120,7 +127,7 @@ class Way:
                 if block_m not in heights:
                     heights[block_m] = count_blocks(self.m_extents, block_m, rows)
                 count_m, m = heights[block_m]
-                step = -(-m // rows) * across + right + m * stream
+                step = -(-m // rows) * across + right + m * left
                 rounds = -(-self.batch * count_m * count_n // threads) + late
                 yield Task((TASK_CYCLES + self.k * step) * rounds, *tile, block_m, block_n)
 
@@ -147,13 +154,13 @@ class Way:
         """The same, for one tile's rows across `n` columns."""
         (rows, vectors), across, target = tile, -(-n // self.lanes), self.target
         per_line = max(target.cache_line // target.vector_bytes, 1)
-        fetch = target.vector_bytes * PANEL_CYCLES if rows < self.m else 0
+        is_near = self.k * vectors * target.vector_bytes <= target.l1_bytes // 2
+        fetch = 0 if is_near or rows >= self.m else target.vector_bytes * PANEL_CYCLES
 
         def cycles(width: int) -> float:
             loads = rows + -(-width // per_line) * per_line
-            bound = max(rows * width / 2, loads / 2, width * fetch, FMA_LATENCY)
-            # A little for each load, so that of two tiles that are bound alike, the squarer wins.
-            return bound + loads / 16 if width else 0
+            bound = max(rows * width / 2, loads / 2, width * fetch, SHORTEST_STEP)
+            return bound + loads * LOAD_CYCLES if width else 0
 
         return across // vectors * cycles(vectors) + cycles(across % vectors)
 

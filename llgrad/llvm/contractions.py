@@ -41,7 +41,7 @@ def plan_contraction(
     cycles = [way.cycles for way in ways]
     if not _is_faster("packed", min(cycles), nest_cost / _nest_rate(ways[0]), choose):
         return None
-    if max(cycles) < CLOSE * min(cycles):
+    if max(cycles) < CLOSE * min(cycles) and not any(way.in_place for way in ways):
         cycles = [way.elapsed(DECIDING_THREADS) for way in ways]
     way = ways[_is_faster("swapped", cycles[1], cycles[0], choose)]
     packing = _packing(way, by_default if way.copies_left else choose)
@@ -57,7 +57,8 @@ def _nest_rate(way: Way) -> float:
     """A plain nest has no blocks, so it keeps pace only if it can read one factor once."""
     if way.k <= SHORT_AXIS:
         return NEAR_NEST_RATE
-    if (thinner := min(way.m, way.n)) > way.lanes or len(way.parts.k) > 1:
+    thinner = min(way.m, way.n)
+    if thinner > (way.lanes if len(way.parts.k) == 1 else SHORT_AXIS):
         return 1
     is_near = thinner * way.k * way.itemsize <= way.target.l1_bytes
     return NEAR_NEST_RATE if is_near else FAR_NEST_RATE

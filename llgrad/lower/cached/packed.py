@@ -241,7 +241,7 @@ class _Packed:
             ahead = packing.prefetch * (1 if packing.in_place else self.down)
             plan.prefetches[node] = [(pair.src[1], ahead, 1)] if ahead else []
             # These addresses may be past the end, so computing one must not read memory.
-            wanted = [x for x in wanted if not find(Op.LOAD, level(x.src[1]))]
+            wanted = [x for x in dict.fromkeys(wanted) if not find(Op.LOAD, level(x.src[1]))]
             plan.prefetches[node] += [(x, 0, 2) for x in wanted]
         position = self.first_sum + row * self.pitch + column
         if self.k.outer:
@@ -252,8 +252,9 @@ class _Packed:
         """What the epilogue will touch for a tile, a little for each point of some ranges.
 
         Only where memory runs along m, and so has a stream for each column: too many to follow.
+        And not for a sum in blocks, whose products dwarf its epilogue.
         """
-        if len(self.n.inner) != 1 or not self.band.inner:
+        if len(self.n.inner) != 1 or not self.band.inner or self.k.outer:
             return
         turns = max(self.line // self.packing.rows, 1)  # tiles whose rows share a cache line
         share, trips = -(-columns.vectors * self.packing.lanes // turns), points(k)
