@@ -131,7 +131,8 @@ class _Packed:
             for node in (ast, parts.left, parts.right)
         )
         (self.result,) = find(Op.FOLD, level(self.ast))
-        task_axes = [*parts.batch, *self.n.outer, *self.m.outer]
+        # A thread's tasks are consecutive, so it writes whole rows, as the kernels around it do.
+        task_axes = [*parts.batch, *self.m.outer, *self.n.outer]
         self.tile, self.tasks = start_phase(self.ast, task_axes, Plan())
         self.builder = self.tile.builder
 
