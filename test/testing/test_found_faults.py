@@ -43,6 +43,13 @@ def int_arguments_that_change_together_and_then_part():
         yield step(whole(3, 4), n)
 
 
+@found(plan=1)
+def attention_whose_scores_have_another_dtype():
+    for scores, values in (("int32", "float32"), ("float64", "float32"), ("float32", "float64")):
+        products = whole(12, 5, dtype=scores) @ whole(20, 5, dtype=scores).T
+        yield products.cast(values).softmax(-1) @ whole(20, 4, dtype=values)
+
+
 @pytest.mark.parametrize(("program", "lengths", "plan"), FOUND)
 def test_fault_stays_fixed(program, lengths, plan):
     for each in (plan, 0):

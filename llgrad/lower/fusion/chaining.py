@@ -143,6 +143,8 @@ def _trace(node: UOp, softmax: _Softmax, moves: list[UOp], values: UOp) -> _Matc
     for candidate in elements:
         if candidate.node.op is not Op.REDUCE or not is_contraction(candidate.node):
             continue
+        if candidate.node.dtype != node.dtype:  # a plan keeps both products in one dtype
+            continue
         product, depth = reduced(candidate)
         left, right = (varying(product.of(factor)) for factor in product.node.src)
         queries, keys = (right, left) if key in left else (left, right)
