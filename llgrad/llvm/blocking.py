@@ -36,6 +36,7 @@ FAR_CYCLES = 1 / 12  # with nothing beside, for each byte that is packed or turn
 SHORT_LINE_CYCLES = 8  # to copy a vector that is masked and unaligned, where a whole one takes 3
 LEFT_COPY_CYCLES = 1  # for each element
 TASK_CYCLES = 2000
+LAUNCH_CYCLES = 4000  # to bring in other threads
 STRAGGLER = 0.15  # the part of a task by which the last thread is expected to be late
 
 RegisterTile = tuple[int, int]  # rows, vectors
@@ -128,8 +129,9 @@ class Way:
                     heights[block_m] = count_blocks(self.m_extents, block_m, rows)
                 count_m, m = heights[block_m]
                 step = -(-m // rows) * across + right + m * left
-                rounds = -(-self.batch * count_m * count_n // threads) + late
-                yield Task((TASK_CYCLES + self.k * step) * rounds, *tile, block_m, block_n)
+                cycles, tasks = TASK_CYCLES + self.k * step, self.batch * count_m * count_n
+                cycles *= -(-tasks // threads) + late
+                yield Task(cycles + LAUNCH_CYCLES * (tasks > 1), *tile, block_m, block_n)
 
     def _panel_room(self) -> int:
         return min(self.target.l2_bytes // PANEL_PART, LARGEST_PANEL) // self.itemsize

@@ -30,6 +30,7 @@ TUNING = {
     "llgrad.llvm.blocking.FEW_ROWS": (0, 4),
     "llgrad.llvm.blocking.HELD_SUMS_BYTES": (4096,),
     "llgrad.llvm.blocking.TASK_CYCLES": (0, 20),
+    "llgrad.llvm.blocking.LAUNCH_CYCLES": (0,),
     "llgrad.llvm.contractions.FAR_LEFT": (0,),
     "llgrad.llvm.attention.KEY_BLOCK": (4, 16),
 }
