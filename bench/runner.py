@@ -50,6 +50,8 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
             # The cache is empty, so that first calls are cold.
             cache = str(folder / f"cache-{library}")
             environment = {"LLGRAD_CACHE_DIR": cache, "LLGRAD_DEVICE": options.device}
+            if library == "tinygrad":  # which would otherwise prefer any OpenCL driver
+                environment["DEV"] = options.device
             if cold_inductor:
                 environment[INDUCTOR_CACHE] = cache
             worker = Worker(
