@@ -10,20 +10,16 @@ from typing import Any
 graph_lock = threading.RLock()
 
 
-def lock_graphs_first_at_fork() -> None:
-    """A fork takes its locks in reverse order of registration, and this one is the outermost.
-
-    So call this again after registering any lock that is taken under it.
-    """
+def hold_across_fork(*inner: "threading.RLock") -> None:
+    """Make a fork take `graph_lock`, and then some re-entrant locks that are taken under it."""
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=graph_lock.acquire,
-            after_in_parent=graph_lock.release,
-            after_in_child=graph_lock.release,
-        )
+        for lock in (*inner, graph_lock):  # a fork takes the last one first
+            os.register_at_fork(
+                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            )
 
 
-lock_graphs_first_at_fork()
+hold_across_fork()
 
 
 class _Overwrites:

@@ -2,14 +2,13 @@
 
 import contextlib
 import ctypes
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cache
 
 import llvmlite.binding as llvm
 
-from llgrad.engine.locks import lock_graphs_first_at_fork
+from llgrad.engine.locks import hold_across_fork
 from llgrad.llvm.target import Target
 
 __all__ = [
@@ -22,8 +21,8 @@ __all__ = [
     "object_key",
 ]
 
-# ORC keeps a record of each library until the whole session ends, so sessions are retired.
-# More libraries a session make those records pile up; fewer make more sessions.
+# An ORC execution session keeps a record of each library until it is destroyed, so each takes
+# only this many. More would let those records pile up; fewer would need more execution sessions.
 LIBRARIES_PER_SESSION = 64
 
 # LLVM's levels of code generation. The lowest takes a fifth of the time, and keeps values on
@@ -33,12 +32,7 @@ OPTIMIZED, UNOPTIMIZED = 2, 0
 # llvmlite holds this re-entrant lock around each call. Sharing it, rather than adding another,
 # leaves no order to get wrong when a finalizer calls LLVM.
 _lock = llvm.ffi.lib._lock._lock
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit LLVM in the middle of another thread's call.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
-    lock_graphs_first_at_fork()
+hold_across_fork(_lock)  # a child must not inherit LLVM in the middle of another thread's call
 
 
 def compile_object(source: str, target: Target) -> bytes:
