@@ -20,6 +20,7 @@ STEP = 1e-6  # of a finite difference: longer has more curvature in it, shorter 
 KINK = 100  # slopes on the two sides that differ by this many times the tolerance make a kink
 NOISE_ULPS = 64  # the rounding allowed in each value that a finite difference is made of
 FLAT = 1e-8  # a slope below this counts as zero
+FAR = 100  # how wide a domain is explored: further out, rounding would swamp the step
 LARGEST_OPERAND = 300  # elements: along one direction, more would hide a single wrong one
 
 
@@ -110,7 +111,7 @@ def check_grad(
     def test(arrays: list[Array]) -> None:
         try:
             parts = [_to_numpy(part) for part in _parts(_call(f, arrays, convert))]
-        except (IndexError, ValueError) as error:
+        except (IndexError, RuntimeError, ValueError) as error:
             if shapes is not None:
                 raise
             raise Skip(f"f raises {error!r}") from None
@@ -138,7 +139,7 @@ def check_grad(
             )
 
     limits = {"min_size": 1, "max_size": LARGEST_OPERAND}
-    for_all_operands(test, [f], shapes, ["float64"], ["normal"], domain, examples, **limits)
+    for_all_operands(test, [f], shapes, ["float64"], ["normal"], domain, examples, FAR, **limits)
 
 
 def _finite_difference(

@@ -23,9 +23,13 @@ def for_all_operands(
     kinds: Sequence[str],
     domain: tuple[float, float] | None,
     examples: int | None,
+    spread: float = 1,
     **limits: int,
 ) -> None:
-    """Call `test` under Hypothesis. Without `shapes`, `functions` give the number of operands."""
+    """Call `test` under Hypothesis. Without `shapes`, `functions` give the number of operands.
+
+    Some operands are scaled to fill the `domain`, by at most `spread`.
+    """
     from llgrad.testing import strategies  # first, for its message if Hypothesis is missing
 
     import hypothesis  # isort: skip
@@ -41,6 +45,7 @@ def for_all_operands(
         dtypes = st.sampled_from(dtypes if isinstance(dtypes, list | tuple) else [dtypes])
     if domain is not None and not -math.inf < domain[0] < domain[1] < math.inf:
         raise ValueError(f"a domain is a finite (low, high), not {domain}")
+    scales = sorted({1, max(min(spread, max(map(abs, domain or [1])) / 2), 1)})
     last_skip = ""
 
     def operands(drawn: tuple[Any, Any]) -> Any:
@@ -53,9 +58,11 @@ def for_all_operands(
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(st.tuples(dtypes, shapes).flatmap(operands))
-    def check(arrays: tuple[Array, ...]) -> None:
+    @hypothesis.given(st.tuples(dtypes, shapes).flatmap(operands), st.sampled_from(scales))
+    def check(arrays: tuple[Array, ...], scale: float) -> None:
         nonlocal last_skip
+        for array in arrays if scale > 1 else ():
+            array *= scale
         try:
             with np.errstate(all="ignore"):
                 test([_confine(array, domain) for array in arrays])

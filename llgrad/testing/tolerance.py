@@ -42,8 +42,12 @@ def is_close(
     actual: Array, expected: Array, reference: Reference, arrays: list[Array], ulps: float
 ) -> Array:
     """Which elements are near the reference in their own precision, or near it in float64."""
-    if not (is_float(actual.dtype) or is_float(expected.dtype)):
-        return np.asarray(actual == expected)
+    if "c" in (actual.dtype.kind, expected.dtype.kind):
+        in_pairs: Reference = lambda *operands: _pairs(np.asarray(reference(*operands)))
+        parts = is_close(_pairs(actual), _pairs(expected), in_pairs, arrays, ulps)
+        return np.asarray(parts.all(-1))
+    if not is_float(expected.dtype):  # the first comparison may round a large integer
+        return np.asarray((actual == expected) & (actual.astype(expected.dtype) == expected))
     ulps *= 1 + math.log2(_reduction_length(arrays, expected))
     floats: list[DType] = [x.dtype for x in arrays if is_float(x.dtype)]
     floats = floats or [x.dtype for x in (actual, expected) if is_float(x.dtype)]
@@ -65,3 +69,7 @@ def is_close(
     got = actual.astype(FLOAT64)
     accepted = [Estimate(x.astype(FLOAT64), slack).admits(got) for x in (expected, exact, rounded)]
     return np.asarray(np.any(accepted, axis=0))
+
+
+def _pairs(array: Array) -> Array:
+    return np.stack([array.real, array.imag], -1)

@@ -48,6 +48,7 @@ WRONG = {
     "strides": (lambda x: x.ravel("K"), lambda x: x.ravel()),
     "tail": (lambda x: x.ravel()[: x.size // 8 * 8 or None].sum(), np.sum),
     "halves": (lambda x: x.astype("e").sum().astype(x.dtype), np.sum),
+    "imaginary part": (lambda x: np.where(np.isfinite(x), x * (1 + 1j), x), lambda x: x),
     "shape": (lambda x: x.ravel(), lambda x: x),
     "second result": (lambda x: (x.size, x.ravel("K")), lambda x: (x.size, x.ravel())),
 }
@@ -66,6 +67,16 @@ def no_shrinking():
 def test_wrong_numpy_function_fails(name, no_shrinking):
     with pytest.raises(AssertionError, match="elements are wrong|got shape"):
         check_op(*WRONG[name], convert=np.asarray, examples=500)
+
+
+@pytest.mark.parametrize(("dtype", "rounded"), [("int32", "float32"), ("int64", "float64")])
+def test_integers_must_be_equal_even_as_floats(dtype, rounded, no_shrinking):
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        check_op(lambda x: x.astype(rounded), lambda x: x, dtypes=dtype, convert=np.asarray)
+
+
+def test_complex_results_are_compared():
+    check_op(np.fft.fft, np.fft.fft, shapes=[(8,)], convert=np.asarray, examples=30)
 
 
 def test_a_sum_in_another_order_passes():
@@ -96,6 +107,13 @@ def test_right_gradients_pass():
 def test_wrong_gradient_fails(no_shrinking):
     with pytest.raises(AssertionError, match="operand 0's gradient gives a slope"):
         check_grad(cube(3.01), shapes=[(3, 2)])
+
+
+def test_a_wide_domain_is_explored(no_shrinking):
+    check_grad(lambda x: x.clamp(0, 6), shapes=[(5,)], domain=(-100, 100), examples=30)
+    with pytest.raises(AssertionError, match="gives a slope"):
+        wrong_above_6 = lambda x: x.relu() + (x.clamp(0, 6) - x.relu()).detach()
+        check_grad(wrong_above_6, shapes=[(5,)], domain=(-100, 100))
 
 
 class Pair(Function):
