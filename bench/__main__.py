@@ -72,8 +72,9 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _read_baseline(path: Path, device: str, output: Path) -> Record:
     try:
         baseline: Record = json.loads(path.read_bytes())
-        measured_on, _ = baseline["device"], baseline["rows"]
-    except (ValueError, KeyError, TypeError) as error:
+        measured_on = baseline["device"]
+        compare.markdown(baseline, baseline)  # reads all that is used after the run
+    except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise ValueError(f"{path} is not a result of this benchmark") from error
     if measured_on != device:
         raise ValueError(f"{path} was measured on {measured_on}, not on {device}")
@@ -95,6 +96,8 @@ def main(argv: list[str] | None = None) -> int:
         earlier = arguments.against and _read_baseline(arguments.against, options.device, output)
         for path in filter(None, (output, arguments.chart)):
             path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                raise ValueError(f"{path} is a folder, not a file")
     except (ValueError, OSError) as error:
         parser.error(str(error))
 

@@ -23,14 +23,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     parser = argparse.ArgumentParser(prog="llgrad", description="A JIT compiler for array code.")
     parser.add_argument("--version", action="version", version=f"llgrad {_version()}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(
+        title="commands", metavar="COMMAND", dest="command", required=True
+    )
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(command=name)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
-    options = vars(parser.parse_args(argv))
-    name = options.pop("command")
+    argv = sys.argv[1:] if argv is None else argv
+    name = parser.parse_known_args(argv)[0].command
+    # Only a parser without subcommands takes positional arguments after its options.
+    options = vars(commands.choices[name].parse_intermixed_args(argv[argv.index(name) + 1 :]))
     try:
         status: int = modules[name].run(**options)
         sys.stdout.flush()

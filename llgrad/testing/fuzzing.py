@@ -117,7 +117,7 @@ class Worker:
 def _serve(connection: Connection, device: str | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or it builds each kernel twice
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv()
             try:

@@ -87,6 +87,7 @@ def test_a_whole_run_with_a_missing_peer(tmp_path, monkeypatch, capsys):
         ("--libraries blas", "no library 'blas'"),
         ("--device opencl --libraries jax", "no library 'jax'"),
         ("--rounds 0", "must be positive"),
+        ("--json .", "is a folder"),
         ("--baseline absent.json", "absent.json"),
         ("--baseline list.json", "not a result"),
         ("--baseline cpu.json --device OPENCL", "measured on CPU"),

@@ -20,8 +20,8 @@ def model(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("front", [[], ["--numpy"]])
 def test_explain_prints_and_saves(model, tmp_path, capsys, front):
-    options = [*front, "--show", "render", "--save", str(tmp_path / "f.html")]
-    assert main(["explain", f"{model}:f", "4x3", "2:int64", *options]) == 0
+    options = ["--show", "render", "--save", str(tmp_path / "f.html")]
+    assert main(["explain", f"{model}:f", *front, "4x3", "2:int64", *options]) == 0
     output = capsys.readouterr().out
     assert "my model.py:2  return x[at] * 2" in output and "define void" in output
     assert "<svg" in (tmp_path / "f.html").read_text("utf-8")
