@@ -5,6 +5,7 @@ read-only, which costs nothing. It is lent for writing if NumPy turns out to nee
 """
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -70,8 +71,8 @@ def read_integer(reason: str, node: UOp, device: Device) -> int:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
-    if kind is dict:
-        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if kind is dict or kind is OrderedDict:
+        return kind({key: map_leaves(function, value) for key, value in tree.items()})
     if kind is slice:
         return slice(*map_leaves(function, (tree.start, tree.stop, tree.step)))
     if kind in (list, tuple) or (isinstance(tree, tuple) and hasattr(kind, "_make")):

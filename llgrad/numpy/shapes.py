@@ -70,7 +70,7 @@ def matrix_transpose(x: Any, /) -> Array:
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Array:
-    shape = (a := as_array(a))._extents
+    shape = (a := as_array(a)).shape
     axes = [k for k, n in enumerate(shape) if n == 1] if axis is None else some_axes(axis, a.ndim)
     if any(shape[k] != 1 for k in axes):
         raise Unsupported("an axis whose extent isn't 1")

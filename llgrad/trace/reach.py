@@ -91,10 +91,10 @@ class Reach:
         self.floats: list[str] = []  # the variables that hold the run-time numbers
         self.obstacle: str | None = None  # why no guard is enough
         self.is_incomplete = False
-        self._values: list[Any] = []
+        self.values: list[Any] = []  # all that the walk has met
+        self.names: set[str] = set()  # of the attributes that its code may use
         self._seen: dict[int, str] = {}
         self._queue: deque[tuple[str, Any]] = deque()
-        self._names: set[str] = set()
         self._strings: set[str] = set()  # what `getattr` may build a name from
         self._attributes: list[_Attributes] = []
         self._namespaces = 0  # how many there are to compare, counting a class of them
@@ -125,20 +125,20 @@ class Reach:
 
     def matches(self, later: "Reach") -> bool:
         """Whether nothing has been changed between two walks."""
-        return len(self._values) == len(later._values) and all(
+        return len(self.values) == len(later.values) and all(
             a is b or (isinstance(a, (*_BY_VALUE, np.ndarray, set)) and same(a, b))
-            for a, b in zip(self._values, later._values)
+            for a, b in zip(self.values, later.values)
         )
 
     def _walk(self) -> None:
         while self._queue:
             while self._queue:
-                if len(self._values) > MAX_VALUES:
+                if len(self.values) > MAX_VALUES:
                     self._give_up()
                     return
                 self._visit(*self._queue.popleft())
             self._follow_named_attributes()
-        if any(is_unpredictable(module, name) for module in self._modules for name in self._names):
+        if any(is_unpredictable(module, name) for module in self._modules for name in self.names):
             self.obstacle = "it uses the host's random numbers, clock or files"
         self.source.require_distinct(self._instances)
 
@@ -155,7 +155,7 @@ class Reach:
             self._queue.extend(zip(self.source.unpack(expression, len(items)), items))
 
     def _follow_named_attributes(self) -> None:
-        names = self._names
+        names = self.names
         compares = self._namespaces > 1 and not names.isdisjoint(_COMPARISONS)
         reads_all = compares or not names.isdisjoint(_FORMATS)
         for waiting, template, shared, of_namespace in self._attributes:
@@ -166,22 +166,22 @@ class Reach:
     def _is_named(self, name: str, value: Any, shared: bool) -> bool:
         if name.startswith("__") and name.endswith("__"):  # Python itself calls these
             return shared and isinstance(value, FunctionType) and name not in _NOT_OF_INSTANCES
-        if name in self._names:
+        if name in self.names:
             return True
         if shared:  # following every function too would reach whole programs
-            return not _LOOKUPS.isdisjoint(self._names) and (
+            return not _LOOKUPS.isdisjoint(self.names) and (
                 isinstance(value, _DATA) or any(part in name for part in self._strings)
             )
-        return not _REFLECTION.isdisjoint(self._names)
+        return not _REFLECTION.isdisjoint(self.names)
 
     def _visit(self, name: str, value: Any) -> None:
         source, kind = self.source, type(value)
-        self._values.append(value)
+        self.values.append(value)
         if issubclass(kind, _BY_VALUE) or is_stand_in(value):
             source.require_same(name, value)
             if kind is str and len(value) > 1:
                 self._strings.add(value)
-                self._names.update(names_in_format(value))
+                self.names.update(names_in_format(value))
             return
         if (earlier := self._seen.setdefault(id(value), name)) != name:
             source.refuse_if(f"{name} is not {earlier}")
@@ -213,7 +213,7 @@ class Reach:
                 self._follow(f"{name}.__wrapped__", function.__wrapped__)
             return
         names = names_in(function.__code__)
-        self._names |= names.attributes | names.strings
+        self.names |= names.attributes | names.strings
         self._strings |= {text for text in names.strings if len(text) > 1}
         for place, cell in enumerate(function.__closure__ or ()):
             if function.__code__.co_freevars[place] == "__class__":  # only `super()` uses it
@@ -271,7 +271,7 @@ class Reach:
         if is_unpredictable(kind.__module__):
             self.obstacle = f"it uses a {kind.__name__}"
         if issubclass(kind, Function):
-            self._names |= {"forward", "backward"}
+            self.names |= {"forward", "backward"}
         for base in kind.__mro__:
             if not is_library(base.__module__) and self._is_new(base):
                 self._add_shared_attributes(vars(base))
@@ -286,14 +286,14 @@ class Reach:
     def _add_shared_attributes(self, attributes: Mapping[str, Any]) -> None:
         table = self.source.constant(attributes)
         self.source.refuse_if(f"len({table}) != {len(attributes)}")
-        self._values.append(len(attributes))
+        self.values.append(len(attributes))
         self._attributes.append(_Attributes(dict(attributes), f"{table}[{{}}]", shared=True))
 
     def _add_attributes(self, name: str, value: Any) -> None:
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             table = self.source.let(f"{name}.__dict__")
             self.source.refuse_if(f"len({table}) != {len(attributes)}")
-            self._values.append(len(attributes))
+            self.values.append(len(attributes))
             is_namespace = isinstance(value, NAMESPACES)
             self._namespaces += is_namespace
             self._attributes.append(
@@ -338,7 +338,7 @@ class Reach:
 
     def _visit_tensor(self, name: str, tensor: Tensor) -> None:
         source, cell = self.source, tensor._cell
-        self._values += (cell, tensor._view)
+        self.values += (cell, tensor._view)
         source.require_is(f"{name}._view", tensor._view)
         if cell in self.cells:
             source.refuse_if(f"{name}._cell is not {self.cells[cell]}")
@@ -352,7 +352,7 @@ class Reach:
         else:
             comparable = value.nbytes <= MAX_ARRAY_BYTES and not value.dtype.hasobject
         if comparable:
-            self._values.append(copy := value.copy())
+            self.values.append(copy := value.copy())
             self.source.require_same(name, copy)
         else:
             self.obstacle = f"it uses a {type(value).__name__} that can't be checked for changes"
@@ -360,7 +360,7 @@ class Reach:
     def _visit_instance(self, name: str, value: Any) -> None:
         kind = type(value)
         if kind is attrgetter:
-            self._names.add("attrgetter")
+            self.names.add("attrgetter")
         opaque = any(
             is_library(base.__module__)
             and base not in _TRANSPARENT_BASES

@@ -1,6 +1,7 @@
 """Traces a function into a schedule, as `jit` would. Nothing runs, and no tensor changes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,13 +23,15 @@ from llgrad.numpy.hooks import hooks, intercepted
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 from llgrad.tensor.generator import state_cell
-from llgrad.trace.arrays.mirror import Mirror
+from llgrad.trace.arrays.holders import contents
+from llgrad.trace.arrays.mirror import Change, Mirror
 from llgrad.trace.arrays.reach import ArrayReach
 from llgrad.trace.jit import recipes
 from llgrad.trace.recorder import Recorder
 from llgrad.trace.sizes import SizeTape
 from llgrad.workbench.extents import Extent
 from llgrad.workbench.lines import Line, users_line
+from llgrad.workbench.snapshot import Snapshot
 
 
 class Capture(NamedTuple):
@@ -36,6 +39,7 @@ class Capture(NamedTuple):
     schedule: Schedule  # after the function's own rules
     recipe: Recipe
     results: list[UOp]
+    others: list[Any]  # in the result, that are no arrays
     changes: int  # how many outside tensors and gradients it writes
     buffers: dict[Cell, Buffer]  # under which the graph reads each outside cell
     lines: dict[UOp, Line | None]  # the first to put each node in a tensor
@@ -65,7 +69,8 @@ class _Recorder(Recorder):
         except RuntimeError:
             raise RuntimeError(
                 "explain and export trace a function as a whole, so it can't read a value that "
-                f"depends on its arguments: {self._escape or 'item(), numpy() and bool() all do'}"
+                "depends on its arguments, or give one to a call that isn't compiled: "
+                f"{self._escape or 'item(), numpy() and bool() all read'}"
             ) from None
 
 
@@ -77,11 +82,12 @@ def capture(
         raise TypeError(f"the first argument must be a function, not {type(function).__name__}")
     if this_thread.trace:
         raise RuntimeError("explain and export can't be used inside a jitted function")
-    args, keywords = _as_fronts(tuple(args)), _as_fronts(dict(keywords))
+    args, keywords = map_leaves(_as_front, (tuple(args), dict(keywords)))
     state_cell(Device.default)  # or the first random draw would make it, as the trace's own
     trace = _Recorder()
     with traced_by(trace), intercepted(trace.on_escape, device=hooks.device):
-        fronts, written = _call(function, args, keywords)
+        returned, written = _call(function, args, keywords)
+        fronts, others = _fronts_in(returned), [x for x in returned if not isinstance(x, Front)]
         results = [front.uop for front in fronts]
         changed = [*written, *trace.values, *filter(None, trace.grads.values())]
         values = [*results, *[cell.value for cell in changed]]
@@ -107,46 +113,75 @@ def capture(
     recipe = next((recipe for jitted, recipe in recipes.items() if jitted is owner), Recipe())
     buffers = {cell: node.buffer for cell, node in trace.inputs.items()}
     schedule = recipe.rewritten(schedule)
-    return Capture(graph, schedule, recipe, results, len(changed), buffers, trace.lines)
+    return Capture(graph, schedule, recipe, results, others, len(changed), buffers, trace.lines)
 
 
 def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def fronts_in(value: Any) -> Iterator[Front]:
-    """The tensors and arrays in nested tuples, lists and dicts, in order."""
-    if isinstance(value, Front):
+def _leaves(value: Any) -> Iterator[Any]:
+    """What nested tuples, lists, dicts and dataclasses hold, in order."""
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _leaves(item)
+    elif isinstance(value, dict) or (is_dataclass(value) and not isinstance(value, type)):
+        yield from _leaves([*contents(value).values()])
+    elif value is not None:
         yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from fronts_in(item)
 
 
-def _as_fronts(value: Any) -> Any:
-    return map_leaves(lambda x: xp.asarray(x, copy=True) if isinstance(x, np.ndarray) else x, value)
+def _fronts_in(value: Any) -> list[Front]:
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, Front)]
 
 
-def _call(function: Callable[..., Any], args: Any, keywords: Any) -> tuple[list[Front], list[Cell]]:
-    """The results, and the cells of the captured ndarrays that the function writes to.
+def _as_front(value: Any, kinds: Any = np.ndarray) -> Any:
+    return xp.asarray(value, copy=True) if isinstance(value, kinds) else value
 
-    NumPy code runs in a mirror, as under `jit`. There it finds and makes only Arrays.
-    """
-    given = list(fronts_in([args, keywords]))
-    if any(isinstance(front, Tensor) for front in given):
-        return list(fronts_in(function(*args, **keywords))), []
-    others = map_leaves(lambda x: None if isinstance(x, Front) else x, (args, keywords))
+
+class _Outcome(NamedTuple):
+    results: list[Any]
+    written: list[Cell]  # what it leaves for its next call, apart from writes to outside tensors
+
+
+def _call(function: Callable[..., Any], args: Any, keywords: Any) -> _Outcome:
+    """NumPy code runs in a mirror, as under `jit`. There it finds and makes only Arrays."""
+    is_array: Callable[[Any], bool] = lambda x: isinstance(x, Front) and not isinstance(x, Tensor)
+    others = map_leaves(lambda x: None if is_array(x) else x, (args, keywords))
     reach = ArrayReach(function, *others)
     if reach.unfit or reach.has_tensors:
-        return list(fronts_in(function(*args, **keywords))), []
+        snapshot = Snapshot(reach)
+        try:
+            result = function(*args, **keywords)
+            written = [_as_front(array)._cell for array in snapshot.written_arrays()]
+            return _outcome(result, written, snapshot.changes())
+        finally:
+            snapshot.restore()
     arrays = {id(array): xp.asarray(array, copy=True) for array in reach.arrays}
     before = {array._cell: array._cell.value for array in arrays.values()}
     mirror = Mirror(reach, arrays)
     try:
         args, keywords = map_leaves(mirror.of, (args, keywords))
         result = mirror.reflect(function)(*args, **keywords)
-        return list(fronts_in(_as_fronts(result))), [
-            cell for cell, old in before.items() if cell.value is not old
-        ]
+        written = [cell for cell, old in before.items() if cell.value is not old]
+        return _outcome(result, written, mirror.changes())
     finally:
         mirror.release()
+
+
+def _outcome(result: Any, written: list[Cell], changes: Iterable[Change]) -> _Outcome:
+    """To replace an array that the function reads, as in `self.h = self.h + x`, is to write it."""
+    results = [_as_front(leaf, np.ndarray | np.number | np.bool_) for leaf in _leaves(result)]
+    replaced = [
+        (before[key], _fronts_in(map_leaves(_as_front, now[key])))
+        for _, before, now in changes
+        for key in before
+        if now.get(key, before[key]) is not before[key]
+    ]
+    fronts = _fronts_in([results, [new for _, new in replaced]])
+    used = set(toposort(*[front.uop for front in fronts]))
+    for old, new in replaced:
+        is_host = any(isinstance(leaf, np.ndarray) for leaf in _leaves(old))
+        if is_host or any(front._cell.value in used for front in _fronts_in(old)):
+            written += [front._cell for front in new]
+    return _Outcome(results, written)

@@ -57,8 +57,13 @@ def export(
     graph, schedule = captured.graph, captured.schedule
     if captured.changes:
         raise ValueError(
-            f"can't export {name_of(function)}: it writes to an argument, a captured tensor or a "
-            "gradient, or draws random numbers. Return the new values instead"
+            f"can't export {name_of(function)}: it writes to an argument or a gradient, changes a "
+            "captured tensor or array, or draws random numbers. Return the new values instead"
+        )
+    if captured.others:
+        raise ValueError(
+            f"can't export {name_of(function)}: its result holds something of type "
+            f"{captured.others[0].__class__.__name__}, and only tensors and arrays can be outputs"
         )
     if schedule.device.name != Device.CPU:
         raise ValueError(f"can't export a function that computes on {schedule.device.name}")

@@ -74,7 +74,7 @@ class Extent:
     def as_node(self, dtype: DType) -> UOp:
         return as_value(self.size).cast(dtype)
 
-    def refuse(self, *operands: object) -> NoReturn:
+    def refuse(self, *operands: object, **options: object) -> NoReturn:
         raise Undecided(self.size)
 
     def __bool__(self) -> bool:
@@ -82,9 +82,6 @@ class Extent:
 
     def __neg__(self) -> Any:
         return self * -1
-
-    def __hash__(self) -> int:
-        return hash(self.size)
 
     def __repr__(self) -> str:
         return repr(self.size)
@@ -98,6 +95,9 @@ class Extent:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = refuse
+    __hash__ = __array__ = __abs__ = __divmod__ = __rdivmod__ = __round__ = __invert__ = refuse
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __and__ = __rand__ = refuse
+    __or__ = __ror__ = __xor__ = __rxor__ = refuse
 
 
 DEFAULTS[Extent] = INT64  # it promotes as a Python int does

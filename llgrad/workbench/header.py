@@ -19,6 +19,12 @@ _KEYWORDS = """
     throw true try typedef typeid typename typeof typeof_unqual union unix unsigned using virtual
     void volatile while xor xor_eq NULL
 """
+# The standard headers make these macros, or link them statically, so no library lists them.
+_MACROS = """
+    alloca assert at_quick_exit atexit complex EOF fpclassify HUGE_VAL I imaginary INFINITY isfinite
+    isgreater isgreaterequal isless islessequal islessgreater isnormal isunordered NAN noreturn
+    offsetof signbit va_arg va_copy va_end va_list va_start
+"""
 _RESERVED = re.compile(r"_.*|.*_t|[A-Z0-9_]+_(MAX|MIN|C|WIDTH)|(in|out)put\d+")
 
 _HEADER = """\
@@ -55,7 +61,7 @@ def require_identifier(name: object, role: str) -> None:
     """Only names that pass this get into generated code."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError(f"{role} must be a C identifier, not {name!r}")
-    if name in _KEYWORDS.split() or _RESERVED.fullmatch(name):
+    if name in (_KEYWORDS + _MACROS).split() or _RESERVED.fullmatch(name):
         raise ValueError(f"{role} can't be {name!r}, which is reserved in the C header")
 
 

@@ -4,7 +4,9 @@ import ctypes
 import mmap
 import shutil
 import subprocess
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -147,6 +149,26 @@ def test_a_bad_index_is_reported_and_inputs_are_never_written(exported):
     assert native(x, np.array([3]), y) == standalone.BAD_INDEX and x.tolist() == [1, 2, 3]
 
 
+@dataclass
+class Scores:
+    product: object
+    labels: object
+
+
+@needs_gcc
+def test_arrays_in_containers_are_inputs_and_outputs(exported):
+    function = lambda x, state: Scores(x * state["w"], [None, np.arange(3)])
+    native = exported(function, Tensor.ones(3), OrderedDict(w=Tensor.ones(3)))
+    x, w, product, labels = floats(3), floats(3), floats(3), np.zeros(3, np.int64)
+    assert native(x, w, product, labels) == 0
+    assert (product == x * w).all() and labels.tolist() == [0, 1, 2]
+
+
+def test_a_size_that_may_be_squeezed_starts_at_two(tmp_path):
+    export(lambda x: x.squeeze().sum(0), floats(9, 6), path=tmp_path / "f", sizes=[{0: "n"}])
+    assert "from 2 to 9" in (tmp_path / "f.h").read_text()
+
+
 @needs_gcc
 def test_one_example_given_twice_is_two_inputs(exported):
     example = Tensor([1.0, 1.0])
@@ -167,7 +189,7 @@ def test_large_outputs_may_have_any_alignment(exported, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["my-net", "2x", "a b", "é", "x\n", "int", "exp", "malloc", "_x", ""]
+    "name", ["my-net", "2x", "a b", "é", "x\n", "int", "exp", "malloc", "NAN", "_x", ""]
 )
 def test_names_that_c_cannot_have_are_refused(tmp_path, name):
     with pytest.raises(ValueError, match="identifier|reserved|C library"):
@@ -186,6 +208,9 @@ def test_names_that_c_cannot_have_are_refused(tmp_path, name):
         (lambda x: x + 1, {"sizes": {0: "n"}}, "an entry for each"),
         (lambda x: x if x.shape[0] > 10 else -x, {"sizes": [{0: "n"}]}, "needs the value of n"),
         (lambda x: x * x.shape[0] ** 0.5, {"sizes": [{0: "n"}]}, "needs the value of n"),
+        (lambda x: x * (x.shape[0] in {3, 4}), {"sizes": [{0: "n"}]}, "needs the value of n"),
+        (lambda x: x / np.sqrt(x.shape[0]), {"sizes": [{0: "n"}]}, "needs the value of n"),
+        (lambda x: (x, 3.0), {}, "of type float"),
     ],
 )
 def test_what_cannot_be_exported(tmp_path, function, options, message):

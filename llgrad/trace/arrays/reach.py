@@ -98,14 +98,14 @@ class ArrayReach(Reach):
         super().__init__(function, args, keywords, [at for at, x in given if type(x) in FLOATS])
         if self.is_incomplete:
             self.unfit = self.obstacle
-        if self._names & {"errstate", "seterr"} and self._strings & {"raise", "call", "log"}:
+        if self.names & {"errstate", "seterr"} and self._strings & {"raise", "call", "log"}:
             self.unfit = "it asks NumPy to raise floating-point errors"
-        if "tofile" in self._names:
+        if "tofile" in self.names:
             self.unfit = "it writes an array to a file"
 
     @property
     def has_tensors(self) -> bool:
-        return bool(self.cells or self._makes_tensors or "Tensor" in self._names)
+        return bool(self.cells or self._makes_tensors or "Tensor" in self.names)
 
     @property
     def is_numpy_code(self) -> bool:
@@ -113,7 +113,7 @@ class ArrayReach(Reach):
 
     @property
     def size(self) -> int:
-        return len(self._values)
+        return len(self.values)
 
     def has_walked(self, module: ModuleType) -> bool:
         return module in self._done
