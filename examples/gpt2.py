@@ -27,6 +27,13 @@ class GPT2:
         self.heads, self.context = config["n_head"], config["n_positions"]
         self.epsilon = config.get("layer_norm_epsilon", 1e-5)
         self.device = self.weights["wte.weight"].device
+        layers = {name.split(".")[1] for name in self.weights if name.startswith("h.")}
+        found = (len(layers), *self.weights["wpe.weight"].shape)
+        for key, value in zip(("n_layer", "n_positions", "n_embd"), found):
+            if config[key] != value:
+                raise ValueError(f"the config has {key}={config[key]}, but the weights {value}")
+        if self.heads < 1 or config["n_embd"] % self.heads:
+            raise ValueError(f"n_head={self.heads} doesn't divide n_embd={config['n_embd']}")
         shape = (self.heads, self.context, config["n_embd"] // self.heads)
         # The keys and the values of the tokens so far, for each layer.
         self.cache = [

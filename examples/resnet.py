@@ -58,7 +58,9 @@ def from_weights(weights):
         raise ValueError(f"the checkpoint is not a ResNet-18: it has {extra[0]}")
     for tensor in state.values():
         tensor.to_(weights["fc.weight"].device)
-    nn.state.load_state_dict(model, weights)
+    # Older checkpoints lack these counts, which only training uses.
+    counts = {name: x for name, x in state.items() if name.endswith("num_batches_tracked")}
+    nn.state.load_state_dict(model, counts | weights)
     return model
 
 
@@ -66,9 +68,12 @@ def read_image(path):
     """The upright image's central square, normalized, as (3, SIDE, SIDE)."""
     from PIL import Image, ImageOps
 
-    with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I;16"):  # `convert` would clip it to white
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"can't read {path}: {error}") from None
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     width, height = (int(SIDE / CROP_SHARE) * n // min(image.size) for n in image.size)
     top, left = round((height - SIDE) / 2), round((width - SIDE) / 2)

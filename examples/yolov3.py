@@ -269,9 +269,12 @@ def read_image(path):
     """The upright image, in 8-bit RGB."""
     from PIL import Image, ImageOps
 
-    with Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-    if image.mode.startswith("I;16"):  # `convert` would clip it to white
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"can't read {path}: {error}") from None
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image.convert("RGB")
 
@@ -305,8 +308,10 @@ def main(arguments=None):
     if not (0 <= options.threshold <= 1 and 0 <= options.overlap <= 1):
         parser.error("--threshold and --overlap must be from 0 to 1")
 
-    from PIL import ImageColor, ImageDraw
+    from PIL import Image, ImageColor, ImageDraw
 
+    if Image.registered_extensions().get(options.output.suffix.lower()) not in Image.SAVE:
+        parser.error(f"can't write an image as {options.output.name}: try .png or .jpg")
     try:
         image = read_image(options.image)
         if options.output.exists() and options.output.samefile(options.image):

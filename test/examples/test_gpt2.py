@@ -84,7 +84,9 @@ def test_the_command_line(folder, capsys):
         (["--seed", "-1"], {}, "--seed and --temperature at least 0"),
         (["--model", "./nowhere"], {}, "No such file or directory"),
         ([], {"activation_function": "relu"}, "activation_function=relu, which is not supported"),
-        ([], {"n_layer": 3}, "is incomplete: it has no 'h.2.ln_1.weight'"),
+        ([], {"n_layer": 3}, "the config has n_layer=3, but the weights 2"),
+        ([], {"n_layer": 1}, "the config has n_layer=1, but the weights 2"),
+        ([], {"n_head": 0}, "n_head=0 doesn't divide"),
     ],
 )
 def test_bad_input_is_a_usage_error(folder, capsys, arguments, config, message):

@@ -61,11 +61,12 @@ def test_the_square_is_that_of_the_whole_resized_image(photo):
     np.testing.assert_allclose(255 * found, expected, atol=1.01)
 
 
-def test_a_thin_image_of_16_bits(tmp_path):
+@pytest.mark.parametrize("name", ["gray.png", "gray.pgm"])
+def test_a_thin_image_of_16_bits(tmp_path, name):
     from PIL import Image
 
-    Image.fromarray(np.full((1, 2000), 51 * 257, np.uint16)).save(tmp_path / "gray.png")
-    image = resnet.read_image(tmp_path / "gray.png").T * resnet.DEVIATION + resnet.MEAN
+    Image.fromarray(np.full((1, 2000), 51 * 257, np.uint16)).save(tmp_path / name)
+    image = resnet.read_image(tmp_path / name).T * resnet.DEVIATION + resnet.MEAN
     np.testing.assert_allclose(image, np.full((224, 224, 3), 0.2), atol=1e-6)
 
 

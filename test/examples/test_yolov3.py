@@ -148,8 +148,9 @@ def test_the_command_line_draws_boxes(files, photo, tmp_path, capsys):
     assert "must be from 0 to 1" in capsys.readouterr().err
 
 
-def test_an_image_of_16_bits_is_scaled(tmp_path):
+@pytest.mark.parametrize("name", ["gray.png", "gray.pgm"])
+def test_an_image_of_16_bits_is_scaled(tmp_path, name):
     from PIL import Image
 
-    Image.fromarray(np.uint16([[0, 51 * 257, 65535]])).save(tmp_path / "gray.png")
-    assert np.asarray(yolov3.read_image(tmp_path / "gray.png"))[0, :, 1].tolist() == [0, 51, 255]
+    Image.fromarray(np.uint16([[0, 51 * 257, 65535]])).save(tmp_path / name)
+    assert np.asarray(yolov3.read_image(tmp_path / name))[0, :, 1].tolist() == [0, 51, 255]
