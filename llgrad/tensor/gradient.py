@@ -186,7 +186,12 @@ def _update(node: UOp, g: UOp) -> Gradients:
         return gather(flatten(x), [positions])
 
     if combine is None:
-        return update(g, positions, g.like(0), None, unique), None, picked(g)
+        by_values = picked(g)
+        if not unique:  # only the last value for a position reaches the result
+            order = iota(positions.shape)
+            last = update(zeros_like(iota(old.shape)), positions, order)
+            by_values = picked(last).eq(order).where(by_values, 0)
+        return update(g, positions, g.like(0), None, unique), None, by_values
     if combine is Op.ADD:
         return g, None, picked(g)
     if combine is Op.MUL:

@@ -112,6 +112,12 @@ def test_a_later_write_does_not_change_a_gradient():
     assert x.grad.tolist() == [2, 4]
 
 
+def test_an_overwritten_duplicate_gets_no_gradient():
+    values, x = Tensor([1.0, 2.0, 3.0], requires_grad=True), Tensor.zeros(3)
+    x[[1, 1, 2]] = values
+    assert (x * Tensor([5.0, 6.0, 7.0])).sum().gradient(values)[0].tolist() == [0, 6, 7]
+
+
 def test_no_grad():
     x = leaf(1, 2)
     y = x * 2
