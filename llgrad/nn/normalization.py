@@ -59,8 +59,8 @@ class BatchNorm:
         self.track_running_stats = track_running_stats
         self.weight, self.bias = _filled(sz, 1, affine), _filled(sz, 0, affine)
         if track_running_stats:
-            self.running_mean: Tensor = Statistic(np.zeros(sz, FLOAT32))
-            self.running_var: Tensor = Statistic(np.ones(sz, FLOAT32))
+            self.running_mean: Tensor = Statistic(np.zeros(sz, FLOAT32), requires_grad=False)
+            self.running_var: Tensor = Statistic(np.ones(sz, FLOAT32), requires_grad=False)
             self.num_batches_tracked: Tensor = Statistic(np.zeros((), INT64))
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -187,5 +187,11 @@ class TensorBase(Front):
         """Whether an optimizer must leave `requires_grad` off."""
         return getattr(self, "_frozen", False)
 
+    def _copy_of_self(self, node: UOp) -> Self:
+        """As `_new`, for the same values in other memory. They stay frozen."""
+        copy = self._new(node)
+        copy._frozen = self._is_frozen
+        return copy
+
     def numel(self) -> int:
         return as_number(numel(self._extents))

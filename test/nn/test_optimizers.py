@@ -211,3 +211,11 @@ def test_a_parameter_that_can_get_no_gradient_is_warned_of(recwarn):
     for computed in (weight * 0.1, weight.reshape(2, 2)):
         with pytest.warns(UserWarning, match="won't be trained"):
             nn.optim.Adam([computed])
+
+
+@pytest.mark.parametrize("convert", [Tensor.clone, Tensor.double, Tensor.half])
+def test_copies_of_frozen_tensors_and_statistics_stay_frozen(convert):
+    tensors = [Tensor([1.0]), Tensor([1.0], requires_grad=False), nn.BatchNorm(1).running_mean]
+    copies = [convert(tensor) for tensor in tensors]
+    SGD(copies)
+    assert [tensor.requires_grad for tensor in copies] == [True, False, False]

@@ -11,7 +11,7 @@ class Casts(TensorBase):
     def cast(self, dtype: DTypeLike) -> Self:
         """This tensor if it has the dtype already, and otherwise a copy."""
         wanted = dtype_of(dtype)
-        return self if wanted == self.dtype else self._new(self.uop.cast(wanted))
+        return self if wanted == self.dtype else self._copy_of_self(self.uop.cast(wanted))
 
     def bitcast(self, dtype: DTypeLike) -> Self:
         """A copy of the bits, read as another dtype of the same size."""

@@ -53,7 +53,7 @@ class Data(TensorBase):
 
     def clone(self) -> Self:
         """A copy. Gradients flow through it."""
-        return self._new(self.uop)
+        return self._copy_of_self(self.uop)
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the values."""

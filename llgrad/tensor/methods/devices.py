@@ -16,7 +16,8 @@ class Devices(TensorBase):
         if source is target:
             return self
         moved = self._of(Cell(transfer(self.uop, source, target), target))
-        return moved._new(moved.uop)
+        moved._frozen = self._is_frozen
+        return moved._copy_of_self(moved.uop)
 
     def to_(self, device: DeviceLike) -> Self:
         """Move this tensor and its gradient. A leaf stays a leaf, and views stay behind."""
