@@ -46,6 +46,7 @@ def spread(x, w, groups=1, stride=1, dilation=1, padding=0, output_padding=0):
         ((2, 2, 5, 6), (3, 2, 1, 1), {"stride": 2}),
         ((2, 2, 14), (3, 2, 4), {"stride": 3, "dilation": 2, "padding": 8}),
         ((1, 2, 4, 3, 5), (2, 2, 2, 3, 2), {"stride": (1, 1, 2)}),
+        ((2, 2, 4, 7), (3, 2, 3, 2), {"stride": (3, 1), "dilation": 2, "padding": 1}),  # one row
     ],
 )
 def test_convolution(image, kernel, options):
@@ -72,6 +73,7 @@ def test_spellings_of_padding_on_an_unbatched_image(padding, sides):
     [
         ((2, 4, 3, 4), (4, 3, 3, 2), {"stride": 2, "padding": 1, "output_padding": 1, "groups": 2}),
         ((1, 2, 5), (2, 3, 3), {"dilation": 2, "output_padding": 1}),
+        ((2, 3, 1, 1), (3, 2, 4, 3), {"dilation": (1, 2), "stride": 3, "output_padding": 2}),
     ],
 )
 def test_transposed_convolution(image, kernel, options):

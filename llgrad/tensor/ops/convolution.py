@@ -165,8 +165,10 @@ def _weight_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
 
 def _image(response: UOp, weight: UOp, slides: Slides) -> UOp:
     """Each element gathers from the windows that cover it, so nothing is scattered."""
-    runs = itertools.product(*map(_phases, slides))
-    pieces = [_image_piece(response, weight, slides, phases) for phases in runs]
+    # A lone window has no stride. With its span for one, no tap multiplies padding.
+    apart = tuple([x._replace(stride=x.size * x.dilation) if x.windows == 1 else x for x in slides])
+    runs = itertools.product(*map(_phases, apart))
+    pieces = [_image_piece(response, weight, apart, phases) for phases in runs]
     shape = (*response.shape[:2], weight.shape[2], *[axis.extent for axis in slides])
     value = functools.reduce(operator.add, pieces) if pieces else full(shape, 0, weight.dtype)
     return with_gradient(value, (response, weight), _image_gradient, slides)
