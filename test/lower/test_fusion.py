@@ -36,6 +36,11 @@ def test_each_layer_of_a_network_is_one_kernel():
     assert kernels(((x @ w).relu() @ w + x).tanh() @ w) == 3
 
 
+def test_a_sum_of_products_is_added_up_as_it_goes():
+    items = Tensor.schedule(sum(ones(20, 8) @ ones(8, 30) for _ in range(12)))
+    assert len(items) == 12 and max(len(item.bufs) for item in items) <= 5
+
+
 def test_nested_reductions_store_nothing_between_them():
     a, b = ones(500, 3), ones(700, 3)
     assert kernels(((a[:, None] - b[None]) ** 2).sum(-1).min(1)) == 1

@@ -174,6 +174,7 @@ class _Fusion:
         self.required.update(self.first_update, self.barriers)
         self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
         self.groups: list[Group] = []
+        self.users = Counter(source for node in self.order for source in set(node.src))
         self.costs = self._estimate_costs()
 
     def run(self) -> list[Group]:
@@ -203,7 +204,6 @@ class _Fusion:
 
     def _estimate_costs(self) -> dict[UOp, int]:
         """What inlining each node would cost, if its sources are stored where that pays."""
-        users = Counter(source for node in self.order for source in set(node.src))
         costs: dict[UOp, int] = {}
         for node in self.order:
             if node.op in _LEAVES or 0 in node.shape:
@@ -211,7 +211,7 @@ class _Fusion:
                 continue
             cost = COSTS.get(node.op, 1)
             for source in set(node.src):
-                reused = users[source] > 1 or _size(source.shape) < _size(node.shape)
+                reused = self.users[source] > 1 or _size(source.shape) < _size(node.shape)
                 stored = source in self.required or source.op in _OWN_KERNEL
                 cost += LOAD_COST if stored or (reused and costs[source] > CHEAP) else costs[source]
             costs[node] = cost
@@ -233,6 +233,9 @@ class _Fusion:
             if len(uses) > 1 or repeated:
                 return "its readers would repeat the reduction"
             return self._obstacle_to_reducing(uses[0])
+        if node.op is Op.ADD and uses[0].group.closed and any(map(self._is_own_product, node.src)):
+            # A long sum of products then needs memory for two of them, and not for all.
+            return "it is added as the contraction that it reads is stored"
         if self.costs[node] > SCALAR_COST and any(use.group.is_serial for use in uses):
             return "the kernel that reads it takes one element at a time"
         if repeated and node.op in (Op.PAD, Op.CONCAT):
@@ -244,6 +247,13 @@ class _Fusion:
         # The same element in several loops along one row counts once: a plan can keep the row.
         once = not repeated and len({use[:2] for use in uses}) == 1
         return "" if once or self.costs[node] <= CHEAP else "it costs too much to compute again"
+
+    def _is_own_product(self, node: UOp) -> bool:
+        """Whether a node is a contraction that has one reader."""
+        while node.op is Op.RESHAPE and self.users[node] == 1:
+            node = node.src[0]
+        is_private = self.users[node] == 1 and node not in self.required
+        return is_private and node.op is Op.REDUCE and is_contraction(node)
 
     def _obstacle_to_reducing(self, use: Use) -> str:
         group, element = use.group, use.element
