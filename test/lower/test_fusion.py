@@ -41,6 +41,11 @@ def test_a_sum_of_products_is_added_up_as_it_goes():
     assert len(items) == 12 and max(len(item.bufs) for item in items) <= 5
 
 
+def test_a_broadcast_product_is_added_by_its_reader():
+    rows = (ones(20, 8) @ ones(8, 30)).reshape(600, 1)
+    assert kernels(rows + ones(1, 50) + ones(600, 8) @ ones(8, 50)) == 2
+
+
 def test_nested_reductions_store_nothing_between_them():
     a, b = ones(500, 3), ones(700, 3)
     assert kernels(((a[:, None] - b[None]) ** 2).sum(-1).min(1)) == 1

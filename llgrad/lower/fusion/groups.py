@@ -233,7 +233,7 @@ class _Fusion:
             if len(uses) > 1 or repeated:
                 return "its readers would repeat the reduction"
             return self._obstacle_to_reducing(uses[0])
-        if node.op is Op.ADD and uses[0].group.closed and any(map(self._is_own_product, node.src)):
+        if node.op is Op.ADD and uses[0].group.closed and self._is_epilogue(node):
             # A long sum of products then needs memory for two of them, and not for all.
             return "it is added as the contraction that it reads is stored"
         if self.costs[node] > SCALAR_COST and any(use.group.is_serial for use in uses):
@@ -248,12 +248,16 @@ class _Fusion:
         once = not repeated and len({use[:2] for use in uses}) == 1
         return "" if once or self.costs[node] <= CHEAP else "it costs too much to compute again"
 
-    def _is_own_product(self, node: UOp) -> bool:
-        """Whether a node is a contraction that has one reader."""
-        while node.op is Op.RESHAPE and self.users[node] == 1:
-            node = node.src[0]
-        is_private = self.users[node] == 1 and node not in self.required
-        return is_private and node.op is Op.REDUCE and is_contraction(node)
+    def _is_epilogue(self, node: UOp) -> bool:
+        """Whether a node is the only reader of a contraction of its own size."""
+        for source in node.src:
+            while source.op is Op.RESHAPE and self.users[source] == 1:
+                source = source.src[0]
+            is_private = self.users[source] == 1 and source not in self.required
+            fits = source.op is Op.REDUCE and _size(source.shape) == _size(node.shape)
+            if is_private and fits and is_contraction(source):
+                return True
+        return False
 
     def _obstacle_to_reducing(self, use: Use) -> str:
         group, element = use.group, use.element
