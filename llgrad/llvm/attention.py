@@ -8,8 +8,8 @@ from llgrad.ir.uop import UOp
 from llgrad.llvm.nests import plan_copy
 from llgrad.llvm.target import Target
 from llgrad.lower.attention import Attention
-from llgrad.lower.cached.attention import Strips, cached_attention
 from llgrad.lower.choices import Chooser, around
+from llgrad.lower.cpu.attention import Strips, cached_attention
 from llgrad.lower.fusion.chaining import AttentionShape
 
 ROWS = 4  # of a register tile: it divides the usual numbers of features

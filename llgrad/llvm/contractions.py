@@ -9,9 +9,9 @@ from llgrad.llvm.blocking import FMA_LATENCY, Task, Way, count_blocks, inner_ext
 from llgrad.llvm.nests import SHORT_AXIS
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import CACHE_SHARE
-from llgrad.lower.cached.packed import Packing
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction
+from llgrad.lower.cpu.packed import Packing
 
 UNROLL_K = 2
 PREFETCH_LINES = 8  # of a panel

@@ -12,10 +12,10 @@ from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic, touched_bytes
 from llgrad.lower.attention import find_attention
-from llgrad.lower.cached.packed import packed_phase
-from llgrad.lower.cached.sort import add_balanced_sort
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
+from llgrad.lower.cpu.packed import packed_phase
+from llgrad.lower.cpu.sort import add_balanced_sort
 from llgrad.lower.kernel import axes_of, find, kernel, level, points, stores_of
 from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.sort import Sorting, find_rank

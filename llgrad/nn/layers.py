@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from llgrad.ir.dtype import is_integer
+from llgrad.ops.windows import Padding, Sizes, per_axis
 from llgrad.tensor import Tensor
-from llgrad.tensor.ops.windows import Padding, Sizes, per_axis
 
 
 def _initial(weight_shape: Sequence[int], biases: int | None) -> tuple[Tensor, Tensor | None]:

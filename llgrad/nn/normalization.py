@@ -7,8 +7,8 @@ import numpy as np
 
 from llgrad.ir.dtype import FLOAT32, INT64, is_float, is_half
 from llgrad.nn.optim import Statistic
+from llgrad.ops.axes import integers
 from llgrad.tensor import Tensor, no_grad
-from llgrad.tensor.ops.axes import integers
 
 
 def _filled(shape: int | tuple[int, ...], value: float, wanted: bool) -> Tensor | None:

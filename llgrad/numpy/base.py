@@ -7,12 +7,12 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.ops.axes import Axes
+from llgrad.ops.movement import inverse, permute
+from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
 from llgrad.tensor.modes import mode
-from llgrad.tensor.ops.axes import Axes
-from llgrad.tensor.ops.movement import inverse, permute
-from llgrad.tensor.ops.wrappers import detach
 
 
 class Unsupported(Exception):

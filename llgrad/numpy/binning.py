@@ -11,12 +11,12 @@ from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.escape import escape, read_integer
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, integers
-from llgrad.tensor.ops.bounds import bounds
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.elementwise import is_nan
-from llgrad.tensor.ops.indexing import gather, update
-from llgrad.tensor.ops.movement import flatten, narrow
-from llgrad.tensor.ops.wrappers import detach
+from llgrad.ops.bounds import bounds
+from llgrad.ops.creation import full
+from llgrad.ops.elementwise import is_nan
+from llgrad.ops.indexing import gather, update
+from llgrad.ops.movement import flatten, narrow
+from llgrad.ops.wrappers import detach
 
 
 def _less(a: UOp, b: UOp) -> UOp:

@@ -40,12 +40,12 @@ from llgrad.numpy.operands import (
     supported,
 )
 from llgrad.numpy.ufuncs import apply, cast
+from llgrad.ops import creation
+from llgrad.ops.indexing import fit
+from llgrad.ops.movement import coordinate, expand, iota, permute, reshape, stack
 from llgrad.tensor import Tensor
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
-from llgrad.tensor.ops import creation
-from llgrad.tensor.ops.indexing import fit
-from llgrad.tensor.ops.movement import coordinate, expand, iota, permute, reshape, stack
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.transfer import transfer
 

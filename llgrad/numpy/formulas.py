@@ -10,11 +10,11 @@ from llgrad.ir.dtype import BOOL, FLOAT64, SIGNED, UINT64, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Unsupported
-from llgrad.tensor.ops import elementwise
-from llgrad.tensor.ops.bounds import bounds, exact_bounds
-from llgrad.tensor.ops.elementwise import combine, is_nan, widened
-from llgrad.tensor.ops.movement import expand
-from llgrad.tensor.ops.wrappers import with_gradient
+from llgrad.ops import elementwise
+from llgrad.ops.bounds import bounds, exact_bounds
+from llgrad.ops.elementwise import combine, is_nan, widened
+from llgrad.ops.movement import expand
+from llgrad.ops.wrappers import with_gradient
 
 Formula = Callable[..., UOp]
 

@@ -24,7 +24,7 @@ from llgrad.numpy.operands import (
 )
 from llgrad.numpy.shapes import broadcast_to
 from llgrad.numpy.ufuncs import apply, store
-from llgrad.tensor.ops import elementwise
+from llgrad.ops import elementwise
 
 
 @implements(np.where)

@@ -39,11 +39,11 @@ from llgrad.numpy.operands import (
     promotes_as,
 )
 from llgrad.numpy.ufuncs import loop_dtypes
+from llgrad.ops import indexing
+from llgrad.ops.axes import is_stand_in
+from llgrad.ops.movement import expand, flatten, permute, reshape
+from llgrad.ops.reductions import size_as
 from llgrad.tensor import view as views
-from llgrad.tensor.ops import indexing
-from llgrad.tensor.ops.axes import is_stand_in
-from llgrad.tensor.ops.movement import expand, flatten, permute, reshape
-from llgrad.tensor.ops.reductions import size_as
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.subscript import Subscript, subscript
 

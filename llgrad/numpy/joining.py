@@ -23,9 +23,9 @@ from llgrad.numpy.operands import (
     supported,
 )
 from llgrad.numpy.shapes import atleast_1d, atleast_2d, atleast_3d, diagonal, expand_dims, ravel
-from llgrad.tensor.ops import movement
-from llgrad.tensor.ops.axes import with_extent
-from llgrad.tensor.ops.creation import full
+from llgrad.ops import movement
+from llgrad.ops.axes import with_extent
+from llgrad.ops.creation import full
 
 
 def _pieces(sequence: Any) -> list[Array]:

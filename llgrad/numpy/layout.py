@@ -12,9 +12,9 @@ from llgrad.engine.cell import Cell
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Role, Unsupported, over
+from llgrad.ops.axes import Axes, as_number, as_numbers
+from llgrad.ops.movement import flatten, narrow, reshape
 from llgrad.tensor import view as views
-from llgrad.tensor.ops.axes import Axes, as_number, as_numbers
-from llgrad.tensor.ops.movement import flatten, narrow, reshape
 
 # How many views are remembered. A function seldom has more, and each takes about a kilobyte.
 KNOWN_VIEWS = 2048

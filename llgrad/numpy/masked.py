@@ -17,8 +17,8 @@ from llgrad.numpy.base import WRITABLE, Array, fresh, over, result
 from llgrad.numpy.escape import escape
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.operands import constant
-from llgrad.tensor.ops.movement import permute, reshape
-from llgrad.tensor.ops.wrappers import detach
+from llgrad.ops.movement import permute, reshape
+from llgrad.ops.wrappers import detach
 
 DEPENDS_ON_DATA = "indexing by a mask, whose result's shape depends on data"
 

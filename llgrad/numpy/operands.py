@@ -16,8 +16,8 @@ from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.hooks import device_named
 from llgrad.numpy.layout import order_by_strides
-from llgrad.tensor.ops.axes import Axes, as_extent, is_stand_in
-from llgrad.tensor.ops.movement import stack
+from llgrad.ops.axes import Axes, as_extent, is_stand_in
+from llgrad.ops.movement import stack
 from llgrad.tensor.promotion import DEFAULTS
 
 # By size, since `longlong` equals `int64` as a dtype, but its scalars are of another class.

@@ -16,10 +16,10 @@ from llgrad.numpy.operands import arrays, as_array, common_dtype, integers, one_
 from llgrad.numpy.reductions import reduced, safe_root
 from llgrad.numpy.shapes import diagonal, ravel
 from llgrad.numpy.ufuncs import apply, store
-from llgrad.tensor.ops import contraction, reductions
-from llgrad.tensor.ops.axes import Axes
-from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.movement import (
+from llgrad.ops import contraction, reductions
+from llgrad.ops.axes import Axes
+from llgrad.ops.elementwise import widen
+from llgrad.ops.movement import (
     concat,
     coordinate,
     expand,

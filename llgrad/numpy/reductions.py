@@ -17,12 +17,12 @@ from llgrad.numpy.formulas import COMBINERS
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.masked import Masked, compact, spread
 from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
-from llgrad.tensor.ops import reductions
-from llgrad.tensor.ops.axes import Axes, with_extent
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.elementwise import is_nan, widen
-from llgrad.tensor.ops.movement import concat, expand, flatten, permute, squeeze
-from llgrad.tensor.ops.wrappers import check, with_gradient
+from llgrad.ops import reductions
+from llgrad.ops.axes import Axes, with_extent
+from llgrad.ops.creation import full
+from llgrad.ops.elementwise import is_nan, widen
+from llgrad.ops.movement import concat, expand, flatten, permute, squeeze
+from llgrad.ops.wrappers import check, with_gradient
 
 # Takes the values, the axes, and which of the values count (None for all). The axes stay.
 Reducer = Callable[[UOp, Axes, UOp | None], UOp]

@@ -15,8 +15,8 @@ from llgrad.numpy.creation import MAX_RANK, asarray, duplicate, full_like
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import is_contiguous, placement, strided
 from llgrad.numpy.operands import arrays, as_array, extents, integer, integers, one_axis, some_axes
+from llgrad.ops import movement
 from llgrad.tensor import view as views
-from llgrad.tensor.ops import movement
 from llgrad.tensor.promotion import DEFAULTS
 
 

@@ -11,7 +11,7 @@ from llgrad.numpy.hooks import hooks
 from llgrad.numpy.layout import named_order
 from llgrad.numpy.operands import as_array, one_axis
 from llgrad.numpy.reductions import along_one
-from llgrad.tensor.ops import sorting
+from llgrad.ops import sorting
 
 
 def _operand(a: Array, axis: Any, kind: Any, stable: Any, positions: bool) -> tuple[UOp, int]:

@@ -12,7 +12,7 @@ from llgrad.numpy.dispatch import IMPLEMENTATIONS, implements
 from llgrad.numpy.formulas import FORMULAS
 from llgrad.numpy.masked import Masked, common_mask, map_elements
 from llgrad.numpy.operands import arrays, device_of, operands, promotes_as, supported
-from llgrad.tensor.ops.movement import expand
+from llgrad.ops.movement import expand
 
 
 @cache

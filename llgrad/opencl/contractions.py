@@ -9,9 +9,9 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.choices import Chooser
 from llgrad.lower.contraction import Contraction, find_contraction
-from llgrad.lower.grouped.flat import WIDEST_ACCESS, vector_width
-from llgrad.lower.grouped.multipliers import MatrixTiles, Multiplier, RegisterTiles
-from llgrad.lower.grouped.tiled import Copier, Reading, Tiling, add_tiled_phase
+from llgrad.lower.gpu.flat import WIDEST_ACCESS, vector_width
+from llgrad.lower.gpu.multipliers import MatrixTiles, Multiplier, RegisterTiles
+from llgrad.lower.gpu.tiled import Copier, Reading, Tiling, add_tiled_phase
 from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
 from llgrad.lower.partials import Phases
 from llgrad.opencl.plain import plan_plain

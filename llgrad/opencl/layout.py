@@ -17,8 +17,8 @@ from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.fusion.groups import COSTS
-from llgrad.lower.grouped.flat import WIDEST_ACCESS
-from llgrad.lower.grouped.group import Spread, Team, count_vectors
+from llgrad.lower.gpu.flat import WIDEST_ACCESS
+from llgrad.lower.gpu.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, level, points
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import power_of_two_above

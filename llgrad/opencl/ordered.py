@@ -4,7 +4,7 @@ from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.index import high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.grouped.scan import (
+from llgrad.lower.gpu.scan import (
     Scanning,
     accumulate_in,
     find_prefix,
@@ -12,7 +12,7 @@ from llgrad.lower.grouped.scan import (
     scanned_axis,
     split_scan,
 )
-from llgrad.lower.grouped.scatter import Scatter, Scattering
+from llgrad.lower.gpu.scatter import Scatter, Scattering
 from llgrad.lower.kernel import address, axes_of, points, serial_axes, stores_of
 from llgrad.lower.loops.sort import BANKS, Sorting, add_sort, find_rank, record_words
 from llgrad.lower.loops.vectors import power_of_two_above

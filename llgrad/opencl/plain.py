@@ -4,7 +4,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import ceil_div, high, new_coordinate, nonnegative
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.grouped.group import GroupTile, count_vectors, write_together
+from llgrad.lower.gpu.group import GroupTile, count_vectors, write_together
 from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.partials import Phases, precompute, split_fold, splittable

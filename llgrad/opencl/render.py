@@ -14,7 +14,7 @@ from llgrad.ir.dtype import BOOL, INT32, INT64, VOID, DType, is_integer
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.lower.grouped.flat import WIDEST_ACCESS
+from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.kernel import arguments, find
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize

@@ -2,7 +2,7 @@
 
 from llgrad.ir.dtype import BOOL, FLOAT32, UINT32, UINT64, UNSIGNED
 from llgrad.ir.uop import UOp
-from llgrad.lower.grouped.group import GroupPlan
+from llgrad.lower.gpu.group import GroupPlan
 from llgrad.lower.loops.builder import Builder
 from llgrad.opencl.target import Target
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from llgrad.lower.grouped.multipliers import WARP
+from llgrad.lower.gpu.multipliers import WARP
 
 # A processor runs a GPU's plans under a GPU's limits, so that it can stand in for one in tests.
 GPU_ITEMS = 1024

@@ -5,7 +5,7 @@ The rates were fitted to timings of many shapes on an H100 and an H200. Only the
 
 from typing import NamedTuple
 
-from llgrad.lower.grouped.tiled import Tiling
+from llgrad.lower.gpu.tiled import Tiling
 from llgrad.opencl.target import Target
 
 

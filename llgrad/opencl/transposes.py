@@ -8,7 +8,7 @@ from llgrad.ir.index import Index, ceil_div, high, new_coordinate, product, stri
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import around
-from llgrad.lower.grouped.group import GroupPlan, GroupTile, write_together
+from llgrad.lower.gpu.group import GroupPlan, GroupTile, write_together
 from llgrad.lower.kernel import address, axes_of, find, points, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import power_of_two_above, stack

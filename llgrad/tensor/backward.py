@@ -9,12 +9,12 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, SEED, UOp, const
+from llgrad.ops.axes import with_extent
+from llgrad.ops.creation import zeros_like
+from llgrad.ops.indexing import update
+from llgrad.ops.movement import concat, iota, is_pending, take_region
+from llgrad.ops.reductions import sum_to
 from llgrad.tensor.gradient import RULES
-from llgrad.tensor.ops.axes import with_extent
-from llgrad.tensor.ops.creation import zeros_like
-from llgrad.tensor.ops.indexing import update
-from llgrad.tensor.ops.movement import concat, iota, is_pending, take_region
-from llgrad.tensor.ops.reductions import sum_to
 
 # A padded gradient fuses with its neighbours, but costs a pass over the whole shape. When more
 # than this many slices each cover less than this share of a value, they are added in place.

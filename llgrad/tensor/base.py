@@ -16,12 +16,12 @@ from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float, is_integ
 from llgrad.ir.index import high
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.ops.axes import as_number, resolve_axis
+from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import make_leaf
 from llgrad.tensor.modes import mode
-from llgrad.tensor.ops.axes import as_number, resolve_axis
-from llgrad.tensor.ops.wrappers import detach
 from llgrad.tensor.promotion import DEFAULTS, as_node, floating, result_type
 
 Operand: TypeAlias = "TensorBase | Scalar | np.generic | NDArray[Any]"

@@ -4,10 +4,10 @@ from llgrad.engine.cell import Cell
 from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp
+from llgrad.ops.axes import as_numbers
 from llgrad.tensor import view as views
 from llgrad.tensor.leaf import store
 from llgrad.tensor.modes import mode
-from llgrad.tensor.ops.axes import as_numbers
 
 
 class Front:

@@ -7,9 +7,9 @@ from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, is_float
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp, const
+from llgrad.ops.creation import zeros_like
+from llgrad.ops.wrappers import detach, with_gradient
 from llgrad.tensor.modes import mode, recording
-from llgrad.tensor.ops.creation import zeros_like
-from llgrad.tensor.ops.wrappers import detach, with_gradient
 from llgrad.tensor.tensor import Tensor
 
 

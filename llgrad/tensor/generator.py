@@ -14,7 +14,7 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import read
 from llgrad.ir.dtype import UINT64
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.random import advance
+from llgrad.ops.random import advance
 
 _seed = int.from_bytes(os.urandom(8))
 _cells: dict[Device, Cell] = {}

@@ -13,14 +13,14 @@ from operator import add
 from llgrad.ir.dtype import INT64
 from llgrad.ir.ops import Op, Region
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.tensor.ops import movement
-from llgrad.tensor.ops.axes import static, with_extent
-from llgrad.tensor.ops.creation import zeros_like
-from llgrad.tensor.ops.elementwise import is_nan, power, rsqrt, sign, widen
-from llgrad.tensor.ops.indexing import along_axis, gather, update
-from llgrad.tensor.ops.movement import expand, flatten, flip, iota, narrow, reshape
-from llgrad.tensor.ops.reductions import reduce, scan, total
-from llgrad.tensor.ops.wrappers import check
+from llgrad.ops import movement
+from llgrad.ops.axes import static, with_extent
+from llgrad.ops.creation import zeros_like
+from llgrad.ops.elementwise import is_nan, power, rsqrt, sign, widen
+from llgrad.ops.indexing import along_axis, gather, update
+from llgrad.ops.movement import expand, flatten, flip, iota, narrow, reshape
+from llgrad.ops.reductions import reduce, scan, total
+from llgrad.ops.wrappers import check
 
 Gradients = Sequence[UOp | None]
 Rule = Callable[[UOp, UOp], Gradients]

@@ -6,7 +6,7 @@ from llgrad.engine.cell import Cell
 from llgrad.ir.dtype import is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.tensor.ops.wrappers import detach, pass_through, with_gradient
+from llgrad.ops.wrappers import detach, pass_through, with_gradient
 
 
 class Marker:

@@ -9,8 +9,8 @@ from llgrad.ir.dtype import BOOL
 from llgrad.ir.index import high, low
 from llgrad.ir.ops import Region, Shape, Size
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops import indexing, movement
-from llgrad.tensor.ops.axes import as_extent, as_number, as_offset, is_stand_in, static
+from llgrad.ops import indexing, movement
+from llgrad.ops.axes import as_extent, as_number, as_offset, is_stand_in, static
 
 Item: TypeAlias = int | slice | EllipsisType | UOp | None
 

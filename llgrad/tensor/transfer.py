@@ -5,7 +5,7 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.realize import read
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.wrappers import detach, with_gradient
+from llgrad.ops.wrappers import detach, with_gradient
 
 
 def transfer(node: UOp, source: Device, target: Device) -> UOp:

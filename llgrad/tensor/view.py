@@ -13,10 +13,10 @@ from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.ops import Op, Param, Shape
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.tensor.ops import movement
-from llgrad.tensor.ops.axes import as_numbers
-from llgrad.tensor.ops.indexing import update
-from llgrad.tensor.ops.wrappers import detach
+from llgrad.ops import movement
+from llgrad.ops.axes import as_numbers
+from llgrad.ops.indexing import update
+from llgrad.ops.wrappers import detach
 
 Numbers: TypeAlias = tuple[int, ...]
 

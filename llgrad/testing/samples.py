@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.ir.dtype import DType, as_dtype, is_float
-from llgrad.tensor.ops.axes import integers
+from llgrad.ops.axes import integers
 from llgrad.testing.estimates import Array, float_limits
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")

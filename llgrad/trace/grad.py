@@ -15,12 +15,12 @@ from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import SCALAR, fresh
 from llgrad.numpy.base import result as scalar
 from llgrad.numpy.operands import as_array
+from llgrad.ops.creation import full, zeros_like
+from llgrad.ops.wrappers import Custom, detach
 from llgrad.tensor import Tensor
 from llgrad.tensor.backward import differentiable_sources, gradients
 from llgrad.tensor.front import Front
 from llgrad.tensor.modes import mode, recording
-from llgrad.tensor.ops.creation import full, zeros_like
-from llgrad.tensor.ops.wrappers import Custom, detach
 from llgrad.trace.arrays.recorder import current, differentiating
 from llgrad.trace.dispatch import Dispatcher
 from llgrad.trace.transformed import Transformed

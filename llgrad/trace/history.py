@@ -12,9 +12,9 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp, const
+from llgrad.ops.wrappers import Custom, detach
 from llgrad.tensor import Function
 from llgrad.tensor.backward import gradients
-from llgrad.tensor.ops.wrappers import Custom, detach
 from llgrad.trace.recorder import Unreplayable
 from llgrad.trace.sizes import SizeTape, bind
 

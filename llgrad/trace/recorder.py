@@ -23,8 +23,8 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, SHARED, UOp
+from llgrad.ops.wrappers import Custom
 from llgrad.tensor.front import Front
-from llgrad.tensor.ops.wrappers import Custom
 from llgrad.trace.sizes import SizeTape, bind
 
 

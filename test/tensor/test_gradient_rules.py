@@ -5,7 +5,7 @@ import pytest
 
 from llgrad import Tensor, grad
 from llgrad.ir.ops import Op
-from llgrad.tensor.ops import movement, reductions
+from llgrad.ops import movement, reductions
 
 STEP = 1e-6
 INDEX = [[0, 2, 2], [1, 0, 1]]

@@ -10,10 +10,10 @@ from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_half
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
+from llgrad.ops import elementwise
+from llgrad.ops.axes import static
+from llgrad.ops.indexing import fit
 from llgrad.tensor.base import Operand, TensorBase
-from llgrad.tensor.ops import elementwise
-from llgrad.tensor.ops.axes import static
-from llgrad.tensor.ops.indexing import fit
 from llgrad.tensor.promotion import as_node, fits, floating, rank, result_type
 
 T = TypeVar("T", bound=TensorBase)

@@ -5,13 +5,13 @@ from typing import Self
 from llgrad.engine.cell import Cell
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.ops.creation import full, zeros_like
+from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
 from llgrad.tensor.backward import add_up, gradients
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.leaf import is_leaf, make_leaf
 from llgrad.tensor.modes import recording
-from llgrad.tensor.ops.creation import full, zeros_like
-from llgrad.tensor.ops.wrappers import detach
 
 
 class Autograd(TensorBase):

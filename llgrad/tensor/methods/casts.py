@@ -3,8 +3,8 @@
 from typing import Self
 
 from llgrad.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, bfloat16
+from llgrad.ops import elementwise
 from llgrad.tensor.base import DTypeLike, TensorBase, dtype_of
-from llgrad.tensor.ops import elementwise
 
 
 class Casts(TensorBase):

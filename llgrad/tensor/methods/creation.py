@@ -12,13 +12,13 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.realize import share
 from llgrad.ir.dtype import FLOAT32, INT64, DType, Scalar, as_dtype, is_float, is_half
 from llgrad.ir.uop import UOp, const
+from llgrad.ops import creation
+from llgrad.ops.axes import as_numbers, extents, integers, is_stand_in
+from llgrad.ops.movement import iota
+from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.leaf import make_leaf
-from llgrad.tensor.ops import creation
-from llgrad.tensor.ops.axes import as_numbers, extents, integers, is_stand_in
-from llgrad.tensor.ops.movement import iota
-from llgrad.tensor.ops.wrappers import detach
 from llgrad.tensor.promotion import DEFAULTS, as_node, fits, result_type
 
 

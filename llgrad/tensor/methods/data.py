@@ -11,11 +11,11 @@ from llgrad.engine.device import Device
 from llgrad.engine.realize import peek, read, realize, schedule
 from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.uop import GRAD
+from llgrad.ops.wrappers import contiguous, detach
 from llgrad.tensor import exchange
 from llgrad.tensor import view as views
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.leaf import is_leaf, make_leaf
-from llgrad.tensor.ops.wrappers import contiguous, detach
 
 if TYPE_CHECKING:
     from llgrad.engine import ScheduleItem

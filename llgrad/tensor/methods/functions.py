@@ -6,8 +6,8 @@ from typing import Self, TypeVar
 
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
+from llgrad.ops import activations, elementwise
 from llgrad.tensor.base import Operand, TensorBase
-from llgrad.tensor.ops import activations, elementwise
 
 T = TypeVar("T", bound=TensorBase)
 

@@ -11,13 +11,13 @@ from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
+from llgrad.ops import indexing
+from llgrad.ops.axes import is_stand_in
+from llgrad.ops.creation import full
+from llgrad.ops.movement import reshape, stack
+from llgrad.ops.reductions import reduce_all
 from llgrad.tensor import view as views
 from llgrad.tensor.base import Operand, TensorBase
-from llgrad.tensor.ops import indexing
-from llgrad.tensor.ops.axes import is_stand_in
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.movement import reshape, stack
-from llgrad.tensor.ops.reductions import reduce_all
 from llgrad.tensor.subscript import Item, Subscript, subscript
 
 _SCATTER_MODES = {None: None, "add": "sum", "multiply": "prod"}

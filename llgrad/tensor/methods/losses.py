@@ -3,8 +3,8 @@
 from typing import Self
 
 from llgrad.ir.uop import UOp
+from llgrad.ops import losses
 from llgrad.tensor.base import Operand, TensorBase
-from llgrad.tensor.ops import losses
 
 
 class Losses(TensorBase):

@@ -9,10 +9,8 @@ from typing import Any, Self, TypeVar
 
 from llgrad.ir.dtype import Scalar
 from llgrad.ir.uop import UOp
-from llgrad.tensor import view as views
-from llgrad.tensor.base import TensorBase
-from llgrad.tensor.ops import movement
-from llgrad.tensor.ops.axes import (
+from llgrad.ops import movement
+from llgrad.ops.axes import (
     AxesLike,
     as_numbers,
     extents,
@@ -21,7 +19,9 @@ from llgrad.tensor.ops.axes import (
     resolve_axis,
     with_extent,
 )
-from llgrad.tensor.ops.creation import checked
+from llgrad.ops.creation import checked
+from llgrad.tensor import view as views
+from llgrad.tensor.base import TensorBase
 from llgrad.tensor.promotion import as_node, promote
 
 M = TypeVar("M", bound="Movement")

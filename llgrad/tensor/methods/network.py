@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from llgrad.ir.uop import UOp
+from llgrad.ops import pooling
+from llgrad.ops.attention import attend
+from llgrad.ops.axes import AxesLike, resolve_axes
+from llgrad.ops.contraction import matmul
+from llgrad.ops.convolution import convolve, convolve_transposed
+from llgrad.ops.elementwise import widen
+from llgrad.ops.movement import reshape
+from llgrad.ops.windows import Padding, Sizes, per_axis
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.methods.random import Random
-from llgrad.tensor.ops import pooling
-from llgrad.tensor.ops.attention import attend
-from llgrad.tensor.ops.axes import AxesLike, resolve_axes
-from llgrad.tensor.ops.contraction import matmul
-from llgrad.tensor.ops.convolution import convolve, convolve_transposed
-from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.movement import reshape
-from llgrad.tensor.ops.windows import Padding, Sizes, per_axis
 
 T = TypeVar("T", bound=TensorBase)
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from llgrad.ir.dtype import FLOAT32, INT64
 from llgrad.ir.uop import UOp
+from llgrad.ops import random
+from llgrad.ops.axes import integers
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.generator import draw, reseed
-from llgrad.tensor.ops import random
-from llgrad.tensor.ops.axes import integers
 
 
 def _fans(arguments: tuple[Any, ...]) -> tuple[int, int]:

@@ -8,10 +8,10 @@ from typing import Any, Self
 from llgrad.ir.dtype import BOOL, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
+from llgrad.ops import contraction, reductions, sorting
+from llgrad.ops.axes import Axes, AxesLike, resolve_axes
+from llgrad.ops.movement import squeeze
 from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
-from llgrad.tensor.ops import contraction, reductions, sorting
-from llgrad.tensor.ops.axes import Axes, AxesLike, resolve_axes
-from llgrad.tensor.ops.movement import squeeze
 from llgrad.tensor.promotion import accumulating, promote
 
 

@@ -29,7 +29,7 @@ from llgrad.numpy.base import Array, Unsupported
 from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.masked import Masked
-from llgrad.tensor.ops.wrappers import check
+from llgrad.ops.wrappers import check
 from llgrad.trace.arrays.caller import Caller
 from llgrad.trace.arrays.pacing import Pace, work
 from llgrad.trace.arrays.plain import dissolve

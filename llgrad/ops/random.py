@@ -23,14 +23,14 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
-from llgrad.tensor.ops.axes import static
-from llgrad.tensor.ops.creation import checked, full
-from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.indexing import along_axis, gather
-from llgrad.tensor.ops.movement import iota, narrow, reshape
-from llgrad.tensor.ops.reductions import reduce, reduce_all, scan
-from llgrad.tensor.ops.sorting import argsort
-from llgrad.tensor.ops.wrappers import check, contiguous, detach
+from llgrad.ops.axes import static
+from llgrad.ops.creation import checked, full
+from llgrad.ops.elementwise import widen
+from llgrad.ops.indexing import along_axis, gather
+from llgrad.ops.movement import iota, narrow, reshape
+from llgrad.ops.reductions import reduce, reduce_all, scan
+from llgrad.ops.sorting import argsort
+from llgrad.ops.wrappers import check, contiguous, detach
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA

@@ -8,7 +8,7 @@ from llgrad.ir.dtype import FLOAT32, DType, is_float
 from llgrad.ir.index import unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.grouped.flat import WIDEST_ACCESS
+from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import lane, shuffle, splat
 

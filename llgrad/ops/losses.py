@@ -4,13 +4,13 @@ from llgrad.ir.dtype import INT64, UINT64, is_float, is_integer
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.activations import softplus
-from llgrad.tensor.ops.axes import static
-from llgrad.tensor.ops.elementwise import widened
-from llgrad.tensor.ops.indexing import gather, validate
-from llgrad.tensor.ops.movement import coordinate, expand, reshape, squeeze, unsqueeze
-from llgrad.tensor.ops.reductions import log_softmax, reduce_all, size_as, total
-from llgrad.tensor.ops.wrappers import check, with_gradient
+from llgrad.ops.activations import softplus
+from llgrad.ops.axes import static
+from llgrad.ops.elementwise import widened
+from llgrad.ops.indexing import gather, validate
+from llgrad.ops.movement import coordinate, expand, reshape, squeeze, unsqueeze
+from llgrad.ops.reductions import log_softmax, reduce_all, size_as, total
+from llgrad.ops.wrappers import check, with_gradient
 
 # PyTorch's limits, which keep binary cross-entropy and its gradient finite at 0 and 1.
 _LEAST_LOG = -100

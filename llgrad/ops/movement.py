@@ -7,7 +7,7 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region, Shape, Size, Window
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
-from llgrad.tensor.ops.axes import Axes, is_negative, static, with_extent
+from llgrad.ops.axes import Axes, is_negative, static, with_extent
 
 PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 

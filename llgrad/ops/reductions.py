@@ -5,10 +5,10 @@ from llgrad.ir.index import as_value
 from llgrad.ir.ops import Op, Reduction, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
-from llgrad.tensor.ops.axes import Axes
-from llgrad.tensor.ops.elementwise import is_infinite, is_nan, rsqrt, widen, widened
-from llgrad.tensor.ops.movement import iota, reshape
-from llgrad.tensor.ops.wrappers import detach, with_gradient
+from llgrad.ops.axes import Axes
+from llgrad.ops.elementwise import is_infinite, is_nan, rsqrt, widen, widened
+from llgrad.ops.movement import iota, reshape
+from llgrad.ops.wrappers import detach, with_gradient
 
 
 def combining(combine: Op, dtype: DType) -> Op:

@@ -15,11 +15,11 @@ from typing import NamedTuple
 from llgrad.ir.dtype import is_half
 from llgrad.ir.ops import Op, Region
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.tensor.ops.axes import static
-from llgrad.tensor.ops.contraction import contract
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.movement import (
+from llgrad.ops.axes import static
+from llgrad.ops.contraction import contract
+from llgrad.ops.creation import full
+from llgrad.ops.elementwise import widen
+from llgrad.ops.movement import (
     flip,
     move_axis,
     narrow,
@@ -29,7 +29,7 @@ from llgrad.tensor.ops.movement import (
     squeeze,
     window,
 )
-from llgrad.tensor.ops.windows import (
+from llgrad.ops.windows import (
     Padding,
     Sizes,
     Slide,
@@ -41,7 +41,7 @@ from llgrad.tensor.ops.windows import (
     slide,
     tap_axes,
 )
-from llgrad.tensor.ops.wrappers import with_gradient
+from llgrad.ops.wrappers import with_gradient
 
 Gradients = tuple[UOp | None, UOp | None]
 

@@ -3,12 +3,12 @@
 from llgrad.ir.dtype import BOOL, INT64, SIGNED, UINT8, UNSIGNED, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.axes import is_negative
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.elementwise import is_nan
-from llgrad.tensor.ops.indexing import along_axis, gather
-from llgrad.tensor.ops.movement import move_axis, narrow
-from llgrad.tensor.ops.wrappers import detach
+from llgrad.ops.axes import is_negative
+from llgrad.ops.creation import full
+from llgrad.ops.elementwise import is_nan
+from llgrad.ops.indexing import along_axis, gather
+from llgrad.ops.movement import move_axis, narrow
+from llgrad.ops.wrappers import detach
 
 
 def sort_keys(x: UOp) -> UOp:

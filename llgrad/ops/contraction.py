@@ -11,10 +11,10 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.axes import Axes
-from llgrad.tensor.ops.elementwise import combine, widen
-from llgrad.tensor.ops.movement import diagonal, permute, reshape, squeeze, unsqueeze
-from llgrad.tensor.ops.reductions import total
+from llgrad.ops.axes import Axes
+from llgrad.ops.elementwise import combine, widen
+from llgrad.ops.movement import diagonal, permute, reshape, squeeze, unsqueeze
+from llgrad.ops.reductions import total
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

@@ -4,8 +4,8 @@ import math
 
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.elementwise import combine, widened
-from llgrad.tensor.ops.wrappers import with_gradient
+from llgrad.ops.elementwise import combine, widened
+from llgrad.ops.wrappers import with_gradient
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715

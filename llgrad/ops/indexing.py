@@ -9,11 +9,11 @@ from llgrad.ir.index import low
 from llgrad.ir.ops import Op, Region, Shape, Size, Update
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import TRUE, UOp, both, identity
-from llgrad.tensor.ops.axes import is_negative
-from llgrad.tensor.ops.bounds import bounds, exact_bounds
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.movement import (
+from llgrad.ops.axes import is_negative
+from llgrad.ops.bounds import bounds, exact_bounds
+from llgrad.ops.creation import full
+from llgrad.ops.elementwise import widen
+from llgrad.ops.movement import (
     coordinate,
     expand,
     flatten,
@@ -23,8 +23,8 @@ from llgrad.tensor.ops.movement import (
     take_region,
     unsqueeze,
 )
-from llgrad.tensor.ops.reductions import combining, reduce_all, scan, size_as
-from llgrad.tensor.ops.wrappers import check
+from llgrad.ops.reductions import combining, reduce_all, scan, size_as
+from llgrad.ops.wrappers import check
 
 REDUCERS = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
 

@@ -5,8 +5,8 @@ import math
 from llgrad.ir.dtype import FLOAT64, DType, Scalar, is_float
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp, const
-from llgrad.tensor.ops.axes import is_negative
-from llgrad.tensor.ops.movement import coordinate, expand, iota
+from llgrad.ops.axes import is_negative
+from llgrad.ops.movement import coordinate, expand, iota
 
 
 def checked(shape: Shape) -> Shape:

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias
 from llgrad.ir.dtype import Scalar
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.axes import Axes, static
-from llgrad.tensor.ops.movement import pad, window
+from llgrad.ops.axes import Axes, static
+from llgrad.ops.movement import pad, window
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int] | str

@@ -31,7 +31,7 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import Op, Scratch, Size
 from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.contraction import Contraction
-from llgrad.lower.grouped.flat import (
+from llgrad.lower.gpu.flat import (
     WIDEST_ACCESS,
     at_lanes,
     count,
@@ -39,7 +39,7 @@ from llgrad.lower.grouped.flat import (
     whole_vector,
     write_lanes,
 )
-from llgrad.lower.grouped.multipliers import Multiplier, Panel
+from llgrad.lower.gpu.multipliers import Multiplier, Panel
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import axes_of, flat_index, fold, kernel, load, points, store, stores_of
 from llgrad.lower.loops.builder import Builder

@@ -7,12 +7,12 @@ from llgrad.ir.dtype import BOOL, is_float
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.axes import static
-from llgrad.tensor.ops.contraction import contract, matmul
-from llgrad.tensor.ops.elementwise import widen
-from llgrad.tensor.ops.movement import coordinate, expand, reshape, unsqueeze
-from llgrad.tensor.ops.reductions import reduce, softmax, total
-from llgrad.tensor.ops.wrappers import detach
+from llgrad.ops.axes import static
+from llgrad.ops.contraction import contract, matmul
+from llgrad.ops.elementwise import widen
+from llgrad.ops.movement import coordinate, expand, reshape, unsqueeze
+from llgrad.ops.reductions import reduce, softmax, total
+from llgrad.ops.wrappers import detach
 
 
 def attend(

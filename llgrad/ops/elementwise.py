@@ -8,8 +8,8 @@ from typing import Concatenate, ParamSpec
 from llgrad.ir.dtype import BOOL, FLOAT32, DType, is_float, is_half
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.tensor.ops.creation import full, zeros_like
-from llgrad.tensor.ops.wrappers import detach, with_gradient
+from llgrad.ops.creation import full, zeros_like
+from llgrad.ops.wrappers import detach, with_gradient
 
 P = ParamSpec("P")
 

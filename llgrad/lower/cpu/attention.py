@@ -24,7 +24,7 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.lower.attention import Attention, finite_peak, weight
-from llgrad.lower.cached.packed import Planner
+from llgrad.lower.cpu.packed import Planner
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import axes_of, find, fold, kernel, load, store, stores_of
 from llgrad.lower.loops.builder import Builder

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT32, INT64, is_float, limits
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.tensor.ops.axes import static, with_extent
-from llgrad.tensor.ops.creation import full
-from llgrad.tensor.ops.elementwise import is_nan, widen, widened
-from llgrad.tensor.ops.indexing import gather
-from llgrad.tensor.ops.movement import coordinate, iota, repeat_each, reshape, squeeze
-from llgrad.tensor.ops.reductions import reduce, total
-from llgrad.tensor.ops.windows import Sizes, Slides, padding_pairs, plan_slides, slide, tap_axes
-from llgrad.tensor.ops.wrappers import detach, with_gradient
+from llgrad.ops.axes import static, with_extent
+from llgrad.ops.creation import full
+from llgrad.ops.elementwise import is_nan, widen, widened
+from llgrad.ops.indexing import gather
+from llgrad.ops.movement import coordinate, iota, repeat_each, reshape, squeeze
+from llgrad.ops.reductions import reduce, total
+from llgrad.ops.windows import Sizes, Slides, padding_pairs, plan_slides, slide, tap_axes
+from llgrad.ops.wrappers import detach, with_gradient
 
 # For each mode of linear interpolation, the number of axes that it is for.
 LINEAR_MODES = {"linear": None, "bilinear": 2, "trilinear": 3}
