@@ -7,6 +7,7 @@ threads nor collects garbage within `+=` on an integer attribute.
 
 import ctypes
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -31,13 +32,18 @@ def address_of(array: Any) -> int:
 
 
 class MemoryPool(Generic[Block]):
-    """Hands out blocks from `allocate`, and keeps up to `limit` bytes of them for reuse."""
+    """Hands out blocks from `allocate`, and keeps up to `limit` bytes of them for reuse.
 
-    def __init__(self, allocate: Callable[[int], Block], limit: int) -> None:
+    `largest` is the most that `allocate` gives at once. No request is rounded up past it.
+    """
+
+    def __init__(
+        self, allocate: Callable[[int], Block], limit: int, largest: int = sys.maxsize
+    ) -> None:
         self.in_use = 0  # bytes requested and not yet given back
         self.kept = 0  # bytes waiting for reuse
         self._allocate = allocate
-        self._limit = limit
+        self._limit, self._largest = limit, largest
         self._clock = itertools.count()
         # For each size class, (time freed, block) with the oldest on the left.
         self._free: dict[int, deque[tuple[int, Block]]] = {}
@@ -80,7 +86,8 @@ class MemoryPool(Generic[Block]):
         if nbytes > self._limit:  # never kept, so rounding could only make it fail
             return nbytes
         shift = nbytes.bit_length() - SIZE_CLASS_BITS
-        return -(-nbytes >> shift) << shift
+        size = -(-nbytes >> shift) << shift
+        return size if size <= self._largest else max(nbytes, self._largest)
 
     def _allocate_or_make_room(self, size: int) -> Block:
         try:

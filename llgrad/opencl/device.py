@@ -16,7 +16,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.opencl import attention, driver, roofline
-from llgrad.opencl.discovery import find_hardware
+from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
@@ -74,15 +74,14 @@ class OpenCl(Device):
         import pyopencl as cl
 
         self.name, self.target = name, describe_target(hardware)
-        self.description = (
-            f"{self.target.name} ({hardware.platform.name}), "
-            f"{self.target.compute_units} compute units, {hardware.global_mem_size / 2**30:.1f} GiB"
-        )
+        self.description, self._largest = describe_hardware(hardware), largest_buffer(hardware)
         self._cl, self._context = cl, cl.Context([hardware])
         self._queue = driver.Queue(cl.CommandQueue(self._context))
         self._serials = itertools.count()
         self.renderer = OpenClRenderer(self.target, self._context)
-        self.pool = MemoryPool(self._allocate, hardware.global_mem_size // POOLED_PART)
+        self.pool = MemoryPool(
+            self._allocate, hardware.global_mem_size // POOLED_PART, self._largest
+        )
         on_clear(self.pool.clear)
 
     def copy_in(self, block: Block, array: NDArray[Any]) -> None:
@@ -132,6 +131,11 @@ class OpenCl(Device):
         return built
 
     def _allocate(self, nbytes: int) -> Block:
+        if nbytes > self._largest:
+            raise MemoryError(
+                f"can't allocate {nbytes:,} bytes: the largest buffer that {self.name} allows has "
+                f"{self._largest:,}. Split the tensor"
+            )
         cl = self._cl
         with self._queue as queue:
             try:

@@ -42,6 +42,32 @@ def find_hardware(name: str) -> Any:
     return found[number]
 
 
+def describe_hardware(device: Any) -> str:
+    """One line about a `pyopencl.Device`: its name, its size, and the arithmetic that it lacks."""
+    import pyopencl as cl
+
+    target = describe_target(device)
+    facts = [
+        f"{target.name} ({device.platform.name})",
+        f"{target.compute_units} compute units",
+        f"{device.global_mem_size / 2**30:.1f} GiB",
+    ]
+    if (largest := largest_buffer(device)) < device.global_mem_size:
+        facts.append(f"at most {largest / 2**30:.1f} GiB in one buffer")
+    if not target.has_float64:
+        facts.append("no float64")
+    if not device.single_fp_config & cl.device_fp_config.DENORM:
+        facts.append("float32 subnormals may become 0")
+    return ", ".join(facts)
+
+
+def largest_buffer(device: Any) -> int:
+    """The most bytes that a `pyopencl.Device` gives in one allocation."""
+    # NVIDIA's driver reports a quarter of its memory, the least that OpenCL allows, but gives all.
+    is_nvidia = "NVIDIA" in device.platform.name
+    return int(device.global_mem_size if is_nvidia else device.max_mem_alloc_size)
+
+
 @cache
 def _list_devices() -> tuple[Any, ...]:
     try:

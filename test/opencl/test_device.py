@@ -103,7 +103,7 @@ def test_freed_memory_is_reused(gpu):
 
 def test_running_out_of_memory_empties_the_pool_first(gpu):
     gpu.pool.give(gpu.pool.take(1000), 1000)
-    with pytest.raises(MemoryError, match="OPENCL is out of memory"):
+    with pytest.raises(MemoryError, match="OPENCL"):
         gpu.pool.take(1 << 50)
     assert gpu.pool.kept == 0 and Tensor([1, 2], device=gpu).tolist() == [1, 2]
 
