@@ -23,6 +23,7 @@ from llgrad.numpy.base import (
     over,
     result,
 )
+from llgrad.numpy.casts import as_element, convert
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import is_contiguous, named_order
@@ -199,9 +200,8 @@ def duplicate(a: Array, dtype: DType, order: Any = "K") -> Array:
     if type(a) is Masked and order in ("K", "C"):
         return cast(a, dtype)
     axes = named_order(order, a.ndim, a)
-    return fresh(
-        (a.uop if axes is None else permute(a.uop, axes)).cast(dtype), a._cell.device, axes
-    )
+    node = a.uop if axes is None else permute(a.uop, axes)
+    return fresh(convert(node, dtype), a._cell.device, axes)
 
 
 def to_device(a: Array, device: Any, /, *, stream: None = None) -> Array:
@@ -259,7 +259,7 @@ def _converted(value: Any, dtype: DType | None, device: Any) -> tuple[Array, boo
             _converted(item, dtype, device_of(value) if device is None else device)[0]
             for item in value
         ]
-        return fresh(stack([item.uop.cast(dtype) for item in items], 0), device_of(items)), True
+        return fresh(stack([as_element(item, dtype) for item in items], 0), device_of(items)), True
     return as_array(value, place), not isinstance(value, np.ndarray)
 
 
@@ -310,7 +310,7 @@ def _copy(a: Any, order: Any = "K") -> Array:
 def astype(a: Array, dtype: Any, order: Any = "K", *, copy: bool = True) -> Array:
     dtype = supported(dtype)
     if a._role is SCALAR:
-        return result(a.uop.cast(dtype), a._cell.device)
+        return result(convert(a.uop, dtype), a._cell.device)
     return array(a, dtype, copy=True if copy else None, order=order)
 
 

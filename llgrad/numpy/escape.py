@@ -21,15 +21,13 @@ from llgrad.engine.realize import read
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, result
+from llgrad.numpy.casts import numpy_error
 from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import strided
 from llgrad.numpy.operands import DTYPES, PLAIN, as_array, copy_of
 from llgrad.tensor.exchange import window_on
 from llgrad.tensor.modes import mode
 from llgrad.tensor.promotion import DEFAULTS
-
-# The engine's checks raise IndexError. This one stands for NumPy's ValueError.
-EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identity"
 
 # How NumPy says that it wanted to write.
 _REFUSALS = ("read-only", "writeable", "writable", "output array is not acceptable")
@@ -166,9 +164,7 @@ class _Visit:
                 if writes:
                     self.before[cell] = flat.tobytes()
         except IndexError as error:
-            if error.args != (EMPTY_REDUCTION,):
-                raise
-            raise ValueError(EMPTY_REDUCTION) from None
+            raise numpy_error(error) from None
         self.memory[cell] = flat
         return flat
 

@@ -23,6 +23,8 @@ from llgrad.numpy.base import (
     result,
     writable,
 )
+from llgrad.numpy.casts import as_element, convert
+from llgrad.numpy.creation import asarray
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.escape import escape
 from llgrad.numpy.formulas import COMBINERS
@@ -168,16 +170,17 @@ def _gathered_order(array: Array, found: Subscript, rank: int) -> tuple[int, ...
     return None if axes == tuple(range(rank)) else axes
 
 
-def _assigned(array: Array, value: Any) -> UOp:
+def _assigned(array: Array, value: Any, to_view: bool = False) -> UOp:
+    dtype, device = array.dtype, device_of((array, value))
     if type(value) in DEFAULTS:
-        return constant(value, array.dtype)
-    if array.dtype.kind in "iu" and isinstance(value, np.generic | list | tuple):
-        source = as_array(value, array._cell.device)
-        if source.dtype != array.dtype:  # NumPy checks that each number fits
-            if isinstance(value, np.generic):
-                return constant(value.item(), array.dtype)
-            value = np.array(value, array.dtype)
-    return as_array(value, device_of((array, value))).uop.cast(array.dtype)
+        return constant(value, dtype)
+    if dtype.kind in "iu":  # NumPy checks that each number fits
+        if type(value) in (list, tuple):
+            return asarray(value, dtype, device=device).uop
+        if isinstance(value, np.generic) and value.dtype != dtype:
+            return constant(value.item(), dtype)
+    value = as_array(value, device)
+    return as_element(value, dtype) if to_view else convert(value.uop, dtype)
 
 
 def setitem(array: Array, key: Any, value: Any) -> None:
@@ -185,7 +188,7 @@ def setitem(array: Array, key: Any, value: Any) -> None:
     if view is not None:
         if type(value) is Array and value._cell is cell and value._layout() is view:
             return  # `a[key] += b` has already written through the view
-        node = _assigned(array, value)
+        node = _assigned(array, value, to_view=True)
         if len(node.shape) > len(view.shape) and not (view.shape and hasattr(value, "shape")):
             raise Unsupported("a sequence for one element")
         over(cell, view)._write(indexing.fit(node, view.shape))
@@ -196,7 +199,8 @@ def setitem(array: Array, key: Any, value: Any) -> None:
         if chosen is not None:
             _write_where(array, spread(mask, array.ndim), expand(chosen, array._extents))
             return
-    node, found = _assigned(array, value), _locate(array, items)
+    to_view = not any(isinstance(item, Array) and item.ndim for item in items)
+    node, found = _assigned(array, value, to_view), _locate(array, items)
     if not node.shape and (condition := found.lone_mask()) is not None:
         _write_where(over(cell, found.view), condition, node)
         return
@@ -219,7 +223,7 @@ def _under_mask(array: Array, mask: Array, value: Any) -> UOp | None:
     if type(value) is Masked:
         values, own = value._selection
         same = own.uop is mask.uop and values.ndim == array.ndim
-        return values.uop.cast(array.dtype) if same else None
+        return convert(values.uop, array.dtype) if same else None
     node = _assigned(array, value)
     if len(node.shape) == rest + 1 and node.shape[0] == 1:
         return reshape(node, node.shape[1:])

@@ -97,7 +97,7 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
     if np.ndim(values) > 1:
         raise Unsupported("a matrix of values")
     new = fresh(full((np.size(values),), 0, a.dtype), a._cell.device)
-    new[:] = values
+    new[:] = asarray(values, a.dtype)
     return concatenate([a[:obj], new, a[obj:]])
 
 

@@ -14,6 +14,7 @@ from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType, limits
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import Array, Unsupported, fresh, result
+from llgrad.numpy.casts import convert
 from llgrad.numpy.hooks import device_named
 from llgrad.numpy.layout import order_by_strides
 from llgrad.ops.axes import Axes, as_extent, is_stand_in
@@ -53,7 +54,7 @@ def constant(number: Any, dtype: DType) -> UOp:
 
 
 def node_of(operand: Any, dtype: DType) -> UOp:
-    return operand.uop.cast(dtype) if isinstance(operand, Array) else constant(operand, dtype)
+    return convert(operand.uop, dtype) if isinstance(operand, Array) else constant(operand, dtype)
 
 
 def device_of(values: Iterable[Any]) -> Device:

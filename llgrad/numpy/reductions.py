@@ -11,8 +11,8 @@ from llgrad.ir.dtype import BOOL, FLOAT64, INT64, UINT64, DType, is_float
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp, identity
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
+from llgrad.numpy.casts import EMPTY_REDUCTION, convert
 from llgrad.numpy.dispatch import deliver, implements
-from llgrad.numpy.escape import EMPTY_REDUCTION
 from llgrad.numpy.formulas import COMBINERS
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.masked import Masked, compact, spread
@@ -62,7 +62,7 @@ def _accumulator(a: Array, dtype: Any) -> DType:
 
 
 def _combined(op: Op, dtype: DType, x: UOp, axes: Axes, counted: UOp | None) -> UOp:
-    x = x.cast(dtype)
+    x = convert(x, dtype)
     return reductions.reduce(
         x if counted is None else counted.where(x, identity(op, dtype)), op, axes
     )
@@ -203,7 +203,7 @@ def _running(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
         if skip_nan and is_float(x.dtype):
             x = is_nan(x).where(identity(op, x.dtype), x)
         same = dtype is None and op in (Op.MAX, Op.MIN)
-        node = reductions.scan(x if same else x.cast(_accumulator(a, dtype)), op, along)
+        node = reductions.scan(x if same else convert(x, _accumulator(a, dtype)), op, along)
         order = None if axis is None else common_order([a])
         return deliver(arranged(node, a._cell.device, order), out)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from llgrad.ir.dtype import DType
-from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, writable
+from llgrad.numpy.casts import convert
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, implements
 from llgrad.numpy.formulas import FORMULAS
 from llgrad.numpy.masked import Masked, common_mask, map_elements
@@ -55,11 +55,8 @@ def store(value: Array, out: Any) -> Array:
 
 
 def cast(array: Array, dtype: DType) -> Array:
-    return map_elements(_unchanged, (array,), (dtype,), device_of((array,)))
-
-
-def _unchanged(node: UOp) -> UOp:
-    return node
+    build = partial(convert, dtype=dtype)
+    return map_elements(build, (array,), (array.dtype,), device_of((array,)))
 
 
 def outer(ufunc: np.ufunc, a: Any, b: Any, /, **options: Any) -> Array:

@@ -58,6 +58,9 @@ def _interval(node: UOp, sources: list[Interval]) -> Interval | None:
         return 0, high(node.shape[-1]) - 1
     if op in _SELECTING or (op is Op.CAST and node.dtype.kind != "b"):
         return sources[0]
+    if op is Op.REDUCE and node.arg.combine is Op.ADD:
+        count = high(numel(tuple([node.src[0].shape[axis] for axis in node.arg.axes])))
+        return min(sources[0][0], 0) * count, max(sources[0][1], 0) * count
     if op is Op.REDUCE:
         chooses = node.arg.combine in (Op.MAX, Op.MIN) and numel(node.src[0].shape) != 0
         return sources[0] if chooses else None

@@ -11,6 +11,7 @@ import numpy as np
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device
 from llgrad.engine.recipe import Recipe
+from llgrad.numpy.casts import numpy_error
 from llgrad.trace.arrays.reach import ArrayReach
 from llgrad.trace.arrays.recorder import Abandoned
 from llgrad.trace.arrays.replay import ArrayReplay, BadIndex, WrongGuess
@@ -88,7 +89,7 @@ class ArrayTraces:
             self.report.replayed -= 1
             return self.trace(ArrayReach(self.function, args, keywords), args, keywords)
         if self.needs_graph:
-            raise error.__cause__ or error
+            raise numpy_error(error.__cause__ or error)
         return self.function(*args, **keywords)
 
     def prefers_numpy(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

@@ -93,8 +93,9 @@ class ArrayReach(Reach):
         self.unfit: str | None = None  # why the call must run in NumPy
         self._home = package_of(module_of(unwrapped(function)))
         self._foreign: dict[str, bool] = {}
-        self._makes_tensors = self._names_numpy = False
-        given = enumerate((*args, *keywords.values()))
+        given = list(enumerate((*args, *keywords.values())))
+        self._makes_tensors = False
+        self._names_numpy = any(isinstance(x, np.generic) for _, x in given)
         super().__init__(function, args, keywords, [at for at, x in given if type(x) in FLOATS])
         if self.is_incomplete:
             self.unfit = self.obstacle

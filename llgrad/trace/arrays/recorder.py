@@ -26,7 +26,7 @@ from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
 from llgrad.numpy.base import Array, Unsupported
-from llgrad.numpy.escape import EMPTY_REDUCTION
+from llgrad.numpy.casts import numpy_error
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.masked import Masked
 from llgrad.ops.wrappers import check
@@ -296,9 +296,7 @@ class ArrayRecorder:
         except IndexError as error:
             if not (self.is_committed or self.needs_graph):
                 self._abandon()
-            if error.args == (EMPTY_REDUCTION,):
-                raise ValueError(EMPTY_REDUCTION) from None
-            raise
+            raise numpy_error(error) from None
 
     def _write_through(self, cell: Cell, number: int) -> None:
         """Bring the caller's memory up to date, with no other value depending on it."""

@@ -1,0 +1,109 @@
+"""Casts to integers, with NumPy's results and errors for the numbers that don't fit.
+
+NumPy leaves such a float to the C compiler. In practice it wraps around within the range of some
+wider integer, and gives a fixed value on each side of that range, and another for NaN. The range
+and the values depend on the processor, so they are found by trying the installed NumPy.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from llgrad.engine.cell import this_thread
+from llgrad.engine.evaluate import run_checks
+from llgrad.ir.dtype import INT32, INT64, DType, is_float, is_integer, limits
+from llgrad.ir.index import high
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+from llgrad.lower.machine import bare_cast
+from llgrad.numpy.base import SCALAR, Array, result
+from llgrad.ops.bounds import bounds
+from llgrad.ops.elementwise import is_nan, widen
+from llgrad.ops.wrappers import check
+
+# A check in a graph raises IndexError. Those with these messages stand for other errors of NumPy's.
+EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identity"
+DOES_NOT_FIT = "a scalar that is stored in an integer array is NaN or out of bounds"
+
+# NumPy casts this many elements at a time. For uint32, its loop over fewer gives other values.
+VECTOR_LENGTH = 4
+
+
+class _DoesNotFit(ValueError, OverflowError):
+    """NumPy raises the first for NaN, and the second for other numbers."""
+
+
+def numpy_error(error: BaseException) -> BaseException:
+    """The exception that NumPy raises in place of the IndexError of a failed check."""
+    for message, kind in ((EMPTY_REDUCTION, ValueError), (DOES_NOT_FIT, _DoesNotFit)):
+        if error.args == (message,):
+            return kind(message)
+    return error
+
+
+class _Overflow(NamedTuple):
+    """Floats between `least` and `greatest` wrap around. The rest give these three values."""
+
+    least: float
+    greatest: float
+    below: int
+    above: int
+    nan: int
+
+
+@cache
+def _overflow(source: DType, target: DType, is_vector: bool) -> _Overflow:
+    def probe(number: float) -> int:
+        with np.errstate(all="ignore"):
+            return int(np.full(64 if is_vector else 1, number, source).astype(target)[0])
+
+    def edge(*ends: float) -> float:
+        """The first end beyond which all floats give what infinity does."""
+        sign, step = math.copysign(1, ends[-1]), 1 + float(np.finfo(source).eps)
+        beyond = [probe(end * step + sign) for end in ends[:-1]]
+        return next(x for k, x in enumerate(ends) if set(beyond[k:]) <= {probe(sign * math.inf)})
+
+    least, greatest = edge(-1.0, -(2.0**31), -(2.0**63)), edge(2.0**31, 2.0**32, 2.0**63, 2.0**64)
+    return _Overflow(least, greatest, *map(probe, (-math.inf, math.inf, math.nan)))
+
+
+def convert(x: UOp, dtype: DType) -> UOp:
+    """`x.astype(dtype)`."""
+    if not (is_float(x.dtype) and is_integer(dtype)):
+        return x.cast(dtype)
+    found = _overflow(x.dtype, dtype, high(numel(x.shape)) >= VECTOR_LENGTH)
+    x, least, greatest = widen(x), found.least, found.greatest
+    through, top = (INT32, 2.0**31) if max(-least, greatest / 2) <= 2.0**31 else (INT64, 2.0**63)
+    if greatest > top:  # the upper half of an unsigned range
+        lowered = bare_cast((x < top).where(x, x - top), through)
+        value = (x < top).where(lowered, lowered ^ limits(through)[0]).cast(dtype)
+    else:
+        value = bare_cast(x, through).cast(dtype)
+    if found.below == found.above == found.nan and least == -greatest:
+        return (abs(x) < greatest).where(value, found.nan)
+    value = (x > least).where((x < greatest).where(value, found.above), found.below)
+    return value if found.nan == found.below else is_nan(x).where(found.nan, value)
+
+
+def as_element(value: Array, dtype: DType) -> UOp:
+    """A value that is assigned to a view, or is an item of a list.
+
+    There NumPy refuses a scalar that a signed dtype can't hold. It casts anything else.
+    """
+    x, device = value.uop, value._cell.device
+    if value._role is not SCALAR or dtype.kind != "i" or np.can_cast(x.dtype, dtype):
+        return convert(x, dtype)
+    least, greatest = limits(dtype)
+    if is_float(x.dtype):
+        x = widen(x)
+        fits = (x - least > -1) & (x < greatest + 1)
+    elif least <= (known := bounds(x))[0] and known[1] <= greatest:
+        return x.cast(dtype)
+    else:
+        fits = x <= greatest if x.dtype.kind == "u" else x.cast(dtype).cast(x.dtype).eq(x)
+    node = result(check(x.cast(dtype), fits, DOES_NOT_FIT), device).uop  # a trace sees each cell
+    if not this_thread.trace:
+        run_checks(node, device)
+    return node
