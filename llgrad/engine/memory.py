@@ -35,15 +35,20 @@ class MemoryPool(Generic[Block]):
     """Hands out blocks from `allocate`, and keeps up to `limit` bytes of them for reuse.
 
     `largest` is the most that `allocate` gives at once. No request is rounded up past it.
+    `capacity` is all the memory there is: fewer blocks are kept as those in use come near it.
     """
 
     def __init__(
-        self, allocate: Callable[[int], Block], limit: int, largest: int = sys.maxsize
+        self,
+        allocate: Callable[[int], Block],
+        limit: int,
+        largest: int = sys.maxsize,
+        capacity: int = sys.maxsize,
     ) -> None:
         self.in_use = 0  # bytes requested and not yet given back
         self.kept = 0  # bytes waiting for reuse
         self._allocate = allocate
-        self._limit, self._largest = limit, largest
+        self._limit, self._largest, self._capacity = limit, largest, capacity
         self._clock = itertools.count()
         # For each size class, (time freed, block) with the oldest on the left.
         self._free: dict[int, deque[tuple[int, Block]]] = {}
@@ -90,6 +95,8 @@ class MemoryPool(Generic[Block]):
         return size if size <= self._largest else max(nbytes, self._largest)
 
     def _allocate_or_make_room(self, size: int) -> Block:
+        # A host that is out of memory ends the process, where a GPU would refuse.
+        self._shrink(max(self._capacity - self.in_use - size, 0) // 2)
         try:
             return self._allocate(size)
         except MemoryError:

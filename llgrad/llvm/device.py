@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.cache import on_clear
+from llgrad.engine.container import usable_memory
 from llgrad.engine.device import (
     Call,
     Device,
@@ -25,7 +26,6 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool, roofline
 from llgrad.llvm.entry import Entry
-from llgrad.llvm.host import physical_memory
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
@@ -35,7 +35,7 @@ from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.settings import settings
 
-POOLED_PART = 8  # the pool keeps at most one part in this many of the machine's memory
+POOLED_PART = 8  # the pool keeps at most one part in this many of the usable memory
 SLICE_POINTS = 1 << 27  # of kernels in one native call: fewer hear Ctrl-C sooner, and call more
 BRIEF_POINTS = 1 << 15  # up to this many, releasing the GIL would cost more than it gives
 
@@ -79,7 +79,8 @@ class Cpu(Device):
         self.target = describe_target(settings.cpu)
         self.description = f"{self.target.cpu}, {self.target.threads} threads"
         self.renderer = LlvmRenderer(self.target)
-        self.pool = MemoryPool(allocate, physical_memory() // POOLED_PART)
+        memory = usable_memory()
+        self.pool = MemoryPool(allocate, memory // POOLED_PART, memory, memory)
         on_clear(self.pool.clear)
 
     def copy_in(self, block: HostBlock, array: NDArray[Any]) -> None:

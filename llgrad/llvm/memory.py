@@ -6,8 +6,8 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.engine.container import usable_memory
 from llgrad.engine.memory import address_of
-from llgrad.llvm.host import physical_memory
 
 __all__ = ["ALIGNMENT", "HostBlock", "allocate"]
 
@@ -31,10 +31,10 @@ def allocate(nbytes: int) -> HostBlock:
     """A block of `nbytes` bytes. A forked child gets its own copy."""
     if nbytes < 0:
         raise ValueError(f"can't allocate a negative number of bytes: {nbytes}")
-    if nbytes > physical_memory():
+    if nbytes > usable_memory():
         # A system that overcommits would agree, and end the process when a kernel writes.
         raise MemoryError(
-            f"can't allocate {nbytes:,} bytes: this machine has {physical_memory():,}"
+            f"can't allocate {nbytes:,} bytes: this machine or container has {usable_memory():,}"
         )
     # To the nearest page: one that is at least half used saves more in faults than it wastes.
     huge_bytes = (nbytes + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE

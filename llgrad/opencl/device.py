@@ -10,20 +10,18 @@ from numpy.typing import NDArray
 
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner, Timer
-from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.opencl import attention, driver, roofline
-from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer
+from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
 from llgrad.opencl.target import Target, describe_target
 
-POOLED_PART = 2  # the pool keeps at most one part in this many of the device's memory
 JUST_BUILT = 16  # programs that wait to be loaded, so that they needn't be built again
 
 
@@ -79,9 +77,7 @@ class OpenCl(Device):
         self._queue = driver.Queue(cl.CommandQueue(self._context))
         self._serials = itertools.count()
         self.renderer = OpenClRenderer(self.target, self._context)
-        self.pool = MemoryPool(
-            self._allocate, hardware.global_mem_size // POOLED_PART, self._largest
-        )
+        self.pool = make_pool(hardware, self._allocate)
         on_clear(self.pool.clear)
 
     def copy_in(self, block: Block, array: NDArray[Any]) -> None:

@@ -1,13 +1,18 @@
-"""Which device an OpenCL name stands for, and whether it works."""
+"""Which device an OpenCL name stands for, and whether it works, and what memory it has."""
 
 import os
 import shutil
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from llgrad.engine.container import usable_memory
 from llgrad.engine.device import Device
+from llgrad.engine.memory import MemoryPool
 from llgrad.opencl import driver
 from llgrad.opencl.target import describe_target, is_gpu
+
+POOLED_PART = 2  # the pool keeps at most one part in this many of the device's memory
 
 _NO_DRIVER = (
     "no OpenCL device was found. Install your GPU's driver with its OpenCL part, or run "
@@ -50,9 +55,9 @@ def describe_hardware(device: Any) -> str:
     facts = [
         f"{target.name} ({device.platform.name})",
         f"{target.compute_units} compute units",
-        f"{device.global_mem_size / 2**30:.1f} GiB",
+        f"{_memory(device) / 2**30:.1f} GiB",
     ]
-    if (largest := largest_buffer(device)) < device.global_mem_size:
+    if (largest := largest_buffer(device)) < _memory(device):
         facts.append(f"at most {largest / 2**30:.1f} GiB in one buffer")
     if not target.has_float64:
         facts.append("no float64")
@@ -65,7 +70,21 @@ def largest_buffer(device: Any) -> int:
     """The most bytes that a `pyopencl.Device` gives in one allocation."""
     # NVIDIA's driver reports a quarter of its memory, the least that OpenCL allows, but gives all.
     is_nvidia = "NVIDIA" in device.platform.name
-    return int(device.global_mem_size if is_nvidia else device.max_mem_alloc_size)
+    return _memory(device) if is_nvidia else min(_memory(device), int(device.max_mem_alloc_size))
+
+
+def make_pool(device: Any, allocate: Callable[[int], Any]) -> MemoryPool[Any]:
+    """A pool that suits a `pyopencl.Device`'s memory."""
+    memory, largest = _memory(device), largest_buffer(device)
+    if is_gpu(device):
+        return MemoryPool(allocate, memory // POOLED_PART, largest)
+    return MemoryPool(allocate, memory // POOLED_PART, largest, memory)
+
+
+def _memory(device: Any) -> int:
+    """A driver that uses the processor may report the host's memory, even in a container."""
+    reported = int(device.global_mem_size)
+    return reported if is_gpu(device) else min(reported, usable_memory())
 
 
 @cache

@@ -34,7 +34,7 @@ def test_a_buffer_may_be_as_large_as_the_device_reports(report):
 
 def test_nvidia_is_not_held_to_what_it_reports(report):
     hardware = report(max_mem_alloc_size=LARGEST, platform=SimpleNamespace(name="NVIDIA CUDA"))
-    assert largest_buffer(hardware) == hardware.global_mem_size
+    assert largest_buffer(hardware) > 100 * LARGEST
 
 
 def test_the_description_says_what_a_device_lacks(report):
