@@ -60,7 +60,6 @@ def finish(process):
 def test_ctrl_c_at_any_moment_leaves_each_step_whole_or_undone(start):
     script = """
         import random
-        sys.unraisablehook = lambda _: None
         a, b = (Tensor(np.zeros(200_000, np.float32)) for _ in range(2))
 
         @jit
@@ -72,8 +71,7 @@ def test_ctrl_c_at_any_moment_leaves_each_step_whole_or_undone(start):
         for _ in range(60):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 5e-3))
-                deadline = time.monotonic() + 2
-                while time.monotonic() < deadline:  # Python drops an interrupt in a finalizer
+                while True:
                     step()
             except KeyboardInterrupt:
                 pass

@@ -13,6 +13,7 @@ from llgrad.engine.device import Device
 from llgrad.engine.events import observers, transfer
 from llgrad.engine.memory import address_of
 from llgrad.engine.native import allocator
+from llgrad.engine.signals import finalizer
 from llgrad.ir.dtype import DType, as_dtype
 from llgrad.ir.ops import Op, Shape, Storage
 from llgrad.ir.uop import UOp
@@ -55,6 +56,7 @@ class Buffer:
         """
         return self if self.device is device else upload(self.numpy(), device).buffer
 
+    @finalizer
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # Ctrl-C may have cut `__init__` short.
         if getattr(self, "borrowed", True) or self.block is None or is_finalizing():

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
+from llgrad.engine.signals import guard_removals
+
 __all__ = ["LRUCache", "clear_caches", "on_clear"]
 
 K = TypeVar("K")
@@ -16,7 +18,9 @@ V = TypeVar("V")
 EVICTED_PART = 16
 
 _clock = itertools.count()
-_caches: "weakref.WeakValueDictionary[int, LRUCache[Any, Any]]" = weakref.WeakValueDictionary()
+_caches: "weakref.WeakValueDictionary[int, LRUCache[Any, Any]]" = guard_removals(
+    weakref.WeakValueDictionary()
+)
 _callbacks: list[Callable[[], object]] = []
 
 

@@ -2,11 +2,14 @@
 
 import threading
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate, run_checks
 from llgrad.engine.locks import graph_lock
+from llgrad.engine.signals import entered_without_signals, wrap_handlers
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
@@ -86,7 +89,7 @@ class Cell:
             evaluate([self.storable()], self.device)
         elif value.buffer is None and id(self) not in (written := this_thread.written):
             key = id(self)
-            written[key] = weakref.ref(self, lambda _: _forget(key))
+            written[key] = weakref.ref(self, partial(written.pop, key))
 
     def rebind(self, value: UOp) -> None:
         """Take another node for the same value: only what autograd sees has changed."""
@@ -101,16 +104,12 @@ class Cell:
         return value
 
 
-def _forget(key: int) -> None:
-    this_thread.written.pop(key, None)
-
-
 def take_written(device: Device) -> list[Cell]:
     """The cells on a device that this thread has written since it last computed there."""
     written = this_thread.written
     cells = [cell for ref in list(written.values()) if (cell := ref()) and cell.device is device]
     for cell in cells:
-        del written[id(cell)]
+        written.pop(id(cell), None)  # a signal handler may have been first
     return cells
 
 
@@ -138,18 +137,31 @@ class traced_by:
 
     The fields are properties only while some thread is in here, so that they cost nothing extra
     at other times. A generator won't do: after Ctrl-C, it could restore a trace that has ended.
+    A signal handler isn't traced: it sees each cell as it was before the traced call.
     """
 
     def __init__(self, trace: Trace | None) -> None:
         self._trace, self._previous = trace, this_thread.trace
 
     def __enter__(self) -> None:
+        self._undo = wrap_handlers(_untraced) if self._trace and not self._previous else None
         _count_traces(1)
         this_thread.trace = self._trace
 
+    @entered_without_signals
     def __exit__(self, *exception: object) -> None:
         this_thread.trace = self._previous
         _count_traces(-1)
+        if self._undo:
+            self._undo()
+
+
+def _untraced(handler: Callable[..., object], *args: object) -> None:
+    trace, this_thread.trace = this_thread.trace, None
+    try:
+        handler(*args)
+    finally:
+        this_thread.trace = trace
 
 
 def _count_traces(change: int) -> None:

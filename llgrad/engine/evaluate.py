@@ -3,9 +3,10 @@
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
 from llgrad.engine.executable import scalar_bits
-from llgrad.engine.locks import Uninterrupted, graph_lock
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.schedule import Schedule
+from llgrad.engine.signals import Uninterrupted
 from llgrad.engine.survey import Survey, pending_sources, survey
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
@@ -18,8 +19,9 @@ def evaluate(nodes: list[UOp], device: Device) -> None:
         roots = [node for node in nodes if node.buffer is None]
         if not roots:
             return
-        graph = survey(roots)
-        schedule = find_schedule(graph, device)
+        with Uninterrupted():  # a signal handler that reads a tensor would change the graph
+            graph = survey(roots)
+            schedule = find_schedule(graph, device)
         executable = schedule.executable
         inputs = [buffer.on(device) for buffer in graph.buffers]
         scalars = [scalar_bits(*graph.holes[hole]) for hole in schedule.varying]
@@ -48,7 +50,7 @@ def run_checks(root: UOp, device: Device) -> None:
     def unchecked(node: UOp) -> list[UOp]:
         return [source for source in pending_sources(node) if source.flags & UNCHECKED]
 
-    with graph_lock:
+    with graph_lock, Uninterrupted():
         nodes = toposort(root, sources=unchecked)
         checks = [node for node in nodes if node.op is Op.CHECK and node.buffer is None]
         flags = [UOp(Op.CONTIGUOUS, check.src[1].dtype, check.src[1:]) for check in checks]

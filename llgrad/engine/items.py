@@ -10,9 +10,10 @@ from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device
 from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.executable import Check, elements, scalar_bits
-from llgrad.engine.locks import Uninterrupted, graph_lock
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.program import Program, get_program
+from llgrad.engine.signals import Uninterrupted
 from llgrad.engine.survey import survey
 from llgrad.ir.dtype import DType, Scalar
 from llgrad.ir.index import Index

@@ -1,9 +1,7 @@
-"""What keeps graphs consistent between threads, across a fork, and under Ctrl-C."""
+"""What keeps graphs consistent between threads, and across a fork."""
 
-import _signal  # type: ignore[import-not-found]
 import os
 import threading
-from typing import Any
 
 # Held while a graph is read or settled, while kernels are lowered, and while inputs are
 # overwritten. Other kernels run without it.
@@ -42,30 +40,3 @@ class _Overwrites:
 
 
 overwrites = _Overwrites()
-
-
-class Uninterrupted:
-    """Puts off Ctrl-C until the block ends.
-
-    Between overwriting an input and recording the result, an interrupt would lose a value.
-    This uses `_signal` because the wrappers in `signal` cost more than a small kernel does.
-    """
-
-    __slots__ = ("_arrived", "_handler")
-
-    def __enter__(self) -> None:
-        self._arrived: tuple[Any, ...] = ()
-        self._handler = _signal.getsignal(_signal.SIGINT)
-        if callable(self._handler) and threading.current_thread() is threading.main_thread():
-            _signal.signal(_signal.SIGINT, self._remember)
-        else:
-            self._handler = None
-
-    def _remember(self, *arguments: Any) -> None:
-        self._arrived = arguments
-
-    def __exit__(self, *exception: object) -> None:
-        if self._handler is not None:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._arrived:
-                self._handler(*self._arrived)

@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from llgrad.engine.locks import hold_across_fork
+from llgrad.engine.signals import finalizer
 from llgrad.llvm.target import Target
 
 __all__ = [
@@ -33,6 +34,7 @@ OPTIMIZED, UNOPTIMIZED = 2, 0
 # leaves no order to get wrong when a finalizer calls LLVM.
 _lock = llvm.ffi.lib._lock._lock
 hold_across_fork(_lock)  # a child must not inherit LLVM in the middle of another thread's call
+llvm.ffi.ObjectRef.__del__ = finalizer(llvm.ffi.ObjectRef.__del__)
 
 
 def compile_object(source: str, target: Target) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, INT64, is_float, is_half
 from llgrad.nn.optim import Statistic
 from llgrad.ops.axes import integers
@@ -79,7 +80,7 @@ class BatchNorm:
         return _affine(normalized, self.weight, self.bias, x.ndim - 2).cast(x.dtype)
 
     def _track(self, x: Tensor, axes: tuple[int, ...], count: int) -> None:
-        with no_grad():
+        with Uninterrupted(), no_grad():
             batches = self.num_batches_tracked.assign(self.num_batches_tracked + 1)
             share = 1 / batches if self.momentum is None else self.momentum
             # These are the nodes that normalizing builds too, so they are computed once.

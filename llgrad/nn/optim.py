@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.leaf import is_leaf
@@ -65,7 +66,7 @@ class Optimizer(ABC):
     def schedule_step(self) -> list[Tensor]:
         """Assign the update, but run nothing. Gives the parameters and the state, to realize."""
         grads = [param.grad for param in self.params]
-        with no_grad():
+        with Uninterrupted(), no_grad():
             if any(grad is not None for grad in grads):
                 self._begin([grad is not None for grad in grads])
             lr = self._lr.to_(self.params[0].device).reshape(()).contiguous()

@@ -9,6 +9,7 @@ import numpy as np
 
 from llgrad.engine.device import Call, Require
 from llgrad.engine.program import Program
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.index import evaluate
 from llgrad.ir.ops import Grid
 from llgrad.opencl import driver
@@ -68,13 +69,14 @@ class Linked:
         frame += scalars
         with self._queue as queue:
             enqueue, last = self._enqueue, None
-            self._set_arguments(frame, blocks)
-            for action in self._actions:
-                if isinstance(action, _Check):
-                    if not self._is_true(queue, blocks[action.slot]):
-                        return action.position
-                elif everyone := action.everyone or _count_items(action, frame):
-                    last = enqueue(queue, action.kernel, everyone, action.group)
+            with Uninterrupted():  # a signal handler could run these kernels on other arguments
+                self._set_arguments(frame, blocks)
+                for action in self._actions:
+                    if isinstance(action, _Check):
+                        if not self._is_true(queue, blocks[action.slot]):
+                            return action.position
+                    elif everyone := action.everyone or _count_items(action, frame):
+                        last = enqueue(queue, action.kernel, everyone, action.group)
             queue.flush()
             self._queue.pace(len(self._actions), last)
         return -1
@@ -93,7 +95,7 @@ class Linked:
         held = self._held
         for slot, users in self._users.items():
             if held.get(slot) != (word := frame[slot]):
-                held.pop(slot, None)  # an interrupt would leave its users at odds
+                held.pop(slot, None)  # an error would leave its users at odds
                 is_block = slot < self._blocks
                 value = blocks[slot].memory if is_block else word.to_bytes(8, sys.byteorder)
                 for set_argument, number in users:

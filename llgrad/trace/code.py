@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
+from llgrad.engine.signals import guard_removals
+
 _LIBRARIES = {"numpy", "ml_dtypes", "llgrad"}
 _STANDARD = os.path.dirname(dis.__file__)
 # What may give another answer each time, from state that no guard can see.
@@ -32,7 +34,7 @@ class Names(NamedTuple):
     modules: list[str]
 
 
-_names: weakref.WeakKeyDictionary[CodeType, Names] = weakref.WeakKeyDictionary()
+_names: weakref.WeakKeyDictionary[CodeType, Names] = guard_removals(weakref.WeakKeyDictionary())
 
 
 def names_in(code: CodeType) -> Names:

@@ -6,6 +6,7 @@ from typing import Any
 
 from llgrad.engine.cache import on_clear
 from llgrad.engine.recipe import Recipe
+from llgrad.engine.signals import guard_removals
 from llgrad.numpy.base import Array
 from llgrad.tensor import Tensor
 from llgrad.trace.arrays.call import ArrayTraces
@@ -112,5 +113,5 @@ def _clear() -> None:
         dispatcher.clear()
 
 
-_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+_dispatchers: weakref.WeakSet[Dispatcher] = guard_removals(weakref.WeakSet())
 on_clear(_clear)

@@ -15,9 +15,10 @@ from typing import Any
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell, traced_by
 from llgrad.engine.evaluate import evaluate
-from llgrad.engine.locks import Uninterrupted, graph_lock
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import realize
 from llgrad.engine.shared import SharedCell
+from llgrad.engine.signals import Uninterrupted, finalizer
 from llgrad.engine.survey import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
@@ -59,7 +60,8 @@ class Placeholder(Buffer):
         super().__init__(real.device, real.dtype, real.size, real.block)
         self.real: Buffer = real.real if isinstance(real, Placeholder) else real
 
-    def __del__(self, is_finalizing: Any = None) -> None:
+    @finalizer
+    def __del__(self) -> None:
         """The block is the real buffer's to give back."""
 
 

@@ -10,11 +10,12 @@ from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.executable import Executable, scalar_bits
-from llgrad.engine.locks import Uninterrupted, graph_lock, overwrites
+from llgrad.engine.locks import graph_lock, overwrites
 from llgrad.engine.native import allocator
 from llgrad.engine.realize import realize
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, DType, convert
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
@@ -115,18 +116,17 @@ class Replay:
 
     def _run_with_state(self, cells: list[Cell], tape: list[Any]) -> None:
         kernels = self.kernels
-        with graph_lock:
+        with graph_lock, Uninterrupted():
             buffers = kernels.buffers(cells) if kernels else []
             history = [_snapshot(cells[at]) for at in self.history.cells] if self.history else []
             if self.written or self.grads:  # one call at a time, so that no update is lost
-                with Uninterrupted():
-                    overwrites.begun += 1
-                    try:
-                        if kernels:
-                            kernels.protect(cells, buffers)
-                        self._apply(cells, buffers, history, tape)
-                    finally:
-                        overwrites.ended += 1
+                overwrites.begun += 1
+                try:
+                    if kernels:
+                        kernels.protect(cells, buffers)
+                    self._apply(cells, buffers, history, tape)
+                finally:
+                    overwrites.ended += 1
                 return
         self._apply(cells, buffers, history, tape)
 

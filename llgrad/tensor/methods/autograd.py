@@ -3,6 +3,7 @@
 from typing import Self
 
 from llgrad.engine.cell import Cell
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.ops.creation import full, zeros_like
@@ -107,12 +108,15 @@ class Autograd(TensorBase):
         Unless `retain_graph` or `create_graph` is set, this tensor then lets go of its history.
         With `create_graph`, the gradients can be differentiated in turn.
         """
-        for cell, found in self._leaf_gradients(gradient, create_graph).items():
-            if cell.grad is None:
-                cell.grad = Cell(found, cell.device)
-            else:
-                total = cell.grad.value + found
-                cell.grad.write(total if create_graph else detach(total))
+        totals = self._leaf_gradients(gradient, create_graph)
+        with Uninterrupted():
+            for cell, found in totals.items():
+                if cell.grad is None:
+                    cell.grad = Cell(found, cell.device)
+                else:
+                    total = cell.grad.value + found
+                    cell.grad.write(total if create_graph else detach(total))
+        del totals  # the engine counts references to tell which values are still needed
         if not (create_graph if retain_graph is None else retain_graph):
             self._collapse()
             if self._view is None and not is_leaf(self._cell):

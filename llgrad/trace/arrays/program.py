@@ -11,6 +11,7 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule
+from llgrad.engine.signals import guard_removals
 from llgrad.engine.survey import Survey, survey
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -22,7 +23,7 @@ from llgrad.trace.replay import Kernels
 # For each node, a borrowed buffer to store it in, and whether that has gaps which must be kept.
 Targets = Mapping[UOp, tuple[Buffer, bool]]
 
-_familiar: weakref.WeakSet[Executable] = weakref.WeakSet()
+_familiar: weakref.WeakSet[Executable] = guard_removals(weakref.WeakSet())
 
 
 class Program:
@@ -38,7 +39,8 @@ class Program:
         self.runs = self.kernels = 0
         self.planned = 0  # the kernels whose schedule was new
         self.is_recording = True
-        self._registers = weakref.WeakKeyDictionary({x: at for at, x in enumerate(inputs)})
+        self._registers = guard_removals(weakref.WeakKeyDictionary[Buffer, int]())
+        self._registers.update({x: at for at, x in enumerate(inputs)})
         self._inputs = self._count = len(inputs)
         self._varying = set(range(len(inputs)))  # the registers that differ between calls
 

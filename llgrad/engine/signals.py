@@ -1,0 +1,161 @@
+"""Keeps Python's signal handlers, Ctrl-C's among them, from seeing or leaving work half done.
+
+A handler runs in the main thread, between two bytecodes: on entry to a function, after a call, or
+at the end of a loop's body. This module relies on that, and on one field of CPython's runtime.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import dis
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SEARCHED_WORDS = 256  # the main thread's id is among the first fields of the runtime
+_SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
+_SIGNALS = sorted(_signal.valid_signals())
+
+_run_handlers = ctypes.PYFUNCTYPE(ctypes.c_int)(("PyErr_CheckSignals", ctypes.pythonapi))
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+_IS_TRUE = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+
+
+def _handles_signals() -> bool:
+    """Whether CPython takes this thread for the main one. It checks that before the argument."""
+    try:
+        _signal.signal(_signal.SIGINT, None)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, TypeError)
+    return False
+
+
+def _find_main_thread() -> "memoryview[int] | list[int]":
+    """The word in which CPython keeps the id of the thread that runs signal handlers."""
+    runtime = (ctypes.c_ulong * _SEARCHED_WORDS).in_dll(ctypes.pythonapi, "_PyRuntime")
+    words, main = memoryview(runtime).cast("B").cast("L"), threading.main_thread().ident
+    for place in [place for place, word in enumerate(words) if word == main]:
+        found, words[place] = words[place], 0
+        is_effective = not _handles_signals()
+        words[place] = found
+        if is_effective:
+            return words[place : place + 1]
+    warnings.warn("in this Python, a signal can interrupt an update", RuntimeWarning, stacklevel=1)
+    return [0]
+
+
+_main_thread = _find_main_thread()
+
+
+class Uninterrupted:
+    """Puts off every Python signal handler until the outermost such block ends.
+
+    Meanwhile no thread counts as the main one. That takes no system call, and leaves each
+    handler as Python or C code installed it.
+    """
+
+    __slots__ = ("_thread",)
+
+    def __enter__(self) -> None:
+        thread = get_ident()
+        if _main_thread[0] == thread:
+            self._thread, _main_thread[0] = thread, 0
+        else:
+            self._thread = 0
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._thread:
+            _main_thread[0] = self._thread
+            _run_handlers()
+
+
+class _Postponed:
+    """Raises an error when its truth is tested, which a pending call can do from C."""
+
+    def __init__(self) -> None:
+        self.errors: list[BaseException] = []
+
+    def __bool__(self) -> bool:
+        errors, self.errors = self.errors, []
+        if errors:
+            raise errors.pop().with_traceback(None)
+        return False
+
+
+_postponed = _Postponed()
+
+
+def finalizer(function: Callable[[T], object]) -> Callable[[T], None]:
+    """Wrap a `__del__` or a weak reference's callback, in which Python would drop an exception.
+
+    What a signal handler raises in it is raised in the interrupted code instead.
+    """
+
+    def guarded(argument: T) -> None:
+        try:
+            function(argument)
+        except (RecursionError, MemoryError):
+            raise
+        except BaseException as error:
+            if get_ident() != _main_thread[0]:  # no handler has run
+                raise
+            _postponed.errors.append(error)
+            # Unlike a call, unpacking doesn't run the pending call here and now.
+            [_] = map(_add_pending_call, [_IS_TRUE], [_postponed])
+
+    return entered_without_signals(guarded)
+
+
+def entered_without_signals(function: F) -> F:
+    """No handler runs in this function before its first call or loop, as a clean-up needs."""
+    code, resume = function.__code__, dis.opmap["RESUME"]
+    # It starts as it would resume after a `yield from`, where CPython doesn't look for signals.
+    patched = code.co_code.replace(bytes([resume, 0]), bytes([resume, 2]), 1)
+    function.__code__ = code.replace(co_code=patched)
+    return function
+
+
+def guard_removals(container: T) -> T:
+    """Make the callback of a new `WeakSet` or weak dictionary a `finalizer`."""
+    container._remove = finalizer(container._remove)  # type: ignore[attr-defined]
+    return container
+
+
+def wrap_handlers(around: Callable[..., object]) -> Callable[[], None]:
+    """Run each of the program's signal handlers as `around(handler, number, frame)`.
+
+    Gives the function that undoes this.
+    """
+    wrapped = []
+    for number in _SIGNALS if get_ident() == _main_thread[0] else ():
+        handler = _signal.getsignal(number)
+        if callable(handler) and handler is not _signal.default_int_handler:
+            wrapped.append((number, handler, lambda *args, f=handler: around(f, *args)))
+            _set_python_handler(number, wrapped[-1][2])
+
+    def undo() -> None:
+        for number, handler, wrapper in wrapped:
+            if _signal.getsignal(number) is wrapper:
+                _set_python_handler(number, handler)
+
+    return undo
+
+
+_sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+
+
+def _set_python_handler(number: int, handler: object) -> None:
+    """As `signal.signal`, but what the system calls, and with which flags, stays as it is."""
+    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    _sigaction(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
