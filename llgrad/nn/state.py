@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import bfloat16, is_float
 from llgrad.nn.files import replacing
 from llgrad.nn.optim import Optimizer
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.base import device_of
 from llgrad.tensor.generator import state_cell
+from llgrad.trace.transformed import Forwarding
 
 __all__ = [
     "get_parameters",
@@ -68,6 +70,8 @@ def _walk(root: object, prefix: str) -> list[tuple[str, Tensor]]:
         if isinstance(mark, int):
             if len(found) > mark:
                 del closed[id(obj)]  # a shared layer is listed under each of its names
+        elif isinstance(obj, Forwarding):  # a jitted model has the plain one's names
+            stack.append((mark, obj.__wrapped__))
         elif isinstance(obj, Tensor):
             found.append((mark.removesuffix("."), obj))
         elif id(obj) not in closed and not isinstance(obj, str | int | float):
@@ -118,8 +122,9 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
         values = {name: _fitted(name, state_dict[name], targets[name]) for name in given.values()}
         if values:
             Tensor.realize(*values.values())
-        for name, value in values.items():
-            targets[name].assign(value)
+        with Uninterrupted():
+            for name, value in values.items():
+                targets[name].assign(value)
 
 
 def _listed(names: list[str]) -> str:

@@ -7,9 +7,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.recipe import Recipe
+from llgrad.engine.signals import guard_removals
 from llgrad.ir.rewrite import Rules
 from llgrad.trace.dispatch import Dispatcher
-from llgrad.trace.transformed import Transformed
+from llgrad.trace.transformed import Forwarding, Transformed, is_model
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,7 +18,9 @@ R = TypeVar("R")
 Plans = Mapping[str, Mapping[str, int | str]]
 
 # For each jitted function that has options.
-recipes: weakref.WeakKeyDictionary[Callable[..., Any], Recipe] = weakref.WeakKeyDictionary()
+recipes: weakref.WeakKeyDictionary[Callable[..., Any], Recipe] = guard_removals(
+    weakref.WeakKeyDictionary()
+)
 
 
 @overload
@@ -64,7 +67,11 @@ def jit(
         raise TypeError(f'a device is a name such as "CPU", not {device!r}')
     name = device.name if isinstance(device, Device) else device
     options = (Recipe(tune, rules, plans or {}), bool(strict), name)
-    return (lambda f: Jitted(f, *options)) if function is ... else Jitted(function, *options)
+
+    def decorate(function: Any) -> Any:
+        return (JittedModel if is_model(function) else Jitted)(function, *options)
+
+    return decorate if function is ... else decorate(function)
 
 
 class Jitted(Transformed, Generic[P, R]):
@@ -92,10 +99,16 @@ class Jitted(Transformed, Generic[P, R]):
             return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]
         try:
             return self._dispatcher.call(args, keywords)  # type: ignore[no-any-return]
-        except KeyboardInterrupt:
-            this_thread.trace = None  # it may have come just as the trace began or ended
+        except BaseException:
+            this_thread.trace = None  # a signal may have come just as a trace was resumed
             raise
 
     def report(self) -> str:
         """How the calls so far have run: what was compiled, what wasn't, and why."""
         return str(self._dispatcher.report)
+
+
+class JittedModel(Forwarding, Jitted[P, R]):
+    """A callable object under `jit`."""
+
+    __slots__ = ()

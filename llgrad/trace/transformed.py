@@ -1,10 +1,11 @@
 """What `jit` and `grad` return: a callable that binds and pickles as a function does."""
 
 import importlib
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import WRAPPER_UPDATES, reduce, update_wrapper
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, WrapperDescriptorType
 from typing import Any, Self
 
 
@@ -54,6 +55,57 @@ class Transformed:
         if not hasattr(self, "_renamed"):
             self._renamed: Any = _renamed(function, f"{self.__qualname__}._by_name")  # type: ignore[attr-defined]
         return self._renamed
+
+
+def is_model(function: Any) -> bool:
+    """Whether something is, or wraps, an instance of a Python class that has a `__call__`."""
+    inner = inspect.unwrap(function)
+    return callable(inner) and not isinstance(type(inner).__call__, WrapperDescriptorType)
+
+
+class Forwarding(Transformed):
+    """Stands in for a model: its attributes and items are the model's, to get, set and delete."""
+
+    __slots__ = ()
+
+    def _is_own(self, name: str) -> bool:
+        return name.startswith("__") or hasattr(type(self), name)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._is_own(name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_own(name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __dir__(self) -> list[str]:
+        return [*{*super().__dir__(), *dir(self.__wrapped__)}]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = hasattr(type(inspect.unwrap(self.__wrapped__)), "__get__")
+        return super().__get__(instance, owner) if binds else self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]  # type: ignore[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[key] = value  # type: ignore[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__wrapped__)  # type: ignore[call-overload, no-any-return]
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
 
 
 def _renamed(function: Any, name: str) -> Any:
