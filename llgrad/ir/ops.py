@@ -240,6 +240,7 @@ class Instruction(NamedTuple):
     lanes: int  # of the result, if there is one
     pin: int  # tells apart the places where it runs
     touches_memory: bool = False  # no load or store may move across it
+    in_place: bool = False  # the result updates the first operands, which have no %n of their own
 
 
 class Carry(NamedTuple):

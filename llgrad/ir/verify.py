@@ -70,6 +70,7 @@ def verify_loops(program: UOp) -> None:
     _verify_nodes(order, "loop")
     for node in order:
         fits = node.shape in ((), *[(2**k,) for k in range(1, MAX_LANES.bit_length())])
+        fits |= node.op is Op.INSTRUCTION  # whose lanes are only ever taken apart
         _require(fits, node, f"a vector's lanes must be a power of two, up to {MAX_LANES}")
     for phase in program.src:
         _Scopes().run(phase.src[0], set())

@@ -158,16 +158,22 @@ class _Function:
         return [joined[lane] for lane in ([node.arg] if isinstance(node.arg, int) else node.arg)]
 
     def instruction(self, node: UOp) -> Lanes:
-        results = [self.fresh() for _ in range(node.arg.lanes if node.dtype != VOID else 0)]
-        if results:
-            self.line(f"{value_type(node.dtype)} {', '.join(results)};")
+        count = node.arg.lanes if node.dtype != VOID else 0
+        operands = [(x.dtype, name) for x in node.src for name in self.names[x]]
+        if node.arg.in_place:
+            results = self.declare(node.dtype, [name for _, name in operands[:count]])
+            mode, operands = "+", operands[count:]
+        else:
+            mode, results = "=", [self.fresh() for _ in range(count)]
+            if results:
+                self.line(f"{value_type(node.dtype)} {', '.join(results)};")
         text = node.arg.text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        outputs = [f'"={syntax.register(node.dtype)}"({name})' for name in results]
-        inputs = [f'"{syntax.register(x.dtype)}"({n})' for x in node.src for n in self.names[x]]
+        outputs = [f'"{mode}{syntax.register(node.dtype)}"({name})' for name in results]
+        inputs = [f'"{syntax.register(dtype)}"({name})' for dtype, name in operands]
         parts = [f'"{text}"', ", ".join(outputs), ", ".join(inputs)]
         if node.arg.touches_memory:
             parts.append('"memory"')
-        self.line(f"asm volatile({' : '.join(parts)});")
+        self.line(f"asm{' volatile' if node.arg.pin else ''}({' : '.join(parts)});")
         return results
 
     # Memory

@@ -74,9 +74,10 @@ class Builder:
         dtype: DType = VOID,
         lanes: int = 1,
         touches_memory: bool = False,
+        in_place: bool = False,
     ) -> UOp:
         """Run the target's own assembly here. Each value's dtype chooses its kind of register."""
-        details = Instruction(text, lanes, next(self._numbers), touches_memory)
+        details = Instruction(text, lanes, next(self._numbers), touches_memory, in_place)
         return self.emit(UOp(Op.INSTRUCTION, dtype, tuple(operands), details))
 
     def barrier(self) -> None:
