@@ -18,6 +18,7 @@ from llgrad.lower.fusion.dense import dense_form
 from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.kernelize import Kernel, kernelize
 from llgrad.lower.fusion.overwrite import Step, place_in_donors
+from llgrad.lower.fusion.scatters import in_float64, is_long_scatter_sum
 
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
 # is this long. Storing sooner would change the kernels of programs that merely repeat.
@@ -65,18 +66,27 @@ class Schedule:
 
 
 def make_schedule(
-    graph: Survey, device: Device, varying: tuple[int, ...] = (), first_slot: int = 0
+    graph: Survey,
+    device: Device,
+    varying: tuple[int, ...] = (),
+    first_slot: int = 0,
+    widened: Collection[int] = (),
 ) -> Schedule:
     """Fuse a graph into kernels, and choose where they store in place.
 
     A VAR or a SIZE that the graph already has keeps its slot, which must be below `first_slot`.
+    The UPDATEs at the `widened` positions add in float64.
     """
-    form = _canonical_form(graph, varying, first_slot)
+    form = _canonical_form(graph, varying, first_slot, widened)
     homes = [owner(value) for value in form.values]
     wanted = [homes[position] for position in (*graph.roots, *_worth_keeping(graph))]
     flags = [owner(check.flag) for check in form.checks]
     roots, renderer = [*flags, *wanted], device.renderer
     kernels = kernelize(roots, renderer.parallel_rows, renderer.fuses_attention)
+    if renderer.scatters_in_order and not widened:
+        long = {current.writes[0] for current in kernels if is_long_scatter_sum(current.ast)}
+        if widened := {at for at, value in enumerate(form.values) if value in long}:
+            return make_schedule(graph, device, varying, first_slot, widened)
 
     stored = {node for current in kernels for node in current.writes}
     stored.update(node for node in wanted if node.op is not Op.PARAM)  # an empty one has no kernel
@@ -107,7 +117,9 @@ class _Form(NamedTuple):
     checks: list[Check]
 
 
-def _canonical_form(graph: Survey, varying: Collection[int], first_slot: int) -> _Form:
+def _canonical_form(
+    graph: Survey, varying: Collection[int], first_slot: int, widened: Collection[int]
+) -> _Form:
     form = _Form([], [], [])
     slots = {hole: slot for slot, hole in enumerate(varying, first_slot)}
     scalars = (slots.get(hole) for hole in range(len(graph.holes)))
@@ -120,7 +132,7 @@ def _canonical_form(graph: Survey, varying: Collection[int], first_slot: int) ->
         slot = next(scalars)
         return node if slot is None else UOp(Op.VAR, node.dtype, (), Variable(slot))
 
-    for node in graph.nodes:
+    for at, node in enumerate(graph.nodes):
         if node.buffer is not None:
             slot, size = inputs[node.buffer], numel(node.shape)
             memory = UOp(Op.PARAM, node.dtype, (), Param(slot, high(size), (size,)))
@@ -136,7 +148,8 @@ def _canonical_form(graph: Survey, varying: Collection[int], first_slot: int) ->
                 value = src[0]
             else:
                 value = UOp(node.op, node.dtype, src, arg)
-                value = dense_form(value) if node.op is Op.UPDATE else value
+                if node.op is Op.UPDATE:
+                    value = in_float64(value) if at in widened else dense_form(value)
             if node.op is Op.CHECK and node.flags & UNCHECKED:
                 form.checks.append(Check(src[1], arg))
         new[node] = value

@@ -7,7 +7,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.attention import attention_phase
 from llgrad.llvm.contractions import plan_contraction
-from llgrad.llvm.nests import NestPlanner, plan_copy
+from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic, touched_bytes
@@ -107,7 +107,7 @@ def _cut(
         blocks = min(max(COLUMN_BLOCKS * high(vector.extent) // results, 1), length // 64)
         blocks = choose("sum_blocks", blocks, around(blocks, most=length // 64))
         rows = choose("strip_rows", STRIP_ROWS, (2, 4, 8, 16))
-        return min(-(-length // blocks), SUM_BLOCK * rows), rows
+        return min(-(-length // blocks), LONGEST_SUM * rows), rows
     tile = planner.lanes * planner.steps()[vector].unroll if vector else 1
     if results >= PARALLEL_ROWS * tile:
         return None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from llgrad.ir.dtype import VOID, DType
+from llgrad.ir.dtype import VOID, DType, is_float
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, plain, ravel
 from llgrad.ir.ops import Access, Op, Param, Size
@@ -31,6 +31,11 @@ def store(memory: UOp, index: Size, value: UOp) -> UOp:
 
 def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
     return UOp(Op.FOLD, value.dtype, (value, *axes), combine) if axes else value
+
+
+def is_inexact_sum(node: UOp) -> bool:
+    """Whether a FOLD or a PREFIX adds floats, so that its order decides its rounding error."""
+    return node.arg is Op.ADD and is_float(node.dtype)
 
 
 def kernel(axes: Sequence[Index], stores: Sequence[UOp], serial: Iterable[Index] = ()) -> UOp:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from llgrad.ir.dtype import VOID, DType, is_float
+from llgrad.ir.dtype import VOID, DType
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, high, new_range, nonnegative
 from llgrad.ir.ops import Op, Workspace
@@ -14,6 +14,7 @@ from llgrad.lower.kernel import (
     axes_of,
     find,
     fold,
+    is_inexact_sum,
     kernel,
     level,
     load,
@@ -110,7 +111,7 @@ def split_fold(
 def split_long_sums(ast: UOp, longest: int) -> UOp:
     """Cut each range that floats are summed along, so that it can be summed block by block."""
     while True:
-        sums = [x for x in find(Op.FOLD, toposort(ast)) if x.arg is Op.ADD and is_float(x.dtype)]
+        sums = [x for x in find(Op.FOLD, toposort(ast)) if is_inexact_sum(x)]
         long = [axis for node in sums for axis in axes_of(node) if high(axis.extent) > 2 * longest]
         if not long:
             return ast

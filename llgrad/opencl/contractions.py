@@ -33,6 +33,8 @@ MOST_WORDS = 168  # of a work-item's sums and pending loads; with more, register
 TILES_ON_OFFER = 8  # to a tuner: the others are unlikely to repay their compile time
 GROUPS_PER_UNIT = (1, 2, 3, 4, 6, 8)  # what splitting k may aim for
 LONGEST_SUM = 1 << 16  # products in a row; a longer sum is split to keep its rounding error small
+SHORT_SUM = 2048  # or one this long, while that is cheap:
+PARTIAL_PART = 8  # the partial sums are at most one part in this many of the factors
 
 
 class Problem(NamedTuple):
@@ -140,13 +142,15 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
         multipliers = [RegisterTiles(dtype, *shape) for shape in REGISTER_SHAPES]
         rates, copier = REGISTER_RATES, None
     batch, m, n, k = map(points, (parts.batch, parts.m, parts.n, parts.k))
+    cheap = 0 if is_half(dtype) else k * (m + n) // (PARTIAL_PART * m * n)
+    fewest = max(-(-k // LONGEST_SUM), min(k // SHORT_SUM, cheap))
     for multiplier in multipliers:
         if (plan := _fitted(problem, multiplier, copier, target)) is None:
             continue
         tiles = batch * -(-m // multiplier.rows) * -(-n // multiplier.columns)
         steps = -(-k // multiplier.depth)
         wanted = [1, *[groups * target.compute_units // tiles for groups in GROUPS_PER_UNIT]]
-        for splits in dict.fromkeys(max(x, -(-k // LONGEST_SUM)) for x in wanted):
+        for splits in dict.fromkeys(max(x, fewest) for x in wanted):
             split = plan._replace(span=-(-steps // splits))
             yield nanoseconds(usage(split, tiles, steps, itemsize, target), rates), split
 

@@ -4,6 +4,7 @@ from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.index import high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
+from llgrad.lower.fusion.scatters import is_long_scatter_sum
 from llgrad.lower.gpu.scan import (
     Scanning,
     accumulate_in,
@@ -18,7 +19,7 @@ from llgrad.lower.loops.sort import BANKS, Sorting, add_sort, find_rank, record_
 from llgrad.lower.loops.vectors import power_of_two_above
 from llgrad.lower.partials import Phases
 from llgrad.opencl.plain import plan_plain
-from llgrad.opencl.points import plan_points
+from llgrad.opencl.points import SUM_BLOCK, plan_points
 from llgrad.opencl.target import Target
 
 ITEMS = 256
@@ -55,21 +56,24 @@ def plan_scan(ast: UOp, target: Target, phases: Phases) -> bool:
     length = high(axis.extent)
     rows = points(axes_of(ast)) // length
     step = stride(address(stores_of(ast)[0]), axis)
+    # A running sum that has no wider type to be kept in must be short.
+    longest = 2 * SUM_BLOCK if prefix.arg is Op.ADD and prefix.dtype == FLOAT32 else length
     if length <= SHORT_SCAN:
         return plan_points(ast, target, phases)
     if step is not None and high(step) >= target.subgroup:  # neighbouring rows are contiguous
-        if rows >= ENOUGH_ITEMS or length <= LONG_SCAN * SHORT_SCAN or axis.ranges:
+        is_busy = rows >= ENOUGH_ITEMS and length <= longest
+        if is_busy or length <= LONG_SCAN * SHORT_SCAN or axis.ranges:
             return plan_points(ast, target, phases)
-        size = max(length * rows // ENOUGH_ITEMS // 2, SHORT_SCAN)
+        size = min(max(length * rows // ENOUGH_ITEMS // 2, SHORT_SCAN), longest)
     else:
         items = power_of_two_above(-(-length // SCAN_RUN))
         items = min(max(items, target.subgroup), ITEMS, target.max_items)
         plan = Scanning(items, min(-(-length // items) | 1, SCAN_RUN))
         steps = -(-length // (items * plan.run))
-        if rows >= ENOUGH_ROWS or steps <= LONG_SCAN or axis.ranges:
+        if (rows >= ENOUGH_ROWS and steps <= longest) or steps <= LONG_SCAN or axis.ranges:
             phases.phases.append(group_scan(ast, prefix, plan))
             return True
-        size = -(-steps * rows // (16 * ENOUGH_ROWS)) * items * plan.run
+        size = min(-(-steps * rows // (16 * ENOUGH_ROWS)), longest) * items * plan.run
     totals, *scans = split_scan(ast, prefix, size, phases)
     plan_plain(totals, target, phases)
     return all(plan_scan(scan, target, phases) for scan in scans)
@@ -77,7 +81,8 @@ def plan_scan(ast: UOp, target: Target, phases: Phases) -> bool:
 
 def plan_scatter(ast: UOp, target: Target, phases: Phases) -> bool:
     length = points(serial_axes(ast))
-    if length <= SHORT_SCATTER or points(axes_of(ast)) // length >= ENOUGH_ITEMS:
+    is_busy = points(axes_of(ast)) // length >= ENOUGH_ITEMS
+    if length <= SHORT_SCATTER or (is_busy and not is_long_scatter_sum(ast)):
         return False
     scatter = Scatter(ast, phases)
     plan_sort(scatter.sorting, target, phases)

@@ -9,7 +9,7 @@ from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.partials import Phases, precompute, split_fold, splittable
 from llgrad.opencl.layout import HELD, SHORT_ROW, Layout
-from llgrad.opencl.points import plan_points
+from llgrad.opencl.points import SUM_BLOCK, plan_points
 from llgrad.opencl.subgroups import group_plan
 from llgrad.opencl.target import Target
 from llgrad.opencl.transposes import plan_transpose
@@ -50,6 +50,7 @@ def _add_phases(ast: UOp, target: Target, phases: Phases) -> None:
 def _phase(ast: UOp, layout: Layout) -> UOp:
     stores, rows, rest = stores_of(ast), layout.rows, layout.rest
     plan = group_plan(layout.target, layout.items)
+    plan.longest_sum = SUM_BLOCK
     for node in layout.folds:
         axes = layout.in_memory_order(axes_of(node))
         # One work-item is better off with nested loops, which need no division.

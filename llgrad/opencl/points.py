@@ -7,7 +7,7 @@ from llgrad.lower.kernel import axes_of, find, level, serial_axes, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.nest import run_nest
 from llgrad.lower.loops.tile import Plan, Tile
-from llgrad.lower.partials import Phases, split_long_sums
+from llgrad.lower.partials import Phases
 from llgrad.opencl.target import Target
 
 ITEMS = 128  # in a group: enough to fill a compute unit, and few enough to fit any registers
@@ -15,7 +15,6 @@ SUM_BLOCK = 256  # additions into one accumulator
 
 
 def plan_points(ast: UOp, target: Target, phases: Phases) -> bool:
-    ast = split_long_sums(ast, SUM_BLOCK)
     stores = stores_of(ast)
     scanned = [node.src[1] for node in find(Op.PREFIX, level(*stores))]
     ordered = [a for a in axes_of(ast) if a in (*serial_axes(ast), *scanned) or a.ranges]

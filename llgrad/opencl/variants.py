@@ -17,6 +17,7 @@ TUNING = {
     "llgrad.opencl.transposes.SHORTEST_SIDE": (4,),
     "llgrad.opencl.layout.SHORT_ROW": (2,),
     "llgrad.opencl.layout.LONGEST_SUM": (8, 64),
+    "llgrad.opencl.plain.SUM_BLOCK": (2, 16),
     "llgrad.opencl.attention.FEWEST_QUERIES": (2,),
 }
 

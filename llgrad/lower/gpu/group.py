@@ -22,10 +22,10 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, identity
-from llgrad.lower.kernel import find, level
+from llgrad.lower.kernel import find, is_inexact_sum, level
 from llgrad.lower.loops.access import Point, Position
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.tile import Plan, Tile
+from llgrad.lower.loops.tile import UNBLOCKED, Plan, Tile
 from llgrad.lower.loops.vectors import (
     combine_all,
     combine_lanes,
@@ -135,18 +135,24 @@ class GroupTile(Tile):
         return [self.place(axes, spread.lanes, first + offset, whole) for offset in offsets]
 
     def share(
-        self, axes: Sequence[Index], spread: Spread, body: StepBody, carried: Sequence[UOp] = ()
+        self,
+        axes: Sequence[Index],
+        spread: Spread,
+        body: StepBody,
+        carried: Sequence[UOp] = (),
+        longest: int = UNBLOCKED,
     ) -> list[UOp]:
         """Run `body` at each step of a team along some ranges.
 
         One step makes no loop, so what several passes over a short row compute stays in registers.
+        If `body` only adds to the carried values, it does so for about `longest` steps in a row.
         """
         count, size = self.size(count_vectors(axes, spread.lanes)), spread.vectors
         if high(count) <= size:
             return list(body(self.step(axes, spread, 0), list(carried)) or ())
         main = self.size(product([axis.extent for axis in axes])) // (size * spread.lanes) * size
         whole = lambda start, values: body(self.step(axes, spread, start, True), values)
-        values = self.builder.loop(0, main, size, whole, carried)
+        values = self.builder.sum_loop(main, size, whole, carried, longest)
         if not isinstance(count - main, int):
             spread = spread._replace(unroll=1)
         tail = lambda start, values: body(self.step(axes, spread, start), values)
@@ -202,7 +208,9 @@ class GroupTile(Tile):
         # Several sums round less than one does.
         chains = max(min(spread.unroll, 4 // lanes), 1)
         start = [splat(identity(combine, node.dtype), lanes)] * chains
-        total = combine_all(combine, self.share(axes, spread, accumulate, start))
+        longest = max(self.plan.longest_sum * chains // spread.unroll, 2)
+        longest = longest if is_inexact_sum(node) else UNBLOCKED
+        total = combine_all(combine, self.share(axes, spread, accumulate, start, longest))
         total = total if outer else combine_lanes(combine, total)
         result = combine_team(self.builder, self.plan, spread.team, combine, total)
         self.assume(node, result)

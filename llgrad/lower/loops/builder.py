@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from llgrad.ir.dtype import UINT32, UINT64, VOID, DType
-from llgrad.ir.index import Index, as_index, high, is_nonnegative, low, new_counter, terms
+from llgrad.ir.index import Index, as_index, high, is_nonnegative, least, low, new_counter, terms
 from llgrad.ir.ops import Access, Carry, Grid, Instruction, Op, Scratch, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
+from llgrad.lower.loops.vectors import lanes_of, splat
 
 ALIGNMENT = 64  # of each scratch area
 
@@ -107,6 +108,25 @@ class Builder:
         head = (counter, as_index(start), as_index(stop), self._close(outer))
         statement = self.emit(UOp(Op.FOR, VOID, (*head, *carries, *first, *following), step))
         return [UOp(Op.RESULT, x.dtype, (statement,), at) for at, x in enumerate(carries)]
+
+    def sum_loop(
+        self, stop: Size, step: int, body: Body, sums: Sequence[UOp], longest: int
+    ) -> list[UOp]:
+        """`loop` from 0, for a body that only adds to the carried values.
+
+        A long one becomes a tree of loops, each of about `longest` turns that start from zero. The
+        rounding error then grows with the logarithm of the length.
+        """
+        if high(stop) <= 2 * longest * step:
+            return self.loop(0, stop, step, body, sums)
+        zeros = [splat(const(0, total.dtype), lanes_of(total)) for total in sums]
+
+        def add_block(first: Size, totals: list[UOp]) -> list[UOp]:
+            length = least(longest * step, stop - first)
+            parts = self.loop(0, length, step, lambda at, parts: body(first + at, parts), zeros)
+            return [total + part for total, part in zip(totals, parts)]
+
+        return self.sum_loop(stop, longest * step, add_block, sums, longest)
 
     def when(self, condition: UOp, body: Callable[[], object]) -> None:
         if condition is TRUE:

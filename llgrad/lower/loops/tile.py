@@ -6,6 +6,7 @@ loop for the whole tile, so that its points share their loads: a register tile.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,12 +17,23 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, identity
-from llgrad.lower.kernel import axes_of, find, level, load, padded_index, points, store
+from llgrad.lower.kernel import (
+    axes_of,
+    find,
+    is_inexact_sum,
+    level,
+    load,
+    padded_index,
+    points,
+    store,
+)
 from llgrad.lower.loops import access
 from llgrad.lower.loops.access import Point, Position
 from llgrad.lower.loops.builder import Body, Builder
 from llgrad.lower.loops.vectors import combine_all, combine_lanes, first_lanes, splat
 from llgrad.lower.ranges import conditions
+
+UNBLOCKED = 1 << 62  # additions in a row: more than any loop has
 
 
 class Stepping(NamedTuple):
@@ -30,6 +42,7 @@ class Stepping(NamedTuple):
     lanes: int = 1
     unroll: int = 1
     joined: bool = False  # as one wide vector, which interleaves their instructions
+    longest: int = UNBLOCKED  # steps in a block, if the loop only adds to what it carries
 
 
 @dataclass
@@ -47,7 +60,7 @@ class Plan:
     in_order: bool = False  # each unrolled step of a FOLD ends before the next loads its values
     overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
     wide_scans: bool = False  # float32 running sums are kept in float64
-    longest_sum: int = 1 << 62  # additions in a row; an inner loop that needs more starts afresh
+    longest_sum: int = UNBLOCKED  # additions in a row; an inner loop that needs more starts afresh
     # For a FOLD, or None for the stores: (LOAD, how far ahead, cache level).
     prefetches: dict[UOp | None, list[tuple[UOp, Size, int]]] = field(default_factory=dict)
 
@@ -153,7 +166,7 @@ class Tile:
         self, axis: Index, stepping: Stepping, body: TileBody, carried: Sequence[UOp] = ()
     ) -> list[UOp]:
         """Run `body` along a range: in whole steps, and then on what is left."""
-        lanes, unroll, joined = stepping
+        lanes, unroll, joined, longest = stepping
         extent = self.size(axis.extent)
 
         def run(start: Size, count: Size, vectors: int, values: list[UOp]) -> list[UOp]:
@@ -185,7 +198,7 @@ class Tile:
         main = (extent - head - after) // step * step
         wide: Body = lambda i, v: body(self.at(axis, [Position(origin + i, step)]), v)
         unrolled: Body = lambda i, v: run(origin + i, step, unroll, v)
-        values = self.builder.loop(0, main, step, wide if joined else unrolled, carried)
+        values = self.builder.sum_loop(main, step, wide if joined else unrolled, carried, longest)
         if isinstance(left := extent - head - main, int):
             return run(head + main, left, high(ceil_div(left, lanes)), values) if left else values
         return masked(head + main, extent, values)
@@ -271,6 +284,10 @@ class Tile:
                     sums[at] = new if mask is TRUE else mask.where(new, sums[at])
             return sums
 
+        if is_inexact_sum(node):
+            each = math.prod(step.unroll for axis, step in steps.items() if axis is not own)
+            longest = max(self.plan.longest_sum // each, 2)
+            steps = {axis: steps.get(axis, Stepping())._replace(longest=longest) for axis in axes}
         zeros = [start] * (len(results) * chains)
         sums = self._sum_runs(self._runs(node, steps), steps, body, accumulate, zeros)
         totals = [
@@ -310,8 +327,7 @@ class Tile:
         for axis in reversed(axes_of(node)):
             trips = -(-high(axis.extent) // steps.get(axis, Stepping()).lanes)
             additions *= trips
-            inexact = node.arg is Op.ADD and is_float(node.dtype)
-            if inexact and runs[0] and additions > self.plan.longest_sum:
+            if is_inexact_sum(node) and runs[0] and additions > self.plan.longest_sum:
                 runs, additions = [[], *runs], trips
             runs[0].insert(0, axis)
         return runs

@@ -1,0 +1,31 @@
+"""Scatters that add so many float32 values to one element that doing so in order is inaccurate."""
+
+from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
+
+LONGEST_SUM = 1024  # values for each element, on average, that may be added in order
+# Indices from memory may be uneven, so with this many of them, a lower average is enough. Below
+# that average, a wide copy of the elements would cost more than the scatter.
+MANY_INDICES, DENSE = 1 << 14, 2
+
+
+def is_long_scatter_sum(ast: UOp) -> bool:
+    """Whether a KERNEL scatters float32 values, and is likely to add many to one element."""
+    if (indices := points(serial_axes(ast))) <= LONGEST_SUM:
+        return False
+    output, index, _, value = stores_of(ast)[0].src
+    if output.dtype != FLOAT32 or value.op is not Op.ADD or value.src[0].src[:1] != (output,):
+        return False
+    each: float = points(axes_of(ast)) / max(output.arg.size, 1)
+    is_uneven = indices > MANY_INDICES and bool(find(Op.LOAD, toposort(index)))
+    return each >= (DENSE if is_uneven else LONGEST_SUM)
+
+
+def in_float64(update: UOp) -> UOp:
+    """The value of an UPDATE, with its sums kept in float64 and rounded once."""
+    old, positions, values = update.src
+    sources = (old.cast(FLOAT64), positions, values.cast(FLOAT64))
+    return UOp(Op.UPDATE, FLOAT64, sources, update.arg).cast(update.dtype)
