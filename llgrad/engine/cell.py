@@ -9,13 +9,14 @@ from typing import Any, Protocol
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate, run_checks
 from llgrad.engine.locks import graph_lock
+from llgrad.engine.pinning import PINNED_BYTES, watch
 from llgrad.engine.signals import entered_without_signals, wrap_handlers
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import SHARED, UNCHECKED, UOp
 
 # A longer chain of pending operations is computed at once. A higher cap fuses more; a lower
-# one bounds the memory that unread values pin.
+# one bounds the nodes that unread values keep alive. pinning.py bounds their buffers.
 MAX_PENDING_DEPTH = 2000
 
 
@@ -76,6 +77,8 @@ class Cell:
         self.grad: Cell | None = None
         if (value.flags & SHARED or value.depth > MAX_PENDING_DEPTH) and not trace:
             evaluate([self.storable()], device)
+        elif device.pool.in_use > PINNED_BYTES and not trace:
+            watch(value, device)
 
     def write(self, value: UOp) -> None:
         """Take a new value of the same shape and dtype. A bad index in it raises first."""
@@ -90,6 +93,8 @@ class Cell:
         elif value.buffer is None and id(self) not in (written := this_thread.written):
             key = id(self)
             written[key] = weakref.ref(self, partial(written.pop, key))
+        if self.device.pool.in_use > PINNED_BYTES:
+            watch(value, self.device)
 
     def rebind(self, value: UOp) -> None:
         """Take another node for the same value: only what autograd sees has changed."""
