@@ -17,6 +17,7 @@ from llgrad.ir.index import new_size
 from llgrad.ir.ops import Op, Variable
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.contraction import find_contraction
+from llgrad.lower.fusion.groups import MAX_ARGUMENTS
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import axes_of, find, points
 from llgrad.lower.sharing import SHORT, Hole, Kind, fill, outline
@@ -28,7 +29,7 @@ VARIANTS = 2
 SHAPES = 12
 LARGE_CONTRACTION = 1 << 22  # products
 REMEMBERED = 32  # variants for each family
-MAX_SCALARS = 64  # OpenCL promises room for only 128 arguments
+MAX_SCALARS = 64  # with more, a kernel spills them from its registers
 # A plan is made for the top of the class that an extent is in. Fewer classes compile less
 # often; more keep plans nearer to the real size.
 EXTENT_CLASSES = (SHORT, 1 << 8, 1 << 12, 1 << 16, *[1 << bits for bits in range(19, 63, 2)])
@@ -76,7 +77,8 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
     if pattern is None:
         relatives = _relatives(kernel.ast, holes, family, renderer, is_large)
         pattern = _pattern(holes, relatives)
-        if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > MAX_SCALARS:
+        room = min(MAX_SCALARS, MAX_ARGUMENTS - len(kernel.writes) - len(kernel.reads))
+        if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > room:
             family.exact.append(numbers)
             return kernel
         family.patterns.append(pattern)

@@ -18,6 +18,7 @@ from llgrad.ir.index import Index, high, ravel, terms
 from llgrad.ir.ops import MOVEMENT, TRANSCENDENTAL, Op, Shape
 from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
+from llgrad.lower.kernel import find
 
 # Costs are in simple operations for each element.
 LOAD_COST = 2
@@ -35,7 +36,8 @@ SCALAR_COST = 16  # dearer than this, it is stored rather than computed without 
 
 # Larger kernels save memory traffic, but compile more slowly and recur less often.
 MAX_NODES = 400
-MAX_INPUTS = 48  # OpenCL promises room for only 128 arguments
+MAX_INPUTS = 48
+MAX_ARGUMENTS = 112  # with results and run-time sizes; OpenCL promises 128, and plans add a few
 MAX_REDUCTIONS = 8
 MASKED_WASTE = 2  # padding may add as many points again, which are computed in vain
 MAX_INLINE_PIECES = 4  # of a CONCAT: each element tests every piece
@@ -46,6 +48,7 @@ SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that
 _LEAVES = frozenset({Op.PARAM, Op.CONST, Op.VAR, Op.IOTA})
 _FREE = _LEAVES | MOVEMENT - {Op.PAD} | {Op.CONTIGUOUS}  # these compute nothing
 _OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.SORT})
+_FULL = "the kernel that reads it is full"
 
 
 @dataclass(eq=False)
@@ -57,10 +60,16 @@ class Group:
     piece: int = 0  # which source, if the root is a CONCAT
     reason: str = ""  # why the root is stored, unless that was asked for
     extra: list[Element] = field(default_factory=list)  # stored as well, on the way to the root
-    inputs: set[UOp] = field(default_factory=set)
+    inputs: set[UOp] = field(default_factory=set)  # each becomes at most one argument
+    sizes: set[UOp] = field(default_factory=set)  # run-time offsets and extents
     nodes: int = 0
     reductions: int = 0
     closed: bool = False  # takes no more reductions
+
+    @property
+    def arguments(self) -> int:
+        """How many the kernel takes so far, at most."""
+        return 1 + len(self.extra) + len(self.inputs) + len(self.sizes)
 
     @property
     def is_serial(self) -> bool:
@@ -152,6 +161,13 @@ def varying(element: Element) -> frozenset[Index]:
     return element.ranges
 
 
+def _sizes(node: UOp) -> list[UOp]:
+    """The run-time sizes that a node itself brings into a kernel."""
+    starts = node.arg.starts if node.op in (Op.SLICE, Op.PAD) else ()
+    indices = [x for x in (*node.shape, *starts, *node.src) if isinstance(x, Index)]
+    return find(Op.SIZE, toposort(*indices)) if indices else []
+
+
 def _merges_axes(reshape: UOp) -> bool:
     old, new = ({1, *accumulate(x.shape, operator.mul)} for x in (reshape.src[0], reshape))
     return not old <= new
@@ -176,6 +192,7 @@ class _Fusion:
         self.groups: list[Group] = []
         self.users = Counter(source for node in self.order for source in set(node.src))
         self.costs = self._estimate_costs()
+        self.sizes = {node: _sizes(node) for node in self.order}
 
     def run(self) -> list[Group]:
         for node in reversed(self.order):
@@ -219,14 +236,19 @@ class _Fusion:
 
     def _obstacle(self, node: UOp, uses: list[Use]) -> str:
         """Why a node can't be inlined, or nothing if it can."""
-        if node.op in _FREE or node in self.inlined:
+        if node in self.inlined:
             return ""
+        if node.op in _FREE:
+            adds_sizes = self.sizes[node] and owner(node) is node
+            return _FULL if adds_sizes and not all(self._fits(node, x.group) for x in uses) else ""
         if node.op in _OWN_KERNEL:
             return "an update, a scan or a sort ends its kernel"
         if node.op is Op.CONCAT and len(node.src) > MAX_INLINE_PIECES:
             return "it joins too many pieces to test for each"
-        if any(use.group.nodes >= MAX_NODES or len(use.group.inputs) >= MAX_INPUTS for use in uses):
-            return "the kernel that reads it is full"
+        for group in {use.group for use in uses}:
+            is_large = group.nodes >= MAX_NODES or len(group.inputs) >= MAX_INPUTS
+            if is_large or not self._fits(node, group):
+                return _FULL
         size = _size(node.shape)
         repeated = any(use.repeats(size) for use in uses)
         if node.op is Op.REDUCE:
@@ -247,6 +269,10 @@ class _Fusion:
         # The same element in several loops along one row counts once: a plan can keep the row.
         once = not repeated and len({use[:2] for use in uses}) == 1
         return "" if once or self.costs[node] <= CHEAP else "it costs too much to compute again"
+
+    def _fits(self, node: UOp, group: Group) -> bool:
+        """Whether a kernel has room for the arguments that computing and storing a node adds."""
+        return group.arguments + len(node.src) + len(self.sizes[node]) <= MAX_ARGUMENTS
 
     def _is_epilogue(self, node: UOp) -> bool:
         """Whether a node is the only reader of a contraction of its own size."""
@@ -313,7 +339,7 @@ class _Fusion:
             return None
         group = min((use.group for use in uses), key=lambda g: (self.position[g.root], g.piece))
         own = [use for use in uses if use.group is group]
-        if group.root.op in _OWN_KERNEL or self._obstacle(node, own):
+        if group.root.op in _OWN_KERNEL or not self._fits(node, group) or self._obstacle(node, own):
             return None
         too_late = self.position[group.root] > self.first_update.get(node, len(self.order))
         if too_late or len({use.element for use in own}) > 1:
@@ -329,6 +355,7 @@ class _Fusion:
         group, element, loops = use
         if node.op is not Op.VAR:
             group.inputs.discard(node)
+        group.sizes.update(self.sizes[node])
         group.nodes += node.op not in MOVEMENT and node.op not in _LEAVES
         if element is None:
             for source in node.src:
@@ -348,7 +375,7 @@ class _Fusion:
 
     def _request(self, group: Group, read: Element | UOp, loops: tuple[Loop, ...]) -> None:
         node, element = (read, None) if isinstance(read, UOp) else (read.node, read)
-        if node.op is Op.CONST:
+        if node.op is Op.CONST or isinstance(node, Index):
             return
         if element is not None:
             ranges = element.ranges
