@@ -6,17 +6,17 @@ import numpy as np
 
 from llgrad.ir.dtype import FLOAT64, INT64, is_float
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.escape import escape, read_integer
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, integers
 from llgrad.ops.bounds import bounds
 from llgrad.ops.creation import full
-from llgrad.ops.elementwise import is_nan
+from llgrad.ops.elementwise import is_infinite, is_nan, quotient_or_zero
 from llgrad.ops.indexing import gather, update
 from llgrad.ops.movement import flatten, narrow
-from llgrad.ops.wrappers import detach
+from llgrad.ops.wrappers import detach, pass_through, with_gradient
 
 
 def _less(a: UOp, b: UOp) -> UOp:
@@ -71,7 +71,16 @@ def _interp(x: Any, xp: Any, fp: Any) -> Array:
     value = is_nan(value).where(slope * (x - x1) + f1, value)
     value = (is_nan(value) & f0.eq(f1)).where(f0, value)
     value = (x >= x1).where(f1, (x <= x0).where(f0, value))
+    if value.flags & GRAD:
+        value = with_gradient(value, (_segment(x, x0, x1, f0, f1),), pass_through)
     return result(is_nan(x).where(x, value), given[0]._cell.device)
+
+
+def _segment(x: UOp, x0: UOp, x1: UOp, f0: UOp, f1: UOp) -> UOp:
+    """The interpolation in a form to differentiate: it has a slope at knots, and no 0 / 0."""
+    is_flat = (x < x0) | (x > x1) | x0.eq(x1) | is_infinite(x1 - x0)
+    start = (is_flat & ((x >= x1) | is_infinite(x0))).where(f1, f0)
+    return start + quotient_or_zero(x - x0, x1 - x0, is_flat) * is_flat.where(0, f1 - f0)
 
 
 def _tally(places: UOp, weights: UOp | None, length: int) -> UOp:

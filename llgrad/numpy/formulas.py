@@ -12,9 +12,9 @@ from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Unsupported
 from llgrad.ops import elementwise
 from llgrad.ops.bounds import bounds, exact_bounds
-from llgrad.ops.elementwise import combine, is_nan, widened
+from llgrad.ops.elementwise import combine, is_infinite, is_nan, widened
 from llgrad.ops.movement import expand
-from llgrad.ops.wrappers import with_gradient
+from llgrad.ops.wrappers import pass_through, with_gradient
 
 Formula = Callable[..., UOp]
 
@@ -79,11 +79,7 @@ def _signbit(x: UOp) -> UOp:
 
 
 def _copysign(a: UOp, b: UOp) -> UOp:
-    return _signbit(a).ne(_signbit(b)).where(-a, a)
-
-
-def _ignoring_nan(op: Op) -> Formula:
-    return lambda a, b: is_nan(a).where(b, is_nan(b).where(a, combine(op, a, b)))
+    return _signbit(b).where(-abs(a), abs(a))
 
 
 def _hypot(a: UOp, b: UOp) -> UOp:
@@ -95,7 +91,16 @@ def _hypot(a: UOp, b: UOp) -> UOp:
         length = ((x * scale) * (x * scale) + (y * scale) * (y * scale)).apply(Op.SQRT) / scale
     else:
         length = (x * x + y * y).apply(Op.SQRT)
-    return (x.eq(math.inf) | y.eq(math.inf)).where(math.inf, length).cast(a.dtype)
+    length = (x.eq(math.inf) | y.eq(math.inf)).where(math.inf, length)
+    return with_gradient(length.cast(a.dtype), (a, b), _hypot_gradient)
+
+
+def _hypot_gradient(node: UOp, gradient: UOp) -> list[UOp]:
+    is_end = node.eq(0) | is_infinite(node)
+    return [
+        gradient * is_infinite(x).where(_sign(x), elementwise.quotient_or_zero(x, node, is_end))
+        for x in node.src[1:]
+    ]
 
 
 @widened
@@ -104,14 +109,20 @@ def _cbrt(x: UOp) -> UOp:
     size = abs(x)
     root = size.apply(Op.POW, 1 / 3)
     better = root + (size / (root * root) - root) / 3
-    return (elementwise.is_finite(x) & x.ne(0)).where((x < 0).where(-better, better), x)
+    value = (elementwise.is_finite(x) & x.ne(0)).where((x < 0).where(-better, better), x)
+    return with_gradient(value, (x,), _cbrt_gradient)
+
+
+def _cbrt_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
+    return (gradient * ((1 / node) * (1 / node) / 3),)
 
 
 @widened
 def _logaddexp2(a: UOp, b: UOp) -> UOp:
     b = elementwise.widen(b)
     gap = a.eq(b).where(0, -abs(a - b))
-    return a.apply(Op.MAX, b) + gap.apply(Op.EXP2).apply(Op.LOG1P) * math.log2(math.e)
+    value = a.apply(Op.MAX, b) + gap.apply(Op.EXP2).apply(Op.LOG1P) * math.log2(math.e)
+    return with_gradient(value, (a, b), elementwise.logaddexp_gradient, math.log(2))
 
 
 def _heaviside(x: UOp, at_zero: UOp) -> UOp:
@@ -122,7 +133,8 @@ def _nextafter(a: UOp, b: UOp) -> UOp:
     bits = elementwise.bitcast(a, SIGNED[a.dtype.itemsize])
     moved = (a < b).eq(a > 0).where(bits + 1, bits - 1).bitcast(a.dtype)
     from_zero = _copysign(expand(bits.like(1), b.shape).bitcast(a.dtype), b)
-    return (is_nan(a) | is_nan(b)).where(a + b, a.eq(b).where(b, a.eq(0).where(from_zero, moved)))
+    value = (is_nan(a) | is_nan(b)).where(a + b, a.eq(b).where(b, a.eq(0).where(from_zero, moved)))
+    return with_gradient(value, (a,), pass_through)
 
 
 _OPS = {
@@ -176,10 +188,10 @@ FORMULAS: dict[np.ufunc, Formula] = {
     np.copysign: _copysign,
     np.heaviside: _heaviside,
     np.nextafter: _nextafter,
-    np.fmax: _ignoring_nan(Op.MAX),
-    np.fmin: _ignoring_nan(Op.MIN),
+    np.fmax: lambda a, b: ((a >= b) | is_nan(b)).where(a, b),
+    np.fmin: lambda a, b: ((a <= b) | is_nan(b)).where(a, b),
     np.isnan: is_nan,
-    np.isinf: elementwise.is_infinite,
+    np.isinf: is_infinite,
     np.isfinite: elementwise.is_finite,
     np.logaddexp: elementwise.logaddexp,
     np.logaddexp2: _logaddexp2,

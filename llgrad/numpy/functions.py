@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.ir.dtype import BOOL, FLOAT64, limits
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Unsupported, arranged, fresh
 from llgrad.numpy.creation import asarray, full_like
@@ -17,6 +18,7 @@ from llgrad.numpy.operands import (
     arrays,
     as_array,
     common_dtype,
+    device_of,
     integer,
     node_of,
     one_axis,
@@ -25,6 +27,9 @@ from llgrad.numpy.operands import (
 from llgrad.numpy.shapes import broadcast_to
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import elementwise
+from llgrad.ops.wrappers import detach, with_gradient
+
+SINC_POWERS = 18  # of its derivatives' Taylor series: enough for float64 on (-1, 1)
 
 
 @implements(np.where)
@@ -129,8 +134,26 @@ def _allclose(*args: Any, **kwargs: Any) -> bool:
 @implements(np.sinc)
 def _sinc(x: Any) -> Array:
     angle = math.pi * as_array(x)
-    angle = where(angle, angle, float(np.finfo(angle.dtype).eps))
-    return apply(np.sin, angle) / angle
+    return map_elements(_sine_ratio, (angle,), (angle.dtype,), device_of((angle,)))
+
+
+def _sine_ratio(t: UOp, order: int = 0) -> UOp:
+    """sin(t) / t, or its derivative of some order."""
+    value = t.eq(0).where(1, t.apply(Op.SIN) / t)
+    for n in range(1, order + 1):  # the nth derivative of t * value = sin(t)
+        wave = t.apply(Op.COS if n % 2 else Op.SIN)
+        value = ((wave if n % 4 < 2 else -wave) - value * n) / t
+    if order:  # near 0, that cancels
+        series = t.like(0)
+        for k in reversed(range(order % 2, SINC_POWERS, 2)):
+            sign = (-1) ** ((k + order) // 2)
+            series = series * (t * t) + sign / (math.factorial(k) * (k + order + 1))
+        value = (abs(t) < 1).where(series * t if order % 2 else series, value)
+    return with_gradient(value, (t,), _sine_ratio_gradient, order)
+
+
+def _sine_ratio_gradient(node: UOp, gradient: UOp, order: int) -> tuple[UOp]:
+    return (gradient * _sine_ratio(elementwise.widen(node.src[1]), order + 1).cast(node.dtype),)
 
 
 def _part(a: Array, axis: int, start: int | None, stop: int | None) -> Array:
@@ -189,6 +212,8 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
 def _polyval(p: Any, x: Any) -> Array:
     p, x = arrays(p, x)
     value = full_like(x, 0)
+    # The first product is 0 or NaN. Its gradient would be NaN wherever a power overflows.
+    constant = map_elements(detach, (x,), (x.dtype,), device_of((x,)))
     for power in range(len(p)):
-        value = value * x + p[power]
+        value = value * (x if power else constant) + p[power]
     return value

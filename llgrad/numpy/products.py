@@ -12,13 +12,23 @@ from llgrad.ir.dtype import FLOAT64
 from llgrad.ir.uop import GRAD, TRUE, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import deliver, implements
-from llgrad.numpy.operands import arrays, as_array, common_dtype, integers, one_axis, some_axes
-from llgrad.numpy.reductions import reduced, safe_root
+from llgrad.numpy.formulas import FORMULAS
+from llgrad.numpy.masked import map_elements
+from llgrad.numpy.operands import (
+    arrays,
+    as_array,
+    common_dtype,
+    device_of,
+    integers,
+    one_axis,
+    some_axes,
+)
+from llgrad.numpy.reductions import reduced
 from llgrad.numpy.shapes import diagonal, ravel
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import contraction, reductions
 from llgrad.ops.axes import Axes
-from llgrad.ops.elementwise import widen
+from llgrad.ops.elementwise import is_infinite, safe_root, widen
 from llgrad.ops.movement import (
     concat,
     coordinate,
@@ -204,6 +214,19 @@ def _length(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
     return safe_root(reductions.total(wide * wide, axes)).cast(x.dtype)
 
 
+def _raised(sizes: Array, exponent: float) -> Array:
+    """A power within a norm. As in PyTorch, no gradient passes through 0 or infinity."""
+
+    def build(x: UOp) -> UOp:
+        if not x.flags & GRAD or exponent == 1:
+            return FORMULAS[np.power](x, x.like(exponent))
+        is_end = x.eq(0) | is_infinite(x)
+        end = (x.eq(0) if exponent > 0 else x.ne(0)).where(0, x.like(math.inf))
+        return is_end.where(end, FORMULAS[np.power](is_end.where(1, x), x.like(exponent)))
+
+    return map_elements(build, (sizes,), (sizes.dtype,), device_of((sizes,)))
+
+
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Array:
     x = as_array(x)
@@ -212,9 +235,9 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any 
         return reduced(_length, x, axis, keepdims)
     if ord in (math.inf, -math.inf):
         return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)  # type: ignore[no-any-return]
-    terms = np.not_equal(x, 0).astype(x.dtype) if ord == 0 else abs(x) ** float(ord)
+    terms = np.not_equal(x, 0).astype(x.dtype) if ord == 0 else _raised(abs(x), float(ord))
     total: Array = terms.sum(axis, keepdims=keepdims)
-    return total if ord in (0, 1) else total ** (1 / float(ord))
+    return total if ord in (0, 1) else _raised(total, 1 / float(ord))
 
 
 @implements(np.linalg.norm)

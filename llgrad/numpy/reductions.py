@@ -20,9 +20,9 @@ from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
 from llgrad.ops import reductions
 from llgrad.ops.axes import Axes, with_extent
 from llgrad.ops.creation import full
-from llgrad.ops.elementwise import is_nan, widen
+from llgrad.ops.elementwise import is_nan, safe_root, widen
 from llgrad.ops.movement import concat, expand, flatten, permute, squeeze
-from llgrad.ops.wrappers import check, with_gradient
+from llgrad.ops.wrappers import check
 
 # Takes the values, the axes, and which of the values count (None for all). The axes stay.
 Reducer = Callable[[UOp, Axes, UOp | None], UOp]
@@ -167,15 +167,6 @@ def _dispersion(root: bool, skip_nan: bool) -> Callable[..., Array]:
         return reduced(build, a, axis, keepdims, out, skip_nan)
 
     return dispersion
-
-
-def safe_root(x: UOp) -> UOp:
-    """A square root whose gradient at 0 is 0."""
-    return with_gradient(x.apply(Op.SQRT), (x,), _root_gradient)
-
-
-def _root_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
-    return (node.eq(0).where(0, gradient / (node * 2)),)
 
 
 def _position(op: Op) -> Callable[..., Array]:

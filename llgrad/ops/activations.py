@@ -36,11 +36,16 @@ def leaky_relu(x: UOp, slope: float) -> UOp:
 
 @widened
 def elu(x: UOp, alpha: float, scale: float = 1.0, input_scale: float = 1.0) -> UOp:
-    positive = x > 0
-    # The branch that isn't taken must stay finite, or its gradient would be 0 * inf.
-    negative = positive.where(0, x if input_scale == 1 else x * input_scale)
-    value = positive.where(x, negative.apply(Op.EXPM1) * alpha)
+    negative = (x if input_scale == 1 else x * input_scale).apply(Op.EXPM1) * alpha
+    value = with_gradient((x > 0).where(x, negative), (x,), _elu_gradient, alpha, input_scale)
     return value if scale == 1 else value * scale
+
+
+def _elu_gradient(node: UOp, gradient: UOp, alpha: float, input_scale: float) -> tuple[UOp]:
+    x = node.src[1]
+    # The branch that isn't taken must stay finite, or its own gradient would be 0 * inf.
+    slope = (x >= 0).where(0, x * input_scale).apply(Op.EXP) * (alpha * input_scale)
+    return (gradient * (x > 0).where(1, slope),)
 
 
 @widened
@@ -55,7 +60,12 @@ def hardsigmoid(x: UOp) -> UOp:
 
 @widened
 def hardswish(x: UOp) -> UOp:
-    return x * hardtanh(x + 3, 0, 6) / 6
+    return with_gradient(x * hardtanh(x + 3, 0, 6) / 6, (x,), _hardswish_gradient)
+
+
+def _hardswish_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
+    x = node.src[1]
+    return (gradient * (x <= -3).where(0, (x >= 3).where(1, x * (1 / 3) + 0.5)),)
 
 
 @widened

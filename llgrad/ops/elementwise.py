@@ -89,6 +89,20 @@ def _rsqrt_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
     return (gradient * -0.5 * (node * node * node),)
 
 
+def safe_root(x: UOp) -> UOp:
+    """A square root whose derivatives at 0 are 0, for norms and deviations."""
+    return with_gradient(x.apply(Op.SQRT), (x,), _root_gradient)
+
+
+def _root_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
+    return (quotient_or_zero(gradient, node * 2, node.eq(0)),)
+
+
+def quotient_or_zero(a: UOp, b: UOp, is_zero: UOp) -> UOp:
+    """`a / b`, or 0 where `is_zero`. Dividing by 1 there keeps NaN out of the derivatives."""
+    return is_zero.where(0, a) / is_zero.where(1, b)
+
+
 def clamp(x: UOp, low: UOp | None, high: UOp | None) -> UOp:
     """At a bound, all of the gradient goes to `x`. Where the bounds cross, `high` wins."""
     for op, bound in ((Op.MAX, low), (Op.MIN, high)):
@@ -106,7 +120,13 @@ def _clamp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp | None]:
 def lerp(start: UOp, end: UOp, weight: UOp) -> UOp:
     """Measured from the nearer end, so that both ends are exact."""
     a, b, t = widen(start), widen(end), widen(weight)
-    return (abs(t) < 0.5).where(a + t * (b - a), b - (b - a) * (1 - t)).cast(start.dtype)
+    value = (abs(t) < 0.5).where(a + t * (b - a), b - (b - a) * (1 - t))
+    return with_gradient(value, (a, b, t), _lerp_gradient).cast(start.dtype)
+
+
+def _lerp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp, UOp]:
+    _, a, b, t = node.src
+    return gradient * (1 - t), gradient * t, gradient * (b - a)
 
 
 @widened
@@ -114,12 +134,13 @@ def logaddexp(a: UOp, b: UOp) -> UOp:
     b = widen(b)
     gap = a.eq(b).where(0, -abs(a - b))  # equal infinities would give NaN
     value = a.apply(Op.MAX, b) + gap.apply(Op.EXP).apply(Op.LOG1P)
-    return with_gradient(value, (a, b), _logaddexp_gradient)
+    return with_gradient(value, (a, b), logaddexp_gradient, 1.0)
 
 
-def _logaddexp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp]:
+def logaddexp_gradient(node: UOp, gradient: UOp, log_base: float) -> tuple[UOp, UOp]:
     _, a, b = node.src
-    return gradient * (a - b).apply(Op.SIGMOID), gradient * (b - a).apply(Op.SIGMOID)
+    gap = (a.eq(b) & is_infinite(a)).where(0, (a - b) * log_base)
+    return gradient * gap.apply(Op.SIGMOID), gradient * (-gap).apply(Op.SIGMOID)
 
 
 def _negative_power_gradient(node: UOp, gradient: UOp, exponent: float) -> tuple[UOp]:

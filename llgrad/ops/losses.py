@@ -10,7 +10,7 @@ from llgrad.ops.elementwise import widened
 from llgrad.ops.indexing import gather, validate
 from llgrad.ops.movement import coordinate, expand, reshape, squeeze, unsqueeze
 from llgrad.ops.reductions import log_softmax, reduce_all, size_as, total
-from llgrad.ops.wrappers import check, with_gradient
+from llgrad.ops.wrappers import check, detach, with_gradient
 
 # PyTorch's limits, which keep binary cross-entropy and its gradient finite at 0 and 1.
 _LEAST_LOG = -100
@@ -128,7 +128,7 @@ def _clamped_logs(p: UOp) -> tuple[UOp, UOp]:
 
 def _binary_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp]:
     _, p, target = node.src
-    positive, negative = _clamped_logs(p)
+    positive, negative = _clamped_logs((p.eq(0) | p.eq(1)).where(detach(p), p))
     variance = ((1 - p) * p).apply(Op.MAX, _LEAST_VARIANCE)
     return gradient * (p - target) / variance, gradient * (negative - positive)
 

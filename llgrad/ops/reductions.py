@@ -6,7 +6,7 @@ from llgrad.ir.ops import Op, Reduction, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
 from llgrad.ops.axes import Axes
-from llgrad.ops.elementwise import is_infinite, is_nan, rsqrt, widen, widened
+from llgrad.ops.elementwise import is_infinite, is_nan, rsqrt, safe_root, widen, widened
 from llgrad.ops.movement import iota, reshape
 from llgrad.ops.wrappers import detach, with_gradient
 
@@ -95,12 +95,7 @@ def variance(x: UOp, axes: Axes, correction: float = 0) -> UOp:
 
 @widened
 def deviation(x: UOp, axes: Axes, correction: float = 0) -> UOp:
-    spread = variance(x, axes, correction)
-    return with_gradient(spread.apply(Op.SQRT), (spread,), _deviation_gradient)
-
-
-def _deviation_gradient(node: UOp, gradient: UOp) -> tuple[UOp]:
-    return (node.eq(0).where(0, gradient / (node * 2)),)
+    return safe_root(variance(x, axes, correction))
 
 
 @widened

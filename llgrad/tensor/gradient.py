@@ -8,19 +8,21 @@ be differentiated in turn. At kinks and ties they follow PyTorch.
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce as fold
-from operator import add
+from operator import add, mul
 
 from llgrad.ir.dtype import INT64
+from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD, TRUE, UOp
 from llgrad.ops import movement
-from llgrad.ops.axes import static, with_extent
+from llgrad.ops.axes import Axes, static, with_extent
 from llgrad.ops.creation import zeros_like
-from llgrad.ops.elementwise import is_nan, power, rsqrt, sign, widen
+from llgrad.ops.elementwise import is_infinite, is_nan, power, quotient_or_zero, rsqrt, sign, widen
 from llgrad.ops.indexing import along_axis, gather, update
 from llgrad.ops.movement import expand, flatten, flip, iota, narrow, reshape
 from llgrad.ops.reductions import reduce, scan, total
-from llgrad.ops.wrappers import check
+from llgrad.ops.wrappers import check, pass_through, with_gradient
+from llgrad.tensor.modes import mode
 
 Gradients = Sequence[UOp | None]
 Rule = Callable[[UOp, UOp], Gradients]
@@ -73,17 +75,37 @@ def _choice(node: UOp, g: UOp) -> Gradients:
 
 def _power(node: UOp, g: UOp) -> Gradients:
     base, exponent = node.src
-    lowered = base.like(exponent.arg - 1) if exponent.op is Op.CONST else exponent - 1
-    by_base = exponent.eq(0).where(0, g * (exponent * power(base, lowered)))
+    if exponent.op is Op.CONST:
+        if exponent.arg == 0:
+            return zeros_like(g), None
+        return g * (exponent * power(base, base.like(exponent.arg - 1))), None
+    by_base = g * _power_term(exponent, base, exponent - 1, 0)
     if not exponent.flags & GRAD:
         return by_base, None
-    return by_base, g * (base.eq(0) & (exponent >= 0)).where(0, node * base.apply(Op.LOG))
+    return by_base, g * _power_term(base.like(1), base, exponent, 1, node)
+
+
+def _power_term(c: UOp, x: UOp, y: UOp, logs: int, raised: UOp | None = None) -> UOp:
+    """c * x**y * log(x)**logs, in which 0 * inf is 0. Derivatives of x**y are sums of these."""
+    raised = raised or x.apply(Op.POW, y)
+    value = fold(mul, [x.apply(Op.LOG)] * logs, c * raised)
+    vanishes = c.eq(0) | ((x.eq(0) & (y >= 0)) if logs else raised.eq(0) & is_infinite(c))
+    return with_gradient(vanishes.where(0, value), (c, x, y), _power_term_gradient, logs)
+
+
+def _power_term_gradient(node: UOp, g: UOp, logs: int) -> Gradients:
+    _, c, x, y = node.src
+    by_x = _power_term(c * y, x, y - 1, logs)
+    if logs:
+        by_x = by_x + _power_term(c * logs, x, y - 1, logs - 1)
+    return g * _power_term(x.like(1), x, y, logs), g * by_x, g * _power_term(c, x, y, logs + 1)
 
 
 def _atan2(node: UOp, g: UOp) -> Gradients:
     y, x = node.src
-    radius = x * x + y * y
-    scaled = radius.eq(0).where(0, g / radius)
+    is_end = (x * x + y * y).eq(0) | is_infinite(x * x + y * y)
+    y, x = is_end.where(0, y), is_end.where(0, x)
+    scaled = quotient_or_zero(g, x * x + y * y, is_end)
     return scaled * x, scaled * -y
 
 
@@ -148,12 +170,58 @@ def _factors(x: UOp) -> tuple[tuple[UOp, Op], ...]:
     )
 
 
+def _sign_of_infinity(x: UOp) -> UOp:
+    """`x`, with 1 or -1 in place of an infinity."""
+    return is_infinite(x).where(sign(x), x)
+
+
+def _differentiated_as(value: UOp, formula: Callable[[], UOp]) -> UOp:
+    """A gradient that divides by each factor, whose own derivatives would be wrong near 0.
+
+    They come from a slower formula for the same value, which is computed only if they are.
+    """
+    return with_gradient(value, (formula(),), pass_through) if mode.records else value
+
+
+def _shifted(x: UOp, axis: int, by: int, fill: float) -> UOp:
+    """`x[i + by]` along an axis, and `fill` past its ends."""
+    widths = [(max(-by, 0), max(by, 0)) if k == axis else (0, 0) for k in range(len(x.shape))]
+    return narrow(movement.pad(x, widths, fill=fill), axis, max(by, 0), x.shape[axis])
+
+
+def _product_before(x: UOp, axis: int) -> UOp:
+    return scan(_shifted(x, axis, -1, 1), Op.MUL, axis)
+
+
+def _others_by_scans(x: UOp, axes: Axes) -> UOp:
+    """For each factor, the product of those before it and those after it, axis by axis."""
+    others = x.like(1)
+    for axis in axes:
+        after = flip(_product_before(flip(x, (axis,)), axis), (axis,))
+        others, x = others * _product_before(x, axis) * after, reduce(x, Op.MUL, (axis,))
+    return others
+
+
+def _cumprod_by_doubling(x: UOp, g: UOp, axis: int) -> UOp:
+    """The gradient is `prod(x[:i]) * r[i]`, where `r[i] = g[i] + x[i + 1] * r[i + 1]`."""
+    factors = _shifted(x, axis, 1, 0)
+    for step in range((high(x.shape[axis]) - 1).bit_length()):
+        g = g + factors * _shifted(g, axis, 1 << step, 0)
+        inside = _shifted(expand(TRUE, x.shape), axis, 2 << step, False)  # or inf * 0 is NaN
+        factors = inside.where(factors * _shifted(factors, axis, 1 << step, 0), 0)
+    return _product_before(x, axis) * g
+
+
 def _reduce(node: UOp, g: UOp) -> Gradients:
     x, (combine, axes) = node.src[0], node.arg
     if combine is Op.ADD:
         return (expand(g, x.shape),)
     if combine is Op.MUL:
-        return (g * _product_of_others(x, *[reduce(part, op, axes) for part, op in _factors(x)]),)
+        finite, infinite = _sign_of_infinity(x), is_infinite(x).cast(INT64)
+        product, zeros, _ = (reduce(part, op, axes) for part, op in _factors(finite))
+        others = _product_of_others(finite, product, zeros, x.like(0))
+        others = (total(infinite, axes) > infinite).where(others * math.inf, others)
+        return (g * _differentiated_as(others, lambda: _others_by_scans(x, axes)),)
     chosen = x.eq(node) | is_nan(x)
     return (chosen.where(g / total(chosen.cast(g.dtype), axes), 0),)
 
@@ -168,12 +236,13 @@ def _scan(node: UOp, g: UOp) -> Gradients:
     if combine is Op.ADD:
         return (from_here_on(g),)
     if combine is Op.MUL:
-        # Up to the first zero, divide each product by the factor. At it, leave the factor out.
-        zeros = scan(x.eq(0).cast(INT64), Op.ADD, axis)
-        first = x.eq(0) & zeros.eq(1)
+        # Divide each product by the factor. At the first zero or infinity, leave the factor out.
+        is_end = x.eq(0) | is_infinite(x)
+        first = is_end & scan(is_end.cast(INT64), Op.ADD, axis).eq(1)
         without_first = scan(first.where(1, x), Op.MUL, axis)
-        divided = from_here_on(g * node) / x.eq(0).where(1, x)
-        return (first.where(from_here_on(g * without_first), divided),)
+        divided = from_here_on(g * node) / x.eq(0).where(1, _sign_of_infinity(x))
+        value = first.where(from_here_on(g * without_first), divided)
+        return (_differentiated_as(value, lambda: _cumprod_by_doubling(x, g, axis)),)
     chosen = (x.eq(node) | is_nan(x)).where(movement.coordinate(x.shape, axis), 0)
     positions = gather(iota(x.shape), along_axis(scan(chosen, Op.MAX, axis), axis))
     return (update(zeros_like(x), positions, g, Op.ADD),)
