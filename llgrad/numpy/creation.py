@@ -29,6 +29,7 @@ from llgrad.numpy.hooks import device_named, hooks
 from llgrad.numpy.layout import is_contiguous, named_order
 from llgrad.numpy.masked import Masked
 from llgrad.numpy.operands import (
+    MixedDevices,
     as_array,
     common_dtype,
     constant,
@@ -233,6 +234,8 @@ def array(
     a, is_new = _converted(object, dtype, device)
     dtype = a.dtype if dtype is None else dtype
     moved = a if device is None else to_device(a, device)
+    if copy is False and moved is not a:
+        raise MixedDevices(f"an array on {a.device} needs a copy to reach {moved.device}")
     a, is_new = moved, is_new or moved is not a
     fits = a._role is not SCALAR and a.dtype == dtype and (order in "AK" or is_contiguous(a, order))
     if copy is False and (is_new or not fits):

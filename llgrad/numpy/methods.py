@@ -21,14 +21,14 @@ from llgrad.numpy import (
     statistics,  # noqa: F401  (it registers its functions)
     ufuncs,
 )
-from llgrad.numpy.base import SCALAR, WRITABLE, Array, Unsupported, over, writable
+from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, Unsupported, over, writable
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
 from llgrad.numpy.escape import escape, leaves
 from llgrad.numpy.handles import Flags, Flat
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.layout import placement
 from llgrad.numpy.operands import as_array
-from llgrad.tensor import exchange
+from llgrad.tensor import dlpack, exchange
 from llgrad.tensor.front import Front
 
 
@@ -316,12 +316,11 @@ def _dlpack(
     copy: bool | None = None,
 ) -> Any:
     def export(host: Any) -> Any:
-        # Some consumers write to what is marked read-only.
-        is_lent = self._role is WRITABLE and not copy and self._cell.shared
+        is_lent = self._role is READ_ONLY or (self._role is WRITABLE and self._cell.shared)
         array = host if is_lent else np.array(host)
-        return exchange.capsule(array, is_lent, copy, stream, max_version)
+        return dlpack.export(array, is_lent, copy, stream, max_version)
 
-    exchange.check_dlpack(self, dl_device)
+    dlpack.check_device(self, dl_device)
     return escape("DLPack", export, (self,), writes=not copy, wrap=False)
 
 
@@ -345,7 +344,7 @@ _OWN: dict[str, Any] = {
     "__array_function__": _array_function,
     "__array__": _array,
     "__dlpack__": _dlpack,
-    "__dlpack_device__": exchange.dlpack_device,
+    "__dlpack_device__": dlpack.device_of,
     "__array_namespace__": _array_namespace,
     "resize": _resize,
     "shape": property(vars(Front)["shape"].fget, _set_shape),

@@ -11,7 +11,8 @@ from llgrad.ir.dtype import DType
 from llgrad.numpy import creation, sorting
 from llgrad.numpy.base import SCALAR, Array
 from llgrad.numpy.dispatch import call
-from llgrad.numpy.operands import DTYPES
+from llgrad.numpy.operands import DTYPES, copy_of
+from llgrad.tensor import dlpack
 
 
 @cache
@@ -30,12 +31,17 @@ def on_arrays(function: Any) -> Callable[..., Any]:
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
-    """An Array that shares the memory of another library's CPU array, unless `copy` is true."""
-    if not isinstance(x, Array):
-        if not hasattr(x, "__dlpack__"):
-            raise AttributeError(f"{type(x).__name__} has no __dlpack__")
-        x = np.from_dlpack(x) if copy else creation.sharing(np.from_dlpack(x))
-    return call(np.asarray, (x,), {"device": device, "copy": copy})  # type: ignore[no-any-return]
+    """Another library's array as an Array, such as `xp.from_dlpack(torch.ones(3))`.
+
+    It is on `device`, or else where `x` is. On the CPU it shares the memory if it can.
+    `copy=True` always copies, and `copy=False` raises BufferError in place of copying.
+    """
+    if isinstance(x, Array) and (device is None or Device[device].name == x.device):
+        return call(np.asarray, (x,), {"copy": copy})  # type: ignore[no-any-return]
+    array, target = dlpack.receive(x, device, copy)
+    if array.dtype not in DTYPES:  # it stays an ndarray, as any such result does
+        return array if target is None else array.copy()  # type: ignore[return-value]
+    return creation.sharing(array) if target is None else copy_of(array, target)
 
 
 def sort(x: Any, /, axis: int = -1, *, descending: bool = False, stable: bool = True) -> Array:

@@ -16,6 +16,7 @@ from llgrad.ops import creation
 from llgrad.ops.axes import as_numbers, extents, integers, is_stand_in
 from llgrad.ops.movement import iota
 from llgrad.ops.wrappers import detach
+from llgrad.tensor import dlpack
 from llgrad.tensor import view as views
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.leaf import make_leaf
@@ -105,9 +106,16 @@ class Creation(TensorBase):
         return cls._of(share(flat), view)
 
     @classmethod
-    def from_dlpack(cls, source: Any) -> Self:
-        """A CPU tensor that shares the memory of another library's CPU array."""
-        return cls.from_numpy(np.from_dlpack(source))
+    def from_dlpack(
+        cls, source: Any, *, device: DeviceLike = None, copy: bool | None = None
+    ) -> Self:
+        """Another library's array as a tensor, such as `Tensor.from_dlpack(torch.ones(3))`.
+
+        It is on `device`, or else where `source` is. On the CPU it shares the memory if it can.
+        `copy=True` always copies, and `copy=False` raises BufferError in place of copying.
+        """
+        array, target = dlpack.receive(source, device, copy)
+        return cls.from_numpy(array) if target is None else cls(array, target)
 
     @classmethod
     def full(

@@ -12,7 +12,7 @@ from llgrad.engine.realize import peek, read, realize, schedule
 from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.uop import GRAD
 from llgrad.ops.wrappers import contiguous, detach
-from llgrad.tensor import exchange
+from llgrad.tensor import dlpack, exchange
 from llgrad.tensor import view as views
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.leaf import is_leaf, make_leaf
@@ -115,13 +115,13 @@ class Data(TensorBase):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        exchange.check_dlpack(self, dl_device)
+        dlpack.check_device(self, dl_device)
         own = None if copy else exchange.lent(self)
         array = self.numpy() if own is None else own
-        return exchange.capsule(array, own is not None, copy, stream, max_version)
+        return dlpack.export(array, own is not None, copy, stream, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return exchange.dlpack_device(self)
+        return dlpack.device_of(self)
 
     # NumPy's operators defer to ours.
     __array_ufunc__ = None
