@@ -8,7 +8,7 @@ QUICK_POCL := POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable
 # These need PyTorch, and have targets of their own.
 APART := --ignore=test/torch_oracle --ignore=test/examples
 
-.PHONY: demo test stress test-torch test-examples lint bench
+.PHONY: demo test test-oldest stress test-torch test-examples lint bench
 
 demo: $(VENV)/.has-llgrad
 	$(BIN)/llgrad demo
@@ -16,6 +16,11 @@ demo: $(VENV)/.has-llgrad
 test: $(VENV)/.has-test
 	$(QUICK_POCL) $(PYTEST) -n 2 $(APART) $(ARGS)
 	$(QUICK_POCL) LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor --one-in 6
+
+# What depends on NumPy's version, under the oldest one that pyproject.toml allows.
+test-oldest: $(VENV)/.has-test $(VENV)/.has-oldest
+	$(QUICK_POCL) PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) -n 2 $(APART) \
+		-k 'numpy or test_data or test_state' $(ARGS)
 
 stress: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(PYTEST) -m stress $(APART) $(ARGS)
@@ -47,6 +52,12 @@ $(VENV)/.has-llgrad: pyproject.toml | $(BIN)/python
 
 $(VENV)/.has-torch: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0
+	@touch $@
+
+$(VENV)/.has-oldest: pyproject.toml | $(BIN)/python
+	rm -rf $(VENV)/oldest
+	$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/oldest \
+		numpy==$$(sed -n 's/.*"numpy>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 	@touch $@
 
 # An extra from pyproject.toml.

@@ -42,12 +42,7 @@ _FUNCTIONS = """
 """
 _FROM_NUMPY = {
     **{name: getattr(_np, name) for name in _UNCHANGED.split()},
-    # NumPy 2.0 lacks a few.
-    **{
-        name: standard.on_arrays(getattr(_np, name))
-        for name in _FUNCTIONS.split()
-        if hasattr(_np, name)
-    },
+    **{name: standard.on_arrays(getattr(_np, name)) for name in _FUNCTIONS.split()},
 }
 globals().update(_FROM_NUMPY)
 

@@ -93,7 +93,8 @@ def clip(a: Any, min: Any = None, max: Any = None, out: Any = None) -> Array:
 def round_(a: Any, decimals: Any = 0, out: Any = None) -> Array:
     a, decimals = as_array(a), integer(decimals)
     if a.dtype.kind in "iu" and decimals >= 0:
-        return deliver(apply(np.positive, a), out)
+        is_copy = np.round(integers := np.arange(1)) is not integers  # from NumPy 2.4 on
+        return deliver(apply(np.positive, a) if is_copy else a, out)
     if a.dtype.kind != "f" or abs(decimals) > 22:  # beyond that, powers of ten aren't exact
         raise Unsupported(f"{decimals} decimals of {a.dtype}")
     scale = 10.0 ** abs(decimals)

@@ -256,12 +256,14 @@ def _set_shape(self: Array, shape: Any) -> None:
 
 def _resize(self: Array, *shape: Any, refcheck: bool = True) -> None:
     def resized(host: Any) -> Any:
-        copy = host.copy("K")
-        copy.resize(*shape, refcheck=False)
-        return copy
+        order: Any = "F" if host.flags.fnc else "C"
+        new = np.zeros(shape[0] if len(shape) == 1 else shape, host.dtype, order)
+        new.ravel(order)[: host.size] = host.ravel(order)[: new.size]
+        return new
 
-    new = escape("ndarray.resize", resized, (writable(self),))
-    self._cell, self._view = new._cell, new._view
+    if shape and shape[0] is not None:
+        new = escape("ndarray.resize", resized, (writable(self),))
+        self._cell, self._view = new._cell, new._view
 
 
 def _reduce(self: Array) -> tuple[Any, ...]:

@@ -222,7 +222,7 @@ for _name, _op in (("sum", Op.ADD), ("prod", Op.MUL)):
     implements(getattr(np, f"nan{_name}"))(_total(_op, skip_nan=True))
     implements(getattr(np, f"cum{_name}"))(_running(_op))
     implements(getattr(np, f"nancum{_name}"))(_running(_op, skip_nan=True))
-    implements(getattr(np, f"cumulative_{_name}", None))(_cumulative(_op))
+    implements(getattr(np, f"cumulative_{_name}"))(_cumulative(_op))
 for _name, _op, _truth_name in (("max", Op.MAX, "any"), ("min", Op.MIN, "all")):
     implements(getattr(np, _name), getattr(np, f"a{_name}"))(_extreme(_op))
     implements(getattr(np, f"nan{_name}"))(_extreme(_op, skip_nan=True))

@@ -156,8 +156,7 @@ def _by_subscripts(function: Any) -> None:
 
 _BY_SUBSCRIPTS = "moveaxis rollaxis flip split array_split hsplit vsplit dsplit unstack"
 for _name in _BY_SUBSCRIPTS.split():
-    if hasattr(np, _name):
-        _by_subscripts(getattr(np, _name))
+    _by_subscripts(getattr(np, _name))
 
 
 @implements(np.fliplr)

@@ -2,6 +2,7 @@
 
 import pytest
 
+import llgrad.numpy as xp
 from support.numpy_lines import lines, run
 
 COMPILED = lines("""
@@ -32,7 +33,7 @@ COMPILED = lines("""
     np.fliplr(a) ## np.flipud(a) ## np.rot90(a) ## np.rot90(a, 3) ## np.split(a, 2, 1)
     np.array_split(v, 3) ## np.atleast_2d(v) ## np.atleast_3d(a, s) ## np.broadcast_to(v, (2, 4))
     sliding_window_view(a, (2, 2)) ## f.diagonal(1) ## np.diagonal(c, -1, 0, 2) ## np.diag(v, -1)
-    np.diag(a) ## a.real ## a.imag ## t = a[:]; t.shape = (4, 3); t ## f.strides
+    np.diag(a) ## a.real ## a.imag ## f.strides
     (f.flags.c_contiguous, f.flags["F"], a.flags.writeable) ## list(f.flat)[:2] ## v ** 4
     (np.shape(a), np.ndim(a), np.size(a), a.nbytes, np.result_type(u, 1.0))
 
@@ -91,7 +92,7 @@ ESCAPING = lines("""
     np.fill_diagonal(a, [1, 2, 3]) ## t = np.ones(4); t += v; t ## np.ones(3)[i] ## a.flags.forc
     np.random.default_rng(0).shuffle(v) ## pickle.loads(pickle.dumps(f)) ## np.shares_memory(a, a.T)
     np.ma.masked_less(np.arange(4), 1).__radd__(v).filled(0) ## np.trim_zeros(v) ## v.repeat(u % 3)
-    np.stack(deque([v, v])) ## a.flat[::5] += 1 ## np.array(f.flat) ## v.resize(6, refcheck=False)
+    np.stack(deque([v, v])) ## a.flat[::5] += 1 ## np.array(f.flat)
     np.apply_along_axis(np.sum, 0, a) ## a.sum(0, out=np.zeros(4)) ## np.ix_(i, i) ## a.tobytes()
     np.average(a, weights=abs(b)) ## np.average(a, 1, abs(v), keepdims=True) ## np.cov(v[:1])
     np.average(u, weights=u) ## np.average(f, 0, abs(f)) ## np.digitize(a, [-1, 0.25, 0.25, 1])
@@ -111,7 +112,7 @@ INVALID = lines("""
     np.pad(v, 1.0) ## v.repeat(-1) ## np.zeros(-1, like=a) ## np.sort(v, kind="x") ## np.diag(c)
     np.where(m, 1) ## np.add(a, 1, out=v) ## np.sqrt(v, out=i) ## np.linalg.norm(v, "fro")
     a.setflags(write=False); a[0] = 1 ## a.flags.writeable = False; a += 1
-    np.copyto(i, v) ## f.shape = 12 ## round(a) ## np.roll(v, 1, 1) ## np.tile(v, -1)
+    np.copyto(i, v) ## round(a) ## np.roll(v, 1, 1) ## np.tile(v, -1)
     np.average(v, weights=v * 0) ## np.average(a, weights=v) ## np.digitize(v, [0, 2, 1])
     np.select([v], [v]) ## np.select([m], [1, 2]) ## np.cov(c) ## np.cov(a, m)
 """)
@@ -130,3 +131,14 @@ def test_run_by_numpy(line):
 @pytest.mark.parametrize("line", INVALID)
 def test_raises_what_numpy_raises(line):
     run(line)
+
+
+def test_changing_the_shape_in_place():
+    """NumPy deprecates both ways, so it isn't the oracle here."""
+    a = xp.arange(6)
+    a.shape = (2, -1)
+    with pytest.raises(AttributeError):
+        a.T.shape = 6
+    f = a.copy("F")
+    a.resize(2, 4), f.resize((2, 2))
+    assert (a.tolist(), f.tolist()) == ([[0, 1, 2, 3], [4, 5, 0, 0]], [[0, 1], [3, 4]])
