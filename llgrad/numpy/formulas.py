@@ -84,13 +84,11 @@ def _copysign(a: UOp, b: UOp) -> UOp:
 
 def _hypot(a: UOp, b: UOp) -> UOp:
     """Scaled by a power of two, so that the squares neither overflow nor vanish."""
-    x, y = abs(a.cast(FLOAT64)), abs(b.cast(FLOAT64))
+    x, y = abs(elementwise.widen(a)), abs(elementwise.widen(b))
+    far, factor = (2.0**500, 2.0**600) if x.dtype == FLOAT64 else (2.0**50, 2.0**90)
     larger, one = x.apply(Op.MAX, y), x.like(1)
-    scale = (larger > 2.0**500).where(2.0**-600, (larger < 2.0**-500).where(2.0**600, one))
-    if a.dtype == FLOAT64:
-        length = ((x * scale) * (x * scale) + (y * scale) * (y * scale)).apply(Op.SQRT) / scale
-    else:
-        length = (x * x + y * y).apply(Op.SQRT)
+    scale = (larger > far).where(1 / factor, (larger < 1 / far).where(factor, one))
+    length = ((x * scale) * (x * scale) + (y * scale) * (y * scale)).apply(Op.SQRT) / scale
     length = (x.eq(math.inf) | y.eq(math.inf)).where(math.inf, length)
     return with_gradient(length.cast(a.dtype), (a, b), _hypot_gradient)
 

@@ -123,8 +123,8 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     (a, b), _ = operands((a, b))
     b = b.astype(common_dtype((b, 1.0))) if isinstance(b, Array) else b + 0.0
     near = apply(np.less_equal, abs(a - b), atol + rtol * abs(b))
-    close = near & apply(np.isfinite, b) | apply(np.equal, a, b)
-    return close | apply(np.isnan, a) & apply(np.isnan, b) if equal_nan else close
+    close: Array = near & (abs(b) < math.inf) | apply(np.equal, a, b)
+    return apply(np.logical_or, close, (a != a) & (b != b)) if equal_nan else close
 
 
 @implements(np.allclose)

@@ -86,10 +86,12 @@ def _round_to_odd(x: UOp, half: DType) -> UOp:
     """`x` as a float32 whose last bit is set if it is inexact, so a second rounding is right."""
     # An integer that float32 can't hold overflows float16 anyway.
     if is_integer(x.dtype) and x.dtype.itemsize >= 4 and half != FLOAT16:
-        real, precision = (FLOAT32, 24) if x.dtype.itemsize == 4 else (FLOAT64, 53)
-        lost = (1 << (8 * x.dtype.itemsize - precision)) - 1
-        odd = (x | ((x & lost) + lost)) & ~lost
-        x = (abs(x.cast(real)) < 2.0**precision).where(x, odd).cast(real)
+        size, exact = abs(x.cast(FLOAT32)), x
+        # Each range of sizes keeps from 10 bits, two more than bfloat16 has, to float32's 24.
+        for dropped in range(14, 8 * x.dtype.itemsize - 10, 14):
+            lost = (1 << dropped) - 1
+            odd = (exact | ((exact & lost) + lost)) & ~lost
+            x = (size < 2.0 ** (dropped + 10)).where(x, odd)
     nearest = x.cast(FLOAT32)
     if x.dtype != FLOAT64:
         return nearest
