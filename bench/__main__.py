@@ -1,6 +1,7 @@
 """Time llgrad beside its peers, and print a Markdown report.
 
 Each library runs in its own process, and is checked against float64 before its time counts.
+NPBench's programs are checked against NumPy.
 A time is the median within a round, from the best of the interleaved rounds.
 """
 
@@ -11,20 +12,33 @@ import sys
 from pathlib import Path
 
 from bench import chart, compare, report, suites
+from bench.cases import Case
 from bench.libraries import CPU_PEERS, GPU_PEERS, OURS, SUITE_LIBRARIES
+from bench.npbench import checkout
+from bench.npbench import report as npbench_report
 from bench.runner import Options, Record, run
+from bench.worker import TIMEOUT_SECONDS
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("--device", type=str.upper, choices=["CPU", "OPENCL"], default="CPU")
-    add("--suite", choices=suites.SUITES, default="kernels", help="default: %(default)s")
+    add("--suite", choices=[*suites.SUITES, "npbench"], default="kernels", help="default: kernels")
+    add("--path", type=Path, metavar="DIR", help="a checkout of NPBench, for --suite npbench")
+    add("--size", choices=checkout.SIZES, help="of NPBench's programs (default: S)")
     add("--only", type=_names, metavar="A,B", help="workloads, or rows such as softmax/short")
     add("--shapes", choices=["yardstick", "other", "all"], default="yardstick", help="of kernels")
     add("--libraries", type=_names, metavar="A,B", help=f"of {', '.join(OURS + CPU_PEERS)}")
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--round-seconds", type=float, default=0.15, metavar="S", help="default: %(default)s")
+    add(
+        "--timeout",
+        type=float,
+        default=TIMEOUT_SECONDS,
+        metavar="S",
+        help="give up on a library's first calls, or on a round, after this (default: %(default)s)",
+    )
     add(
         "--startup",
         action=argparse.BooleanOptionalAction,
@@ -48,6 +62,7 @@ def _names(text: str) -> list[str]:
 
 def _options(arguments: argparse.Namespace) -> Options:
     known = OURS + (CPU_PEERS if arguments.device == "CPU" else GPU_PEERS)
+    known = checkout.LIBRARIES if arguments.suite == "npbench" else known
     usual = [name for name in known if name in SUITE_LIBRARIES.get(arguments.suite, known)]
     ours_alone = arguments.baseline or arguments.against
     libraries = arguments.libraries or [x for x in usual if x in OURS or not ours_alone]
@@ -55,6 +70,8 @@ def _options(arguments: argparse.Namespace) -> Options:
         raise ValueError(f"no library {unknown[0]!r} here; choose from {', '.join(known)}")
     if arguments.rounds < 1 or not 0 < arguments.round_seconds <= 30:
         raise ValueError("--rounds must be positive, and --round-seconds between 0 and 30")
+    if not 0 < arguments.timeout <= 86_400:
+        raise ValueError("--timeout must be between 0 and 86,400")
     startup = arguments.startup
     if startup is None:
         kernels = arguments.device == "CPU" and arguments.suite == "kernels"
@@ -66,7 +83,20 @@ def _options(arguments: argparse.Namespace) -> Options:
         arguments.round_seconds,
         startup,
         arguments.suite,
+        arguments.timeout,
     )
+
+
+def _select(arguments: argparse.Namespace) -> list[Case] | list[checkout.Program]:
+    if arguments.suite != "npbench":
+        if arguments.path or arguments.size:
+            raise ValueError("--path and --size are for --suite npbench")
+        return suites.select(arguments.device, arguments.shapes, arguments.only, arguments.suite)
+    if not arguments.path:
+        raise ValueError("--suite npbench needs --path, a checkout of github.com/spcl/npbench")
+    if arguments.startup:
+        raise ValueError("--startup isn't for --suite npbench, whose table has the first calls")
+    return checkout.select(arguments.path, arguments.size or "S", arguments.only)
 
 
 def _read_baseline(path: Path, device: str, output: Path) -> Record:
@@ -91,7 +121,7 @@ def main(argv: list[str] | None = None) -> int:
     output = arguments.json or Path("build", f"{prefix}-{arguments.device.lower()}.json")
     try:
         options = _options(arguments)
-        chosen = suites.select(options.device, arguments.shapes, arguments.only, options.suite)
+        chosen = _select(arguments)
         baseline = arguments.baseline and _read_baseline(arguments.baseline, options.device, output)
         earlier = arguments.against and _read_baseline(arguments.against, options.device, output)
         for path in filter(None, (output, arguments.chart)):
@@ -111,7 +141,7 @@ def main(argv: list[str] | None = None) -> int:
             print(f"[{len(results['rows'])}/{len(chosen)}] {row['label']}", file=sys.stderr)
 
     results = run(chosen, options, progress)
-    print(report.markdown(results))
+    print((npbench_report if options.suite == "npbench" else report).markdown(results))
     if earlier:
         print(f"\n{compare.markdown(earlier, results)}")
     if arguments.chart:

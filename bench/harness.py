@@ -122,10 +122,10 @@ def _reference(case: Case, device: str) -> Library:
     return open_library("numpy" if is_plain else "torch", "CPU")
 
 
-def serve(connection: Connection) -> None:
+def serve(harness: Harness) -> None:
     """Answer each (method, arguments) with (succeeded, value or reason), until the parent goes."""
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # sent to a stopped worker whose parent has died
-    harness = Harness()
+    connection = Connection(int(sys.argv[1]))
     while True:
         try:
             method, arguments = connection.recv()
@@ -145,4 +145,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(Harness())

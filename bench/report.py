@@ -93,8 +93,11 @@ def roofline_share(row: Record, machine: Record) -> float | None:
 
 
 def markdown(results: Record) -> str:
-    sections = (_heading, _times, _targets, _footprints, _startup, _blanks)
-    return "\n\n".join(filter(None, (section(results) for section in sections)))
+    note = "Speed is the fastest peer's time over llgrad's. "
+    note += "Data that fit in cache can pass the roofline."
+    sections = (_times, _targets, _footprints, _startup, blanks)
+    parts = [heading(results, note), *(section(results) for section in sections)]
+    return "\n\n".join(filter(None, parts))
 
 
 def _seconds(row: Record, library: str | None) -> float | None:
@@ -106,13 +109,18 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
 
 
+def time_cell(entry: Record) -> str:
+    mark = "*" if "borrowed" in entry else ""
+    return milliseconds(entry["seconds"]) + mark if "seconds" in entry else ""
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(header, *rows)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def _heading(results: Record) -> str:
+def heading(results: Record, note: str) -> str:
     machine = results["machine"]
     if "failure" in machine:
         lines = [f"No roofline: {machine['failure']}."]
@@ -123,10 +131,7 @@ def _heading(results: Record) -> str:
         ]
     if versions := [f"{name} {number}" for name, number in results["versions"].items() if number]:
         lines.append(", ".join(versions) + ".")
-    lines.append(
-        f"Times in ms, best of {results['rounds']} rounds. Speed is the fastest peer's time over "
-        "llgrad's. Data that fit in cache can pass the roofline."
-    )
+    lines.append(f"Times in ms, best of {results['rounds']} rounds. {note}")
     if any("borrowed" in entry for row in results["rows"] for entry in row["times"].values()):
         lines.append("**Times marked \\* come from an earlier run, so speeds are only a guide.**")
     return "\n".join(lines)
@@ -136,10 +141,6 @@ def _times(results: Record) -> str:
     rows = results["rows"]
     libraries = [name for name in OURS + CPU_PEERS if any(name in row["times"] for row in rows)]
 
-    def cell(entry: Record) -> str:
-        mark = "*" if "borrowed" in entry else ""
-        return milliseconds(entry["seconds"]) + mark if "seconds" in entry else ""
-
     def line(row: Record) -> list[str]:
         ratio = speed(row, library="llgrad" if "llgrad" in libraries else _NUMPY)
         share = roofline_share(row, results["machine"])
@@ -148,7 +149,7 @@ def _times(results: Record) -> str:
             row["size"],
             f"{ratio:.2f}x" if ratio else "",
             f"{share:.0%}" if share else "",
-            *(cell(row["times"].get(name, {})) for name in libraries),
+            *(time_cell(row["times"].get(name, {})) for name in libraries),
             fastest_peer(row) or "",
         ]
 
@@ -243,7 +244,7 @@ def _startup(results: Record) -> str:
     return "\n".join(f"- {line}" for line in lines)
 
 
-def _blanks(results: Record) -> str:
+def blanks(results: Record) -> str:
     labels = defaultdict(list)
     for row in results["rows"]:
         entries = row["times"] | {"llgrad, warm cache": row.get("warm_cache", {})}

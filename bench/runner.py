@@ -1,5 +1,6 @@
 """Runs the cases: a process for each library, checked first, then timed in interleaved rounds."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -11,12 +12,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.cases import Case
-from bench.worker import ROOT, Failure, Worker
+from bench.npbench.checkout import VERSIONS, Program
+from bench.worker import ROOT, TIMEOUT_SECONDS, Failure, Worker
 
 Record = dict[str, Any]  # as it appears in the JSON
 
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 IMPORT_RUNS = 7  # the best is kept, and the first may have to write bytecode
+# If a program's first call compiled it whole, `strict` takes no longer. This allows for noise.
+STRICT_SECONDS, STRICT_FACTOR = 3, 2
 
 # By default glibc may hand a freed output back to the system, so that every call faults its pages
 # in again. Whether it does is luck, and it can triple a peer's time. This pins the lucky case,
@@ -35,14 +39,21 @@ class Options(NamedTuple):
     round_seconds: float
     startup: bool  # also measure imports, and a new process on a warm disk cache
     suite: str
+    timeout: float = TIMEOUT_SECONDS  # for each request to a worker
 
 
-def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], None]) -> Record:
+def run(
+    cases: Iterable[Case | Program], options: Options, progress: Callable[[Record], None]
+) -> Record:
     """Time every case. `progress` is given the results so far after each."""
     results: Record = {"device": options.device, "suite": options.suite, "rounds": options.rounds}
     results |= {"versions": {}, "machine": {}, "rows": []}
     # Only for models is it worth waiting for torch.compile to start from nothing.
     cold_inductor = options.suite == "models" and INDUCTOR_CACHE not in os.environ
+    is_npbench = options.suite == "npbench"
+    module = "bench.npbench.harness" if is_npbench else "bench.harness"
+    # Each version of a program has a process of its own, so that a crash loses only that one.
+    versions = {name: [*VERSIONS[name]] if is_npbench else [name] for name in options.libraries}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llgrad-bench-")))
 
@@ -54,18 +65,18 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
                 environment["DEV"] = options.device
             if cold_inductor:
                 environment[INDUCTOR_CACHE] = cache
-            worker = Worker(
-                STEADY_MALLOC | environment, (library, options.device) if library else None
-            )
+            opening = (library, options.device) if library else None
+            worker = Worker(STEADY_MALLOC | environment, opening, module, options.timeout)
             stack.callback(worker.close)
             return worker
 
         reference = start(None)
-        workers = {name: start(name) for name in options.libraries}
+        workers = {name: start(name) for names in versions.values() for name in names}
         warm = start("llgrad") if options.startup and "llgrad" in workers else None
         for name, worker in [*workers.items(), *([("llgrad", warm)] if warm else [])]:
             with suppress(Failure):  # reported in each of the library's cells
-                results["versions"][name] = worker.wait_until_open()
+                version = worker.wait_until_open()
+                results["versions"] |= {name: version} if name in versions else {}
         try:
             results["machine"] = reference.request("roofline", options.device)
         except Failure as failure:
@@ -81,6 +92,9 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
                     worker.close()
                     shutil.rmtree(folder / f"cache-{name}", ignore_errors=True)
             row = _run_case(case, options, folder, reference, workers)
+            row["times"] = {name: _best(row["times"], names) for name, names in versions.items()}
+            if is_npbench and "seconds" in (ours := row["times"].get("llgrad", {})):
+                ours["obstacle"] = _obstacle(workers["llgrad"], ours["first_seconds"])
             for name, entry in row["times"].items():
                 if "peak_bytes" in entry:
                     entry["cold"] = cold_inductor or name != "torch.compile"
@@ -92,7 +106,11 @@ def run(cases: Iterable[Case], options: Options, progress: Callable[[Record], No
 
 
 def _run_case(
-    case: Case, options: Options, folder: Path, reference: Worker, workers: dict[str, Worker]
+    case: Case | Program,
+    options: Options,
+    folder: Path,
+    reference: Worker,
+    workers: dict[str, Worker],
 ) -> Record:
     row: Record = {"label": case.label, "size": case.size, "dtype": case.dtype, "flops": case.flops}
     try:
@@ -113,7 +131,21 @@ def _run_case(
     return row | {"times": times}
 
 
-def _prepare(worker: Worker, case: Case, folder: Path) -> Record:
+def _best(times: dict[str, Record], names: list[str]) -> Record:
+    """The entry of a library's fastest version, or of its first if all failed."""
+    name = min(names, key=lambda name: times[name].get("seconds", math.inf))
+    return times[name] | ({"version": name} if len(names) > 1 else {})
+
+
+def _obstacle(worker: Worker, first_seconds: float) -> str:
+    """Asked after the timing, which it so can't disturb."""
+    try:
+        return worker.request("obstacle", timeout=STRICT_SECONDS + STRICT_FACTOR * first_seconds)
+    except Failure as failure:
+        return f"under strict: {failure}"
+
+
+def _prepare(worker: Worker, case: Case | Program, folder: Path) -> Record:
     try:
         return dict(worker.request("prepare", case, folder))
     except Failure as failure:

@@ -22,25 +22,31 @@ class Failure(Exception):
 class Worker:
     """Runs a `Harness`. If the process dies, the next request starts another."""
 
-    def __init__(self, environment: Mapping[str, str], opening: tuple[str, str] | None) -> None:
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        opening: tuple[str, str] | None,
+        module: str = "bench.harness",
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
         """`opening` is the library to open and its device. It is imported in the background."""
         self._environment = {**os.environ, **environment}
-        self._opening = opening
+        self._opening, self._module, self._timeout = opening, module, timeout
         self._start()
 
     def wait_until_open(self) -> str:
         """The library's version. Raises Failure if it can't be used."""
         if self._opened is None:
-            self._opened = self._receive()
+            self._opened = self._receive(TIMEOUT_SECONDS)
         return str(_unwrap(self._opened))
 
-    def request(self, method: str, *arguments: object) -> Any:
+    def request(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
         if self.process.returncode is not None and self._opened and self._opened[0]:
             self._start()
         self.wait_until_open()
         with contextlib.suppress(OSError):  # receiving reports a dead process
             self._connection.send((method, arguments))
-        return _unwrap(self._receive())
+        return _unwrap(self._receive(timeout or self._timeout))
 
     def close(self) -> None:
         self._signal(signal.SIGKILL)
@@ -51,7 +57,7 @@ class Worker:
         self._connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "bench.harness", str(theirs.fileno())],
+                [sys.executable, "-m", self._module, str(theirs.fileno())],
                 cwd=ROOT,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
@@ -63,10 +69,10 @@ class Worker:
         if self._opening:
             self._connection.send(("open", self._opening))
 
-    def _receive(self) -> tuple[bool, Any]:
+    def _receive(self, timeout: float) -> tuple[bool, Any]:
         self._signal(signal.SIGCONT)
         try:
-            if self._connection.poll(TIMEOUT_SECONDS):
+            if self._connection.poll(timeout):
                 reply: tuple[bool, Any] = self._connection.recv()
                 self._signal(signal.SIGSTOP)
                 return reply
@@ -74,7 +80,7 @@ class Worker:
             self.close()
             return False, f"its process ended with status {self.process.returncode}"
         self.close()
-        return False, f"no answer in {TIMEOUT_SECONDS} s"
+        return False, f"no answer in {timeout:.0f} s"
 
     def _signal(self, number: int) -> None:
         if self.process.returncode is None:

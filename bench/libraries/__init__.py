@@ -28,6 +28,7 @@ SUITE_LIBRARIES = {
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
     "models": ("llgrad", "torch", "torch.compile"),
     "programs": ("llgrad-numpy", "numpy"),
+    "npbench": ("llgrad", "numpy"),
 }
 
 

@@ -1,0 +1,1 @@
+"""NPBench (github.com/spcl/npbench), from a checkout that the user supplies."""
