@@ -19,6 +19,7 @@ from llgrad.ir.ops import Grid, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import kernel_name, points
+from llgrad.lower.pipeline import KERNEL_PASSES, KernelJob
 from llgrad.lower.work import Work
 from llgrad.settings import settings
 
@@ -78,18 +79,17 @@ def compile_program(ast: UOp, renderer: Renderer, choices: Choices) -> Program:
     """Compile a kernel, past the caches."""
     if settings.debug >= 2:
         print(ast, file=sys.stderr)
-    start = time.perf_counter()
-    loops = renderer.lower(ast, choices)
-    source = renderer.render(loops)
-    if settings.debug >= 3:
-        print(source, file=sys.stderr)
-    binary = renderer.compile(source)
+    start, job = time.perf_counter(), KernelJob(ast, renderer, choices)
+    for step in KERNEL_PASSES:
+        step.run(job)
+        if settings.debug >= 3 and step.name == "render":
+            print(job.source, file=sys.stderr)
     counters.kernels_compiled += 1
     if observers:
         report("compile", kernel_name(ast), "", start, time.perf_counter() - start, Work())
     if settings.debug >= 4:
-        print(renderer.assembly(source), file=sys.stderr)
-    return make_program(ast, loops, source, renderer.key, binary)
+        print(renderer.assembly(job.source), file=sys.stderr)
+    return make_program(ast, job.graph, job.source, renderer.key, job.binary)
 
 
 def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) -> Program:

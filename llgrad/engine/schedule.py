@@ -1,6 +1,6 @@
 """Schedules: the kernels that compute a graph, and what becomes of its nodes afterwards."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,11 +14,10 @@ from llgrad.ir.index import high, new_size
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import BACKWARD, GRAD, UNCHECKED, UOp
-from llgrad.lower.fusion.dense import dense_form
 from llgrad.lower.fusion.groups import owner
-from llgrad.lower.fusion.kernelize import Kernel, kernelize
+from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step, place_in_donors
-from llgrad.lower.fusion.scatters import in_float64, is_long_scatter_sum
+from llgrad.lower.pipeline import lower_graph
 
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
 # is this long. Storing sooner would change the kernels of programs that merely repeat.
@@ -38,6 +37,7 @@ class Schedule:
     settled: list[tuple[int, int]]  # (position in the survey, position in `outputs`)
     evaluated: list[int]  # positions of nodes that outlive the run with no buffer
     varying: tuple[int, ...]  # the holes that are run-time scalars, in the order of their slots
+    roots: list[UOp]  # of the graph, as the passes got it
     _executable: Executable | None = None
 
     @property
@@ -66,27 +66,20 @@ class Schedule:
 
 
 def make_schedule(
-    graph: Survey,
-    device: Device,
-    varying: tuple[int, ...] = (),
-    first_slot: int = 0,
-    widened: Collection[int] = (),
+    graph: Survey, device: Device, varying: tuple[int, ...] = (), first_slot: int = 0
 ) -> Schedule:
     """Fuse a graph into kernels, and choose where they store in place.
 
     A VAR or a SIZE that the graph already has keeps its slot, which must be below `first_slot`.
-    The UPDATEs at the `widened` positions add in float64.
     """
-    form = _canonical_form(graph, varying, first_slot, widened)
-    homes = [owner(value) for value in form.values]
-    wanted = [homes[position] for position in (*graph.roots, *_worth_keeping(graph))]
-    flags = [owner(check.flag) for check in form.checks]
-    roots, renderer = [*flags, *wanted], device.renderer
-    kernels = kernelize(roots, renderer.parallel_rows, renderer.fuses_attention)
-    if renderer.scatters_in_order and not widened:
-        long = {current.writes[0] for current in kernels if is_long_scatter_sum(current.ast)}
-        if widened := {at for at, value in enumerate(form.values) if value in long}:
-            return make_schedule(graph, device, varying, first_slot, widened)
+    form = _closed_form(graph, varying, first_slot)
+    roots = [owner(check.flag) for check in form.checks]
+    roots += [owner(form.values[at]) for at in (*graph.roots, *_worth_keeping(graph))]
+    job = lower_graph(roots, device.renderer)
+    home: Callable[[UOp], UOp] = lambda node: owner(job.became(owner(node)))
+    checks = [Check(home(flag), message) for flag, message in dict.fromkeys(form.checks)]
+    homes, kernels = list(map(home, form.values)), job.kernels
+    flags, wanted = [check.flag for check in checks], map(home, roots[len(form.checks) :])
 
     stored = {node for current in kernels for node in current.writes}
     stored.update(node for node in wanted if node.op is not Op.PARAM)  # an empty one has no kernel
@@ -100,12 +93,13 @@ def make_schedule(
     return Schedule(
         device,
         form.inputs,
-        _place(kernels, form, graph, needed),
+        _place(kernels, checks, homes, graph, needed),
         list(outputs),
         homes,
         [(at, places[homes[at]]) for at in kept],
         [at for at, node in enumerate(graph.nodes) if alive[at] and at not in settled and node.src],
         varying,
+        roots,
     )
 
 
@@ -117,9 +111,7 @@ class _Form(NamedTuple):
     checks: list[Check]
 
 
-def _canonical_form(
-    graph: Survey, varying: Collection[int], first_slot: int, widened: Collection[int]
-) -> _Form:
+def _closed_form(graph: Survey, varying: Collection[int], first_slot: int) -> _Form:
     form = _Form([], [], [])
     slots = {hole: slot for slot, hole in enumerate(varying, first_slot)}
     scalars = (slots.get(hole) for hole in range(len(graph.holes)))
@@ -132,7 +124,7 @@ def _canonical_form(
         slot = next(scalars)
         return node if slot is None else UOp(Op.VAR, node.dtype, (), Variable(slot))
 
-    for at, node in enumerate(graph.nodes):
+    for node in graph.nodes:
         if node.buffer is not None:
             slot, size = inputs[node.buffer], numel(node.shape)
             memory = UOp(Op.PARAM, node.dtype, (), Param(slot, high(size), (size,)))
@@ -148,8 +140,6 @@ def _canonical_form(
                 value = src[0]
             else:
                 value = UOp(node.op, node.dtype, src, arg)
-                if node.op is Op.UPDATE:
-                    value = in_float64(value) if at in widened else dense_form(value)
             if node.op is Op.CHECK and node.flags & UNCHECKED:
                 form.checks.append(Check(src[1], arg))
         new[node] = value
@@ -214,11 +204,10 @@ def _worth_keeping(graph: Survey) -> Iterator[int]:
 
 
 def _place(
-    kernels: list[Kernel], form: _Form, graph: Survey, needed: Collection[UOp]
+    kernels: list[Kernel], checks: list[Check], homes: list[UOp], graph: Survey, needed: set[UOp]
 ) -> list[Step | Check]:
     """Add the checks, each as early as it can run, and let results overwrite what is spare."""
     writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
-    checks = [Check(owner(flag), message) for flag, message in dict.fromkeys(form.checks)]
     last_check = max((writers.get(check.flag, -1) for check in checks), default=-1)
 
     def is_spare(node: UOp, position: int) -> bool:
@@ -227,8 +216,7 @@ def _place(
         slot = node.arg.slot
         return graph.private[slot] and not graph.buffers[slot].borrowed and position > last_check
 
-    pending = [(x, value) for x, value in zip(graph.nodes, form.values) if x.buffer is None]
-    backward = {owner(value) for node, value in pending if node.flags & BACKWARD}
+    backward = {home for x, home in zip(graph.nodes, homes) if x.flags & BACKWARD and not x.buffer}
     steps: list[tuple[int, Step | Check]] = [
         (at, step._replace(backward=not backward.isdisjoint(step.kernel.writes)))
         for at, step in place_in_donors(kernels, is_spare)

@@ -45,6 +45,14 @@ def substitute(root: UOp, replacements: Mapping[Any, UOp]) -> UOp:
     return new[root]
 
 
+def rebuild(roots: Iterable[UOp], change: Callable[[UOp, UOp], UOp]) -> dict[UOp, UOp]:
+    """What each node becomes: `change` of it, and of it on what its sources became."""
+    new: dict[UOp, UOp] = {}
+    for node in toposort(*roots):
+        new[node] = change(node, node.replace(tuple([new[source] for source in node.src])))
+    return new
+
+
 def unwind(call: Recursion[T]) -> T:
     """Run a `Recursion` on an explicit stack."""
     stack: list[Recursion[Any]] = [call]

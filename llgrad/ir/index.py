@@ -424,10 +424,10 @@ def _recombine(size: Size) -> Size:
 
 def ravel(indices: Iterable[Size], shape: Shape) -> Size:
     """The flat position of an element."""
-    position: Size = 0
+    parts: Terms = {}
     for index, extent in zip(indices, shape, strict=True):
-        position = position * extent + index
-    return _recombine(position)
+        parts = _accumulate(_multiply(parts, terms(extent)), terms(index), 1)
+    return _recombine(from_terms(parts))
 
 
 def unravel(position: Size, shape: Shape) -> tuple[Size, ...]:

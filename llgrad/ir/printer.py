@@ -13,17 +13,15 @@ _COMPOUND = frozenset({Op.PROGRAM, Op.PHASE, Op.BLOCK, Op.FOR, Op.IF})
 _INFIX = {Op.QUOTIENT: "({} // {})", Op.REMAINDER: "({} % {})", Op.LEAST: "min({}, {})"}
 
 
-def format_graph(root: UOp) -> str:
+def format_graph(*roots: UOp) -> str:
     """One line for each node, after its sources. Constants and indices are written in place.
 
     Loops are indented. A value is shown where it is first used, though it may run further out.
     """
     listing = _Listing()
-    if root.op in _COMPOUND:
+    for root in roots:
         listing.statement(root, "")
-    else:
-        listing.values([root], "")
-    return "\n".join(listing.lines) if listing.count else listing.names.get(root, "")
+    return "\n".join(listing.lines if listing.count else [listing.names.get(x, "") for x in roots])
 
 
 class _Listing:

@@ -99,6 +99,13 @@ class Rules:
         done: dict[UOp, UOp] = {}
         return unwind(self._visit(root, done, context))
 
+    def rewrite_all(self, roots: Iterable[UOp], context: object = None) -> dict[UOp, UOp]:
+        """As `rewrite`, for several roots. Gives what each of their nodes becomes."""
+        done: dict[UOp, UOp] = {}
+        for root in roots:
+            unwind(self._visit(root, done, context))
+        return done
+
     def _visit(self, node: UOp, done: dict[UOp, UOp], context: object) -> Recursion[UOp]:
         sources = []
         for source in node.src:

@@ -100,6 +100,9 @@ def _reshape(indices: Shape, shape: Shape, target: Shape) -> Shape:
     Axes are matched in groups of equal size, so that an axis that is merely carried along
     keeps its index, whatever bounds are known for the others.
     """
+    if [n for n in shape if n != 1] == [n for n in target if n != 1]:
+        carried = iter([index for index, n in zip(indices, shape) if n != 1])
+        return tuple([0 if n == 1 else next(carried) for n in target])
     ends = dict(zip(_running_products(target), itertools.count(1)))
     result: list[Size] = []
     begin = 0

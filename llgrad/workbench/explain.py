@@ -8,8 +8,8 @@ from typing import Any
 
 from llgrad.workbench import page
 from llgrad.workbench.capture import capture, name_of
-from llgrad.workbench.kernels import KernelReport, report_kernels
-from llgrad.workbench.summary import facts, overview
+from llgrad.workbench.kernels import KernelReport, Stage, report_kernels, walk_graph_passes
+from llgrad.workbench.summary import facts, overview, pass_times
 from llgrad.workbench.text import printable, table
 
 
@@ -19,8 +19,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
     The function is traced as `jit` would, and its kernels are timed on copies of their inputs.
     """
     captured = capture(function, args, keywords)
-    kernels = report_kernels(captured)
-    return Explanation(name_of(function), captured.schedule.device.name, kernels)
+    job, stages = walk_graph_passes(captured.schedule)
+    kernels = report_kernels(captured, job)
+    return Explanation(name_of(function), captured.schedule.device.name, kernels, stages)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +31,7 @@ class Explanation:
     name: str
     device: str
     kernels: list[KernelReport]
+    stages: list[Stage]  # of the whole graph, up to its kernels
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page, which needs no other file."""
@@ -40,6 +42,7 @@ class Explanation:
         parts = [f"{printable(self.name)}: {count} kernel{'s' * (count != 1)} on {self.device}"]
         if self.kernels:
             parts.append(table(overview(self.kernels, self.device), words=3))
+            parts.append(f"passes  {pass_times(self.stages[1:])}")
         for position, kernel in enumerate(self.kernels):
             lines = [
                 f"  {'' if at else label:<8}{text}"
@@ -50,4 +53,4 @@ class Explanation:
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        return page.fragment(self.name, self.device, self.kernels)
+        return page.fragment(self.name, self.device, self.kernels, self.stages)

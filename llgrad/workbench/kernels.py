@@ -1,23 +1,26 @@
 """What `explain` finds out about each kernel of a function."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from llgrad.engine.device import Renderer
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program, make_program
+from llgrad.engine.schedule import Schedule
 from llgrad.engine.trial import Trial
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import TRANSPARENT, Op
+from llgrad.ir.printer import format_graph
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choice, Choices, Value
-from llgrad.lower.fusion.chaining import chain_attention
-from llgrad.lower.fusion.groups import fuse, owner
+from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.overwrite import Step
+from llgrad.lower.kernel import kernel_name
+from llgrad.lower.pipeline import GRAPH_PASSES, KERNEL_PASSES, GraphJob, KernelJob, Pass
 from llgrad.lower.work import Work, count_work
 from llgrad.workbench.capture import Capture
 from llgrad.workbench.lines import Line
@@ -63,7 +66,7 @@ class KernelReport:
         return f"<KernelReport {self.name}>"
 
 
-def report_kernels(captured: Capture) -> list[KernelReport]:
+def report_kernels(captured: Capture, job: GraphJob) -> list[KernelReport]:
     """Compile each kernel afresh, and time it on copies of the inputs."""
     schedule, graph = captured.schedule, captured.graph
     device, steps = schedule.device, [step for step in schedule.steps if isinstance(step, Step)]
@@ -72,7 +75,7 @@ def report_kernels(captured: Capture) -> list[KernelReport]:
         moves_nothing = node.op in (Op.RESHAPE, Op.CONTIGUOUS, Op.CHECK, *TRANSPARENT)
         if (line := captured.lines.get(node)) and node.buffer is None and not moves_nothing:
             origins.setdefault(home, set()).add(line)
-    reasons, programs = _reasons(captured), []
+    reasons, programs = _reasons(captured, job), []
     reports: list[KernelReport] = []
     compiled: dict[UOp, tuple[Choices, list[Stage], float, Program]] = {}
     for step, plan in zip(steps, captured.recipe.known_plans(schedule)):
@@ -111,13 +114,23 @@ def _members(writes: Sequence[UOp], reads: set[UOp]) -> list[UOp]:
     return [node for node in nodes if node not in reads]
 
 
-def _reasons(captured: Capture) -> dict[UOp, str]:
-    """Why each node that ends a kernel is stored. Fusion runs again, to be asked."""
-    schedule, renderer = captured.schedule, captured.schedule.device.renderer
+def walk_graph_passes(schedule: Schedule) -> tuple[GraphJob, list[Stage]]:
+    """Lower a schedule's graph again, to see it after each pass."""
+    job = GraphJob(schedule.roots, schedule.device.renderer)
+    stages = [Stage("graph", 0, format_graph(*job.roots))]
+    for step in GRAPH_PASSES:
+        seconds = _timed(step, job)
+        lines = [kernel_name(kernel.ast) for kernel in job.kernels]
+        lines = lines or [f"{group.root!r} {group.reason}" for group in job.groups]
+        stages.append(Stage(step.name, seconds, "\n".join(lines) or format_graph(*job.roots)))
+    return job, stages
+
+
+def _reasons(captured: Capture, job: GraphJob) -> dict[UOp, str]:
+    """Why each node that ends a kernel is stored."""
+    schedule, nodes = captured.schedule, toposort(*job.roots)
     flags = [step.flag for step in schedule.steps if isinstance(step, Check)]
-    roots = [*flags, *schedule.outputs]
     results = captured.graph.roots[: len(captured.results)]
-    nodes = toposort(*roots)
     asked = {
         **{owner(x.src[0]): "an update starts from it" for x in nodes if x.op is Op.UPDATE},
         **{owner(x): "realize() or contiguous() stores it" for x in nodes if x.op is Op.CONTIGUOUS},
@@ -125,31 +138,22 @@ def _reasons(captured: Capture) -> dict[UOp, str]:
         **dict.fromkeys(schedule.outputs, "it is the new value of a tensor or a gradient"),
         **{schedule.homes[position]: "it is a result" for position in results},
     }
-    chains = chain_attention(roots, renderer.fuses_attention)
-    reasons = {}
-    for group in fuse(chains.outputs, renderer.parallel_rows, chains.inlined):
-        node = chains.originals.get(group.root, group.root)
-        reasons[node] = group.reason or asked.get(
-            node, "its readers' indices would nest too deeply"
-        )
-    return reasons
+    otherwise = "its readers' indices would nest too deeply"
+    return {group.root: group.reason or asked.get(group.root, otherwise) for group in job.groups}
 
 
 def _compile(
     ast: UOp, renderer: Renderer, plan: Mapping[str, Value]
 ) -> tuple[Choices, list[Stage], float, Program]:
-    choices, stages = Choices(plan), [Stage("kernel", 0, str(ast))]
+    job, stages = KernelJob(ast, renderer, Choices(plan)), [Stage("kernel", 0, str(ast))]
+    for step in KERNEL_PASSES:
+        stages.append(Stage(step.name, _timed(step, job), job.source or str(job.graph)))
+    program = make_program(ast, job.graph, job.source, renderer.key, job.binary)
+    return job.choices, stages[:-1], stages[-1].seconds, program
 
-    def run(name: str, step: Callable[..., T], *operands: Any) -> T:
-        start = time.perf_counter()
-        result = step(*operands)
-        stages.append(Stage(name, time.perf_counter() - start, str(result)))
-        return result
 
+def _timed(step: Pass[T], job: T) -> float:
     with graph_lock:
-        loops = run("legalize", renderer.finish, run("plan", renderer.plan, ast, choices))
-        source = run("render", renderer.render, loops)
         start = time.perf_counter()
-        binary = renderer.compile(source)
-    seconds = time.perf_counter() - start
-    return choices, stages, seconds, make_program(ast, loops, source, renderer.key, binary)
+        step.run(job)
+        return time.perf_counter() - start

@@ -39,7 +39,9 @@ def document(title: str, body: str) -> str:
     )
 
 
-def fragment(name: str, device: str, kernels: Sequence[KernelReport]) -> str:
+def fragment(
+    name: str, device: str, kernels: Sequence[KernelReport], stages: Sequence[Stage]
+) -> str:
     figures = {"Kernels": kernel_graph(kernels)} if kernels else {}
     if kernels and (roofline := roofline_of(device)):
         figures["Roofline"] = roofline_plot(kernels, roofline)
@@ -51,6 +53,7 @@ def fragment(name: str, device: str, kernels: Sequence[KernelReport]) -> str:
         f'<div class="figures">{"".join(drawn)}</div>',
         "<p>Forward kernels are blue, and backward ones orange. A kernel whose data stays in a "
         "cache can pass the roofline.</p>",
+        f"<details><summary>Stages of the graph</summary>{_columns(stages)}</details>",
         *[_section(position, kernel) for position, kernel in enumerate(kernels)],
         "</div>",
     ]
@@ -61,14 +64,18 @@ def _section(position: int, kernel: KernelReport) -> str:
     described = {label: "\n".join(texts) for label, texts in facts(kernel).items() if texts}
     terms = "".join(f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in described.items())
     stages = [*kernel.stages, Stage("compile", kernel.compile_seconds, kernel.assembly)]
+    return (
+        f'<h2 id="kernel{position}">{position} {escape(kernel.name)}</h2><dl>{terms}</dl>'
+        f"<details{'' if position else ' open'}><summary>Stages</summary>"
+        f"{_columns(stages)}</details>"
+    )
+
+
+def _columns(stages: Sequence[Stage]) -> str:
     columns = [
         f"<div><b>{f'after {name}' if seconds else name}</b> "
         f"{f'{1e3 * seconds:.1f} ms' if seconds else ''}<pre>{escape(text)}</pre></div>"
         for name, seconds, text in stages
         if text
     ]
-    return (
-        f'<h2 id="kernel{position}">{position} {escape(kernel.name)}</h2><dl>{terms}</dl>'
-        f"<details{'' if position else ' open'}><summary>Stages</summary>"
-        f'<div class="stages">{"".join(columns)}</div></details>'
-    )
+    return f'<div class="stages">{"".join(columns)}</div>'

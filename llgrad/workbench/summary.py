@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from llgrad.workbench.kernels import KernelReport
+from llgrad.workbench.kernels import KernelReport, Stage
 from llgrad.workbench.roofline import share_of_roofline
 from llgrad.workbench.text import billions, milliseconds, percent, printable
 
@@ -27,8 +27,6 @@ def overview(kernels: Sequence[KernelReport], device: str) -> list[list[str]]:
 
 def facts(kernel: KernelReport) -> dict[str, list[str]]:
     """Lines of text under each label. Some are the user's own, so a page must escape them."""
-    passes = [(stage.name, stage.seconds) for stage in kernel.stages[1:]]
-    passes.append(("compile", kernel.compile_seconds))
     return {
         "from": [printable(f"{Path(x.file).name}:{x.number}  {x.text}") for x in kernel.lines],
         "reads": [", ".join(f"kernel {at}" for at in kernel.after)] if kernel.after else [],
@@ -38,5 +36,9 @@ def facts(kernel: KernelReport) -> dict[str, list[str]]:
             for name, choice in kernel.plan.items()
             if len(choice.options) > 1
         ],
-        "passes": [", ".join(f"{name} {1e3 * seconds:.1f} ms" for name, seconds in passes)],
+        "passes": [pass_times([*kernel.stages[1:], Stage("compile", kernel.compile_seconds, "")])],
     }
+
+
+def pass_times(stages: Sequence[Stage]) -> str:
+    return ", ".join(f"{stage.name} {1e3 * stage.seconds:.1f} ms" for stage in stages)

@@ -139,6 +139,14 @@ def indexing():
     yield x.pad([(0, 0), (1, 1)]).unfold(1, 3, 1).max(-1)
 
 
+def spellings():
+    """Reaches the rules of the canonical form."""
+    x = Tensor(sample_array([6, 7], "float32"))
+    yield (x[:, :, None] * x.T * 2).permute(2, 0, 1).sum(2) * x[0, 0].expand(6, 6)
+    x[1:] = x[:-1] * 2
+    yield x
+
+
 def test_every_rule_fires(idle_rules):
     assert len(idle_rules) > 50
     for node, abilities in random_nodes(1):
@@ -153,4 +161,5 @@ def test_every_rule_fires(idle_rules):
         assert rules.rewrite(masked, Abilities()) is const(0, masked.dtype)
     for plan in (0, 1):
         check_program(indexing, device="CPU", plan=plan)
+    check_program(spellings, device="CPU")
     assert not idle_rules

@@ -1,7 +1,7 @@
 """From a fused group of tensor-stage nodes to a KERNEL."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.dtype import INT64
@@ -21,8 +21,7 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
-from llgrad.lower.fusion.chaining import AttentionShape, chain_attention
-from llgrad.lower.fusion.groups import Group, fuse, owner
+from llgrad.lower.fusion.groups import Group, owner
 from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
 from llgrad.lower.ranges import simplify_ranges
@@ -60,24 +59,13 @@ class Kernel(NamedTuple):
         )
 
 
-def kernelize(
-    outputs: Sequence[UOp],
-    parallel_rows: int,
-    fuses_attention: Callable[[AttentionShape], bool] = lambda shape: False,
-) -> list[Kernel]:
-    """The kernels that store `outputs`, in an order in which they can run.
+def kernelize(groups: Sequence[Group]) -> list[Kernel]:
+    """A kernel for each group.
 
     The kernel of an UPDATE stores only the new values: its buffer must start with the old ones.
     """
-    chains = chain_attention(outputs, fuses_attention)
-    groups = fuse(chains.outputs, parallel_rows, chains.inlined)
     stored = {group.root for group in groups} | {e.node for g in groups for e in g.extra}
-    kernels = [_Builder(group, stored).build() for group in groups]
-
-    def original(nodes: Sequence[UOp]) -> tuple[UOp, ...]:
-        return tuple([chains.originals.get(node, node) for node in nodes])
-
-    return [k._replace(writes=original(k.writes), reads=original(k.reads)) for k in kernels]
+    return [_Builder(group, stored).build() for group in groups]
 
 
 class _Builder:

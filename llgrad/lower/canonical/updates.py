@@ -3,6 +3,7 @@
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import high, low
 from llgrad.ir.ops import Op, Region
+from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
 from llgrad.lower.fusion.groups import owner
@@ -10,7 +11,10 @@ from llgrad.lower.fusion.groups import owner
 MOST = 0.75  # of the elements
 SEARCH_DEPTH = 64  # how far back the new values are searched for a use of the old ones
 
+updates = Rules()
 
+
+@updates.rule(Pat(Op.UPDATE, name="update"))
 def dense_form(update: UOp) -> UOp:
     """A WHERE in place of an UPDATE of a box, or else that UPDATE.
 

@@ -1,0 +1,33 @@
+"""What lowering asks of a backend. The engine's `Renderer` provides it."""
+
+from typing import NamedTuple, Protocol
+
+from llgrad.ir.dtype import DType
+from llgrad.ir.uop import UOp
+from llgrad.lower.choices import Choices
+
+
+class AttentionShape(NamedTuple):
+    """What a backend needs to know, to say whether one kernel beats three. Sizes are at most."""
+
+    dtype: DType
+    batch: int
+    queries: int
+    keys: int
+    depth: int  # features of a query and of a key
+    width: int  # features of a value
+
+
+class Backend(Protocol):
+    parallel_rows: int
+    scatters_in_order: bool
+
+    def fuses_attention(self, shape: AttentionShape) -> bool: ...
+
+    def plan(self, kernel: UOp, choices: Choices) -> UOp: ...
+
+    def finish(self, program: UOp) -> UOp: ...
+
+    def render(self, program: UOp) -> str: ...
+
+    def compile(self, source: str) -> bytes: ...

@@ -1,0 +1,124 @@
+"""Every pass from a tensor graph to a device's code, in order. `explain` walks these lists."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from llgrad.ir.graph import rebuild
+from llgrad.ir.uop import UOp
+from llgrad.lower.backend import Backend
+from llgrad.lower.canonical import canonical_form
+from llgrad.lower.choices import Choices
+from llgrad.lower.fusion.chaining import chain_attention
+from llgrad.lower.fusion.groups import Group, fuse
+from llgrad.lower.fusion.kernelize import Kernel, kernelize
+from llgrad.lower.fusion.scatters import in_float64, is_long_scatter_sum
+
+Job = TypeVar("Job")
+
+
+class Pass(NamedTuple, Generic[Job]):
+    name: str
+    run: Callable[[Job], None]
+
+
+@dataclass
+class GraphJob:
+    """A graph over PARAMs, on its way to the kernels that store its roots."""
+
+    roots: list[UOp]
+    backend: Backend
+    inlined: set[UOp] = field(default_factory=set)  # must be in the kernel that reads them
+    groups: list[Group] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)  # in an order in which they can run
+    _changes: list[Mapping[UOp, UOp]] = field(default_factory=list)
+
+    def became(self, node: UOp) -> UOp:
+        """The node that now has the value of one of the original graph's."""
+        for changes in self._changes:
+            node = changes.get(node, node)
+        return node
+
+    def change(self, changes: Mapping[UOp, UOp]) -> None:
+        self._changes.append(changes)
+        self.roots = [changes.get(node, node) for node in self.roots]
+        self.inlined = {changes.get(node, node) for node in self.inlined}
+
+
+@dataclass
+class KernelJob:
+    """A KERNEL, on its way to a binary."""
+
+    graph: UOp  # and then the PROGRAM of its loops
+    backend: Backend
+    choices: Choices
+    source: str = ""
+    binary: bytes = b""
+
+
+def _canonicalize(job: GraphJob) -> None:
+    job.change(canonical_form.rewrite_all(job.roots))
+
+
+def _chain_attention(job: GraphJob) -> None:
+    changes, inlined = chain_attention(job.roots, job.backend.fuses_attention)
+    job.change(changes)
+    job.inlined |= inlined
+
+
+def _fuse(job: GraphJob) -> None:
+    job.groups = fuse(job.roots, job.backend.parallel_rows, job.inlined)
+
+
+def _kernelize(job: GraphJob) -> None:
+    job.kernels = kernelize(job.groups)
+
+
+def _widen_scatters(job: GraphJob) -> None:
+    # Only a kernel's indices show how many values meet, so fusion runs again.
+    kernels = job.kernels if job.backend.scatters_in_order else []
+    if long := {kernel.writes[0] for kernel in kernels if is_long_scatter_sum(kernel.ast)}:
+        job.change(rebuild(job.roots, lambda old, new: in_float64(new) if old in long else new))
+        _fuse(job)
+        _kernelize(job)
+
+
+def _plan(job: KernelJob) -> None:
+    job.graph = job.backend.plan(job.graph, job.choices)
+
+
+def _legalize(job: KernelJob) -> None:
+    job.graph = job.backend.finish(job.graph)
+
+
+def _render(job: KernelJob) -> None:
+    job.source = job.backend.render(job.graph)
+
+
+def _compile(job: KernelJob) -> None:
+    job.binary = job.backend.compile(job.source)
+
+
+# Once for each graph that misses the schedule cache.
+GRAPH_PASSES: Sequence[Pass[GraphJob]] = (
+    Pass("canonicalize", _canonicalize),  # one form for many spellings: canonical/
+    Pass("attention", _chain_attention),  # two contractions and a softmax become one fold
+    Pass("fuse", _fuse),  # which values are stored, and by which kernel
+    Pass("kernelize", _kernelize),  # shapes become ranges and indices
+    Pass("widen", _widen_scatters),  # long float32 sums by a scatter go through float64
+)
+# The engine then chooses what is stored in place, and which numbers become arguments.
+# Once for each kernel that misses the caches of programs.
+KERNEL_PASSES: Sequence[Pass[KernelJob]] = (
+    Pass("plan", _plan),  # ranges become tasks, loops and vectors: loops/, cpu/, gpu/
+    Pass("legalize", _legalize),  # only what the target has: legalize/, math/
+    Pass("render", _render),  # LLVM IR or OpenCL C
+    Pass("compile", _compile),
+)
+
+
+def lower_graph(roots: Sequence[UOp], backend: Backend) -> GraphJob:
+    job = GraphJob(list(roots), backend)
+    for step in GRAPH_PASSES:
+        step.run(job)
+    return job
