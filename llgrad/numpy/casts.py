@@ -16,7 +16,7 @@ from llgrad.engine.evaluate import run_checks
 from llgrad.ir.dtype import INT32, INT64, DType, is_float, is_integer, limits
 from llgrad.ir.index import high
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import UOp, const
 from llgrad.lower.machine import bare_cast
 from llgrad.numpy.base import SCALAR, Array, result
 from llgrad.ops.bounds import bounds
@@ -75,16 +75,18 @@ def convert(x: UOp, dtype: DType) -> UOp:
         return x.cast(dtype)
     found = _overflow(x.dtype, dtype, high(numel(x.shape)) >= VECTOR_LENGTH)
     x, least, greatest = widen(x), found.least, found.greatest
-    through, top = (INT32, 2.0**31) if max(-least, greatest / 2) <= 2.0**31 else (INT64, 2.0**63)
+    is_narrow = dtype.itemsize <= 4 and least >= -(2.0**31) and greatest <= 2.0**32
+    through, top = (INT32, 2.0**31) if is_narrow else (INT64, 2.0**63)
+    outside = {found.below, found.above, found.nan}
+    if least == -greatest and outside == {const(int(least), dtype).arg}:
+        return bare_cast((abs(x) < greatest).where(x, least), through).cast(dtype)  # x86-64's way
     if greatest > top:  # the upper half of an unsigned range
         lowered = bare_cast((x < top).where(x, x - top), through)
-        value = (x < top).where(lowered, lowered ^ limits(through)[0]).cast(dtype)
+        value = (x < top).where(lowered, lowered ^ limits(through)[0])
     else:
-        value = bare_cast(x, through).cast(dtype)
-    if found.below == found.above == found.nan and least == -greatest:
-        return (abs(x) < greatest).where(value, found.nan)
+        value = bare_cast(x, through)
     value = (x > least).where((x < greatest).where(value, found.above), found.below)
-    return value if found.nan == found.below else is_nan(x).where(found.nan, value)
+    return (value if found.nan == found.below else is_nan(x).where(found.nan, value)).cast(dtype)
 
 
 def as_element(value: Array, dtype: DType) -> UOp:

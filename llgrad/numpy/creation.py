@@ -255,7 +255,7 @@ def _converted(value: Any, dtype: DType | None, device: Any) -> tuple[Array, boo
     place = _device(device)
     if dtype is not None and type(value) in DEFAULTS:
         return fresh(constant(value, dtype), place), True
-    if dtype is not None and type(value) in (list, tuple):
+    if dtype is not None and type(value) in (list, tuple, range):
         if _holds_only_numbers(value):
             return copy_of(np.array(value, dtype), place), True
         items = [

@@ -175,7 +175,7 @@ def _assigned(array: Array, value: Any, to_view: bool = False) -> UOp:
     if type(value) in DEFAULTS:
         return constant(value, dtype)
     if dtype.kind in "iu":  # NumPy checks that each number fits
-        if type(value) in (list, tuple):
+        if type(value) in (list, tuple, range):
             return asarray(value, dtype, device=device).uop
         if isinstance(value, np.generic) and value.dtype != dtype:
             return constant(value.item(), dtype)

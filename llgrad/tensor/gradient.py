@@ -170,9 +170,10 @@ def _factors(x: UOp) -> tuple[tuple[UOp, Op], ...]:
     )
 
 
-def _sign_of_infinity(x: UOp) -> UOp:
-    """`x`, with 1 or -1 in place of an infinity."""
-    return is_infinite(x).where(sign(x), x)
+def _divisors(x: UOp) -> tuple[UOp, UOp]:
+    """Which factors are 0 or infinite, and the factors with 1 or -1 in place of those."""
+    is_end = x.eq(0) | is_infinite(x)
+    return is_end, is_end.where((x < 0).where(-1, x.like(1)), x)
 
 
 def _differentiated_as(value: UOp, formula: Callable[[], UOp]) -> UOp:
@@ -217,10 +218,10 @@ def _reduce(node: UOp, g: UOp) -> Gradients:
     if combine is Op.ADD:
         return (expand(g, x.shape),)
     if combine is Op.MUL:
-        finite, infinite = _sign_of_infinity(x), is_infinite(x).cast(INT64)
-        product, zeros, _ = (reduce(part, op, axes) for part, op in _factors(finite))
-        others = _product_of_others(finite, product, zeros, x.like(0))
-        others = (total(infinite, axes) > infinite).where(others * math.inf, others)
+        is_end, divisor = _divisors(x)
+        ends = is_end.where(1, x.like(0))
+        scale = (total(ends, axes) > ends).where(abs(node), 1)  # 0 or inf if another factor is
+        others = reduce(divisor, Op.MUL, axes) / divisor * scale
         return (g * _differentiated_as(others, lambda: _others_by_scans(x, axes)),)
     chosen = x.eq(node) | is_nan(x)
     return (chosen.where(g / total(chosen.cast(g.dtype), axes), 0),)
@@ -237,10 +238,10 @@ def _scan(node: UOp, g: UOp) -> Gradients:
         return (from_here_on(g),)
     if combine is Op.MUL:
         # Divide each product by the factor. At the first zero or infinity, leave the factor out.
-        is_end = x.eq(0) | is_infinite(x)
+        is_end, divisor = _divisors(x)
         first = is_end & scan(is_end.cast(INT64), Op.ADD, axis).eq(1)
         without_first = scan(first.where(1, x), Op.MUL, axis)
-        divided = from_here_on(g * node) / x.eq(0).where(1, _sign_of_infinity(x))
+        divided = from_here_on(g * node) / divisor
         value = first.where(from_here_on(g * without_first), divided)
         return (_differentiated_as(value, lambda: _cumprod_by_doubling(x, g, axis)),)
     chosen = (x.eq(node) | is_nan(x)).where(movement.coordinate(x.shape, axis), 0)

@@ -86,6 +86,7 @@ def test_every_route_wraps(statement):
         "a = np.pad(a, 1, constant_values=x[2])",
         "u = np.pad(u, 1, constant_values=-1.0)",
         "a[0] = 4950",
+        "a[:3] = range(126, 129)",
         "a[0] = np.float32('nan')",
         "a[:2] = [1, x[3]]",
         "a = np.array([x[2]], 'i1', like=x)",
