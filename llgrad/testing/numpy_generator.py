@@ -128,8 +128,8 @@ def _function(w: Writer, x: str) -> str:
 @_step(2)
 def _cast(w: Writer, x: str) -> str:
     dtype = w.pick(w.dtypes)
-    if w[x].dtype.kind == "f" and "int" in dtype and not ((w[x] >= 0) & (w[x] < 100)).all():
-        raise Unsuitable  # NumPy leaves the result undefined
+    if w[x].dtype.kind == "f" and dtype == "uint32" and not (abs(w[x]) < np.float64(2**31)).all():
+        raise Unsuitable  # NumPy's result depends on the element's position
     return f'{x}.astype("{dtype}")'
 
 
