@@ -1,17 +1,16 @@
 """Finding the tensors of a model, and saving and loading them as safetensors files."""
 
-import os
 from collections import deque
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping, MutableMapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from llgrad.engine.shared import SharedCell
 from llgrad.engine.signals import Uninterrupted
-from llgrad.ir.dtype import bfloat16, is_float
-from llgrad.nn.files import replacing
+from llgrad.ir.dtype import is_float
+from llgrad.nn.checkpoints import as_tensor, is_number, safe_load, safe_save
 from llgrad.nn.optim import Optimizer
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.base import device_of
@@ -27,29 +26,28 @@ __all__ = [
     "safe_save",
 ]
 
-# The version covers the keys and the meaning of optimizer state and random state.
-_VERSION_KEY, _VERSION = "llgrad.format", "1"
-_STORED_DTYPES = frozenset("BOOL I8 I16 I32 I64 U8 U16 U32 U64 F16 BF16 F32 F64".split())  # noqa: SIM905
 _NAMES_SHOWN = 8  # in an error about keys
-
-# What files that are mistaken for safetensors start with.
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as torch.save and numpy.savez write",
-    b"\x1f\x8b\x08": "compressed with gzip: unpack it first",
-    b"\x80\x02\x8a": "a pickle, such as torch.save writes",
-    b"<!doctype": "a web page",
-    b"<html": "a web page",
-}
 
 
 def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
     """The tensors in an object's attributes, lists and dicts, each under its dotted path.
 
-    They are the object's own tensors, not copies.
+    They are the object's own tensors, not copies. If the object is a dict, each number directly
+    in it is listed too: `get_state_dict({"model": model, "step": 100})["step"]` is a new tensor.
     """
+    numbers = [(prefix + name, as_tensor(name, obj[key])) for name, key in _numbers(obj).items()]  # type: ignore[index]
+    return _named([*_walk(obj, prefix), *numbers])
+
+
+def _numbers(obj: object) -> dict[str, object]:
+    """The key of each number that stands directly in a dict, by its name."""
+    items = obj.items() if isinstance(obj, MutableMapping) else ()
+    return {f"{key}": key for key, value in items if is_number(value)}
+
+
+def _named(tensors: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
-    for name, tensor in _walk(obj, prefix):
+    for name, tensor in tensors:
         if state.setdefault(name, tensor) is not tensor:
             raise ValueError(f"two different tensors have the name {name!r}")
     return state
@@ -102,22 +100,36 @@ def random_state(device: str | None = None) -> Tensor:
     return Tensor._of(state_cell(device_of(device)))
 
 
-def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: bool = True) -> None:
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]  # the model's, which kept their values
+    unexpected_keys: list[str]  # the state dict's, which weren't used
+
+
+def load_state_dict(
+    model: Any, state_dict: Mapping[str, Any], strict: bool = True
+) -> IncompatibleKeys:
     """Copy values into a model's tensors, which keep their dtypes and devices.
 
-    With `strict`, each of the model's tensors needs a value. Other keys are ignored. After an
-    error, the model is unchanged.
+    If the model is a dict, the numbers directly in it are replaced too. Gives the missing and the
+    unexpected keys. With `strict`, either raises KeyError, except for a missing number. After an
+    error, the model is unchanged. For example, `load_state_dict(model, safe_load(path))`.
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected a dict such as safe_load gives, not {type(state_dict).__name__}")
-    targets = get_state_dict(model)
+    targets, keys = _named(_walk(model, "")), _numbers(model)
     # A tied weight needs only one of its names.
     given = {id(targets[name]): name for name in targets if name in state_dict}
     missing = [name for name, tensor in targets.items() if id(tensor) not in given]
-    if strict and missing:
-        unused = [name for name in state_dict if name not in targets]
-        hint = f"; it has unused keys {_listed(unused)}" if unused else ""
-        raise KeyError(f"the state dict is missing {_listed(missing)}{hint}")
+    unused = [name for name in state_dict if name not in targets and name not in keys]
+    if strict and (missing or unused):
+        faults = [f"is missing {_listed(missing)}"] if missing else []
+        faults += [f"has unused keys {_listed(unused)}"] if unused else []
+        raise KeyError(f"the state dict {' and '.join(faults)}; strict=False loads the rest")
+    numbers = {
+        key: _number(name, state_dict[name], model[key])
+        for name, key in keys.items()
+        if name in state_dict
+    }
     with no_grad():
         values = {name: _fitted(name, state_dict[name], targets[name]) for name in given.values()}
         if values:
@@ -125,6 +137,19 @@ def load_state_dict(model: object, state_dict: Mapping[str, Tensor], strict: boo
         with Uninterrupted():
             for name, value in values.items():
                 targets[name].assign(value)
+            for key, number in numbers.items():
+                model[key] = number
+    return IncompatibleKeys(missing + [name for name in keys if name not in state_dict], unused)
+
+
+def _number(name: str, value: Any, current: object) -> object:
+    """It keeps the kind that it was saved with, since a float often starts out as 0."""
+    if not (is_number(value) or isinstance(value, Tensor | np.ndarray)):
+        raise TypeError(f"{name!r} is a {type(value).__name__}, not a number")
+    array = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+    if array.size != 1:
+        raise ValueError(f"{name!r} has shape {array.shape}, but the model's is one number")
+    return array.flat[0] if isinstance(current, np.generic) else array.item()
 
 
 def _listed(names: list[str]) -> str:
@@ -133,68 +158,14 @@ def _listed(names: list[str]) -> str:
 
 
 def _fitted(name: str, value: object, target: Tensor) -> Tensor:
-    if isinstance(value, np.ndarray):
-        value = Tensor(value, device=target.device)
+    if isinstance(value, np.ndarray) or is_number(value):
+        value = Tensor(np.asarray(value), device=target.device)
     if not isinstance(value, Tensor):
         raise TypeError(f"{name!r} is a {type(value).__name__}, not a Tensor")
+    if isinstance(target._cell, SharedCell) and not target._cell.writable:
+        raise ValueError(f"the model's {name!r} shares a read-only array")
     if value.shape != target.shape:
         raise ValueError(f"{name!r} has shape {value.shape}, but the model's has {target.shape}")
     if is_float(value.dtype) and not is_float(target.dtype):
         raise TypeError(f"{name!r} has dtype {value.dtype}, but the model's has {target.dtype}")
     return value.to(target.device).cast(target.dtype).clone()
-
-
-def safe_save(
-    tensors: Mapping[str, Tensor],
-    fn: str | os.PathLike[str],
-    metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write tensors to the safetensors file `fn`. If that fails, an earlier file stays whole."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    if not isinstance(tensors, Mapping):
-        kind = type(tensors).__name__
-        raise TypeError(f"expected a dict such as get_state_dict gives, not {kind}")
-    for name, tensor in tensors.items():
-        if not isinstance(name, str) or not isinstance(tensor, Tensor):
-            raise TypeError(f"expected a name and a Tensor, not {name!r}: {type(tensor).__name__}")
-    if "__metadata__" in tensors:
-        raise ValueError("safetensors reserves the name '__metadata__'")
-    header = {**(metadata or {}), _VERSION_KEY: _VERSION}
-    for key, text in header.items():
-        if not isinstance(key, str) or not isinstance(text, str):
-            raise TypeError(f"metadata maps strings to strings, not {key!r} to {text!r}")
-    arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in tensors.items()}
-    with replacing(Path(fn).expanduser()) as temporary:
-        try:
-            save_file(arrays, temporary, header)
-        except SafetensorError as error:
-            raise OSError(f"can't write {fn}: {error}") from None
-
-
-def safe_load(fn: str | os.PathLike[str], device: str | None = None) -> dict[str, Tensor]:
-    """Read every tensor of the safetensors file `fn`."""
-    from safetensors import SafetensorError, safe_open
-
-    path = Path(fn).expanduser()
-    with open(path, "rb") as raw:
-        start = raw.read(32)
-    try:
-        with safe_open(path, framework="numpy") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
-            if version != _VERSION:
-                raise ValueError(f"{path} has format {version!r}: it needs a newer llgrad")
-            names = list(file.keys())
-            for name in names:
-                stored = file.get_slice(name).get_dtype()
-                if stored not in _STORED_DTYPES:
-                    raise TypeError(f"{name!r} in {path} has the unsupported dtype {stored}")
-                if stored == "BF16":
-                    bfloat16()  # teaches NumPy the name
-            return {name: Tensor(file.get_tensor(name), device=device) for name in names}
-    except SafetensorError as error:
-        for magic, kind in _LOOKALIKES.items():
-            if start.lstrip().lower().startswith(magic.lower()):
-                raise ValueError(f"{path} is not a safetensors file, but {kind}") from None
-        raise ValueError(f"{path} is truncated, or not a safetensors file: {error}") from None
