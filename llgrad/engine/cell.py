@@ -10,10 +10,11 @@ from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate, run_checks
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.pinning import PINNED_BYTES, watch
+from llgrad.engine.readers import note_readers
 from llgrad.engine.signals import entered_without_signals, wrap_handlers
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import SHARED, UNCHECKED, UOp
+from llgrad.ir.uop import GRAD, SHARED, UNCHECKED, UOp
 
 # A longer chain of pending operations is computed at once. A higher cap fuses more; a lower
 # one bounds the nodes that unread values keep alive. pinning.py bounds their buffers.
@@ -63,8 +64,20 @@ _traces = 0  # on all threads
 class Cell:
     """Holds the current value of a tensor and of all its views."""
 
-    # The private ones are for shared.py, which changes a cell's class while its memory is lent.
-    __slots__ = ("__weakref__", "_array", "_buffer", "_leaf", "_loan", "device", "grad", "value")
+    # The private ones are for subclasses, since a cell changes class while its memory is lent.
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_buffer",
+        "_leaf",
+        "_loan",
+        "_owner",
+        "device",
+        "grad",
+        "value",
+    )
+
+    _owner: Any
 
     shared = False  # whether another library can see the memory
 
@@ -105,6 +118,8 @@ class Cell:
         value = self.value
         elsewhere = value.buffer is not None and value.buffer.device is not self.device
         if value.op is Op.CONST or value.flags & SHARED or elsewhere:
+            if value.flags & SHARED and value.flags & GRAD:
+                note_readers(value)
             value = self.value = UOp(Op.CONTIGUOUS, value.dtype, (value,))
         return value
 

@@ -15,8 +15,10 @@ GRAD = 1  # a gradient flows from here to a LEAF
 SHARED = 2  # reads memory that another library may change
 UNCHECKED = 4  # depends on a CHECK that hasn't run
 BACKWARD = 8  # depends on the SEED of a backward pass
+RELEASED = 16  # a gradient would flow from here, but `backward` has dropped that history
+TRACKED = GRAD | RELEASED  # what a DETACH clears
 
-SEED = "seed"  # the `arg` of a DETACH
+SEED, RELEASE = "seed", "release"  # the `arg` of a DETACH that sets a flag
 
 _NO_RANGES: frozenset[Any] = frozenset()
 _interned: "dict[tuple[Any, ...], weakref.ref[UOp]]" = {}
@@ -86,13 +88,14 @@ class UOp:
             if op is _FOLD:
                 ranges = ranges.difference(src[1:])
             elif op in TRANSPARENT:
-                flags = src[0].flags & ~GRAD | (0 if op is Op.DETACH else GRAD)
-                flags |= BACKWARD if self.arg is SEED else 0
+                tracked = 0 if op is Op.DETACH else GRAD | flags & RELEASED
+                flags = src[0].flags & ~TRACKED | tracked
+                flags |= BACKWARD if self.arg is SEED else RELEASED if self.arg is RELEASE else 0
                 depth = src[0].depth
             elif op is _CHECK:
                 flags |= UNCHECKED
-        if flags & GRAD and not is_float(self.dtype):
-            flags &= ~GRAD
+        if flags & TRACKED and not is_float(self.dtype):
+            flags &= ~TRACKED
         self.shape, self.ranges, self.flags, self.depth = shape, ranges, flags, depth + 1
 
     def replace(self, src: "tuple[UOp, ...]") -> "UOp":
@@ -105,8 +108,8 @@ class UOp:
         if (known := _interned.get(key)) is not None and known() is self:
             del _interned[key]
         self.buffer, self.depth = buffer, 0
-        self.flags &= GRAD
-        if not self.flags:
+        self.flags &= TRACKED
+        if not self.flags & GRAD:
             self.op, self.src, self.arg = _BUFFER, (), Storage(self.shape)
         elif self.op is Op.LEAF:
             self.src = ()

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from llgrad.ir.dtype import is_integer
 from llgrad.ops.windows import Padding, Sizes, per_axis
 from llgrad.tensor import Tensor
+from llgrad.tensor.spellings import Unsupported, spelled
 
 
 def _initial(weight_shape: Sequence[int], biases: int | None) -> tuple[Tensor, Tensor | None]:
@@ -24,9 +26,18 @@ def _check_groups(in_channels: int, out_channels: int, groups: int) -> None:
         )
 
 
+def _has_groups(self: Any, /, *args: Any) -> bool:
+    """PyTorch's transposed convolution ends in `groups, bias, dilation`."""
+    return isinstance(args[7], bool) if len(args) > 7 else len(args) == 7 and args[6] != 1
+
+
+_PADDING_MODE = Unsupported("pad the input with x.pad(padding, mode)")
+
+
 class Linear:
     """x @ weight.T + bias."""
 
+    @spelled()
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         shape = (out_features, in_features)
         self.weight, self.bias = _initial(shape, out_features if bias else None)
@@ -37,7 +48,9 @@ class Linear:
 
 class _Convolution:
     _axes: int
+    padding_mode = _PADDING_MODE
 
+    @spelled()
     def __init__(
         self,
         in_channels: int,
@@ -57,7 +70,12 @@ class _Convolution:
 
     def __call__(self, x: Tensor) -> Tensor:
         return x.conv2d(
-            self.weight, self.bias, self.groups, self.stride, self.dilation, self.padding
+            self.weight,
+            self.bias,
+            groups=self.groups,
+            stride=self.stride,
+            dilation=self.dilation,
+            padding=self.padding,
         )
 
 
@@ -76,6 +94,9 @@ class Conv2d(_Convolution):
 class ConvTranspose2d:
     """The adjoint of `Conv2d`. Its weight is (in_channels, out_channels / groups, *kernel_size)."""
 
+    padding_mode = _PADDING_MODE
+
+    @spelled(_has_groups)
     def __init__(
         self,
         in_channels: int,
@@ -99,17 +120,21 @@ class ConvTranspose2d:
         return x.conv_transpose2d(
             self.weight,
             self.bias,
-            self.groups,
-            self.stride,
-            self.dilation,
-            self.padding,
-            self.output_padding,
+            groups=self.groups,
+            stride=self.stride,
+            dilation=self.dilation,
+            padding=self.padding,
+            output_padding=self.output_padding,
         )
 
 
 class Embedding:
     """A table with a row for each integer from 0 to vocab_size - 1."""
 
+    padding_idx = Unsupported("mask the rows that the layer gives")
+    max_norm = Unsupported("scale the rows that the layer gives")
+
+    @spelled()
     def __init__(self, vocab_size: int, embed_size: int) -> None:
         self.weight = Tensor.randn(vocab_size, embed_size)
 

@@ -10,6 +10,8 @@ from llgrad.ir.dtype import FLOAT32, INT64, is_float, is_half
 from llgrad.nn.optim import Statistic
 from llgrad.ops.axes import integers
 from llgrad.tensor import Tensor, no_grad
+from llgrad.tensor.modes import needing_mode
+from llgrad.tensor.spellings import Unsupported, spelled
 
 
 def _filled(shape: int | tuple[int, ...], value: float, wanted: bool) -> Tensor | None:
@@ -48,6 +50,11 @@ class BatchNorm:
     later. `momentum=None` weighs every batch alike.
     """
 
+    training = Unsupported("call it inside `with Tensor.train():` or `with Tensor.train(False):`")
+
+    @spelled(
+        lambda self, *args: len(args) > 2 and not isinstance(args[2], bool)
+    )  # PyTorch's momentum
     def __init__(
         self,
         sz: int,
@@ -69,7 +76,8 @@ class BatchNorm:
         wide = _widened(x)
         if self.track_running_stats and not Tensor.training:
             scale = (self.running_var.cast(wide.dtype) + self.eps).rsqrt()
-            return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+            result = x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+            return result._new(needing_mode(Tensor, result.uop))
         axes = (0, *range(2, x.ndim))
         count = math.prod(x.shape[axis] for axis in axes)
         if count == 1:
@@ -95,6 +103,7 @@ BatchNorm2d = BatchNorm
 class LayerNorm:
     """Normalizes over the last axes, which have `normalized_shape`."""
 
+    @spelled()
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -113,6 +122,7 @@ class LayerNorm:
 class GroupNorm:
     """Normalizes each group of channels of each item of (batch, channels, ...)."""
 
+    @spelled()
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:
@@ -131,13 +141,18 @@ class GroupNorm:
 
 
 class RMSNorm:
-    """Divides by the root mean square of the last axis."""
+    """Divides by the root mean square of the last axis, or of as many as `dim` has extents."""
 
-    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
-        self._features, self.eps = dim, eps
-        self.weight = _filled(dim, 1, elementwise_affine)
+    @spelled()
+    def __init__(
+        self, dim: int | Sequence[int], eps: float | None = 1e-6, elementwise_affine: bool = True
+    ) -> None:
+        """`eps=None` is the machine epsilon of what the input is computed in."""
+        self._features, self.eps = integers((dim,)), eps
+        self.weight = _filled(self._features, 1, elementwise_affine)
 
     def __call__(self, x: Tensor) -> Tensor:
-        wide, axes = _widened(x), _last_axes(x, (self._features,))
-        normalized = wide * (wide.square().mean(axes, keepdim=True) + self.eps).rsqrt()
+        wide, axes = _widened(x), _last_axes(x, self._features)
+        eps = float(np.finfo(wide.dtype).eps) if self.eps is None else self.eps
+        normalized = wide * (wide.square().mean(axes, keepdim=True) + eps).rsqrt()
         return _affine(normalized, self.weight, None).cast(x.dtype)

@@ -3,14 +3,19 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 import numpy as np
 
+from llgrad.engine.cell import Cell
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
+from llgrad.ir.uop import UOp
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.leaf import is_leaf
+from llgrad.tensor.modes import is_mode_chosen
+from llgrad.tensor.spellings import spelled
 
 __all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer"]
 
@@ -18,17 +23,58 @@ _NOT_A_LEAF = (
     "a parameter was computed from a tensor that requires a gradient, so it will get none of its "
     "own, and won't be trained: make it with requires_grad=True last, or detach it"
 )
+_LACKS_MODE = (
+    "these gradients came through dropout or batch norm, which are in inference mode by default. "
+    "Run the forward pass inside `with Tensor.train():` to train them, or inside "
+    "`with Tensor.train(False):` to keep them as they are. Setting `Tensor.training` does the same"
+)
+
+
+def _nonnegative(name: str, value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return float(value)
+
+
+def _fraction(name: str, value: float) -> float:
+    if isinstance(value, tuple | list):
+        raise TypeError(f"{name} is one number: give PyTorch's betas as b1=..., b2=...")
+    if not 0 <= value < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {value}")
+    return float(value)
+
+
+def _flag(name: str, value: bool) -> bool:
+    return bool(value)
 
 
 class Statistic(Tensor):
     """Part of a model's state that optimizers leave alone, such as a running mean."""
 
 
+class _Rate(Cell):
+    """A copy of a learning rate. A write to the copy sets the rate too."""
+
+    __slots__ = ()
+
+    def write(self, value: UOp) -> None:
+        super().write(value)
+        self._owner.lr = Tensor._of(self)
+
+
 class Optimizer(ABC):
-    """Updates parameters from their gradients. One that has no gradient is left alone."""
+    """Updates parameters from their gradients. One that has no gradient is left alone.
+
+    Each argument of the constructor after `params` is an attribute, which can be set at any time.
+    """
+
+    params: list[Tensor]
+    # What checks and converts each option that isn't a property.
+    _options: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
 
     def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
-        self.params = [param for param in _distinct("params", params) if _is_trainable(param)]
+        trained = [param for param in _distinct("params", params) if _is_trainable(param)]
+        super().__setattr__("params", trained)
         if not self.params:
             raise ValueError("an optimizer needs at least one floating-point tensor to train")
         wide = any(param.dtype == FLOAT64 for param in self.params)
@@ -41,10 +87,24 @@ class Optimizer(ABC):
         if any(p.requires_grad and (p._view or not is_leaf(p._cell)) for p in self.params):
             warnings.warn(_NOT_A_LEAF, stacklevel=2)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        kind = type(self)
+        if name in self._options:
+            value = self._options[name](name, value)
+        elif kind.__module__ == __name__ and not (name.startswith("_") or hasattr(kind, name)):
+            options = ", ".join(["lr", *self._options])
+            raise AttributeError(f"can't set {name}: the options of {kind.__name__} are {options}")
+        super().__setattr__(name, value)
+
     @property
     def lr(self) -> Tensor:
-        """The learning rate, of shape (1,). Set it, or assign to it: nothing is compiled anew."""
-        return self._lr
+        """The learning rate as it is now, of shape (1,). A later change leaves this tensor alone.
+
+        `optimizer.lr = 0.1` and `optimizer.lr.assign(tensor)` change it, and compile nothing.
+        """
+        cell = _Rate(self._lr.uop, self._lr._cell.device)
+        cell._owner = self
+        return Tensor._of(cell)
 
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
@@ -66,6 +126,7 @@ class Optimizer(ABC):
     def schedule_step(self) -> list[Tensor]:
         """Assign the update, but run nothing. Gives the parameters and the state, to realize."""
         grads = [param.grad for param in self.params]
+        _require_mode([param for param, grad in zip(self.params, grads) if grad is not None])
         with Uninterrupted(), no_grad():
             if any(grad is not None for grad in grads):
                 self._begin([grad is not None for grad in grads])
@@ -85,10 +146,11 @@ class Optimizer(ABC):
         """Advance the state of parameter `number`, and give what to subtract from it."""
 
     def _add_slot(self, name: str) -> None:
-        self._slots[name] = [
-            Tensor(np.zeros(param.shape, _working_dtype(param)), device=param.device)
-            for param in self.params
-        ]
+        if name not in self._slots:
+            self._slots[name] = [
+                Tensor(np.zeros(param.shape, _working_dtype(param)), device=param.device)
+                for param in self.params
+            ]
 
     def _slot(self, name: str, number: int, weight: Tensor) -> Tensor:
         """A parameter's state, which follows it to another device."""
@@ -102,9 +164,17 @@ class Optimizer(ABC):
         return saved
 
 
+def _has_dampening(self: Any, /, *args: Any) -> bool:
+    """PyTorch's SGD ends in `momentum, dampening, weight_decay`."""
+    return not isinstance(args[4], bool) if len(args) > 4 else len(args) == 4 and args[3] != 0
+
+
 class SGD(Optimizer):
     """Gradient descent, with momentum and weight decay in PyTorch's form."""
 
+    _options = {"momentum": _nonnegative, "weight_decay": _nonnegative, "nesterov": _flag}
+
+    @spelled(_has_dampening)
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -113,22 +183,24 @@ class SGD(Optimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
     ) -> None:
-        self._momentum = _nonnegative("momentum", momentum)
-        self._weight_decay = _nonnegative("weight_decay", weight_decay)
-        self._nesterov = nesterov
         if nesterov and not momentum:
             raise ValueError("nesterov needs a momentum above 0")
+        self.weight_decay, self.nesterov = weight_decay, nesterov
         super().__init__(params, lr)
-        if momentum:
+        self.momentum = momentum
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "momentum" and value and hasattr(self, "_slots"):
             self._add_slot("velocity")
 
     def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        grad = _decayed(grad, weight, self._weight_decay)
-        if not self._momentum:
+        grad = _decayed(grad, weight, self.weight_decay)
+        if not self.momentum:
             return lr * grad
         velocity = self._slot("velocity", number, weight)
-        velocity.assign(self._momentum * velocity + grad)
-        return lr * (grad + self._momentum * velocity if self._nesterov else velocity)
+        velocity.assign(self.momentum * velocity + grad)
+        return lr * (grad + self.momentum * velocity if self.nesterov else velocity)
 
 
 class LARS(Optimizer):
@@ -137,6 +209,12 @@ class LARS(Optimizer):
     The tensors in `skip_list` get neither the ratio nor weight decay.
     """
 
+    _options = {
+        **dict.fromkeys(["momentum", "weight_decay", "eta"], _nonnegative),
+        "skip_list": lambda name, tensors: (*_distinct(name, () if tensors is None else tensors),),
+    }
+
+    @spelled()
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -146,27 +224,27 @@ class LARS(Optimizer):
         eta: float = 1e-3,
         skip_list: Iterable[Tensor] | None = None,
     ) -> None:
-        self._momentum = _nonnegative("momentum", momentum)
-        self._weight_decay = _nonnegative("weight_decay", weight_decay)
-        self._eta = _nonnegative("eta", eta)
-        skipped = _distinct("skip_list", () if skip_list is None else skip_list)
+        self.momentum = momentum
+        self.weight_decay = weight_decay
+        self.eta = eta
+        self.skip_list: Any = skip_list
         super().__init__(params, lr)
-        identities = set(map(id, skipped))
-        self._skipped = [id(param) in identities for param in self.params]
         self._add_slot("velocity")
 
     def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        if not self._skipped[number]:
+        if id(self.params[number]) not in map(id, self.skip_list):
             size, slope = _norm(weight), _norm(grad)
-            trust = self._eta * size / (slope + self._weight_decay * size)
+            trust = self.eta * size / (slope + self.weight_decay * size)
             lr = lr * ((size == 0) | (slope == 0)).where(1.0, trust)
-            grad = _decayed(grad, weight, self._weight_decay)
+            grad = _decayed(grad, weight, self.weight_decay)
         velocity = self._slot("velocity", number, weight)
-        return velocity.assign(self._momentum * velocity + lr * grad)
+        return velocity.assign(self.momentum * velocity + lr * grad)
 
 
 class _Adaptive(Optimizer):
     """Keeps running means of each gradient and of its square."""
+
+    _options = {"b1": _fraction, "b2": _fraction, "eps": _nonnegative, "weight_decay": _nonnegative}
 
     def __init__(
         self,
@@ -177,9 +255,9 @@ class _Adaptive(Optimizer):
         eps: float,
         weight_decay: float,
     ) -> None:
-        self._b1, self._b2 = _fraction("b1", b1), _fraction("b2", b2)
-        self._eps = _nonnegative("eps", eps)
-        self._weight_decay = _nonnegative("weight_decay", weight_decay)
+        self.b1, self.b2 = b1, b2
+        self.eps = eps
+        self.weight_decay = weight_decay
         super().__init__(params, lr)
         # A count for each parameter, since one without a gradient doesn't step.
         self._steps = Tensor(np.zeros(len(self.params), INT64), device=self._lr.device)
@@ -196,10 +274,10 @@ class _Adaptive(Optimizer):
     def _direction(self, number: int, weight: Tensor, grad: Tensor) -> Tensor:
         """Adam's update, corrected for the means' start at zero."""
         m, v = self._slot("m", number, weight), self._slot("v", number, weight)
-        m.assign(self._b1 * m + (1 - self._b1) * grad)
-        v.assign(self._b2 * v + (1 - self._b2) * (grad * grad))
-        first, second = (_like(self._correction(b)[number], weight) for b in (self._b1, self._b2))
-        return m * first / ((v * second).sqrt() + self._eps)
+        m.assign(self.b1 * m + (1 - self.b1) * grad)
+        v.assign(self.b2 * v + (1 - self.b2) * (grad * grad))
+        first, second = (_like(self._correction(b)[number], weight) for b in (self.b1, self.b2))
+        return m * first / ((v * second).sqrt() + self.eps)
 
     def _correction(self, decay: float) -> Tensor:
         """1 / (1 - decay**steps), by a formula that doesn't cancel in the first steps."""
@@ -210,6 +288,7 @@ class _Adaptive(Optimizer):
 class Adam(_Adaptive):
     """Adam. Weight decay is added to the gradient."""
 
+    @spelled()
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -222,12 +301,13 @@ class Adam(_Adaptive):
         super().__init__(params, lr, b1, b2, eps, weight_decay)
 
     def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        return lr * self._direction(number, weight, _decayed(grad, weight, self._weight_decay))
+        return lr * self._direction(number, weight, _decayed(grad, weight, self.weight_decay))
 
 
 class AdamW(_Adaptive):
     """Adam, with weight decay applied to the weights directly."""
 
+    @spelled()
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -240,12 +320,13 @@ class AdamW(_Adaptive):
         super().__init__(params, lr, b1, b2, eps, weight_decay)
 
     def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        return lr * _decayed(self._direction(number, weight, grad), weight, self._weight_decay)
+        return lr * _decayed(self._direction(number, weight, grad), weight, self.weight_decay)
 
 
 class LAMB(_Adaptive):
     """AdamW's update, scaled to the norm of each tensor."""
 
+    @spelled()
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -258,7 +339,7 @@ class LAMB(_Adaptive):
         super().__init__(params, lr, b1, b2, eps, weight_decay)
 
     def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        update = _decayed(self._direction(number, weight, grad), weight, self._weight_decay)
+        update = _decayed(self._direction(number, weight, grad), weight, self.weight_decay)
         size, length = _norm(weight), _norm(update)
         return lr * ((size == 0) | (length == 0)).where(1.0, size / length) * update
 
@@ -278,6 +359,16 @@ def _is_trainable(param: Tensor) -> bool:
     return is_float(param.dtype) and not isinstance(param, Statistic)
 
 
+def _require_mode(params: list[Tensor]) -> None:
+    markers = [param._cell.value.arg for param in params if is_leaf(param._cell)]
+    lacking = [marker for marker in markers if marker.lacks_mode]
+    # A replayed backward pass leaves the markers alone, so choosing a mode must answer a report.
+    if lacking and not (is_mode_chosen(Tensor) and all(x.is_reported for x in lacking)):
+        for marker in lacking:
+            marker.is_reported = True
+        raise RuntimeError(_LACKS_MODE)
+
+
 def _working_dtype(param: Tensor) -> DType:
     # In 16 bits, eps and most squared gradients would round to zero.
     return FLOAT32 if is_half(param.dtype) else param.dtype
@@ -293,15 +384,3 @@ def _decayed(direction: Tensor, weight: Tensor, weight_decay: float) -> Tensor:
 
 def _norm(x: Tensor) -> Tensor:
     return (x * x).sum().sqrt()
-
-
-def _nonnegative(name: str, value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, not {value}")
-    return float(value)
-
-
-def _fraction(name: str, value: float) -> float:
-    if not 0 <= value < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, not {value}")
-    return float(value)

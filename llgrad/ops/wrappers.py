@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from llgrad.engine.buffer import buffer_node
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, TRUE, UOp
+from llgrad.ir.uop import GRAD, RELEASE, RELEASED, TRACKED, TRUE, UOp
 
 # Takes a CUSTOM node, its gradient and any settings. Gives a gradient or None for each input.
 GradientRule: TypeAlias = Callable[..., Sequence[UOp | None]]
@@ -28,11 +28,18 @@ class Custom:
 
 
 def detach(x: UOp) -> UOp:
-    if not x.flags & GRAD:
+    if not x.flags & TRACKED:
         return x
     if x.buffer is not None and x.src:  # a DETACH would keep the history alive
-        return buffer_node(x.buffer, x.shape, x.flags & ~GRAD)
+        return buffer_node(x.buffer, x.shape, x.flags & ~TRACKED)
     return UOp(Op.DETACH, x.dtype, (x,))
+
+
+def release(x: UOp) -> UOp:
+    """As `detach`, but `backward` refuses whatever is computed from the result."""
+    if x.buffer is not None and x.src:
+        return buffer_node(x.buffer, x.shape, x.flags & ~GRAD | RELEASED)
+    return UOp(Op.DETACH, x.dtype, (x,), RELEASE)
 
 
 def with_gradient(value: UOp, inputs: Sequence[UOp], rule: GradientRule, *settings: Any) -> UOp:
@@ -41,10 +48,12 @@ def with_gradient(value: UOp, inputs: Sequence[UOp], rule: GradientRule, *settin
     `node` is the result, and `node.src[1:]` are the inputs. A rule that is written in terms of
     those can itself be differentiated. `settings` must be hashable, and hold no nodes.
     """
+    flags = 0
     for source in inputs:
+        flags |= source.flags
         if source.flags & GRAD:
             return UOp(Op.CUSTOM, value.dtype, (value, *inputs), Custom(rule, settings))
-    return detach(value)
+    return release(value) if flags & RELEASED else detach(value)
 
 
 def pass_through(node: UOp, gradient: UOp) -> tuple[UOp]:

@@ -1,8 +1,6 @@
 """What every part of Tensor stands on: a cell, a view of it, and ways to make more tensors."""
 
 import sys
-from collections.abc import Callable
-from functools import wraps
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -12,10 +10,20 @@ from numpy.typing import NDArray
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import FLOAT32, DType, Scalar, as_dtype, is_float, is_integer, limits
+from llgrad.ir.dtype import (
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    Scalar,
+    as_dtype,
+    is_float,
+    is_integer,
+    limits,
+)
 from llgrad.ir.index import high
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops.axes import as_number, resolve_axis
 from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
@@ -23,49 +31,20 @@ from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import make_leaf
 from llgrad.tensor.modes import mode
 from llgrad.tensor.promotion import DEFAULTS, as_node, floating, result_type
+from llgrad.tensor.spellings import has_options, spelled
 
 Operand: TypeAlias = "TensorBase | Scalar | np.generic | NDArray[Any]"
 DTypeLike: TypeAlias = DType | type | str
 DeviceLike: TypeAlias = Device | str | None
 
-# Each method accepts every spelling in a group for the one that it declares.
-_SPELLINGS = (
-    ("axis", "dim", "dims"),
-    ("keepdim", "keepdims"),
-    ("min_", "min"),
-    ("max_", "max"),
-    ("sorted_", "sorted"),
-    ("neg_slope", "negative_slope"),
-)
-
-
-def _accept_spellings(method: FunctionType) -> Callable[..., Any]:
-    code = method.__code__
-    declared = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    renames = {
-        other: name
-        for group in _SPELLINGS
-        for name in group
-        for other in group
-        if name in declared and other not in declared
-    }
-    if not renames:
-        return method
-
-    @wraps(method)
-    def wrapper(*args: Any, **keywords: Any) -> Any:
-        if not keywords:
-            return method(*args)
-        renamed = {renames.get(name, name): value for name, value in keywords.items()}
-        if len(renamed) < len(keywords):
-            raise TypeError(f"{method.__name__}() got one argument twice, in {list(keywords)}")
-        return method(*args, **renamed)
-
-    return wrapper
+# The names that `dtypes` has for other types than NumPy's of that name.
+_NAMED = {"float": FLOAT32, "int": INT32, "long": INT64}
 
 
 def dtype_of(spelling: DTypeLike) -> DType:
-    """As `as_dtype`, but Python's `float` means float32."""
+    """As `as_dtype`, but Python's `float` means float32, and a name is as in `dtypes`."""
+    if type(spelling) is str and spelling in _NAMED:
+        return _NAMED[spelling]
     return FLOAT32 if spelling is float else as_dtype(spelling)
 
 
@@ -74,21 +53,25 @@ def device_of(spelling: DeviceLike) -> Device:
 
 
 class TensorBase(Front):
-    __slots__ = ("__dict__", "_frozen")
+    __slots__ = ("__dict__", "_extreme", "_frozen")
 
+    training: ClassVar[bool] = False  # whether dropout drops, and batch norm uses the batch
     _front: ClassVar[type[Any]]  # the class of results, which is never a user's subclass
+    _extreme: str  # "max" or "min", if PyTorch would have given a pair in place of this tensor
     _frozen: bool  # whether requires_grad was last given as False; unset if it never was given
 
     def __init_subclass__(cls) -> None:
         """Give each mixin's methods their own names, and the other spellings of their arguments."""
         if cls.__module__.startswith("llgrad."):
             for name, member in list(vars(cls).items()):
-                if not isinstance(member, FunctionType):
+                function = member.__func__ if isinstance(member, classmethod) else member
+                if not isinstance(function, FunctionType):
                     continue
                 if "<locals>" in member.__qualname__:  # made by a factory
                     member.__name__, member.__qualname__ = name, f"{cls.__name__}.{name}"
-                if not name.startswith("_"):
-                    setattr(cls, name, _accept_spellings(member))
+                if not name.startswith("_") and has_options(function):
+                    wrapper = spelled()(function)
+                    setattr(cls, name, wrapper if function is member else classmethod(wrapper))
 
     # Making tensors
 
@@ -113,7 +96,7 @@ class TensorBase(Front):
 
     def _new(self, node: UOp) -> Self:
         """The result of an operation, on this tensor's device."""
-        if node.flags & GRAD and not mode.records:
+        if node.flags & TRACKED and not mode.records:
             node = detach(node)
         tensor: Self = object.__new__(self._front)
         tensor._cell, tensor._view = Cell(node, self._cell.device), None
@@ -121,7 +104,7 @@ class TensorBase(Front):
 
     def _alias(self, view: UOp) -> Self:
         """Another view of this tensor's cell."""
-        if not mode.records and self._cell.value.flags & GRAD:
+        if not mode.records and self._cell.value.flags & TRACKED:
             view = views.detached(view)
         return self._of(self._cell, None if views.is_whole(view) else view)
 
@@ -192,6 +175,13 @@ class TensorBase(Front):
         copy = self._new(node)
         copy._frozen = self._is_frozen
         return copy
+
+    def _refuse_as_pair(self) -> None:
+        if name := getattr(self, "_extreme", None):
+            raise TypeError(
+                f"{name}(dim) gives only the values, not PyTorch's (values, indices). Use it as it "
+                f"is, and arg{name}(dim) for the indices. To index the values: {name}(axis=dim)[i]"
+            )
 
     def numel(self) -> int:
         return as_number(numel(self._extents))

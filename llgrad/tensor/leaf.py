@@ -5,17 +5,19 @@ import weakref
 from llgrad.engine.cell import Cell
 from llgrad.ir.dtype import is_float
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops.wrappers import detach, pass_through, with_gradient
 
 
 class Marker:
     """The `arg` of a LEAF. It leads back to the cell, weakly, because the cell holds the node."""
 
-    __slots__ = ("cell",)
+    __slots__ = ("cell", "is_reported", "lacks_mode")
 
     def __init__(self, cell: Cell) -> None:
         self.cell = weakref.ref(cell)
+        self.lacks_mode = False  # whether its gradient came through `needing_mode`
+        self.is_reported = False  # whether an optimizer has refused that gradient
 
 
 def is_leaf(cell: Cell) -> bool:
@@ -38,7 +40,7 @@ def store(cell: Cell, new: UOp, recorded: bool) -> None:
         new = UOp(Op.LEAF, new.dtype, (detach(new),), old.arg)
     elif not recorded:
         new = detach(new)
-        if old.flags & GRAD:
+        if old.flags & TRACKED:
             new = with_gradient(new, (old,), pass_through)
     del old  # the engine counts references to tell whether the old memory is free
     cell.write(new)

@@ -1,31 +1,31 @@
-"""Whether operations record gradients. Each thread has its own setting."""
+"""Whether operations record gradients on this thread, and whether layers train."""
 
-import copy
 import threading
 from contextlib import ContextDecorator
-from typing import Self
+from typing import Any, Self
 
 from llgrad.engine.signals import entered_without_signals
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.ops.wrappers import with_gradient
 
 
 class _Mode(threading.local):
     records = True
+    lacked_mode = False  # whether this backward pass has come through `needing_mode`
 
 
 mode = _Mode()
 
 
-class Setting(ContextDecorator):
+class recording(ContextDecorator):
     """A block or a decorator. A generator won't do: after Ctrl-C, it could stay unfinished."""
 
-    def _recreate_cm(self) -> Self:
-        return copy.copy(self)
-
-
-class recording(Setting):
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._previous: tuple[bool, ...] = ()  # one for each block that it is in
+
+    def _recreate_cm(self) -> Self:  # for each call of a decorated function, on any thread
+        return type(self)(self._enabled)
 
     def __enter__(self) -> None:
         self._previous, mode.records = (*self._previous, mode.records), self._enabled
@@ -38,3 +38,44 @@ class recording(Setting):
 def no_grad() -> recording:
     """Results need no gradient inside `with no_grad():`, or in a function under `@no_grad()`."""
     return recording(False)
+
+
+_UNCHOSEN = object()
+
+
+def is_mode_chosen(front: type) -> bool:
+    """Whether the program has set `training` on the class. Until then, it inherits False."""
+    return "training" in front.__dict__
+
+
+class training(ContextDecorator):
+    """Sets `training` on a class, as `recording` sets whether gradients are recorded."""
+
+    def __init__(self, front: Any, enabled: bool) -> None:
+        self._front, self._enabled = front, enabled
+        self._previous: tuple[object, ...] = ()
+
+    def _recreate_cm(self) -> Self:
+        return type(self)(self._front, self._enabled)
+
+    def __enter__(self) -> None:
+        self._previous += (vars(self._front).get("training", _UNCHOSEN),)
+        self._front.training = self._enabled
+
+    @entered_without_signals
+    def __exit__(self, *exception: object) -> None:
+        self._previous, self._front.training = self._previous[:-1], self._previous[-1]
+        if self._front.training is _UNCHOSEN:
+            del self._front.training
+
+
+def needing_mode(front: type, x: UOp) -> UOp:
+    """The result of dropout or batch norm, outside training. A backward pass notes a default."""
+    if is_mode_chosen(front) or not (x.flags & GRAD and mode.records):
+        return x
+    return with_gradient(x, (x,), _note_lack)
+
+
+def _note_lack(node: UOp, gradient: UOp) -> tuple[UOp]:
+    mode.lacked_mode = True
+    return (gradient,)

@@ -1,8 +1,6 @@
 """The Tensor class, assembled from its mixins."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import ClassVar
+import numpy as np
 
 from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.methods.arithmetic import Arithmetic
@@ -17,6 +15,7 @@ from llgrad.tensor.methods.losses import Losses
 from llgrad.tensor.methods.movement import Movement
 from llgrad.tensor.methods.network import Network
 from llgrad.tensor.methods.reductions import Reductions
+from llgrad.tensor.modes import training
 
 
 class Tensor(
@@ -38,20 +37,40 @@ class Tensor(
     Names and arguments follow tinygrad. Values, dtypes and gradients follow PyTorch.
     """
 
-    training: ClassVar[bool] = False  # whether dropout drops, and batch norm uses the batch
-
     @staticmethod
-    @contextmanager
-    def train(mode: bool = True) -> Iterator[None]:
-        """Set `Tensor.training` inside a `with` block, or for a decorated function."""
-        previous, Tensor.training = Tensor.training, mode
-        try:
-            yield
-        finally:
-            Tensor.training = previous
+    def train(mode: bool = True) -> training:
+        """Set `Tensor.training` inside a `with` block, or for a decorated function.
+
+        `with Tensor.train():` makes dropout drop, and batch norm use and track each batch.
+        `with Tensor.train(False):` chooses inference, also for a step that trains other layers.
+        """
+        return training(Tensor, mode)
+
+    @property
+    def data(self) -> "_Data":
+        """`t.data()` is a memoryview of a copy of the values, or for bfloat16 of their bits.
+
+        As in PyTorch, `t.data` is also a detached view, so `t.data -= x` writes to `t`.
+        """
+        data, detached = object.__new__(_Data), self.detach()
+        data._cell, data._view, data._whole = detached._cell, detached._view, self
+        return data
+
+    @data.setter
+    def data(self, value: object) -> None:
+        if not (isinstance(value, _Data) and value._whole is self):  # `t.data -= x` has written
+            raise AttributeError("data can't be set: overwrite a tensor with t.assign(value)")
 
     def __contains__(self, value: Operand) -> bool:
         return bool((self == value).any())
+
+
+class _Data(Tensor):
+    _whole: Tensor
+
+    def __call__(self) -> memoryview:
+        array = self._whole.numpy()
+        return (array.view(np.uint16) if array.dtype.kind == "V" else array).data
 
 
 TensorBase._front = Tensor

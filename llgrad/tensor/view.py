@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.ops import Op, Param, Shape
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops import movement
 from llgrad.ops.axes import as_numbers
 from llgrad.ops.indexing import update
@@ -57,7 +57,7 @@ def detached(view: UOp) -> UOp:
 
 
 def read(view: UOp, value: UOp) -> UOp:
-    if value.flags & GRAD and is_detached(view):
+    if value.flags & TRACKED and is_detached(view):
         value = detach(value)
     for step in _steps(view):
         value = _REPLAY[step.op](value, step.arg)

@@ -13,12 +13,12 @@ from llgrad.engine.survey import Survey, references, survey
 from llgrad.ir.index import Index, evaluate, high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD, RELEASED, UOp
 from llgrad.lower.fusion.overwrite import Step
 from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
 from llgrad.tensor.leaf import is_leaf
-from llgrad.tensor.modes import mode
+from llgrad.tensor.modes import is_mode_chosen, mode
 from llgrad.trace.floats import play
 from llgrad.trace.guard import Script
 from llgrad.trace.history import History, without_contexts
@@ -69,7 +69,9 @@ def compile_trace(trace: Recorder, reach: Reach, tensors: list[Tensor], build: B
         kernels = _kernels(trace, graph, schedule, inputs)
         outputs, roots = dict(schedule.settled), {cell: at for at, cell in enumerate(results)}
         for (cell, value), position in zip(values.items(), graph.roots):
-            new[cell] = Value(outputs[position], value.shape, roots.get(cell))
+            new[cell] = Value(
+                outputs[position], value.shape, roots.get(cell), value.flags & RELEASED
+            )
 
     returned_as_is = {}
     for tensor in tensors:
@@ -187,6 +189,7 @@ def _guard_cells(trace: Recorder, reach: Reach) -> dict[Cell, str]:
 def _finish_guard(trace: Recorder, reach: Reach, fetched: list[str]) -> Script:
     source = reach.source
     source.require_is(f"{source.constant(Tensor)}.training", Tensor.training)
+    source.require_is(f"('training' in {source.constant(vars(Tensor))})", is_mode_chosen(Tensor))
     source.require_is(f"{source.constant(mode)}.records", mode.records)
     tape = source.let(f"[{', '.join(reach.floats)}]")
     if steps := trace.tape.steps:

@@ -31,6 +31,7 @@ class Value(NamedTuple):
     output: int  # of the executable
     shape: Shape
     root: int | None  # of the history, if it has one
+    flags: int  # RELEASED, or none
 
 
 @dataclass(slots=True, eq=False)
@@ -99,7 +100,7 @@ class Replay:
                 buffers = kernels.buffers(cells)
             scalars = kernels.scalars_for(tape) if tape else kernels.scalars
             results = kernels.executable.run(buffers, scalars)
-            for output, shape, _ in self.made:
+            for output, shape, _, _ in self.made:
                 buffer = results[output]
                 cell = _new_cell()  # its constructor would find nothing to do
                 cell.value, cell.device, cell.grad = buffer_node(buffer, shape), buffer.device, None
@@ -137,9 +138,9 @@ class Replay:
         results = kernels.executable.run(buffers, kernels.scalars_for(tape)) if kernels else []
 
         def node_for(value: Value) -> UOp:
-            output, shape, root = value
+            output, shape, root, flags = value
             if root is None or self.history is None:
-                return buffer_node(results[output], shape)
+                return buffer_node(results[output], shape, flags)
             return self.history.result(root, results[output], shape, history, tape)
 
         for value in self.made:

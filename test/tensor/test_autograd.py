@@ -60,12 +60,12 @@ def test_backward_releases_the_graph():
         loss.backward()
 
 
-def test_a_loss_is_a_constant_after_backward_and_its_operands_are_not():
+def test_backward_releases_a_loss_but_not_its_operands():
     x = leaf(1, 2)
     hidden = x * x
     loss = hidden.sum().backward()
     x.grad = None
-    (hidden.sum() * loss).backward()
+    (hidden.sum() * loss.detach()).backward()
     assert (loss.requires_grad, x.grad.tolist()) == (False, [10, 20])
 
 

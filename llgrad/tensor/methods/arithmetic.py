@@ -166,8 +166,6 @@ class Arithmetic(TensorBase):
     __ne__ = _comparison(Op.NE)  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    add = _named(_add)
-    sub = _named(_subtract)
     mul = _named(_multiply)
     pow = _named(_power)
     mod = _named(_modulo)
@@ -181,6 +179,14 @@ class Arithmetic(TensorBase):
     rshift = _named(_right)
     logaddexp = _named(elementwise.logaddexp, to_float=True)
     atan2 = _named(lambda y, x: y.apply(Op.ATAN2, x), to_float=True)
+
+    def add(self, other: Operand, *, alpha: float = 1) -> Self:
+        """self + alpha * other."""
+        return self._new(_apply(_add, self, other if alpha == 1 else alpha * other, False))  # type: ignore[operator]
+
+    def sub(self, other: Operand, *, alpha: float = 1) -> Self:
+        """self - alpha * other."""
+        return self._new(_apply(_subtract, self, other if alpha == 1 else alpha * other, False))  # type: ignore[operator]
 
     def div(self, other: Operand, rounding_mode: str | None = None) -> Self:
         """True division, or a quotient rounded by "floor" or "trunc"."""
@@ -215,6 +221,11 @@ class Arithmetic(TensorBase):
     def where(self, x: Operand, y: Operand) -> Self:
         """`x` where this tensor is true, and `y` elsewhere."""
         branches = [self._operand(x), self._operand(y)]
+        if isinstance(branches[0], UOp) and branches[0].dtype == BOOL != self.dtype:
+            raise TypeError(
+                "where is a method of the condition: for PyTorch's x.where(condition, y), "
+                "write condition.where(x, y)"
+            )
         dtype = result_type(branches)
         return self._new(self.uop.cast(BOOL).where(*[as_node(b, dtype) for b in branches]))
 

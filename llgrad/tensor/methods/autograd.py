@@ -5,14 +5,14 @@ from typing import Self
 from llgrad.engine.cell import Cell
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD, RELEASED, UOp
 from llgrad.ops.creation import full, zeros_like
-from llgrad.ops.wrappers import detach
+from llgrad.ops.wrappers import detach, release
 from llgrad.tensor import view as views
 from llgrad.tensor.backward import add_up, gradients
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.leaf import is_leaf, make_leaf
-from llgrad.tensor.modes import recording
+from llgrad.tensor.modes import mode, recording
 
 
 class Autograd(TensorBase):
@@ -75,11 +75,15 @@ class Autograd(TensorBase):
     def _leaf_gradients(
         self, gradient: TensorBase | None, create_graph: bool, only: set[Cell] | None = None
     ) -> dict[Cell, UOp]:
+        if self.uop.flags & RELEASED:
+            raise RuntimeError(
+                "this tensor is, or depends on, a loss whose graph an earlier backward() released. "
+                "Give that call retain_graph=True, or use loss.detach() as a constant"
+            )
         if not self.requires_grad:
             raise RuntimeError(
                 "this tensor doesn't require a gradient: it depends on no leaf, it was made under "
-                "no_grad, it is a gradient taken without create_graph=True, or an earlier "
-                "backward() without retain_graph=True released its graph"
+                "no_grad, or it is a gradient taken without create_graph=True"
             )
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"a result of shape {self.shape} needs a gradient to start from")
@@ -89,11 +93,15 @@ class Autograd(TensorBase):
             cell = node.arg.cell() if node.op is Op.LEAF else None
             return cell is not None and (only is None or cell in only) and is_leaf(cell)
 
+        mode.lacked_mode = False
         with recording(create_graph):
             found = gradients(self.uop, seed, is_target)
         terms: dict[Cell, list[UOp]] = {}  # a leaf has a node for each value that it has held
         for node, term in found.items():
-            terms.setdefault(node.arg.cell(), []).append(term)
+            terms.setdefault(cell := node.arg.cell(), []).append(term)
+            marker, lacks = node.arg, mode.lacked_mode
+            if (lacks or marker.lacks_mode) and ((lacks and only is None) or cell.grad is None):
+                marker.lacks_mode, marker.is_reported = lacks, False
         totals = {cell: add_up(parts) for cell, parts in terms.items()}
         return totals if create_graph else {cell: detach(total) for cell, total in totals.items()}
 
@@ -105,7 +113,8 @@ class Autograd(TensorBase):
     ) -> Self:
         """Add this tensor's gradient to the `grad` of each leaf that it depends on.
 
-        Unless `retain_graph` or `create_graph` is set, this tensor then lets go of its history.
+        Unless `retain_graph` or `create_graph` is set, this tensor then lets go of its history,
+        and a later `backward` through it raises RuntimeError.
         With `create_graph`, the gradients can be differentiated in turn.
         """
         totals = self._leaf_gradients(gradient, create_graph)
@@ -121,7 +130,7 @@ class Autograd(TensorBase):
             self._collapse()
             if self._view is None and not is_leaf(self._cell):
                 # As a write, the loss is computed with the step, and its indices are checked now.
-                self._cell.write(detach(self._cell.value))
+                self._cell.write(release(self._cell.value))
         return self
 
     def gradient(

@@ -66,11 +66,6 @@ class Data(TensorBase):
             return read(Cell(detach(self.uop), self._cell.device))
         return exchange.window_on(base.reshape(-1), self).copy()
 
-    def data(self) -> memoryview:
-        """A memoryview of a copy of the values. bfloat16 has no such format, and gives its bits."""
-        array = self.numpy()
-        return (array.view(np.uint16) if array.dtype.kind == "V" else array).data
-
     def tolist(self) -> Any:
         array = self.numpy()
         return (array.astype(FLOAT32) if is_half(array.dtype) else array).tolist()

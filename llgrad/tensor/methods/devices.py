@@ -2,6 +2,8 @@
 
 from typing import Self
 
+import numpy as np
+
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.tensor.base import DeviceLike, TensorBase, device_of
@@ -12,6 +14,8 @@ from llgrad.tensor.transfer import transfer
 class Devices(TensorBase):
     def to(self, device: DeviceLike) -> Self:
         """This tensor if it is on `device`, or else a copy there that gradients flow through."""
+        if isinstance(device, np.dtype | type | TensorBase):
+            raise TypeError("to takes a device: change the dtype with cast(dtype)")
         source, target = self._cell.device, device_of(device)
         if source is target:
             return self

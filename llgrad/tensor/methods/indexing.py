@@ -53,6 +53,8 @@ class Indexing(TensorBase):
 
     def __getitem__(self, key: Any) -> Self:
         """Integers, slices, None and `...` give a view. Integer tensors and masks give a copy."""
+        if type(key) is int and hasattr(self, "_extreme") and -2 <= key < 2:
+            self._refuse_as_pair()
         found = self._subscript(key)
         if not found.arrays:
             return self._alias(found.view)

@@ -1,16 +1,23 @@
 """Losses. `Y` is the target, and `reduction` is "mean", "sum" or "none"."""
 
-from typing import Self
+from typing import Any, Self
 
 from llgrad.ir.uop import UOp
 from llgrad.ops import losses
 from llgrad.tensor.base import Operand, TensorBase
+from llgrad.tensor.spellings import spelled
+
+
+def _has_weight(self: Any, /, *args: Any) -> bool:
+    """PyTorch has a weight or a flag where these have the reduction."""
+    return len(args) > 1 and not isinstance(args[1], str)
 
 
 class Losses(TensorBase):
     def _optional(self, operand: "Operand | None") -> UOp | None:
         return None if operand is None else self._node(operand)
 
+    @spelled(_has_weight)
     def cross_entropy(
         self,
         Y: Operand,
@@ -37,6 +44,7 @@ class Losses(TensorBase):
         axis = self._axis(-1)
         return self._new(losses.cross_entropy(self._floats(), self._node(Y), axis, *options))
 
+    @spelled(lambda self, *args: len(args) > 2 and isinstance(args[2], bool))
     def nll_loss(
         self,
         Y: Operand,
@@ -48,11 +56,13 @@ class Losses(TensorBase):
         options = int(self.ndim > 1), reduction, self._optional(weight), ignore_index
         return self._new(losses.negative_log_likelihood(self._floats(), self._node(Y), *options))
 
+    @spelled(_has_weight)
     def binary_crossentropy(self, Y: Operand, reduction: str = "mean") -> Self:
         """Of probabilities. Each logarithm is at least -100."""
         p, target = self._promoted(Y, to_float=True)
         return self._new(losses.binary_cross_entropy(p, target, reduction))
 
+    @spelled(_has_weight)
     def binary_crossentropy_logits(
         self, Y: Operand, reduction: str = "mean", pos_weight: "Operand | None" = None
     ) -> Self:
@@ -60,6 +70,7 @@ class Losses(TensorBase):
         weight = self._optional(pos_weight)
         return self._new(losses.binary_cross_entropy_logits(x, target, reduction, weight))
 
+    @spelled(_has_weight)
     def mse_loss(self, Y: Operand, reduction: str = "mean") -> Self:
         x, target = self._promoted(Y, to_float=True)
         return self._new(losses.squared_error(x, target, reduction))

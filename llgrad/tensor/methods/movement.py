@@ -38,6 +38,7 @@ class Movement(TensorBase):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Self]:
+        self._refuse_as_pair()
         return (self._pick(0, position) for position in range(len(self)))
 
     def _real_axis(self, axis: int) -> int:

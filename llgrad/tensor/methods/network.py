@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from llgrad.ir.uop import UOp
 from llgrad.ops import pooling
 from llgrad.ops.attention import attend
@@ -15,6 +17,7 @@ from llgrad.ops.movement import reshape
 from llgrad.ops.windows import Padding, Sizes, per_axis
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.methods.random import Random
+from llgrad.tensor.spellings import spelled
 
 T = TypeVar("T", bound=TensorBase)
 
@@ -25,7 +28,26 @@ def _window(kernel_size: Sizes, rank: int) -> tuple[int, ...]:
     return per_axis("kernel_size", kernel_size, given if given > 1 else rank)
 
 
+def _has_padding(self: Any, /, *args: Any) -> bool:
+    """PyTorch's pools take a padding of up to half the window where these take the dilation."""
+    return len(args) > 2 and bool(2 * np.min(args[2]) <= np.max(args[0]))
+
+
+def _has_stride(self: Any, /, *args: Any) -> bool:
+    """PyTorch's convolutions take the stride where these take the groups."""
+    return len(args) > 2 and args[2:] != (1,)
+
+
+def _fits_with_stride(self: Any, /, *args: Any) -> bool:
+    """As `_has_stride`, unless the channels rule out PyTorch's groups, which come last."""
+    if not _has_stride(self, *args):
+        return False
+    weight, groups = args[0], args[5] if len(args) > 5 else 1
+    return bool(self.shape[1 - weight.ndim] == weight.shape[1] * groups)
+
+
 def _max_pool(rank: int) -> Callable[..., Any]:
+    @spelled(_has_padding)
     def max_pool(
         self: T,
         kernel_size: Sizes = 2,
@@ -46,6 +68,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
 
 def _avg_pool(rank: int) -> Callable[..., Any]:
+    @spelled(_has_padding)
     def avg_pool(
         self: T,
         kernel_size: Sizes = 2,
@@ -106,6 +129,7 @@ class Network(Random):
         result = (wide - channels(mean)) * scale
         return self._new((result if bias is None else result + channels(bias)).cast(x.dtype))
 
+    @spelled(_fits_with_stride)
     def conv2d(
         self,
         weight: TensorBase,
@@ -125,6 +149,7 @@ class Network(Random):
 
     conv1d = conv3d = conv2d
 
+    @spelled(_has_stride)
     def conv_transpose2d(
         self,
         weight: TensorBase,
@@ -145,6 +170,7 @@ class Network(Random):
     max_pool1d, max_pool2d, max_pool3d = _max_pool(1), _max_pool(2), _max_pool(3)
     avg_pool1d, avg_pool2d, avg_pool3d = _avg_pool(1), _avg_pool(2), _avg_pool(3)
 
+    @spelled(lambda self, *args: len(args) > 1 and not isinstance(args[1], str))
     def interpolate(
         self,
         size: Sizes | None = None,

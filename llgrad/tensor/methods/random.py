@@ -10,6 +10,7 @@ from llgrad.ops import random
 from llgrad.ops.axes import integers
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.generator import draw, reseed
+from llgrad.tensor.modes import needing_mode
 
 
 def _fans(arguments: tuple[Any, ...]) -> tuple[int, int]:
@@ -122,8 +123,10 @@ class Random(TensorBase):
     def _dropped(self, x: UOp, p: float) -> UOp:
         if not 0 <= p <= 1:
             raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
-        if p == 0 or not self._front.training:
+        if p == 0:
             return x
+        if not self._front.training:
+            return needing_mode(self._front, x)
         return draw(self._cell.device, lambda state: random.dropout(state, x, p))
 
     def dropout(self, p: float = 0.5) -> Self:

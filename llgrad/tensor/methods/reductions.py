@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from llgrad.ir.dtype import BOOL, is_float
 from llgrad.ir.ops import Op
@@ -13,15 +13,44 @@ from llgrad.ops.axes import Axes, AxesLike, resolve_axes
 from llgrad.ops.movement import squeeze
 from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
 from llgrad.tensor.promotion import accumulating, promote
+from llgrad.tensor.spellings import spelled
+
+T = TypeVar("T")
+
+
+class Sorted(NamedTuple, Generic[T]):
+    values: T
+    indices: T
+
+
+class _PairField:
+    """Explains `x.max(dim).values`. No other tensor has such an attribute, until it is set."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, tensor: TensorBase | None, owner: type) -> Any:
+        if tensor is not None:
+            tensor._refuse_as_pair()
+        raise AttributeError(f"'{owner.__name__}' object has no attribute '{self._name}'")
+
+
+def _has_unbiased(self: Any, /, *args: Any) -> bool:
+    """PyTorch has `var(unbiased)` and `var(dim, unbiased, keepdim)`."""
+    if len(args) == 3:
+        return isinstance(args[2], bool)
+    return len(args) == 2 or (len(args) == 1 and isinstance(args[0], bool))
 
 
 class Reductions(TensorBase):
+    values, indices = _PairField(), _PairField()
+
     def _reduced(
         self, x: UOp, axis: AxesLike, keepdim: bool, build: Callable[[UOp, Axes], UOp]
     ) -> Self:
         # As in PyTorch, an empty tuple means every axis.
         axes = resolve_axes(
-            None if isinstance(axis, tuple | list) and not axis else axis, self.ndim
+            None if isinstance(axis, (tuple, list)) and not axis else axis, self.ndim
         )
         result = build(x, axes)
         return self._new(result if keepdim else squeeze(result, axes))
@@ -56,12 +85,29 @@ class Reductions(TensorBase):
     def all(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
         return self._combined(self.uop.cast(BOOL), Op.MIN, axis, keepdim)
 
-    def max(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
-        """The greatest values. Equal ones share the gradient."""
-        return self._reduced(self.uop, axis, keepdim, lambda x, a: reductions.extreme(x, Op.MAX, a))
+    def _extremes(self, op: Op, dim: AxesLike, keepdim: bool, axis: AxesLike) -> Self:
+        name = "max" if op is Op.MAX else "min"
+        if isinstance(dim, TensorBase):
+            raise TypeError(f"{name} takes axes: to compare two tensors, use {name}imum(other)")
+        if dim is not None and axis is not None:
+            raise TypeError(f"{name}() got one argument twice, as dim and axis")
+        build = lambda x, axes: reductions.extreme(x, op, axes)
+        result = self._reduced(self.uop, axis if dim is None else dim, keepdim, build)
+        if dim is not None and not isinstance(dim, (tuple, list)):
+            result._extreme = name
+        return result
 
-    def min(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
-        return self._reduced(self.uop, axis, keepdim, lambda x, a: reductions.extreme(x, Op.MIN, a))
+    def max(self, dim: AxesLike = None, keepdim: bool = False, *, axis: AxesLike = None) -> Self:
+        """The greatest values. Equal ones share the gradient. `argmax` gives their positions.
+
+        `x.max(1)[0]` and `values, indices = x.max(1)` are refused, since PyTorch gives a pair
+        there. The result of `x.max(axis=1)` is a tensor like any other.
+        """
+        return self._extremes(Op.MAX, dim, keepdim, axis)
+
+    def min(self, dim: AxesLike = None, keepdim: bool = False, *, axis: AxesLike = None) -> Self:
+        """The least values, as `max` gives the greatest."""
+        return self._extremes(Op.MIN, dim, keepdim, axis)
 
     def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
         """The first position of the greatest value or of a NaN. With no axis, a flat position."""
@@ -77,11 +123,13 @@ class Reductions(TensorBase):
     ) -> Self:
         return self._reduced(self._floats_as(dtype), axis, keepdim, reductions.mean)
 
+    @spelled(_has_unbiased)
     def var(self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1) -> Self:
         """The sum of squared deviations, over the count less `correction`."""
         build = lambda x, axes: reductions.variance(x, axes, correction)
         return self._reduced(self._floats(), axis, keepdim, build)
 
+    @spelled(_has_unbiased)
     def std(self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1) -> Self:
         build = lambda x, axes: reductions.deviation(x, axes, correction)
         return self._reduced(self._floats(), axis, keepdim, build)
@@ -108,20 +156,20 @@ class Reductions(TensorBase):
     def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         return self._new(reductions.scan(self._summand(dtype), Op.MUL, self._axis(axis)))
 
-    def sort(self, dim: int = -1, descending: bool = False) -> tuple[Self, Self]:
+    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted[Self]:
         """The values and their old positions. Equal values keep their order; NaN is greatest."""
         values, order = sorting.sort(self.uop, self._axis(dim), descending)
-        return self._new(values), self._new(order)
+        return Sorted(self._new(values), self._new(order))
 
-    def argsort(self, dim: int = -1, descending: bool = False) -> Self:
+    def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Self:
         return self._new(sorting.argsort(self.uop, self._axis(dim), descending))
 
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
-    ) -> tuple[Self, Self]:
+    ) -> Sorted[Self]:
         """The `k` greatest or least values and their positions, in order even if not `sorted_`."""
         values, order = sorting.sort(self.uop, self._axis(dim), largest, operator.index(k))
-        return self._new(values), self._new(order)
+        return Sorted(self._new(values), self._new(order))
 
     def matmul(self, other: Operand, dtype: DTypeLike | None = None) -> Self:
         """The matrix product. A vector acts as one row or column, and batch axes broadcast.
