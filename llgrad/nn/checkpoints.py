@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.engine.locks import graph_lock
+from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import bfloat16
 from llgrad.nn.files import replacing
 from llgrad.tensor import Tensor
@@ -70,6 +72,8 @@ def safe_save(
     for key, text in header.items():
         if not isinstance(key, str) or not isinstance(text, str):
             raise TypeError(f"metadata maps strings to strings, not {key!r} to {text!r}")
+    with graph_lock, Uninterrupted():  # lazy copies, all of one moment, even if training goes on
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in tensors.items()}
     with replacing(Path(fn).expanduser()) as temporary:
         try:

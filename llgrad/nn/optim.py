@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from llgrad.engine.cell import Cell
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
 from llgrad.ir.uop import UOp
@@ -127,7 +128,7 @@ class Optimizer(ABC):
         """Assign the update, but run nothing. Gives the parameters and the state, to realize."""
         grads = [param.grad for param in self.params]
         _require_mode([param for param, grad in zip(self.params, grads) if grad is not None])
-        with Uninterrupted(), no_grad():
+        with graph_lock, Uninterrupted(), no_grad():
             if any(grad is not None for grad in grads):
                 self._begin([grad is not None for grad in grads])
             lr = self._lr.to_(self.params[0].device).reshape(()).contiguous()

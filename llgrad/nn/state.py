@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.shared import SharedCell
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import is_float
@@ -134,7 +135,7 @@ def load_state_dict(
         values = {name: _fitted(name, state_dict[name], targets[name]) for name in given.values()}
         if values:
             Tensor.realize(*values.values())
-        with Uninterrupted():
+        with graph_lock, Uninterrupted():
             for name, value in values.items():
                 targets[name].assign(value)
             for key, number in numbers.items():

@@ -13,7 +13,7 @@ from llgrad.engine.survey import Survey, references, survey
 from llgrad.ir.index import Index, evaluate, high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, RELEASED, UOp
+from llgrad.ir.uop import GRAD, RELEASED, TRACKED, UOp
 from llgrad.lower.fusion.overwrite import Step
 from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
@@ -170,7 +170,7 @@ def _guard_cells(trace: Recorder, reach: Reach) -> dict[Cell, str]:
         value = source.let(f"{name}.value")
         leaf = f"{source.constant(is_leaf)}({name})"
         other_role = {
-            Role.PLAIN: f"{value}.flags & {GRAD}",
+            Role.PLAIN: f"{value}.flags & {TRACKED} != {node.flags & RELEASED}",
             Role.LEAF: f"{value}.op is not {source.constant(Op.LEAF)} "
             f"or {value}.arg.cell() is not {name}",
             Role.RESULT: f"not {value}.flags & {GRAD} or {leaf}",

@@ -23,7 +23,7 @@ from llgrad.engine.survey import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, SHARED, UOp
+from llgrad.ir.uop import GRAD, SHARED, TRACKED, UOp
 from llgrad.ops.wrappers import Custom
 from llgrad.tensor.front import Front
 from llgrad.trace.sizes import SizeTape, bind
@@ -151,7 +151,7 @@ class Recorder:
         with traced_by(None), graph_lock:
             realize(cell)
             real, memory = cell.value, Placeholder(cell.storable().buffer)
-        node = self.inputs[cell] = buffer_node(memory, real.shape, real.flags & (GRAD | SHARED))
+        node = self.inputs[cell] = buffer_node(memory, real.shape, real.flags & (TRACKED | SHARED))
         if cell.shared:
             self._checksums[memory] = _checksum(memory)
         if role(cell, real) is Role.LEAF:

@@ -100,10 +100,11 @@ class Replay:
                 buffers = kernels.buffers(cells)
             scalars = kernels.scalars_for(tape) if tape else kernels.scalars
             results = kernels.executable.run(buffers, scalars)
-            for output, shape, _, _ in self.made:
+            for output, shape, _, flags in self.made:
                 buffer = results[output]
                 cell = _new_cell()  # its constructor would find nothing to do
-                cell.value, cell.device, cell.grad = buffer_node(buffer, shape), buffer.device, None
+                cell.value = buffer_node(buffer, shape, flags)
+                cell.device, cell.grad = buffer.device, None
                 cells.append(cell)
         tensors = []
         for spec in self.tensors:
@@ -141,7 +142,9 @@ class Replay:
             output, shape, root, flags = value
             if root is None or self.history is None:
                 return buffer_node(results[output], shape, flags)
-            return self.history.result(root, results[output], shape, history, tape)
+            node = self.history.result(root, results[output], shape, history, tape)
+            node.flags |= flags
+            return node
 
         for value in self.made:
             cell, node = _new_cell(), node_for(value)

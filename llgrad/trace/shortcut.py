@@ -28,6 +28,8 @@ def tensor_shortcut(replay: Replay) -> Shortcut | None:
     kernels = replay.kernels
     if kernels is None or replay.written or replay.grads or replay.history:
         return None
+    if any(value.flags for value in replay.made):
+        return None
     executable, first_fresh = kernels.executable, len(kernels.inputs)
     slots = [executable.outputs[value.output] - first_fresh for value in replay.made]
     if sorted(slots) != list(range(len(executable.fresh))):

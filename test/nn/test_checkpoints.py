@@ -91,6 +91,16 @@ def test_a_save_clears_away_a_killed_one_but_not_a_live_one(tmp_path):
     assert (tmp_path / "live").read_text() == "kept"
 
 
+def test_a_save_is_of_one_moment_while_training_goes_on(tmp_path, monkeypatch):
+    weights = [Tensor([0.0]), Tensor([0.0])]
+    optimizer, read = nn.optim.SGD(weights, lr=1), Tensor.numpy
+    weights[0].grad = weights[1].grad = Tensor([1.0])
+    with monkeypatch.context() as patch:
+        patch.setattr(Tensor, "numpy", lambda tensor: (optimizer.step(), read(tensor))[1])
+        safe_save(get_state_dict(weights), tmp_path / "run")
+    assert [x.item() for x in (*safe_load(tmp_path / "run").values(), *weights)] == [0, 0, -2, -2]
+
+
 @pytest.fixture
 def index(tmp_path):
     """Writes an index, for shards in a folder that also has a neighbour."""

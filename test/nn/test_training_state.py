@@ -82,6 +82,8 @@ class Double(Function):
         lambda x: x.reshape(1).softmax().relu()[0],
         lambda x: Tensor.zeros(2).assign(x).double().sum(),
         Double.apply,
+        jit(lambda x: x * 2),
+        lambda x: jit(Tensor.add)(x, leaf(1)).sum(),
     ],
 )
 @both_ways

@@ -28,6 +28,8 @@ def names():
         ("x.var(1, False)", "correction=1"),
         ("x.std(False)", "correction=1"),
         ("x.std(1, False, True)", "correction=1"),
+        ("Tensor.normal(0, 1, (2,))", "mean=0.0"),
+        ("x.view(dtypes.int32)", "bitcast"),
         ("x.to(dtypes.half)", "cast"),
         ("x.dropout(0.5, True)", r"dropout\(p=0.5\)"),
         ("x.cross_entropy(labels, x[0])", "by name"),

@@ -7,6 +7,8 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from llgrad.ir.dtype import Scalar
 from llgrad.ir.uop import UOp
 from llgrad.ops import movement
@@ -60,7 +62,11 @@ class Movement(TensorBase):
             return self._new(movement.reshape(self.uop, view.shape))
         return self._alias(view)
 
-    view = reshape
+    def view(self, shape: Any = (), *more: Any) -> Self:
+        """As `reshape`."""
+        if isinstance(shape, np.dtype):
+            raise TypeError("view takes a shape: reinterpret the bits with bitcast(dtype)")
+        return self.reshape(shape, *more)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         first, last = self._axis(start_dim), self._axis(end_dim)

@@ -11,6 +11,7 @@ from llgrad.ops.axes import integers
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.generator import draw, reseed
 from llgrad.tensor.modes import needing_mode
+from llgrad.tensor.spellings import spelled
 
 
 def _fans(arguments: tuple[Any, ...]) -> tuple[int, int]:
@@ -50,6 +51,7 @@ class Random(TensorBase):
         return cls._create(node, device, requires_grad)
 
     @classmethod
+    @spelled(lambda cls, *args: len(args) > 1 and isinstance(args[-1], tuple | list))
     def normal(
         cls,
         *shape: Any,
