@@ -29,6 +29,8 @@ def narrow(gpu, monkeypatch):
         lambda on: Tensor.linspace(0, 1, 7, dtype="float16", device=on),
         lambda on: Tensor.linspace(-5, 5, 7, dtype="int64", device=on),
         lambda on: Tensor([3, 2**40 + 2**32 + 1, -(2**62)], device=on).cast(dtypes.bfloat16),
+        lambda on: Tensor([2**63 - 1, 0], device=on) < 2**63,
+        lambda on: Tensor([0, 7], dtype="uint64", device=on) > -1,
     ],
 )
 def test_values(narrow, make):

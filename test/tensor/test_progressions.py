@@ -41,3 +41,8 @@ def test_integers_round_once_to_bfloat16():
         sign * (tie + way * half) for tie, half in ties for way in (-1, -1, 1) for sign in (1, -1)
     ]
     assert Tensor(values).cast(dtypes.bfloat16).float().tolist() == nearest
+
+
+def test_an_integer_beyond_the_dtype_compares_exactly():
+    x = Tensor([2**63 - 1, -(2**63)])
+    assert [(x < 2**63).tolist(), (x == -(2**63) - 1).tolist()] == [[True] * 2, [False] * 2]

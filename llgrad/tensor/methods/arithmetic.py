@@ -1,12 +1,13 @@
 """Operators and their method forms, including those that write in place."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_half
+from llgrad.ir.dtype import BOOL, FLOAT32, is_float, is_half
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -103,8 +104,8 @@ def _comparison(op: Op, reverse: bool = False) -> Callable[[T, Any], T]:
         operands = [self.uop, self._operand(other)]
         dtype = result_type(operands)
         if isinstance(operands[1], int) and not fits(operands[1], dtype):
-            # Wrapping the number around would change the answer.
-            dtype = INT64 if dtype.itemsize < 8 and fits(operands[1], INT64) else FLOAT64
+            # Wrapping the number around would change the answer. It lies beyond every element.
+            dtype, operands[1] = FLOAT32, math.inf if operands[1] > 0 else -math.inf
         a, b = (as_node(operand, dtype) for operand in operands)
         return self._new(UOp(op, BOOL, (b, a) if reverse else (a, b)))
 
