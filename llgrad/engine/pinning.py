@@ -21,7 +21,7 @@ from llgrad.ir.uop import GRAD, UOp
 __all__ = ["PINNED_BYTES", "watch"]
 
 # The least step, and the least that is worth freeing. More fuses more, and holds more memory.
-PINNED_BYTES = 32 << 20
+PINNED_BYTES = 16 << 20
 GROWTH_PART = 8  # a step is at least one part in this many of what is in use, so searches are rare
 
 

@@ -27,6 +27,7 @@ from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops.axes import as_number, resolve_axis
 from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
+from llgrad.tensor.detached import note_view
 from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import make_leaf
 from llgrad.tensor.modes import mode
@@ -106,7 +107,10 @@ class TensorBase(Front):
         """Another view of this tensor's cell."""
         if not mode.records and self._cell.value.flags & TRACKED:
             view = views.detached(view)
-        return self._of(self._cell, None if views.is_whole(view) else view)
+        tensor = self._of(self._cell, None if views.is_whole(view) else view)
+        if self._cell.value.flags & TRACKED:
+            note_view(tensor)
+        return tensor
 
     def _collapse(self) -> None:
         """If nothing else can see the rest of the cell, keep only what the view shows."""

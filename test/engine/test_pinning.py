@@ -49,6 +49,18 @@ def test_a_list_of_small_results(batches):
     assert [mean.item() for mean in means] == list(range(BATCHES))
 
 
+@pytest.mark.parametrize("hide", [lambda y: y.detach(), lambda y: y.detach().flatten()])
+def test_detached_results_let_go_of_their_graphs(batches, hide):
+    w, sums, early = Tensor.ones(64, 1, requires_grad=True), [], None
+    for x in batches:
+        y = x @ w
+        sums.append(hide(y))
+        early = y if len(sums) == 2 else early
+    assert [total.max().item() for total in sums] == [64 * k for k in range(BATCHES)]
+    early.sum().backward()  # a base that is still held keeps its graph
+    assert (w.grad.numpy() == 64).all()
+
+
 def test_writes_into_one_result(batches):
     means = Tensor.zeros(BATCHES)
     for at, x in enumerate(batches):

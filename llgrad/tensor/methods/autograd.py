@@ -64,7 +64,7 @@ class Autograd(TensorBase):
 
     def detach(self) -> Self:
         """A view of the same elements that no gradient flows through."""
-        return self._of(self._cell, views.detached(self._layout()))
+        return self._alias(views.detached(self._layout()))
 
     def _matching(self, gradient: TensorBase) -> UOp:
         node = self._node(gradient, self.dtype)
