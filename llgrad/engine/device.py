@@ -13,8 +13,8 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.memory import MemoryPool
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
+from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
-from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.settings import settings
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ class Renderer(ABC):
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
         """Whether `lower` wants attention of this shape as one kernel, with a FOLD by SOFTMAX."""
+        return False
+
+    def trains_attention(self, shape: AttentionShape) -> bool:
+        """The same, with dropout and the rows' statistics, and with one kernel for the gradient."""
         return False
 
     def for_any_alignment(self) -> "Renderer":

@@ -23,6 +23,7 @@ from llgrad.lower.pipeline import lower_graph
 # is this long. Storing sooner would change the kernels of programs that merely repeat.
 WORTH_KEEPING_DEPTH = 16
 _FAR = 1 << 48  # beyond any offset
+_REDUCING = (Op.REDUCE, Op.COMPOSITE)
 
 
 @dataclass(eq=False)
@@ -188,14 +189,14 @@ def _worth_keeping(graph: Survey) -> Iterator[int]:
     reducing: set[UOp] = set()
     for at, node in enumerate(graph.nodes):
         sources = [source for source in pending_sources(node) if source in positions]
-        if node.op is Op.REDUCE or reducing.intersection(sources):
+        if node.op in _REDUCING or reducing.intersection(sources):
             reducing.add(node)
         dropped = any(x.evaluated and not graph.held[positions[x]] for x in sources)
         if not node.evaluated and (dropped or growing.intersection(sources)):
             growing.add(node)
         if not alive[at] or node.buffer is not None:
             continue
-        if node.op is Op.REDUCE and node.flags & GRAD:  # the backward pass will want it
+        if node.op in _REDUCING and node.flags & GRAD:  # the backward pass will want it
             yield at
         elif graph.held[at] and node.op not in MOVEMENT and high(numel(node.shape)) <= largest:
             costly = node in reducing or node.depth >= WORTH_KEEPING_DEPTH

@@ -108,10 +108,16 @@ class Op(IntEnum):
     DETACH = auto()  # (x): x, with no gradient
     LEAF = auto()  # (x), a unique object: x, where gradients collect
     CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
+    COMPOSITE = auto()  # (operands, saved results), Output: one result of a named operation
 
     # Tensor and kernel stages, for attention. A REDUCE or a FOLD of it, which also combines by
-    # SOFTMAX, is the sum of softmax(score) * value.
-    SOFTMAX = auto()  # (score, value), whether scores that are all -inf give 0 and not NaN
+    # SOFTMAX, is the sum of softmax(score) * value, with dropout's factor on each weight if there
+    # is one. Its further results are what it subtracts from the scores, and 1 / the powers' sum.
+    SOFTMAX = auto()  # (score, value, factor?), whether scores that are all -inf give 0 and not NaN
+
+    # Every stage. Of a FOR, a carry's last value. Of a FOLD, or a COMPOSITE that is its own kernel,
+    # a result after the first.
+    RESULT = auto()  # (node), which
 
     # Kernel and loop stages.
     PARAM = auto()  # Param: memory
@@ -134,7 +140,6 @@ class Op(IntEnum):
     BLOCK = auto()  # (statements)
     FOR = auto()  # (counter, start, stop, block, carries, first values, next values), the step
     CARRY = auto()  # Carry: a value that one iteration of a FOR hands to the next
-    RESULT = auto()  # (FOR), which carry: its last value
     IF = auto()  # (scalar condition, block)
     PREFETCH = auto()  # (memory, index), the cache level: harmless out of bounds
     BARRIER = auto()  # every work-item of a group arrives, and sees the others' stores

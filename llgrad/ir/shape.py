@@ -68,6 +68,13 @@ def _broadcast_all(nodes: "tuple[UOp, ...]") -> Shape:
     return shape
 
 
+def _result(src: "tuple[UOp, ...]", arg: int) -> Any:
+    (node,) = src
+    if node.op is Op.COMPOSITE:
+        return node.arg.composite.shape(node.src, arg)
+    return node.src[4 + arg].shape if node.op is Op.FOR else ()
+
+
 def _each(ops: str, rule: Any) -> dict[Op, Any]:
     return {Op[name]: rule for name in ops.split()}
 
@@ -87,5 +94,6 @@ _RULES = {
     **_each("LOAD INSTRUCTION", lambda src, arg: () if arg.lanes == 1 else (arg.lanes,)),
     Op.STACK: lambda src, arg: (len(src),),
     **_each("RARE SOFTMAX", lambda src, arg: _broadcast_all(src)),
-    Op.RESULT: lambda src, arg: src[0].src[4 + arg].shape,
+    Op.COMPOSITE: lambda src, arg: arg.composite.shape(src, arg.result),
+    Op.RESULT: _result,
 }

@@ -23,7 +23,7 @@ def _ops(names: str) -> frozenset[Op]:
 
 
 _COMMON = ELEMENTWISE | (INDICES - _ops("RANGE COUNTER COORDINATE"))
-_COMMON |= _ops("CONST VAR PARAM NONNEGATIVE")
+_COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT")
 _STAGES = {
     "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
     "kernel": _COMMON | _ops("RANGE LOAD STORE FOLD PREFIX RANK SOFTMAX KERNEL"),
@@ -46,7 +46,7 @@ _ARITIES = {
     **dict.fromkeys(_MEMORY | _ops("CONST VAR SIZE COUNTER COORDINATE BUFFER IOTA"), 0),
     **dict.fromkeys(_ops("LANES CARRY BARRIER"), 0),
     **dict.fromkeys(_BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK PREFIX RANK"), 2),
-    **dict.fromkeys(_ops("IF PREFETCH ADDRESS SOFTMAX"), 2),
+    **dict.fromkeys(_ops("IF PREFETCH ADDRESS"), 2),
     **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
     Op.STORE: 4,
 }
@@ -272,6 +272,8 @@ def _loop(node: UOp) -> None:
 
 def _result(node: UOp) -> None:
     loop = node.src[0]
+    if loop.op in (Op.FOLD, Op.COMPOSITE):
+        return _require(node.arg > 0, node, "the first result is the node itself")
     exists = loop.op is Op.FOR and 0 <= node.arg < (len(loop.src) - 4) // 3
     _require(exists and loop.src[4 + node.arg].dtype == node.dtype, node, "no such carry")
 

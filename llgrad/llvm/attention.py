@@ -2,21 +2,29 @@
 
 from functools import partial
 
-from llgrad.ir.dtype import is_half
+from llgrad.ir.dtype import DType, is_half
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.llvm.nests import plan_copy
 from llgrad.llvm.target import Target
 from llgrad.lower.attention import Attention
+from llgrad.lower.attention_gradient import AttentionGradient
+from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Chooser, around
-from llgrad.lower.cpu.attention import Strips, cached_attention
-from llgrad.lower.fusion.chaining import AttentionShape
+from llgrad.lower.cpu.attention import cached_attention
+from llgrad.lower.cpu.attention_gradient import add_attention_gradient
+from llgrad.lower.cpu.strips import Strips
+from llgrad.lower.kernel import points
+from llgrad.lower.partials import Phases
 
 ROWS = 4  # of a register tile: it divides the usual numbers of features
 KEY_BLOCK = 96  # longer scales the sums less often, but pushes the scores out of the L1 cache
 UNROLL = 4
 FEW_QUERIES = 256  # in all: they make few tasks, so separate kernels share out many keys better
 MANY_KEYS = 4096
+GRADIENT_BLOCK = 48  # keys: both their weights and their slopes are held
+GRADIENT_STRIP = 32  # queries: more add to the keys' sums less often, but skip less under a mask
+GRADIENT_TASKS = 16  # with fewer heads, each is shared out, at the cost of further sums in memory
 
 
 def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
@@ -26,12 +34,33 @@ def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
     return not is_half(shape.dtype) and 2 * shape.queries > lanes and not is_serial
 
 
+def is_worth_training(shape: AttentionShape, target: Target) -> bool:
+    """Weights that are no larger than the operands cost less to store than to compute again."""
+    return shape.keys > max(shape.depth, shape.width) and is_worthwhile(shape, target)
+
+
 def attention_phase(parts: Attention, target: Target, choose: Chooser) -> UOp:
-    lanes = target.vector_bytes // parts.result.dtype.itemsize
+    strips = _strips(high(parts.row.extent), parts.result.dtype, KEY_BLOCK, target, choose)
+    return cached_attention(parts, strips, partial(plan_copy, target=target))
+
+
+def attention_gradient_phase(parts: AttentionGradient, target: Target, phases: Phases) -> list[UOp]:
+    """Add the main phase. Gives the kernels that must follow it."""
+    queries, choose = high(parts.row.extent), phases.choose
+    strips = _strips(queries, parts.weight.dtype, GRADIENT_BLOCK, target, choose)
+    tiles = max(min(GRADIENT_STRIP, queries // 8) // strips.pitch, 1)
+    strips = strips._replace(tiles=choose("tiles", tiles, (1, 2, 4)))
+    most = max(queries // (2 * strips.pitch), 1)
+    shares = min(-(-GRADIENT_TASKS // points(parts.batch)), most)
+    shares = choose("shares", shares, around(shares, most=most))
+    return add_attention_gradient(parts, strips, shares, partial(plan_copy, target=target), phases)
+
+
+def _strips(queries: int, dtype: DType, block: int, target: Target, choose: Chooser) -> Strips:
+    lanes = target.vector_bytes // dtype.itemsize
     most = target.vector_registers // 2 // ROWS  # the sums take half
-    across = -(-high(parts.row.extent) // lanes)
+    across = -(-queries // lanes)
     vectors = -(-across // -(-across // most))  # as few strips as can be, and even ones
     vectors = choose("vectors", vectors, range(1, min(most, across) + 1))
-    block = choose("key_block", KEY_BLOCK, around(KEY_BLOCK, ROWS))
-    strips = Strips(lanes, vectors, ROWS, block, choose("unroll", UNROLL, (1, 2, 8)))
-    return cached_attention(parts, strips, partial(plan_copy, target=target))
+    block = choose("key_block", block, around(block, ROWS))
+    return Strips(lanes, vectors, ROWS, block, choose("unroll", UNROLL, (1, 2, 8)))

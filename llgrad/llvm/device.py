@@ -31,8 +31,8 @@ from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
 from llgrad.llvm.render import render, uses_streaming_stores
 from llgrad.llvm.target import Target, describe_target
+from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
-from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.settings import settings
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the usable memory
@@ -51,11 +51,14 @@ class LlvmRenderer(Renderer):
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
 
+    def trains_attention(self, shape: AttentionShape) -> bool:
+        return attention.is_worth_training(shape, self.target)
+
     def for_any_alignment(self) -> Renderer:
         return LlvmRenderer(replace(self.target, has_streaming_stores=False))
 
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
-        return not any(node.op in (Op.RANK, Op.SOFTMAX) for node in nodes)
+        return not any(node.op is Op.RANK for node in nodes)
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         return build_program(kernel, self.target, choices)

@@ -5,13 +5,14 @@ from functools import partial
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.llvm.attention import attention_phase
+from llgrad.llvm.attention import attention_gradient_phase, attention_phase
 from llgrad.llvm.contractions import plan_contraction
 from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import Target
 from llgrad.llvm.traffic import plan_traffic, touched_bytes
 from llgrad.lower.attention import find_attention
+from llgrad.lower.attention_gradient import find_attention_gradient
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.cpu.packed import packed_phase
@@ -42,6 +43,9 @@ def build_program(ast: UOp, target: Target, choices: Choices | None = None) -> U
         add_balanced_sort(ast, rank, SORTING, phases)
     elif parts := find_attention(ast):
         phases.phases.append(attention_phase(parts, target, phases.choose))
+    elif gradient := find_attention_gradient(ast):
+        for following in attention_gradient_phase(gradient, target, phases):
+            _add_phases(following, target, phases, may_split=False)
     elif stores_of(ast):
         _add_phases(ast, target, phases, may_split=True)
     return phases.program()

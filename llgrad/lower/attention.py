@@ -6,7 +6,7 @@ down (Milakov and Gimelshein, 2018; Dao et al., "FlashAttention", 2022).
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.dtype import BOOL, INT64, Scalar, convert
@@ -49,6 +49,8 @@ class Attention(NamedTuple):
     result: UOp  # stands for the weighted mean, in `stores`
     stores: tuple[UOp, ...]
     empty_is_zero: bool  # where every score is -inf; otherwise that gives NaN
+    # This, and `statistics` in `stores`, come only to a backend that `trains_attention`.
+    dropout: UOp | None = None  # at (row, key): multiplies a weight once the total has it
 
     def numbers(self) -> Iterator[int]:
         """Numbers for new ranges."""
@@ -57,36 +59,31 @@ class Attention(NamedTuple):
     def mean(self, weighted: UOp, total: UOp) -> UOp:
         return weighted * (1 / (total.eq(0).where(1, total) if self.empty_is_zero else total))
 
+    def statistics(self, peak: UOp, total: UOp) -> dict[UOp, UOp]:
+        """The fold's further results, from a row's greatest score and its weights' sum."""
+        values = (finite_peak(peak), self.mean(total.like(1), total))
+        return {stand_in(self.result, self.row, slot=-1 - at): x for at, x in enumerate(values, 1)}
+
     def visible_keys(self, first_row: Size, last_row: Size) -> tuple[Size, Size]:
         """The start and stop of the keys outside which all these rows' scores are -inf."""
-        start: Size = 0
-        stop = self.key.extent
-        for margin in _margins(self.score):
-            step, slope = stride(margin, self.key), stride(margin, self.row)
-            if step in (-1, 1) and isinstance(slope, int):
-                rest = margin - self.key * step - self.row * slope
-                rest += (last_row if slope > 0 else first_row) * slope
-                if step == 1:
-                    start = greatest(start, -rest)
-                else:
-                    stop = least(stop, rest + 1)
-        return start, stop
+        return visible_range(margins(self.score), self.row, self.key, first_row, last_row)
 
 
 def find_attention(ast: UOp) -> Attention | None:
     outer = next((x for x in find(Op.FOLD, level(ast)) if x.arg is Op.SOFTMAX), None)
     if outer is None:
         return None
-    score, value = outer.src[0].src
+    score, value, *dropout = outer.src[0].src
+    weighted = score.ranges.union(*[factor.ranges for factor in dropout])
     (inner,) = find(Op.FOLD, level(score))
     left, right = inner.src[0].src
     if not left.ranges.isdisjoint(axes_of(outer)):
         left, right = right, left
     # A range of the inner sum may hide one of the kernel's.
     shared = value.ranges | right.ranges.difference(axes_of(inner))
-    own = [axis for axis in axes_of(ast) if axis in score.ranges - shared]
+    own = [axis for axis in axes_of(ast) if axis in weighted - shared]
     rows = sorted(own, key=lambda axis: high(axis.extent))[-1:]
-    columns = [axis for axis in axes_of(ast) if axis not in score.ranges]
+    columns = [axis for axis in axes_of(ast) if axis not in weighted]
     while points(columns) > MAX_WIDTH:
         del columns[0]
 
@@ -94,8 +91,9 @@ def find_attention(ast: UOp) -> Attention | None:
     row, key, depth, column = (_range(product(a.extent for a in g), next(numbers)) for g in groups)
     changes = _flatten(rows, row) | _flatten(axes_of(outer), key) | _flatten(columns, column)
     factors = [replace_ranges(x, changes | _flatten(axes_of(inner), depth)) for x in (left, right)]
-    sums, result = _stand_in(inner, row, key), _stand_in(outer, row, column)
-    stores = [substitute(statement, {outer: result}) for statement in stores_of(ast)]
+    sums, result = stand_in(inner, row, key), stand_in(outer, row, column)
+    further = {x: stand_in(x, row, slot=-1 - x.arg) for x in find(Op.RESULT, level(ast))}
+    stores = [substitute(statement, {outer: result} | further) for statement in stores_of(ast)]
     return Attention(
         tuple([axis for axis in axes_of(ast) if axis not in changes]),
         row,
@@ -110,6 +108,7 @@ def find_attention(ast: UOp) -> Attention | None:
         result,
         tuple([replace_ranges(x, _flatten(rows, row) | _flatten(columns, column)) for x in stores]),
         outer.src[0].arg,
+        replace_ranges(dropout[0], changes) if dropout else None,
     )
 
 
@@ -131,9 +130,9 @@ def _flatten(axes: Sequence[Index], flat: Index) -> dict[Index, Replacement]:
     return {axis: Replacement(index, ()) for axis, index in zip(axes, indices)}
 
 
-def _stand_in(node: UOp, *axes: Index) -> UOp:
+def stand_in(node: UOp, *axes: Index, slot: int = -1) -> UOp:
     """A value that depends on these ranges, for a builder to define or replace."""
-    return UOp(Op.PARAM, node.dtype, axes, Param(-1))
+    return UOp(Op.PARAM, node.dtype, axes, Param(slot))
 
 
 # Masks that depend only on positions
@@ -145,13 +144,31 @@ def _with_index_conditions(score: UOp) -> UOp:
     return substitute(score, {x: nonnegative(m) for x, m in margins.items() if m is not None})
 
 
-def _margins(score: UOp) -> Iterator[Size]:
-    """Indices that are negative only where the score is -inf."""
-    for node in find(Op.NONNEGATIVE, toposort(score)):
-        if _assuming(score, node, False) == -math.inf:
-            yield plain(node.src[0])
-        elif _assuming(score, node, True) == -math.inf:
-            yield -1 - plain(node.src[0])
+def margins(node: UOp, hidden: float = -math.inf) -> Iterator[Size]:
+    """Indices that are negative only where a node has the `hidden` value."""
+    for condition in find(Op.NONNEGATIVE, toposort(node)):
+        if _assuming(node, condition, False) == hidden:
+            yield plain(condition.src[0])
+        elif _assuming(node, condition, True) == hidden:
+            yield -1 - plain(condition.src[0])
+
+
+def visible_range(
+    indices: Iterable[Size], row: Index, key: Index, first_row: Size, last_row: Size
+) -> tuple[Size, Size]:
+    """The start and stop of the keys outside which, for all these rows, an index is negative."""
+    start: Size = 0
+    stop = key.extent
+    for margin in indices:
+        step, slope = stride(margin, key), stride(margin, row)
+        if step in (-1, 1) and isinstance(slope, int):
+            rest = margin - key * step - row * slope
+            rest += (last_row if slope > 0 else first_row) * slope
+            if step == 1:
+                start = greatest(start, -rest)
+            else:
+                stop = least(stop, rest + 1)
+    return start, stop
 
 
 def _margin(condition: UOp) -> "Size | None":
@@ -198,6 +215,8 @@ def _fold(node: UOp, values: Sequence[Scalar | None]) -> Scalar | None:
         return None
     if op is Op.CAST:
         return convert(values[0], node.dtype)
+    if op is Op.LT:
+        return values[0] < values[1]  # type: ignore[operator]
     if op in (Op.EQ, Op.NE):
         return (values[0] == values[1]) == (op is Op.EQ)
     return not values[0] if op is Op.NOT and node.dtype == BOOL else None

@@ -9,6 +9,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend
 from llgrad.lower.canonical import canonical_form
 from llgrad.lower.choices import Choices
+from llgrad.lower.composite import expand_composites
 from llgrad.lower.fusion.chaining import chain_attention
 from llgrad.lower.fusion.groups import Group, fuse
 from llgrad.lower.fusion.kernelize import Kernel, kernelize
@@ -56,6 +57,11 @@ class KernelJob:
     binary: bytes = b""
 
 
+def _expand(job: GraphJob) -> None:
+    while changes := expand_composites(job.roots, job.backend):
+        job.change(changes)
+
+
 def _canonicalize(job: GraphJob) -> None:
     job.change(canonical_form.rewrite_all(job.roots))
 
@@ -101,6 +107,7 @@ def _compile(job: KernelJob) -> None:
 
 # Once for each graph that misses the schedule cache.
 GRAPH_PASSES: Sequence[Pass[GraphJob]] = (
+    Pass("expand", _expand),  # composites become simpler operations, or keep their own kernels
     Pass("canonicalize", _canonicalize),  # one form for many spellings: canonical/
     Pass("attention", _chain_attention),  # two contractions and a softmax become one fold
     Pass("fuse", _fuse),  # which values are stored, and by which kernel

@@ -1,18 +1,27 @@
-"""Scaled dot-product attention: two contractions around a softmax."""
+"""Scaled dot-product attention, two contractions around a softmax, and its gradient."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from llgrad.ir.dtype import BOOL, is_float
+from llgrad.ir.index import Index, high, nonnegative
 from llgrad.ir.ops import Op, Shape
-from llgrad.ir.shape import broadcast
-from llgrad.ir.uop import UOp
+from llgrad.ir.shape import broadcast, numel
+from llgrad.ir.uop import GRAD, TRUE, UOp, both
+from llgrad.lower.backend import AttentionShape, Backend
+from llgrad.lower.composite import Composite, Labels, keeps_kernel, operands_of
+from llgrad.lower.fusion.chaining import MAX_WIDTH
+from llgrad.lower.kernel import fold
 from llgrad.ops.axes import static
 from llgrad.ops.contraction import contract, matmul
 from llgrad.ops.elementwise import widen
-from llgrad.ops.movement import coordinate, expand, reshape, unsqueeze
+from llgrad.ops.movement import coordinate, expand, move_axis, reshape, squeeze, unsqueeze
+from llgrad.ops.random import Dropout, is_huge
 from llgrad.ops.reductions import reduce, softmax, total
-from llgrad.ops.wrappers import detach
+from llgrad.ops.wrappers import contiguous, detach
 
 
 def attend(
@@ -23,33 +32,195 @@ def attend(
     scale: float | None,
     causal: bool,
     grouped: bool,
-    drop: Callable[[UOp], UOp],
+    backend: Backend,
+    dropout: tuple[UOp, float] | None = None,
 ) -> UOp:
-    """Operands are (..., heads, positions, features). `drop` is applied to the weights.
+    """Operands are (..., heads, positions, features).
 
-    With `grouped`, each head of `key` and `value` serves a run of the query's heads.
+    With `grouped`, each head of `key` and `value` serves a run of the query's heads. `dropout` is
+    a generator's state, and the probability of dropping a weight.
     """
-    shape = _scores_shape(query, key, value, grouped)
-    if mask is not None:
-        mask = _fitted_mask(mask, shape)
+    shape, dtype = _scores_shape(query, key, value, grouped), query.dtype
+    masks = [] if mask is None else [_fitted_mask(mask, shape)]
     if grouped:
-        query = _split_heads(query, key)
-        mask = None if mask is None else _split_heads(mask, key)
+        query, *masks = (_split_heads(x, key) for x in (query, *masks))
         key, value = (unsqueeze(x, len(x.shape) - 2) for x in (key, value))
     if scale is None:
         scale = 1 / math.sqrt(static(query.shape[-1]) or 1)
-    last = max(len(query.shape), len(key.shape)) - 1
-    rows, columns = unsqueeze(query, len(query.shape) - 1), unsqueeze(key, len(key.shape) - 2)
-    scores = contract(rows, columns, (last + 1,)) * scale
-    if mask is not None:
-        is_bool = mask.dtype == BOOL
-        scores = mask.where(scores, -math.inf) if is_bool else scores + mask.cast(scores.dtype)
-    if causal:
-        scores = (coordinate(shape[-2:], 1) <= coordinate(shape[-2:], 0)).where(scores, -math.inf)
-    axes = (len(scores.shape) - 1,)
-    weights = softmax(scores, axes) if mask is None else _softmax_or_zeros(scores, axes)
-    result = matmul(drop(weights), widen(value)).cast(query.dtype)
-    return reshape(result, (*shape[:-1], value.shape[-1]))
+    query, key, value = map(widen, (query, key, value))
+    masks = [x if x.dtype == BOOL else x.cast(query.dtype) for x in masks]
+    operands = [query, key, value, query.like(scale), *masks]
+    weights = (*broadcast(query.shape[:-2], key.shape[:-2]), *shape[-2:])
+    if dropout:
+        operands += Dropout.of(*dropout, masks[0].shape if masks else weights, query.dtype)
+    attention = ScaledAttention(causal, bool(masks), bool(dropout), is_huge(shape))
+    if not (query.flags | key.flags | value.flags | (masks[0].flags if masks else 0)) & GRAD:
+        result = attention.result(operands, 0)
+    elif not (masks and masks[0].flags & GRAD) and keeps_kernel(attention, operands, [1], backend):
+        result = attention.result(operands, 0, attention(*operands)[1:])
+    else:  # the gradient needs the weights in memory, so they may as well be kept for it
+        result = attention.expand(operands, 0)
+    return reshape(result.cast(dtype), (*shape[:-1], value.shape[-1]))
+
+
+class _Operands(NamedTuple):
+    query: UOp
+    key: UOp
+    value: UOp
+    scale: UOp
+    visible: UOp  # a mask of bools, or TRUE
+    bias: UOp | None  # a mask of floats
+    dropout: Dropout | None
+
+    def scores(self, products: UOp) -> UOp:
+        return products * self.scale if self.bias is None else products * self.scale + self.bias
+
+
+@dataclass(frozen=True)
+class ScaledAttention(Composite):
+    """The results are the weighted sums, and then each row's logsumexp in two parts: what is
+    subtracted from its scores, and the reciprocal of its powers' sum. As one number, the sum would
+    be lost beside a mask of -1e30.
+    """
+
+    causal: bool
+    masked: bool  # a row in which everything is masked then gives zeros, and not NaN
+    dropped: bool
+    huge: bool  # whether dropout's positions need more than 32 bits
+
+    @cached_property
+    def labels(self) -> Labels:
+        others = ("rk",) * self.masked + ("rk", "", "", "", "") * self.dropped
+        return Labels(("rd", "kd", "kc", "", *others), ("rc", "r", "r"))
+
+    def named(self, operands: Sequence[UOp]) -> _Operands:
+        query, key, value, scale, *others = operands
+        mask = others.pop(0) if self.masked else TRUE
+        visible, bias = (mask, None) if mask.dtype == BOOL else (TRUE, mask)
+        return _Operands(
+            query, key, value, scale, visible, bias, Dropout(*others) if others else None
+        )
+
+    def scores(self, x: _Operands) -> tuple[UOp, UOp]:
+        """Which scores count, and the scores, which are -inf elsewhere."""
+        scores, visible = x.scores(_products(x.query, x.key)), x.visible
+        if self.causal:
+            rows, keys = (coordinate(scores.shape[-2:], axis) for axis in (0, 1))
+            visible = both(visible, keys <= rows)
+        return visible, _chosen(visible, scores, -math.inf)
+
+    def statistics(self, scores: UOp) -> tuple[UOp, UOp]:
+        peak = reduce(detach(scores), Op.MAX, _last(scores))
+        empty = peak.eq(-math.inf)
+        peak = empty.where(0, peak)
+        powers = total((scores - peak).apply(Op.EXP), _last(scores))
+        return peak, 1 / (empty.where(1, powers) if self.masked else powers)
+
+    def weights(self, scores: UOp) -> UOp:
+        if not self.masked:
+            return softmax(scores, _last(scores))
+        peak, share = self.statistics(scores)
+        return (scores - peak).apply(Op.EXP) * share
+
+    def dropped_out(self, x: _Operands, weights: UOp) -> UOp:
+        if x.dropout is None:
+            return weights
+        kept = x.dropout.is_kept(self.huge)
+        return weights * (contiguous(kept) if kept.shape else kept).where(x.dropout.scale, 0)
+
+    def expand(self, operands: Sequence[UOp], result: int) -> UOp:
+        _, scores = self.scores(x := self.named(operands))
+        if result:
+            return squeeze(self.statistics(scores)[result - 1], _last(scores))
+        return matmul(self.dropped_out(x, self.weights(scores)), x.value)
+
+    def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None] | None:
+        operands = operands_of(node)
+        if node.arg.result or any(x.flags & GRAD for x in operands[3:]):
+            return None
+        saved, last = node.src[len(operands) :] or self(*operands)[1:], _last(node)
+        mean_slope = squeeze(total(detach(gradient) * detach(node), last), last)
+        return ScaledAttentionGradient(self)(*operands, gradient, *map(detach, saved), mean_slope)
+
+    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
+        if not self.dropped and not any(used):
+            return False  # the expansion becomes one kernel too, with what follows it
+        batch, extents = self.domain(operands)
+        sizes = map(high, (numel(batch), *[extents[label] for label in "rkdc"]))
+        shape = AttentionShape(operands[0].dtype, *sizes)
+        return max(shape.depth, shape.width) <= MAX_WIDTH and backend.trains_attention(shape)
+
+    def at_point(self, x: _Operands, axes: Mapping[str, Index]) -> tuple[UOp, UOp]:
+        """In a kernel: whether a score counts, and the score."""
+        visible = both(x.visible, nonnegative(axes["r"] - axes["k"]) if self.causal else TRUE)
+        return visible, x.scores(fold(Op.ADD, x.query * x.key, [axes["d"]]))
+
+    def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
+        visible, score = self.at_point(x := self.named(operands), axes)
+        sources = (_chosen(visible, score, -math.inf), x.value)
+        factors = [x.dropout.is_kept(self.huge).where(x.dropout.scale, 0)] if x.dropout else []
+        term = UOp(Op.SOFTMAX, score.dtype, (*sources, *factors), self.masked)
+        sums = fold(Op.SOFTMAX, term, [axes["k"]])
+        return sums, *[UOp(Op.RESULT, sums.dtype, (sums,), at) for at in (1, 2)]
+
+
+@dataclass(frozen=True)
+class ScaledAttentionGradient(Composite):
+    """The gradients of the query, the key and the value.
+
+    After attention's operands come its result's gradient, its two statistics, and each row's sum
+    of the result times its gradient. The last three only save work, so the expansion ignores them,
+    and its own gradient is the second derivative.
+    """
+
+    attention: ScaledAttention
+
+    @cached_property
+    def labels(self) -> Labels:
+        return Labels((*self.attention.labels.operands, "rc", "r", "r", "r"), ("rd", "kd", "kc"))
+
+    def expand(self, operands: Sequence[UOp], result: int) -> UOp:
+        attention, incoming = self.attention, operands[-4]
+        visible, scores = attention.scores(x := attention.named(operands[:-4]))
+        weights = attention.weights(scores)
+        if result == 2:
+            return matmul(_transposed(attention.dropped_out(x, weights)), incoming)
+        slopes = attention.dropped_out(x, _products(incoming, x.value))
+        slopes = weights * (slopes - total(slopes * weights, _last(slopes)))
+        slopes = _chosen(visible, slopes, 0) * x.scale
+        return matmul(_transposed(slopes), x.query) if result else matmul(slopes, x.key)
+
+    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
+        return self.attention.has_kernel(operands[:-4], [1], backend)
+
+    def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
+        x, (incoming, peak, share, mean_slope) = self.attention.named(operands[:-4]), operands[-4:]
+        visible, score = self.attention.at_point(x, axes)
+        weight = (score - peak).apply(Op.EXP) * share
+        slope = self.attention.dropped_out(x, fold(Op.ADD, incoming * x.value, [axes["c"]]))
+        slope = _chosen(visible, weight * (slope - mean_slope) * x.scale, 0)
+        weight = _chosen(visible, self.attention.dropped_out(x, weight), 0)
+        sums = ((slope * x.key, "k"), (slope * x.query, "r"), (weight * incoming, "r"))
+        return [fold(Op.ADD, term, [axes[label]]) for term, label in sums]
+
+
+def _products(rows: UOp, columns: UOp) -> UOp:
+    """rows @ columns.T"""
+    last = max(len(rows.shape), len(columns.shape))
+    rows, columns = unsqueeze(rows, len(rows.shape) - 1), unsqueeze(columns, len(columns.shape) - 2)
+    return contract(rows, columns, (last,))
+
+
+def _last(x: UOp) -> tuple[int]:
+    return (len(x.shape) - 1,)
+
+
+def _transposed(x: UOp) -> UOp:
+    return move_axis(x, len(x.shape) - 1, len(x.shape) - 2)
+
+
+def _chosen(visible: UOp, x: UOp, otherwise: float) -> UOp:
+    return x if visible is TRUE else visible.where(x, otherwise)
 
 
 def _scores_shape(query: UOp, key: UOp, value: UOp, grouped: bool) -> Shape:
@@ -80,11 +251,3 @@ def _fitted_mask(mask: UOp, shape: Shape) -> UOp:
 def _split_heads(x: UOp, key: UOp) -> UOp:
     groups = key.shape[-3]
     return reshape(x, (*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:]))
-
-
-def _softmax_or_zeros(scores: UOp, axes: tuple[int]) -> UOp:
-    """A row in which everything is masked gives zeros, where softmax would give NaN."""
-    peak = reduce(detach(scores), Op.MAX, axes)
-    empty = peak.eq(-math.inf)
-    weights = (scores - empty.where(0, peak)).apply(Op.EXP)
-    return weights * (1 / empty.where(1, total(weights, axes)))

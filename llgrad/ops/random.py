@@ -6,6 +6,7 @@ depend on this mapping, so it must never change.
 """
 
 import math
+from typing import NamedTuple
 
 from llgrad.ir.dtype import (
     FLOAT32,
@@ -63,10 +64,21 @@ def _halves(x: UOp) -> Words:
 
 def _words(state: UOp, shape: Shape, stream: int = 0) -> Words:
     """Two uint32s for each element."""
-    seed, draws = (_halves(reshape(narrow(state, 0, k, 1), ())) for k in range(2))
-    position, beyond = _halves(iota(checked(shape)))
-    streams = beyond + stream if high(numel(shape)) > 2**32 else const(stream, UINT32)
-    return _threefry((seed[0] ^ streams * _GOLDEN, seed[1] ^ draws[1]), (position, draws[0]))
+    return _words_at(iota(checked(shape)), *_parts(state), is_huge(shape), stream)
+
+
+def _words_at(positions: UOp, seed: UOp, draws: UOp, huge: bool, stream: int = 0) -> Words:
+    (position, beyond), key, count = map(_halves, (positions, seed, draws))
+    streams = beyond + stream if huge else const(stream, UINT32)
+    return _threefry((key[0] ^ streams * _GOLDEN, key[1] ^ count[1]), (position, count[0]))
+
+
+def _parts(state: UOp) -> Words:
+    return reshape(narrow(state, 0, 0, 1), ()), reshape(narrow(state, 0, 1, 1), ())
+
+
+def is_huge(shape: Shape) -> bool:
+    return high(numel(shape)) > 2**32
 
 
 def _bits(state: UOp, shape: Shape, stream: int = 0) -> UOp:
@@ -143,11 +155,30 @@ def permutation(state: UOp, count: int, dtype: DType) -> UOp:
     return argsort(contiguous(_bits(state, (count,))), 0).cast(dtype)
 
 
+class Dropout(NamedTuple):
+    """What decides which elements are kept. All but the positions are scalars."""
+
+    positions: UOp
+    seed: UOp
+    draws: UOp
+    probability: UOp
+    scale: UOp  # of an element that is kept
+
+    @classmethod
+    def of(cls, state: UOp, probability: float, shape: Shape, dtype: DType) -> "Dropout":
+        scale = 1 / (1 - probability) if probability < 1 else 0
+        numbers = const(probability, FLOAT32), const(scale, dtype)
+        return cls(iota(checked(shape)), *_parts(state), *numbers)
+
+    def is_kept(self, huge: bool) -> UOp:
+        return _fraction(_words_at(*self[:3], huge)[0]) >= self.probability
+
+
 def dropout(state: UOp, x: UOp, probability: float) -> UOp:
     """Zero each element with a probability, and scale the rest to keep the mean."""
-    kept = contiguous(_fraction(_words(state, x.shape)[0]) >= probability)
-    scale = 1 / (1 - probability) if probability < 1 else 0
-    return (widen(x) * kept.where(widen(x).like(scale), 0)).cast(x.dtype)
+    drawn = Dropout.of(state, probability, x.shape, widen(x).dtype)
+    kept = contiguous(drawn.is_kept(is_huge(x.shape)))
+    return (widen(x) * kept.where(drawn.scale, 0)).cast(x.dtype)
 
 
 def multinomial(state: UOp, weights: UOp, count: int, replacement: bool) -> UOp:

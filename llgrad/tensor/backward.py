@@ -9,12 +9,14 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, SEED, UOp, const
+from llgrad.lower.composite import expansion, operands_of
 from llgrad.ops.axes import with_extent
 from llgrad.ops.creation import zeros_like
 from llgrad.ops.indexing import update
 from llgrad.ops.movement import concat, iota, is_pending, take_region
 from llgrad.ops.reductions import sum_to
-from llgrad.tensor.gradient import RULES
+from llgrad.ops.wrappers import with_gradient
+from llgrad.tensor.gradient import RULES, Gradients
 
 # A padded gradient fuses with its neighbours, but costs a pass over the whole shape. When more
 # than this many slices each cover less than this share of a value, they are added in place.
@@ -44,10 +46,26 @@ def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UO
         if is_target(node):
             found[node] = gradient
             continue
-        for source, term in zip(node.src, RULES[node.op](node, gradient)):
+        rule = _composite if node.op is Op.COMPOSITE else RULES[node.op]
+        for source, term in zip(node.src, rule(node, gradient)):
             if term is not None and source in useful:
                 terms.setdefault(source, []).append(sum_to(term, source.shape))
     return found
+
+
+def _composite(node: UOp, gradient: UOp) -> Gradients:
+    """By the composite's own rule, or else through its expansion."""
+    own: Gradients | None = node.arg.composite.gradient(node, gradient)
+    if own is not None:
+        return own
+    # Two operands can be one node, so each gets a node of its own where its gradient is read off.
+    taps = [with_gradient(x, (x,), _onward, object()) for x in operands_of(node)]
+    found = gradients(expansion(node, taps), gradient, set(taps).__contains__)
+    return [found.get(tap) for tap in taps]
+
+
+def _onward(node: UOp, gradient: UOp, identity: object) -> tuple[UOp]:
+    return (gradient,)
 
 
 def add_up(terms: list[UOp]) -> UOp:

@@ -11,6 +11,7 @@ from llgrad.ir.dtype import FLOAT64, is_float
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSPARENT, Op, Region
 from llgrad.ir.uop import UOp
+from llgrad.lower.composite import expansion, operands_of
 from llgrad.tensor import Tensor
 from llgrad.testing.estimates import EITHER_ZERO, UNKNOWN, Array, Estimate, float_limits
 from llgrad.testing.pointwise import function_of, pointwise
@@ -61,7 +62,7 @@ class Interpreter:
             return pointwise(op, node.dtype, src)
         if op is Op.CHECK and not src[1].value:
             raise IndexError(node.arg)
-        if op in TRANSPARENT or op in (Op.CHECK, Op.CONTIGUOUS):
+        if op in TRANSPARENT or op in (Op.CHECK, Op.CONTIGUOUS, Op.COMPOSITE):
             return src[0]
         if op in MOVEMENT or op is Op.CONCAT:
             return _moved(lambda *arrays: _move(node, arrays), src)
@@ -93,6 +94,8 @@ class Interpreter:
 def _sources(node: UOp) -> tuple[UOp, ...]:
     if node.buffer is not None:
         return ()
+    if node.op is Op.COMPOSITE:
+        return (expansion(node, operands_of(node)),)
     return node.src[:1] if node.op in TRANSPARENT else node.src
 
 

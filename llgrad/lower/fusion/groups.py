@@ -47,7 +47,7 @@ SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that
 
 _LEAVES = frozenset({Op.PARAM, Op.CONST, Op.VAR, Op.IOTA})
 _FREE = _LEAVES | MOVEMENT - {Op.PAD} | {Op.CONTIGUOUS}  # these compute nothing
-_OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.SORT})
+_OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.SORT, Op.COMPOSITE, Op.RESULT})
 _FULL = "the kernel that reads it is full"
 
 
@@ -78,9 +78,34 @@ class Group:
         ordered = root.op is Op.SCAN or (root.op is Op.UPDATE and not root.arg.unique)
         return ordered and len(axes) == 1 and high(axes[0].extent) > SMALL_KERNEL
 
+    @property
+    def writes(self) -> list[UOp]:
+        root, others = self.root, [element.node for element in self.extra]
+        if root.op is Op.COMPOSITE:
+            results = root.arg.composite(*root.src)
+            others = [UOp(Op.RESULT, x.dtype, (root,), at) for at, x in enumerate(results) if at]
+        return [root, *others]
+
+    @property
+    def by_label(self) -> dict[str, Index]:
+        """The range of each label of a COMPOSITE. Those of its batch come before them."""
+        labels = self.root.arg.composite.domain(self.root.src)[1]
+        return dict(zip(labels, only_ranges(self.indices[-len(labels) :])))
+
+    def labelled(self, node: UOp, labels: str) -> Element:
+        """The element of a COMPOSITE's operand or result at one point of the kernel."""
+        ranges = self.by_label
+        indices = (*self.indices[: -len(ranges)], *[ranges[label] for label in labels])
+        trailing = indices[len(indices) - len(node.shape) :]
+        return Element(node, tuple([0 if n == 1 else i for i, n in zip(trailing, node.shape)]))
+
     def values(self) -> list[Element]:
         """What the kernel computes at each point, for its root to store."""
         root = self.root
+        if root.op is Op.COMPOSITE:
+            return [
+                self.labelled(*pair) for pair in zip(root.src, root.arg.composite.labels.operands)
+            ]
         if root.op is Op.UPDATE:
             positions = Element(root.src[1], self.indices)
             return [positions, positions.of(root.src[2])]
@@ -197,9 +222,12 @@ class _Fusion:
     def run(self) -> list[Group]:
         for node in reversed(self.order):
             uses = list(self.uses.pop(node))
-            if node.op is Op.PARAM or 0 in node.shape:
+            if node.op in (Op.PARAM, Op.RESULT) or 0 in node.shape:
                 continue
-            if node in self.required:
+            if node.op is Op.COMPOSITE:
+                batch, extents = node.arg.composite.domain(node.src)
+                self._start(node, (*batch, *extents.values()), 0, "it has a kernel of its own")
+            elif node in self.required:
                 self._store(node, uses, "")
             elif uses and (reason := self._obstacle(node, uses)):
                 self._store(node, uses, reason)
@@ -322,16 +350,20 @@ class _Fusion:
         for piece in reversed(parts):
             domain = node.src[1] if node.op is Op.UPDATE else node
             shape = (node.src[piece] if node.op is Op.CONCAT else domain).shape
-            if 0 in shape and node.op is not Op.UPDATE:
-                continue
-            group = Group(node, fresh_ranges(shape), piece, reason, closed=node.op in _OWN_KERNEL)
-            self.groups.append(group)
-            loops = tuple([Loop(axis, None) for axis in only_ranges(group.indices)])
-            for element in group.values() if 0 not in shape else ():
-                if element.node is node:
-                    self._inline(node, Use(group, element, loops))
-                else:
-                    self._request(group, element, loops)
+            if 0 not in shape or node.op is Op.UPDATE:
+                self._start(node, shape, piece, reason)
+
+    def _start(self, node: UOp, shape: Shape, piece: int, reason: str) -> None:
+        """Begin a kernel that stores `node`, with a range for each axis of `shape`."""
+        group = Group(node, fresh_ranges(shape), piece, reason, closed=node.op in _OWN_KERNEL)
+        group.reductions = int(node.op is Op.COMPOSITE)
+        self.groups.append(group)
+        loops = tuple([Loop(axis, None) for axis in only_ranges(group.indices)])
+        for element in group.values() if 0 not in shape else ():
+            if element.node is node:
+                self._inline(node, Use(group, element, loops))
+            else:
+                self._request(group, element, loops)
 
     def _host(self, node: UOp, uses: list[Use]) -> Use | None:
         """The use by which the first kernel that needs `node` can also store it, if any."""

@@ -64,14 +64,14 @@ def kernelize(groups: Sequence[Group]) -> list[Kernel]:
 
     The kernel of an UPDATE stores only the new values: its buffer must start with the old ones.
     """
-    stored = {group.root for group in groups} | {e.node for g in groups for e in g.extra}
+    stored = {node for group in groups for node in group.writes}
     return [_Builder(group, stored).build() for group in groups]
 
 
 class _Builder:
     def __init__(self, group: Group, stored: Container[UOp]) -> None:
         self.group, self.stored = group, stored
-        self.writes = [group.root, *[element.node for element in group.extra]]
+        self.writes = group.writes
         self.reads: dict[UOp, UOp] = {}
         self.values: dict[Element, UOp] = {}
 
@@ -79,6 +79,8 @@ class _Builder:
         group, root = self.group, self.group.root
         if root.op is Op.UPDATE and 0 in root.src[1].shape:
             return Kernel(kernel((), ()), (root,), (), ())
+        if root.op is Op.COMPOSITE:
+            return Kernel.numbered(self._composite(), self.writes, list(self.reads))
         axes, output = only_ranges(group.indices), param_for(0, root)
         *positions, value = [unwind(self.value(element)) for element in group.values()]
         serial: Sequence[Index] = ()
@@ -100,6 +102,17 @@ class _Builder:
             stores.append(store(param_for(slot, element.node), index, self.values[element]))
         ast = simplify_ranges(kernel(axes, stores, serial))
         return Kernel.numbered(ast, self.writes, list(self.reads))
+
+    def _composite(self) -> UOp:
+        """Its ranges stay as they are, for a plan to tell them apart. A store may lack some."""
+        group, composite = self.group, self.group.root.arg.composite
+        operands = [unwind(self.value(element)) for element in group.values()]
+        values, stores = composite.kernel(operands, group.by_label), []
+        for slot, (node, labels) in enumerate(zip(self.writes, composite.labels.results)):
+            index = ravel(group.labelled(node, labels).indices, node.shape)
+            stores.append(store(param_for(slot, node), index, values[slot]))
+        used = frozenset[Index]().union(*[statement.ranges for statement in stores])
+        return kernel([axis for axis in only_ranges(group.indices) if axis in used], stores)
 
     def value(self, element: Element) -> Recursion[UOp]:
         if (known := self.values.get(element)) is None:

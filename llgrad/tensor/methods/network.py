@@ -213,5 +213,6 @@ class Network(Random):
         """
         q, k, v = self._promoted(key, value, to_float=True)
         mask = None if attn_mask is None else self._node(attn_mask)
-        drop = lambda weights: self._dropped(weights, dropout_p)
-        return self._new(attend(q, k, v, mask, scale, is_causal, enable_gqa, drop))
+        given = (q, k, v, mask, scale, is_causal, enable_gqa, self._cell.device.renderer)
+        dropped = lambda state: attend(*given, (state, dropout_p))
+        return self._new(self._dropped(attend(*given), dropout_p, dropped))

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, Self
 
 from llgrad.ir.dtype import FLOAT32, INT64
@@ -122,14 +123,15 @@ class Random(TensorBase):
         arguments = self._floats(), operator.index(num_samples), replacement
         return self._new(draw(self._cell.device, lambda s: random.multinomial(s, *arguments)))
 
-    def _dropped(self, x: UOp, p: float) -> UOp:
+    def _dropped(self, x: UOp, p: float, instead: Callable[[UOp], UOp] | None = None) -> UOp:
+        """`instead` builds the result from the generator's state, where dropout lies inside `x`."""
         if not 0 <= p <= 1:
             raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
         if p == 0:
             return x
         if not self._front.training:
             return needing_mode(self._front, x)
-        return draw(self._cell.device, lambda state: random.dropout(state, x, p))
+        return draw(self._cell.device, instead or (lambda state: random.dropout(state, x, p)))
 
     def dropout(self, p: float = 0.5) -> Self:
         """While `Tensor.training`, zero each element with probability `p`, and scale the rest."""
