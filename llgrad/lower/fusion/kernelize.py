@@ -157,7 +157,7 @@ class _Builder:
             operands = []
             for source in node.src:
                 operands.append((yield self.value(element.of(source))))
-            converts = op is Op.CAST and not isinstance(operands[0], Index)
+            converts = op is Op.CAST and node.arg is None and not isinstance(operands[0], Index)
             result = operands[0].cast(node.dtype) if converts else node.replace((*operands,))
         return result
 
