@@ -110,6 +110,10 @@ class Op(IntEnum):
     CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
     COMPOSITE = auto()  # (operands, saved results), Output: one result of a named operation
 
+    # Tensor and kernel stages. A REDUCE or a FOLD of it, which also combines by ARGEXTREME, is the
+    # first position of the extreme value, or of a NaN. Its further result is that value.
+    ARGEXTREME = auto()  # (ascending position from 0, value), MAX or MIN
+
     # Tensor and kernel stages, for attention. A REDUCE or a FOLD of it, which also combines by
     # SOFTMAX, is the sum of softmax(score) * value, with dropout's factor on each weight if there
     # is one. Its further results are what it subtracts from the scores, and 1 / the powers' sum.

@@ -93,7 +93,7 @@ _RULES = {
     ),
     **_each("LOAD INSTRUCTION", lambda src, arg: () if arg.lanes == 1 else (arg.lanes,)),
     Op.STACK: lambda src, arg: (len(src),),
-    **_each("RARE SOFTMAX", lambda src, arg: _broadcast_all(src)),
+    **_each("RARE SOFTMAX ARGEXTREME", lambda src, arg: _broadcast_all(src)),
     Op.COMPOSITE: lambda src, arg: arg.composite.shape(src, arg.result),
     Op.RESULT: _result,
 }

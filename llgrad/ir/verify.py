@@ -26,7 +26,7 @@ _COMMON = ELEMENTWISE | (INDICES - _ops("RANGE COUNTER COORDINATE"))
 _COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT")
 _STAGES = {
     "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
-    "kernel": _COMMON | _ops("RANGE LOAD STORE FOLD PREFIX RANK SOFTMAX KERNEL"),
+    "kernel": _COMMON | _ops("RANGE LOAD STORE FOLD PREFIX RANK ARGEXTREME SOFTMAX KERNEL"),
     "loop": _COMMON | _ops("COUNTER COORDINATE LOAD STORE") | {op for op in Op if op >= Op.SCRATCH},
 }
 _MEMORY = _ops("PARAM SCRATCH TABLE")
@@ -46,7 +46,7 @@ _ARITIES = {
     **dict.fromkeys(_MEMORY | _ops("CONST VAR SIZE COUNTER COORDINATE BUFFER IOTA"), 0),
     **dict.fromkeys(_ops("LANES CARRY BARRIER"), 0),
     **dict.fromkeys(_BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK PREFIX RANK"), 2),
-    **dict.fromkeys(_ops("IF PREFETCH ADDRESS"), 2),
+    **dict.fromkeys(_ops("IF PREFETCH ADDRESS ARGEXTREME"), 2),
     **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
     Op.STORE: 4,
 }
@@ -189,7 +189,8 @@ def _update(node: UOp) -> None:
 
 
 def _combines(combine: Op, node: UOp) -> bool:
-    return combine is Op.SOFTMAX if node.src[0].op is Op.SOFTMAX else combine in COMBINERS
+    term = node.src[0].op
+    return combine is term if term in (Op.ARGEXTREME, Op.SOFTMAX) else combine in COMBINERS
 
 
 def _reduction(node: UOp) -> None:

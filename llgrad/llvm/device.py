@@ -43,6 +43,7 @@ BRIEF_POINTS = 1 << 15  # up to this many, releasing the GIL would cost more tha
 class LlvmRenderer(Renderer):
     parallel_rows = PARALLEL_ROWS
     scatters_in_order = True
+    folds_pairs = True
 
     def __init__(self, target: Target) -> None:
         self.target = target

@@ -109,7 +109,7 @@ class NestPlanner:
                 cost += self._fold_cost(node, across) if across else self._fold_choice(node).cost
             elif node.op in (Op.LOAD, Op.STORE):
                 cost += self._access_cost(node, across) * self._count(node.ranges, across)
-            elif node.op in ELEMENTWISE or node.op in (Op.NONNEGATIVE, Op.PREFIX):
+            elif node.op in ELEMENTWISE or node.op in (Op.NONNEGATIVE, Op.PREFIX, Op.ARGEXTREME):
                 cost += COSTS.get(node.op, 1) * self._count(node.ranges, across)
         return cost
 

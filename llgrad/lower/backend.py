@@ -21,6 +21,7 @@ class AttentionShape(NamedTuple):
 class Backend(Protocol):
     parallel_rows: int
     scatters_in_order: bool
+    folds_pairs: bool
 
     def fuses_attention(self, shape: AttentionShape) -> bool: ...
 

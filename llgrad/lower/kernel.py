@@ -30,7 +30,9 @@ def store(memory: UOp, index: Size, value: UOp) -> UOp:
 
 
 def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
-    return UOp(Op.FOLD, value.dtype, (value, *axes), combine) if axes else value
+    if not axes:
+        return value.src[0] if combine is Op.ARGEXTREME else value
+    return UOp(Op.FOLD, value.dtype, (value, *axes), combine)
 
 
 def is_inexact_sum(node: UOp) -> bool:

@@ -6,14 +6,14 @@ from llgrad.ir.dtype import VOID, DType
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, high, new_range, nonnegative
 from llgrad.ir.ops import Op, Workspace
-from llgrad.ir.uop import UOp, identity
+from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, T
+from llgrad.lower.folds import State, combined, folded, initial, results, term
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
     arguments,
     axes_of,
     find,
-    fold,
     is_inexact_sum,
     kernel,
     level,
@@ -78,8 +78,11 @@ def peel(ast: UOp, node: UOp, size: int) -> tuple[UOp, UOp]:
     numbers, parts = unused_numbers(ast), []
     for start, length in ((0, extent - extent % size), (extent - extent % size, extent % size)):
         index = new_range(length, next(numbers))
-        parts.append(replace_ranges(node, {axis: Replacement(start + index, only_ranges([index]))}))
-    return substitute(ast, {node: parts[0].apply(node.arg, parts[1])}), parts[0]
+        change = Replacement(start + index, only_ranges([index]))
+        state = [replace_ranges(x, {axis: change}) for x in term(node)]
+        parts.append(folded(node, state, change.axes))
+    total = combined(node, parts[0], parts[1])
+    return substitute(ast, dict(zip(results(node), total))), parts[0][0]
 
 
 def split_fold(
@@ -92,20 +95,22 @@ def split_fold(
     """
     numbers, axes = unused_numbers(ast), axes_of(ast)
     blocks = block(axes_of(node), size, numbers, strip or multiple)
-    value = replace_ranges(node.src[0], blocks.changes)
-    memory = phases.workspace(node.dtype, points([*blocks.outer, *axes]))
+    state: State = [replace_ranges(x, blocks.changes) for x in term(node)]
+    memories = [phases.workspace(x.dtype, points([*blocks.outer, *axes])) for x in state]
     index = padded_index([*blocks.outer, *axes])
+    order, serial = [*blocks.outer, *axes], list[Index]()
     if strip:
         strips = block(blocks.inner, strip, numbers, strip)
-        value = fold(node.arg, replace_ranges(value, strips.changes), strips.inner)
+        state = folded(node, [replace_ranges(x, strips.changes) for x in state], strips.inner)
         later = nonnegative(sum(strips.outer) - 1)
-        earlier = later.where(load(memory, index, later), identity(node.arg, node.dtype))
-        order = [*axes[:-1], *blocks.outer, *strips.outer, axes[-1]]
-        first = kernel(order, [store(memory, index, earlier.apply(node.arg, value))], strips.outer)
+        earlier = [later.where(load(x, index, later), y) for x, y in zip(memories, initial(node))]
+        state = combined(node, earlier, state, in_order=True)
+        order, serial = [*axes[:-1], *blocks.outer, *strips.outer, axes[-1]], [*strips.outer]
     else:
-        value = fold(node.arg, value, blocks.inner)
-        first = kernel([*blocks.outer, *axes], [store(memory, index, value)])
-    return first, substitute(ast, {node: fold(node.arg, load(memory, index), blocks.outer)})
+        state = folded(node, state, blocks.inner)
+    first = kernel(order, [store(memory, index, x) for memory, x in zip(memories, state)], serial)
+    totals = folded(node, [load(memory, index) for memory in memories], blocks.outer)
+    return first, substitute(ast, dict(zip(results(node), totals)))
 
 
 def split_long_sums(ast: UOp, longest: int) -> UOp:

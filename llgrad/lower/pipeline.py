@@ -63,7 +63,7 @@ def _expand(job: GraphJob) -> None:
 
 
 def _canonicalize(job: GraphJob) -> None:
-    job.change(canonical_form.rewrite_all(job.roots))
+    job.change(canonical_form.rewrite_all(job.roots, job.backend))
 
 
 def _chain_attention(job: GraphJob) -> None:

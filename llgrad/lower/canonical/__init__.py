@@ -2,14 +2,15 @@
 
 Each rule keeps a node's shape, and its value within docs/numerics.md. None looks through a
 CONTIGUOUS. The spellings of softmax are recognised in softmax.py, but are rewritten only where
-attention is fused.
+attention is fused. The rules take the backend as their context.
 """
 
 from llgrad.ir.rewrite import Rules
 from llgrad.lower.canonical.contractions import contractions
+from llgrad.lower.canonical.extremes import extremes
 from llgrad.lower.canonical.movement import movement
 from llgrad.lower.canonical.updates import updates
 
 __all__ = ["canonical_form"]
 
-canonical_form = Rules(movement, contractions, updates)
+canonical_form = Rules(movement, contractions, extremes, updates)

@@ -29,6 +29,7 @@ COSTS = {
     **dict.fromkeys((Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD, Op.GATHER), 4),
     **dict.fromkeys(MOVEMENT, 0),
     Op.PAD: 2,
+    Op.ARGEXTREME: 4,
     Op.REDUCE: 100,
 }
 CHEAP = 8  # dearer than this, a value is stored rather than computed twice
@@ -264,7 +265,7 @@ class _Fusion:
 
     def _obstacle(self, node: UOp, uses: list[Use]) -> str:
         """Why a node can't be inlined, or nothing if it can."""
-        if node in self.inlined:
+        if node in self.inlined or node.op is Op.ARGEXTREME:
             return ""
         if node.op in _FREE:
             adds_sizes = self.sizes[node] and owner(node) is node

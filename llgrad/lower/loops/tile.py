@@ -16,7 +16,8 @@ from llgrad.ir.dtype import is_float
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp, identity
+from llgrad.ir.uop import TRUE, UOp
+from llgrad.lower import folds
 from llgrad.lower.kernel import (
     axes_of,
     find,
@@ -30,7 +31,7 @@ from llgrad.lower.kernel import (
 from llgrad.lower.loops import access
 from llgrad.lower.loops.access import Point, Position
 from llgrad.lower.loops.builder import Body, Builder
-from llgrad.lower.loops.vectors import combine_all, combine_lanes, first_lanes, splat
+from llgrad.lower.loops.vectors import first_lanes, halves, lanes_of, pairwise, splat
 from llgrad.lower.ranges import conditions
 
 UNBLOCKED = 1 << 62  # additions in a row: more than any loop has
@@ -255,7 +256,8 @@ class Tile:
         results = list(self.points(self._free(node)))
         # Separate sums for the unrolled vectors, so that they don't wait for each other.
         chains = steps[own].unroll if own else 1
-        start = splat(identity(combine, node.dtype), lanes)
+        start = [splat(value, lanes) for value in folds.initial(node)]
+        width, term = len(start), folds.term(node)
         fused = combine is Op.ADD and body.op is Op.MUL and is_float(body.dtype)
         fused = fused and body not in self.plan.kept
         self.evaluate(*self._invariant_folds([body], frozenset(axes)))
@@ -270,31 +272,35 @@ class Tile:
             return sums
 
         def add_steps(tile: Tile, sums: list[UOp]) -> list[UOp]:
-            tile.evaluate(*(body.src if fused else [body]))
+            tile.evaluate(*(body.src if fused else term))
             tile.write(list(saves.values()))
             for step in tile.points(axes):
                 mask = tile.positions[own][step[own]].mask if own else TRUE
                 for at, result in enumerate(results):
-                    at, point = at * chains + (step[own] if own else 0), result | step
+                    at, point = (at * chains + (step[own] if own else 0)) * width, result | step
+                    old = sums[at : at + width]
                     if fused:
                         a, b = (tile.value(factor, point) for factor in body.src)
-                        new = a.apply(Op.FMA, b, sums[at])
+                        new: folds.State = [a.apply(Op.FMA, b, old[0])]
                     else:
-                        new = sums[at].apply(combine, tile.value(body, point))
-                    sums[at] = new if mask is TRUE else mask.where(new, sums[at])
+                        values = [tile.value(x, point) for x in term]
+                        new = folds.combined(node, old, values, in_order=len(axes) == 1)
+                    sums[at : at + width] = new if mask is TRUE else map(mask.where, new, old)
             return sums
 
         if is_inexact_sum(node):
             each = math.prod(step.unroll for axis, step in steps.items() if axis is not own)
             longest = max(self.plan.longest_sum // each, 2)
             steps = {axis: steps.get(axis, Stepping())._replace(longest=longest) for axis in axes}
-        zeros = [start] * (len(results) * chains)
+        zeros = start * (len(results) * chains)
         sums = self._sum_runs(self._runs(node, steps), steps, body, accumulate, zeros)
+        states = [sums[at : at + width] for at in range(0, len(sums), width)]
         totals = [
-            combine_all(combine, sums[at : at + chains]) for at in range(0, len(sums), chains)
+            _joined(node, states[at : at + chains], across_lanes=own is not None)
+            for at in range(0, len(states), chains)
         ]
-        finals = iter([combine_lanes(combine, total) if own else total for total in totals])
-        self.define(node, lambda _: next(finals))
+        for result, finals in zip(folds.results(node), zip(*totals)):
+            self._values[result] = {(*p.values(),): x for p, x in zip(results, finals)}
         for kept, statement in saves.items():
             self._saved[kept] = load(statement.src[0], plain(statement.src[1]))
 
@@ -341,3 +347,12 @@ class Tile:
                 index = padded_index(axes)
                 saves[node] = store(self.builder.scratch(node.dtype, points(axes)), index, node)
         return saves
+
+
+def _joined(node: UOp, chains: Sequence[folds.State], across_lanes: bool) -> folds.State:
+    """One state of a FOLD, from those of its chains."""
+    state = pairwise(partial(folds.combined, node), chains)
+    while across_lanes and lanes_of(state[0]) > 1:
+        lower, upper = zip(*map(halves, state))
+        state = folds.combined(node, lower, upper)
+    return state

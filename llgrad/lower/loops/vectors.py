@@ -1,11 +1,14 @@
 """Small constructions on loop-stage vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from llgrad.ir.dtype import BOOL, INT32, DType
 from llgrad.ir.index import as_value, high, low
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
+
+T = TypeVar("T")
 
 
 def lanes_of(value: UOp) -> int:
@@ -65,18 +68,25 @@ def shuffle(vectors: Sequence[UOp], picks: Sequence[int]) -> UOp:
     return UOp(Op.SHUFFLE, vectors[0].dtype, tuple(vectors), chosen)
 
 
-def combine_all(combine: Op, values: Sequence[UOp]) -> UOp:
-    """Combine values pairwise."""
+def pairwise(combine: Callable[[T, T], T], values: Sequence[T]) -> T:
     while len(values) > 1:
-        pairs = [a.apply(combine, b) for a, b in zip(values[::2], values[1::2])]
+        pairs = list(map(combine, values[::2], values[1::2]))
         values = [*pairs, *values[2 * len(pairs) :]]
     return values[0]
 
 
+def combine_all(combine: Op, values: Sequence[UOp]) -> UOp:
+    return pairwise(lambda a, b: a.apply(combine, b), values)
+
+
+def halves(value: UOp) -> tuple[UOp, UOp]:
+    half = lanes_of(value) // 2
+    return shuffle([value], range(half)), shuffle([value], range(half, 2 * half))
+
+
 def combine_lanes(combine: Op, value: UOp) -> UOp:
-    while (lanes := lanes_of(value)) > 1:
-        halves = [shuffle([value], range(start, start + lanes // 2)) for start in (0, lanes // 2)]
-        value = halves[0].apply(combine, halves[1])
+    while lanes_of(value) > 1:
+        value = combine_all(combine, halves(value))
     return value
 
 
