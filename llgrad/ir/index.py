@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.ops import Coordinate, Op, Shape, Size, Variable
-from llgrad.ir.uop import FALSE, TRUE, UOp, both
+from llgrad.ir.uop import FALSE, TRUE, UOp, as_text, both
 
 Terms: TypeAlias = "dict[tuple[Index, ...], int]"  # a coefficient for each product of atoms
 
@@ -75,9 +75,7 @@ class Index(UOp):
         return plain(self.src[0])
 
     def __repr__(self) -> str:
-        from llgrad.ir.printer import format_index
-
-        return format_index(self, repr)
+        return as_text(self)
 
     __str__ = __repr__
 

@@ -7,12 +7,13 @@ from llgrad.ir.dtype import VOID
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, terms
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import TRUE, UOp, as_text
 
 _COMPOUND = frozenset({Op.PROGRAM, Op.PHASE, Op.BLOCK, Op.FOR, Op.IF})
 _INFIX = {Op.QUOTIENT: "({} // {})", Op.REMAINDER: "({} % {})", Op.LEAST: "min({}, {})"}
 
 
+@as_text.register(UOp)
 def format_graph(*roots: UOp) -> str:
     """One line for each node, after its sources. Constants and indices are written in place.
 
@@ -97,7 +98,8 @@ def format_node(node: UOp, name: Callable[[UOp], str]) -> str:
     return " ".join(word for word in words if word)
 
 
-def format_index(index: Index, name: Callable[[UOp], str]) -> str:
+@as_text.register(Index)
+def format_index(index: Index, name: Callable[[UOp], str] = repr) -> str:
     if index.op is Op.POLYNOMIAL:
         parts = [
             "*".join([*map(name, atoms), *([str(k)] if k != 1 or not atoms else [])])

@@ -1,17 +1,22 @@
 """The shape of each operation's result."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from llgrad.ir.ops import Op, Shape, Size
-
-if TYPE_CHECKING:
-    from llgrad.ir.uop import UOp
 
 MAX_ELEMENTS = 2**60  # positions are int64, and so are offsets in bytes
 MAX_RANK = 64  # NumPy's limit
 
 _MAY_GROW = frozenset({Op.IOTA, Op.RESHAPE, Op.EXPAND, Op.PAD, Op.WINDOW, Op.CONCAT})
+
+
+class Shaped(Protocol):
+    """What the rules read of a node's source."""
+
+    @property
+    def shape(self) -> Shape: ...
 
 
 def limited(shape: Shape) -> Shape:
@@ -45,7 +50,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
     return shape if shape == long else limited(shape)
 
 
-def infer_shape(op: Op, src: "tuple[UOp, ...]", arg: Any) -> Shape:
+def infer_shape(op: Op, src: Sequence[Shaped], arg: Any) -> Shape:
     """The shape of an operation that isn't elementwise."""
     rule = _RULES.get(op)
     shape: Shape = rule(src, arg) if rule else ()
@@ -56,19 +61,19 @@ def _with_extent(shape: Shape, axis: int, extent: Size) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
-def _window(src: "tuple[UOp, ...]", arg: Any) -> Shape:
+def _window(src: Sequence[Shaped], arg: Any) -> Shape:
     count = (src[0].shape[arg.axis] - (arg.size - 1) * arg.dilation - 1) // arg.stride + 1
     return (*_with_extent(src[0].shape, arg.axis, count), arg.size)
 
 
-def _broadcast_all(nodes: "tuple[UOp, ...]") -> Shape:
+def _broadcast_all(nodes: Sequence[Shaped]) -> Shape:
     shape: Shape = ()
     for node in nodes:
         shape = broadcast(shape, node.shape)
     return shape
 
 
-def _result(src: "tuple[UOp, ...]", arg: int) -> Any:
+def _result(src: Sequence[Any], arg: int) -> Any:
     (node,) = src
     if node.op is Op.COMPOSITE:
         return node.arg.composite.shape(node.src, arg)

@@ -1,7 +1,7 @@
 """The one node type of every stage. Nodes are hash-consed, so equal structure means identity."""
 
 import weakref
-from functools import partial
+from functools import partial, singledispatch
 from typing import Any, NoReturn, Self, TypeAlias
 
 from llgrad.ir.dtype import BOOL, DType, Scalar, convert, is_float, limits
@@ -119,9 +119,7 @@ class UOp:
         return f"<UOp {self.op} {self.dtype.name}{list(self.shape)} {arg}".rstrip() + ">"
 
     def __str__(self) -> str:
-        from llgrad.ir.printer import format_graph
-
-        return format_graph(self)
+        return as_text(self)
 
     def __bool__(self) -> bool:
         if self.dtype == BOOL:
@@ -233,6 +231,12 @@ class UOp:
 
 # Looking a member up is slow for the innermost loops.
 _CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.FOLD
+
+
+@singledispatch
+def as_text(node: object) -> str:
+    """`str` of a node. printer.py registers the forms."""
+    raise NotImplementedError
 
 
 def const(value: Scalar, dtype: DType) -> UOp:

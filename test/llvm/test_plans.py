@@ -11,6 +11,7 @@ from llgrad.llvm.plans import build_program
 from llgrad.llvm.target import describe_target
 from llgrad.llvm.variants import vary
 from llgrad.lower.choices import Choices
+from support.cpu_paths import paths
 
 
 def device_for(**changes):
@@ -82,12 +83,57 @@ CASES = {
 }
 
 
+PACKED = {"packed", "prefetch", "threads"}
+# What each case is there to reach, on every target. Most also load whole vectors.
+PATHS = {
+    "map": {"threads"},
+    "transpose": {"squares", "threads"},
+    "aligned transpose": {"squares", "threads"},
+    "sum": {"phases", "threads"},
+    "column sums": {"strips", "threads"},
+    "column maxima": {"strips", "threads"},
+    "narrow column sums": {"phases", "threads"},
+    "rows": {"threads"},
+    "nearest": {"phases"},
+    "product": PACKED,
+    "transposed factors": PACKED,
+    "computed factors": PACKED | {"phases"},
+    "few rows": PACKED,
+    "a narrower last tile": PACKED,
+    "turned epilogue": PACKED,
+    "long sum of products": PACKED | {"phases"},
+    "batched": PACKED,
+    "matrix times vector": {"threads"},
+    "vector times matrix": {"strips", "threads"},
+}
+# And with wide vectors and small caches.
+WIDE_PATHS = {
+    **{name: {"streaming"} for name in ("map", "stencil", "transpose", "rows")},
+    "strides": {"vectors"},
+    "strides in short rows": {"vectors"},
+    "few columns": PACKED,
+    "few rows of dot products": {"dot tiles"},
+}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_plan(name, device):
     f, *shapes = CASES[name]
     arrays = [whole_numbers(shape) for shape in shapes]
-    result = f(*[Tensor(array, device=device) for array in arrays])
+    result, target = f(*[Tensor(array, device=device) for array in arrays]), device.target
+    expected = PATHS.get(name, set()) | (set() if "strides" in name else {"vectors"})
+    if TARGETS["wide"].items() <= vars(target).items():
+        expected |= WIDE_PATHS.get(name, set())
+    if not target.has_streaming_stores:
+        expected -= {"streaming"}
+    assert expected <= paths(result, target)
     np.testing.assert_array_equal(result.numpy(), f(*arrays))
+
+
+def test_a_softmax_keeps_its_powers_and_fetches_the_next_row():
+    device = device_for(l2_bytes=256 << 10)
+    result = Tensor(whole_numbers((300, 1000)), device=device).softmax(-1)
+    assert {"scratch", "prefetch"} <= paths(result, device.target)
 
 
 def test_a_product_fetches_no_gathered_row_past_the_last():
@@ -98,6 +144,7 @@ def test_a_product_fetches_no_gathered_row_past_the_last():
     result = Tensor(table, device=device)[Tensor(rows, device=device)] @ Tensor(
         weight, device=device
     )
+    assert paths(result, device.target) >= PACKED
     np.testing.assert_array_equal(result.numpy(), table[rows] @ weight)
 
 
@@ -108,6 +155,7 @@ def test_the_tail_of_a_turned_line_spares_the_next_line_of_the_panel():
     device.renderer.plan = lambda kernel, _: build_program(kernel, device.target, Choices(wanted))
     device.renderer.key += str(wanted)
     result = Tensor.einsum("mk,kwh->mhw", Tensor(a, device=device), Tensor(b, device=device))
+    assert "packed" in paths(result, device.target, wanted)
     np.testing.assert_array_equal(result.numpy(), np.einsum("mk,kwh->mhw", a, b))
 
 
@@ -141,6 +189,7 @@ def test_a_bias_under_padding_is_loaded_with_no_mask():
 def test_products_of_other_dtypes(dtype, device):
     a, b = whole_numbers((61, 130), dtype), whole_numbers((130, 75), dtype)
     result = Tensor(a, device=device) @ Tensor(b, device=device)
+    assert "packed" in paths(result, device.target)
     np.testing.assert_array_equal(result.numpy(), a @ b)
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from llgrad import Tensor
+from llgrad import Device, Tensor
+from support.cpu_paths import paths
 
 RANDOM = np.random.default_rng(0)
 
@@ -25,3 +26,8 @@ def test_broadcasts_along_both_axes(shape, dtype):
     )
     got = Tensor(x) * Tensor(row) + Tensor(column)
     np.testing.assert_array_equal(got.numpy(), x * row + column)
+
+
+def test_rows_that_fill_no_whole_step_get_a_phase_of_their_own():
+    points, offset = Tensor(np.ones((4097, 3), np.float32)), Tensor([1.0, 2.0, 3.0])
+    assert {"phases", "vectors"} <= paths(points + offset, Device["CPU"].target)

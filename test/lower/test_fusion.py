@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from llgrad import Tensor, stats
+from llgrad import Device, Tensor, stats
+from support.cpu_paths import paths
 
 
 def ones(*shape):
@@ -12,6 +13,10 @@ def ones(*shape):
 
 def kernels(*tensors):
     return len(Tensor.schedule(*tensors))
+
+
+def is_packed(tensor):
+    return "packed" in paths(tensor, Device["CPU"].target)
 
 
 def test_a_chain_is_one_kernel():
@@ -28,12 +33,14 @@ def test_a_row_operation_is_one_kernel(shape):
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_a_dense_layer_is_one_kernel(approximate):
-    assert kernels((ones(512, 768) @ ones(300, 768).T + ones(300)).gelu(approximate)) == 1
+    layer = (ones(512, 768) @ ones(300, 768).T + ones(300)).gelu(approximate)
+    assert kernels(layer) == 1 and is_packed(layer)
 
 
 def test_each_layer_of_a_network_is_one_kernel():
     x, w = ones(64, 64), ones(64, 64)
-    assert kernels(((x @ w).relu() @ w + x).tanh() @ w) == 3
+    result = ((x @ w).relu() @ w + x).tanh() @ w
+    assert kernels(result) == 3 and is_packed(result)
 
 
 def test_a_sum_of_products_is_added_up_as_it_goes():

@@ -9,6 +9,7 @@ import llgrad
 import llgrad.testing
 from llgrad import Tensor, stats
 from llgrad.lower.contraction import find_contraction
+from support.cpu_paths import paths
 
 RANDOM = np.random.default_rng(0)
 Q, K, V = (RANDOM.standard_normal((2, n, 16)).astype(np.float32) for n in (32, 32, 32))
@@ -143,6 +144,11 @@ def test_contractions(name, dtype):
     expected = CONTRACTIONS[name](a, b)
     np.testing.assert_array_equal(result.numpy(), expected)
     assert not np.signbit(result.numpy()[expected == 0]).any()
+
+
+def test_a_large_scaled_product_is_packed():
+    a = Tensor(np.ones((200, 200), np.float32))
+    assert "packed" in paths((a[:, :, None] * a * 2).sum(1), llgrad.Device["CPU"].target)
 
 
 @pytest.mark.parametrize("is_constant", [False, True])

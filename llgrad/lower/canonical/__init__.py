@@ -1,8 +1,8 @@
 """The canonical form of a tensor graph, so that its spelling doesn't decide its kernels.
 
 Each rule keeps a node's shape, and its value within docs/numerics.md. None looks through a
-CONTIGUOUS. The spellings of softmax are recognised in softmax.py, but are rewritten only where
-attention is fused. The rules take the backend as their context.
+CONTIGUOUS. The rules take the backend as their context. The spellings of a softmax round
+differently, so they are merged only where attention is fused: see fusion/softmax.py.
 """
 
 from llgrad.ir.rewrite import Rules

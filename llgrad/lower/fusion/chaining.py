@@ -15,8 +15,8 @@ from llgrad.ir.index import Index, free_ranges
 from llgrad.ir.ops import ELEMENTWISE, Op, Reduction
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
-from llgrad.lower.canonical.softmax import Softmax, as_quotient, as_softmax, normalized
 from llgrad.lower.fusion.groups import is_contraction, varying
+from llgrad.lower.fusion.softmax import Softmax, as_quotient, as_softmax, normalized
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, reduced
 from llgrad.lower.kernel import points
 

@@ -4,8 +4,8 @@ A tile evaluates an index at each position's first lane. The other lanes follow 
 stride along the vectorized range, or else are computed as a vector.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from llgrad.ir.dtype import INT32, INT64, DType
 from llgrad.ir.graph import substitute, toposort
@@ -37,9 +37,6 @@ from llgrad.lower.loops.vectors import (
     transpose,
 )
 
-if TYPE_CHECKING:
-    from llgrad.lower.loops.tile import Tile
-
 Point: TypeAlias = dict[Index, int]  # which of its positions each range has
 
 WIDEST_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too beats loading lane by lane
@@ -55,7 +52,30 @@ class Position(NamedTuple):
     mask: UOp = TRUE
 
 
-def first_lane(tile: "Tile", index: Index, point: Point) -> UOp:
+class StorePlan(Protocol):
+    streaming: bool
+    overrun: bool
+
+
+class Evaluator(Protocol):
+    """What these functions need of a `Tile`."""
+
+    builder: Builder
+    positions: dict[Index, tuple[Position, ...]]
+
+    @property
+    def plan(self) -> StorePlan: ...
+
+    def points(self, axes: Sequence[Index]) -> Iterator[Point]: ...
+
+    def value(self, node: UOp, point: Point) -> UOp: ...
+
+    def condition(self, node: UOp, point: Point) -> UOp: ...
+
+    def vector_axis(self, node: UOp) -> Index | None: ...
+
+
+def first_lane(tile: Evaluator, index: Index, point: Point) -> UOp:
     if index.op is Op.RANGE:
         return as_index(tile.positions[index][point[index]].start)
     sources = [tile.value(source, point) for source in index.src]
@@ -64,7 +84,7 @@ def first_lane(tile: "Tile", index: Index, point: Point) -> UOp:
     return index.replace(tuple(sources))
 
 
-def use_index(tile: "Tile", node: UOp, point: Point) -> UOp:
+def use_index(tile: Evaluator, node: UOp, point: Point) -> UOp:
     """A CAST or a NONNEGATIVE of an index that varies across the lanes."""
     index, axis = node.src[0], tile.vector_axis(node)
     assert isinstance(index, Index) and axis is not None
@@ -85,7 +105,7 @@ def _narrowest(index: Index) -> DType:
     return INT32 if max(-index.low, index.high) < 2**30 else INT64
 
 
-def _every_lane(tile: "Tile", index: Index, axis: Index, point: Point) -> UOp:
+def _every_lane(tile: Evaluator, index: Index, axis: Index, point: Point) -> UOp:
     """An index as an ordinary integer vector, or a scalar if all lanes agree."""
     dtype, step = _narrowest(index), stride(index, axis)
     if isinstance(step, int):
@@ -113,7 +133,7 @@ def _every_lane(tile: "Tile", index: Index, axis: Index, point: Point) -> UOp:
     return result.cast(dtype)
 
 
-def loader(tile: "Tile", node: UOp) -> Callable[[Point], UOp]:
+def loader(tile: Evaluator, node: UOp) -> Callable[[Point], UOp]:
     """What a LOAD gives at each point of a tile."""
     builder, (memory, index, _) = tile.builder, node.src
     axis = tile.vector_axis(node)
@@ -208,7 +228,7 @@ def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int,
     return result
 
 
-def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] | None:
+def _transposer(tile: Evaluator, node: UOp, axis: Index) -> Callable[[Point], UOp] | None:
     """Load squares along another range of the tile and turn them, if one is contiguous."""
     memory, index, condition = node.src
     lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
@@ -240,7 +260,7 @@ def _transposer(tile: "Tile", node: UOp, axis: Index) -> Callable[[Point], UOp] 
     return at
 
 
-def write(tile: "Tile", node: UOp, point: Point) -> None:
+def write(tile: Evaluator, node: UOp, point: Point) -> None:
     """Run a STORE at one point."""
     builder, memory = tile.builder, node.src[0]
     first, value = (tile.value(source, point) for source in node.src[1::2])
@@ -262,7 +282,7 @@ def write(tile: "Tile", node: UOp, point: Point) -> None:
         builder.store(memory, offsets, value, lanes, mask)
 
 
-def _spares_other_lines(tile: "Tile", node: UOp, axis: Index) -> bool:
+def _spares_other_lines(tile: Evaluator, node: UOp, axis: Index) -> bool:
     """Whether whatever a STORE would write past its tail is padding, or has yet to be written."""
     lanes, nesting = tile.positions[axis][0].lanes, list(tile.positions)
     padded = -(-high(axis.extent) // lanes) * lanes
@@ -273,7 +293,7 @@ def _spares_other_lines(tile: "Tile", node: UOp, axis: Index) -> bool:
     )
 
 
-def _fills_lines(tile: "Tile", node: UOp, axis: Index, point: Point) -> bool:
+def _fills_lines(tile: Evaluator, node: UOp, axis: Index, point: Point) -> bool:
     """Whether a tile stores whole cache lines. Mixing two kinds of store in one is very slow."""
     memory, positions = node.src[0], tile.positions[axis]
     line, first = CACHE_LINE // memory.dtype.itemsize, tile.value(node.src[1], {**point, axis: 0})
@@ -295,7 +315,7 @@ def is_aligned(index: Size, lanes: int, multiples: dict[Index, int]) -> bool:
     return True
 
 
-def prefetch(tile: "Tile", node: UOp, distance: Size, cache_level: int) -> None:
+def prefetch(tile: Evaluator, node: UOp, distance: Size, cache_level: int) -> None:
     """Prefetch what a LOAD will read `distance` elements on, once for each cache line."""
     memory, index = node.src[:2]
     done: list[Size] = []
