@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+from llgrad.ir.dtype import is_half
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, ravel, terms
 from llgrad.ir.ops import MOVEMENT, TRANSCENDENTAL, Op, Shape
@@ -176,8 +177,20 @@ def is_contraction(node: UOp) -> bool:
     return bool(left - right and right - left)
 
 
+def is_widening(node: UOp) -> bool:
+    return node.op is Op.CAST and is_half(node.src[0].dtype)
+
+
 def _has_own_plan(node: UOp) -> bool:
     return node.arg.combine is Op.SOFTMAX or is_contraction(node)
+
+
+def _has_room_for_plan(use: Use) -> bool:
+    """Whether a kernel could become the contraction that it reads here."""
+    indices = use.element.indices if use.element else ()
+    atoms = [atom for index in indices for product in terms(index) for atom in product]
+    linear = all(atom.op in (Op.RANGE, Op.SIZE) for atom in atoms)
+    return use.is_every_point and linear and not use.group.reductions
 
 
 def varying(element: Element) -> frozenset[Index]:
@@ -267,6 +280,8 @@ class _Fusion:
         """Why a node can't be inlined, or nothing if it can."""
         if node in self.inlined or node.op is Op.ARGEXTREME:
             return ""
+        if is_widening(node):
+            return ""  # the half is stored instead
         if node.op in _FREE:
             adds_sizes = self.sizes[node] and owner(node) is node
             return _FULL if adds_sizes and not all(self._fits(node, x.group) for x in uses) else ""
@@ -284,6 +299,10 @@ class _Fusion:
             if len(uses) > 1 or repeated:
                 return "its readers would repeat the reduction"
             return self._obstacle_to_reducing(uses[0])
+        if node.op is Op.CAST and is_half(node.dtype) and self._follows_contraction(node):
+            is_alone = len(uses) == 1 and not repeated and not uses[0].group.closed
+            if not (is_alone and _has_room_for_plan(uses[0])):
+                return "it is rounded as the contraction that it reads is stored"
         if node.op is Op.ADD and uses[0].group.closed and self._is_epilogue(node):
             # A long sum of products then needs memory for two of them, and not for all.
             return "it is added as the contraction that it reads is stored"
@@ -314,6 +333,16 @@ class _Fusion:
                 return True
         return False
 
+    def _follows_contraction(self, node: UOp) -> bool:
+        """Whether a node is all that is left of a contraction, after a bias or a scale."""
+        while node.op is not Op.REDUCE:
+            whole = [x for x in node.src if _size(x.shape) == _size(node.shape)]
+            if len(whole) != 1 or self.users[whole[0]] > 1 or whole[0] in self.required:
+                return False
+            if (node := whole[0]).op not in (Op.REDUCE, Op.RESHAPE, Op.ADD, Op.MUL):
+                return False
+        return _has_own_plan(node)
+
     def _obstacle_to_reducing(self, use: Use) -> str:
         group, element = use.group, use.element
         assert element is not None
@@ -323,10 +352,9 @@ class _Fusion:
         if element.mask is not TRUE:
             return "it is a reduction that is read under a mask"
         if _has_own_plan(node):
-            atoms = [atom for i in element.indices for product in terms(i) for atom in product]
-            linear = all(atom.op in (Op.RANGE, Op.SIZE) for atom in atoms)
-            fits = use.is_every_point and linear and not group.reductions
-            return "" if fits else "a contraction needs a kernel of its own shape"
+            return (
+                "" if _has_room_for_plan(use) else "a contraction needs a kernel of its own shape"
+            )
         work = _size(node.src[0].shape)
         if max(work, _size([axis.extent for axis in only_ranges(group.indices)])) <= SMALL_KERNEL:
             return ""
