@@ -53,6 +53,14 @@ class Program:
         return f"<Program {self.name}>"
 
 
+class RefusedError(RuntimeError):
+    """A driver won't build a kernel's best code. `simpler` writes the next best, for that key."""
+
+    def __init__(self, reason: str, simpler: Renderer) -> None:
+        super().__init__(reason)
+        self.simpler = simpler
+
+
 def get_program(ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None = None) -> Program:
     """Compile a kernel, such as a `ScheduleItem`'s `ast`, or find it in a cache.
 
@@ -67,8 +75,11 @@ def get_program(ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None =
             key, choices = f"{variant}\n{ast}", Choices(plan)
             entry = disk_cache.load(key)
             if entry is None:
-                program = compile_program(ast, renderer, choices)
-                disk_cache.store(key, _encode(program))
+                try:
+                    program = compile_program(ast, renderer, choices)
+                    disk_cache.store(key, _encode(program))
+                except RefusedError as refusal:
+                    program = compile_program(ast, refusal.simpler, Choices(plan))
             else:
                 program = _decode(entry, ast, renderer, choices)
             method_cache[ast, variant] = program
