@@ -38,6 +38,17 @@ def einsums(q, k, v):
     return (Tensor.einsum("bqk,bkd->qbd", p, v) / p.sum(-1).T[..., None]).transpose(0, 1)
 
 
+def scaled_after_the_shift(q, k, v):
+    s = q @ k.transpose(1, 2)
+    p = ((s + -s.max(-1, keepdim=True)) * (SCALE / math.log(2))).exp2()
+    return p @ v / total(p)
+
+
+def reciprocal_moved(q, k, v):
+    p = powers(scores(q, k))
+    return p * (1 / p.sum(-1))[..., None] @ v
+
+
 def by_hand(q, k, v):
     weights = (q[:, :, None] * k[:, None] * SCALE).sum(-1).softmax(-1)
     return (weights[..., None] * v[:, None]).sum(2)
@@ -53,6 +64,8 @@ TENSOR_SPELLINGS = {
     "log_softmax": lambda q, k, v: scores(q, k).log_softmax(-1).exp() @ v,
     "logsumexp": lambda q, k, v: ((s := scores(q, k)) - s.logsumexp(-1, keepdim=True)).exp() @ v,
     "transposed": lambda q, k, v: (v.transpose(1, 2) @ scores(k, q).softmax(1)).transpose(1, 2),
+    "reciprocal moved": reciprocal_moved,
+    "scaled after the shift": scaled_after_the_shift,
     "einsum": einsums,
     "broadcast products": by_hand,
 }
@@ -72,10 +85,17 @@ def numpy_in_place(q, k, v):
     return np.matmul(s, v) / np.broadcast_to(s.sum(-1)[..., None], v.shape)
 
 
+def numpy_in_one_einsum(q, k, v):
+    s = np.einsum("bqd,bkd->kbq", q, k) * SCALE
+    p = np.exp(s - s.max(0))
+    return np.einsum("kbq,bkd,bq->bqd", p, v, 1 / p.sum(0))
+
+
 NUMPY_SPELLINGS = {
     "plain": in_numpy,
     "float64 scale": lambda q, k, v: in_numpy(q, k, v, np.sqrt(16)),
     "in place": numpy_in_place,
+    "one einsum": numpy_in_one_einsum,
 }
 
 
@@ -102,7 +122,14 @@ def test_attention_in_numpy(name):
         assert len(llgrad.explain(function, Q, K, V).kernels) == 1
 
 
-def test_a_division_by_other_rows_totals_is_not_attention():
+def test_attention_on_halves():
+    halves = [x.astype(np.float16) for x in (Q, K, V)]
+    result, kernels = computed(lambda q, k, v: scores(q, k).softmax(-1) @ v, *halves)
+    np.testing.assert_allclose(result, in_numpy(*[x.astype(np.float32) for x in halves]), atol=4e-3)
+    assert kernels == 1
+
+
+def test_what_only_looks_like_attention():
     def crossed(q, k, v):
         p = powers(scores(q, k))
         return (p @ v) / total(p).flip(1) + (p @ v) / total(p).reshape(32, 2).T[..., None]
@@ -111,7 +138,21 @@ def test_a_division_by_other_rows_totals_is_not_attention():
         p = powers(scores(q, k))
         return (p @ v.repeat(1, 1, 2)) / total(p).transpose(1, 2)
 
-    for function in (crossed, transposed):
+    def shifted_by_columns(q, k, v):
+        s = scores(q, k)
+        p = (s - s.max(-1, keepdim=True).transpose(1, 2)).exp()
+        return p / total(p) @ v
+
+    def scaled_the_other_way(q, k, v):
+        s = scores(q, k)
+        p = ((s - s.max(-1, keepdim=True)) * -0.5).exp()
+        return p / total(p) @ v
+
+    def columns_totals(q, k, v):
+        p = powers(scores(q, k))
+        return p / p.sum(1, keepdim=True) @ v
+
+    for function in (crossed, transposed, shifted_by_columns, scaled_the_other_way, columns_totals):
         expected = llgrad.testing.interpret(function(*map(Tensor, (Q, K, V))))
         np.testing.assert_allclose(computed(function, Q, K, V)[0], expected, atol=1e-4)
 

@@ -6,17 +6,24 @@ then keeps the first contraction in the same kernel, so the scores never reach m
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.graph import rebuild, toposort
-from llgrad.ir.index import Index, free_ranges
 from llgrad.ir.ops import ELEMENTWISE, Op, Reduction
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.fusion.groups import is_contraction, varying
-from llgrad.lower.fusion.softmax import Softmax, as_quotient, as_softmax, normalized
+from llgrad.lower.fusion.softmax import (
+    MOVES,
+    POWERS,
+    Softmax,
+    Term,
+    as_quotient,
+    as_softmax,
+    normalized,
+)
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, reduced
 from llgrad.lower.kernel import points
 
@@ -26,15 +33,20 @@ MAX_WIDTH = 256  # features of a query or a value: a task holds all of them
 MAX_SCORE_NODES = 64  # looked at, on the way from a softmax to its contraction
 
 _REARRANGING = (Op.RESHAPE, Op.PERMUTE)
+_SCALING = (Op.MUL, Op.DIV)
+_OUTLINES = (
+    ([Op.REDUCE], [Op.MUL], POWERS),
+    ([Op.REDUCE], [Op.MUL], _SCALING, POWERS),
+    (_SCALING, [Op.REDUCE], [Op.MUL], POWERS),
+)
 # Outside these bounds, exp gives 0 or infinity.
 _EXPONENTS = {FLOAT32: (-103.972, 88.72283), FLOAT64: (-745.1332191019411, 709.782712893384)}
 
 
 class _WeightedSum(NamedTuple):
-    after: list[UOp]  # the moves from the result down to the sum
+    after: tuple[UOp, ...]  # the moves from the result down to the sum
     node: UOp  # the REDUCE
-    moves: list[UOp]  # from that down to the weights
-    softmax: Softmax
+    softmax: Softmax  # whose scores' moves start at the sum's products
     values: UOp
 
 
@@ -71,7 +83,7 @@ def chain_attention(
 
 
 def _chain(match: _Match, new: dict[UOp, UOp], inlined: set[UOp]) -> UOp:
-    after, node, moves, softmax, values = match.weighted
+    after, node, softmax, values = match.weighted
     path: dict[UOp, UOp] = {}
     for part in match.path:
         path[part] = part.replace(tuple([path.get(x, new[x]) for x in part.src]))
@@ -79,14 +91,16 @@ def _chain(match: _Match, new: dict[UOp, UOp], inlined: set[UOp]) -> UOp:
             left, right = (factor.cast(node.dtype) for factor in path[part].src[0].src)
             path[part] = UOp(Op.REDUCE, node.dtype, (left * right,), part.arg).cast(part.dtype)
             inlined.update([path[part].src[0], left * right])
-    scores = path[softmax.scores]
+    scores = path[softmax.scores.node]
+    if softmax.scale != 1:
+        inlined.add(scores := scores * softmax.scale)
     if not softmax.is_shifted:  # powers that overflow or vanish still must
         least, greatest = _EXPONENTS[scores.dtype]
         kept = (scores < least).where(-math.inf, scores)
         scores = (scores > greatest).where(math.nan, kept)
         inlined.update([scores, scores.src[0], kept, kept.src[0]])
-    for move in reversed(moves):
-        scores = move.replace((scores,))
+    for move in reversed(softmax.scores.moves):
+        inlined.add(scores := UOp(move.op, scores.dtype, (scores,), move.arg))
     pair = UOp(Op.SOFTMAX, node.dtype, (scores, new[values]), softmax.empty_is_zero)
     inlined.update([pair, *path.values()])
     result = UOp(Op.REDUCE, node.dtype, (pair,), Reduction(Op.SOFTMAX, node.arg.axes))
@@ -98,66 +112,53 @@ def _chain(match: _Match, new: dict[UOp, UOp], inlined: set[UOp]) -> UOp:
 def _is_private(node: UOp, match: _Match, users: dict[UOp, set[UOp | None]]) -> bool:
     """Whether only `node` needs the scores and the weights."""
     values = match.weighted.values
-    ends = (match.weighted.softmax.scores, values)
+    ends = (match.weighted.softmax.scores.node, values)
     above = toposort(*node.src, sources=lambda part: () if part in ends else part.src)
     between = {*match.path, *[part for part in above if part.shape and part not in ends]}
     allowed = between | {node}
     return values not in between and all(users[part] <= allowed for part in between)
 
 
-def _peeled(node: UOp, ops: Sequence[Op] = (*_REARRANGING, Op.EXPAND)) -> tuple[list[UOp], UOp]:
-    """The moves at the top of a node, outermost first, and what they move."""
-    moves = []
-    while node.op in ops:
-        moves.append(node)
+def _reaches(node: UOp, *levels: Container[Op]) -> bool:
+    """Whether a chain of such operations starts here, but for moves and casts. It is quick."""
+    while node.op in MOVES or node.op is Op.CAST:
         node = node.src[0]
-    return moves, node
-
-
-def _through(moves: Sequence[UOp], element: Element) -> Element:
-    for _ in moves:
-        element = moved(element)
-    return element
+    first, *rest = levels
+    return node.op in first and (not rest or any(_reaches(x, *rest) for x in node.src))
 
 
 def _weighted_sum(result: UOp) -> _WeightedSum | None:
     """Recognises softmax(scores) @ values, and (powers @ values) / sum(powers)."""
-    quotient = as_quotient(result) if result.op in (Op.MUL, Op.DIV) else None
-    after, node = _peeled(quotient[0], _REARRANGING) if quotient else ([], result)
+    if result.op not in (Op.REDUCE, *_SCALING) or result.dtype not in _EXPONENTS:
+        return None
+    if 0 in result.shape or not any(_reaches(result, *levels) for levels in _OUTLINES):
+        return None
+    sums, total = Term(Element(result, fresh_ranges(result.shape))), None
+    if quotient := as_quotient(sums):
+        sums, total = quotient
+    node = sums.node
     if node.op is not Op.REDUCE or node.arg.combine is not Op.ADD or node.src[0].op is not Op.MUL:
         return None
-    if 0 in node.src[0].shape or node.dtype not in _EXPONENTS:
+    product, keys = reduced(sums.element)
+    if len(keys) != 1 or 0 in product.node.shape or (total and keys[0] in total.element.ranges):
         return None
-    for factor, values in (node.src[0].src, node.src[0].src[::-1]):
-        moves, weights = _peeled(factor)
-        if quotient is None:
-            softmax = as_softmax(weights)
-        else:
-            to_total, total = _peeled(quotient[1])
-            softmax = normalized(weights, total) if quotient[0].shape == result.shape else None
-            if softmax:  # each sum must be divided by its own row's total
-                element = Element(result, fresh_ranges(result.shape))
-                term, _ = reduced(_through(after, element.of(quotient[0])))
-                row = _through(moves, term.of(factor)).of(total)
-                softmax = softmax if row == _through(to_total, element.of(quotient[1])) else None
+    for factor, values in (product.node.src, product.node.src[::-1]):
+        weights = Term(product).source(factor)
+        softmax = normalized(weights, total, keys[0]) if total else as_softmax(weights, keys[0])
         if softmax:
-            return _WeightedSum(after, node, moves, softmax, values)
+            return _WeightedSum(sums.moves, node, softmax, values)
     return None
 
 
 def _trace(weighted: _WeightedSum) -> _Match | None:
     """Follow one element of the sum down to the first contraction."""
-    _, node, moves, softmax, values = weighted
+    _, node, softmax, values = weighted
     indices = fresh_ranges(node.src[0].shape)
-    term, summed = Element(node.src[0], indices), [indices[axis] for axis in node.arg.axes]
-    weight = _through(moves, term.of(moves[0] if moves else softmax.scores))
-    key = weight.indices[softmax.axis]
-    if summed != [key] or not isinstance(key, Index):
-        return None
-    whole_row = key.extent == softmax.scores.shape[softmax.axis]
-    if not whole_row or sum(key in free_ranges(index) for index in weight.indices) > 1:
-        return None
-    elements = _explore(Element(softmax.scores, weight.indices))
+    term = weight = Element(node.src[0], indices)
+    (key,) = only_ranges([indices[axis] for axis in node.arg.axes])
+    for move in softmax.scores.moves:
+        weight = moved(Element(move, weight.indices))
+    elements = _explore(Element(softmax.scores.node, weight.indices))
     value_ranges = varying(term.of(values))
     width = points(set(only_ranges(indices)) - weight.ranges)
     for candidate in elements:
@@ -171,7 +172,7 @@ def _trace(weighted: _WeightedSum) -> _Match | None:
         own = (queries - keys).intersection(candidate.ranges) - value_ranges
         path = _path(elements, product.node, candidate.node)
         once = sum(element.node in path for element in elements) == len(path) - 1
-        if key not in queries and own and once and max(points(depth), width) <= MAX_WIDTH:
+        if key in keys - queries and own and once and max(points(depth), width) <= MAX_WIDTH:
             rows = max(points([axis]) for axis in own)
             batch = points(weight.ranges - {key}) // rows
             shape = AttentionShape(node.dtype, batch, rows, points([key]), points(depth), width)
