@@ -108,7 +108,7 @@ class Op(IntEnum):
     DETACH = auto()  # (x): x, with no gradient
     LEAF = auto()  # (x), a unique object: x, where gradients collect
     CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
-    COMPOSITE = auto()  # (operands, saved results), Output: one result of a named operation
+    COMPOSITE = auto()  # (operands, all results?), Output: one result of a named operation
 
     # Tensor and kernel stages. A REDUCE or a FOLD of it, which also combines by ARGEXTREME, is the
     # first position of the extreme value, or of a NaN. Its further result is that value.

@@ -1,8 +1,8 @@
 """Named operations that stay whole until a graph is lowered.
 
 A composite may have several results. Each is a COMPOSITE node on the same operands, so any walk or
-substitution treats it as it does other nodes. A node may list further results after its operands:
-those that its gradient reads, which are then stored with it if a gradient may follow.
+substitution treats it as it does other nodes. A node may also list all the results after its
+operands. Whatever computes it then leaves the others for a later schedule, if they are still held.
 """
 
 from abc import ABC, abstractmethod
@@ -63,10 +63,12 @@ class Composite(ABC):
         return operands[0].dtype
 
     def __call__(self, *operands: UOp) -> list[UOp]:
-        return [self.result(operands, at) for at in range(len(self.labels.results))]
+        """A node for each result, which lists them all."""
+        results = [self.result(operands, at) for at in range(len(self.labels.results))]
+        return [node.replace((*operands, *results)) for node in results]
 
-    def result(self, operands: Sequence[UOp], at: int, saved: Sequence[UOp] = ()) -> UOp:
-        return UOp(Op.COMPOSITE, self.dtype(operands, at), (*operands, *saved), Output(self, at))
+    def result(self, operands: Sequence[UOp], at: int) -> UOp:
+        return UOp(Op.COMPOSITE, self.dtype(operands, at), tuple(operands), Output(self, at))
 
     def domain(self, operands: Sequence[UOp]) -> tuple[Shape, dict[str, Size]]:
         """The batch's shape, and each label's extent."""
@@ -80,13 +82,20 @@ class Composite(ABC):
                     extents[label] = extent
         return batch, extents
 
-    def shape(self, operands: Sequence[UOp], result: int) -> Shape:
-        batch, extents = self.domain(operands)
+    def shape(self, src: Sequence[UOp], result: int) -> Shape:
+        if listed := src[len(self.labels.operands) :]:
+            return listed[result].shape
+        batch, extents = self.domain(src)
         return (*batch, *[extents[label] for label in self.labels.results[result]])
 
 
 def operands_of(node: UOp) -> tuple[UOp, ...]:
     return node.src[: len(node.arg.composite.labels.operands)]
+
+
+def results_of(node: UOp) -> tuple[UOp, ...]:
+    """The results that a COMPOSITE lists: all or none."""
+    return node.src[len(node.arg.composite.labels.operands) :]
 
 
 def expansion(node: UOp, operands: Sequence[UOp]) -> UOp:
@@ -101,22 +110,26 @@ def expand_composites(roots: Sequence[UOp], backend: Backend) -> dict[UOp, UOp]:
     A composite that keeps its kernel becomes its first result, with a RESULT for each other.
     """
     used: dict[tuple[Composite, tuple[UOp, ...]], set[int]] = defaultdict(set)
-    for node in toposort(*roots, sources=_needed):
+    composites = [x for x in toposort(*roots, sources=_needed) if x.op in (Op.COMPOSITE, Op.RESULT)]
+    for node in composites:
         call = node.src[0] if node.op is Op.RESULT else node
-        if call.op is Op.COMPOSITE:
+        if not results_of(call):
             at = call.arg.result if call is node else node.arg
             used[call.arg.composite, operands_of(call)].add(at)
 
     def expanded(old: UOp, new: UOp) -> UOp:
         if old.op is not Op.COMPOSITE:
             return new
-        (composite, at), operands = old.arg, operands_of(new)
+        composite, operands = old.arg.composite, operands_of(new)
+        at: int = old.arg.result
+        if listed := results_of(new):
+            return listed[at]
         if not keeps_kernel(composite, operands, used[composite, operands_of(old)], backend):
             return expansion(old, operands)
         first: UOp = composite.result(operands, 0)
         return UOp(Op.RESULT, old.dtype, (first,), at) if at else first
 
-    changes = rebuild(roots, expanded) if used else {}
+    changes = rebuild(roots, expanded) if composites else {}
     return {old: new for old, new in changes.items() if old is not new}
 
 
@@ -129,4 +142,5 @@ def keeps_kernel(
 
 
 def _needed(node: UOp) -> tuple[UOp, ...]:
-    return operands_of(node) if node.op is Op.COMPOSITE else node.src
+    listed = results_of(node) if node.op is Op.COMPOSITE else ()
+    return (listed[node.arg.result],) if listed else node.src

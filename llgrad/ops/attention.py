@@ -12,7 +12,7 @@ from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import GRAD, TRUE, UOp, both
 from llgrad.lower.backend import AttentionShape, Backend
-from llgrad.lower.composite import Composite, Labels, keeps_kernel, operands_of
+from llgrad.lower.composite import Composite, Labels, keeps_kernel, operands_of, results_of
 from llgrad.lower.fusion.chaining import MAX_WIDTH
 from llgrad.lower.kernel import fold
 from llgrad.ops.axes import static
@@ -57,7 +57,7 @@ def attend(
     if not (query.flags | key.flags | value.flags | (masks[0].flags if masks else 0)) & GRAD:
         result = attention.result(operands, 0)
     elif not (masks and masks[0].flags & GRAD) and keeps_kernel(attention, operands, [1], backend):
-        result = attention.result(operands, 0, attention(*operands)[1:])
+        result = attention(*operands)[0]
     else:  # the gradient needs the weights in memory, so they may as well be kept for it
         result = attention.expand(operands, 0)
     return reshape(result.cast(dtype), (*shape[:-1], value.shape[-1]))
@@ -138,7 +138,7 @@ class ScaledAttention(Composite):
         operands = operands_of(node)
         if node.arg.result or any(x.flags & GRAD for x in operands[3:]):
             return None
-        saved, last = node.src[len(operands) :] or self(*operands)[1:], _last(node)
+        saved, last = (results_of(node) or self(*operands))[1:], _last(node)
         mean_slope = squeeze(total(detach(gradient) * detach(node), last), last)
         return ScaledAttentionGradient(self)(*operands, gradient, *map(detach, saved), mean_slope)
 

@@ -202,6 +202,22 @@ def test_bits_do_not_depend_on_the_thread_count(f):
     np.testing.assert_array_equal(*results)
 
 
+def attention_and_gradients(device):
+    arrays = np.random.default_rng(1).standard_normal((3, 2, 300, 24)).astype(np.float32)
+    q, k, v = (Tensor(x, device=device, requires_grad=True) for x in arrays)
+    result = q.scaled_dot_product_attention(k, v, is_causal=True)
+    return Tensor.cat(result, *result.square().sum().gradient(q, k, v)).numpy()
+
+
+def test_the_gradient_of_attention(device):
+    found = attention_and_gradients(device)
+    np.testing.assert_allclose(found, attention_and_gradients("CPU"), atol=1e-4)
+
+
+def test_the_bits_of_attentions_gradient_do_not_depend_on_the_thread_count():
+    np.testing.assert_array_equal(*[attention_and_gradients(device_for(threads=n)) for n in (1, 5)])
+
+
 def test_bits_do_not_depend_on_whether_few_threads_make_stores_stream():
     data = np.random.default_rng(1).standard_normal((203, 1001)).astype(np.float32)
     devices = [device_for(threads=n, l2_bytes=256 << 10, l3_bytes=256 << 10) for n in (1, 5)]

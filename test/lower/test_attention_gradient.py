@@ -144,6 +144,17 @@ def test_a_result_that_is_read_first_leaves_its_statistics():
     assert is_attention_gradient(items[-1].ast)
 
 
+@on_cpu
+def test_reading_one_gradient_leaves_the_others():
+    given = arrays((2,), 64, 64, 16)
+    _, by_query, by_key, by_value = differentiated(attention, given)
+    by_key.realize()
+    assert not Tensor.schedule(by_query, by_value)
+    _, *expected = differentiated(written_out, given)
+    for actual, wanted in zip((by_query, by_key, by_value), expected):
+        np.testing.assert_allclose(actual.numpy(), wanted.numpy(), atol=2e-5)
+
+
 def test_jitted_steps_and_gradients_through_a_replay():
     given = arrays((2,), 40, 40, 8)
     expected = [x.numpy() for x in differentiated(written_out, given, is_causal=True)]

@@ -84,8 +84,9 @@ class Group:
     def writes(self) -> list[UOp]:
         root, others = self.root, [element.node for element in self.extra]
         if root.op is Op.COMPOSITE:
-            results = root.arg.composite(*root.src)
-            others = [UOp(Op.RESULT, x.dtype, (root,), at) for at, x in enumerate(results) if at]
+            composite = root.arg.composite
+            further = range(1, len(composite.labels.results))
+            others = [UOp(Op.RESULT, composite.dtype(root.src, at), (root,), at) for at in further]
         return [root, *others]
 
     @property
