@@ -16,6 +16,7 @@ class AttentionShape(NamedTuple):
     keys: int
     depth: int  # features of a query and of a key
     width: int  # features of a value
+    in_halves: bool = False  # the operands are widened from halves, and the result is rounded
 
 
 class Backend(Protocol):

@@ -146,8 +146,8 @@ class ScaledAttention(Composite):
         if not self.dropped and not any(used):
             return False  # the expansion becomes one kernel too, with what follows it
         batch, extents = self.domain(operands)
-        sizes = map(high, (numel(batch), *[extents[label] for label in "rkdc"]))
-        shape = AttentionShape(operands[0].dtype, *sizes)
+        rows, keys, depth, width = (high(extents[label]) for label in "rkdc")
+        shape = AttentionShape(operands[0].dtype, high(numel(batch)), rows, keys, depth, width)
         return max(shape.depth, shape.width) <= MAX_WIDTH and backend.trains_attention(shape)
 
     def at_point(self, x: _Operands, axes: Mapping[str, Index]) -> tuple[UOp, UOp]:

@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.dtype import FLOAT32, FLOAT64, is_half
 from llgrad.ir.graph import rebuild, toposort
 from llgrad.ir.ops import ELEMENTWISE, Op, Reduction
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
-from llgrad.lower.fusion.groups import is_contraction, varying
+from llgrad.lower.fusion.groups import is_contraction, is_widening, varying
 from llgrad.lower.fusion.softmax import (
     MOVES,
     POWERS,
@@ -62,7 +62,8 @@ def chain_attention(
 ) -> tuple[dict[UOp, UOp], set[UOp]]:
     """What nodes become, and those that must be in the kernel of the REDUCE that they lead to."""
     order = toposort(*outputs)
-    found = {node: _trace(weighted) for node in order if (weighted := _weighted_sum(node))}
+    rounded = {_unmoved(x.src[0]) for x in order if x.op is Op.CAST and is_half(x.dtype)}
+    found = {x: _trace(weighted, x in rounded) for x in order if (weighted := _weighted_sum(x))}
     matches = {node: match for node, match in found.items() if match and accepts(match.shape)}
     if not matches:
         return {}, set()
@@ -119,6 +120,12 @@ def _is_private(node: UOp, match: _Match, users: dict[UOp, set[UOp | None]]) -> 
     return values not in between and all(users[part] <= allowed for part in between)
 
 
+def _unmoved(node: UOp) -> UOp:
+    while node.op in MOVES:
+        node = node.src[0]
+    return node
+
+
 def _reaches(node: UOp, *levels: Container[Op]) -> bool:
     """Whether a chain of such operations starts here, but for moves and casts. It is quick."""
     while node.op in MOVES or node.op is Op.CAST:
@@ -150,7 +157,7 @@ def _weighted_sum(result: UOp) -> _WeightedSum | None:
     return None
 
 
-def _trace(weighted: _WeightedSum) -> _Match | None:
+def _trace(weighted: _WeightedSum, is_rounded: bool) -> _Match | None:
     """Follow one element of the sum down to the first contraction."""
     _, node, softmax, values = weighted
     indices = fresh_ranges(node.src[0].shape)
@@ -162,20 +169,24 @@ def _trace(weighted: _WeightedSum) -> _Match | None:
     value_ranges = varying(term.of(values))
     width = points(set(only_ranges(indices)) - weight.ranges)
     for candidate in elements:
-        if candidate.node.op is not Op.REDUCE or not is_contraction(candidate.node):
-            continue
-        if candidate.node.dtype not in (node.dtype, FLOAT32):
+        if candidate.node.op is not Op.REDUCE or candidate.node.dtype not in (node.dtype, FLOAT32):
             continue
         product, depth = reduced(candidate)
+        if candidate.node.arg.combine is not Op.ADD or product.node.op is not Op.MUL:
+            continue
+        operands = [_unmoved(x) for x in (*product.node.src, values)]
+        in_halves = is_rounded and all(map(is_widening, operands))
         left, right = (varying(product.of(factor)) for factor in product.node.src)
         queries, keys = (right, left) if key in left else (left, right)
         own = (queries - keys).intersection(candidate.ranges) - value_ranges
         path = _path(elements, product.node, candidate.node)
         once = sum(element.node in path for element in elements) == len(path) - 1
-        if key in keys - queries and own and once and max(points(depth), width) <= MAX_WIDTH:
-            rows = max(points([axis]) for axis in own)
+        has_rows = in_halves or (own and is_contraction(candidate.node))  # tensor cores take one
+        if key in keys - queries and has_rows and once and max(points(depth), width) <= MAX_WIDTH:
+            rows = max([points([axis]) for axis in own], default=1)
             batch = points(weight.ranges - {key}) // rows
-            shape = AttentionShape(node.dtype, batch, rows, points([key]), points(depth), width)
+            sizes = batch, rows, points([key]), points(depth), width
+            shape = AttentionShape(node.dtype, *sizes, in_halves)
             return _Match(weighted, candidate.node, path, shape)
     return None
 
