@@ -10,8 +10,8 @@ from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate, run_checks
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.pinning import PINNED_BYTES, watch
-from llgrad.engine.readers import note_readers
 from llgrad.engine.signals import entered_without_signals, wrap_handlers
+from llgrad.engine.snapshots import snapshot_shared
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, SHARED, UNCHECKED, UOp
@@ -119,7 +119,7 @@ class Cell:
         elsewhere = value.buffer is not None and value.buffer.device is not self.device
         if value.op is Op.CONST or value.flags & SHARED or elsewhere:
             if value.flags & SHARED and value.flags & GRAD:
-                note_readers(value)
+                snapshot_shared(value, self.device)
             value = self.value = UOp(Op.CONTIGUOUS, value.dtype, (value,))
         return value
 

@@ -9,7 +9,6 @@ from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell, this_thread, traced_by
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
-from llgrad.engine.readers import preserve_for_readers
 from llgrad.ir.dtype import as_dtype
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, SHARED, UOp
@@ -54,11 +53,9 @@ class SharedCell(Cell):
             and value.src[0].buffer is self._buffer
         ):
             positions, values = self._compute(*value.src[1:])
-            preserve_for_readers(self._array)
             self._array.reshape(-1)[positions] = values
         else:
             (values,) = self._compute(value)
-            preserve_for_readers(self._array)
             self._array[...] = values
 
     def rebind(self, value: UOp) -> None:

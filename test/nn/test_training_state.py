@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from llgrad import Function, Tensor, jit, nn, no_grad
+from llgrad import Device, Function, Tensor, jit, nn, no_grad
 from llgrad.nn.optim import LAMB, LARS, SGD, Adam, AdamW
 from llgrad.nn.state import get_parameters, get_state_dict
 
@@ -115,6 +115,7 @@ def test_a_released_loss_can_be_made_a_constant():
 @pytest.mark.parametrize(
     "write",
     [
+        lambda x, array: array.fill(5),
         lambda x, array: x.assign(5),
         lambda x, array: x.__setitem__(Tensor([0, 1]), 5),
         lambda x, array: Tensor.from_numpy(array[:2]).assign(5),
@@ -129,6 +130,18 @@ def test_a_write_to_shared_memory_leaves_the_gradient(write, is_lent):
     write(x, array)
     (loss + (x * w).sum()).backward()
     assert (w.grad.tolist(), array.tolist()) == ([8, 9], [5, 5])
+
+
+@pytest.mark.parametrize("rows", [slice(1, 3), slice(None, None, 2048), [2, 1]])
+def test_a_gradient_keeps_only_the_shared_rows_that_it_reads(rows):
+    array, w = np.ones((4096, 2), np.float32), leaf(1, 1)
+    data, pool = Tensor.from_numpy(array), Device["CPU"].pool
+    before = pool.in_use
+    loss = (data[rows] @ w).sum() + (data.T[:, 0] * w).sum()
+    assert pool.in_use - before < array.nbytes / 4
+    array.fill(5)
+    loss.backward()
+    assert w.grad.tolist() == [3, 3]
 
 
 @both_ways
