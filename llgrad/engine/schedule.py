@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import groupby
+from operator import and_
 from typing import NamedTuple
 
 from llgrad.engine.device import Device, Renderer
@@ -10,14 +12,18 @@ from llgrad.engine.executable import Check, Executable
 from llgrad.engine.families import generalized
 from llgrad.engine.program import get_program
 from llgrad.engine.survey import Survey, pending_sources
+from llgrad.ir.dtype import BOOL
 from llgrad.ir.index import high, new_size
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import BACKWARD, GRAD, UNCHECKED, UOp
+from llgrad.ir.uop import BACKWARD, GRAD, TRUE, UNCHECKED, UOp
 from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step, place_in_donors
 from llgrad.lower.pipeline import lower_graph
+
+# Past this many, checks are joined. Until then, each may share a kernel with what it checks.
+SEPARATE_CHECKS = 8
 
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
 # is this long. Storing sooner would change the kernels of programs that merely repeat.
@@ -143,13 +149,24 @@ def _closed_form(graph: Survey, varying: Collection[int], first_slot: int) -> _F
                 value = UOp(node.op, node.dtype, src, arg)
             if node.op is Op.CHECK and node.flags & UNCHECKED:
                 form.checks.append(Check(src[1], arg))
+                if src[0] is src[1]:  # computed only to be checked: all such share one result
+                    value = UOp(Op.CONTIGUOUS, BOOL, (TRUE,))
         new[node] = value
         form.values.append(value)
+    if len(form.checks) > SEPARATE_CHECKS:
+        form.checks[:] = _joined(form.checks)
     borrowed = {form.inputs[slot] for buffer, slot in inputs.items() if buffer.borrowed}
     for at in graph.roots:
         if owner(value := form.values[at]) in borrowed:  # the result must not change with it
             form.values[at] = UOp(Op.CAST, value.dtype, (value,))
     return form
+
+
+def _joined(checks: list[Check]) -> Iterator[Check]:
+    """One check for each run with the same message, so that their conditions fuse."""
+    for message, run in groupby(checks, lambda check: check.message):
+        flags = [flag.src[0] if flag.op is Op.CONTIGUOUS else flag for flag, _ in run]
+        yield Check(reduce(and_, dict.fromkeys(flags)), message)
 
 
 def _starts(node: UOp, scalars: Iterator[int | None]) -> Iterator[Size]:

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import llgrad.numpy as xp
-from llgrad import grad, jit
+from llgrad import Tensor, grad, jit, stats
 from support.against_numpy import check
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in cast")
@@ -124,6 +124,30 @@ def test_a_replay_refuses_a_scalar_after_the_earlier_writes(dtype, fitting, unfi
         with pytest.raises(ValueError if np.isnan(value) else OverflowError):
             store(out, np.array([value]))
     assert out.tolist() == [5 + len(unfit), int(fitting[1]), 4]
+
+
+def test_many_stores_share_their_checks():
+    @jit
+    def store(out, x):
+        for i in range(20):
+            out[i] = x[i] * 2
+
+    out, x = np.zeros(20, "i1"), np.arange(20.0)
+    store(out, x), store(out, x)
+    before = stats().kernels_run
+    store(out, x)
+    assert stats().kernels_run - before < 25 and out.tolist() == list(range(0, 40, 2))
+    x[:11], x[11] = 1, 64
+    with pytest.raises(OverflowError):
+        store(out, x)
+    assert out.tolist() == [2] * 11 + list(range(22, 40, 2))
+
+
+@pytest.mark.parametrize("bad", [0, 7, 11])
+def test_any_of_many_checked_indices_is_refused(bad):
+    values, places = Tensor([1, 2, 3]), Tensor([3.0 * (k == bad) for k in range(12)])
+    with pytest.raises(IndexError):
+        sum(values[place.long()] for place in places).item()
 
 
 def test_a_scalar_is_refused_under_grad_even_if_it_is_not_used():
