@@ -29,7 +29,7 @@ from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import elementwise
 from llgrad.ops.wrappers import detach, with_gradient
 
-SINC_POWERS = 18  # of its derivatives' Taylor series: enough for float64 on (-1, 1)
+SINC_POWERS = {4: 10, 8: 18}  # of its derivatives' Taylor series on (-1, 1), by a float's bytes
 
 
 @implements(np.where)
@@ -140,16 +140,16 @@ def _sinc(x: Any) -> Array:
 
 def _sine_ratio(t: UOp, order: int = 0) -> UOp:
     """sin(t) / t, or its derivative of some order."""
-    value = t.eq(0).where(1, t.apply(Op.SIN) / t)
-    for n in range(1, order + 1):  # the nth derivative of t * value = sin(t)
+    if order == 0:
+        return with_gradient(t.eq(0).where(1, t.apply(Op.SIN) / t), (t,), _sine_ratio_gradient, 0)
+    value, series = t.like(0), t.like(0)
+    for n in range(order + 1):  # the nth derivative of t * value = sin(t)
         wave = t.apply(Op.COS if n % 2 else Op.SIN)
-        value = ((wave if n % 4 < 2 else -wave) - value * n) / t
-    if order:  # near 0, that cancels
-        series = t.like(0)
-        for k in reversed(range(order % 2, SINC_POWERS, 2)):
-            sign = (-1) ** ((k + order) // 2)
-            series = series * (t * t) + sign / (math.factorial(k) * (k + order + 1))
-        value = (abs(t) < 1).where(series * t if order % 2 else series, value)
+        value = ((wave if n % 4 < 2 else -wave) - value * n) * (1 / t)
+    for k in reversed(range(order % 2, SINC_POWERS[t.dtype.itemsize], 2)):  # near 0, that cancels
+        sign = (-1) ** ((k + order) // 2)
+        series = series * (t * t) + sign / (math.factorial(k) * (k + order + 1))
+    value = (abs(t) < 1).where(series * t if order % 2 else series, value)
     return with_gradient(value, (t,), _sine_ratio_gradient, order)
 
 

@@ -28,7 +28,7 @@ from llgrad.numpy.shapes import diagonal, ravel
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import contraction, reductions
 from llgrad.ops.axes import Axes
-from llgrad.ops.elementwise import is_infinite, safe_root, widen
+from llgrad.ops.elementwise import safe_root, widen
 from llgrad.ops.movement import (
     concat,
     coordinate,
@@ -41,6 +41,7 @@ from llgrad.ops.movement import (
     permute,
     window,
 )
+from llgrad.ops.wrappers import pass_through, with_gradient
 
 # `a.T @ a` is symmetric, so each of a few strips of rows starts at the diagonal. More strips skip
 # more, but each is a kernel to compile, which only a product this wide and this large repays.
@@ -218,11 +219,11 @@ def _raised(sizes: Array, exponent: float) -> Array:
     """A power within a norm. As in PyTorch, no gradient passes through 0 or infinity."""
 
     def build(x: UOp) -> UOp:
+        power = lambda base: FORMULAS[np.power](base, x.like(exponent))
         if not x.flags & GRAD or exponent == 1:
-            return FORMULAS[np.power](x, x.like(exponent))
-        is_end = x.eq(0) | is_infinite(x)
-        end = (x.eq(0) if exponent > 0 else x.ne(0)).where(0, x.like(math.inf))
-        return is_end.where(end, FORMULAS[np.power](is_end.where(1, x), x.like(exponent)))
+            return power(x)
+        inside = (x.eq(0) | x.eq(math.inf)).where(1, x)
+        return with_gradient(power(x), (power(inside),), pass_through)
 
     return map_elements(build, (sizes,), (sizes.dtype,), device_of((sizes,)))
 

@@ -17,7 +17,7 @@ from llgrad.ir.uop import GRAD, TRUE, UOp
 from llgrad.ops import movement
 from llgrad.ops.axes import Axes, static, with_extent
 from llgrad.ops.creation import zeros_like
-from llgrad.ops.elementwise import is_infinite, is_nan, power, quotient_or_zero, rsqrt, sign, widen
+from llgrad.ops.elementwise import is_infinite, is_nan, power, rsqrt, sign, widen
 from llgrad.ops.indexing import along_axis, gather, update
 from llgrad.ops.movement import expand, flatten, flip, iota, narrow, reshape
 from llgrad.ops.reductions import reduce, scan, total
@@ -103,9 +103,11 @@ def _power_term_gradient(node: UOp, g: UOp, logs: int) -> Gradients:
 
 def _atan2(node: UOp, g: UOp) -> Gradients:
     y, x = node.src
-    is_end = (x * x + y * y).eq(0) | is_infinite(x * x + y * y)
+    square = x * x + y * y
+    is_end = square.eq(0) | square.eq(math.inf)
     y, x = is_end.where(0, y), is_end.where(0, x)
-    scaled = quotient_or_zero(g, x * x + y * y, is_end)
+    # Built again from the masked operands only if it may be differentiated: that keeps out NaN.
+    scaled = g / is_end.where(1, x * x + y * y if mode.records else square)
     return scaled * x, scaled * -y
 
 
