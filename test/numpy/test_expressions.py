@@ -54,7 +54,7 @@ COMPILED = lines("""
 
     a.sum() ## u.sum() ## m.sum() ## c.sum(1) ## c.sum((0, 2), keepdims=True) ## u.prod(dtype="u1")
     f.max(0) ## a.min() ## i.mean() ## a.var(1, ddof=1) ## f.std() ## a.argmax() ## f.argmin(1)
-    a.argmax(keepdims=True) ## m.any() ## a.all(0) ## np.ptp(a, 1) ## np.count_nonzero(a) ## z.sum()
+    a.argmax(keepdims=True) ## m.any() ## a.all(0) ## np.ptp(a, 1) ## np.count_nonzero(a, 1) ## z.sum()
     e.sum(0) ## e.mean(0) ## a.sum(0, out=v) ## n.max(1) ## np.nansum(n, 0) ## np.nanmean(n, 0)
     np.nanmax(n, 0) ## np.nanstd(n[:1]) ## np.nancumsum(n) ## f.cumsum(1) ## u.cumprod()
     np.sort(n) ## v.sort() ## np.sort(a, None) ## np.average(a, 0) ## a.trace()
@@ -92,7 +92,7 @@ ESCAPING = lines("""
     np.fill_diagonal(a, [1, 2, 3]) ## t = np.ones(4); t += v; t ## np.ones(3)[i] ## a.flags.forc
     np.random.default_rng(0).shuffle(v) ## pickle.loads(pickle.dumps(f)) ## np.shares_memory(a, a.T)
     np.ma.masked_less(np.arange(4), 1).__radd__(v).filled(0) ## np.trim_zeros(v) ## v.repeat(u % 3)
-    np.stack(deque([v, v])) ## a.flat[::5] += 1 ## np.array(f.flat)
+    np.stack(deque([v, v])) ## a.flat[::5] += 1 ## np.array(f.flat) ## np.count_nonzero(a)
     np.apply_along_axis(np.sum, 0, a) ## a.sum(0, out=np.zeros(4)) ## np.ix_(i, i) ## a.tobytes()
     np.average(a, weights=abs(b)) ## np.average(a, 1, abs(v), keepdims=True) ## np.cov(v[:1])
     np.average(u, weights=u) ## np.average(f, 0, abs(f)) ## np.digitize(a, [-1, 0.25, 0.25, 1])
