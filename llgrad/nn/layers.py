@@ -7,7 +7,7 @@ from typing import Any
 from llgrad.ir.dtype import is_integer
 from llgrad.ops.windows import Padding, Sizes, per_axis
 from llgrad.tensor import Tensor
-from llgrad.tensor.spellings import Unsupported, spelled
+from llgrad.tensor.spellings import IgnoredAttribute, spelled
 
 
 def _initial(weight_shape: Sequence[int], biases: int | None) -> tuple[Tensor, Tensor | None]:
@@ -31,7 +31,7 @@ def _has_groups(self: Any, /, *args: Any) -> bool:
     return isinstance(args[7], bool) if len(args) > 7 else len(args) == 7 and args[6] != 1
 
 
-_PADDING_MODE = Unsupported("pad the input with x.pad(padding, mode)")
+_PADDING_MODE = IgnoredAttribute("pad the input with x.pad(padding, mode)")
 
 
 class Linear:
@@ -131,8 +131,8 @@ class ConvTranspose2d:
 class Embedding:
     """A table with a row for each integer from 0 to vocab_size - 1."""
 
-    padding_idx = Unsupported("mask the rows that the layer gives")
-    max_norm = Unsupported("scale the rows that the layer gives")
+    padding_idx = IgnoredAttribute("mask the rows that the layer gives")
+    max_norm = IgnoredAttribute("scale the rows that the layer gives")
 
     @spelled()
     def __init__(self, vocab_size: int, embed_size: int) -> None:

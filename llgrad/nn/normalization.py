@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from llgrad.nn.optim import Statistic
 from llgrad.ops.axes import integers
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.modes import needing_mode
-from llgrad.tensor.spellings import Unsupported, spelled
+from llgrad.tensor.spellings import IgnoredAttribute, spelled
 
 
 def _filled(shape: int | tuple[int, ...], value: float, wanted: bool) -> Tensor | None:
@@ -43,6 +44,11 @@ def _last_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(range(-len(shape), 0))
 
 
+def _has_momentum(self: Any, /, *args: Any) -> bool:
+    """PyTorch's batch norm takes the momentum where ours takes `affine`."""
+    return len(args) > 2 and not isinstance(args[2], bool)
+
+
 class BatchNorm:
     """Normalizes each channel of (batch, channels, ...).
 
@@ -50,11 +56,9 @@ class BatchNorm:
     later. `momentum=None` weighs every batch alike.
     """
 
-    training = Unsupported("call it inside `with Tensor.train():` or `with Tensor.train(False):`")
+    training = IgnoredAttribute("call it inside `with Tensor.train():` or `Tensor.train(False)`")
 
-    @spelled(
-        lambda self, *args: len(args) > 2 and not isinstance(args[2], bool)
-    )  # PyTorch's momentum
+    @spelled(_has_momentum)
     def __init__(
         self,
         sz: int,

@@ -166,8 +166,8 @@ class Optimizer(ABC):
 
 
 def _has_dampening(self: Any, /, *args: Any) -> bool:
-    """PyTorch's SGD ends in `momentum, dampening, weight_decay`."""
-    return not isinstance(args[4], bool) if len(args) > 4 else len(args) == 4 and args[3] != 0
+    """PyTorch's SGD ends in `momentum, dampening, weight_decay`. Only a momentum is dampened."""
+    return not isinstance(args[4], bool) if len(args) > 4 else len(args) == 4 and all(args[2:])
 
 
 class SGD(Optimizer):

@@ -1,8 +1,10 @@
 """Arguments as PyTorch spells them: each gives PyTorch's answer, or an error that names ours."""
 
+import dis
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,7 +81,13 @@ def has_options(function: Callable[..., Any]) -> bool:
     return named > 0 and not hasattr(function, "__wrapped__") and function.__defaults__ != ((),)
 
 
-class Unsupported:
+def is_unpacking_pair(frame: FrameType) -> bool:
+    """Whether a frame is in the middle of `a, b = ...`."""
+    instruction = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return instruction == bytes([dis.opmap["UNPACK_SEQUENCE"], 2])
+
+
+class IgnoredAttribute:
     """An attribute that steers PyTorch's layer, but not ours. Only a subclass may set it."""
 
     def __init__(self, advice: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
@@ -25,6 +26,7 @@ from llgrad.ops.creation import checked
 from llgrad.tensor import view as views
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.promotion import as_node, promote
+from llgrad.tensor.spellings import is_unpacking_pair
 
 M = TypeVar("M", bound="Movement")
 
@@ -40,7 +42,8 @@ class Movement(TensorBase):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Self]:
-        self._refuse_as_pair()
+        if hasattr(self, "_extreme") and is_unpacking_pair(sys._getframe(1)):
+            self._refuse_as_pair()
         return (self._pick(0, position) for position in range(len(self)))
 
     def _real_axis(self, axis: int) -> int:

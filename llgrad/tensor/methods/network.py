@@ -33,6 +33,17 @@ def _has_padding(self: Any, /, *args: Any) -> bool:
     return len(args) > 2 and bool(2 * np.min(args[2]) <= np.max(args[0]))
 
 
+def _has_max_padding(self: Any, /, *args: Any) -> bool:
+    """As `_has_padding`, unless the next is no dilation, or is equal, so that either order does."""
+    is_clear = len(args) > 3 and (args[3] == args[2] or 0 in np.ravel(args[3]))
+    return _has_padding(self, *args) and not is_clear
+
+
+def _has_average_padding(self: Any, /, *args: Any) -> bool:
+    """As `_has_padding`, unless the next is not PyTorch's `ceil_mode`."""
+    return _has_padding(self, *args) and (len(args) == 3 or isinstance(args[3], bool))
+
+
 def _has_stride(self: Any, /, *args: Any) -> bool:
     """PyTorch's convolutions take the stride where these take the groups."""
     return len(args) > 2 and args[2:] != (1,)
@@ -47,7 +58,7 @@ def _fits_with_stride(self: Any, /, *args: Any) -> bool:
 
 
 def _max_pool(rank: int) -> Callable[..., Any]:
-    @spelled(_has_padding)
+    @spelled(_has_max_padding)
     def max_pool(
         self: T,
         kernel_size: Sizes = 2,
@@ -68,7 +79,7 @@ def _max_pool(rank: int) -> Callable[..., Any]:
 
 
 def _avg_pool(rank: int) -> Callable[..., Any]:
-    @spelled(_has_padding)
+    @spelled(_has_average_padding)
     def avg_pool(
         self: T,
         kernel_size: Sizes = 2,

@@ -37,9 +37,9 @@ class _PairField:
 
 def _has_unbiased(self: Any, /, *args: Any) -> bool:
     """PyTorch has `var(unbiased)` and `var(dim, unbiased, keepdim)`."""
-    if len(args) == 3:
-        return isinstance(args[2], bool)
-    return len(args) == 2 or (len(args) == 1 and isinstance(args[0], bool))
+    if len(args) == 3:  # two equal flags mean the same in either order
+        return isinstance(args[2], bool) and args[1] != args[2]
+    return bool(args) and isinstance(args[-1], bool)
 
 
 class Reductions(TensorBase):
