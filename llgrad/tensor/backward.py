@@ -17,6 +17,8 @@ from llgrad.ops.movement import concat, iota, is_pending, take_region
 from llgrad.ops.reductions import sum_to
 from llgrad.ops.wrappers import with_gradient
 from llgrad.tensor.gradient import RULES, Gradients
+from llgrad.tensor.leaf import note_mode
+from llgrad.tensor.modes import mode
 
 # A padded gradient fuses with its neighbours, but costs a pass over the whole shape. When more
 # than this many slices each cover less than this share of a value, they are added in place.
@@ -30,6 +32,7 @@ def differentiable_sources(node: UOp) -> Iterable[UOp]:
 
 def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UOp, UOp]:
     """The gradient of `sum(root * seed)` for each target that it reaches. The walk ends there."""
+    lacks = mode.lacks
     order = toposort(root, sources=lambda x: () if is_target(x) else differentiable_sources(x))
     useful: set[UOp] = set()
     for node in order:
@@ -50,6 +53,8 @@ def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UO
         for source, term in zip(node.src, rule(node, gradient)):
             if term is not None and source in useful:
                 terms.setdefault(source, []).append(sum_to(term, source.shape))
+    for node in found:
+        note_mode(node.src[0] if node.op is Op.CUSTOM else node, mode.lacks > lacks)
     return found
 
 

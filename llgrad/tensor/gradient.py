@@ -22,7 +22,7 @@ from llgrad.ops.indexing import along_axis, gather, update
 from llgrad.ops.movement import expand, flatten, flip, iota, narrow, reshape
 from llgrad.ops.reductions import reduce, scan, total
 from llgrad.ops.wrappers import check, pass_through, with_gradient
-from llgrad.tensor.modes import mode
+from llgrad.tensor.modes import mode, note_factor
 
 Gradients = Sequence[UOp | None]
 Rule = Callable[[UOp, UOp], Gradients]
@@ -286,6 +286,7 @@ def _pad(node: UOp, g: UOp) -> Gradients:
 
 def _multiply(node: UOp, g: UOp) -> Gradients:
     a, b = node.src
+    note_factor(b if a.flags & GRAD else a)
     return g * b if a.flags & GRAD else None, g * a if b.flags & GRAD else None
 
 

@@ -20,6 +20,15 @@ class Marker:
         self.is_reported = False  # whether an optimizer has refused that gradient
 
 
+def note_mode(node: UOp, lacks: bool, is_added: bool = False) -> None:
+    """Record whether a leaf's new gradient lacked a mode, if it may become the leaf's `grad`."""
+    marker = node.arg
+    if node.op is Op.LEAF and (lacks or marker.lacks_mode):
+        cell = marker.cell()
+        if cell is not None and (is_added or cell.grad is None):
+            marker.lacks_mode, marker.is_reported = lacks, False
+
+
 def is_leaf(cell: Cell) -> bool:
     """A copy of a leaf holds the same node, but the marker doesn't lead to the copy."""
     value = cell.value

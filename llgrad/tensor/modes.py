@@ -5,13 +5,14 @@ from contextlib import ContextDecorator
 from typing import Any, Self
 
 from llgrad.engine.signals import entered_without_signals
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.ops import MOVEMENT, Op
+from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops.wrappers import with_gradient
 
 
 class _Mode(threading.local):
     records = True
-    lacked_mode = False  # whether this backward pass has come through `needing_mode`
+    lacks = 0  # how often a backward pass has come through `needing_mode`
 
 
 mode = _Mode()
@@ -40,7 +41,7 @@ def no_grad() -> recording:
     return recording(False)
 
 
-_UNCHOSEN = object()
+_UNCHOSEN = "unchosen"
 
 
 def is_mode_chosen(front: type) -> bool:
@@ -71,11 +72,20 @@ class training(ContextDecorator):
 
 def needing_mode(front: type, x: UOp) -> UOp:
     """The result of dropout or batch norm, outside training. A backward pass notes a default."""
-    if is_mode_chosen(front) or not (x.flags & GRAD and mode.records):
+    if is_mode_chosen(front) or not mode.records:
         return x
-    return with_gradient(x, (x,), _note_lack)
+    if x.flags & TRACKED:
+        return with_gradient(x, (x,), _note_lack)
+    return UOp(Op.DETACH, x.dtype, (x,), _UNCHOSEN)
 
 
 def _note_lack(node: UOp, gradient: UOp) -> tuple[UOp]:
-    mode.lacked_mode = True
+    mode.lacks += 1
     return (gradient,)
+
+
+def note_factor(x: UOp) -> None:
+    """A gradient is multiplied by `x`: a weight's depends on dropout even of the input."""
+    while x.op in MOVEMENT or x.op is Op.CAST:
+        x = x.src[0]
+    mode.lacks += x.arg is _UNCHOSEN

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from llgrad import Device, Function, Tensor, jit, nn, no_grad
+from llgrad import Device, Function, Tensor, grad, jit, nn, no_grad
 from llgrad.nn.optim import LAMB, LARS, SGD, Adam, AdamW
 from llgrad.nn.state import get_parameters, get_state_dict
 
@@ -51,6 +51,33 @@ def test_a_step_through_a_layer_needs_a_chosen_mode(kind, jitted):
     assert w.tolist() != before
 
 
+@both_ways
+@pytest.mark.parametrize(
+    "find",
+    [
+        lambda w: grad(lambda w: w.dropout().sum())(w),
+        lambda w: grad(lambda both: both[0].dropout().sum())([w])[0],
+        lambda w: w.dropout().sum().gradient(w)[0],
+        lambda w: (Tensor.ones(1, 2).dropout() @ w).sum().gradient(w)[0],
+        lambda w: (w * nn.BatchNorm(2, 0, False)(Tensor.ones(1, 2))).sum().gradient(w)[0],
+    ],
+)
+def test_an_assigned_gradient_needs_a_chosen_mode(wrap, find):
+    w = leaf(1, 2)
+    optimizer = SGD([w], lr=1)
+
+    @wrap
+    def step():
+        w.grad = find(w)
+        optimizer.step()
+
+    with pytest.raises(RuntimeError, match="inference mode by default"):
+        step()
+    with Tensor.train(False):
+        step()
+    assert w.tolist() == [0, 1]
+
+
 def test_steps_that_need_no_mode(monkeypatch):
     w, frozen = leaf(1, 2), nn.BatchNorm(2)
     optimizer = SGD([w], lr=1)
@@ -70,8 +97,8 @@ class Double(Function):
     def forward(ctx, x):
         return x * 2
 
-    def backward(ctx, grad):
-        return grad * 2
+    def backward(ctx, gradient):
+        return gradient * 2
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from llgrad.ops.wrappers import detach, release
 from llgrad.tensor import view as views
 from llgrad.tensor.backward import add_up, gradients
 from llgrad.tensor.base import TensorBase
-from llgrad.tensor.leaf import is_leaf, make_leaf
+from llgrad.tensor.leaf import is_leaf, make_leaf, note_mode
 from llgrad.tensor.modes import mode, recording
 
 
@@ -93,15 +93,14 @@ class Autograd(TensorBase):
             cell = node.arg.cell() if node.op is Op.LEAF else None
             return cell is not None and (only is None or cell in only) and is_leaf(cell)
 
-        mode.lacked_mode = False
+        lacks = mode.lacks
         with recording(create_graph):
             found = gradients(self.uop, seed, is_target)
         terms: dict[Cell, list[UOp]] = {}  # a leaf has a node for each value that it has held
         for node, term in found.items():
-            terms.setdefault(cell := node.arg.cell(), []).append(term)
-            marker, lacks = node.arg, mode.lacked_mode
-            if (lacks or marker.lacks_mode) and ((lacks and only is None) or cell.grad is None):
-                marker.lacks_mode, marker.is_reported = lacks, False
+            terms.setdefault(node.arg.cell(), []).append(term)
+            if only is None and mode.lacks > lacks:
+                note_mode(node, True, is_added=True)
         totals = {cell: add_up(parts) for cell, parts in terms.items()}
         return totals if create_graph else {cell: detach(total) for cell, total in totals.items()}
 
