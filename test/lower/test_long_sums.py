@@ -54,6 +54,12 @@ def test_the_gradient_of_rows_that_are_taken_often(columns):
             np.testing.assert_allclose(result[::2], count // 2 * TENTH, rtol=1e-7)
 
 
+def test_a_short_scatter_to_one_of_many_elements():
+    table, rows = Tensor.zeros(1000, device="CPU"), Tensor(np.zeros(16_000, int), device="CPU")
+    result = table.scatter(0, rows, Tensor(np.full(16_000, TENTH), device="CPU"), "add")
+    np.testing.assert_allclose(result[0].item(), 16_000 * TENTH, rtol=1e-7)
+
+
 def test_a_sparse_scatter_stays_one_kernel_in_place():
     table, rows = Tensor(np.zeros(1 << 16, np.float32)), Tensor(np.arange(1 << 15))
     result = table.scatter(0, rows, Tensor.ones(1 << 15), "add")

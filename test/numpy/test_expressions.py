@@ -54,9 +54,9 @@ COMPILED = lines("""
 
     a.sum() ## u.sum() ## m.sum() ## c.sum(1) ## c.sum((0, 2), keepdims=True) ## u.prod(dtype="u1")
     f.max(0) ## a.min() ## i.mean() ## a.var(1, ddof=1) ## f.std() ## a.argmax() ## f.argmin(1)
-    a.argmax(keepdims=True) ## m.any() ## a.all(0) ## np.ptp(a, 1) ## np.count_nonzero(a, 1) ## z.sum()
+    a.argmax(keepdims=True) ## m.any() ## a.all(0) ## np.ptp(a, 1) ## np.count_nonzero(a, 1)
     e.sum(0) ## e.mean(0) ## a.sum(0, out=v) ## n.max(1) ## np.nansum(n, 0) ## np.nanmean(n, 0)
-    np.nanmax(n, 0) ## np.nanstd(n[:1]) ## np.nancumsum(n) ## f.cumsum(1) ## u.cumprod()
+    np.nanmax(n, 0) ## np.nanstd(n[:1]) ## np.nancumsum(n) ## f.cumsum(1) ## u.cumprod() ## z.sum()
     np.sort(n) ## v.sort() ## np.sort(a, None) ## np.average(a, 0) ## a.trace()
 
     a @ v ## a @ b.T ## v @ v ## a.dot(i) ## np.dot(s, v) ## np.dot(a[:, :2], c) ## np.inner(a, b)

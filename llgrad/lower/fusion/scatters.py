@@ -7,8 +7,8 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
 
 LONGEST_SUM = 1024  # values for each element, on average, that may be added in order
-# Indices from memory may be uneven, so with this many of them, a lower average is enough. Below
-# that average, a wide copy of the elements would cost more than the scatter.
+# Indices from memory may be uneven, so a lower average is enough. Below it, a wide copy of the
+# elements would cost more than the scatter. Wide rows add more slowly, so they need many indices.
 MANY_INDICES, DENSE = 1 << 14, 2
 
 
@@ -19,8 +19,10 @@ def is_long_scatter_sum(ast: UOp) -> bool:
     output, index, _, value = stores_of(ast)[0].src
     if output.dtype != FLOAT32 or value.op is not Op.ADD or value.src[0].src[:1] != (output,):
         return False
-    each: float = points(axes_of(ast)) / max(output.arg.size, 1)
-    is_uneven = indices > MANY_INDICES and bool(find(Op.LOAD, toposort(index)))
+    values = points(axes_of(ast))
+    each: float = values / max(output.arg.size, 1)
+    is_affordable = indices > MANY_INDICES or values == indices
+    is_uneven = is_affordable and bool(find(Op.LOAD, toposort(index)))
     return each >= (DENSE if is_uneven else LONGEST_SUM)
 
 
