@@ -219,11 +219,11 @@ def _raised(sizes: Array, exponent: float) -> Array:
     """A power within a norm. As in PyTorch, no gradient passes through 0 or infinity."""
 
     def build(x: UOp) -> UOp:
-        power = lambda base: FORMULAS[np.power](base, x.like(exponent))
+        power, by = FORMULAS[np.power], x.like(exponent)
         if not x.flags & GRAD or exponent == 1:
-            return power(x)
+            return power(x, by)
         inside = (x.eq(0) | x.eq(math.inf)).where(1, x)
-        return with_gradient(power(x), (power(inside),), pass_through)
+        return with_gradient(power(x, by), (power(inside, by),), pass_through)
 
     return map_elements(build, (sizes,), (sizes.dtype,), device_of((sizes,)))
 

@@ -243,8 +243,8 @@ def _ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array:
 @implements(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Array | int:
     count = _total(Op.ADD)(as_array(a).astype(BOOL), axis, keepdims=keepdims)
-    is_int = type(np.count_nonzero(0)) is int and axis is None and not keepdims  # before NumPy 2.3
-    return int(count) if is_int else count
+    is_int = not hasattr(np.count_nonzero(0), "dtype")  # before NumPy 2.3
+    return int(count) if is_int and axis is None and not keepdims else count
 
 
 def reduce(

@@ -56,8 +56,8 @@ def with_gradient(value: UOp, inputs: Sequence[UOp], rule: GradientRule, *settin
     return release(value) if flags & RELEASED else detach(value)
 
 
-def pass_through(node: UOp, gradient: UOp) -> tuple[UOp]:
-    """The rule for a value that stands in for its one input."""
+def pass_through(node: UOp, gradient: UOp, *identity: object) -> tuple[UOp]:
+    """The rule for a value that stands in for its one input. A setting only tells nodes apart."""
     return (gradient,)
 
 

@@ -15,7 +15,7 @@ from llgrad.ops.creation import zeros_like
 from llgrad.ops.indexing import update
 from llgrad.ops.movement import concat, iota, is_pending, take_region
 from llgrad.ops.reductions import sum_to
-from llgrad.ops.wrappers import with_gradient
+from llgrad.ops.wrappers import pass_through, with_gradient
 from llgrad.tensor.gradient import RULES, Gradients
 from llgrad.tensor.leaf import note_mode
 from llgrad.tensor.modes import mode
@@ -64,13 +64,9 @@ def _composite(node: UOp, gradient: UOp) -> Gradients:
     if own is not None:
         return own
     # Two operands can be one node, so each gets a node of its own where its gradient is read off.
-    taps = [with_gradient(x, (x,), _onward, object()) for x in operands_of(node)]
+    taps = [with_gradient(x, (x,), pass_through, object()) for x in operands_of(node)]
     found = gradients(expansion(node, taps), gradient, set(taps).__contains__)
     return [found.get(tap) for tap in taps]
-
-
-def _onward(node: UOp, gradient: UOp, identity: object) -> tuple[UOp]:
-    return (gradient,)
 
 
 def add_up(terms: list[UOp]) -> UOp:
