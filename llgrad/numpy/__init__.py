@@ -13,6 +13,7 @@ from llgrad.numpy.standard import (
     argsort,
     broadcast_arrays,
     clip,
+    count_nonzero,
     finfo,
     from_dlpack,
     meshgrid,
@@ -30,7 +31,7 @@ _UNCHANGED = """
 _FUNCTIONS = """
     abs acos acosh add all any arange argmax argmin array asarray asin asinh astype atan atan2
     atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
-    broadcast_to can_cast ceil concat conj copysign cos cosh count_nonzero cumulative_prod
+    broadcast_to can_cast ceil concat conj copysign cos cosh cumulative_prod
     cumulative_sum diff divide empty empty_like equal exp expand_dims expm1 eye flip floor
     floor_divide full full_like greater greater_equal hypot iinfo imag isfinite isinf isnan less
     less_equal linspace log log10 log1p log2 logaddexp logical_and logical_not logical_or
@@ -51,6 +52,7 @@ __all__ = [
     "argsort",
     "broadcast_arrays",
     "clip",
+    "count_nonzero",
     "finfo",
     "from_dlpack",
     "linalg",

@@ -59,6 +59,12 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     return on_arrays(np.clip)(x, min, max)  # type: ignore[no-any-return]
 
 
+def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """How many elements aren't 0. Without an axis, NumPy before 2.3 would give a Python int."""
+    axis = tuple(range(np.ndim(x))) if axis is None else axis
+    return on_arrays(np.count_nonzero)(x, axis, keepdims=keepdims)  # type: ignore[no-any-return]
+
+
 def broadcast_arrays(*arrays: Any) -> list[Array]:
     """Views of the arrays that all have one shape."""
     return list(call(np.broadcast_arrays, arrays, {}))

@@ -133,6 +133,11 @@ def test_raises_what_numpy_raises(line):
     run(line)
 
 
+def test_the_standard_counts_in_an_array():
+    counts = xp.count_nonzero(xp.eye(3)), xp.count_nonzero(xp.asarray(2))
+    assert [(type(x), x.tolist()) for x in counts] == [(xp.Array, 3), (xp.Array, 1)]
+
+
 def test_changing_the_shape_in_place():
     """NumPy deprecates both ways, so it isn't the oracle here."""
     a = xp.arange(6)
