@@ -53,6 +53,10 @@ def device_of(spelling: DeviceLike) -> Device:
     return Device.default if spelling is None else Device[spelling]
 
 
+class _NotAPair(TypeError, AttributeError):
+    """Libraries ask `hasattr(x, "values")`, which must give False."""
+
+
 class TensorBase(Front):
     __slots__ = ("__dict__", "_extreme", "_frozen")
 
@@ -182,7 +186,7 @@ class TensorBase(Front):
 
     def _refuse_as_pair(self) -> None:
         if name := getattr(self, "_extreme", None):
-            raise TypeError(
+            raise _NotAPair(
                 f"{name}(dim) gives only the values, not PyTorch's (values, indices). Use it as it "
                 f"is, and arg{name}(dim) for the indices. To index the values: {name}(axis=dim)[i]"
             )

@@ -97,6 +97,10 @@ def test_a_dtype_in_a_string_is_that_of_dtypes(name):
     assert {tensor.dtype for tensor in made} == {getattr(dtypes, name)}
 
 
+def test_a_library_may_look_for_values():
+    assert not hasattr(Tensor(VALUES).max(1), "values")
+
+
 def test_an_error_from_inside_a_method_is_left_as_it_is():
     with pytest.raises(TypeError, match="^the result must be a float"):
         Tensor([1]).mean(dtype="int")
