@@ -5,6 +5,7 @@ from llgrad.ir.index import high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.scatters import is_long_scatter_sum
+from llgrad.lower.gpu import radix
 from llgrad.lower.gpu.scan import (
     Scanning,
     accumulate_in,
@@ -26,6 +27,8 @@ ITEMS = 256
 ENOUGH_ITEMS = 1 << 16  # to keep a GPU busy; with fewer, more parallelism is worth more work
 
 SORT_SEGMENT = 8  # longer searches less often, and leaves fewer work-items to do it
+RADIX_RUNS = (15, 11, 7)  # records for each work-item: more make longer runs of each digit
+LEAST_RADIX = 1 << 17  # records: with fewer, a radix sort's many phases take longer than merges
 
 SCAN_RUN = 7  # longer needs fewer barriers for each point, and more local memory
 SHORT_SCAN = 32  # points that one work-item may as well scan alone
@@ -39,12 +42,26 @@ SHORT_SCATTER = 128  # updates in a row that take as long as a sort
 def plan_sort(ast: UOp, target: Target, phases: Phases) -> bool:
     if (rank := find_rank(ast)) is None:
         return False
+    if _plan_radix_sort(ast, rank, target, phases):
+        return True
     record = sum(word.itemsize for word in record_words(rank))
     room = target.local_bytes // (2 * record) * BANKS // (BANKS + 1)
     block = min(ITEMS * SORT_SEGMENT, 1 << (room.bit_length() - 1))
     items = min(block // SORT_SEGMENT, target.max_items)
     add_sort(ast, rank, Sorting(block, block, SORT_SEGMENT, items=items), phases)
     return True
+
+
+def _plan_radix_sort(ast: UOp, rank: UOp, target: Target, phases: Phases) -> bool:
+    key, length = rank.src[0].dtype, high(scanned_axis(rank).extent)
+    runs = [run for run in RADIX_RUNS if radix.local_bytes(key, run) <= target.local_bytes]
+    if not runs or target.max_items < radix.DIGITS or not ITEMS * SORT_SEGMENT < length < 1 << 31:
+        return False
+    merges = ((length - 1) // (ITEMS * SORT_SEGMENT)).bit_length()
+    is_quicker = merges >= key.itemsize and points(axes_of(ast)) >= LEAST_RADIX
+    if run := phases.choose("radix_run", runs[0] if is_quicker else 0, [0, *runs]):
+        radix.RadixSort(ast, rank, run, phases).add_phases(lambda x: plan_scan(x, target, phases))
+    return run > 0
 
 
 def plan_scan(ast: UOp, target: Target, phases: Phases) -> bool:
