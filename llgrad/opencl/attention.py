@@ -1,4 +1,4 @@
-"""Plans for attention on a GPU. With few queries, it is left as separate kernels."""
+"""Plans for attention on a GPU. With few queries in float32, it is left as separate kernels."""
 
 from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.index import high
@@ -8,11 +8,13 @@ from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.lower.gpu.attention import Blocking, tiled_attention
 from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases
+from llgrad.opencl.matrix_attention import plan_matrix_attention
 from llgrad.opencl.target import Target
 
 FEWEST_QUERIES = 16  # with fewer, most of a block is padding, and the scores are small anyway
 FEW_QUERIES = 2048  # in all: they make few groups, so separate kernels share out many keys better
 MANY_KEYS = 512
+FEWEST_FEATURES = 16  # for which tensor cores repay a block with only a few queries
 ENOUGH_GROUPS = 512  # with fewer, smaller blocks keep more of a GPU busy
 MOST_COLUMNS = 16  # for each work-item: more would need too many registers
 
@@ -26,6 +28,8 @@ BLOCKINGS = (
 
 
 def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
+    if shape.in_halves and target.has_warpgroups and _fitting(shape.depth, shape.width, target):
+        return min(shape.depth, shape.width) >= FEWEST_FEATURES or shape.queries >= FEWEST_QUERIES
     if shape.batch * shape.queries < FEW_QUERIES and shape.keys > MANY_KEYS:
         return False
     plans = _fitting(shape.depth, shape.width, target)
@@ -35,6 +39,8 @@ def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
 def plan_attention(ast: UOp, target: Target, phases: Phases) -> bool:
     if (parts := find_attention(ast)) is None:
         return False
+    if plan_matrix_attention(parts, target, phases):
+        return True
     plans = _fitting(high(parts.depth.extent), high(parts.column.extent), target)
     rows = high(parts.row.extent)
     smaller = [plan for plan in plans if plan.block_rows < plans[0].block_rows]

@@ -1,22 +1,29 @@
 """Plans for contractions on a GPU: which tile, how each factor is read, and how far k is split."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from llgrad.ir.dtype import FLOAT32, DType, is_half
-from llgrad.ir.index import Index, high, low, stride
-from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.dtype import is_half
+from llgrad.ir.graph import substitute
+from llgrad.ir.index import ceil_div, high, low, new_range
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser
 from llgrad.lower.contraction import Contraction, find_contraction
-from llgrad.lower.gpu.flat import WIDEST_ACCESS, vector_width
+from llgrad.lower.gpu.copiers import Reading
+from llgrad.lower.gpu.flat import count, vector_width
 from llgrad.lower.gpu.multipliers import MatrixTiles, Multiplier, RegisterTiles
-from llgrad.lower.gpu.tiled import Copier, Reading, Tiling, add_tiled_phase
-from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
+from llgrad.lower.gpu.persistent import Persistence
+from llgrad.lower.gpu.tiled import Tiling
+from llgrad.lower.indexing import only_ranges
+from llgrad.lower.kernel import axes_of, flat_index, fold, kernel, load, points, store, stores_of
 from llgrad.lower.partials import Phases
+from llgrad.lower.ranges import unused_numbers
+from llgrad.opencl import warpgroups
+from llgrad.opencl.factors import in_halves, most_lanes, reading, sectors
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.target import Target
-from llgrad.opencl.tensor_cores import BackgroundCopies, TensorCores, has_tensor_cores
+from llgrad.opencl.tensor_cores import TensorCores, has_tensor_cores
 from llgrad.opencl.tile_costs import (
     MATRIX_RATES,
     MATRIX_SHAPES,
@@ -26,7 +33,8 @@ from llgrad.opencl.tile_costs import (
     usage,
 )
 
-SECTOR_BYTES = 32  # that global memory delivers at a time
+Plan = TypeVar("Plan", Tiling, Persistence)
+
 LEAST_PRODUCTS = 1 << 14  # for each batch; fewer stay in the cache, so a plain plan is as quick
 LEAST_FILL = 0.1  # if less of the best tile is useful, a plain plan is quicker
 MOST_WORDS = 168  # of a work-item's sums and pending loads; with more, registers spill
@@ -52,19 +60,55 @@ def plan_contraction(ast: UOp, target: Target, phases: Phases) -> bool:
         return False
     if points([*parts.m, *parts.n, *parts.k]) < LEAST_PRODUCTS:
         return False
-    if has_tensor_cores(target):
-        parts = _in_halves(parts) or parts
+    if has_tensor_cores(target) and (halves := in_halves(parts.left, parts.right)):
+        parts = parts._replace(left=halves[0], right=halves[1])
     problem = _analyse(ast, parts)
     candidates = sorted(_candidates(problem, target), key=lambda candidate: candidate[0])
     if not candidates or _fill(problem.parts, candidates[0][1].multiplier) < LEAST_FILL:
         return False
-    plan = _choose([plan for _, plan in candidates], phases.choose)
-    if (rest := add_tiled_phase(ast, problem.parts, plan, phases)) is not None:
-        plan_plain(rest, target, phases)
+    estimate = candidates[0][0]
+    if not (
+        target.has_warpgroups and _plan_warpgroups(ast, problem.parts, estimate, target, phases)
+    ):
+        plan = _choose([plan for _, plan in candidates], phases.choose)
+        _add_phases(ast, problem.parts, plan, target, phases)
     return True
 
 
-def _choose(plans: Sequence[Tiling], choose: Chooser) -> Tiling:
+def _plan_warpgroups(
+    ast: UOp, parts: Contraction, to_beat: float, target: Target, phases: Phases
+) -> bool:
+    # At first with other phases, so that a plan that is dropped leaves no workspace behind.
+    trial = warpgroups.prepare(ast, parts, Phases(ast)) if is_half(parts.left.dtype) else None
+    candidates = warpgroups.candidates(trial, target, LONGEST_SUM) if trial else ()
+    timed = [(nanoseconds(counts, warpgroups.RATES), plan) for counts, plan in candidates]
+    timed.sort(key=lambda candidate: candidate[0])
+    if not timed or not phases.choose("warpgroups", int(timed[0][0] < to_beat), (0, 1)):
+        return False
+    prepared = warpgroups.prepare(ast, parts, phases)
+    assert prepared is not None
+    for copy in prepared.kernels:
+        plan_plain(copy, target, phases)
+    plan = _choose([plan for _, plan in timed], phases.choose)
+    _add_phases(prepared.ast, prepared.parts, plan, target, phases)
+    return True
+
+
+def _add_phases(ast: UOp, parts: Contraction, plan: Plan, target: Target, phases: Phases) -> None:
+    """If the plan splits the sum, a second phase adds up the parts and runs the epilogue."""
+    steps = ceil_div(count(parts.k), plan.multiplier.depth)
+    if not 0 < plan.span < high(steps):
+        return phases.phases.append(plan.phase(ast, parts, 0, phases))
+    split: Size = new_range(ceil_div(steps, plan.span), next(unused_numbers(ast)))
+    axes = [*only_ranges([split]), *axes_of(ast)]
+    memory, index = phases.workspace(parts.fold.dtype, points(axes)), flat_index(axes)
+    first = kernel(axes, [store(memory, index, parts.fold)])
+    phases.phases.append(plan.phase(first, parts, split, phases))
+    total = fold(Op.ADD, load(memory, index), axes[:1])
+    plan_plain(substitute(ast, {parts.fold: total}), target, phases)
+
+
+def _choose(plans: Sequence[Plan], choose: Chooser) -> Plan:
     """One of some plans, which come in the order of their estimates."""
 
     def name(tile: Multiplier) -> str:
@@ -82,52 +126,14 @@ def _is_rectangular(ast: UOp, parts: Contraction) -> bool:
     return all(not x.ranges and low(x.extent) > 0 for x in (*axes_of(ast), *parts.k))
 
 
-def _in_halves(parts: Contraction) -> Contraction | None:
-    """The contraction with its factors as halves, if they were only widened from those."""
-    left, right = _narrowed(parts.left), _narrowed(parts.right)
-    if left is None or right is None or left.dtype != right.dtype:
-        return None
-    return parts._replace(left=left, right=right)
-
-
-def _narrowed(value: UOp) -> UOp | None:
-    mask = None
-    if value.op is Op.WHERE and value.src[2] is const(0, value.dtype):
-        mask, value, _ = value.src
-    if value.op is not Op.CAST or value.dtype != FLOAT32 or not is_half(value.src[0].dtype):
-        return None
-    return value.src[0] if mask is None else mask.where(value.src[0], 0)
-
-
 def _analyse(ast: UOp, parts: Contraction) -> Problem:
     stores = stores_of(ast)
-    if _sectors(stores, parts.m[-1]) < _sectors(stores, parts.n[-1]):
+    if sectors(stores, parts.m[-1]) < sectors(stores, parts.n[-1]):
         parts = parts.swapped()
-    most = _most_lanes(parts.fold.dtype)
+    most = most_lanes(parts.fold.dtype)
     lanes = max(vector_width(statement, parts.n, most) for statement in stores)
-    left, right = _reading(parts.left, parts.m, parts.k), _reading(parts.right, parts.n, parts.k)
+    left, right = reading(parts.left, parts.m, parts.k), reading(parts.right, parts.n, parts.k)
     return Problem(parts, left, right, lanes)
-
-
-def _reading(factor: UOp, lines: Sequence[Index], k: Sequence[Index]) -> Reading:
-    loads = find(Op.LOAD, level(factor))
-    along_k = _sectors(loads, k[-1]) < _sectors(loads, lines[-1])
-    axes, most = k if along_k else lines, _most_lanes(factor.dtype)
-    return Reading(along_k, max([vector_width(x, axes, most) for x in loads], default=1))
-
-
-def _most_lanes(dtype: DType) -> int:
-    return WIDEST_ACCESS // max(dtype.itemsize, 2)  # no panel is narrower than this
-
-
-def _sectors(accesses: Sequence[UOp], axis: Index) -> float:
-    """How many are touched for each point, when neighbouring work-items go along a range."""
-    sectors = 0.0
-    for access in accesses:
-        step = stride(address(access), axis)
-        gap = abs(step) * access.src[0].dtype.itemsize if isinstance(step, int) else SECTOR_BYTES
-        sectors += min(max(gap / SECTOR_BYTES, 1 / high(axis.extent)), 1) if gap else 0
-    return sectors
 
 
 def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tiling]]:
@@ -136,16 +142,16 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
     dtype, itemsize = parts.left.dtype, parts.fold.dtype.itemsize
     multipliers: list[Multiplier]
     if is_half(dtype):
-        multipliers = [MatrixTiles(dtype, *shape, TensorCores(dtype)) for shape in MATRIX_SHAPES]
-        rates, copier = MATRIX_RATES, BackgroundCopies()
+        multipliers = [MatrixTiles(dtype, *shape, TensorCores()) for shape in MATRIX_SHAPES]
+        rates = MATRIX_RATES
     else:
         multipliers = [RegisterTiles(dtype, *shape) for shape in REGISTER_SHAPES]
-        rates, copier = REGISTER_RATES, None
+        rates = REGISTER_RATES
     batch, m, n, k = map(points, (parts.batch, parts.m, parts.n, parts.k))
     cheap = 0 if is_half(dtype) else k * (m + n) // (PARTIAL_PART * m * n)
     fewest = max(-(-k // LONGEST_SUM), min(k // SHORT_SUM, cheap))
     for multiplier in multipliers:
-        if (plan := _fitted(problem, multiplier, copier, target)) is None:
+        if (plan := _fitted(problem, multiplier, target)) is None:
             continue
         tiles = batch * -(-m // multiplier.rows) * -(-n // multiplier.columns)
         steps = -(-k // multiplier.depth)
@@ -155,22 +161,21 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
             yield nanoseconds(usage(split, tiles, steps, itemsize, target), rates), split
 
 
-def _fitted(
-    problem: Problem, multiplier: Multiplier, copier: Copier | None, target: Target
-) -> Tiling | None:
+def _fitted(problem: Problem, multiplier: Multiplier, target: Target) -> Tiling | None:
     """The plan for a multiplier, if the device has room for it."""
     readings, loads = [], 0
-    for reading, lines in ((problem.left, multiplier.rows), (problem.right, multiplier.columns)):
+    for wanted, lines in ((problem.left, multiplier.rows), (problem.right, multiplier.columns)):
         # Vectors are short enough that every work-item has one to copy.
         share = max(lines * multiplier.depth // multiplier.items, 1)
-        readings.append(reading._replace(lanes=min(reading.lanes, share)))
+        readings.append(wanted._replace(lanes=min(wanted.lanes, share)))
         loads += share // readings[-1].lanes
     sums = multiplier.rows * multiplier.columns * multiplier.slices // multiplier.items
     words = (sums + loads) * max(problem.parts.fold.dtype.itemsize // 4, 1)
     if multiplier.items > target.max_items or words > MOST_WORDS:
         return None
+    copies = multiplier.instructions if isinstance(multiplier, MatrixTiles) else None
     for stages in (2, 1):
-        plan = Tiling(multiplier, readings[0], readings[1], problem.result_lanes, 0, stages, copier)
+        plan = Tiling(multiplier, readings[0], readings[1], problem.result_lanes, 0, stages, copies)
         if plan.local_bytes(problem.parts.fold.dtype) <= target.local_bytes:
             return plan
     return None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +11,13 @@ from numpy.typing import NDArray
 
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner, Timer
-from llgrad.engine.program import Program
+from llgrad.engine.program import Program, RefusedError
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool
+from llgrad.opencl.hopper import RetargetingError
 from llgrad.opencl.launch import Block, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
@@ -48,7 +50,12 @@ class OpenClRenderer(Renderer):
     def compile(self, source: str) -> bytes:
         if "kernel " not in source:
             return b""
-        built = driver.build(self.context, source, self.target)
+        try:
+            built = driver.build(self.context, source, self.target)
+        except RetargetingError as error:
+            simpler = OpenClRenderer(replace(self.target, has_warpgroups=False), self.context)
+            simpler.key = self.key
+            raise RefusedError(str(error), simpler) from error
         binary = bytes(built.binaries[0])
         self._built[binary] = built
         return binary
@@ -71,9 +78,10 @@ class OpenCl(Device):
     def __init__(self, name: str, hardware: Any) -> None:
         import pyopencl as cl
 
-        self.name, self.target = name, describe_target(hardware)
+        self.name = name
         self.description, self._largest = describe_hardware(hardware), largest_buffer(hardware)
         self._cl, self._context = cl, cl.Context([hardware])
+        self.target = driver.with_warpgroups(self._context, describe_target(hardware))
         self._queue = driver.Queue(cl.CommandQueue(self._context))
         self._serials = itertools.count()
         self.renderer = OpenClRenderer(self.target, self._context)

@@ -1,12 +1,15 @@
 """Calls into an OpenCL driver safely: from one process, and one thread at a time."""
 
+import contextlib
 import importlib
 import os
 import sys
 import threading
 import warnings
+from dataclasses import replace
 from typing import Any
 
+from llgrad.opencl import hopper
 from llgrad.opencl.target import Target
 
 _FORKED = (
@@ -65,6 +68,27 @@ class Queue:
 
 def build(context: Any, code: str | bytes, target: Target) -> Any:
     """A `pyopencl.Program`, from source or from a binary."""
+    import pyopencl as cl
+
+    if not isinstance(code, str) or hopper.HIDDEN not in code:
+        return _build(context, code, target)
+    try:
+        binary = bytes(_build(context, code, target).binaries[0])
+        return _build(context, hopper.retarget(binary), target)
+    except cl.Error as error:
+        raise hopper.RetargetingError(str(error)) from error
+
+
+def with_warpgroups(context: Any, target: Target) -> Target:
+    """The target, with Hopper's own instructions if the device has them and the driver agrees."""
+    if target.compute_capability == (9, 0):
+        with contextlib.suppress(hopper.RetargetingError):
+            build(context, hopper.TRIAL, target)
+            return replace(target, has_warpgroups=True)
+    return target
+
+
+def _build(context: Any, code: str | bytes, target: Target) -> Any:
     import pyopencl as cl
 
     _require_same_process()

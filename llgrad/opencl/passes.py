@@ -1,13 +1,16 @@
 """What happens to the loop stage before it is printed as OpenCL C."""
 
-from llgrad.ir.dtype import FLOAT64, is_half
+from llgrad.ir.dtype import FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType, is_half
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import Op
+from llgrad.ir.ops import Instruction, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
+from llgrad.lower.gpu.multipliers import registers
 from llgrad.lower.legalize import legalization
+from llgrad.lower.loops.vectors import stack
 from llgrad.lower.machine import BARE, Abilities
 from llgrad.opencl.target import Target
+from llgrad.opencl.tensor_cores import has_tensor_cores
 
 __all__ = ["finish"]
 
@@ -37,17 +40,42 @@ def saturate_tanh(node: UOp) -> UOp | None:
 
 
 @missing_built_ins.rule(Pat(Op.RARE, name="node"))
-def compute_both_branches(node: UOp) -> UOp:
-    return UOp(Op.WHERE, node.dtype, node.src)
+def compute_both_branches(node: UOp) -> UOp | None:
+    is_branch = node.shape and not node.src[0].shape  # one condition spares a whole vector
+    return None if is_branch else UOp(Op.WHERE, node.dtype, node.src)
+
+
+ptx = Rules()
+
+
+def _in_each_lane(text: str, x: UOp, dtype: DType) -> UOp:
+    details = Instruction(text, 1, pin=0)
+    return stack([UOp(Op.INSTRUCTION, dtype, (scalar,), details) for scalar in registers([x])])
+
+
+@ptx.rule(Pat(Op.CAST, Pat.var("x", FLOAT32.__eq__), name="cast", dtype=is_half))
+def round_in_one_instruction(cast: UOp, x: UOp) -> UOp | None:
+    if cast.dtype == FLOAT16 or x.op is Op.CONST:
+        return None  # OpenCL has a function for the one, and the other is folded
+    word = _in_each_lane("cvt.rn.bf16x2.f32 %0, %1, %1;", x, UINT32)
+    return word.cast(UINT16).bitcast(cast.dtype)
+
+
+@ptx.rule(Pat(Op.SIGMOID, Pat.var("x"), dtype=FLOAT32.__eq__))
+def sigmoid_without_division(x: UOp) -> UOp:
+    # A rounded division has a branch, which keeps neighbouring ones from overlapping.
+    small = (-abs(x)).apply(Op.EXP)
+    return (x < 0).where(small, 1) * _in_each_lane("rcp.approx.ftz.f32 %0, %1;", small + 1, FLOAT32)
 
 
 _RULES = Rules(legalization, missing_built_ins)
+_PTX_RULES = Rules(ptx, _RULES)
 
 
 def finish(program: UOp, target: Target) -> UOp:
     """A loop-stage program, in the operations that `render` can print for `target`."""
     abilities = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
-    program = _RULES.rewrite(program, abilities)
+    program = (_PTX_RULES if has_tensor_cores(target) else _RULES).rewrite(program, abilities)
     if not target.has_float64 and any(node.dtype == FLOAT64 for node in toposort(program)):
         raise TypeError(
             f'{target.name} has no float64 arithmetic: use float32, or the "CPU" device'

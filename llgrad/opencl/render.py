@@ -21,6 +21,7 @@ from llgrad.lower.linearize import Nest, Steps, linearize
 from llgrad.lower.loops.builder import ALIGNMENT
 from llgrad.lower.machine import lane_count
 from llgrad.opencl import syntax
+from llgrad.opencl.hopper import HIDDEN, SWIZZLE_BYTES
 from llgrad.opencl.syntax import literal, memory_type, value_type
 
 __all__ = ["parameter_slots", "render"]
@@ -48,7 +49,8 @@ def parameter_slots(source: str) -> list[list[int]]:
 
 
 def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
-    function = _Function(tables)
+    is_hopper = any(HIDDEN in node.arg.text for node in find(Op.INSTRUCTION, toposort(phase)))
+    function = _Function(tables, SWIZZLE_BYTES if is_hopper else ALIGNMENT)
     function.steps(linearize(phase))
     parameters = [
         f"global {memory_type(node.dtype)}* p{slot}" if node.op is Op.PARAM else f"ulong p{slot}"
@@ -62,7 +64,8 @@ def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
 
 
 class _Function:
-    def __init__(self, tables: dict[UOp, str]) -> None:
+    def __init__(self, tables: dict[UOp, str], most_alignment: int) -> None:
+        self.most_alignment = most_alignment  # of local memory, where it divides an area's size
         self.names: dict[UOp, Lanes] = {node: [name] for node, name in tables.items()}
         self.multiples: dict[UOp, int] = {}  # what each integer is always a multiple of
         self.areas: dict[int, str] = {}  # shared scratch by offset, which two dtypes may have
@@ -73,7 +76,7 @@ class _Function:
     def steps(self, steps: Steps) -> None:
         for step in steps:
             if isinstance(step, Nest):
-                (self.loop if step.node.op is Op.FOR else self.conditional)(step)
+                _NESTS[step.node.op](self, step)
             else:
                 self.names[step] = _PRINTERS.get(step.op, _Function.elementwise)(self, step)
                 if is_integer(step.dtype) and not step.shape:
@@ -130,7 +133,8 @@ class _Function:
                 self.line(f"local {kind}* {name} = (local {kind}*){first};")
                 return [name]
         array = f"{kind} {name}[{max(node.arg.length, 1)}]"
-        aligned = f"local {array} __attribute__((aligned({ALIGNMENT})))"
+        alignment = math.gcd(node.arg.length * node.dtype.itemsize, self.most_alignment)
+        aligned = f"local {array} __attribute__((aligned({max(alignment, ALIGNMENT)})))"
         self.line(f"{aligned if node.arg.shared else array};")
         return [name]
 
@@ -196,7 +200,7 @@ class _Function:
         if memory.op is Op.PARAM or is_shared:
             most = WIDEST_ACCESS // memory.dtype.itemsize
             width = math.gcd(self.multiples.get(index, 1), offset, count, most)
-        pointer = f"({'local' if is_shared else 'global'} {memory_type(memory.dtype, width)}*)"
+        pointer = f"({'local' if is_shared else 'global'} {_moved_type(memory.dtype, width)}*)"
         places = self.elements(access, count)
         masks = self.lanes(access.src[2], count)
         runs = []
@@ -210,10 +214,14 @@ class _Function:
     def load(self, node: UOp) -> Lanes:
         masks, names = self.lanes(node.src[2], node.arg.lanes), []
         for run, place in self.runs(node):
-            name, kind, mask = self.fresh(), memory_type(node.dtype, len(run)), masks[run[0]]
+            name, kind, mask = self.fresh(), _moved_type(node.dtype, len(run)), masks[run[0]]
             value = place if mask == _ALWAYS else f"{mask} ? {place} : ({kind})(0)"
             self.line(f"{kind} {name} = {value};")
-            names += [f"{name}.s{at:x}" for at in range(len(run))] if len(run) > 1 else [name]
+            if _moves_in_pairs(node.dtype, len(run)):
+                scalar = value_type(node.dtype)
+                names += [f"({scalar})({name}.s{at // 2} >> {at % 2 * 16})" for at in range(8)]
+            else:
+                names += [f"{name}.s{at:x}" for at in range(len(run))] if len(run) > 1 else [name]
         return self.declare(BOOL, names) if node.dtype == BOOL else names
 
     def store(self, node: UOp) -> Lanes:
@@ -222,9 +230,12 @@ class _Function:
         if dtype == BOOL:
             values = [f"(uchar){value}" for value in values]
         for run, place in self.runs(node):
-            value, mask = ", ".join(values[run.start : run.stop]), masks[run[0]]
+            parts, mask = values[run.start : run.stop], masks[run[0]]
+            if _moves_in_pairs(dtype, len(run)):
+                parts = [f"(ushort){a} | (uint){b} << 16" for a, b in zip(parts[::2], parts[1::2])]
+            value = ", ".join(parts)
             if len(run) > 1:
-                value = f"({memory_type(dtype, len(run))})({value})"
+                value = f"({_moved_type(dtype, len(run))})({value})"
             self.line(f"{'' if mask == _ALWAYS else f'if ({mask}) '}{place} = {value};")
         return []
 
@@ -237,6 +248,16 @@ class _Function:
         self.line(f"if ({self.scalar(nest.node.src[0])}) {{")
         self.steps(nest.body)
         self.line("}")
+
+    def branch(self, nest: Nest) -> None:
+        condition, unusual, usual = nest.node.src
+        count = lane_count(nest.node)
+        names = self.declare(nest.node.dtype, self.lanes(usual, count))
+        self.line(f"if ({self.scalar(condition)}) {{")
+        self.steps(nest.body)
+        self.line(" ".join(f"{name} = {x};" for name, x in zip(names, self.lanes(unusual, count))))
+        self.line("}")
+        self.names[nest.node] = names
 
     def loop(self, nest: Nest) -> None:
         counter, start, stop, _, *rest = nest.node.src
@@ -269,7 +290,17 @@ class _Function:
             self.line(" ".join(f"{name} = {x};" for name, x in zip(self.names[carry], lanes)))
 
 
+def _moves_in_pairs(dtype: DType, lanes: int) -> bool:
+    """NVIDIA's compiler would move eight shorts as two fours, each a part of every sector."""
+    return dtype.itemsize == 2 and lanes == 8
+
+
+def _moved_type(dtype: DType, lanes: int) -> str:
+    return "uint4" if _moves_in_pairs(dtype, lanes) else memory_type(dtype, lanes)
+
+
 _ALWAYS = literal(TRUE.arg, BOOL)
+_NESTS = {Op.FOR: _Function.loop, Op.IF: _Function.conditional, Op.RARE: _Function.branch}
 _PRINTERS: dict[Op, Callable[[_Function, UOp], Lanes]] = {
     Op.CONST: lambda _, node: [literal(node.arg, node.dtype)],
     Op.LANES: lambda _, node: [literal(value, node.dtype) for value in node.arg],

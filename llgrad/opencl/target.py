@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from llgrad.lower.gpu.multipliers import WARP
+from llgrad.lower.gpu.layouts import WARP
 
 # A processor runs a GPU's plans under a GPU's limits, so that it can stand in for one in tests.
 GPU_ITEMS = 1024
@@ -23,6 +23,7 @@ class Target:
     has_exact_division: bool = True  # float32 quotients and roots can be correctly rounded
     has_half_conversion: bool = True  # vload_half and vstore_half work on private memory
     compute_capability: tuple[int, int] = (0, 0)  # NVIDIA's
+    has_warpgroups: bool = False  # the driver takes Hopper's own instructions
 
     @property
     def capacity(self) -> int:

@@ -3,8 +3,10 @@
 The rates were fitted to timings of many shapes on an H100 and an H200. Only their ratios matter.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from llgrad.lower.gpu.pipeline import UNIT_REGISTERS
 from llgrad.lower.gpu.tiled import Tiling
 from llgrad.opencl.target import Target
 
@@ -60,7 +62,6 @@ MATRIX_SHAPES = [
     MatrixShape(128, 16, 64, 32, 16),
 ]
 
-UNIT_REGISTERS = 1 << 16  # of four bytes, shared by the work-groups on a compute unit
 OTHER_REGISTERS = 56  # that a work-item needs besides its sums
 
 
@@ -105,5 +106,5 @@ def usage(plan: Tiling, tiles: int, steps: int, sum_bytes: int, target: Target) 
     )
 
 
-def nanoseconds(counts: Rates, rates: Rates) -> float:
+def nanoseconds(counts: Iterable[float], rates: Iterable[float]) -> float:
     return sum(count * rate for count, rate in zip(counts, rates))

@@ -7,19 +7,15 @@ import numpy as np
 import pytest
 
 from llgrad import Device, Tensor, dtypes
-from llgrad.ir.dtype import FLOAT32, INT64, UINT16, UINT32
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import as_value, clamp, new_coordinate
 from llgrad.ir.ops import Op
 from llgrad.ir.verify import verify_loops
-from llgrad.lower.loops.vectors import lane, lanes_of, stack
 from llgrad.lower.partials import Phases
 from llgrad.opencl import contractions
 from llgrad.opencl.passes import finish
 from llgrad.opencl.render import render
 from llgrad.opencl.target import Target
-from llgrad.opencl.tensor_cores import has_tensor_cores
-from llgrad.opencl.tile_costs import MATRIX_SHAPES, REGISTER_SHAPES, MatrixShape, RegisterShape
+from llgrad.opencl.tile_costs import REGISTER_SHAPES, RegisterShape
 
 RANDOM = np.random.default_rng(0)
 HOPPER = Target(compute_units=132, compute_capability=(9, 0))
@@ -157,100 +153,3 @@ def test_plans_keep_to_a_small_device(dtype, monkeypatch):
     areas = [node for node in toposort(program) if node.op is Op.SCRATCH]
     assert max(area.arg.length * area.dtype.itemsize for area in areas) <= target.local_bytes
     assert program.src[0].arg.items <= target.max_items
-
-
-class SlowInstructions:
-    """Does what the matrix instructions do, through local memory, for groups of `ITEMS`."""
-
-    ITEMS = 128
-
-    def __init__(self, dtype):
-        self.dtype, self.memory = dtype, None
-        item = new_coordinate("item", self.ITEMS)
-        self.item, self.warp, self.row, self.pair = item, item // 32 * 32, item // 4 % 8, item % 4
-
-    def publish(self, builder, words):
-        """Gives a function for any word of any item in the warp."""
-        if self.memory is None:
-            builder.scratch(UINT32, 1, shared=True)  # the panels have the first offset
-            self.memory = builder.scratch(UINT32, self.ITEMS * 8, shared=True)
-        builder.barrier()
-        for at, word in enumerate(words):
-            builder.store(self.memory, self.item * 8 + at, word)
-        builder.barrier()
-        return lambda item, at: builder.load(self.memory, (self.warp + item) * 8 + at)
-
-    def load(self, builder, memory, index, transposed):
-        read = self.publish(builder, [as_value(index).cast(UINT32)])
-
-        def element(block, row, column):
-            row, column = (column, row) if transposed else (row, column)
-            start = clamp(read(8 * block + row, 0).cast(INT64), memory.arg.length - 7)
-            return builder.load(memory, start + column).bitcast(UINT16).cast(UINT32)
-
-        return stack(
-            [
-                element(block, self.row, 2 * self.pair)
-                | element(block, self.row, 2 * self.pair + 1) << 16
-                for block in range(4)
-            ]
-        )
-
-    def multiply(self, builder, left, right, sums):
-        read = self.publish(
-            builder, [lane(x, i) for x in (left, right) for i in range(lanes_of(x))]
-        )
-
-        def halves(word):
-            return [x.cast(UINT16).bitcast(self.dtype).cast(FLOAT32) for x in (word, word >> 16)]
-
-        def add_pair(pair, totals):
-            for at in range(4):
-                a = read(4 * self.row + pair % 4, at // 2 + pair // 4 * 2)
-                b = read(4 * (2 * self.pair + at % 2) + pair % 4, 4 + pair // 4)
-                for x, y in zip(halves(a), halves(b)):
-                    totals[at] += x * y
-            return totals
-
-        return stack(builder.loop(0, 8, 1, add_pair, [lane(sums, at) for at in range(4)]))
-
-
-class ImmediateCopies(contractions.BackgroundCopies):
-    def copy(self, builder, memory, index, value):
-        builder.store(memory, index, value, lanes_of(value))
-
-    def wait(self, builder):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("m", "k", "n", "layout"),
-    [(40, 40, 72, "nn"), pytest.param(35, 37, 21, "tt", marks=pytest.mark.stress)],
-)
-def test_matrix_tiles_with_portable_instructions(m, k, n, layout, monkeypatch):
-    monkeypatch.setattr(contractions, "has_tensor_cores", lambda target: True)
-    monkeypatch.setattr(contractions, "TensorCores", SlowInstructions)
-    monkeypatch.setattr(contractions, "BackgroundCopies", ImmediateCopies)
-    monkeypatch.setattr(contractions, "MATRIX_SHAPES", [MatrixShape(32, 32, 16, 16, 16)])
-    check_product(m, k, n, layout, np.float16)
-
-
-@pytest.fixture
-def tensor_cores():
-    if not has_tensor_cores(Device["OPENCL"].target):
-        pytest.skip("the device has no tensor cores")
-
-
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
-@pytest.mark.parametrize("sizes", [(264, 200, 136), (131, 77, 257), (10, 2002, 20)])
-def test_tensor_cores(sizes, layout, dtype, tensor_cores):
-    check_product(*sizes, layout, getattr(dtypes, dtype))
-
-
-@pytest.mark.parametrize("shape", MATRIX_SHAPES, ids=str)
-def test_every_matrix_tile(shape, monkeypatch, tensor_cores):
-    monkeypatch.setattr(contractions, "MATRIX_SHAPES", [shape])
-    k = 3 * shape.depth + 8 * MATRIX_SHAPES.index(shape)
-    check_product(shape.rows + 4, k + 4, shape.columns - 4, "tt", np.float16)
-    check_product(shape.rows - 8, k, 2 * shape.columns + 8, "nn", np.float16)

@@ -6,5 +6,7 @@ any_values      a Hypothesis strategy for arrays of awkward values
 slopes          checks gradients against finite differences
 torch_cases     operations in llgrad's spelling and in PyTorch's
 loop_programs   builds and runs programs of the loop stage
+simulator       a device that interprets programs for NVIDIA's tensor cores
+ptx             what their instructions mean
 idx_files       writes small datasets in MNIST's format
 """

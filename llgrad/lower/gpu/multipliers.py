@@ -2,45 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from llgrad.ir.dtype import FLOAT32, DType, is_float
-from llgrad.ir.index import unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.gpu.flat import WIDEST_ACCESS
+from llgrad.lower.gpu.instructions import WarpgroupInstructions, WarpInstructions
+from llgrad.lower.gpu.layouts import WARP, Digit, Layout, Panel, PanelShape
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.vectors import lane, shuffle, splat
+from llgrad.lower.loops.vectors import lane, lanes_of, shuffle, splat, stack
 
-WARP = 32  # work-items that run in step
 FRAGMENT = 16  # matrix instructions work on squares of this side
-
-
-class Panel(NamedTuple):
-    """Some lines of a factor: rows of the left one, or columns of the right."""
-
-    memory: UOp
-    start: Size
-    line_stride: int
-    k_stride: int
-
-    def at(self, line: Size, k: Size) -> Size:
-        return self.start + line * self.line_stride + k * self.k_stride
-
-
-class Piece(NamedTuple):
-    """Sums for consecutive columns."""
-
-    row: Size
-    column: Size
-    value: UOp
+WARPGROUP = 4 * WARP
+WARPGROUP_ROWS = 4 * FRAGMENT  # that it multiplies at a time
 
 
 class Multiplier(Protocol):
     """Computes a tile of `rows` by `columns`, from panels that are `depth` deep.
 
-    The result comes in slabs of `slab_rows` whole rows. Each is the sum of `slices` parts, which
-    lie one below another.
+    The sums are a list of vectors, whose lanes are the registers of `layout`. They come in slabs
+    of `slab_rows` whole rows. Each slab is the sum of `slices` parts, which lie one below another.
     """
 
     @property
@@ -58,15 +40,25 @@ class Multiplier(Protocol):
     @property
     def slab_rows(self) -> int: ...
     @property
-    def reads_along_k(self) -> bool: ...  # whether a panel may be contiguous along k
+    def layout(self) -> Layout: ...
+
+    def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
+        """A panel that it can read, and that runs as the factor's memory does if it may."""
 
     def zeros(self) -> list[UOp]: ...
 
     def multiply(
-        self, builder: Builder, item: Size, left: Panel, right: Panel, sums: list[UOp]
+        self, builder: Builder, item: Size, left: Panel, right: Panel, sums: Sequence[UOp]
     ) -> list[UOp]: ...
 
-    def slabs(self, item: Size, sums: Sequence[UOp]) -> list[list[Piece]]: ...
+
+def registers(vectors: Sequence[UOp]) -> list[UOp]:
+    return [lane(vector, at) for vector in vectors for at in range(lanes_of(vector))]
+
+
+def fragments(scalars: Sequence[UOp]) -> list[UOp]:
+    """Registers in fours, as matrix instructions take them."""
+    return [stack(scalars[at : at + 4]) for at in range(0, len(scalars), 4)]
 
 
 @dataclass(frozen=True)
@@ -85,8 +77,6 @@ class RegisterTiles:
     item_columns: int
     slices: int = 1
 
-    reads_along_k = False
-
     @property
     def items(self) -> int:
         return self.rows // self.item_rows * (self.columns // self.item_columns) * self.slices
@@ -95,15 +85,34 @@ class RegisterTiles:
     def slab_rows(self) -> int:
         return self.rows // self.item_rows * self._lanes(self.item_rows)
 
+    @property
+    def layout(self) -> Layout:
+        down, across = self.rows // self.item_rows, self.columns // self.item_columns
+        high, wide = self._lanes(self.item_rows), self._lanes(self.item_columns)
+        return Layout(
+            (Digit(self.slices, self.slab_rows), Digit(down, high), Digit(across, columns=wide)),
+            (
+                Digit(self.item_rows // high, self.slab_rows),
+                Digit(high, 1),
+                Digit(self.item_columns // wide, columns=across * wide),
+                Digit(wide, columns=1),
+            ),
+        )
+
+    def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
+        return PanelShape(lines, self.depth, False, WIDEST_ACCESS // self.dtype.itemsize)
+
     def zeros(self) -> list[UOp]:
         lanes = self._lanes(self.item_columns)
         return [splat(const(0, self.dtype), lanes)] * (self.item_rows * self.item_columns // lanes)
 
     def multiply(
-        self, builder: Builder, item: Size, left: Panel, right: Panel, sums: list[UOp]
+        self, builder: Builder, item: Size, left: Panel, right: Panel, sums: Sequence[UOp]
     ) -> list[UOp]:
-        part, row, column = self._position(item)
         high, wide = self._lanes(self.item_rows), self._lanes(self.item_columns)
+        row, column = self.layout.corner(item)
+        part, row = row // self.slab_rows, row % self.slab_rows
+        columns = [column + x for _, x in self.layout.offsets()[: self.item_columns : wide]]
         share = self.depth // self.slices
         for step in range(share):
             k = part * share + step
@@ -111,60 +120,25 @@ class RegisterTiles:
                 builder.load(left.memory, left.at(row + first, k), high)
                 for first in range(0, self.rows, self.slab_rows)
             ]
-            rights = [
-                builder.load(right.memory, right.at(x, k), wide) for x in self._columns(column)
-            ]
+            rights = [builder.load(right.memory, right.at(x, k), wide) for x in columns]
             pairs = [(lane(a, at), b) for a in lefts for at in range(high) for b in rights]
             sums = [
                 builder.emit(a.apply(Op.FMA, b, total) if is_float(self.dtype) else a * b + total)
                 for (a, b), total in zip(pairs, sums)
             ]
-        return sums
-
-    def slabs(self, item: Size, sums: Sequence[UOp]) -> list[list[Piece]]:
-        part, row, column = self._position(item)
-        values = iter(sums)
-        return [
-            [
-                Piece(part * self.slab_rows + row + at, x, next(values))
-                for at in range(self._lanes(self.item_rows))
-                for x in self._columns(column)
-            ]
-            for _ in range(0, self.rows, self.slab_rows)
-        ]
+        return list(sums)
 
     def _lanes(self, count: int) -> int:
         return min(count, 4, WIDEST_ACCESS // self.dtype.itemsize)
 
-    def _columns(self, first: Size) -> list[Size]:
-        step = self.columns // self.item_columns * self._lanes(self.item_columns)
-        return [first + at for at in range(0, self.columns, step)]
-
-    def _position(self, item: Size) -> tuple[Size, Size, Size]:
-        """An item's slice, and its first row and column."""
-        down, across = self.rows // self.item_rows, self.columns // self.item_columns
-        part, row, column = unravel(item, (self.slices, down, across))
-        return part, row * self._lanes(self.item_rows), column * self._lanes(self.item_columns)
-
-
-class MatrixInstructions(Protocol):
-    """What a warp does together. A block is 8 by 8 halves, in one uint32 of each item: item i has
-    elements 2*(i % 4) and the next, of row i // 4."""
-
-    def load(self, builder: Builder, memory: UOp, index: Size, transposed: bool) -> UOp:
-        """Four blocks, as a vector. Item i gives the index of row i % 8 of block i // 8."""
-
-    def multiply(self, builder: Builder, left: UOp, right: UOp, sums: UOp) -> UOp:
-        """Add the product of 16 rows and 8 columns, 16 deep, to two blocks of float32.
-
-        The rows of the operands' blocks run along k. `left` has the upper and the lower block
-        for the first half of k, and then those for the second. `right` has one for each half.
-        """
-
 
 @dataclass(frozen=True)
 class MatrixTiles:
-    """Each warp multiplies halves with matrix instructions, for `warp_rows` by `warp_columns`."""
+    """Each warp multiplies halves with matrix instructions, for `warp_rows` by `warp_columns`.
+
+    If a warp has whole rows, the left factor may be in registers: the words of a tile in this
+    layout, in fours. Empty sums stand for zeros.
+    """
 
     dtype: DType
     rows: int
@@ -172,10 +146,9 @@ class MatrixTiles:
     depth: int
     warp_rows: int
     warp_columns: int
-    instructions: MatrixInstructions
+    instructions: WarpInstructions
 
     slices = 1
-    reads_along_k = True
 
     @property
     def items(self) -> int:
@@ -185,49 +158,102 @@ class MatrixTiles:
     def slab_rows(self) -> int:
         return self.rows // self.warp_rows * FRAGMENT
 
+    @property
+    def layout(self) -> Layout:
+        down, across = self.rows // self.warp_rows, self.columns // self.warp_columns
+        warps = Digit(down, FRAGMENT), Digit(across, columns=self.warp_columns)
+        slabs = Digit(self.warp_rows // FRAGMENT, self.slab_rows)
+        return Layout(
+            (*warps, Digit(8, 1), Digit(4, columns=2)),
+            (slabs, Digit(self.warp_columns // 8, columns=8), Digit(2, 8), Digit(2, columns=1)),
+        )
+
+    def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
+        return PanelShape(lines, self.depth, along_k, WIDEST_ACCESS // self.dtype.itemsize)
+
     def zeros(self) -> list[UOp]:
         return [splat(const(0, FLOAT32), 4)] * (self.warp_rows * self.warp_columns // (4 * WARP))
 
     def multiply(
-        self, builder: Builder, item: Size, left: Panel, right: Panel, sums: list[UOp]
+        self,
+        builder: Builder,
+        item: Size,
+        left: Panel | list[UOp],
+        right: Panel,
+        sums: Sequence[UOp],
     ) -> list[UOp]:
-        row, column = self._position(item)
+        """Start the products. The sums can be multiplied into again, but not yet read."""
+        row, column = self.layout.corner(item // WARP * WARP)
         near, far = item // 8 % 2 * 8, item // 16 % 2 * 8  # which block this item points at
 
         def load(panel: Panel, line: Size, k: Size) -> UOp:
-            index = panel.at(line, k) + item % 8 * max(panel.line_stride, panel.k_stride)
-            return self.instructions.load(builder, panel.memory, index, panel.k_stride != 1)
+            along_k = panel.shape.along_k
+            index = panel.at(line + item % 8, k) if along_k else panel.at(line, k + item % 8)
+            address = builder.address(panel.memory, index)
+            return self.instructions.load_blocks(builder, address, not along_k)
 
+        totals = list(sums) or self.zeros()
         for k in range(0, self.depth, FRAGMENT):
-            lefts = [
-                load(left, row + at + near, k + far) for at in range(0, self.rows, self.slab_rows)
-            ]
+            if isinstance(left, Panel):
+                slabs = range(0, self.rows, self.slab_rows)
+                lefts = [load(left, row + at + near, k + far) for at in slabs]
+            else:
+                lefts = left[k // FRAGMENT :: self.depth // FRAGMENT]
             squares = [
                 load(right, column + at + far, k + near)
                 for at in range(0, self.warp_columns, FRAGMENT)
             ]
             rights = [shuffle([square], half) for square in squares for half in ((0, 1), (2, 3))]
             pairs = [(a, b) for a in lefts for b in rights]
-            sums = [
-                self.instructions.multiply(builder, a, b, total)
-                for (a, b), total in zip(pairs, sums)
+            totals = [
+                self.instructions.multiply_blocks(builder, self.dtype, a, b, total)
+                for (a, b), total in zip(pairs, totals)
             ]
-        return sums
+        return totals
 
-    def slabs(self, item: Size, sums: Sequence[UOp]) -> list[list[Piece]]:
-        row, column = self._position(item)
-        row, column = row + item // 4 % 8, column + item % 4 * 2
-        across = self.warp_columns // 8
-        return [
-            [
-                Piece(row + 8 * half, column + 8 * at, shuffle([total], (2 * half, 2 * half + 1)))
-                for at, total in enumerate(sums[first : first + across])
-                for half in (0, 1)
-            ]
-            for first in range(0, len(sums), across)
-        ]
+    def finish(self, builder: Builder, sums: Sequence[UOp], pending: int = 0) -> list[UOp]:
+        """Wait for all but the last `pending` calls of `multiply`, and make `sums` readable."""
+        self.instructions.synchronize_warp(builder)
+        return list(sums)
 
-    def _position(self, item: Size) -> tuple[Size, Size]:
-        """The first row and column of an item's warp."""
-        warp, across = item // WARP, self.columns // self.warp_columns
-        return warp // across * FRAGMENT, warp % across * self.warp_columns
+    def observe(self, builder: Builder) -> None:
+        """Call this between a wait for panels that work-items wrote, and their product."""
+
+
+@dataclass(frozen=True)
+class WarpgroupTiles(MatrixTiles):
+    """Four warps at a time multiply whole rows in the background, straight from the panels."""
+
+    instructions: WarpgroupInstructions
+
+    def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
+        return PanelShape(lines, self.depth, along_k, 0)
+
+    def multiply(
+        self,
+        builder: Builder,
+        item: Size,
+        left: Panel | list[UOp],
+        right: Panel,
+        sums: Sequence[UOp],
+    ) -> list[UOp]:
+        count, steps = self.columns // 8, self.depth // FRAGMENT
+        sums = self.instructions.start_products(builder, sums)
+        slabs = [sums[at * count : (at + 1) * count] for at in range(self.rows // self.slab_rows)]
+        for step in range(steps):
+            for at, totals in enumerate(slabs):
+                if isinstance(left, Panel):
+                    row = at * self.slab_rows + item // WARPGROUP * WARPGROUP_ROWS
+                    rows: Panel | UOp = left._replace(start=left.at(row, 0))
+                else:
+                    rows = left[at * steps + step]
+                k = step * FRAGMENT
+                slabs[at] = [self.instructions.multiply_panels(builder, rows, right, k, totals)]
+        self.instructions.commit_products(builder)
+        return fragments(registers([whole for (whole,) in slabs]))
+
+    def finish(self, builder: Builder, sums: Sequence[UOp], pending: int = 0) -> list[UOp]:
+        return self.instructions.await_products(builder, sums, pending)
+
+    def observe(self, builder: Builder) -> None:
+        self.instructions.publish(builder)

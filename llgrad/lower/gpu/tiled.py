@@ -8,13 +8,13 @@ Tails cost nothing in the main loop: the last tile of a side moves back to overl
 it, and the last panel along k, which alone needs a mask, is copied before the loop starts.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from llgrad.ir.dtype import DType
-from llgrad.ir.graph import substitute
 from llgrad.ir.index import (
     Index,
     ceil_div,
@@ -22,55 +22,26 @@ from llgrad.ir.index import (
     least,
     low,
     new_coordinate,
-    new_range,
     nonnegative,
     product,
     terms,
     unravel,
 )
 from llgrad.ir.ops import Op, Scratch, Size
-from llgrad.ir.uop import TRUE, UOp, both
+from llgrad.ir.uop import UOp, both
 from llgrad.lower.contraction import Contraction
-from llgrad.lower.gpu.flat import (
-    WIDEST_ACCESS,
-    at_lanes,
-    count,
-    place,
-    whole_vector,
-    write_lanes,
-)
-from llgrad.lower.gpu.multipliers import Multiplier, Panel
+from llgrad.lower.gpu.copiers import Factor, ItemCopier, Reading, Transfer, Window, run_all
+from llgrad.lower.gpu.flat import at_lanes, count, place, write_lanes
+from llgrad.lower.gpu.instructions import WarpInstructions
+from llgrad.lower.gpu.layouts import Panel, PanelShape
+from llgrad.lower.gpu.multipliers import Multiplier, registers
 from llgrad.lower.indexing import only_ranges
-from llgrad.lower.kernel import axes_of, flat_index, fold, kernel, load, points, store, stores_of
+from llgrad.lower.kernel import stores_of
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.vectors import combine_all, lane, lanes_of, stack
+from llgrad.lower.loops.vectors import combine_all, lane, stack
 from llgrad.lower.partials import Phases
-from llgrad.lower.ranges import unused_numbers
 
-# Work-items side by side along k, where a panel is turned on its way in. More of them read longer
-# runs of global memory, and store to fewer banks.
-TURNED_SCALARS = 8
-TURNED_VECTORS = 4
 SLAB_PADDING = 8  # elements, which put neighbouring rows in different banks
-
-
-class Copier(Protocol):
-    """Copies from global to local memory in the background."""
-
-    def accepts(self, value: UOp) -> bool:
-        """Whether a value is a LOAD that `copy` can stand in for."""
-
-    def copy(self, builder: Builder, memory: UOp, index: Size, value: UOp) -> None: ...
-
-    def wait(self, builder: Builder) -> None:
-        """Wait until this work-item's copies are finished."""
-
-
-class Reading(NamedTuple):
-    """How a factor is read: in vectors of `lanes`, along k or across the panel's lines."""
-
-    along_k: bool
-    lanes: int
 
 
 class Tiling(NamedTuple):
@@ -82,23 +53,17 @@ class Tiling(NamedTuple):
     result_lanes: int  # columns that go through the epilogue together
     span: int = 0  # panels along k for one work-group, or 0 for all of them
     stages: int = 2  # panels of each factor in local memory: with 1, other groups hide the copying
-    copier: Copier | None = None
+    instructions: WarpInstructions | None = None  # for copies in the background
 
-    def strides(self, reading: Reading, lines: int) -> tuple[int, int]:
-        """A panel's strides, padded so that a column of it falls in different banks."""
-        padding = WIDEST_ACCESS // self.multiplier.dtype.itemsize
-        if reading.along_k and self.multiplier.reads_along_k:
-            return self.multiplier.depth + padding, 1
-        return 1, lines + padding
-
-    def panel_length(self, reading: Reading, lines: int) -> int:
-        line_stride, k_stride = self.strides(reading, lines)
-        return max(lines * line_stride, self.multiplier.depth * k_stride)
+    @property
+    def shapes(self) -> tuple[PanelShape, PanelShape]:
+        multiplier = self.multiplier
+        left = multiplier.panel_shape(multiplier.rows, self.left.along_k)
+        return left, multiplier.panel_shape(multiplier.columns, self.right.along_k)
 
     @property
     def stage_length(self) -> int:
-        rows, columns = self.multiplier.rows, self.multiplier.columns
-        return self.panel_length(self.left, rows) + self.panel_length(self.right, columns)
+        return sum(shape.length for shape in self.shapes)
 
     @property
     def slab_pitch(self) -> int:
@@ -112,60 +77,26 @@ class Tiling(NamedTuple):
         panels = self.stages * self.stage_length * self.multiplier.dtype.itemsize
         return max(panels, self.slab_length * result.itemsize)
 
-
-def add_tiled_phase(ast: UOp, parts: Contraction, tiling: Tiling, phases: Phases) -> UOp | None:
-    """Add a contraction's phase. If the sum is split, give the kernel that is left to run.
-
-    The factors in `parts` have the multiplier's dtype.
-    """
-    steps = ceil_div(count(parts.k), tiling.multiplier.depth)
-    if not 0 < tiling.span < high(steps):
-        phases.phases.append(_Tiled(ast, parts, tiling, 0).phase())
-        return None
-    split = new_range(ceil_div(steps, tiling.span), next(unused_numbers(ast)))
-    axes = [*only_ranges([split]), *axes_of(ast)]
-    memory = phases.workspace(parts.fold.dtype, points(axes))
-    index = flat_index(axes)
-    first = kernel(axes, [store(memory, index, parts.fold)])
-    phases.phases.append(_Tiled(first, parts, tiling, split).phase())
-    return substitute(ast, {parts.fold: fold(Op.ADD, load(memory, index), axes[:1])})
+    def phase(self, ast: UOp, parts: Contraction, split: Size, phases: Phases) -> UOp:
+        return _Tiled(ast, parts, self, split).phase()
 
 
 class _Side(NamedTuple):
-    """The rows or the columns of a tile, and the factor that has them."""
+    """The rows or the columns of a tile."""
 
-    factor: UOp
-    reading: Reading
     axes: tuple[Index, ...]
     lines: int
     start: Size
     overlap: Size  # lines that belong to the tile before
 
 
-class _Transfer(NamedTuple):
-    """What is left to do to bring panels into local memory."""
-
-    copies: list[Callable[[], None]]  # in the background
-    stores: list[Callable[[], None]]  # of values that are on their way to registers
-
-
-def _run(actions: list[Callable[[], None]]) -> None:
-    for action in actions:
-        action()
-
-
-def _side(factor: UOp, reading: Reading, axes: tuple[Index, ...], lines: int, tile: Size) -> _Side:
+def _side(axes: tuple[Index, ...], lines: int, tile: Size) -> _Side:
     extent, start = count(axes), tile * lines
     if low(extent) >= lines:
         # With the common factor outside the minimum, vectors are known to stay aligned.
         unit = math.gcd(lines, *terms(extent).values())
         start = least(start // unit, (extent - lines) // unit) * unit
-    return _Side(factor, reading, axes, lines, start, tile * lines - start)
-
-
-def _within(position: Size, extent: Size, lanes: int) -> Size:
-    """The start of a vector, wrapped around. Clamping would make many items wait for one line."""
-    return position // lanes % (extent // lanes) * lanes
+    return _Side(axes, lines, start, tile * lines - start)
 
 
 class _Tiled:
@@ -185,8 +116,16 @@ class _Tiled:
         position = unravel(new_coordinate("task", high(self.tasks)), shape)
         self.fixed = dict(zip(outer, position))
         row, column = position[-2:][::order]
-        self.left = _side(parts.left, tiling.left, parts.m, multiplier.rows, row)
-        self.right = _side(parts.right, tiling.right, parts.n, multiplier.columns, column)
+        self.left = _side(parts.m, multiplier.rows, row)
+        self.right = _side(parts.n, multiplier.columns, column)
+        factors = (
+            Factor(parts.left, parts.m, parts.k, tiling.left),
+            Factor(parts.right, parts.n, parts.k, tiling.right),
+        )
+        self.copiers = [
+            ItemCopier(factor, shape, multiplier.items, tiling.instructions)
+            for factor, shape in zip(factors, tiling.shapes)
+        ]
 
         self.first: Size = 0
         self.steps = ceil_div(count(parts.k), multiplier.depth)
@@ -202,15 +141,32 @@ class _Tiled:
         return UOp(Op.SCRATCH, dtype, (), Scratch(0, length, shared=True))
 
     def phase(self) -> UOp:
-        sums = self._sum()
-        for number, pieces in enumerate(self.multiplier.slabs(self.item, sums)):
+        for number, pieces in enumerate(self._slabs(self._sum())):
             self.builder.barrier()
-            for row, column, value in pieces:
-                index = row * self.tiling.slab_pitch + column
-                self.builder.store(self.slab, index, value, lanes_of(value))
+            for index, values in pieces:
+                self.builder.store(self.slab, index, stack(values), len(values))
             self.builder.barrier()
             self._finish_slab(number * self.multiplier.slab_rows)
         return self.builder.phase(self.tasks, self.multiplier.items)
+
+    def _slabs(self, sums: list[UOp]) -> Iterator[list[tuple[Size, list[UOp]]]]:
+        """For each slab, where each run of this item's neighbouring sums goes."""
+        layout, height, pitch = (
+            self.multiplier.layout,
+            self.multiplier.slab_rows,
+            self.tiling.slab_pitch,
+        )
+        (row, column), lanes, values = (
+            layout.corner(self.item),
+            layout.registers[-1].radix,
+            registers(sums),
+        )
+        runs = list(enumerate(layout.offsets()))[::lanes]
+        for _, slab in itertools.groupby(runs, lambda run: run[1][0] // height):
+            yield [
+                ((row + down % height) * pitch + column + across, values[at : at + lanes])
+                for at, (down, across) in slab
+            ]
 
     def _sum(self) -> list[UOp]:
         builder = self.builder
@@ -223,90 +179,42 @@ class _Tiled:
             transfer = self._fetch(step + 1)
             self._await_panels()
             if self.tiling.stages == 2:
-                _run(transfer.copies)
+                run_all(transfer.copies)
             sums = multiply(step, sums)
             if self.tiling.stages == 1:
                 builder.barrier()
-                _run(transfer.copies)
-            _run(transfer.stores)
+                run_all(transfer.copies)
+            run_all(transfer.stores)
             return sums
 
         first = self._fetch(0)
-        _run(first.copies + first.stores)
+        run_all(first.copies + first.stores)
         sums = builder.loop(0, self.steps - 1, 1, advance, self.multiplier.zeros())
         self._await_panels()
         return multiply(self.steps - 1, sums)
 
     def _await_panels(self) -> None:
-        if self.tiling.copier:
-            self.tiling.copier.wait(self.builder)
+        if self.tiling.instructions:
+            self.tiling.instructions.await_copies(self.builder)
         self.builder.barrier()
 
     def _panels(self, step: Size) -> tuple[Panel, Panel]:
-        tiling, left, right = self.tiling, self.left, self.right
-        start = step % tiling.stages * tiling.stage_length
-        second = start + tiling.panel_length(left.reading, left.lines)
-        return (
-            Panel(self.staged, start, *tiling.strides(left.reading, left.lines)),
-            Panel(self.staged, second, *tiling.strides(right.reading, right.lines)),
-        )
+        left, right = self.tiling.shapes
+        start = step % self.tiling.stages * self.tiling.stage_length
+        return Panel(left, self.staged, start), Panel(right, self.staged, start + left.length)
 
-    def _fetch(self, step: Size) -> _Transfer:
+    def _fetch(self, step: Size) -> Transfer:
         """Start the loads of a step's panels. Step 0 has the last ones along k."""
         is_last = isinstance(step, int) and step == 0
         k = (self.first + (self.steps if is_last else step) - 1) * self.multiplier.depth
         ragged = is_last and count(self.parts.k) % self.multiplier.depth != 0
-        transfer = _Transfer([], [])
-        for side, panel in zip((self.left, self.right), self._panels(step)):
-            self._read(side, panel, k, ragged, transfer)
+        transfer = Transfer([], [])
+        for side, copier, panel in zip((self.left, self.right), self.copiers, self._panels(step)):
+            window = Window(self.fixed, side.start, k, low(count(side.axes)) < side.lines, ragged)
+            copies, stores = copier.fetch(self.builder, self.item, panel, window)
+            transfer.copies.extend(copies)
+            transfer.stores.extend(stores)
         return transfer
-
-    def _read(
-        self, side: _Side, panel: Panel, first_k: Size, ragged: bool, transfer: _Transfer
-    ) -> None:
-        builder, copier, (along_k, lanes) = self.builder, self.tiling.copier, side.reading
-        depth, extent = count(self.parts.k), count(side.axes)
-        stride = panel.k_stride if along_k else panel.line_stride
-        for line, k, active in self._share(side, stride == 1):
-            at_line, at_k = side.start + line, first_k + k
-            exists = nonnegative(depth - 1 - at_k) if ragged else TRUE
-            if ragged:
-                at_k = _within(at_k, depth, lanes if along_k else 1)
-            if low(extent) < side.lines:
-                at_line = _within(at_line, extent, 1 if along_k else lanes)
-            places = [
-                self.fixed
-                | place(side.axes, at_line + (0 if along_k else at))
-                | place(self.parts.k, at_k + (at if along_k else 0))
-                for at in range(lanes)
-            ]
-            scalars = at_lanes([side.factor], places)[side.factor]
-            if exists is not TRUE:
-                scalars = [exists.where(scalar, 0) for scalar in scalars]
-            values = [whole_vector(scalars) or stack(scalars)] if stride == 1 else scalars
-            for at, value in enumerate(values):
-                index = panel.at(line, k) + at * stride
-                if copier and copier.accepts(value):
-                    copy = partial(copier.copy, builder, panel.memory, index, value)
-                    transfer.copies.append(partial(builder.when, active, copy))
-                else:
-                    builder.emit(value)
-                    transfer.stores.append(
-                        partial(builder.store, panel.memory, index, value, lanes_of(value), active)
-                    )
-
-    def _share(self, side: _Side, stored_in_order: bool) -> Iterator[tuple[Size, Size, UOp]]:
-        """(line, k, whether it exists) for each vector of a panel that an item copies."""
-        (along_k, lanes), depth, items = side.reading, self.multiplier.depth, self.multiplier.items
-        length, breadth = (depth, side.lines) if along_k else (side.lines, depth)
-        wanted = length if stored_in_order else TURNED_VECTORS if lanes > 1 else TURNED_SCALARS
-        across = min(max(wanted, items // breadth), length // lanes, items)
-        down = min(items // across, breadth)
-        active = nonnegative(across * down - 1 - self.item)
-        for second in range(0, breadth, down):
-            for first in range(0, length // lanes, across):
-                pair = (self.item % across + first) * lanes, self.item // across % down + second
-                yield (pair[1], pair[0], active) if along_k else (*pair, active)
 
     def _finish_slab(self, top: int) -> None:
         """Run the epilogue on the rows in the slab, which start at row `top` of the tile."""
