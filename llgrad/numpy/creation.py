@@ -181,6 +181,10 @@ def _linspace(
     (start, stop), place = operands((start, stop))
     place = place if device is None else _device(device)
     working, count = common_dtype((start, stop, 0.0)), integer(num)
+    is_narrowed = working == FLOAT64 and dtype is not None and supported(dtype) != FLOAT64
+    if is_narrowed and not (retstep or place.renderer.has_float64):  # NumPy works in float64
+        on_host = _linspace(start, stop, num, endpoint, dtype=dtype, device=Device.CPU)
+        return to_device(on_host, place.name)
     first, last, parts = node_of(start, working), node_of(stop, working), count - bool(endpoint)
     if first.shape or last.shape or parts < 1 or working not in (FLOAT32, FLOAT64):
         raise Unsupported("arrays of bounds, or too few points")

@@ -32,7 +32,7 @@ class OpenClRenderer(Renderer):
 
     def __init__(self, target: Target, context: Any) -> None:
         self.target, self.key = target, f"opencl {target}"
-        self.context = context
+        self.context, self.has_float64 = context, target.has_float64
         self._built: LRUCache[bytes, Any] = LRUCache(JUST_BUILT)
 
     def fuses_attention(self, shape: AttentionShape) -> bool:

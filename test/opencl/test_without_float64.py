@@ -44,6 +44,16 @@ def test_numpy_functions(narrow):
     assert np.isclose(x, 0.5).tolist() == [False, False, False, True]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int32"])
+def test_numpy_linspace(narrow, dtype):
+    def make(start):
+        return xp.linspace(start, 9.1, 7, dtype=dtype, device=narrow.name)
+
+    for start in (0, -2.5, np.float64(0.1)):
+        expected = np.linspace(start, 9.1, 7, dtype=dtype)
+        assert (make(start) + 0).tolist() == expected.tolist() and make(start).device == narrow.name
+
+
 def test_a_jitted_training_step_with_a_changing_float(narrow):
     w = Tensor.randn(4, device=narrow, requires_grad=True)
     optimizer = nn.optim.Adam([w], lr=0.25)
