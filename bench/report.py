@@ -29,9 +29,10 @@ class Target(NamedTuple):
 _WORKLOADS = [case.workload for case in CPU_CASES if not case.variant]
 _CORE = tuple(_WORKLOADS[: _WORKLOADS.index("dense") + 1])
 _OTHER = tuple(case.label for case in CPU_CASES if case.variant and case.workload in _CORE)
-_KERNELS = tuple(name for name in _WORKLOADS if not name.endswith("_step"))
+_KERNELS = tuple(name for name in _WORKLOADS if not name.endswith(("_step", "_grad")))
 _EAGER = {"peers": ("torch",), "ours": "llgrad-eager"}
 _PROGRAMS = tuple(case.label for case in PROGRAMS)
+_PYTORCH = ("torch", "torch.compile")
 _NUMPY = "llgrad-numpy"
 _STREAMING = ("chain", "sum", "softmax", "layernorm", "transpose")
 
@@ -42,6 +43,7 @@ TARGETS = {
         Target("every kernel", _KERNELS, minimum=0, mean=1.5),
         Target("matmul, against NumPy's BLAS", ("matmul",), minimum=0.9, peers=("numpy",)),
         Target("conv and attention", ("conv", "attention"), minimum=1.1),
+        Target("attention with its gradient", ("attention_grad",), 1.5, peers=_PYTORCH),
         Target("training steps", ("mlp_step", "cnn_step"), minimum=1.5),
         Target("mlp_step without jit, against PyTorch eager", ("mlp_step",), 1 / 3, **_EAGER),
         Target("cnn_step without jit, against PyTorch eager", ("cnn_step",), 1 / 1.5, **_EAGER),

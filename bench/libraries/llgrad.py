@@ -38,6 +38,12 @@ class LlgradEager(TensorFormulas):
         weight = self.xp.zeros(shape, device=self.device, requires_grad=True)
         return x.conv2d(weight, **settings).gradient(weight, gradient=slope)[0]
 
+    def attention_grad(self, q: Array, k: Array, v: Array, slope: Array, **settings: bool) -> Array:
+        q, k, v = (x.clone().requires_grad_() for x in (q, k, v))
+        result = q.scaled_dot_product_attention(k, v, **settings)
+        by_q, by_k, by_v = result.gradient(q, k, v, gradient=slope)
+        return by_q + by_k + by_v
+
     def training_step(self, model: Function, optimizer: Any) -> Function:
         def step(x: Array, labels: Array) -> Array:
             with llgrad.Tensor.train():

@@ -68,6 +68,12 @@ class Torch(Formulas):
     def conv_weight_grad(self, slope: Array, x: Array, shape: Shape, **settings: int) -> Array:
         return torch.nn.grad.conv2d_weight(x, shape, slope, **settings)
 
+    def attention_grad(self, q: Array, k: Array, v: Array, slope: Array, **settings: bool) -> Array:
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        result = F.scaled_dot_product_attention(*leaves, **settings)
+        by_q, by_k, by_v = torch.autograd.grad(result, leaves, slope)
+        return by_q + by_k + by_v
+
     def attention(self, q: Array, k: Array, v: Array) -> Array:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 

@@ -26,7 +26,7 @@ def test_selection_by_workload_shapes_and_label():
     def labels(shapes, *only):
         return [case.label for case in suites.select("CPU", shapes, list(only))]
 
-    assert len(labels("yardstick")) == 19
+    assert len(labels("yardstick")) == 20
     assert labels("yardstick", "sum", "softmax/short") == ["sum", "softmax/short"]
     assert labels("other", "sum") == ["sum/prime", "sum/float64"]
 
