@@ -13,6 +13,7 @@ from llgrad.lower.composite import expand_composites
 from llgrad.lower.fusion.chaining import chain_attention
 from llgrad.lower.fusion.groups import Group, fuse
 from llgrad.lower.fusion.kernelize import Kernel, kernelize
+from llgrad.lower.fusion.overwrite import readers_first
 from llgrad.lower.fusion.scatters import in_float64, is_long_scatter_sum
 
 Job = TypeVar("Job")
@@ -89,6 +90,10 @@ def _widen_scatters(job: GraphJob) -> None:
         _kernelize(job)
 
 
+def _order(job: GraphJob) -> None:
+    job.kernels = readers_first(job.kernels)
+
+
 def _plan(job: KernelJob) -> None:
     job.graph = job.backend.plan(job.graph, job.choices)
 
@@ -113,6 +118,7 @@ GRAPH_PASSES: Sequence[Pass[GraphJob]] = (
     Pass("fuse", _fuse),  # which values are stored, and by which kernel
     Pass("kernelize", _kernelize),  # shapes become ranges and indices
     Pass("widen", _widen_scatters),  # long float32 sums by a scatter go through float64
+    Pass("order", _order),  # a value is read before it is updated in place
 )
 # The engine then chooses what is stored in place, and which numbers become arguments.
 # Once for each kernel that misses the caches of programs.

@@ -1,5 +1,6 @@
 """When a kernel may store its result over one of its inputs."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,11 +25,50 @@ from llgrad.lower.kernel import (
     stores_of,
 )
 
+# How many kernels may move to save one copy. More would take longer to search.
+MAX_MOVED = 16
+
 
 class Step(NamedTuple):
     kernel: Kernel
     donors: dict[UOp, UOp]  # for a node that it writes, the one whose memory that takes over
     backward: bool = False  # whether it stores something that depends on a gradient
+
+
+def readers_first(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Move the other readers of a value ahead of its UPDATE, which then needs no copy."""
+    writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
+    bases = {
+        at: owner(x.writes[0].src[0]) for at, x in enumerate(kernels) if x.writes[0].op is Op.UPDATE
+    }
+    needs = [[*x.reads, *([bases[at]] if at in bases else [])] for at, x in enumerate(kernels)]
+    readers = defaultdict[UOp, list[int]](list)
+    for at, nodes in enumerate(needs):
+        for node in nodes:
+            readers[node].append(at)
+    order: dict[int, None] = {}
+
+    def to_move(reader: int, waiting: list[int]) -> list[int]:
+        """It and the kernels that it still needs, unless one of those is `waiting`."""
+        found = [reader]
+        for at in found:
+            if at in waiting or len(found) + len(waiting) > MAX_MOVED:
+                return []
+            sources = dict.fromkeys(writers[node] for node in needs[at] if node in writers)
+            found += [x for x in sources if x not in order and x not in found]
+        return sorted(found)
+
+    for first in range(len(kernels)):
+        waiting = [first]
+        while waiting:
+            at = waiting[-1]
+            others = readers[bases[at]][-MAX_MOVED:] if at in bases and at not in order else []
+            moves = (to_move(reader, waiting) for reader in others if reader not in order)
+            if earliest := next(filter(None, moves), [])[:1]:
+                waiting += earliest
+            else:
+                order[waiting.pop()] = None
+    return [kernels[at] for at in order]
 
 
 def place_in_donors(
