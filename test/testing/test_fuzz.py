@@ -17,7 +17,7 @@ from llgrad import Device, Tensor, nn
 from llgrad.cli import main
 from llgrad.ir.ops import Op
 from llgrad.llvm.device import LlvmRenderer
-from llgrad.lower.loops import tile
+from llgrad.lower import folds
 from llgrad.testing import check_program, conditions, fuzzing, sample_array
 from llgrad.testing.generator import generate
 from llgrad.testing.programs import Program
@@ -59,8 +59,8 @@ def test_a_failure_shrinks_to_a_script_that_runs_by_itself(monkeypatch):
         f'v{n} = Tensor(sample_array([12, 64], "float32", "normal", {n}))' for n in (1, 2)
     )
     body = ("v3 = v1 * v2", "v4 = v3.flip(0)", "v5 = v4.max(1)", "v6 = v5 + 1", "yield v3, v6")
-    identity = tile.identity
-    monkeypatch.setattr(tile, "identity", lambda op, dtype: identity(Op.MIN, dtype))
+    identity = folds.identity
+    monkeypatch.setattr(folds, "identity", lambda op, dtype: identity(Op.MIN, dtype))
     with pytest.raises(AssertionError, match="got inf") as failure:
         Program(inputs, body, (6,), plan=3, device="CPU").check()
     script = failure.value.__notes__[0].partition("\n\n")[2]
