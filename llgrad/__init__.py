@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from llgrad import dtypes, nn
     from llgrad.engine import Device, clear_caches, stats
+    from llgrad.frontend.grad import grad, value_and_grad
+    from llgrad.frontend.jit import jit
     from llgrad.ir.uop import UOp
     from llgrad.tensor import Function, Tensor, no_grad
-    from llgrad.trace.grad import grad, value_and_grad
-    from llgrad.trace.jit import jit
     from llgrad.workbench.explain import explain
     from llgrad.workbench.export import export
     from llgrad.workbench.profile import profile
@@ -42,12 +42,12 @@ _HOMES = {
     "clear_caches": "llgrad.engine",
     "explain": "llgrad.workbench.explain",
     "export": "llgrad.workbench.export",
-    "grad": "llgrad.trace.grad",
-    "jit": "llgrad.trace.jit",
+    "grad": "llgrad.frontend.grad",
+    "jit": "llgrad.frontend.jit",
     "no_grad": "llgrad.tensor",
     "profile": "llgrad.workbench.profile",
     "stats": "llgrad.engine",
-    "value_and_grad": "llgrad.trace.grad",
+    "value_and_grad": "llgrad.frontend.grad",
 }
 
 

@@ -21,6 +21,7 @@ class Settings:
     cache_dir: Path | None = None  # LLGRAD_CACHE_DIR: unset uses the user's cache folder
     cpu: str | None = None  # LLGRAD_CPU: unset compiles for the host
     debug: int = 0  # LLGRAD_DEBUG: higher prints more
+    disable_jit: bool = False  # LLGRAD_DISABLE_JIT: 1 runs every jitted function as plain Python
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
@@ -34,6 +35,7 @@ class Settings:
             cache_dir=Path(os.path.expanduser(folder)).absolute() if folder.strip() else None,
             cpu=environment.get("LLGRAD_CPU", "").strip().lower() or None,
             debug=_whole_number(environment, "LLGRAD_DEBUG", 0, 9) or cls.debug,
+            disable_jit=bool(_whole_number(environment, "LLGRAD_DISABLE_JIT", 0, 1)),
         )
 
 

@@ -22,7 +22,7 @@ MAX_PENDING_DEPTH = 2000
 
 
 class Trace(Protocol):
-    """Stands between one thread and every cell. Nothing is computed on that thread meanwhile."""
+    """Records the cells that the current thread reads and writes while a function is traced."""
 
     def admit(self, value: UOp) -> UOp:
         """A cell is about to take a value. Gives the node for it to hold."""
@@ -47,6 +47,9 @@ class Trace(Protocol):
 
     def number(self, size: Index) -> int:
         """What stands in for the value of a run-time size."""
+
+    def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """Call a function that may read or change the user's objects."""
 
 
 class _Thread(threading.local):
@@ -122,6 +125,12 @@ class Cell:
                 snapshot_shared(value, self.device)
             value = self.value = UOp(Op.CONTIGUOUS, value.dtype, (value,))
         return value
+
+
+def call_back(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Go from an operation to the user's code or objects, which a trace must follow."""
+    trace = this_thread.trace
+    return trace.interpret(function, *args, **keywords) if trace else function(*args, **keywords)
 
 
 def take_written(device: Device) -> list[Cell]:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, call_back
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
@@ -60,7 +60,7 @@ class _Rate(Cell):
 
     def write(self, value: UOp) -> None:
         super().write(value)
-        self._owner.lr = Tensor._of(self)
+        call_back(setattr, self._owner, "lr", Tensor._of(self))
 
 
 class Optimizer(ABC):

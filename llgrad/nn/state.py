@@ -10,13 +10,13 @@ import numpy as np
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.shared import SharedCell
 from llgrad.engine.signals import Uninterrupted
+from llgrad.frontend.transformed import Forwarding
 from llgrad.ir.dtype import is_float
 from llgrad.nn.checkpoints import as_tensor, is_number, safe_load, safe_save
 from llgrad.nn.optim import Optimizer
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.base import device_of
 from llgrad.tensor.generator import state_cell
-from llgrad.trace.transformed import Forwarding
 
 __all__ = [
     "get_parameters",

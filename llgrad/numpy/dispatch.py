@@ -52,7 +52,7 @@ def attempt(
             name = explain(name, error)
     if kwargs.get("device") in (None, "cpu"):
         return escape(name, original, args, kwargs, writes=writes)
-    with intercepted(hooks.on_escape, device_named(kwargs["device"]), hooks.on_sort):
+    with intercepted(hooks.on_escape, device_named(kwargs["device"])):
         return escape(name, original, args, {**kwargs, "device": None}, writes=writes)
 
 

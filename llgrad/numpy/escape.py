@@ -48,8 +48,8 @@ def escape(
     `writes` is for a function that may write without asking whether it can, or that keeps the
     memory.
     """
-    if hooks.on_escape is not None and hooks.on_escape(reason):
-        return function(*args, **kwargs)
+    if hooks.on_escape is not None:
+        hooks.on_escape(reason)
     if not writes and kwargs.get("out") is None:
         visit = _Visit(reason, False)
         try:

@@ -9,13 +9,9 @@ from llgrad.engine.device import Device
 
 
 class _Hooks(threading.local):
-    # Told the reason before anything is computed for the host. It may raise, and if that is an
-    # Exception, it may then be told again by the operation that needed the value. It gives
-    # True if it has turned every Array into something that NumPy can take as it is.
-    on_escape: Callable[[str], bool | None] | None = None
+    # Told the reason before anything is computed for the host.
+    on_escape: Callable[[str], None] | None = None
     device: Device | None = None  # of new arrays
-    # Told how many elements a sort has that needn't be stable, and whether it gives positions.
-    on_sort: Callable[[int, bool], None] | None = None
 
 
 hooks = _Hooks()
@@ -23,16 +19,14 @@ hooks = _Hooks()
 
 @contextmanager
 def intercepted(
-    on_escape: Callable[[str], bool | None] | None = None,
-    device: Device | None = None,
-    on_sort: Callable[[int, bool], None] | None = None,
+    on_escape: Callable[[str], None] | None = None, device: Device | None = None
 ) -> Iterator[None]:
-    previous = hooks.on_escape, hooks.device, hooks.on_sort
+    previous = hooks.on_escape, hooks.device
     try:
-        hooks.on_escape, hooks.device, hooks.on_sort = on_escape, device, on_sort
+        hooks.on_escape, hooks.device = on_escape, device
         yield
     finally:
-        hooks.on_escape, hooks.device, hooks.on_sort = previous
+        hooks.on_escape, hooks.device = previous
 
 
 def device_named(name: Any = None) -> Device:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, call_back
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, is_float
 from llgrad.ir.shape import broadcast
@@ -37,7 +37,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
-        context = cls()
+        context = call_back(cls)
         # Copies, so that a later write to an argument can't change what `backward` sees.
         args = tuple(map(_snapshot, args))
         kwargs = {name: _snapshot(value) for name, value in kwargs.items()}
@@ -47,7 +47,7 @@ class Function:
             [mode.records and isinstance(x, Tensor) and x.requires_grad for x in arguments]
         )
         with recording(False):
-            returned = cls.forward(context, *args, **kwargs)
+            returned = call_back(call_back(getattr, cls, "forward"), context, *args, **kwargs)
         results = returned if isinstance(returned, tuple) else (returned,)
         outputs = [result for result in results if isinstance(result, Tensor)]
         if not outputs:
@@ -100,7 +100,7 @@ def _run(junction: UOp, unused: UOp, call: _Call) -> list[UOp | None]:
     outputs = call.outputs_from(junction)
     context.saved_tensors = tuple([x if k is None else outputs[k] for x, k in call.saved])
     try:
-        returned = type(context).backward(context, *grads)
+        returned = call_back(call_back(getattr, type(context), "backward"), context, *grads)
     finally:
         context.saved_tensors = ()
     found = list(returned) if isinstance(returned, tuple | list) else [returned]

@@ -60,7 +60,7 @@ class training(ContextDecorator):
         return type(self)(self._front, self._enabled)
 
     def __enter__(self) -> None:
-        self._previous += (vars(self._front).get("training", _UNCHOSEN),)
+        self._previous += (self._front.training if is_mode_chosen(self._front) else _UNCHOSEN,)
         self._front.training = self._enabled
 
     @entered_without_signals

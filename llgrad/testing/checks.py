@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.frontend.grad import grad as llgrad_grad
 from llgrad.ir.dtype import FLOAT64, is_float
 from llgrad.tensor import Function
 from llgrad.testing.estimates import Array
 from llgrad.testing.operands import Skip, converted, for_all_operands
 from llgrad.testing.samples import KINDS
 from llgrad.testing.tolerance import evaluate, is_close, may_overflow
-from llgrad.trace.grad import grad as llgrad_grad
 
 ArrayFunction = Callable[..., Any]
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from llgrad.frontend.tracer.kinds import SIMPLE
 from llgrad.ir.dtype import INT64, DType
 from llgrad.ir.index import Index, as_value, high, low
 from llgrad.ir.ops import Size
@@ -101,3 +102,4 @@ class Extent:
 
 
 DEFAULTS[Extent] = INT64  # it promotes as a Python int does
+SIMPLE.add(Extent)  # and a trace takes it for one

@@ -1,13 +1,14 @@
 """Finds the line of the user's code that is running."""
 
 import linecache
-import sys
 import sysconfig
+from functools import cache
 from pathlib import Path
-from types import FrameType
 from typing import NamedTuple
 
 import numpy as np
+
+from llgrad.frontend.interpreter.frames import Frame
 
 _LIBRARIES = tuple(str(x / "_")[:-1] for x in (Path(__file__).parents[1], Path(np.__file__).parent))
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -22,16 +23,13 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
+@cache
 def is_users(file: str) -> bool:
     """Whether a file of code isn't llgrad's, NumPy's or Python's own."""
     return not file.startswith((*_LIBRARIES, "<frozen ")) and Path(file).parent != _STANDARD_LIBRARY
 
 
-def users_line() -> Line | None:
-    """The innermost of the user's lines on the stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if is_users(file := frame.f_code.co_filename):
-            return Line(file, frame.f_lineno)
-        frame = frame.f_back
-    return None
+def users_line(frames: list[Frame]) -> Line | None:
+    """The innermost of the user's lines."""
+    lines = (Line(frame.code.source.co_filename, frame.line) for frame in reversed(frames))
+    return next((line for line in lines if is_users(line.file)), None)

@@ -12,7 +12,7 @@ from bench.models import seeded
 from bench.models import torch as peer
 from examples import gpt2
 from llgrad import Tensor
-from test.trace.watching import no_compiling, only_replays
+from test.frontend.watching import no_compiling, only_replays
 
 SMALL = {"n_layer": 2, "n_head": 3, "n_embd": 48, "n_positions": 40, "vocab_size": 101}
 PROMPT = [5, 77, 3, 100, 0, 42]

@@ -7,10 +7,11 @@ import pytest
 
 import llgrad.numpy as xp
 from llgrad import Tensor, no_grad, stats
+from llgrad.frontend.graph.numbers import Tape
+from llgrad.frontend.source import Source
 from llgrad.ir.ops import Op
 from llgrad.numpy.hooks import intercepted
 from llgrad.numpy.layout import strided
-from llgrad.trace.floats import Float, Tape
 from support.against_numpy import escapes
 
 
@@ -56,13 +57,12 @@ def test_a_plain_operand_is_read_at_once():
 
 
 def test_a_run_time_float_is_weak_and_stays_unread():
-    tape = Tape([0.5])
-    k, a = Float(tape, 0), xp.asarray([1, -2], np.float32)
+    tape = Tape(Source())
+    k, a = tape.input("k", 0.5), xp.asarray([1, -2], np.float32)
     with escapes() as reasons:
         a[a > k] = k * a[a > k]
         b = np.where(a < 0, k, a / k).clip(k, 9)
-    assert (reasons, tape.steps, b.dtype) == ([], [], np.float32)
-    tape.close()
+    assert (reasons, tape.pinned, b.dtype) == ([], set(), np.float32)
     assert b.tolist() == [1, 0.5]
 
 

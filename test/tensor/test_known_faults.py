@@ -145,8 +145,8 @@ def test_scalars_are_not_frozen():
     scale, t = jit(lambda t, k: t * k), Tensor([1.0, 2.0])
     for k in (3, 5, 7, 3.0, 5.5, 7.5):
         assert scale(t, k).tolist() == [k, 2 * k]
-    with pytest.raises(RuntimeError, match="jit"):
-        jit(lambda t: t * t.sum().item())(t)
+    by_sum = jit(lambda t: t * t.sum().item())
+    assert [by_sum(t * k).tolist() for k in (1, 2)] == [[3, 6], [12, 24]]
 
 
 def test_threads_call_one_jitted_function():

@@ -1,0 +1,264 @@
+"""From a finished trace to a `Replay`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llgrad.engine.buffer import Buffer
+from llgrad.frontend.graph.arrays import Ending, plan_ending
+from llgrad.frontend.graph.cells import CellPlan, Value, guard_cells
+from llgrad.frontend.graph.history import History
+from llgrad.frontend.graph.program import Segment
+from llgrad.frontend.graph.recorder import Role, role
+from llgrad.frontend.graph.spans import guard_layouts, guard_sharing
+from llgrad.frontend.replay import Replay, Script
+from llgrad.frontend.stops import GiveUp, Restart
+from llgrad.frontend.tracer.context import Context
+from llgrad.frontend.tracer.library import raises_on_float_errors
+from llgrad.frontend.tracer.rebuild import Rebuilder
+from llgrad.ir.index import Index, evaluate, high
+from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import RELEASED, UOp
+from llgrad.lower.fusion.overwrite import Step
+from llgrad.tensor import Tensor
+from llgrad.tensor.modes import mode
+
+# A buffer has room for the largest run-time sizes. Above this, it may not be mostly empty.
+SPARE_ELEMENTS = 1 << 26
+
+
+class Compiled(NamedTuple):
+    replay: Replay
+    arguments: tuple[Any, ...]  # of its `run`, for the call that was traced
+    obstacle: str | None  # why it serves that call alone
+    error: BaseException | None = None  # to raise after it, under `grad`
+
+
+def compile_trace(t: Context, result: Any, settings: tuple[bool, Any]) -> Compiled:
+    """`settings` are llgrad's modes as the trace began."""
+    rebuilder = Rebuilder(t)
+    rebuilder.finish(result)
+    if t.heap.has_learned and not t.recorder.is_committed:
+        raise Restart
+    return _Compiler(t, rebuilder).compile(settings)
+
+
+class _Compiler:
+    def __init__(self, t: Context, rebuilder: Rebuilder) -> None:
+        self.t, self.rebuilder, self.trace = t, rebuilder, t.recorder
+        trace, caller = t.recorder, t.recorder.caller
+        self.made = dict(rebuilder.cells)  # by variable
+        for grad in trace.grads.values():
+            if grad is not None and trace.owns(grad) and grad not in self.made.values():
+                self.made[t.source.variable()] = grad
+        # The values that outlive the call: of tensors, and then of ndarrays.
+        self.values = {**{cell: cell.value for cell in self.made.values()}, **trace.values}
+        self.written = caller.written()
+        results = [x._cell for x in rebuilder.arrays.values() if x._cell not in caller.spans]
+        self.roots = {cell: cell.storable() for cell in (*self.written, *results)}
+        used = [*trace.inputs, *trace.grads_found, *trace.grads, *trace.grads.values()]
+        self.names = {x: t.heap.cell_name(x) for x in used if x and not trace.owns(x)}
+        self.results = [x for x, value in self.values.items() if role(x, value) is Role.RESULT]
+        self.registers: dict[UOp, int] = {}
+
+    def compile(self, settings: tuple[bool, Any]) -> Compiled:
+        t, trace, rebuilder = self.t, self.trace, self.rebuilder
+        program, caller, tape = trace.program, trace.caller, trace.tape
+        self._require_replayable()
+        history = self._history()
+        last = self._conclude(may_overwrite=history is None)
+        arrays, cells = self._plan_arrays(last), self._plan_cells(last, history)
+        needed = {*(last.inputs if last else ()), *self.registers.values()}
+        used = program.prune(needed)
+        self._guard(settings)
+        layouts = self._guard_arrays(arrays)
+
+        numbers = [(tape.names[place], tape.values[place]) for place in tape.passed]
+        script = Script(
+            t.source,
+            t.source.lines,
+            layouts,
+            [*rebuilder.source.lines, f"return {rebuilder.result}"],
+            list(self.names.values()),
+            [t.heap.path(array).name for array in caller.arrays],
+            [name for name, _ in numbers],
+            list(rebuilder.found),
+            [*rebuilder.arrays, *self.made],
+        )
+        spans = [(program.register(buffer), span) for span, buffer in caller.buffers.items()]
+        changes_memory = bool(self.written or trace.values or trace.grads)
+        replay = Replay(
+            script,
+            program.device,
+            spans,
+            [program.constants.get(at) if at in used else None for at in range(program.count)],
+            program.steps,
+            last,
+            arrays,
+            cells,
+            is_atomic=changes_memory and bool(t.heap.log),
+            kernels=program.kernels,
+            plain_seconds=trace.pace.plain_seconds,
+            has_tensors=trace.has_tensors,
+            takes_ints=tape.takes_ints,
+            is_trusted=trace.has_tensors,
+        )
+        computed = program.computed()
+        arguments = (
+            list(self.names),
+            caller.arrays,
+            [value for _, value in numbers],
+            list(rebuilder.found.values()),
+            [computed.get(at) if at in needed else None for at in range(program.count)],
+        )
+        return Compiled(replay, arguments, trace.obstacle)
+
+    def _require_replayable(self) -> None:
+        trace, heap, options = self.trace, self.t.heap, self.trace.options
+        if trace.crossed:
+            raise GiveUp("it differentiates through what was computed before")
+        if any(cell.grad is not None for cell in self.made.values()):
+            raise GiveUp("it returns a new tensor that has a gradient")
+        for cell, value in self.values.items():
+            before = trace.inputs.get(cell)
+            if role(cell, value) is Role.LEAF and (before is None or before.arg is not value.arg):
+                raise GiveUp("it makes a tensor require a gradient")
+        if any(x._cell is not cell or x._view is not view for x, cell, view in heap.fronts):
+            raise GiveUp("it moves a tensor, or makes a view require a gradient")
+        shared = [cell for cell in trace.inputs if cell.shared]
+        if shared and (self.written or (trace.caller.arrays and trace.values.keys() & shared)):
+            raise GiveUp("it writes to memory that a tensor and an ndarray may share")
+        if any(id(array) not in heap.paths for array in trace.caller.arrays):
+            raise GiveUp("another thread has changed what it uses")
+        changed = {*trace.values, *trace.grads, *self.rebuilder.exposed}
+        if any(not changed.isdisjoint(pair) for pair in heap.copied):
+            options.copies_views = False
+            raise Restart
+        if any(isinstance(n, Index) for cell in self.made.values() for n in cell.value.shape):
+            options.takes_sizes = False
+            raise Restart
+
+    def _history(self) -> History | None:
+        trace = self.trace
+        if not self.results:
+            return None
+        places = {cell: place for place, cell in enumerate(self.names)}
+        inputs = {node.buffer: places[cell] for cell, node in trace.inputs.items()}
+        roots = [self.values[cell] for cell in self.results]
+        return History(roots, inputs, trace.tape, trace.program.varies)
+
+    def _conclude(self, may_overwrite: bool) -> Segment | None:
+        """Plan the last segment, and find the register of each value that outlives the call."""
+        trace, program = self.trace, self.trace.program
+        wrapped = {x: UOp(Op.DETACH, x.dtype, (x,)) for x in self.values.values()}
+        pending = {x: x for x in self.roots.values() if x.buffer is None}
+        kept = {x.buffer for x in self.roots.values() if x.buffer is not None}
+        self.registers = {x: program.register(x.buffer) for x in self.roots.values() if x.buffer}
+        roots = {**pending, **wrapped}
+        if not (roots or trace.checks):
+            return None
+        device, *others = {cell.device for cell in (*self.values, *self.roots)} or [program.device]
+        if others:
+            raise GiveUp("it computes on several devices")
+        spare = [trace.inputs[cell].buffer for cell in trace.values] if may_overwrite else []
+        targets = trace.caller.targets(self.written)
+        placeholders: list[tuple[Buffer, bool]] = [
+            (node.buffer, cell.shared) for cell, node in trace.inputs.items()
+        ]
+        try:
+            for buffer, is_shared in placeholders:
+                buffer.borrowed = is_shared
+            with trace.paused():
+                nodes = [*roots.values(), *trace.checks]
+                last, registers = program.conclude(nodes, device, spare, targets, kept)
+        finally:
+            for buffer, _ in placeholders:
+                buffer.borrowed = True
+        self.registers.update(zip(roots, registers))
+        if trace.tape.sizes:
+            self._require_room(last)
+        return last
+
+    def _require_room(self, last: Segment) -> None:
+        """The upper bounds of the run-time extents must cost little."""
+        values = self.trace.tape.size_values()
+        for kernel in [step.kernel for step in last.schedule.steps if isinstance(step, Step)]:
+            for count in [numel(node.shape) for node in kernel.writes]:
+                if high(count) > max(4 * evaluate(count, values), SPARE_ELEMENTS):
+                    self.trace.options.takes_sizes = False
+                    raise Restart
+
+    def _plan_arrays(self, last: Segment | None) -> Ending | None:
+        caller, program = self.trace.caller, self.trace.program
+        if not (self.written or self.rebuilder.arrays):
+            return None
+        register: Callable[[Any], int] = lambda cell: self.registers[self.roots[cell]]
+        spans = {caller.spans[cell]: register(cell) for cell in self.written}
+        stores = {x: at for x, at in spans.items() if at != program.register(caller.buffers[x])}
+        stores |= {x: at for x, at in spans.items() if not caller.buffers[x].borrowed}
+        # A value that depends on no input may be the same node in another thread's graph.
+        owned = {*program.varying, *(last.outputs if last else ())}
+        owned -= {
+            *program.inputs,
+            *program.constants,
+            *[self.registers[x] for x in self.values.values()],
+        }
+        return plan_ending(caller, stores, [*self.rebuilder.arrays.values()], register, owned)
+
+    def _plan_cells(self, last: Segment | None, history: History | None) -> CellPlan | None:
+        trace = self.trace
+        places = {cell: at for at, cell in enumerate([*self.names, *self.made.values()])}
+        if not places:
+            return None
+        filled = {trace.program.register(x.buffer): places[c] for c, x in trace.inputs.items()}
+        registers = last.inputs if last else []
+        overwritten = [registers[slot] for slot in last.executable.overwritten] if last else []
+        roots = {cell: at for at, cell in enumerate(self.results)}
+        new = {
+            cell: Value(self.registers[x], x.shape, roots.get(cell), x.flags & RELEASED)
+            for cell, x in self.values.items()
+        }
+        return CellPlan(
+            [(at, filled[at]) for at in registers if at in filled],
+            [(at, filled[at]) for at in overwritten if at in filled],
+            [new[cell] for cell in self.made.values()],
+            [(places[c], new[c], role(c, x) is Role.LEAF) for c, x in trace.values.items()],
+            [(places[c], None if x is None else places[x]) for c, x in trace.grads.items()],
+            history,
+        )
+
+    def _guard(self, settings: tuple[bool, Any]) -> None:
+        t, trace, source = self.t, self.trace, self.t.source
+        t.heap.require_no_aliases()
+        bases = {base: t.heap.cells[base] for base, _ in t.heap.copied if trace.values}
+        guard_cells(trace, {**self.names, **bases})
+        if trace.has_tensors or t.uses_settings:
+            records, training = settings
+            source.require_is(f"{source.constant(mode)}.records", records)
+            table = source.constant(vars(Tensor))
+            if training is None:
+                source.refuse_if(f"'training' in {table}")
+            else:
+                source.require_same(source.let(f"{table}['training']"), training)
+        if t.uses_numpy and not trace.options.needs_graph:
+            state = _error_state()
+            changed = f"{source.call(state)} is not {source.constant(state())}"
+            source.refuse_if(f"{changed} and {source.call(raises_on_float_errors)}")
+
+    def _guard_arrays(self, ending: Ending | None) -> list[str]:
+        caller, source = self.trace.caller, self.t.source
+        names = [self.t.heap.path(array).name for array in caller.arrays]
+        written = [caller.spans[cell] for cell in self.written]
+        exposed = [*caller.inspected, *[x.span for x in (ending.homes if ending else ()) if x.span]]
+        guard_sharing(source, names, list(caller.buffers), written, exposed)
+        layouts = source.branch()
+        guard_layouts(layouts, names, caller.arrays)
+        return layouts.lines
+
+
+def _error_state() -> Callable[[], Any]:
+    """What tells NumPy's error states apart. Its own variable is twenty times faster to read."""
+    variable = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
+    return np.geterr if variable is None else variable.get

@@ -1,0 +1,220 @@
+"""Sends each call of a jitted function to a replay, to the tracer, or to the plain function."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from llgrad.engine.cache import LRUCache, on_clear
+from llgrad.engine.signals import guard_removals
+from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.interpreter.frames import Frame
+from llgrad.frontend.policy import TIMINGS, Choice, Outcome
+from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
+from llgrad.frontend.report import Finding, Tally
+from llgrad.frontend.run import Run, Stretches, find, keep
+from llgrad.frontend.shortcut import Shortcut, shortcut
+from llgrad.frontend.source import MISS
+from llgrad.frontend.stretch import Failure, entering, home_of, trace_stretch
+from llgrad.numpy.casts import numpy_error
+from llgrad.tensor import Tensor
+
+MAX_SHAPES = 256  # sets of shapes, and places after a break, that one function keeps traces for
+
+_SLOWER = Finding("the plain function was timed, and is faster")
+_TIMING = Finding("the plain function was timed")
+
+
+class Dispatcher:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self.function, self._given, self._home = function, options, home_of(function)
+        self.tally = Tally(str(getattr(function, "__qualname__", type(function).__name__)))
+        self.clear()
+        _dispatchers.add(self)
+
+    def clear(self) -> None:
+        self._latest: Replay | None = None
+        self._shortcut: Shortcut | None = None
+        self._unexamined = 0  # how many calls go straight to the plain function
+        self._options = replace(self._given, seen={}, repeats={})
+        self._stretches: Stretches = LRUCache(MAX_SHAPES)
+        self._choices = LRUCache[Hashable, Choice](MAX_SHAPES)
+
+    def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if quick := self._shortcut:
+            if (result := quick(self.function, args, keywords)) is not MISS:
+                self.tally.replayed += 1
+                return result
+            self._shortcut = None
+        replay = self._latest
+        if replay and (found := replay.guard(self.function, args, keywords)) is not MISS:
+            if replay.shortcut is ...:  # for the second time in a row
+                replay.shortcut = shortcut(replay)
+            self._shortcut = replay.shortcut
+        elif self._unexamined > 0:
+            self._unexamined -= 1
+            self.tally.plain += 1
+            return self.function(*args, **keywords)
+        else:
+            replay, found = self._find(args, keywords)
+            if replay is None or replay.pause or not replay.is_trusted:
+                return self._choose(args, keywords, replay, found)
+            self._latest = replay
+        try:
+            result = replay.run(*found)
+        except (BadIndex, WrongGuess) as error:
+            again = self._after(error)
+        else:
+            self.tally.replayed += 1
+            return result
+        return again(args, keywords)
+
+    def _find(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+        for key in _keys(args, keywords):
+            replay, found = find(self._stretches.get(key) or [], self.function, args, keywords)
+            if replay is not None:
+                return replay, found
+        return None, None
+
+    def _choose(self, args: Any, keywords: Any, replay: Replay | None, found: Any) -> Any:
+        """Make a call that is no simple replay, and time it."""
+        options, size = self._options, _magnitudes(args, keywords)
+        if (choice := self._choices.get(size)) is None:
+            choice = self._choices[size] = Choice()
+        keys, is_futile = _keys(args, keywords), choice.outcome is Outcome.NOTHING
+        shapes = None if replay or any(key in self._stretches for key in keys) else keys
+        is_asked = bool(options.device or options.recipe) and not is_futile
+        is_forced = options.is_strict or options.needs_graph or is_asked
+        start = perf_counter()
+        is_untried = replay is not None and not replay.pause and replay.timings < TIMINGS
+        if not (is_forced or is_untried or choice.compiles(shapes, self.tally.replayed)):
+            finding = None if is_futile else _SLOWER if choice.has_compared else _TIMING
+            result = self._plain(args, keywords, finding)
+            unexamined = choice.note_plain(perf_counter() - start)
+            self._unexamined = 0 if self._latest else unexamined
+            return result
+        outcome, result = self._compiled(args, keywords, replay, found)
+        choice.note_compiled(seconds := perf_counter() - start, outcome)
+        if replay is not None:
+            replay.timings += 1
+            replay.is_trusted = is_forced or choice.vouches_for(seconds, replay.plain_seconds)
+        return result
+
+    def _compiled(
+        self, args: Any, keywords: Any, replay: Replay | None, found: Any
+    ) -> tuple[Outcome, Any]:
+        tally, is_traced = self.tally, replay is None
+        again: Callable[..., Any]
+        try:
+            if replay is None:
+                replay, found = self._trace(args, keywords)
+            result = replay.run(*found)
+        except Failure as failure:
+            outcome, again = Outcome.NOTHING, partial(self._fall_back, *failure.args)
+        except (BadIndex, WrongGuess) as error:
+            outcome, again = Outcome.PARTS, self._after(error)
+        else:
+            del found
+            if replay.pause:
+                return self._in_parts(replay, result, is_traced)
+            if is_traced:
+                tally.note("traced")
+            tally.replayed += not is_traced
+            return Outcome.TENSORS if replay.has_tensors else Outcome.WHOLE, result
+        return outcome, again(args, keywords)
+
+    def _trace(self, args: Any, keywords: Any) -> tuple[Replay, Any]:
+        self.tally.traces += 1
+        start = partial(entering, self.function, args, keywords)
+        replay, found, obstacle, error = trace_stretch(start, self._options, self._home)
+        self.tally.kernels = replay.kernels
+        if error is not None:
+            replay.run(*found)
+            raise error
+        if obstacle is None:
+            exact, general = _keys(args, keywords)
+            keep(self._stretches, general if replay.takes_ints else exact, replay)
+        return replay, found
+
+    def _in_parts(self, first: Replay, frames: list[Frame], is_traced: bool) -> tuple[Outcome, Any]:
+        tally, run = self.tally, Run(self._stretches, self._options, self._home, first)
+        try:
+            result = _realized(run.finish(frames))
+        finally:
+            tally.traces += run.traces
+            tally.kernels = run.kernels if is_traced or run.traces else tally.kernels
+            tally.note("parts" if run.kernels else "plain", run.breaks, run.failure)
+        return Outcome.PARTS if run.kernels and not run.has_lost else Outcome.NOTHING, result
+
+    def _plain(self, args: Any, keywords: Any, finding: Finding | None = None) -> Any:
+        self.tally.note("plain", fallback=finding)
+        return _realized(self.function(*args, **keywords))
+
+    def _after(self, error: BadIndex | WrongGuess) -> Callable[..., Any]:
+        """How to make a call whose replay has stopped."""
+        if isinstance(error, WrongGuess):
+            options = replace(self._options, may_guess=False)
+            self.clear()
+            self._options = options
+            return self.call
+        if self._options.needs_graph:
+            raise numpy_error(error.__cause__ or error) from None
+        return self._plain  # which makes the earlier writes, and raises the user's own error
+
+    def _fall_back(self, finding: Finding, has_raised: bool, args: Any, keywords: Any) -> Any:
+        options = self._options
+        if options.needs_graph:
+            raise RuntimeError(f"can't differentiate this function: {finding}")
+        refusal = f"{self.tally.name} can't be compiled as a whole: {finding}"
+        if options.is_strict and not has_raised:
+            raise RuntimeError(refusal)
+        result = self._plain(args, keywords, None if has_raised else finding)
+        if has_raised:  # and only under the trace, then
+            self.tally.note_fallback(finding)
+            if options.is_strict:
+                raise RuntimeError(refusal)
+        return result
+
+
+def _keys(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, Hashable]:
+    """Traces are kept by the shapes of the arguments, and by the ints unless those may vary."""
+    given = (*args, *keywords.values())
+    shapes = tuple([x.shape if type(x) is np.ndarray else _extents(x) for x in given])
+    return (shapes, *[x for x in given if type(x) is int]), shapes
+
+
+def _extents(value: Any) -> Any:
+    return value._extents if type(value) is Tensor else None
+
+
+def _magnitudes(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+    return tuple([_magnitude(x) for x in (*args, *keywords.values())])
+
+
+def _magnitude(value: Any) -> Any:
+    kind = type(value)
+    if kind is np.ndarray or kind is Tensor:
+        return (value.size if kind is np.ndarray else value.numel()).bit_length(), value.dtype
+    return value.bit_length() // 4 if kind is int else value if kind is bool else kind
+
+
+def _realized(result: Any) -> Any:
+    """Tensors are computed when a call returns, however it ran."""
+    items = result.values() if type(result) is dict else result
+    items = items if type(result) in (tuple, list, dict) else [result]
+    if tensors := [x for x in items if type(x) is Tensor]:
+        Tensor.realize(*tensors)
+    return result
+
+
+def _clear() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.clear()
+
+
+_dispatchers: weakref.WeakSet[Dispatcher] = guard_removals(weakref.WeakSet())
+on_clear(_clear)

@@ -1,0 +1,99 @@
+"""The end of a replay for ndarrays: writes go to the caller's memory, and results get their own."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine.buffer import Buffer
+from llgrad.engine.cell import Cell
+from llgrad.engine.memory import address_of
+from llgrad.frontend.graph.caller import Caller
+from llgrad.frontend.graph.spans import Memory, Span, Window
+from llgrad.frontend.stops import GiveUp
+from llgrad.numpy.base import SCALAR, WRITABLE, Array, Role
+from llgrad.numpy.layout import placement
+
+# A result up to this size is copied out of its pooled block, which costs less than lending it.
+COPIED_BYTES = 1 << 12
+
+
+class Home(NamedTuple):
+    """The memory that some results are views of."""
+
+    register: int
+    span: Span | None = None  # if it is the caller's
+    is_copy: bool = False  # whether the register's buffer has another use
+
+
+class Result(NamedTuple):
+    home: int
+    window: Window
+    role: Role
+
+
+def elements(buffer: Buffer, copy: bool = False) -> NDArray[Any]:
+    """A buffer as a flat ndarray, which keeps the block from the pool for as long as it lives."""
+    memory = buffer.device.host_view(buffer.allocate())
+    if memory is None:
+        return buffer.numpy()
+    if copy or (buffer.nbytes <= COPIED_BYTES and not buffer.borrowed):
+        return np.frombuffer(memory, buffer.dtype, buffer.size).copy()
+    return np.asarray(Memory(buffer, address_of(memory), buffer.size, buffer.dtype, True))
+
+
+@dataclass(slots=True, eq=False)
+class Ending:
+    """What is left to do once the kernels have run."""
+
+    stores: list[tuple[Span, int]]  # the spans whose new values are in another register
+    homes: list[Home]
+    results: list[Result]
+
+    def run(self, registers: Any, arrays: Sequence[Any]) -> list[Any]:
+        flats = []
+        for register, span, is_copy in self.homes:
+            flats.append(span.flat(arrays) if span else elements(registers[register], is_copy))
+        if self.stores:  # after the copies, and all read first: one may hold another's old values
+            values = [elements(registers[at], registers[at].borrowed) for _, at in self.stores]
+            for (span, _), new in zip(self.stores, values):
+                span.store(arrays, new)
+        results = []
+        for home, window, role in self.results:
+            array = window.on(flats[home])
+            if role is not WRITABLE:
+                array.flags.writeable = False
+            results.append(array[()] if role is SCALAR else array)
+        return results
+
+
+def plan_ending(
+    caller: Caller,
+    written: dict[Span, int],
+    results: list[Array],
+    register: Callable[[Cell], int],
+    owned: Collection[int],
+) -> Ending:
+    """`written` has the register of each span that needs a store. Results may keep the `owned`."""
+    cells = {cell: at for at, cell in enumerate(dict.fromkeys(x._cell for x in results))}
+    homes, taken = [], set[int]()
+    for cell in cells:
+        if (span := caller.spans.get(cell)) is None:
+            homes.append(Home(at := register(cell), None, at in taken or at not in owned))
+            taken.add(at)
+        elif caller.is_mapped(span):
+            raise GiveUp("it returns or keeps a view of a memmap")
+        else:
+            homes.append(Home(0, span))
+    found = [Result(cells[x._cell], _window(x), x._role) for x in results]
+    return Ending(list(written.items()), homes, found)
+
+
+def _window(array: Array) -> Window:
+    if array._view is None or not array.size:
+        return Window(array.shape, 0, None)
+    offset, strides = placement(array)
+    size = array.itemsize
+    return Window(array.shape, offset * size, tuple([stride * size for stride in strides]))

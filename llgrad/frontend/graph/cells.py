@@ -1,0 +1,178 @@
+"""The part of a replay that reads, makes and changes the cells of tensors."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from sys import getrefcount
+from typing import Any, NamedTuple
+from weakref import getweakrefcount
+
+from llgrad.engine.buffer import Buffer, buffer_node
+from llgrad.engine.cell import Cell
+from llgrad.engine.evaluate import evaluate
+from llgrad.engine.locks import graph_lock, overwrites
+from llgrad.engine.native import allocator
+from llgrad.engine.realize import realize
+from llgrad.engine.shared import SharedCell
+from llgrad.engine.signals import Uninterrupted
+from llgrad.frontend.graph.history import History
+from llgrad.frontend.graph.program import Segment
+from llgrad.frontend.graph.recorder import Recorder, Role, role
+from llgrad.frontend.stops import GiveUp
+from llgrad.ir.ops import Op, Shape
+from llgrad.ir.uop import GRAD, RELEASED, TRACKED, UOp
+from llgrad.tensor.leaf import is_leaf
+
+
+class Value(NamedTuple):
+    """A value that a replay gives to a cell."""
+
+    register: int
+    shape: Shape
+    root: int | None  # of the history, if it has one
+    flags: int  # RELEASED, or none
+
+
+@dataclass(slots=True, eq=False)
+class CellPlan:
+    """A place is a position in the guard's list of cells, after which come those that it makes."""
+
+    inputs: list[tuple[int, int]]  # a register, and the place of the cell that fills it
+    overwritten: list[tuple[int, int]]  # some of those
+    made: list[Value]
+    written: list[tuple[int, Value, bool]]  # the place, and whether the cell stays a leaf
+    grads: list[tuple[int, int | None]]  # the place of a cell, and that of its new gradient
+    history: History | None
+
+    def run(
+        self, last: Segment | None, cells: list[Cell], registers: list[Any], numbers: list[Any]
+    ) -> list[Cell]:
+        """Run the last segment, and make the changes. Gives the new cells."""
+        if not (self.written or self.grads or self.history):
+            with graph_lock:
+                self._load(cells, registers)
+            return self._apply(last, cells, registers, [], numbers)
+        with graph_lock, Uninterrupted():
+            self._load(cells, registers)
+            history = [_snapshot(cells[at]) for at in self.history.cells] if self.history else []
+            if self.written or self.grads:  # one call at a time, so that no update is lost
+                overwrites.begun += 1
+                try:
+                    self._protect(cells, registers)
+                    return self._apply(last, cells, registers, history, numbers)
+                finally:
+                    overwrites.ended += 1
+        return self._apply(last, cells, registers, history, numbers)
+
+    def _load(self, cells: list[Cell], registers: list[Any]) -> None:
+        """Hold `graph_lock`, or another thread may be storing into an input."""
+        for register, place in self.inputs:
+            cell = cells[place]
+            buffer = registers[register] = cell.value.buffer
+            if buffer is None or buffer.device is not cell.device:
+                realize(*[cells[place] for _, place in self.inputs])
+                registers[register] = cell.storable().buffer
+
+    def _protect(self, cells: list[Cell], registers: list[Any]) -> None:
+        """Put a copy in place of each input that is overwritten, if anything else can see it."""
+        for register, place in self.overwritten:
+            cell = cells[place]
+            # Each count includes the argument itself, and the buffer is in its register.
+            alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
+            if not alone or registers[register].borrowed:
+                registers[register] = _copy(registers[register])
+
+    def _apply(
+        self,
+        last: Segment | None,
+        cells: list[Cell],
+        registers: list[Any],
+        history: list[UOp],
+        numbers: list[Any],
+    ) -> list[Cell]:
+        if last:
+            last.run(registers, numbers)
+
+        def node_for(value: Value) -> UOp:
+            register, shape, root, flags = value
+            if root is None or self.history is None:
+                return buffer_node(registers[register], shape, flags)
+            node = self.history.result(root, registers[register], shape, history, numbers)
+            node.flags |= flags
+            return node
+
+        made = []
+        for value in self.made:
+            cell, node = _new_cell(), node_for(value)  # its constructor would find nothing to do
+            cell.value, cell.device, cell.grad = node, node.buffer.device, None
+            made.append(cell)
+        for place, value, stays_leaf in self.written:
+            cell = cells[place]
+            old = cell.value
+            if cell.shared:
+                node = node_for(value)
+                cell.write(UOp(Op.LEAF, node.dtype, (node,), old.arg) if stays_leaf else node)
+                continue
+            # After a store in place, nothing else has seen the old node, so it can stay.
+            is_in_place = old.buffer is registers[value.register] and not getweakrefcount(old)
+            if is_in_place and value.root is None and (stays_leaf or old.flags == value.flags):
+                continue
+            node = node_for(value)
+            if stays_leaf:
+                node.op, node.arg, node.flags = Op.LEAF, old.arg, GRAD
+            cell.value = node
+        if self.grads:
+            cells = cells + made
+            for place, grad in self.grads:
+                cells[place].grad = None if grad is None else cells[grad]
+        return made
+
+
+_new_cell = allocator(Cell)
+
+
+def _copy(buffer: Buffer) -> Buffer:
+    device = buffer.device
+    if (memory := device.host_view(buffer.block)) is not None:
+        copy = Buffer(device, buffer.dtype, buffer.size)
+        device.copy_in(copy.allocate(), memory[: buffer.nbytes])
+        return copy
+    node = UOp(Op.CAST, buffer.dtype, (buffer_node(buffer, (buffer.size,)),))
+    evaluate([node], device)
+    return node.buffer  # type: ignore[no-any-return]
+
+
+def _snapshot(cell: Cell) -> UOp:
+    """A cell's value, which no other library can change."""
+    value = cell.value
+    if not cell.shared:
+        return value
+    copy = buffer_node(_copy(cell.storable().buffer), value.shape)
+    return value.replace((copy,)) if value.op is Op.LEAF else copy
+
+
+def overlaps_another(cell: Cell, cells: Iterable[Cell]) -> bool:
+    return isinstance(cell, SharedCell) and any(x is not cell and cell.overlaps(x) for x in cells)
+
+
+def guard_cells(trace: Recorder, names: Mapping[Cell, str]) -> None:
+    """Check all that the trace saw of outside cells, which are in these variables."""
+    source = trace.source
+    for cell, node in trace.inputs.items():
+        name = names[cell]
+        value = source.let(f"{name}.value")
+        other_role = {
+            Role.PLAIN: f"{value}.flags & {TRACKED} != {node.flags & RELEASED}",
+            Role.LEAF: f"{value}.op is not {source.constant(Op.LEAF)} "
+            f"or {value}.arg.cell() is not {name}",
+            Role.RESULT: f"not {value}.flags & {GRAD} or {source.call(is_leaf, name)}",
+        }[role(cell, node)]
+        source.refuse_if(f"{value}.shape != {source.constant(node.shape)} or {other_role}")
+        source.require_is(f"{value}.dtype", node.dtype)
+        source.require_is(f"type({name})", type(cell))
+        if isinstance(cell, SharedCell) and cell in trace.values:
+            if overlaps_another(cell, trace.inputs):
+                raise GiveUp("it writes to a tensor whose memory another tensor shares")
+            others = ", ".join(names[other] for other in trace.inputs if other.shared)
+            clash = source.call(overlaps_another, name, f"[{others}]")
+            source.refuse_if(f"not {name}.writable or {clash}")
+    source.require_distinct(list(names.values()))

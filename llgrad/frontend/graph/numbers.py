@@ -1,0 +1,240 @@
+"""Numbers as run-time values.
+
+A trace gets a proxy for each number that changes between calls. Python's arithmetic on proxies
+becomes lines of the guard. Whatever looks at a value leaves a condition there instead.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from llgrad.engine.cell import this_thread
+from llgrad.frontend.source import Source
+from llgrad.ir.dtype import FLOAT32, DType, convert, is_float
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import Operand, UOp, const
+from llgrad.numpy.base import Array
+from llgrad.tensor.promotion import DEFAULTS
+
+FLOATS = (float, np.float64, np.float32)
+
+_INFIX = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
+_INFIX |= {operator.iadd: "+", operator.isub: "-", operator.imul: "*", operator.itruediv: "/"}
+
+
+class Tape:
+    """The numbers of one trace. Each has a place, and a name in the guard."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.values: list[Any] = []
+        self.names: list[str] = []
+        self.steps: dict[int, tuple[str, tuple[int, ...]]] = {}  # each expression and its operands
+        self.constants: dict[UOp, int] = {}  # each one's place
+        self.pinned: set[int] = set()
+        self.passed: dict[int, int] = {}  # for each place that kernels need, its position
+        self._nodes: dict[tuple[int, DType], UOp] = {}
+
+    def _add(self, name: str, value: Any) -> int:
+        self.names.append(name)
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def input(self, name: str, value: Any) -> Any:
+        """A proxy for a variable of the guard."""
+        return self.proxy(self._add(name, value))
+
+    def proxy(self, place: int) -> Any:
+        return (Float if type(self.values[place]) is float else Scalar)(self, place)
+
+    def place(self, number: Any) -> int:
+        if is_number(number):
+            return number._place  # type: ignore[no-any-return]
+        return self._add(self.source.constant(number), number)
+
+    def position(self, place: int) -> int:
+        """Where a number is among those that the guard gives to a replay."""
+        return self.passed.setdefault(place, len(self.passed))
+
+    def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """A pure function of proxies and constants, which each replay calls again."""
+        if all(x._place in self.pinned for x in operands if is_number(x)):
+            return function(*map(plain, operands))
+        try:
+            result = function(*[x._value if is_number(x) else x for x in operands])
+        except Exception:
+            return function(*map(plain, operands))
+        if type(result) is int:
+            return self.integer(function, operands, result)
+        if type(result) in (bool, np.bool_):
+            self.require(function, *map(self.place, operands))
+            return result
+        if type(result) in FLOATS:
+            return self.proxy(self.record(function, [*map(self.place, operands)], result))
+        for operand in operands:
+            plain(operand)
+        return result
+
+    def integer(self, function: Callable[..., Any], operands: Sequence[Any], result: int) -> Any:
+        raise NotImplementedError
+
+    def _expression(self, function: Callable[..., Any], places: Sequence[int]) -> str:
+        names = [self.names[place] for place in places]
+        if symbol := _INFIX.get(function):
+            return f"{names[0]} {symbol} {names[1]}"
+        return self.source.call(function, *names)
+
+    def record(self, function: Callable[..., Any], places: Sequence[int], result: Any) -> int:
+        expression = self._expression(function, places)
+        place = self._add(name := self.source.let(expression), result)
+        self.steps[place] = expression, tuple(places)
+        if function not in _INFIX:  # a power, say, may be of another type next time
+            self.source.require_is(f"type({name})", type(result))
+        return place
+
+    def require(self, test: Callable[..., Any], *places: int) -> None:
+        """The trace holds only while this test comes out the same way."""
+        holds = test(*[self.values[place] for place in places])
+        self.source.refuse_if(f"{'not ' if holds else ''}{self._expression(test, places)}")
+
+    def pin(self, place: int) -> None:
+        """The trace holds only for this very value."""
+        if place not in self.pinned:
+            self.pinned.add(place)
+            self.source.require_same(self.names[place], self.values[place])
+
+    def constant(self, place: int, dtype: DType) -> UOp:
+        if not is_float(dtype) or place in self.pinned:
+            self.pin(place)
+            return const(self.values[place], dtype)
+        if (node := self._nodes.get((place, dtype))) is None:
+            node = self._nodes[place, dtype] = object.__new__(UOp)  # unique, so not interned
+            node.op, node.dtype, node.src = Op.CONST, dtype, ()
+            node.buffer, node.evaluated = None, False
+            # A float object of its own, by which its uses are found among a survey's holes.
+            node.arg = float.fromhex(float(convert(self.values[place], dtype)).hex())
+            node._derive()
+            node.__class__ = _Watched
+            self.constants[node] = place
+        return node
+
+
+class _Watched(UOp):
+    """A constant that is pinned if an operation looks at it, as `pow` does at its exponent."""
+
+    __slots__ = ()
+
+    @property
+    def arg(self) -> Any:
+        tape = getattr(this_thread.trace, "tape", None)
+        if tape is not None and self in tape.constants:
+            tape.pin(tape.constants[self])
+        return vars(UOp)["arg"].__get__(self)
+
+    # Python tries a subclass's reflection first, so `UOp`'s `other < self` would come back here.
+    def __gt__(self, other: Operand) -> UOp:
+        return self.like(other).apply(Op.LT, self)
+
+    def __ge__(self, other: Operand) -> UOp:
+        return self.like(other).apply(Op.LE, self)
+
+
+def binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:
+    def method(self: "Number", other: Any) -> Any:
+        if hasattr(type(other), "_cell"):
+            return NotImplemented
+        pair = (other, self) if reverse else (self, other)
+        if type(other) in (int, bool, *FLOATS) or is_number(other):
+            return self._tape.apply(function, pair)
+        return function(*map(plain, pair))
+
+    return method
+
+
+def unary(function: Callable[[Any], Any]) -> Any:
+    return lambda self: self._tape.apply(function, (self,))
+
+
+def pinning(function: Callable[..., Any]) -> Any:
+    return lambda *args: function(*map(plain, args))
+
+
+def is_number(value: Any) -> bool:
+    return issubclass(type(value), Number)
+
+
+def plain(value: Any) -> Any:
+    """The number that a proxy stands for. The trace then holds only for that."""
+    if not is_number(value):
+        return value
+    value._tape.pin(value._place)
+    return value._value
+
+
+class Number:
+    """A proxy. The user's code meets it only through the tracer: its methods are for llgrad's own.
+
+    It is no subclass of its number's type, since C code would read the value unnoticed.
+    """
+
+    __slots__ = ("_place", "_tape", "_value")
+
+    def __init__(self, tape: Tape, place: int) -> None:
+        self._tape, self._place, self._value = tape, place, tape.values[place]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._value)  # for isinstance
+
+    def as_node(self, dtype: DType) -> UOp:
+        return self._tape.constant(self._place, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self._value, name)  # asking for what no number has says nothing about the value
+        return getattr(plain(self), name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(plain(self), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(issubclass(type(x), Array) for x in (*inputs, *options.get("out", ()))):
+            return NotImplemented
+        return getattr(ufunc, method)(*map(plain, inputs), **options)
+
+    __bool__, __abs__ = unary(bool), unary(abs)
+    __neg__, __pos__ = unary(operator.neg), unary(operator.pos)
+    __add__, __radd__ = binary(operator.add), binary(operator.add, True)
+    __sub__, __rsub__ = binary(operator.sub), binary(operator.sub, True)
+    __mul__, __rmul__ = binary(operator.mul), binary(operator.mul, True)
+    __truediv__, __rtruediv__ = binary(operator.truediv), binary(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = binary(operator.floordiv), binary(operator.floordiv, True)
+    __mod__, __rmod__ = binary(operator.mod), binary(operator.mod, True)
+    __pow__, __rpow__ = binary(operator.pow), binary(operator.pow, True)
+    __divmod__, __rdivmod__ = binary(divmod), binary(divmod, True)
+    __lt__, __le__ = binary(operator.lt), binary(operator.le)
+    __gt__, __ge__ = binary(operator.gt), binary(operator.ge)
+    __eq__, __ne__ = binary(operator.eq), binary(operator.ne)
+    __int__, __float__ = pinning(int), pinning(float)
+    __round__, __hash__ = pinning(round), pinning(hash)
+    __repr__, __format__ = pinning(repr), pinning(format)
+    __trunc__, __floor__, __ceil__ = pinning(math.trunc), pinning(math.floor), pinning(math.ceil)
+
+
+class Float(Number):
+    __slots__ = ()
+
+
+class Scalar(Number):
+    """Stands for a NumPy float, whose dtype counts in promotion."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype  # type: ignore[no-any-return]
+
+
+DEFAULTS[Float] = FLOAT32  # it promotes as a Python float does

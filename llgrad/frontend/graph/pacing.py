@@ -1,0 +1,85 @@
+"""Where to cut a long trace, and when tracing costs more than it can save."""
+
+from collections.abc import Hashable
+
+from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+
+# A loop is cut after this many operations, always at one place in the code, so that the pieces
+# share a schedule. Longer pieces fuse more across iterations; shorter ones compile sooner.
+SEGMENT_OPERATIONS = 96
+# A loop whose pieces keep differing, as a triangular one's do, spends its time being scheduled.
+MAX_DISTINCT_SEGMENTS = 32
+# This many operations are traced whatever their size. That takes some 20 ms.
+FREE_OPERATIONS = 600
+# A trace may be this much longer for each element of its average operation.
+OPERATIONS_PER_ELEMENT = 100
+FEW_ELEMENTS = 4
+# What NumPy takes to start an operation, and for each element, and what a lazy tensor takes.
+NUMPY_CALL_SECONDS, NUMPY_ELEMENT_SECONDS, TENSOR_SECONDS = 1e-6, 1e-9, 3e-5
+
+Site = tuple[tuple[Hashable, int], ...]  # each frame's code, and the instruction that it is at
+
+
+class Pace:
+    """Counts the operations of one trace. Unless they are named so, they aren't on tensors."""
+
+    def __init__(self) -> None:
+        self.operations = self.elements = self.tensor_operations = 0
+        self._tiny = 0  # operations on few elements
+        self._pending = 0  # operations since something was computed
+        self._site: Site | None = None
+        self._sites: set[Site] = set()  # of the loops that have repeated meanwhile
+
+    def count(self, value: UOp) -> None:
+        elements = _work(value)
+        self.operations += 1
+        self._pending += 1
+        self.elements += elements
+        self._tiny += elements <= FEW_ELEMENTS
+
+    @property
+    def plain_seconds(self) -> float:
+        """A rough estimate of the plain function's time."""
+        in_numpy = self.operations * NUMPY_CALL_SECONDS + self.elements * NUMPY_ELEMENT_SECONDS
+        return in_numpy + self.tensor_operations * TENSOR_SECONDS
+
+    def restart(self) -> None:
+        self._pending = 0
+        self._sites.clear()
+
+    def is_place_to_cut(self, site: Site) -> bool:
+        """A loop starts again. The outermost that repeats often enough is the one to cut."""
+        self._sites.add(site)
+        if self._pending < SEGMENT_OPERATIONS or self._is_scalar_code():
+            return False
+        if self._site is None or self._pending > 4 * SEGMENT_OPERATIONS:
+            self._site = min(self._sites, key=lambda site: (len(site), [at for _, at in site]))
+            self._sites = {site}
+        return site == self._site
+
+    def hopeless(self, segments: int, distinct: int) -> str | None:
+        """Why compiling can't win, if that has become clear."""
+        if self.operations < FREE_OPERATIONS:
+            return None
+        if self._is_scalar_code():
+            return "it loops over single elements"
+        if distinct > MAX_DISTINCT_SEGMENTS and 2 * distinct > segments:
+            return "its shapes change at each step of a loop"
+        spare = OPERATIONS_PER_ELEMENT * self.elements // self.operations
+        wins = self.operations < FREE_OPERATIONS + spare
+        return None if wins else "it is a long loop over small arrays"
+
+    def _is_scalar_code(self) -> bool:
+        return self._tiny > 0.9 * self.operations
+
+
+def _work(value: UOp) -> int:
+    """About how many elements NumPy would touch to make a value."""
+    inner = value
+    while inner.op in (Op.RESHAPE, Op.CAST, Op.CHECK):
+        inner = inner.src[0]
+    if inner.op is Op.REDUCE or inner.op is Op.UPDATE:
+        value = inner.src[inner.op is Op.UPDATE]
+    return numel(value.shape)  # type: ignore[return-value]

@@ -1,0 +1,248 @@
+"""The steps of a replay: native calls over numbered registers, and checks of guessed values."""
+
+import struct
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from llgrad.engine.buffer import Buffer
+from llgrad.engine.device import Device
+from llgrad.engine.evaluate import settle
+from llgrad.engine.executable import Check, Executable, scalar_bits
+from llgrad.engine.locks import graph_lock
+from llgrad.engine.lookup import find_schedule
+from llgrad.engine.recipe import Recipe
+from llgrad.engine.schedule import Schedule
+from llgrad.engine.signals import guard_removals
+from llgrad.engine.survey import Survey, survey
+from llgrad.frontend.graph.sizes import SizeTape
+from llgrad.ir.dtype import FLOAT32, DType, convert
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.fusion.overwrite import Step
+
+# For each node, a borrowed buffer to store it in, and whether that has gaps which must be kept.
+Targets = Mapping[UOp, tuple[Buffer, bool]]
+
+_SINGLE, _SINGLE_BITS = struct.Struct("f"), struct.Struct("I")
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """One native call. A position is a number's among those that the guard gives."""
+
+    schedule: Schedule
+    executable: Executable
+    inputs: list[int]  # registers
+    outputs: list[int]
+    scalars: list[int]
+    floats: list[tuple[int, int, DType]]  # the scalars that vary: slot, position, dtype
+    sizes: list[int]  # the positions of the run-time sizes, which take the first slots
+    spent: list[int] = field(default_factory=list)  # the registers that no later step needs
+
+    def scalars_for(self, numbers: Sequence[Any]) -> list[int]:
+        scalars = self.scalars.copy()
+        for slot, position, dtype in self.floats:
+            scalars[slot] = _float_bits(numbers[position], dtype)
+        return [numbers[at] % 2**64 for at in self.sizes] + scalars if self.sizes else scalars
+
+    def run(self, registers: list[Any], numbers: Sequence[Any]) -> None:
+        scalars = self.scalars_for(numbers) if numbers else self.scalars
+        made = self.executable.run([*map(registers.__getitem__, self.inputs)], scalars)
+        for at, buffer in zip(self.outputs, made):
+            registers[at] = buffer
+
+
+class Guess(NamedTuple):
+    """The function read a register, and what follows holds only if it has these bytes again."""
+
+    register: int
+    expected: bytes
+    spent: list[int]
+
+
+def _float_bits(value: float, dtype: DType) -> int:
+    if dtype is FLOAT32 and -3e38 < value < 3e38:
+        bits: int = _SINGLE_BITS.unpack(_SINGLE.pack(value))[0]
+        return bits
+    return scalar_bits(convert(value, dtype), dtype)
+
+
+class Program:
+    """The steps of one trace. All but the last run as they are added."""
+
+    def __init__(self, device: Device, tape: SizeTape, recipe: Recipe | None) -> None:
+        self.device, self._tape, self._recipe = device, tape, recipe
+        self.steps: list[Segment | Guess] = []
+        self.constants: dict[int, Buffer] = {}
+        self.executables: set[Executable] = set()
+        self.runs = self.kernels = self.count = 0  # the last is of registers
+        self._built: dict[Schedule, Executable] = {}  # by the recipe
+        self._registers = guard_removals(weakref.WeakKeyDictionary[Buffer, int]())
+        self.inputs: set[int] = set()
+        self.varying: set[int] = set()  # the registers that differ between calls
+
+    def varies(self, buffer: Buffer) -> bool:
+        return self._registers.get(buffer) in self.varying
+
+    def add_input(self, buffer: Buffer) -> None:
+        self.inputs.add(at := self.register(buffer, False))
+        self.varying.add(at)
+
+    def register(self, buffer: Buffer, is_constant: bool = True) -> int:
+        if (at := self._registers.get(buffer)) is None:
+            at = self._registers[buffer] = self.count
+            self.count += 1
+            if is_constant:
+                self.constants[at] = buffer
+        return at
+
+    def computed(self) -> dict[int, Buffer]:
+        return {at: buffer for buffer, at in self._registers.items()}
+
+    def expect(self, buffer: Buffer) -> None:
+        """Have each replay check that a buffer holds what it does now."""
+        self.steps.append(Guess(self.register(buffer), buffer.numpy().tobytes(), []))
+
+    def compute(self, roots: list[UOp]) -> None:
+        """Give each node a buffer."""
+        with graph_lock:
+            roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
+            if not roots:
+                return
+            graph = survey(roots)
+            spare = [x for x, alone in zip(graph.buffers, graph.private) if alone]
+            spare = [x for x in spare if self._is_temporary(x)]
+            schedule, _ = self._schedule(graph, self.device, spare, {})
+        inputs = [buffer.on(self.device) for buffer in graph.buffers]
+        segment = self._segment(graph, schedule, inputs, False)
+        results = segment.executable.run(inputs, segment.scalars)
+        with graph_lock:
+            settle(graph, schedule, results)
+        segment.outputs = [self.register(buffer, False) for buffer in results]
+        if segment.floats or not self.varying.isdisjoint(segment.inputs):
+            self.varying.update(segment.outputs)
+        self.steps.append(segment)
+        self.runs += 1
+
+    def conclude(
+        self,
+        roots: list[UOp],
+        device: Device,
+        spare: Collection[Buffer],
+        targets: Targets,
+        kept: Collection[Buffer],
+    ) -> tuple[Segment, list[int]]:
+        """Plan the last segment, which keeps only these values. Also gives their registers.
+
+        It may store into the `spare` inputs, its `targets`, and temporaries that aren't `kept`.
+        """
+        with graph_lock:
+            graph = survey(roots)
+            ends = set(graph.roots)
+            held = [
+                at in ends or (is_held and x.buffer is not None and not self.varies(x.buffer))
+                for at, (x, is_held) in enumerate(zip(graph.nodes, graph.held))
+            ]
+            graph = graph._replace(held=tuple(held))
+            alone = [x for x, private in zip(graph.buffers, graph.private) if private]
+            spare = [*spare, *[x for x in alone if self._is_temporary(x) and x not in kept]]
+            targets = {} if self._recipe else {x: y for x, y in targets.items() if y[0] not in kept}
+            schedule, in_place = self._schedule(graph, device, spare, targets)
+        inputs = [x if self.varies(x) else x.on(device) for x in graph.buffers]
+        segment = self._segment(graph, schedule, inputs, in_place)
+        slots = segment.executable.outputs
+        homes = dict(enumerate(segment.inputs))  # an output that overwrites an input stays there
+        for slot in slots:
+            if slot not in homes:
+                homes[slot], self.count = self.count, self.count + 1
+        segment.outputs, outputs = [homes[slot] for slot in slots], dict(schedule.settled)
+        return segment, [segment.outputs[outputs[position]] for position in graph.roots]
+
+    def _is_temporary(self, buffer: Buffer) -> bool:
+        at = self._registers.get(buffer)
+        return at is not None and at not in self.constants and at not in self.inputs
+
+    def _floats(self) -> dict[int, int]:
+        return {id(vars(UOp)["arg"].__get__(x)): at for x, at in self._tape.constants.items()}
+
+    def _schedule(
+        self, graph: Survey, device: Device, spare: Collection[Buffer], targets: Targets
+    ) -> tuple[Schedule, bool]:
+        """Also gives whether it stores in the caller's memory."""
+        floats, sizes = self._floats(), len(self._tape.sizes)
+        varying = tuple([at for at, (x, _) in enumerate(graph.holes) if id(x) in floats])
+        targets = {x: to for x, to in targets.items() if not x.buffer and to[0] in graph.buffers}
+        while True:
+            lent = {buffer for buffer, _ in targets.values()}
+            free = {*lent, *spare}
+            private = tuple([buffer in free for buffer in graph.buffers])
+            try:
+                for buffer in lent:
+                    buffer.borrowed = False
+                schedule = find_schedule(graph._replace(private=private), device, varying, sizes)
+            finally:
+                for buffer in lent:
+                    buffer.borrowed = True
+            safe = {x: to for x, to in targets.items() if _lands_in(graph, schedule, x, *to)}
+            if len(safe) == len(targets):
+                return schedule, bool(safe)
+            targets = safe
+
+    def _segment(
+        self, graph: Survey, schedule: Schedule, inputs: list[Buffer], in_place: bool
+    ) -> Segment:
+        tape, floats = self._tape, self._floats()
+        holes = [graph.holes[hole] for hole in schedule.varying]
+        scalars = [scalar_bits(*hole) for hole in holes]
+        if self._recipe is None:
+            with graph_lock:
+                executable = schedule.executable_on_borrowed if in_place else schedule.executable
+        elif (executable := self._built.get(schedule)) is None:  # type: ignore[assignment]
+            words = [size % 2**64 for size in tape.size_values()] + scalars
+            executable = self._built[schedule] = self._recipe.build(schedule, inputs, words)
+        self.kernels += len(schedule.kernels)
+        self.executables.add(executable)
+        moving = [
+            (slot, tape.position(floats[id(number)]), dtype)
+            for slot, (number, dtype) in enumerate(holes)
+            if id(number) in floats
+        ]
+        registers, sizes = [*map(self.register, inputs)], [*map(tape.position, tape.sizes)]
+        return Segment(schedule, executable, registers, [], scalars, moving, sizes)
+
+    def prune(self, kept: set[int]) -> set[int]:
+        """Free each register after its last use, unless it is `kept`. Gives all that are used.
+
+        Segments are dropped if only the trace needed them, to read a constant.
+        """
+        later, steps = set(kept), list[Segment | Guess]()
+        for step in reversed(self.steps):
+            if isinstance(step, Guess):
+                used = {step.register}
+            elif _may_raise(step) or not later.isdisjoint(step.outputs):
+                used = {*step.inputs, *step.outputs}
+            else:
+                continue
+            step.spent.extend(used - later)
+            later |= used
+            steps.append(step)
+        self.steps = steps[::-1]
+        return later
+
+
+def _may_raise(segment: Segment) -> bool:
+    return any(isinstance(step, Check) for step in segment.schedule.steps)
+
+
+def _lands_in(graph: Survey, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:
+    """Whether the buffer ends up holding that node, and no other."""
+    holder = schedule.inputs[graph.buffers.index(buffer)]
+    for step in schedule.steps:
+        for new, old in step.donors.items() if isinstance(step, Step) else ():
+            if old is holder:
+                if gaps and new.op is not Op.UPDATE:
+                    return False
+                holder = new
+    return holder is schedule.homes[graph.nodes.index(node)]

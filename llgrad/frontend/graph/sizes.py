@@ -1,0 +1,188 @@
+"""Ints as run-time sizes.
+
+An int that keeps changing gets a proxy, as a float does. Where the function slices with one, or
+uses it as an operand, the graph gets a SIZE, and the guard gets the condition that it is in bounds.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llgrad.engine.families import FAR, NEAR
+from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, pinning, plain
+from llgrad.frontend.source import Source
+from llgrad.ir.dtype import BOOL, INT64, DType, is_float
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, as_value, evaluate, low, new_size, product, terms, total
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.uop import UOp, const
+from llgrad.tensor.promotion import DEFAULTS, as_node
+
+# One trace serves every slice of an axis up to this long. Past it, each doubling of the length
+# has a trace, since plans and buffers are made for the longest.
+LONG_AXIS = 1 << 12
+
+_POLYNOMIAL = {
+    getattr(operator, prefix + name): getattr(operator, name)
+    for name in ("add", "sub", "mul")
+    for prefix in ("", "i")
+}
+
+
+class SizeTape(Tape):
+    """Each int has a form: a polynomial in unknowns, which shows when two ints are always equal.
+
+    An unknown is an input, or the result of other arithmetic. Its slot is its place.
+    """
+
+    def __init__(self, source: Source, takes_sizes: bool = True) -> None:
+        """Without `takes_sizes`, an int is pinned when a graph needs it."""
+        super().__init__(source)
+        self.takes_sizes = takes_sizes
+        self.sizes: list[int] = []  # the place of each SIZE of the graph, by slot
+        self._forms: dict[int, Index] = {}  # by place
+        self._places: dict[Any, int] = {}  # by form, or by operation and the operands' forms
+        self._extents: dict[Index, Index] = {}  # the SIZE for each form that extents are made of
+        self._bounded: dict[tuple[int, int, int], Index] = {}
+
+    @property
+    def takes_ints(self) -> bool:
+        return any(place not in self.pinned and place not in self.steps for place in self._forms)
+
+    def size_values(self) -> list[int]:
+        return [self.values[place] for place in self.sizes]
+
+    def proxy(self, place: int) -> Any:
+        if type(self.values[place]) is not int:
+            return super().proxy(place)
+        if place not in self._forms:
+            self._forms[place] = new_size(place, -FAR, FAR)
+            self._places[self._forms[place]] = place
+        return Int(self, place)
+
+    def integer(self, function: Callable[..., Any], operands: Sequence[Any], result: int) -> Any:
+        key: Any = None
+        if all(type(x) in (Int, int, bool) for x in operands):
+            forms = [self._forms[x._place] if is_number(x) else int(x) for x in operands]
+            polynomial = _POLYNOMIAL.get(function)
+            key = polynomial(*forms) if polynomial else (function, *forms)
+        if isinstance(key, int):
+            return key
+        if key is None or key not in self._places:
+            place = self._places[key] = self.record(function, [*map(self.place, operands)], result)
+            if isinstance(key, Index):
+                self._forms[place] = key
+        return self.proxy(self._places[key])
+
+    def number(self, size: Index) -> int:
+        """The proxy for an expression in the graph's SIZEs."""
+        return evaluate(size, [self.proxy(place) for place in self.sizes])
+
+    def bounded(self, place: int, least: int, greatest: int) -> Index:
+        """A SIZE, which holds the trace to its bounds."""
+        if (key := (place, least, greatest)) not in self._bounded:
+            self.source.refuse_if(f"not {least} <= {self.names[place]} <= {greatest}")
+            self._bounded[key] = new_size(len(self.sizes), least, greatest)
+            self.sizes.append(place)
+        return self._bounded[key]
+
+    def extent(self, place: int, limit: int | None) -> "Size | None":
+        """An extent of at least 2. Those that follow from one int share its SIZE."""
+        form = self._forms[place]
+        parts = terms(form)
+        if all(unknown in self._extents for unknowns in parts for unknown in unknowns):
+            known = total(k * product(map(self._extents.__getitem__, x)) for x, k in parts.items())
+            if low(known) > 0:
+                return known
+        if form in self._extents and self._extents[form].low > 0:
+            return self._extents[form]
+        if limit is None:
+            return None
+        top = min(limit, max(LONG_AXIS, 1 << self.values[place].bit_length()))
+        (unknowns, scale), *others = [(x, k) for x, k in parts.items() if x]
+        if others or len(unknowns) > 1 or scale < 0 or unknowns[0] in self._extents:
+            return self._extents.setdefault(form, self.bounded(place, 2, top))
+        shift = parts.get((), 0)
+        size = self.bounded(unknowns[0].arg.slot, -((shift - 2) // scale), (top - shift) // scale)
+        self._extents[unknowns[0]] = size
+        return size * scale + shift
+
+
+class Int(Number):
+    __slots__ = ()
+
+    _tape: SizeTape
+
+    def as_extent(self, limit: int | None) -> Size:
+        """Extents 0 and 1 broadcast and squeeze, so each has a trace of its own."""
+        tape = self._tape
+        size = tape.extent(self._place, limit) if tape.takes_sizes and self > 1 else None
+        return operator.index(self) if size is None else size
+
+    def as_offset(self, last: int) -> Size:
+        if self._tape.takes_sizes and last:
+            return self._tape.bounded(self._place, 0, last)
+        return operator.index(self)
+
+    def as_node(self, dtype: DType) -> UOp:
+        tape = self._tape
+        if dtype == BOOL or not -FAR <= self <= FAR:
+            return as_node(operator.index(self), dtype)
+        if is_float(dtype):
+            return tape.constant(tape.record(float, [self._place], float(self._value)), dtype)
+        if not tape.takes_sizes:
+            return as_node(operator.index(self), dtype)
+        bound = NEAR if -NEAR <= self._value <= NEAR else FAR
+        return as_value(tape.bounded(self._place, -bound, bound)).cast(dtype)
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    __index__ = pinning(operator.index)
+    __and__, __rand__ = binary(operator.and_), binary(operator.and_, True)
+    __or__, __ror__ = binary(operator.or_), binary(operator.or_, True)
+    __xor__, __rxor__ = binary(operator.xor), binary(operator.xor, True)
+    __lshift__, __rlshift__ = binary(operator.lshift), binary(operator.lshift, True)
+    __rshift__, __rrshift__ = binary(operator.rshift), binary(operator.rshift, True)
+
+
+DEFAULTS[Int] = INT64  # it promotes as a Python int does
+
+
+def bind(roots: Sequence[UOp], values: list[int]) -> list[UOp]:
+    """The same graphs, with numbers for their run-time sizes."""
+    new: dict[UOp, UOp] = {}
+
+    def fixed(arg: Any) -> Any:
+        if isinstance(arg, Index):
+            return evaluate(arg, values)
+        if isinstance(arg, UOp):
+            return new.get(arg, arg)
+        if not isinstance(arg, tuple):
+            return plain(arg)
+        parts = [fixed(part) for part in arg]
+        same = all(a is b for a, b in zip(parts, arg))
+        return arg if same else getattr(arg, "_make", tuple)(parts)
+
+    def sources(node: UOp) -> tuple[UOp, ...]:
+        return node.src if node.buffer is None and not isinstance(node, Index) else ()
+
+    for node in toposort(*roots, sources=sources):
+        if isinstance(node, Index):
+            new[node] = const(evaluate(node, values), INT64)
+        elif node.buffer is not None or node.op is Op.CONST:
+            new[node] = node
+        else:
+            src, arg = tuple([new[source] for source in node.src]), fixed(node.arg)
+            same = arg is node.arg and src == node.src
+            new[node] = node if same else UOp(node.op, node.dtype, src, arg)
+    return [new[root] for root in roots]

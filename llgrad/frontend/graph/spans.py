@@ -1,0 +1,176 @@
+"""The caller's ndarrays as device buffers. Those that overlap are views of one span of memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from llgrad.engine.buffer import Buffer, buffer_node, upload
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.engine.memory import address_of
+from llgrad.frontend.source import Source
+from llgrad.frontend.stops import GiveUp
+from llgrad.ir.dtype import DType
+from llgrad.numpy.base import READ_ONLY, WRITABLE, Array, fresh
+from llgrad.numpy.layout import order_by_strides, strided
+from llgrad.numpy.operands import DTYPES
+
+
+class Window(NamedTuple):
+    """Where an array lies in flat memory, in bytes."""
+
+    shape: tuple[int, ...]
+    offset: int
+    strides: tuple[int, ...] | None  # None is row-major
+
+    def on(self, flat: NDArray[Any]) -> NDArray[Any]:
+        return np.ndarray(self.shape, flat.dtype, flat, self.offset, self.strides)
+
+
+class Memory:
+    """The base of an ndarray over elements that `owner` keeps alive."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, owner: Any, address: int, size: int, dtype: DType, writable: bool) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": dtype.str,
+            "data": (address, not writable),
+        }
+
+
+@dataclass(slots=True, eq=False)
+class Span:
+    """Its methods take the list of all of a call's ndarrays."""
+
+    dtype: DType
+    size: int
+    members: dict[int, Window]  # by position in that list
+    writable: list[int]  # the members that are
+    is_dense: bool  # whether it is one array that has no gaps, and runs forwards
+    is_aligned: bool  # if not, kernels get a copy
+
+    def address(self, arrays: Sequence[Any]) -> int:
+        place = next(iter(self.members))
+        return address_of(arrays[place]) - self.members[place].offset
+
+    def flat(self, arrays: Sequence[Any]) -> NDArray[Any]:
+        if self.is_dense:
+            (place,) = self.members
+            return np.asarray(arrays[place]).ravel("K")
+        owners = [arrays[place] for place in self.members]
+        memory = Memory(owners, self.address(arrays), self.size, self.dtype, bool(self.writable))
+        return np.asarray(memory)
+
+    def buffer(self, arrays: Sequence[Any], device: Device) -> Buffer:
+        flat = self.flat(arrays)
+        if device.name == Device.CPU and self.is_aligned:
+            return Buffer(device, self.dtype, self.size, device.borrow(flat))
+        return upload(flat, device).buffer  # type: ignore[no-any-return]
+
+    def proxies(self, arrays: Sequence[Any], buffer: Buffer) -> dict[int, Array]:
+        """An Array for each member."""
+        found = {}
+        cell = None if self.is_dense else Cell(buffer_node(buffer, (self.size,)), buffer.device)
+        for place, (shape, offset, _) in self.members.items():
+            array = arrays[place]
+            if cell is None:
+                order = None if array.flags.c_contiguous else order_by_strides(array.strides)
+                stored = shape if order is None else tuple([shape[axis] for axis in order])
+                found[place] = fresh(buffer_node(buffer, stored), buffer.device, order)
+            else:
+                first, *strides = (x // self.dtype.itemsize for x in (offset, *array.strides))
+                found[place] = strided(cell, first, shape, strides)
+            found[place]._role = WRITABLE if place in self.writable else READ_ONLY
+        return found
+
+    def store(self, arrays: Sequence[Any], values: NDArray[Any]) -> None:
+        """Give the members new values. Another thread may be using the gaps between them."""
+        for place in self.writable:
+            np.copyto(arrays[place], self.members[place].on(values))
+
+
+def overlapping(arrays: Sequence[Any]) -> list[list[int]]:
+    """The positions of the arrays, in groups whose ranges of addresses overlap."""
+    bounds = [byte_bounds(array) if array.size else (0, 0) for array in arrays]
+    groups: list[list[int]] = []
+    end = 0
+    for place in sorted(range(len(arrays)), key=bounds.__getitem__):
+        if bounds[place][0] >= end:
+            groups.append([])
+        groups[-1].append(place)
+        end = max(end, bounds[place][1])
+    return groups
+
+
+def span_of(group: dict[int, Any]) -> Span:
+    """`group` has the members, by position."""
+    first, *others = group.values()
+    if any(array.dtype != first.dtype for array in others):
+        raise GiveUp("it writes to one of several overlapping arrays of different dtypes")
+    starts, ends = zip(*[byte_bounds(x) if x.size else (0, 0) for x in group.values()])
+    members = {
+        at: Window(x.shape, address_of(x) - min(starts) if x.size else 0, x.strides)
+        for at, x in group.items()
+    }
+    if any(window.offset % first.itemsize for window in members.values()):
+        raise GiveUp("it writes to one of several arrays that overlap by part of an element")
+    order = order_by_strides(first.strides)
+    dense = first.flags.c_contiguous or first.transpose(order or range(first.ndim)).flags["C"]
+    return Span(
+        DTYPES[first.dtype],
+        (max(ends) - min(starts)) // first.itemsize,
+        members,
+        [at for at, array in group.items() if array.flags.writeable],
+        dense and not others,
+        first.flags.aligned,
+    )
+
+
+def guard_layouts(source: Source, names: list[str], arrays: Sequence[Any]) -> None:
+    for name, array in zip(names, arrays):
+        # As constants, so that a trace for another length has the same source to compile.
+        shape, strides, dtype = map(source.constant, (array.shape, array.strides, array.dtype))
+        source.refuse_if(
+            f"{name}.shape != {shape} or {name}.strides != {strides} "
+            f"or {name}.flags.aligned is not {array.flags.aligned} "
+            f"or {name}.dtype is not {dtype} and ({name}.dtype != {dtype} or {name}.dtype.metadata)"
+        )
+
+
+def guard_sharing(
+    source: Source, names: list[str], spans: list[Span], written: list[Span], exposed: list[Span]
+) -> None:
+    """Arrays that are only read, and of which no result is a view, may overlap as they like."""
+    address = source.constant(address_of)
+    for span in spans:
+        (first, home), *others = span.members.items()
+        for place, window in others:
+            distance = f"{address}({names[place]}) - {address}({names[first]})"
+            source.refuse_if(f"{distance} != {window.offset - home.offset}")
+        for place in span.members if span in written or span in exposed else ():
+            source.refuse_if(f"{names[place]}.flags.writeable is not {place in span.writable}")
+    if written and len(spans) > 1:
+        check = source.constant(_clash), source.constant(spans), source.constant(set(written))
+        source.refuse_if("{}({}, {}, [{}])".format(*check, ", ".join(names)))
+
+
+def _clash(spans: list[Span], written: set[Span], arrays: list[Any]) -> bool:
+    """Whether a span that is written overlaps another."""
+    starts = {span: span.address(arrays) for span in spans if span.size}
+    any_end = written_end = 0
+    for span in sorted(starts, key=starts.__getitem__):
+        if starts[span] < (any_end if span in written else written_end):
+            return True
+        end = starts[span] + span.size * span.dtype.itemsize
+        any_end = max(any_end, end)
+        if span in written:
+            written_end = end
+    return False

@@ -1,0 +1,70 @@
+"""Runs a machine's operations as CPython would, on real objects."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from types import CodeType, FunctionType
+from typing import Any
+
+from llgrad.frontend.interpreter.bytecode import Code
+from llgrad.frontend.interpreter.frames import NULL, Frame, Unread
+from llgrad.frontend.interpreter.primitives import MISSING, load_cell
+
+# Each would see the variable that `call_from` adds, or must change the frame itself.
+NEED_THE_FRAME = {id(x) for x in (locals, vars, dir, eval, exec, breakpoint)}
+
+
+def call_from(
+    frame: Frame,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    shows_variables: bool = True,
+) -> Any:
+    """Call a function from a real frame with this one's file, line and variables.
+
+    Tracebacks, warnings, loggers and libraries such as NumExpr look at their caller.
+    """
+    source, variables = frame.code.source, {}
+    for name, value in zip(frame.code.names, frame.slots if shows_variables else ()):
+        value = value.value if type(value) is Unread else value
+        if value is not NULL and (name in source.co_cellvars or name in source.co_freevars):
+            value = load_cell(value) if hasattr(type(value), "cell_contents") else value
+        if value is not NULL and value is not MISSING and name.isidentifier():
+            variables[name] = value
+    caller = FunctionType(_caller(frame.code, frame.line, tuple(variables)), frame.scope)
+    return caller(partial(function, *args, **keywords), *variables.values())
+
+
+def with_traceback(error: BaseException, frames: Iterable[Frame]) -> BaseException:
+    """An exception, with a line for each of the machine's frames that it has left, in order."""
+    for frame in frames:
+        try:
+            call_from(frame, _throw, (error,), {}, shows_variables=False)
+        except BaseException as caught:
+            lines: Any = caught.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
+            lines.tb_next = lines.tb_next.tb_next  # past `_throw`
+            error.with_traceback(lines)
+    return error
+
+
+def _throw(error: BaseException) -> None:
+    raise error
+
+
+@lru_cache(1024)
+def _caller(code: Code, line: int, names: tuple[str, ...]) -> CodeType:
+    unused = [f"x{at}" for at in range(len(names))]
+    template = eval(f"lambda call, {', '.join(unused)}: call()").__code__
+    return template.replace(  # type: ignore[no-any-return]
+        co_varnames=(".call", *names),
+        co_filename=code.source.co_filename,
+        co_name=code.source.co_name,
+        co_qualname=code.source.co_qualname,
+        co_firstlineno=line,
+        co_linetable=_one_line(len(template.co_code) // 2),
+    )
+
+
+def _one_line(units: int) -> bytes:
+    """A line table that puts every instruction on the first line, with no columns."""
+    return bytes([0b1_1101_000, 0]) * units

@@ -1,0 +1,85 @@
+"""Whether to compile a call that is no simple replay, or leave it to Python. Both are timed."""
+
+from collections import deque
+from collections.abc import Hashable
+from enum import Enum, auto
+
+from llgrad.engine.cache import LRUCache
+
+# The first calls are compiled, to see how that goes once it has warmed up. Long ones get fewer.
+PATIENCE, LONG_PATIENCE, LONG_SECONDS = 5, 3, 0.5
+# Lazy tensors compile kernels too, so a function of them gets many more traces.
+TENSOR_PATIENCE = 64
+# The share of its time that the faster way gives up, so that the slower one is tried again.
+SHARE = 0.04
+# A replay that is this brief, or this far below the estimate for NumPy, needs no comparison.
+BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
+TIMINGS = 2  # each new replay gets at least as many
+# After this many brief calls in a row have run in Python, as many more do, with no look at them.
+STREAK = 64
+
+
+class Outcome(Enum):
+    """Of a try at compiling a call."""
+
+    NOTHING = auto()
+    PARTS = auto()
+    WHOLE = auto()
+    TENSORS = auto()  # a whole function of them
+
+
+class Choice:
+    """For the calls of one function on arguments of about one size."""
+
+    def __init__(self) -> None:
+        self.outcome: Outcome | None = None  # the latest
+        self._compiled, self._plain = deque[float](maxlen=2), deque[float](maxlen=2)  # seconds
+        self._tries = self._streak = 0
+        self._credit = 0.0  # seconds that may go on the slower way
+        self._replays = 0  # of the whole function, when this was last asked
+        self._waited = LRUCache[Hashable, float](256)
+
+    @property
+    def has_compared(self) -> bool:
+        return bool(self._plain)
+
+    def compiles(self, new_shapes: Hashable | None, replays: int) -> bool:
+        """`new_shapes` is None if the call's shapes have been traced before."""
+        saved, self._replays = replays - self._replays, replays
+        if self.outcome is Outcome.TENSORS and (new_shapes or self._tries < TENSOR_PATIENCE):
+            return True
+        compiled = min(self._compiled, default=0.0)
+        patience = LONG_PATIENCE if compiled > LONG_SECONDS else PATIENCE
+        if self._tries < patience and self.outcome is not Outcome.NOTHING:
+            return True
+        if not self._plain:
+            return False
+        plain = min(self._plain)
+        wins = compiled < plain and self.outcome is not Outcome.NOTHING
+        self._credit += SHARE * min(compiled, plain) + (0 if wins else saved * plain)
+        if new_shapes and self.outcome is Outcome.WHOLE and not wins:
+            # A trace pays if these shapes come back as often again.
+            waited = self._waited[new_shapes] = (self._waited.get(new_shapes) or 0) + plain
+            if waited > compiled:
+                return True
+        if self._credit < (loss := abs(compiled - plain)):
+            return wins
+        self._credit -= loss
+        return not wins
+
+    def note_compiled(self, seconds: float, outcome: Outcome) -> None:
+        self._compiled.append(seconds)
+        self._tries, self._streak, self.outcome = self._tries + 1, 0, outcome
+
+    def note_plain(self, seconds: float) -> int:
+        """Gives how many more calls should run in Python at once."""
+        self._plain.append(seconds)
+        self._streak += 1
+        if self._streak < STREAK or seconds > BRIEF_SECONDS or self.outcome is Outcome.WHOLE:
+            return 0
+        self._credit += STREAK * SHARE * seconds
+        return STREAK
+
+    def vouches_for(self, seconds: float, estimate: float) -> bool:
+        """Whether a replay that took this long is clearly better than the plain function."""
+        return seconds < max(BRIEF_SECONDS, min(self._plain, default=estimate / CLEAR_WIN))

@@ -1,0 +1,136 @@
+"""Running a compiled trace on what its guard has fetched."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from llgrad.engine.device import Device
+from llgrad.engine.locks import graph_lock
+from llgrad.engine.signals import Uninterrupted
+from llgrad.frontend.graph.arrays import Ending
+from llgrad.frontend.graph.cells import CellPlan
+from llgrad.frontend.graph.program import Guess, Segment
+from llgrad.frontend.graph.spans import Span
+from llgrad.frontend.report import Finding
+from llgrad.frontend.source import Source, listed
+
+
+class BadIndex(Exception):
+    """The kernels met an index that is out of range, before they changed anything."""
+
+
+class WrongGuess(Exception):
+    """A `Guess` failed. Nothing has been changed either."""
+
+
+class Script(NamedTuple):
+    """The Python of a replay. The lists after the lines are of variables."""
+
+    source: Source
+    checks: list[str]
+    layouts: list[str]  # further checks, of the ndarrays' shapes, strides and dtypes
+    ending: list[str]  # what follows the kernels, down to the `return`
+    cells: list[str]
+    arrays: list[str]
+    numbers: list[str]
+    objects: list[str]  # the others that the ending uses
+    made: list[str]  # the new ndarrays, and then the new cells
+
+
+@dataclass(eq=False)
+class Replay:
+    script: Script
+    device: Device
+    spans: list[tuple[int, Span]]  # each with its register
+    registers: list[Any]  # with the constants in place
+    steps: list[Segment | Guess]
+    last: Segment | None
+    arrays: Ending | None
+    cells: CellPlan | None
+    is_atomic: bool  # whether it changes both memory and Python objects
+    kernels: int
+    plain_seconds: float  # a rough estimate
+    has_tensors: bool
+    takes_ints: bool  # whether it holds for many values of some int
+    pause: Finding | None = None  # the break that it ends at. It then gives frames
+    is_trusted: bool = False  # whether it is known to beat the plain function
+    timings: int = 0  # how often it has been timed for that
+    uses: float = math.inf  # how many more times it may be found
+    shortcut: Any = field(default=...)  # until it is needed; then None if there is none
+
+    @cached_property
+    def guard(self) -> Callable[[Any, Any, Any], Any]:
+        """Takes a function, its arguments and its keywords. Gives those of `run`, or MISS."""
+        script = self.script
+        found = ", ".join(
+            map(listed, (script.cells, script.arrays, script.numbers, script.objects))
+        )
+        checks = script.checks + script.layouts
+        return script.source.function("function, args, keywords", checks, [f"return {found}"])
+
+    @cached_property
+    def _used_spans(self) -> list[tuple[int, Span]]:
+        steps = [*self.steps, *([self.last] if self.last else [])]
+        used = {at for x in steps for at in (x.inputs if isinstance(x, Segment) else [x.register])}
+        if self.arrays:
+            used |= {
+                *[at for _, at in self.arrays.stores],
+                *[x.register for x in self.arrays.homes],
+            }
+        return [(at, span) for at, span in self.spans if at in used]
+
+    @cached_property
+    def _end(self) -> Callable[..., Any]:
+        script = self.script
+        return script.source.function(", ".join(script.made + script.objects), [], script.ending)
+
+    def run(
+        self,
+        cells: list[Any],
+        arrays: list[Any],
+        numbers: list[Any],
+        objects: Sequence[Any],
+        registers: list[Any] | None = None,
+    ) -> Any:
+        """With `registers`, the trace itself has run the steps before the last."""
+        if registers is None:
+            registers = self.registers.copy()
+            for at, span in self._used_spans:
+                registers[at] = span.buffer(arrays, self.device)
+            if self.steps:
+                self._run_steps(registers, numbers)
+        if not self.is_atomic:
+            return self._end(*self._finish(cells, arrays, numbers, registers), *objects)
+        with graph_lock if self.cells else _UNLOCKED, Uninterrupted():
+            return self._end(*self._finish(cells, arrays, numbers, registers), *objects)
+
+    def _run_steps(self, registers: list[Any], numbers: list[Any]) -> None:
+        for step in self.steps:
+            if isinstance(step, Segment):
+                try:
+                    step.run(registers, numbers)
+                except IndexError as error:
+                    raise BadIndex from error
+            elif registers[step.register].numpy().tobytes() != step.expected:
+                raise WrongGuess
+            for at in step.spent:
+                registers[at] = None
+
+    def _finish(
+        self, cells: list[Any], arrays: list[Any], numbers: list[Any], registers: list[Any]
+    ) -> list[Any]:
+        made = []
+        try:
+            if self.cells:
+                made = self.cells.run(self.last, cells, registers, numbers)
+            elif self.last:
+                self.last.run(registers, numbers)
+        except IndexError as error:
+            raise BadIndex from error
+        return self.arrays.run(registers, arrays) + made if self.arrays else made
+
+
+_UNLOCKED = nullcontext()

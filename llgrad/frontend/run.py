@@ -1,0 +1,198 @@
+"""Takes a call from its first break to its end.
+
+After a break, the machine runs natively until it meets work on arrays. A stretch begins there.
+"""
+
+import inspect
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from llgrad.engine.cache import LRUCache
+from llgrad.frontend.graph.caller import unfitness
+from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.interpreter import primitives
+from llgrad.frontend.interpreter.frames import NULL, Frame
+from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Machine
+from llgrad.frontend.interpreter.native import NEED_THE_FRAME, call_from
+from llgrad.frontend.interpreter.resume import hand_back
+from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
+from llgrad.frontend.report import Finding
+from llgrad.frontend.source import MISS
+from llgrad.frontend.stops import Break, GiveUp, Raised
+from llgrad.frontend.stretch import Failure, resuming, trace_stretch
+from llgrad.frontend.tracer.context import RULES
+from llgrad.frontend.tracer.kinds import Origin, origin
+from llgrad.frontend.tracer.library import is_numpys
+from llgrad.frontend.tracer.tracer import is_entered
+from llgrad.tensor.front import Front
+
+# How many traces are kept for one place or one set of shapes. A miss has tried all their guards.
+MAX_TRACES = 32
+# What a call may lose before it is handed back to CPython, and the price of each part, in seconds.
+ALLOWANCE, TRACE, REPLAY, STEP = 0.05, 3e-3, 6e-5, 1.5e-6
+
+Stretches = LRUCache[Hashable, list[Replay]]
+
+
+def find(replays: list[Replay], function: Any, args: Any, keywords: Any) -> tuple[Any, Any]:
+    """The replay whose guard passes, and what that gives. It moves to the front."""
+    for replay in replays:
+        if replay.uses > 0 and (found := replay.guard(function, args, keywords)) is not MISS:
+            replay.uses -= 1
+            if replay is not replays[0] and replay.uses == math.inf:
+                replays[:] = replay, *[other for other in replays if other is not replay]
+            return replay, found
+    return None, None
+
+
+def keep(stretches: Stretches, key: Hashable, replay: Replay) -> None:
+    others = [other for other in stretches.get(key) or () if other.uses > 0][: MAX_TRACES - 1]
+    stretches[key] = [replay, *others] if replay.uses == math.inf else [*others, replay]
+
+
+class Run:
+    """The machine's `Objects`, between stretches."""
+
+    catches = False
+
+    def __init__(self, stretches: Stretches, options: Options, home: str, first: Replay) -> None:
+        self._stretches, self._options, self._home = stretches, options, home
+        self._machine = Machine(self, [])
+        self._loss = 0.0  # against the plain function, apart from the machine's steps
+        self._first_step = 0  # of the instruction that broke
+        self.kernels, self.traces = first.kernels, 0
+        self.breaks: dict[Any, None] = {first.pause: None}
+        self.has_lost = False
+        self.failure: Finding | None = None
+
+    def finish(self, frames: list[Frame]) -> Any:
+        machine, error = self._machine, None
+        machine.frames = frames
+        try:
+            while self._run_natively():
+                replay, result = self._run_stretch(frames)
+                if replay.pause is None:
+                    return result
+                self.breaks[replay.pause] = None
+                frames[:] = result
+                del result
+            return self._result
+        except Raised as raised:
+            error = raised.error
+        except GiveUp as reason:
+            frame = frames[-1]
+            frame.at = frame.begun
+            self.failure = self.failure or Finding(
+                reason.reason, frame.code.source.co_filename, frame.line
+            )
+        except BaseException as raised:  # from a signal's handler
+            error = raised
+        finally:
+            del self._machine  # which holds this
+        try:
+            return hand_back(frames, error)
+        finally:
+            del error
+
+    def _run_natively(self) -> bool:
+        """True if a stretch begins, and False if the call has ended."""
+        machine = self._machine
+        self._first_step = machine.steps + 1
+        try:
+            self._result = machine.run()
+        except Break:
+            machine.frames[-1].at = machine.frames[-1].begun
+            if self._is_losing():
+                raise GiveUp("it does little work on arrays between its breaks") from None
+            return True
+        return False
+
+    def _is_losing(self) -> bool:
+        self.has_lost = self._loss + STEP * self._machine.steps > ALLOWANCE
+        return self.has_lost
+
+    def _run_stretch(self, frames: list[Frame]) -> tuple[Replay, Any]:
+        site = tuple(
+            [(x.code, x.at, id(x.scope), *[y is NULL for y in x.slots + x.stack]) for x in frames]
+        )
+        replay, found = find(self._stretches.get(site) or [], None, frames, None)
+        try:
+            if replay is None:
+                self._loss += TRACE
+                self.traces += 1
+                start = partial(resuming, site, frames)
+                replay, found, obstacle, _ = trace_stretch(start, self._options, self._home)
+                replay.script.source.constant([x.scope for x in frames])  # their ids are in the key
+                if obstacle is None:
+                    keep(self._stretches, site, replay)
+            result = replay.run(*found)
+        except Failure as failure:
+            self.failure = failure.args[0]
+            raise GiveUp("it raises") from None
+        except (BadIndex, WrongGuess) as error:
+            if isinstance(error, WrongGuess):
+                self._options.may_guess = False
+                self._stretches[site] = []
+            raise GiveUp("an index is out of range, or a guess was wrong") from None
+        self._loss = max(self._loss + REPLAY - replay.plain_seconds, -ALLOWANCE)
+        self.kernels += replay.kernels
+        return replay, result
+
+    def repeat(self) -> None:
+        machine = self._machine
+        if self._is_losing():
+            machine.stop = machine.steps + 1, GiveUp("it is a long loop with little work on arrays")
+
+    def call(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any] = NO_KEYWORDS,
+        tail: bool = False,
+    ) -> Any:
+        machine = self._machine
+        if id(function) in NEED_THE_FRAME and (not args or function in (eval, exec)):
+            raise GiveUp(f"it calls {function.__name__}")
+        if machine.steps != self._first_step and self._is_worth_tracing(function, args, tail):
+            raise Break("")
+        try:
+            if function is primitives.load_global and args[1] in args[0]:
+                return args[0][args[1]]
+            return call_from(machine.frames[-1], function, args, keywords, tail)
+        except BaseException as error:
+            raise Raised(error) from None
+
+    def _is_worth_tracing(self, function: Any, args: Sequence[Any], tail: bool) -> bool:
+        if not tail:
+            return getattr(function, "__module__", None) == "_operator" and any(
+                map(_is_array, args)
+            )
+        kind = type(function)
+        if kind is MethodType:
+            function, args = function.__func__, (function.__self__, *args)
+        elif kind is BuiltinFunctionType:
+            args = (function.__self__, *args)
+            return _is_array(function.__self__) or (
+                id(function) in RULES and any(map(_is_array, args))
+            )
+        elif kind is not FunctionType and not is_numpys(function):
+            function = inspect.getattr_static(kind, "__call__", None)
+        if type(function) is not FunctionType:
+            return is_numpys(function) and not any(
+                isinstance(x, np.ndarray) and unfitness(x) for x in args
+            )
+        scope = function.__globals__.get("__name__")
+        if origin(scope) is Origin.NUMPY:
+            return is_numpys(function)
+        is_own = origin(scope) is Origin.GRAPH or is_entered(function, self._home, args)
+        return is_own and not str(scope).startswith("llgrad.frontend")
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, Front) or (kind is np.ndarray and not unfitness(value))

@@ -1,0 +1,162 @@
+"""The short way through a replay on small values: its guard, and then straight-line Python.
+
+For `x * y + 1` on tensors, what follows the guard is, in effect:
+
+    a, b = x_value.buffer, y_value.buffer
+    [node] = a set of spares that is free, or else a new one
+    run([a.block, b.block, node.buffer.block], scalars)
+    return a new Tensor, on a new Cell, that holds node
+
+On ndarrays it is one native call, in which the device checks them and allocates the results.
+"""
+
+import math
+from collections.abc import Callable
+from sys import getrefcount
+from typing import Any
+
+from llgrad.engine.cell import Cell
+from llgrad.engine.counters import counters
+from llgrad.engine.device import ArraySlot, Signature
+from llgrad.engine.events import observers
+from llgrad.engine.locks import overwrites
+from llgrad.engine.native import allocator
+from llgrad.engine.spares import MAX_SPARE_BYTES, Spares, is_free
+from llgrad.frontend.graph.arrays import Ending
+from llgrad.frontend.graph.cells import CellPlan
+from llgrad.frontend.graph.program import Segment
+from llgrad.frontend.replay import Replay
+from llgrad.frontend.source import Source, listed
+from llgrad.ir.dtype import UINT8
+from llgrad.numpy.base import READ_ONLY, SCALAR
+
+# Takes a function, its arguments and its keywords. Gives the result, or MISS with nothing changed.
+Shortcut = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def shortcut(replay: Replay) -> Shortcut | None:
+    """None unless it is one segment that changes no input, and each result has its own memory."""
+    script, last = replay.script, replay.last
+    if last is None or replay.steps or last.executable.overwritten:
+        return None
+    checks, rest = script.source.branch(), script.source.branch()
+    checks.refuse_if(checks.constant(observers))
+    if replay.cells:
+        is_mixed = script.arrays or replay.arrays
+        works = not is_mixed and _on_tensors(replay, replay.cells, last, checks, rest)
+    else:
+        works = replay.arrays is not None and _on_arrays(replay, replay.arrays, last, rest)
+    if not works:
+        return None
+    rest.lines.append(f"{rest.constant(counters)}.kernels_run += {last.executable.kernel_count}")
+    lines = script.checks + checks.lines, rest.lines + script.ending
+    return script.source.function("function, args, keywords", *lines)
+
+
+def _on_tensors(
+    replay: Replay, plan: CellPlan, last: Segment, checks: Source, source: Source
+) -> bool:
+    if plan.written or plan.grads or plan.history or any(value.flags for value in plan.made):
+        return False
+    executable, script = last.executable, replay.script
+    homes = dict(zip(last.outputs, executable.outputs))
+    slots = [homes[value.register] - len(last.inputs) for value in plan.made]
+    if sorted(slots) != list(range(len(executable.fresh))):
+        return False
+    shapes = {slot: value.shape for slot, value in zip(slots, plan.made)}
+    forms = [(dtype, size, shapes[slot]) for slot, (dtype, size) in enumerate(executable.fresh)]
+    forms += [(UINT8, nbytes, (nbytes,)) for nbytes in executable.temporaries]
+    if sum(size * dtype.itemsize for dtype, size, _ in forms) > MAX_SPARE_BYTES:
+        return False
+
+    # Once the inputs are held, no other thread will store into them. None may be doing so now.
+    stores, device = source.constant(overwrites), source.constant(executable.device)
+    ended = checks.let(f"{stores}.ended")
+    loaded = {at: checks.let(f"{script.cells[place]}.value.buffer") for at, place in plan.inputs}
+    for buffer in loaded.values():
+        checks.refuse_if(f"{buffer} is None or {buffer}.device is not {device}")
+    checks.refuse_if(f"{stores}.begun != {ended}")
+    buffers = [loaded.get(at) or source.constant(replay.registers[at]) for at in last.inputs]
+    nodes = _claim(source, Spares(executable.device, forms), len(forms), len(slots))
+    if last.floats or last.sizes:
+        scalars = source.call(last.scalars_for, listed(script.numbers))
+        if executable.constants:
+            scalars = f"{source.constant(executable.constants)} + {scalars}"
+    else:
+        scalars = source.constant(executable.constants + last.scalars)
+    blocks = [f"{buffer}.block" for buffer in (*buffers, *[f"{node}.buffer" for node in nodes])]
+    source.refuse_if(f"{source.call(executable.runner, listed(blocks), scalars)} >= 0")
+    for name, slot in zip(script.made, slots):
+        source.lines.append(f"{name} = {source.call(allocator(Cell))}")
+        source.lines.append(
+            f"{name}.value, {name}.device, {name}.grad = {nodes[slot]}, {device}, None"
+        )
+    return True
+
+
+def _claim(source: Source, spares: Spares, count: int, results: int) -> list[str]:
+    """Variables for the nodes of a set. Those after the results are never seen outside."""
+    nodes = [source.variable() for _ in range(count)]
+    source.namespace["getrefcount"] = getrefcount
+    tests = [is_free("spare", place, nodes[place]) for place in range(results)]
+    source.lines += [
+        f"for spare in {source.constant(spares.sets)}:",
+        f"  {listed(nodes)} = spare",
+        f"  if {' and '.join(tests) or 'False'}: break",
+        "else:",
+        f"  {listed(nodes)} = spare = {source.constant(spares)}.renew()",
+        f"  {source.constant(spares)}.keep(spare)",
+    ]
+    return nodes
+
+
+def _on_arrays(replay: Replay, ending: Ending, last: Segment, source: Source) -> bool:
+    if (signature := _signature(replay, ending, last)) is None:
+        return False
+    executable, script = last.executable, replay.script
+    scalars = [*executable.constants, *last.scalars]
+    direct = replay.device.link_direct(executable.steps, executable.blocks, scalars, signature)
+    if direct is None:
+        return False
+    source.constant(replay.registers)  # the kernels read these buffers
+    made = source.let(source.call(direct, listed(script.arrays), listed(script.numbers)))
+    source.refuse_if(f"{made} is None")
+    for at, (name, result) in enumerate(zip(script.made, ending.results)):
+        source.lines.append(f"{name} = {made}[{at}]{'[()]' if result.role is SCALAR else ''}")
+    return True
+
+
+def _signature(replay: Replay, ending: Ending, last: Segment) -> Signature | None:
+    """None unless each result is the whole of a buffer of its own."""
+    if ending.stores or last.sizes or not all(span.is_aligned for _, span in replay.spans):
+        return None
+    executable, first_fresh = last.executable, len(last.inputs)
+    slots = {register: slot for slot, register in enumerate(last.inputs)}
+    arguments = {
+        place: ArraySlot(slots.get(at), span.dtype, shape, strides or (), offset)
+        for at, span in replay.spans
+        for place, (shape, offset, strides) in span.members.items()
+    }
+    fresh = dict(enumerate(executable.fresh, first_fresh))
+    made = dict(zip(last.outputs, executable.outputs))
+    results = []
+    for result in ending.results:
+        home, (shape, offset, strides) = ending.homes[result.home], result.window
+        if result.role is READ_ONLY or home.span or (slot := made.get(home.register)) not in fresh:
+            return None
+        dtype, size = fresh.pop(slot)
+        if strides is None:
+            strides = tuple([dtype.itemsize * math.prod(shape[k + 1 :]) for k in range(len(shape))])
+        if offset or math.prod(shape) != size or min(strides, default=1) <= 0:
+            return None
+        results.append(ArraySlot(slot, dtype, shape, strides))
+    temporaries = {slot: size * dtype.itemsize for slot, (dtype, size) in fresh.items()}
+    temporaries.update(enumerate(executable.temporaries, first_fresh + len(executable.fresh)))
+    first_scalar = executable.blocks + len(executable.constants)
+    return Signature(
+        [arguments[place] for place in sorted(arguments)],
+        results,
+        [(first_scalar + slot, position, dtype) for slot, position, dtype in last.floats],
+        temporaries,
+        {slot: x.block for at, slot in slots.items() if (x := replay.registers[at]) is not None},
+    )

@@ -1,0 +1,111 @@
+"""Writes the straight-line Python of a guard, and of what a replay does after its kernels.
+
+The source holds only generated names. Every key, name and value of the user's is a constant in the
+function's namespace.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import combinations
+from operator import is_
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+MISS: Any = object()  # what a guard gives if its trace doesn't fit the call
+
+COMPILED_SOURCES = 64  # traces that differ only in constants have the same source
+PAIRWISE = 8  # up to this many objects, comparing each pair is faster than making a set
+
+
+class Source:
+    """Lines being written. A branch has its own lines, and shares the names."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {"same": same, "MISS": MISS}
+        self._constants: dict[int, str] = {}
+        self._variables: list[str] = []
+
+    def branch(self) -> "Source":
+        other = Source()
+        other.namespace, other._constants = self.namespace, self._constants
+        other._variables = self._variables
+        return other
+
+    def constant(self, value: Any) -> str:
+        if value is None:
+            return "None"
+        name = self._constants.setdefault(id(value), f"k{len(self.namespace)}")
+        self.namespace[name] = value
+        return name
+
+    def variable(self) -> str:
+        self._variables.append(name := f"v{len(self._variables)}")
+        return name
+
+    def let(self, expression: str) -> str:
+        name = self.variable()
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def unpack(self, expression: str, count: int) -> list[str]:
+        """Variables for the items of something that must have `count` of them."""
+        names = [self.variable() for _ in range(count)]
+        self.lines.append(f"{listed(names)} = {expression}")
+        return names
+
+    def call(self, function: Any, *arguments: str) -> str:
+        return f"{self.constant(function)}({', '.join(arguments)})"
+
+    def refuse_if(self, condition: str) -> None:
+        self.lines.append(f"if {condition}: return MISS")
+
+    def require_is(self, expression: str, value: Any) -> None:
+        self.refuse_if(f"{expression} is not {self.constant(value)}")
+
+    def require_same(self, name: str, value: Any) -> None:
+        expected = self.constant(value)
+        self.refuse_if(f"{name} is not {expected} and not same({name}, {expected})")
+
+    def require_distinct(self, names: list[str]) -> None:
+        """No two may be the same object."""
+        if len(names) > PAIRWISE:
+            self.refuse_if(f"len({{{', '.join(f'id({x})' for x in names)}}}) != {len(names)}")
+        elif len(names) > 1:
+            self.refuse_if(" or ".join(f"{a} is {b}" for a, b in combinations(names, 2)))
+
+    def function(self, parameters: str, checks: list[str], rest: list[str]) -> Callable[..., Any]:
+        """An exception in one of the `checks` is a miss. In the other lines, it is a real one."""
+        lines = [f"def replay({parameters}):"]
+        if checks:
+            lines += ["  try:", *[f"    {x}" for x in checks], "  except Exception: return MISS"]
+        scope: dict[str, Callable[..., Any]] = {}
+        exec(_compiled("\n".join(lines + [f"  {x}" for x in rest])), self.namespace, scope)
+        return scope["replay"]
+
+
+def listed(names: Any) -> str:
+    return f"[{', '.join(names)}]"
+
+
+@lru_cache(COMPILED_SOURCES)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<jit replay>", "exec")
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether no program could tell two values apart: 1 isn't 1.0, and 0.0 isn't -0.0."""
+    kind = type(first)
+    if kind is not type(second):
+        return False
+    if issubclass(kind, tuple | list | frozenset):
+        if len(first) != len(second):
+            return False
+        return all(map(is_, first, second)) or all(map(same, first, second))
+    if issubclass(kind, np.generic):
+        return bool(first.dtype == second.dtype and first.tobytes() == second.tobytes())
+    if issubclass(kind, float | complex | slice | range | np.dtype):
+        return bool(repr(first) == repr(second) and getattr(first, "metadata", None) is None)
+    return bool(first == second)

@@ -1,0 +1,148 @@
+"""What the rules for operations share: the state of one trace, and the table that holds them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import GeneratorType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from llgrad.frontend.graph.numbers import is_number, plain
+from llgrad.frontend.graph.recorder import Recorder
+from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Generator, Machine
+from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.tracer.heap import Heap, has_identity
+from llgrad.frontend.tracer.kinds import SIMPLE, is_atom, is_fixed
+from llgrad.numpy.base import SCALAR, Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# By the id of a function. A rule takes the context, and then the function's own arguments.
+RULES: dict[int, Callable[..., Any]] = {}
+_ruled: list[Any] = []  # keeps those ids taken
+
+
+def rule(*functions: Any) -> Callable[[F], F]:
+    def register(implementation: F) -> F:
+        _ruled.extend(functions)
+        RULES.update({id(function): implementation for function in functions})
+        return implementation
+
+    return register
+
+
+class Standin:
+    """A local object in place of one that C code would make, such as an iterator."""
+
+    kind: type  # of the real one
+    made: int  # the machine's mark at the time
+
+    def recipe(self) -> tuple[Any, ...] | None:
+        """A function that makes the real one, and its arguments. None if there is no way."""
+        return None
+
+
+class Context(ABC):
+    catches = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.heap = recorder, Heap(recorder)
+        self.source, self.tape = recorder.source, recorder.tape
+        self.machine = Machine(self, [])
+        self.touched = 0  # the machine's mark when a local object last changed
+        self.arrays: dict[int, Array] = {}  # the Arrays that are the user's own, and no proxies
+        self.views: dict[int, tuple[Any, Any, Any]] = {}  # a dict's view, its method, the dict
+        self.owners: dict[int, Any] = {}  # by the id of a local object's `__dict__`
+        self.sentinels: dict[int, object] = {}  # the bare objects that it has made
+        self.settings: Any = None  # of llgrad's modes, before the trace first changed one
+        self.is_all_numpy = False  # whether outside Arrays stand for ndarrays, as in `export`
+        self.uses_numpy = self.uses_settings = False
+
+    @abstractmethod
+    def call(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any] = NO_KEYWORDS,
+        tail: bool = False,
+    ) -> Any: ...
+
+    @abstractmethod
+    def repeat(self) -> None: ...
+
+    @property
+    def names_numpy(self) -> bool:
+        values = [*self.heap.found.values(), *[x.value for x in self.heap.paths.values()]]
+        return any(x is np or type(x).__module__.startswith("numpy") for x in values)
+
+    def touch(self) -> None:
+        """Something is changing, so the current instruction can't simply be run again."""
+        self.touched = self.machine.mark
+
+    def is_proxy(self, value: Any) -> bool:
+        if not issubclass(type(value), Array) or id(value) in self.arrays:
+            return False
+        return self.is_all_numpy or id(value) not in self.heap.paths
+
+    def type_of(self, value: Any) -> type:
+        """The type that the plain function would see."""
+        kind = type(value)
+        if kind in SIMPLE:
+            return value.__class__  # type: ignore[no-any-return]
+        if self.is_proxy(value):
+            return value.dtype.type if value._role is SCALAR else np.ndarray
+        if issubclass(kind, Standin):
+            return value.kind  # type: ignore[no-any-return]
+        return (
+            GeneratorType if kind is Generator else type(value._value) if is_number(value) else kind
+        )
+
+    def copy(self, value: Any, leaf: Callable[[Any], Any]) -> Any:
+        """Nested builtin containers with all their items read. `leaf` converts other objects."""
+        kind = type(value)
+        if kind in SIMPLE:
+            return value
+        if kind is slice:
+            return slice(*self.copy((value.start, value.stop, value.step), leaf))
+        if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            items = [self.copy(item, leaf) for item in self.heap.view(value)]
+            return items if kind is list else tuple.__new__(kind, items)
+        if kind is dict:
+            return {key: self.copy(x, leaf) for key, x in self.heap.view(value).items()}
+        if kind in (set, frozenset) and self.heap.is_outside(value):
+            self.heap.view(value)
+            return value if self.heap.is_unchanged(value) else leaf(value)
+        return value if kind in (set, frozenset) or is_atom(value) else leaf(value)
+
+    def data(self, value: Any) -> Any:
+        """A copy that C code can compare, and run none of the user's code. Numbers stay proxies."""
+
+        def leaf(item: Any) -> Any:
+            if is_number(item) or is_fixed(item):
+                return item
+            if not has_identity(type(item)) or issubclass(type(item), Standin):
+                raise Break(f"an operation on a {self.type_of(item).__name__}")
+            return self.heap.key(item)
+
+        return self.copy(value, leaf)
+
+    def concrete(self, value: Any) -> Any:
+        """A copy in which there are only atoms and builtin classes."""
+
+        def leaf(item: Any) -> Any:
+            kind = type(item)
+            if is_number(item):
+                return plain(item)
+            if is_fixed(item) and (kind is type or kind.__module__.startswith("numpy")):
+                return item
+            raise Break(f"an operation on a {self.type_of(item).__name__}")
+
+        return self.copy(value, leaf)
+
+
+def natively(function: Any, /, *args: Any, **keywords: Any) -> Any:
+    """Call a function on arguments for which it raises just what it would in the plain function."""
+    try:
+        return function(*args, **keywords)
+    except Exception as error:
+        raise Raised(error.with_traceback(None)) from None

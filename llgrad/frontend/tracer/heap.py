@@ -1,0 +1,422 @@
+"""The objects outside a trace. Reading one writes a guard, and changing one adds to a log.
+
+Each has a variable in the guard, which is set by the path that the function took to it.
+"""
+
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable
+from enum import Enum
+from types import FunctionType, MappingProxyType, WrapperDescriptorType
+from typing import Any, NamedTuple
+
+from llgrad.engine.cell import Cell
+from llgrad.engine.families import VARIANTS
+from llgrad.frontend.graph.numbers import FLOATS, is_number, plain
+from llgrad.frontend.graph.recorder import Recorder
+from llgrad.frontend.interpreter.primitives import MISSING
+from llgrad.frontend.source import same
+from llgrad.frontend.stops import Break, GiveUp
+from llgrad.frontend.tracer.kinds import is_atom, is_fixed
+from llgrad.numpy.base import Array
+from llgrad.numpy.masked import compact
+from llgrad.tensor import Tensor
+from llgrad.tensor.front import Front
+from llgrad.tensor.generator import state_cell
+
+MAX_READS = 50_000  # each adds to the cost of a replay
+MAX_SEEN = 10_000  # paths whose numbers a function remembers
+# A longer sequence of atoms is compared as a whole, and none of its numbers can be a run-time one.
+SHORT_SEQUENCE = 32
+CONTAINERS = (OrderedDict, dict, list, deque, set, frozenset)
+
+_VARIES = object()
+
+
+class Path(NamedTuple):
+    name: str  # in the guard
+    key: Hashable  # the same in each trace of a function
+    value: Any
+
+
+def container_base(kind: type) -> Any:
+    return next((base for base in CONTAINERS if issubclass(kind, base)), None)
+
+
+class Heap:
+    def __init__(self, recorder: Recorder) -> None:
+        self.source, self.tape, self._options = recorder.source, recorder.tape, recorder.options
+        self._recorder = recorder
+        self.paths: dict[int, Path] = {}
+        self.found: dict[str, Any] = {}  # the value of each variable, in this call
+        self.atoms: dict[int, list[str]] = defaultdict(list)  # the variables that hold each
+        # A twin is a local stand-in: a tuple of the items as they were read, or a copy of a view.
+        self.twins: dict[int, tuple[Any, Path]] = {}
+        self.members: dict[Hashable, tuple[Any, type]] = {}  # what classes were found to have
+        self.cells: dict[Cell, str] = {}
+        self.fronts: list[tuple[Front, Cell, Any]] = []  # each with the cell and view that it had
+        self.copied: list[tuple[Cell, Cell]] = []  # the cells of each moving view and of its twin
+        self.log: list[list[Any]] = []  # a function, the object that it changes, more arguments
+        self.counters: dict[int, str] = {}  # the numbers that are read and then replaced, by place
+        self.is_copied = False  # whether a deep copy depends on which objects are the same
+        self.has_learned = False  # whether it guards by value a number that it changes
+        self._twins_of: dict[int, Any] = {}
+        self._fields: dict[int, dict[Any, Any]] = defaultdict(dict)  # read or written, by holder
+        self._numbers: dict[tuple[int, Any], tuple[Any, str]] = {}  # as read, with the expression
+        self._replaced: list[tuple[int, Any]] = []
+        self._shadows: dict[int, Any] = {}
+        self._writes: dict[int, list[list[Any]]] = defaultdict(list)
+        self._latest: dict[int, dict[Any, list[Any]]] = defaultdict(dict)  # each field's write
+
+    def is_outside(self, value: Any) -> bool:
+        return id(value) in self.paths or is_fixed(value)
+
+    def path(self, value: Any) -> Path:
+        if id(value) not in self.paths:  # a class, a module, or a module's globals
+            self.paths[id(value)] = Path(self.source.constant(value), id(value), value)
+        return self.paths[id(value)]
+
+    def root(self, function: Any) -> Any:
+        """The jitted function itself, which is the same in every call."""
+        if not is_fixed(function):
+            self.paths[id(function)] = Path(self.fetch("function", function), "function", function)
+        return function
+
+    def fix(self, value: Any) -> Any:
+        """The trace holds only for this very object."""
+        if (name := self.path(value).name) != self.source.constant(value):
+            self.source.require_is(name, value)
+            self.paths[id(value)] = self.path(value)._replace(name=self.source.constant(value))
+        return value
+
+    # Reading
+
+    def fetch(self, expression: str, value: Any) -> str:
+        """A variable for a value, of which nothing is checked."""
+        name = expression if expression.isidentifier() else self.source.let(expression)
+        self.found[name] = value
+        if len(self.found) > MAX_READS and not self._options.needs_graph:
+            raise GiveUp("it reads too many values to check")
+        return name
+
+    def read(self, expression: str, value: Any, key: Hashable, varies: bool = False) -> Any:
+        """What the trace gets for a value from outside. `varies` makes a float a run-time one."""
+        source, kind, name = self.source, type(value), self.fetch(expression, value)
+        is_float = kind in FLOATS
+        if (is_float and varies) or ((is_float or kind is int) and self._varies(key, value)):
+            source.require_is(f"type({name})", kind)
+            return self.tape.input(name, value)
+        if is_atom(value) and not (kind is tuple and _may_vary(value)):
+            source.require_same(name, value)
+            self.atoms[id(value)].append(name)
+            return value
+        if id(value) in self._twins_of:
+            twin = self._twins_of[id(value)]
+            source.refuse_if(f"{name} is not {self.twins[id(twin)][1].name}")
+            return twin
+        if (known := self.paths.get(id(value))) is not None:
+            source.refuse_if(f"{name} is not {known.name}")
+        elif is_fixed(value):
+            source.require_is(name, value)
+        else:
+            source.require_is(f"type({name})", kind)
+            path = Path(name, key, value)
+            if issubclass(kind, tuple):
+                return self._read_tuple(path)
+            if issubclass(kind, Front):
+                return self._read_front(path)
+            self.paths[id(value)] = path
+        return value
+
+    def _varies(self, key: Hashable, value: Any) -> bool:
+        """A number is a constant until it has changed."""
+        if len(seen := self._options.seen) > MAX_SEEN:
+            seen.clear()
+        if not same(seen.setdefault(key, value), value):
+            seen[key] = _VARIES
+        return seen[key] is _VARIES
+
+    def _read_items(self, path: Path, expression: str, items: list[Any]) -> list[Any]:
+        if len(items) > SHORT_SEQUENCE and all(map(is_atom, items)):
+            self.source.require_same(self.source.let(f"[*{expression}]"), items.copy())
+            return items
+        names = self.source.unpack(expression, len(items))
+        return [self.read(x, y, (path.key, at)) for at, (x, y) in enumerate(zip(names, items))]
+
+    def _iterated(self, path: Path, base: Any) -> str:
+        is_exact = type(path.value) is base
+        return path.name if is_exact else self.source.call(base.__iter__, path.name)
+
+    def _twin(self, path: Path, twin: Any) -> Any:
+        self.twins[id(twin)], self._twins_of[id(path.value)] = (twin, path), twin
+        return twin
+
+    def _read_tuple(self, path: Path) -> Any:
+        kind, value = type(path.value), path.value
+        items = self._read_items(path, self._iterated(path, tuple), [*tuple.__iter__(value)])
+        try:
+            twin = tuple.__new__(kind, items)
+        except TypeError:  # C code must make it
+            self.paths[id(value)] = path
+            return value
+        if kind.__dictoffset__:
+            table = self.read(f"{path.name}.__dict__", vars(value), (path.key, "__dict__"))
+            object.__setattr__(twin, "__dict__", table)
+        return self._twin(path, twin) if items else twin
+
+    def _read_front(self, path: Path) -> Any:
+        name, front, source = path.name, path.value, self.source
+        if isinstance(front, Array):
+            compact(front)
+            source.require_is(f"{name}._role", front._role)
+        self._recorder.has_tensors = True
+        if type(front) is Tensor and self._is_moving(path):
+            # A view such as `data[i : i + 64]` would need a trace for each `i`.
+            with self._recorder.paused():
+                front = self._twin(path, front.clone())
+            self.cells.setdefault(path.value._cell, self.fetch(f"{name}._cell", path.value._cell))
+            self.copied.append((path.value._cell, front._cell))
+            name = self.fetch(f"{name}.clone()", front)
+        self.paths[id(front)] = path._replace(value=front)
+        self.fronts.append((front, cell := front._cell, front._view))
+        source.require_is(f"{name}._view", front._view)
+        if cell in self.cells:
+            source.refuse_if(f"{name}._cell is not {self.cells[cell]}")
+        else:
+            self.cells[cell] = self.fetch(f"{name}._cell", cell)
+            source.require_is(f"{self.cells[cell]}.device", cell.device)
+        return front
+
+    def find_gradients(self) -> None:
+        """Guard whether each `grad` that was read exists, and name those that do."""
+        source, names = self.source, self.cells
+        for cell, grad in self._recorder.grads_found.items():
+            name = self.fetch(f"{self.cell_name(cell)}.grad", grad)
+            if grad is None:
+                source.require_is(name, None)
+            else:
+                source.refuse_if(f"{name} is None or {name} is not {names.setdefault(grad, name)}")
+
+    def cell_name(self, cell: Cell) -> str:
+        if cell not in self.cells:
+            expression = self.source.call(state_cell, self.source.constant(cell.device))
+            if cell is not state_cell(cell.device):  # no path leads to it
+                self._recorder.obstacle, expression = "it uses a tensor that can't be found", "None"
+            self.cells[cell] = self.fetch(f"({expression})", cell)
+        return self.cells[cell]
+
+    def _is_moving(self, path: Path) -> bool:
+        if path.value._view is None or not self._options.copies_views:
+            return False
+        views = self._options.seen.setdefault((path.key, Tensor), set())
+        if len(views) < VARIANTS:
+            views.add(path.value._view)
+        return path.value._view not in views
+
+    def _field(self, holder: Any, key: Any, expression: str, get: Callable[[], Any]) -> Any:
+        """`expression` has a place for the holder's variable, and gives MISSING for no value."""
+        fields = self._fields[id(holder)]
+        if key not in fields:
+            path, value = self.path(holder), get()
+            expression = expression.replace("{}", path.name)
+            if value is MISSING:
+                self.source.require_is(expression, MISSING)
+            else:
+                value = self.read(expression, value, (path.key, key))
+                if type(value) in (int, *FLOATS) or is_number(value):
+                    self._numbers[id(holder), key] = value, expression
+            fields[key] = value
+        return fields[key]
+
+    def attribute(self, holder: Any, name: str) -> Any:
+        """An attribute that C code keeps for an object, such as a function's `__code__`."""
+        if (name,) in (fields := self._fields.get(id(holder), {})):
+            return fields[name,]
+        if not self.is_outside(holder):
+            return getattr(holder, name)
+        return self._field(holder, (name,), f"{{}}.{name}", lambda: getattr(holder, name))
+
+    def require(self, holder: Any, name: str) -> None:
+        """The trace holds only while an outside object's attribute is this very object."""
+        if (name,) not in (fields := self._fields[id(holder)]):
+            fields[name,] = value = getattr(holder, name)
+            self.source.require_is(f"{self.path(holder).name}.{name}", value)
+
+    def slot(self, holder: Any, descriptor: Any) -> Any:
+        """What a builtin descriptor gives, or MISSING."""
+        if not self.is_outside(holder):
+            return slot_value(descriptor, holder)
+        if descriptor in (fields := self._fields[id(holder)]):
+            return fields[descriptor]
+        expression = self.source.call(slot_value, self.source.constant(descriptor), "{}")
+        if (value := slot_value(descriptor, holder)) is not MISSING:
+            expression = self.source.call(descriptor.__get__, "{}")
+            is_ordinary = type(type(holder).__getattribute__) is WrapperDescriptorType
+            if is_ordinary and descriptor.__name__ in ("__dict__", "cell_contents"):
+                expression = f"{{}}.{descriptor.__name__}"  # which is faster
+        return self._field(holder, descriptor, expression, lambda: value)
+
+    def item(self, holder: Any, key: Any) -> Any:
+        """A dict's value, or a class's own attribute, or MISSING."""
+        if not self.is_outside(holder) or id(holder) in self._shadows:
+            return dict.get(self.view(holder), key, MISSING)
+        if key in (fields := self._fields[id(holder)]):
+            return fields[key]
+        source, name = self.source, self.source.constant(key)
+        table = vars(holder) if issubclass(type(holder), type) else holder
+        place = "{}" if table is holder else source.constant(table)
+        if type(table) not in (dict, MappingProxyType):
+            expression = source.call(dict.get, place, name, source.constant(MISSING))
+            return self._field(holder, key, expression, lambda: dict.get(table, key, MISSING))
+        if (value := table.get(key, MISSING)) is MISSING:
+            source.refuse_if(f"{name} in {place.replace('{}', self.path(holder).name)}")
+            return fields.setdefault(key, MISSING)
+        return self._field(holder, key, f"{place}[{name}]", lambda: value)
+
+    def is_untouched(self, container: Any) -> bool:
+        """Whether a container is outside, and is still to be read directly."""
+        is_direct = id(container) not in self._shadows and self.is_unchanged(container)
+        return is_direct and self.is_outside(container)
+
+    def is_unchanged(self, container: Any) -> bool:
+        return not self._writes.get(id(container))
+
+    def element(self, sequence: Any, index: int) -> Any:
+        """Of an untouched list or deque, in which it is."""
+        return self._field(sequence, index, f"{{}}[{index}]", lambda: sequence[index])
+
+    def length(self, container: Any) -> Any:
+        return self._field(container, len, "len({})", lambda: len(container))
+
+    def view(self, container: Any) -> Any:
+        """A local container as it is, or a *shadow* of an outside one, with the writes so far."""
+        if not self.is_outside(container):
+            return container
+        if id(container) not in self._shadows:
+            path, base = self.path(container), container_base(type(container))
+            items = self._read_items(path, self._iterated(path, base), [*base.__iter__(container)])
+            if issubclass(base, dict):
+                shadow = base([(key, self.item(container, key)) for key in self._keys(items)])
+            elif base is deque:
+                shadow = deque(items, plain(self.attribute(container, "maxlen")))
+            else:
+                shadow = items if base is list else base(self._keys(items))
+            for method, _, *args in self._writes[id(container)]:
+                method(shadow, *args)
+            self._shadows[id(container)] = shadow
+        return self._shadows[id(container)]
+
+    def _keys(self, keys: Iterable[Any]) -> list[Any]:
+        return [self.key(key) for key in keys]
+
+    def key(self, value: Any) -> Any:
+        """A value that C code can hash and compare without running any of the user's code."""
+        if is_number(value) or is_atom(value):
+            return plain(value)
+        kind = type(value)
+        if issubclass(kind, tuple | frozenset) and kind.__eq__ in (tuple.__eq__, frozenset.__eq__):
+            items = self._keys(value if issubclass(kind, tuple) else self.view(value))
+            return tuple.__new__(kind, items) if issubclass(kind, tuple) else frozenset(items)
+        is_tensor = issubclass(kind, Tensor) and kind.__hash__ is Tensor.__hash__  # by identity
+        if not (
+            is_fixed(value) or has_identity(kind) or (is_tensor and id(value) not in self.twins)
+        ):
+            raise Break(f"a {kind.__name__} as a key")
+        return self.fix(value) if self.is_outside(value) else value
+
+    # Writing
+
+    def write(self, holder: Any, method: Any, key: Any, value: Any, *named: Any) -> None:
+        """Set a field of an outside object, by `method(holder, *named, value)`."""
+        if (shadow := self._shadows.get(id(holder))) is not None:
+            method(shadow, *named, value)
+        old, expression = self._numbers.get((id(holder), key), (value, ""))
+        if is_number(old) and old is not value:
+            self.counters[old._place] = expression
+        elif not (old is value or same(old, value)) and (
+            is_number(value) or type(value) is type(old)
+        ):
+            self._options.seen[self.path(holder).key, key], self.has_learned = _VARIES, True
+        if key not in self._latest[id(holder)] and key in self._fields[id(holder)]:
+            self._replaced.append((id(holder), key))
+        self._fields[id(holder)][key] = value
+        if (entry := self._latest[id(holder)].get(key)) is not None:
+            entry[:] = method, holder, *named, value  # no earlier value needs computing
+        else:
+            self._latest[id(holder)][key] = self._add(method, holder, *named, value)
+
+    def replacements(self) -> list[Any]:
+        """The new values of the fields that were read, and then written."""
+        return [self._fields[holder].get(key) for holder, key in self._replaced]
+
+    def change(self, container: Any, method: Any, args: list[Any], is_blind: bool) -> Any:
+        """Call a method that changes an outside container. A blind one can't fail or read."""
+        result = None
+        if not is_blind or id(container) in self._shadows:
+            shadow = self.view(container)
+            result = container if (result := method(shadow, *args)) is shadow else result
+        self._latest.pop(id(container), None)
+        self._add(method, container, *args)
+        return result
+
+    def remove(self, holder: Any, method: Any, key: Any, *named: Any) -> None:
+        self._fields[id(holder)][key] = MISSING
+        self._latest[id(holder)].pop(key, None)
+        self._add(method, holder, *named)
+
+    def _add(self, method: Any, holder: Any, *args: Any) -> list[Any]:
+        self.log.append(entry := [method, holder, *args])
+        self._writes[id(holder)].append(entry)
+        return entry
+
+    # Around an opaque call, in a trace that will have no guard
+
+    def take_log(self, is_wanted: Callable[[list[Any]], bool]) -> list[list[Any]]:
+        taken = list(filter(is_wanted, self.log))
+        self.log = [entry for entry in self.log if not is_wanted(entry)]
+        for entry in taken:
+            self._writes.pop(id(entry[1]), None)
+            self._latest.pop(id(entry[1]), None)
+        return taken
+
+    def forget(self) -> None:
+        """Any object may have changed. One with writes still to come is taken as it was."""
+        self.counters.clear()
+        self.members.clear()
+        for table in (self._fields, self._shadows):
+            for key in [key for key in table if not self._writes.get(key)]:
+                del table[key]
+
+    def adopt(self, value: Any) -> Any:
+        """What an opaque call has given."""
+        if issubclass(type(value), Front) and self._recorder.owns(value._cell):
+            return value
+        return self.read(self.source.variable(), value, object())
+
+    def require_no_aliases(self) -> None:
+        """An object that is written must not be one that the trace took for another."""
+        if self.is_copied:
+            self.source.require_distinct([path.name for path in self.paths.values()])
+        used = {*[key for key, fields in self._fields.items() if fields], *self._shadows}
+        paths = [
+            self.paths[key] for key in used | {id(x[1]) for x in self.log} if key in self.paths
+        ]
+        for kind in {type(entry[1]) for entry in self.log if not is_fixed(entry[1])}:
+            self.source.require_distinct([x.name for x in paths if type(x.value) is kind])
+
+
+def slot_value(descriptor: Any, holder: Any) -> Any:
+    try:
+        return descriptor.__get__(holder, type(holder))
+    except (AttributeError, ValueError):
+        return MISSING
+
+
+def has_identity(kind: type) -> bool:
+    """Whether instances are equal and hash alike by identity alone, or as an enum's members do."""
+    if issubclass(kind, Enum):
+        return type(kind.__eq__) is not FunctionType
+    return kind.__eq__ is object.__eq__ and kind.__hash__ is object.__hash__
+
+
+def _may_vary(items: tuple[Any, ...]) -> bool:
+    return len(items) <= SHORT_SEQUENCE and any(type(item) in FLOATS for item in items)

@@ -1,0 +1,298 @@
+"""Calls: the tracer applies a rule, enters Python code, builds graph, or else breaks."""
+
+import inspect
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+
+from llgrad.engine.cell import Cell
+from llgrad.frontend.differentiate import differentiate
+from llgrad.frontend.graph.numbers import is_number, plain
+from llgrad.frontend.graph.recorder import Recorder
+from llgrad.frontend.interpreter.bytecode import decode
+from llgrad.frontend.interpreter.frames import Frame, bind
+from llgrad.frontend.interpreter.machine import MAX_FRAMES, NO_KEYWORDS, Generator
+from llgrad.frontend.interpreter.primitives import MISSING
+from llgrad.frontend.stops import Break, GiveUp, Raised
+from llgrad.frontend.tracer import (
+    builtins,
+    containers,
+    iterators,
+    library,
+    operators,
+    standard,  # noqa: F401  (it registers its rules)
+)
+from llgrad.frontend.tracer.attributes import bound, lookup
+from llgrad.frontend.tracer.context import RULES, Context, natively, rule
+from llgrad.frontend.tracer.heap import CONTAINERS
+from llgrad.frontend.tracer.kinds import (
+    BUILTIN_METHODS,
+    SIMPLE,
+    Origin,
+    is_atom,
+    name_of,
+    origin,
+    package_of,
+    uses_llgrad,
+)
+from llgrad.frontend.tracer.opaque import call_opaque
+from llgrad.numpy.base import Array
+from llgrad.numpy.escape import leaves, map_leaves
+from llgrad.numpy.operands import as_array
+from llgrad.tensor import Function, Tensor, modes
+from llgrad.tensor.front import Front
+
+# A trace may run this many instructions, in about 0.2 s, and more for each operation on an array.
+FREE_STEPS, STEPS_PER_OPERATION = 60_000, 300
+
+_SILENCED = np.errstate()(lambda: None).__code__  # that of a function under `@np.errstate(...)`
+# llgrad's methods that handle the user's objects, and so are entered.
+_ENTERED = {id(x) for x in (Tensor.sequential, Tensor.train, Function.save_for_backward)}
+_ENTERED |= {id(np.fromfunction), id(np.iterable)}
+_BUILT = {id(modes.needing_mode), id(modes.is_mode_chosen)}
+_POLYNOMIALS = {
+    f"numpy.polynomial.{name}"
+    for name in (
+        "polynomial",
+        "chebyshev",
+        "legendre",
+        "hermite",
+        "hermite_e",
+        "laguerre",
+        "polyutils",
+    )
+}
+_SCALARS = (*SIMPLE, slice, np.generic, np.dtype)
+
+
+def is_entered(function: FunctionType, home: str, args: Sequence[Any]) -> bool:
+    """Whether a trace follows a Python function. `home` is the jitted function's package."""
+    scope = function.__globals__
+    source = origin(scope.get("__name__"))
+    if source is Origin.INSTALLED and package_of(scope) != home:
+        return any(issubclass(type(x), Front) and not isinstance(x, Array) for x in args) or (
+            uses_llgrad(scope)
+        )
+    return source in (Origin.USER, Origin.LIBRARY, Origin.INSTALLED) or id(function) in _ENTERED
+
+
+class Tracer(Context):
+    def __init__(self, recorder: Recorder, home: str) -> None:
+        super().__init__(recorder)
+        self._home = home
+        recorder.tracer = self.call
+
+    def repeat(self) -> None:
+        options, pace, machine = self.recorder.options, self.recorder.pace, self.machine
+        operations = pace.operations + pace.tensor_operations
+        is_slow = machine.steps > FREE_STEPS + STEPS_PER_OPERATION * operations
+        if is_slow and not (options.is_strict or options.needs_graph):
+            raise GiveUp("it is a long loop with little work on arrays")
+        self.recorder.repeat(machine.frames)
+
+    def call(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        keywords: Mapping[str, Any] = NO_KEYWORDS,
+        tail: bool = False,
+    ) -> Any:
+        depth = len(self.machine.frames)
+        try:
+            if (known := RULES.get(id(function))) is None:
+                return self._call(function, args, keywords, tail)
+            try:
+                return known(self, *args, **keywords)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+            raise Break(f"a call of {name_of(function)} with these arguments")
+        except Break as stop:
+            if not self.recorder.options.needs_graph or len(self.machine.frames) != depth:
+                raise
+            if stop.error is not None:
+                raise Raised(stop.error) from None
+            reason = stop.reason
+        return call_opaque(self, reason, function, args, keywords)
+
+    def _call(self, function: Any, args: Any, keywords: Mapping[str, Any], tail: bool) -> Any:
+        kind, heap = type(function), self.heap
+        if kind is MethodType:
+            function, owner = (heap.attribute(function, x) for x in ("__func__", "__self__"))
+            return self.call(function, (owner, *args), keywords, tail)
+        if kind is FunctionType:
+            return self._call_function(function, args, keywords, tail)
+        if library.is_numpys(function):
+            return library.call_numpy(self, function, args, keywords)
+        if kind in BUILTIN_METHODS and args:
+            return self._call_builtin_method(function, args, keywords)
+        if kind in (BuiltinFunctionType, MethodWrapperType):
+            owner, name = (heap.attribute(function, x) for x in ("__self__", "__name__"))
+            if type(method := getattr(self.type_of(owner), name, None)) in BUILTIN_METHODS:
+                return self.call(method, (owner, *args), keywords)
+        elif kind is partial:
+            inner, first, named = (
+                heap.attribute(function, x) for x in ("func", "args", "keywords")
+            )
+            return self.call(inner, (*first, *args), {**heap.view(named), **keywords}, tail)
+        else:
+            method = lookup(self, self.type_of(function), "__call__")
+            if id(method) in RULES or not (method is MISSING or type(method) in BUILTIN_METHODS):
+                return self.call(bound(self, method, function, kind), args, keywords, tail)
+        raise Break(f"a call of {name_of(function)}")
+
+    def _call_function(self, function: Any, args: Any, keywords: Any, tail: bool) -> Any:
+        heap, source = self.heap, origin(function.__globals__.get("__name__"))
+        if (source is Origin.GRAPH and id(function) not in _ENTERED) or id(function) in _BUILT:
+            return library.call_llgrad(self, function, args, keywords)
+        if function.__code__ is _SILENCED:
+            return self._call_silenced(function, args, keywords)
+        is_polynomial = function.__module__ in _POLYNOMIALS
+        if library.is_numpys(function) or (is_polynomial and all(map(is_atom, args))):
+            return library.call_numpy(self, function, args, keywords)
+        if not is_polynomial and not is_entered(function, self._home, args):
+            raise Break(f"a call of {name_of(function)}")
+        function = inspect.unwrap(function) if id(function) in _ENTERED else function
+        part = partial(_function_part, self, function)
+        code = decode(part("__code__"))
+        if code is None or (slots := bind(code, args, keywords, part)) is None:
+            raise Break(f"a call of {name_of(function)}")
+        if code.uses_scope and heap.is_outside(function):
+            heap.require(function, "__globals__")
+        frame = Frame(code, function.__globals__, slots, [])
+        if len(self.machine.frames) > MAX_FRAMES // 4 and not tail:
+            raise GiveUp("it recurses too deeply")
+        return frame if tail else self.machine.run_nested(frame)
+
+    def _call_silenced(self, function: Any, args: Any, keywords: Any) -> Any:
+        closure = dict(zip(_SILENCED.co_freevars, function.__closure__))
+        state, inner = closure["self"].cell_contents, closure["func"].cell_contents
+        options = ("all", "divide", "over", "under", "invalid")
+        builtins.error_state(self, **{name: getattr(state, f"_{name}") for name in options})
+        return self.call(self.heap.fix(inner), args, keywords)
+
+    def _call_builtin_method(self, method: Any, args: Any, keywords: Mapping[str, Any]) -> Any:
+        name, owner, first = method.__name__, method.__objclass__, args[0]
+        if not issubclass(self.type_of(first), owner):
+            raise Break(f"a call of {name_of(method)}")
+        if library.is_array(first):
+            return operators.array_method(self, name, args, keywords)
+        if owner is MappingProxyType:
+            return containers.class_table_method(self, name, *args)
+        if type(first) in (iterators.Cursor, Generator) or name in ("__iter__", "__reversed__"):
+            return iterators.iterator_method(self, method, *args)
+        if issubclass(owner, (tuple, *CONTAINERS, *containers.VIEWS)):
+            return containers.call_method(self, method, args, keywords)
+        if issubclass(owner, _SCALARS):
+            return operators.scalar_method(self, method, args, keywords)
+        if owner is np.ufunc and library.is_numpys(first):
+            return library.on_arrays(self, getattr(first, name), args[1:], keywords)
+        raise Break(f"a call of {name_of(method)}")
+
+
+def _function_part(t: Context, function: Any, name: str) -> Any:
+    found = t.heap.attribute(function, name)
+    return t.heap.view(found) if type(found) is dict else found
+
+
+# Making objects
+
+_ALLOCATORS = (object, dict, OrderedDict, defaultdict, list, SimpleNamespace)
+
+
+@rule(type.__call__)
+def _construct(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
+    if issubclass(kind, Front | Cell) and origin(kind.__init__.__module__) is not Origin.USER:
+        return library.call_llgrad(t, kind, args, keywords)
+    if issubclass(kind, BaseException) and kind.__module__ == "builtins":
+        return natively(kind, *args, **keywords)
+    new = bound(t, lookup(t, kind, "__new__"), MISSING, kind)
+    if type(new) is BuiltinFunctionType and id(new) not in RULES:
+        if not issubclass(kind, BaseException):
+            raise Break(f"a call of {name_of(kind)}")
+        instance = natively(new, kind, *args)
+    else:
+        instance = t.call(new, (kind, *args), keywords)
+    if kind in t.type_of(instance).__mro__:
+        start = lookup(t, type(instance), "__init__")
+        if start is object.__init__:
+            if (args or keywords) and new is object.__new__:
+                raise Break(f"a call of {name_of(kind)}")
+        elif t.call(bound(t, start, instance, kind), args, keywords) is not None:
+            raise Break("an __init__ that gives a value")
+    return instance
+
+
+@rule(*[kind.__new__ for kind in _ALLOCATORS])
+def _allocate(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
+    base = next(x for x in kind.__mro__ if type(vars(x).get("__new__")) is BuiltinFunctionType)
+    if kind is object:
+        return t.sentinels.setdefault(id(sentinel := object()), sentinel)
+    if base not in _ALLOCATORS or lookup(t, kind, "__del__") is not MISSING:
+        raise Break(f"a call of {name_of(kind)}")
+    return natively(base.__new__, kind)
+
+
+@rule(object.__init__)
+def _start(t: Context, instance: Any, /) -> None:
+    """There is nothing to do."""
+
+
+@rule(*{kind.__init__ for kind in (Exception, ValueError, KeyError, TypeError, RuntimeError)})
+def _start_exception(t: Context, error: Any, /, *args: Any) -> None:
+    if t.heap.is_outside(error):
+        raise Break("a change to an exception")
+    error.args = args
+
+
+# Gradients
+
+
+@rule(differentiate)
+def _differentiate(t: Context, function: Any, options: Any, args: Any, keywords: Any) -> Any:
+    argnums, with_value = t.concrete(options)
+    places = (argnums,) if isinstance(argnums, int) else argnums
+    chosen = {place % len(args) for place in places if -len(args) <= place < len(args)}
+    args = [t.copy(x, partial(library.lift, t)) if at in chosen else x for at, x in enumerate(args)]
+    given = [leaf for at in chosen for leaf in _all_leaves(args[at])]
+    is_own = any(isinstance(x, Array) and not t.is_proxy(x) for x in given)
+
+    def adopt(value: Any) -> Any:
+        if is_own and isinstance(value, Array):
+            t.arrays[id(value)] = value
+        return value
+
+    def as_front(value: Any) -> Any:
+        if t.recorder.has_tensors and not isinstance(value, np.generic):
+            return Tensor(plain(value))
+        return as_array(value if is_number(value) else library.lift(t, value))
+
+    def call(*args: Any) -> Any:
+        args = tuple([map_leaves(adopt, x) if at in chosen else x for at, x in enumerate(args)])
+        result = t.call(function, args, t.heap.view(keywords))
+        is_host = not t.recorder.has_tensors and issubclass(t.type_of(result), _HOST_FLOATS)
+        return as_front(result) if is_host and not isinstance(result, Array) else result
+
+    t.uses_numpy |= any(isinstance(x, Array | np.generic) for x in given)
+    arguments: Any = call, (argnums, with_value), args, {}, as_front
+    return map_leaves(adopt, library.build(t, differentiate, arguments, {}, is_numpy=False))
+
+
+_HOST_FLOATS = (float, np.floating, np.ndarray)
+
+
+def _all_leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return list(leaves(found))
