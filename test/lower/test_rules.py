@@ -152,11 +152,12 @@ def test_every_rule_fires(idle_rules):
     assert len(idle_rules) > 50
     for node, abilities in random_nodes(1):
         if node.op not in TRANSCENDENTAL or node.dtype.name == "float32":
-            for rules in (conditions, passes._RULES, opencl_passes._RULES):
+            for rules in (conditions, passes._RULES, opencl_passes._RULES, opencl_passes.ptx):
                 rules.apply(node, abilities)
     flag = upload(np.array(True), Device.default)
     rare = UOp(Op.RARE, BOOL, (flag, flag, ~flag))
     assert opencl_passes._RULES.apply(rare) is flag.where(flag, ~flag)
+    opencl_passes.ptx.apply(flag.cast(as_dtype("float32")).cast(as_dtype("bfloat16")))
     for rules in (conditions, legalization):
         masked = load(param(0, np.int8), 0, mask=FALSE)
         assert rules.rewrite(masked, Abilities()) is const(0, masked.dtype)
