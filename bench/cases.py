@@ -91,7 +91,7 @@ def weights(*shape: int) -> Input:
     return Input(shape, scale=prod(shape[1:]) ** -0.5)
 
 
-def _dense(m: int, k: int, n: int) -> Case:
+def dense(m: int, k: int, n: int) -> Case:
     inputs = (Input((m, k)), weights(n, k), Input((n,)))
     return Case("dense", inputs, f"{m}x{k} to {n}", 2 * m * k * n)
 
@@ -101,7 +101,7 @@ def _conv(image: Shape, channels: int) -> Case:
     return Case("conv", inputs, f"{in_words(image)} to {channels}", 2 * prod(image) * channels * 9)
 
 
-def _attention(*shape: int) -> Case:
+def attention(*shape: int) -> Case:
     # Two products, of which the causal mask leaves half.
     return _same("attention", 3, *shape)._replace(flops=2 * prod(shape) * shape[2])
 
@@ -212,10 +212,10 @@ CPU_CASES = [
         float64=_float64(_gemv(2039, 3001)),
     ),
     *_family(
-        _dense(512, 768, 3072),
-        prime=_dense(251, 769, 1531),
-        short=_dense(8, 768, 3072),
-        float64=_float64(_dense(256, 768, 1536)),
+        dense(512, 768, 3072),
+        prime=dense(251, 769, 1531),
+        short=dense(8, 768, 3072),
+        float64=_float64(dense(256, 768, 1536)),
     ),
     *_family(
         _conv((8, 64, 56, 56), 64),
@@ -223,9 +223,9 @@ CPU_CASES = [
         short=_conv((16, 256, 7, 7), 256),
     ),
     *_family(
-        _attention(2, 12, 512, 64),
-        prime=_attention(3, 5, 389, 40),
-        short=_attention(64, 8, 32, 64),
+        attention(2, 12, 512, 64),
+        prime=attention(3, 5, 389, 40),
+        short=attention(64, 8, 32, 64),
     ),
     *_family(
         _same("tiny", 2, 16), prime=_same("tiny", 2, 13), float64=_float64(_same("tiny", 2, 16))
@@ -260,6 +260,6 @@ GPU_CASES = [
     _matmul(4000, 3111, 2051, "matmul_odd"),
     _matmul(4096, 4096, 4096, "matmul_half")._replace(dtype="float16"),
     _conv((64, 64, 56, 56), 64),
-    _attention(8, 12, 1024, 64),
+    attention(8, 12, 1024, 64),
     _cnn_step(128, 28),
 ]

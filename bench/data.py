@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from bench.cases import Case
 
 # The largest error allowed, relative to an element's size plus a typical element's.
 # The float32 bound is tight enough to catch TF32.
-TOLERANCES = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
+TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
 # Rounding builds up over layers, and Adam's first updates are the gradients' signs.
 NETWORK_TOLERANCE = 1e-3
 _CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
@@ -49,7 +50,8 @@ def save(
 
 
 def load_inputs(folder: Path, case: Case) -> list[np.ndarray]:
-    return [np.load(folder / f"input{index}.npy") for index in range(len(case.inputs))]
+    arrays = [np.load(folder / f"input{index}.npy") for index in range(len(case.inputs))]
+    return [x.view(ml_dtypes.bfloat16) if x.dtype.kind == "V" else x for x in arrays]
 
 
 def check(folder: Path, case: Case, result: np.ndarray) -> float:

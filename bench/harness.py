@@ -45,7 +45,7 @@ class Harness:
         """Store a case's inputs and its float64 answer. Returns the bytes that it must move."""
         self.library = _reference(case, device)
         inputs = data.make_inputs(case)
-        wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in inputs]
+        wide = [x.astype(np.float64) if x.dtype.kind in "fV" else x for x in inputs]
         self.library.precision = "float64"
         call = self.library.bind(case, wide)
         answers = [
@@ -118,8 +118,9 @@ def _reference(case: Case, device: str) -> Library:
             return open_library("torch", device)
         except (ImportError, RuntimeError):
             pass
-    is_plain = not (case.trains or case.settings or case.is_model)
-    return open_library("numpy" if is_plain else "torch", "CPU")
+    numpy = open_library("numpy", "CPU")
+    is_plain = numpy.workload(case) and not (case.trains or case.settings or case.is_model)
+    return numpy if is_plain else open_library("torch", "CPU")
 
 
 def serve(harness: Harness) -> None:

@@ -1,6 +1,16 @@
-"""The suites of cases: the kernels, a sweep of contractions, whole models and NumPy programs."""
+"""The suites of cases: the kernels, a sweep of contractions, models, their parts, and programs."""
 
-from bench.cases import CPU_CASES, GPU_CASES, Case, Input, Shape, in_words, weights
+from bench.cases import (
+    CPU_CASES,
+    GPU_CASES,
+    Case,
+    Input,
+    Shape,
+    attention,
+    dense,
+    in_words,
+    weights,
+)
 
 PROMPT, VOCABULARY = 256, 50_257  # of GPT-2, in tokens
 
@@ -122,7 +132,57 @@ PROGRAMS = [
     _program("lorenz", (50_000, 3)),
 ]
 
-_OTHER_SUITES = {"contractions": CONTRACTIONS, "models": MODELS, "programs": PROGRAMS}
+TOKENS = 8192  # in a transformer's batch
+
+
+def _layer(name: str, inputs: int, outputs: int, tokens: int = TOKENS) -> list[Case]:
+    """The three products that train a linear layer."""
+    return [
+        _matmul(name, tokens, inputs, outputs, transposed=(1,)),
+        _matmul(f"{name}-dx", tokens, outputs, inputs),
+        _matmul(f"{name}-dw", outputs, tokens, inputs, transposed=(0,)),
+    ]
+
+
+def _decoding(variant: str, batch: int, heads: int, groups: int, keys: int, depth: int) -> Case:
+    query, cache = Input((batch, heads, 1, depth)), Input((batch, groups, keys, depth))
+    size = f"{heads} heads on {in_words(cache.shape)}"
+    return Case("decoding", (query, cache, cache), size, variant=variant)
+
+
+def _sorting(workload: str, variant: str, *shape: int) -> Case:
+    return Case(workload, (Input(shape),), in_words(shape), variant=variant)
+
+
+_IN_HALVES = [
+    *_layer("qkv", 768, 2304),
+    *_layer("projection", 768, 768),
+    *_layer("up", 768, 3072),
+    *_layer("down", 3072, 768),
+    *_layer("large", 4096, 11008, 4096),
+    dense(TOKENS, 768, 3072)._replace(variant="up"),
+    attention(8, 12, 1024, 64)._replace(variant="64"),
+    attention(2, 16, 4096, 128)._replace(variant="128"),
+    _decoding("one", 1, 32, 8, 8192, 128),
+    _decoding("batch", 16, 32, 8, 4096, 128),
+    convolutions("56", (64, 64, 56, 56), 64, 3)[0],
+    convolutions("14", (64, 256, 14, 14), 256, 3)[0],
+    convolutions("1x1", (64, 256, 56, 56), 64, 1)[0],
+]
+# What a language model or a ResNet asks of a GPU.
+NETWORKS = [
+    *[case._replace(dtype="bfloat16") for case in _IN_HALVES],
+    _sorting("sort", "long", 10_000_000),
+    _sorting("sort", "rows", 64, VOCABULARY),
+    _sorting("top_50", "rows", 64, VOCABULARY),
+]
+
+_OTHER_SUITES = {
+    "contractions": CONTRACTIONS,
+    "models": MODELS,
+    "programs": PROGRAMS,
+    "networks": NETWORKS,
+}
 SUITES = ("kernels", *_OTHER_SUITES)
 
 

@@ -27,6 +27,7 @@ GPU_PEERS = ("torch", "torch.compile")
 SUITE_LIBRARIES = {
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
     "models": ("llgrad", "torch", "torch.compile"),
+    "networks": ("llgrad", "torch", "torch.compile"),
     "programs": ("llgrad-numpy", "numpy"),
     "npbench": ("llgrad", "numpy"),
 }

@@ -27,6 +27,15 @@ class LlgradEager(TensorFormulas):
     def kernels_compiled(self) -> int:
         return llgrad.stats().kernels_compiled
 
+    def decoding(self, q: Array, k: Array, v: Array) -> Array:
+        return q.scaled_dot_product_attention(k, v, enable_gqa=True)
+
+    def sort(self, x: Array) -> Array:
+        return x.sort()[0]
+
+    def top_50(self, x: Array) -> Array:
+        return x.topk(50)[0]
+
     def conv_forward(self, x: Array, weight: Array, **settings: int) -> Array:
         return x.conv2d(weight, **settings)
 

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import torch
 import torch.nn.functional as F
+from ml_dtypes import bfloat16
 
 from bench.cases import Shape
 from bench.libraries.base import ADAM_RATE, EPSILON, SGD_RATE, Array, Formulas, Function, decoding
@@ -25,9 +26,13 @@ class Torch(Formulas):
         torch.backends.cudnn.benchmark = True
 
     def upload(self, array: np.ndarray) -> Array:
+        if array.dtype == bfloat16:
+            return self.upload(array.view(np.int16)).view(torch.bfloat16)
         return torch.tensor(array, device=self.device)
 
     def download(self, array: Array) -> np.ndarray:
+        if array.dtype == torch.bfloat16:
+            return self.download(array.view(torch.int16)).view(bfloat16)
         return np.asarray(array.cpu())
 
     def synchronize(self) -> None:
@@ -76,6 +81,15 @@ class Torch(Formulas):
 
     def attention(self, q: Array, k: Array, v: Array) -> Array:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def decoding(self, q: Array, k: Array, v: Array) -> Array:
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    def sort(self, x: Array) -> Array:
+        return x.sort(stable=True).values
+
+    def top_50(self, x: Array) -> Array:
+        return x.topk(50).values
 
     def mlp_step(self, w1: Array, b1: Array, w2: Array, b2: Array) -> Function:
         def model(x: Array) -> Array:
