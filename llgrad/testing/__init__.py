@@ -5,7 +5,8 @@
 
 from llgrad.testing.checks import check_grad, check_op
 from llgrad.testing.differential import check_program
+from llgrad.testing.equivalence import check_jit
 from llgrad.testing.interpreter import interpret
 from llgrad.testing.samples import sample_array
 
-__all__ = ["check_grad", "check_op", "check_program", "interpret", "sample_array"]
+__all__ = ["check_grad", "check_jit", "check_op", "check_program", "interpret", "sample_array"]
