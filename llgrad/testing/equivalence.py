@@ -18,6 +18,7 @@ from llgrad.frontend.report import Report
 from llgrad.frontend.stretch import home_of
 from llgrad.tensor import Tensor
 from llgrad.tensor.generator import state_cell
+from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.snapshots import Snapshot, Values, Words
 
 Facts = dict[str, Any]
@@ -39,21 +40,24 @@ def check_jit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     'replayed'
     """
     if isinstance(f, MethodType) and isinstance(f.__func__, Jitted):
-        f, args = f.__func__, (f.__self__, *args)
+        return check_jit(f.__func__, f.__self__, *args, **kwargs)
     jitted = f if isinstance(f, Jitted) else jit(f)
     plain = jitted.__wrapped__
     draws = np.random.rand.__self__, random.random.__self__, Tensor._of(state_cell(Device.default))  # type: ignore[attr-defined]
+    roots = {"args": args, "kwargs": kwargs, "f": plain, "the random generators": draws}
+
+    def facts(function: Any, before: Snapshot) -> Facts:
+        return _observe(partial(function, *args, **kwargs), roots, before)[1].facts
+
     for call in range(1, PATIENCE + 1):
-        roots = {"args": args, "kwargs": kwargs, "f": plain, "the random generators": draws}
         before = Snapshot(roots, home_of(plain))
-        expected = _observe(partial(plain, *args, **kwargs), roots, before)[1]
+        expected = facts(plain, before)
         before.restore()
-        found = _observe(partial(jitted, *args, **kwargs), roots, before)[1]
-        if difference := _difference(found, expected):
+        if _difference(found := facts(jitted, before), expected):
             before.restore()
-            if _difference(_observe(partial(plain, *args, **kwargs), roots, before)[1], expected):
+            if difference := _difference(facts(plain, before), expected):
                 raise ValueError(f"the plain function doesn't repeat itself: {difference}")
-            raise AssertionError(f"in call {call} under jit, {difference}\n{jitted.report()}")
+            _require_same(found, expected, call, jitted)
     return jitted.report()
 
 
@@ -63,32 +67,43 @@ def check_calls(program: Callable[[Any], Any]) -> list[Any]:
     The program makes its own objects, and may change them between calls. A call that raises gives
     the exception. The result is the way that each call ran, as in `Report.latest`.
     """
+    expected: list[Facts] = []
     ways: list[Any] = []
 
-    def watched(calls: list[Facts], is_jitted: bool, f: Any, **options: Any) -> Any:
-        function = jit(f, **options) if is_jitted else f
+    def watched(is_jitted: bool, f: Any = None, **options: Any) -> Any:
+        if f is None:
+            return partial(watched, is_jitted, **options)
+        function, latest = jit(f, **options) if is_jitted else f, Snapshot({}, home_of(f))
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal latest
             roots = {"args": args, "kwargs": kwargs, "f": f}
-            result, facts = _observe(
-                partial(function, *args, **kwargs), roots, Snapshot(roots, home_of(f))
-            )
-            calls.append(facts)
+            result, latest = _observe(partial(function, *args, **kwargs), roots, latest)
             if is_jitted:
-                ways.append((report := function.report()).latest)
-                if difference := _difference(facts, expected[len(calls) - 1]):
-                    raise AssertionError(f"in call {len(calls)} under jit, {difference}\n{report}")
+                ways.append(function.report().latest)
+                _require_same(latest.facts, expected[len(ways) - 1], len(ways), function)
+            else:
+                expected.append(latest.facts)
             return result
 
         return call
 
-    expected: list[Facts] = []
-    program(partial(watched, expected, False))
-    program(partial(watched, [], True))
+    try:
+        program(partial(watched, False))
+    except Exception as error:
+        raise InvalidProgramError(f"the program fails without jit: {error!r}") from error
+    program(partial(watched, True))
     return ways
 
 
-def _observe(call: Callable[[], Any], roots: dict[str, Any], before: Snapshot) -> tuple[Any, Facts]:
+def _require_same(found: Facts, expected: Facts, call: int, jitted: Any) -> None:
+    if difference := _difference(found, expected):
+        raise AssertionError(f"in call {call} under jit, {difference}\n{jitted.report()}")
+
+
+def _observe(
+    call: Callable[[], Any], roots: dict[str, Any], before: Snapshot
+) -> tuple[Any, Snapshot]:
     with redirect_stdout(io.StringIO()) as output:
         try:
             result, error = call(), None
@@ -96,13 +111,13 @@ def _observe(call: Callable[[], Any], roots: dict[str, Any], before: Snapshot) -
             result, error = None, raised
     after = Snapshot({"the exception": error, **roots, "the result": result}, before.home, before)
     parts = _DECIMAL.split(output.getvalue())
-    printed = {
+    after.facts |= {
         "the printed text": "#".join(parts[::2]),
         "the printed numbers": Values(np.array(parts[1::2], np.float32)),
     }
     if error is not None:
         after.facts["the exception"] = Words(f"{type(error).__name__}: {error}")
-    return result if error is None else error, after.facts | printed
+    return result if error is None else error, after
 
 
 def _difference(found: Facts, expected: Facts) -> str | None:

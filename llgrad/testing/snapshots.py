@@ -57,10 +57,11 @@ class Snapshot:
 
     def __init__(self, roots: dict[str, Any], home: str, earlier: "Snapshot | None" = None) -> None:
         self.facts: dict[str, Any] = {}
-        self.home, self._former = home, earlier._objects if earlier else {}
+        self.home, self._former = home, earlier._reached if earlier else {}
         self._objects: dict[int, tuple[str, Any]] = {}
         self._undo: list[Callable[[], Any]] = []
         self._walk(deque(roots.items()))
+        self._reached: dict[int, tuple[str, Any]] = self._objects.copy()
         lost = [x for key, x in self._former.items() if key not in self._objects]
         self._walk(deque([(f"the former {name}", value) for name, value in lost]))
         arrays = [
@@ -112,6 +113,7 @@ class Snapshot:
             yield from self._random_state(value)
         elif kind is FunctionType:
             yield from self._variables(value)
+            yield from self._attributes(value)
         elif kind is CellType:
             yield from self._slot(value, _CELL_CONTENTS, "the value of $")
         elif issubclass(kind, type | ModuleType):
@@ -120,9 +122,8 @@ class Snapshot:
                 yield from self._namespace(value)
             return
         modules = [base.__module__ for base in kind.__mro__]
-        if kind is FunctionType or any(
-            self._is_open(x) or origin(x) is Origin.LIBRARY for x in modules
-        ):
+        if any(self._is_open(x) or origin(x) is Origin.LIBRARY for x in modules):
+            yield "type($)", kind
             yield from self._attributes(value)
 
     def _elements(self, array: Any) -> Parts:
@@ -156,6 +157,8 @@ class Snapshot:
             self._undo.append(lambda: (base.clear(container), fill(container, items)))
 
     def _random_state(self, generator: Any) -> Parts:
+        state: Any
+        put: Any
         if isinstance(generator, np.random.Generator):
             state, put = (
                 generator.bit_generator.state,
@@ -208,7 +211,6 @@ class Snapshot:
 
     def _attributes(self, instance: Any) -> Parts:
         kind = type(instance)
-        yield "type($)", kind
         for base in [
             base
             for base in kind.__mro__

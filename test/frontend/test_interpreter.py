@@ -155,10 +155,6 @@ UNCLAIMED = {
         except KeyError as x: return x.__context__
     """,
     "bad call": "return (lambda a: a)(n, n)",
-    "bad spread": "return dict(*n)",
-    "bad display": "return [*n]",
-    "twice": "return dict(a=1, **{'a': n})",
-    "bad with": "with n: pass",
     "bad raise": "raise n",
     "no name": "return nowhere",
     "deep": """
@@ -181,3 +177,11 @@ def test_anything_else_is_left_to_cpython(body, start):
     exec(f"def f(log, n):\n{body}", scope := {"__name__": __name__})
     jitted = jit(scope["f"])
     assert [outcome(jitted, 2) for _ in range(2)] == [outcome(scope["f"], 2)] * 2
+
+
+@pytest.mark.parametrize("start", ["pass", "print(end='')"])
+@pytest.mark.parametrize("misuse", ["dict(*n)", "[*n]", "dict(a=1, **{'a': n})", "with n: pass"])
+def test_a_misuse_of_syntax_is_a_type_error(misuse, start):
+    exec(f"def f(n):\n    {start}\n    {misuse}", scope := {"__name__": __name__})
+    with pytest.raises(TypeError, match="iterable|multiple values|context manager"):
+        jit(scope["f"])(2)
