@@ -1,4 +1,4 @@
-"""Run random programs against the NumPy interpreter, and print a script for each failure."""
+"""Run random programs against NumPy and plain Python, and print a script for each failure."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from llgrad.testing.fuzzing import Finding, Worker
 
 DEFAULT_SECONDS = 60
+KINDS = ("arrays", "python", "both")
 MAX_JOBS = 256
 PROGRESS_SECONDS = 10  # between lines, where there is no terminal for a bar
 
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=_positive, help=f"stop after this long (default: {DEFAULT_SECONDS})")
     add("--programs", type=_count, help="stop after this many, however long they take")
     add("--seed", type=int, help="of the first program; the rest count up (default: random)")
+    add("--kind", choices=KINDS, default="both", help="of programs (default: both, in turn)")
     add("--device", help="such as CPU or OPENCL (default: the default device)")
     add("--jobs", type=_jobs, default=1, help="processes to run at once (default: 1)")
     add("--failures", type=_count, default=10, help="stop after this many (default: 10)")
@@ -52,6 +54,7 @@ def run(
     seconds: float | None,
     programs: int | None,
     seed: int | None,
+    kind: str,
     device: str | None,
     jobs: int,
     failures: int,
@@ -69,7 +72,7 @@ def run(
     first = random.randrange(10**9) if seed is None else seed
     seconds = seconds or (math.inf if programs else DEFAULT_SECONDS)
     print(f"# Fuzzing {name} from seed {first}", flush=True)
-    workers = [Worker(name) for _ in range(jobs)]
+    workers = [Worker(name, kind) for _ in range(jobs)]
     with tqdm(total=programs, unit=" programs", leave=False, disable=None) as bar:
         campaign = _Campaign(first, programs, seconds, failures, bar)
         with ThreadPoolExecutor(jobs) as threads:

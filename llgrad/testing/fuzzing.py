@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.generator import generate
 from llgrad.testing.programs import Program, shrink
+from llgrad.testing.python_generator import generate_python
 
 HANG_SECONDS = 120  # for one program: a driver can take seconds to build each kernel
 SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
@@ -44,7 +45,7 @@ def failure_of(program: Program) -> Failure | None:
 def _describe(error: Exception) -> Failure:
     """A mismatch is a wrong value. Any other error's kind is its type and where it arose."""
     frames = traceback.extract_tb(error.__traceback__)
-    if frames[-1].name in ("_compare", "assert_array_compare"):
+    if frames[-1].name in ("_compare", "assert_array_compare", "_require_same"):
         return Failure("wrong value", str(error))
     message = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
     # The verifier raises every error from these two functions.
@@ -55,8 +56,8 @@ def _describe(error: Exception) -> Failure:
 class Worker:
     """One process at a time, which is replaced when it dies."""
 
-    def __init__(self, device: str | None) -> None:
-        self._device = device
+    def __init__(self, device: str | None, kind: str = "both") -> None:
+        self._options = device, kind
         self._process: Any = None
         self.stopped = False
 
@@ -92,7 +93,7 @@ class Worker:
         if self._process is None:
             context = multiprocessing.get_context("spawn")  # OpenCL doesn't survive a fork
             self._connection, theirs = context.Pipe()
-            started = context.Process(target=_serve, args=(theirs, self._device), daemon=True)
+            started = context.Process(target=_serve, args=(theirs, *self._options), daemon=True)
             started.start()
             theirs.close()
             self._process = started
@@ -114,15 +115,19 @@ class Worker:
         return None if self.stopped else failure
 
 
-def _serve(connection: Connection, device: str | None) -> None:
+def _serve(connection: Connection, device: str | None, kind: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or it builds each kernel twice
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv()
             try:
-                is_seed = isinstance(request, int)
-                answer = generate(Random(request), device) if is_seed else failure_of(request)
+                answer: Program | Failure | None
+                if isinstance(request, int):
+                    is_python = request % 2 if kind == "both" else kind == "python"
+                    answer = (generate_python if is_python else generate)(Random(request), device)
+                else:
+                    answer = failure_of(request)
             except Exception as error:
                 answer = _describe(error)
             connection.send(answer)

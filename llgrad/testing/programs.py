@@ -54,8 +54,12 @@ class Program:
             error.add_note(f"This script fails too:\n\n{shrink(self, fails)}")
             raise
 
+    def simpler(self) -> Iterator["Program"]:
+        """The programs that are one simplification away. Some may be invalid."""
+        return _simpler(self)
+
     def _run(self) -> None:
-        exec(compile(repr(self), "<program>", "exec"), {})
+        exec(compile(repr(self), "<program>", "exec"), {"__name__": "program"})
 
     def _function(self) -> Any:
         """The generator function that the script defines."""
@@ -98,7 +102,7 @@ def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
     tried, skipped = {program}, 0
     while True:
         # Go on from where the last success was: what failed before it will likely fail again.
-        candidates = list(_simpler(program))
+        candidates = list(program.simpler())
         order = [*range(skipped, len(candidates)), *range(min(skipped, len(candidates)))]
         for at in order:
             if candidates[at] not in tried:

@@ -192,10 +192,8 @@ class Snapshot:
         """Of a class or a module."""
 
         def own() -> dict[str, Any]:
-            table = vars(holder).items()
-            return {
-                k: x for k, x in table if type(x) is FunctionType or not k.startswith(("__", "@"))
-            }
+            table = [(k, x) for k, x in vars(holder).items() if not k.startswith(("__annot", "@"))]
+            return {k: x for k, x in table if type(x) is FunctionType or not k.startswith("__")}
 
         def undo() -> None:
             kind = type if isinstance(holder, type) else object

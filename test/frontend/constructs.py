@@ -414,7 +414,7 @@ def containers(log, n):
         groups[k % 2].append(k)
         recent.append(k)
     ordered.move_to_end("a")
-    return groups, recent, ordered, ordered.pop("b"), {1, n} | {2}, "-".join(map(str, "ab"))
+    return dict(groups), recent, [*ordered], ordered.pop("b"), {1, n} | {2}, "-".join("ab")
 
 
 # Control
@@ -582,7 +582,7 @@ def errors_of_operations(log, n):
         except (ArithmeticError, LookupError, AttributeError, ValueError) as error:
             log.append((type(error).__name__, error.args))
     try:
-        _, _ = range(n)
+        _, _ = tuple(range(n))
     except ValueError as error:
         return error.args
 

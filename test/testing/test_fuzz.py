@@ -15,28 +15,34 @@ import pytest
 
 from llgrad import Device, Tensor, nn
 from llgrad.cli import main
+from llgrad.frontend.tracer.heap import Heap
 from llgrad.ir.ops import Op
 from llgrad.llvm.device import LlvmRenderer
 from llgrad.lower import folds
 from llgrad.testing import check_program, conditions, fuzzing, sample_array
 from llgrad.testing.generator import generate
 from llgrad.testing.programs import Program
+from llgrad.testing.python_generator import generate_python
 
 stress = pytest.mark.stress
 
 
 @pytest.mark.parametrize(
-    ("device", "first", "count"),
+    ("kind", "device", "first", "count"),
     [
-        ("CPU", 0, 50),
-        pytest.param("CPU", 50, 1200, marks=stress),
-        pytest.param("OPENCL", 0, 60, marks=stress),
+        ("arrays", "CPU", 0, 50),
+        ("python", "CPU", 0, 100),
+        pytest.param("python", "CPU", 100, 2000, marks=stress),
+        pytest.param("arrays", "CPU", 50, 1200, marks=stress),
+        pytest.param("both", "OPENCL", 0, 120, marks=stress),
     ],
 )
-def test_seeded_programs_pass(device, first, count, capsys, request):
+def test_seeded_programs_pass(kind, device, first, count, capsys, request):
     if device == "OPENCL":
         request.getfixturevalue("gpu")
-    status = main(["fuzz", f"--seed={first}", f"--programs={count}", f"--device={device}"])
+    status = main(
+        ["fuzz", f"--seed={first}", f"--programs={count}", f"--device={device}", f"--kind={kind}"]
+    )
     output = capsys.readouterr().out
     assert (status, output.splitlines()[-1]) == (0, f"# {count} programs on {device}, 0 failed"), (
         output
@@ -65,6 +71,18 @@ def test_a_failure_shrinks_to_a_script_that_runs_by_itself(monkeypatch):
         Program(inputs, body, (6,), plan=3, device="CPU").check()
     script = failure.value.__notes__[0].partition("\n\n")[2]
     assert script.count(" = ") == 2 and "[2, 2]" in script and ".max(1)" in script
+    monkeypatch.undo()
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_missing_guard_is_found_and_shrunk(monkeypatch):
+    monkeypatch.setattr(Heap, "length", lambda heap, container: len(container))
+    programs = (generate_python(Random(seed)) for seed in range(1000))
+    program = next(x for x in programs if "len(log)" in repr(x) and fuzzing.failure_of(x))
+    with pytest.raises(AssertionError, match="under jit") as failure:
+        program.check()
+    script = failure.value.__notes__[0].partition("\n\n")[2]
+    assert "len(" in script and script.count("\n") < 25
     monkeypatch.undo()
     subprocess.run([sys.executable, "-c", script], check=True)
 
