@@ -7,8 +7,10 @@ PYTEST := $(BIN)/python -m pytest
 QUICK_POCL := POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable
 # These need PyTorch, and have targets of their own.
 APART := --ignore=test/torch_oracle --ignore=test/examples
+PYTHONS ?= 3.11 3.15
+BYTECODE := test/frontend/test_interpreter.py test/frontend/test_contract.py
 
-.PHONY: demo test test-oldest stress test-torch test-examples lint bench
+.PHONY: demo test test-oldest test-pythons stress test-torch test-examples lint bench
 
 demo: $(VENV)/.has-llgrad
 	$(BIN)/llgrad demo
@@ -21,6 +23,12 @@ test: $(VENV)/.has-test
 test-oldest: $(VENV)/.has-test $(VENV)/.has-oldest
 	$(QUICK_POCL) PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) -n 2 $(APART) \
 		-k 'numpy or test_data or test_state' $(ARGS)
+
+# What depends on Python's bytecode, under the oldest and the newest version. It needs micromamba.
+test-pythons: $(foreach version,$(PYTHONS),$(VENV)/python$(version)/.has-llgrad)
+	for version in $(PYTHONS); do \
+		$(VENV)/python$$version/bin/python -m pytest -n 2 $(BYTECODE) $(ARGS) || exit; \
+	done
 
 stress: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(PYTEST) -m stress $(APART) $(ARGS)
@@ -58,6 +66,11 @@ $(VENV)/.has-oldest: pyproject.toml | $(BIN)/python
 	rm -rf $(VENV)/oldest
 	$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/oldest \
 		numpy==$$(sed -n 's/.*"numpy>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+	@touch $@
+
+$(VENV)/python%/.has-llgrad: pyproject.toml | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=$* pip
+	$(@D)/bin/python -m pip install --quiet --editable '.[testing]' pytest pytest-xdist
 	@touch $@
 
 # An extra from pyproject.toml.
