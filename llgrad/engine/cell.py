@@ -19,6 +19,7 @@ from llgrad.ir.uop import GRAD, SHARED, UNCHECKED, UOp
 # A longer chain of pending operations is computed at once. A higher cap fuses more; a lower
 # one bounds the nodes that unread values keep alive. pinning.py bounds their buffers.
 MAX_PENDING_DEPTH = 2000
+_NUMBERS = (Op.CONST, Op.VAR)
 
 
 class Trace(Protocol):
@@ -120,7 +121,7 @@ class Cell:
         """The value, as a node that can be given a buffer."""
         value = self.value
         elsewhere = value.buffer is not None and value.buffer.device is not self.device
-        if value.op is Op.CONST or value.flags & SHARED or elsewhere:
+        if value.op in _NUMBERS or value.flags & SHARED or elsewhere:
             if value.flags & SHARED and value.flags & GRAD:
                 snapshot_shared(value, self.device)
             value = self.value = UOp(Op.CONTIGUOUS, value.dtype, (value,))

@@ -5,26 +5,27 @@ from llgrad.engine.device import Device
 from llgrad.engine.executable import scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
+from llgrad.engine.ownership import ownership_of
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.signals import Uninterrupted
-from llgrad.engine.survey import Survey, pending_sources, survey
+from llgrad.ir.func import Closure, close, pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UNCHECKED, UOp
 
 
 def evaluate(nodes: list[UOp], device: Device) -> None:
-    """Give each node a buffer. None may be a CONST."""
+    """Give each node a buffer. None may be a CONST or a VAR."""
     with graph_lock:
         roots = [node for node in nodes if node.buffer is None]
         if not roots:
             return
         with Uninterrupted():  # a signal handler that reads a tensor would change the graph
-            graph = survey(roots)
-            schedule = find_schedule(graph, device)
+            graph = close(roots)
+            schedule = find_schedule(graph, ownership_of(graph), device)
         executable = schedule.executable
         inputs = [buffer.on(device) for buffer in graph.buffers]
-        scalars = [scalar_bits(*graph.holes[hole]) for hole in schedule.varying]
+        scalars = [scalar_bits(*graph.constants[at]) for at in schedule.varying]
         if executable.overwritten:
             with Uninterrupted():
                 settle(graph, schedule, executable.run(inputs, scalars))
@@ -34,7 +35,7 @@ def evaluate(nodes: list[UOp], device: Device) -> None:
         settle(graph, schedule, results)
 
 
-def settle(graph: Survey, schedule: Schedule, results: list[Buffer]) -> None:
+def settle(graph: Closure, schedule: Schedule, results: list[Buffer]) -> None:
     """Record in a graph's nodes what running its schedule gave."""
     nodes = graph.nodes
     for position, output in schedule.settled:

@@ -12,10 +12,11 @@ from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.executable import Check, elements, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
+from llgrad.engine.ownership import ownership_of
 from llgrad.engine.program import Program, get_program
 from llgrad.engine.signals import Uninterrupted
-from llgrad.engine.survey import survey
 from llgrad.ir.dtype import DType, Scalar
+from llgrad.ir.func import close
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -71,8 +72,8 @@ def schedule_items(nodes: list[UOp], device: Device) -> list[ScheduleItem]:
         roots = [node for node in nodes if node.buffer is None]
         if not roots:
             return []
-        graph = survey(roots)
-        schedule = find_schedule(graph, device)
+        graph = close(roots)
+        schedule = find_schedule(graph, ownership_of(graph), device)
         buffers = {node: x.on(device) for node, x in zip(schedule.inputs, graph.buffers)}
         results: dict[UOp, Result] = {}
         items = []
@@ -91,7 +92,7 @@ def schedule_items(nodes: list[UOp], device: Device) -> list[ScheduleItem]:
             for node, donor in step.donors.items():
                 results[node].donor = buffers[donor]
             values = [
-                x.arg if x.op is Op.CONST else graph.holes[schedule.varying[x.arg.slot]][0]
+                x.arg if x.op is Op.CONST else graph.constants[schedule.varying[x.arg.slot]][0]
                 for x in scalars
             ]
             known = [Argument(value, x.dtype) for value, x in zip(values, scalars)]

@@ -14,7 +14,7 @@ from llgrad.engine.items import ScheduleItem, schedule_items
 from llgrad.engine.locks import overwrites
 from llgrad.engine.shared import SharedCell
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import UOp, pinned
 
 
 def realize(*cells: Cell) -> None:
@@ -61,8 +61,9 @@ def _by_device(cells: Iterable[Cell]) -> dict[Device, list[Cell]]:
 
 def read(cell: Cell) -> NDArray[Any]:
     """A copy of a cell's value."""
-    if cell.value.op is Op.CONST:
-        return np.array(cell.value.arg, cell.value.dtype)
+    if (number := pinned(cell.value)).op is Op.CONST:
+        return np.array(number.arg, number.dtype)
+    del number  # the engine counts references
     if trace := this_thread.trace:
         trace.require_known(cell.value)
     realize(cell)

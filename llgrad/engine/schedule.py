@@ -1,20 +1,21 @@
 """Schedules: the kernels that compute a graph, and what becomes of its nodes afterwards."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import groupby
 from operator import and_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llgrad.engine.device import Device, Renderer
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.families import generalized
+from llgrad.engine.ownership import Ownership
 from llgrad.engine.program import get_program
-from llgrad.engine.survey import Survey, pending_sources
-from llgrad.ir.dtype import BOOL
-from llgrad.ir.index import high, new_size
-from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Size, Variable
+from llgrad.ir.dtype import BOOL, DType, Scalar
+from llgrad.ir.func import Func
+from llgrad.ir.index import high
+from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Shape, Variable
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import BACKWARD, GRAD, TRUE, UNCHECKED, UOp
 from llgrad.lower.fusion.groups import owner
@@ -28,22 +29,21 @@ SEPARATE_CHECKS = 8
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
 # is this long. Storing sooner would change the kernels of programs that merely repeat.
 WORTH_KEEPING_DEPTH = 16
-_FAR = 1 << 48  # beyond any offset
 _REDUCING = (Op.REDUCE, Op.COMPOSITE)
 
 
 @dataclass(eq=False)
 class Schedule:
-    """Steps over numbered inputs. It holds no buffer, so any graph of one structure can use it."""
+    """Steps over numbered inputs. It holds no buffer, so it serves every graph of one `Func`."""
 
     device: Device
-    inputs: list[UOp]  # a PARAM for each buffer of the survey
+    inputs: list[UOp]  # a PARAM for each parameter
     steps: list[Step | Check]
     outputs: list[UOp]  # what must be in a buffer afterwards
-    homes: list[UOp]  # for each node of the survey, the node whose memory would hold it
-    settled: list[tuple[int, int]]  # (position in the survey, position in `outputs`)
+    homes: list[UOp]  # for each equation, the node whose memory would hold its value
+    settled: list[tuple[int, int]]  # (an equation's position, position in `outputs`)
     evaluated: list[int]  # positions of nodes that outlive the run with no buffer
-    varying: tuple[int, ...]  # the holes that are run-time scalars, in the order of their slots
+    varying: tuple[int, ...]  # the constants that are run-time scalars, in the order of their slots
     roots: list[UOp]  # of the graph, as the passes got it
     _executable: Executable | None = None
 
@@ -73,15 +73,23 @@ class Schedule:
 
 
 def make_schedule(
-    graph: Survey, device: Device, varying: tuple[int, ...] = (), first_slot: int = 0
+    func: Func,
+    constants: Sequence[Scalar],
+    ownership: Ownership,
+    device: Device,
+    varying: tuple[int, ...] = (),
+    first_slot: int = 0,
 ) -> Schedule:
-    """Fuse a graph into kernels, and choose where they store in place.
+    """Fuse a `Func` into kernels, and choose where they store in place.
 
-    A VAR or a SIZE that the graph already has keeps its slot, which must be below `first_slot`.
+    The `varying` constants become run-time scalars from `first_slot` on. The slots below that are
+    for the SIZEs that it already has.
     """
-    form = _closed_form(graph, varying, first_slot)
+    slots = {at: Variable(slot) for slot, at in enumerate(varying, first_slot)}
+    form = _form(func, [slots.get(at, x) for at, x in enumerate(constants)], ownership)
     roots = [owner(check.flag) for check in form.checks]
-    roots += [owner(form.values[at]) for at in (*graph.roots, *_worth_keeping(graph))]
+    stays = (*func.results, *_worth_keeping(func, ownership, form.values))
+    roots += [owner(form.values[at]) for at in stays]
     job = lower_graph(roots, device.renderer)
     home: Callable[[UOp], UOp] = lambda node: owner(job.became(owner(node)))
     checks = [Check(home(flag), message) for flag, message in dict.fromkeys(form.checks)]
@@ -90,76 +98,59 @@ def make_schedule(
 
     stored = {node for current in kernels for node in current.writes}
     stored.update(node for node in wanted if node.op is not Op.PARAM)  # an empty one has no kernel
-    settled = {at for at, home in enumerate(homes) if home in stored} | set(graph.roots)
-    alive = _alive_afterwards(graph, settled)
-    kept = [at for at in sorted(settled) if alive[at] and graph.nodes[at].buffer is None]
-    outputs = {homes[at]: None for at in (*graph.roots, *kept)}
-    needed = {*outputs, *flags}
-    needed.update(h for h, node, lives in zip(homes, graph.nodes, alive) if lives and node.buffer)
+    settled = {at for at, home in enumerate(homes) if home in stored} | set(func.results)
+    alive = _alive_afterwards(func, ownership, settled)
+    inputs = {at for at, (op, *_) in enumerate(func.body) if op is Op.PARAM}
+    kept = [at for at in sorted(settled - inputs) if alive[at]]
+    outputs = {homes[at]: None for at in (*func.results, *kept)}
+    needed = {*outputs, *flags, *[homes[at] for at in inputs if alive[at]]}
+    backward = {homes[at] for at, x in enumerate(func.body) if x[3] & BACKWARD and at not in inputs}
     places = {node: place for place, node in enumerate(outputs)}
     return Schedule(
         device,
         form.inputs,
-        _place(kernels, checks, homes, graph, needed),
+        _place(kernels, checks, ownership.donated, needed, backward),
         list(outputs),
         homes,
         [(at, places[homes[at]]) for at in kept],
-        [at for at, node in enumerate(graph.nodes) if alive[at] and at not in settled and node.src],
+        [at for at, x in enumerate(func.body) if alive[at] and at not in settled and x[4:]],
         varying,
         roots,
     )
 
 
 class _Form(NamedTuple):
-    """A graph with parameters for its buffers, and without the nodes that compute nothing."""
+    """A `Func` as a graph over PARAMs, without the nodes that compute nothing."""
 
-    values: list[UOp]  # for each node of the survey
+    values: list[UOp]  # for each equation
     inputs: list[UOp]
     checks: list[Check]
 
 
-def _closed_form(graph: Survey, varying: Collection[int], first_slot: int) -> _Form:
-    form = _Form([], [], [])
-    slots = {hole: slot for slot, hole in enumerate(varying, first_slot)}
-    scalars = (slots.get(hole) for hole in range(len(graph.holes)))
-    inputs = {buffer: slot for slot, buffer in enumerate(graph.buffers)}
-    new: dict[UOp, UOp] = {}
+def _form(func: Func, constants: list[Scalar | Variable], ownership: Ownership) -> _Form:
+    inputs: list[UOp] = []
+    checks: list[Check] = []
 
-    def source(node: UOp) -> UOp:
-        if node.op is not Op.CONST:
-            return new.get(node, node)
-        slot = next(scalars)
-        return node if slot is None else UOp(Op.VAR, node.dtype, (), Variable(slot))
+    def parameter(slot: int, dtype: DType, shape: Shape, flags: int) -> UOp:
+        size = numel(shape)
+        memory = UOp(Op.PARAM, dtype, (), Param(slot, high(size), (size,)))
+        if slot == len(inputs):
+            inputs.append(memory)
+        return UOp(Op.RESHAPE, dtype, (memory,), shape)
 
-    for node in graph.nodes:
-        if node.buffer is not None:
-            slot, size = inputs[node.buffer], numel(node.shape)
-            memory = UOp(Op.PARAM, node.dtype, (), Param(slot, high(size), (size,)))
-            if slot == len(form.inputs):
-                form.inputs.append(memory)
-            value = UOp(Op.RESHAPE, node.dtype, (memory,), node.shape)
-        else:
-            arg = node.arg
-            if node.op in (Op.SLICE, Op.PAD):
-                arg = arg._replace(starts=tuple(_starts(node, scalars)))
-            src = tuple(map(source, node.src))
-            if node.op in TRANSPARENT or node.op is Op.CHECK:
-                value = src[0]
-            else:
-                value = UOp(node.op, node.dtype, src, arg)
-            if node.op is Op.CHECK and node.flags & UNCHECKED:
-                form.checks.append(Check(src[1], arg))
-                if src[0] is src[1]:  # computed only to be checked: all such share one result
-                    value = UOp(Op.CONTIGUOUS, BOOL, (TRUE,))
-        new[node] = value
-        form.values.append(value)
-    if len(form.checks) > SEPARATE_CHECKS:
-        form.checks[:] = _joined(form.checks)
-    borrowed = {form.inputs[slot] for buffer, slot in inputs.items() if buffer.borrowed}
-    for at in graph.roots:
-        if owner(value := form.values[at]) in borrowed:  # the result must not change with it
-            form.values[at] = UOp(Op.CAST, value.dtype, (value,))
-    return form
+    def make(op: Op, dtype: DType, src: tuple[UOp, ...], arg: Any, flags: int) -> UOp:
+        if op is Op.CHECK and flags & UNCHECKED:
+            checks.append(Check(src[1], arg))
+            if src[0] is src[1]:  # computed only to be checked: all such share one result
+                return UOp(Op.CONTIGUOUS, BOOL, (TRUE,))
+        return src[0] if op in TRANSPARENT or op is Op.CHECK else UOp(op, dtype, src, arg)
+
+    values = func.apply(parameter, constants, make)
+    borrowed = {memory for memory, is_borrowed in zip(inputs, ownership.borrowed) if is_borrowed}
+    for at in func.results:
+        if owner(value := values[at]) in borrowed:  # the result must not change with it
+            values[at] = UOp(Op.CAST, value.dtype, (value,))
+    return _Form(values, inputs, list(_joined(checks)) if checks[SEPARATE_CHECKS:] else checks)
 
 
 def _joined(checks: list[Check]) -> Iterator[Check]:
@@ -169,60 +160,54 @@ def _joined(checks: list[Check]) -> Iterator[Check]:
         yield Check(reduce(and_, dict.fromkeys(flags)), message)
 
 
-def _starts(node: UOp, scalars: Iterator[int | None]) -> Iterator[Size]:
-    for start, step, count, extent in zip(*node.arg, node.src[0].shape):
-        if not isinstance(start, int) or (slot := next(scalars)) is None:
-            yield start
-        elif node.op is Op.PAD:
-            yield new_size(slot, -_FAR, _FAR)
-        else:
-            reach = max(count - 1, 0) * step if isinstance(count, int) else 0
-            yield new_size(slot, max(-reach, 0), max(high(extent) - 1 - max(reach, 0), 0))
-
-
-def _alive_afterwards(graph: Survey, settled: Collection[int]) -> list[bool]:
+def _alive_afterwards(func: Func, ownership: Ownership, settled: Collection[int]) -> list[bool]:
     """Which nodes can still be reached once those at the `settled` positions have buffers."""
-    alive = list(graph.held)
-    positions = {node: position for position, node in enumerate(graph.nodes)}
-    changed = True
+    alive, changed = list(ownership.held), True
     while changed:  # more than twice only where a CUSTOM names an input that comes after it
         changed = False
-        for at, node in reversed(list(enumerate(graph.nodes))):
-            remembers = at not in settled or (node.flags & GRAD and node.op is not Op.LEAF)
-            for source in node.src if alive[at] and remembers and node.buffer is None else ():
-                if (position := positions.get(source)) is not None and not alive[position]:
-                    alive[position], changed = True, changed or position > at
+        for at, (op, _, _, flags, *_) in reversed(list(enumerate(func.body))):
+            remembers = at not in settled or (flags & GRAD and op is not Op.LEAF)
+            for source in func.sources(at) if alive[at] and remembers else ():
+                if not alive[source]:
+                    alive[source], changed = True, changed or source > at
     return alive
 
 
-def _worth_keeping(graph: Survey) -> Iterator[int]:
+def _worth_keeping(func: Func, ownership: Ownership, values: list[UOp]) -> Iterator[int]:
     """Nodes that outlive the run, and would otherwise be computed again and again."""
-    alive = _alive_afterwards(graph, set(graph.roots))
-    largest = max([high(numel(graph.nodes[at].shape)) for at in graph.roots])
-    largest = max([largest, *[buffer.size for buffer in graph.buffers]])
-    positions = {node: position for position, node in enumerate(graph.nodes)}
+    held, evaluated, *_ = ownership
+    alive = _alive_afterwards(func, ownership, set(func.results))
+    sizes = [high(numel(value.shape)) for value in values]
+    inputs = [at for at, (op, *_) in enumerate(func.body) if op is Op.PARAM]
+    largest = max(sizes[at] for at in (*func.results, *inputs))
     # Whether a node builds on one that was computed before, and that no tensor holds any more.
-    growing: set[UOp] = set()
-    reducing: set[UOp] = set()
-    for at, node in enumerate(graph.nodes):
-        sources = [source for source in pending_sources(node) if source in positions]
-        if node.op in _REDUCING or reducing.intersection(sources):
-            reducing.add(node)
-        dropped = any(x.evaluated and not graph.held[positions[x]] for x in sources)
-        if not node.evaluated and (dropped or growing.intersection(sources)):
-            growing.add(node)
-        if not alive[at] or node.buffer is not None:
+    growing: set[int] = set()
+    reducing: set[int] = set()
+    depths: list[int] = []
+    for at, (op, _, _, flags, *given) in enumerate(func.body):
+        sources = [x for x in given[: 1 if op is Op.CUSTOM else None] if type(x) is int]
+        depths.append(max([depths[x] for x in sources], default=-1) + 1)
+        if op in _REDUCING or reducing.intersection(sources):
+            reducing.add(at)
+        dropped = any(evaluated[x] and not held[x] for x in sources)
+        if not evaluated[at] and (dropped or growing.intersection(sources)):
+            growing.add(at)
+        if not alive[at] or op in (Op.PARAM, Op.SIZE):
             continue
-        if node.op in _REDUCING and node.flags & GRAD:  # the backward pass will want it
+        if op in _REDUCING and flags & GRAD:  # the backward pass will want it
             yield at
-        elif graph.held[at] and node.op not in MOVEMENT and high(numel(node.shape)) <= largest:
-            costly = node in reducing or node.depth >= WORTH_KEEPING_DEPTH
-            if node in growing or (node.evaluated and costly):
+        elif held[at] and op not in MOVEMENT and sizes[at] <= largest:
+            costly = at in reducing or depths[at] >= WORTH_KEEPING_DEPTH
+            if at in growing or (evaluated[at] and costly):
                 yield at
 
 
 def _place(
-    kernels: list[Kernel], checks: list[Check], homes: list[UOp], graph: Survey, needed: set[UOp]
+    kernels: list[Kernel],
+    checks: list[Check],
+    donated: Sequence[bool],
+    needed: set[UOp],
+    backward: set[UOp],
 ) -> list[Step | Check]:
     """Add the checks, each as early as it can run, and let results overwrite what is spare."""
     writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
@@ -231,10 +216,8 @@ def _place(
     def is_spare(node: UOp, position: int) -> bool:
         if node.op is not Op.PARAM or node in needed:
             return node not in needed
-        slot = node.arg.slot
-        return graph.private[slot] and not graph.buffers[slot].borrowed and position > last_check
+        return bool(donated[node.arg.slot]) and position > last_check
 
-    backward = {home for x, home in zip(graph.nodes, homes) if x.flags & BACKWARD and not x.buffer}
     steps: list[tuple[int, Step | Check]] = [
         (at, step._replace(backward=not backward.isdisjoint(step.kernel.writes)))
         for at, step in place_in_donors(kernels, is_spare)

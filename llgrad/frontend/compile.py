@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llgrad.engine.buffer import Buffer
 from llgrad.frontend.graph.arrays import Ending, plan_ending
 from llgrad.frontend.graph.cells import CellPlan, Value, guard_cells
 from llgrad.frontend.graph.history import History
@@ -162,20 +161,11 @@ class _Compiler:
         device, *others = {cell.device for cell in (*self.values, *self.roots)} or [program.device]
         if others:
             raise GiveUp("it computes on several devices")
-        spare = [trace.inputs[cell].buffer for cell in trace.values] if may_overwrite else []
-        targets = trace.caller.targets(self.written)
-        placeholders: list[tuple[Buffer, bool]] = [
-            (node.buffer, cell.shared) for cell, node in trace.inputs.items()
-        ]
-        try:
-            for buffer, is_shared in placeholders:
-                buffer.borrowed = is_shared
-            with trace.paused():
-                nodes = [*roots.values(), *trace.checks]
-                last, registers = program.conclude(nodes, device, spare, targets, kept)
-        finally:
-            for buffer, _ in placeholders:
-                buffer.borrowed = True
+        own = {cell: node.buffer for cell, node in trace.inputs.items() if not cell.shared}
+        spare = {own[cell] for cell in trace.values if cell in own and may_overwrite}
+        nodes, targets = [*roots.values(), *trace.checks], trace.caller.targets(self.written)
+        with trace.paused():
+            last, registers = program.conclude(nodes, device, {*own.values()}, spare, targets, kept)
         self.registers.update(zip(roots, registers))
         if trace.tape.sizes:
             self._require_room(last)

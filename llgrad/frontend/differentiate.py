@@ -11,7 +11,7 @@ from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import SCALAR, fresh
 from llgrad.numpy.base import result as scalar
 from llgrad.ops.creation import full, zeros_like
-from llgrad.ops.wrappers import Custom, detach
+from llgrad.ops.wrappers import Custom, detach, pass_through
 from llgrad.tensor import Tensor
 from llgrad.tensor.backward import differentiable_sources, gradients
 from llgrad.tensor.front import Front
@@ -69,11 +69,9 @@ def _tap(argument: Any) -> Any:
     if not is_float(argument.dtype):
         raise TypeError(f"only floats have gradients, not {argument.dtype}")
     node = argument.uop
-    return _like(argument, UOp(Op.CUSTOM, node.dtype, (node, node), Custom(_onward, (object(),))))
-
-
-def _onward(node: UOp, gradient: UOp, identity: object) -> tuple[UOp]:
-    return (gradient,)
+    return _like(
+        argument, UOp(Op.CUSTOM, node.dtype, (node, node), Custom(pass_through, (object(),)))
+    )
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -104,7 +104,6 @@ def tracing(recorder: Recorder, home: str) -> Iterator[Tracer]:
             set_settings(*t.settings)
         for front, cell, view in t.heap.fronts:
             front._cell, front._view = cell, view
-        t.tape.constants.clear()
         for part in (t.machine, t.heap, t, recorder):
             vars(part).clear()
 

@@ -243,6 +243,11 @@ def const(value: Scalar, dtype: DType) -> UOp:
     return UOp(_CONST, dtype, (), convert(value, dtype))
 
 
+def pinned(node: UOp) -> UOp:
+    """The CONST for a trace's run-time number, whose value matters. Any other node as it is."""
+    return const(node.arg.pin(), node.dtype) if node.op is Op.VAR else node
+
+
 def identity(combine: Op, dtype: DType) -> UOp:
     """The result of combining no values."""
     low, high = limits(dtype)

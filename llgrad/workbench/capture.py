@@ -10,9 +10,9 @@ import numpy as np
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.locks import graph_lock
+from llgrad.engine.ownership import ownership_of
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule, make_schedule
-from llgrad.engine.survey import Survey, survey
 from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.interpreter.frames import Frame
@@ -22,6 +22,7 @@ from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.stretch import entering, home_of, tracing
 from llgrad.frontend.tracer.library import lift
 from llgrad.frontend.tracer.tracer import Tracer
+from llgrad.ir.func import Closure, close
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
@@ -33,7 +34,7 @@ from llgrad.workbench.lines import Line, users_line
 
 
 class Capture(NamedTuple):
-    graph: Survey  # its first roots are the results, and the others are the changes
+    graph: Closure  # its first results are the function's, and the others are the changes
     schedule: Schedule  # after the function's own rules
     recipe: Recipe
     results: list[UOp]
@@ -97,22 +98,19 @@ def capture(
         devices = {cell.device for cell in (*[front._cell for front in fronts], *changed)}
         buffers = {cell: node.buffer for cell, node in trace.inputs.items()}
         spare, lines = {buffers[cell] for cell in trace.values}, trace.lines
+    own = {buffer for cell, buffer in buffers.items() if not cell.shared}
     if len(devices) != 1:
         problem = "computes on several devices" if devices else "returns no tensor and changes none"
         raise ValueError(f"{name_of(function)} {problem}")
     with graph_lock:
-        graph = survey([UOp(Op.DETACH, value.dtype, (value,)) for value in values])
-        graph = graph._replace(
-            held=tuple([position in graph.roots for position in range(len(graph.nodes))]),
-            private=tuple([buffer in spare for buffer in graph.buffers]),
+        graph = close([UOp(Op.DETACH, value.dtype, (value,)) for value in values])
+        ownership = ownership_of(graph)._replace(
+            held=tuple([at in graph.func.results for at in range(len(graph.nodes))]),
+            donated=tuple([x in spare and x in own for x in graph.buffers]),
+            borrowed=tuple([x.borrowed and x not in own for x in graph.buffers]),
         )
-        for cell, buffer in buffers.items():
-            buffer.borrowed = cell.shared
-        try:
-            schedule = make_schedule(graph, devices.pop(), first_slot=sizes)
-        finally:
-            for buffer in buffers.values():
-                buffer.borrowed = True
+        constants = [value for value, _ in graph.constants]
+        schedule = make_schedule(graph.func, constants, ownership, devices.pop(), first_slot=sizes)
     owner = getattr(function, "__func__", function)
     recipe = next((recipe for jitted, recipe in recipes.items() if jitted is owner), Recipe())
     schedule = recipe.rewritten(schedule)

@@ -70,7 +70,7 @@ def export(
     places = {captured.buffers[x]: at for at, x in enumerate(inputs) if x in captured.buffers}
     with graph_lock:
         sources = [places[x] if x in places else x.numpy() for x in graph.buffers]
-        outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.roots]
+        outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.func.results]
         signature = Signature(name, len(inputs), sources, outputs, list(named.values()))
         code = compile_standalone(
             schedule, captured.recipe.known_plans(schedule), signature, target

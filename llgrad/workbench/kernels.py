@@ -130,7 +130,7 @@ def _reasons(captured: Capture, job: GraphJob) -> dict[UOp, str]:
     """Why each node that ends a kernel is stored."""
     schedule, nodes = captured.schedule, toposort(*job.roots)
     flags = [step.flag for step in schedule.steps if isinstance(step, Check)]
-    results = captured.graph.roots[: len(captured.results)]
+    results = captured.graph.func.results[: len(captured.results)]
     asked = {
         **{owner(x.src[0]): "an update starts from it" for x in nodes if x.op is Op.UPDATE},
         **{owner(x): "realize() or contiguous() stores it" for x in nodes if x.op is Op.CONTIGUOUS},

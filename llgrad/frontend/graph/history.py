@@ -4,17 +4,18 @@ A result that needs a gradient remembers the replay's inputs. Only if someone as
 is the traced graph built again on those, and differentiated.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.frontend.graph.sizes import SizeTape, bind
 from llgrad.frontend.stops import GiveUp
-from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index
+from llgrad.ir.dtype import DType, convert
+from llgrad.ir.func import close
 from llgrad.ir.ops import Op, Shape
-from llgrad.ir.uop import GRAD, UOp, const
-from llgrad.ops.wrappers import Custom, detach
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.ops.wrappers import Custom, detach, pass_through
 from llgrad.tensor import Function
 from llgrad.tensor.backward import gradients
 
@@ -24,12 +25,8 @@ def is_user_defined(node: UOp) -> bool:
     return node.op is Op.CUSTOM and node.arg.rule.__module__ == Function.__module__
 
 
-def _sources(node: UOp) -> tuple[UOp, ...]:
-    return node.src if node.buffer is None else ()
-
-
 class History:
-    """A traced graph as a list of steps, which holds none of the placeholders."""
+    """The `Func` of a trace's results. It holds none of the placeholders."""
 
     def __init__(
         self,
@@ -38,65 +35,50 @@ class History:
         tape: SizeTape,
         varies: Callable[[Buffer], bool],
     ) -> None:
-        floats, self._sizes = tape.constants, [*map(tape.position, tape.sizes)]
-        nodes = toposort(*roots, sources=_sources)
-        positions = {node: position for position, node in enumerate(nodes)}
-        self.cells = sorted({places[x.buffer] for x in nodes if x.buffer in places})
-        slots = {place: slot for slot, place in enumerate(self.cells)}
-        self._roots = [positions[root] for root in roots]
-        self._steps: list[tuple[str, Any]] = []
-        for node in nodes:
-            if is_user_defined(node):
-                raise GiveUp("a result's gradient goes through a Function")
-            if node.buffer in places:
-                self._steps.append(("input", (slots[places[node.buffer]], node.flags & GRAD)))
-            elif node in floats:
-                self._steps.append(("float", (tape.position(floats[node]), node.dtype)))
-            elif isinstance(node, Index):
-                self._steps.append(("node", node))
-            elif node.buffer is not None:
-                if varies(node.buffer):
-                    raise GiveUp("a result's gradient needs an ndarray")
-                self._steps.append(("node", buffer_node(node.buffer, node.shape)))
-            else:
-                sources = [positions[source] for source in node.src]
-                self._steps.append(("operation", (node.op, node.dtype, sources, node.arg)))
+        """`places` has the place of each placeholder's cell."""
+        graph = close(roots, differentiable=True)
+        if any(is_user_defined(node) for node in graph.nodes if node.buffer is None):
+            raise GiveUp("a result's gradient goes through a Function")
+        if any(varies(buffer) and buffer not in places for buffer in graph.buffers):
+            raise GiveUp("a result's gradient needs an ndarray")
+        self.cells = [places[buffer] for buffer in graph.buffers if buffer in places]
+        count = itertools.count()
+        # For each parameter, a position in `cells`, or else data that came from the host.
+        self._inputs = [next(count) if buffer in places else buffer for buffer in graph.buffers]
+        self._func, self._constants = graph.func, graph.constants
+        self._floats = {at: tape.position(x.place) for at, x in graph.variables.items()}
+        self._sizes = [*map(tape.position, tape.sizes)]
 
     def result(
-        self, root: int, buffer: Buffer, shape: Shape, inputs: list[UOp], floats: Sequence[Any]
+        self, root: int, buffer: Buffer, shape: Shape, inputs: list[UOp], numbers: Sequence[Any]
     ) -> UOp:
         """The node for a root's value in one replay. `inputs` are the values of `self.cells`."""
         node = buffer_node(buffer, shape, GRAD)
         node.op, node.src = Op.CUSTOM, (buffer_node(buffer, shape), *inputs)
-        node.arg = Custom(_differentiate, (self, root, tuple(floats)))
+        node.arg = Custom(_differentiate, (self, root, tuple(numbers)))
         return node
 
-    def rebuild(self, root: int, inputs: list[UOp], floats: Sequence[Any]) -> UOp:
-        nodes: list[UOp] = []
-        for kind, step in self._steps[: self._roots[root] + 1]:
-            if kind == "input":
-                nodes.append(inputs[step[0]] if step[1] else detach(inputs[step[0]]))
-            elif kind == "float":
-                nodes.append(const(floats[step[0]], step[1]))
-            elif kind == "node":
-                nodes.append(step)
-            else:
-                op, dtype, sources, arg = step
-                nodes.append(UOp(op, dtype, tuple([nodes[at] for at in sources]), arg))
-        return bind(nodes[-1:], [floats[at] for at in self._sizes])[0] if self._sizes else nodes[-1]
+    def rebuild(self, root: int, inputs: list[UOp], numbers: Sequence[Any]) -> UOp:
+        def parameter(slot: int, dtype: DType, shape: Shape, flags: int) -> UOp:
+            if isinstance(given := self._inputs[slot], Buffer):
+                return buffer_node(given, shape)
+            return inputs[given] if flags & GRAD else detach(inputs[given])
+
+        constants = [
+            convert(numbers[self._floats[at]], dtype) if at in self._floats else value
+            for at, (value, dtype) in enumerate(self._constants)
+        ]
+        node = self._func.apply(parameter, constants)[self._func.results[root]]
+        return bind([node], [numbers[at] for at in self._sizes])[0] if self._sizes else node
 
 
 def _differentiate(
-    node: UOp, gradient: UOp, history: History, root: int, floats: Sequence[Any]
+    node: UOp, gradient: UOp, history: History, root: int, numbers: Sequence[Any]
 ) -> list[UOp | None]:
     # Two inputs can be one node, so each gets a node of its own where its gradient is read off.
     taps = [
-        UOp(Op.CUSTOM, x.dtype, (x, x), Custom(_onward, (slot,))) if x.flags & GRAD else x
+        UOp(Op.CUSTOM, x.dtype, (x, x), Custom(pass_through, (slot,))) if x.flags & GRAD else x
         for slot, x in enumerate(node.src[1:])
     ]
-    found = gradients(history.rebuild(root, taps, floats), gradient, set(taps).__contains__)
+    found = gradients(history.rebuild(root, taps, numbers), gradient, set(taps).__contains__)
     return [found.get(tap) for tap in taps]
-
-
-def _onward(node: UOp, gradient: UOp, slot: int) -> tuple[UOp]:
-    return (gradient,)

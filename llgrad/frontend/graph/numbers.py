@@ -6,16 +6,17 @@ becomes lines of the guard. Whatever looks at a value leaves a condition there i
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from llgrad.engine.cell import this_thread
 from llgrad.frontend.source import Source
 from llgrad.ir.dtype import FLOAT32, DType, convert, is_float
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import Operand, UOp, const
+from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import Array
 from llgrad.tensor.promotion import DEFAULTS
 
@@ -33,10 +34,9 @@ class Tape:
         self.values: list[Any] = []
         self.names: list[str] = []
         self.steps: dict[int, tuple[str, tuple[int, ...]]] = {}  # each expression and its operands
-        self.constants: dict[UOp, int] = {}  # each one's place
         self.pinned: set[int] = set()
         self.passed: dict[int, int] = {}  # for each place that kernels need, its position
-        self._nodes: dict[tuple[int, DType], UOp] = {}
+        self._variables: dict[tuple[int, DType], RunTimeFloat] = {}
 
     def _add(self, name: str, value: Any) -> int:
         self.names.append(name)
@@ -110,36 +110,24 @@ class Tape:
         if not is_float(dtype) or place in self.pinned:
             self.pin(place)
             return const(self.values[place], dtype)
-        if (node := self._nodes.get((place, dtype))) is None:
-            node = self._nodes[place, dtype] = object.__new__(UOp)  # unique, so not interned
-            node.op, node.dtype, node.src = Op.CONST, dtype, ()
-            node.buffer, node.evaluated = None, False
-            # A float object of its own, by which its uses are found among a survey's holes.
-            node.arg = float.fromhex(float(convert(self.values[place], dtype)).hex())
-            node._derive()
-            node.__class__ = _Watched
-            self.constants[node] = place
-        return node
+        if (place, dtype) not in self._variables:
+            value = convert(self.values[place], dtype)
+            self._variables[place, dtype] = RunTimeFloat(weakref.ref(self), place, value)
+        return UOp(Op.VAR, dtype, (), self._variables[place, dtype])
 
 
-class _Watched(UOp):
-    """A constant that is pinned if an operation looks at it, as `pow` does at its exponent."""
+@dataclass(frozen=True, eq=False)
+class RunTimeFloat:
+    """The arg of a VAR in a traced graph."""
 
-    __slots__ = ()
+    tape: "weakref.ref[Tape]"
+    place: int
+    value: Any  # in the call that is traced, rounded to the node's dtype
 
-    @property
-    def arg(self) -> Any:
-        tape = getattr(this_thread.trace, "tape", None)
-        if tape is not None and self in tape.constants:
-            tape.pin(tape.constants[self])
-        return vars(UOp)["arg"].__get__(self)
-
-    # Python tries a subclass's reflection first, so `UOp`'s `other < self` would come back here.
-    def __gt__(self, other: Operand) -> UOp:
-        return self.like(other).apply(Op.LT, self)
-
-    def __ge__(self, other: Operand) -> UOp:
-        return self.like(other).apply(Op.LE, self)
+    def pin(self) -> Any:
+        if (tape := self.tape()) is not None:
+            tape.pin(self.place)
+        return self.value
 
 
 def binary(function: Callable[[Any, Any], Any], reverse: bool = False) -> Any:

@@ -12,12 +12,13 @@ from llgrad.engine.evaluate import settle
 from llgrad.engine.executable import Check, Executable, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
+from llgrad.engine.ownership import Ownership, ownership_of
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.signals import guard_removals
-from llgrad.engine.survey import Survey, survey
 from llgrad.frontend.graph.sizes import SizeTape
 from llgrad.ir.dtype import FLOAT32, DType, convert
+from llgrad.ir.func import Closure, close
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.overwrite import Step
@@ -111,10 +112,8 @@ class Program:
             roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
             if not roots:
                 return
-            graph = survey(roots)
-            spare = [x for x, alone in zip(graph.buffers, graph.private) if alone]
-            spare = [x for x in spare if self._is_temporary(x)]
-            schedule, _ = self._schedule(graph, self.device, spare, {})
+            graph = close(roots)
+            schedule, _ = self._schedule(graph, ownership_of(graph), self.device, (), (), {})
         inputs = [buffer.on(self.device) for buffer in graph.buffers]
         segment = self._segment(graph, schedule, inputs, False)
         results = segment.executable.run(inputs, segment.scalars)
@@ -130,26 +129,28 @@ class Program:
         self,
         roots: list[UOp],
         device: Device,
+        own: Collection[Buffer],
         spare: Collection[Buffer],
         targets: Targets,
         kept: Collection[Buffer],
     ) -> tuple[Segment, list[int]]:
         """Plan the last segment, which keeps only these values. Also gives their registers.
 
-        It may store into the `spare` inputs, its `targets`, and temporaries that aren't `kept`.
+        No other library sees the `own` inputs. It may store into the `spare` ones among those, its
+        `targets`, and temporaries that aren't `kept`.
         """
         with graph_lock:
-            graph = survey(roots)
-            ends = set(graph.roots)
+            graph = close(roots)
+            ownership, ends = ownership_of(graph), set(graph.func.results)
+            # Of the nodes that hold a buffer, one that depends on no input may be anyone's.
             held = [
                 at in ends or (is_held and x.buffer is not None and not self.varies(x.buffer))
-                for at, (x, is_held) in enumerate(zip(graph.nodes, graph.held))
+                for at, (x, is_held) in enumerate(zip(graph.nodes, ownership.held))
             ]
-            graph = graph._replace(held=tuple(held))
-            alone = [x for x, private in zip(graph.buffers, graph.private) if private]
-            spare = [*spare, *[x for x in alone if self._is_temporary(x) and x not in kept]]
+            donated = [x and y not in kept for x, y in zip(ownership.donated, graph.buffers)]
+            ownership = ownership._replace(held=tuple(held), donated=tuple(donated))
             targets = {} if self._recipe else {x: y for x, y in targets.items() if y[0] not in kept}
-            schedule, in_place = self._schedule(graph, device, spare, targets)
+            schedule, in_place = self._schedule(graph, ownership, device, own, spare, targets)
         inputs = [x if self.varies(x) else x.on(device) for x in graph.buffers]
         segment = self._segment(graph, schedule, inputs, in_place)
         slots = segment.executable.outputs
@@ -158,44 +159,42 @@ class Program:
             if slot not in homes:
                 homes[slot], self.count = self.count, self.count + 1
         segment.outputs, outputs = [homes[slot] for slot in slots], dict(schedule.settled)
-        return segment, [segment.outputs[outputs[position]] for position in graph.roots]
+        return segment, [segment.outputs[outputs[position]] for position in graph.func.results]
 
     def _is_temporary(self, buffer: Buffer) -> bool:
         at = self._registers.get(buffer)
         return at is not None and at not in self.constants and at not in self.inputs
 
-    def _floats(self) -> dict[int, int]:
-        return {id(vars(UOp)["arg"].__get__(x)): at for x, at in self._tape.constants.items()}
-
     def _schedule(
-        self, graph: Survey, device: Device, spare: Collection[Buffer], targets: Targets
+        self,
+        graph: Closure,
+        found: Ownership,
+        device: Device,
+        own: Collection[Buffer],
+        spare: Collection[Buffer],
+        targets: Targets,
     ) -> tuple[Schedule, bool]:
         """Also gives whether it stores in the caller's memory."""
-        floats, sizes = self._floats(), len(self._tape.sizes)
-        varying = tuple([at for at, (x, _) in enumerate(graph.holes) if id(x) in floats])
-        targets = {x: to for x, to in targets.items() if not x.buffer and to[0] in graph.buffers}
+        buffers = graph.buffers
+        free = {x for x, alone in zip(buffers, found.donated) if alone and self._is_temporary(x)}
+        targets = {x: to for x, to in targets.items() if not x.buffer and to[0] in buffers}
         while True:
             lent = {buffer for buffer, _ in targets.values()}
-            free = {*lent, *spare}
-            private = tuple([buffer in free for buffer in graph.buffers])
-            try:
-                for buffer in lent:
-                    buffer.borrowed = False
-                schedule = find_schedule(graph._replace(private=private), device, varying, sizes)
-            finally:
-                for buffer in lent:
-                    buffer.borrowed = True
+            ownership = found._replace(
+                donated=tuple([x in free or x in spare or x in lent for x in buffers]),
+                borrowed=tuple([x.borrowed and not (x in own or x in lent) for x in buffers]),
+            )
+            schedule = find_schedule(graph, ownership, device, len(self._tape.sizes))
             safe = {x: to for x, to in targets.items() if _lands_in(graph, schedule, x, *to)}
             if len(safe) == len(targets):
                 return schedule, bool(safe)
             targets = safe
 
     def _segment(
-        self, graph: Survey, schedule: Schedule, inputs: list[Buffer], in_place: bool
+        self, graph: Closure, schedule: Schedule, inputs: list[Buffer], in_place: bool
     ) -> Segment:
-        tape, floats = self._tape, self._floats()
-        holes = [graph.holes[hole] for hole in schedule.varying]
-        scalars = [scalar_bits(*hole) for hole in holes]
+        tape = self._tape
+        scalars = [scalar_bits(*graph.constants[at]) for at in schedule.varying]
         if self._recipe is None:
             with graph_lock:
                 executable = schedule.executable_on_borrowed if in_place else schedule.executable
@@ -205,9 +204,9 @@ class Program:
         self.kernels += len(schedule.kernels)
         self.executables.add(executable)
         moving = [
-            (slot, tape.position(floats[id(number)]), dtype)
-            for slot, (number, dtype) in enumerate(holes)
-            if id(number) in floats
+            (slot, tape.position(graph.variables[at].place), graph.constants[at][1])
+            for slot, at in enumerate(schedule.varying)
+            if at in graph.variables
         ]
         registers, sizes = [*map(self.register, inputs)], [*map(tape.position, tape.sizes)]
         return Segment(schedule, executable, registers, [], scalars, moving, sizes)
@@ -236,7 +235,7 @@ def _may_raise(segment: Segment) -> bool:
     return any(isinstance(step, Check) for step in segment.schedule.steps)
 
 
-def _lands_in(graph: Survey, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:
+def _lands_in(graph: Closure, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:
     """Whether the buffer ends up holding that node, and no other."""
     holder = schedule.inputs[graph.buffers.index(buffer)]
     for step in schedule.steps:

@@ -22,7 +22,6 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import realize
 from llgrad.engine.recipe import Recipe
 from llgrad.engine.signals import finalizer, guard_removals
-from llgrad.engine.survey import pending_sources
 from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.pacing import Pace
 from llgrad.frontend.graph.program import Program
@@ -31,11 +30,12 @@ from llgrad.frontend.interpreter.frames import Frame, drop_dead_arrays
 from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.source import Source
 from llgrad.frontend.stops import Break, GiveUp, Raised, Restart
+from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, SHARED, TRACKED, UNCHECKED, UOp
+from llgrad.ir.uop import GRAD, SHARED, TRACKED, UNCHECKED, UOp, pinned
 from llgrad.numpy.casts import numpy_error
 from llgrad.ops.wrappers import Custom, check
 
@@ -232,8 +232,7 @@ class Recorder:
             self.options.takes_sizes = False
             raise Restart
         for part in parts:
-            if part in self.tape.constants:
-                self.tape.pin(self.tape.constants[part])
+            pinned(part)
         return True
 
     def is_predictable(self, node: UOp) -> bool:
@@ -282,7 +281,9 @@ class Recorder:
 
     def _pending(self) -> list[UOp]:
         values = [cell.value for ref in [*self._made.values()] if (cell := ref()) is not None]
-        return [value for value in values if value.buffer is None and value.op is not Op.CONST]
+        return [
+            value for value in values if value.buffer is None and value.op not in (Op.CONST, Op.VAR)
+        ]
 
     def _worth_storing(self, read: UOp) -> list[UOp]:
         """The named values to keep when another is read, or else risk computing them again."""

@@ -1,0 +1,144 @@
+"""`Func`: a tensor graph that is closed over numbered parameters and constants.
+
+It holds no buffer, so it is what the engine compiles and keys its cache on, and what a replay
+keeps of a trace for the sake of gradients. `close` makes one of a graph, and `Func.apply` makes a
+graph of one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from llgrad.ir.dtype import INT64, DType, Scalar
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high, new_size
+from llgrad.ir.ops import Op, Shape, Size, Variable
+from llgrad.ir.uop import UOp
+
+# An op, a dtype, an arg and flags, and then the sources. Each of those is an equation's position,
+# or a dtype in a tuple, which stands for the next constant. So does None among the starts of a
+# SLICE or a PAD. The arg of a PARAM is its number and a shape.
+Equation: TypeAlias = tuple[Any, ...]
+
+_CONST, _VAR, _PARAM, _SIZE = Op.CONST, Op.VAR, Op.PARAM, Op.SIZE
+_CUSTOM, _LEAF, _SLICE, _PAD = Op.CUSTOM, Op.LEAF, Op.SLICE, Op.PAD
+_FAR = 1 << 48  # beyond any offset
+
+
+class Func(NamedTuple):
+    body: tuple[Equation, ...]  # sources first
+    results: tuple[int, ...]  # positions in the body
+
+    def sources(self, position: int) -> list[int]:
+        return [source for source in self.body[position][4:] if type(source) is int]
+
+    def apply(
+        self,
+        parameter: Callable[[int, DType, Shape, int], UOp],
+        constants: Iterable[Scalar | Variable],
+        make: Callable[[Op, DType, tuple[UOp, ...], Any, int], UOp] | None = None,
+    ) -> list[UOp]:
+        """A node for each equation. A `Variable` among the constants is left to run time.
+
+        `parameter` takes a number, a dtype, a shape and flags. `make` builds the other nodes from
+        their fields and flags, and may give simpler ones.
+        """
+        nodes: list[UOp] = []
+        given = iter(constants)
+        for op, dtype, arg, flags, *sources in self.body:
+            if op is _PARAM:
+                nodes.append(parameter(arg[0], dtype, arg[1], flags))
+                continue
+            if op is _SIZE:
+                nodes.append(arg)
+                continue
+            if op is _SLICE or op is _PAD:
+                shape = nodes[sources[0]].shape if type(sources[0]) is int else ()
+                arg = arg._replace(starts=tuple(_starts(op, arg, shape, given)))
+            if op is _CUSTOM:  # one that has lost its rule may name a later equation, in vain
+                sources = [x for x in sources if type(x) is not int or x < len(nodes)]
+            src = tuple([nodes[x] if type(x) is int else _scalar(next(given), x) for x in sources])
+            nodes.append(make(op, dtype, src, arg, flags) if make else UOp(op, dtype, src, arg))
+        return nodes
+
+
+def _scalar(value: Scalar | Variable, source: tuple[DType]) -> UOp:
+    return UOp(_VAR if isinstance(value, Variable) else _CONST, source[0], (), value)
+
+
+def _starts(op: Op, region: Any, shape: Shape, given: Iterator[Any]) -> Iterator[Size]:
+    for start, step, count, extent in zip(*region, shape):
+        if start is not None or not isinstance(start := next(given), Variable):
+            yield start
+        elif op is _PAD:
+            yield new_size(start.slot, -_FAR, _FAR)
+        else:
+            reach = max(count - 1, 0) * step if isinstance(count, int) else 0
+            yield new_size(start.slot, max(-reach, 0), max(high(extent) - 1 - max(reach, 0), 0))
+
+
+class Closure(NamedTuple):
+    """A graph, as a `Func` and what that is applied to."""
+
+    func: Func
+    nodes: list[UOp]  # one for each equation
+    buffers: list[Any]  # one for each parameter
+    constants: list[tuple[Scalar, DType]]  # each use of a number, and each offset, in order
+    # The constants that a VAR gave, with its arg. That is a trace's, and has a `value`.
+    variables: dict[int, Any]
+    node_uses: list[int]  # how many references the graph itself holds to each node
+    buffer_uses: list[int]
+
+
+def pending_sources(node: UOp) -> tuple[UOp, ...]:
+    """The sources that computing `node` needs."""
+    if node.buffer is not None:
+        return ()
+    return node.src[:1] if node.op is _CUSTOM else node.src
+
+
+def _all_sources(node: UOp) -> tuple[UOp, ...]:
+    return node.src if node.buffer is None else ()
+
+
+def close(roots: Sequence[UOp], differentiable: bool = False) -> Closure:
+    """No root may be a CONST or a VAR. A `differentiable` one keeps its rules for gradients."""
+    order = toposort(*roots, sources=_all_sources if differentiable else pending_sources)
+    nodes = [node for node in order if node.op is not _CONST and node.op is not _VAR]
+    positions = {node: position for position, node in enumerate(nodes)}
+    body, node_uses, buffer_uses = list[Equation](), [0] * len(nodes), list[int]()
+    slots: dict[Any, int] = {}
+    constants: list[tuple[Scalar, DType]] = []
+    variables = {}
+    for node in nodes:
+        if (buffer := node.buffer) is not None:
+            slot = slots.setdefault(buffer, len(slots))
+            if slot == len(buffer_uses):
+                buffer_uses.append(0)
+            buffer_uses[slot] += 1
+            body.append((_PARAM, node.dtype, (slot, node.shape), node.flags))
+            continue
+        if type(node) is Index:
+            body.append((_SIZE, node.dtype, node, 0))
+            continue
+        op, arg = node.op, node.arg
+        if op is _SLICE or op is _PAD:
+            constants += [(start, INT64) for start in arg.starts if type(start) is int]
+            starts = tuple([None if type(start) is int else start for start in arg.starts])
+            arg = tuple.__new__(type(arg), (starts, *arg[1:]))
+        elif (op is _CUSTOM or op is _LEAF) and not differentiable:
+            arg = None
+        equation = [op, node.dtype, arg, node.flags]
+        for source in node.src:
+            if (position := positions.get(source)) is not None:
+                node_uses[position] += 1
+                equation.append(position)
+            elif source.op is _CONST:
+                constants.append((source.arg, source.dtype))
+                equation.append((source.dtype,))
+            elif source.op is _VAR:
+                variables[len(constants)] = source.arg
+                constants.append((source.arg.value, source.dtype))
+                equation.append((source.dtype,))
+        body.append(tuple(equation))
+    func = Func(tuple(body), tuple([positions[root] for root in roots]))
+    return Closure(func, nodes, list(slots), constants, variables, node_uses, buffer_uses)
