@@ -1,6 +1,6 @@
 """Plans for contractions of halves on Hopper: what is packed first, the tile, and its time.
 
-The rates were fitted to timings of many shapes on an H100.
+The rates were estimated from timings of a dozen shapes on an H100.
 """
 
 import math
