@@ -1,5 +1,6 @@
 """Traces one stretch of a call: from its start or from a break, to the next break or its end."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -126,7 +127,7 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
                 raise Failure(_here(t.machine.frames, reason.reason)) from None
             except RecursionError:
                 raise Failure(_here(t.machine.frames, "it recurses too deeply")) from None
-    raise Failure(Finding("it writes to arrays that overlap in too many ways"))
+    raise Failure(Finding("it writes to arrays that overlap, or its trace keeps starting again"))
 
 
 @dataclass
@@ -191,6 +192,7 @@ def _paused(machine: Machine, drops_arrays: bool) -> list[Frame]:
 
 
 def _here(frames: list[Frame], reason: str) -> Finding:
+    reason = re.sub(r"\ba (?=[aeioAEIO]|ndarray)", "an ", reason)  # before the name of a class
     for frame in reversed(frames):
         if origin(frame.scope.get("__name__")) in (Origin.USER, Origin.INSTALLED):
             return Finding(reason, frame.code.source.co_filename, frame.line)

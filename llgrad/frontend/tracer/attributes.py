@@ -23,7 +23,7 @@ from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
-from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.tracer.context import Context, Standin, natively, rule
 from llgrad.frontend.tracer.kinds import (
     BUILTIN_METHODS,
@@ -148,9 +148,28 @@ class Flags(Standin):
         return getattr, self.array, "flags"
 
 
+class Flat(Standin):
+    """An ndarray's `flat`, as long as it is only indexed."""
+
+    kind = np.flatiter
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def recipe(self) -> tuple[Any, ...]:
+        return getattr, self.array, "flat"
+
+
+def require_own_memory(t: Context, array: Any, name: str) -> None:
+    """After a break, an array that the trace has made is a view of llgrad's memory."""
+    if name in ("base", "owndata", "resize") and t.is_proxy(array):
+        raise GiveUp(f"it uses the {name} of an array that it has made")
+
+
 def read_flag(t: Context, flags: Flags, name: str) -> Any:
     name = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name).lower()
     if name not in _FLAGS.split():
+        require_own_memory(t, flags.array, name)
         raise Break(f"ndarray.flags.{name}")
     array = lift(t, flags.array)
     t.recorder.caller.inspected.update(t.recorder.caller.buffers)
@@ -160,9 +179,12 @@ def read_flag(t: Context, flags: Flags, name: str) -> Any:
 def _array_attribute(t: Context, array: Any, name: str) -> Any:
     if name == "flags":
         return Flags(array)
+    if name == "flat":
+        return Flat(array)
     if name == "device":
         return "cpu"
     if name not in ARRAY_ATTRIBUTES:
+        require_own_memory(t, array, name)
         raise Break(f"ndarray.{name}")
     return on_arrays(t, getattr, (array, name))
 
@@ -225,6 +247,8 @@ def _class_attribute(t: Context, kind: type, name: str) -> Any:
 
 @rule(ModuleType.__getattribute__)
 def _module_attribute(t: Context, module: Any, name: str) -> Any:
+    if module is np:
+        hasattr(np, name)  # NumPy imports its parts when they are first named
     if (
         type(module) is ModuleType
         and (own := t.heap.item(table_of(t, module), name)) is not MISSING

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import resolve_name
 from types import BuiltinFunctionType, UnionType
-from typing import Any, get_args
+from typing import Any, Sized, get_args, get_origin  # noqa: UP035
 
 import numpy as np
 
@@ -120,6 +120,8 @@ def _is_among(t: Context, kind: type, kinds: Any, hook: str, subject: Any) -> bo
     if type(kinds) in (tuple, UnionType):
         options = kinds if type(kinds) is tuple else get_args(kinds)
         return any(_is_among(t, kind, option, hook, subject) for option in options)
+    if type(kinds) is type(Sized):  # as are all of `typing`'s names for classes
+        kinds = get_origin(kinds)
     if not (issubclass(type(kinds), type) and issubclass(type(kind), type)):
         raise Break("a test against something that is no class")
     check = lookup(t, type(kinds), hook)

@@ -3,6 +3,7 @@
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
+from functools import cmp_to_key
 from types import SimpleNamespace
 from typing import Any
 
@@ -277,7 +278,9 @@ def _list(t: Context, items: Any = (), /) -> list[Any]:
 def _set(t: Context, items: Any = (), /) -> set[Any]:
     if type(items) in (set, frozenset):
         return set(t.data(items))
-    return set(map(t.heap.key, items_of(t, items)))
+    if type(items) is not list:  # so that a break at one of them loses none
+        return t.call(set, (_list(t, items),))  # type: ignore[no-any-return]
+    return set(map(t.heap.key, t.heap.view(items)))
 
 
 @rule(frozenset)
@@ -316,7 +319,12 @@ def _start_list(t: Context, items: Any, source: Any = (), /) -> None:
 @rule(sorted)
 def _sorted(t: Context, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
     items = list(items_of(t, iterable))
-    ranks = t.data(items if key is None else [t.call(key, (item,)) for item in items])
+    ranks = items if key is None else [t.call(key, (item,)) for item in items]
+    try:
+        ranks = t.data(ranks)
+    except Break:  # sorting only asks whether one is less than another
+        compare = cmp_to_key(lambda a, b: -t.call(bool, (t.call(operator.lt, (a, b)),)))
+        ranks = [*map(compare, ranks)]
     order = natively(sorted, range(len(items)), key=ranks.__getitem__, reverse=t.concrete(reverse))
     return [items[at] for at in order]
 

@@ -378,6 +378,12 @@ class Heap:
             self._latest.pop(id(entry[1]), None)
         return taken
 
+    def field_writes(self) -> list[list[Any]]:
+        """The log for the objects that only had fields set, which can be done more than once."""
+        fields = {id(entry) for latest in self._latest.values() for entry in latest.values()}
+        others = {id(entry[1]) for entry in self.log if id(entry) not in fields}
+        return [entry for entry in self.log if id(entry[1]) not in others]
+
     def forget(self) -> None:
         """Any object may have changed. One with writes still to come is taken as it was."""
         self.counters.clear()

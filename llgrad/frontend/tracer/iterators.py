@@ -14,9 +14,9 @@ from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
-from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.tracer import polyfills
-from llgrad.frontend.tracer.attributes import ClassTable, bound, lookup
+from llgrad.frontend.tracer.attributes import ClassTable, Flat, bound, lookup
 from llgrad.frontend.tracer.context import Context, Standin, natively, rule
 from llgrad.frontend.tracer.heap import container_base
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom
@@ -69,6 +69,7 @@ def items_of(t: Context, iterable: Any) -> Iterator[Any]:
 
 def _pull(t: Context, iterator: Any) -> Iterator[Any]:
     while (item := t.call(next, (iterator, _END))) is not _END:
+        t.items_taken += 1
         yield item
 
 
@@ -150,6 +151,8 @@ def _start(function: Any, name: str) -> None:
     def start(t: Context, value: Any, /) -> Any:
         if type(value) in (Cursor, Generator) and function is iter:
             return value
+        if type(value) is Flat:
+            raise Break("a loop over ndarray.flat")
         kind = t.type_of(value)
         method = lookup(t, kind, name)
         is_builtin = type(method) in BUILTIN_METHODS
@@ -188,6 +191,8 @@ def _next(t: Context, iterator: Any, /, *default: Any) -> Any:
     if kind in (Cursor, Generator):
         t.touch()
         return natively(next, iterator, *default)
+    if kind is Flat:
+        raise GiveUp("it takes an item of ndarray.flat")
     if type(method := lookup(t, kind := t.type_of(iterator), "__next__")) is not FunctionType:
         raise Break(f"an item of a {kind.__name__}")
     try:

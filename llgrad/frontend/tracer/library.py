@@ -156,7 +156,7 @@ class _Operands:
         t = self._t
         if isinstance(value, Array):
             original = t.recorder.caller.originals.get(id(value))
-            is_new = original is None and not any(x is value for x in self.args[:1])
+            is_new = original is None and not any(x is value for x in self.arrays)
             if is_own and is_new and id(value) not in t.heap.paths:
                 t.arrays[id(value)], t.recorder.has_tensors = value, True
             return value if original is None else original

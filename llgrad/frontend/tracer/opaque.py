@@ -4,8 +4,11 @@ That is so under `grad`, `explain` and `export`. The call is made at once, with 
 Arrays that it gets, and the trace is then never replayed.
 """
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from operator import is_
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -13,11 +16,13 @@ import numpy as np
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import call_from
 from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.tracer.attributes import Flags, Flat
 from llgrad.frontend.tracer.context import Context
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.frontend.tracer.library import build
 from llgrad.numpy.base import Array
 from llgrad.numpy.escape import escape
+from llgrad.tensor.modes import no_grad
 
 
 def call_opaque(
@@ -28,40 +33,135 @@ def call_opaque(
     recorder.refuse()
     recorder.caller.detach()
     if recorder.options.has_effects:
-        _make_simple_changes(t)
+        _make_changes(t)
+    loan = _Loan(t, [*args, *keywords.values()])
 
-    def real(value: Any) -> Any:
-        if issubclass(type(value), np.ndarray):
-            return recorder.caller.written_proxy(value)
-        return plain(value)
+    def run(*hosts: Any) -> Any:
+        frames, shown = t.machine.frames, loan.show(hosts)
+        given = shown[: len(args)], dict(zip(keywords, shown[len(args) :]))
+        try:
+            with nullcontext() if recorder.has_tensors else recorder.paused():  # it may build graph
+                if frames:
+                    return call_from(frames[-1], function, *given)
+                return function(*given[0], **given[1])
+        finally:
+            loan.take_back()
 
-    def passed(value: Any) -> Any:
-        is_shared = heap.is_outside(value) and heap.is_unchanged(value)
-        return value if is_shared and not isinstance(value, np.ndarray) else t.copy(value, real)
-
-    def run(*args: Any, **keywords: Any) -> Any:
-        frames = t.machine.frames
-        with nullcontext() if recorder.has_tensors else recorder.paused():  # it may build graph
-            if frames:
-                return call_from(frames[-1], function, args, keywords)
-            return function(*args, **keywords)
-
-    args, keywords = [*map(passed, args)], {name: passed(x) for name, x in keywords.items()}
-    if function is print:  # showing a value loses no gradient
-        args = [build(t, str, (x,), {}, True) if isinstance(x, Array) else x for x in args]
     try:
-        options = {"writes": True, "wrap": False}
-        result = build(t, escape, (reason, run, args, keywords), options, is_numpy=True)
+        with no_grad() if _only_shows(function) else nullcontext():
+            options = {"writes": True, "wrap": False}
+            result = build(t, escape, (reason, run, [*loan.arrays.values()]), options, True)
     except Break as stop:
         raise Raised(stop.error) if stop.error else stop from None
-    heap.forget()
-    return result if is_atom(result) or is_number(result) else heap.adopt(result)
+    finally:
+        heap.forget()
+    return loan.adopt(result)
 
 
-def _make_simple_changes(t: Context) -> None:
-    """Those that hold nothing of the trace's own. The rest wait for its end."""
+def _only_shows(function: Any) -> bool:
+    """Showing a value loses no gradient."""
+    function = function.__func__ if type(function) is MethodType else function
+    return function is print or (
+        type(function) is FunctionType and function.__globals__ is vars(logging)
+    )
+
+
+def _make_changes(t: Context) -> None:
+    """Let other code see the log. A change that holds the trace's own objects stays in it too."""
     heap = t.heap
     is_real = lambda x: is_atom(x) or is_number(x) or heap.is_outside(x)
     waiting = {id(entry[1]) for entry in heap.log if not all(map(is_real, entry[2:]))}
-    for method, holder, *args in heap.take_log(lambda entry: id(entry[1]) not in waiting):
+    done = heap.take_log(lambda entry: id(entry[1]) not in waiting)
+    for method, holder, *args in done + heap.field_writes():
         method(holder, *map(plain, args))
+
+
+class _Loan:
+    """The arguments of an opaque call. The trace's lists and dicts hold real values meanwhile."""
+
+    def __init__(self, t: Context, values: list[Any]) -> None:
+        self._t, self._values = t, values
+        self.arrays: dict[int, Array] = {}  # by the id of the value that each stands for
+        self._contents: dict[int, tuple[Any, Any]] = {}  # each list or dict, and a copy of it
+        self._shown: dict[int, Any] = {}  # by the id of the trace's value
+        self._originals: dict[int, Any] = {}  # the other way
+        self._lent: list[tuple[Any, Any, list[Any]]] = []  # a container, as shown, and its items
+        for value in values:
+            self._find(value)
+
+    def _find(self, value: Any) -> None:
+        t, kind = self._t, type(value)
+        self._originals[id(value)] = value
+        if issubclass(kind, np.ndarray | Array):
+            proxy = t.recorder.caller.written_proxy(value)
+            if isinstance(proxy, Array):
+                self.arrays[id(value)] = proxy
+        elif kind in (list, dict) and id(value) not in self._contents:
+            if not (t.heap.is_outside(value) and t.heap.is_unchanged(value)):
+                self._contents[id(value)] = value, (contents := t.heap.view(value).copy())
+                self._find(tuple(contents.values() if kind is dict else contents))
+        elif kind in (Flags, Flat):
+            self._find(value.array)
+        elif issubclass(kind, tuple) or kind is slice:
+            for item in _parts(value):
+                self._find(item)
+
+    def show(self, hosts: Sequence[Any]) -> list[Any]:
+        """`hosts` has an ndarray for each of `arrays`."""
+        self._shown.update(zip(self.arrays, hosts))
+        self._originals.update({id(x): self._originals[at] for at, x in self._shown.items()})
+        return [*map(self._show, self._values)]
+
+    def _show(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._shown:
+            return self._shown[id(value)]
+        if id(value) in self._contents:
+            shown = self._shown[id(value)] = kind() if self._t.heap.is_outside(value) else value
+            _fill(shown, _mapped(self._show, self._contents[id(value)][1]))
+            self._lent.append((value, shown, _parts(shown)))
+        elif kind in (Flags, Flat):
+            make, array, name = value.recipe()
+            return make(self._show(array), name)
+        elif issubclass(kind, tuple) or kind is slice:
+            if all(map(is_, items := [*map(self._show, _parts(value))], _parts(value))):
+                return value
+            shown = slice(*items) if kind is slice else tuple.__new__(kind, items)
+        else:
+            return plain(value)
+        self._shown[id(value)], self._originals[id(shown)] = shown, value
+        return shown
+
+    def take_back(self) -> None:
+        t = self._t
+        for container, shown, before in self._lent:
+            is_same = len(now := _parts(shown)) == len(before) and all(map(is_, now, before))
+            contents = self._contents[id(container)][1] if is_same else _mapped(self.adopt, shown)
+            if shown is container:
+                _fill(container, contents)
+            elif not is_same:
+                t.call(type(container).clear, (container,))
+                t.call(list.extend if type(shown) is list else dict.update, (container, contents))
+
+    def adopt(self, value: Any) -> Any:
+        """What the trace gets for something that the call has given or stored."""
+        if id(value) in self._originals:
+            return self._originals[id(value)]
+        return value if is_atom(value) or is_number(value) else self._t.heap.adopt(value)
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) is slice:
+        return [value.start, value.stop, value.step]
+    return [*value, *value.values()] if type(value) is dict else [*value]
+
+
+def _mapped(function: Callable[[Any], Any], container: Any) -> Any:
+    if type(container) is dict:
+        return {key: function(value) for key, value in container.items()}
+    return [*map(function, container)]
+
+
+def _fill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if type(container) is dict else container.extend)(contents)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from types import FunctionType
@@ -15,7 +16,14 @@ from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer import polyfills
-from llgrad.frontend.tracer.attributes import Flags, bound, lookup, read_flag
+from llgrad.frontend.tracer.attributes import (
+    Flags,
+    Flat,
+    bound,
+    lookup,
+    read_flag,
+    require_own_memory,
+)
 from llgrad.frontend.tracer.context import Context, natively, rule
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom, is_fixed, name_of
 from llgrad.frontend.tracer.library import ARRAY_METHODS, INDEXERS, index_with, is_array, on_arrays
@@ -89,7 +97,7 @@ def _binary(name: str, in_place: bool = False) -> None:
             return as_text(t, function, (a, b))
         if is_scalar(a) and is_scalar(b):
             return pure(t, function, (a, b))
-        if _is_numpys(a, b, in_place):
+        if _is_numpys(a, b) and not (in_place and type(a) is list and name == "mul"):
             pair = [_as_float(t, *x) for x in ((a, b), (b, a))] if name in _ON_FLOATS else (a, b)
             return on_arrays(t, function, pair)
         first, second = t.type_of(a), t.type_of(b)
@@ -99,7 +107,10 @@ def _binary(name: str, in_place: bool = False) -> None:
         elif first is not second and first in second.__mro__:
             is_own = lookup(t, second, reflected) is not lookup(t, first, reflected)
             tries = tries[::-1] if is_own or name in _REFLECTIONS else tries
-        for method, *pair in [(f"__i{name}__", a, b)] * in_place + tries:
+        tries = [(f"__i{name}__", a, b)] * in_place + tries
+        if in_place and first in (list, deque):  # a sequence's own operators come last
+            tries.sort(key=lambda x: x[0] != reflected)
+        for method, *pair in tries:
             if (result := _special(t, method, *pair)) is not NotImplemented:
                 return result
         if name not in ("eq", "ne"):
@@ -107,8 +118,8 @@ def _binary(name: str, in_place: bool = False) -> None:
         return is_same(t, a, b) is (name == "eq")
 
 
-def _is_numpys(a: Any, b: Any, in_place: bool) -> bool:
-    if not (is_array(a) or is_array(b)) or (in_place and type(a) is list):
+def _is_numpys(a: Any, b: Any) -> bool:
+    if not (is_array(a) or is_array(b)):
         return False
     return all(is_array(x) or is_scalar(x) or type(x) in (list, tuple) for x in (a, b))
 
@@ -135,6 +146,8 @@ def scalar_method(t: Context, method: Any, args: Sequence[Any], keywords: Mappin
     if name.startswith("__") and len(args) == 2 and name != "__getitem__":
         if _is_enum(args[1]):
             return natively(method, t.concrete(args[0]), t.heap.key(args[1]))
+        if issubclass(method.__objclass__, np.generic) and _refuses_numpy(t, args[1]):
+            return NotImplemented
         if not is_scalar(args[1]):
             return _unless_operator(method, args)
     if name == "join":
@@ -266,6 +279,8 @@ def _get_item(t: Context, container: Any, key: Any, /) -> Any:
         return on_arrays(t, operator.getitem, (container, key))
     if id(container) in INDEXERS:
         return index_with(t, t.heap.fix(container), key)
+    if type(container) is Flat:
+        return on_arrays(t, lambda x, key: x.flat[key], (container.array, key))
     if type(container) is Flags:
         return read_flag(t, container, t.concrete(key))
     if type(container) in (str, bytes, range) and is_array(key):
@@ -283,6 +298,8 @@ def _required(t: Context, name: str, container: Any, *args: Any) -> Any:
 def _set_item(t: Context, container: Any, key: Any, value: Any, /) -> None:
     if is_array(container):
         on_arrays(t, operator.setitem, (container, key, value))
+    elif type(container) is Flat:
+        on_arrays(t, lambda x, *rest: x.flat.__setitem__(*rest), (container.array, key, value))
     else:
         _required(t, "__setitem__", container, key, value)
 
@@ -303,14 +320,20 @@ def _contains(t: Context, container: Any, item: Any, /) -> Any:
     return truth(t, _required(t, "__contains__", container, item))
 
 
+def _refuses_numpy(t: Context, value: Any) -> bool:
+    """Whether NumPy leaves an operator to this operand, as it does to a Tensor."""
+    kind = type(value)
+    return hasattr(kind, "__array_ufunc__") and lookup(t, kind, "__array_ufunc__") is None
+
+
 def array_method(t: Context, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Call a method of an ndarray or a NumPy scalar."""
     if name.strip("_").removeprefix("r").removeprefix("i") in _OPERATORS or name == "__rshift__":
-        other = type(args[-1])
-        if hasattr(other, "__array_ufunc__") and lookup(t, other, "__array_ufunc__") is None:
-            return NotImplemented  # as for a Tensor
+        if _refuses_numpy(t, args[-1]):
+            return NotImplemented
     elif name == "__array_namespace__" and not (args[1:] or keywords):
         return np
     elif name not in ARRAY_METHODS:
+        require_own_memory(t, args[0], name)
         raise Break(f"ndarray.{name}")
     return on_arrays(t, lambda x, *args, **rest: getattr(x, name)(*args, **rest), args, keywords)

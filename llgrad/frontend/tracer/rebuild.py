@@ -7,7 +7,6 @@ from collections import OrderedDict, defaultdict, deque
 from enum import Enum
 from functools import partial
 from types import (
-    BuiltinFunctionType,
     CellType,
     FunctionType,
     MemberDescriptorType,
@@ -196,8 +195,8 @@ class Rebuilder:
         if kind is FunctionType:
             parts = map(source.constant, (value.__code__, value.__globals__, None, None))
             return source.call(FunctionType, *parts, self.name(value.__closure__))
-        base = next(x for x in kind.__mro__ if type(vars(x).get("__new__")) is BuiltinFunctionType)
-        if base not in _BASES or not is_pythons(kind, base):
+        base = next(x for x in kind.__mro__ if x in _BASES)
+        if not is_pythons(kind, base):
             raise GiveUp(f"it returns or keeps a {kind.__name__}")
         if issubclass(kind, Front):
             if issubclass(kind, Tensor) and self._t.recorder.owns(value._cell):

@@ -47,6 +47,7 @@ from llgrad.frontend.tracer.kinds import (
     uses_llgrad,
 )
 from llgrad.frontend.tracer.opaque import call_opaque
+from llgrad.ir.uop import GRAD
 from llgrad.numpy.base import Array
 from llgrad.numpy.escape import leaves, map_leaves
 from llgrad.numpy.operands import as_array
@@ -108,7 +109,7 @@ class Tracer(Context):
         keywords: Mapping[str, Any] = NO_KEYWORDS,
         tail: bool = False,
     ) -> Any:
-        depth = len(self.machine.frames)
+        depth, taken = len(self.machine.frames), self.items_taken
         try:
             if (known := RULES.get(id(function))) is None:
                 return self._call(function, args, keywords, tail)
@@ -124,6 +125,8 @@ class Tracer(Context):
             if stop.error is not None:
                 raise Raised(stop.error) from None
             reason = stop.reason
+        if taken != self.items_taken:  # which a second try would not get
+            raise GiveUp(reason)
         return call_opaque(self, reason, function, args, keywords)
 
     def _call(self, function: Any, args: Any, keywords: Mapping[str, Any], tail: bool) -> Any:
@@ -161,7 +164,10 @@ class Tracer(Context):
         is_polynomial = function.__module__ in _POLYNOMIALS
         if library.is_numpys(function) or (is_polynomial and all(map(is_atom, args))):
             return library.call_numpy(self, function, args, keywords)
-        if not is_polynomial and not is_entered(function, self._home, args):
+        is_needed = source in (Origin.NUMPY, Origin.INSTALLED) and self._has_gradient(
+            args, keywords
+        )
+        if not (is_polynomial or is_needed or is_entered(function, self._home, args)):
             raise Break(f"a call of {name_of(function)}")
         function = inspect.unwrap(function) if id(function) in _ENTERED else function
         part = partial(_function_part, self, function)
@@ -174,6 +180,13 @@ class Tracer(Context):
         if len(self.machine.frames) > MAX_FRAMES // 4 and not tail:
             raise GiveUp("it recurses too deeply")
         return frame if tail else self.machine.run_nested(frame)
+
+    def _has_gradient(self, args: Any, keywords: Any) -> bool:
+        """Whether a gradient would end at a call with these arguments, unless it is entered."""
+        given = (
+            _all_leaves((*args, *keywords.values())) if self.recorder.options.needs_graph else ()
+        )
+        return any(isinstance(x, Array) and x.uop.flags & GRAD for x in given)
 
     def _call_silenced(self, function: Any, args: Any, keywords: Any) -> Any:
         closure = dict(zip(_SILENCED.co_freevars, function.__closure__))

@@ -1,0 +1,153 @@
+"""Programs that once differed under `jit` or `grad`."""
+
+import collections
+import heapq
+import logging
+import random
+import typing
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from llgrad import Tensor, grad, jit
+from llgrad import numpy as xp
+from test.frontend.both_ways import agrees, data, replays
+
+
+def test_a_list_plus_an_array_in_place_is_an_array():
+    def f(x):
+        total, items = [1.0, 2.0, 3.0], [1]
+        total += x
+        items += [2]
+        return total, items
+
+    replays(f, data(3))
+    assert type(jit(f)(Tensor.ones(3))[0]) is type(f(Tensor.ones(3))[0])
+
+
+def test_an_ndarray_that_takes_an_arrays_values_stays_an_ndarray():
+    def f(x, host):
+        return np.add(x, 1, out=host * 2)
+
+    result = jit(f)(xp.ones(3), np.ones(3))
+    assert type(result) is np.ndarray and result.tolist() == [2, 2, 2]
+
+
+def test_a_numpy_scalar_times_a_tensor_compiles():
+    f = jit(lambda x: np.sqrt(4) * x + np.float32(1) * x, strict=True)
+    assert f(Tensor.ones(2)).tolist() == [3, 3]
+
+
+def test_a_new_array_owns_its_memory():
+    def grown(x):
+        y = x * 2
+        y.resize(8, refcheck=False)
+        return y
+
+    agrees(grown, data(3))
+    agrees(lambda x: ((x * 2).base, (x * 2).flags.owndata), data(3))
+
+
+def test_flat():
+    def f(x):
+        y = x * 2
+        y.flat[::4] += 1
+        return y, list(y.flat), next(y.flat), len(y.flat)
+
+    agrees(f, data(3, 3))
+
+
+def test_standard_classes_compile():
+    def f(x):
+        groups = collections.defaultdict(list)
+        groups[isinstance(groups, typing.Mapping)].append(x * 2)
+        return groups
+
+    replays(f, data(3))
+
+
+def test_reasons_are_grammatical():
+    def f(x):
+        with np.errstate(all="ignore"):
+            print(end="")
+            return x * 2
+
+    (jitted := jit(f))(data(3))
+    assert jitted.report().breaks[0].reason == "it keeps an errstate"
+
+
+# Opaque calls under `grad`
+
+
+def test_an_opaque_call_changes_a_local_list():
+    def f(x):
+        weights, heap = [1.0, 2.0, 3.0, 4.0], []
+        random.Random(1).shuffle(weights)
+        heapq.heappush(heap, 2.0)
+        return (x * weights).sum() * heap[0]
+
+    expected = [2.0, 4.0, 6.0, 8.0]
+    random.Random(1).shuffle(expected)
+    assert grad(f)(data(4)).tolist() == expected
+
+
+def test_an_opaque_call_changes_a_list_with_writes_to_come():
+    tables = []
+
+    def f(x):
+        tables.extend([np.zeros(2), np.ones(2), np.full(2, 2.0)])
+        random.Random(1).shuffle(tables)
+        return (x * tables[0]).sum()
+
+    order = [0, 1, 2]
+    random.Random(1).shuffle(order)
+    assert grad(f)(data(2))[0] == order[0]
+    assert [(type(x), x[0]) for x in tables] == [(np.ndarray, x) for x in order]
+
+
+def test_a_callback_sees_an_attribute_that_was_just_set():
+    optimize, state = pytest.importorskip("scipy.optimize"), SimpleNamespace()
+
+    def f(x):
+        state.root = np.full(2, 3.0)
+        return x.sum() * optimize.brentq(lambda at: at - state.root[0], -9, 9)
+
+    np.testing.assert_allclose(grad(f)(data(2)), 3)
+    assert type(state.root) is np.ndarray
+
+
+def test_a_write_through_flat_counts_in_a_gradient():
+    def f(x):
+        weights = np.zeros(3)
+        weights.flat[1:] = 2
+        return (x * weights).sum() * sum(weights.flat)
+
+    assert grad(f)(data(3)).tolist() == [0, 8, 8]
+
+
+def test_a_gradient_flows_through_sorted_and_a_librarys_python():
+    x = np.array([3.0, 1.0, 2.0])
+    assert grad(lambda x: sorted(value for value in x)[0])(x).tolist() == [0, 1, 0]
+    assert grad(lambda x: np.poly1d([2.0, 1.0])(x).sum())(x).tolist() == [2, 2, 2]
+
+
+def test_an_opaque_call_gets_all_of_a_generator():
+    class Key(typing.NamedTuple):
+        value: complex
+
+    class Odd:
+        def __hash__(self):
+            return 1
+
+    f = lambda x: x.sum() * len(set(item for item in (Key(1), Odd(), Odd())))  # noqa: C401
+    assert grad(f)(data(2)).tolist() == [3, 3]
+
+
+def test_logging_a_loss_loses_no_gradient(caplog):
+    def f(x):
+        logging.getLogger(__name__).warning("%.1f", loss := (x * x).sum())
+        return loss
+
+    assert grad(f)(np.ones(2)).tolist() == [2, 2]
+    assert caplog.messages == ["2.0"]
