@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from llgrad.testing.fuzzing import Finding, Worker
+    from llgrad.testing.fuzzing import Counterexample, Worker
 
 DEFAULT_SECONDS = 60
 KINDS = ("arrays", "python", "both")
@@ -125,7 +125,7 @@ class _Campaign:
             over = time.monotonic() > self.deadline or self.failed >= self._most
             return None if over else next(self._seeds, None)
 
-    def _report(self, finding: "Finding") -> None:
+    def _report(self, finding: "Counterexample") -> None:
         lines = [f"Seed {finding.seed}: {finding.failure.kind}"]
         lines += finding.failure.message.splitlines()
         comments = "".join(f"# {line}\n" for line in lines)

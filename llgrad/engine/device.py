@@ -5,20 +5,18 @@ import math
 import time
 from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.memory import MemoryPool
+from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
 from llgrad.settings import settings
-
-if TYPE_CHECKING:
-    from llgrad.engine.program import Program
 
 # The module of each built-in backend. Others register in the "llgrad.backends" entry point
 # group. Either way, `open_device(name)` in that module makes the device.
@@ -78,7 +76,7 @@ class Renderer(ABC):
 class Call(NamedTuple):
     """Run a program's phases. Its arguments are `slots` of the frame, in its own slots' order."""
 
-    program: "Program"
+    program: Program
     slots: tuple[int, ...]
     backward: bool = False  # for a profile
 

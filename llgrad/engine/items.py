@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llgrad.engine.buffer import Buffer
+from llgrad.engine.compiler import get_program
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device
 from llgrad.engine.events import ObservedSteps, observers
@@ -13,7 +14,7 @@ from llgrad.engine.executable import Check, elements, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.ownership import ownership_of
-from llgrad.engine.program import Program, get_program
+from llgrad.engine.program import Program
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import DType, Scalar
 from llgrad.ir.func import close

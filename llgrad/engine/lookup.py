@@ -1,16 +1,16 @@
 """The cache of schedules, in which constants and offsets that keep changing become arguments.
 
 This saves a loop from fusing its graph again, and so works on whole graphs of one shape. Where a
-new schedule is needed anyway, as for another shape, families.py saves compiling its kernels.
+new schedule is needed anyway, as for another shape, specialization.py saves compiling its kernels.
 """
 
 from dataclasses import dataclass, field
 
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device
-from llgrad.engine.families import VARIANTS
 from llgrad.engine.ownership import Ownership
 from llgrad.engine.schedule import Schedule, make_schedule
+from llgrad.engine.specialization import VARIANTS
 from llgrad.ir.func import Closure
 
 

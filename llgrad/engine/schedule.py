@@ -7,11 +7,11 @@ from itertools import groupby
 from operator import and_
 from typing import Any, NamedTuple
 
+from llgrad.engine.compiler import get_program
 from llgrad.engine.device import Device, Renderer
 from llgrad.engine.executable import Check, Executable
-from llgrad.engine.families import generalized
 from llgrad.engine.ownership import Ownership
-from llgrad.engine.program import get_program
+from llgrad.engine.specialization import generalized
 from llgrad.ir.dtype import BOOL, DType, Scalar
 from llgrad.ir.func import Func
 from llgrad.ir.index import high

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.engine.compiler import compile_program
 from llgrad.engine.device import Renderer
-from llgrad.engine.program import compile_program
 from llgrad.engine.trial import KernelTrial, Sampler, Trial
 from llgrad.ir.dtype import is_float
 from llgrad.ir.uop import UOp

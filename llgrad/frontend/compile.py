@@ -9,7 +9,7 @@ from llgrad.frontend.graph.arrays import Ending, plan_ending
 from llgrad.frontend.graph.cells import CellPlan, Value, guard_cells
 from llgrad.frontend.graph.history import History
 from llgrad.frontend.graph.program import Segment
-from llgrad.frontend.graph.recorder import Role, role
+from llgrad.frontend.graph.recorder import GradRole, role
 from llgrad.frontend.graph.spans import guard_layouts, guard_sharing
 from llgrad.frontend.replay import Replay, Script
 from llgrad.frontend.stops import GiveUp, Restart
@@ -59,7 +59,7 @@ class _Compiler:
         self.roots = {cell: cell.storable() for cell in (*self.written, *results)}
         used = [*trace.inputs, *trace.grads_found, *trace.grads, *trace.grads.values()]
         self.names = {x: t.heap.cell_name(x) for x in used if x and not trace.owns(x)}
-        self.results = [x for x, value in self.values.items() if role(x, value) is Role.RESULT]
+        self.results = [x for x, value in self.values.items() if role(x, value) is GradRole.RESULT]
         self.registers: dict[UOp, int] = {}
 
     def compile(self, settings: tuple[bool, Any]) -> Compiled:
@@ -122,7 +122,9 @@ class _Compiler:
             raise GiveUp("it returns a new tensor that has a gradient")
         for cell, value in self.values.items():
             before = trace.inputs.get(cell)
-            if role(cell, value) is Role.LEAF and (before is None or before.arg is not value.arg):
+            if role(cell, value) is GradRole.LEAF and (
+                before is None or before.arg is not value.arg
+            ):
                 raise GiveUp("it makes a tensor require a gradient")
         if any(x._cell is not cell or x._view is not view for x, cell, view in heap.fronts):
             raise GiveUp("it moves a tensor, or makes a view require a gradient")
@@ -214,7 +216,7 @@ class _Compiler:
             [(at, filled[at]) for at in registers if at in filled],
             [(at, filled[at]) for at in overwritten if at in filled],
             [new[cell] for cell in self.made.values()],
-            [(places[c], new[c], role(c, x) is Role.LEAF) for c, x in trace.values.items()],
+            [(places[c], new[c], role(c, x) is GradRole.LEAF) for c, x in trace.values.items()],
             [(places[c], None if x is None else places[x]) for c, x in trace.grads.items()],
             history,
         )

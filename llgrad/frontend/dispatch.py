@@ -13,7 +13,7 @@ from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.interpreter.frames import Frame
-from llgrad.frontend.policy import TIMINGS, Choice, Outcome
+from llgrad.frontend.policy import TIMINGS, Outcome, Policy
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding, Tally
 from llgrad.frontend.run import Run, Stretches, find, keep
@@ -42,7 +42,7 @@ class Dispatcher:
         self._unexamined = 0  # how many calls go straight to the plain function
         self._options = replace(self._given, seen={}, repeats={})
         self._stretches: Stretches = LRUCache(MAX_SHAPES)
-        self._choices = LRUCache[Hashable, Choice](MAX_SHAPES)
+        self._choices = LRUCache[Hashable, Policy](MAX_SHAPES)
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if quick := self._shortcut:
@@ -84,10 +84,10 @@ class Dispatcher:
         """Make a call that is no simple replay, and time it."""
         options, size = self._options, _magnitudes(args, keywords)
         if (choice := self._choices.get(size)) is None:
-            choice = self._choices[size] = Choice()
+            choice = self._choices[size] = Policy()
         keys, is_futile = _keys(args, keywords), choice.outcome is Outcome.NOTHING
         shapes = None if replay or any(key in self._stretches for key in keys) else keys
-        is_asked = bool(options.device or options.recipe) and not is_futile
+        is_asked = bool(options.device or options.compile_options) and not is_futile
         is_forced = options.is_strict or options.needs_graph or is_asked
         start = perf_counter()
         is_untried = replay is not None and not replay.pause and replay.timings < TIMINGS

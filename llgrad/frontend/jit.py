@@ -6,7 +6,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
-from llgrad.engine.recipe import Recipe
+from llgrad.engine.options import CompileOptions
 from llgrad.engine.signals import guard_removals
 from llgrad.frontend.dispatch import Dispatcher
 from llgrad.frontend.graph.recorder import Options
@@ -23,7 +23,7 @@ Plans = Mapping[str, Mapping[str, int | str]]
 _IS_DISABLED = settings.disable_jit
 
 # For each jitted function that has options.
-recipes: weakref.WeakKeyDictionary[Callable[..., Any], Recipe] = guard_removals(
+compile_options_of: weakref.WeakKeyDictionary[Callable[..., Any], CompileOptions] = guard_removals(
     weakref.WeakKeyDictionary()
 )
 
@@ -74,7 +74,7 @@ def jit(
     if not isinstance(device, str | Device | None):
         raise TypeError(f'a device is a name such as "CPU", not {device!r}')
     name = device.name if isinstance(device, Device) else device
-    options = (Recipe(tune, rules, plans or {}), bool(strict), name)
+    options = (CompileOptions(tune, rules, plans or {}), bool(strict), name)
 
     def decorate(function: Any) -> Any:
         return (JittedModel if is_model(function) else Jitted)(function, *options)
@@ -88,15 +88,21 @@ class Jitted(Transformed, Generic[P, R]):
     __slots__ = ("_dispatcher",)
 
     def __init__(
-        self, function: Callable[P, R], recipe: Recipe, is_strict: bool, device: str | None
+        self,
+        function: Callable[P, R],
+        compile_options: CompileOptions,
+        is_strict: bool,
+        device: str | None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"jit takes a function, not {type(function).__name__}")
-        super().__init__(function, recipe, is_strict, device)
-        options = Options(device, None if recipe == Recipe() else recipe, is_strict)
+        super().__init__(function, compile_options, is_strict, device)
+        options = Options(
+            device, None if compile_options == CompileOptions() else compile_options, is_strict
+        )
         self._dispatcher = Dispatcher(function, options)
-        if options.recipe:
-            recipes[self] = recipe
+        if options.compile_options:
+            compile_options_of[self] = compile_options
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if this_thread.trace or _IS_DISABLED:

@@ -28,7 +28,7 @@ class Outcome(Enum):
     TENSORS = auto()  # a whole function of them
 
 
-class Choice:
+class Policy:
     """For the calls of one function on arguments of about one size."""
 
     def __init__(self) -> None:

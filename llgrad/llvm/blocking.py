@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llgrad.ir.index import Index, high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.kernel import address, find, level, points, stores_of
 from llgrad.lower.ranges import find_cut
@@ -55,7 +55,7 @@ class Task(NamedTuple):
 class Way:
     """One way round to multiply. Only n is vectorized."""
 
-    def __init__(self, ast: UOp, parts: Contraction, target: Target) -> None:
+    def __init__(self, ast: UOp, parts: Contraction, target: CPUTarget) -> None:
         self.parts, self.target = parts, target
         self.itemsize = parts.fold.dtype.itemsize
         self.lanes = target.vector_bytes // self.itemsize

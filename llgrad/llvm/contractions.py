@@ -7,7 +7,7 @@ from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.llvm.blocking import FMA_LATENCY, Task, Way, count_blocks, inner_extents, strides
 from llgrad.llvm.nests import SHORT_AXIS
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import CACHE_SHARE
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction
@@ -25,15 +25,15 @@ DECIDING_THREADS = 2  # for that, on any machine, since the way decides the orde
 DOUBT = 3  # a plan that is estimated to be slower by less than this factor can be chosen
 
 
-class Estimate(NamedTuple):
+class CostEstimate(NamedTuple):
     contraction: Contraction
     packing: Packing
     copies_left: bool  # the left factor must first be stored, with k as its last axis
 
 
 def plan_contraction(
-    ast: UOp, contraction: Contraction, target: Target, nest_cost: float, choose: Chooser
-) -> Estimate | None:
+    ast: UOp, contraction: Contraction, target: CPUTarget, nest_cost: float, choose: Chooser
+) -> CostEstimate | None:
     """The better way round to multiply, if it beats a plain nest of this many instructions."""
     if is_half(contraction.fold.dtype):
         return None
@@ -45,7 +45,7 @@ def plan_contraction(
         cycles = [way.elapsed(DECIDING_THREADS) for way in ways]
     way = ways[_is_faster("swapped", cycles[1], cycles[0], choose)]
     packing = _packing(way, by_default if way.copies_left else choose)
-    return Estimate(way.parts, packing, way.copies_left)
+    return CostEstimate(way.parts, packing, way.copies_left)
 
 
 def _is_faster(name: str, cycles: float, other: float, choose: Chooser) -> bool:

@@ -30,7 +30,7 @@ from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
 from llgrad.llvm.render import render, uses_streaming_stores
-from llgrad.llvm.target import Target, describe_target
+from llgrad.llvm.target import CPUTarget, describe_target
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
 from llgrad.settings import settings
@@ -45,7 +45,7 @@ class LlvmRenderer(Renderer):
     scatters_in_order = True
     folds_pairs = True
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CPUTarget) -> None:
         self.target = target
         self.key = f"{loader.object_key(target)} {target}"
 
@@ -138,7 +138,7 @@ def _slice_starts(steps: Sequence[Call | Require]) -> list[int]:
 class _Linked:
     """Steps as a native sequence. Its frame is a 0, then the task counts that vary, then ours."""
 
-    def __init__(self, target: Target, steps: Sequence[Call | Require], blocks: int) -> None:
+    def __init__(self, target: CPUTarget, steps: Sequence[Call | Require], blocks: int) -> None:
         calls = [step for step in steps if isinstance(step, Call)]
         self._target, self._blocks = target, blocks
         self._is_brief = sum(call.program.points for call in calls) <= BRIEF_POINTS
@@ -151,13 +151,13 @@ class _Linked:
         ]
         self._latest: tuple[list[int] | None, list[int]] = None, []  # scalars, and their counts
         first, varying = 1 + len(self._counts), iter(range(1, 1 + len(self._counts)))
-        native: list[pool.Launch | pool.Check] = []
+        native: list[pool.Launch | pool.StopUnless] = []
         libraries = []
         self._positions: list[int] = []  # of the step that each native one is part of
         for position, step in enumerate(steps):
             if isinstance(step, Require):
                 self._slots.add(step.slot)
-                native.append(pool.Check(pool.Word(first + step.slot, 0)))
+                native.append(pool.StopUnless(pool.Word(first + step.slot, 0)))
             else:
                 libraries.append(library := _loaded(step.program, target))
                 words = tuple([pool.Word(first + slot, 0) for slot in step.slots])
@@ -195,7 +195,7 @@ class _Linked:
         return entry.for_arrays(signature, len(self._positions), self._target)
 
 
-def _loaded(program: Program, target: Target) -> loader.Library:
+def _loaded(program: Program, target: CPUTarget) -> loader.Library:
     library: loader.Library | None = program.loaded.get(Cpu.name)
     return library or program.loaded.setdefault(Cpu.name, loader.load(program.binary, target))
 

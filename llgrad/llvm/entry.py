@@ -18,7 +18,7 @@ from llgrad.engine.device import ArraySlot, DirectCall, Runner, Signature
 from llgrad.engine.native import FAST_CALL, builtin
 from llgrad.llvm import pool
 from llgrad.llvm.memory import ALIGNMENT
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 
 # Past this many bytes of results and temporaries, malloc takes new pages, and the pool is faster.
 MAX_NEW_BYTES = 1 << 17
@@ -67,7 +67,7 @@ class Entry:
         self._add_temporary(_SHARED_SCRATCH, scratch_bytes * workers)
 
     def for_blocks(
-        self, slots: Iterable[int], blocks: int, positions: list[int], target: Target
+        self, slots: Iterable[int], blocks: int, positions: list[int], target: CPUTarget
     ) -> Runner | None:
         """It fills these slots. `positions` has what to give when each native step fails."""
         if self._nbytes > MAX_NEW_BYTES:
@@ -77,7 +77,7 @@ class Entry:
             self._add(kind, self._first_word + slot, place)
         return self._function(-1, [-1, *positions], target)  # type: ignore[no-any-return]
 
-    def for_arrays(self, signature: Signature, steps: int, target: Target) -> DirectCall | None:
+    def for_arrays(self, signature: Signature, steps: int, target: CPUTarget) -> DirectCall | None:
         arguments, results, floats, temporaries, constants = signature
         for kind, layouts in (_Kind.ARGUMENT, arguments), (_Kind.RESULT, results):
             for place, layout in enumerate(layouts):
@@ -113,7 +113,7 @@ class Entry:
         self._add(_Kind.TEMPORARY, word, offset=start)
         self._nbytes = start + -(-nbytes // ALIGNMENT) * ALIGNMENT
 
-    def _function(self, results: int, outcomes: list[Any], target: Target) -> Any:
+    def _function(self, results: int, outcomes: list[Any], target: CPUTarget) -> Any:
         self._add(_Kind.END, 0)
         words = (
             *(self._address(self._items), self._address(self._call), 8 * len(self._call)),
@@ -135,7 +135,7 @@ def _new_array_function() -> int:
 
 
 @cache
-def _code(target: Target) -> int:
+def _code(target: CPUTarget) -> int:
     return pool.native_function(
         "entry.ll",
         "enter",

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from llgrad.engine.locks import hold_across_fork
 from llgrad.engine.signals import finalizer
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 
 __all__ = [
     "Library",
@@ -37,19 +37,19 @@ hold_across_fork(_lock)  # a child must not inherit LLVM in the middle of anothe
 llvm.ffi.ObjectRef.__del__ = finalizer(llvm.ffi.ObjectRef.__del__)
 
 
-def compile_object(source: str, target: Target) -> bytes:
+def compile_object(source: str, target: CPUTarget) -> bytes:
     """Compile a module that names no triple or data layout. Invalid IR raises RuntimeError."""
     with _parsed(source, target, OPTIMIZED) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
-def compile_unoptimized(source: str, target: Target) -> bytes:
+def compile_unoptimized(source: str, target: CPUTarget) -> bytes:
     """Like `compile_object`, for code that takes longer to compile than it will ever run."""
     with _parsed(source, target, UNOPTIMIZED) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
-def compile_for_linker(source: str, target: Target) -> bytes:
+def compile_for_linker(source: str, target: CPUTarget) -> bytes:
     """Like `compile_object`, but position-independent on every platform."""
     with _parsed(source, target, OPTIMIZED) as (_, module):
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
@@ -58,13 +58,13 @@ def compile_for_linker(source: str, target: Target) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def assembly(source: str, target: Target) -> str:
+def assembly(source: str, target: CPUTarget) -> str:
     """The code that `compile_object` generates, as text."""
     with _parsed(source, target, OPTIMIZED) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
-def object_key(target: Target) -> str:
+def object_key(target: CPUTarget) -> str:
     """What object code depends on besides its source, for use in a cache's key."""
     return f"LLVM {llvm.llvm_version_info} {target.triple} {target.cpu} {target.features}"
 
@@ -77,7 +77,7 @@ class Library(ABC):
         """The address of a function. Raises RuntimeError if it is missing or doesn't link."""
 
 
-def load(obj: bytes, target: Target) -> Library:
+def load(obj: bytes, target: CPUTarget) -> Library:
     """Load what `compile_object` returned. It may call the C and mathematics libraries."""
     with _lock:
         _initialize()
@@ -109,7 +109,7 @@ class _OrcLibrary(Library):
 
 
 class _McjitLibrary(Library):
-    def __init__(self, obj: bytes, target: Target) -> None:
+    def __init__(self, obj: bytes, target: CPUTarget) -> None:
         # An engine takes ownership of its module and its machine, so neither can be shared.
         module, machine = llvm.parse_assembly(""), _new_machine(target, UNOPTIMIZED)
         module.triple = machine.triple
@@ -133,7 +133,7 @@ def _initialize() -> None:
         ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
 
 
-def _new_machine(target: Target, level: int) -> llvm.TargetMachine:
+def _new_machine(target: CPUTarget, level: int) -> llvm.TargetMachine:
     _initialize()
     model = {"reloc": "pic", "codemodel": "small"} if target.is_x86_linux else {"jit": True}
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -142,7 +142,7 @@ def _new_machine(target: Target, level: int) -> llvm.TargetMachine:
 
 
 @cache
-def _machine(target: Target, level: int) -> tuple[llvm.TargetMachine, str]:
+def _machine(target: CPUTarget, level: int) -> tuple[llvm.TargetMachine, str]:
     """The shared machine for a target, and the header that its modules need."""
     machine = _new_machine(target, level)
     # Without a line break, so that errors give the source's own line numbers.
@@ -152,7 +152,7 @@ def _machine(target: Target, level: int) -> tuple[llvm.TargetMachine, str]:
 
 @contextlib.contextmanager
 def _parsed(
-    source: str, target: Target, level: int
+    source: str, target: CPUTarget, level: int
 ) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with _lock, llvm.create_context() as context:

@@ -10,7 +10,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, plain, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser, by_default
 from llgrad.lower.fusion.groups import CHEAP, COSTS
 from llgrad.lower.kernel import address, axes_of, find, level, points, serial_axes, stores_of
@@ -37,7 +37,7 @@ LONGEST_SUM = 256  # additions into one accumulator
 _NOT_JOINED = frozenset({Op.SIN, Op.COS, Op.TAN})  # their rare path is slow to compile
 
 
-class Choice(NamedTuple):
+class Candidate(NamedTuple):
     cost: float
     axis: Index | None  # the one to vectorize
 
@@ -72,7 +72,7 @@ def _is_near(load: UOp, axis: Index) -> bool:
 class NestPlanner:
     """Chooses by a count of instructions, in which loop-invariant work counts once."""
 
-    def __init__(self, ast: UOp, target: Target, unrolled: Index | None = None) -> None:
+    def __init__(self, ast: UOp, target: CPUTarget, unrolled: Index | None = None) -> None:
         """`unrolled` is a range of a few whole vectors, which must be taken in one step."""
         self.ast, self.target, self.unrolled = ast, target, unrolled
         self.choose: Chooser = by_default  # for the steps
@@ -86,9 +86,9 @@ class NestPlanner:
         sums = [node.dtype for node in find(Op.FOLD, self.nodes)]
         widest = max(floats or [dtype.itemsize for dtype in accessed + sums], default=8)
         self.lanes = target.vector_bytes // widest
-        self._folds: dict[UOp, Choice] = {}
+        self._folds: dict[UOp, Candidate] = {}
         candidates = [unrolled] if unrolled else [*self._wide(self.parallel), None]
-        choices = [Choice(self._cost(self.top, axis), axis) for axis in candidates]
+        choices = [Candidate(self._cost(self.top, axis), axis) for axis in candidates]
         self.cost, self.vector = min(choices, key=lambda choice: choice.cost)
         self.turned = self._turned_axis()
 
@@ -123,13 +123,13 @@ class NestPlanner:
         steps = self._count(node.ranges.union(axes_of(node)), vector)
         return steps + self._cost(level(node.src[0]), vector)
 
-    def _fold_choice(self, node: UOp) -> Choice:
+    def _fold_choice(self, node: UOp) -> Candidate:
         """The best for a FOLD that is computed one result at a time."""
         if node not in self._folds:
-            choices = [Choice(self._fold_cost(node, None), None)]
+            choices = [Candidate(self._fold_cost(node, None), None)]
             for axis in self._wide(axes_of(node)):
                 across_lanes = 2 * math.log2(self.lanes_along(axis)) * points(node.ranges)
-                choices.append(Choice(self._fold_cost(node, axis) + across_lanes, axis))
+                choices.append(Candidate(self._fold_cost(node, axis) + across_lanes, axis))
             self._folds[node] = min(choices, key=lambda choice: choice.cost)
         return self._folds[node]
 
@@ -345,7 +345,7 @@ class NestPlanner:
         return [axis for axis in self.axes if axis not in self.scanned] + self.scanned
 
 
-def plan_copy(ast: UOp, target: Target) -> tuple[Sequence[Index], Plan]:
+def plan_copy(ast: UOp, target: CPUTarget) -> tuple[Sequence[Index], Plan]:
     """The plan for a small nest within a task."""
     planner = NestPlanner(ast, target)
     order = planner.order()

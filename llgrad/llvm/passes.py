@@ -2,9 +2,9 @@
 
 from llgrad.ir.rewrite import Rules
 from llgrad.ir.uop import UOp
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.lower.legalize import legalization
-from llgrad.lower.machine import Abilities
+from llgrad.lower.machine import TargetFeatures
 from llgrad.lower.math import transcendentals
 
 __all__ = ["finish"]
@@ -15,12 +15,12 @@ PASSES = (legalization, transcendentals)
 _RULES = Rules(*PASSES)
 
 
-def finish(program: UOp, target: Target) -> UOp:
+def finish(program: UOp, target: CPUTarget) -> UOp:
     """A loop-stage program, in the operations that `render` can print for `target`."""
-    abilities = Abilities(
+    features = TargetFeatures(
         has_fma=target.has_fma,
         has_rounding=target.has_rounding,
         has_half_conversion=target.has_half_conversion,
         has_cheap_select=target.has_mask_registers,
     )
-    return _RULES.rewrite(program, abilities)
+    return _RULES.rewrite(program, features)

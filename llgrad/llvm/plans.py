@@ -9,7 +9,7 @@ from llgrad.llvm.attention import attention_gradient_phase, attention_phase
 from llgrad.llvm.contractions import plan_contraction
 from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import plan_traffic, touched_bytes
 from llgrad.lower.attention import find_attention
 from llgrad.lower.attention_gradient import find_attention_gradient
@@ -37,7 +37,7 @@ SQUARE = 1024  # a transpose works on blocks this many bytes on a side
 SORTING = Sorting(block=1 << 14, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
 
-def build_program(ast: UOp, target: Target, choices: Choices | None = None) -> UOp:
+def build_program(ast: UOp, target: CPUTarget, choices: Choices | None = None) -> UOp:
     phases = Phases(ast, choices)
     if rank := find_rank(ast):
         add_balanced_sort(ast, rank, SORTING, phases)
@@ -51,7 +51,7 @@ def build_program(ast: UOp, target: Target, choices: Choices | None = None) -> U
     return phases.program()
 
 
-def _add_phases(ast: UOp, target: Target, phases: Phases, may_split: bool) -> None:
+def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) -> None:
     planner = NestPlanner(ast, target)
     contraction = find_contraction(ast)
     packed = None
@@ -125,7 +125,7 @@ def _task_count(planner: NestPlanner) -> int:
     return min(int(cost // TASK_COST), MAX_TASKS)
 
 
-def _reads_columns(node: UOp, vector: Index, target: Target) -> bool:
+def _reads_columns(node: UOp, vector: Index, target: CPUTarget) -> bool:
     """Whether a FOLD goes down the columns of a matrix that is too wide and large to do so."""
     return any(
         vector in x.ranges

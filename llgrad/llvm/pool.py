@@ -20,9 +20,9 @@ from llgrad.engine import disk_cache
 from llgrad.engine.native import keep_for_ever
 from llgrad.llvm.loader import Library, compile_unoptimized, load, object_key
 from llgrad.llvm.memory import HUGE_PAGE, allocate
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 
-__all__ = ["MAX_ARGUMENTS", "Check", "Launch", "Sequence", "Word"]
+__all__ = ["MAX_ARGUMENTS", "Launch", "Sequence", "StopUnless", "Word"]
 
 MAX_ARGUMENTS = 256
 
@@ -59,7 +59,7 @@ class Launch(NamedTuple):
     args: tuple[Word, ...]
 
 
-class Check(NamedTuple):
+class StopUnless(NamedTuple):
     """Stop the sequence if the byte at the address `flag` is 0."""
 
     flag: Word
@@ -70,9 +70,9 @@ class Sequence:
 
     def __init__(
         self,
-        steps: Iterable[Launch | Check],
+        steps: Iterable[Launch | StopUnless],
         scratch_bytes: int,
-        target: Target,
+        target: CPUTarget,
         code: Iterable[Library] = (),
     ) -> None:
         steps, self._code = tuple(steps), tuple(code)
@@ -116,15 +116,15 @@ class Sequence:
 _Runner = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 
 
-def _may_be_parallel(step: Launch | Check) -> bool:
+def _may_be_parallel(step: Launch | StopUnless) -> bool:
     return isinstance(step, Launch) and (step.tasks.slot != 0 or step.tasks.offset > 1)
 
 
-def _encode(steps: tuple[Launch | Check, ...]) -> tuple["array[int]", int]:
+def _encode(steps: tuple[Launch | StopUnless, ...]) -> tuple["array[int]", int]:
     """The table that sequence.ll reads, and the number of frame slots that it uses."""
     table, slots = [len(steps)], 0
     for step in steps:
-        address, operand, args = (0, step.flag, ()) if isinstance(step, Check) else step
+        address, operand, args = (0, step.flag, ()) if isinstance(step, StopUnless) else step
         if len(args) > MAX_ARGUMENTS:
             raise ValueError(f"a kernel takes at most {MAX_ARGUMENTS} arguments, not {len(args)}")
         table += (address, *operand, len(args))
@@ -187,7 +187,7 @@ def _placement_functions() -> list[int]:
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
-def _pool(target: Target) -> _Pool:
+def _pool(target: CPUTarget) -> _Pool:
     if target.threads == 1 or os.name != "posix":
         return _NO_POOL
     if target.threads not in _pools:
@@ -206,7 +206,7 @@ def _pool(target: Target) -> _Pool:
     return _pools[target.threads]
 
 
-def native_function(file: str, name: str, target: Target, **constants: object) -> int:
+def native_function(file: str, name: str, target: CPUTarget, **constants: object) -> int:
     """The address of a function in one of this package's IR files. Any target's copy will do."""
     if name not in _functions:
         template = Template(Path(__file__).with_name(file).read_text(encoding="utf-8"))

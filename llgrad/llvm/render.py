@@ -13,7 +13,7 @@ from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.listing import Listing
 from llgrad.llvm.syntax import conversion, instruction, literal, memory_type, value_type, vector_of
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
 from llgrad.lower.machine import BARE, lane_count
@@ -46,7 +46,7 @@ def uses_streaming_stores(source: str) -> bool:
     return _STREAMING in source
 
 
-def render(program: UOp, target: Target) -> str:
+def render(program: UOp, target: CPUTarget) -> str:
     module = _Module(target, {}, {})
     phases = [_phase(f"phase{number}", phase, module) for number, phase in enumerate(program.src)]
     parts = [
@@ -62,7 +62,7 @@ def render(program: UOp, target: Target) -> str:
 class _Module(NamedTuple):
     """What the functions share. The names of constants and lazy branches are found by text."""
 
-    target: Target
+    target: CPUTarget
     constants: dict[str, str]
     branches: dict[str, str]
 

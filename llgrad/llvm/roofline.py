@@ -6,7 +6,7 @@ from llgrad.engine.device import Roofline
 from llgrad.llvm.loader import compile_object, load
 from llgrad.llvm.memory import allocate
 from llgrad.llvm.pool import Launch, Sequence, Word
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 
 ACCUMULATORS = 12  # more than the FMAs in flight, and few enough for 16 registers
 FMA_STEPS = 1 << 16  # in a task
@@ -16,12 +16,12 @@ MIN_COPY_BYTES, MAX_COPY_BYTES = 64 << 20, 512 << 20  # each way; twice the last
 REPEATS = 6
 
 
-def measure(target: Target) -> Roofline:
+def measure(target: CPUTarget) -> Roofline:
     peak = _fma_peak(target)
     return Roofline(peak, peak / 2, _copy_bandwidth(target))
 
 
-def _fma_peak(target: Target) -> float:
+def _fma_peak(target: CPUTarget) -> float:
     lanes = target.vector_bytes // 4
     vector, each = f"<{lanes} x float>", range(ACCUMULATORS)
     fma = f"{vector} @llvm.fmuladd.v{lanes}f32"
@@ -58,7 +58,7 @@ def _fma_peak(target: Target) -> float:
     return 2 * lanes * ACCUMULATORS * FMA_STEPS * tasks / _best_seconds(source, tasks, (), target)
 
 
-def _copy_bandwidth(target: Target) -> float:
+def _copy_bandwidth(target: CPUTarget) -> float:
     """Bytes read and written a second, with whichever kind of store is faster."""
     size = min(max(2 * target.l3_bytes, MIN_COPY_BYTES), MAX_COPY_BYTES)
     origin, destination = allocate(size), allocate(size)
@@ -94,7 +94,7 @@ def _copy_source(hint: str) -> str:
         }}"""
 
 
-def _best_seconds(source: str, tasks: int, arguments: tuple[int, ...], target: Target) -> float:
+def _best_seconds(source: str, tasks: int, arguments: tuple[int, ...], target: CPUTarget) -> float:
     library = load(compile_object(source, target), target)
     words = tuple(Word(0, argument) for argument in arguments)
     sequence = Sequence([Launch(library.address("kernel"), Word(0, tasks), words)], 0, target)

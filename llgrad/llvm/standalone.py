@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.engine.compiler import make_program
 from llgrad.engine.device import Call, Require
 from llgrad.engine.executable import FrameLayout
-from llgrad.engine.program import Program, make_program
+from llgrad.engine.program import Program
 from llgrad.engine.schedule import Schedule
 from llgrad.ir.dtype import VOID
 from llgrad.ir.graph import toposort
@@ -28,7 +29,7 @@ from llgrad.llvm.device import LlvmRenderer
 from llgrad.llvm.loader import compile_for_linker
 from llgrad.llvm.memory import ALIGNMENT
 from llgrad.llvm.render import render
-from llgrad.llvm.target import Target, describe_other_machine, describe_target
+from llgrad.llvm.target import CPUTarget, describe_other_machine, describe_target
 from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import find, stores_of
 from llgrad.settings import settings
@@ -39,7 +40,7 @@ STREAMING_ALIGNMENT = 16
 MAX_EMBEDDED_BYTES = 1 << 30  # code reaches its data by 32-bit offsets
 
 
-class Signature(NamedTuple):
+class CSignature(NamedTuple):
     """The function takes its inputs, then its outputs, then the sizes."""
 
     name: str
@@ -49,7 +50,7 @@ class Signature(NamedTuple):
     sizes: Sequence[Index]
 
 
-def target_named(cpu: str | None) -> Target:
+def target_named(cpu: str | None) -> CPUTarget:
     known = describe_target(settings.cpu) if cpu is None else describe_other_machine(cpu)
     return replace(known, threads=1)
 
@@ -63,7 +64,10 @@ def is_in_c_library(name: str) -> bool:
 
 
 def compile_standalone(
-    schedule: Schedule, plans: Sequence[Mapping[str, Value]], signature: Signature, target: Target
+    schedule: Schedule,
+    plans: Sequence[Mapping[str, Value]],
+    signature: CSignature,
+    target: CPUTarget,
 ) -> bytes:
     embedded = sum(x.nbytes for x in signature.sources if not isinstance(x, int))
     if embedded > MAX_EMBEDDED_BYTES:
@@ -81,7 +85,7 @@ def compile_standalone(
 class _Kernels:
     """The phases of every kernel, numbered through one module."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: CPUTarget) -> None:
         self._target = target
         self._phases: list[UOp] = []
         self._programs: dict[UOp, Program] = {}
@@ -113,7 +117,7 @@ class _Kernels:
 
 class _Driver:
     def __init__(
-        self, schedule: Schedule, layout: FrameLayout, signature: Signature, kernels: _Kernels
+        self, schedule: Schedule, layout: FrameLayout, signature: CSignature, kernels: _Kernels
     ) -> None:
         self._schedule, self._layout = schedule, layout
         self._signature, self._kernels = signature, kernels

@@ -8,11 +8,11 @@ import llvmlite.binding as llvm
 from llgrad.llvm import host
 from llgrad.settings import settings
 
-__all__ = ["Target", "describe_other_machine", "describe_target"]
+__all__ = ["CPUTarget", "describe_other_machine", "describe_target"]
 
 
 @dataclass(frozen=True)
-class Target:
+class CPUTarget:
     """A processor to compile for. The defaults are safe on any architecture."""
 
     triple: str
@@ -71,7 +71,7 @@ _PROCESSORS = {
 
 
 @cache
-def describe_target(cpu: str | None = None) -> Target:
+def describe_target(cpu: str | None = None) -> CPUTarget:
     """Describe the processor that LLVM calls `cpu`, or the host's for None or "native"."""
     triple = llvm.get_process_triple()
     features = dict(llvm.get_host_cpu_features())
@@ -83,7 +83,7 @@ def describe_target(cpu: str | None = None) -> Target:
     return _describe(triple, cpu, features)
 
 
-def describe_other_machine(cpu: str) -> Target:
+def describe_other_machine(cpu: str) -> CPUTarget:
     """Describe a processor of the host's architecture, whether or not the host can run its code."""
     triple = llvm.get_process_triple()
     known = _PROCESSORS.get(_architecture(triple), {})
@@ -114,14 +114,14 @@ def _restrict(host_features: dict[str, bool], cpu: str, architecture: str) -> di
     return absent | dict.fromkeys(known[cpu], True)
 
 
-def _describe(triple: str, cpu: str, features: dict[str, bool]) -> Target:
+def _describe(triple: str, cpu: str, features: dict[str, bool]) -> CPUTarget:
     present = {name for name, enabled in features.items() if enabled}
     x86 = _architecture(triple) == "x86_64"
     arm = _architecture(triple) == "aarch64"
     avx = x86 and "avx" in present
     avx512 = x86 and present >= _AVX512
     caches = host.cache_sizes()
-    return Target(
+    return CPUTarget(
         triple=triple,
         cpu=cpu,
         features=",".join(("+" if name in present else "-") + name for name in sorted(features)),
@@ -133,10 +133,10 @@ def _describe(triple: str, cpu: str, features: dict[str, bool]) -> Target:
         has_mask_registers=avx512,
         has_masked_memory=avx,
         has_streaming_stores=x86,
-        cache_line=caches.line or Target.cache_line,
-        l1_bytes=caches.l1 or Target.l1_bytes,
-        l2_bytes=caches.l2 or Target.l2_bytes,
-        l3_bytes=caches.l3 or caches.l2 or Target.l3_bytes,
+        cache_line=caches.line or CPUTarget.cache_line,
+        l1_bytes=caches.l1 or CPUTarget.l1_bytes,
+        l2_bytes=caches.l2 or CPUTarget.l2_bytes,
+        l3_bytes=caches.l3 or caches.l2 or CPUTarget.l3_bytes,
         threads=settings.num_threads or host.usable_cores(),
         streaming_fence="llvm.x86.sse.sfence" if x86 else "",
         spin_hint="llvm.x86.sse2.pause" if x86 else "",

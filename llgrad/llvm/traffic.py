@@ -6,7 +6,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, low, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.llvm.target import Target
+from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser
 from llgrad.lower.kernel import address, axes_of, find, level, points, stores_of
 from llgrad.lower.loops.access import is_aligned
@@ -20,7 +20,7 @@ LONG_ROW = 16  # cache lines: the ends of a shorter row would take too much of i
 
 
 def plan_traffic(
-    ast: UOp, order: Sequence[Index], plan: Plan, target: Target, choose: Chooser
+    ast: UOp, order: Sequence[Index], plan: Plan, target: CPUTarget, choose: Chooser
 ) -> None:
     """Add streaming stores and prefetches to a plan."""
     loads, stores = find(Op.LOAD, toposort(ast)), stores_of(ast)
@@ -52,7 +52,7 @@ def touched_bytes(nodes: Sequence[UOp]) -> dict[UOp, int]:
     return touched
 
 
-def _anchor(axis: Index, store: UOp, plan: Plan, target: Target) -> None:
+def _anchor(axis: Index, store: UOp, plan: Plan, target: CPUTarget) -> None:
     """Only aligned stores can stream, so a row that may start anywhere needs a head."""
     line = target.cache_line // store.src[0].dtype.itemsize
     if stride(address(store), axis) == 1 and low(axis.extent) >= LONG_ROW * line:
@@ -62,7 +62,9 @@ def _anchor(axis: Index, store: UOp, plan: Plan, target: Target) -> None:
             plan.anchors[axis] = (first, line)
 
 
-def _prefetch_rows(stores: Sequence[UOp], far: Sequence[UOp], plan: Plan, target: Target) -> None:
+def _prefetch_rows(
+    stores: Sequence[UOp], far: Sequence[UOp], plan: Plan, target: CPUTarget
+) -> None:
     """Memory idles while a row is gone over again, so the last of those loops fetches the next."""
     folds = find(Op.FOLD, level(*stores))
     for fold in folds[-1:]:

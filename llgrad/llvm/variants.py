@@ -11,7 +11,7 @@ import numpy as np
 from llgrad.engine.memory import MemoryPool
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.memory import ALIGNMENT, HostBlock
-from llgrad.llvm.target import Target, describe_target
+from llgrad.llvm.target import CPUTarget, describe_target
 from llgrad.lower.loops.sort import Sorting
 
 __all__ = ["TUNING", "vary"]
@@ -69,7 +69,7 @@ def vary(device: Cpu, random: Random | None) -> None:
         device.pool = _GuardedPool(alignment, at_start)
 
 
-def _runnable(host: Target) -> list[Target]:
+def _runnable(host: CPUTarget) -> list[CPUTarget]:
     targets = [host, host]
     for name in ("x86-64", "x86-64-v3"):
         with contextlib.suppress(ValueError):

@@ -7,7 +7,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import Operand, UOp
 
 
-class Abilities(NamedTuple):
+class TargetFeatures(NamedTuple):
     """What a backend tells the rewrites about its target."""
 
     has_fma: bool = False

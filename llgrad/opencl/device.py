@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.cache import LRUCache, on_clear
+from llgrad.engine.compiler import RefusedError
 from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner, Timer
-from llgrad.engine.program import Program, RefusedError
+from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape

@@ -8,13 +8,13 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.gpu.multipliers import registers
 from llgrad.lower.legalize import legalization
 from llgrad.lower.loops.vectors import stack
-from llgrad.lower.machine import BARE, Abilities
+from llgrad.lower.machine import BARE, TargetFeatures
 from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import has_tensor_cores
 
 __all__ = ["finish"]
 
-ABILITIES = Abilities(
+ABILITIES = TargetFeatures(
     has_fma=True,
     has_rounding=True,
     has_cheap_select=True,
@@ -74,8 +74,8 @@ _PTX_RULES = Rules(ptx, _RULES)
 
 def finish(program: UOp, target: Target) -> UOp:
     """A loop-stage program, in the operations that `render` can print for `target`."""
-    abilities = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
-    program = (_PTX_RULES if has_tensor_cores(target) else _RULES).rewrite(program, abilities)
+    features = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
+    program = (_PTX_RULES if has_tensor_cores(target) else _RULES).rewrite(program, features)
     if not target.has_float64 and any(node.dtype == FLOAT64 for node in toposort(program)):
         raise TypeError(
             f'{target.name} has no float64 arithmetic: use float32, or the "CPU" device'

@@ -34,7 +34,7 @@ TUNING: Mapping[str, Sequence[Any]] = {
     "llgrad.lower.fusion.groups.MAX_REDUCTIONS": (2,),
     "llgrad.lower.fusion.groups.MAX_INLINE_PIECES": (1, 2),
     "llgrad.lower.fusion.groups.SMALL_KERNEL": (1, 256),
-    "llgrad.engine.families.VARIANTS": (1,),
+    "llgrad.engine.specialization.VARIANTS": (1,),
 }
 RETUNED = 0.6  # the chance that a constant changes
 OVERRULED = 0.3  # the chance that a planner's decision is made at random

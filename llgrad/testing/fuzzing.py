@@ -12,26 +12,26 @@ from typing import Any, NamedTuple
 
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.generator import generate
-from llgrad.testing.programs import Program, shrink
+from llgrad.testing.programs import FuzzProgram, shrink
 from llgrad.testing.python_generator import generate_python
 
 HANG_SECONDS = 120  # for one program: a driver can take seconds to build each kernel
 SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
 
 
-class Failure(NamedTuple):
+class Mismatch(NamedTuple):
     kind: str  # shrinking keeps this the same
     message: str
     is_specific: bool = False  # failures of this kind probably have one cause
 
 
-class Finding(NamedTuple):
+class Counterexample(NamedTuple):
     seed: int
-    program: Program | None  # None if even writing it failed
-    failure: Failure
+    program: FuzzProgram | None  # None if even writing it failed
+    failure: Mismatch
 
 
-def failure_of(program: Program) -> Failure | None:
+def failure_of(program: FuzzProgram) -> Mismatch | None:
     """Run a program in this process."""
     try:
         program._run()
@@ -42,15 +42,15 @@ def failure_of(program: Program) -> Failure | None:
     return None
 
 
-def _describe(error: Exception) -> Failure:
+def _describe(error: Exception) -> Mismatch:
     """A mismatch is a wrong value. Any other error's kind is its type and where it arose."""
     frames = traceback.extract_tb(error.__traceback__)
     if frames[-1].name in ("_compare", "assert_array_compare", "_require_same"):
-        return Failure("wrong value", str(error))
+        return Mismatch("wrong value", str(error))
     message = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
     # The verifier raises every error from these two functions.
     place = next(frame for frame in reversed(frames) if frame.name not in ("_fail", "_require"))
-    return Failure(f"{type(error).__name__} in {place.name}", message[:2000], is_specific=True)
+    return Mismatch(f"{type(error).__name__} in {place.name}", message[:2000], is_specific=True)
 
 
 class Worker:
@@ -61,17 +61,17 @@ class Worker:
         self._process: Any = None
         self.stopped = False
 
-    def try_seed(self, seed: int) -> Finding | None:
+    def try_seed(self, seed: int) -> Counterexample | None:
         program = self._ask(seed)
-        if isinstance(program, Failure):
-            return Finding(seed, None, program)
+        if isinstance(program, Mismatch):
+            return Counterexample(seed, None, program)
         failure = self._ask(program)
-        return None if failure is None else Finding(seed, program, failure)
+        return None if failure is None else Counterexample(seed, program, failure)
 
-    def shrink(self, finding: Finding, seconds: float = SHRINK_SECONDS) -> Finding:
+    def shrink(self, finding: Counterexample, seconds: float = SHRINK_SECONDS) -> Counterexample:
         deadline, latest = time.monotonic() + seconds, [finding.failure]
 
-        def fails(program: Program) -> bool:
+        def fails(program: FuzzProgram) -> bool:
             failure = self._ask(program) if time.monotonic() < deadline else None
             if alike := failure is not None and failure.kind == finding.failure.kind:
                 latest.append(failure)
@@ -79,7 +79,7 @@ class Worker:
 
         if finding.program is None:
             return finding
-        return Finding(finding.seed, shrink(finding.program, fails), latest[-1])
+        return Counterexample(finding.seed, shrink(finding.program, fails), latest[-1])
 
     def stop(self) -> None:
         """End the process for good. Another thread may be waiting for its answer."""
@@ -87,7 +87,7 @@ class Worker:
         if (process := self._process) is not None:
             process.kill()
 
-    def _ask(self, request: int | Program) -> Any:
+    def _ask(self, request: int | FuzzProgram) -> Any:
         if self.stopped:
             return None
         if self._process is None:
@@ -102,12 +102,12 @@ class Worker:
             self._connection.send(request)
             if self._connection.poll(HANG_SECONDS):
                 return self._connection.recv()
-            failure = Failure("hang", f"no result after {HANG_SECONDS} seconds")
+            failure = Mismatch("hang", f"no result after {HANG_SECONDS} seconds")
         except (EOFError, OSError):
             process.join()
             code = process.exitcode
             cause = signal.Signals(-code).name if code < 0 else f"status {code}"
-            failure = Failure("crash", f"the process ended with {cause}")
+            failure = Mismatch("crash", f"the process ended with {cause}")
         process.kill()
         process.join()
         self._connection.close()
@@ -122,7 +122,7 @@ def _serve(connection: Connection, device: str | None, kind: str) -> None:
         while True:
             request = connection.recv()
             try:
-                answer: Program | Failure | None
+                answer: FuzzProgram | Mismatch | None
                 if isinstance(request, int):
                     is_python = request % 2 if kind == "both" else kind == "python"
                     answer = (generate_python if is_python else generate)(Random(request), device)

@@ -11,7 +11,7 @@ from llgrad.ir.dtype import is_float
 from llgrad.testing import products
 from llgrad.testing.differential import nothing_computed
 from llgrad.testing.numpy_generator import generate_numpy
-from llgrad.testing.programs import Program
+from llgrad.testing.programs import FuzzProgram
 from llgrad.testing.samples import DTYPES
 from llgrad.testing.writer import Steps, Unsuitable, Writer
 
@@ -22,7 +22,7 @@ PLAIN_SHARE, JITTED_SHARE = 0.65, 0.2  # of the others; the rest run with changi
 _step = Steps(products.steps)
 
 
-def generate(random: Random, device: str | None = None) -> Program:
+def generate(random: Random, device: str | None = None) -> FuzzProgram:
     if random.random() < NUMPY_SHARE:
         return generate_numpy(random, random.choice(SIZES), device)
     style = random.random()
@@ -32,12 +32,12 @@ def generate(random: Random, device: str | None = None) -> Program:
         w.write(_step)
         _finish(w)
     plan = random.randrange(1, 1_000_000) if w.chance(0.8) else 0
-    program = Program(tuple(w.inputs), tuple(w.body), (w.n,), jitted, plan, device)
+    program = FuzzProgram(tuple(w.inputs), tuple(w.body), (w.n,), jitted, plan, device)
     others = [w.n + more for more in (1, 3, 6, 2, 9) if w.moves and _fits(program, w.n + more)]
     return replace(program, lengths=(w.n, *others))
 
 
-def _fits(program: Program, length: int) -> bool:
+def _fits(program: FuzzProgram, length: int) -> bool:
     """Whether the shapes still fit together when `n` has another value."""
     try:
         with nothing_computed():

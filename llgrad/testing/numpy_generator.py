@@ -9,7 +9,7 @@ import numpy as np
 
 from llgrad.testing.conditions import under_test
 from llgrad.testing.differential import InvalidProgramError
-from llgrad.testing.programs import Program, indent
+from llgrad.testing.programs import FuzzProgram, indent
 from llgrad.testing.samples import DTYPES
 from llgrad.testing.writer import WORK, Steps, Unsuitable, Writer
 
@@ -46,7 +46,7 @@ _step = Steps()
 
 
 @dataclass(frozen=True, repr=False)
-class NumpyProgram(Program):
+class NumpyProgram(FuzzProgram):
     """Runs on llgrad's Arrays, or under `jit` on NumPy's. It has no `n` and no plan."""
 
     def __repr__(self) -> str:
@@ -85,7 +85,7 @@ class _NumpyWriter(Writer):
         return bool(array.size <= 2 * self.largest and array.dtype.name in self.dtypes)
 
 
-def generate_numpy(random: Random, largest: int, device: str | None) -> Program:
+def generate_numpy(random: Random, largest: int, device: str | None) -> FuzzProgram:
     w = _NumpyWriter(random, largest, varies=False, moves=False)
     w.differentiates = False
     with np.errstate(all="ignore"):

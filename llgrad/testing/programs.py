@@ -21,7 +21,7 @@ from llgrad.testing import check_program, sample_array
 
 
 @dataclass(frozen=True, repr=False)
-class Program:
+class FuzzProgram:
     """Its text is a script that runs by itself, and fails if llgrad gets the program wrong."""
 
     inputs: tuple[str, ...]  # statements that make tensors
@@ -44,7 +44,7 @@ class Program:
         except Exception as error:
             kind = type(error)
 
-            def fails(program: Program) -> bool:
+            def fails(program: FuzzProgram) -> bool:
                 try:
                     program._run()
                 except Exception as other:
@@ -54,7 +54,7 @@ class Program:
             error.add_note(f"This script fails too:\n\n{shrink(self, fails)}")
             raise
 
-    def simpler(self) -> Iterator["Program"]:
+    def simpler(self) -> Iterator["FuzzProgram"]:
         """The programs that are one simplification away. Some may be invalid."""
         return _simpler(self)
 
@@ -97,7 +97,7 @@ def indent(lines: list[str]) -> str:
     return textwrap.indent("\n".join(lines), "    ")
 
 
-def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
+def shrink(program: FuzzProgram, fails: Callable[[FuzzProgram], bool]) -> FuzzProgram:
     """A program that `fails` too, and that no single simplification improves."""
     tried, skipped = {program}, 0
     while True:
@@ -114,7 +114,7 @@ def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
             return program
 
 
-def _simpler(program: Program) -> Iterator[Program]:
+def _simpler(program: FuzzProgram) -> Iterator[FuzzProgram]:
     yield replace(program, jitted=False)
     yield replace(program, plan=0)
     for length in program.lengths:
@@ -141,7 +141,7 @@ def _simpler(program: Program) -> Iterator[Program]:
     yield _edited(program, ", requires_grad=True", "")
 
 
-def _edited(program: Program, pattern: str, replacement: str) -> Program:
+def _edited(program: FuzzProgram, pattern: str, replacement: str) -> FuzzProgram:
     inputs, body = (
         tuple([re.sub(pattern, replacement, line) for line in lines])
         for lines in (program.inputs, program.body)
@@ -149,7 +149,7 @@ def _edited(program: Program, pattern: str, replacement: str) -> Program:
     return replace(program, inputs=inputs, body=body)
 
 
-def _without(program: Program, unwanted: str) -> Program:
+def _without(program: FuzzProgram, unwanted: str) -> FuzzProgram:
     """Drop a line, and the lines that need it."""
     gone: set[str] = set()
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from llgrad.testing.differential import InvalidProgramError
-from llgrad.testing.programs import Program, indent
+from llgrad.testing.programs import FuzzProgram, indent
 from llgrad.testing.python_templates import COMMON, IMPORTS, TOPICS
 
 CALLS = 8
@@ -22,7 +22,7 @@ _MARKED = re.compile("«[^«»]*»")
 
 
 @dataclass(frozen=True, repr=False)
-class PythonProgram(Program):
+class PythonProgram(FuzzProgram):
     """Its `body` is that of a function for `check_calls`, with «marks» around expressions."""
 
     def __repr__(self) -> str:
@@ -37,7 +37,7 @@ class PythonProgram(Program):
         except SyntaxError as error:
             raise InvalidProgramError(error) from None
 
-    def simpler(self) -> Iterator[Program]:
+    def simpler(self) -> Iterator[FuzzProgram]:
         body, depths = self.body, [len(line) - len(line.lstrip()) for line in self.body]
         for at, line in reversed([*enumerate(body)]):
             end = next((k for k in range(at + 1, len(body)) if depths[k] <= depths[at]), len(body))
@@ -50,7 +50,7 @@ class PythonProgram(Program):
             yield from [replace(self, body=(*body[:at], *x, *body[end:])) for x in options]
 
 
-def generate_python(random: Random, device: str | None = None) -> Program:
+def generate_python(random: Random, device: str | None = None) -> FuzzProgram:
     topics = random.sample(list(TOPICS.values()), random.randint(1, 3))
     setup = [line for topic in topics for line in topic["setup"]]
     places = [x for topic in topics for x in topic["places"]]

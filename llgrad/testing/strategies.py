@@ -11,7 +11,7 @@ from llgrad.ir.dtype import DType, as_dtype
 from llgrad.testing import samples
 from llgrad.testing.estimates import Array
 from llgrad.testing.generator import generate
-from llgrad.testing.programs import Program
+from llgrad.testing.programs import FuzzProgram
 
 try:
     from hypothesis import strategies as st
@@ -114,7 +114,7 @@ def arrays(
     return build()
 
 
-def programs(device: str | None = None) -> st.SearchStrategy[Program]:
+def programs(device: str | None = None) -> st.SearchStrategy[FuzzProgram]:
     """Whole random programs, as `llgrad fuzz` runs. One prints as a script.
 
     Its `check()` raises AssertionError if llgrad gets it wrong, with a shrunk script in a note.

@@ -10,14 +10,14 @@ import numpy as np
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.locks import graph_lock
+from llgrad.engine.options import CompileOptions
 from llgrad.engine.ownership import ownership_of
-from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule, make_schedule
 from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.native import with_traceback
-from llgrad.frontend.jit import recipes
+from llgrad.frontend.jit import compile_options_of
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.stretch import entering, home_of, tracing
 from llgrad.frontend.tracer.library import lift
@@ -36,7 +36,7 @@ from llgrad.workbench.lines import Line, users_line
 class Capture(NamedTuple):
     graph: Closure  # its first results are the function's, and the others are the changes
     schedule: Schedule  # after the function's own rules
-    recipe: Recipe
+    options: CompileOptions
     results: list[UOp]
     others: list[Any]  # in the result, that are no arrays
     changes: int  # how many outside tensors and gradients it writes
@@ -112,9 +112,12 @@ def capture(
         constants = [value for value, _ in graph.constants]
         schedule = make_schedule(graph.func, constants, ownership, devices.pop(), first_slot=sizes)
     owner = getattr(function, "__func__", function)
-    recipe = next((recipe for jitted, recipe in recipes.items() if jitted is owner), Recipe())
-    schedule = recipe.rewritten(schedule)
-    return Capture(graph, schedule, recipe, results, others, len(changed), buffers, lines)
+    options = next(
+        (options for jitted, options in compile_options_of.items() if jitted is owner),
+        CompileOptions(),
+    )
+    schedule = options.rewritten(schedule)
+    return Capture(graph, schedule, options, results, others, len(changed), buffers, lines)
 
 
 def name_of(function: Callable[..., Any]) -> str:

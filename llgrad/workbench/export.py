@@ -17,7 +17,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, new_size
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
-from llgrad.llvm.standalone import Signature, compile_standalone, is_in_c_library, target_named
+from llgrad.llvm.standalone import CSignature, compile_standalone, is_in_c_library, target_named
 from llgrad.numpy.base import over
 from llgrad.numpy.escape import map_leaves
 from llgrad.tensor import Tensor
@@ -71,9 +71,9 @@ def export(
     with graph_lock:
         sources = [places[x] if x in places else x.numpy() for x in graph.buffers]
         outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.func.results]
-        signature = Signature(name, len(inputs), sources, outputs, list(named.values()))
+        signature = CSignature(name, len(inputs), sources, outputs, list(named.values()))
         code = compile_standalone(
-            schedule, captured.recipe.known_plans(schedule), signature, target
+            schedule, captured.options.known_plans(schedule), signature, target
         )
     header = write_header(name, target.cpu, [x.value for x in inputs], captured.results, named)
     folder = Path(path).parent

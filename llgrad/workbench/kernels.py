@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from llgrad.engine.compiler import make_program
 from llgrad.engine.device import Renderer
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.locks import graph_lock
-from llgrad.engine.program import Program, make_program
+from llgrad.engine.program import Program
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.trial import Trial
 from llgrad.ir.graph import toposort
@@ -78,7 +79,7 @@ def report_kernels(captured: Capture, job: GraphJob) -> list[KernelReport]:
     reasons, programs = _reasons(captured, job), []
     reports: list[KernelReport] = []
     compiled: dict[UOp, tuple[Choices, list[Stage], float, Program]] = {}
-    for step, plan in zip(steps, captured.recipe.known_plans(schedule)):
+    for step, plan in zip(steps, captured.options.known_plans(schedule)):
         ast, writes = step.kernel.ast, step.kernel.writes
         if ast not in compiled:
             compiled[ast] = _compile(ast, device.renderer, plan)

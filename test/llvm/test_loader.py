@@ -11,7 +11,7 @@ import pytest
 
 from llgrad.llvm import loader
 from llgrad.llvm.loader import assembly, compile_object, load, object_key
-from llgrad.llvm.target import Target, describe_target
+from llgrad.llvm.target import CPUTarget, describe_target
 
 TARGET = describe_target()
 
@@ -19,7 +19,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 orc_only = pytest.mark.skipif(not TARGET.is_x86_linux, reason="MCJIT can't report this")
 
 
-class OtherPlatform(Target):
+class OtherPlatform(CPUTarget):
     is_x86_linux = False
 
 

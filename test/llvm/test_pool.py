@@ -15,7 +15,7 @@ import pytest
 
 from llgrad.llvm.loader import compile_object, load
 from llgrad.llvm.memory import ALIGNMENT
-from llgrad.llvm.pool import MAX_ARGUMENTS, SPIN_NANOSECONDS, Check, Launch, Sequence, Word
+from llgrad.llvm.pool import MAX_ARGUMENTS, SPIN_NANOSECONDS, Launch, Sequence, StopUnless, Word
 from llgrad.llvm.target import describe_target
 
 TARGET = describe_target()
@@ -154,14 +154,16 @@ def test_arguments_are_slot_plus_offset():
 )
 def test_failed_check_stops_the_sequence(flags, result, launches):
     counts, flags = np.zeros(9, np.int64), np.array(flags, np.uint8)
-    steps = sequence([Check(Word(3, 0)), launch("count"), Check(Word(3, 1)), launch("count")])
+    steps = sequence(
+        [StopUnless(Word(3, 0)), launch("count"), StopUnless(Word(3, 1)), launch("count")]
+    )
     assert steps.run([0, 9, counts.ctypes.data, flags.ctypes.data]) == result
     assert (counts == launches).all()
 
 
 def test_check_reads_what_a_kernel_wrote():
     flag = np.array([-1])
-    steps = sequence([Check(Word(2, 0)), launch("count"), Check(Word(2, 0))])
+    steps = sequence([StopUnless(Word(2, 0)), launch("count"), StopUnless(Word(2, 0))])
     assert steps.run([0, 1, flag.ctypes.data, 0]) == 2
 
 
@@ -173,7 +175,7 @@ def test_malformed_steps_and_frames_are_refused():
     with pytest.raises(ValueError, match="at most 256 arguments"):
         sequence([launch("count")._replace(args=(Word(0, 0),) * (MAX_ARGUMENTS + 1))])
     with pytest.raises(ValueError, match="no slot -1"):
-        sequence([Check(Word(-1, 0))])
+        sequence([StopUnless(Word(-1, 0))])
     with pytest.raises(ValueError, match="use 4 slots, but the frame has 3"):
         sequence([launch("count")]).run([0, 0, 0])
 

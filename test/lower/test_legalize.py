@@ -9,7 +9,7 @@ from llgrad.ir import dtype as dt
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import const
 from llgrad.llvm import loader
-from llgrad.llvm.target import Target, describe_target
+from llgrad.llvm.target import CPUTarget, describe_target
 from support.loop_programs import CPUS, map_program, mapper, source, target_or_skip
 
 FLOATS = [dt.FLOAT16, dt.bfloat16(), dt.FLOAT32, dt.FLOAT64]
@@ -181,7 +181,7 @@ def test_relu_is_one_instruction():
 def test_avx512_needs_no_helper(dtype):
     triple = target_or_skip("x86-64").triple
     flags = dict.fromkeys(["has_fma", "has_half_conversion", "has_rounding"], True)
-    target = Target(triple, "skylake-avx512", "", 64, 32, has_mask_registers=True, **flags)
+    target = CPUTarget(triple, "skylake-avx512", "", 64, 32, has_mask_registers=True, **flags)
     build = lambda a, b: [*all_operations(dtype)(a, b), *[a.cast(to) for to in DTYPES]]
     text = loader.assembly(source(map_program(build, [dtype, dtype], 16)[0], target), target)
     assert "zmm" in text

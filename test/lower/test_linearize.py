@@ -13,7 +13,7 @@ from llgrad.ir.ops import Carry, Op, Scratch, Variable
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.legalize import legalization
 from llgrad.lower.linearize import Nest, linearize
-from llgrad.lower.machine import Abilities
+from llgrad.lower.machine import TargetFeatures
 from support.loop_programs import (
     CPUS,
     block,
@@ -52,7 +52,7 @@ def places(op, *statements):
             elif step.op is op:
                 yield path or "/"
 
-    finished = legalization.rewrite(program(*statements), Abilities())
+    finished = legalization.rewrite(program(*statements), TargetFeatures())
     return list(walk(linearize(finished.src[0]), ""))
 
 
@@ -216,7 +216,7 @@ def test_index_arithmetic(run):
 @pytest.mark.parametrize(("stride", "dtype"), [(1000, INT32), (2**30, INT64)])
 def test_indices_are_narrow_only_where_bounds_allow(stride, dtype):
     root = program(loop(ROW, 4, store(OUT, ROW * stride, const(0, FLOAT32))))
-    finished = legalization.rewrite(root, Abilities(narrow_indices=True))
+    finished = legalization.rewrite(root, TargetFeatures(narrow_indices=True))
     assert [node.dtype for node in toposort(finished) if node.op is Op.MUL] == [dtype]
 
 

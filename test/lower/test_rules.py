@@ -17,7 +17,7 @@ from llgrad.ir.uop import FALSE, UOp, const
 from llgrad.ir.verify import _ARITIES, MalformedGraphError, verify_tensor
 from llgrad.llvm import passes
 from llgrad.lower.legalize import legalization
-from llgrad.lower.machine import BARE, Abilities
+from llgrad.lower.machine import BARE, TargetFeatures
 from llgrad.lower.ranges import conditions
 from llgrad.opencl import passes as opencl_passes
 from llgrad.testing import check_program, sample_array
@@ -69,7 +69,7 @@ def operand(random, dtype, depth):
 
 
 def random_nodes(repeats):
-    """Each well-formed operation on each dtype, with a target's abilities."""
+    """Each well-formed operation on each dtype, with a target's features."""
     random = Random(0)
     for op, dtype, _ in itertools.product(sorted(ELEMENTWISE), TYPES, range(repeats)):
         for result in TYPES if op in (Op.CAST, Op.BITCAST) else [dtype] * (1 + 9 * (dtype == BOOL)):
@@ -83,16 +83,16 @@ def random_nodes(repeats):
                     continue
             same = op in (Op.CAST, Op.BITCAST) and result == dtype
             if not same and not (op in (Op.BITCAST, Op.NEG, Op.SUB) and BOOL in (dtype, result)):
-                yield node, Abilities(*[random.random() < 0.5 for _ in Abilities._fields])
+                yield node, TargetFeatures(*[random.random() < 0.5 for _ in TargetFeatures._fields])
 
 
 @pytest.mark.parametrize("repeats", [2, pytest.param(20, marks=pytest.mark.stress)])
 def test_each_step_of_legalizing_keeps_the_value(repeats):
     checked = 0
-    for node, abilities in random_nodes(repeats):
+    for node, features in random_nodes(repeats):
         interpreter = VectorInterpreter()
         # Operations that a rule makes are rewritten in turn.
-        for new in dict.fromkeys([RULES.apply(node, abilities), RULES.rewrite(node, abilities)]):
+        for new in dict.fromkeys([RULES.apply(node, features), RULES.rewrite(node, features)]):
             if new is node or any(x.op not in INTERPRETED for x in toposort(new)):
                 continue
             expected = Interpreter._evaluate(
@@ -150,17 +150,17 @@ def spellings():
 
 def test_every_rule_fires(idle_rules):
     assert len(idle_rules) > 50
-    for node, abilities in random_nodes(1):
+    for node, features in random_nodes(1):
         if node.op not in TRANSCENDENTAL or node.dtype.name == "float32":
             for rules in (conditions, passes._RULES, opencl_passes._RULES, opencl_passes.ptx):
-                rules.apply(node, abilities)
+                rules.apply(node, features)
     flag = upload(np.array(True), Device.default)
     rare = UOp(Op.RARE, BOOL, (flag, flag, ~flag))
     assert opencl_passes._RULES.apply(rare) is flag.where(flag, ~flag)
     opencl_passes.ptx.apply(flag.cast(as_dtype("float32")).cast(as_dtype("bfloat16")))
     for rules in (conditions, legalization):
         masked = load(param(0, np.int8), 0, mask=FALSE)
-        assert rules.rewrite(masked, Abilities()) is const(0, masked.dtype)
+        assert rules.rewrite(masked, TargetFeatures()) is const(0, masked.dtype)
     for plan in (0, 1):
         check_program(indexing, device="CPU", plan=plan)
     check_program(spellings, device="CPU")

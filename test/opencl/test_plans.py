@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor, dtypes
-from llgrad.engine.program import get_program
+from llgrad.engine.compiler import get_program
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.verify import verify_loops

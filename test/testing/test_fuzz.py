@@ -21,7 +21,7 @@ from llgrad.llvm.device import LlvmRenderer
 from llgrad.lower import folds
 from llgrad.testing import check_program, conditions, fuzzing, sample_array
 from llgrad.testing.generator import generate
-from llgrad.testing.programs import Program
+from llgrad.testing.programs import FuzzProgram
 from llgrad.testing.python_generator import generate_python
 
 stress = pytest.mark.stress
@@ -68,7 +68,7 @@ def test_a_failure_shrinks_to_a_script_that_runs_by_itself(monkeypatch):
     identity = folds.identity
     monkeypatch.setattr(folds, "identity", lambda op, dtype: identity(Op.MIN, dtype))
     with pytest.raises(AssertionError, match="got inf") as failure:
-        Program(inputs, body, (6,), plan=3, device="CPU").check()
+        FuzzProgram(inputs, body, (6,), plan=3, device="CPU").check()
     script = failure.value.__notes__[0].partition("\n\n")[2]
     assert script.count(" = ") == 2 and "[2, 2]" in script and ".max(1)" in script
     monkeypatch.undo()
@@ -92,7 +92,7 @@ def test_a_read_past_a_buffer_is_a_crash_and_the_fuzzer_goes_on():
     stray = "__import__('ctypes').string_at(v1.uop.buffer.block.address + 16, 1)"
     worker = fuzzing.Worker("CPU")
     try:
-        failure = worker._ask(Program(inputs, (stray, "yield v1"), (6,), device="CPU"))
+        failure = worker._ask(FuzzProgram(inputs, (stray, "yield v1"), (6,), device="CPU"))
         assert failure.kind == "crash" and "SIG" in failure.message
         assert worker.try_seed(0) is None
     finally:

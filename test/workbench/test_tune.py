@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llgrad import Device, Tensor, clear_caches, explain, jit, stats
-from llgrad.engine import recipe, tuning
+from llgrad.engine import options, tuning
 from llgrad.engine.trial import KernelTrial
 from llgrad.ir import Op, Pat, Rules
 
@@ -23,7 +23,7 @@ def rigged(monkeypatch):
     neighbours = tuning._neighbours
     monkeypatch.setattr(tuning, "is_faster", lambda *_: next(wins))
     monkeypatch.setattr(tuning, "_neighbours", lambda choices: neighbours(choices)[:1])
-    monkeypatch.setattr(recipe, "is_faster", lambda *_: True)
+    monkeypatch.setattr(options, "is_faster", lambda *_: True)
 
 
 def scale(x):
@@ -47,7 +47,7 @@ def test_tuning_writes_once_and_remembers_the_winner(rigged):
 
 
 def test_a_winner_that_slows_the_whole_is_dropped(rigged, monkeypatch):
-    monkeypatch.setattr(recipe, "is_faster", lambda *_: False)
+    monkeypatch.setattr(options, "is_faster", lambda *_: False)
     tuned, x = jit(scale, tune=True), Tensor(floats(300))
     tuned(x)
     assert not is_changed(tuned, x)

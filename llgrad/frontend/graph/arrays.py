@@ -11,7 +11,7 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.caller import Caller
-from llgrad.frontend.graph.spans import Memory, Span, Window
+from llgrad.frontend.graph.spans import Memory, Placement, Span
 from llgrad.frontend.stops import GiveUp
 from llgrad.numpy.base import SCALAR, WRITABLE, Array, Role
 from llgrad.numpy.layout import placement
@@ -28,9 +28,9 @@ class Home(NamedTuple):
     is_copy: bool = False  # whether the register's buffer has another use
 
 
-class Result(NamedTuple):
+class ArrayResult(NamedTuple):
     home: int
-    window: Window
+    window: Placement
     role: Role
 
 
@@ -50,7 +50,7 @@ class Ending:
 
     stores: list[tuple[Span, int]]  # the spans whose new values are in another register
     homes: list[Home]
-    results: list[Result]
+    results: list[ArrayResult]
 
     def run(self, registers: Any, arrays: Sequence[Any]) -> list[Any]:
         flats = []
@@ -87,13 +87,13 @@ def plan_ending(
             raise GiveUp("it returns or keeps a view of a memmap")
         else:
             homes.append(Home(0, span))
-    found = [Result(cells[x._cell], _window(x), x._role) for x in results]
+    found = [ArrayResult(cells[x._cell], _window(x), x._role) for x in results]
     return Ending(list(written.items()), homes, found)
 
 
-def _window(array: Array) -> Window:
+def _window(array: Array) -> Placement:
     if array._view is None or not array.size:
-        return Window(array.shape, 0, None)
+        return Placement(array.shape, 0, None)
     offset, strides = placement(array)
     size = array.itemsize
-    return Window(array.shape, offset * size, tuple([stride * size for stride in strides]))
+    return Placement(array.shape, offset * size, tuple([stride * size for stride in strides]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell
-from llgrad.frontend.graph.program import Program, Targets
+from llgrad.frontend.graph.program import Targets, TraceProgram
 from llgrad.frontend.graph.spans import Span, overlapping, span_of
 from llgrad.numpy.base import Array
 from llgrad.numpy.operands import DTYPES, PLAIN
@@ -27,7 +27,7 @@ def unfitness(array: Any) -> str | None:
 class Caller:
     """Each span of the caller's memory has a buffer and a cell."""
 
-    def __init__(self, program: Program, groups: list[list[Any]]) -> None:
+    def __init__(self, program: TraceProgram, groups: list[list[Any]]) -> None:
         """`groups` has arrays that must share a span, because they overlap and one is written."""
         self.arrays: list[Any] = []
         self.spans: dict[Cell, Span] = {}

@@ -16,7 +16,7 @@ from llgrad.engine.shared import SharedCell
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.history import History
 from llgrad.frontend.graph.program import Segment
-from llgrad.frontend.graph.recorder import Recorder, Role, role
+from llgrad.frontend.graph.recorder import GradRole, Recorder, role
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, RELEASED, TRACKED, UOp
@@ -161,10 +161,10 @@ def guard_cells(trace: Recorder, names: Mapping[Cell, str]) -> None:
         name = names[cell]
         value = source.let(f"{name}.value")
         other_role = {
-            Role.PLAIN: f"{value}.flags & {TRACKED} != {node.flags & RELEASED}",
-            Role.LEAF: f"{value}.op is not {source.constant(Op.LEAF)} "
+            GradRole.PLAIN: f"{value}.flags & {TRACKED} != {node.flags & RELEASED}",
+            GradRole.LEAF: f"{value}.op is not {source.constant(Op.LEAF)} "
             f"or {value}.arg.cell() is not {name}",
-            Role.RESULT: f"not {value}.flags & {GRAD} or {source.call(is_leaf, name)}",
+            GradRole.RESULT: f"not {value}.flags & {GRAD} or {source.call(is_leaf, name)}",
         }[role(cell, node)]
         source.refuse_if(f"{value}.shape != {source.constant(node.shape)} or {other_role}")
         source.require_is(f"{value}.dtype", node.dtype)

@@ -12,8 +12,8 @@ from llgrad.engine.evaluate import settle
 from llgrad.engine.executable import Check, Executable, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
+from llgrad.engine.options import CompileOptions
 from llgrad.engine.ownership import Ownership, ownership_of
-from llgrad.engine.recipe import Recipe
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.signals import guard_removals
 from llgrad.frontend.graph.sizes import SizeTape
@@ -70,16 +70,16 @@ def _float_bits(value: float, dtype: DType) -> int:
     return scalar_bits(convert(value, dtype), dtype)
 
 
-class Program:
+class TraceProgram:
     """The steps of one trace. All but the last run as they are added."""
 
-    def __init__(self, device: Device, tape: SizeTape, recipe: Recipe | None) -> None:
-        self.device, self._tape, self._recipe = device, tape, recipe
+    def __init__(self, device: Device, tape: SizeTape, options: CompileOptions | None) -> None:
+        self.device, self._tape, self._options = device, tape, options
         self.steps: list[Segment | Guess] = []
         self.constants: dict[int, Buffer] = {}
         self.executables: set[Executable] = set()
         self.runs = self.kernels = self.count = 0  # the last is of registers
-        self._built: dict[Schedule, Executable] = {}  # by the recipe
+        self._built: dict[Schedule, Executable] = {}  # with the compile options
         self._registers = guard_removals(weakref.WeakKeyDictionary[Buffer, int]())
         self.inputs: set[int] = set()
         self.varying: set[int] = set()  # the registers that differ between calls
@@ -149,7 +149,9 @@ class Program:
             ]
             donated = [x and y not in kept for x, y in zip(ownership.donated, graph.buffers)]
             ownership = ownership._replace(held=tuple(held), donated=tuple(donated))
-            targets = {} if self._recipe else {x: y for x, y in targets.items() if y[0] not in kept}
+            targets = (
+                {} if self._options else {x: y for x, y in targets.items() if y[0] not in kept}
+            )
             schedule, in_place = self._schedule(graph, ownership, device, own, spare, targets)
         inputs = [x if self.varies(x) else x.on(device) for x in graph.buffers]
         segment = self._segment(graph, schedule, inputs, in_place)
@@ -195,12 +197,12 @@ class Program:
     ) -> Segment:
         tape = self._tape
         scalars = [scalar_bits(*graph.constants[at]) for at in schedule.varying]
-        if self._recipe is None:
+        if self._options is None:
             with graph_lock:
                 executable = schedule.executable_on_borrowed if in_place else schedule.executable
         elif (executable := self._built.get(schedule)) is None:  # type: ignore[assignment]
             words = [size % 2**64 for size in tape.size_values()] + scalars
-            executable = self._built[schedule] = self._recipe.build(schedule, inputs, words)
+            executable = self._built[schedule] = self._options.build(schedule, inputs, words)
         self.kernels += len(schedule.kernels)
         self.executables.add(executable)
         moving = [

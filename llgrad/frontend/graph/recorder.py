@@ -19,12 +19,12 @@ from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.loan import look
 from llgrad.engine.locks import graph_lock
+from llgrad.engine.options import CompileOptions
 from llgrad.engine.realize import realize
-from llgrad.engine.recipe import Recipe
 from llgrad.engine.signals import finalizer, guard_removals
 from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.pacing import Pace
-from llgrad.frontend.graph.program import Program
+from llgrad.frontend.graph.program import TraceProgram
 from llgrad.frontend.graph.sizes import SizeTape, bind
 from llgrad.frontend.interpreter.frames import Frame, drop_dead_arrays
 from llgrad.frontend.interpreter.native import with_traceback
@@ -48,7 +48,7 @@ class Options:
     """How a function is traced. The later fields are learned from its earlier traces."""
 
     device: str | None = None  # of NumPy code
-    recipe: Recipe | None = None
+    compile_options: CompileOptions | None = None
     is_strict: bool = False
     # Whether the call must stay one graph, as under `grad`. An opaque call is then made at once.
     needs_graph: bool = False
@@ -60,7 +60,7 @@ class Options:
     repeats: dict[Hashable, float] = field(default_factory=dict)  # for each break, see stretch.py
 
 
-class Role(Enum):
+class GradRole(Enum):
     """What a cell's value is to autograd."""
 
     PLAIN = auto()
@@ -68,10 +68,10 @@ class Role(Enum):
     RESULT = auto()  # it has a history
 
 
-def role(cell: Cell, value: UOp) -> Role:
+def role(cell: Cell, value: UOp) -> GradRole:
     if not value.flags & GRAD:
-        return Role.PLAIN
-    return Role.LEAF if value.op is Op.LEAF and value.arg.cell() is cell else Role.RESULT
+        return GradRole.PLAIN
+    return GradRole.LEAF if value.op is Op.LEAF and value.arg.cell() is cell else GradRole.RESULT
 
 
 class Placeholder(Buffer):
@@ -95,7 +95,7 @@ class Recorder:
         self.options, self.source = options, Source()
         self.tape = SizeTape(self.source, options.takes_sizes)
         device = Device.default if options.device is None else Device[options.device]
-        self.program = Program(device, self.tape, options.recipe)
+        self.program = TraceProgram(device, self.tape, options.compile_options)
         self.caller, self.pace = Caller(self.program, groups), Pace()
         self.inputs: dict[Cell, UOp] = {}  # the placeholder of each cell that was looked at
         self.grads_found: dict[Cell, Cell | None] = {}  # those read before they were set
@@ -183,7 +183,7 @@ class Recorder:
             real, memory = cell.value, Placeholder(cell.storable().buffer)
         self.program.add_input(memory)
         node = self.inputs[cell] = buffer_node(memory, real.shape, real.flags & (TRACKED | SHARED))
-        if role(cell, real) is Role.LEAF:
+        if role(cell, real) is GradRole.LEAF:
             node.op, node.arg = Op.LEAF, real.arg
         elif real.flags & GRAD:
             node.op, node.src = Op.CUSTOM, (buffer_node(memory, real.shape), real)

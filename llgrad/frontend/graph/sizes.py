@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llgrad.engine.families import FAR, NEAR
+from llgrad.engine.specialization import FAR, NEAR
 from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, pinning, plain
 from llgrad.frontend.source import Source
 from llgrad.ir.dtype import BOOL, INT64, DType, is_float

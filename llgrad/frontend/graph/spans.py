@@ -20,7 +20,7 @@ from llgrad.numpy.layout import order_by_strides, strided
 from llgrad.numpy.operands import DTYPES
 
 
-class Window(NamedTuple):
+class Placement(NamedTuple):
     """Where an array lies in flat memory, in bytes."""
 
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ class Span:
 
     dtype: DType
     size: int
-    members: dict[int, Window]  # by position in that list
+    members: dict[int, Placement]  # by position in that list
     writable: list[int]  # the members that are
     is_dense: bool  # whether it is one array that has no gaps, and runs forwards
     is_aligned: bool  # if not, kernels get a copy
@@ -117,7 +117,7 @@ def span_of(group: dict[int, Any]) -> Span:
         raise GiveUp("it writes to one of several overlapping arrays of different dtypes")
     starts, ends = zip(*[byte_bounds(x) if x.size else (0, 0) for x in group.values()])
     members = {
-        at: Window(x.shape, address_of(x) - min(starts) if x.size else 0, x.strides)
+        at: Placement(x.shape, address_of(x) - min(starts) if x.size else 0, x.strides)
         for at, x in group.items()
     }
     if any(window.offset % first.itemsize for window in members.values()):

@@ -10,7 +10,7 @@ from types import FunctionType, MappingProxyType, WrapperDescriptorType
 from typing import Any, NamedTuple
 
 from llgrad.engine.cell import Cell
-from llgrad.engine.families import VARIANTS
+from llgrad.engine.specialization import VARIANTS
 from llgrad.frontend.graph.numbers import FLOATS, is_number, plain
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.primitives import MISSING

@@ -9,7 +9,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.attention import Attention, finite_peak, weight
 from llgrad.lower.cpu.packed import Planner
-from llgrad.lower.cpu.strips import Strip, Strips, shift
+from llgrad.lower.cpu.strips import Strip, StripPlan, shift
 from llgrad.lower.kernel import find, load, store
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Tile
@@ -17,7 +17,7 @@ from llgrad.lower.loops.vectors import splat
 from llgrad.lower.machine import at_least
 
 
-def cached_attention(parts: Attention, strips: Strips, planner: Planner) -> UOp:
+def cached_attention(parts: Attention, strips: StripPlan, planner: Planner) -> UOp:
     shape = (*[axis.extent for axis in parts.batch], ceil_div(parts.row.extent, strips.pitch))
     tasks, builder = product(shape), Builder([statement.src[0] for statement in parts.stores])
     *batch, number = unravel(new_coordinate("task", high(tasks)), shape)

@@ -22,7 +22,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.attention_gradient import AttentionGradient
 from llgrad.lower.cpu.packed import Planner
-from llgrad.lower.cpu.strips import Strip, Strips, shift
+from llgrad.lower.cpu.strips import Strip, StripPlan, shift
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import address, fold, kernel, load, padded_index, points, store, stores_of
 from llgrad.lower.loops.builder import Builder
@@ -33,7 +33,7 @@ from llgrad.lower.ranges import merge_ranges, unused_numbers
 
 
 def add_attention_gradient(
-    parts: AttentionGradient, strips: Strips, shares: int, planner: Planner, phases: Phases
+    parts: AttentionGradient, strips: StripPlan, shares: int, planner: Planner, phases: Phases
 ) -> list[UOp]:
     """Add the first phase, with `shares` tasks for a head. Gives the kernels that must follow."""
     numbers = unused_numbers(kernel([parts.column], parts.stores))

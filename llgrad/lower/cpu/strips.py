@@ -21,7 +21,7 @@ from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.ranges import Replacement, replace_ranges
 
 
-class Strips(NamedTuple):
+class StripPlan(NamedTuple):
     """A plan. A register tile is `rows` keys or features, by `vectors` of queries."""
 
     lanes: int
@@ -50,7 +50,7 @@ class Strip:
     def __init__(
         self,
         tile: Tile,
-        strips: Strips,
+        strips: StripPlan,
         planner: Planner,
         numbers: Iterator[int],
         dtype: DType,

@@ -33,8 +33,8 @@ COSTS = {
     Op.ARGEXTREME: 4,
     Op.REDUCE: 100,
 }
-CHEAP = 8  # dearer than this, a value is stored rather than computed twice
-SCALAR_COST = 16  # dearer than this, it is stored rather than computed without vectors or threads
+CHEAP = 8  # above this cost, a value is stored rather than computed twice
+SCALAR_COST = 16  # above this, it is stored rather than computed without vectors or threads
 
 # Larger kernels save memory traffic, but compile more slowly and recur less often.
 MAX_NODES = 400

@@ -8,7 +8,7 @@ from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
 from llgrad.lower.machine import (
     BARE,
-    Abilities,
+    TargetFeatures,
     at_least,
     at_most,
     bare_cast,
@@ -23,12 +23,12 @@ _A, _B = Pat.var("a"), Pat.var("b")
 
 
 @floats.rule(Pat(Op.FMA, _A, _B, Pat.var("c")))
-def unfuse(a: UOp, b: UOp, c: UOp, context: Abilities) -> UOp | None:
+def unfuse(a: UOp, b: UOp, c: UOp, context: TargetFeatures) -> UOp | None:
     return None if context.has_fma else a * b + c
 
 
 @floats.rule(Pat((Op.MAX, Op.MIN), _A, _B, name="node", dtype=is_float))
-def extremum(node: UOp, a: UOp, b: UOp, context: Abilities) -> UOp:
+def extremum(node: UOp, a: UOp, b: UOp, context: TargetFeatures) -> UOp:
     result = at_least(a, b) if node.op is Op.MAX else at_most(a, b)
     if b.op is Op.CONST and not math.isnan(b.arg):
         return result
@@ -50,7 +50,7 @@ def floor_divide(node: UOp, a: UOp, b: UOp) -> UOp:
 
 
 @floats.rule(Pat((Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND), _A, name="node"))
-def round_by_adding(node: UOp, a: UOp, context: Abilities) -> UOp | None:
+def round_by_adding(node: UOp, a: UOp, context: TargetFeatures) -> UOp | None:
     if context.has_rounding:
         return None
     if node.op is Op.CEIL:

@@ -14,7 +14,7 @@ from llgrad.ir.dtype import (
 from llgrad.ir.ops import COMPARISONS, ELEMENTWISE, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
-from llgrad.lower.machine import Abilities, at_most, bits
+from llgrad.lower.machine import TargetFeatures, at_most, bits
 
 halves = Rules()
 
@@ -41,7 +41,7 @@ def compare_in_float32(node: UOp, x: UOp, y: UOp) -> UOp:
 
 
 @halves.rule(Pat(Op.CAST, Pat.var("x", is_half), name="cast"))
-def widen(cast: UOp, x: UOp, context: Abilities) -> UOp | None:
+def widen(cast: UOp, x: UOp, context: TargetFeatures) -> UOp | None:
     if cast.dtype != FLOAT32:
         return x.cast(FLOAT32).cast(cast.dtype)
     if x.dtype != FLOAT16:
@@ -50,7 +50,7 @@ def widen(cast: UOp, x: UOp, context: Abilities) -> UOp | None:
 
 
 @halves.rule(Pat(Op.CAST, _X, name="cast", dtype=is_half))
-def narrow(cast: UOp, x: UOp, context: Abilities) -> UOp | None:
+def narrow(cast: UOp, x: UOp, context: TargetFeatures) -> UOp | None:
     if x.dtype != FLOAT32:
         return _round_to_odd(x, cast.dtype).cast(cast.dtype)
     if cast.dtype != FLOAT16:

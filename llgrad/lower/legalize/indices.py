@@ -13,7 +13,7 @@ from llgrad.ir.index import Index, is_nonnegative, plain, terms
 from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.machine import BARE, Abilities, bare
+from llgrad.lower.machine import BARE, TargetFeatures, bare
 
 indices = Rules()
 
@@ -35,7 +35,7 @@ def split_address(index: UOp) -> tuple[UOp, int]:
 
 
 @indices.rule(Pat((Op.LOAD, Op.STORE, Op.PREFETCH, Op.ADDRESS), name="access"))
-def expand_address(access: UOp, context: Abilities) -> UOp | None:
+def expand_address(access: UOp, context: TargetFeatures) -> UOp | None:
     memory, index, *rest = access.src
     if not isinstance(index, Index):
         return None
@@ -43,7 +43,7 @@ def expand_address(access: UOp, context: Abilities) -> UOp | None:
 
 
 @indices.rule(Pat(Op.FOR, name="loop"))
-def expand_bounds(loop: UOp, context: Abilities) -> UOp | None:
+def expand_bounds(loop: UOp, context: TargetFeatures) -> UOp | None:
     counter, start, stop, *rest = loop.src
     if not (isinstance(start, Index) and isinstance(stop, Index)):
         return None
@@ -54,20 +54,20 @@ def expand_bounds(loop: UOp, context: Abilities) -> UOp | None:
 
 
 @indices.rule(Pat(Op.NONNEGATIVE, Pat.var("index")))
-def expand_condition(index: Index, context: Abilities) -> UOp:
+def expand_condition(index: Index, context: TargetFeatures) -> UOp:
     value, constant = split_address(_expand(index, _dtype(context, index)))
     return value >= -constant
 
 
 @indices.rule(Pat(Op.CAST, Pat.var("index"), name="cast"))
-def expand_value(cast: UOp, index: UOp, context: Abilities) -> UOp | None:
+def expand_value(cast: UOp, index: UOp, context: TargetFeatures) -> UOp | None:
     if not isinstance(index, Index) or (index.op in _LEAVES and cast.dtype in (INT32, INT64)):
         return None
     return _expand(index, _dtype(context, index)).cast(cast.dtype)
 
 
-def _dtype(abilities: Abilities, *roots: Index, margin: int = 0) -> DType:
-    narrow = abilities.narrow_indices and max(map(_reach, roots)) + margin < 2**31
+def _dtype(features: TargetFeatures, *roots: Index, margin: int = 0) -> DType:
+    narrow = features.narrow_indices and max(map(_reach, roots)) + margin < 2**31
     return INT32 if narrow else INT64
 
 

@@ -4,7 +4,7 @@ from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, INT32, UNSIGNED, DType, is_f
 from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.machine import BARE, Abilities, bare, bare_cast, spread
+from llgrad.lower.machine import BARE, TargetFeatures, bare, bare_cast, spread
 
 integers = Rules()
 
@@ -53,7 +53,7 @@ def shift(node: UOp, a: UOp, b: UOp) -> UOp | None:
 
 
 @integers.rule(Pat((Op.FLOORDIV, Op.MOD, Op.FMOD), _A, _B, name="node", dtype=is_integer))
-def divide(node: UOp, a: UOp, b: UOp, context: Abilities) -> UOp | None:
+def divide(node: UOp, a: UOp, b: UOp, context: TargetFeatures) -> UOp | None:
     if node.arg == BARE:
         return None
     if b.op is not Op.CONST:
@@ -69,8 +69,8 @@ def divide(node: UOp, a: UOp, b: UOp, context: Abilities) -> UOp | None:
     return _divide(node.op, a, b, context)
 
 
-def _divide(op: Op, a: UOp, b: UOp, abilities: Abilities) -> UOp:
-    quotient = bare(Op.DIV, a, b) if abilities.has_vector_division else _truncated_quotient(a, b)
+def _divide(op: Op, a: UOp, b: UOp, features: TargetFeatures) -> UOp:
+    quotient = bare(Op.DIV, a, b) if features.has_vector_division else _truncated_quotient(a, b)
     remainder = a - quotient * b
     if op is Op.FMOD or a.dtype.kind == "u":
         return quotient if op is Op.FLOORDIV else remainder

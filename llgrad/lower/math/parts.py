@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat
 from llgrad.ir.uop import Operand, UOp
-from llgrad.lower.machine import Abilities, bits
+from llgrad.lower.machine import TargetFeatures, bits
 
 X, Y = Pat.var("x"), Pat.var("y")
 
@@ -58,10 +58,10 @@ def exact_sum(large: UOp, small: UOp) -> tuple[UOp, UOp]:
     return total, small - (total - large)
 
 
-def exact_product(a: UOp, b: UOp, abilities: Abilities) -> tuple[UOp, UOp]:
+def exact_product(a: UOp, b: UOp, features: TargetFeatures) -> tuple[UOp, UOp]:
     """The rounded product of two float64s, and what it lacks."""
     product = a * b
-    if abilities.has_fma:
+    if features.has_fma:
         return product, fma(a, b, -product)
     a_high, b_high = ((bits(x) & -(1 << 27)).bitcast(x.dtype) for x in (a, b))
     a_low, b_low = a - a_high, b - b_high

@@ -6,7 +6,7 @@ from llgrad.ir.dtype import FLOAT64
 from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
-from llgrad.lower.machine import Abilities, at_least, at_most, bits, with_sign
+from llgrad.lower.machine import TargetFeatures, at_least, at_most, bits, with_sign
 from llgrad.lower.math import constants
 from llgrad.lower.math.exponential import exp_of_sum
 from llgrad.lower.math.logarithm import is_unusual, split, split_any
@@ -19,7 +19,7 @@ _TWO_THIRDS = 2 / 3, 2.0**-53 / 3  # the nearest float64, and what it lacks
 
 
 @powers.rule(Pat(Op.POW, X, Y))
-def power(x: UOp, y: UOp, context: Abilities) -> UOp:
+def power(x: UOp, y: UOp, context: TargetFeatures) -> UOp:
     size = _power64(abs(x), y, context) if x.dtype == FLOAT64 else _power32(abs(x), y)
     return rare(is_unusual(x, 1) | ~(abs(y) < math.inf), _special(x, y, size), size)
 
@@ -48,25 +48,25 @@ def _power32(x: UOp, y: UOp) -> UOp:
     return (bits(near_one) + (bits(shifted) << wide.fraction)).bitcast(FLOAT64).cast(x.dtype)
 
 
-def _power64(x: UOp, y: UOp, abilities: Abilities) -> UOp:
-    log, log_low = _long_log(x, abilities)
-    exponent, lost = exact_product(log, y, abilities)
+def _power64(x: UOp, y: UOp, features: TargetFeatures) -> UOp:
+    log, log_low = _long_log(x, features)
+    exponent, lost = exact_product(log, y, features)
     return exp_of_sum(exponent, fma(log_low, y, lost))
 
 
-def _long_log(x: UOp, abilities: Abilities) -> tuple[UOp, UOp]:
+def _long_log(x: UOp, features: TargetFeatures) -> tuple[UOp, UOp]:
     """log(x) as a sum of two float64s: e*ln(2) + 2*s + 2/3*s**3 + ..., for s = (m - 1)/(m + 1)."""
     e, m = split_any(x)
     f = m - 1
     divisor, divisor_low = exact_sum(x.like(2), f)
     inverse = 1 / divisor
     s = f * inverse
-    back, back_low = exact_product(s, divisor, abilities)
+    back, back_low = exact_product(s, divisor, features)
     s_low = fma(s, -divisor_low, f - back - back_low) * inverse
 
-    z, z_low = exact_product(s, s, abilities)
-    cube, cube_low = exact_product(z, s, abilities)
-    term, low = exact_product(cube, x.like(_TWO_THIRDS[0]), abilities)
+    z, z_low = exact_product(s, s, features)
+    cube, cube_low = exact_product(z, s, features)
+    term, low = exact_product(cube, x.like(_TWO_THIRDS[0]), features)
     low = fma(fma(z_low, s, cube_low), _TWO_THIRDS[0], fma(cube, _TWO_THIRDS[1], low))
     low = fma(s_low + s_low, fma(z, z, z) + 1, low)  # times the derivative, 2/(1 - z)
 

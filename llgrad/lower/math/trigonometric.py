@@ -7,7 +7,15 @@ from llgrad.ir.dtype import FLOAT64, INT32, UINT32, UINT64
 from llgrad.ir.ops import Access, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.lower.machine import Abilities, at_least, at_most, bare, bits, lane_count, with_sign
+from llgrad.lower.machine import (
+    TargetFeatures,
+    at_least,
+    at_most,
+    bare,
+    bits,
+    lane_count,
+    with_sign,
+)
 from llgrad.lower.math import constants
 from llgrad.lower.math.parts import X, exact_sum, fma, format_of, polynomial, rare
 
@@ -21,7 +29,7 @@ _WINDOW = {4: 3, 8: 6}  # limbs of 1/(2*pi) that cover the worst cancellation
 
 
 @trigonometry.rule(Pat((Op.SIN, Op.COS), X, name="node"))
-def sine(node: UOp, x: UOp, context: Abilities) -> UOp:
+def sine(node: UOp, x: UOp, context: TargetFeatures) -> UOp:
     # cos(x) = sin(x + pi/2), and each step of pi changes the sign.
     shifted = node.op is Op.COS
     far = with_sign(*_reduce_far(x, 2, shifted))
@@ -33,7 +41,7 @@ def sine(node: UOp, x: UOp, context: Abilities) -> UOp:
 
 
 @trigonometry.rule(Pat(Op.TAN, X))
-def tangent(x: UOp, context: Abilities) -> UOp:
+def tangent(x: UOp, context: TargetFeatures) -> UOp:
     far = with_sign(_tangent(*_reduce_far(x, 4, False)), x)
     return rare(_is_far(x), far, _tangent(*_reduce_near(x, 4, False, context)))
 
@@ -48,7 +56,7 @@ def _is_far(x: UOp) -> UOp:
     return abs(x) > 2.0 ** _NEAR[x.dtype.itemsize]
 
 
-def _reduce_near(x: UOp, steps: int, shifted: bool, abilities: Abilities) -> tuple[UOp, UOp]:
+def _reduce_near(x: UOp, steps: int, shifted: bool, features: TargetFeatures) -> tuple[UOp, UOp]:
     """(r, parity) with x = n*2*pi/steps + r, where n is odd if `parity` has its sign bit set.
 
     `shifted` adds half a step to x.
@@ -57,9 +65,9 @@ def _reduce_near(x: UOp, steps: int, shifted: bool, abilities: Abilities) -> tup
     scale = steps / math.tau
     rounded = fma(x, scale, 0.5) + shifter if shifted else fma(x, scale, shifter)
     n, r = rounded - shifter - (0.5 if shifted else 0), x
-    if not abilities.has_fma:
+    if not features.has_fma:
         n, r = n.cast(FLOAT64), r.cast(FLOAT64)
-    for piece in constants.PI[size] if abilities.has_fma else constants.SHORT_PI[size]:
+    for piece in constants.PI[size] if features.has_fma else constants.SHORT_PI[size]:
         r = fma(n, -piece * 2 / steps, r)
     return r.cast(x.dtype), (bits(rounded) << (8 * size - 1)).bitcast(x.dtype)
 

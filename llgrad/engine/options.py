@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from llgrad.engine import disk_cache
 from llgrad.engine.buffer import Buffer
+from llgrad.engine.compiler import get_program
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.locks import graph_lock
-from llgrad.engine.program import get_program
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.trial import Trial
 from llgrad.engine.tuning import Plan, is_faster, search
@@ -27,7 +27,7 @@ WHOLE_GAIN, WHOLE_WINS = 0.01, 9
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CompileOptions:
     tune: float = False  # True, or a budget in seconds
     rules: Rules | None = None
     plans: Mapping[str, Mapping[str, Value]] = field(default_factory=dict)  # by kernel name

@@ -1,7 +1,8 @@
-"""Kernels that keep coming with new numbers get those numbers as run-time arguments.
+"""Shape specialization: which of a kernel's numbers are constants, and which are arguments.
 
-Otherwise a loop over lengths, offsets or constants would compile on every iteration. This
-works on single kernels, from any schedules. Within one graph of one shape, lookup.py acts first.
+Numbers that keep changing become run-time arguments. Otherwise a loop over lengths, offsets or
+constants would compile on every iteration. This works on single kernels, from any schedules.
+Within one graph of one shape, lookup.py acts first.
 """
 
 from collections import deque
@@ -28,7 +29,7 @@ VARIANTS = 2
 # plans depend more on their shapes, and a model has a few such shapes with no loop over them.
 SHAPES = 12
 LARGE_CONTRACTION = 1 << 22  # products
-REMEMBERED = 32  # variants for each family
+REMEMBERED = 32  # variants of each structure
 MAX_SCALARS = 64  # with more, a kernel spills them from its registers
 # A plan is made for the top of the class that an extent is in. Fewer classes compile less
 # often; more keep plans nearer to the real size.
@@ -52,13 +53,13 @@ class _Pattern(NamedTuple):
 
 
 @dataclass
-class _Family:
+class _Variants:
     exact: deque[Numbers] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     general: deque[Numbers] = field(default_factory=lambda: deque(maxlen=VARIANTS))
     patterns: deque[_Pattern] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
 
 
-_families: LRUCache[Hashable, _Family] = LRUCache(2048)
+_variants: LRUCache[Hashable, _Variants] = LRUCache(2048)
 
 
 def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
@@ -67,26 +68,26 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
     parts = find_contraction(kernel.ast)
     is_large = parts is not None and points([*axes_of(kernel.ast), *parts.k]) >= LARGE_CONTRACTION
     key = (renderer.key, shape, is_large)
-    family = _families.get(key)
-    if family is None:
-        family = _families[key] = _Family()
+    seen = _variants.get(key)
+    if seen is None:
+        seen = _variants[key] = _Variants()
     numbers = tuple([hole.value for hole in holes])
-    if numbers in family.exact:
+    if numbers in seen.exact:
         return kernel
-    pattern = next((pattern for pattern in family.patterns if pattern.fits(numbers)), None)
+    pattern = next((pattern for pattern in seen.patterns if pattern.fits(numbers)), None)
     if pattern is None:
-        relatives = _relatives(kernel.ast, holes, family, renderer, is_large)
+        relatives = _relatives(kernel.ast, holes, seen, renderer, is_large)
         pattern = _pattern(holes, relatives)
         room = min(MAX_SCALARS, MAX_ARGUMENTS - len(kernel.writes) - len(kernel.reads))
         if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > room:
-            family.exact.append(numbers)
+            seen.exact.append(numbers)
             return kernel
-        family.patterns.append(pattern)
+        seen.patterns.append(pattern)
     general = _apply(pattern, kernel, holes)
     if _workspace(general.ast) > max(SMALL_WORKSPACE, WORKSPACE_SLACK * _workspace(kernel.ast)):
-        family.exact.append(numbers)
+        seen.exact.append(numbers)
         return kernel
-    family.general.append(numbers)
+    seen.general.append(numbers)
     return general
 
 
@@ -98,10 +99,10 @@ def _workspace(ast: UOp) -> int:
 
 
 def _relatives(
-    ast: UOp, holes: Sequence[Hole], family: _Family, renderer: Renderer, is_large: bool
+    ast: UOp, holes: Sequence[Hole], seen: _Variants, renderer: Renderer, is_large: bool
 ) -> list[Numbers]:
     """The earlier variants to share one kernel with, if there are enough."""
-    known = [*family.exact, *family.general]
+    known = [*seen.exact, *seen.general]
 
     def changes(numbers: Numbers, *kinds: Kind) -> int:
         pairs = {(hole.value, old) for hole, old in zip(holes, numbers) if hole.kind in kinds}
