@@ -26,9 +26,9 @@ def test_scipy_gets_real_arrays():
 def test_scipy_objects_and_callbacks_work():
     from scipy import integrate, sparse
 
-    assert agrees(lambda x: sparse.diags(x * 2) @ (x + 1), data(5)) == "plain"
+    assert agrees(lambda x: sparse.diags(x * 2) @ (x + 1), data(5)) == "parts"
     decay = lambda x: integrate.solve_ivp(lambda t, y: -y * abs(x), (0, 1), x + 1).y[:, -1]
-    assert agrees(decay, data(5)) == "plain"
+    assert agrees(decay, data(5)) == "parts"
 
 
 @pytest.mark.parametrize("outer", [jit, lambda f: f])
