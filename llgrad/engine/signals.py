@@ -75,6 +75,18 @@ class Uninterrupted:
             _main_thread[0] = self._thread
             _run_handlers()
 
+    def allow(self, call: Callable[[], T], at_once: bool = True) -> T:
+        """Let handlers run during one call. With `at_once`, those that are waiting run first."""
+        if not self._thread:
+            return call()
+        try:
+            _main_thread[0] = self._thread
+            if at_once:
+                _run_handlers()
+            return call()
+        finally:
+            _main_thread[0] = 0
+
 
 class _Postponed:
     """Raises an error when its truth is tested, which a pending call can do from C."""

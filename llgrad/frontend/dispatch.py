@@ -12,7 +12,6 @@ import numpy as np
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
 from llgrad.frontend.graph.recorder import Options
-from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.policy import TIMINGS, Outcome, Policy
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding, Tally
@@ -112,15 +111,14 @@ class Dispatcher:
         try:
             if replay is None:
                 replay, found = self._trace(args, keywords)
+            if replay.pause:
+                return self._in_parts(replay, found, is_traced)
             result = replay.run(*found)
         except Failure as failure:
             outcome, again = Outcome.NOTHING, partial(self._fall_back, *failure.args)
         except (BadIndex, WrongGuess) as error:
             outcome, again = Outcome.PARTS, self._after(error)
         else:
-            del found
-            if replay.pause:
-                return self._in_parts(replay, result, is_traced)
             if is_traced:
                 tally.note("traced")
             tally.replayed += not is_traced
@@ -140,14 +138,15 @@ class Dispatcher:
             keep(self._stretches, general if replay.takes_ints else exact, replay)
         return replay, found
 
-    def _in_parts(self, first: Replay, frames: list[Frame], is_traced: bool) -> tuple[Outcome, Any]:
-        tally, run = self.tally, Run(self._stretches, self._options, self._home, first)
+    def _in_parts(self, first: Replay, found: Any, is_traced: bool) -> tuple[Outcome, Any]:
+        tally, run = self.tally, Run(self._stretches, self._options, self._home)
         try:
-            result = _realized(run.finish(frames))
+            result = _realized(run.finish(first, found))
         finally:
             tally.traces += run.traces
             tally.kernels = run.kernels if is_traced or run.traces else tally.kernels
-            tally.note("parts" if run.kernels else "plain", run.breaks, run.failure)
+            if run.breaks:  # or else its first replay has stopped
+                tally.note("parts" if run.kernels else "plain", run.breaks, run.failure)
         return Outcome.PARTS if run.kernels and not run.has_lost else Outcome.NOTHING, result
 
     def _plain(self, args: Any, keywords: Any, finding: Finding | None = None) -> Any:

@@ -95,19 +95,19 @@ class Replay:
         objects: Sequence[Any],
         registers: list[Any] | None = None,
     ) -> Any:
-        """With `registers`, the trace itself has run the steps before the last."""
+        """With `registers`, the steps before the last have been run."""
         if registers is None:
-            registers = self.registers.copy()
-            for at, span in self._used_spans:
-                registers[at] = span.buffer(arrays, self.device)
-            if self.steps:
-                self._run_steps(registers, numbers)
+            registers = self.begin(arrays, numbers)
         if not self.is_atomic:
             return self._end(*self._finish(cells, arrays, numbers, registers), *objects)
         with graph_lock if self.cells else _UNLOCKED, Uninterrupted():
             return self._end(*self._finish(cells, arrays, numbers, registers), *objects)
 
-    def _run_steps(self, registers: list[Any], numbers: list[Any]) -> None:
+    def begin(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
+        """Run the steps before the last, which change nothing. Gives the registers."""
+        registers = self.registers.copy()
+        for at, span in self._used_spans:
+            registers[at] = span.buffer(arrays, self.device)
         for step in self.steps:
             if isinstance(step, Segment):
                 try:
@@ -118,6 +118,7 @@ class Replay:
                 raise WrongGuess
             for at in step.spent:
                 registers[at] = None
+        return registers
 
     def _finish(
         self, cells: list[Any], arrays: list[Any], numbers: list[Any], registers: list[Any]

@@ -1,6 +1,8 @@
 """Takes a call from its first break to its end.
 
 After a break, the machine runs natively until it meets work on arrays. A stretch begins there.
+Signal handlers run only within the program's own calls, and before a stretch changes anything. So
+Ctrl-C always finds frames that agree with what has been done, and their `with` blocks are left.
 """
 
 import inspect
@@ -13,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cache import LRUCache
+from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Machine
-from llgrad.frontend.interpreter.native import NEED_THE_FRAME, call_from
+from llgrad.frontend.interpreter.native import NEED_THE_FRAME, prepare_call
 from llgrad.frontend.interpreter.resume import hand_back
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding
@@ -35,6 +38,8 @@ from llgrad.tensor.front import Front
 MAX_TRACES = 32
 # What a call may lose before it is handed back to CPython, and the price of each part, in seconds.
 ALLOWANCE, TRACE, REPLAY, STEP = 0.05, 3e-3, 6e-5, 1.5e-6
+
+_METHODS = (MethodType, BuiltinFunctionType)
 
 Stretches = LRUCache[Hashable, list[Replay]]
 
@@ -60,28 +65,25 @@ class Run:
 
     catches = False
 
-    def __init__(self, stretches: Stretches, options: Options, home: str, first: Replay) -> None:
+    def __init__(self, stretches: Stretches, options: Options, home: str) -> None:
         self._stretches, self._options, self._home = stretches, options, home
-        self._machine = Machine(self, [])
+        self._machine, self._signals = Machine(self, []), Uninterrupted()
         self._loss = 0.0  # against the plain function, apart from the machine's steps
         self._first_step = 0  # of the instruction that broke
-        self.kernels, self.traces = first.kernels, 0
-        self.breaks: dict[Any, None] = {first.pause: None}
+        self.kernels = self.traces = 0
+        self.breaks: dict[Any, None] = {}
         self.has_lost = False
         self.failure: Finding | None = None
 
-    def finish(self, frames: list[Frame]) -> Any:
-        machine, error = self._machine, None
-        machine.frames = frames
+    def finish(self, first: Replay, found: Any) -> Any:
+        """`found` holds the arguments of the first stretch's replay."""
+        frames, error = self._machine.frames, None
         try:
-            while self._run_natively():
-                replay, result = self._run_stretch(frames)
-                if replay.pause is None:
-                    return result
-                self.breaks[replay.pause] = None
-                frames[:] = result
-                del result
-            return self._result
+            with self._signals:
+                result = self._replay(first, found)
+                while frames:
+                    result = self._advance()
+                return result
         except Raised as raised:
             error = raised.error
         except GiveUp as reason:
@@ -90,7 +92,7 @@ class Run:
             self.failure = self.failure or Finding(
                 reason.reason, frame.code.source.co_filename, frame.line
             )
-        except BaseException as raised:  # from a signal's handler
+        except BaseException as raised:  # from a signal's handler, or from the first replay
             error = raised
         finally:
             del self._machine  # which holds this
@@ -99,49 +101,63 @@ class Run:
         finally:
             del error
 
-    def _run_natively(self) -> bool:
-        """True if a stretch begins, and False if the call has ended."""
+    def _advance(self) -> Any:
+        """Run natively, and then one stretch. Gives the call's result, if no frame is left."""
         machine = self._machine
         self._first_step = machine.steps + 1
         try:
-            self._result = machine.run()
+            return machine.run()
         except Break:
             machine.frames[-1].at = machine.frames[-1].begun
-            if self._is_losing():
-                raise GiveUp("it does little work on arrays between its breaks") from None
-            return True
-        return False
+        if self._is_losing():
+            raise GiveUp("it does little work on arrays between its breaks")
+        frames = machine.frames
+        site = tuple(
+            [(x.code, x.at, id(x.scope), *[y is NULL for y in x.slots + x.stack]) for x in frames]
+        )
+        try:
+            replay, found = self._signals.allow(partial(self._stretch_at, site, frames))
+            result = self._replay(replay, found)
+        except Failure as failure:
+            self.failure = failure.args[0]
+            raise GiveUp(self.failure.reason) from None
+        except BadIndex:
+            raise GiveUp("an index is out of range") from None
+        except WrongGuess:
+            self._options.may_guess, self._stretches[site] = False, []
+            raise GiveUp("a value that it reads from an array has changed") from None
+        self._loss = max(self._loss + REPLAY - replay.plain_seconds, -ALLOWANCE)
+        return result
 
     def _is_losing(self) -> bool:
         self.has_lost = self._loss + STEP * self._machine.steps > ALLOWANCE
         return self.has_lost
 
-    def _run_stretch(self, frames: list[Frame]) -> tuple[Replay, Any]:
-        site = tuple(
-            [(x.code, x.at, id(x.scope), *[y is NULL for y in x.slots + x.stack]) for x in frames]
-        )
+    def _stretch_at(self, site: Hashable, frames: list[Frame]) -> tuple[Replay, Any]:
         replay, found = find(self._stretches.get(site) or [], None, frames, None)
-        try:
-            if replay is None:
-                self._loss += TRACE
-                self.traces += 1
-                start = partial(resuming, site, frames)
-                replay, found, obstacle, _ = trace_stretch(start, self._options, self._home)
-                replay.script.source.constant([x.scope for x in frames])  # their ids are in the key
-                if obstacle is None:
-                    keep(self._stretches, site, replay)
-            result = replay.run(*found)
-        except Failure as failure:
-            self.failure = failure.args[0]
-            raise GiveUp("it raises") from None
-        except (BadIndex, WrongGuess) as error:
-            if isinstance(error, WrongGuess):
-                self._options.may_guess = False
-                self._stretches[site] = []
-            raise GiveUp("an index is out of range, or a guess was wrong") from None
-        self._loss = max(self._loss + REPLAY - replay.plain_seconds, -ALLOWANCE)
+        if replay is None:
+            self._loss += TRACE
+            self.traces += 1
+            start = partial(resuming, site, frames)
+            replay, found, obstacle, _ = trace_stretch(start, self._options, self._home)
+            replay.script.source.constant([x.scope for x in frames])  # their ids are in the key
+            if obstacle is None:
+                keep(self._stretches, site, replay)
+        return replay, found
+
+    def _replay(self, replay: Replay, found: Any) -> Any:
+        """Move the frames to the end of a stretch. Gives the call's result, if none is left."""
+        cells, arrays, numbers, objects, *done = found
+        done = done or [self._signals.allow(partial(replay.begin, arrays, numbers))]
+        result = replay.run(cells, arrays, numbers, objects, *done)
+        for values in (cells, arrays, objects, *done):  # the rest of the call may be long
+            values.clear()
         self.kernels += replay.kernels
-        return replay, result
+        self._machine.frames[:] = result if replay.pause else ()
+        if replay.pause is None:
+            return result
+        self.breaks[replay.pause] = None
+        return None
 
     def repeat(self) -> None:
         machine = self._machine
@@ -158,12 +174,16 @@ class Run:
         machine = self._machine
         if id(function) in NEED_THE_FRAME and (not args or function in (eval, exec)):
             raise GiveUp(f"it calls {function.__name__}")
-        if machine.steps != self._first_step and self._is_worth_tracing(function, args, tail):
+        # No handler covers the call that leaves a `with` block, so nothing may stop before it.
+        is_exit = type(function) in _METHODS and getattr(function, "__name__", "") == "__exit__"
+        may_begin = machine.steps != self._first_step and not is_exit
+        if may_begin and self._is_worth_tracing(function, args, tail):
             raise Break("")
         try:
             if function is primitives.load_global and args[1] in args[0]:
                 return args[0][args[1]]
-            return call_from(machine.frames[-1], function, args, keywords, tail)
+            call = prepare_call(machine.frames[-1], function, args, keywords, tail)
+            return self._signals.allow(call, at_once=tail and not is_exit)
         except BaseException as error:
             raise Raised(error) from None
 

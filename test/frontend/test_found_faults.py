@@ -3,6 +3,7 @@
 import collections
 import heapq
 import logging
+import os
 import random
 import typing
 from types import SimpleNamespace
@@ -10,9 +11,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llgrad import Tensor, grad, jit
+from llgrad import Tensor, grad, jit, no_grad
 from llgrad import numpy as xp
+from llgrad.tensor.modes import mode
 from test.frontend.both_ways import agrees, data, replays
+from test.test_signals import handle, stop, with_signal_at  # noqa: F401
 
 
 def test_a_list_plus_an_array_in_place_is_an_array():
@@ -75,6 +78,31 @@ def test_reasons_are_grammatical():
 
     (jitted := jit(f))(data(3))
     assert jitted.report().breaks[0].reason == "it keeps an errstate"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_an_interrupt_anywhere_in_a_call_in_parts_leaves_its_blocks(handle):  # noqa: F811
+    @jit(device="CPU")
+    def f(x):
+        with no_grad():
+            y = x * 2
+            os.getpid()
+        os.getpid()
+        with no_grad():
+            y = y + 1
+            os.getpid()
+            y = y * 3
+        return y
+
+    handle(stop)
+    x = Tensor.ones(2).realize()
+    call = lambda: f(x)
+    call(), call()
+    for at in range(1, with_signal_at(0, call), 2):
+        with pytest.raises(TimeoutError):
+            with_signal_at(at, call)
+        records, mode.records = mode.records, True
+        assert records
 
 
 # Opaque calls under `grad`

@@ -5,22 +5,23 @@ from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
+from llgrad.engine.signals import entered_without_signals
 from llgrad.frontend.interpreter.bytecode import Code
 from llgrad.frontend.interpreter.frames import NULL, Frame, Unread
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 
-# Each would see the variable that `call_from` adds, or must change the frame itself.
+# Each would see the variable that `prepare_call` adds, or must change the frame itself.
 NEED_THE_FRAME = {id(x) for x in (locals, vars, dir, eval, exec, breakpoint)}
 
 
-def call_from(
+def prepare_call(
     frame: Frame,
     function: Callable[..., Any],
     args: Sequence[Any],
     keywords: Mapping[str, Any],
     shows_variables: bool = True,
-) -> Any:
-    """Call a function from a real frame with this one's file, line and variables.
+) -> Callable[[], Any]:
+    """What calls a function from a real frame with this one's file, line and variables.
 
     Tracebacks, warnings, loggers and libraries such as NumExpr look at their caller.
     """
@@ -32,16 +33,16 @@ def call_from(
         if value is not NULL and value is not MISSING and name.isidentifier():
             variables[name] = value
     caller = FunctionType(_caller(frame.code, frame.line, tuple(variables)), frame.scope)
-    return caller(partial(function, *args, **keywords), *variables.values())
+    return partial(caller, partial(function, *args, **keywords), *variables.values())
 
 
 def with_traceback(error: BaseException, frames: Iterable[Frame]) -> BaseException:
     """An exception, with a line for each of the machine's frames that it has left, in order."""
     for frame in frames:
         try:
-            call_from(frame, _throw, (error,), {}, shows_variables=False)
+            prepare_call(frame, _throw, (error,), {}, shows_variables=False)()
         except BaseException as caught:
-            lines: Any = caught.__traceback__.tb_next.tb_next  # type: ignore[union-attr]
+            lines: Any = caught.__traceback__.tb_next  # type: ignore[union-attr]
             lines.tb_next = lines.tb_next.tb_next  # past `_throw`
             error.with_traceback(lines)
     return error
@@ -54,7 +55,7 @@ def _throw(error: BaseException) -> None:
 @lru_cache(1024)
 def _caller(code: Code, line: int, names: tuple[str, ...]) -> CodeType:
     unused = [f"x{at}" for at in range(len(names))]
-    template = eval(f"lambda call, {', '.join(unused)}: call()").__code__
+    template = entered_without_signals(eval(f"lambda call, {', '.join(unused)}: call()")).__code__
     return template.replace(  # type: ignore[no-any-return]
         co_varnames=(".call", *names),
         co_filename=code.source.co_filename,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.graph.numbers import is_number, plain
-from llgrad.frontend.interpreter.native import call_from
+from llgrad.frontend.interpreter.native import prepare_call
 from llgrad.frontend.stops import Break, Raised
 from llgrad.frontend.tracer.attributes import Flags, Flat
 from llgrad.frontend.tracer.context import Context
@@ -42,7 +42,7 @@ def call_opaque(
         try:
             with nullcontext() if recorder.has_tensors else recorder.paused():  # it may build graph
                 if frames:
-                    return call_from(frames[-1], function, *given)
+                    return prepare_call(frames[-1], function, *given)()
                 return function(*given[0], **given[1])
         finally:
             loan.take_back()
