@@ -70,6 +70,66 @@ def test_standard_classes_compile():
     replays(f, data(3))
 
 
+def test_sorting_follows_the_state_that_lt_reads():
+    class Job(SimpleNamespace):
+        __eq__, __hash__ = object.__eq__, object.__hash__
+
+        def __lt__(self, other):
+            return self.rank < other.rank
+
+    jobs = Job(rank=1), Job(rank=2)
+    f = jit(lambda x: x * (2 if sorted(jobs)[0] is jobs[0] else 3), strict=True)
+    assert f(np.ones(1)) == f(np.ones(1)) == 2
+    jobs[0].rank = 5
+    assert f(np.ones(1)) == 3
+
+
+def test_corners_of_builtins():
+    class Table(dict):
+        def __getitem__(self, key):
+            return 9
+
+    def equal_keys(table):
+        table[1] = 1
+        table[True] = 2
+
+    def missing(holder):
+        try:
+            return holder.absent
+        except AttributeError as error:
+            return error.name
+
+    agrees(lambda table: (dict(table), {**table}), Table(a=1))
+    agrees(equal_keys, {})
+    agrees(missing, SimpleNamespace())
+    agrees(lambda: max(1, 2, default=3))
+
+
+def test_issubclass_follows_a_change_of_bases():
+    first, second = type("First", (), {}), type("Second", (), {})
+    kind = type("Kind", (first,), {})
+    f = jit(lambda: issubclass(kind, second))
+    assert not (f() or f())
+    kind.__bases__ = (second,)
+    assert f()
+
+
+def test_an_exit_gets_a_traceback():
+    class Transaction:
+        def __enter__(self):
+            pass
+
+        def __exit__(self, kind, error, traceback):
+            self.is_committed = traceback is None
+            return True
+
+    def f(transaction):
+        with transaction:
+            raise ValueError
+
+    replays(f, Transaction())
+
+
 def test_reasons_are_grammatical():
     def f(x):
         with np.errstate(all="ignore"):

@@ -5,7 +5,7 @@ as it was, and another machine, or CPython, can run the same instruction.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType, FunctionType
+from types import CellType, FunctionType, TracebackType
 from typing import Any, Protocol
 
 from llgrad.frontend.interpreter import primitives
@@ -19,6 +19,8 @@ MAX_FRAMES = 200  # deeper recursion is CPython's to run, or to refuse
 
 _FUNCTION_PARTS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 16: "__annotate__"}
 _CLOSURE = 8
+# What an `__exit__` gets. It can tell this from None, and to look any closer is a break.
+_TRACEBACK = TracebackType(None, (None for _ in ()).gi_frame, 0, 0)  # type: ignore[attr-defined]
 
 
 class Objects(Protocol):
@@ -346,7 +348,7 @@ class Machine:
 
     def exit_with(self, frame: Frame, depth: int) -> None:
         leave, *_, error = self._top(frame, depth)
-        frame.stack.append(self.objects.call(leave, (type(error), error, None)))
+        frame.stack.append(self.objects.call(leave, (type(error), error, _TRACEBACK)))
 
     def throw(self, frame: Frame, count: int) -> None:
         error = self._top(frame, count)[0] if count else self.handled

@@ -190,9 +190,8 @@ def _array_attribute(t: Context, array: Any, name: str) -> Any:
 
 
 def _no_attribute(t: Context, instance: Any, name: str) -> Raised:
-    return Raised(
-        AttributeError(f"{t.type_of(instance).__name__!r} object has no attribute {name!r}")
-    )
+    message = f"{t.type_of(instance).__name__!r} object has no attribute {name!r}"
+    return Raised(AttributeError(message, name=name, obj=instance))
 
 
 def _is_data_descriptor(t: Context, member: Any) -> bool:

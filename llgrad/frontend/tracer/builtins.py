@@ -23,6 +23,7 @@ from llgrad.frontend.tracer import polyfills
 from llgrad.frontend.tracer.attributes import bound, lookup
 from llgrad.frontend.tracer.context import RULES, Context, Standin, natively, rule
 from llgrad.frontend.tracer.iterators import items_of
+from llgrad.frontend.tracer.kinds import is_mutable
 from llgrad.frontend.tracer.operators import is_scalar, pure
 
 
@@ -77,6 +78,8 @@ rule(math.prod)(_fold(math.prod, operator.mul))
 def _extreme(builtin: Callable[..., Any], beats: Any) -> None:
     @rule(builtin)
     def find(t: Context, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+        if len(args) != 1 and default is not MISSING:
+            return natively(builtin, 0, 0, default=0)  # which raises
         are_alike = len(args) > 1 and len(set(map(t.type_of, args))) == 1
         if are_alike and key is None and all(map(is_scalar, args)):
             return pure(t, builtin, args)  # with no condition on which of them it is
@@ -124,6 +127,8 @@ def _is_among(t: Context, kind: type, kinds: Any, hook: str, subject: Any) -> bo
         kinds = get_origin(kinds)
     if not (issubclass(type(kinds), type) and issubclass(type(kind), type)):
         raise Break("a test against something that is no class")
+    if hook == "__subclasscheck__" and is_mutable(kind):
+        t.heap.require(kind, "__mro__")
     check = lookup(t, type(kinds), hook)
     if check is getattr(type, hook) or type(kinds).__module__.startswith("numpy"):
         return issubclass(kind, kinds)

@@ -197,7 +197,7 @@ def _set_default(t: Context, table: Any, key: Any, default: Any = None, /) -> An
 def _update(t: Context, table: Any, source: Any = (), /, **named: Any) -> None:
     if issubclass(type(table), OrderedDict) and type(table) is not OrderedDict:
         raise Break(f"{type(table).__name__}.update")
-    if type(source) is dict:
+    if issubclass(type(source), dict) and lookup(t, type(source), "__iter__") is dict.__iter__:
         pairs = [*t.heap.view(source).items(), *named.items()]
     elif type(source) in (list, tuple) and not t.heap.is_outside(source) and _are_pairs(source):
         pairs = [*source, *named.items()]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from types import GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # By the id of a function. A rule takes the context, and then the function's own arguments.
 RULES: dict[int, Callable[..., Any]] = {}
 _ruled: list[Any] = []  # keeps those ids taken
+_ORDERINGS = ("__lt__", "__le__", "__gt__", "__ge__")
 
 
 def rule(*functions: Any) -> Callable[[F], F]:
@@ -121,7 +122,9 @@ class Context(ABC):
         def leaf(item: Any) -> Any:
             if is_number(item) or is_fixed(item):
                 return item
-            if not has_identity(type(item)) or issubclass(type(item), Standin):
+            kind = type(item)
+            is_ordered = any(type(getattr(kind, x)) is FunctionType for x in _ORDERINGS)
+            if is_ordered or not has_identity(kind) or issubclass(kind, Standin):
                 raise Break(f"an operation on a {self.type_of(item).__name__}")
             return self.heap.key(item)
 

@@ -340,7 +340,7 @@ class Heap:
             self._replaced.append((id(holder), key))
         self._fields[id(holder)][key] = value
         if (entry := self._latest[id(holder)].get(key)) is not None:
-            entry[:] = method, holder, *named, value  # no earlier value needs computing
+            entry[-1] = value  # no earlier value needs computing
         else:
             self._latest[id(holder)][key] = self._add(method, holder, *named, value)
 
