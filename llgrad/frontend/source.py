@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import combinations
 from operator import is_
+from traceback import walk_tb
 from types import CodeType
 from typing import Any
 
@@ -24,7 +25,7 @@ class Source:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.namespace: dict[str, Any] = {"same": same, "MISS": MISS}
+        self.namespace: dict[str, Any] = {"same": same, "MISS": MISS, "missed": _missed}
         self._constants: dict[int, str] = {}
         self._variables: list[str] = []
 
@@ -80,10 +81,22 @@ class Source:
         """An exception in one of the `checks` is a miss. In the other lines, it is a real one."""
         lines = [f"def replay({parameters}):"]
         if checks:
-            lines += ["  try:", *[f"    {x}" for x in checks], "  except Exception: return MISS"]
+            lines += [
+                "  try:",
+                *[f"    {x}" for x in checks],
+                "  except Exception as error: return missed(error)",
+            ]
         scope: dict[str, Callable[..., Any]] = {}
         exec(_compiled("\n".join(lines + [f"  {x}" for x in rest])), self.namespace, scope)
         return scope["replay"]
+
+
+def _missed(error: Exception) -> Any:
+    """A guard runs none of the user's code, so an exception from there is a signal handler's."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if not frame.f_globals.get("__name__", "llgrad").startswith(("llgrad", "numpy")):
+            raise error
+    return MISS
 
 
 def listed(names: Any) -> str:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from llgrad.engine.cell import traced_by
 from llgrad.engine.device import Device
+from llgrad.engine.signals import wrap_handlers
 from llgrad.frontend.compile import Compiled, compile_trace
 from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.interpreter.frames import NULL, Frame, Unread, drop_dead_arrays
@@ -96,7 +98,9 @@ def resuming(site: Hashable, frames: list[Frame], t: Tracer) -> None:
 def tracing(recorder: Recorder, home: str) -> Iterator[Tracer]:
     """Afterwards the trace holds nothing, so that a replay can overwrite what it read."""
     state_cell(Device.default)  # or the first draw would make it, as the trace's own
-    t = Tracer(recorder, home)
+    t, interrupts = Tracer(recorder, home), list[BaseException]()
+    is_droppable = not recorder.options.needs_graph
+    undo = wrap_handlers(partial(_noting, interrupts))
     try:
         with traced_by(recorder), intercepted(recorder.on_escape, recorder.program.device):
             yield t
@@ -107,6 +111,17 @@ def tracing(recorder: Recorder, home: str) -> Iterator[Tracer]:
             front._cell, front._view = cell, view
         for part in (t.machine, t.heap, t, recorder):
             vars(part).clear()
+        undo()
+        if interrupts and is_droppable:  # the tracer may have taken it for an operation's error
+            raise interrupts.pop()
+
+
+def _noting(interrupts: list[BaseException], handler: Callable[..., Any], *args: Any) -> None:
+    try:
+        handler(*args)
+    except Exception as error:
+        interrupts.append(error)
+        raise
 
 
 def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
@@ -121,6 +136,7 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
                     raise Failure(_here(t.machine.frames, earlier.reason)) from None
                 lessons.stop, lessons.where = (earlier.mark, Break(earlier.reason)), None
             except Restart:
+                lessons.groups = t.recorder.caller.missed_groups() or lessons.groups
                 if t.recorder.is_committed:
                     break
             except GiveUp as reason:
@@ -164,8 +180,7 @@ def _trace(t: Tracer, start: Start, lessons: _Lessons) -> Compiled:
             numpy_error(with_traceback(raised.error, raised.frames)),
             "it raises",
         )
-    if missed := t.recorder.caller.missed_groups():
-        lessons.groups = missed
+    if t.recorder.caller.missed_groups():
         raise Restart
     # Under `grad`, a Python float is a Tensor unless the function turns out to use NumPy.
     is_numpy = t.recorder.is_committed or not options.needs_graph

@@ -1,6 +1,7 @@
 """Programs that once differed under `jit` or `grad`."""
 
 import collections
+import dis
 import heapq
 import logging
 import os
@@ -15,7 +16,7 @@ from llgrad import Tensor, grad, jit, no_grad
 from llgrad import numpy as xp
 from llgrad.tensor.modes import mode
 from test.frontend.both_ways import agrees, data, replays
-from test.test_signals import handle, stop, with_signal_at  # noqa: F401
+from test.test_signals import handle, with_signal_at  # noqa: F401
 
 
 def test_a_list_plus_an_array_in_place_is_an_array():
@@ -40,6 +41,11 @@ def test_an_ndarray_that_takes_an_arrays_values_stays_an_ndarray():
 def test_a_numpy_scalar_times_a_tensor_compiles():
     f = jit(lambda x: np.sqrt(4) * x + np.float32(1) * x, strict=True)
     assert f(Tensor.ones(2)).tolist() == [3, 3]
+
+
+def test_comparing_a_dtype_with_a_class_compiles():
+    replays(lambda x: x * (x.dtype == float) + (x.dtype in (np.int8, np.float32)), data(3))
+    assert jit(lambda x: x.dtype != np.float32, strict=True)(Tensor.ones(1)) is False
 
 
 def test_a_new_array_owns_its_memory():
@@ -126,8 +132,9 @@ def test_an_exit_gets_a_traceback():
     def f(transaction):
         with transaction:
             raise ValueError
+        return transaction.is_committed
 
-    replays(f, Transaction())
+    assert jit(f, strict=True)(Transaction()) is False
 
 
 def test_reasons_are_grammatical():
@@ -138,6 +145,27 @@ def test_reasons_are_grammatical():
 
     (jitted := jit(f))(data(3))
     assert jitted.report().breaks[0].reason == "it keeps an errstate"
+
+
+stops = []
+
+
+def stop_where_cpython_can(number, frame):
+    """The signal comes from a trace function, which also runs where no real one is looked for."""
+    while frame and frame.f_code.co_name != "count":
+        frame = frame.f_back
+    if not (frame and bytes([dis.opmap["RESUME"], 2]) in frame.f_back.f_code.co_code[:12]):
+        stops.append(number)
+        raise TimeoutError
+
+
+def is_interrupted(at, call):
+    stops.clear()
+    try:
+        with_signal_at(at, call)
+    except TimeoutError:
+        return True
+    return False
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -154,15 +182,24 @@ def test_an_interrupt_anywhere_in_a_call_in_parts_leaves_its_blocks(handle):  # 
             y = y * 3
         return y
 
-    handle(stop)
+    handle(stop_where_cpython_can)
     x = Tensor.ones(2).realize()
     call = lambda: f(x)
     call(), call()
-    for at in range(1, with_signal_at(0, call), 2):
-        with pytest.raises(TimeoutError):
-            with_signal_at(at, call)
+    for at in range(1, with_signal_at(0, call)):
+        assert is_interrupted(at, call) == bool(stops)
         records, mode.records = mode.records, True
         assert records
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_a_handlers_error_during_a_trace_is_not_lost(handle):  # noqa: F811
+    handle(stop_where_cpython_can)
+    call = lambda: jit(lambda x: np.sort(x * 2).sum())(np.ones(3))
+    call()
+    count = with_signal_at(0, call)
+    for at in range(1, count, count // 40):
+        assert is_interrupted(at, call) == bool(stops)
 
 
 # Opaque calls under `grad`
@@ -203,6 +240,34 @@ def test_a_callback_sees_an_attribute_that_was_just_set():
 
     np.testing.assert_allclose(grad(f)(data(2)), 3)
     assert type(state.root) is np.ndarray
+
+
+def test_a_callback_sees_a_write_to_an_array():
+    optimize, root = pytest.importorskip("scipy.optimize"), np.zeros(2)
+
+    def f(x):
+        root[:] += 1
+        return x.sum() * optimize.brentq(lambda at: at - root[0], -9, 9)
+
+    np.testing.assert_allclose([grad(f)(data(1))[0] for _ in range(2)], [1, 2])
+    assert root.tolist() == [2, 2]
+
+
+def test_a_view_stays_a_view_across_opaque_calls():
+    def f(x, table):
+        rest = table[1:]
+        print(end="")
+        rest += 1
+        before = (x * table[:3]).sum()
+        np.random.default_rng(3).shuffle(table)
+        after = (x * rest).sum()
+        rest[0] = 7
+        np.random.default_rng(4).shuffle(rest)
+        return before + 100 * after
+
+    expected = [f(row, table := np.arange(4.0)) for row in np.eye(3)]
+    assert grad(f)(data(3), ours := np.arange(4.0)).tolist() == expected
+    assert ours.tolist() == table.tolist()
 
 
 def test_a_write_through_flat_counts_in_a_gradient():

@@ -85,10 +85,10 @@ def test_a_break_at_every_instruction(function, then, monkeypatch):
             tried.update([place, (place, step := self.steps)])
         return not is_paused and self.steps == step and Break("a test")
 
-    def finish(self, frames, real=run.Run.finish):
+    def finish(self, *args, real=run.Run.finish):
         nonlocal is_paused, resumed
         is_paused, resumed = True, resumed + 1
-        return real(self, frames)
+        return real(self, *args)
 
     stop_at(monkeypatch, stops)
     monkeypatch.setattr(run.Run, "finish", finish)

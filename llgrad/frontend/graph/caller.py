@@ -1,14 +1,16 @@
 """The caller's ndarrays: each gets an Array as its proxy when an operation first uses it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from llgrad.engine.buffer import Buffer
+from llgrad.engine.buffer import Buffer, upload
 from llgrad.engine.cell import Cell
 from llgrad.frontend.graph.program import Targets, TraceProgram
 from llgrad.frontend.graph.spans import Span, overlapping, span_of
+from llgrad.frontend.stops import GiveUp
+from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import Array
 from llgrad.numpy.operands import DTYPES, PLAIN
 
@@ -36,8 +38,9 @@ class Caller:
         self.inspected: set[Span] = set()  # those whose flags were read
         self.largest = 0
         self._program = program
-        self._detached: set[Span] = set()
-        self._retired: list[Array] = []  # their proxies, whose ids must stay taken
+        # Once other code has had the memory: each cell's value as of then, and the memory's.
+        self._agreed: dict[Cell, tuple[UOp, Any]] = {}
+        self._stale: set[Cell] = set()  # those whose memory it may have changed since
         self._groups = {id(array): group for group in groups for array in group}
         self._proxies: dict[int, Array] = {}  # by the id of the ndarray
 
@@ -54,31 +57,53 @@ class Caller:
             self.largest = max(self.largest, span.size)
         return self._proxies[id(array)]
 
-    def detach(self) -> None:
-        """Other code may now write to the arrays, so those that are only read become copies."""
-        written = {self.spans[cell] for cell in self.written()}
-        for span, buffer in self.buffers.items():
-            if span not in written and span not in self._detached:
-                self._detached.add(span)
+    def release(self, read: Callable[[Cell], Any] | None) -> None:
+        """Other code is about to run. With `read`, which computes a cell, it sees the writes."""
+        written = self.written()
+        for cell, span in self.spans.items():
+            buffer, flat = self.buffers[span], span.flat(self.arrays)
+            if cell in written and read is None:
+                continue
+            if cell not in self._agreed:
+                self._agreed[cell] = cell.value, (copy := flat.copy())
                 if buffer.borrowed:
-                    buffer.block = buffer.device.borrow(span.flat(self.arrays).copy())
-                for place in span.members:
-                    self._retired.append(self._proxies.pop(id(self.arrays[place])))
+                    buffer.block = buffer.device.borrow(copy)
+            if cell in written and read is not None:
+                span.store(self.arrays, read(cell).reshape(-1))
+                self._agreed[cell] = cell.value, flat.copy()
+            self._stale.add(cell)
+
+    def refresh(self, cell: Cell) -> None:
+        """Take in what other code has written since the `release`."""
+        if cell not in self._stale:
+            return
+        self._stale.remove(cell)
+        flat = self.spans[cell].flat(self.arrays)
+        if flat.tobytes() != self._agreed[cell][1].tobytes():
+            if cell.value.flags & GRAD:
+                raise GiveUp("a call that isn't understood changes an array that has a gradient")
+            cell.write(upload((copy := flat.copy()).reshape(cell.value.shape), cell.device))  # type: ignore[arg-type]
+            self._agreed[cell] = cell.value, copy
 
     def written_proxy(self, array: Any) -> Any:
-        """An ndarray's proxy, if that has other values than it has."""
-        proxy = self._proxies.get(id(array))
-        return proxy if proxy is not None and proxy._cell in self.written() else array
+        """An ndarray's proxy, if that has a gradient, or other values than it has."""
+        if (proxy := self._proxies.get(id(array))) is None:
+            return array
+        return proxy if proxy._cell.value.flags & GRAD or self._is_written(proxy._cell) else array
 
     def written(self) -> list[Cell]:
-        return [x for x, span in self.spans.items() if x.value.buffer is not self.buffers[span]]
+        return [*filter(self._is_written, self.spans)]
+
+    def _is_written(self, cell: Cell) -> bool:
+        if cell in self._agreed:
+            return cell.value is not self._agreed[cell][0]
+        return cell.value.buffer is not self.buffers[self.spans[cell]]
 
     def missed_groups(self) -> list[list[Any]]:
         """The overlapping arrays, if one was written while its proxy took it to be apart."""
         spans = {place: span for span in self.buffers for place in span.members}
         written = {self.spans[cell] for cell in self.written()}
-        live = [place for place, span in spans.items() if span not in self._detached]
-        groups = [[live[at] for at in x] for x in overlapping([self.arrays[at] for at in live])]
+        groups = overlapping(self.arrays)
         groups = [x for x in groups if not written.isdisjoint(map(spans.get, x))]
         if all(len({spans[place] for place in group}) == 1 for group in groups):
             return []
@@ -87,10 +112,11 @@ class Caller:
     def targets(self, cells: Iterable[Cell]) -> Targets:
         """Where the new values of some of the cells belong."""
         spans = {cell.value: self.spans[cell] for cell in cells}
+        released = {self.spans[cell] for cell in self._agreed}  # whose buffers are copies
         return {
             value: (self.buffers[span], not span.is_dense)
             for value, span in spans.items()
-            if self.buffers[span].borrowed and span not in self._detached
+            if self.buffers[span].borrowed and span not in released
         }
 
     def is_mapped(self, span: Span) -> bool:

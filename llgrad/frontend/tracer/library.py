@@ -34,7 +34,8 @@ _CREATORS = """arange array asanyarray asarray ascontiguousarray asfortranarray 
 # Functions that depend on their arguments alone, though NumPy doesn't dispatch them.
 _UNDISPATCHED = """bartlett blackman broadcast_shapes diag_indices dtype finfo hamming hanning iinfo
     indices isdtype issubdtype kaiser promote_types tril_indices triu_indices fft.fftfreq
-    fft.rfftfreq"""
+    fft.rfftfreq asarray_chkfinite base_repr binary_repr fromiter
+    lib.array_utils.normalize_axis_index lib.array_utils.normalize_axis_tuple"""
 # These are dispatched, but use files, print options or addresses.
 _IMPURE = """array2string array_repr array_str may_share_memory save savetxt savez savez_compressed
     shares_memory"""
@@ -79,13 +80,15 @@ def raises_on_float_errors() -> bool:
 
 
 def lift(t: Context, value: Any) -> Any:
-    """The Array for an ndarray."""
-    if not issubclass(type(value), np.ndarray):
-        return value
-    if reason := unfitness(value):
-        raise Break(f"it uses {reason}")
-    with _building(t, False):
-        return t.recorder.caller.lift(value)
+    """The Array for an ndarray, or for a view of one, up to date."""
+    if issubclass(type(value), np.ndarray):
+        if reason := unfitness(value):
+            raise Break(f"it uses {reason}")
+        with _building(t, False):
+            value = t.recorder.caller.lift(value)
+    if type(value) is Array:
+        t.recorder.caller.refresh(value._cell)
+    return value
 
 
 class _building:

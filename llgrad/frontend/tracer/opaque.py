@@ -7,19 +7,21 @@ Arrays that it gets, and the trace is then never replayed.
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
+from llgrad.engine.cell import Cell
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import prepare_call
-from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.stops import Break, Raised, Restart
 from llgrad.frontend.tracer.attributes import Flags, Flat
 from llgrad.frontend.tracer.context import Context
 from llgrad.frontend.tracer.kinds import is_atom
-from llgrad.frontend.tracer.library import build
+from llgrad.frontend.tracer.library import build, lift
 from llgrad.numpy.base import Array
 from llgrad.numpy.escape import escape
 from llgrad.tensor.modes import no_grad
@@ -29,12 +31,15 @@ def call_opaque(
     t: Context, reason: str, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
     recorder, heap = t.recorder, t.heap
+    if recorder.caller.missed_groups():
+        raise Restart
     recorder.reading, recorder.is_committed = reason, True
     recorder.refuse()
-    recorder.caller.detach()
+    recorder.caller.release(partial(_read, t) if recorder.options.has_effects else None)
     if recorder.options.has_effects:
         _make_changes(t)
     loan = _Loan(t, [*args, *keywords.values()])
+    recorder.caller.release(None)  # the loan has refreshed some
 
     def run(*hosts: Any) -> Any:
         frames, shown = t.machine.frames, loan.show(hosts)
@@ -56,6 +61,10 @@ def call_opaque(
     finally:
         heap.forget()
     return loan.adopt(result)
+
+
+def _read(t: Context, cell: Cell) -> Any:
+    return build(t, t.recorder.show, (cell, False), {}, is_numpy=True)
 
 
 def _only_shows(function: Any) -> bool:
@@ -95,7 +104,7 @@ class _Loan:
         if issubclass(kind, np.ndarray | Array):
             proxy = t.recorder.caller.written_proxy(value)
             if isinstance(proxy, Array):
-                self.arrays[id(value)] = proxy
+                self.arrays[id(value)] = lift(t, proxy)
         elif kind in (list, dict) and id(value) not in self._contents:
             if not (t.heap.is_outside(value) and t.heap.is_unchanged(value)):
                 self._contents[id(value)] = value, (contents := t.heap.view(value).copy())

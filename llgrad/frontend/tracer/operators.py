@@ -148,7 +148,7 @@ def scalar_method(t: Context, method: Any, args: Sequence[Any], keywords: Mappin
             return natively(method, t.concrete(args[0]), t.heap.key(args[1]))
         if issubclass(method.__objclass__, np.generic) and _refuses_numpy(t, args[1]):
             return NotImplemented
-        if not is_scalar(args[1]):
+        if not (is_scalar(args[1]) or (method.__objclass__ is np.dtype and is_fixed(args[1]))):
             return _unless_operator(method, args)
     if name == "join":
         args = [args[0], *[t.call(list, (x,)) for x in args[1:]]]
