@@ -48,6 +48,36 @@ def test_comparing_a_dtype_with_a_class_compiles():
     assert jit(lambda x: x.dtype != np.float32, strict=True)(Tensor.ones(1)) is False
 
 
+def test_a_step_that_makes_tensors_of_its_batches_replays():
+    def step(weight, batch):
+        x = Tensor(batch["x"], dtype=np.float32)
+        loss = (x * weight - Tensor(batch["y"])).square().sum()
+        loss.backward()
+        x += 1
+        return x
+
+    jitted, (ours, theirs) = jit(step), [Tensor.ones(3, requires_grad=True) for _ in range(2)]
+    for seed in range(6):
+        batch = {"x": data(3, seed=seed), "y": data(3, seed=seed + 9, dtype="f4")}
+        assert jitted(ours, batch).tolist() == step(theirs, batch).tolist()
+        np.testing.assert_allclose(ours.grad.numpy(), theirs.grad.numpy(), 1e-5)
+    assert jitted.report().latest == "replayed"
+
+
+def test_a_tensor_of_an_argument_is_a_copy_of_its_values_at_the_time():
+    def f(host):
+        before = Tensor(host)
+        host += 1
+        return before, Tensor(host)
+
+    jitted, copy = jit(f), jit(Tensor, strict=True)
+    for start in range(4):
+        host = np.full(2, float(start))
+        results = *jitted(host), copy(host)
+        host[:] = -1
+        assert [x.tolist()[0] for x in results] == [start, start + 1, start + 1]
+
+
 def test_a_new_array_owns_its_memory():
     def grown(x):
         y = x * 2
@@ -135,6 +165,24 @@ def test_an_exit_gets_a_traceback():
         return transaction.is_committed
 
     assert jit(f, strict=True)(Transaction()) is False
+
+
+def test_a_generator_that_a_loop_leaves_after_a_break_is_closed_at_once():
+    def count(closed):
+        try:
+            yield from (1, 2)
+        finally:
+            closed.append(True)
+
+    def f(x):
+        closed = []
+        for _ in count(closed):
+            print(end="")
+            x = x + 1
+            break
+        return x * len(closed)
+
+    assert agrees(f, data(3)) == "parts"
 
 
 def test_reasons_are_grammatical():

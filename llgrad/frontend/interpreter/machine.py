@@ -5,7 +5,7 @@ as it was, and another machine, or CPython, can run the same instruction.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType, FunctionType, TracebackType
+from types import CellType, FunctionType, GeneratorType, TracebackType
 from typing import Any, Protocol
 
 from llgrad.frontend.interpreter import primitives
@@ -154,6 +154,9 @@ class Machine:
         raise GiveUp(f"it uses the instruction {name}")
 
     def pop(self, frame: Frame, count: int) -> None:
+        for value in frame.stack[len(frame.stack) - count :]:
+            if type(value) is Unread and type(value.value) is GeneratorType:
+                raise Break("the end of a loop over a generator")  # which may have to be closed
         del frame.stack[len(frame.stack) - count :]
 
     def null(self, frame: Frame, _: None) -> None:

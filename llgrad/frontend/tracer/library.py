@@ -242,6 +242,9 @@ def call_llgrad(t: Context, function: Any, args: Sequence[Any], keywords: Mappin
             raise Break(f"llgrad.numpy.{name} of an ndarray")
         return operands.call(function, gives_own=True)
 
+    if function is Tensor and args and (tensor := _as_input(t, *args, **keywords)) is not None:
+        return tensor
+
     def leaf(value: Any) -> Any:
         if issubclass(type(value), np.ndarray) or t.is_proxy(value):
             return _contents(t, value)
@@ -255,6 +258,23 @@ def call_llgrad(t: Context, function: Any, args: Sequence[Any], keywords: Mappin
     keywords = {key: t.copy(x, leaf) for key, x in keywords.items()}
     t.recorder.reading = f"Tensor.{name}" if name[0] != "_" else f"{name.strip('_')}()"
     return build(t, function, args, keywords, is_numpy=False)
+
+
+def _as_input(t: Context, array: Any, /, *others: Any, **keywords: Any) -> Tensor | None:
+    """`Tensor(batch)`, for an ndarray that changes between calls. The guard makes the tensor."""
+    recorder, options = t.recorder, t.recorder.options
+    is_direct = type(array) is np.ndarray and id(array) in t.heap.paths and not unfitness(array)
+    if not is_direct or others or not {"dtype", "device"}.issuperset(keywords):
+        return None
+    varies = id(array) in recorder.arguments or not options.may_guess
+    writes_shared = any(cell.shared for cell in recorder.values)
+    if options.needs_graph or recorder.caller.written() or writes_shared or not varies:
+        return None
+    path, make = t.heap.path(array), partial(Tensor, **t.concrete(keywords))
+    with recorder.paused():
+        tensor = build(t, make, (array,), {}, is_numpy=False)
+    found = t.heap.read(t.source.call(make, path.name), tensor, (path.key, Tensor))
+    return build(t, Tensor.clone, (found,), {}, is_numpy=False)  # type: ignore[no-any-return]
 
 
 def _contents(t: Context, array: Any) -> Any:
