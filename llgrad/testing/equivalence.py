@@ -132,6 +132,8 @@ def _difference(found: Facts, expected: Facts) -> str | None:
 def _is_same(ours: Any, theirs: Any) -> bool:
     if type(ours) is not type(theirs):
         return False
+    if isinstance(ours, frozenset):  # which may hold a NaN
+        return sorted(map(repr, ours)) == sorted(map(repr, theirs))
     if isinstance(ours, tuple):
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
     if not isinstance(ours, float | complex | np.generic | np.ndarray):

@@ -60,7 +60,7 @@ def generate_python(random: Random, device: str | None = None) -> FuzzProgram:
     # A program dwells on a few of each, so that its changes are to what it reads.
     own = {
         "e": random.sample(reads, min(len(reads), 5)),
-        "s": random.sample(writes, min(len(writes), 3)),
+        "s": random.sample(writes, 3),
     }
 
     def expand(template: str, depth: int) -> str:
@@ -85,11 +85,13 @@ def generate_python(random: Random, device: str | None = None) -> FuzzProgram:
                     yield expand(line, DEPTH)
 
     names = sorted({x for line in setup for x in re.findall(r"^([a-z]\w*) = ", line)})
+    has_counters = random.random() < 0.25  # only numbers that vary show an unguarded alias
     function = [
         "global G",
         *[f"nonlocal {name}" for name in names],
         expand("u, v, y = $e, $c, x + 1", 1),
-        *block(DEPTH, random.randint(0, 4)),
+        *block(DEPTH, random.randint(0, 3)),
+        *[expand(f"{x} += 1", 0) for x in places if has_counters],
         expand(f"return u, v, $e, {random.choice(COMMON['results'])}", DEPTH),
     ]
     front = random.choice(["np.array", "np.array", "Tensor", "xp.array"])
@@ -97,10 +99,14 @@ def generate_python(random: Random, device: str | None = None) -> FuzzProgram:
     body += [expand(line, -1) for line in setup]
     body += [f"@jit(device={device or 'CPU'!r})", "def f(x, k):", *[f"    {x}" for x in function]]
     changes = [x for x in writes if "print" not in x]
-    changes += 2 * [x for x in writes if re.fullmatch(r"[\w.]+ = [\w.]+", x)]  # new aliases
+    aliases = [x for x in writes if re.fullmatch(r"[\w.]+ = [\w.]+", x)]
     for call in range(CALLS):
-        for _ in range(random.choice(CHANGES) if call else random.randint(0, 1)):
-            change = expand(random.choice(changes if random.random() < 0.85 else ["k = $c"]), -1)
+        options = [
+            changes if random.random() < 0.85 else ["k = $c"] for _ in range(random.choice(CHANGES))
+        ]
+        if call == CALLS - 1 and aliases:  # by now the traces have settled
+            options = [aliases]
+        for change in [expand(random.choice(x), -1) for x in options]:
             body += ["with contextlib.suppress(Exception):"]
             body += [f"    {line}" for line in change.split(r"\n")]
         body.append("f(x, k)")

@@ -171,7 +171,7 @@ writes: d["c"] = $e ## d.pop("c", 0) ## e.update(c=$e) ## e.move_to_end("a") ## 
 places: recent[$i]
 reads: ($e in seen) ## len(seen) ## sum(seen) ## sum(b for a, b in walls) ## sum(recent) ## row[$i]
     len(recent) ## len(word) ## (word == "a") ## len(seen | {3}) ## sum(row)
-writes: seen.add($e) ## seen.discard($e) ## seen = {$e} ## walls = frozenset([(0, $e)])
+writes: seen.add(int($e)) ## seen.discard($e) ## seen = {$e} ## walls = frozenset([(0, $e)])
     word = "a"
     recent.append($e) ## recent.rotate() ## recent = collections.deque(recent, 3) ## row = ($e, $e)
     word = word[::-1] ## row = [$e, 1] ## recent.append($e)\nfor w in $w(recent):\n    print(w)
