@@ -185,6 +185,24 @@ def test_a_generator_that_a_loop_leaves_after_a_break_is_closed_at_once():
     assert agrees(f, data(3)) == "parts"
 
 
+def test_a_finalizer_runs_where_its_object_is_dropped():
+    def f(x, log):
+        class Resource:
+            def __del__(self):
+                log.append("freed")
+
+        held = Resource()
+        x = x * 2
+        del held
+        log.append("deleted")
+        held = Resource()
+        x = x * 2
+        held = None
+        return x * len(log), held
+
+    assert agrees(f, data(3), []) == "parts"
+
+
 def test_reasons_are_grammatical():
     def f(x):
         with np.errstate(all="ignore"):

@@ -5,7 +5,7 @@ as it was, and another machine, or CPython, can run the same instruction.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from types import CellType, FunctionType, GeneratorType, TracebackType
+from types import CellType, FunctionType, TracebackType
 from typing import Any, Protocol
 
 from llgrad.frontend.interpreter import primitives
@@ -155,8 +155,7 @@ class Machine:
 
     def pop(self, frame: Frame, count: int) -> None:
         for value in frame.stack[len(frame.stack) - count :]:
-            if type(value) is Unread and type(value.value) is GeneratorType:
-                raise Break("the end of a loop over a generator")  # which may have to be closed
+            _require_no_finalizer(value)
         del frame.stack[len(frame.stack) - count :]
 
     def null(self, frame: Frame, _: None) -> None:
@@ -204,6 +203,7 @@ class Machine:
         frame.slots[slot] = NULL
 
     def store(self, frame: Frame, slot: int) -> None:
+        _require_no_finalizer(frame.slots[slot])
         frame.slots[slot] = frame.stack.pop()
 
     def make_cell(self, frame: Frame, slot: int) -> None:
@@ -385,6 +385,12 @@ class Machine:
 
 
 _INSTRUCTIONS: dict[str, Any] = dict(vars(Machine))
+
+
+def _require_no_finalizer(value: Any) -> None:
+    """A frame drops a value from before the break. A file or a generator may have to be closed."""
+    if type(value) is Unread and hasattr(kind := type(value.value), "__del__"):
+        raise Break(f"it drops a {kind.__name__}")
 
 
 def _with_part(function: Any, flag: int, part: Any) -> Any:
