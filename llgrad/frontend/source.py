@@ -6,7 +6,7 @@ function's namespace.
 
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import combinations
+from itertools import combinations, count
 from operator import is_
 from traceback import walk_tb
 from types import CodeType
@@ -27,33 +27,32 @@ class Source:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"same": same, "MISS": MISS, "missed": _missed}
         self._constants: dict[int, str] = {}
-        self._variables: list[str] = []
+        self._numbers = count()  # two threads may write shortcuts at once, and need distinct names
 
     def branch(self) -> "Source":
         other = Source()
         other.namespace, other._constants = self.namespace, self._constants
-        other._variables = self._variables
+        other._numbers = self._numbers
         return other
 
     def constant(self, value: Any) -> str:
         if value is None:
             return "None"
-        name = self._constants.setdefault(id(value), f"k{len(self.namespace)}")
-        self.namespace[name] = value
+        name = self._constants.get(id(value)) or f"k{next(self._numbers)}"
+        self.namespace[name], self._constants[id(value)] = value, name
         return name
 
     def variable(self) -> str:
-        self._variables.append(name := f"v{len(self._variables)}")
-        return name
+        return f"v{next(self._numbers)}"
 
     def let(self, expression: str) -> str:
         name = self.variable()
         self.lines.append(f"{name} = {expression}")
         return name
 
-    def unpack(self, expression: str, count: int) -> list[str]:
-        """Variables for the items of something that must have `count` of them."""
-        names = [self.variable() for _ in range(count)]
+    def unpack(self, expression: str, length: int) -> list[str]:
+        """Variables for the items of something that must have `length` of them."""
+        names = [self.variable() for _ in range(length)]
         self.lines.append(f"{listed(names)} = {expression}")
         return names
 

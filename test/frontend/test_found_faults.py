@@ -6,6 +6,7 @@ import heapq
 import logging
 import os
 import random
+import sys
 import typing
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import pytest
 
 from llgrad import Tensor, grad, jit, no_grad
 from llgrad import numpy as xp
+from llgrad.frontend.source import Source
 from llgrad.tensor.modes import mode
 from test.frontend.both_ways import agrees, data, replays
 from test.test_signals import handle, with_signal_at  # noqa: F401
@@ -201,6 +203,21 @@ def test_a_finalizer_runs_where_its_object_is_dropped():
         return x * len(log), held
 
     assert agrees(f, data(3), []) == "parts"
+
+
+def test_two_threads_that_write_shortcuts_get_distinct_names():
+    source, values, names = Source(), [object()], []
+
+    def interleave(frame, event, arg):
+        values.append(object())
+        names.append(source.branch().constant(values[-1]))
+        return interleave
+
+    previous = sys.gettrace()
+    sys.settrace(interleave)
+    first = source.constant(values[0])
+    sys.settrace(previous)
+    assert [source.namespace[name] for name in (first, *names)] == values
 
 
 def test_reasons_are_grammatical():
