@@ -414,7 +414,7 @@ def containers(log, n):
         groups[k % 2].append(k)
         recent.append(k)
     ordered.move_to_end("a")
-    return dict(groups), recent, [*ordered], ordered.pop("b"), {1, n} | {2}, "-".join("ab")
+    return groups, recent, ordered, ordered.pop("b"), {1, n} | {2}, "-".join("ab")
 
 
 # Control
