@@ -83,7 +83,7 @@ class Tally:
             lines += [f"    {finding}" for finding in self._breaks]
         if calls["plain"] or self._fallbacks:
             which = _count(calls["plain"], "call") if calls["plain"] else "the ends of some calls"
-            lines.append(f"  run as plain Python: {which}")
+            lines.append(f"  run by NumPy: {which}")
             lines += [f"    {finding}" for finding in self._fallbacks]
         if self.kernels:
             lines.append(f"  the latest trace ran {_count(self.kernels, 'kernel')}")

@@ -104,6 +104,9 @@ def tracing(recorder: Recorder, home: str) -> Iterator[Tracer]:
     try:
         with traced_by(recorder), intercepted(recorder.on_escape, recorder.program.device):
             yield t
+    except GeneratorExit:  # the interrupt came inside `contextmanager`, and has been raised
+        interrupts.clear()
+        raise
     finally:
         if t.settings is not None:
             set_settings(*t.settings)

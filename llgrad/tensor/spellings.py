@@ -53,7 +53,7 @@ def spelled(is_misread: Callable[..., object] | None = None) -> Callable[[F], F]
             try:
                 if not keywords:
                     return function(*args)
-                renamed = {renames.get(name, name): value for name, value in keywords.items()}
+                renamed = dict(zip(map(renames.get, keywords, keywords), keywords.values()))
                 if len(renamed) == len(keywords):
                     return function(*args, **renamed)
             except TypeError as error:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llgrad import Tensor, grad, jit, no_grad
+from llgrad import Tensor, grad, jit, nn, no_grad
 from llgrad import numpy as xp
 from llgrad.frontend.source import Source
 from llgrad.tensor.modes import mode
@@ -387,3 +387,30 @@ def test_logging_a_loss_loses_no_gradient(caplog):
 
     assert grad(f)(np.ones(2)).tolist() == [2, 2]
     assert caplog.messages == ["2.0"]
+
+
+def test_a_poly1d_is_compiled_and_its_changes_are_seen():
+    p = np.poly1d([1.0, 2.0, 3.0])
+    f = jit(lambda x: p(x) + np.poly1d([2.0, 1.0])(x), strict=True)
+    x = np.arange(3.0)
+    for constant in (3.0, 3.0, 3.0, 7.0):
+        p[0] = constant
+        assert f(x).tolist() == (x * x + 4 * x + constant + 1).tolist()
+    assert f.report().replayed
+
+
+def test_mask_indices_is_compiled():
+    replays(lambda x: x[np.mask_indices(4, np.triu, 1)], data(4, 4))
+
+
+def test_a_layer_made_in_the_function_is_compiled_and_drawn_afresh():
+    def f(x):
+        return nn.LayerNorm(3)(nn.Linear(in_features=4, out_features=3)(x))
+
+    def results(function):
+        Tensor.manual_seed(0)
+        return [function(Tensor.ones(2, 4)).numpy() for _ in range(4)]
+
+    jitted = jit(f, strict=True)
+    np.testing.assert_allclose(results(jitted), results(f), atol=1e-5)
+    assert jitted.report().replayed

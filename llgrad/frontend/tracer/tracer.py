@@ -60,7 +60,7 @@ FREE_STEPS, STEPS_PER_OPERATION = 60_000, 300
 _SILENCED = np.errstate()(lambda: None).__code__  # that of a function under `@np.errstate(...)`
 # llgrad's methods that handle the user's objects, and so are entered.
 _ENTERED = {id(x) for x in (Tensor.sequential, Tensor.train, Function.save_for_backward)}
-_ENTERED |= {id(np.fromfunction), id(np.iterable)}
+_ENTERED |= {id(np.fromfunction), id(np.iterable), id(np.mask_indices)}
 _BUILT = {id(modes.needing_mode), id(modes.is_mode_chosen)}
 _POLYNOMIALS = {
     f"numpy.polynomial.{name}"
@@ -77,10 +77,16 @@ _POLYNOMIALS = {
 _SCALARS = (*SIMPLE, slice, np.generic, np.dtype)
 
 
+def _origin_of(function: FunctionType) -> Origin:
+    """A layer's method that `spelled` has wrapped is still the layer's."""
+    source = origin(function.__globals__.get("__name__"))
+    is_layers = source is Origin.GRAPH and origin(function.__module__) is Origin.LIBRARY
+    return Origin.LIBRARY if is_layers else source
+
+
 def is_entered(function: FunctionType, home: str, args: Sequence[Any]) -> bool:
     """Whether a trace follows a Python function. `home` is the jitted function's package."""
-    scope = function.__globals__
-    source = origin(scope.get("__name__"))
+    scope, source = function.__globals__, _origin_of(function)
     if source is Origin.INSTALLED and package_of(scope) != home:
         return any(issubclass(type(x), Front) and not isinstance(x, Array) for x in args) or (
             uses_llgrad(scope)
@@ -156,7 +162,7 @@ class Tracer(Context):
         raise Break(f"a call of {name_of(function)}")
 
     def _call_function(self, function: Any, args: Any, keywords: Any, tail: bool) -> Any:
-        heap, source = self.heap, origin(function.__globals__.get("__name__"))
+        heap, source = self.heap, _origin_of(function)
         if (source is Origin.GRAPH and id(function) not in _ENTERED) or id(function) in _BUILT:
             return library.call_llgrad(self, function, args, keywords)
         if function.__code__ is _SILENCED:
@@ -167,6 +173,7 @@ class Tracer(Context):
         is_needed = source in (Origin.NUMPY, Origin.INSTALLED) and self._has_gradient(
             args, keywords
         )
+        is_polynomial |= source is Origin.NUMPY and function.__qualname__.startswith("poly1d.")
         if not (is_polynomial or is_needed or is_entered(function, self._home, args)):
             raise Break(f"a call of {name_of(function)}")
         function = inspect.unwrap(function) if id(function) in _ENTERED else function
