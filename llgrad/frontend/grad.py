@@ -11,7 +11,7 @@ from llgrad.frontend.dispatch import Dispatcher
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.stops import OfTensors
 from llgrad.frontend.transformed import Transformed
-from llgrad.numpy.escape import map_leaves
+from llgrad.numpy.host_calls import map_leaves
 from llgrad.tensor.front import Front
 
 

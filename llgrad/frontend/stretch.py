@@ -102,7 +102,7 @@ def tracing(recorder: Recorder, home: str) -> Iterator[Tracer]:
     is_droppable = not recorder.options.needs_graph
     undo = wrap_handlers(partial(_noting, interrupts))
     try:
-        with traced_by(recorder), intercepted(recorder.on_escape, recorder.program.device):
+        with traced_by(recorder), intercepted(recorder.on_host_call, recorder.program.device):
             yield t
     except GeneratorExit:  # the interrupt came inside `contextmanager`, and has been raised
         interrupts.clear()

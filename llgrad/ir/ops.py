@@ -242,7 +242,7 @@ class Scratch(NamedTuple):
     shared: bool = False  # between the work-items of a group
 
 
-class Instruction(NamedTuple):
+class Assembly(NamedTuple):
     """Assembly for one target. %0, %1, ... are the result's lanes, and then each operand's."""
 
     text: str

@@ -90,7 +90,7 @@ class NestPlanner:
         candidates = [unrolled] if unrolled else [*self._wide(self.parallel), None]
         choices = [Candidate(self._cost(self.top, axis), axis) for axis in candidates]
         self.cost, self.vector = min(choices, key=lambda choice: choice.cost)
-        self.turned = self._turned_axis()
+        self.transposed = self._transposed_axis()
 
     # Costs
 
@@ -152,7 +152,7 @@ class NestPlanner:
         long = [a for a in self._wide(self.parallel) if high(a.extent) >= self.lanes_along(vector)]
         return next((axis for axis in long if stride(address(node), axis) == 1), None)
 
-    def _turned_axis(self) -> Index | None:
+    def _transposed_axis(self) -> Index | None:
         if (vector := self.vector) is None:
             return None
         loads = [x for x in find(Op.LOAD, self.top) if stride(address(x), vector) not in (0, 1, -1)]
@@ -196,10 +196,10 @@ class NestPlanner:
                     steps[self.parallel[-2]] = Stepping(1, self.choose("rows", rows, (1, 2, 4)))
             return steps
         lanes = self.lanes_along(vector)
-        if self.turned is not None:
+        if self.transposed is not None:
             line = max(self.target.cache_line // self.target.vector_bytes, 1)
             line = self.choose("unroll", line, UNROLLS[:-1])
-            return {vector: Stepping(lanes, line), self.turned: Stepping(1, lanes)}
+            return {vector: Stepping(lanes, line), self.transposed: Stepping(1, lanes)}
         if vector is self.unrolled:
             return {vector: Stepping(lanes, high(vector.extent) // lanes)}
         size = self.code_size(self.top, vector)
@@ -349,6 +349,6 @@ def plan_copy(ast: UOp, target: CPUTarget) -> tuple[Sequence[Index], Plan]:
     """The plan for a small nest within a task."""
     planner = NestPlanner(ast, target)
     order = planner.order()
-    if planner.turned is not None:  # read along the lines
-        order.sort(key=lambda axis: axis is planner.turned)
+    if planner.transposed is not None:  # read along the lines
+        order.sort(key=lambda axis: axis is planner.transposed)
     return order, planner.plan(planner.steps())

@@ -157,14 +157,14 @@ def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
     folds = [node for node in find(Op.FOLD, planner.top) if node.ranges]
     axes = [axis for axis in planner.parallel if all(axis in node.ranges for node in folds)]
     axes = [axis for axis in axes if not axis.ranges]
-    if axes and planner.turned is None:
+    if axes and planner.transposed is None:
         count = planner.choose("tasks", max(count, 1), around(count, most=points(axes)))
     if count < 2 or not axes:
         return Blocks((), (), {})
-    if planner.turned is not None and planner.vector is not None:
+    if planner.transposed is not None and planner.vector is not None:
         side = max(SQUARE * planner.lanes // planner.target.vector_bytes, planner.lanes)
         side = planner.choose("square", side, around(side, planner.lanes))
-        squared = (planner.turned, planner.vector)
+        squared = (planner.transposed, planner.vector)
         cuts = [split(axis, side if axis in squared else 1, numbers) for axis in axes]
         changes = {axis: change for cut in cuts for axis, change in cut.changes.items()}
         return Blocks(tuple([axis for cut in cuts for axis in cut.outer]), (), changes)

@@ -1,8 +1,8 @@
 """Takes an attention kernel apart, and holds the arithmetic of a softmax that sees keys in blocks.
 
 For each query there are three running values: the greatest score so far, the sum of the weights
-relative to that peak, and the weighted sum of values. When the peak rises, both sums are scaled
-down (Milakov and Gimelshein, 2018; Dao et al., "FlashAttention", 2022).
+relative to that maximum, and the weighted sum of values. When the maximum rises, both sums are
+scaled down (Milakov and Gimelshein, 2018; Dao et al., "FlashAttention", 2022).
 """
 
 import math
@@ -59,10 +59,12 @@ class Attention(NamedTuple):
     def mean(self, weighted: UOp, total: UOp) -> UOp:
         return weighted * (1 / (total.eq(0).where(1, total) if self.empty_is_zero else total))
 
-    def statistics(self, peak: UOp, total: UOp) -> dict[UOp, UOp]:
+    def statistics(self, row_max: UOp, total: UOp) -> dict[UOp, UOp]:
         """The fold's further results, from a row's greatest score and its weights' sum."""
-        values = (finite_peak(peak), self.mean(total.like(1), total))
-        return {stand_in(self.result, self.row, slot=-1 - at): x for at, x in enumerate(values, 1)}
+        values = (finite_max(row_max), self.mean(total.like(1), total))
+        return {
+            placeholder(self.result, self.row, slot=-1 - at): x for at, x in enumerate(values, 1)
+        }
 
     def visible_keys(self, first_row: Size, last_row: Size) -> tuple[Size, Size]:
         """The start and stop of the keys outside which all these rows' scores are -inf."""
@@ -91,8 +93,8 @@ def find_attention(ast: UOp) -> Attention | None:
     row, key, depth, column = (_range(product(a.extent for a in g), next(numbers)) for g in groups)
     changes = _flatten(rows, row) | _flatten(axes_of(outer), key) | _flatten(columns, column)
     factors = [replace_ranges(x, changes | _flatten(axes_of(inner), depth)) for x in (left, right)]
-    sums, result = stand_in(inner, row, key), stand_in(outer, row, column)
-    further = {x: stand_in(x, row, slot=-1 - x.arg) for x in find(Op.RESULT, level(ast))}
+    sums, result = placeholder(inner, row, key), placeholder(outer, row, column)
+    further = {x: placeholder(x, row, slot=-1 - x.arg) for x in find(Op.RESULT, level(ast))}
     stores = [substitute(statement, {outer: result} | further) for statement in stores_of(ast)]
     return Attention(
         tuple([axis for axis in axes_of(ast) if axis not in changes]),
@@ -112,13 +114,13 @@ def find_attention(ast: UOp) -> Attention | None:
     )
 
 
-def finite_peak(peak: UOp) -> UOp:
+def finite_max(row_max: UOp) -> UOp:
     """What to subtract from the scores. Until one is above -inf, each weight must come out 0."""
-    return peak.eq(-math.inf).where(0, peak)
+    return row_max.eq(-math.inf).where(0, row_max)
 
 
-def weight(score: UOp, peak: UOp) -> UOp:
-    return (score - peak).apply(Op.EXP)
+def weight(score: UOp, row_max: UOp) -> UOp:
+    return (score - row_max).apply(Op.EXP)
 
 
 def _range(extent: Size, number: int) -> Index:
@@ -130,7 +132,7 @@ def _flatten(axes: Sequence[Index], flat: Index) -> dict[Index, Replacement]:
     return {axis: Replacement(index, ()) for axis, index in zip(axes, indices)}
 
 
-def stand_in(node: UOp, *axes: Index, slot: int = -1) -> UOp:
+def placeholder(node: UOp, *axes: Index, slot: int = -1) -> UOp:
     """A value that depends on these ranges, for a builder to define or replace."""
     return UOp(Op.PARAM, node.dtype, axes, Param(slot))
 

@@ -6,7 +6,7 @@ from llgrad.ir.graph import substitute
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.attention import margins, stand_in, visible_range
+from llgrad.lower.attention import margins, placeholder, visible_range
 from llgrad.lower.kernel import axes_of, find, level, stores_of
 
 
@@ -50,7 +50,7 @@ def find_attention_gradient(ast: UOp) -> AttentionGradient | None:
     stores, (*batch, row, depth, key, column) = stores_of(ast), axes_of(ast)
     slope, weight = (statement.src[3].src[0].src[0] for statement in stores[1:])
     sums = {axes_of(node)[0]: node for node in find(Op.FOLD, level(slope))}
-    names = {x: stand_in(x, row, key, slot=-at) for at, x in enumerate(sums.values(), 1)}
+    names = {x: placeholder(x, row, key, slot=-at) for at, x in enumerate(sums.values(), 1)}
     (left, right), (incoming, value) = (sums[axis].src[0].src for axis in (depth, column))
     return AttentionGradient(
         *(tuple(batch), row, depth, key, column, left, right, incoming, value),

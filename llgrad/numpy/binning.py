@@ -9,7 +9,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import implements
-from llgrad.numpy.escape import escape, read_integer
+from llgrad.numpy.host_calls import host_call, read_integer
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, integers
 from llgrad.ops.bounds import bounds
 from llgrad.ops.creation import full
@@ -120,7 +120,7 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None) -> tuple[Array, Array]
     else:
         reason = "np.histogram, whose range depends on data"
         ends = np.stack([a.min(), a.max()])
-        found = escape(reason, np.histogram_bin_edges, (ends, count, range), wrap=False)
+        found = host_call(reason, np.histogram_bin_edges, (ends, count, range), wrap=False)
     if found.dtype != FLOAT64:
         raise Unsupported(f"edges of {found.dtype}")
     edges = as_array(found, device)

@@ -232,7 +232,7 @@ def array(
     if order not in ("C", "F", "A", "K"):
         raise Unsupported(f"order={order!r}")
     if copy is False and not isinstance(object, Front):
-        if hooks.on_escape is not None and this_thread.trace:
+        if hooks.on_host_call is not None and this_thread.trace:
             raise Unsupported("copy=False")  # a trace can't follow another's memory
         object = sharing(np.asarray(object, copy=False))
     a, is_new = _converted(object, dtype, device)

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 from llgrad.numpy.base import Array, Unsupported, writable
-from llgrad.numpy.escape import escape
 from llgrad.numpy.hooks import device_named, hooks, intercepted
+from llgrad.numpy.host_calls import host_call
 from llgrad.numpy.operands import MixedDevices
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ def implements(*functions: Any) -> Callable[[F], F]:
 
 
 def explain(name: str, error: Exception) -> str:
-    """The reason for an escape."""
+    """The reason for a host call."""
     if isinstance(error, MixedDevices):
         raise ValueError(str(error)) from None
     _, found, keyword = str(error).partition("unexpected keyword argument ")
@@ -51,9 +51,9 @@ def attempt(
         except Exception as error:
             name = explain(name, error)
     if kwargs.get("device") in (None, "cpu"):
-        return escape(name, original, args, kwargs, writes=writes)
-    with intercepted(hooks.on_escape, device_named(kwargs["device"])):
-        return escape(name, original, args, {**kwargs, "device": None}, writes=writes)
+        return host_call(name, original, args, kwargs, writes=writes)
+    with intercepted(hooks.on_host_call, device_named(kwargs["device"])):
+        return host_call(name, original, args, {**kwargs, "device": None}, writes=writes)
 
 
 @cache

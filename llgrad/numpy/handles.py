@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array
-from llgrad.numpy.escape import escape
+from llgrad.numpy.host_calls import host_call
 from llgrad.numpy.layout import is_contiguous
 
 _SHORT_NAMES = {"C": "C_CONTIGUOUS", "F": "F_CONTIGUOUS", "W": "WRITEABLE", "A": "ALIGNED"}
@@ -60,7 +60,7 @@ class Flags:
         return self._ask(lambda flags: getattr(flags, name))
 
     def _ask(self, question: Callable[[Any], Any]) -> Any:
-        return escape("ndarray.flags", lambda host: question(host.flags), (self._array,))
+        return host_call("ndarray.flags", lambda host: question(host.flags), (self._array,))
 
 
 def _through_numpy(name: str) -> Callable[..., Any]:
@@ -68,7 +68,7 @@ def _through_numpy(name: str) -> Callable[..., Any]:
         return getattr(host.flat, name)(*args, **kwargs)
 
     def method(self: "Flat", *args: Any, **kwargs: Any) -> Any:
-        return escape("ndarray.flat", run, (self.base, *args), kwargs)
+        return host_call("ndarray.flat", run, (self.base, *args), kwargs)
 
     return method
 

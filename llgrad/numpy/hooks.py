@@ -10,7 +10,7 @@ from llgrad.engine.device import Device
 
 class _Hooks(threading.local):
     # Told the reason before anything is computed for the host.
-    on_escape: Callable[[str], None] | None = None
+    on_host_call: Callable[[str], None] | None = None
     device: Device | None = None  # of new arrays
 
 
@@ -19,14 +19,14 @@ hooks = _Hooks()
 
 @contextmanager
 def intercepted(
-    on_escape: Callable[[str], None] | None = None, device: Device | None = None
+    on_host_call: Callable[[str], None] | None = None, device: Device | None = None
 ) -> Iterator[None]:
-    previous = hooks.on_escape, hooks.device
+    previous = hooks.on_host_call, hooks.device
     try:
-        hooks.on_escape, hooks.device = on_escape, device
+        hooks.on_host_call, hooks.device = on_host_call, device
         yield
     finally:
-        hooks.on_escape, hooks.device = previous
+        hooks.on_host_call, hooks.device = previous
 
 
 def device_named(name: Any = None) -> Device:

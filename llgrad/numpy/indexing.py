@@ -26,8 +26,8 @@ from llgrad.numpy.base import (
 from llgrad.numpy.casts import as_element, convert
 from llgrad.numpy.creation import asarray
 from llgrad.numpy.dispatch import deliver, implements
-from llgrad.numpy.escape import escape
 from llgrad.numpy.formulas import COMBINERS
+from llgrad.numpy.host_calls import host_call
 from llgrad.numpy.layout import KNOWN_VIEWS, common_order
 from llgrad.numpy.masked import DEPENDS_ON_DATA, Masked, masked, snapshot, spread
 from llgrad.numpy.operands import (
@@ -42,7 +42,7 @@ from llgrad.numpy.operands import (
 )
 from llgrad.numpy.ufuncs import loop_dtypes
 from llgrad.ops import indexing
-from llgrad.ops.axes import is_stand_in
+from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.movement import expand, flatten, permute, reshape
 from llgrad.ops.reductions import size_as
 from llgrad.tensor import view as views
@@ -74,14 +74,14 @@ def _basic_view(array: Array, key: Any) -> UOp | None:
 
 
 def _is_integer(item: Any) -> bool:
-    return type(item) is int or isinstance(item, np.integer) or is_stand_in(item)
+    return type(item) is int or isinstance(item, np.integer) or is_int_proxy(item)
 
 
 def _items(array: Array, key: Any) -> list[Any]:
     """Integers, slices, None, `...` and Arrays."""
     items = list(key) if type(key) is tuple else [key]
     for place, item in enumerate(items):
-        if type(item) in (int, slice) or item is None or item is ... or is_stand_in(item):
+        if type(item) in (int, slice) or item is None or item is ... or is_int_proxy(item):
             continue
         if isinstance(item, np.integer):
             items[place] = int(item)
@@ -110,7 +110,9 @@ def _locate(array: Array, items: list[Any]) -> Subscript:
 def _select(array: Array, items: list[Any]) -> tuple[Subscript, indexing.Selection]:
     if any(map(_is_mask, items)):
         _locate(array, items)  # checks the masks' shapes
-        parts = [escape(DEPENDS_ON_DATA, np.nonzero, (x,)) if _is_mask(x) else (x,) for x in items]
+        parts = [
+            host_call(DEPENDS_ON_DATA, np.nonzero, (x,)) if _is_mask(x) else (x,) for x in items
+        ]
         items = [item for part in parts for item in part]
     found = _locate(array, items)
     return found, found.select(_no_count)

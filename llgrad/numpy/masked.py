@@ -14,7 +14,7 @@ from llgrad.engine.device import Device
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import WRITABLE, Array, fresh, over, result
-from llgrad.numpy.escape import escape
+from llgrad.numpy.host_calls import host_call
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.operands import constant
 from llgrad.ops.movement import permute, reshape
@@ -29,9 +29,9 @@ def compact(array: Any) -> None:
         return
     values, mask = array._selection
     if values.uop.flags & GRAD:
-        found = values[escape(DEPENDS_ON_DATA, np.nonzero, (mask,))]
+        found = values[host_call(DEPENDS_ON_DATA, np.nonzero, (mask,))]
     else:
-        found = escape(DEPENDS_ON_DATA, operator.getitem, (values, mask))
+        found = host_call(DEPENDS_ON_DATA, operator.getitem, (values, mask))
     array.__class__ = Array  # type: ignore[assignment]
     array._cell, array._view = found._cell, found._view
     del array._selection

@@ -23,9 +23,9 @@ from llgrad.numpy import (
 )
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, Unsupported, over, writable
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
-from llgrad.numpy.escape import escape, leaves
 from llgrad.numpy.handles import Flags, Flat
 from llgrad.numpy.hooks import hooks
+from llgrad.numpy.host_calls import host_call, leaves
 from llgrad.numpy.layout import placement
 from llgrad.numpy.operands import as_array
 from llgrad.tensor import dlpack, exchange
@@ -48,7 +48,7 @@ def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
         return IMPLEMENTATIONS[ufunc](*operands, **out)
     except Exception as error:
         reason = explain(name_of(ufunc), error)
-    return escape(reason, original, operands)
+    return host_call(reason, original, operands)
 
 
 def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
@@ -62,7 +62,7 @@ def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
         if (kind in (list, tuple) and self._role is SCALAR) or (
             name == "pow" and self.dtype == BOOL
         ):
-            return escape(f"the operator {name}", original, pair)
+            return host_call(f"the operator {name}", original, pair)
         return _operate(ufunc, original, *pair)
 
     def in_place(self: Array, other: Any) -> Any:
@@ -177,7 +177,7 @@ def _property(name: str) -> property:
         return attempt(label, _PROPERTIES.get(name), original, (self,), {}, name in _HANDLES)
 
     def assign(self: Array, value: Any) -> None:
-        escape(f"setting ndarray.{name}", setattr, (self, name, value), writes=True)
+        host_call(f"setting ndarray.{name}", setattr, (self, name, value), writes=True)
 
     return property(get, assign if name in ("flat", "real") else None)
 
@@ -188,14 +188,14 @@ def _of_scalars(name: str) -> property:
     def get(self: Array) -> Any:
         if self._role is not SCALAR or not hasattr(self.dtype.type, name):
             raise AttributeError(f"'Array' object has no attribute {name!r}")
-        return escape(name, getattr, (self, name), wrap=False)
+        return host_call(name, getattr, (self, name), wrap=False)
 
     return property(get)
 
 
 def _reading(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A method that gives Python's own values."""
-    return lambda *args, **kwargs: escape(name, function, args, kwargs, wrap=False)
+    return lambda *args, **kwargs: host_call(name, function, args, kwargs, wrap=False)
 
 
 _READERS: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -215,17 +215,17 @@ _READERS: dict[str, tuple[str, Callable[..., Any]]] = {
 def _index(self: Array) -> int:
     if self.ndim or self.dtype.kind not in "iu":  # NumPy asks this of every subscript
         raise TypeError("only integer scalar arrays can be converted to a scalar index")
-    return escape("an array used as an integer", operator.index, (self,), wrap=False)  # type: ignore[no-any-return]
+    return host_call("an array used as an integer", operator.index, (self,), wrap=False)  # type: ignore[no-any-return]
 
 
 def _hash(self: Array) -> int:
     if self._role is not SCALAR:
         raise TypeError("unhashable type: 'Array'")
-    return escape("hash()", hash, (self,), wrap=False)  # type: ignore[no-any-return]
+    return host_call("hash()", hash, (self,), wrap=False)  # type: ignore[no-any-return]
 
 
 def _round(self: Array, *digits: Any) -> Any:
-    return escape("round()", round, (self, *digits))
+    return host_call("round()", round, (self, *digits))
 
 
 def _len(self: Array) -> int:
@@ -241,8 +241,8 @@ def _iter(self: Array) -> Iterator[Array]:
 
 
 def _repr(self: Array) -> str:
-    text: str = escape("printing", repr, (self,), wrap=False)
-    return "A" + text[1:] if text.startswith("array") and hooks.on_escape is None else text
+    text: str = host_call("printing", repr, (self,), wrap=False)
+    return "A" + text[1:] if text.startswith("array") and hooks.on_host_call is None else text
 
 
 def _set_shape(self: Array, shape: Any) -> None:
@@ -262,12 +262,12 @@ def _resize(self: Array, *shape: Any, refcheck: bool = True) -> None:
         return new
 
     if shape and shape[0] is not None:
-        new = escape("ndarray.resize", resized, (writable(self),))
+        new = host_call("ndarray.resize", resized, (writable(self),))
         self._cell, self._view = new._cell, new._view
 
 
 def _reduce(self: Array) -> tuple[Any, ...]:
-    return as_array, (escape("pickling", lambda host: host.copy("K"), (self,), wrap=False),)
+    return as_array, (host_call("pickling", lambda host: host.copy("K"), (self,), wrap=False),)
 
 
 # NumPy's protocols
@@ -292,7 +292,7 @@ def _array_function(self: Array, function: Any, types: Any, args: Any, kwargs: A
     found = args and args[0] is self
     if found or any(leaf is self for leaf in leaves((*args, *kwargs.values()))):
         return call(function, args, kwargs)
-    # This is a `like=` argument, or in a container that an escape wouldn't look into.
+    # This is a `like=` argument, or in a container that a host call wouldn't look into.
     undispatched = getattr(function, "_implementation", None)
     return undispatched(*args, **kwargs) if undispatched else call(function, args, kwargs)
 
@@ -305,7 +305,7 @@ def _array(self: Array, dtype: Any = None, copy: bool | None = None) -> Any:
 
     shares = not copy and self._role is not SCALAR and (dtype is None or dtype == self.dtype)
     shares = shares or copy is False
-    return escape("conversion to an ndarray", convert, (self,), writes=shares, wrap=False)
+    return host_call("conversion to an ndarray", convert, (self,), writes=shares, wrap=False)
 
 
 def _dlpack(
@@ -323,7 +323,7 @@ def _dlpack(
         return dlpack.export(array, is_lent, copy, stream, max_version)
 
     dlpack.check_device(self, dl_device)
-    return escape("DLPack", export, (self,), writes=not copy, wrap=False)
+    return host_call("DLPack", export, (self,), writes=not copy, wrap=False)
 
 
 def _array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:

@@ -17,7 +17,7 @@ from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.casts import convert
 from llgrad.numpy.hooks import device_named
 from llgrad.numpy.layout import order_by_strides
-from llgrad.ops.axes import Axes, as_extent, is_stand_in
+from llgrad.ops.axes import Axes, as_extent, is_int_proxy
 from llgrad.ops.movement import stack
 from llgrad.tensor.promotion import DEFAULTS
 
@@ -42,7 +42,7 @@ def copy_of(array: NDArray[Any], device: Device) -> Array:
 
 
 def constant(number: Any, dtype: DType) -> UOp:
-    """A Python number, or the stand-in that `jit` passes for one, as a node."""
+    """A Python number, or the proxy that `jit` passes for one, as a node."""
     if dtype.kind in "iu":
         low, high = limits(dtype)
         number = int(number) if isinstance(number, float) else number
@@ -84,7 +84,7 @@ def as_array(value: Any, device: Device | None = None) -> Array:
         supported(value.dtype.newbyteorder("="))
         return copy_of(value, device)
     if isinstance(value, np.generic):
-        if hasattr(kind, "as_node"):  # the stand-in that `jit` passes
+        if hasattr(kind, "as_node"):  # the proxy that `jit` passes
             return result(constant(value, value.dtype), device)
         return result(const(value.item(), supported(value.dtype)), device)
     if kind not in (list, tuple, range):
@@ -150,10 +150,10 @@ def integers(value: Any) -> tuple[int, ...]:
 
 def extents(value: Any) -> Shape:
     """A shape, in which the run-time sizes of a jitted function stay as they are."""
-    given = value if isinstance(value, tuple | list) else (value,) if is_stand_in(value) else None
+    given = value if isinstance(value, tuple | list) else (value,) if is_int_proxy(value) else None
     if given is None:
         return integers(value)
-    return tuple([as_extent(n) if is_stand_in(n) else integer(n) for n in given])
+    return tuple([as_extent(n) if is_int_proxy(n) else integer(n) for n in given])
 
 
 def one_axis(axis: Any, rank: int) -> int:

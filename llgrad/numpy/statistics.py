@@ -7,7 +7,7 @@ import numpy as np
 from llgrad.ir.dtype import FLOAT64, INT64
 from llgrad.numpy.base import Array, Unsupported
 from llgrad.numpy.dispatch import implements
-from llgrad.numpy.escape import read_integer
+from llgrad.numpy.host_calls import read_integer
 from llgrad.numpy.joining import concatenate
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, one_axis
 from llgrad.numpy.shapes import atleast_2d, diagonal

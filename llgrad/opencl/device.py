@@ -19,7 +19,7 @@ from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool
 from llgrad.opencl.hopper import RetargetingError
-from llgrad.opencl.launch import Block, Linked
+from llgrad.opencl.launch import Allocation, Linked
 from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
@@ -89,13 +89,13 @@ class OpenCl(Device):
         self.pool = make_pool(hardware, self._allocate)
         on_clear(self.pool.clear)
 
-    def copy_in(self, block: Block, array: NDArray[Any]) -> None:
+    def copy_in(self, block: Allocation, array: NDArray[Any]) -> None:
         if array.size:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             with self._queue as queue:
                 self._cl.enqueue_copy(queue, block.memory, data)
 
-    def copy_out(self, block: Block, array: NDArray[Any]) -> None:
+    def copy_out(self, block: Allocation, array: NDArray[Any]) -> None:
         if array.size:
             with self._queue as queue:
                 self._cl.enqueue_copy(queue, array.reshape(-1).view(np.uint8), block.memory)
@@ -112,7 +112,7 @@ class OpenCl(Device):
         with self._queue:
             linked = Linked(self._timed_queue, calls, blocks, self._load)
 
-        def timer(frame: list[Block], scalars: Sequence[int]) -> float:
+        def timer(frame: list[Allocation], scalars: Sequence[int]) -> float:
             with self._queue as queue:
                 queue.finish()  # the two queues don't wait for each other
                 return linked.time(frame, scalars)
@@ -135,7 +135,7 @@ class OpenCl(Device):
             built = program.loaded.setdefault(self.name, self.renderer.load(program.binary))
         return built
 
-    def _allocate(self, nbytes: int) -> Block:
+    def _allocate(self, nbytes: int) -> Allocation:
         if nbytes > self._largest:
             raise MemoryError(
                 f"can't allocate {nbytes:,} bytes: the largest buffer that {self.name} allows has "
@@ -154,7 +154,7 @@ class OpenCl(Device):
                     f"{self.name} is out of memory: it can't give {nbytes:,} bytes, with "
                     f"{self.pool.in_use:,} in use"
                 ) from error
-        return Block(memory, next(self._serials))
+        return Allocation(memory, next(self._serials))
 
 
 def open_device(name: str) -> Device:

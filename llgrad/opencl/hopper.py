@@ -74,15 +74,15 @@ class Hopper(TensorCores):
     ) -> UOp:
         count, half = right.shape.lines // 2, ptx_type(right.memory.dtype)
         setup = f".reg .b64 a, b; mov.b64 b, {{%{count}, {_DESCRIPTOR}}};"
-        operands, turned = [*sums, _descriptor(builder, right, k)], [not right.shape.along_k]
+        operands, transposed = [*sums, _descriptor(builder, right, k)], [not right.shape.along_k]
         if isinstance(left, Panel):
             setup += f" mov.b64 a, {{%{count + 1}, {_DESCRIPTOR}}};"
-            first, turned = "a", [not left.shape.along_k, *turned]
+            first, transposed = "a", [not left.shape.along_k, *transposed]
             operands.append(_descriptor(builder, left, k))
         else:
             first = _numbered(count + 1, 4)
             operands.append(left)
-        flags = ", ".join(str(int(flag)) for flag in (bool(sums), 1, 1, *turned))
+        flags = ", ".join(str(int(flag)) for flag in (bool(sums), 1, 1, *transposed))
         name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{half}.{half}"
         text = _hidden(f"{{ {setup} {name} {_numbered(0, count)}, {first}, b, {flags}; }}")
         return builder.instruction(text, operands, FLOAT32, count, True, in_place=bool(sums))

@@ -16,7 +16,7 @@ from llgrad.opencl import driver
 from llgrad.opencl.render import parameter_slots
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     memory: Any  # a `pyopencl.Buffer`
     serial: int  # names it, without keeping it alive
 
@@ -64,7 +64,7 @@ class Linked:
                 everyone = (evaluate(grid.tasks, []) * grid.items,) if fixed else None
                 self._actions.append(_Launch(kernel, everyone, (grid.items,), grid, slots))
 
-    def run(self, blocks: list[Block], scalars: Sequence[int]) -> int:
+    def run(self, blocks: list[Allocation], scalars: Sequence[int]) -> int:
         frame = [block.serial for block in blocks]
         frame += scalars
         with self._queue as queue:
@@ -81,7 +81,7 @@ class Linked:
             self._queue.pace(len(self._actions), last)
         return -1
 
-    def time(self, blocks: list[Block], scalars: Sequence[int]) -> float:
+    def time(self, blocks: list[Allocation], scalars: Sequence[int]) -> float:
         """Run, and give the seconds that the kernels took. The queue must record them."""
         events: list[Any] = []
         with self._queue as queue:
@@ -91,7 +91,7 @@ class Linked:
             queue.finish()
         return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9)
 
-    def _set_arguments(self, frame: list[int], blocks: list[Block]) -> None:
+    def _set_arguments(self, frame: list[int], blocks: list[Allocation]) -> None:
         held = self._held
         for slot, users in self._users.items():
             if held.get(slot) != (word := frame[slot]):
@@ -102,7 +102,7 @@ class Linked:
                     set_argument(number, value)
                 held[slot] = word
 
-    def _is_true(self, queue: Any, block: Block) -> bool:
+    def _is_true(self, queue: Any, block: Allocation) -> bool:
         flag = np.empty(1, np.uint8)
         self._cl.enqueue_copy(queue, flag, block.memory)
         return bool(flag[0])

@@ -2,7 +2,7 @@
 
 from llgrad.ir.dtype import FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType, is_half
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import Instruction, Op
+from llgrad.ir.ops import Assembly, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
 from llgrad.lower.gpu.multipliers import registers
@@ -49,7 +49,7 @@ ptx = Rules()
 
 
 def _in_each_lane(text: str, x: UOp, dtype: DType) -> UOp:
-    details = Instruction(text, 1, pin=0)
+    details = Assembly(text, 1, pin=0)
     return stack([UOp(Op.INSTRUCTION, dtype, (scalar,), details) for scalar in registers([x])])
 
 

@@ -39,13 +39,13 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     long = [a for a in axes[:-1] if high(a.extent) >= SHORTEST_SIDE or points(axes) > CACHED]
     found = {a: [x for x in strided if stride(address(x), a) in (1, -1)] for a in long}
     read = max(found, key=lambda axis: len(found[axis]), default=None)
-    if read is None or not (turned := found[read]):
+    if read is None or not (transposed := found[read]):
         return False
     side = phases.choose("square", SIDE, (SIDE // 2, 2 * SIDE))
     lengths = {read: min(side, power_of_two_above(high(read.extent)))}
     lengths[written] = min(side * side // lengths[read], power_of_two_above(high(written.extent)))
     # Half of the local memory is left for another group.
-    room = target.local_bytes // 2 // sum(x.dtype.itemsize for x in turned)
+    room = target.local_bytes // 2 // sum(x.dtype.itemsize for x in transposed)
     while (lengths[read] + 1) * lengths[written] > room:
         lengths[max(lengths, key=lambda axis: lengths[axis])] //= 2
     if lengths[written] < SHORTEST_SIDE or lengths[read] * lengths[written] < SHORTEST_SIDE**2:
@@ -55,8 +55,8 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     tasks = product(shape)
     corner = dict(zip(axes, unravel(new_coordinate("task", high(tasks)), shape)))
     source, result = (_Side(a, lengths[a], corner.pop(a) * lengths[a]) for a in (read, written))
-    read_lanes = vector_lanes([read], turned)
-    written_lanes = vector_lanes([written], [*stores, *[x for x in loads if x not in turned]])
+    read_lanes = vector_lanes([read], transposed)
+    written_lanes = vector_lanes([written], [*stores, *[x for x in loads if x not in transposed]])
     items = source.length * result.length // max(read_lanes, written_lanes)
     most = min(items, target.max_items)
     items = phases.choose("group_items", min(ITEMS, most), around(min(ITEMS, most), most=most))
@@ -64,17 +64,17 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     square = GroupTile(builder, GroupPlan(items=items)).fix(corner)
 
     pitch = source.length + 1  # odd, so that a column lies in different banks
-    areas = [builder.scratch(x.dtype, result.length * pitch, shared=True) for x in turned]
+    areas = [builder.scratch(x.dtype, result.length * pitch, shared=True) for x in transposed]
     lines = list(_cover(square, source, result, read_lanes))
     for tile, _, _ in lines:
-        tile.fetch(turned)
+        tile.fetch(transposed)
     for tile, along, across in lines:
-        for node, area in zip(turned, areas):
+        for node, area in zip(transposed, areas):
             builder.store(area, across * pitch + along, tile.only(node), read_lanes)
     builder.barrier()
     lines = list(_cover(square, result, source, written_lanes))
     for tile, along, across in lines:
-        for node, area in zip(turned, areas):
+        for node, area in zip(transposed, areas):
             places = [(along + at) * pitch + across for at in range(written_lanes)]
             tile.assume(node, stack([builder.load(area, place) for place in places]))
     write_together([tile for tile, _, _ in lines], stores)

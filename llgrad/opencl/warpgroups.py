@@ -113,7 +113,7 @@ def _tiles(parts: Contraction, shape: Shape) -> WarpgroupTiles:
     return WarpgroupTiles(parts.left.dtype, rows, columns, DEPTH, warp_rows, columns, Hopper())
 
 
-class Rates(NamedTuple):
+class WarpgroupRates(NamedTuple):
     """Nanoseconds."""
 
     launch: float
@@ -128,14 +128,14 @@ class Rates(NamedTuple):
     partial_sum: float
 
 
-RATES = Rates(4500, 0.00022, 0.0105, 0.12, 0, 100, 0.035, 3000, 0.0015, 0.001)
+RATES = WarpgroupRates(4500, 0.00022, 0.0105, 0.12, 0, 100, 0.035, 3000, 0.0015, 0.001)
 COMPUTED_COST = 4  # vectors that go in the background, for one that passes through registers
 FUNCTION_COST = 3  # plain results, for each transcendental function in the epilogue
 
 
 def candidates(
     prepared: Prepared, target: Target, longest: int
-) -> Iterator[tuple[Rates, Persistence]]:
+) -> Iterator[tuple[WarpgroupRates, Persistence]]:
     """Every plan that fits, and how often it pays each rate. No sum has over `longest` products."""
     kernels, ast, parts = prepared
     left, right = (_factor(value, parts) for value in (parts.left, parts.right))
@@ -159,7 +159,7 @@ def candidates(
             splits = -(-steps // span)
             rounds = -(-count * splits // units)
             exposed = results * (rounds if shape.teams == 1 else 2)
-            usage = Rates(
+            usage = WarpgroupRates(
                 launch=1,
                 product=rounds * span * DEPTH * results,
                 element=rounds * span * elements,

@@ -110,17 +110,17 @@ class ScaledAttention(Composite):
         return visible, _chosen(visible, scores, -math.inf)
 
     def statistics(self, scores: UOp) -> tuple[UOp, UOp]:
-        peak = reduce(detach(scores), Op.MAX, _last(scores))
-        empty = peak.eq(-math.inf)
-        peak = empty.where(0, peak)
-        powers = total((scores - peak).apply(Op.EXP), _last(scores))
-        return peak, 1 / (empty.where(1, powers) if self.masked else powers)
+        row_max = reduce(detach(scores), Op.MAX, _last(scores))
+        empty = row_max.eq(-math.inf)
+        row_max = empty.where(0, row_max)
+        powers = total((scores - row_max).apply(Op.EXP), _last(scores))
+        return row_max, 1 / (empty.where(1, powers) if self.masked else powers)
 
     def weights(self, scores: UOp) -> UOp:
         if not self.masked:
             return softmax(scores, _last(scores))
-        peak, share = self.statistics(scores)
-        return (scores - peak).apply(Op.EXP) * share
+        row_max, share = self.statistics(scores)
+        return (scores - row_max).apply(Op.EXP) * share
 
     def dropped_out(self, x: _Operands, weights: UOp) -> UOp:
         if x.dropout is None:
@@ -194,9 +194,10 @@ class ScaledAttentionGradient(Composite):
         return self.attention.has_kernel(operands[:-4], [1], backend)
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
-        x, (incoming, peak, share, mean_slope) = self.attention.named(operands[:-4]), operands[-4:]
+        x = self.attention.named(operands[:-4])
+        incoming, row_max, share, mean_slope = operands[-4:]
         visible, score = self.attention.at_point(x, axes)
-        weight = (score - peak).apply(Op.EXP) * share
+        weight = (score - row_max).apply(Op.EXP) * share
         slope = self.attention.dropped_out(x, fold(Op.ADD, incoming * x.value, [axes["c"]]))
         slope = _chosen(visible, weight * (slope - mean_slope) * x.scale, 0)
         weight = _chosen(visible, self.attention.dropped_out(x, weight), 0)

@@ -1,7 +1,7 @@
 """Checks for the axes and sizes that users pass.
 
 Under `jit` a size may be known only at run time. In a graph it is then an `Index`. To Python it is
-a stand-in for an int, and each comparison of that becomes a condition for replaying the trace.
+a proxy for an int, and each comparison of that becomes a condition for replaying the trace.
 """
 
 import operator
@@ -53,19 +53,19 @@ def _is_several(value: Any) -> bool:
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
 
 
-def is_stand_in(value: Any) -> bool:
+def is_int_proxy(value: Any) -> bool:
     return hasattr(type(value), "as_extent")
 
 
 def as_extent(count: Any, limit: int | None = None) -> Size:
     """An integer as an extent. One with a `limit` may become a new run-time size."""
-    size: Size = count.as_extent(limit) if is_stand_in(count) else operator.index(count)
+    size: Size = count.as_extent(limit) if is_int_proxy(count) else operator.index(count)
     return size
 
 
 def as_offset(position: Any, last: int) -> Size:
     """An integer from 0 to `last`, as the start of a region."""
-    size: Size = position.as_offset(last) if is_stand_in(position) else position
+    size: Size = position.as_offset(last) if is_int_proxy(position) else position
     return size
 
 

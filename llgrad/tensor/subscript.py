@@ -10,7 +10,7 @@ from llgrad.ir.index import high, low
 from llgrad.ir.ops import Region, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.ops import indexing, movement
-from llgrad.ops.axes import as_extent, as_number, as_offset, is_stand_in, static
+from llgrad.ops.axes import as_extent, as_number, as_offset, is_int_proxy, static
 
 Item: TypeAlias = int | slice | EllipsisType | UOp | None
 
@@ -102,7 +102,7 @@ def _span(item: slice, extent: Size) -> tuple[Size, int, Size]:
     if item.start is None and item.stop is None and item.step is None:
         return 0, 1, extent
     count = as_number(extent)
-    if any(map(is_stand_in, (item.start, item.stop, count))) and item.step in (None, 1):
+    if any(map(is_int_proxy, (item.start, item.stop, count))) and item.step in (None, 1):
         start, stop = _bound(item.start, 0, count), _bound(item.stop, count, count)
         if stop <= start:
             return 0, 1, 0
@@ -113,8 +113,8 @@ def _span(item: slice, extent: Size) -> tuple[Size, int, Size]:
 
 
 def _bound(end: Any, default: int, count: int) -> int:
-    """One end of a slice, by comparisons alone: `slice.indices` would read a stand-in's value."""
+    """One end of a slice, by comparisons alone: `slice.indices` would read a proxy's value."""
     if end is None:
         return default
-    position: int = end if is_stand_in(end) else operator.index(end)
+    position: int = end if is_int_proxy(end) else operator.index(end)
     return max(position + count, 0) if position < 0 else min(position, count)

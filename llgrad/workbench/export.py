@@ -19,7 +19,7 @@ from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
 from llgrad.llvm.standalone import CSignature, compile_standalone, is_in_c_library, target_named
 from llgrad.numpy.base import over
-from llgrad.numpy.escape import map_leaves
+from llgrad.numpy.host_calls import map_leaves
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 from llgrad.workbench.capture import Capture, capture, name_of
@@ -92,7 +92,7 @@ def _capture_for_every_size(
     while True:
         named = {x: as_index(new_size(at, least[x], largest[x])) for at, x in enumerate(largest)}
         fronts = [
-            _stand_in(leaf, tuple([named[n] if isinstance(n, str) else n for n in shape]))
+            _placeholder(leaf, tuple([named[n] if isinstance(n, str) else n for n in shape]))
             for leaf, shape in zip(given, shapes)
         ]
         inputs = [front._cell for front in fronts]
@@ -145,7 +145,7 @@ def _named_shapes(
     return named, largest
 
 
-def _stand_in(example: Any, shape: Shape) -> Front:
+def _placeholder(example: Any, shape: Shape) -> Front:
     """An input like the example. It has no memory, and shares nothing with the other inputs."""
     device, dtype = Device[Device.CPU], as_dtype(example.dtype)
     cell = Cell(buffer_node(Buffer(device, dtype, high(numel(shape))), shape), device)

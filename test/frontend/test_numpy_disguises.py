@@ -1,4 +1,4 @@
-"""State that code reads without naming it, and stand-ins that must pass for the real thing."""
+"""State that code reads without naming it, and proxys that must pass for the real thing."""
 
 import enum
 from collections import defaultdict

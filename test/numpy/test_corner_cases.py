@@ -142,7 +142,7 @@ CORNERS = lines("""
     a.base is None
 """)
 # NumPy itself computes these, or part of them.
-ESCAPING = lines("""
+HOST_CALLS = lines("""
     np.var(a, mean=a.mean()) ## np.nanargmax(n) ## np.sum(z, axis=0) ## a.any(0, None, None, True)
     z.argmax(0) ## s.argsort() ## np.argsort(z) ## s.fill(1) ## np.pad(z, 1) ## np.round(m)
     np.round(i, -1) ## m ** m ## 2 ** m ## i < 2**63 ## u == -1 ## np.where(m, u[:3], 300)
@@ -175,9 +175,9 @@ ESCAPING = lines("""
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("line", CORNERS + ESCAPING)
+@pytest.mark.parametrize("line", CORNERS + HOST_CALLS)
 def test_as_numpy(line):
-    run(line, compiled=line not in ESCAPING)
+    run(line, compiled=line not in HOST_CALLS)
 
 
 @pytest.mark.parametrize("size", [96, 101])

@@ -76,7 +76,7 @@ COMPILED = lines("""
     np.corrcoef(a, b, False) ## np.cov(a[:, :1], rowvar=False) ## np.cov(f, None, False)
 """)
 
-ESCAPING = lines("""
+HOST_CALLS = lines("""
     bool(s) ## float(z) ## int(k) ## [1, 2, 3][k] ## v.tolist() ## a.item(5) ## f"{s:.2f}" ## str(a)
     hash(s) ## round(s) ## round(s, 1) ## s.is_integer() ## 3.0 in v ## [0] * k ## a[k] ## v[k:]
     a[a > 0] ## a[:, v > 0] ## a[m].T ## a[a > 0].shape ## a[a > 0] = b[b > 0][: (a > 0).sum()]
@@ -123,7 +123,7 @@ def test_compiled(line):
     run(line)
 
 
-@pytest.mark.parametrize("line", ESCAPING)
+@pytest.mark.parametrize("line", HOST_CALLS)
 def test_run_by_numpy(line):
     run(line, compiled=False)
 

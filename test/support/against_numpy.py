@@ -36,7 +36,7 @@ def twin(host):
 
 
 @contextmanager
-def escapes():
+def host_calls():
     """Collects the reasons."""
     reasons = []
     with intercepted(reasons.append):
@@ -91,11 +91,11 @@ def _overlap(first, second):
 def check(function, *arguments, compiled=True, layout=True):
     """The result or the exception, the writes to the arguments, and what aliases them.
 
-    If `compiled`, a call that NumPy accepts must not escape.
+    If `compiled`, a call that NumPy accepts must make no host call.
     """
     theirs, mine = [twin(x) for x in arguments], [like(x) for x in arguments]
     expected = _outcome(function, theirs)
-    with escapes() as reasons:
+    with host_calls() as reasons:
         got = _outcome(function, mine)
     if compiled and not isinstance(expected, Exception):
         assert not reasons

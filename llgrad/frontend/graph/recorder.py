@@ -192,7 +192,7 @@ class Recorder:
 
     # Reading values
 
-    def on_escape(self, reason: str) -> None:
+    def on_host_call(self, reason: str) -> None:
         self.reading = reason
 
     def require_known(self, node: UOp) -> None:
@@ -204,7 +204,7 @@ class Recorder:
             self.compute([node])
 
     def show(self, cell: Cell, writes: bool) -> NDArray[Any] | None:
-        if writes:  # NumPy gets a copy, and the escape writes that back
+        if writes:  # NumPy gets a copy, and the host call writes that back
             return None
         value = cell.storable()
         is_constant = self._is_constant(value)

@@ -24,7 +24,7 @@ from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, GiveUp, Raised
-from llgrad.frontend.tracer.context import Context, Standin, natively, rule
+from llgrad.frontend.tracer.context import Context, Proxy, natively, rule
 from llgrad.frontend.tracer.kinds import (
     BUILTIN_METHODS,
     CACHED,
@@ -115,7 +115,7 @@ def _slot(t: Context, descriptor: Any, instance: Any) -> Any:
         return natively(descriptor.__get__, instance)
     is_known = owner in _ORDINARY or is_mutable(owner) or issubclass(owner, BaseException)
     is_known |= owner in (type, MethodType, ModuleType) and (owner, name) != (type, "__dict__")
-    if not is_known or name in _HIDDEN or issubclass(type(instance), Standin | Generator):
+    if not is_known or name in _HIDDEN or issubclass(type(instance), Proxy | Generator):
         raise Break(f"{owner.__name__}.{name}")
     if (value := t.heap.slot(instance, descriptor)) is MISSING:
         raise _no_attribute(t, instance, name)
@@ -126,7 +126,7 @@ def _slot(t: Context, descriptor: Any, instance: Any) -> Any:
     return value
 
 
-class ClassTable(Standin):
+class ClassTable(Proxy):
     """A class's `__dict__`."""
 
     kind = MappingProxyType
@@ -138,7 +138,7 @@ class ClassTable(Standin):
         return vars, self.owner
 
 
-class Flags(Standin):
+class FlagsProxy(Proxy):
     kind = type(np.empty(0).flags)
 
     def __init__(self, array: Any) -> None:
@@ -148,7 +148,7 @@ class Flags(Standin):
         return getattr, self.array, "flags"
 
 
-class Flat(Standin):
+class FlatProxy(Proxy):
     """An ndarray's `flat`, as long as it is only indexed."""
 
     kind = np.flatiter
@@ -166,7 +166,7 @@ def require_own_memory(t: Context, array: Any, name: str) -> None:
         raise GiveUp(f"it uses the {name} of an array that it has made")
 
 
-def read_flag(t: Context, flags: Flags, name: str) -> Any:
+def read_flag(t: Context, flags: FlagsProxy, name: str) -> Any:
     name = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name).lower()
     if name not in _FLAGS.split():
         require_own_memory(t, flags.array, name)
@@ -178,9 +178,9 @@ def read_flag(t: Context, flags: Flags, name: str) -> Any:
 
 def _array_attribute(t: Context, array: Any, name: str) -> Any:
     if name == "flags":
-        return Flags(array)
+        return FlagsProxy(array)
     if name == "flat":
-        return Flat(array)
+        return FlatProxy(array)
     if name == "device":
         return "cpu"
     if name not in ARRAY_ATTRIBUTES:
@@ -302,7 +302,7 @@ def _get(t: Context, value: Any, name: str) -> Any:
     kind = type(value)
     if kind is Tensor:
         return _ordinary_attribute(t, value, name)
-    if kind is Flags:
+    if kind is FlagsProxy:
         return read_flag(t, value, name)
     if value is this_thread and name == "trace":
         return True

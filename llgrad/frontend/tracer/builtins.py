@@ -21,7 +21,7 @@ from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, Raised
 from llgrad.frontend.tracer import polyfills
 from llgrad.frontend.tracer.attributes import bound, lookup
-from llgrad.frontend.tracer.context import RULES, Context, Standin, natively, rule
+from llgrad.frontend.tracer.context import RULES, Context, Proxy, natively, rule
 from llgrad.frontend.tracer.iterators import items_of
 from llgrad.frontend.tracer.kinds import is_mutable
 from llgrad.frontend.tracer.operators import is_scalar, pure
@@ -184,7 +184,7 @@ def _import(t: Context, name: str, scope: Any, _: Any, names: Any, level: int, /
 # Context managers
 
 
-class Block(Standin):
+class InertContext(Proxy):
     """One that means nothing to a replay, which warns of nothing and is never interrupted."""
 
     def __init__(self, t: Context, kind: type) -> None:
@@ -192,26 +192,28 @@ class Block(Standin):
 
 
 @rule(np.errstate)
-def error_state(t: Context, /, **options: Any) -> Block:
+def error_state(t: Context, /, **options: Any) -> InertContext:
     natively(np.errstate, **(options := t.concrete(options)))
     if not {"ignore", "warn", None}.issuperset(options.values()):
         raise Break("it asks NumPy to raise floating-point errors")
-    return Block(t, np.errstate)
+    return InertContext(t, np.errstate)
 
 
 @rule(Uninterrupted)
-def _uninterrupted(t: Context, /) -> Block:
-    return Block(t, Uninterrupted)
+def _uninterrupted(t: Context, /) -> InertContext:
+    return InertContext(t, Uninterrupted)
 
 
 @rule(primitives.special)
 def _special(t: Context, manager: Any, name: str) -> Any:
-    if type(manager) is Block or manager is graph_lock:
-        return partial(_nothing, Block(t, type(manager)) if manager is graph_lock else manager)
+    if type(manager) is InertContext or manager is graph_lock:
+        return partial(
+            _nothing, InertContext(t, type(manager)) if manager is graph_lock else manager
+        )
     if (member := lookup(t, kind := t.type_of(manager), name)) is MISSING:
         raise Break(f"a {kind.__name__} in a with statement")
     return bound(t, member, manager, kind)
 
 
 def _nothing(*args: Any) -> None:
-    """Enters or leaves a `Block`."""
+    """Enters or leaves a `InertContext`."""

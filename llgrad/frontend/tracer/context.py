@@ -32,7 +32,7 @@ def rule(*functions: Any) -> Callable[[F], F]:
     return register
 
 
-class Standin:
+class Proxy:
     """A local object in place of one that C code would make, such as an iterator."""
 
     kind: type  # of the real one
@@ -93,7 +93,7 @@ class Context(ABC):
             return value.__class__  # type: ignore[no-any-return]
         if self.is_proxy(value):
             return value.dtype.type if value._role is SCALAR else np.ndarray
-        if issubclass(kind, Standin):
+        if issubclass(kind, Proxy):
             return value.kind  # type: ignore[no-any-return]
         return (
             GeneratorType if kind is Generator else type(value._value) if is_number(value) else kind
@@ -124,7 +124,7 @@ class Context(ABC):
                 return item
             kind = type(item)
             is_ordered = any(type(getattr(kind, x)) is FunctionType for x in _ORDERINGS)
-            if is_ordered or not has_identity(kind) or issubclass(kind, Standin):
+            if is_ordered or not has_identity(kind) or issubclass(kind, Proxy):
                 raise Break(f"an operation on a {self.type_of(item).__name__}")
             return self.heap.key(item)
 

@@ -49,7 +49,7 @@ class Heap:
         self.paths: dict[int, Path] = {}
         self.found: dict[str, Any] = {}  # the value of each variable, in this call
         self.atoms: dict[int, list[str]] = defaultdict(list)  # the variables that hold each
-        # A twin is a local stand-in: a tuple of the items as they were read, or a copy of a view.
+        # A twin is a local proxy: a tuple of the items as they were read, or a copy of a view.
         self.twins: dict[int, tuple[Any, Path]] = {}
         self.members: dict[Hashable, tuple[Any, type]] = {}  # what classes were found to have
         self.cells: dict[Cell, str] = {}

@@ -16,8 +16,8 @@ from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.tracer import polyfills
-from llgrad.frontend.tracer.attributes import ClassTable, Flat, bound, lookup
-from llgrad.frontend.tracer.context import Context, Standin, natively, rule
+from llgrad.frontend.tracer.attributes import ClassTable, FlatProxy, bound, lookup
+from llgrad.frontend.tracer.context import Context, Proxy, natively, rule
 from llgrad.frontend.tracer.heap import container_base
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom
 from llgrad.frontend.tracer.library import is_array
@@ -26,7 +26,7 @@ from llgrad.tensor import Tensor
 Recipe = Callable[[int], tuple[Any, ...] | None]
 
 
-class Cursor(Standin):
+class Cursor(Proxy):
     """`items` reads through the tracer. `recipe` takes the count of the items that it has given."""
 
     def __init__(self, t: Context, items: Iterator[Any], kind: type, recipe: Recipe) -> None:
@@ -151,7 +151,7 @@ def _start(function: Any, name: str) -> None:
     def start(t: Context, value: Any, /) -> Any:
         if type(value) in (Cursor, Generator) and function is iter:
             return value
-        if type(value) is Flat:
+        if type(value) is FlatProxy:
             raise Break("a loop over ndarray.flat")
         kind = t.type_of(value)
         method = lookup(t, kind, name)
@@ -191,7 +191,7 @@ def _next(t: Context, iterator: Any, /, *default: Any) -> Any:
     if kind in (Cursor, Generator):
         t.touch()
         return natively(next, iterator, *default)
-    if kind is Flat:
+    if kind is FlatProxy:
         raise GiveUp("it takes an item of ndarray.flat")
     if type(method := lookup(t, kind := t.type_of(iterator), "__next__")) is not FunctionType:
         raise Break(f"an item of a {kind.__name__}")

@@ -18,7 +18,7 @@ from llgrad.frontend.tracer.kinds import DISPATCHER, is_atom, is_fixed, name_of
 from llgrad.ir.uop import UOp
 from llgrad.numpy import dispatch
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array
-from llgrad.numpy.escape import escape, leaves, map_leaves
+from llgrad.numpy.host_calls import host_call, leaves, map_leaves
 from llgrad.numpy.joining import join_items
 from llgrad.numpy.operands import DTYPES, copy_of
 from llgrad.tensor import Function, Tensor
@@ -281,7 +281,7 @@ def _contents(t: Context, array: Any) -> Any:
     """An ndarray's values, which each replay checks."""
     t.recorder.guessed_bytes = GUESSED_BYTES
     try:
-        read: Callable[..., Any] = partial(escape, "an ndarray as a tensor's operand", _copied)
+        read: Callable[..., Any] = partial(host_call, "an ndarray as a tensor's operand", _copied)
         return build(t, read, ((lift(t, array),),), {"wrap": False}, is_numpy=True)
     finally:
         t.recorder.guessed_bytes = 0

@@ -18,12 +18,12 @@ from llgrad.engine.cell import Cell
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import prepare_call
 from llgrad.frontend.stops import Break, Raised, Restart
-from llgrad.frontend.tracer.attributes import Flags, Flat
+from llgrad.frontend.tracer.attributes import FlagsProxy, FlatProxy
 from llgrad.frontend.tracer.context import Context
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.frontend.tracer.library import build, lift
 from llgrad.numpy.base import Array
-from llgrad.numpy.escape import escape
+from llgrad.numpy.host_calls import host_call
 from llgrad.tensor.modes import no_grad
 
 
@@ -55,7 +55,7 @@ def call_opaque(
     try:
         with no_grad() if _only_shows(function) else nullcontext():
             options = {"writes": True, "wrap": False}
-            result = build(t, escape, (reason, run, [*loan.arrays.values()]), options, True)
+            result = build(t, host_call, (reason, run, [*loan.arrays.values()]), options, True)
     except Break as stop:
         raise Raised(stop.error) if stop.error else stop from None
     finally:
@@ -109,7 +109,7 @@ class _Loan:
             if not (t.heap.is_outside(value) and t.heap.is_unchanged(value)):
                 self._contents[id(value)] = value, (contents := t.heap.view(value).copy())
                 self._find(tuple(contents.values() if kind is dict else contents))
-        elif kind in (Flags, Flat):
+        elif kind in (FlagsProxy, FlatProxy):
             self._find(value.array)
         elif issubclass(kind, tuple) or kind is slice:
             for item in _parts(value):
@@ -129,7 +129,7 @@ class _Loan:
             shown = self._shown[id(value)] = kind() if self._t.heap.is_outside(value) else value
             _fill(shown, _mapped(self._show, self._contents[id(value)][1]))
             self._lent.append((value, shown, _parts(shown)))
-        elif kind in (Flags, Flat):
+        elif kind in (FlagsProxy, FlatProxy):
             make, array, name = value.recipe()
             return make(self._show(array), name)
         elif issubclass(kind, tuple) or kind is slice:

@@ -17,8 +17,8 @@ from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer import polyfills
 from llgrad.frontend.tracer.attributes import (
-    Flags,
-    Flat,
+    FlagsProxy,
+    FlatProxy,
     bound,
     lookup,
     read_flag,
@@ -279,9 +279,9 @@ def _get_item(t: Context, container: Any, key: Any, /) -> Any:
         return on_arrays(t, operator.getitem, (container, key))
     if id(container) in INDEXERS:
         return index_with(t, t.heap.fix(container), key)
-    if type(container) is Flat:
+    if type(container) is FlatProxy:
         return on_arrays(t, lambda x, key: x.flat[key], (container.array, key))
-    if type(container) is Flags:
+    if type(container) is FlagsProxy:
         return read_flag(t, container, t.concrete(key))
     if type(container) in (str, bytes, range) and is_array(key):
         key = t.call(operator.index, (key,))
@@ -298,7 +298,7 @@ def _required(t: Context, name: str, container: Any, *args: Any) -> Any:
 def _set_item(t: Context, container: Any, key: Any, value: Any, /) -> None:
     if is_array(container):
         on_arrays(t, operator.setitem, (container, key, value))
-    elif type(container) is Flat:
+    elif type(container) is FlatProxy:
         on_arrays(t, lambda x, *rest: x.flat.__setitem__(*rest), (container.array, key, value))
     else:
         _required(t, "__setitem__", container, key, value)

@@ -27,7 +27,7 @@ from llgrad.frontend.interpreter.resume import real_generator
 from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp, Restart, StopEarlier
 from llgrad.frontend.tracer.attributes import set_settings, settings
-from llgrad.frontend.tracer.context import Context, Standin
+from llgrad.frontend.tracer.context import Context, Proxy
 from llgrad.frontend.tracer.heap import container_base, slot_value
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom, is_fixed, is_mutable
 from llgrad.ir.uop import UOp
@@ -148,7 +148,7 @@ class Rebuilder:
     def _recipe(self, value: Any) -> tuple[Any, ...] | None:
         """A function that makes a value whole, and its arguments."""
         kind = type(value)
-        if issubclass(kind, Standin):
+        if issubclass(kind, Proxy):
             if (recipe := value.recipe()) is None:
                 raise StopEarlier(value.made, f"it keeps a {value.kind.__name__}")
             return recipe  # type: ignore[no-any-return]

@@ -49,7 +49,7 @@ from llgrad.frontend.tracer.kinds import (
 from llgrad.frontend.tracer.opaque import call_opaque
 from llgrad.ir.uop import GRAD
 from llgrad.numpy.base import Array
-from llgrad.numpy.escape import leaves, map_leaves
+from llgrad.numpy.host_calls import leaves, map_leaves
 from llgrad.numpy.operands import as_array
 from llgrad.tensor import Function, Tensor, modes
 from llgrad.tensor.front import Front

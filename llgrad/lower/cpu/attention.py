@@ -7,7 +7,7 @@ from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, ceil_div, high, least, new_coordinate, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.attention import Attention, finite_peak, weight
+from llgrad.lower.attention import Attention, finite_max, weight
 from llgrad.lower.cpu.packed import Planner
 from llgrad.lower.cpu.strips import Strip, StripPlan, shift
 from llgrad.lower.kernel import find, load, store
@@ -34,7 +34,7 @@ class _Task:
         self.depth = strip.range("depth", parts.depth.extent)
         self.column = strip.range("column", parts.column.extent)
         self.queries = strip.transposed(parts.left, parts.depth, self.depth)
-        self.scores, self.sums, self.peaks, self.totals, self.scales = map(
+        self.scores, self.sums, self.maxima, self.totals, self.scales = map(
             strip.table, (strip.strips.block, parts.column.extent, 1, 1, 1)
         )
 
@@ -42,7 +42,7 @@ class _Task:
         parts, strip, zero = self.parts, self.strip, const(0, self.strip.dtype)
         strip.zero(self.sums, self.column)
         lowest = zero.like(-math.inf)
-        strip.run([], [strip.put(self.peaks, 0, lowest), strip.put(self.totals, 0, zero)])
+        strip.run([], [strip.put(self.maxima, 0, lowest), strip.put(self.totals, 0, zero)])
         last = strip.first + strip.count - 1
         start, stop = map(strip.tile.size, parts.visible_keys(strip.first, last))
         strip.builder.loop(start, stop, strip.strips.block, lambda key, _: self._block(key, stop))
@@ -50,7 +50,7 @@ class _Task:
         mean = parts.mean(strip.at(self.sums, self.column), strip.at(self.totals))
         strip.run([self.column], [strip.put(self.sums, self.column, mean)])
         results = {parts.result: load(self.sums, self.column * strip.pitch + strip.real)}
-        results |= parts.statistics(load(self.peaks, strip.real), load(self.totals, strip.real))
+        results |= parts.statistics(load(self.maxima, strip.real), load(self.totals, strip.real))
         place = {parts.row: strip.first + strip.real, parts.column: self.column}
         stores = [shift(substitute(x, results), place) for x in parts.stores]
         by_rows = [
@@ -104,20 +104,20 @@ class _Task:
             for at, value in zip(starts, values):
                 builder.store(memory, row * pitch + at, value, lanes)
 
-        def raise_peaks(key: Size, peaks: list[UOp]) -> list[UOp]:
-            return list(map(at_least, peaks, read(self.scores, key)))  # a NaN shows in its weight
+        def raise_maxima(key: Size, maxima: list[UOp]) -> list[UOp]:
+            return list(map(at_least, maxima, read(self.scores, key)))  # a NaN shows in its weight
 
         def add_weights(key: Size, totals: list[UOp]) -> list[UOp]:
             weights = list(map(weight, read(self.scores, key), shifts))
             write(self.scores, weights, key)
             return [total + new for total, new in zip(totals, weights)]
 
-        old = read(self.peaks)
-        peaks = builder.loop(0, keys, 1, raise_peaks, old)
-        shifts = list(map(finite_peak, peaks))
+        old = read(self.maxima)
+        maxima = builder.loop(0, keys, 1, raise_maxima, old)
+        shifts = list(map(finite_max, maxima))
         scales = list(map(weight, old, shifts))
         zeros = [splat(const(0, self.strip.dtype), lanes)] * len(starts)
         added = builder.loop(0, keys, 1, add_weights, zeros)
         write(self.totals, [x.apply(Op.FMA, *y) for x, *y in zip(read(self.totals), scales, added)])
-        write(self.peaks, peaks)
+        write(self.maxima, maxima)
         write(self.scales, scales)

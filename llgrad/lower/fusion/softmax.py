@@ -20,12 +20,12 @@ POWERS = {Op.EXP: 1.0, Op.EXP2: math.log(2)}  # the natural logarithm of the bas
 
 _SCORES, _SHIFT, _EXPONENT, _TOTAL = map(Pat.var, ("scores", "shift", "exponent", "total"))
 _DIVIDEND, _RECIPROCAL, _LOG = Pat.var("dividend"), Pat(Op.DIV, 1, _TOTAL), Pat(Op.LOG, _TOTAL)
-_PEAK, _SUM, _SCALE = (
-    Pat(Op.REDUCE, name="peak"),
+_MAX, _SUM, _SCALE = (
+    Pat(Op.REDUCE, name="row_max"),
     Pat(Op.REDUCE, name="sum"),
     Pat(Op.CONST, name="scale"),
 )
-_EMPTY = Pat(Op.EQ, _PEAK, -math.inf)
+_EMPTY = Pat(Op.EQ, _MAX, -math.inf)
 
 
 def _commuted(op: Op, first: Pat, second: Pat) -> tuple[Pat, Pat]:
@@ -39,9 +39,9 @@ _LOGSUMEXPS = [Pat(Op.EXP, Pat(Op.SUB, _SCORES, x)) for x in _commuted(Op.ADD, _
 _SCALED = (*_commuted(Op.MUL, _EXPONENT, _SCALE), Pat(Op.DIV, _EXPONENT, _SCALE))
 _DIFFERENCES = (Pat(Op.SUB, _SCORES, _SHIFT), *_commuted(Op.ADD, _SCORES, Pat(Op.NEG, _SHIFT)))
 _SHIFTS = (
-    _PEAK,
-    Pat(Op.WHERE, _EMPTY, 0, _PEAK),
-    Pat(Op.WHERE, Pat(Op.EQ, Pat(Op.ABS, _PEAK), math.inf), 0, _PEAK),
+    _MAX,
+    Pat(Op.WHERE, _EMPTY, 0, _MAX),
+    Pat(Op.WHERE, Pat(Op.EQ, Pat(Op.ABS, _MAX), math.inf), 0, _MAX),
 )
 _GUARDED_SUM = Pat(Op.WHERE, _EMPTY, 1, _SUM)
 
@@ -121,7 +121,7 @@ def normalized(powers: Term, total: Term, key: Index) -> Softmax | None:
 
 
 def _of_exponent(exponent: Term, scale: float, key: Index, known: _Bound) -> Softmax | None:
-    """`known` has a peak if the total is 1 where that is -inf."""
+    """`known` has a maximum if the total is 1 where that is -inf."""
     difference, inner_scale = exponent, scale
     if scaled := _matched(exponent, _SCALED):
         factor = scaled["scale"].node.arg
@@ -130,16 +130,16 @@ def _of_exponent(exponent: Term, scale: float, key: Index, known: _Bound) -> Sof
     bound = _matched(difference, _DIFFERENCES, known)
     # A larger scale could make the scores overflow where their differences don't.
     if bound and 0 < inner_scale <= 1 and _is_shifted(bound, key):
-        is_guarded = "peak" in known
+        is_guarded = "row_max" in known
         if not is_guarded or bound["shift"].node.op is Op.WHERE:
             return Softmax(bound["scores"], inner_scale, is_guarded)
-    return None if "peak" in known else Softmax(exponent, scale, is_shifted=False)
+    return None if "row_max" in known else Softmax(exponent, scale, is_shifted=False)
 
 
 def _is_shifted(bound: _Bound, key: Index) -> bool:
     """Whether the shift is the maximum of the scores' row."""
-    peak = _matched(bound["shift"], _SHIFTS, bound).get("peak")
-    greatest = peak and peak.reduces(Op.MAX, key)
+    row_max = _matched(bound["shift"], _SHIFTS, bound).get("row_max")
+    greatest = row_max and row_max.reduces(Op.MAX, key)
     return greatest is not None and greatest.element == bound["scores"].element
 
 

@@ -24,7 +24,7 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, const
-from llgrad.lower.attention import Attention, finite_peak, weight
+from llgrad.lower.attention import Attention, finite_max, weight
 from llgrad.lower.loops.access import Position
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Tile
@@ -106,8 +106,8 @@ class _Group:
         self._stage_queries()
         last = least(self.first + plan.block_rows, parts.row.extent) - 1
         start, stop = map(self.tile.size, parts.visible_keys(self.first, last))
-        peaks = [splat(self.zero.like(-math.inf), LANES)] * plan.vectors
-        state = [*peaks, *[self.zero] * (plan.vectors * (1 + len(self.columns) * LANES))]
+        maxima = [splat(self.zero.like(-math.inf), LANES)] * plan.vectors
+        state = [*maxima, *[self.zero] * (plan.vectors * (1 + len(self.columns) * LANES))]
         state = self.builder.loop(start, stop, plan.block_keys, self._block, state)
         _, totals, sums = self._unpack(state)
         totals = [combine_all(Op.ADD, shares) for shares in self._exchange(totals)]
@@ -115,24 +115,24 @@ class _Group:
         return self.builder.phase(self.tasks, plan.items)
 
     def _unpack(self, state: list[UOp]) -> list[list[UOp]]:
-        """The peaks, this work-item's share of the totals, and its sums."""
+        """The maxima, this work-item's share of the totals, and its sums."""
         count = self.plan.vectors
         return [state[:count], state[count : 2 * count], state[2 * count :]]
 
     def _block(self, first: Size, state: list[UOp]) -> list[UOp]:
         parts, plan, builder, count = self.parts, self.plan, self.builder, self.plan.vectors
-        peaks, totals, sums = self._unpack(state)
+        maxima, totals, sums = self._unpack(state)
         self._stage(parts.right, parts.depth, first)
         builder.barrier()
         scores = self._scores(first)
 
-        highest = list(peaks)
+        highest = list(maxima)
         for at, score in enumerate(scores):
             highest[at % count] = at_least(highest[at % count], score)  # a NaN shows in its weight
         highest = [functools.reduce(at_least, shares) for shares in self._exchange(highest)]
         self._stage(parts.value, parts.column, first)
-        shifts = list(map(finite_peak, highest))
-        scales = list(map(weight, peaks, shifts))
+        shifts = list(map(finite_max, highest))
+        scales = list(map(weight, maxima, shifts))
         weights = [weight(score, shifts[at % count]) for at, score in enumerate(scores)]
         for (key, row), vector in zip(itertools.product(self.keys, self.rows), weights):
             builder.store(self.weights, key * plan.block_rows + row, vector, LANES)

@@ -37,10 +37,10 @@ from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import lanes_of, stack
 
-# Work-items side by side along k, where a panel is turned on its way in. More of them read longer
-# runs of global memory, and store to fewer banks.
-TURNED_SCALARS = 8
-TURNED_VECTORS = 4
+# Work-items side by side along k, where a panel is transposed on its way in. More of them read
+# longer runs of global memory, and store to fewer banks.
+TRANSPOSED_SCALARS = 8
+TRANSPOSED_VECTORS = 4
 LEAST_COPY = 4  # bytes that can go in the background
 MOST_DIMENSIONS = 5  # of a tensor map
 
@@ -61,7 +61,7 @@ class Factor(NamedTuple):
     reading: Reading
 
 
-class Window(NamedTuple):
+class PanelSource(NamedTuple):
     """The part of a factor that goes into a panel."""
 
     fixed: Place
@@ -85,7 +85,7 @@ class Copier(Protocol):
     def shape(self) -> PanelShape: ...
 
     def fetch(
-        self, builder: Builder, item: Size, panel: Panel, window: Window, signal: UOp
+        self, builder: Builder, item: Size, panel: Panel, window: PanelSource, signal: UOp
     ) -> Transfer:
         """Start to read a panel. Its copies in the background will be counted by `signal`."""
 
@@ -105,7 +105,12 @@ class ItemCopier:
     instructions: WarpInstructions | None
 
     def fetch(
-        self, builder: Builder, item: Size, panel: Panel, window: Window, signal: UOp | None = None
+        self,
+        builder: Builder,
+        item: Size,
+        panel: Panel,
+        window: PanelSource,
+        signal: UOp | None = None,
     ) -> Transfer:
         transfer = Transfer([], [])
         for line, k, active in self._share(item):
@@ -139,7 +144,7 @@ class ItemCopier:
     def _advanced(self, line: Size, k: Size, lanes: int) -> tuple[Size, Size]:
         return (line, k + lanes) if self.factor.reading.along_k else (line + lanes, k)
 
-    def _read(self, window: Window, line: Size, k: Size) -> tuple[list[UOp], UOp]:
+    def _read(self, window: PanelSource, line: Size, k: Size) -> tuple[list[UOp], UOp]:
         """The lanes of one vector, and whether it is within the factor's depth."""
         value, lines, depths, (along_k, lanes) = self.factor
         line, k, exists = window.line + line, window.k + k, TRUE
@@ -156,7 +161,9 @@ class ItemCopier:
         """(line, k, whether it exists) for each vector of a panel that an item copies."""
         (along_k, lanes), (lines, depth, *_), items = self.factor.reading, self.shape, self.items
         length, breadth = (depth, lines) if along_k else (lines, depth)
-        wanted = length if self._keeps_order else TURNED_VECTORS if lanes > 1 else TURNED_SCALARS
+        wanted = (
+            length if self._keeps_order else TRANSPOSED_VECTORS if lanes > 1 else TRANSPOSED_SCALARS
+        )
         across = math.gcd(
             min(max(wanted, items // breadth), length // lanes), length // lanes, items
         )
@@ -262,7 +269,7 @@ class BulkCopier:
         self.instructions.acquire_map(builder, builder.address(self.maps, self.start))
 
     def fetch(
-        self, builder: Builder, item: Size, panel: Panel, window: Window, signal: UOp
+        self, builder: Builder, item: Size, panel: Panel, window: PanelSource, signal: UOp
     ) -> Transfer:
         shape, boxes, instructions = self.shape, self.boxes, self.instructions
         along, across = (window.k, window.line) if shape.along_k else (window.line, window.k)

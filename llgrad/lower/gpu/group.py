@@ -117,7 +117,7 @@ class GroupTile(Tile):
             if axis is not axes[-1] or lanes == 1:
                 position = Position(index, 1, mask if axis is axes[0] else TRUE)
             elif whole or (extent := self.size(axis.extent)) % lanes == 0:
-                # The other masks keep loads from being widened or turned.
+                # The other masks keep loads from being widened or transposed.
                 position = Position(index * lanes, lanes, both(self._scalar_masks(), mask))
             else:
                 tail = first_lanes(extent - index * lanes, lanes)

@@ -20,7 +20,7 @@ class Digit(NamedTuple):
     columns: int = 0
 
 
-class Layout(NamedTuple):
+class RegisterLayout(NamedTuple):
     """Which element of a tile each register of each work-item holds.
 
     The element is at the item's corner plus the register's offset. The digits of both numbers are

@@ -34,12 +34,12 @@ from llgrad.ir.index import (
 )
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
-from llgrad.lower.attention import Attention, finite_peak, margins
-from llgrad.lower.gpu.copiers import Factor, Reading, Window
+from llgrad.lower.attention import Attention, finite_max, margins
+from llgrad.lower.gpu.copiers import Factor, PanelSource, Reading
 from llgrad.lower.gpu.flat import Place
 from llgrad.lower.gpu.multipliers import WARPGROUP, MatrixTiles, fragments, registers
 from llgrad.lower.gpu.pipeline import Pipeline, Ring, Turns
-from llgrad.lower.gpu.strips import Side, Strips, Tile, in_layout
+from llgrad.lower.gpu.strips import Side, Strips, StripTile, in_layout
 from llgrad.lower.kernel import find, fold, kernel, load, padded_index, points, store
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import combine_all, stack
@@ -104,19 +104,19 @@ def _at(index: Size, point: Place) -> Size:
 
 
 class _Partials:
-    """Each split's peak and total for each row, and its weighted sums."""
+    """Each split's maximum and total for each row, and its weighted sums."""
 
     def __init__(self, parts: Attention, splits: int, phases: Phases) -> None:
         self.parts, self.split = parts, as_index(new_range(splits, next(parts.numbers())))
         rows = [*parts.batch, parts.row, self.split]
-        self.peaks, self.totals = (phases.workspace(FLOAT32, points(rows)) for _ in range(2))
+        self.maxima, self.totals = (phases.workspace(FLOAT32, points(rows)) for _ in range(2))
         self.row_index, self.index = padded_index(rows), padded_index([*rows, parts.column])
         self.sums = phases.workspace(FLOAT32, points([*rows, parts.column]))
 
     def join(self, scale: float) -> UOp:
         parts, over = self.parts, [self.split]
-        peak = load(self.peaks, self.row_index)
-        share = ((peak - finite_peak(fold(Op.MAX, peak, over))) * scale).apply(Op.EXP)
+        row_max = load(self.maxima, self.row_index)
+        share = ((row_max - finite_max(fold(Op.MAX, row_max, over))) * scale).apply(Op.EXP)
         result = parts.mean(
             fold(Op.ADD, share * load(self.sums, self.index), over),
             fold(Op.ADD, share * load(self.totals, self.row_index), over),
@@ -138,7 +138,7 @@ class _Task(NamedTuple):
 class _Rows(NamedTuple):
     """For each of an item's rows: the highest score so far, and the item's share of the total."""
 
-    peaks: list[UOp]
+    maxima: list[UOp]
     totals: list[UOp]
 
 
@@ -223,10 +223,12 @@ class _Group:
 
         def fill(block: Size, _: list[UOp]) -> None:
             key = task.first_key + block * tiles.columns
-            self.keys.fill(first + block, [Window(fixed, key, 0, self.past_keys, past_depth)])
-            self.values.fill(first + block, [Window(fixed, 0, key, past_columns, self.past_keys)])
+            self.keys.fill(first + block, [PanelSource(fixed, key, 0, self.past_keys, past_depth)])
+            self.values.fill(
+                first + block, [PanelSource(fixed, 0, key, past_columns, self.past_keys)]
+            )
 
-        rows = Window(fixed, task.rows.start, 0, task.rows.overhangs, past_depth)
+        rows = PanelSource(fixed, task.rows.start, 0, task.rows.overhangs, past_depth)
         self.queries.fill(number, [rows])
         self.builder.loop(0, task.blocks, 1, fill)
 
@@ -258,7 +260,7 @@ class _Group:
             powers, rows, scales = self._softmax(self._scores(task, block, products), rows)
             sums = second.finish(builder, sums)
             self.values.release(first + block - 1)
-            return [*rows.peaks, *rows.totals, *self._pack(powers), *self._scaled(sums, scales)]
+            return [*rows.maxima, *rows.totals, *self._pack(powers), *self._scaled(sums, scales)]
 
         products, zeros = start_scores(0), second.zeros()
         turns.end(turn(0))
@@ -266,7 +268,7 @@ class _Group:
         self.keys.release(first)
         empty = _Rows([const(-math.inf, FLOAT32)] * count, [const(0, FLOAT32)] * count)
         powers, rows, _ = self._softmax(self._scores(task, 0, products), empty)
-        state = [*rows.peaks, *rows.totals, *self._pack(powers), *zeros]
+        state = [*rows.maxima, *rows.totals, *self._pack(powers), *zeros]
         state = builder.loop(1, task.blocks, 1, advance, state)
         self.queries.release(number)
         sums = start_sums(task.blocks - 1, state[2 * count : -len(zeros)], state[-len(zeros) :])
@@ -279,7 +281,7 @@ class _Group:
         """The unscaled score in each register. Only a block on the edge of a mask is tested."""
         parts, tiles = self.parts, self.plan.scores
         keys = Side((parts.key,), task.first_key + block * tiles.columns, self.past_keys)
-        tile = Tile(task.fixed, task.rows, keys)
+        tile = StripTile(task.fixed, task.rows, keys)
         scores = in_layout(
             self.score.value, parts.product, registers(products), tiles, self.item, tile
         )
@@ -303,22 +305,22 @@ class _Group:
         builder, rate = self.builder, self.score.scale * math.log2(math.e)
         maximum = functools.partial(self.instructions.maximum, builder)
         owners = self._row_numbers(self.plan.scores)
-        peaks = []
-        for number, peak in enumerate(old.peaks):
-            row = [peak, *[x for x, owner in zip(scores, owners) if owner == number]]
+        maxima = []
+        for number, row_max in enumerate(old.maxima):
+            row = [row_max, *[x for x, owner in zip(scores, owners) if owner == number]]
             chains = [functools.reduce(maximum, row[at::CHAINS]) for at in range(CHAINS)]
-            peaks.append(self._across_row(Op.MAX, functools.reduce(maximum, chains)))
+            maxima.append(self._across_row(Op.MAX, functools.reduce(maximum, chains)))
 
         def weight(score: UOp, number: int) -> UOp:
-            # Not one FMA: the rounding of a large peak's product would overflow the weights.
-            return self.instructions.exp2(builder, (score - finite_peak(peaks[number])) * rate)
+            # Not one FMA: the rounding of a large maximum's product would overflow the weights.
+            return self.instructions.exp2(builder, (score - finite_max(maxima[number])) * rate)
 
-        scales = [weight(peak, number) for number, peak in enumerate(old.peaks)]
+        scales = [weight(row_max, number) for number, row_max in enumerate(old.maxima)]
         weights, totals = list(map(weight, scores, owners)), []
         for number, (earlier, scale) in enumerate(zip(old.totals, scales)):
             row = [x for x, owner in zip(weights, owners) if owner == number]
             totals.append(builder.emit(earlier.apply(Op.FMA, scale, combine_all(Op.ADD, row))))
-        return weights, _Rows(peaks, totals), scales
+        return weights, _Rows(maxima, totals), scales
 
     def _across_row(self, combine: Op, value: UOp) -> UOp:
         builder, instructions = self.builder, self.instructions
@@ -344,13 +346,13 @@ class _Group:
         parts, tiles = self.parts, self.plan.sums
         if self.partials:
             row, column = tiles.layout.corner(self.item)
-            for down, peak, weight in zip(self.row_offsets, *rows):
+            for down, row_max, weight in zip(self.row_offsets, *rows):
                 point = {**task.fixed, parts.row: task.rows.start + row + down}
                 index = _at(self.partials.row_index, point)
                 is_own = both(task.rows.has(row + down), nonnegative(-column))
-                self.builder.store(self.partials.peaks, index, peak, 1, is_own)
+                self.builder.store(self.partials.maxima, index, row_max, 1, is_own)
                 self.builder.store(self.partials.totals, index, weight, 1, is_own)
         else:
             sums = self._scaled(sums, [parts.mean(x.like(1), x) for x in rows.totals])
         columns = Side((parts.column,), 0, parts.column.extent != tiles.columns)
-        self.strips.write(self.pipeline.item, sums, Tile(task.fixed, task.rows, columns))
+        self.strips.write(self.pipeline.item, sums, StripTile(task.fixed, task.rows, columns))

@@ -9,7 +9,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.gpu.instructions import WarpgroupInstructions, WarpInstructions
-from llgrad.lower.gpu.layouts import WARP, Digit, Layout, Panel, PanelShape
+from llgrad.lower.gpu.layouts import WARP, Digit, Panel, PanelShape, RegisterLayout
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import lane, lanes_of, shuffle, splat, stack
 
@@ -40,7 +40,7 @@ class Multiplier(Protocol):
     @property
     def slab_rows(self) -> int: ...
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> RegisterLayout: ...
 
     def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
         """A panel that it can read, and that runs as the factor's memory does if it may."""
@@ -86,10 +86,10 @@ class RegisterTiles:
         return self.rows // self.item_rows * self._lanes(self.item_rows)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> RegisterLayout:
         down, across = self.rows // self.item_rows, self.columns // self.item_columns
         high, wide = self._lanes(self.item_rows), self._lanes(self.item_columns)
-        return Layout(
+        return RegisterLayout(
             (Digit(self.slices, self.slab_rows), Digit(down, high), Digit(across, columns=wide)),
             (
                 Digit(self.item_rows // high, self.slab_rows),
@@ -159,11 +159,11 @@ class MatrixTiles:
         return self.rows // self.warp_rows * FRAGMENT
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> RegisterLayout:
         down, across = self.rows // self.warp_rows, self.columns // self.warp_columns
         warps = Digit(down, FRAGMENT), Digit(across, columns=self.warp_columns)
         slabs = Digit(self.warp_rows // FRAGMENT, self.slab_rows)
-        return Layout(
+        return RegisterLayout(
             (*warps, Digit(8, 1), Digit(4, columns=2)),
             (slabs, Digit(self.warp_columns // 8, columns=8), Digit(2, 8), Digit(2, columns=1)),
         )

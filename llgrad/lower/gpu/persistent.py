@@ -10,11 +10,11 @@ from llgrad.ir.index import ceil_div, high, nonnegative, product, unravel
 from llgrad.ir.ops import Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.contraction import Contraction
-from llgrad.lower.gpu.copiers import Factor, Reading, Window
+from llgrad.lower.gpu.copiers import Factor, PanelSource, Reading
 from llgrad.lower.gpu.flat import count
 from llgrad.lower.gpu.multipliers import MatrixTiles
 from llgrad.lower.gpu.pipeline import Pipeline, Ring, Turns
-from llgrad.lower.gpu.strips import Side, Strips, Tile
+from llgrad.lower.gpu.strips import Side, Strips, StripTile
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.loops.access import is_aligned
@@ -71,7 +71,7 @@ class _Persistent:
             lambda: builder.loop(team, self.count, teams, self._consume),
         )
 
-    def _tile(self, number: Size) -> Tile:
+    def _tile(self, number: Size) -> StripTile:
         """One of this group's tiles."""
         pipeline, parts, tiles = self.pipeline, self.parts, self.multiplier
         *outer, band, longer, within = unravel(
@@ -80,7 +80,7 @@ class _Persistent:
         row, column = (longer, band * self.band + within)[:: self.order]
         rows = Side.of(parts.m, row * tiles.rows, tiles.rows)
         columns = Side.of(parts.n, column * tiles.columns, tiles.columns)
-        return Tile(dict(zip(self.outer, outer)), rows, columns)
+        return StripTile(dict(zip(self.outer, outer)), rows, columns)
 
     def _produce(self, number: Size, _: list[UOp]) -> None:
         (fixed, *sides), depth = self._tile(number), self.multiplier.depth
@@ -89,7 +89,7 @@ class _Persistent:
 
         def fill(step: Size, _: list[UOp]) -> None:
             k = (first + step) * depth
-            windows = [Window(fixed, side.start, k, side.overhangs, past_k) for side in sides]
+            windows = [PanelSource(fixed, side.start, k, side.overhangs, past_k) for side in sides]
             self.ring.fill(number * self.steps + step, windows)
 
         self.pipeline.builder.loop(0, self.steps, 1, fill)

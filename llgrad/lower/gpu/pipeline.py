@@ -18,7 +18,7 @@ from llgrad.lower.gpu.copiers import (
     Copier,
     Factor,
     ItemCopier,
-    Window,
+    PanelSource,
     as_boxes,
     run_all,
 )
@@ -155,7 +155,7 @@ class Ring:
         self._full = pipeline.signals(stages)
         self._empty = pipeline.signals(stages, tiles.items // WARP)
 
-    def fill(self, step: Size, windows: Sequence[Window]) -> None:
+    def fill(self, step: Size, windows: Sequence[PanelSource]) -> None:
         """As a producer, copy a step's panels."""
         builder, instructions = self.pipeline.builder, self.pipeline.instructions
         item, full = self.pipeline.item % self.pipeline.producers, self._full(step % self.stages)

@@ -87,7 +87,7 @@ class Side(NamedTuple):
 
 
 def in_layout(
-    value: UOp, node: UOp, given: Sequence[UOp], tiles: MatrixTiles, item: Size, tile: "Tile"
+    value: UOp, node: UOp, given: Sequence[UOp], tiles: MatrixTiles, item: Size, tile: "StripTile"
 ) -> list[UOp]:
     """A kernel-stage value in each register of a tile, where `node` has the `given` ones."""
     if value is node:
@@ -99,7 +99,7 @@ def in_layout(
     return values
 
 
-class Tile(NamedTuple):
+class StripTile(NamedTuple):
     fixed: Place
     rows: Side
     columns: Side
@@ -122,7 +122,7 @@ class Strips:
         self.pitch = self.width + STRIP_PADDING
         self.area = builder.scratch(dtype, self.warps * FRAGMENT * self.pitch, shared=True)
 
-    def write(self, item: Size, sums: Sequence[UOp], tile: Tile) -> None:
+    def write(self, item: Size, sums: Sequence[UOp], tile: StripTile) -> None:
         builder, tiles, width = self.builder, self.tiles, self.width
         start = item // WARP % self.warps * FRAGMENT * self.pitch
         item %= tiles.items
@@ -145,7 +145,7 @@ class Strips:
 
         builder.loop(0, len(strips), 1, visit)
 
-    def _pairs(self, item: Size, sums: Sequence[UOp], tile: Tile) -> list[UOp]:
+    def _pairs(self, item: Size, sums: Sequence[UOp], tile: StripTile) -> list[UOp]:
         """Each two neighbouring values, as a word if they are halves."""
         staged, values = self.staged, registers(sums)
         if staged is self.node:
@@ -161,7 +161,7 @@ class Strips:
             memory, at = (area, index) if pair.shape else (words, index // 2)
             self.builder.store(memory, at, pair, lanes_of(pair))
 
-    def _finish(self, item: Size, start: Size, tile: Tile, top: Size, left: Size) -> None:
+    def _finish(self, item: Size, start: Size, tile: StripTile, top: Size, left: Size) -> None:
         """Run the stores on the strip in local memory. All its loads are under way together."""
         builder, stores, most = self.builder, self.stores, WIDEST_ACCESS // self.area.dtype.itemsize
         lanes = max(vector_width(statement, tile.columns.axes, most) for statement in stores)

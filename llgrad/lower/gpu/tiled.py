@@ -30,7 +30,7 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import Op, Scratch, Size
 from llgrad.ir.uop import UOp, both
 from llgrad.lower.contraction import Contraction
-from llgrad.lower.gpu.copiers import Factor, ItemCopier, Reading, Transfer, Window, run_all
+from llgrad.lower.gpu.copiers import Factor, ItemCopier, PanelSource, Reading, Transfer, run_all
 from llgrad.lower.gpu.flat import at_lanes, count, place, write_lanes
 from llgrad.lower.gpu.instructions import WarpInstructions
 from llgrad.lower.gpu.layouts import Panel, PanelShape
@@ -210,7 +210,9 @@ class _Tiled:
         ragged = is_last and count(self.parts.k) % self.multiplier.depth != 0
         transfer = Transfer([], [])
         for side, copier, panel in zip((self.left, self.right), self.copiers, self._panels(step)):
-            window = Window(self.fixed, side.start, k, low(count(side.axes)) < side.lines, ragged)
+            window = PanelSource(
+                self.fixed, side.start, k, low(count(side.axes)) < side.lines, ragged
+            )
             copies, stores = copier.fetch(self.builder, self.item, panel, window)
             transfer.copies.extend(copies)
             transfer.stores.extend(stores)

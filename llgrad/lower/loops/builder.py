@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from llgrad.ir.dtype import UINT32, UINT64, VOID, DType
 from llgrad.ir.index import Index, as_index, high, is_nonnegative, least, low, new_counter, terms
-from llgrad.ir.ops import Access, Carry, Grid, Instruction, Op, Scratch, Size
+from llgrad.ir.ops import Access, Assembly, Carry, Grid, Op, Scratch, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
 from llgrad.lower.loops.vectors import lanes_of, splat
 
@@ -78,7 +78,7 @@ class Builder:
         in_place: bool = False,
     ) -> UOp:
         """Run the target's own assembly here. Each value's dtype chooses its kind of register."""
-        details = Instruction(text, lanes, next(self._numbers), touches_memory, in_place)
+        details = Assembly(text, lanes, next(self._numbers), touches_memory, in_place)
         return self.emit(UOp(Op.INSTRUCTION, dtype, tuple(operands), details))
 
     def barrier(self) -> None:

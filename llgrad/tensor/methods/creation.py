@@ -13,7 +13,7 @@ from llgrad.engine.realize import share
 from llgrad.ir.dtype import FLOAT32, INT64, DType, Scalar, as_dtype, is_float, is_half
 from llgrad.ir.uop import UOp, const
 from llgrad.ops import creation
-from llgrad.ops.axes import as_numbers, extents, integers, is_stand_in
+from llgrad.ops.axes import as_numbers, extents, integers, is_int_proxy
 from llgrad.ops.movement import iota
 from llgrad.ops.wrappers import detach
 from llgrad.tensor import dlpack
@@ -194,7 +194,7 @@ class Creation(TensorBase):
         default = FLOAT32 if float in map(type, numbers) else INT64
         first, last, by = numbers
         chosen = default if dtype is None else dtype_of(dtype)
-        if default is INT64 and any(map(is_stand_in, (first, last))) and by == 1:
+        if default is INT64 and any(map(is_int_proxy, (first, last))) and by == 1:
             steps = iota(creation.checked(extents((max(last - first, 0),))))
             node = (steps + as_node(first, INT64)).cast(chosen)
         else:

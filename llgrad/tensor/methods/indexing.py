@@ -12,7 +12,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.ops import indexing
-from llgrad.ops.axes import is_stand_in
+from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.creation import full
 from llgrad.ops.movement import reshape, stack
 from llgrad.ops.reductions import reduce_all
@@ -29,7 +29,7 @@ def _with_an_axis(x: UOp) -> UOp:
 
 class Indexing(TensorBase):
     def _item(self, item: Any) -> Item:
-        if item is None or item is ... or type(item) in (int, slice) or is_stand_in(item):
+        if item is None or item is ... or type(item) in (int, slice) or is_int_proxy(item):
             return item  # type: ignore[no-any-return]
         if isinstance(item, list | tuple | range):
             item = np.asarray(item)

@@ -34,7 +34,7 @@ _REFUSALS = ("read-only", "writeable", "writable", "output array is not acceptab
 _NO_KEYWORDS: Mapping[str, Any] = {}
 
 
-def escape(
+def host_call(
     reason: str,
     function: Callable[..., Any],
     args: Sequence[Any],
@@ -48,8 +48,8 @@ def escape(
     `writes` is for a function that may write without asking whether it can, or that keeps the
     memory.
     """
-    if hooks.on_escape is not None:
-        hooks.on_escape(reason)
+    if hooks.on_host_call is not None:
+        hooks.on_host_call(reason)
     if not writes and kwargs.get("out") is None:
         visit = _Visit(reason, False)
         try:
@@ -64,7 +64,7 @@ def escape(
 
 
 def read_integer(reason: str, node: UOp, device: Device) -> int:
-    return escape(reason, int, (result(node, device),), wrap=False)  # type: ignore[no-any-return]
+    return host_call(reason, int, (result(node, device),), wrap=False)  # type: ignore[no-any-return]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -110,7 +110,7 @@ class _Visit:
         finally:
             self._write_back()
         # Reading a value, such as a loss, is ordinary outside a traced function.
-        if self.differentiable and (wrap or hooks.on_escape is not None):
+        if self.differentiable and (wrap or hooks.on_host_call is not None):
             wrote = self.writes and (outcome is None or wrap)
             if wrote or any(map(_may_carry_gradient, leaves(outcome))):
                 raise self._lost_gradient()
@@ -137,7 +137,7 @@ class _Visit:
         if not isinstance(value, Array):
             if isinstance(value, np.ndarray):
                 self.plain.append(value)
-            return value.__class__(value) if type(value) in DEFAULTS else value  # no stand-ins
+            return value.__class__(value) if type(value) in DEFAULTS else value  # no proxys
         if id(value) not in self.shown:
             cell = value._cell
             self.device = cell.device

@@ -52,7 +52,7 @@ def through_plain(x):
         through_handles,
     ],
 )
-def test_an_escape_is_computed_and_the_call_goes_on(f):
+def test_a_host_call_is_computed_and_the_call_goes_on(f):
     assert agrees(f, data(3, 3)) == "parts"
 
 
@@ -60,7 +60,7 @@ def test_an_array_that_numpy_made_can_be_written():
     replays(through_plain, data(3, 3))
 
 
-def test_kernels_are_reused_after_an_escape():
+def test_kernels_are_reused_after_a_host_call():
     f, x = jit(converge, device="CPU"), np.full(1 << 19, 50.0)
     for _ in range(6):
         f(x)
@@ -70,16 +70,16 @@ def test_kernels_are_reused_after_an_escape():
     assert llgrad.stats().kernels_run > before
 
 
-def test_a_named_value_is_not_computed_again_after_an_escape():
+def test_a_named_value_is_not_computed_again_after_a_host_call():
     def f(matrix, x):
         y = matrix @ x
         return y if abs(y - x).max() > 0 else x
 
-    def until_the_escape(matrix, x):
+    def until_the_host_call(matrix, x):
         f(matrix, x)
 
     counts = []
-    for g in (f, until_the_escape):
+    for g in (f, until_the_host_call):
         before = llgrad.stats().kernels_run
         jit(g)(data(50, 50), data(50))
         counts.append(llgrad.stats().kernels_run - before)
@@ -87,13 +87,13 @@ def test_a_named_value_is_not_computed_again_after_an_escape():
 
 
 def test_strict_raises_for_a_failure_of_a_stand_in_but_not_for_the_users_own():
-    with pytest.raises(RuntimeError, match=r"memoryview.*test_numpy_escapes.py:\d+"):
+    with pytest.raises(RuntimeError, match=r"memoryview.*test_numpy_host_calls.py:\d+"):
         jit(lambda x: memoryview(x).nbytes, strict=True)(data(2))
     with pytest.raises(KeyError):
         jit(lambda x: x * {}["scale"], strict=True)(data(2))
 
 
-def test_escapes_of_constants_are_replayed():
+def test_host_calls_of_constants_are_replayed():
     def f(x):
         for weight in np.linalg.inv(np.eye(2) * 2).sum(0):
             x = x * float(weight) if weight > 0 else x
@@ -130,7 +130,7 @@ def test_strict_names_the_line_and_changes_nothing():
         return x if x.sum() > 0 else -x
 
     x, line = np.zeros(2), f.__wrapped__.__code__.co_firstlineno + 3
-    with pytest.raises(RuntimeError, match=rf"bool\(\) \(.*test_numpy_escapes.py:{line}\)"):
+    with pytest.raises(RuntimeError, match=rf"bool\(\) \(.*test_numpy_host_calls.py:{line}\)"):
         f(x)
     assert not x.any()
 
@@ -240,7 +240,7 @@ def test_a_gradient_passes_branches_and_loops():
         lambda x: np.random.default_rng(0).normal(x).sum() + x.sum(),
     ],
 )
-def test_a_gradient_through_an_escape_is_an_error(f):
+def test_a_gradient_through_a_host_call_is_an_error(f):
     for g in (grad(f), jit(grad(f))):
         with pytest.raises(RuntimeError, match="gradient can't flow"):
             g(data(2, 2))

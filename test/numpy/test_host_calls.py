@@ -12,7 +12,7 @@ from llgrad.frontend.source import Source
 from llgrad.ir.ops import Op
 from llgrad.numpy.hooks import intercepted
 from llgrad.numpy.layout import strided
-from support.against_numpy import escapes
+from support.against_numpy import host_calls
 
 
 @pytest.mark.parametrize(
@@ -25,13 +25,13 @@ from support.against_numpy import escapes
         (np.asarray, "conversion to an ndarray"),
     ],
 )
-def test_each_escape_gives_its_reason(use, reason):
-    with escapes() as reasons:
+def test_each_host_call_gives_its_reason(use, reason):
+    with host_calls() as reasons:
         use(xp.eye(2))
     assert reasons == [reason]
 
 
-def test_an_observer_can_refuse_an_escape_before_anything_runs():
+def test_an_observer_can_refuse_a_host_call_before_anything_runs():
     def refuse(reason):
         raise LookupError(reason)
 
@@ -42,7 +42,7 @@ def test_an_observer_can_refuse_an_escape_before_anything_runs():
 
 
 def test_other_threads_are_not_observed():
-    with escapes() as reasons:
+    with host_calls() as reasons:
         thread = threading.Thread(target=lambda: float(xp.asarray(1.0)))
         thread.start()
         thread.join()
@@ -59,7 +59,7 @@ def test_a_plain_operand_is_read_at_once():
 def test_a_run_time_float_is_weak_and_stays_unread():
     tape = Tape(Source())
     k, a = tape.input("k", 0.5), xp.asarray([1, -2], np.float32)
-    with escapes() as reasons:
+    with host_calls() as reasons:
         a[a > k] = k * a[a > k]
         b = np.where(a < 0, k, a / k).clip(k, 9)
     assert (reasons, tape.pinned, b.dtype) == ([], set(), np.float32)
@@ -116,7 +116,7 @@ def test_a_gradient_is_never_lost_silently(use):
 def test_reading_a_value_that_needs_a_gradient_is_an_error_only_under_a_tracer():
     _, x = leaf([3.0, 1.0])
     assert float(x.sum()) == 4
-    with escapes():
+    with host_calls():
         assert x.sum() > 0 and np.argpartition(x, 1).tolist() == [1, 0] and str(x) == "[3. 1.]"
         for read in (float, np.asarray, xp.Array.item):
             with pytest.raises(RuntimeError, match="gradient can't flow"):
