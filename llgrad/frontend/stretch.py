@@ -1,11 +1,10 @@
 """Traces one stretch of a call: from its start or from a break, to the next break or its end."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from llgrad.engine.cell import traced_by
 from llgrad.engine.device import Device
@@ -30,6 +29,8 @@ BACK_OFF = 32  # how much longer a trace that stops short lasts than the one bef
 
 # Sets a tracer's machine going. Gives the result, if that needs no frame.
 Start = Callable[[Tracer], Any]
+_RESTARTS = Finding("it writes to arrays that overlap, or its trace keeps starting again")
+T = TypeVar("T")
 
 
 class Failure(Exception):
@@ -94,19 +95,18 @@ def resuming(site: Hashable, frames: list[Frame], t: Tracer) -> None:
         t.machine.frames.append(Frame(frame.code, frame.scope, slots, stack, frame.at, frame.begun))
 
 
-@contextmanager
-def tracing(recorder: Recorder, home: str) -> Iterator[Tracer]:
-    """Afterwards the trace holds nothing, so that a replay can overwrite what it read."""
+def tracing(recorder: Recorder, home: str, body: Callable[[Tracer], T]) -> T:
+    """Run `body` on a new tracer. A context manager could be interrupted before it cleans up.
+
+    Afterwards the trace holds nothing, so that a replay can overwrite what it read.
+    """
     state_cell(Device.default)  # or the first draw would make it, as the trace's own
     t, interrupts = Tracer(recorder, home), list[BaseException]()
     is_droppable = not recorder.options.needs_graph
     undo = wrap_handlers(partial(_noting, interrupts))
     try:
         with traced_by(recorder), intercepted(recorder.on_host_call, recorder.program.device):
-            yield t
-    except GeneratorExit:  # the interrupt came inside `contextmanager`, and has been raised
-        interrupts.clear()
-        raise
+            return body(t)
     finally:
         if t.settings is not None:
             set_settings(*t.settings)
@@ -130,23 +130,28 @@ def _noting(interrupts: list[BaseException], handler: Callable[..., Any], *args:
 def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     """Raises `Failure`."""
     lessons = _Lessons()
+
+    def attempt(t: Tracer) -> Compiled | None:
+        try:
+            return _trace(t, start, lessons)
+        except StopEarlier as earlier:
+            if options.is_strict or options.needs_graph or not earlier.mark:
+                raise Failure(_here(t.machine.frames, earlier.reason)) from None
+            lessons.stop, lessons.where = (earlier.mark, Break(earlier.reason)), None
+        except Restart:
+            lessons.groups = t.recorder.caller.missed_groups() or lessons.groups
+            if t.recorder.is_committed:
+                raise Failure(_RESTARTS) from None
+        except GiveUp as reason:
+            raise Failure(_here(t.machine.frames, reason.reason)) from None
+        except RecursionError:
+            raise Failure(_here(t.machine.frames, "it recurses too deeply")) from None
+        return None
+
     for _ in range(MAX_RESTARTS):
-        with tracing(Recorder(options, lessons.groups), home) as t:
-            try:
-                return _trace(t, start, lessons)
-            except StopEarlier as earlier:
-                if options.is_strict or options.needs_graph or not earlier.mark:
-                    raise Failure(_here(t.machine.frames, earlier.reason)) from None
-                lessons.stop, lessons.where = (earlier.mark, Break(earlier.reason)), None
-            except Restart:
-                lessons.groups = t.recorder.caller.missed_groups() or lessons.groups
-                if t.recorder.is_committed:
-                    break
-            except GiveUp as reason:
-                raise Failure(_here(t.machine.frames, reason.reason)) from None
-            except RecursionError:
-                raise Failure(_here(t.machine.frames, "it recurses too deeply")) from None
-    raise Failure(Finding("it writes to arrays that overlap, or its trace keeps starting again"))
+        if (compiled := tracing(Recorder(options, lessons.groups), home, attempt)) is not None:
+            return compiled
+    raise Failure(_RESTARTS)
 
 
 @dataclass

@@ -37,6 +37,8 @@ def plan_contraction(
     """The better way round to multiply, if it beats a plain nest of this many instructions."""
     if is_half(contraction.fold.dtype):
         return None
+    if any(set(contraction.k).isdisjoint(x.ranges) for x in (contraction.left, contraction.right)):
+        return None  # a factor that is broadcast along k can't be laid out along it
     ways = [Way(ast, parts, target) for parts in (contraction, contraction.swapped())]
     cycles = [way.cycles for way in ways]
     if not _is_faster("packed", min(cycles), nest_cost / _nest_rate(ways[0]), choose):

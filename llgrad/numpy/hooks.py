@@ -1,11 +1,11 @@
 """How a tracer takes part in what Arrays do on its thread."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from llgrad.engine.device import Device
+from llgrad.engine.signals import entered_without_signals
 
 
 class _Hooks(threading.local):
@@ -17,16 +17,20 @@ class _Hooks(threading.local):
 hooks = _Hooks()
 
 
-@contextmanager
-def intercepted(
-    on_host_call: Callable[[str], None] | None = None, device: Device | None = None
-) -> Iterator[None]:
-    previous = hooks.on_host_call, hooks.device
-    try:
-        hooks.on_host_call, hooks.device = on_host_call, device
-        yield
-    finally:
-        hooks.on_host_call, hooks.device = previous
+class intercepted:
+    """Set the hooks for a block. A generator won't do: after Ctrl-C, it could leave them set."""
+
+    def __init__(
+        self, on_host_call: Callable[[str], None] | None = None, device: Device | None = None
+    ) -> None:
+        self._new, self._previous = (on_host_call, device), (hooks.on_host_call, hooks.device)
+
+    def __enter__(self) -> None:
+        hooks.on_host_call, hooks.device = self._new
+
+    @entered_without_signals
+    def __exit__(self, *exception: object) -> None:
+        hooks.on_host_call, hooks.device = self._previous
 
 
 def device_named(name: Any = None) -> Device:

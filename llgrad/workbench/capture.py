@@ -9,6 +9,7 @@ import numpy as np
 
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell, this_thread
+from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.options import CompileOptions
 from llgrad.engine.ownership import ownership_of
@@ -76,6 +77,16 @@ class _Recorder(Recorder):
             )
 
 
+class _Recorded(NamedTuple):
+    values: list[UOp]  # the results, and then what the function changed
+    results: int
+    others: list[Any]  # what it returned besides
+    devices: set[Device]
+    buffers: dict[Cell, Buffer]  # of its inputs
+    spare: set[Buffer]  # those that it wrote
+    lines: dict[UOp, Line | None]
+
+
 def capture(
     function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any], sizes: int = 0
 ) -> Capture:
@@ -85,7 +96,8 @@ def capture(
     if this_thread.trace:
         raise RuntimeError("explain and export can't be used inside a jitted function")
     trace = _Recorder()
-    with tracing(trace, home_of(function)) as t:
+
+    def record(t: Tracer) -> _Recorded:
         t.is_all_numpy, trace.frames = True, t.machine.frames
         returned = _call(t, function, tuple(args), dict(keywords))
         fronts = [x for x in returned if isinstance(x, Front)]
@@ -97,7 +109,13 @@ def capture(
         values = [*results, *[cell.value for cell in changed]]
         devices = {cell.device for cell in (*[front._cell for front in fronts], *changed)}
         buffers = {cell: node.buffer for cell, node in trace.inputs.items()}
-        spare, lines = {buffers[cell] for cell in trace.values}, trace.lines
+        spare = {buffers[cell] for cell in trace.values}
+        return _Recorded(values, len(results), others, devices, buffers, spare, trace.lines)
+
+    values, count, others, devices, buffers, spare, lines = tracing(
+        trace, home_of(function), record
+    )
+    results = values[:count]
     own = {buffer for cell, buffer in buffers.items() if not cell.shared}
     if len(devices) != 1:
         problem = "computes on several devices" if devices else "returns no tensor and changes none"
@@ -117,7 +135,7 @@ def capture(
         CompileOptions(),
     )
     schedule = options.rewritten(schedule)
-    return Capture(graph, schedule, options, results, others, len(changed), buffers, lines)
+    return Capture(graph, schedule, options, results, others, len(values) - count, buffers, lines)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -15,7 +15,9 @@ import pytest
 
 from llgrad import Tensor, grad, jit, nn, no_grad
 from llgrad import numpy as xp
+from llgrad.engine.cell import this_thread
 from llgrad.frontend.source import Source
+from llgrad.numpy.hooks import hooks
 from llgrad.tensor.modes import mode
 from test.frontend.both_ways import agrees, data, replays
 from test.test_signals import handle, with_signal_at  # noqa: F401
@@ -283,6 +285,7 @@ def test_a_handlers_error_during_a_trace_is_not_lost(handle):  # noqa: F811
     count = with_signal_at(0, call)
     for at in range(1, count, count // 40):
         assert is_interrupted(at, call) == bool(stops)
+        assert hooks.on_host_call is None and this_thread.trace is None
 
 
 # Opaque calls under `grad`

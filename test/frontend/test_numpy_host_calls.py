@@ -141,7 +141,7 @@ def test_report():
     for x, n in [(data(2), 0), (data(2), 0), (data(2), 1), (data(2) * 1j, 0)]:
         f(x, n)
     pattern = (
-        r"1 trace, 1 replay\n.*1 call\n +float\(\) \(.*py:\d+\)\n.*Python: 1 call\n.*complex128"
+        r"1 trace, 1 replay\n.*1 call\n +float\(\) \(.*py:\d+\)\n.*NumPy: 1 call\n.*complex128"
     )
     assert re.search(pattern, f.report())
 

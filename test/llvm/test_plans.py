@@ -148,7 +148,7 @@ def test_a_product_fetches_no_gathered_row_past_the_last():
     np.testing.assert_array_equal(result.numpy(), table[rows] @ weight)
 
 
-def test_the_tail_of_a_turned_line_spares_the_next_line_of_the_panel():
+def test_the_tail_of_a_transposed_line_spares_the_next_line_of_the_panel():
     a, b = whole_numbers((101, 8)), whole_numbers((8, 35, 35))
     device = device_for(vector_bytes=64, vector_registers=32)
     wanted = {"packed": True, "swapped": False, "block_n": 18 * 35}
@@ -233,3 +233,11 @@ def test_no_plan_orders_a_sum_by_the_thread_count(name):
     devices = [device_for(threads=n, **SMALL_CACHES) for n in (1, 48)]
     results = [f(*[Tensor(x, device=device) for x in arrays]).numpy() for device in devices]
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_product_with_a_factor_that_is_broadcast_along_the_sum(dtype):
+    a = (np.arange(24 * 128).reshape(24, 128) % 5).astype(dtype)
+    b = (np.arange(33).reshape(1, 33) % 3).astype(dtype)
+    product = Tensor(a).T @ Tensor(b).expand(24, 33)
+    np.testing.assert_array_equal(product.numpy(), a.T @ np.broadcast_to(b, (24, 33)))

@@ -40,7 +40,7 @@ from llgrad.lower.loops.vectors import (
 Point: TypeAlias = dict[Index, int]  # which of its positions each range has
 
 WIDEST_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too beats loading lane by lane
-FEWEST_TURNED = 4  # columns: from here, turning a whole square does too
+FEWEST_TRANSPOSED = 4  # columns: from here, transposing a whole square does too
 CACHE_LINE = 64  # bytes, at least
 
 
@@ -234,7 +234,7 @@ def _transposer(tile: Evaluator, node: UOp, axis: Index) -> Callable[[Point], UO
     lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
     if step is None or condition is not TRUE:
         return None
-    fewest = lanes if _is_shuffled(step) else min(lanes, FEWEST_TURNED)
+    fewest = lanes if _is_shuffled(step) else min(lanes, FEWEST_TRANSPOSED)
     for other in sorted(free_ranges(index), key=lambda x: x.order):
         offsets = [p.start - tile.positions[other][0].start for p in tile.positions[other]]
         is_run = len(offsets) >= fewest and offsets == list(range(len(offsets)))
