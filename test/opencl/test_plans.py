@@ -65,7 +65,7 @@ def softmax(x):
         ((20_004,), "float32", "float4*"),
         ((20_003,), "float32", None),
         pytest.param((33, 258), "float32", "float2*", marks=stress),
-        pytest.param((67, 5, 64), "float16", "ushort8*", marks=stress),
+        pytest.param((67, 5, 64), "float16", "uint4*", marks=stress),
         pytest.param((5002,), "int64", "long2*", marks=stress),
         pytest.param((3, 1, 7), "int8", None, marks=stress),
     ],
