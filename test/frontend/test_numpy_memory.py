@@ -280,7 +280,7 @@ def test_opencl(gpu):
 
 
 def test_small_calls_hold_no_references_and_check_their_arguments():
-    f, x, i = jit(lambda x, i, k: (x[i] * k, x.sum())), data(4), np.array([0, 3])
+    f, x, i = jit(lambda x, i, k: (x[i] * k, x.sum()), strict=True), data(4), np.array([0, 3])
     for _ in range(4):
         f(x, i, 1.0)
     before = [sys.getrefcount(value) for value in (x, i, x.dtype)]
