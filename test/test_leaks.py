@@ -86,6 +86,7 @@ def test_live_nodes_return_to_their_start(job, no_collector):
 @pytest.mark.parametrize("steps", [30, pytest.param(2000, marks=pytest.mark.stress)])
 @pytest.mark.parametrize("jitted", [False, True])
 def test_memory_stays_flat(jitted, steps, no_collector):
+    llgrad.clear_caches()  # or what earlier tests left there is evicted meanwhile
     step = llgrad.jit(small_cnn()) if jitted else small_cnn()
 
     def usage_after(count):

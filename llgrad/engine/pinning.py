@@ -23,14 +23,15 @@ __all__ = ["PINNED_BYTES", "watch"]
 # The least step, and the least that is worth freeing. More fuses more, and holds more memory.
 PINNED_BYTES = 16 << 20
 GROWTH_PART = 8  # a step is at least one part in this many of what is in use, so searches are rare
+SPARE_ENTRIES = 64  # more sweeps less often, and keeps more weak references
 
 
 class _Watched:
     """The pending values that cells on one device have taken."""
 
     def __init__(self) -> None:
-        # By id. A dead node's entry is soon overwritten, since its address is used again.
-        self.values: dict[int, weakref.ref[UOp]] = {}
+        self.values: dict[int, weakref.ref[UOp]] = {}  # by id
+        self.room = SPARE_ENTRIES  # with more entries, the dead ones are dropped
         self.level = 0  # bytes in use after the last search
 
 
@@ -42,6 +43,8 @@ def watch(value: UOp, device: Device) -> None:
     watched, in_use = _watched[device], device.pool.in_use
     if value.buffer is None and not value.flags & GRAD:  # a gradient would keep its sources anyway
         watched.values[id(value)] = weakref.ref(value)
+        if len(watched.values) > watched.room:
+            watched.room = 2 * len(_still_pending(watched)) + SPARE_ENTRIES
     if 2 * in_use < watched.level:
         watched.level = 2 * in_use
     elif in_use - watched.level > max(PINNED_BYTES, watched.level // GROWTH_PART):
@@ -82,6 +85,6 @@ def _still_pending(watched: _Watched) -> list[UOp]:
     for key, reference in watched.values.copy().items():
         if (node := reference()) is not None and node.buffer is None:
             pending.append(node)
-        elif watched.values[key] is reference:
-            del watched.values[key]
+        elif watched.values.get(key) is reference:
+            watched.values.pop(key, None)  # another thread may be sweeping too
     return pending

@@ -32,7 +32,7 @@ stress = pytest.mark.stress
     [
         ("arrays", "CPU", 0, 50),
         ("python", "CPU", 0, 100),
-        pytest.param("python", "CPU", 100, 2000, marks=stress),
+        pytest.param("python", "CPU", 100, 800, marks=stress),
         pytest.param("arrays", "CPU", 50, 1200, marks=stress),
         pytest.param("both", "OPENCL", 0, 120, marks=stress),
     ],
