@@ -56,6 +56,7 @@ class Options:
     may_guess: bool = True
     takes_sizes: bool = True
     copies_views: bool = True
+    keeps_constants: bool = True
     seen: dict[Hashable, Any] = field(default_factory=dict)  # numbers and views, by their paths
     repeats: dict[Hashable, float] = field(default_factory=dict)  # for each break, see stretch.py
 

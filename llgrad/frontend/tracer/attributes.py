@@ -32,6 +32,7 @@ from llgrad.frontend.tracer.kinds import (
     is_atom,
     is_fixed,
     is_mutable,
+    package_of,
 )
 from llgrad.frontend.tracer.library import ARRAY_ATTRIBUTES, ENGINE_OBJECTS, lift, on_arrays
 from llgrad.numpy.base import Array
@@ -211,7 +212,8 @@ def table_of(t: Context, instance: Any) -> Any:
     descriptor = next((vars(x)["__dict__"] for x in kind.__mro__ if "__dict__" in vars(x)), None)
     if descriptor is None:
         return None
-    if type(descriptor) not in (GetSetDescriptorType, MemberDescriptorType):
+    is_ordinary = type(descriptor) in (GetSetDescriptorType, MemberDescriptorType)
+    if not is_ordinary or issubclass(type(instance), Proxy):
         raise Break(f"the attributes of a {kind.__name__}")
     table = t.heap.slot(instance, descriptor)
     if not t.heap.is_outside(table):
@@ -246,16 +248,31 @@ def _class_attribute(t: Context, kind: type, name: str) -> Any:
 
 @rule(ModuleType.__getattribute__)
 def _module_attribute(t: Context, module: Any, name: str) -> Any:
-    if module is np:
-        hasattr(np, name)  # NumPy imports its parts when they are first named
-    if (
-        type(module) is ModuleType
-        and (own := t.heap.item(table_of(t, module), name)) is not MISSING
-    ):
+    table, error = table_of(t, module), None
+    hook = table.get("__getattr__")
+    if is_lazy := name not in table and type(hook) is FunctionType and _only_imports(hook):
+        with t.recorder.paused():
+            try:
+                getattr(module, name)
+            except AttributeError as raised:
+                error = raised.with_traceback(None)
+    if type(module) is ModuleType and (own := t.heap.item(table, name)) is not MISSING:
         return own
-    if "__getattr__" in vars(module):
-        raise Break(f"the import of {module.__name__}.{name}")
-    return _ordinary_attribute(t, module, name)
+    try:
+        return _ordinary_attribute(t, module, name)
+    except Raised as raised:
+        is_absent = isinstance(raised.error, AttributeError)
+        if not is_absent or (hook := t.heap.item(table, "__getattr__")) is MISSING:
+            raise
+    if is_lazy and error is not None:
+        t.heap.fix(hook)
+        raise Raised(error)
+    return t.call(hook, (name,))
+
+
+def _only_imports(hook: FunctionType) -> bool:
+    """NumPy and llgrad import their parts when those are first named."""
+    return package_of(hook.__globals__) in ("numpy", "llgrad")
 
 
 @rule(MethodType.__getattribute__)

@@ -139,16 +139,6 @@ def _is_among(t: Context, kind: type, kinds: Any, hook: str, subject: Any) -> bo
     return holds
 
 
-@rule(type.__or__)
-def _union(t: Context, first: Any, second: Any, /) -> Any:
-    return natively(type.__or__, first, t.data(second))
-
-
-@rule(UnionType.__or__)
-def _longer_union(t: Context, first: Any, second: Any, /) -> Any:
-    return natively(operator.or_, first, t.data(second))
-
-
 # Modules
 
 

@@ -56,6 +56,8 @@ class Context(ABC):
         self.views: dict[int, tuple[Any, Any, Any]] = {}  # a dict's view, its method, the dict
         self.owners: dict[int, Any] = {}  # by the id of a local object's `__dict__`
         self.sentinels: dict[int, object] = {}  # the bare objects that it has made
+        self.constants: dict[int, Any] = {}  # the ndarrays that it has made: see constants.py
+        self.elements_spent = 0  # by NumPy, on those
         self.settings: Any = None  # of llgrad's modes, before the trace first changed one
         self.is_all_numpy = False  # whether outside Arrays stand for ndarrays, as in `export`
         self.uses_numpy = self.uses_settings = False

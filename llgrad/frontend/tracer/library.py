@@ -9,10 +9,11 @@ import numpy as np
 
 from llgrad.engine.cell import Cell
 from llgrad.frontend.graph.caller import unfitness
-from llgrad.frontend.graph.numbers import is_number
+from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.graph.sizes import Int
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.stops import Break, GiveUp
+from llgrad.frontend.tracer import constants
 from llgrad.frontend.tracer.context import Context, natively, rule
 from llgrad.frontend.tracer.kinds import DISPATCHER, is_atom, is_fixed, name_of
 from llgrad.ir.uop import UOp
@@ -57,6 +58,7 @@ def _named(names: str) -> set[int]:
 CREATORS, _PURE, _NOT_PURE = _named(_CREATORS), _named(_UNDISPATCHED), _named(_IMPURE)
 ARRAY_ATTRIBUTES, ARRAY_METHODS = set(_ARRAY_ATTRIBUTES.split()), set(_ARRAY_METHODS.split())
 _NOT_REPLAYED = set(_TENSOR_EFFECTS.split())
+_ON_PARTS = (operator.getitem, operator.setitem, getattr, len)  # these cost little for any size
 INDEXERS = {id(x) for x in (np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid)}
 
 
@@ -82,7 +84,9 @@ def raises_on_float_errors() -> bool:
 def lift(t: Context, value: Any) -> Any:
     """The Array for an ndarray, or for a view of one, up to date."""
     if issubclass(type(value), np.ndarray):
-        if reason := unfitness(value):
+        if reason := unfitness(value) or (
+            id(value) in t.constants and "an array that has no proxy"
+        ):
             raise Break(f"it uses {reason}")
         with _building(t, False):
             value = t.recorder.caller.lift(value)
@@ -122,14 +126,21 @@ class _Operands:
     def __init__(self, t: Context, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         self._t = t
         self.arrays: list[Array] = []
+        self.constants: list[Any] = []
         self.has_own_arrays = self.has_numbers = False
         self.args = [t.copy(x, self._leaf) for x in args]
         self.keywords = {name: t.copy(x, self._leaf) for name, x in keywords.items()}
+        if self.constants:
+            self.args, self.keywords = map_leaves(plain, (self.args, self.keywords))
+            self.has_numbers = False
         if not t.uses_numpy and raises_on_float_errors() and not t.recorder.options.needs_graph:
             raise GiveUp("NumPy is set to raise floating-point errors")
         t.uses_numpy = True
 
     def _leaf(self, value: Any) -> Any:
+        if id(value) in self._t.constants:
+            self.constants.append(value)
+            return value
         if is_array(value):
             array = lift(self._t, value)
             self.arrays.append(array)
@@ -143,6 +154,8 @@ class _Operands:
     def call(self, function: Any, gives_own: bool = False) -> Any:
         t, is_own = self._t, gives_own or self.has_own_arrays
         recorder, writes = t.recorder, t.recorder.writes
+        for array in self.constants:
+            constants.use(t, array, 1 if function in _ON_PARTS else array.size)
         cells = [array._cell for array in self.arrays if type(array) is Array]
         known = [cell for cell in cells if cell in recorder.folded]
         is_folded = bool(known) and len(known) == len(self.arrays) and not self.has_numbers
@@ -163,6 +176,8 @@ class _Operands:
             if is_own and is_new and id(value) not in t.heap.paths:
                 t.arrays[id(value)], t.recorder.has_tensors = value, True
             return value if original is None else original
+        if constants.keep(t, value, bool(self.arrays)):
+            return value
         if type(value) is np.ndarray and not self.arrays and not unfitness(value):
             array = copy_of(value, t.recorder.program.device)
             array._role = array._role if value.flags.writeable else READ_ONLY
@@ -184,7 +199,7 @@ def call_numpy(t: Context, function: Any, args: Sequence[Any], keywords: Mapping
         raise Break(f"{dispatch.name_of(function)} of an Array")
     if type(function) is type and operands.arrays and issubclass(function, np.floating):
         return operands.call(partial(_cast, function))
-    if is_creator or operands.arrays or operands.has_numbers:
+    if (is_creator and not operands.constants) or operands.arrays or operands.has_numbers:
         return operands.call(lambda *args, **keywords: dispatch.call(function, args, keywords))
     return operands.call(function)
 
@@ -247,7 +262,7 @@ def call_llgrad(t: Context, function: Any, args: Sequence[Any], keywords: Mappin
 
     def leaf(value: Any) -> Any:
         if issubclass(type(value), np.ndarray) or t.is_proxy(value):
-            return _contents(t, value)
+            return contents(t, value, "an ndarray as a tensor's operand", GUESSED_BYTES)
         is_known = issubclass(type(value), (Front, *ENGINE_OBJECTS)) or is_fixed(value)
         if not (is_known or is_number(value)):
             raise Break(f"a call of {name} with a {t.type_of(value).__name__}")
@@ -277,11 +292,14 @@ def _as_input(t: Context, array: Any, /, *others: Any, **keywords: Any) -> Tenso
     return build(t, Tensor.clone, (found,), {}, is_numpy=False)  # type: ignore[no-any-return]
 
 
-def _contents(t: Context, array: Any) -> Any:
-    """An ndarray's values, which each replay checks."""
-    t.recorder.guessed_bytes = GUESSED_BYTES
+def contents(t: Context, array: Any, reason: str, guessed_bytes: int = 0) -> Any:
+    """A copy of an ndarray's values, which are constant, or else checked by each replay."""
+    if id(array) in t.constants:
+        constants.use(t, array, array.size)
+        return _copied(array)
+    t.recorder.guessed_bytes = guessed_bytes
     try:
-        read: Callable[..., Any] = partial(host_call, "an ndarray as a tensor's operand", _copied)
+        read: Callable[..., Any] = partial(host_call, reason, _copied)
         return build(t, read, ((lift(t, array),),), {"wrap": False}, is_numpy=True)
     finally:
         t.recorder.guessed_bytes = 0

@@ -15,7 +15,7 @@ from llgrad.frontend.graph.sizes import Int
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break
-from llgrad.frontend.tracer import polyfills
+from llgrad.frontend.tracer import aliases, polyfills
 from llgrad.frontend.tracer.attributes import (
     FlagsProxy,
     FlatProxy,
@@ -285,6 +285,8 @@ def _get_item(t: Context, container: Any, key: Any, /) -> Any:
         return read_flag(t, container, t.concrete(key))
     if type(container) in (str, bytes, range) and is_array(key):
         key = t.call(operator.index, (key,))
+    if issubclass(type(container), type) and lookup(t, type(container), "__getitem__") is MISSING:
+        return aliases.subscript(t, container, key)
     return _required(t, "__getitem__", container, key)
 
 

@@ -27,6 +27,7 @@ from llgrad.frontend.interpreter.resume import real_generator
 from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp, Restart, StopEarlier
 from llgrad.frontend.tracer.attributes import set_settings, settings
+from llgrad.frontend.tracer.constants import outlive
 from llgrad.frontend.tracer.context import Context, Proxy
 from llgrad.frontend.tracer.heap import container_base, slot_value
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom, is_fixed, is_mutable
@@ -100,6 +101,9 @@ class Rebuilder:
             return self._guarded(path.name, path.value)
         if is_atom(value) and len(names := heap.atoms.get(id(value), [])) == 1 and kind is not bool:
             return self._guarded(names[0], value)
+        if id(value) in t.constants:
+            outlive(t)
+            return source.constant(value)
         if id(value) in t.sentinels:
             return source.let(source.call(object))
         if is_atom(value) or is_fixed(value) or issubclass(kind, Enum | Code):

@@ -27,6 +27,7 @@ from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.tracer import (
     builtins,
+    callbacks,  # noqa: F401  (it registers its rules)
     containers,
     iterators,
     library,
