@@ -62,7 +62,7 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
-_traces = 0  # on all threads
+_traces: set["traced_by"] = set()  # on all threads
 
 
 class Cell:
@@ -172,18 +172,28 @@ class traced_by:
 
     def __init__(self, trace: Trace | None) -> None:
         self._trace, self._previous = trace, this_thread.trace
+        self._undo: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
-        self._undo = wrap_handlers(_untraced) if self._trace and not self._previous else None
-        _count_traces(1)
+        try:
+            if self._trace:
+                self._undo = None if self._previous else wrap_handlers(_untraced)
+                _note_trace(self, True)
+        except BaseException:
+            self.__exit__()
+            raise
         this_thread.trace = self._trace
 
     @entered_without_signals
     def __exit__(self, *exception: object) -> None:
         this_thread.trace = self._previous
-        _count_traces(-1)
-        if self._undo:
-            self._undo()
+        if self._trace:
+            try:
+                _note_trace(self, False)
+            finally:  # again, in case a signal's handler has raised
+                _note_trace(self, False)
+                if self._undo:
+                    self._undo()
 
 
 def _untraced(handler: Callable[..., object], *args: object) -> None:
@@ -194,10 +204,9 @@ def _untraced(handler: Callable[..., object], *args: object) -> None:
         this_thread.trace = trace
 
 
-def _count_traces(change: int) -> None:
-    global _traces
+def _note_trace(block: traced_by, is_open: bool) -> None:
     with graph_lock:
-        _traces += change
+        (_traces.add if is_open else _traces.discard)(block)
         for field, descriptor in (_INTERCEPTED if _traces else _SLOTS).items():
             if vars(Cell)[field] is not descriptor:
                 setattr(Cell, field, descriptor)

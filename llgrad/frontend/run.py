@@ -7,6 +7,7 @@ Ctrl-C always finds frames that agree with what has been done, and their `with` 
 
 import inspect
 import math
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -21,7 +22,7 @@ from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Machine
-from llgrad.frontend.interpreter.native import NEED_THE_FRAME, prepare_call
+from llgrad.frontend.interpreter.native import NEED_THE_FRAME, prepare_call, warn_from
 from llgrad.frontend.interpreter.resume import hand_back
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding
@@ -77,13 +78,16 @@ class Run:
 
     def finish(self, first: Replay, found: Any) -> Any:
         """`found` holds the arguments of the first stretch's replay."""
+        with self._signals:
+            return self._finish(first, found)
+
+    def _finish(self, first: Replay, found: Any) -> Any:
         frames, error = self._machine.frames, None
         try:
-            with self._signals:
-                result = self._replay(first, found)
-                while frames:
-                    result = self._advance()
-                return result
+            result = self._replay(first, found)
+            while frames:
+                result = self._advance()
+            return result
         except Raised as raised:
             error = raised.error
         except GiveUp as reason:
@@ -97,7 +101,7 @@ class Run:
         finally:
             del self._machine  # which holds this
         try:
-            return hand_back(frames, error)
+            return hand_back(frames, error, self._signals.allow)
         finally:
             del error
 
@@ -182,9 +186,13 @@ class Run:
         try:
             if function is primitives.load_global and args[1] in args[0]:
                 return args[0][args[1]]
+            if function is warnings.warn:
+                function = partial(warn_from, machine.frames)
             call = prepare_call(machine.frames[-1], function, args, keywords, tail)
             return self._signals.allow(call, at_once=tail and not is_exit)
         except BaseException as error:
+            if not tail and primitives.is_misuse(error, function, args):
+                raise GiveUp("it raises an exception") from None
             raise Raised(error) from None
 
     def _is_worth_tracing(self, function: Any, args: Sequence[Any], tail: bool) -> bool:

@@ -19,6 +19,8 @@ MISS: Any = object()  # what a guard gives if its trace doesn't fit the call
 COMPILED_SOURCES = 64  # traces that differ only in constants have the same source
 PAIRWISE = 8  # up to this many objects, comparing each pair is faster than making a set
 
+_INEXACT = (float, complex, np.inexact)
+
 
 class Source:
     """Lines being written. A branch has its own lines, and shares the names."""
@@ -27,6 +29,7 @@ class Source:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"same": same, "MISS": MISS, "missed": _missed}
         self._constants: dict[int, str] = {}
+        self.nans: set[int] = set()  # the ids of those that the lines require
         self._numbers = count()  # two threads may write shortcuts at once, and need distinct names
 
     def branch(self) -> "Source":
@@ -67,6 +70,7 @@ class Source:
 
     def require_same(self, name: str, value: Any) -> None:
         expected = self.constant(value)
+        self.nans.update(map(id, nans(value)))
         self.refuse_if(f"{name} is not {expected} and not same({name}, {expected})")
 
     def require_distinct(self, names: list[str]) -> None:
@@ -107,6 +111,13 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<jit replay>", "exec")
 
 
+def nans(value: Any) -> list[Any]:
+    """Those in a number, or in nested sequences of numbers."""
+    if type(value) in (tuple, list, frozenset):
+        return [nan for item in value if type(item) is not int for nan in nans(item)]
+    return [value] if issubclass(type(value), _INEXACT) and value != value else []
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether no program could tell two values apart: 1 isn't 1.0, and 0.0 isn't -0.0."""
     kind = type(first)
@@ -116,6 +127,8 @@ def same(first: Any, second: Any) -> bool:
         if len(first) != len(second):
             return False
         return all(map(is_, first, second)) or all(map(same, first, second))
+    if nans(first):  # a container finds a NaN by its identity
+        return first is second
     if issubclass(kind, np.generic):
         return bool(first.dtype == second.dtype and first.tobytes() == second.tobytes())
     if issubclass(kind, float | complex | slice | range | np.dtype):

@@ -171,7 +171,7 @@ writes: d["c"] = $e ## d.pop("c", 0) ## e.update(c=$e) ## e.move_to_end("a") ## 
 places: recent[$i]
 reads: ($e in seen) ## len(seen) ## sum(seen) ## sum(b for a, b in walls) ## sum(recent) ## row[$i]
     len(recent) ## len(word) ## (word == "a") ## len(seen | {3}) ## sum(row)
-writes: seen.add(int($e)) ## seen.discard($e) ## seen = {$e} ## walls = frozenset([(0, $e)])
+writes: seen.add($e) ## seen.discard($e) ## seen = {$e} ## walls = frozenset([(0, $e)])
     word = "a"
     recent.append($e) ## recent.rotate() ## recent = collections.deque(recent, 3) ## row = ($e, $e)
     word = word[::-1] ## row = [$e, 1] ## recent.append($e)\nfor w in $w(recent):\n    print(w)
@@ -213,6 +213,7 @@ places: level[0]
 reads: sum(count(2)) ## next(ticks) ## draws.randrange(3) ## next(source) ## max(count(3))
 writes: with raised($e) as w:\n    level[0] += w % 2 ## ticks = iter(range(999)) ## level = [$e]
     for w in count(3):\n    if w > $e: break ## source = (w * 2 for w in range(999)); next(source)
+    source = count(999); next(source)
 [arrays]
     state = types.SimpleNamespace(h=x + 1, kept=[], t=$c)
     z = x + 1

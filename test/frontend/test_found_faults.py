@@ -2,20 +2,25 @@
 
 import collections
 import dis
+import gc
 import heapq
+import itertools
 import logging
+import math
 import os
 import random
 import sys
 import typing
+import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from llgrad import Tensor, grad, jit, nn, no_grad
+from llgrad import Tensor, explain, grad, jit, nn, no_grad
 from llgrad import numpy as xp
-from llgrad.engine.cell import this_thread
+from llgrad.engine.cell import Cell, this_thread
 from llgrad.frontend.source import Source
 from llgrad.numpy.hooks import hooks
 from llgrad.tensor.modes import mode
@@ -207,6 +212,106 @@ def test_a_finalizer_runs_where_its_object_is_dropped():
     assert agrees(f, data(3), []) == "parts"
 
 
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda state: setattr(state, "source", None),
+        lambda state: state.source and setattr(state, "source", None),
+        lambda state: delattr(state, "source"),
+        lambda state: vars(state).clear(),
+    ],
+)
+def test_a_generator_from_outside_is_closed_where_it_is_dropped(drop):
+    def count():
+        try:
+            yield
+        finally:
+            closed[0] += 1
+
+    f, closed = jit(lambda x, state: (drop(state), x * closed[0])[1]), [0]
+    f(np.ones(1), SimpleNamespace(source=1))
+    for expected in (1, 2, 3):
+        next((state := SimpleNamespace(source=count())).source)
+        assert f(np.ones(1), state) == expected
+
+
+def test_a_computed_nan_is_a_new_object_and_a_given_one_is_itself():
+    def f(seen, given):
+        seen.add(math.inf - math.inf)
+        seen.add((0, np.float32("nan")))
+        seen.add(given[0])
+
+    jitted, seen = jit(f, strict=True), set()
+    for given in [math.nan] * 3 + [float("nan")] * 2:
+        jitted(seen, [given])
+    assert len(seen) == 12 and jitted.report().replayed
+
+
+def test_an_iterator_that_has_run_out_keeps_its_type():
+    def f(x):
+        items = [1]
+        iterators = [iter(items), reversed(items), iter({1: 2}), zip(x, items), iter("a")]
+        total = sum(len([*iterator]) for iterator in iterators)
+        items.append(2)
+        return x * total, [(type(iterator), next(iterator, 0)) for iterator in iterators], iterators
+
+    def others(x):
+        [*(first := enumerate([1]))], [*(second := itertools.chain([1]))]
+        return x + 1, first, second
+
+    found = jit(f, strict=True)(data(1))
+    assert [(type(x), next(x, 0)) for x in found[2]] == found[1] == f(data(1))[1]
+    assert [*map(type, jit(others)(data(1)))] == [*map(type, others(data(1)))]
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    ["k()", "max(*k)", "[1, *k]", "max(**k)", "max(a=1, **k)", "dict(a=1, **{'a': k})", "{**k}"]
+    + ["with k: pass", "from os import absent", "match k:\n   case int(a, b): pass"],
+)
+@pytest.mark.parametrize("before", ["print(end='')", "pass"])
+def test_an_instructions_error_has_cpythons_words(misuse, before):
+    source = f"def f(x, k):\n x = x + 1\n {before}\n try:\n  {misuse}\n"
+    exec(source + " except Exception as error:\n  return repr(error)", scope := {})
+    agrees(scope["f"], data(2), 1, calls=2)
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_a_warning_names_the_line_that_its_level_asks_for(level):
+    def helper(x):
+        x = x * 2
+        warnings.warn("careful", stacklevel=level)
+        return x + 1
+
+    f = lambda x: helper(x) + 1
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for function in (f, jit(f)):
+            function(data(2))
+    assert len(caught) == 2 and len({(x.filename, x.lineno) for x in caught}) == 1
+
+
+def test_a_numpy_scalars_text_follows_the_print_options():
+    f = jit(lambda: (repr(np.int8(1)), f"{[np.int8(1)]}"), strict=True)
+    for legacy in (False, False, "1.25", False):
+        with np.printoptions(legacy=legacy):
+            assert f() == f.__wrapped__()
+
+
+def test_a_trace_keeps_no_key_alive():
+    class Key: ...
+
+    f = jit(lambda x, table, key: x * table[key] * table[key, 0], strict=True)
+    for gain in (2.0, 3.0, 4.0):
+        table = dict.fromkeys([key := Key(), (key, 0)], gain)
+        assert [f(np.ones(1), table, key) for _ in range(3)] == [gain**2] * 3
+        reference = weakref.ref(key)
+        del key, table
+        gc.collect()
+        assert reference() is None
+    assert f.report().replayed
+
+
 def test_two_threads_that_write_shortcuts_get_distinct_names():
     source, values, names = Source(), [object()], []
 
@@ -239,7 +344,8 @@ def stop_where_cpython_can(number, frame):
     """The signal comes from a trace function, which also runs where no real one is looked for."""
     while frame and frame.f_code.co_name != "count":
         frame = frame.f_back
-    if not (frame and bytes([dis.opmap["RESUME"], 2]) in frame.f_back.f_code.co_code[:12]):
+    entered = frame and frame.f_back.f_code.co_code[frame.f_back.f_lasti :][:2]
+    if entered != bytes([dis.opmap["RESUME"], 2]):
         stops.append(number)
         raise TimeoutError
 
@@ -278,6 +384,32 @@ def test_an_interrupt_anywhere_in_a_call_in_parts_leaves_its_blocks(handle):  # 
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_an_interrupt_while_frames_go_back_to_cpython_leaves_their_blocks(handle):  # noqa: F811
+    def inner(x):
+        x = x * 2
+        os.getpid()
+        return locals()["x"]
+
+    @jit(device="CPU")
+    def f(x, log):
+        try:
+            log.append("begun")
+            return inner(x)
+        finally:
+            log += ["ended"]
+
+    handle(stop_where_cpython_can)
+    x, call = Tensor.ones(2).realize(), lambda: f(x, log)
+    log = []
+    call(), call()
+    assert "locals" in f.report().fallbacks[0].reason
+    for at in range(1, with_signal_at(0, call)):
+        log = []
+        assert is_interrupted(at, call) == bool(stops)
+        assert log in ([], ["begun", "ended"])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_a_handlers_error_during_a_trace_is_not_lost(handle):  # noqa: F811
     handle(stop_where_cpython_can)
     call = lambda: jit(lambda x: np.sort(x * 2).sum())(np.ones(3))
@@ -286,6 +418,7 @@ def test_a_handlers_error_during_a_trace_is_not_lost(handle):  # noqa: F811
     for at in range(1, count, count // 40):
         assert is_interrupted(at, call) == bool(stops)
         assert hooks.on_host_call is None and this_thread.trace is None
+        assert type(vars(Cell)["value"]) is not property
 
 
 # Opaque calls under `grad`
@@ -326,6 +459,34 @@ def test_a_callback_sees_an_attribute_that_was_just_set():
 
     np.testing.assert_allclose(grad(f)(data(2)), 3)
     assert type(state.root) is np.ndarray
+
+
+def test_a_callback_sees_an_append_and_adds_its_own():
+    history = [np.zeros(2)]
+
+    def key(at):
+        history.append(len(history))
+        return at
+
+    def f(x):
+        history.append(np.ones(2))
+        heapq.nsmallest(1, [1], key)
+        history.append(len(history))
+        return x.sum()
+
+    grad(f)(data(2))
+    assert type(history[1]) is np.ndarray and history[2:] == [2, 3]
+
+
+def test_explain_lets_no_opaque_call_write_a_captured_array():
+    table = np.arange(8.0)
+
+    def f(x):
+        np.random.default_rng(0).shuffle(table)
+        return x * table
+
+    assert explain(f, data(8)).kernels
+    assert table.tolist() == [*range(8)]
 
 
 def test_a_callback_sees_a_write_to_an_array():

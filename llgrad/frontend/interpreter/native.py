@@ -1,5 +1,8 @@
 """Runs a machine's operations as CPython would, on real objects."""
 
+import operator
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
@@ -12,6 +15,7 @@ from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 
 # Each would see the variable that `prepare_call` adds, or must change the frame itself.
 NEED_THE_FRAME = {id(x) for x in (locals, vars, dir, eval, exec, breakpoint)}
+_OWN = ("llgrad.frontend", "llgrad.engine")
 
 
 def prepare_call(
@@ -33,7 +37,27 @@ def prepare_call(
         if value is not NULL and value is not MISSING and name.isidentifier():
             variables[name] = value
     caller = FunctionType(_caller(frame.code, frame.line, tuple(variables)), frame.scope)
-    return partial(caller, partial(function, *args, **keywords), *variables.values())
+    return partial(caller, partial(operator.call, function, *args, **keywords), *variables.values())
+
+
+def warn_from(
+    frames: Sequence[Frame],
+    /,
+    message: Any,
+    category: Any = None,
+    stacklevel: int = 1,
+    *rest: Any,
+    **options: Any,
+) -> None:
+    """`warnings.warn`, whose levels count these frames, and then the callers outside llgrad."""
+    if stacklevel <= len(frames):
+        frame = frames[-max(stacklevel, 1)]
+        prepare_call(frame, warnings.warn, (message, category, 1, *rest), options)()
+        return
+    own = 2  # this frame, and the one that stands for the innermost
+    while str(sys._getframe(own).f_globals.get("__name__")).startswith(_OWN):
+        own += 1
+    warnings.warn(message, category, own + stacklevel - len(frames), *rest, **options)
 
 
 def with_traceback(error: BaseException, frames: Iterable[Frame]) -> BaseException:

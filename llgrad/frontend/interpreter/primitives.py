@@ -1,16 +1,29 @@
 """The instructions that have no function in `operator` or `builtins`, as plain Python."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import islice
 from operator import contains
+from traceback import walk_tb
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 MISSING: Any = object()
 
 SEQUENCE, MAPPING, MATCHES_SELF = 1 << 5, 1 << 6, 1 << 22  # flags of a type
+
+
+def misuse(error: Exception) -> NoReturn:
+    """An instruction can't go on, and has changed nothing. CPython can say why in its own words."""
+    raise error
+
+
+def is_misuse(error: BaseException, function: Any, args: Sequence[Any]) -> bool:
+    """Whether an instruction's call has raised for that reason."""
+    if function is tuple or function is list.extend:  # of what follows a `*`
+        return not any(hasattr(type(args[-1]), x) for x in ("__iter__", "__getitem__"))
+    return any(frame.f_code is misuse.__code__ for frame, _ in walk_tb(error.__traceback__))
 
 
 def builtins_of(scope: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +54,7 @@ def import_from(module: Any, name: str) -> Any:
     if found is MISSING:
         found = sys.modules.get(f"{module.__name__}.{name}", MISSING)
     if found is MISSING:
-        raise ImportError(f"cannot import name {name!r} from {module.__name__!r}")
+        misuse(ImportError(f"cannot import name {name!r} from {module.__name__!r}"))
     return found
 
 
@@ -51,7 +64,7 @@ def special(value: Any, name: str) -> Any:
     for base in kind.__mro__:
         if (found := vars(base).get(name, MISSING)) is not MISSING:
             return found.__get__(value, kind) if hasattr(type(found), "__get__") else found
-    raise TypeError(f"{kind.__name__!r} object does not support the context manager protocol")
+    misuse(TypeError(f"{kind.__name__!r} object does not support the context manager protocol"))
 
 
 def take(iterable: Any, count: int | None) -> list[Any]:
@@ -78,14 +91,14 @@ def converted(value: Any, convert: Callable[[Any], str], spec: str) -> str:
 
 def update(target: dict[Any, Any], source: Any) -> None:
     if not hasattr(source, "keys"):
-        raise TypeError(f"{type(source).__name__!r} object is not a mapping")
+        misuse(TypeError(f"{type(source).__name__!r} object is not a mapping"))
     target.update(source)
 
 
 def merge(keywords: dict[str, Any], source: Any) -> None:
-    for key in source.keys() if keywords else ():
+    for key in source.keys() if keywords and hasattr(source, "keys") else ():
         if key in keywords:
-            raise TypeError(f"got multiple values for keyword argument {key!r}")
+            misuse(TypeError(f"got multiple values for keyword argument {key!r}"))
     update(keywords, source)
 
 
@@ -109,7 +122,7 @@ def match_class(value: Any, kind: type, count: int, names: tuple[str, ...]) -> A
     is_own_part = positional is None and kind.__flags__ & MATCHES_SELF
     allowed = 1 if is_own_part else len(positional or ())
     if count > allowed:
-        raise TypeError(f"{kind.__name__}() accepts {allowed} positional sub-patterns")
+        misuse(TypeError(f"{kind.__name__}() accepts {allowed} positional sub-patterns"))
     parts = [value] if is_own_part else []
     for name in (*(positional or ())[:count], *names):
         if (part := getattr(value, name, MISSING)) is MISSING:

@@ -7,7 +7,9 @@ then jumps to the right instruction. This is all that writes bytecode.
 import dis
 import inspect
 import opcode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import call
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -16,23 +18,30 @@ from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.native import with_traceback
 
 _NO_LOCATION = 0b1_1111_000  # an entry of the line table, whose low bits are its length less one
+_WITHOUT_SIGNALS = 2  # a RESUME as after a `yield from`
 _NEED_BOOL = ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE", "UNARY_NOT") if VERSION >= 13 else ()
 
 
-def hand_back(frames: list[Frame], error: BaseException | None = None) -> Any:
-    """Finish a call. With `error`, the innermost frame's latest instruction has raised that."""
+def hand_back(
+    frames: list[Frame], error: BaseException | None = None, allow: Callable[[Any], Any] = call
+) -> Any:
+    """Finish a call. With `error`, the innermost frame's latest instruction has raised that.
+
+    `allow` makes each call in which a signal's handler may raise.
+    """
     result, innermost = NULL, len(frames) - 1
     while frames:
-        frame = frames.pop()
-        if error is not None and len(frames) < innermost:
+        frame = frames[-1]
+        if error is not None and len(frames) <= innermost:
             with_traceback(error, [frame])
         if error is not None and not frame.catch(error):
+            del frames[-1]
             continue
         if result is not NULL:
             frame.stack.append(result)
         result, error = NULL, None
         try:
-            result = _call(_resumed(frame))
+            result = allow(partial(_enter, frames, _resumed(frame)))
         except BaseException as raised:
             error = raised
     try:
@@ -48,21 +57,23 @@ def real_generator(frame: Frame, is_started: bool) -> Any:
     frame.at = frame.begun  # it makes itself, or yields, once more
     if is_started:
         frame.stack.append(None)
-    generator = _call(_resumed(frame, is_started))
+    generator = _enter([frame], _resumed(frame, is_started))
     if is_started:
         next(generator)
     return generator
 
 
-def _call(function: FunctionType) -> Any:
-    """The prologue replaces every argument."""
+def _enter(frames: list[Frame], function: FunctionType) -> Any:
+    """The function takes the innermost frame's place. Its prologue replaces every argument."""
     code = function.__code__
-    names = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    return function(*[None] * code.co_argcount, **dict.fromkeys(names))
+    keywords = dict.fromkeys(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
+    # From here until the prologue has jumped, CPython doesn't look for signals.
+    frames[-1].slots, frames[-1].stack = [], []
+    del frames[-1]
+    return function(*[None] * code.co_argcount, **keywords)
 
 
 def _resumed(frame: Frame, is_generator: bool = False) -> FunctionType:
-    """The function takes the frame's values, and the frame lets go of them."""
     code, constants = frame.code.source, list(frame.code.source.co_consts)
     offset = frame.code.instructions[frame.at].offset
 
@@ -76,11 +87,11 @@ def _resumed(frame: Frame, is_generator: bool = False) -> FunctionType:
     parts += [push(value) + _encode("STORE_FAST", at) for at, value in enumerate(frame.slots)]
     parts += map(push, frame.stack)
     if is_generator or not code.co_flags & inspect.CO_GENERATOR:
-        parts.append(_encode("RESUME"))
+        parts.append(_encode("RESUME", 0 if is_generator else _WITHOUT_SIGNALS))
     if _opcode_at(code, offset) in _NEED_BOOL:
         parts.append(_encode("TO_BOOL"))
     prologue = b"".join([*parts, _encode("JUMP_FORWARD", offset // 2)])
-    frame.slots, frame.stack, units = [], [], len(prologue) // 2
+    units = len(prologue) // 2
     code = code.replace(
         co_code=prologue + code.co_code,
         co_consts=tuple(constants),

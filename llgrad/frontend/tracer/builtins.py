@@ -139,6 +139,11 @@ def _is_among(t: Context, kind: type, kinds: Any, hook: str, subject: Any) -> bo
     return holds
 
 
+@rule(primitives.misuse)
+def _misuse(t: Context, error: Exception) -> None:
+    raise Break(f"tracing raised {type(error).__name__}: {error}", error=error)
+
+
 # Modules
 
 

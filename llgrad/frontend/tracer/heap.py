@@ -3,10 +3,17 @@
 Each has a variable in the guard, which is set by the path that the function took to it.
 """
 
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
-from types import FunctionType, MappingProxyType, WrapperDescriptorType
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    WrapperDescriptorType,
+)
 from typing import Any, NamedTuple
 
 from llgrad.engine.cell import Cell
@@ -59,11 +66,13 @@ class Heap:
         self.counters: dict[int, str] = {}  # the numbers that are read and then replaced, by place
         self.is_copied = False  # whether a deep copy depends on which objects are the same
         self.has_learned = False  # whether it guards by value a number that it changes
+        self._weak_keys: set[int] = set()
         self._twins_of: dict[int, Any] = {}
         self._fields: dict[int, dict[Any, Any]] = defaultdict(dict)  # read or written, by holder
         self._numbers: dict[tuple[int, Any], tuple[Any, str]] = {}  # as read, with the expression
         self._replaced: list[tuple[int, Any]] = []
         self._shadows: dict[int, Any] = {}
+        self._finalized: dict[int, type | None] = {}  # for a shadow, a class of item with `__del__`
         self._writes: dict[int, list[list[Any]]] = defaultdict(list)
         self._latest: dict[int, dict[Any, list[Any]]] = defaultdict(dict)  # each field's write
 
@@ -221,7 +230,7 @@ class Heap:
             if value is MISSING:
                 self.source.require_is(expression, MISSING)
             else:
-                value = self.read(expression, value, (path.key, key))
+                value = self.read(expression, value, self._key_of(holder, key))
                 if type(value) in (int, *FLOATS) or is_number(value):
                     self._numbers[id(holder), key] = value, expression
             fields[key] = value
@@ -261,7 +270,7 @@ class Heap:
             return dict.get(self.view(holder), key, MISSING)
         if key in (fields := self._fields[id(holder)]):
             return fields[key]
-        source, name = self.source, self.source.constant(key)
+        source, name = self.source, self._spelled(key)
         table = vars(holder) if issubclass(type(holder), type) else holder
         place = "{}" if table is holder else source.constant(table)
         if type(table) not in (dict, MappingProxyType):
@@ -300,6 +309,8 @@ class Heap:
                 shadow = deque(items, plain(self.attribute(container, "maxlen")))
             else:
                 shadow = items if base is list else base(self._keys(items))
+            kinds = {*map(type, shadow.values() if issubclass(base, dict) else shadow)}
+            self._finalized[id(container)] = next(filter(has_finalizer, kinds), None)
             for method, _, *args in self._writes[id(container)]:
                 method(shadow, *args)
             self._shadows[id(container)] = shadow
@@ -321,12 +332,32 @@ class Heap:
             is_fixed(value) or has_identity(kind) or (is_tensor and id(value) not in self.twins)
         ):
             raise Break(f"a {kind.__name__} as a key")
-        return self.fix(value) if self.is_outside(value) else value
+        if not self.is_outside(value):
+            return value
+        if is_fixed(value) or not kind.__weakrefoffset__:
+            return self.fix(value)
+        if id(value) not in self._weak_keys:  # a trace mustn't keep it alive
+            reference = self.source.constant(weakref.ref(value))
+            self.source.refuse_if(f"{self.path(value).name} is not {reference}()")
+            self._weak_keys.add(id(value))
+        return value
+
+    def _spelled(self, key: Any) -> str:
+        """The guard's expression for a key."""
+        if type(key) is tuple and not is_atom(key):
+            return f"({''.join([f'{self._spelled(x)}, ' for x in key])})"
+        return self.path(key).name if id(key) in self._weak_keys else self.source.constant(key)
+
+    def _key_of(self, holder: Any, key: Any) -> Hashable:
+        """What stands for a field in each trace of a function."""
+        is_held = type(key) is str or is_atom(key)
+        return self.path(holder).key, key if is_held else hash(key)
 
     # Writing
 
     def write(self, holder: Any, method: Any, key: Any, value: Any, *named: Any) -> None:
         """Set a field of an outside object, by `method(holder, *named, value)`."""
+        self._require_no_finalizer(holder, key)
         if (shadow := self._shadows.get(id(holder))) is not None:
             method(shadow, *named, value)
         old, expression = self._numbers.get((id(holder), key), (value, ""))
@@ -335,7 +366,7 @@ class Heap:
         elif not (old is value or same(old, value)) and (
             is_number(value) or type(value) is type(old)
         ):
-            self._options.seen[self.path(holder).key, key], self.has_learned = _VARIES, True
+            self._options.seen[self._key_of(holder, key)], self.has_learned = _VARIES, True
         if key not in self._latest[id(holder)] and key in self._fields[id(holder)]:
             self._replaced.append((id(holder), key))
         self._fields[id(holder)][key] = value
@@ -343,6 +374,34 @@ class Heap:
             entry[-1] = value  # no earlier value needs computing
         else:
             self._latest[id(holder)][key] = self._add(method, holder, *named, value)
+
+    def _require_no_finalizer(self, holder: Any, key: Any) -> None:
+        """A field is about to drop its value. A file or a generator may have to be closed."""
+        if self._options.needs_graph:
+            return
+        if key in (fields := self._fields[id(holder)]):
+            old = fields[key] if id(fields[key]) in self.paths else None
+        elif id(holder) in self._shadows:
+            return self._require_no_finalizers_in(holder)
+        else:  # a guard for the value itself would need a trace for each of its types
+            source, name, old = self.source, self.path(holder).name, _peek(holder, key)
+            read = source.call(_peek, name, self._spelled(key))
+            if type(holder) is dict:
+                read = f"{name}.get({self._spelled(key)})"
+            kind = source.let(f"type({read})")
+            if has_finalizer(type(old)):
+                source.require_is(kind, type(old))
+            else:
+                is_other = f"{kind} is not {source.constant(type(old))}"
+                source.refuse_if(f"{is_other} and {source.call(has_finalizer, kind)}")
+        if has_finalizer(type(old)):
+            raise Break(f"it drops a {type(old).__name__}")
+
+    def _require_no_finalizers_in(self, container: Any) -> None:
+        if (
+            kind := self._finalized.get(id(container))
+        ) is not None and not self._options.needs_graph:
+            raise Break(f"it may drop a {kind.__name__}")
 
     def replacements(self) -> list[Any]:
         """The new values of the fields that were read, and then written."""
@@ -353,12 +412,15 @@ class Heap:
         result = None
         if not is_blind or id(container) in self._shadows:
             shadow = self.view(container)
+            if not is_blind:
+                self._require_no_finalizers_in(container)
             result = container if (result := method(shadow, *args)) is shadow else result
         self._latest.pop(id(container), None)
         self._add(method, container, *args)
         return result
 
     def remove(self, holder: Any, method: Any, key: Any, *named: Any) -> None:
+        self._require_no_finalizer(holder, key)
         self._fields[id(holder)][key] = MISSING
         self._latest[id(holder)].pop(key, None)
         self._add(method, holder, *named)
@@ -415,6 +477,18 @@ def slot_value(descriptor: Any, holder: Any) -> Any:
         return descriptor.__get__(holder, type(holder))
     except (AttributeError, ValueError):
         return MISSING
+
+
+def _peek(holder: Any, key: Any) -> Any:
+    """A dict's item, a class's own attribute, or a descriptor's value."""
+    if issubclass(type(holder), type):
+        return vars(holder).get(key)
+    is_slot = type(key) in (MemberDescriptorType, GetSetDescriptorType)
+    return slot_value(key, holder) if is_slot else dict.get(holder, key)
+
+
+def has_finalizer(kind: type) -> bool:
+    return hasattr(kind, "__del__")
 
 
 def has_identity(kind: type) -> bool:

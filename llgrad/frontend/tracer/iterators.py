@@ -23,15 +23,18 @@ from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom
 from llgrad.frontend.tracer.library import is_array
 from llgrad.tensor import Tensor
 
-Recipe = Callable[[int], tuple[Any, ...] | None]
+Recipe = Callable[[int | None], tuple[Any, ...] | None]
 
 
 class Cursor(Proxy):
-    """`items` reads through the tracer. `recipe` takes the count of the items that it has given."""
+    """`items` reads through the tracer.
+
+    `recipe` takes the count of the items that it has given, or None once it has run out.
+    """
 
     def __init__(self, t: Context, items: Iterator[Any], kind: type, recipe: Recipe) -> None:
         self._t, self._items, self._recipe = t, items, recipe
-        self.kind, self.made, self._count = kind, t.machine.mark, 0
+        self.kind, self.made, self._count, self._is_spent = kind, t.machine.mark, 0, False
 
     def __iter__(self) -> "Cursor":
         return self
@@ -41,20 +44,20 @@ class Cursor(Proxy):
         try:
             item = next(self._items)
         except StopIteration:
-            self._recipe = lambda count: (iter, ())
+            self._is_spent = True
             raise
         self._count += 1
         return item
 
     def recipe(self) -> tuple[Any, ...] | None:
-        return self._recipe(self._count)
+        return self._recipe(None if self._is_spent else self._count)
 
 
 def _again(function: Any, *args: Any) -> Recipe:
     return lambda count: (partial(_advanced, count, function), *args)
 
 
-def _advanced(count: int, function: Any, *args: Any) -> Any:
+def _advanced(count: int | None, function: Any, *args: Any) -> Any:
     iterator = function(*args)
     deque(itertools.islice(iterator, count), 0)
     return iterator
@@ -86,7 +89,9 @@ def _list_cursor(t: Context, function: Any, items: Any) -> Cursor:
             yield list.__getitem__(view, at)
             at += step
 
-    def recipe(count: int) -> tuple[Any, ...] | None:
+    def recipe(count: int | None) -> tuple[Any, ...] | None:
+        if count is None:
+            return _again(function, [])(None)
         at = first + step * count
         fits = heap.is_unchanged(items) and at < list.__len__(heap.view(items)) + (step > 0)
         return (_placed, function, items, at) if fits else None
@@ -136,7 +141,7 @@ def _walk(t: Context, function: Any, method: Any, value: Any) -> Cursor:
     real, size = natively(method or function, items), natively(len, items) if base else None
     owner, again = t.views[id(value)][2] if id(value) in t.views else value, _again(function, value)
 
-    def recipe(count: int) -> tuple[Any, ...] | None:
+    def recipe(count: int | None) -> tuple[Any, ...] | None:
         is_same = heap.is_unchanged(owner) and (size is None or size == len(items))
         return again(count) if is_same else None
 
@@ -230,7 +235,8 @@ def _wrapper(function: Any, roles: str, is_stateless: bool) -> None:
         real = natively(function, *passed, **options)
         if function is enumerate:
             first = passed[1] if passed[1:] else options.get("start", 0)
-            return Cursor(t, real, enumerate, lambda count: (enumerate, given[0], first + count))
+            again: Recipe = lambda n: None if n is None else (enumerate, given[0], first + n)
+            return Cursor(t, real, enumerate, again)
         recipe = (partial(function, **options), *given) if is_stateless else None
         return Cursor(t, real, type(real), lambda count: recipe)
 

@@ -5,8 +5,10 @@ Arrays that it gets, and the trace is then never replayed.
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import is_
 from types import FunctionType, MethodType
@@ -15,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cell import Cell
+from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import prepare_call
 from llgrad.frontend.stops import Break, Raised, Restart
@@ -23,7 +26,7 @@ from llgrad.frontend.tracer.context import Context
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.frontend.tracer.library import build, lift
 from llgrad.numpy.base import Array
-from llgrad.numpy.host_calls import host_call
+from llgrad.numpy.host_calls import host_call, leaves
 from llgrad.tensor.modes import no_grad
 
 
@@ -36,8 +39,7 @@ def call_opaque(
     recorder.reading, recorder.is_committed = reason, True
     recorder.refuse()
     recorder.caller.release(partial(_read, t) if recorder.options.has_effects else None)
-    if recorder.options.has_effects:
-        _make_changes(t)
+    waiting = _make_changes(t) if recorder.options.has_effects else []
     loan = _Loan(t, [*args, *keywords.values()])
     recorder.caller.release(None)  # the loan has refreshed some
 
@@ -45,7 +47,8 @@ def call_opaque(
         frames, shown = t.machine.frames, loan.show(hosts)
         given = shown[: len(args)], dict(zip(keywords, shown[len(args) :]))
         try:
-            with nullcontext() if recorder.has_tensors else recorder.paused():  # it may build graph
+            untraced = nullcontext() if recorder.has_tensors else recorder.paused()
+            with loan.previewing(waiting), untraced:  # a call on tensors may build graph
                 if frames:
                     return prepare_call(frames[-1], function, *given)()
                 return function(*given[0], **given[1])
@@ -75,14 +78,19 @@ def _only_shows(function: Any) -> bool:
     )
 
 
-def _make_changes(t: Context) -> None:
-    """Let other code see the log. A change that holds the trace's own objects stays in it too."""
+def _make_changes(t: Context) -> list[list[Any]]:
+    """Let other code see the log. A change that holds the trace's own objects stays in it too.
+
+    Gives the changes to containers that are left out, because they can't be made twice.
+    """
     heap = t.heap
     is_real = lambda x: is_atom(x) or is_number(x) or heap.is_outside(x)
     waiting = {id(entry[1]) for entry in heap.log if not all(map(is_real, entry[2:]))}
     done = heap.take_log(lambda entry: id(entry[1]) not in waiting)
-    for method, holder, *args in done + heap.field_writes():
+    for method, holder, *args in done + (repeatable := heap.field_writes()):
         method(holder, *map(plain, args))
+    shown = {id(entry[1]) for entry in repeatable}
+    return [x for x in heap.log if type(x[1]) in (list, dict, deque) and id(x[1]) not in shown]
 
 
 class _Loan:
@@ -95,6 +103,7 @@ class _Loan:
         self._shown: dict[int, Any] = {}  # by the id of the trace's value
         self._originals: dict[int, Any] = {}  # the other way
         self._lent: list[tuple[Any, Any, list[Any]]] = []  # a container, as shown, and its items
+        self._copied: list[Any] = []  # the outside ndarrays that the call must not change
         for value in values:
             self._find(value)
 
@@ -105,6 +114,9 @@ class _Loan:
             proxy = t.recorder.caller.written_proxy(value)
             if isinstance(proxy, Array):
                 self.arrays[id(value)] = lift(t, proxy)
+            elif id(value) in t.heap.paths and not t.recorder.options.has_effects:
+                self._shown[id(value)] = value.copy("K")
+                self._copied.append(value)
         elif kind in (list, dict) and id(value) not in self._contents:
             if not (t.heap.is_outside(value) and t.heap.is_unchanged(value)):
                 self._contents[id(value)] = value, (contents := t.heap.view(value).copy())
@@ -143,20 +155,51 @@ class _Loan:
 
     def take_back(self) -> None:
         t = self._t
+        for array in self._copied:
+            if (
+                not unfitness(array)
+                and (copy := self._shown[id(array)]).tobytes() != array.tobytes()
+            ):
+                t.call(operator.setitem, (array, ..., t.heap.adopt(copy.copy())))
         for container, shown, before in self._lent:
-            is_same = len(now := _parts(shown)) == len(before) and all(map(is_, now, before))
+            is_same = _holds(shown, before)
             contents = self._contents[id(container)][1] if is_same else _mapped(self.adopt, shown)
             if shown is container:
                 _fill(container, contents)
             elif not is_same:
-                t.call(type(container).clear, (container,))
-                t.call(list.extend if type(shown) is list else dict.update, (container, contents))
+                self._refill(container, contents)
+
+    def _refill(self, container: Any, contents: Any) -> None:
+        kind = type(container)
+        self._t.call(kind.clear, (container,))
+        self._t.call(kind.update if kind is dict else kind.extend, (container, contents))
+
+    @contextmanager
+    def previewing(self, changes: list[list[Any]]) -> Iterator[None]:
+        """Make changes that are still in the log for a while, since a call back may look."""
+        before = {id(holder): (holder, holder.copy()) for _, holder, *_ in changes}
+        for method, holder, *args in changes:
+            self._originals.update({id(x): x for x in (*args, *leaves(args))})
+            method(holder, *map(plain, args))
+        shown = [_parts(holder) for holder, _ in before.values()]
+        try:
+            yield
+        finally:
+            for (holder, contents), parts in zip(before.values(), shown):
+                now = holder.copy()
+                _fill(holder, contents)
+                if not _holds(now, parts):
+                    self._refill(holder, _mapped(self.adopt, now))
 
     def adopt(self, value: Any) -> Any:
         """What the trace gets for something that the call has given or stored."""
         if id(value) in self._originals:
             return self._originals[id(value)]
         return value if is_atom(value) or is_number(value) else self._t.heap.adopt(value)
+
+
+def _holds(container: Any, parts: list[Any]) -> bool:
+    return len(now := _parts(container)) == len(parts) and all(map(is_, now, parts))
 
 
 def _parts(value: Any) -> list[Any]:

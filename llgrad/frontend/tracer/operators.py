@@ -74,7 +74,19 @@ def as_text(
         return t.concrete(value)
 
     args, keywords = t.copy((tuple(args), dict(keywords)), leaf)
+    if _has_numpy_scalars((args, keywords)):
+        t.source.require_same(t.source.let(t.source.call(_legacy_printing)), _legacy_printing())
     return natively(function, *args, **keywords)
+
+
+def _has_numpy_scalars(value: Any) -> bool:
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        return any(map(_has_numpy_scalars, value.items() if type(value) is dict else value))
+    return isinstance(value, np.generic)
+
+
+def _legacy_printing() -> Any:
+    return np.get_printoptions()["legacy"]
 
 
 def _special(t: Context, name: str, value: Any, *args: Any) -> Any:
@@ -152,7 +164,8 @@ def scalar_method(t: Context, method: Any, args: Sequence[Any], keywords: Mappin
             return _unless_operator(method, args)
     if name == "join":
         args = [args[0], *[t.call(list, (x,)) for x in args[1:]]]
-    return (as_text if "format" in name else pure)(t, method, args, keywords)
+    is_text = "format" in name or name in ("__repr__", "__str__")
+    return (as_text if is_text else pure)(t, method, args, keywords)
 
 
 def _unless_operator(method: Any, args: Sequence[Any]) -> Any:

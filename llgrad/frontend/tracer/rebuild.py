@@ -24,7 +24,7 @@ from llgrad.frontend.interpreter.frames import Frame, Unread
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.interpreter.resume import real_generator
-from llgrad.frontend.source import listed
+from llgrad.frontend.source import listed, nans
 from llgrad.frontend.stops import GiveUp, Restart, StopEarlier
 from llgrad.frontend.tracer.attributes import set_settings, settings
 from llgrad.frontend.tracer.constants import outlive
@@ -106,7 +106,10 @@ class Rebuilder:
             return source.constant(value)
         if id(value) in t.sentinels:
             return source.let(source.call(object))
-        if is_atom(value) or is_fixed(value) or issubclass(kind, Enum | Code):
+        if is_atom(value) and not t.source.nans.issuperset(map(id, nans(value))):
+            if kind not in (tuple, frozenset):  # each call computes a NaN that equals no other
+                return source.let(f"-(-{source.constant(value)})")
+        elif is_atom(value) or is_fixed(value) or issubclass(kind, Enum | Code):
             return source.constant(value)
         if t.is_proxy(value):
             return self._array(value)
