@@ -25,6 +25,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tqdm
 
 import llgrad
 import llgrad.numpy as xp
@@ -492,6 +493,42 @@ def a_library_object_that_holds_a_written_array(jit, x):
 def a_sparse_matrix(jit, x):
     matrix = pytest.importorskip("scipy.sparse").csr_array(np.tri(3))
     f = jit(lambda x: (matrix @ (x * 2)) * x + 1)
+    f(x), f(x), f(x)
+
+
+@numpy_only("bbb")
+def a_series_as_an_argument(jit, x):
+    series = pytest.importorskip("pandas").Series([4.0, 5.0, 6.0], index=[*"abc"])
+
+    @jit
+    def f(x, series):
+        y = np.exp(x) * series.to_numpy() + series["b"]
+        return y * 2, (series * y).to_numpy()
+
+    f(x, series), f(x, series)
+    series["b"] = 7.0
+    f(x, series)
+
+
+@runs("bbb")
+def a_progress_bar(jit, x):
+    @jit
+    def f(x):
+        with tqdm.tqdm(range(3), file=(file := io.StringIO()), **options) as steps:
+            for step in steps:
+                x = x * 2 + step
+                steps.set_description(f"{float(x.sum())}")
+        return x, file.getvalue()
+
+    options = {"bar_format": "{desc} {n}/{total}", "mininterval": 0, "miniters": 1}
+    f(x), f(x), f(x)
+
+
+@runs("bbb")
+def random_draws_of_pytorch(jit, x):
+    torch = pytest.importorskip("torch")
+    f = jit(lambda x: (x + 1) * torch.rand(()).item() - float(torch.rand(3).sum()))
+    torch.manual_seed(0)
     f(x), f(x), f(x)
 
 
