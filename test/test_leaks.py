@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -127,3 +128,13 @@ def test_a_bad_index_in_a_replay_keeps_no_argument(no_collector):
     with contextlib.suppress(IndexError):
         f(x, np.array([9]))
     assert sys.getrefcount(x) == before
+
+
+@pytest.mark.parametrize("make", [Tensor.zeros, Tensor.arange, lambda n: Tensor.arange(n) * 2.0])
+def test_a_cached_schedule_keeps_no_value_that_needs_no_input(make):
+    for _ in range(2):  # a miss of the cache, and a hit
+        memory = weakref.ref((tensor := make(4321).realize()).uop.buffer)
+        tensor[0] = 1
+        tensor.realize()
+        del tensor
+        assert memory() is None

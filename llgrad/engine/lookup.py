@@ -4,14 +4,22 @@ This saves a loop from fusing its graph again, and so works on whole graphs of o
 new schedule is needed anyway, as for another shape, specialization.py saves compiling its kernels.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device
+from llgrad.engine.executable import Check
 from llgrad.engine.ownership import Ownership
 from llgrad.engine.schedule import Schedule, make_schedule
 from llgrad.engine.specialization import VARIANTS
 from llgrad.ir.func import Closure
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.fusion.overwrite import Step
+
+_FIELDS = [name for name in UOp.__slots__ if name != "__weakref__"]
 
 
 @dataclass(eq=False)
@@ -48,8 +56,40 @@ def find_schedule(
         texts = _texts(graph, variants.varying)
     constants = [value for value, _ in graph.constants]
     schedule = make_schedule(graph.func, constants, ownership, device, variants.varying, first_slot)
-    variants.by_constants[texts] = schedule
+    schedule = variants.by_constants[texts] = _unshared(schedule)
     return schedule
+
+
+def _unshared(schedule: Schedule) -> Schedule:
+    """The same, with copies of the nodes that a user's graph may have too, and of their readers.
+
+    A node that reads no parameter is hash-consed with the user's, and would come to hold a buffer.
+    """
+    kernels, copies = schedule.kernels, dict[UOp, UOp]()
+    new: Callable[[UOp], UOp] = lambda node: copies.get(node, node)
+    stored = [node for kernel in kernels for node in (*kernel.writes, *kernel.reads)]
+    for node in toposort(*schedule.roots, *schedule.homes, *schedule.outputs, *stored):
+        reads_numbers = node.src and all(x.op is Op.CONST for x in node.src)
+        if node.op is Op.IOTA or reads_numbers or not copies.keys().isdisjoint(node.src):
+            copy = copies[node] = object.__new__(UOp)
+            for name in _FIELDS:
+                setattr(copy, name, getattr(node, name))
+            copy.src = tuple(map(new, node.src))
+
+    def moved(step: Step | Check) -> Step | Check:
+        if isinstance(step, Check):
+            return step._replace(flag=new(step.flag))
+        writes, reads = tuple(map(new, step.kernel.writes)), tuple(map(new, step.kernel.reads))
+        donors = {new(node): new(old) for node, old in step.donors.items()}
+        return step._replace(kernel=step.kernel._replace(writes=writes, reads=reads), donors=donors)
+
+    return replace(
+        schedule,
+        steps=[*map(moved, schedule.steps)],
+        outputs=[*map(new, schedule.outputs)],
+        homes=[*map(new, schedule.homes)],
+        roots=[*map(new, schedule.roots)],
+    )
 
 
 def _texts(graph: Closure, varying: tuple[int, ...]) -> tuple[str, ...]:
