@@ -3,11 +3,12 @@
 NumPy's own functions take Arrays too, so only `array` and the standard's names are here.
 """
 
+import sys as _sys
 import typing as _typing
 
 import numpy as _np
 
-from llgrad.numpy import linalg, methods, standard  # noqa: F401
+from llgrad.numpy import linalg, methods, standard
 from llgrad.numpy.base import Array
 from llgrad.numpy.standard import (
     argsort,
@@ -23,6 +24,7 @@ from llgrad.numpy.standard import (
 
 __array_api_version__ = "2024.12"
 __array_namespace_info__ = standard.NamespaceInfo
+methods.install_namespace(_sys.modules[__name__])
 
 _UNCHANGED = """
     bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64

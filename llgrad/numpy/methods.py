@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -326,12 +327,15 @@ def _dlpack(
     return host_call("DLPack", export, (self,), writes=not copy, wrap=False)
 
 
-def _array_namespace(self: Array, /, *, api_version: str | None = None) -> Any:
-    import llgrad.numpy
+def install_namespace(namespace: ModuleType) -> None:
+    """Name the module that has the Array API standard's functions."""
 
-    if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
-        raise ValueError(f"version {api_version!r} of the Array API standard is not supported")
-    return llgrad.numpy
+    def array_namespace(self: Array, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, "2021.12", "2022.12", "2023.12", "2024.12"):
+            raise ValueError(f"version {api_version!r} of the Array API standard is not supported")
+        return namespace
+
+    _install("__array_namespace__", array_namespace)
 
 
 _OWN: dict[str, Any] = {
@@ -347,7 +351,6 @@ _OWN: dict[str, Any] = {
     "__array__": _array,
     "__dlpack__": _dlpack,
     "__dlpack_device__": dlpack.device_of,
-    "__array_namespace__": _array_namespace,
     "resize": _resize,
     "shape": property(vars(Front)["shape"].fget, _set_shape),
     "to_device": creation.to_device,
