@@ -352,10 +352,13 @@ def stop_where_cpython_can(number, frame):
 
 def is_interrupted(at, call):
     stops.clear()
+    gc.disable()  # its callbacks, such as that of Hypothesis, would drop the error
     try:
         with_signal_at(at, call)
     except TimeoutError:
         return True
+    finally:
+        gc.enable()
     return False
 
 
