@@ -26,6 +26,7 @@ from llgrad.tensor.modes import mode
 
 # A buffer has room for the largest run-time sizes. Above this, it may not be mostly empty.
 SPARE_ELEMENTS = 1 << 26
+_OF_OWNERS = {"base", "owndata", "resize"}  # the attributes that show who owns an array's memory
 
 
 class Compiled(NamedTuple):
@@ -197,6 +198,8 @@ class _Compiler:
             *program.constants,
             *[self.registers[x] for x in self.values.values()],
         }
+        if any(not _OF_OWNERS.isdisjoint(x.code.source.co_names) for x in self.t.machine.frames):
+            owned = set()  # a copy owns its memory, as the plain function's array does
         return plan_ending(caller, stores, [*self.rebuilder.arrays.values()], register, owned)
 
     def _plan_cells(self, last: Segment | None, history: History | None) -> CellPlan | None:

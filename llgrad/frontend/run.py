@@ -178,8 +178,11 @@ class Run:
         machine = self._machine
         if id(function) in NEED_THE_FRAME and (not args or function in (eval, exec)):
             raise GiveUp(f"it calls {function.__name__}")
+        name = getattr(function, "__name__", "") if type(function) in _METHODS else ""
+        if name == "resize" and type(function.__self__) is np.ndarray:  # it counts references
+            raise GiveUp("it resizes an array")
         # No handler covers the call that leaves a `with` block, so nothing may stop before it.
-        is_exit = type(function) in _METHODS and getattr(function, "__name__", "") == "__exit__"
+        is_exit = name == "__exit__"
         may_begin = machine.steps != self._first_step and not is_exit
         if may_begin and self._is_worth_tracing(function, args, tail):
             raise Break("")

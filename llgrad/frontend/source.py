@@ -4,9 +4,9 @@ The source holds only generated names. Every key, name and value of the user's i
 function's namespace.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from itertools import combinations, count
+from itertools import combinations, count, groupby
 from operator import is_
 from traceback import walk_tb
 from types import CodeType
@@ -19,6 +19,7 @@ MISS: Any = object()  # what a guard gives if its trace doesn't fit the call
 COMPILED_SOURCES = 64  # traces that differ only in constants have the same source
 PAIRWISE = 8  # up to this many objects, comparing each pair is faster than making a set
 
+_REFUSAL = ": return MISS"
 _INEXACT = (float, complex, np.inexact)
 
 
@@ -63,7 +64,7 @@ class Source:
         return f"{self.constant(function)}({', '.join(arguments)})"
 
     def refuse_if(self, condition: str) -> None:
-        self.lines.append(f"if {condition}: return MISS")
+        self.lines.append(f"if {condition}{_REFUSAL}")
 
     def require_is(self, expression: str, value: Any) -> None:
         self.refuse_if(f"{expression} is not {self.constant(value)}")
@@ -86,12 +87,24 @@ class Source:
         if checks:
             lines += [
                 "  try:",
-                *[f"    {x}" for x in checks],
+                *[f"    {x}" for x in _joined(checks)],
                 "  except Exception as error: return missed(error)",
             ]
         scope: dict[str, Callable[..., Any]] = {}
         exec(_compiled("\n".join(lines + [f"  {x}" for x in rest])), self.namespace, scope)
         return scope["replay"]
+
+
+def _joined(lines: list[str]) -> Iterator[str]:
+    """One statement for each run of refusals, which Python compiles sooner. None is repeated."""
+    tested: set[str] = set()
+    for are_refusals, run in groupby(lines, lambda line: line.endswith(_REFUSAL)):
+        if not are_refusals:
+            yield from run
+        elif new := [line for line in dict.fromkeys(run) if line not in tested]:
+            tested.update(new)
+            conditions = [f"({line[len('if ') : -len(_REFUSAL)]})" for line in new]
+            yield f"if {' or '.join(conditions)}{_REFUSAL}"
 
 
 def _missed(error: Exception) -> Any:

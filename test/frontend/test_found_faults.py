@@ -97,6 +97,19 @@ def test_a_new_array_owns_its_memory():
     agrees(lambda x: ((x * 2).base, (x * 2).flags.owndata), data(3))
 
 
+@pytest.mark.parametrize("size", [3, 3000])
+def test_an_array_from_before_a_break_owns_its_memory(size):
+    def f(x):
+        y, z = x * 2, x + 1
+        rest = z[1:]
+        print(end="")
+        y.resize(size + 5, refcheck=counts)
+        return y, z.base, z.flags.owndata, rest.base is z
+
+    counts = sys.version_info < (3, 14)  # later, NumPy counts even the reference on the stack
+    assert agrees(f, data(2, size), calls=3) == "parts"
+
+
 def test_flat():
     def f(x):
         y = x * 2
@@ -245,6 +258,13 @@ def test_a_computed_nan_is_a_new_object_and_a_given_one_is_itself():
     for given in [math.nan] * 3 + [float("nan")] * 2:
         jitted(seen, [given])
     assert len(seen) == 12 and jitted.report().replayed
+
+
+def test_a_list_finds_its_own_nan():
+    f, items = jit(lambda items: (items[0] in items, items.count(items[0]))), [0.0, math.nan]
+    for _ in range(4):
+        assert f(items) == (True, 1)
+        items.reverse()
 
 
 def test_an_iterator_that_has_run_out_keeps_its_type():

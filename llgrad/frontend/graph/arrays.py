@@ -1,5 +1,6 @@
 """The end of a replay for ndarrays: writes go to the caller's memory, and results get their own."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class ArrayResult(NamedTuple):
     home: int
     window: Placement
     role: Role
+    is_whole: bool  # whether it is the first that is all of its home, in row-major order
 
 
 def elements(buffer: Buffer, copy: bool = False) -> NDArray[Any]:
@@ -61,8 +63,12 @@ class Ending:
             for (span, _), new in zip(self.stores, values):
                 span.store(arrays, new)
         results = []
-        for home, window, role in self.results:
-            array = window.on(flats[home])
+        for home, window, role, is_whole in self.results:
+            array = flats[home]
+            if is_whole and array.flags.owndata and array.size == math.prod(window.shape):
+                array.resize(window.shape, refcheck=False)  # which moves nothing
+            else:
+                array = window.on(flats[home])
             if role is not WRITABLE:
                 array.flags.writeable = False
             results.append(array[()] if role is SCALAR else array)
@@ -87,7 +93,11 @@ def plan_ending(
             raise GiveUp("it returns or keeps a view of a memmap")
         else:
             homes.append(Home(0, span))
-    found = [ArrayResult(cells[x._cell], _window(x), x._role) for x in results]
+    wholes = [x for x in results if x._view is None and x._role is WRITABLE and x.size]
+    first = {x._cell: x for x in reversed(wholes) if x._cell not in caller.spans}
+    found = [
+        ArrayResult(cells[x._cell], _window(x), x._role, first.get(x._cell) is x) for x in results
+    ]
     return Ending(list(written.items()), homes, found)
 
 

@@ -1,6 +1,7 @@
 """Expressions of types, such as `list[int]`, `Box[T]` and `int | None`. Each is a constant."""
 
 import operator
+import typing
 from types import GenericAlias, UnionType
 from typing import Any, Generic
 
@@ -38,10 +39,9 @@ def _pure(function: Any) -> None:
     rule(function)(lambda t, *args: _constant(t, function, *args))
 
 
-for _function in (GenericAlias, GenericAlias.__getitem__):
-    _pure(_function)
-for _kind in (type, GenericAlias, UnionType):
-    for _name in {"__or__", "__ror__"}.intersection(vars(_kind)):
+_pure(GenericAlias)
+for _kind in (type, GenericAlias, UnionType, getattr(typing, "TypeAliasType", type)):
+    for _name in {"__getitem__", "__or__", "__ror__"}.intersection(vars(_kind)):
         _pure(vars(_kind)[_name])
 
 

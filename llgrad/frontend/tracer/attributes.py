@@ -62,6 +62,9 @@ def lookup(t: Context, kind: type, name: str, after: type | None = None) -> Any:
 
 def _find_member(t: Context, kind: type, name: str, after: type | None) -> Any:
     bases = kind.__mro__
+    if kind is Tensor and after is None and _is_own_method(name):
+        t.heap.require(kind, name)  # which is quicker than a look at each class
+        return getattr(kind, name)
     if is_mutable(kind) and not issubclass(kind, Front) and len(bases) > 2:
         t.heap.require(kind, "__mro__")
     for base in bases[0 if after is None else bases.index(after) + 1 :]:
@@ -73,6 +76,11 @@ def _find_member(t: Context, kind: type, name: str, after: type | None) -> Any:
         if found is not MISSING:
             return found
     return MISSING
+
+
+def _is_own_method(name: str) -> bool:
+    found = next((vars(x)[name] for x in Tensor.__mro__ if name in vars(x)), None)
+    return type(found) is FunctionType and is_fixed(found)
 
 
 def bound(t: Context, member: Any, instance: Any, owner: type) -> Any:

@@ -134,7 +134,7 @@ def _contains(t: Context, container: Any, value: Any) -> Any:
         return t.heap.item(container, t.heap.key(value)) is not MISSING
     items = t.heap.view(container)
     if all(type(x) in SIMPLE or is_number(x) for x in (value, *items)):
-        return value in tuple(items)
+        return t.data(value) in t.data(tuple(items))
     return t.call(polyfills.contains, (container, value))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Generator, Machine
+from llgrad.frontend.source import nans
 from llgrad.frontend.stops import Break, Raised
 from llgrad.frontend.tracer.heap import Heap, has_identity
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom, is_fixed
@@ -109,7 +110,7 @@ class Context(ABC):
         if kind is slice:
             return slice(*self.copy((value.start, value.stop, value.step), leaf))
         if kind in (tuple, list) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
-            items = [self.copy(item, leaf) for item in self.heap.view(value)]
+            items = [x if type(x) in SIMPLE else self.copy(x, leaf) for x in self.heap.view(value)]
             return items if kind is list else tuple.__new__(kind, items)
         if kind is dict:
             return {key: self.copy(x, leaf) for key, x in self.heap.view(value).items()}
@@ -122,6 +123,8 @@ class Context(ABC):
         """A copy that C code can compare, and run none of the user's code. Numbers stay proxies."""
 
         def leaf(item: Any) -> Any:
+            if is_number(item) and nans(item._value):  # which equals only the same object
+                return plain(item)
             if is_number(item) or is_fixed(item):
                 return item
             kind = type(item)

@@ -68,6 +68,9 @@ def as_text(
 ) -> Any:
     """As `pure`. A number that changes is formatted by each call, and so is an array."""
 
+    if not keywords and SIMPLE.issuperset(map(type, args)):
+        return natively(function, *args)
+
     def leaf(value: Any) -> Any:
         if is_array(value) or (is_number(value) and value._place not in t.tape.pinned):
             raise Break("formatting", reads=True)
@@ -163,7 +166,7 @@ def scalar_method(t: Context, method: Any, args: Sequence[Any], keywords: Mappin
         if not (is_scalar(args[1]) or (method.__objclass__ is np.dtype and is_fixed(args[1]))):
             return _unless_operator(method, args)
     if name == "join":
-        args = [args[0], *[t.call(list, (x,)) for x in args[1:]]]
+        args = [args[0], *[t.call(tuple, (x,)) for x in args[1:]]]
     is_text = "format" in name or name in ("__repr__", "__str__")
     return (as_text if is_text else pure)(t, method, args, keywords)
 
@@ -258,6 +261,8 @@ def _unary(function: Callable[..., Any], name: str, gives: type) -> None:
     @rule(function)
     def apply(t: Context, /, *args: Any, **keywords: Any) -> Any:
         value = args[0] if args else None
+        if not keywords and SIMPLE.issuperset(map(type, args)):
+            return natively(function, *args)
         method = lookup(t, t.type_of(value), name)
         is_special = type(method) is FunctionType or function is len or _is_enum(value)
         if is_array(value) or is_scalar(value) or not is_special:
