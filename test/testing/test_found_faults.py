@@ -25,6 +25,11 @@ def mask_that_is_scalar_in_one_half_and_false_in_the_other():
         yield whole(1, 24, dtype=dtype).pad([(0, 3), (0, 1)])
 
 
+@found(plan=635955)
+def the_same_mask_reversed():
+    yield whole(2, 33, dtype="int64").pad([(0, 3), (1, 3)]).flip(1)
+
+
 @found(plan=330225)
 def fold_over_a_range_that_was_cut_into_tasks():
     x = whole(2, 3, 7).transpose(-1, -2)

@@ -150,7 +150,9 @@ def loader(tile: Evaluator, node: UOp) -> Callable[[Point], UOp]:
             return builder.load(memory, first, lanes, mask)
         if step == -1:
             backwards = range(lanes - 1, -1, -1)
-            values = builder.load(memory, first - (lanes - 1), lanes, _permuted(mask, backwards))
+            whole, along = _apart(mask)  # LLVM needs that: see `scalar_conditions_outermost`
+            mask = both(whole, _permuted(along, backwards))
+            values = builder.load(memory, first - (lanes - 1), lanes, mask)
             return shuffle([values], backwards)
         if step is not None:
             return _strided(tile.builder, memory, first, step, lanes, mask)
