@@ -81,8 +81,12 @@ def test_one_that_is_still_needed_is_a_break(use):
     assert agrees(lambda x: use(x + 1, np.exp(1j * np.arange(4))), data(4)) == "parts"
 
 
-def test_a_large_one_is_a_break_unless_strict():
-    f = lambda x: (x + 1) * np.zeros(3 << 20, np.complex64)[:4].real
+@pytest.mark.parametrize(
+    "table",
+    [lambda: np.zeros(3 << 20, np.complex64).real, lambda: np.vectorize(abs)(np.arange(1500))],
+)
+def test_a_large_one_is_a_break_unless_strict(table):
+    f = lambda x: (x + 1) * table()[:4]
     assert agrees(f, data(4), calls=2) == "parts"
     replays(f, data(4), calls=2, strict=True)
 

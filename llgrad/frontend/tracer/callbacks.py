@@ -3,6 +3,7 @@
 NumPy runs them during the trace. Each call back is traced, so what it reads is guarded.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -11,14 +12,12 @@ import numpy as np
 
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break
-from llgrad.frontend.tracer.constants import spend
+from llgrad.frontend.tracer.constants import STEP_ELEMENTS, spend
 from llgrad.frontend.tracer.context import Context, Proxy, rule
 from llgrad.frontend.tracer.kinds import name_of
 from llgrad.frontend.tracer.library import build, call_numpy, contents, is_array, on_arrays
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import leaves, map_leaves
-
-CALLBACK_ELEMENTS = 1 << 10  # tracing one call takes about as long as NumPy does for this many
 
 
 def _run(t: Context, name: str, function: Any, args: Any, keywords: Mapping[str, Any]) -> Any:
@@ -30,6 +29,9 @@ def _run(t: Context, name: str, function: Any, args: Any, keywords: Mapping[str,
         return _traced(t, name, value) if _is_function(t, value) else _constant(t, name, value)
 
     args, keywords = t.copy((tuple(args), dict(keywords)), leaf)
+    arrays = [x for x in leaves((args, [*keywords.values()])) if type(x) is np.ndarray]
+    calls = math.prod({x.shape: x.size for x in arrays}.values())  # at most, if they broadcast
+    spend(t, calls * STEP_ELEMENTS, f"{name} of a large array")
     result = build(t, function, args, keywords, is_numpy=True)
     return on_arrays(t, lambda: result, ())
 
@@ -53,7 +55,6 @@ def _traced(t: Context, name: str, function: Any) -> Callable[..., Any]:
         return on_arrays(t, lambda: copy, ())
 
     def call(*args: Any, **keywords: Any) -> Any:
-        spend(t, CALLBACK_ELEMENTS, f"{name} of a large array")
         t.touch()
         result = t.call(function, *map_leaves(given, (args, keywords)))
         return t.copy(result, partial(_constant, t, name))

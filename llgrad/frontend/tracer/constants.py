@@ -15,6 +15,7 @@ from llgrad.frontend.tracer.kinds import is_atom
 
 # How many elements NumPy may work on in one trace, which is all in vain if that starts again.
 MAX_ELEMENTS = 1 << 21
+STEP_ELEMENTS = 1 << 11  # tracing one operation takes about as long as NumPy does for this many
 
 
 def spend(t: Context, elements: int, reason: str) -> None:
@@ -29,7 +30,7 @@ def use(t: Context, array: Any, elements: int) -> None:
     reason = f"it uses an array of {array.dtype}"
     if array.dtype.hasobject and not all(map(is_atom, array.flat)):
         raise Break(reason)
-    spend(t, array.size if array.dtype.hasobject else elements, reason)
+    spend(t, STEP_ELEMENTS + (array.size if array.dtype.hasobject else elements), reason)
 
 
 def keep(t: Context, array: Any, had_proxies: bool) -> bool:
