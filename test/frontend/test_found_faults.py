@@ -21,6 +21,7 @@ import pytest
 from llgrad import Tensor, explain, grad, jit, nn, no_grad
 from llgrad import numpy as xp
 from llgrad.engine.cell import Cell, this_thread
+from llgrad.frontend.graph.cells import UNROLLED_CELLS
 from llgrad.frontend.source import Source
 from llgrad.numpy.hooks import hooks
 from llgrad.tensor.modes import mode
@@ -601,3 +602,20 @@ def test_a_layer_made_in_the_function_is_compiled_and_drawn_afresh():
     jitted = jit(f, strict=True)
     np.testing.assert_allclose(results(jitted), results(f), atol=1e-5)
     assert jitted.report().replayed
+
+
+def test_each_of_many_tensors_is_guarded():
+    weights = [Tensor([1.0]) for _ in range(UNROLLED_CELLS + 2)]
+    f = jit(lambda: sum(weights), strict=True)
+    changes = (
+        Tensor([2.0]),
+        Tensor([1.0, 3.0]),
+        Tensor(np.ones(1)),
+        Tensor([1.0], requires_grad=True),
+    )
+    for weight in (weights[5], *changes):
+        weights[5] = weight
+        ours, theirs = f(), sum(weights)
+        assert (ours.tolist(), ours.dtype) == (theirs.tolist(), theirs.dtype)
+        assert ours.requires_grad == theirs.requires_grad
+    assert (f.report().traced, f.report().replayed) == (4, 1)

@@ -17,10 +17,15 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.history import History
 from llgrad.frontend.graph.program import Segment
 from llgrad.frontend.graph.recorder import GradRole, Recorder, role
+from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp
+from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, RELEASED, TRACKED, UOp
 from llgrad.tensor.leaf import is_leaf
+
+# A guard checks more cells than this in a loop, which runs a little slower but compiles at once.
+UNROLLED_CELLS = 64
 
 
 class Value(NamedTuple):
@@ -154,10 +159,26 @@ def overlaps_another(cell: Cell, cells: Iterable[Cell]) -> bool:
     return isinstance(cell, SharedCell) and any(x is not cell and cell.overlaps(x) for x in cells)
 
 
+def _any_differs(cells: list[Cell], forms: list[tuple[Shape, DType]]) -> bool:
+    """Whether one is no ordinary cell of that shape and dtype, or autograd tracks it."""
+    for cell, (shape, dtype) in zip(cells, forms):
+        value = cell.value
+        if value.shape != shape or value.dtype is not dtype or value.flags & TRACKED:
+            return True
+        if type(cell) is not Cell:
+            return True
+    return False
+
+
 def guard_cells(trace: Recorder, names: Mapping[Cell, str]) -> None:
     """Check all that the trace saw of outside cells, which are in these variables."""
-    source = trace.source
-    for cell, node in trace.inputs.items():
+    source, inputs = trace.source, dict(trace.inputs)
+    plain = [x for x, node in inputs.items() if type(x) is Cell and not node.flags & TRACKED]
+    if len(plain) > UNROLLED_CELLS:
+        forms = [(node.shape, node.dtype) for node in map(inputs.pop, plain)]
+        cells = listed(map(names.get, plain))
+        source.refuse_if(source.call(_any_differs, cells, source.constant(forms)))
+    for cell, node in inputs.items():
         name = names[cell]
         value = source.let(f"{name}.value")
         other_role = {
