@@ -49,8 +49,9 @@ class Attention(NamedTuple):
     result: UOp  # stands for the weighted mean, in `stores`
     stores: tuple[UOp, ...]
     empty_is_zero: bool  # where every score is -inf; otherwise that gives NaN
-    # This, and `statistics` in `stores`, come only to a backend that `trains_attention`.
+    # These come only to a backend that `trains_attention`.
     dropout: UOp | None = None  # at (row, key): multiplies a weight once the total has it
+    row_stores: tuple[UOp, ...] = ()  # of the `statistics`
 
     def numbers(self) -> Iterator[int]:
         """Numbers for new ranges."""
@@ -86,7 +87,8 @@ def find_attention(ast: UOp) -> Attention | None:
     own = [axis for axis in axes_of(ast) if axis in weighted - shared]
     rows = sorted(own, key=lambda axis: high(axis.extent))[-1:]
     columns = [axis for axis in axes_of(ast) if axis not in weighted]
-    while points(columns) > MAX_WIDTH:
+    statistics = find(Op.RESULT, level(ast))  # each is stored for all but the last range
+    while points(columns) > MAX_WIDTH or (statistics and len(columns) > 1):
         del columns[0]
 
     groups, numbers = (rows, axes_of(outer), axes_of(inner), columns), unused_numbers(ast)
@@ -94,8 +96,10 @@ def find_attention(ast: UOp) -> Attention | None:
     changes = _flatten(rows, row) | _flatten(axes_of(outer), key) | _flatten(columns, column)
     factors = [replace_ranges(x, changes | _flatten(axes_of(inner), depth)) for x in (left, right)]
     sums, result = placeholder(inner, row, key), placeholder(outer, row, column)
-    further = {x: placeholder(x, row, slot=-1 - x.arg) for x in find(Op.RESULT, level(ast))}
+    further = {x: placeholder(x, row, slot=-1 - x.arg) for x in statistics}
     stores = [substitute(statement, {outer: result} | further) for statement in stores_of(ast)]
+    stores = [replace_ranges(x, _flatten(rows, row) | _flatten(columns, column)) for x in stores]
+    by_rows = [x for x in stores if result not in toposort(x)] if statistics else []
     return Attention(
         tuple([axis for axis in axes_of(ast) if axis not in changes]),
         row,
@@ -105,12 +109,13 @@ def find_attention(ast: UOp) -> Attention | None:
         factors[0],
         factors[1],
         sums,
-        _with_index_conditions(replace_ranges(substitute(score, {inner: sums}), changes)),
+        with_index_conditions(replace_ranges(substitute(score, {inner: sums}), changes)),
         replace_ranges(value, changes),
         result,
-        tuple([replace_ranges(x, _flatten(rows, row) | _flatten(columns, column)) for x in stores]),
+        tuple([x for x in stores if x not in by_rows]),
         outer.src[0].arg,
         replace_ranges(dropout[0], changes) if dropout else None,
+        tuple(by_rows),
     )
 
 
@@ -140,7 +145,7 @@ def placeholder(node: UOp, *axes: Index, slot: int = -1) -> UOp:
 # Masks that depend only on positions
 
 
-def _with_index_conditions(score: UOp) -> UOp:
+def with_index_conditions(score: UOp) -> UOp:
     """Compare positions as indices, which have bounds and so need fewer bits."""
     margins = {node: _margin(node) for node in toposort(score)}
     return substitute(score, {x: nonnegative(m) for x, m in margins.items() if m is not None})

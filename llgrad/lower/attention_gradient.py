@@ -6,7 +6,7 @@ from llgrad.ir.graph import substitute
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.attention import margins, placeholder, visible_range
+from llgrad.lower.attention import margins, placeholder, visible_range, with_index_conditions
 from llgrad.lower.kernel import axes_of, find, level, stores_of
 
 
@@ -30,12 +30,16 @@ class AttentionGradient(NamedTuple):
     products: tuple[UOp, UOp]  # stand for the sums of left * right and of incoming * value
     weight: UOp  # at (row, key)
     slope: UOp  # the gradient of the first product, at (row, key)
+    sums: tuple[UOp, ...]  # the FOLD in each store, which may round it to a half
     stores: tuple[UOp, ...]
+
+    def margins(self) -> list[Size]:
+        """Indices that are negative only where the weights and the slopes are 0."""
+        return [x for x in margins(self.weight, 0) if x in set(margins(self.slope, 0))]
 
     def visible_keys(self, first_row: Size, last_row: Size) -> tuple[Size, Size]:
         """The start and stop of the keys outside which these rows' weights and slopes are 0."""
-        both = [x for x in margins(self.weight, 0) if x in set(margins(self.slope, 0))]
-        return visible_range(both, self.row, self.key, first_row, last_row)
+        return visible_range(self.margins(), self.row, self.key, first_row, last_row)
 
 
 def is_attention_gradient(ast: UOp) -> bool:
@@ -48,14 +52,16 @@ def find_attention_gradient(ast: UOp) -> AttentionGradient | None:
     if not is_attention_gradient(ast):
         return None
     stores, (*batch, row, depth, key, column) = stores_of(ast), axes_of(ast)
-    slope, weight = (statement.src[3].src[0].src[0] for statement in stores[1:])
+    totals = tuple([find(Op.FOLD, level(statement.src[3]))[0] for statement in stores])
+    slope, weight = (total.src[0].src[0] for total in totals[1:])
     sums = {axes_of(node)[0]: node for node in find(Op.FOLD, level(slope))}
     names = {x: placeholder(x, row, key, slot=-at) for at, x in enumerate(sums.values(), 1)}
     (left, right), (incoming, value) = (sums[axis].src[0].src for axis in (depth, column))
     return AttentionGradient(
         *(tuple(batch), row, depth, key, column, left, right, incoming, value),
         products=(names[sums[depth]], names[sums[column]]),
-        weight=substitute(weight, names),
-        slope=substitute(slope, names),
+        weight=with_index_conditions(substitute(weight, names)),
+        slope=with_index_conditions(substitute(slope, names)),
+        sums=totals,
         stores=stores,
     )

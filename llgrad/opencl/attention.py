@@ -1,6 +1,6 @@
 """Plans for attention on a GPU. With few queries in float32, it is left as separate kernels."""
 
-from llgrad.ir.dtype import FLOAT32
+from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.lower.attention import find_attention
@@ -10,6 +10,7 @@ from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases
 from llgrad.opencl.matrix_attention import plan_matrix_attention
 from llgrad.opencl.target import Target
+from llgrad.opencl.tensor_cores import has_tensor_cores
 
 FEWEST_QUERIES = 16  # with fewer, most of a block is padding, and the scores are small anyway
 FEW_QUERIES = 2048  # in all: they make few groups, so separate kernels share out many keys better
@@ -34,6 +35,15 @@ def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
         return False
     plans = _fitting(shape.depth, shape.width, target)
     return bool(plans) and shape.dtype == FLOAT32 and shape.queries >= FEWEST_QUERIES
+
+
+def is_worth_training(shape: AttentionShape, target: Target) -> bool:
+    """Without tensor cores, weights that are no larger than the operands are better stored."""
+    if is_half(shape.dtype):
+        shape = shape._replace(dtype=FLOAT32, in_halves=True)
+    is_long = shape.keys > max(shape.depth, shape.width)
+    pays = is_long or (shape.in_halves and has_tensor_cores(target))
+    return pays and shape.queries >= FEWEST_QUERIES and is_worthwhile(shape, target)
 
 
 def plan_attention(ast: UOp, target: Target, phases: Phases) -> bool:

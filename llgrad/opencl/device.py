@@ -39,6 +39,9 @@ class OpenClRenderer(Renderer):
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
 
+    def trains_attention(self, shape: AttentionShape) -> bool:
+        return attention.is_worth_training(shape, self.target)
+
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         return build_program(kernel, self.target, choices)
 

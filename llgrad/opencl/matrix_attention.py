@@ -65,7 +65,7 @@ def plan_matrix_attention(parts: Attention, target: Target, phases: Phases) -> b
     plan = plans[phases.choose("block", next(filled, smallest), plans)]
     splits = max(min(units // tasks(plan), keys // (LEAST_SHARE * plan.scores.columns)), 1)
     plan = plan._replace(
-        splits=phases.choose("splits", splits, [1, 2 * splits]),
+        splits=1 if parts.row_stores else phases.choose("splits", splits, [1, 2 * splits]),
         takes_turns=bool(phases.choose("turns", 1, [0])),
     )
     if (rest := add_attention_phase(parts, plan, phases)) is not None:

@@ -7,6 +7,7 @@ from llgrad.lower.choices import Choices
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.partials import Phases
 from llgrad.opencl.attention import plan_attention
+from llgrad.opencl.attention_gradient import plan_attention_gradient
 from llgrad.opencl.contractions import plan_contraction
 from llgrad.opencl.ordered import plan_scan, plan_scatter, plan_sort
 from llgrad.opencl.plain import plan_plain
@@ -20,6 +21,7 @@ STRATEGIES: list[Callable[[UOp, Target, Phases], bool]] = [
     plan_scan,
     plan_scatter,
     plan_attention,
+    plan_attention_gradient,
     plan_contraction,
     plan_plain,
 ]

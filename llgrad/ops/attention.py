@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from llgrad.ir.dtype import BOOL, is_float
+from llgrad.ir.dtype import BOOL, DType, is_float
 from llgrad.ir.index import Index, high, nonnegative
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import broadcast, numel
@@ -47,14 +47,19 @@ def attend(
         key, value = (unsqueeze(x, len(x.shape) - 2) for x in (key, value))
     if scale is None:
         scale = 1 / math.sqrt(static(query.shape[-1]) or 1)
-    query, key, value = map(widen, (query, key, value))
+    given = [query, key, value]
+    query, key, value = map(widen, given)
     masks = [x if x.dtype == BOOL else x.cast(query.dtype) for x in masks]
     operands = [query, key, value, query.like(scale), *masks]
     weights = (*broadcast(query.shape[:-2], key.shape[:-2]), *shape[-2:])
     if dropout:
         operands += Dropout.of(*dropout, masks[0].shape if masks else weights, query.dtype)
     attention = ScaledAttention(causal, bool(masks), bool(dropout), is_huge(shape))
-    if not (query.flags | key.flags | value.flags | (masks[0].flags if masks else 0)) & GRAD:
+    has_gradient = (query.flags | key.flags | value.flags | (masks[0].flags if masks else 0)) & GRAD
+    used, is_alike = [1] if has_gradient else [0], all(x.dtype == dtype for x in given)
+    if is_alike and keeps_kernel(attention, [*given, *operands[3:]], used, backend):
+        operands[:3] = given  # halves stay as they are, if the backend's kernels round to them
+    if not has_gradient:
         result = attention.result(operands, 0)
     elif not (masks and masks[0].flags & GRAD) and keeps_kernel(attention, operands, [1], backend):
         result = attention(*operands)[0]
@@ -81,6 +86,8 @@ class ScaledAttention(Composite):
     """The results are the weighted sums, and then each row's logsumexp in two parts: what is
     subtracted from its scores, and the reciprocal of its powers' sum. As one number, the sum would
     be lost beside a mask of -1e30.
+
+    Halves are computed in float32, and the weighted sums are rounded once.
     """
 
     causal: bool
@@ -93,8 +100,11 @@ class ScaledAttention(Composite):
         others = ("rk",) * self.masked + ("rk", "", "", "", "") * self.dropped
         return Labels(("rd", "kd", "kc", "", *others), ("rc", "r", "r"))
 
+    def dtype(self, operands: Sequence[UOp], result: int) -> DType:
+        return (widen(operands[0]) if result else operands[0]).dtype
+
     def named(self, operands: Sequence[UOp]) -> _Operands:
-        query, key, value, scale, *others = operands
+        (query, key, value), (scale, *others) = map(widen, operands[:3]), operands[3:]
         mask = others.pop(0) if self.masked else TRUE
         visible, bias = (mask, None) if mask.dtype == BOOL else (TRUE, mask)
         return _Operands(
@@ -132,14 +142,14 @@ class ScaledAttention(Composite):
         _, scores = self.scores(x := self.named(operands))
         if result:
             return squeeze(self.statistics(scores)[result - 1], _last(scores))
-        return matmul(self.dropped_out(x, self.weights(scores)), x.value)
+        return matmul(self.dropped_out(x, self.weights(scores)), x.value).cast(operands[0].dtype)
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None] | None:
         operands = operands_of(node)
         if node.arg.result or any(x.flags & GRAD for x in operands[3:]):
             return None
         saved, last = (results_of(node) or self(*operands))[1:], _last(node)
-        mean_slope = squeeze(total(detach(gradient) * detach(node), last), last)
+        mean_slope = squeeze(total(widen(detach(gradient)) * widen(detach(node)), last), last)
         return ScaledAttentionGradient(self)(*operands, gradient, *map(detach, saved), mean_slope)
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
@@ -161,7 +171,8 @@ class ScaledAttention(Composite):
         factors = [x.dropout.is_kept(self.huge).where(x.dropout.scale, 0)] if x.dropout else []
         term = UOp(Op.SOFTMAX, score.dtype, (*sources, *factors), self.masked)
         sums = fold(Op.SOFTMAX, term, [axes["k"]])
-        return sums, *[UOp(Op.RESULT, sums.dtype, (sums,), at) for at in (1, 2)]
+        statistics = [UOp(Op.RESULT, sums.dtype, (sums,), at) for at in (1, 2)]
+        return sums.cast(operands[0].dtype), *statistics
 
 
 @dataclass(frozen=True)
@@ -180,29 +191,30 @@ class ScaledAttentionGradient(Composite):
         return Labels((*self.attention.labels.operands, "rc", "r", "r", "r"), ("rd", "kd", "kc"))
 
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
-        attention, incoming = self.attention, operands[-4]
+        attention, incoming, dtype = self.attention, widen(operands[-4]), operands[0].dtype
         visible, scores = attention.scores(x := attention.named(operands[:-4]))
         weights = attention.weights(scores)
         if result == 2:
-            return matmul(_transposed(attention.dropped_out(x, weights)), incoming)
+            return matmul(_transposed(attention.dropped_out(x, weights)), incoming).cast(dtype)
         slopes = attention.dropped_out(x, _products(incoming, x.value))
         slopes = weights * (slopes - total(slopes * weights, _last(slopes)))
         slopes = _chosen(visible, slopes, 0) * x.scale
-        return matmul(_transposed(slopes), x.query) if result else matmul(slopes, x.key)
+        sums = matmul(_transposed(slopes), x.query) if result else matmul(slopes, x.key)
+        return sums.cast(dtype)
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
         return self.attention.has_kernel(operands[:-4], [1], backend)
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
         x = self.attention.named(operands[:-4])
-        incoming, row_max, share, mean_slope = operands[-4:]
+        incoming, row_max, share, mean_slope = map(widen, operands[-4:])
         visible, score = self.attention.at_point(x, axes)
         weight = (score - row_max).apply(Op.EXP) * share
         slope = self.attention.dropped_out(x, fold(Op.ADD, incoming * x.value, [axes["c"]]))
         slope = _chosen(visible, weight * (slope - mean_slope) * x.scale, 0)
         weight = _chosen(visible, self.attention.dropped_out(x, weight), 0)
         sums = ((slope * x.key, "k"), (slope * x.query, "r"), (weight * incoming, "r"))
-        return [fold(Op.ADD, term, [axes[label]]) for term, label in sums]
+        return [fold(Op.ADD, term, [axes[label]]).cast(operands[0].dtype) for term, label in sums]
 
 
 def _products(rows: UOp, columns: UOp) -> UOp:

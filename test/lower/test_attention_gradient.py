@@ -11,7 +11,7 @@ from llgrad.engine import get_program
 from llgrad.lower.attention_gradient import is_attention_gradient
 from llgrad.testing import check_program
 
-on_cpu = pytest.mark.skipif(Device.default.name != "CPU", reason="only the CPU fuses it")
+on_cpu = pytest.mark.skipif(Device.default.name != "CPU", reason="test/opencl has those for a GPU")
 attention = Tensor.scaled_dot_product_attention
 
 
@@ -59,7 +59,7 @@ def is_fused(tensors):
 
 def check(given, tolerance=2e-5, function=attention, reference=written_out, **options):
     found = differentiated(function, given, **options)
-    assert is_fused(found) == (Device.default.name == "CPU")
+    assert is_fused(found) or Device.default.name != "CPU"  # a GPU leaves out some shapes
     Tensor.realize(*found)
     expected = differentiated(reference, [x.astype(np.float64) for x in given], **options)
     for actual, wanted in zip(found, expected):

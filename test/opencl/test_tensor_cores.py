@@ -12,21 +12,17 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
-from llgrad import Device, Tensor, clear_caches, dtypes, jit
+from llgrad import Device, Tensor, jit
 from llgrad.engine import get_program
 from llgrad.lower.kernel import stores_of
 from llgrad.opencl import contractions, driver, hopper, matrix_attention, warpgroups
 from llgrad.opencl.device import OpenClRenderer
 from llgrad.opencl.plans import build_program
-from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import has_tensor_cores
 from llgrad.opencl.tile_costs import MATRIX_SHAPES
+from support.machines import AMPERE, BACKGROUND, BF16, BULK, F16, HOPPER, WARPGROUPS, WARPS, Machine
 from support.simulator import Simulator
 
-AMPERE = Target(compute_units=3, compute_capability=(8, 0))
-HOPPER = Target(compute_units=3, compute_capability=(9, 0), has_warpgroups=True)
-BF16, F16 = np.dtype(dtypes.bfloat16), np.dtype(np.float16)
-BULK, BACKGROUND, WARPGROUPS, WARPS = "cp.async.bulk.tensor", "cp.async.c", "wgmma.mma", "mma.sync"
 attend = Tensor.scaled_dot_product_attention
 slow = partial(pytest.param, marks=pytest.mark.stress)
 
@@ -34,77 +30,6 @@ slow = partial(pytest.param, marks=pytest.mark.stress)
 @pytest.fixture
 def _needs_a_device():
     """The simulator needs none."""
-
-
-class Machine:
-    """A device, and the code that has been generated for it."""
-
-    def __init__(self, device, monkeypatch):
-        self.device, self.sources, self.random = device, [], np.random.default_rng(0)
-        render = device.renderer.render
-        record = lambda program: self.sources.append(render(program)) or self.sources[-1]
-        monkeypatch.setattr(device.renderer, "render", record)
-
-    def tensor(self, array, transposed=False):
-        if transposed:
-            return Tensor(array.swapaxes(-1, -2), device=self.device).transpose(-1, -2)
-        return Tensor(array, device=self.device)
-
-    def integers(self, *shape, dtype=BF16):
-        return self.random.integers(-3, 4, shape).astype(dtype)
-
-    def normal(self, *shape, dtype=BF16):
-        return self.random.standard_normal(shape).astype(dtype)
-
-    def uses(self, text):
-        return any(text in source for source in self.sources)
-
-    @property
-    def phases(self):
-        return self.sources[-1].count("kernel void")
-
-    def check(self, function, *arrays, tolerance=0):
-        got = function(*map(self.tensor, arrays)).numpy().astype(np.float64)
-        expected = function(*[Tensor(x, device="CPU") for x in arrays]).numpy().astype(np.float64)
-        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
-        return got
-
-    def check_product(self, m, k, n, layout="nn", dtype=BF16):
-        a, b = self.integers(m, k, dtype=dtype), self.integers(k, n, dtype=dtype)
-        result = self.tensor(a, layout[0] == "t") @ self.tensor(b, layout[1] == "t")
-        expected = a.astype(np.float32) @ b.astype(np.float32)
-        np.testing.assert_array_equal(result.numpy(), expected.astype(dtype))
-
-
-@pytest.fixture(params=["simulator", "card"])
-def machine_for(request, monkeypatch):
-    monkeypatch.setattr(contractions, "LEAST_FILL", 0)
-    monkeypatch.setattr(warpgroups, "RATES", warpgroups.RATES._replace(launch=-1e9))
-
-    def make(target):
-        if request.param == "simulator":
-            return Machine(Simulator(target), monkeypatch)
-        gpu = request.getfixturevalue("gpu")
-        if not has_tensor_cores(gpu.target) or target.has_warpgroups > gpu.target.has_warpgroups:
-            pytest.skip("the device lacks these tensor cores")
-        # A name of its own, so that no plan comes from a cache.
-        changes = {"compute_units": target.compute_units, "has_warpgroups": target.has_warpgroups}
-        target = replace(gpu.target, name=request.node.name, **changes)
-        monkeypatch.setattr(gpu, "renderer", OpenClRenderer(target, gpu.renderer.context))
-        clear_caches()
-        return Machine(gpu, monkeypatch)
-
-    return make
-
-
-@pytest.fixture
-def machine(machine_for):
-    return machine_for(HOPPER)
-
-
-@pytest.fixture(params=[HOPPER, AMPERE], ids=["hopper", "ampere"])
-def either(request, machine_for):
-    return machine_for(request.param)
 
 
 # Contractions

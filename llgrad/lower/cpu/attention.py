@@ -19,7 +19,7 @@ from llgrad.lower.machine import at_least
 
 def cached_attention(parts: Attention, strips: StripPlan, planner: Planner) -> UOp:
     shape = (*[axis.extent for axis in parts.batch], ceil_div(parts.row.extent, strips.pitch))
-    tasks, builder = product(shape), Builder([statement.src[0] for statement in parts.stores])
+    tasks, builder = product(shape), Builder([x.src[0] for x in parts.stores + parts.row_stores])
     *batch, number = unravel(new_coordinate("task", high(tasks)), shape)
     tile = Tile(builder, Plan()).fix(dict(zip(parts.batch, batch)))
     first = (shape[-1] - 1 - number) * strips.pitch  # under a causal mask, the longest first
@@ -52,11 +52,11 @@ class _Task:
         results = {parts.result: load(self.sums, self.column * strip.pitch + strip.real)}
         results |= parts.statistics(load(self.maxima, strip.real), load(self.totals, strip.real))
         place = {parts.row: strip.first + strip.real, parts.column: self.column}
-        stores = [shift(substitute(x, results), place) for x in parts.stores]
-        by_rows = [
-            x for x in stores if isinstance(self.column, Index) and self.column not in x.ranges
-        ]
-        strip.copy([strip.real, self.column], [x for x in stores if x not in by_rows])
+        stores, by_rows = (
+            [shift(substitute(x, results), place) for x in statements]
+            for statements in (parts.stores, parts.row_stores)
+        )
+        strip.copy([strip.real, self.column], stores)
         if by_rows:
             strip.copy([strip.real], by_rows)
 

@@ -78,7 +78,7 @@ def tiled_attention(parts: Attention, plan: Blocking) -> UOp:
 class _Group:
     def __init__(self, parts: Attention, plan: Blocking) -> None:
         self.parts, self.plan = parts, plan
-        self.builder = Builder([statement.src[0] for statement in parts.stores])
+        self.builder = Builder([statement.src[0] for statement in parts.stores + parts.row_stores])
         self.depth, self.width = high(parts.depth.extent), high(parts.column.extent)
         self.queries, self.operand, self.weights, self.shares = (
             self.builder.scratch(parts.result.dtype, length, shared=True)
@@ -109,9 +109,11 @@ class _Group:
         maxima = [splat(self.zero.like(-math.inf), LANES)] * plan.vectors
         state = [*maxima, *[self.zero] * (plan.vectors * (1 + len(self.columns) * LANES))]
         state = self.builder.loop(start, stop, plan.block_keys, self._block, state)
-        _, totals, sums = self._unpack(state)
+        maxima, totals, sums = self._unpack(state)
         totals = [combine_all(Op.ADD, shares) for shares in self._exchange(totals)]
         self._write([parts.mean(x, totals[at % plan.vectors]) for at, x in enumerate(sums)])
+        if parts.row_stores:
+            self._write_statistics(maxima, totals)
         return self.builder.phase(self.tasks, plan.items)
 
     def _unpack(self, state: list[UOp]) -> list[list[UOp]]:
@@ -134,7 +136,11 @@ class _Group:
         shifts = list(map(finite_max, highest))
         scales = list(map(weight, maxima, shifts))
         weights = [weight(score, shifts[at % count]) for at, score in enumerate(scores)]
-        for (key, row), vector in zip(itertools.product(self.keys, self.rows), weights):
+        kept = weights
+        if parts.dropout is not None:
+            factors = self._evaluate(self._block_tile(first), parts.dropout)
+            kept = [x * factor for x, factor in zip(weights, factors)]
+        for (key, row), vector in zip(itertools.product(self.keys, self.rows), kept):
             builder.store(self.weights, key * plan.block_rows + row, vector, LANES)
         totals = [
             total.apply(Op.FMA, scale, combine_all(Op.ADD, weights[at::count]))
@@ -179,20 +185,26 @@ class _Group:
 
         zeros = [self.zero] * (len(self.keys) * len(self.rows))
         sums = builder.loop(0, self.depth, step, multiply, zeros)
-        last_key = parts.key.extent - 1
-        tile = self.tile.at(parts.key, [Position(least(first + k, last_key)) for k in self.keys])
-        rows = [least(row, parts.row.extent - 1) for row in self._each_row()]
-        tile = tile.at(parts.row, list(map(Position, rows)))
+        tile = self._block_tile(first)
         tile.define(parts.product, lambda p: self._element(sums, p[parts.key], p[parts.row]))
-        tile.evaluate(parts.score)
-        scores = []
-        for number, key in enumerate(self.keys):
-            point = dict.fromkeys(tile.positions, 0) | {parts.key: number}
-            row = [tile.value(parts.score, point | {parts.row: r}) for r in range(len(rows))]
-            exists = self._key_exists(first + key)
-            vectors = [stack(row[at : at + LANES]) for at in range(0, len(row), LANES)]
-            scores += [x if exists is TRUE else exists.where(x, -math.inf) for x in vectors]
-        return scores
+        exists = [self._key_exists(first + key) for key in self.keys for _ in self.rows]
+        scores = zip(exists, self._evaluate(tile, parts.score))
+        return [x if is_real is TRUE else is_real.where(x, -math.inf) for is_real, x in scores]
+
+    def _block_tile(self, first: Size) -> Tile:
+        """This work-item's rows and keys. Those past the end are replaced by the last."""
+        parts = self.parts
+        keys = [least(first + key, parts.key.extent - 1) for key in self.keys]
+        rows = [least(row, parts.row.extent - 1) for row in self._each_row()]
+        tile = self.tile.at(parts.key, list(map(Position, keys)))
+        return tile.at(parts.row, list(map(Position, rows)))
+
+    def _evaluate(self, tile: Tile, node: UOp) -> list[UOp]:
+        tile.evaluate(node)
+        key, row, origin = self.parts.key, self.parts.row, dict.fromkeys(tile.positions, 0)
+        points = itertools.product(range(len(self.keys)), range(len(self.rows) * LANES))
+        values = [tile.value(node, origin | {key: k, row: r}) for k, r in points]
+        return [stack(values[at : at + LANES]) for at in range(0, len(values), LANES)]
 
     def _add_values(self, sums: list[UOp]) -> list[UOp]:
         builder, pitch = self.builder, _pitch(self.width)
@@ -256,6 +268,16 @@ class _Group:
             pending.append((key * pitch + vector * LANES, value, is_own))
         for position, value, is_own in pending:
             self.builder.store(self.operand, position, value, LANES, is_own)
+
+    def _write_statistics(self, maxima: Sequence[UOp], totals: Sequence[UOp]) -> None:
+        parts = self.parts
+        for at, row in enumerate(self._each_row()):
+            tile = self.tile.fix({parts.row: row})
+            found = parts.statistics(self._element(maxima, 0, at), self._element(totals, 0, at))
+            for node, value in found.items():
+                tile.define(node, lambda _, value=value: value)  # type: ignore[misc]
+            is_own = both(nonnegative(parts.row.extent - 1 - row), nonnegative(-self.share))
+            self.builder.when(is_own, functools.partial(tile.write, parts.row_stores))
 
     def _write(self, means: Sequence[UOp]) -> None:
         parts = self.parts

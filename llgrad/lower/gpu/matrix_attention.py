@@ -10,39 +10,25 @@ With few queries, the keys are split among the groups, and a second kernel joins
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from llgrad.ir.dtype import FLOAT32, INT32, INT64
-from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import (
-    as_index,
-    as_value,
-    ceil_div,
-    clamp,
-    greatest,
-    high,
-    least,
-    new_range,
-    nonnegative,
-    plain,
-    product,
-    stride,
-    total,
-    unravel,
-)
+from llgrad.ir.dtype import FLOAT32
+from llgrad.ir.graph import substitute
+from llgrad.ir.index import as_index, ceil_div, greatest, least, new_range, nonnegative
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
+from llgrad.ir.uop import UOp, both, const
 from llgrad.lower.attention import Attention, finite_max, margins
 from llgrad.lower.gpu.copiers import Factor, PanelSource, Reading
-from llgrad.lower.gpu.flat import Place
+from llgrad.lower.gpu.flat import at_lanes, write_lanes
 from llgrad.lower.gpu.multipliers import WARPGROUP, MatrixTiles, fragments, registers
-from llgrad.lower.gpu.pipeline import Pipeline, Ring, Turns
+from llgrad.lower.gpu.pipeline import Ring, Turns
 from llgrad.lower.gpu.strips import Side, Strips, StripTile, in_layout
-from llgrad.lower.kernel import find, fold, kernel, load, padded_index, points, store
+from llgrad.lower.gpu.sweeps import Rounds, Sweep, Task, index_at
+from llgrad.lower.kernel import fold, kernel, load, padded_index, points, store
 from llgrad.lower.loops.access import is_aligned
-from llgrad.lower.loops.vectors import combine_all, stack
+from llgrad.lower.loops.vectors import combine_all
 from llgrad.lower.partials import Phases
 from llgrad.lower.ranges import Replacement, replace_ranges
 
@@ -58,7 +44,7 @@ class Streaming(NamedTuple):
     stages: int  # of keys, and of values
     query_stages: int
     groups: int  # at most
-    splits: int = 1  # of the keys
+    splits: int = 1  # of the keys; only if no statistics are stored
     takes_turns: bool = True
 
     @property
@@ -73,7 +59,7 @@ def add_attention_phase(parts: Attention, plan: Streaming, phases: Phases) -> UO
     The factors in `parts` are halves.
     """
     group = _Group(parts, plan, phases)
-    phases.phases.append(group.phase())
+    phases.phases.append(group.rounds.phase(group.task, plan.stages, group.produce, group.consume))
     return group.partials.join(group.score.scale) if group.partials else None
 
 
@@ -82,25 +68,12 @@ class _Score(NamedTuple):
 
     value: UOp
     scale: float  # positive
-    margins: list[Size]  # each has constant strides along the rows and the keys
 
 
-def _take_apart(parts: Attention) -> _Score:
-    found = [
-        margin
-        for margin in margins(parts.score)
-        if all(isinstance(stride(margin, axis), int) for axis in (parts.row, parts.key))
-    ]
-    known = {nonnegative(x): TRUE for x in found} | {nonnegative(-1 - x): FALSE for x in found}
-    known = {x: known[x] for x in find(Op.NONNEGATIVE, toposort(parts.score)) if x in known}
-    value = replace_ranges(substitute(parts.score, known), {})
+def _take_apart(value: UOp) -> _Score:
     if value.op is Op.MUL and value.src[1].op is Op.CONST and 0 < value.src[1].arg <= 1:
-        return _Score(value.src[0], value.src[1].arg, found)
-    return _Score(value, 1.0, found)
-
-
-def _at(index: Size, point: Place) -> Size:
-    return plain(substitute(as_index(index), {x: as_index(at) for x, at in point.items()}))
+        return _Score(value.src[0], value.src[1].arg)
+    return _Score(value, 1.0)
 
 
 class _Partials:
@@ -126,15 +99,6 @@ class _Partials:
         return replace_ranges(ast, {x: Replacement(0, ()) for x in axes if x.extent == 1})
 
 
-class _Task(NamedTuple):
-    """A block of queries, and the blocks of keys that it needs: at least one."""
-
-    fixed: Place
-    rows: Side
-    first_key: Size
-    blocks: Size
-
-
 class _Rows(NamedTuple):
     """For each of an item's rows: the highest score so far, and the item's share of the total."""
 
@@ -144,22 +108,16 @@ class _Rows(NamedTuple):
 
 class _Group:
     def __init__(self, parts: Attention, plan: Streaming, phases: Phases) -> None:
-        self.parts, self.plan, self.score = parts, plan, _take_apart(parts)
+        self.parts, self.plan = parts, plan
         self.partials = _Partials(parts, plan.splits, phases) if plan.splits > 1 else None
         tiles, sums = plan.scores, plan.sums
-        self.outer = [*parts.batch, *([self.partials.split] if self.partials else [])]
-        self.shape = (*[x.extent for x in self.outer], ceil_div(parts.row.extent, tiles.rows))
-        tasks = product(self.shape)
-        # Under a causal mask, a late block and an early one make as much work as any other pair.
-        self.run = 2 if self.score.margins and high(tasks) > plan.groups else 1
-        groups = min(plan.groups, -(-high(tasks) // self.run))
-        self.pipeline = pipeline = Pipeline(tiles, tiles.items, groups, phases)
+        outer = [*parts.batch, *([self.partials.split] if self.partials else [])]
+        self.sweep = Sweep.of(outer, parts.row, parts.key, margins(parts.score))
+        self.score = _take_apart(self.sweep.unmasked(parts.score))
+        self.rounds = Rounds(self.sweep, tiles, plan.groups, 1, phases)
+        self.pipeline = pipeline = self.rounds.pipeline
         self.builder, self.instructions = pipeline.builder, tiles.instructions
         self.item = pipeline.item % tiles.items
-        self.count = total(
-            ceil_div(tasks - pipeline.group * self.run - at, groups * self.run)
-            for at in range(self.run)
-        )
 
         def ring(by: MatrixTiles, factor: Factor, lines: int, stages: int) -> Ring:
             return Ring(pipeline, [pipeline.copier(by, factor, lines)], stages)
@@ -182,47 +140,22 @@ class _Group:
         self.past_keys = not is_even or start != 0 or plan.splits > 1
         self.row_offsets = sorted({row for row, _ in tiles.layout.offsets()})
 
-    def phase(self) -> UOp:
-        def each_task(visit: Callable[[Size, _Task, Size], None]) -> None:
-            """The steps of the keys are counted on from one task to the next."""
-            period = 2 * self.plan.stages
+    def task(self, number: Size) -> Task:
+        task = self.rounds.task(number)
+        if not self.partials:
+            return task
+        share = ceil_div(task.blocks, self.plan.splits)
+        skipped = task.fixed[self.partials.split] * share
+        blocks = greatest(least(task.blocks - skipped, share), 1)
+        return task._replace(first=task.first + skipped * self.plan.scores.columns, blocks=blocks)
 
-            def body(number: Size, carried: list[UOp]) -> list[UOp]:
-                task, first = self._task(number), clamp(carried[0].cast(INT64), period)
-                visit(number, task, first)
-                return [as_value((first + task.blocks) % period).cast(INT32)]
-
-            self.builder.loop(0, self.count, 1, body, [const(0, INT32)])
-
-        return self.pipeline.phase(
-            functools.partial(each_task, self._produce), functools.partial(each_task, self._consume)
-        )
-
-    def _task(self, number: Size) -> _Task:
-        parts, tiles, pipeline, run = self.parts, self.plan.scores, self.pipeline, self.run
-        position = (number // run * pipeline.groups + pipeline.group) * run + number % run
-        *outer, block = unravel(position, self.shape)
-        fixed, last = dict(zip(self.outer, outer)), self.shape[-1] - 1
-        if run == 2:  # from both ends in turn
-            block = greatest(last - block // 2 + block % 2 * (block // 2 * 2 - last), 0)
-        rows = Side.of((parts.row,), block * tiles.rows, tiles.rows)
-        last_row = least(rows.start + tiles.rows, parts.row.extent) - 1
-        start, stop = (_at(x, fixed) for x in parts.visible_keys(rows.start, last_row))
-        first = start // tiles.columns
-        blocks = greatest(ceil_div(stop, tiles.columns) - first, 1)
-        if self.partials:
-            share = ceil_div(blocks, self.plan.splits)
-            skipped = fixed[self.partials.split] * share
-            first, blocks = first + skipped, greatest(least(blocks - skipped, share), 1)
-        return _Task(fixed, rows, first * tiles.columns, blocks)
-
-    def _produce(self, number: Size, task: _Task, first: Size) -> None:
+    def produce(self, number: Size, task: Task, first: Size) -> None:
         parts, tiles, fixed = self.parts, self.plan.scores, task.fixed
         past_depth = parts.depth.extent != tiles.depth
         past_columns = parts.column.extent != self.plan.width
 
         def fill(block: Size, _: list[UOp]) -> None:
-            key = task.first_key + block * tiles.columns
+            key = task.first + block * tiles.columns
             self.keys.fill(first + block, [PanelSource(fixed, key, 0, self.past_keys, past_depth)])
             self.values.fill(
                 first + block, [PanelSource(fixed, 0, key, past_columns, self.past_keys)]
@@ -232,10 +165,10 @@ class _Group:
         self.queries.fill(number, [rows])
         self.builder.loop(0, task.blocks, 1, fill)
 
-    def _consume(self, number: Size, task: _Task, first: Size) -> None:
+    def consume(self, number: Size, task: Task, first: Size) -> None:
         builder, item, tiles, second = self.builder, self.item, self.plan.scores, self.plan.sums
         count, turns = len(self.row_offsets), self.turns
-        (queries,) = self.queries.take(number)
+        (queries,), pack = self.queries.take(number), functools.partial(tiles.pack, builder)
 
         def turn(block: Size) -> Size:
             return (first + block) * turns.teams + item // WARPGROUP % turns.teams
@@ -257,18 +190,18 @@ class _Group:
             turns.end(turn(block))
             products = tiles.finish(builder, products, pending=1)
             self.keys.release(first + block)
-            powers, rows, scales = self._softmax(self._scores(task, block, products), rows)
+            powers, rows, scales = self._weigh(task, block, products, rows)
             sums = second.finish(builder, sums)
             self.values.release(first + block - 1)
-            return [*rows.maxima, *rows.totals, *self._pack(powers), *self._scaled(sums, scales)]
+            return [*rows.maxima, *rows.totals, *pack(powers), *self._scaled(sums, scales)]
 
         products, zeros = start_scores(0), second.zeros()
         turns.end(turn(0))
         products = tiles.finish(builder, products)
         self.keys.release(first)
         empty = _Rows([const(-math.inf, FLOAT32)] * count, [const(0, FLOAT32)] * count)
-        powers, rows, _ = self._softmax(self._scores(task, 0, products), empty)
-        state = [*rows.maxima, *rows.totals, *self._pack(powers), *zeros]
+        powers, rows, _ = self._weigh(task, 0, products, empty)
+        state = [*rows.maxima, *rows.totals, *pack(powers), *zeros]
         state = builder.loop(1, task.blocks, 1, advance, state)
         self.queries.release(number)
         sums = start_sums(task.blocks - 1, state[2 * count : -len(zeros)], state[-len(zeros) :])
@@ -277,28 +210,20 @@ class _Group:
         self.values.release(first + task.blocks - 1)
         self._write(task, _Rows(state[:count], totals), sums)
 
-    def _scores(self, task: _Task, block: Size, products: Sequence[UOp]) -> list[UOp]:
-        """The unscaled score in each register. Only a block on the edge of a mask is tested."""
-        parts, tiles = self.parts, self.plan.scores
-        keys = Side((parts.key,), task.first_key + block * tiles.columns, self.past_keys)
-        tile = StripTile(task.fixed, task.rows, keys)
-        scores = in_layout(
-            self.score.value, parts.product, registers(products), tiles, self.item, tile
-        )
-        row, key = tiles.layout.corner(self.item)
-        is_inside, visible = TRUE, [TRUE] * len(scores)
-        for margin in self.score.margins + [parts.key.extent - 1 - parts.key] * self.past_keys:
-            down, across = (stride(margin, axis) or 0 for axis in (parts.row, parts.key))
-            corner = _at(margin, {**task.fixed, parts.row: task.rows.start, parts.key: keys.start})
-            worst = least(down, 0) * (tiles.rows - 1) + least(across, 0) * (tiles.columns - 1)
-            is_inside = both(is_inside, nonnegative(corner + worst))
-            own = corner + row * down + key * across
-            shifts = [a * down + b * across for a, b in tiles.layout.offsets()]
-            visible = [both(x, nonnegative(own + shift)) for x, shift in zip(visible, shifts)]
-        if is_inside is TRUE:
-            return scores
-        masked = stack([x.where(score, -math.inf) for x, score in zip(visible, scores)])
-        return registers([UOp(Op.RARE, FLOAT32, (~is_inside, masked, stack(scores)))])
+    def _weigh(
+        self, task: Task, block: Size, products: Sequence[UOp], old: _Rows
+    ) -> tuple[list[UOp], _Rows, list[UOp]]:
+        """`_softmax` for one block's products, with its masks and its dropout."""
+        parts, tiles, item = self.parts, self.plan.scores, self.item
+        keys = Side((parts.key,), task.first + block * tiles.columns, self.past_keys)
+        tile, given = StripTile(task.fixed, task.rows, keys), {parts.product: registers(products)}
+        (scores,) = in_layout([self.score.value], given, tiles, item, tile)
+        scores = self.sweep.masked(scores, -math.inf, tiles, item, tile)
+        weights, rows, scales = self._softmax(scores, old)
+        if parts.dropout is not None:
+            (kept,) = in_layout([parts.dropout], {}, tiles, item, tile)
+            weights = [weight * factor for weight, factor in zip(weights, kept)]
+        return weights, rows, scales
 
     def _softmax(self, scores: list[UOp], old: _Rows) -> tuple[list[UOp], _Rows, list[UOp]]:
         """Each score's weight, the rows with these included, and how earlier weights shrink."""
@@ -334,25 +259,26 @@ class _Group:
         """Which of an item's rows each register is in."""
         return [self.row_offsets.index(row) for row, _ in tiles.layout.offsets()]
 
-    def _pack(self, weights: Sequence[UOp]) -> list[UOp]:
-        pack = functools.partial(self.instructions.pack, self.builder, self.plan.scores.dtype)
-        return fragments(list(map(pack, weights[::2], weights[1::2])))
-
     def _scaled(self, sums: Sequence[UOp], scales: Sequence[UOp]) -> list[UOp]:
         owners = self._row_numbers(self.plan.sums)
         return fragments([x * scales[owner] for x, owner in zip(registers(sums), owners)])
 
-    def _write(self, task: _Task, rows: _Rows, sums: list[UOp]) -> None:
+    def _write(self, task: Task, rows: _Rows, sums: list[UOp]) -> None:
         parts, tiles = self.parts, self.plan.sums
-        if self.partials:
-            row, column = tiles.layout.corner(self.item)
-            for down, row_max, weight in zip(self.row_offsets, *rows):
-                point = {**task.fixed, parts.row: task.rows.start + row + down}
-                index = _at(self.partials.row_index, point)
-                is_own = both(task.rows.has(row + down), nonnegative(-column))
+        row, column = tiles.layout.corner(self.item)
+        for down, row_max, weight in zip(self.row_offsets, *rows):
+            point = {**task.fixed, parts.row: task.rows.start + row + down}
+            is_own = both(task.rows.has(row + down), nonnegative(-column))
+            if self.partials:
+                index = index_at(self.partials.row_index, point)
                 self.builder.store(self.partials.maxima, index, row_max, 1, is_own)
                 self.builder.store(self.partials.totals, index, weight, 1, is_own)
-        else:
+            elif stores := parts.row_stores:
+                found = parts.statistics(row_max * self.score.scale, weight)
+                values = at_lanes(stores, [point], {node: [x] for node, x in found.items()})
+                write = functools.partial(write_lanes, self.builder, stores, values)
+                self.builder.when(is_own, write)
+        if not self.partials:
             sums = self._scaled(sums, [parts.mean(x.like(1), x) for x in rows.totals])
         columns = Side((parts.column,), 0, parts.column.extent != tiles.columns)
         self.strips.write(self.pipeline.item, sums, StripTile(task.fixed, task.rows, columns))

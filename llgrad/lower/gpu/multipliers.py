@@ -211,6 +211,11 @@ class MatrixTiles:
             ]
         return totals
 
+    def pack(self, builder: Builder, values: Sequence[UOp]) -> list[UOp]:
+        """Round a tile's registers, to be the left factor of another product."""
+        pairs = zip(values[::2], values[1::2])
+        return fragments([self.instructions.pack(builder, self.dtype, *pair) for pair in pairs])
+
     def finish(self, builder: Builder, sums: Sequence[UOp], pending: int = 0) -> list[UOp]:
         """Wait for all but the last `pending` calls of `multiply`, and make `sums` readable."""
         self.instructions.synchronize_warp(builder)

@@ -5,7 +5,7 @@ through local memory, a strip at a time, and the epilogue is one short loop over
 Sums that are about to be rounded to halves are rounded first, and so take half the room.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from llgrad.lower.gpu.flat import (
     write_lanes,
 )
 from llgrad.lower.gpu.layouts import WARP
-from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, registers
+from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, Multiplier, registers
 from llgrad.lower.kernel import find
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
@@ -87,16 +87,20 @@ class Side(NamedTuple):
 
 
 def in_layout(
-    value: UOp, node: UOp, given: Sequence[UOp], tiles: MatrixTiles, item: Size, tile: "StripTile"
-) -> list[UOp]:
-    """A kernel-stage value in each register of a tile, where `node` has the `given` ones."""
-    if value is node:
-        return list(given)
-    (row, column), values = tiles.layout.corner(item), []
+    roots: Sequence[UOp],
+    given: Mapping[UOp, Sequence[UOp]],
+    tiles: Multiplier,
+    item: Size,
+    tile: "StripTile",
+) -> list[list[UOp]]:
+    """Kernel-stage values in each register of a tile, where some nodes have the `given` ones."""
+    if all(root in given for root in roots):
+        return [list(given[root]) for root in roots]
+    (row, column), pairs = tiles.layout.corner(item), []
     for at, (down, across) in list(enumerate(tiles.layout.offsets()))[::2]:
-        places = tile.places(row + down, column + across, 2)
-        values += at_lanes([value], places, {node: list(given[at : at + 2])})[value]
-    return values
+        known = {node: list(values[at : at + 2]) for node, values in given.items()}
+        pairs.append(at_lanes(roots, tile.places(row + down, column + across, 2), known))
+    return [[value for pair in pairs for value in pair[root]] for root in roots]
 
 
 class StripTile(NamedTuple):
@@ -110,17 +114,27 @@ class StripTile(NamedTuple):
 
 
 class Strips:
-    """Runs `stores`, in which `node` stands for a sum. Each warp of `tiles` has whole rows."""
+    """Runs `stores`, in which `node` stands for a sum. Each warp of `tiles` has whole rows.
+
+    It may share the `area` of another, which stages the same dtype.
+    """
 
     def __init__(
-        self, builder: Builder, tiles: MatrixTiles, consumers: int, stores: Sequence[UOp], node: UOp
+        self,
+        builder: Builder,
+        tiles: MatrixTiles,
+        consumers: int,
+        stores: Sequence[UOp],
+        node: UOp,
+        area: UOp | None = None,
     ) -> None:
         self.builder, self.tiles, self.stores, self.node = builder, tiles, stores, node
         self.staged = staged_value(stores, node)
         dtype, self.warps = self.staged.dtype, consumers // WARP
         self.width = STRIP_BYTES // dtype.itemsize
         self.pitch = self.width + STRIP_PADDING
-        self.area = builder.scratch(dtype, self.warps * FRAGMENT * self.pitch, shared=True)
+        length = self.warps * FRAGMENT * self.pitch
+        self.area = builder.scratch(dtype, length, shared=True) if area is None else area
 
     def write(self, item: Size, sums: Sequence[UOp], tile: StripTile) -> None:
         builder, tiles, width = self.builder, self.tiles, self.width
@@ -150,7 +164,7 @@ class Strips:
         staged, values = self.staged, registers(sums)
         if staged is self.node:
             return [stack(pair) for pair in zip(values[::2], values[1::2])]
-        values = in_layout(staged.src[0], self.node, values, self.tiles, item, tile)
+        (values,) = in_layout(staged.src, {self.node: values}, self.tiles, item, tile)
         pack = partial(self.tiles.instructions.pack, self.builder, staged.dtype)
         return list(map(pack, values[::2], values[1::2]))
 

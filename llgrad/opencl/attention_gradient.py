@@ -1,0 +1,169 @@
+"""Plans for attention's gradient: on tensor cores for halves, and otherwise with FMA."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from llgrad.ir.dtype import FLOAT32
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
+from llgrad.lower.attention_gradient import AttentionGradient, find_attention_gradient
+from llgrad.lower.gpu import packing
+from llgrad.lower.gpu.attention_gradient import GradientSweep, TiledSweep, gradient_sweeps
+from llgrad.lower.gpu.copiers import Factor, as_boxes
+from llgrad.lower.gpu.layouts import CHUNK, SWIZZLED_ROW, WARP, PanelShape
+from llgrad.lower.gpu.matrix_gradient import MatrixSweep
+from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, RegisterTiles, WarpgroupTiles
+from llgrad.lower.gpu.pipeline import consumer_registers
+from llgrad.lower.gpu.strips import WARP_BYTES
+from llgrad.lower.kernel import find, points
+from llgrad.lower.partials import Phases
+from llgrad.opencl.factors import in_halves, reading
+from llgrad.opencl.hopper import LOCAL_BYTES, Hopper
+from llgrad.opencl.matrix_attention import MOST_GROUPS, OTHER_REGISTERS, STAGES
+from llgrad.opencl.plain import plan_plain
+from llgrad.opencl.target import Target
+from llgrad.opencl.tensor_cores import TensorCores, has_tensor_cores
+from llgrad.opencl.warpgroups import SPARE_BYTES
+
+MOST_SUMS = 128  # of a work-item that uses FMA, with its scores: more would spill
+
+
+class Block(NamedTuple):
+    held: int
+    passing: int
+
+
+# In order of preference. Larger blocks read less memory, and need more registers.
+WARPGROUP_BLOCKS = [Block(128, 128), Block(128, 64), Block(64, 64)]
+WARP_BLOCKS = [Block(64, 64), Block(64, 32), Block(64, 16)]
+REGISTER_TILES = [
+    RegisterTiles(FLOAT32, 64, 64, 16, 4, 8),
+    RegisterTiles(FLOAT32, 64, 64, 16, 4, 4),
+    RegisterTiles(FLOAT32, 32, 32, 16, 4, 4),
+    RegisterTiles(FLOAT32, 32, 32, 16, 2, 2),
+    RegisterTiles(FLOAT32, 16, 16, 16, 2, 2),
+]
+STEPS = (16, 8, 4)  # deeper panels need fewer barriers, and more local memory
+
+
+def plan_attention_gradient(ast: UOp, target: Target, phases: Phases) -> bool:
+    if (parts := find_attention_gradient(ast)) is None:
+        return False
+    if not _plan_on_tensor_cores(parts, target, phases):
+        for work in gradient_sweeps(parts):
+            plans = {_name(plan.scores): plan for plan in _tiled_plans(work, target)}
+            default = _roomy(work, {name: plan.scores.rows for name, plan in plans.items()}, target)
+            phases.phases.append(plans[phases.choose("block", default, plans)].phase(reading))
+    return True
+
+
+def _name(tiles: RegisterTiles | MatrixTiles) -> str:
+    return f"{tiles.rows}x{tiles.columns}/{tiles.items}"
+
+
+def _roomy(work: GradientSweep, heights: dict[str, int], target: Target) -> str:
+    """The first block that is at least half full, and leaves not half of the units idle."""
+    batch, lines = points(work.sweep.outer), high(work.sweep.held.extent)
+    filled = [name for name, rows in heights.items() if rows < 2 * lines]
+    roomy = (x for x in filled if 2 * batch * -(-lines // heights[x]) > target.compute_units)
+    return next(roomy, min(heights, key=heights.__getitem__))
+
+
+def _tiled_plans(work: GradientSweep, target: Target) -> Iterator[TiledSweep]:
+    """A plan for each tile that fits. The last tile fits any GPU, with any features."""
+    for tiles in REGISTER_TILES:
+        plans = [TiledSweep(work, tiles, step) for step in STEPS]
+        plans = [x for x in plans if x.local_length * FLOAT32.itemsize <= target.local_bytes]
+        if plans and tiles.items <= target.max_items:
+            sums = sum(x.item_rows * x.item_columns for x in (tiles, tiles, *plans[0].sums))
+            if sums <= MOST_SUMS or tiles is REGISTER_TILES[-1]:
+                yield plans[0]
+
+
+def _plan_on_tensor_cores(parts: AttentionGradient, target: Target, phases: Phases) -> bool:
+    """The weights and slopes are rounded to halves, so the results must be rounded too."""
+    halves = in_halves(parts.left, parts.right, parts.incoming, parts.value)
+    if not (has_tensor_cores(target) and halves):
+        return False
+    if any(statement.src[0].dtype != halves[0].dtype for statement in parts.stores):
+        return False
+    # At first with other phases, so that a plan that is dropped leaves no workspace behind.
+    _, trial = _packed(parts, halves, Phases(UOp(Op.BLOCK, parts.stores[0].dtype, parts.stores)))
+    if not all(_matrix_plans(x, target) for x in _matrix_sweeps(trial, target)):
+        return False
+    copies, parts = _packed(parts, halves, phases)
+    for copy in copies:
+        plan_plain(copy, target, phases)
+    for work in _matrix_sweeps(parts, target):
+        plans = {_name(plan.scores): plan for plan in _matrix_plans(work, target)}
+        default = _roomy(work, {name: plan.scores.rows for name, plan in plans.items()}, target)
+        plan = plans[phases.choose("block", default, plans)]
+        plan = plan._replace(takes_turns=bool(phases.choose("turns", 1, [0])))
+        phases.phases.append(plan.phase(phases))
+    return True
+
+
+def _packed(
+    parts: AttentionGradient, halves: Sequence[UOp], phases: Phases
+) -> tuple[list[UOp], AttentionGradient]:
+    """Kernels that copy the operands which are computed or misaligned, and what reads those."""
+    copies, values = [], []
+    sides = (parts.row, parts.key) * 2, (parts.depth, parts.depth, parts.column, parts.column)
+    for value, line, features in zip(halves, *sides):
+        if line in value.ranges and not _is_copyable(value, line, features):
+            copy, value = packing.pack(value, [*parts.batch, line], [features], phases)
+            copies.append(copy)
+        values.append(value)
+    left, right, incoming, value = values
+    return copies, parts._replace(left=left, right=right, incoming=incoming, value=value)
+
+
+def _is_copyable(value: UOp, line: Index, features: Index) -> bool:
+    how = reading(value, [line], [features])
+    shape = PanelShape(SWIZZLED_ROW, SWIZZLED_ROW, how.along_k, 0)
+    is_boxes = as_boxes(Factor(value, (line,), (features,), how), shape) is not None
+    return is_boxes or (value.op is Op.LOAD and how.lanes == CHUNK)
+
+
+def _matrix_sweeps(parts: AttentionGradient, target: Target) -> list[GradientSweep]:
+    works = gradient_sweeps(parts)
+    return [
+        x for work in works for x in ([work] if _matrix_plans(work, target) else work.one_by_one())
+    ]
+
+
+def _matrix_plans(work: GradientSweep, target: Target) -> list[MatrixSweep]:
+    """A plan for each block that the registers and the local memory can hold."""
+    dtype, plans = work.products[0].held.dtype, []
+    for rows, columns in WARPGROUP_BLOCKS if target.has_warpgroups else WARP_BLOCKS:
+        sizes = (dtype, rows, columns, FRAGMENT, FRAGMENT, columns)
+        tiles, room, groups = MatrixTiles(*sizes, TensorCores()), target.local_bytes, MOST_GROUPS
+        if target.has_warpgroups:  # a group fills its compute unit, so it stays
+            tiles = WarpgroupTiles(*sizes, Hopper())
+            room, groups = LOCAL_BYTES, target.compute_units
+        plan = MatrixSweep(work, tiles, reading, groups)
+        held, passing = (
+            {x: by.panel_shape(lines, x.reading.along_k) for by, x in zip(plan.products, side)}
+            for side, lines in zip(plan.factors, (rows, columns))
+        )
+        is_bulk = all(as_boxes(*pair) for panels in (held, passing) for pair in panels.items())
+        sums = columns * (1 + _is_elaborate(plan) / 2) + sum(x.columns for x in plan.sums) // 2
+        if sums + OTHER_REGISTERS > consumer_registers(tiles.items, is_bulk):
+            continue
+        by_column = len(plan.by_column) * columns * FLOAT32.itemsize
+        room -= SPARE_BYTES + tiles.items // WARP * (WARP_BYTES + by_column)
+        stays, passes = (sum(x.length for x in panels.values()) for panels in (held, passing))
+        for stages, held_stages in STAGES:
+            if (held_stages * stays + stages * passes) * dtype.itemsize <= room:
+                plans.append(plan._replace(stages=stages, held_stages=held_stages))
+                break
+    return plans
+
+
+def _is_elaborate(plan: MatrixSweep) -> bool:
+    """Whether each score has a mask or a random number of its own, which takes registers."""
+    sweep, nodes = plan.work.sweep, toposort(*plan.factor_values)
+    own = find(Op.LOAD, nodes) + find(Op.XOR, nodes)
+    return any({sweep.held, sweep.passing} <= node.ranges for node in own)
