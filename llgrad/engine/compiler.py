@@ -3,9 +3,10 @@
 import json
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from llgrad.engine import disk_cache
+from llgrad.engine.builders import Submit, builders, deferred
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Renderer
@@ -40,39 +41,78 @@ def get_program(ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None =
     """
     if not isinstance(ast, UOp) or ast.op is not Op.KERNEL:
         raise TypeError(f"get_program takes the ast of a ScheduleItem, not {ast!r}")
-    variant = f"{renderer.key} {sorted(plan.items())}" if plan else renderer.key
-    program = method_cache.get((ast, variant))
-    if program is None:
-        with graph_lock:
-            key, choices = f"{variant}\n{ast}", Choices(plan)
-            entry = disk_cache.load(key)
-            if entry is None:
-                try:
-                    program = compile_program(ast, renderer, choices)
-                    disk_cache.store(key, _encode(program))
-                except RefusedError as refusal:
-                    program = compile_program(ast, refusal.simpler, Choices(plan))
-            else:
-                program = _decode(entry, ast, renderer, choices)
-            method_cache[ast, variant] = program
-    return program
+    if (program := method_cache.get((ast, _variant(renderer, plan)))) is not None:
+        return program
+    with graph_lock:
+        return _request(ast, renderer, plan, deferred)()
+
+
+def get_programs(asts: Sequence[UOp], renderer: Renderer) -> list[Program]:
+    """`get_program` for each kernel. If the renderer allows, the binaries are built together."""
+    missing = [ast for ast in dict.fromkeys(asts) if (ast, renderer.key) not in method_cache]
+    if (count := min(renderer.builders, len(missing))) > 1:
+        with graph_lock, builders(count) as submit:
+            for result in [_request(ast, renderer, None, submit) for ast in missing]:
+                result()
+    return [get_program(ast, renderer) for ast in asts]
 
 
 def compile_program(ast: UOp, renderer: Renderer, choices: Choices) -> Program:
     """Compile a kernel, past the caches."""
+    return _start(ast, renderer, choices, deferred)()
+
+
+def _variant(renderer: Renderer, plan: Mapping[str, Value] | None) -> str:
+    return f"{renderer.key} {sorted(plan.items())}" if plan else renderer.key
+
+
+def _request(
+    ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None, submit: Submit
+) -> Callable[[], Program]:
+    """Start to compile a kernel, unless it is on disk. Its result fills the caches."""
+    variant = _variant(renderer, plan)
+    key, choices = f"{variant}\n{ast}", Choices(plan)
+    if (entry := disk_cache.load(key)) is not None:
+        method_cache[ast, variant] = stored = _decode(entry, ast, renderer, choices)
+        return lambda: stored
+    compiled = _start(ast, renderer, choices, submit)
+
+    def result() -> Program:
+        try:
+            program = compiled()
+            disk_cache.store(key, _encode(program))
+        except RefusedError as refusal:
+            program = compile_program(ast, refusal.simpler, Choices(plan))
+        method_cache[ast, variant] = program
+        return program
+
+    return result
+
+
+def _start(ast: UOp, renderer: Renderer, choices: Choices, submit: Submit) -> Callable[[], Program]:
+    """Run the passes up to the source, and submit the last, which only calls the backend."""
     if settings.debug >= 2:
         print(ast, file=sys.stderr)
     start, job = time.perf_counter(), KernelJob(ast, renderer, choices)
-    for step in KERNEL_PASSES:
+    *passes, last = KERNEL_PASSES
+    for step in passes:
         step.run(job)
-        if settings.debug >= 3 and step.name == "render":
-            print(job.source, file=sys.stderr)
-    counters.kernels_compiled += 1
-    if observers:
-        report("compile", kernel_name(ast), "", start, time.perf_counter() - start, Work())
-    if settings.debug >= 4:
-        print(renderer.assembly(job.source), file=sys.stderr)
-    return make_program(ast, job.graph, job.source, renderer.key, job.binary)
+    if settings.debug >= 3:
+        print(job.source, file=sys.stderr)
+    seconds, built = time.perf_counter() - start, submit(lambda: last.run(job))
+
+    def result() -> Program:
+        resumed = time.perf_counter()
+        built()
+        counters.kernels_compiled += 1
+        if observers:  # the caller's own time, so that the times of all kernels add up
+            waited = time.perf_counter() - resumed
+            report("compile", kernel_name(ast), "", start, seconds + waited, Work())
+        if settings.debug >= 4:
+            print(renderer.assembly(job.source), file=sys.stderr)
+        return make_program(ast, job.graph, job.source, renderer.key, job.binary)
+
+    return result
 
 
 def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) -> Program:

@@ -28,6 +28,7 @@ class Renderer(ABC):
 
     key: str  # everything about the target that the code depends on
     parallel_rows: int  # fewer rows than this can't keep the device busy
+    builders = 1  # threads that may be in `compile` at once
     has_float64 = True
     scatters_in_order = False  # one value at a time; long float32 sums then go through float64
     folds_pairs = False  # whether it plans a FOLD by ARGEXTREME; otherwise argmax takes two passes

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import and_
 from typing import Any, NamedTuple
 
-from llgrad.engine.compiler import get_program
+from llgrad.engine.compiler import get_programs
 from llgrad.engine.device import Device, Renderer
 from llgrad.engine.executable import Check, Executable
 from llgrad.engine.ownership import Ownership
@@ -64,7 +64,7 @@ class Schedule:
             x._replace(kernel=generalized(x.kernel, renderer)) if isinstance(x, Step) else x
             for x in self.steps
         ]
-        programs = [get_program(x.kernel.ast, renderer) for x in steps if isinstance(x, Step)]
+        programs = get_programs([x.kernel.ast for x in steps if isinstance(x, Step)], renderer)
         return Executable(self.device, self.inputs, steps, self.outputs, programs)
 
     @property

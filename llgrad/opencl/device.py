@@ -1,17 +1,20 @@
 """An OpenCL device: its memory, its queue, and its compiler."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.engine.builders import builders
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.compiler import RefusedError
 from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner, Timer
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
@@ -24,8 +27,10 @@ from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
 from llgrad.opencl.target import Target, describe_target
+from llgrad.settings import settings
 
-JUST_BUILT = 16  # programs that wait to be loaded, so that they needn't be built again
+JUST_BUILT = 512  # programs that wait to be loaded, so that they needn't be built again
+MOST_BUILDERS = 8  # threads: more would wait for kernels to be lowered, and each takes memory
 
 
 class OpenClRenderer(Renderer):
@@ -34,6 +39,7 @@ class OpenClRenderer(Renderer):
     def __init__(self, target: Target, context: Any) -> None:
         self.target, self.key = target, f"opencl {target}"
         self.context, self.has_float64 = context, target.has_float64
+        self.builders = min(settings.num_threads or os.cpu_count() or 1, MOST_BUILDERS)
         self._built: LRUCache[bytes, Any] = LRUCache(JUST_BUILT)
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
@@ -104,6 +110,7 @@ class OpenCl(Device):
                 self._cl.enqueue_copy(queue, array.reshape(-1).view(np.uint8), block.memory)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
+        self._load_together([step.program for step in steps if isinstance(step, Call)])
         with self._queue:
             return Linked(self._queue, steps, blocks, self._load).run
 
@@ -132,6 +139,14 @@ class OpenCl(Device):
         """Records when each kernel runs, which slows launches. Used while holding the other."""
         profiling = self._cl.command_queue_properties.PROFILING_ENABLE
         return driver.Queue(self._cl.CommandQueue(self._context, properties=profiling))
+
+    def _load_together(self, programs: Sequence[Program]) -> None:
+        """A binary from the disk cache is built again, which can take as long as its source did."""
+        missing = {id(x): x for x in programs if x.grids and self.name not in x.loaded}.values()
+        if (count := min(self.renderer.builders, len(missing))) > 1:
+            with graph_lock, builders(count) as submit:
+                for result in [submit(partial(self._load, program)) for program in missing]:
+                    result()
 
     def _load(self, program: Program) -> Any:
         if (built := program.loaded.get(self.name)) is None:

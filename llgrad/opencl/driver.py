@@ -21,20 +21,29 @@ _FORKED = (
 # sooner; more keep the device busy through longer pauses of the host.
 LAUNCHES_AHEAD = 32
 
-_owner: int | None = None  # the process that started the driver's threads
+_is_started = _is_forked = False  # the driver's threads; this process, from one that had them
 _INVOKER, _importing = "pyopencl.invoker", threading.Lock()
 
 
 def claim() -> None:
     """Call this before anything that may start the driver."""
-    global _owner
+    global _is_started
     _require_same_process()
-    _owner = os.getpid()
+    _is_started = True
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = _is_started
 
 
 def _require_same_process() -> None:
-    if _owner is not None and _owner != os.getpid():
+    if _is_forked:
         raise RuntimeError(_FORKED)
+
+
+if hasattr(os, "register_at_fork"):  # asking for the process's id would be a system call a launch
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Queue:
@@ -100,9 +109,36 @@ def _build(context: Any, code: str | bytes, target: Target) -> Any:
         program = cl.Program(context, code)
     else:
         program = cl.Program(context, context.devices, [code])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always say something
+    with _silence:
         return program.build(options, cache_dir=False)
+
+
+class _Silence:
+    """Ignores compilers' warnings while any thread builds: some drivers always say something.
+
+    The filters are the whole process's, so threads that each restored them would leave them wrong.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._filters = threading.RLock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        import pyopencl as cl
+
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                ignoring = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+                self._filters.enter_context(ignoring)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._filters.close()
+
+
+_silence = _Silence()
 
 
 class _Invokers(dict[str, Any]):

@@ -1,8 +1,11 @@
 """The OpenCL device: names, transfers, replay, caches and errors."""
 
+import gc
 import os
 import subprocess
 import sys
+import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -92,6 +95,37 @@ def test_a_kernel_is_built_once_and_then_comes_from_its_binary(gpu, monkeypatch)
         assert (x * x ^ x).tolist() == [k * k ^ k for k in range(19)]
         llgrad.clear_caches()
     assert built == [str, bytes]
+
+
+def test_a_schedules_kernels_are_built_together_and_then_loaded_together(gpu, monkeypatch):
+    built, build, both = [], driver.build, threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(gpu.renderer, "builders", 2)
+
+    def build_with_another(context, code, target):
+        both.wait()
+        built.append(type(code))
+        return build(context, code, target)
+
+    monkeypatch.setattr(driver, "build", build_with_another)
+    x, filters = Tensor(np.arange(23, dtype=np.uint16), device=gpu), warnings.filters.copy()
+    for _ in range(2):
+        assert ((x * x | x).contiguous() - x).tolist() == [(k * k | k) - k for k in range(23)]
+        llgrad.clear_caches()
+    assert built == [str, str, bytes, bytes] and warnings.filters == filters
+
+
+def test_a_build_that_fails_in_another_thread_raises_in_the_caller(gpu, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("no compiler")
+
+    x, threads = Tensor(np.arange(29, dtype=np.uint16), device=gpu), threading.active_count()
+    result = (x * x & x).contiguous() + x
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="no compiler"):
+        patch.setattr(gpu.renderer, "builders", 2)
+        patch.setattr(driver, "build", refuse)
+        result.realize()
+    assert threading.active_count() == threads and gc.isenabled()
+    assert result.tolist() == [(k * k & k) + k for k in range(29)]
 
 
 def test_freed_memory_is_reused(gpu):

@@ -1,0 +1,44 @@
+"""Threads that wait for a driver's compiler, while the caller lowers the next kernel."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+# Starts a call, and gives a function that waits for its result.
+Submit: TypeAlias = Callable[[Callable[[], Any]], Callable[[], Any]]
+
+
+def deferred(call: Callable[[], Any]) -> Callable[[], Any]:
+    """The `Submit` with no threads: whoever wants the result makes the call."""
+    return call
+
+
+@contextmanager
+def builders(count: int) -> Iterator[Submit]:
+    """Up to `count` threads, none of which outlives the block."""
+    if count <= 1:
+        yield deferred
+        return
+    try:
+        from concurrent.futures import ThreadPoolExecutor
+    except RuntimeError:  # the interpreter is exiting
+        yield deferred
+        return
+
+    def submit(call: Callable[[], Any]) -> Callable[[], Any]:
+        try:
+            return threads.submit(call).result
+        except RuntimeError:  # it is exiting, or the system has no more threads
+            return call
+
+    threads, collects = ThreadPoolExecutor(count, "llgrad-builder"), gc.isenabled()
+    try:
+        gc.disable()  # a finalizer in one of the threads could wait for a lock that the caller has
+        yield submit
+    finally:
+        try:
+            threads.shutdown(cancel_futures=True)
+        finally:
+            if collects:
+                gc.enable()
