@@ -51,6 +51,7 @@ class Linked:
         self._actions: list[_Launch | _Check] = []
         self._users: dict[int, list[tuple[Any, int]]] = defaultdict(list)  # of each slot
         self._held: dict[int, int] = {}  # the serial or the scalar that they were last given
+        self._frame: list[int] | None = None  # that all of them hold
         for position, step in enumerate(steps):
             if isinstance(step, Require):
                 self._actions.append(_Check(step.slot, position))
@@ -70,7 +71,8 @@ class Linked:
         with self._queue as queue:
             enqueue, last = self._enqueue, None
             with Uninterrupted():  # a signal handler could run these kernels on other arguments
-                self._set_arguments(frame, blocks)
+                if frame != self._frame:
+                    self._set_arguments(frame, blocks)
                 for action in self._actions:
                     if isinstance(action, _Check):
                         if not self._is_true(queue, blocks[action.slot]):
@@ -92,7 +94,7 @@ class Linked:
         return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9)
 
     def _set_arguments(self, frame: list[int], blocks: list[Allocation]) -> None:
-        held = self._held
+        held, self._frame = self._held, None
         for slot, users in self._users.items():
             if held.get(slot) != (word := frame[slot]):
                 held.pop(slot, None)  # an error would leave its users at odds
@@ -101,6 +103,7 @@ class Linked:
                 for set_argument, number in users:
                     set_argument(number, value)
                 held[slot] = word
+        self._frame = frame
 
     def _is_true(self, queue: Any, block: Allocation) -> bool:
         flag = np.empty(1, np.uint8)
