@@ -112,6 +112,8 @@ class Layout:
         own = [node for node in self.folds if node.ranges.issuperset(self.rows)]
         loads = find(Op.LOAD, toposort(*own))
         along = min(_distance(axis, loads) for node in own for axis in axes_of(node))
+        if along == math.inf and self.rest:  # the FOLDs go through no memory, so the rest decides
+            loads, along = self._accesses, _distance(self.rest[-1], self._accesses)
         return _distance(self.rows[-1], loads) < along
 
     def _team_along(self) -> int:
