@@ -110,7 +110,7 @@ def _labels(batch: int) -> Input:
     return Input((batch,), bounds=(0, 10), integer=True)
 
 
-def _attention_grad(*shape: int) -> Case:
+def attention_grad(*shape: int) -> Case:
     """Attention and its three gradients, which are added up: six products, of which half count."""
     case = _same("attention_grad", 4, *shape)
     return case._replace(flops=6 * prod(shape) * shape[2], settings=(("is_causal", True),))
@@ -231,9 +231,9 @@ CPU_CASES = [
         _same("tiny", 2, 16), prime=_same("tiny", 2, 13), float64=_float64(_same("tiny", 2, 16))
     ),
     *_family(
-        _attention_grad(2, 12, 512, 64),
-        prime=_attention_grad(3, 5, 389, 40),
-        long=_attention_grad(1, 4, 2048, 64),
+        attention_grad(2, 12, 512, 64),
+        prime=attention_grad(3, 5, 389, 40),
+        long=attention_grad(1, 4, 2048, 64),
     ),
     *_family(_mlp_step(128, 128), prime=_mlp_step(61, 251), float64=_float64(_mlp_step(128, 128))),
     *_family(_cnn_step(128, 28), prime=_cnn_step(37, 31)),

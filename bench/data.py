@@ -12,6 +12,7 @@ from bench.cases import Case
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-10}
 # Rounding builds up over layers, and Adam's first updates are the gradients' signs.
 NETWORK_TOLERANCE = 1e-3
+MIXED_TOLERANCE = 5e-3  # of a float32 result, from products in bfloat16
 _CHUNK = 1 << 16  # elements compared at a time, so that the temporaries stay in cache
 
 
@@ -58,7 +59,7 @@ def check(folder: Path, case: Case, result: np.ndarray) -> float:
     """The error of a result against the stored answer. Raises ArithmeticError if it is wrong."""
     stride, *shape = np.load(folder / "layout.npy").tolist()
     answer = np.load(folder / "answer.npy", mmap_mode="r")
-    dtype = answer.dtype.name if case.is_program else case.dtype
+    dtype = answer.dtype.name if case.is_program else "float32" if case.is_model else case.dtype
     if (result.dtype, result.shape) != (dtype, tuple(shape)):
         raise ArithmeticError(
             f"wrong result: {result.dtype} {result.shape}, not {dtype} {tuple(shape)}"
@@ -66,6 +67,8 @@ def check(folder: Path, case: Case, result: np.ndarray) -> float:
     error = relative_error(result.reshape(-1)[::stride], answer)
     is_network = case.trains or case.is_model
     tolerance = NETWORK_TOLERANCE if is_network else TOLERANCES.get(dtype, 0)
+    if is_network and case.dtype == "bfloat16":
+        tolerance = MIXED_TOLERANCE
     if not error <= tolerance:
         raise ArithmeticError(f"wrong result: error {error:.2g}, past {tolerance:g}")
     return error

@@ -51,6 +51,8 @@ class Harness:
         answers = [
             self.library.download(call()) for _ in range(CHECKED_CALLS if case.has_state else 1)
         ]
+        del call
+        self.library.reset()  # a GPU's memory is needed for the libraries that are timed
         answer = np.stack(answers) if case.has_state else answers[0]
         sampled = device != "CPU" and not case.has_state
         return data.save(folder, case, inputs, answer, GPU_STRIDE if sampled else 1)
@@ -75,7 +77,7 @@ class Harness:
         facts["error"] = max(data.check(folder, case, result) for result in checked)
         if compiled is not None:
             facts["kernels_compiled"] = (library.kernels_compiled() or 0) - compiled
-        if case.is_model:  # the process has run nothing else
+        if case.is_model and not case.trains:  # the process has run nothing else
             unit = 1 if sys.platform == "darwin" else 1024
             facts["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         gc.collect()

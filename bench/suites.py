@@ -7,12 +7,13 @@ from bench.cases import (
     Input,
     Shape,
     attention,
+    attention_grad,
     dense,
     in_words,
     weights,
 )
 
-PROMPT, VOCABULARY = 256, 50_257  # of GPT-2, in tokens
+PROMPT, CONTEXT, VOCABULARY = 256, 1024, 50_257  # of GPT-2, in tokens
 
 
 def _matmul(variant: str, m: int, k: int, n: int, batch: Shape = (), **fields: object) -> Case:
@@ -154,6 +155,15 @@ def _sorting(workload: str, variant: str, *shape: int) -> Case:
     return Case(workload, (Input(shape),), in_words(shape), variant=variant)
 
 
+def gpt2_step(dtype: str) -> Case:
+    """A step of AdamW. The weights are float32, and the products and attention are in `dtype`."""
+    shapes, linear = ((TOKENS // CONTEXT, CONTEXT), (TOKENS,)), 12 * 12 * 768**2 + VOCABULARY * 768
+    inputs = tuple(Input(shape, bounds=(0, VOCABULARY), integer=True) for shape in shapes)
+    flops, size = 6 * TOKENS * (linear + 12 * CONTEXT * 768), in_words(shapes[0])
+    settings = (("in_halves", dtype == "bfloat16"),)
+    return Case("gpt2_step", inputs, size, flops, dtype, dtype, (), settings, parameters=linear)
+
+
 _IN_HALVES = [
     *_layer("qkv", 768, 2304),
     *_layer("projection", 768, 768),
@@ -163,6 +173,8 @@ _IN_HALVES = [
     dense(TOKENS, 768, 3072)._replace(variant="up"),
     attention(8, 12, 1024, 64)._replace(variant="64"),
     attention(2, 16, 4096, 128)._replace(variant="128"),
+    attention_grad(8, 12, 1024, 64)._replace(variant="64"),
+    attention_grad(2, 16, 4096, 128)._replace(variant="128"),
     _decoding("one", 1, 32, 8, 8192, 128),
     _decoding("batch", 16, 32, 8, 4096, 128),
     convolutions("56", (64, 64, 56, 56), 64, 3)[0],
@@ -172,9 +184,12 @@ _IN_HALVES = [
 # What a language model or a ResNet asks of a GPU.
 NETWORKS = [
     *[case._replace(dtype="bfloat16") for case in _IN_HALVES],
+    attention_grad(8, 12, 1024, 64)._replace(variant="float32"),
     _sorting("sort", "long", 10_000_000),
     _sorting("sort", "rows", 64, VOCABULARY),
     _sorting("top_50", "rows", 64, VOCABULARY),
+    gpt2_step("bfloat16"),
+    gpt2_step("float32"),
 ]
 
 _OTHER_SUITES = {

@@ -16,7 +16,7 @@ Function = Callable[..., Array]
 RATE, VOLATILITY = 0.02, 0.3  # of the options
 ROOT_TWO_OVER_PI, CUBIC = 0.7978845608028654, 0.044715  # of the tanh form of the normal CDF
 EPSILON = 1e-5  # of layer and batch norm
-SGD_RATE, ADAM_RATE = 0.1, 1e-3
+SGD_RATE, ADAM_RATE, GPT_RATE = 0.1, 1e-3, 1e-4
 DECODED = 64  # positions after the prompt, which decoding goes through again and again
 
 
@@ -34,7 +34,7 @@ class Library:
     """A workload is the method of that name.
 
     A training workload takes the weights, and returns a function from a batch and its labels to
-    the loss, which updates them. A model takes nothing, and returns the function to time.
+    the loss, which updates them. A model takes no arrays, and returns the function to time.
     """
 
     version = ""
@@ -49,10 +49,10 @@ class Library:
         if function is None:
             raise Unsupported
         arguments = [self.upload(array) for array in inputs]
-        if case.is_model:
-            return partial(function(), *arguments)
         if case.settings:
             function = partial(function, **dict(case.settings))
+        if case.is_model:
+            return partial(function(), *arguments)
         if case.trains:
             return partial(function(*arguments[2:]), *arguments[:2])
         return partial(self.compile(self.on_views(function, case.transposed)), *arguments)

@@ -7,9 +7,10 @@ from typing import Any
 
 import llgrad
 from bench.cases import Shape
-from bench.libraries.base import Array, Function, decoding
+from bench.libraries.base import GPT_RATE, Array, Function, decoding
 from bench.libraries.numpy import NumPy
 from bench.libraries.tensor import TensorFormulas
+from bench.models import llgrad as models
 from bench.models import seeded
 from examples import gpt2, resnet, yolov3
 
@@ -82,6 +83,11 @@ class Llgrad(LlgradEager):
     def gpt2_prompt(self) -> Function:
         model = gpt2.GPT2(seeded.GPT2, self.state(seeded.gpt2()))
         return lambda tokens: model(tokens, 0)
+
+    def gpt2_step(self, in_halves: bool) -> Function:
+        state = self.state(seeded.gpt2())
+        model = models.TrainedGPT2(seeded.GPT2, state, "bfloat16" if in_halves else "float32")
+        return self.training_step(model, llgrad.nn.optim.AdamW(list(state.values()), lr=GPT_RATE))
 
     def gpt2_decode(self) -> Function:
         model = gpt2.GPT2(seeded.GPT2, self.state(seeded.gpt2()))

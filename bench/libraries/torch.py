@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from ml_dtypes import bfloat16
 
 from bench.cases import Shape
-from bench.libraries.base import ADAM_RATE, EPSILON, SGD_RATE, Array, Formulas, Function, decoding
+from bench.libraries.base import (
+    ADAM_RATE,
+    EPSILON,
+    GPT_RATE,
+    SGD_RATE,
+    Array,
+    Formulas,
+    Function,
+    decoding,
+)
 from bench.models import seeded
 from bench.models import torch as models
 
@@ -138,6 +147,12 @@ class Torch(Formulas):
     def gpt2_prompt(self) -> Function:
         model = self.inference(models.GPT2(seeded.GPT2, self.state(seeded.gpt2())))
         return lambda tokens: model(tokens, 0)
+
+    def gpt2_step(self, in_halves: bool) -> Function:
+        state = self.state(seeded.gpt2())
+        model = models.TrainedGPT2(seeded.GPT2, state, in_halves and self.precision == "float32")
+        weights = [weight.requires_grad_() for weight in state.values()]
+        return self.training_step(model, torch.optim.AdamW(weights, GPT_RATE, fused=True))
 
     def gpt2_decode(self) -> Function:
         model = models.GPT2(seeded.GPT2, self.state(seeded.gpt2()))

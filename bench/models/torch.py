@@ -1,4 +1,4 @@
-"""The models in PyTorch, as one would tune them for inference.
+"""The models in PyTorch, as one would tune them.
 
 Batch norm is folded into the convolutions, and images are stored with their channels last.
 """
@@ -87,11 +87,9 @@ class Darknet:
         return torch.cat(parts, -1).flatten(1, 3)
 
 
-class GPT2:
+class _Layers:
     def __init__(self, config: dict[str, int], state: State) -> None:
-        self.state, self.heads = state, config["n_head"]
-        shape = (1, self.heads, config["n_positions"], config["n_embd"] // self.heads)
-        self.cache = [state["wte.weight"].new_zeros(shape) for _ in range(2 * config["n_layer"])]
+        self.state, self.heads, self.layers = state, config["n_head"], config["n_layer"]
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         return torch.addmm(self.state[f"{name}.bias"], x, self.state[f"{name}.weight"])
@@ -100,6 +98,34 @@ class GPT2:
         return F.layer_norm(
             x, x.shape[-1:], self.state[f"{name}.weight"], self.state[f"{name}.bias"]
         )
+
+
+class TrainedGPT2(_Layers):
+    """From rows of tokens to every token's logits. With `in_halves`, under autocast."""
+
+    def __init__(self, config: dict[str, int], state: State, in_halves: bool) -> None:
+        super().__init__(config, state)
+        self.in_halves = in_halves
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        embedding, length = self.state["wte.weight"], tokens.shape[1]
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=self.in_halves):
+            x = (F.embedding(tokens, embedding) + self.state["wpe.weight"][:length]).flatten(0, 1)
+            for name in [f"h.{layer}" for layer in range(self.layers)]:
+                y = self.linear(self.norm(x, f"{name}.ln_1"), f"{name}.attn.c_attn")
+                q, k, v = y.view(*tokens.shape, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+                y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+                x = x + self.linear(y.transpose(1, 2).reshape(x.shape), f"{name}.attn.c_proj")
+                y = self.linear(self.norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc")
+                x = x + self.linear(F.gelu(y, approximate="tanh"), f"{name}.mlp.c_proj")
+            return F.linear(self.norm(x, "ln_f"), embedding).to(embedding.dtype)
+
+
+class GPT2(_Layers):
+    def __init__(self, config: dict[str, int], state: State) -> None:
+        super().__init__(config, state)
+        shape = (1, self.heads, config["n_positions"], config["n_embd"] // self.heads)
+        self.cache = [state["wte.weight"].new_zeros(shape) for _ in range(2 * self.layers)]
 
     def __call__(self, tokens: Tensor, position: int) -> Tensor:
         count, end = len(tokens), position + len(tokens)

@@ -6,7 +6,9 @@ import pytest
 
 from bench import suites
 from bench.__main__ import main
+from bench.cases import Input
 from bench.harness import Harness
+from bench.models import seeded
 
 
 @pytest.mark.parametrize("case", suites.convolutions("small", (2, 4, 10, 10), 6, 3, 2, 2))
@@ -15,6 +17,18 @@ def test_a_convolution_and_its_gradients_match_the_reference(case, device, tmp_p
     harness = Harness()
     harness.open("llgrad", device)
     assert harness.prepare(case, tmp_path)["error"] < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.stress)])
+def test_a_small_gpt2_trains_as_the_reference_does(dtype, tmp_path, monkeypatch):
+    for name, size in {"n_layer": 1, "n_head": 2, "n_embd": 32, "vocab_size": 50}.items():
+        monkeypatch.setitem(seeded.GPT2, name, size)
+    tokens = [Input(shape, bounds=(0, 50), integer=True) for shape in ((2, 24), (48,))]
+    case = suites.gpt2_step(dtype)._replace(inputs=tuple(tokens))
+    Harness().solve(case, "CPU", tmp_path)
+    harness = Harness()
+    harness.open("llgrad", "CPU")
+    assert harness.prepare(case, tmp_path)["error"] < (1e-3 if dtype == "bfloat16" else 1e-5)
 
 
 def test_a_suite_is_reported_and_drawn(tmp_path, capsys):
