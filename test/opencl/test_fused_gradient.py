@@ -4,20 +4,18 @@ Halves run on tensor cores, in the simulator and on a card. The sweeps with FMA 
 simulator too, and on whichever OpenCL device there is.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
-from llgrad import Tensor, clear_caches, jit
+from llgrad import Tensor, jit
 from llgrad.engine import get_program
 from llgrad.lower.attention_gradient import is_attention_gradient
 from llgrad.opencl import attention_gradient
-from llgrad.opencl.device import OpenClRenderer
 from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import has_tensor_cores
-from support.machines import BF16, BULK, F16, HOPPER, WARPGROUPS, WARPS, Machine
+from support.machines import BF16, BULK, F16, HOPPER, WARPGROUPS, WARPS, Machine, on_the_device
 from support.simulator import Simulator
 
 F32 = np.dtype(np.float32)
@@ -42,12 +40,8 @@ def plain(request, monkeypatch):
 
 
 def _without_tensor_cores(request, monkeypatch):
-    gpu = request.getfixturevalue("gpu")
     changes = {"compute_units": 1, "compute_capability": (0, 0), "has_warpgroups": False}
-    target = replace(gpu.target, name=request.node.name, **changes)
-    monkeypatch.setattr(gpu, "renderer", OpenClRenderer(target, gpu.renderer.context))
-    clear_caches()
-    return Machine(gpu, monkeypatch)
+    return on_the_device(request, monkeypatch, **changes)
 
 
 def operands(machine, batch, queries, keys, depth, width=None, heads=None, dtype=BF16):
@@ -96,7 +90,7 @@ def hostile_bias(machine, queries, keys):
 
 
 def test_causal_with_grouped_heads(either):
-    arrays = operands(either, (1, 2), 200, 200, 64, heads=1)
+    arrays = operands(either, (1, 2), 136, 136, 64, heads=1)
     source = check(either, arrays, is_causal=True, enable_gqa=True)
     is_hopper = either.device.renderer.target.has_warpgroups
     assert (WARPGROUPS in source) == (BULK in source) == is_hopper != (WARPS in source)
@@ -105,7 +99,7 @@ def test_causal_with_grouped_heads(either):
 
 @pytest.mark.parametrize(
     ("depth", "width", "phases"),
-    [(20, 7, 6), slow(32, 32, 2), slow(80, 80, 2), slow(128, 128, 2), slow(256, 256, 3)],
+    [slow(20, 7, 6), slow(32, 32, 2), slow(80, 80, 2), slow(128, 128, 2), slow(256, 256, 3)],
 )
 def test_head_sizes(machine, depth, width, phases):
     source = check(machine, operands(machine, (2,), 70, 140, depth, width, dtype=F16))

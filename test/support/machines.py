@@ -1,9 +1,16 @@
 """The targets with tensor cores that tests plan for, and a record of what a device was given."""
 
-import numpy as np
+from dataclasses import replace
 
-from llgrad import Tensor, dtypes
+import numpy as np
+import pytest
+
+from llgrad import Tensor, clear_caches, dtypes
+from llgrad.opencl import contractions, warpgroups
+from llgrad.opencl.device import OpenClRenderer
 from llgrad.opencl.target import Target
+from llgrad.opencl.tensor_cores import has_tensor_cores
+from support.simulator import Simulator
 
 AMPERE = Target(compute_units=3, compute_capability=(8, 0))
 HOPPER = Target(compute_units=3, compute_capability=(9, 0), has_warpgroups=True)
@@ -49,3 +56,26 @@ class Machine:
         result = self.tensor(a, layout[0] == "t") @ self.tensor(b, layout[1] == "t")
         expected = a.astype(np.float32) @ b.astype(np.float32)
         np.testing.assert_array_equal(result.numpy(), expected.astype(dtype))
+
+
+def with_tensor_cores(request, monkeypatch, target):
+    """A machine that uses them at any size: the simulator or the card, as `request` says."""
+    monkeypatch.setattr(contractions, "LEAST_FILL", 0)
+    monkeypatch.setattr(warpgroups, "RATES", warpgroups.RATES._replace(launch=-1e9))
+    if request.param == "simulator":
+        return Machine(Simulator(target), monkeypatch)
+    gpu = request.getfixturevalue("gpu")
+    if not has_tensor_cores(gpu.target) or target.has_warpgroups > gpu.target.has_warpgroups:
+        pytest.skip("the device lacks these tensor cores")
+    changes = {"compute_units": target.compute_units, "has_warpgroups": target.has_warpgroups}
+    return on_the_device(request, monkeypatch, **changes)
+
+
+def on_the_device(request, monkeypatch, **changes):
+    """The OpenCL device, with some changes to its target."""
+    gpu = request.getfixturevalue("gpu")
+    # A name of its own, so that no plan comes from a cache.
+    target = replace(gpu.target, name=request.node.name, **changes)
+    monkeypatch.setattr(gpu, "renderer", OpenClRenderer(target, gpu.renderer.context))
+    clear_caches()
+    return Machine(gpu, monkeypatch)
