@@ -23,6 +23,7 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 VOID: DType = np.dtype("S0")  # of a statement, which has no value
+POINTER: DType = np.dtype(object)  # an address, which a routine may carry round a loop
 
 SIGNED = {1: INT8, 2: INT16, 4: INT32, 8: INT64}  # by size in bytes
 UNSIGNED = {1: UINT8, 2: UINT16, 4: UINT32, 8: UINT64}

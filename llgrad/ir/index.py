@@ -40,7 +40,7 @@ class Index(UOp):
             for coefficient, count in arg:
                 self._terms[src[start : (start := start + count)]] = coefficient
             self.low, self.high = _bounds(self._terms)
-        elif op in (Op.SIZE, Op.COUNTER):
+        elif op in (Op.SIZE, Op.COUNTER, Op.BOUNDED):
             self.low, self.high = arg.low, arg.high
         elif op is Op.COORDINATE:
             self.low, self.high = 0, arg.extent - 1
@@ -53,12 +53,16 @@ class Index(UOp):
             self.low, self.high = 0, src[-1].high - 1
         if op is _CLAMP:
             self.order = (op, zlib.crc32(str(src[0]).encode()), src[1].order)
+        elif op is Op.BOUNDED:
+            self.order = (op, arg)
         else:
             self.order = (op, arg, *map(_order, src))
 
     def replace(self, src: tuple[UOp, ...]) -> "Index":
         if src == self.src:
             return self
+        if self.op is Op.BOUNDED:
+            return Index(self.op, self.dtype, src, self.arg)
         if self.op is _CLAMP:
             return as_index(clamp(src[0], plain(src[1])))
         sizes = [plain(source) for source in src]
@@ -273,12 +277,12 @@ def stride(size: Size, axis: Index) -> "Size | None":
     return from_terms(parts)
 
 
-def evaluate(size: Size, values: Mapping[int, int] | list[int]) -> int:
-    """The value of an expression in run-time sizes, given by slot."""
+def evaluate(size: Size, values: Mapping[Any, int] | list[int]) -> int:
+    """The value of an expression in run-time sizes, given by slot, or in BOUNDED values."""
     if isinstance(size, int):
         return size
-    if size.op is Op.SIZE:
-        return values[size.arg.slot]
+    if size.op in (Op.SIZE, Op.BOUNDED):
+        return values[size.arg.slot if size.op is Op.SIZE else size]  # type: ignore[index]
     if size.op is Op.POLYNOMIAL:
         parts = terms(size).items()
         return sum(k * math.prod(evaluate(atom, values) for atom in atoms) for atoms, k in parts)

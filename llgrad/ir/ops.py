@@ -85,6 +85,7 @@ class Op(IntEnum):
     QUOTIENT = auto()  # (index, positive index), rounded down
     REMAINDER = auto()
     LEAST = auto()  # (index, index)
+    BOUNDED = auto()  # (int64 value), Bounds: the value, which is known to lie within them
     CLAMP = auto()  # (int64 value, extent): the value, forced into [0, extent)
     NONNEGATIVE = auto()  # (index): an ordinary bool
 
@@ -176,6 +177,14 @@ class Variable(NamedTuple):
     slot: int  # the argument that holds it, or a counter's number
     low: int = 0  # bounds, for an index; both can be reached
     high: int = 0
+
+
+class Bounds(NamedTuple):
+    newest: int  # the number of the latest temporary that the value depends on
+    serial: int  # tells apart the rest
+    low: int
+    high: int
+    usual: int  # a guess at the value, for planning
 
 
 class Coordinate(NamedTuple):

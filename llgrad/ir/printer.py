@@ -19,13 +19,13 @@ def format_graph(*roots: UOp) -> str:
 
     Loops are indented. A value is shown where it is first used, though it may run further out.
     """
-    listing = _Listing()
+    listing = ValueListing()
     for root in roots:
         listing.statement(root, "")
     return "\n".join(listing.lines if listing.count else [listing.names.get(x, "") for x in roots])
 
 
-class _Listing:
+class ValueListing:
     def __init__(self) -> None:
         self.names: dict[UOp, str] = {}
         self.lines: list[str] = []
@@ -46,6 +46,8 @@ class _Listing:
                 names[node] = f"{node.arg!r}:{node.dtype.name}"
             elif node.op is Op.RANGE:
                 names[node] = f"r{node.arg}<{names[node.src[0]]}>"
+            elif node.op is Op.BOUNDED:
+                names[node] = names[node.src[0]]
             elif isinstance(node, Index):
                 names[node] = format_index(node, names.__getitem__)
                 if node.op is Op.SIZE:
@@ -113,6 +115,8 @@ def format_index(index: Index, name: Callable[[UOp], str] = repr) -> str:
         return _INFIX[index.op].format(*operands)
     if index.op is Op.CLAMP:
         return f"clamp({name(index.src[0])}, {name(index.src[1])})"
+    if index.op is Op.BOUNDED:
+        return f"k{index.arg.serial}"
     if index.op is Op.COORDINATE:
         return str(index.arg.name)
     if index.op is Op.RANGE:

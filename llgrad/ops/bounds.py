@@ -2,7 +2,7 @@
 
 from llgrad.engine.realize import peek
 from llgrad.ir.dtype import is_float, limits
-from llgrad.ir.index import high
+from llgrad.ir.index import Index, high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
@@ -39,7 +39,9 @@ def _visit(node: UOp, depth: int, known: dict[UOp, Interval]) -> Interval:
         least, greatest = map(int, limits(node.dtype))
         known[node] = least, greatest
         sources = node.src[:1] if node.op in _SELECTING else node.src
-        if node.buffer is not None and node.buffer.size <= LARGEST_SCANNED:
+        if isinstance(node, Index):
+            known[node] = max(node.low, least), min(node.high, greatest)
+        elif node.buffer is not None and node.buffer.size <= LARGEST_SCANNED:
             known[node] = exact_bounds(node) or known[node]
         elif depth and not any(is_float(source.dtype) for source in sources):
             found = _interval(node, [_visit(source, depth - 1, known) for source in sources])
@@ -84,8 +86,10 @@ def _interval(node: UOp, sources: list[Interval]) -> Interval | None:
         return 0, d - 1
     if op is Op.FLOORDIV and c > 0:
         return min(a // c, a // d), max(b // c, b // d)
-    if op is Op.AND and c >= 0:
-        return 0, d
+    if op is Op.AND and max(a, c) >= 0:
+        return 0, min(top for bottom, top in sources if bottom >= 0)
+    if op in (Op.OR, Op.XOR) and min(a, c) >= 0:
+        return 0, (1 << max(b, d).bit_length()) - 1
     if op is Op.SHR and a >= 0 and c >= 0 and d < 64:
         return a >> d, b >> c
     return None

@@ -1,14 +1,16 @@
 """Reductions, scans and what is built from them. Reduced axes stay, with extent 1."""
 
 from llgrad.ir.dtype import BOOL, INT64, DType, is_float
-from llgrad.ir.index import as_value
+from llgrad.ir.index import as_value, nonnegative
 from llgrad.ir.ops import Op, Reduction, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
 from llgrad.ops.axes import Axes
 from llgrad.ops.elementwise import is_infinite, is_nan, rsqrt, safe_root, widen, widened
 from llgrad.ops.movement import iota, reshape
-from llgrad.ops.wrappers import detach, with_gradient
+from llgrad.ops.wrappers import check, detach, with_gradient
+
+EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identity"
 
 
 def combining(combine: Op, dtype: DType) -> Op:
@@ -63,7 +65,7 @@ def extreme(x: UOp, combine: Op, axes: Axes) -> UOp:
     """MAX or MIN, which no elements have."""
     if count(x, axes) == 0:
         raise ValueError(f"{combine.name.lower()} over an empty axis of shape {x.shape}")
-    return reduce(x, combine, axes)
+    return check(reduce(x, combine, axes), nonnegative(count(x, axes) - 1), EMPTY_REDUCTION)
 
 
 def arg_extreme(x: UOp, combine: Op, axes: Axes) -> UOp:

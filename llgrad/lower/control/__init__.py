@@ -1,0 +1,1 @@
+"""Routines: programs with the user's own loops and branches, which update memory in place."""

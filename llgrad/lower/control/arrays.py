@@ -1,0 +1,315 @@
+"""Array statements: tensor-stage graphs over a routine's views, written out as loops."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high, low, ravel, unravel
+from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Param, Shape, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
+from llgrad.lower.control.builder import RoutineBuilder, select
+from llgrad.lower.control.dependence import obstacle
+from llgrad.lower.control.facts import usual
+from llgrad.lower.control.memory import Block, View
+from llgrad.lower.control.reductions import (
+    UNROLLED_EXTENT,
+    Memo,
+    Reducer,
+    allocate_totals,
+    column_axis,
+    fixed_count,
+    reduce_by_rows,
+    with_index,
+)
+from llgrad.lower.control.routine import Loop, Statement, walk
+from llgrad.lower.indexing import Element, moved, pieces
+
+# Up to this many elements are written out with no loop, so that they stay in registers.
+UNROLLED_ELEMENTS = 12
+MAX_SORTED = 128  # elements in a line. Its time is quadratic, but has no branches
+_EXPENSIVE = TRANSCENDENTAL | {Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
+_STORED = (Op.SCAN, Op.UPDATE, Op.SORT)  # one element of these takes all the others
+_SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own values
+
+
+class Unexpandable(Exception):
+    """A graph has an operation for which there are no loops."""
+
+
+def as_leaf(scalar: UOp) -> UOp:
+    """One of the routine's values, as a node of a tensor-stage graph."""
+    return scalar if scalar.op is Op.CONST else UOp(Op.DETACH, scalar.dtype, (scalar,), _SCALAR)
+
+
+def graph_sources(node: UOp) -> tuple[UOp, ...]:
+    is_leaf = node.arg is _SCALAR or node.buffer is not None or isinstance(node, Index)
+    return () if is_leaf else node.src
+
+
+def is_expensive(node: UOp) -> bool:
+    return any(x.op in _EXPENSIVE and x.src[0].shape for x in toposort(node, sources=graph_sources))
+
+
+def memory_order(view: View) -> list[int]:
+    """The axes, from the outermost in memory."""
+    strides = [abs(usual(stride)) for stride in view.strides]
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+class Expander:
+    def __init__(self, builder: RoutineBuilder, constant: Callable[[UOp], View]) -> None:
+        """`constant` gives the memory of a node that has a buffer."""
+        self._builder, self._constant = builder, constant
+        self._leaves: dict[View, UOp] = {}
+        self.views: dict[UOp, View] = {}
+        self._ready: dict[UOp, View | UOp] = {}  # computed ahead, for the current statement
+        self._siblings: dict[UOp, list[UOp]] = {}  # its reductions that can share a loop
+
+    def read(self, view: View) -> UOp:
+        """The node for whatever a view holds when the node is computed."""
+        if view not in self._leaves:
+            node = UOp(Op.PARAM, view.dtype, (), Param(len(self._leaves), 1, view.shape))
+            self._leaves[view], self.views[node] = node, view
+        return self._leaves[view]
+
+    def reads(self, node: UOp, block: Block) -> bool:
+        views = [self.views.get(x) for x in toposort(node, sources=graph_sources)]
+        blocks = dict.fromkeys(view.block for view in views if view is not None)
+        return any(self._builder.may_overlap(other, block) for other in blocks)
+
+    # Statements
+
+    def scalar(self, node: UOp) -> UOp:
+        """The value of a node that has one element."""
+        self._ready = {}
+        return self._single(node)
+
+    def stored(self, node: UOp) -> View:
+        """New memory, in row-major order, that holds a node."""
+        self._ready = {}
+        return self._stored(node)
+
+    def assign(self, view: View, node: UOp) -> None:
+        """As if all of the node were computed first. It has the view's shape and dtype."""
+        self._ready, builder = {}, self._builder
+        if node.op is Op.UPDATE and self.views.get(node.src[0]) == view:
+            apart = [
+                self.read(self._stored(x)) if self.reads(x, view.block) else x for x in node.src[1:]
+            ]
+            self._scatter(view, node.replace((node.src[0], *apart)))
+            return
+        self._prepare(node)
+        direct: list[Statement] = []
+        with builder.inside(direct):
+            self._fill(view, node)
+        loops = [x for x in walk(direct) if isinstance(x, Loop) and not x.folds]
+        if self.reads(node, view.block) and any(map(obstacle, loops)):
+            self._fill(copy := builder.allocate(node.dtype, node.shape), node)
+            self._fill(view, self.read(copy))
+        else:
+            for statement in direct:
+                builder.emit(statement)
+
+    def _single(self, node: UOp) -> UOp:
+        self._prepare(node)
+        return self._value(Element(node, (0,) * len(node.shape)), {})
+
+    def _stored(self, node: UOp) -> View:
+        if node.op is Op.UPDATE:
+            self._scatter(view := self._stored(node.src[0]), node)
+            return view
+        if node.op in _STORED:
+            self._prepare(node.src[0])
+        else:
+            self._prepare(node)
+        view = self._builder.allocate(node.dtype, node.shape)
+        {Op.SCAN: self._scan, Op.SORT: self._sort}.get(node.op, self._fill)(view, node)
+        return view
+
+    def _prepare(self, root: UOp, is_repeated: bool = False) -> None:
+        """Store what can't be computed an element at a time, or would be again for each use."""
+        pending, seen, groups = [(root, is_repeated)], set(), dict[object, list[UOp]]()
+        while pending:
+            node, is_repeated = visit = pending.pop()
+            if visit in seen or node in self._ready:
+                continue
+            seen.add(visit)
+            if node.op in _STORED or (
+                is_repeated and node.op not in MOVEMENT and is_expensive(node)
+            ):
+                is_single = numel(node.shape) == 1 and node.op not in _STORED
+                self._ready[node] = self._single(node) if is_single else self._stored(node)
+                continue
+            spreads = node.op in ELEMENTWISE or node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
+            for source in graph_sources(node):
+                repeats = spreads and numel(source.shape) != numel(node.shape)
+                pending.append((source, is_repeated or repeats))
+            if node.op is Op.REDUCE:
+                groups.setdefault((node.src[0].shape, node.arg.axes), []).append(node)
+        for group in reversed(groups.values()):  # from the innermost
+            group = [node for node in dict.fromkeys(group) if node not in self._ready]
+            self._siblings.update(dict.fromkeys(group, group))
+            across = column_axis(self._builder, self._value, *group) if len(group) == 1 else None
+            if across is not None:
+                self._ready[group[0]] = self._by_rows(group[0], across)
+
+    def _by_rows(self, node: UOp, across: int) -> View:
+        totals = allocate_totals(self._builder, node)
+        by_rows = partial(reduce_by_rows, self._builder, self._value, node, totals)
+        fill = lambda point: by_rows(point(0), across)
+        self._lines(node.shape, across, fill)
+        return totals
+
+    def _each(
+        self, shape: Shape, order: Sequence[int], body: Callable[[list[Shape]], None]
+    ) -> None:
+        """Loops over a shape. `body` gets a few neighbouring points at a time."""
+        looped = [axis for axis in order if shape[axis] != 1]
+        if fixed_count(shape) <= UNROLLED_ELEMENTS:
+            looped = []
+        elif fixed_count([shape[looped[-1]]]) <= UNROLLED_EXTENT:
+            looped.pop()
+
+        def enter(axes: list[int], counters: dict[int, Size]) -> None:
+            if axes:
+                deeper = lambda counter, _: enter(axes[1:], {**counters, axes[0]: counter})
+                self._builder.loop(shape[axes[0]], deeper)
+                return
+            choices = [
+                [counters[k]] if k in counters else range(low(n)) for k, n in enumerate(shape)
+            ]
+            body(list(itertools.product(*choices)))
+
+        enter(looped, {})
+
+    def _fill(self, view: View, node: UOp) -> None:
+        def write(points: list[Shape]) -> None:
+            memo: Memo = {}
+            values = [self._value(Element(node, point), memo) for point in points]
+            for point, value in zip(points, values):
+                self._builder.store(view.element(point), value)
+
+        self._each(view.shape, memory_order(view), write)
+
+    def _scatter(self, view: View, update: UOp) -> None:
+        builder, (_, positions, values) = self._builder, update.src
+        self._prepare(positions)
+        self._prepare(values, numel(values.shape) != numel(positions.shape))
+
+        def write(points: list[Shape]) -> None:
+            for point in points:
+                place = Element(positions, point)
+                flat = self._position(self._value(place, {}), numel(view.shape))
+                element = view.element(unravel(flat, view.shape))
+                value = self._value(place.of(values), {})
+                if update.arg.combine is not None:
+                    value = builder.load(element).apply(update.arg.combine, value)
+                builder.store(element, value)
+
+        self._each(positions.shape, range(len(positions.shape)), write)
+
+    def _lines(
+        self, shape: Shape, axis: int, body: Callable[[Callable[[Size], Shape]], None]
+    ) -> None:
+        """Loops over the lines along an axis. `body` gets what gives the points of one."""
+
+        def each(points: list[Shape]) -> None:
+            for point in points:
+                body(partial(with_index, point, axis))
+
+        self._each((*shape[:axis], 1, *shape[axis + 1 :]), range(len(shape)), each)
+
+    def _scan(self, view: View, scan: UOp) -> None:
+        builder, combine, (axis,) = self._builder, scan.arg.combine, scan.arg.axes
+        wide = FLOAT64 if scan.dtype == FLOAT32 and combine is Op.ADD else scan.dtype
+
+        def line(point: Callable[[Size], Shape]) -> None:
+            def step(k: Size, carried: list[UOp]) -> list[UOp]:
+                term = self._value(Element(scan.src[0], point(k)), {}).cast(wide)
+                total = carried[0].apply(combine, term)
+                builder.store(view.element(point(k)), total.cast(scan.dtype))
+                return [total]
+
+            builder.loop(scan.shape[axis], step, [identity(combine, wide)])
+
+        self._lines(scan.shape, axis, line)
+
+    def _sort(self, view: View, sort: UOp) -> None:
+        """An element's place is the count of those that come before it, so lines must be short."""
+        builder, count = self._builder, sort.shape[-1]
+        if high(count) > MAX_SORTED:
+            raise Unexpandable("a long sort")
+        keys = self._stored(sort.src[0])
+
+        def line(point: Callable[[Size], Shape]) -> None:
+            def place(k: Size, _: list[UOp]) -> None:
+                key = builder.load(keys.element(point(k)))
+
+                def add(j: Size, carried: list[UOp]) -> list[UOp]:
+                    other = builder.load(keys.element(point(j)))
+                    is_first = builder.at_most(j + 1, k)
+                    return [carried[0] + is_first.where(other <= key, other < key).cast(sort.dtype)]
+
+                (rank,) = builder.loop(count, add, [const(0, sort.dtype)], [Op.ADD])
+                at = builder.atom(rank, 0, high(count) - 1)
+                builder.store(view.element(point(at)), builder.value(k))
+
+            builder.loop(count, place)
+
+        self._lines(sort.shape, len(sort.shape) - 1, line)
+
+    # Elements
+
+    def _value(self, element: Element, memo: Memo) -> UOp:
+        if element not in memo:
+            memo[element] = self._compute(element, memo)
+        return memo[element]
+
+    def _compute(self, element: Element, memo: Memo) -> UOp:
+        builder, (node, indices, mask), op = self._builder, element, element.node.op
+        known = self._ready.get(node, self.views.get(node))
+        if isinstance(known, UOp):
+            return known
+        if known is not None or node.buffer is not None:
+            view = self._constant(node) if known is None else known
+            return builder.load(view.element(indices), mask).cast(node.dtype)
+        if node.arg is _SCALAR or op is Op.CONST or op is Op.NONNEGATIVE or isinstance(node, Index):
+            return node.src[0] if node.arg is _SCALAR else node
+        if op in ELEMENTWISE:
+            sources = tuple([self._value(element.of(source), memo) for source in node.src])
+            return UOp(op, node.dtype, sources, node.arg)
+        if op in (Op.PAD, Op.CONCAT):
+            parts = [(when, part) for when, part in pieces(element) if when is not FALSE]
+            parts = parts[: next((k + 1 for k, x in enumerate(parts) if x[0] is TRUE), None)]
+            value = self._value(parts.pop()[1], memo) if parts else const(0, node.dtype)
+            for condition, part in reversed(parts):
+                value = select(condition, self._value(part, memo), value)
+            return value
+        if op in MOVEMENT:
+            return self._value(moved(element), memo)
+        if op is Op.IOTA:
+            return builder.value(ravel(indices, node.shape))
+        if op is Op.GATHER:
+            source, *chosen = node.src
+            values = [self._value(element.of(index), memo) for index in chosen]
+            places = tuple(map(self._position, values, source.shape))
+            return self._value(Element(source, places, mask), memo)
+        if op is Op.REDUCE:
+            group = self._siblings.get(node, [node])
+            values = Reducer(builder, self._value, group, mask).values(indices, memo)
+            memo.update({Element(x, indices, mask): value for x, value in zip(group, values)})
+            return memo[element]
+        if op in (Op.CONTIGUOUS, Op.DETACH, Op.CHECK):
+            return self._value(Element(node.src[0], indices, mask), memo)
+        raise Unexpandable(op.name.lower())
+
+    def _position(self, value: UOp, extent: Size) -> Size:
+        """Valid indices have been checked, but another thread may have changed them since."""
+        builder, size = self._builder, self._builder.size(value)
+        if builder.proves(size) and builder.proves(extent - 1 - size):
+            return size
+        clamped = value.apply(Op.MIN, builder.value(extent - 1)).apply(Op.MAX, 0)
+        return builder.atom(clamped, 0, max(high(extent) - 1, 0))
