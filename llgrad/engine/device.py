@@ -5,7 +5,7 @@ import math
 import time
 from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -17,6 +17,10 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
 from llgrad.settings import settings
+
+if TYPE_CHECKING:
+    from llgrad.lower.control.plans import LoopPlan
+    from llgrad.lower.control.routine import Routine
 
 # The module of each built-in backend. Others register in the "llgrad.backends" entry point
 # group. Either way, `open_device(name)` in that module makes the device.
@@ -133,6 +137,23 @@ class Signature(NamedTuple):
 DirectCall = Callable[[list[Any], list[Any]], list[Any] | None]
 
 
+class Abandoned(Exception):
+    """A routine has failed one of its checks, whose reason is the argument."""
+
+
+class RoutineResults(NamedTuple):
+    outputs: tuple[Any, ...]
+    memory: dict[int, NDArray[Any]]  # the bytes of each allocation, by address
+
+
+class CompiledRoutine(Protocol):
+    loops: "list[LoopPlan]"
+    source: str
+
+    def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
+        """`poll` is called now and then on this thread. If it raises, so does the routine."""
+
+
 class _Devices(ABCMeta):
     """Gives `Device["CPU"]` and `Device.default`."""
 
@@ -193,6 +214,10 @@ class Device(metaclass=_Devices):
     ) -> DirectCall | None:
         """As `link`, with no Python between ndarrays and kernels. None where that won't pay."""
         return None
+
+    def link_routine(self, routine: "Routine") -> CompiledRoutine:
+        """Compile a routine on the host's memory. Only the CPU can."""
+        raise NotImplementedError
 
     def host_view(self, block: Any) -> NDArray[Any] | None:
         """A block's bytes without a copy, if they are in the host's memory."""

@@ -75,6 +75,11 @@ class Uninterrupted:
             _main_thread[0] = self._thread
             _run_handlers()
 
+    @property
+    def is_main(self) -> bool:
+        """Whether it has put handlers off, and so can `allow` them."""
+        return bool(self._thread)
+
     def allow(self, call: Callable[[], T], at_once: bool = True) -> T:
         """Let handlers run during one call. With `at_once`, those that are waiting run first."""
         if not self._thread:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from llgrad.engine.cache import on_clear
 from llgrad.engine.container import usable_memory
 from llgrad.engine.device import (
     Call,
+    CompiledRoutine,
     Device,
     DirectCall,
     Renderer,
@@ -34,6 +35,9 @@ from llgrad.llvm.target import CPUTarget, describe_target
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
 from llgrad.settings import settings
+
+if TYPE_CHECKING:
+    from llgrad.lower.control.routine import Routine
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the usable memory
 SLICE_POINTS = 1 << 27  # of kernels in one native call: fewer hear Ctrl-C sooner, and call more
@@ -120,6 +124,11 @@ class Cpu(Device):
             return -1
 
         return run_slices if len(runners) > 1 else runners[0]
+
+    def link_routine(self, routine: "Routine") -> CompiledRoutine:
+        from llgrad.llvm.routines.native import NativeRoutine  # most programs never need it
+
+        return NativeRoutine(routine, self, self.target)
 
     def measure_roofline(self) -> Roofline:
         return roofline.measure(self.target)

@@ -18,6 +18,7 @@ __all__ = [
     "compile_for_linker",
     "compile_object",
     "compile_unoptimized",
+    "compile_with_optimizer",
     "load",
     "object_key",
 ]
@@ -41,6 +42,21 @@ def compile_object(source: str, target: CPUTarget) -> bytes:
     """Compile a module that names no triple or data layout. Invalid IR raises RuntimeError."""
     with _parsed(source, target, OPTIMIZED) as (machine, module):
         return bytes(machine.emit_object(module))
+
+
+def compile_with_optimizer(source: str, target: CPUTarget) -> bytes:
+    """Like `compile_object`, for scalar code with branches, which LLVM's optimizer improves."""
+    with _parsed(source, target, OPTIMIZED) as (machine, module):
+        _optimize(machine, module)
+        return bytes(machine.emit_object(module))
+
+
+def _optimize(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> None:
+    with llvm.create_pipeline_tuning_options(speed_level=OPTIMIZED) as options:
+        options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+        options.loop_unrolling = False
+        with llvm.create_pass_builder(machine, options) as passes:
+            passes.getModulePassManager().run(module, passes)
 
 
 def compile_unoptimized(source: str, target: CPUTarget) -> bytes:

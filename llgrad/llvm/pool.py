@@ -187,6 +187,11 @@ def _placement_functions() -> list[int]:
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
+def pool_address(target: CPUTarget) -> int:
+    """For code that launches its own tasks, as sequence.ll does. 0 if there are no workers."""
+    return _pool(target).address
+
+
 def _pool(target: CPUTarget) -> _Pool:
     if target.threads == 1 or os.name != "posix":
         return _NO_POOL

@@ -18,11 +18,11 @@ from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
 from llgrad.lower.machine import BARE, lane_count
 
-__all__ = ["render"]
+__all__ = ["FunctionWriter", "ModuleParts", "render"]
 
 FEW_TRIPS = 5  # a tail this short can't repay strength reduction, so its counter is hidden too
 
-_UNLIKELY, _STREAMING, _UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
+UNLIKELY, _STREAMING, _UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
 _METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n!2 = !{}\n'
 _PHASE = """\
 define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{
@@ -47,28 +47,32 @@ def uses_streaming_stores(source: str) -> bool:
 
 
 def render(program: UOp, target: CPUTarget) -> str:
-    module = _Module(target, {}, {})
+    module = ModuleParts(target, {}, {})
     phases = [_phase(f"phase{number}", phase, module) for number, phase in enumerate(program.src)]
-    parts = [
-        *[f"{name} = private constant {text}, align 64" for text, name in module.constants.items()],
-        *phases,
-        *[text.replace("@NAME", name) for text, name in module.branches.items()],
-        f'attributes #0 = {{ nounwind "min-legal-vector-width"="{8 * target.vector_bytes}" }}',
-        _METADATA,
-    ]
-    return "\n".join(parts)
+    return module.text(phases)
 
 
-class _Module(NamedTuple):
+class ModuleParts(NamedTuple):
     """What the functions share. The names of constants and lazy branches are found by text."""
 
     target: CPUTarget
     constants: dict[str, str]
     branches: dict[str, str]
 
+    def text(self, functions: list[str]) -> str:
+        width = 8 * self.target.vector_bytes
+        parts = [
+            *[f"{name} = private constant {x}, align 64" for x, name in self.constants.items()],
+            *functions,
+            *[text.replace("@NAME", name) for text, name in self.branches.items()],
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" }}',
+            _METADATA,
+        ]
+        return "\n".join(parts)
 
-def _phase(name: str, phase: UOp, module: _Module) -> str:
-    function = _Function(module, {})
+
+def _phase(name: str, phase: UOp, module: ModuleParts) -> str:
+    function = FunctionWriter(module, {})
     function.steps(linearize(phase))
     fence = module.target.streaming_fence if function.streams else ""
     return _PHASE.format(
@@ -100,21 +104,22 @@ class _Captures(dict[UOp, str]):
         return name
 
 
-class _Function(Listing):
-    def __init__(self, module: _Module, names: dict[UOp, str]) -> None:
+class FunctionWriter(Listing):
+    def __init__(self, module: ModuleParts, names: dict[UOp, str]) -> None:
         super().__init__("task")
         self.module = module
         self.names = names
         self.results: dict[UOp, list[str]] = {}  # of each FOR
         self.innermost = 0  # the first line of the loop being printed, if it holds no other
         self.streams = False
+        self.tag = ""  # metadata for a plain load or store
 
     def steps(self, steps: Steps) -> None:
         for step in steps:
             if isinstance(step, Nest):
                 _NESTS[step.node.op](self, step)
             else:
-                self.names[step] = _PRINTERS.get(step.op, _Function.elementwise)(self, step)
+                self.names[step] = _PRINTERS.get(step.op, FunctionWriter.elementwise)(self, step)
 
     # Operands
 
@@ -260,7 +265,7 @@ class _Function(Listing):
         # Unlike a masked store, a masked load is as fast as any other.
         cheap = self.module.target.has_masked_memory and node.dtype.itemsize >= 4
         if mask is TRUE:
-            name = self.emit(f"load {kind}, ptr {address}, {align}")
+            name = self.emit(f"load {kind}, ptr {address}, {align}{self.tag}")
         elif (count := self.prefix(mask)) and (count.bit_count() == 1 or not cheap):
             part = memory_type(node.dtype, (count,))
             name = self.emit(f"load {part}, ptr {address}, {align}")
@@ -286,7 +291,7 @@ class _Function(Listing):
         elif mask is TRUE:
             if node.arg.streaming:
                 self.streams, align = True, f"align {min(lanes * dtype.itemsize, 64)}, {_STREAMING}"
-            self.lines.append(f"store {value}, ptr {address}, {align}")
+            self.lines.append(f"store {value}, ptr {address}, {align}{self.tag}")
         elif count := self.prefix(mask):
             value = f"{memory_type(dtype, (count,))} {self.permute(value, value, range(count))}"
             self.lines.append(f"store {value}, ptr {address}, {align}")
@@ -317,7 +322,7 @@ class _Function(Listing):
         needed = self.names[condition]
         if condition.shape:
             needed = self.emit(f"call i1 @llvm.vector.reduce.or({flags})")
-        after = self.branch(needed, f", {_UNLIKELY}")
+        after = self.branch(needed, f", {UNLIKELY}")
         kind = value_type(node.dtype, node.shape)
         mixed = self.emit(f"select {flags}, {kind} {self.outline(nest)}, {kind} {usual}")
         last = self.block
@@ -327,7 +332,7 @@ class _Function(Listing):
     def outline(self, nest: Nest) -> str:
         """Call a lazy branch as a function, so that LLVM compiles its unrolled copies only once."""
         captures = _Captures(self.names)
-        branch, shape = _Function(self.module, captures), nest.node.shape
+        branch, shape = FunctionWriter(self.module, captures), nest.node.shape
         branch.steps(nest.body)
         branch.lines.append(f"ret {branch.typed(nest.node.src[1], shape)}")
         kind, branches = value_type(nest.node.dtype, shape), self.module.branches
@@ -389,24 +394,28 @@ def _split_mask(mask: UOp) -> tuple[UOp, UOp]:
     return TRUE, mask
 
 
-_NESTS = {Op.FOR: _Function.loop, Op.IF: _Function.conditional, Op.RARE: _Function.rare}
-_PRINTERS: dict[Op, Callable[[_Function, UOp], str]] = {
+_NESTS = {
+    Op.FOR: FunctionWriter.loop,
+    Op.IF: FunctionWriter.conditional,
+    Op.RARE: FunctionWriter.rare,
+}
+_PRINTERS: dict[Op, Callable[[FunctionWriter, UOp], str]] = {
     Op.CONST: lambda _, node: literal(node.arg, node.dtype),
     Op.COORDINATE: lambda f, _: f.emit("add i64 %this, 0"),
     Op.SCRATCH: lambda f, node: f.emit(f"getelementptr i8, ptr %scratch, i64 {node.arg.offset}"),
     Op.RESULT: lambda f, node: f.results[node.src[0]][node.arg],
     Op.BARRIER: lambda *_: "",  # a task has one work-item
-    Op.PARAM: _Function.argument,
-    Op.VAR: _Function.argument,
-    Op.SIZE: _Function.argument,
-    Op.TABLE: _Function.table,
-    Op.LANES: _Function.lanes,
-    Op.WHERE: _Function.where,
-    Op.CAST: _Function.cast,
-    Op.BITCAST: _Function.bitcast,
-    Op.STACK: _Function.stack,
-    Op.SHUFFLE: _Function.shuffle,
-    Op.LOAD: _Function.load,
-    Op.STORE: _Function.store,
-    Op.PREFETCH: _Function.prefetch,
+    Op.PARAM: FunctionWriter.argument,
+    Op.VAR: FunctionWriter.argument,
+    Op.SIZE: FunctionWriter.argument,
+    Op.TABLE: FunctionWriter.table,
+    Op.LANES: FunctionWriter.lanes,
+    Op.WHERE: FunctionWriter.where,
+    Op.CAST: FunctionWriter.cast,
+    Op.BITCAST: FunctionWriter.bitcast,
+    Op.STACK: FunctionWriter.stack,
+    Op.SHUFFLE: FunctionWriter.shuffle,
+    Op.LOAD: FunctionWriter.load,
+    Op.STORE: FunctionWriter.store,
+    Op.PREFETCH: FunctionWriter.prefetch,
 }

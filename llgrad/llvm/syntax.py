@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL, FLOAT16, DType, Scalar, is_float, is_half
+from llgrad.ir.dtype import BOOL, FLOAT16, POINTER, DType, Scalar, is_float, is_half
 from llgrad.ir.ops import Op, Shape
 from llgrad.lower.machine import BARE
 
@@ -46,6 +46,8 @@ def vector_of(element: str, shape: Shape) -> str:
 
 @cache
 def value_type(dtype: DType, shape: Shape = ()) -> str:
+    if dtype == POINTER:
+        return "ptr"
     if is_float(dtype) and not is_half(dtype):
         return vector_of("float" if dtype.itemsize == 4 else "double", shape)
     return vector_of("i1" if dtype == BOOL else f"i{8 * dtype.itemsize}", shape)

@@ -1,0 +1,1 @@
+"""Routines on the CPU: printed as LLVM IR, compiled with its optimizer, and called."""

@@ -1,0 +1,140 @@
+"""A compiled routine, and the host's half of a call: memory on request, and signal handlers."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llgrad.engine import disk_cache
+from llgrad.engine.buffer import Buffer
+from llgrad.engine.cache import LRUCache
+from llgrad.engine.counters import counters
+from llgrad.engine.device import Abandoned, Device, RoutineResults
+from llgrad.engine.memory import address_of
+from llgrad.engine.native import keep_for_ever
+from llgrad.ir.dtype import POINTER, UINT8
+from llgrad.ir.uop import UOp
+from llgrad.llvm import loader, pool
+from llgrad.llvm.routines.statements import HEADER_WORDS, STATUS, RoutineText
+from llgrad.llvm.target import CPUTarget
+from llgrad.lower.control.plans import Processor, plan
+from llgrad.lower.control.printer import format_routine
+from llgrad.lower.control.routine import OUT_OF_MEMORY, Routine
+from llgrad.settings import settings
+
+POOLED_BYTES = 1 << 16  # a smaller array comes from NumPy, which is quicker to ask
+_HOST_ERROR = -1  # a status
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Record = ctypes.c_int64 * 2
+
+_libraries: LRUCache[str, loader.Library] = LRUCache(256)  # by source
+
+
+class NativeRoutine:
+    """Any number of threads may call it at once."""
+
+    def __init__(self, routine: Routine, device: Device, target: CPUTarget) -> None:
+        self.loops = plan(routine, Processor(target.vector_bytes, target.threads))
+        if settings.debug >= 2:
+            print(format_routine(routine), file=sys.stderr)
+        text = RoutineText(routine, target)
+        self.source, self._reasons, self._words = text.text, text.reasons, text.words
+        self._library, self._device = _load(text.text, target), device
+        self._entry = _Entry(self._library.address("routine"))
+        self._pool = pool.pool_address(target) if text.functions[1:] else 0
+        self._pack = struct.Struct(f"={HEADER_WORDS}Q{_format(routine.inputs)}").pack_into
+        self._unpack = struct.Struct(f"={_format(routine.outputs)}").unpack_from
+        self._first_output = 8 * (HEADER_WORDS + len(routine.inputs))
+
+    def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
+        frame: Any = np.zeros(self._words, np.int64)
+        address, call = address_of(frame), _Call(frame, self._device, poll)
+        self._pack(frame, 0, 0, _HOST, poll is not None, self._pool, *inputs)
+        _calls[address] = call
+        try:
+            self._entry(address)
+        finally:
+            del _calls[address]
+        counters.kernels_run += 1
+        if call.errors:
+            raise call.errors.pop()
+        if status := frame[STATUS]:
+            reason = self._reasons[status - 1]
+            raise MemoryError(reason[0]) if reason[0] == OUT_OF_MEMORY else Abandoned(reason)
+        return RoutineResults(self._unpack(frame, self._first_output), call.memory)
+
+
+def _format(values: list[UOp]) -> str:
+    """Each value lies in the low bytes of a word."""
+    codes = ["Q" if x.dtype == POINTER else x.dtype.char.translate(_SIZED) for x in values]
+    return "".join([f"{code}{8 - struct.calcsize(f'={code}')}x" for code in codes])
+
+
+_SIZED = str.maketrans("lL", "qQ" if np.dtype("l").itemsize == 8 else "iI")
+
+
+def _load(source: str, target: CPUTarget) -> loader.Library:
+    key = f"{loader.object_key(target)}\n{source}"
+    if (library := _libraries.get(key)) is None:
+        if settings.debug >= 3:
+            print(source, file=sys.stderr)
+        if (code := disk_cache.load(key)) is None:
+            disk_cache.store(key, code := loader.compile_with_optimizer(source, target))
+            counters.kernels_compiled += 1
+        library = _libraries[key] = loader.load(code, target)
+    return library
+
+
+class _Lent:
+    """The base of an ndarray over a pooled buffer."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer, memory = buffer, buffer.device.host_view(buffer.allocate())
+        self.__array_interface__ = memory[: buffer.nbytes].__array_interface__  # type: ignore[index]
+
+
+class _Call:
+    def __init__(
+        self, frame: NDArray[Any], device: Device, poll: Callable[[], object] | None
+    ) -> None:
+        self.frame, self._device, self._poll, self._thread = frame, device, poll, get_ident()
+        self.memory: dict[int, NDArray[np.uint8]] = {}  # by its address
+        self.errors: list[BaseException] = []
+
+    def poll(self) -> None:
+        if self._poll is not None and get_ident() == self._thread:
+            self._poll()
+
+    def grow(self, record: Any, nbytes: int, keeps: bool) -> None:
+        old = self.memory.pop(record[0], None)
+        size = max(nbytes, 2 * record[1], 256 * keeps)
+        if size < POOLED_BYTES:
+            new = np.empty(size, np.uint8)
+        else:
+            new = np.asarray(_Lent(Buffer(self._device, UINT8, size)))
+        if keeps and old is not None:
+            new[: len(old)] = old
+        record[:] = address_of(new), size
+        self.memory[record[0]] = new
+
+
+_calls: dict[int, _Call] = {}  # by the address of the frame
+
+
+def _serve(frame: int, record: int, nbytes: int, keeps: int) -> None:
+    call = _calls[frame]
+    try:
+        call.grow(_Record.from_address(record), nbytes, bool(keeps)) if record else call.poll()
+    except BaseException as error:
+        call.errors.append(error)
+        call.frame[STATUS] = _HOST_ERROR
+
+
+_host = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 2, *[ctypes.c_int64] * 2)(_serve)
+keep_for_ever(_host)
+_HOST = ctypes.cast(_host, ctypes.c_void_p).value
