@@ -225,22 +225,11 @@ class _Compiler:
         )
 
     def _guard(self, settings: tuple[bool, Any]) -> None:
-        t, trace, source = self.t, self.trace, self.t.source
+        t, trace = self.t, self.trace
         t.heap.require_no_aliases()
         bases = {base: t.heap.cells[base] for base, _ in t.heap.copied if trace.values}
         guard_cells(trace, {**self.names, **bases})
-        if trace.has_tensors or t.uses_settings:
-            records, training = settings
-            source.require_is(f"{source.constant(mode)}.records", records)
-            table = source.constant(vars(Tensor))
-            if training is None:
-                source.refuse_if(f"'training' in {table}")
-            else:
-                source.require_same(source.let(f"{table}['training']"), training)
-        if t.uses_numpy and not trace.options.needs_graph:
-            state = _error_state()
-            changed = f"{source.call(state)} is not {source.constant(state())}"
-            source.refuse_if(f"{changed} and {source.call(raises_on_float_errors)}")
+        guard_modes(t, settings)
 
     def _guard_arrays(self, ending: Ending | None) -> list[str]:
         caller, source = self.trace.caller, self.t.source
@@ -251,6 +240,23 @@ class _Compiler:
         layouts = source.branch()
         guard_layouts(layouts, names, caller.arrays)
         return layouts.lines
+
+
+def guard_modes(t: Context, settings: tuple[bool, Any]) -> None:
+    """Those of llgrad and of NumPy, if the trace depends on them."""
+    trace, source = t.recorder, t.source
+    if trace.has_tensors or t.uses_settings:
+        records, training = settings
+        source.require_is(f"{source.constant(mode)}.records", records)
+        table = source.constant(vars(Tensor))
+        if training is None:
+            source.refuse_if(f"'training' in {table}")
+        else:
+            source.require_same(source.let(f"{table}['training']"), training)
+    if t.uses_numpy and not trace.options.needs_graph:
+        state = _error_state()
+        changed = f"{source.call(state)} is not {source.constant(state())}"
+        source.refuse_if(f"{changed} and {source.call(raises_on_float_errors)}")
 
 
 def _error_state() -> Callable[[], Any]:

@@ -18,7 +18,8 @@ from llgrad.frontend.report import Finding, Tally
 from llgrad.frontend.run import Run, Stretches, find, keep
 from llgrad.frontend.shortcut import Shortcut, shortcut
 from llgrad.frontend.source import MISS
-from llgrad.frontend.stretch import Failure, entering, home_of, trace_stretch
+from llgrad.frontend.stretch import Failure, entering, home_of
+from llgrad.frontend.tiers import trace_stretch
 from llgrad.numpy.casts import numpy_error
 from llgrad.tensor import Tensor
 
@@ -67,6 +68,8 @@ class Dispatcher:
             result = replay.run(*found)
         except (BadIndex, WrongGuess) as error:
             again = self._after(error)
+            if replay.loops:  # it may fail each time, and late
+                self._latest, replay.is_trusted = None, False
         else:
             self.tally.replayed += 1
             return result
@@ -85,7 +88,7 @@ class Dispatcher:
         if (choice := self._choices.get(size)) is None:
             choice = self._choices[size] = Policy()
         keys, is_futile = _keys(args, keywords), choice.outcome is Outcome.NOTHING
-        shapes = None if replay or any(key in self._stretches for key in keys) else keys
+        shapes = None if replay or any(key in self._stretches for key in keys[:2]) else keys
         is_asked = bool(options.device or options.compile_options) and not is_futile
         is_forced = options.is_strict or options.needs_graph or is_asked
         start = perf_counter()
@@ -129,13 +132,13 @@ class Dispatcher:
         self.tally.traces += 1
         start = partial(entering, self.function, args, keywords)
         replay, found, obstacle, error = trace_stretch(start, self._options, self._home)
-        self.tally.kernels = replay.kernels
+        self.tally.kernels, self.tally.loops = replay.kernels, replay.loops
         if error is not None:
             replay.run(*found)
             raise error
         if obstacle is None:
-            exact, general = _keys(args, keywords)
-            keep(self._stretches, general if replay.takes_ints else exact, replay)
+            generality = 2 if replay.takes_shapes else replay.takes_ints
+            keep(self._stretches, _keys(args, keywords)[generality], replay)
         return replay, found
 
     def _in_parts(self, first: Replay, found: Any, is_traced: bool) -> tuple[Outcome, Any]:
@@ -144,7 +147,8 @@ class Dispatcher:
             result = _realized(run.finish(first, found))
         finally:
             tally.traces += run.traces
-            tally.kernels = run.kernels if is_traced or run.traces else tally.kernels
+            if is_traced or run.traces:
+                tally.kernels, tally.loops = run.kernels, tuple(run.loops)
             if run.breaks:  # or else its first replay has stopped
                 tally.note("parts" if run.kernels else "plain", run.breaks, run.failure)
         return Outcome.PARTS if run.kernels and not run.has_lost else Outcome.NOTHING, result
@@ -162,7 +166,8 @@ class Dispatcher:
             return self.call
         if self._options.needs_graph:
             raise numpy_error(error.__cause__ or error) from None
-        return self._plain  # which makes the earlier writes, and raises the user's own error
+        # The plain function makes the earlier writes, and raises the user's own error.
+        return partial(self._plain, finding=error.args[0] if error.args else None)
 
     def _fall_back(self, finding: Finding, has_raised: bool, args: Any, keywords: Any) -> Any:
         options = self._options
@@ -179,11 +184,11 @@ class Dispatcher:
         return result
 
 
-def _keys(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, Hashable]:
-    """Traces are kept by the shapes of the arguments, and by the ints unless those may vary."""
+def _keys(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, ...]:
+    """Traces are kept by the shapes of the arguments and by the ints, unless those may vary."""
     given = (*args, *keywords.values())
     shapes = tuple([x.shape if type(x) is np.ndarray else _extents(x) for x in given])
-    return (shapes, *[x for x in given if type(x) is int]), shapes
+    return (shapes, *[x for x in given if type(x) is int]), shapes, None
 
 
 def _extents(value: Any) -> Any:

@@ -19,7 +19,8 @@ from llgrad.frontend.source import Source, listed
 
 
 class BadIndex(Exception):
-    """The kernels met an index that is out of range, before they changed anything."""
+    """The kernels met an index that is out of range, or a routine failed a check, whose `Finding`
+    is then the argument. Nothing has been changed."""
 
 
 class WrongGuess(Exception):
@@ -55,6 +56,8 @@ class Replay:
     plain_seconds: float  # a rough estimate
     has_tensors: bool
     takes_ints: bool  # whether it holds for many values of some int
+    takes_shapes: bool = False  # the same, for the shape of some array
+    loops: tuple[Any, ...] = ()  # how each of a routine's runs
     pause: Finding | None = None  # the break that it ends at. It then gives frames
     is_trusted: bool = False  # whether it is known to beat the plain function
     timings: int = 0  # how often it has been timed for that

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llgrad.settings import settings
 
@@ -33,6 +33,7 @@ class Report(str):
     latest: Way | None  # the name of the count that the latest call is in
     traces: int  # of whole calls and of stretches
     kernels: int  # that the latest traced call ran
+    loops: tuple[Any, ...]  # how each of that call's compiled loops runs
     breaks: tuple[Finding, ...]  # what divided calls into stretches
     fallbacks: tuple[Finding, ...]  # why calls, or their ends, ran as plain Python
 
@@ -44,6 +45,7 @@ class Tally:
         self.name = name
         self.replayed = self.plain = 0  # calls that are counted with no `note`
         self.traces = self.kernels = 0
+        self.loops: tuple[Any, ...] = ()
         self._calls = Counter[Way]()
         self._latest: tuple[Way | None, int] = None, 0  # and `replayed` at the time
         self._breaks: dict[Finding, None] = {}
@@ -87,11 +89,13 @@ class Tally:
             lines += [f"    {finding}" for finding in self._fallbacks]
         if self.kernels:
             lines.append(f"  the latest trace ran {_count(self.kernels, 'kernel')}")
+        lines += [f"    a loop, {loop}" for loop in self.loops]
         report = Report("\n".join(lines) if len(lines) > 1 else f"{self.name}: not called yet")
         report.traced, report.parts, report.plain = calls["traced"], calls["parts"], calls["plain"]
         report.replayed, report.traces, report.kernels = self.replayed, self.traces, self.kernels
         report.latest = self._latest[0] if self._latest[1] == self.replayed else "replayed"
         report.breaks, report.fallbacks = tuple(self._breaks), tuple(self._fallbacks)
+        report.loops = self.loops
         return report
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.caller import unfitness
+from llgrad.frontend.graph.pacing import MAX_TURNS
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.frames import NULL, Frame
@@ -28,7 +29,8 @@ from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding
 from llgrad.frontend.source import MISS
 from llgrad.frontend.stops import Break, GiveUp, Raised
-from llgrad.frontend.stretch import Failure, resuming, trace_stretch
+from llgrad.frontend.stretch import Failure, resuming
+from llgrad.frontend.tiers import trace_stretch
 from llgrad.frontend.tracer.context import RULES
 from llgrad.frontend.tracer.kinds import Origin, origin
 from llgrad.frontend.tracer.library import is_numpys
@@ -73,6 +75,7 @@ class Run:
         self._first_step = 0  # of the instruction that broke
         self.kernels = self.traces = 0
         self.breaks: dict[Any, None] = {}
+        self.loops: dict[Any, None] = {}
         self.has_lost = False
         self.failure: Finding | None = None
 
@@ -125,8 +128,10 @@ class Run:
         except Failure as failure:
             self.failure = failure.args[0]
             raise GiveUp(self.failure.reason) from None
-        except BadIndex:
-            raise GiveUp("an index is out of range") from None
+        except BadIndex as error:
+            raise GiveUp(
+                error.args[0].reason if error.args else "an index is out of range"
+            ) from None
         except WrongGuess:
             self._options.may_guess, self._stretches[site] = False, []
             raise GiveUp("a value that it reads from an array has changed") from None
@@ -157,6 +162,7 @@ class Run:
         for values in (cells, arrays, objects, *done):  # the rest of the call may be long
             values.clear()
         self.kernels += replay.kernels
+        self.loops.update(dict.fromkeys(replay.loops))
         self._machine.frames[:] = result if replay.pause else ()
         if replay.pause is None:
             return result
@@ -199,6 +205,10 @@ class Run:
             raise Raised(error) from None
 
     def _is_worth_tracing(self, function: Any, args: Sequence[Any], tail: bool) -> bool:
+        if function is range or function is iter:  # a loop is about to begin
+            return any(_is_array(x) or (type(x) is int and x > MAX_TURNS) for x in args)
+        if function is enumerate or function is zip:
+            return any(map(_is_array, args))
         if not tail:
             return getattr(function, "__module__", None) == "_operator" and any(
                 map(_is_array, args)

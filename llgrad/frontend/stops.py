@@ -23,6 +23,10 @@ class Restart(BaseException):
     """The trace has learned something that it needed from the start."""
 
 
+class NeedsRoutine(BaseException):
+    """A graph would have to write out a long loop, or to break inside one."""
+
+
 class StopEarlier(BaseException):
     """The trace must break at an instruction that has already run."""
 

@@ -1,8 +1,7 @@
 """Traces one stretch of a call: from its start or from a break, to the next break or its end."""
 
-import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,14 +16,14 @@ from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, GiveUp, OfTensors, Raised, Restart, StopEarlier
 from llgrad.frontend.tracer.attributes import set_settings, settings
-from llgrad.frontend.tracer.kinds import Origin, origin, package_of
+from llgrad.frontend.tracer.context import finding_at
+from llgrad.frontend.tracer.kinds import package_of
 from llgrad.frontend.tracer.tracer import Tracer
 from llgrad.frontend.transformed import unwrapped
 from llgrad.numpy.casts import numpy_error
 from llgrad.numpy.hooks import intercepted
 from llgrad.tensor.generator import state_cell
 
-MAX_RESTARTS = 8
 BACK_OFF = 32  # how much longer a trace that stops short lasts than the one before it
 
 # Sets a tracer's machine going. Gives the result, if that needs no frame.
@@ -95,13 +94,13 @@ def resuming(site: Hashable, frames: list[Frame], t: Tracer) -> None:
         t.machine.frames.append(Frame(frame.code, frame.scope, slots, stack, frame.at, frame.begun))
 
 
-def tracing(recorder: Recorder, home: str, body: Callable[[Tracer], T]) -> T:
+def tracing(t: Tracer, body: Callable[[Tracer], T]) -> T:
     """Run `body` on a new tracer. A context manager could be interrupted before it cleans up.
 
     Afterwards the trace holds nothing, so that a replay can overwrite what it read.
     """
     state_cell(Device.default)  # or the first draw would make it, as the trace's own
-    t, interrupts = Tracer(recorder, home), list[BaseException]()
+    recorder, interrupts = t.recorder, list[BaseException]()
     is_droppable = not recorder.options.needs_graph
     undo = wrap_handlers(partial(_noting, interrupts))
     try:
@@ -127,61 +126,104 @@ def _noting(interrupts: list[BaseException], handler: Callable[..., Any], *args:
         raise
 
 
-def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
+class Tier(ABC):
+    """A way to compile a stretch, and what the next try at that needs from the start."""
+
+    max_tries = 8
+    is_optional = False  # whether a call can go on without it, if it has a fault
+
+    def __init__(self, options: Options, home: str) -> None:
+        self.options, self.home = options, home
+        self.groups: list[list[Any]] = []  # of ndarrays that share a span
+        self.stop: tuple[int, Break] | None = None  # the mark of an instruction that breaks halfway
+        self.where: Finding | None = None  # inside that
+
+    @abstractmethod
+    def new_tracer(self) -> Tracer: ...
+
+    @abstractmethod
+    def note_break(self, t: Tracer, stop: Break) -> None: ...
+
+    @abstractmethod
+    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any]) -> Compiled: ...
+
+
+class Graphs(Tier):
+    def __init__(self, options: Options, home: str, may_yield: bool = False) -> None:
+        """With `may_yield`, it raises NeedsRoutine where one may do better."""
+        super().__init__(options, home)
+        self._may_yield, self.ends_in_loop = may_yield, False
+
+    def new_tracer(self) -> Tracer:
+        t = Tracer(Recorder(self.options, self.groups), self.home)
+        t.recorder.may_yield = self._may_yield
+        return t
+
+    def note_break(self, t: Tracer, stop: Break) -> None:
+        self.ends_in_loop = is_in_loop(t.machine.frames)
+        if self.ends_in_loop or self.options.is_strict:
+            t.recorder.prefer_routine()
+
+    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any]) -> Compiled:
+        return compile_trace(t, result, settings)
+
+
+def is_in_loop(frames: list[Frame]) -> bool:
+    return any(x <= frame.begun <= y for frame in frames for x, y in frame.code.loops.items())
+
+
+def trace_as(tier: Tier, start: Start) -> Compiled:
     """Raises `Failure`."""
-    lessons = _Lessons()
+    options = tier.options
 
     def attempt(t: Tracer) -> Compiled | None:
         try:
-            return _trace(t, start, lessons)
+            return _trace(t, start, tier)
         except StopEarlier as earlier:
             if options.is_strict or options.needs_graph or not earlier.mark:
-                raise Failure(_here(t.machine.frames, earlier.reason)) from None
-            lessons.stop, lessons.where = (earlier.mark, Break(earlier.reason)), None
+                raise Failure(finding_at(t.machine.frames, earlier.reason)) from None
+            tier.stop, tier.where = (earlier.mark, Break(earlier.reason)), None
         except Restart:
-            lessons.groups = t.recorder.caller.missed_groups() or lessons.groups
+            tier.groups = t.recorder.caller.missed_groups() or tier.groups
             if t.recorder.is_committed:
                 raise Failure(_RESTARTS) from None
-        except GiveUp as reason:
-            raise Failure(_here(t.machine.frames, reason.reason)) from None
+        except (GiveUp, Break) as reason:
+            raise Failure(finding_at(t.machine.frames, reason.reason)) from None
         except RecursionError:
-            raise Failure(_here(t.machine.frames, "it recurses too deeply")) from None
+            raise Failure(finding_at(t.machine.frames, "it recurses too deeply")) from None
+        except Exception as error:
+            if options.is_strict or not tier.is_optional:
+                raise
+            raise Failure(Finding(f"llgrad has a fault: {error!r}")) from None
         return None
 
-    for _ in range(MAX_RESTARTS):
-        if (compiled := tracing(Recorder(options, lessons.groups), home, attempt)) is not None:
+    for _ in range(tier.max_tries):
+        if (compiled := tracing(tier.new_tracer(), attempt)) is not None:
             return compiled
     raise Failure(_RESTARTS)
 
 
-@dataclass
-class _Lessons:
-    """What the next try at a stretch needs from the start."""
-
-    groups: list[list[Any]] = field(default_factory=list)  # of ndarrays that share a span
-    stop: tuple[int, Break] | None = None  # the mark of an instruction that breaks halfway
-    where: Finding | None = None  # inside that
-
-
-def _trace(t: Tracer, start: Start, lessons: _Lessons) -> Compiled:
+def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
     machine, options, before = t.machine, t.recorder.options, settings()
-    machine.stop, pause, error = lessons.stop, None, None
+    machine.stop, pause, error = tier.stop, None, None
     try:
         result = start(t)
         result = machine.run() if machine.frames else result
     except Break as stop:
-        is_planned = lessons.stop is not None and stop is lessons.stop[1]
-        pause = (is_planned and lessons.where) or _here(machine.frames, stop.reason)
+        tier.note_break(t, stop)
+        is_planned = tier.stop is not None and stop is tier.stop[1]
+        pause = (is_planned and tier.where) or finding_at(machine.frames, stop.reason)
         if options.is_strict or options.needs_graph or not machine.mark:
             raise Failure(pause, stop.error is not None) from None
         if machine.steps != machine.mark or t.touched == machine.mark:
-            lessons.stop, lessons.where = (machine.mark, Break(stop.reason, stop.reads)), pause
+            tier.stop, tier.where = (machine.mark, Break(stop.reason, stop.reads)), pause
             raise Restart from None
         result = _paused(machine, stop.with_traceback(None).reads)
     except Raised as raised:
         if not options.needs_graph:
             raise Failure(
-                _here(raised.frames[::-1], f"tracing raised {type(raised.error).__name__}"), True
+                finding_at(raised.frames[::-1], f"tracing raised {type(raised.error).__name__}"),
+                True,
             ) from None
         result, error, t.recorder.obstacle = (
             None,
@@ -194,12 +236,12 @@ def _trace(t: Tracer, start: Start, lessons: _Lessons) -> Compiled:
     is_numpy = t.recorder.is_committed or not options.needs_graph
     if not (is_numpy or (t.names_numpy and not t.recorder.has_tensors)):
         raise OfTensors
-    compiled = compile_trace(t, result, before)
+    compiled = tier.compile(t, result, before)
     compiled.replay.pause = pause
-    if lessons.where is not None:
+    if tier.where is not None:
         # No guard says why the instruction broke, and it may not again, as with a lazy property.
-        compiled.replay.uses = options.repeats.get(lessons.where, 0)
-        options.repeats[lessons.where] = BACK_OFF * max(compiled.replay.uses, 1)
+        compiled.replay.uses = options.repeats.get(tier.where, 0)
+        options.repeats[tier.where] = BACK_OFF * max(compiled.replay.uses, 1)
     return compiled._replace(error=error)
 
 
@@ -212,11 +254,3 @@ def _paused(machine: Machine, drops_arrays: bool) -> list[Frame]:
     if drops_arrays:
         drop_dead_arrays(frames)
     return list(frames)
-
-
-def _here(frames: list[Frame], reason: str) -> Finding:
-    reason = re.sub(r"\ba (?=[aeioAEIO]|ndarray)", "an ", reason)  # before the name of a class
-    for frame in reversed(frames):
-        if origin(frame.scope.get("__name__")) in (Origin.USER, Origin.INSTALLED):
-            return Finding(reason, frame.code.source.co_filename, frame.line)
-    return Finding(reason)

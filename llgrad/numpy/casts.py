@@ -21,10 +21,10 @@ from llgrad.lower.machine import bare_cast
 from llgrad.numpy.base import SCALAR, Array, result
 from llgrad.ops.bounds import bounds
 from llgrad.ops.elementwise import is_nan, widen
+from llgrad.ops.reductions import EMPTY_REDUCTION
 from llgrad.ops.wrappers import check
 
-# A check in a graph raises IndexError. Those with these messages stand for other errors of NumPy's.
-EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identity"
+# A check in a graph raises IndexError. This message and EMPTY_REDUCTION stand for others.
 DOES_NOT_FIT = "a scalar that is stored in an integer array is NaN or out of bounds"
 
 # NumPy casts this many elements at a time. For uint32, its loop over fewer gives other values.

@@ -11,7 +11,7 @@ from llgrad.ir.dtype import BOOL, FLOAT64, INT64, UINT64, DType, is_float
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp, identity
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
-from llgrad.numpy.casts import EMPTY_REDUCTION, convert
+from llgrad.numpy.casts import convert
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.formulas import COMBINERS
 from llgrad.numpy.layout import common_order
@@ -88,7 +88,7 @@ def _extreme(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
         )
         if skip_nan:
             return found.where(node, math.nan)
-        return check(node, reductions.reduce_all(found, Op.MIN), EMPTY_REDUCTION)
+        return check(node, reductions.reduce_all(found, Op.MIN), reductions.EMPTY_REDUCTION)
 
     def extreme(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Array:
         if skip_nan:

@@ -101,6 +101,8 @@ def _span(item: slice, extent: Size) -> tuple[Size, int, Size]:
     """The start, the step and the length."""
     if item.start is None and item.stop is None and item.step is None:
         return 0, 1, extent
+    if item.start is item.stop is None and item.step == -1 and not isinstance(extent, int):
+        return extent - 1, -1, extent
     count = as_number(extent)
     if any(map(is_int_proxy, (item.start, item.stop, count))) and item.step in (None, 1):
         start, stop = _bound(item.start, 0, count), _bound(item.stop, count, count)

@@ -113,7 +113,7 @@ def capture(
         return _Recorded(values, len(results), others, devices, buffers, spare, trace.lines)
 
     values, count, others, devices, buffers, spare, lines = tracing(
-        trace, home_of(function), record
+        Tracer(trace, home_of(function)), record
     )
     results = values[:count]
     own = {buffer for cell, buffer in buffers.items() if not cell.shared}

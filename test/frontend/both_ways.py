@@ -18,7 +18,7 @@ def leaves(value):
         return [type(value), *leaves(list(value.items()))]
     if isinstance(value, list | tuple):
         return [type(value), *[leaf for item in value for leaf in leaves(item)]]
-    if dataclasses.is_dataclass(value) or type(value).__module__.startswith("test_"):
+    if dataclasses.is_dataclass(value) or type(value).__module__.startswith("test"):
         return [type(value), *leaves(getattr(value, "__dict__", {}))]
     return [value]
 

@@ -451,7 +451,7 @@ def an_iterator_from_outside(jit, x):
     f(x), f(x), f(x), f(x)
 
 
-@numpy_only("b")
+@numpy_only("t")
 def a_long_random_walk(jit, x):
     @jit
     def walk(x, steps):

@@ -11,6 +11,7 @@ import pytest
 from frontend.constructs import CONSTRUCTS
 from llgrad import jit
 from llgrad.frontend import run
+from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter import bytecode, machine
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.tracer.tracer import Tracer
@@ -64,8 +65,9 @@ def stop_at(monkeypatch, stops):
 
         return step
 
-    table = {name: stopping(x) for name, x in machine._INSTRUCTIONS.items()}
-    monkeypatch.setattr(machine, "_INSTRUCTIONS", table)
+    table = {name: stopping(x) for name, x in machine.Machine.instructions.items()}
+    monkeypatch.setattr(machine.Machine, "instructions", table)
+    monkeypatch.setattr(Recorder, "prefer_routine", lambda self: None)
 
 
 @constructs

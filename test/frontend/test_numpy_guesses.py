@@ -86,8 +86,9 @@ def test_floats_and_branches_that_depend_on_an_argument_are_not_guessed():
 
 
 def test_a_strict_function_makes_no_guess():
-    with pytest.raises(RuntimeError, match="used as an integer"):
-        jit(lambda x: x[: x.argmax()], strict=True)(data(3))
+    f = jit(lambda x: x[: x.argmax()], strict=True)
+    assert [len(f(x)) for x in np.eye(3)] == [0, 1, 2]
+    assert f.report().traces == 1
 
 
 def test_an_array_is_dumped_at_each_call(tmp_path):

@@ -45,7 +45,6 @@ def through_plain(x):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: converge(abs(x)),
         lambda x: np.linalg.solve(x @ x.T, x[0]) + 1,
         lambda x: np.fft.ifft(np.fft.fft(x * 2)).real + x,
         lambda x: (x[x > 0], np.unique(x.round()), x.tolist(), int(x.sum())),
@@ -127,10 +126,10 @@ def test_strict_names_the_line_and_changes_nothing():
     @jit(strict=True)
     def f(x):
         x += 1
-        return x if x.sum() > 0 else -x
+        return np.unique(x)
 
     x, line = np.zeros(2), f.__wrapped__.__code__.co_firstlineno + 3
-    with pytest.raises(RuntimeError, match=rf"bool\(\) \(.*test_numpy_host_calls.py:{line}\)"):
+    with pytest.raises(RuntimeError, match=rf"unique.* \(.*test_numpy_host_calls.py:{line}\)"):
         f(x)
     assert not x.any()
 
@@ -172,13 +171,13 @@ def test_a_longer_loop_needs_no_more_kernels_or_memory(f):
 
 
 @pytest.mark.parametrize("commits", [False, True])
-def test_a_loop_over_elements_runs_in_numpy_with_no_warning(commits):
+def test_a_loop_that_cant_be_compiled_runs_in_numpy_with_no_warning(commits):
     def f(x, log):
         log.append(time.time() > 0 if commits else None)
         out, total = np.zeros(len(x)), x[0] * 0
         for i in range(1, len(x)):
             out[i] = out[i - 1] / 2 + x[i]
-            total += np.sqrt(abs(x[i]))
+            total += len(str(x[i]))
         x[0] = total
         return out, total, x
 

@@ -7,7 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from llgrad import Device, Tensor
+from llgrad import Device, Tensor, jit
 from llgrad.engine.buffer import upload
 from llgrad.ir.dtype import BOOL, as_dtype, is_float
 from llgrad.ir.graph import toposort
@@ -148,6 +148,13 @@ def spellings():
     yield x
 
 
+def halving_sines(x):
+    """Reaches the rules of routines."""
+    for _ in range(20):
+        x = np.sin(x) / 2
+    return x
+
+
 def test_every_rule_fires(idle_rules):
     assert len(idle_rules) > 50
     for node, features in random_nodes(1):
@@ -164,4 +171,5 @@ def test_every_rule_fires(idle_rules):
     for plan in (0, 1):
         check_program(indexing, device="CPU", plan=plan)
     check_program(spellings, device="CPU")
+    jit(halving_sines, strict=True)(np.ones(64))
     assert not idle_rules

@@ -9,6 +9,8 @@ from llgrad.ir.uop import UOp
 # A loop is cut after this many operations, always at one place in the code, so that the pieces
 # share a schedule. Longer pieces fuse more across iterations; shorter ones compile sooner.
 SEGMENT_OPERATIONS = 96
+# After this many turns, a loop is better compiled as one.
+MAX_TURNS = 12
 # A loop whose pieces keep differing, as a triangular one's do, spends its time being scheduled.
 MAX_DISTINCT_SEGMENTS = 32
 # This many operations are traced whatever their size. That takes some 20 ms.
@@ -27,6 +29,7 @@ class Pace:
 
     def __init__(self) -> None:
         self.operations = self.elements = self.tensor_operations = 0
+        self._turns = 0
         self._tiny = 0  # operations on few elements
         self._pending = 0  # operations since something was computed
         self._site: Site | None = None
@@ -44,6 +47,11 @@ class Pace:
         """A rough estimate of the plain function's time."""
         in_numpy = self.operations * NUMPY_CALL_SECONDS + self.elements * NUMPY_ELEMENT_SECONDS
         return in_numpy + self.tensor_operations * TENSOR_SECONDS
+
+    def is_long(self) -> bool:
+        """A loop starts again. Gives whether there have been too many turns to write out."""
+        self._turns += 1
+        return self._turns > MAX_TURNS or self._pending >= SEGMENT_OPERATIONS
 
     def restart(self) -> None:
         self._pending = 0

@@ -29,7 +29,7 @@ from llgrad.frontend.graph.sizes import SizeTape, bind
 from llgrad.frontend.interpreter.frames import Frame, drop_dead_arrays
 from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.source import Source
-from llgrad.frontend.stops import Break, GiveUp, Raised, Restart
+from llgrad.frontend.stops import Break, GiveUp, NeedsRoutine, Raised, Restart
 from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
@@ -112,6 +112,7 @@ class Recorder:
         self.has_tensors = False  # or Arrays that are no proxies. Their graphs are never cut
         self.obstacle: str | None = None  # why a call that needs its graph can't be replayed
         self.is_committed = False  # whether it has made a call that can't be made twice
+        self.may_yield = False  # whether a routine may take the graph's place
         self.reading = ""  # what needs a value, if one is needed now
         self.guessed_bytes = 0  # up to this size, any value that is read now may be guessed
         self.tracer: Any = None  # takes a function, its arguments and its keywords
@@ -303,6 +304,8 @@ class Recorder:
     def repeat(self, frames: list[Frame]) -> None:
         """A loop starts again."""
         pace, program = self.pace, self.program
+        if pace.is_long():
+            self.prefer_routine()
         if not self.options.needs_graph and (
             reason := pace.hopeless(program.runs, len(program.executables))
         ):
@@ -310,6 +313,10 @@ class Recorder:
         if not self.has_tensors and pace.is_place_to_cut(tuple([(x.code, x.at) for x in frames])):
             drop_dead_arrays(frames)
             self._cut()
+
+    def prefer_routine(self) -> None:
+        if self.may_yield and not self.has_tensors:
+            raise NeedsRoutine
 
     def _cut(self) -> None:
         """Compute what a loop carries, but not the large temporaries that it still names."""

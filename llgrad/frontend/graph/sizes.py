@@ -49,6 +49,9 @@ class SizeTape(Tape):
     def takes_ints(self) -> bool:
         return any(place not in self.pinned and place not in self.steps for place in self._forms)
 
+    def form(self, place: int) -> Index:
+        return self._forms[place]
+
     def size_values(self) -> list[int]:
         return [self.values[place] for place in self.sizes]
 

@@ -250,18 +250,53 @@ class Code:
     def handler(self, at: int) -> Handler | None:
         return next((x for x in self.handlers if x.start <= at < x.end), None)
 
+    def needs_closing(self, at: int) -> bool:
+        """Whether dropping a generator that has yielded here would run some of its code."""
+        if (handler := self.handler(at)) is None:
+            return self.instructions[at - 1].op == "send"
+        return self.instructions[handler.target].op != "generator_error"
+
+    @cached_property
+    def loops(self) -> dict[int, int]:
+        """The last instruction of each loop, by its first.
+
+        A `while` loop may have its test both before it and at its end. A `continue` goes to the
+        first of those, which begins no loop of its own.
+        """
+        ends: dict[int, int] = {}
+        reached = [0]
+        for at in reached:  # which leaves out exception handlers
+            op, arg, *_ = self.instructions[at]
+            following = [at + 1] * (op not in _ENDS) + ([arg.target] if type(arg) is Jump else [])
+            reached += [x for x in following if x not in reached]
+            if (
+                type(arg) is Jump
+                and arg.target <= at
+                and self.instructions[arg.target].op == "loop"
+            ):
+                ends[arg.target] = max(at, ends.get(arg.target, 0))
+        for start in sorted(ends, reverse=True):
+            last = max(end for other, end in ends.items() if start <= other <= ends[start])
+            if last > ends[start] and self.instructions[start + 1].op != "advance":
+                del ends[start]
+            else:
+                ends[start] = last
+        return ends
+
     def is_live(self, slot: int, at: int) -> bool:
         """Whether a slot may be read, from this instruction on, before it is set again."""
         if (slot, at) not in self._liveness:
-            self._liveness[slot, at] = self._may_be_looked_up(slot) or self._is_loaded(slot, at)
+            self._liveness[slot, at] = self.names[slot] in self._looked_up or self._is_loaded(
+                slot, at
+            )
         return self._liveness[slot, at]
 
-    def _may_be_looked_up(self, slot: int) -> bool:
-        """By its name, as in `numexpr.evaluate("a + b")`. A docstring would only name it."""
-        code = self.source
+    @cached_property
+    def _looked_up(self) -> set[str]:
+        """Variables that may be found by name, as in `numexpr.evaluate("a + b")`."""
         texts = [x.arg for x in self.instructions if x.op == "constant" and type(x.arg) is str]
-        is_named = self.names[slot] in re.findall(r"\w+", " ".join(texts))
-        return is_named or not _LOOKUPS.isdisjoint(code.co_names)
+        is_open = not _LOOKUPS.isdisjoint(self.source.co_names)
+        return set(self.names if is_open else re.findall(r"\w+", " ".join(texts)))
 
     def _is_loaded(self, slot: int, at: int) -> bool:
         seen, pending = {at}, [at]
@@ -294,8 +329,12 @@ def _translate(code: CodeType) -> Code:
     instructions: list[Instruction] = []
     places: dict[int, int] = {}  # by offset
     offset, keywords = None, ()
+    headers = {x.argval for x in bytecode if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname}
     for x in bytecode:
         places[x.offset] = len(instructions)
+        if x.offset in headers:
+            line = x.positions.lineno or code.co_firstlineno
+            instructions.append(Instruction("loop", None, x.offset, line))
         offset = x.offset if offset is None else offset
         if x.opname == "KW_NAMES":
             keywords = code.co_consts[x.arg]

@@ -48,6 +48,7 @@ class Generator:
         self.machine, self.frame = machine, frame
         self.made = machine.mark
         self.is_started = self.is_finished = False
+        self.resumed = 0  # how often
 
     def __iter__(self) -> "Generator":
         return self
@@ -63,6 +64,7 @@ class Generator:
             raise GiveUp("it misuses a generator")
         handled, self.is_started, self.is_finished = machine.handled, True, True
         frame.stack.append(value)
+        self.resumed += 1
         try:
             result = machine.run_nested(frame)
         except Raised as raised:
@@ -79,13 +81,15 @@ class Generator:
     @property
     def needs_closing(self) -> bool:
         """Whether dropping it would run some of its code."""
-        code, at = self.frame.code, self.frame.begun
-        if self.is_finished or (handler := code.handler(at)) is None:
-            return code.instructions[at - 1].op == "send" and not self.is_finished
-        return code.instructions[handler.target].op != "generator_error"
+        return not self.is_finished and self.frame.code.needs_closing(self.frame.begun)
 
 
 class Machine:
+    instructions: dict[str, Any]  # its methods, by name
+
+    def __init_subclass__(cls) -> None:
+        cls.instructions = {**cls.instructions, **vars(cls)}
+
     def __init__(self, objects: Objects, frames: list[Frame]) -> None:
         self.objects, self.frames = objects, frames
         self.handled: BaseException | None = None  # by the innermost `except` block
@@ -102,7 +106,7 @@ class Machine:
 
     def run(self, floor: int = 0, is_nested: bool = False) -> Any:
         """Go on until only `floor` frames are left. Gives what the last one returns or yields."""
-        frames = self.frames
+        frames, instructions = self.frames, self.instructions
         while True:
             frame = frames[-1]
             op, arg, _, _ = frame.code.instructions[frame.at]
@@ -114,7 +118,7 @@ class Machine:
                 if self.stop is not None and self.stop[0] == self.steps:
                     raise self.stop[1]
             try:
-                if not _INSTRUCTIONS[op](self, frame, arg):
+                if not instructions[op](self, frame, arg):
                     continue
             except Raised as raised:
                 if not self.objects.catches:
@@ -315,12 +319,19 @@ class Machine:
             frame.stack[-1 if VERSION >= 12 else -2 :] = (raised.error.value,)
             frame.at = jump.target
 
+    def loop(self, frame: Frame, _: None) -> None:
+        """Each turn of a loop starts here."""
+
     def jump(self, frame: Frame, jump: Jump) -> None:
         self._go(frame, jump.target)
 
     def branch(self, frame: Frame, jump: Jump) -> None:
         (value,) = self._top(frame, 1)
-        truth = value if type(value) is bool else self.objects.call(bool, (value,))
+        self.decide(
+            frame, jump, value if type(value) is bool else self.objects.call(bool, (value,))
+        )
+
+    def decide(self, frame: Frame, jump: Jump, truth: bool) -> None:
         jumps = truth is jump.option.startswith("TRUE")
         if not (jumps and jump.option.endswith("OR_POP")):
             frame.stack.pop()
@@ -384,7 +395,7 @@ class Machine:
         frame.stack[-1] = any(kind in type(error).__mro__ for kind in kinds)
 
 
-_INSTRUCTIONS: dict[str, Any] = dict(vars(Machine))
+Machine.instructions = dict(vars(Machine))
 
 
 def _require_no_finalizer(value: Any) -> None:

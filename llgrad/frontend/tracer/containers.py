@@ -300,6 +300,8 @@ def _slice(t: Context, *parts: Any) -> Any:
 
 @rule(range)
 def _range(t: Context, *bounds: Any) -> Any:
+    if any(map(is_number, bounds)):  # a graph would need a trace for each count
+        t.recorder.prefer_routine()
     return natively(range, *[index(t, bound) for bound in bounds])
 
 

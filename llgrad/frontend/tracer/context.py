@@ -1,5 +1,6 @@
 """What the rules for operations share: the state of one trace, and the table that holds them."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, GeneratorType
@@ -9,11 +10,13 @@ import numpy as np
 
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.graph.recorder import Recorder
+from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Generator, Machine
+from llgrad.frontend.report import Finding
 from llgrad.frontend.source import nans
 from llgrad.frontend.stops import Break, Raised
 from llgrad.frontend.tracer.heap import Heap, has_identity
-from llgrad.frontend.tracer.kinds import SIMPLE, is_atom, is_fixed
+from llgrad.frontend.tracer.kinds import SIMPLE, Origin, is_atom, is_fixed, origin
 from llgrad.numpy.base import SCALAR, Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,8 +50,8 @@ class Proxy:
 class Context(ABC):
     catches = True
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.heap = recorder, Heap(recorder)
+    def __init__(self, recorder: Recorder, heap: Heap | None = None) -> None:
+        self.recorder, self.heap = recorder, heap or Heap(recorder)
         self.source, self.tape = recorder.source, recorder.tape
         self.machine = Machine(self, [])
         self.touched = 0  # the machine's mark when a local object last changed
@@ -155,3 +158,12 @@ def natively(function: Any, /, *args: Any, **keywords: Any) -> Any:
         return function(*args, **keywords)
     except Exception as error:
         raise Raised(error.with_traceback(None)) from None
+
+
+def finding_at(frames: list[Frame], reason: str) -> Finding:
+    """A reason, with the innermost line of the user's own code."""
+    reason = re.sub(r"\ba (?=[aeioAEIO]|ndarray)", "an ", reason)  # before the name of a class
+    for frame in reversed(frames):
+        if origin(frame.scope.get("__name__")) in (Origin.USER, Origin.INSTALLED):
+            return Finding(reason, frame.code.source.co_filename, frame.line)
+    return Finding(reason)

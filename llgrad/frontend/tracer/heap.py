@@ -111,7 +111,7 @@ class Heap:
         """What the trace gets for a value from outside. `varies` makes a float a run-time one."""
         source, kind, name = self.source, type(value), self.fetch(expression, value)
         is_float = kind in FLOATS
-        if (is_float and varies) or ((is_float or kind is int) and self._varies(key, value)):
+        if (is_float and varies) or ((is_float or kind is int) and self.varies(key, value)):
             source.require_is(f"type({name})", kind)
             return self.tape.input(name, value)
         if is_atom(value) and not (kind is tuple and _may_vary(value)):
@@ -136,7 +136,7 @@ class Heap:
             self.paths[id(value)] = path
         return value
 
-    def _varies(self, key: Hashable, value: Any) -> bool:
+    def varies(self, key: Hashable, value: Any) -> bool:
         """A number is a constant until it has changed."""
         if len(seen := self._options.seen) > MAX_SEEN:
             seen.clear()

@@ -228,7 +228,7 @@ class Rebuilder:
         parts = _FUNCTION_PARTS if kind is FunctionType else ()
         for part in ("default_factory",) if issubclass(kind, defaultdict) else parts:
             lines.append(f"{name}.{part} = {self.name(getattr(value, part))}")
-        for slot in _slots(kind):
+        for slot in slots_of(kind):
             if (item := slot_value(slot, value)) is not MISSING:
                 if kind is Tensor:
                     lines.append(f"{name}.{slot.__name__} = {self.name(item)}")
@@ -246,7 +246,7 @@ def is_pythons(kind: type, base: type) -> bool:
     return all(is_mutable(x) for x in kind.__mro__ if x not in base.__mro__)
 
 
-def _slots(kind: type) -> list[Any]:
+def slots_of(kind: type) -> list[Any]:
     bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
     return [x for base in bases for x in vars(base).values() if type(x) is MemberDescriptorType]
 

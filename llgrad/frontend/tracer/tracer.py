@@ -36,7 +36,7 @@ from llgrad.frontend.tracer import (
 )
 from llgrad.frontend.tracer.attributes import bound, lookup
 from llgrad.frontend.tracer.context import RULES, Context, natively, rule
-from llgrad.frontend.tracer.heap import CONTAINERS
+from llgrad.frontend.tracer.heap import CONTAINERS, Heap
 from llgrad.frontend.tracer.kinds import (
     BUILTIN_METHODS,
     SIMPLE,
@@ -96,8 +96,8 @@ def is_entered(function: FunctionType, home: str, args: Sequence[Any]) -> bool:
 
 
 class Tracer(Context):
-    def __init__(self, recorder: Recorder, home: str) -> None:
-        super().__init__(recorder)
+    def __init__(self, recorder: Recorder, home: str, heap: Heap | None = None) -> None:
+        super().__init__(recorder, heap)
         self._home = home
         recorder.tracer = self.call
 

@@ -1,0 +1,241 @@
+"""What the rules of a routine's trace share."""
+
+import inspect
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from llgrad.frontend.graph.recorder import Recorder
+from llgrad.frontend.interpreter.frames import NULL
+from llgrad.frontend.loops.inputs import Inputs
+from llgrad.frontend.loops.values import ItemType, Limit, List, Mixed, NdArray, Scalar
+from llgrad.frontend.report import Finding
+from llgrad.frontend.source import same
+from llgrad.frontend.stops import Raised, Restart
+from llgrad.frontend.tracer.context import finding_at
+from llgrad.frontend.tracer.heap import Heap
+from llgrad.frontend.tracer.tracer import Tracer
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import UOp
+from llgrad.lower.control.arrays import Expander, graph_sources
+from llgrad.lower.control.builder import RoutineBuilder
+from llgrad.lower.control.facts import usual
+from llgrad.lower.control.memory import Block, View
+from llgrad.lower.control.routine import Statement
+from llgrad.ops.bounds import bounds
+from llgrad.ops.movement import inverse
+
+F = TypeVar("F", bound=Callable[..., Any])
+Site = tuple[Hashable, ...]  # each frame's code, and the instruction that it is at
+
+# A product of matrices with more terms than this is faster as a graph's packed kernel.
+LARGE_PRODUCT = 1 << 20
+
+# As the tracer's own RULES, and tried before them. A function may have several. Each but one
+# gives DECLINED, or doesn't take the arguments.
+LOOP_RULES: dict[int, list[Callable[..., Any]]] = {}
+DECLINED: Any = object()
+_ruled: list[Any] = []  # keeps those ids taken
+
+
+def loop_rule(*functions: Any) -> Callable[[F], F]:
+    def register(implementation: F) -> F:
+        _ruled.extend(functions)
+        for function in functions:
+            LOOP_RULES.setdefault(id(function), []).append(implementation)
+        return implementation
+
+    return register
+
+
+def takes(rule: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """Whether a rule's parameters fit a call."""
+    least, most = _arity(rule)
+    if not keywords:
+        return least <= len(args) <= most
+    try:
+        inspect.signature(rule).bind(None, *args, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+@cache
+def _arity(rule: Any) -> tuple[int, float]:
+    parameters = [*inspect.signature(rule).parameters.values()][1:]
+    places = [x for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+    is_open = any(x.kind is x.VAR_POSITIONAL for x in parameters)
+    return sum(x.default is x.empty for x in places), math.inf if is_open else len(places)
+
+
+@dataclass
+class LoopLesson:
+    """What earlier passes over a loop have found."""
+
+    forms: dict[Hashable, Any] = field(default_factory=dict)  # of the values that it changes
+    is_unrolled: bool = False  # its body needs a real counter
+    is_peeled: bool = False  # its first turn changes the structure of a value
+    overlaps: bool = False  # an array that it carries may be another
+    obstacle: str = ""  # why it is unrolled
+
+
+@dataclass
+class Lessons:
+    """What the tries at one routine have found."""
+
+    loops: dict[Site, LoopLesson] = field(default_factory=dict)
+    lists: dict[Hashable, ItemType] = field(default_factory=dict)  # by where they are made
+    careful_writes: set[Site] = field(default_factory=set)  # whose source is used afterwards
+    tags: list[Any] = field(default_factory=list)  # a kind of number, or a constant in a tuple
+    has_loops: bool = False
+
+    def tag(self, option: Any) -> int:
+        for code, known in enumerate(self.tags):
+            if known is option or (type(known) is type(option) is tuple and _same(known, option)):
+                return code
+        self.tags.append(option)
+        return len(self.tags) - 1
+
+
+def _same(a: tuple[Any], b: tuple[Any]) -> bool:
+    return a[0] is b[0] or (type(a[0]) in (str, bytes) and same(a[0], b[0]))
+
+
+class Listed(NamedTuple):
+    """An array that has gone into a list, or has come out of one."""
+
+    block: Block
+    earlier_writes: int
+    loop: int  # the number of the innermost that was open
+    identity: Any
+
+
+class LoopContext(Tracer):
+    def __init__(self, recorder: Recorder, home: str, lessons: Lessons, heap: Heap) -> None:
+        super().__init__(recorder, home, heap)
+        self.lessons = lessons
+        self.builder = RoutineBuilder(bounds, self.finding)
+        self.inputs = Inputs(self.heap, self.builder)
+        self.expander = Expander(self.builder, self.inputs.constant)
+        self.regions = 0  # how many loops and branches on data are open
+        self.open_loops: list[int] = []  # their numbers
+        self.prologue: list[Statement] = []
+        self.flag_read_at = -100  # the step at which a bool last came from an object
+        self.writes: list[Block] = []  # those that the user's code writes to, in order
+        self.packed: dict[int, NdArray] = {}  # by the id of an outside list of numbers
+        self.list_sites: dict[int, tuple[Site, Any]] = {}  # where each real list was made
+        self.additions: dict[int, List] = {}  # by the id of the outside list that they go to
+        self.list_memory: Block | None = None  # stands for the items of every list
+        self.listed: list[Listed] = []
+        self.keeps_listed_arrays = False
+        self.generators: list[tuple[str, Any]] = []  # of random numbers, with the guard's names
+        self.streams: dict[int, Any] = {}  # by their ids
+        self.prefers_graph = False  # whether it has work at which a graph is faster
+        self._pending = weakref.WeakValueDictionary[int, NdArray]()
+        self._numbers = itertools.count()
+
+    def finding(self, reason: str) -> Finding:
+        return finding_at(self.machine.frames, reason)
+
+    @property
+    def site(self) -> Site:
+        return tuple([(frame.code, frame.begun) for frame in self.machine.frames])
+
+    def integer(self, size: Size) -> Any:
+        """An index as a Python int."""
+        return size if isinstance(size, int) else Scalar(int, self.builder.value(size))
+
+    def bound(self, value: Any) -> Any:
+        """A variable's value, which it must have."""
+        if value is NULL:
+            raise Raised(UnboundLocalError())
+        if type(value) is not Mixed or all(x is not NULL for x in value.options.values()):
+            return value
+        self.builder.check(value.tag.ne(self.lessons.tag((NULL,))), "a variable has no value")
+        return value.only(lambda _, option: option is not NULL)
+
+    def note_changing(self, value: Any) -> None:
+        """A real list's length depends on data. Start again, if that gives it a proxy."""
+        if id(value) in self.list_sites:
+            self.lessons.lists[self.list_sites[id(value)][0]] = ItemType()
+            raise Restart
+
+    # Arrays
+
+    def array(self, value: Any) -> NdArray:
+        """The proxy for an ndarray, or the proxy itself."""
+        array: NdArray = value if type(value) is NdArray else self.inputs.array(value)
+        self.uses_numpy = True
+        if array.spent_at is not None:
+            if array.masked is not None:
+                raise Limit("it keeps the result of indexing by a mask")
+            self.lessons.careful_writes.add(array.spent_at)
+            raise Restart
+        return array
+
+    def pending(self, array: NdArray) -> NdArray:
+        self._pending[next(self._numbers)] = array
+        return array
+
+    def view(self, value: Any) -> View:
+        """An array's memory. A pending one is computed now."""
+        array = self.array(value)
+        if array.view is None:
+            order = array.order or range(len(array.shape))
+            assert array.node is not None
+            self.note_work(array.node)
+            array.view, array.node = self.expander.stored(array.node).permuted(inverse(order)), None
+        return array.view
+
+    def note_work(self, root: UOp) -> None:
+        for node in toposort(root, sources=graph_sources):
+            if node.op is Op.REDUCE and (product := node.src[0]).op is Op.MUL:
+                counts = [usual(numel(x.shape)) for x in (product, *product.src)]
+                self.prefers_graph |= counts[0] > max(LARGE_PRODUCT, 8 * max(counts[1:]))
+
+    def settle_arrays(self, block: Block | None = None, sources: tuple[Any, ...] = ()) -> None:
+        """Compute pending arrays: all before a branch, or those that read a block before a write.
+
+        The write's own `sources` are seldom used again, and so are left.
+        """
+        if not any(x.view is None and x.spent_at is None for x in self._pending.values()):
+            return
+        self.drop_dead_arrays()
+        named = {id(value) for frame in self.machine.frames for value in frame.slots}
+        spared = {id(x) for x in sources if id(x) not in named}
+        for key, array in list(self._pending.items()):
+            if array.view is None and array.spent_at is None:
+                if block is not None and not self._reads(array, block):
+                    continue
+                is_spared = id(array) in spared and self.site not in self.lessons.careful_writes
+                if array.masked is not None or is_spared:
+                    array.spent_at = self.site
+                else:
+                    self.view(array)
+            del self._pending[key]
+
+    def _reads(self, array: NdArray, block: Block) -> bool:
+        masked: Any = array.masked
+        nodes = [array.node] if array.node is not None else [x.uop for x in masked._selection]
+        return any(self.expander.reads(node, block) for node in nodes)
+
+    def drop_dead_arrays(self) -> None:
+        for frame in self.machine.frames:
+            for slot, value in enumerate(frame.slots):
+                is_pending = type(value) is NdArray and value.view is None
+                places = frame.begun, frame.at  # the first counts both ways on from a branch
+                if is_pending and not any(frame.code.is_live(slot, at) for at in places):
+                    frame.slots[slot] = None
+
+    def write(self, view: View, node: UOp, sources: tuple[Any, ...] = ()) -> None:
+        self.settle_arrays(view.block, sources)
+        self.touch()
+        self.writes.append(view.block)
+        self.note_work(node)
+        self.expander.assign(view, node)

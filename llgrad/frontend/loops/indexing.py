@@ -1,0 +1,190 @@
+"""Subscripts of arrays: an element is a load or a store, and a slice is a view."""
+
+import operator
+from typing import Any
+
+from llgrad.frontend.loops import calls
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.forms import lift
+from llgrad.frontend.loops.scalars import as_element, as_index, is_integer
+from llgrad.frontend.loops.values import (
+    SOME_VIEW,
+    Limit,
+    Mixed,
+    NdArray,
+    Scalar,
+    is_ndarray,
+    is_real,
+    options_of,
+)
+from llgrad.frontend.stops import Break
+from llgrad.ir.dtype import BOOL, INT64, UINT64
+from llgrad.ir.index import ceil_div, high, low
+from llgrad.ir.ops import Op, Size
+from llgrad.lower.control.arrays import as_leaf
+from llgrad.lower.control.builder import negation
+from llgrad.lower.control.facts import with_fact
+from llgrad.lower.control.memory import View
+from llgrad.ops.movement import expand
+
+BAD_INDEX = "an index is out of range"
+_WHOLE = slice(None)
+
+
+def position(t: LoopContext, index: Size, extent: Size) -> Size:
+    """A subscript as a place in an axis, which is checked."""
+    builder = t.builder
+    if builder.proves(-index - 1):
+        index += extent
+    elif not builder.proves(index):
+        value, top = builder.value(index), max(high(extent) - 1, 0)
+        value = (value < 0).where(value + builder.value(extent), value)
+        builder.check(value.cast(UINT64) < builder.value(extent).cast(UINT64), BAD_INDEX)
+        return _known_below(t, builder.atom(value, 0, top), extent)
+    builder.check(builder.at_most(0, index), BAD_INDEX)
+    builder.check(negation(builder.at_most(extent, index)), BAD_INDEX)
+    return index
+
+
+def _known_below(t: LoopContext, size: Size, limit: Size) -> Size:
+    t.builder.facts = with_fact(t.builder.facts, limit - 1 - size)
+    return size
+
+
+def _end(t: LoopContext, value: Any, extent: Size, first: int) -> Size:
+    """An end of a slice, within [first, extent + first]."""
+    builder, index = t.builder, as_index(t, value)
+    if builder.proves(-index - 1):
+        return builder.greatest(index + extent, first)
+    if builder.proves(index):
+        return builder.least(index, extent + first)
+    node = builder.value(index)
+    node = (node < 0).where(node + builder.value(extent), node).apply(Op.MAX, first)
+    atom = builder.atom(
+        node.apply(Op.MIN, builder.value(extent + first)), first, high(extent) + first
+    )
+    return _known_below(t, atom, extent + first + 1)
+
+
+def sliced(t: LoopContext, item: slice, extent: Size) -> tuple[Size, Size, Size]:
+    """The start, the step and the length."""
+    step = 1 if item.step is None else as_index(t, item.step)
+    if step == 0:
+        raise Break("a slice whose step is 0")
+    is_forward = high(step) > 0
+    if not isinstance(step, int):
+        ends = (1, 2**31) if is_forward else (-(2**31), -1)
+        step = t.builder.within(step, *ends, "a slice's step has the other sign")
+    first, defaults = (0, (0, extent)) if is_forward else (-1, (extent - 1, -1))
+    start, stop = (
+        end if value is None else _end(t, value, extent, first)
+        for value, end in zip((item.start, item.stop), defaults)
+    )
+    distance = t.builder.greatest(stop - start if is_forward else start - stop, 0)
+    return start, step, ceil_div(distance, step if is_forward else -step)
+
+
+def _is_integer(t: LoopContext, item: Any) -> bool:
+    numbers = [lift(t, x) for x in options_of(item) if is_real(x)]
+    return bool(numbers) and all(is_integer(x) and x.node.dtype != BOOL for x in numbers)
+
+
+def _items(key: Any, rank: int) -> list[Any]:
+    """With the axes that an ellipsis stands for written out."""
+    items = list(key) if type(key) is tuple else [key]
+    dots = [at for at, item in enumerate(items) if item is ...]
+    spare = rank - sum(item is not None and item is not ... for item in items)
+    if spare < 0 or dots[1:]:
+        raise Break("too many indices for an array")
+    at = dots[0] if dots else len(items)
+    return [*items[:at], *[_WHOLE] * spare, *items[at + 1 :]]
+
+
+def subview(t: LoopContext, view: View, items: list[Any]) -> View:
+    """There is an item for each axis: an integer or a slice. None adds an axis."""
+    starts: list[Size] = []
+    shape, steps = list[Size](), list[Any]()
+    for item in items:
+        if item is None:
+            shape.append(1)
+            steps.append((0,) * len(view.first))
+        elif type(item) is slice:
+            start, step, length = sliced(t, item, view.shape[len(starts)])
+            shape.append(length)
+            steps.append(tuple([x * step for x in view.steps[len(starts)]]))
+            starts.append(start)
+        else:
+            starts.append(position(t, as_index(t, item), view.shape[len(starts)]))
+    return View(view.layout, tuple(shape), view.element(starts).subscripts, tuple(steps))
+
+
+def _basic(t: LoopContext, array: NdArray, key: Any) -> tuple[View, bool] | None:
+    """The view for a subscript with no arrays in it, and whether that names one element."""
+    given = key if type(key) is tuple else (key,)
+    if not all(x is None or x is ... or type(x) is slice or _is_integer(t, x) for x in given):
+        return None
+    view = subview(t, t.view(array), _items(key, len(array.shape)))
+    return view, not view.shape and not any(item is ... for item in given)
+
+
+def _advanced(t: LoopContext, array: NdArray, key: Any) -> tuple[NdArray, Any]:
+    """The subscript as `llgrad.numpy` takes it: its slices are done, and its ints are NumPy's."""
+    if type(key) is not tuple:
+        return array, key
+    if any(type(x) is slice and not _is_fixed_slice(x) for x in key) or _has_sizes(array):
+        arrays = [t.array(x) for x in key if is_ndarray(x)]
+        if any(x.dtype == BOOL and len(x.shape) > 1 for x in arrays):
+            raise Limit("a mask of several axes beside a slice")
+        items = [x for x in _items(key, len(array.shape)) if x is not None]
+        slices = [x if type(x) is slice else _WHOLE for x in items]
+        array = NdArray(subview(t, t.view(array), slices), is_writable=array.is_writable)
+        key = tuple([_WHOLE if type(x) is slice else x for x in key])
+    return array, tuple([_as_numpy_int(t, x) if type(x) in (Scalar, Mixed) else x for x in key])
+
+
+def _as_numpy_int(t: LoopContext, value: Any) -> Scalar:
+    return Scalar(INT64.type, t.builder.value(as_index(t, value)))
+
+
+def _is_fixed_slice(item: slice) -> bool:
+    return all(x is None or type(x) is int for x in (item.start, item.stop, item.step))
+
+
+def _has_sizes(array: NdArray) -> bool:
+    return any(low(n) != high(n) for n in array.shape)
+
+
+@loop_rule(operator.getitem)
+def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
+    if not is_ndarray(container):
+        return DECLINED
+    array = t.array(container)
+    if (found := _basic(t, array, key)) is None:
+        return calls.call(t, operator.getitem, _advanced(t, array, key), aligns=calls.align_mask)
+    view, is_element = found
+    if is_element:
+        return Scalar(view.dtype.type, t.builder.load(view.element(())))
+    return NdArray(view, is_writable=array.is_writable, identity=SOME_VIEW)
+
+
+@loop_rule(operator.setitem)
+def _set(t: LoopContext, container: Any, key: Any, value: Any, /) -> Any:
+    if not is_ndarray(container):
+        return DECLINED
+    if not (array := t.array(container)).is_writable:
+        raise Break("a write to a read-only array")
+    if (found := _basic(t, array, key)) is None:
+        operands = (*_advanced(t, array, key), value)
+        return calls.call(t, operator.setitem, operands, aligns=calls.align_mask)
+    view, is_element = found
+    if is_real(value) or type(value) is Mixed:
+        node = as_element(t, value, view.dtype)
+        return t.write(view, expand(as_leaf(node), view.shape))
+    if type(value) is NdArray and value.view == view:
+        return None  # `a[key] += b` has already written through the view
+    if is_element:
+        raise Limit("a sequence for one element")
+    items = t.heap.view(value) if type(value) in (tuple, list) else ()
+    if items and view.shape == (len(items),) and all(is_real(x) or type(x) is Mixed for x in items):
+        value = [Scalar(view.dtype.type, as_element(t, x, view.dtype)) for x in items]
+    return calls.call(t, operator.setitem, (NdArray(view), ..., value), aligns=calls.align_axes)

@@ -1,0 +1,211 @@
+"""Iterators whose k-th item can be computed from k, and so can drive a compiled loop."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.graph.numbers import is_number
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.scalars import as_index, is_dynamic
+from llgrad.frontend.loops.values import Limit, List, Value, is_ndarray
+from llgrad.frontend.stops import Break
+from llgrad.frontend.tracer.iterators import Cursor
+from llgrad.ir.index import ceil_div, high, low, product, unravel
+from llgrad.ir.ops import Size
+
+FAR = 2**61  # the ends of a range are within this, so that its length can't overflow
+_TOO_FAR = "a range is too long"
+
+
+@dataclass(eq=False)
+class Range(Value):
+    """A range, some of whose numbers are known only at run time."""
+
+    start: Size
+    stop: Size
+    step: Size
+    count: Size  # which may be negative
+    arguments: tuple[Any, ...]
+    kind = range
+
+    def recipe(self) -> tuple[Any, ...]:
+        return range, *self.arguments
+
+
+class Indexed(Cursor):
+    """`item(k)` gives any of its items. With no `count`, `has_item(k)` says where it ends."""
+
+    def __init__(
+        self,
+        t: LoopContext,
+        count: Size | None,
+        item: Callable[[Size], Any],
+        kind: type,
+        recipe: tuple[Any, ...] | None,
+        has_item: Callable[[Size], Any] | None = None,
+    ) -> None:
+        self.count, self.item, self.has_item, self.parts = count, item, has_item, list[Indexed]()
+        again = lambda taken: None if recipe is None or taken == -1 else (_advanced, taken, *recipe)
+        super().__init__(t, self._in_order(t), kind, again)
+
+    def _in_order(self, t: LoopContext) -> Iterator[Any]:
+        while True:
+            at, count = self._count, self.count
+            if at < 0 or (count is None and self.has_item is not None):
+                raise Limit("it takes an item from an iterator that a loop uses")
+            if count is not None and not t.builder.proves(count - at - 1):
+                if t.builder.proves(at - count):
+                    return
+                raise Limit("it needs the length of a sequence")
+            for part in self.parts:
+                next(part)
+            yield self.item(at)
+
+    @property
+    def taken(self) -> int:
+        return self._count
+
+    def spend(self) -> None:
+        """A loop has taken some of its items, and nothing knows how many."""
+        self._count = -1
+        for part in self.parts:
+            part.spend()
+
+
+def _advanced(taken: int | None, function: Any, *args: Any) -> Any:
+    iterator = function(*args)
+    for _ in itertools.islice(iterator, taken):
+        pass
+    return iterator
+
+
+def as_range(t: LoopContext, *args: Any) -> Range:
+    sizes = [t.builder.within(as_index(t, x), -FAR, FAR, _TOO_FAR) for x in args]
+    start, stop, step = (0, *sizes, 1) if len(sizes) == 1 else (*sizes, 1)[:3]
+    is_forward = high(step) > 0
+    ends = (1, FAR) if is_forward else (-FAR, -1)
+    step = t.builder.within(step, *ends, "a step has the other sign")
+    count = ceil_div(stop - start, step) if is_forward else ceil_div(start - stop, -step)
+    return Range(start, stop, step, count, args)
+
+
+@loop_rule(range)
+def _range(t: LoopContext, *args: Any) -> Any:
+    is_varying = any(is_dynamic(x) or is_number(x) for x in args)
+    return as_range(t, *args) if is_varying and len(args) <= 3 else DECLINED
+
+
+def _range_item(t: LoopContext, numbers: Range, k: Size) -> Any:
+    size, ends = numbers.start + numbers.step * k, (numbers.start, numbers.stop)
+    if max(-low(size), high(size)) > 2 * FAR:  # its terms are large, though their sum isn't
+        size = t.builder.atom(t.builder.value(size), min(map(low, ends)), max(map(high, ends)))
+        if low(numbers.step) > 0:
+            t.builder.assume(t.builder.value(size) < t.builder.value(numbers.stop))
+            t.builder.assume(t.builder.value(size) >= t.builder.value(numbers.start))
+    return t.integer(size)
+
+
+@loop_rule(len)
+def _length(t: LoopContext, value: Any, /) -> Any:
+    return t.integer(t.builder.greatest(value.count, 0)) if type(value) is Range else DECLINED
+
+
+def _sequence(t: LoopContext, value: Any) -> tuple[Size, Callable[[Size], Any]] | None:
+    if type(value) is range and max(map(abs, (value.start, value.stop, value.step))) <= FAR:
+        value = as_range(t, value.start, value.stop, value.step)
+    if type(value) is Range:
+        return value.count, lambda k: _range_item(t, value, k)
+    if is_ndarray(value):
+        count = as_index(t, t.call(len, (value,)))
+        t.view(value)
+        return count, lambda k: t.call(operator.getitem, (value, t.integer(k)))
+    return None
+
+
+def _start(function: Any) -> None:
+    @loop_rule(function)
+    def start(t: LoopContext, value: Any = None, /, *others: Any) -> Any:
+        if type(value) is Indexed and function is iter and not others:
+            return value
+        if others or (found := _sequence(t, value)) is None:
+            return DECLINED
+        count, item = found
+        kind = type(function(range(0) if t.type_of(value) is range else np.empty(0)))
+        ordered = item if function is iter else lambda k: item(count - 1 - k)
+        return Indexed(t, count, ordered, kind, (function, value))
+
+
+_start(iter)
+_start(reversed)
+
+
+@loop_rule(next)
+def _next(t: LoopContext, iterator: Any, /, *default: Any) -> Any:
+    if type(iterator) is not Indexed:
+        return DECLINED
+    t.touch()
+    if (item := next(iterator, DECLINED)) is DECLINED and not default:
+        raise Break("an iterator that has ended")
+    return default[0] if item is DECLINED else item
+
+
+def _parts(t: LoopContext, iterables: Any) -> list[Indexed] | None:
+    """Their iterators, if each is new and of this kind."""
+    kinds = range, Range, List, Indexed, list, tuple
+    if not all(type(x) in kinds or is_ndarray(x) for x in iterables):
+        return None
+    parts = [t.call(iter, (x,)) for x in iterables]
+    are_new = all(type(x) is Indexed and not x.taken for x in parts)
+    return parts if are_new and len({*map(id, parts)}) == len(parts) else None
+
+
+@loop_rule(enumerate)
+def _enumerate(t: LoopContext, iterable: Any, start: Any = 0) -> Any:
+    if (parts := _parts(t, [iterable])) is None:
+        return DECLINED
+    (part,), first = parts, t.builder.within(as_index(t, start), -FAR, FAR, _TOO_FAR)
+    item = lambda k: (t.integer(first + k), part.item(k))
+    numbered = Indexed(t, part.count, item, enumerate, None, part.has_item)
+    numbered.parts = parts
+    return numbered
+
+
+@loop_rule(zip)
+def _zip(t: LoopContext, *iterables: Any, strict: Any = False) -> Any:
+    if not iterables or (parts := _parts(t, iterables)) is None:
+        return DECLINED
+    counts = [part.count for part in parts if part.count is not None]
+    if len(counts) < len(parts):
+        raise Limit("a zip of a list whose length changes")
+    count = reduce(t.builder.least, counts)
+    for other in counts if t.concrete(strict) else ():
+        t.builder.check(t.builder.at_most(other, t.builder.greatest(count, 0)), "lengths differ")
+    zipped = Indexed(t, count, lambda k: tuple([part.item(k) for part in parts]), zip, None)
+    zipped.parts = parts
+    return zipped
+
+
+@loop_rule(np.ndindex)
+def _points(t: LoopContext, *shape: Any) -> Any:
+    given = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
+    extents = tuple([t.builder.within(as_index(t, n), 0, 2**31, _TOO_FAR) for n in given])
+    if high(count := product(extents)) > FAR:
+        raise Limit("np.ndindex of so many points")
+    item = lambda k: tuple(map(t.integer, unravel(k, extents) if count != 0 else extents))
+    return Indexed(t, count, item, np.ndindex, (np.ndindex, *given))
+
+
+@loop_rule(itertools.count)
+def _count(t: LoopContext, start: Any = 0, step: Any = 1) -> Any:
+    if not (type(start) is type(step) is int and abs(start) <= FAR and 0 < abs(step) < 64):
+        return DECLINED
+    numbers = as_range(t, start, FAR if step > 0 else -FAR, step)
+    item = lambda k: _range_item(t, numbers, k)
+    return Indexed(t, numbers.count, item, itertools.count, (itertools.count, start, step))

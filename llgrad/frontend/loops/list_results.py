@@ -1,0 +1,78 @@
+"""The real lists that a routine's lists become, once it has run."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llgrad.frontend.loops import forms, lists
+from llgrad.frontend.loops.context import LoopContext
+from llgrad.frontend.loops.forms import Mismatch, Structure
+from llgrad.frontend.loops.lists import DATA, END, START, WORD
+from llgrad.frontend.loops.values import FRESH, List
+from llgrad.ir.dtype import POINTER, DType
+from llgrad.ir.index import low
+from llgrad.ir.ops import Size
+from llgrad.ir.uop import UOp
+from llgrad.lower.control.memory import Block, origins, row_major
+
+
+def require_own_items(t: LoopContext, returned: list[Block]) -> None:
+    """A list holds copies of its arrays, so nothing may tell them from the originals."""
+    for block, earlier_writes, loop, identity in t.listed:
+        sources = {y for x in origins(block) for y in (x, *x.overlaps)}
+        is_own = block.number > loop and not block.sources  # made in the turn that lists it
+        for at, written in enumerate(t.writes):
+            is_filling = written is block and at < earlier_writes and is_own
+            if not is_filling and sources.intersection(origins(written)):
+                raise Mismatch("it writes to an array that a list holds")
+        is_new = is_own and type(identity) is int and identity == FRESH
+        is_shared = any(sources.intersection(origins(other)) for other in returned)
+        is_twice = sum(other.block is block for other in t.listed) > 1
+        if t.keeps_listed_arrays and (not is_new or is_shared or is_twice):
+            raise Mismatch("it keeps a list that holds an array with another name")
+
+
+def decoder(t: LoopContext, items: List) -> "tuple[Decoder, list[UOp | Size]]":
+    """What makes the real list, and the address and the two ends of its rows."""
+    parts = dict(items.type.parts)
+    structures = [x for x in parts.values() if type(x) is Structure]
+    t.keeps_listed_arrays |= any(x.kind is np.ndarray for x in structures)
+    address = t.builder.load(lists.header_word(items, DATA, POINTER))
+    ends = [lists.header_size(t, items, word) for word in (START, END)]
+    fields, words = lists.fields_of(t, items.type)
+    return Decoder(items.kind, parts, fields, words, list(t.lessons.tags)), [address, *ends]
+
+
+class Decoder(NamedTuple):
+    kind: type
+    parts: dict[Any, Any]
+    fields: dict[Any, list[tuple[int, DType]]]
+    words: int  # in a row
+    tags: list[Any]
+
+    def __call__(self, memory: dict[int, Any], address: int, start: int, end: int) -> Any:
+        if end == start:
+            return self.kind()
+        rows = memory[address][start * self.words * WORD :]
+        return self.kind(self._column((), rows, end - start))
+
+    def _column(self, path: Any, rows: Any, count: int) -> list[Any]:
+        """One part of each item."""
+        part = self.parts[path]
+        if type(part) is not Structure:
+            registers = [self._field(rows, *x, (count,)).tolist() for x in self.fields[path]]
+            codes = registers[0] if part.tags[1:] else part.tags * count
+            pairs = zip(map(self.tags.__getitem__, codes), registers[-1] if registers else codes)
+            return [tag[0] if type(tag) is tuple else tag(number) for tag, number in pairs]
+        if part.kind is np.ndarray:
+            (word, dtype), shape = self.fields[path][0], (count, *part.details[1])
+            return [row.copy() for row in self._field(rows, word, dtype, shape)]
+        width = 2 if part.kind is complex else part.details
+        columns = [self._column((*path, k), rows, count) for k in range(width)]
+        if part.kind is complex:
+            return list(map(forms.complex_of, *columns))
+        return [tuple.__new__(part.kind, x) for x in (zip(*columns) if width else [()] * count)]
+
+    def _field(self, rows: Any, word: int, dtype: DType, shape: tuple[int, ...]) -> Any:
+        strides = [self.words * WORD, *[dtype.itemsize * low(x) for x in row_major(shape[1:])]]
+        return np.ndarray(shape, dtype, rows, word * WORD, strides)

@@ -1,0 +1,361 @@
+"""Lists and deques whose lengths or subscripts depend on data.
+
+One starts as a real list. Once that proves too little, the trace starts again, and makes it in
+memory: a header, and a row of words for each item. Its items must all have one structure.
+"""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.loops import forms
+from llgrad.frontend.loops.context import DECLINED, Listed, LoopContext, loop_rule
+from llgrad.frontend.loops.forms import Form, Structure
+from llgrad.frontend.loops.indexing import position
+from llgrad.frontend.loops.iteration import Indexed
+from llgrad.frontend.loops.scalars import as_index, is_dynamic
+from llgrad.frontend.loops.values import ItemType, Limit, List, NdArray, dtype_of, is_ndarray
+from llgrad.frontend.stops import Restart
+from llgrad.frontend.tracer.iterators import items_of
+from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
+from llgrad.ir.index import product
+from llgrad.ir.ops import Size
+from llgrad.lower.control.builder import MAX_EXTENT
+from llgrad.lower.control.facts import with_fact
+from llgrad.lower.control.memory import Block, Element, Layout, View, row_major, whole
+from llgrad.lower.control.routine import Allocate, Reserve
+
+DATA, END, START = 0, 2, 3  # words of the header. The rows from START to END are in use
+WORD = 8
+MAX_WRITTEN_OUT = 256  # items of a new list that aren't all the same
+
+
+def note_new(t: LoopContext, items: Any) -> Any:
+    """A list or a deque that has just been made, or its proxy if it needs one."""
+    if getattr(items, "maxlen", None) is not None:
+        return items
+    if t.site not in t.lessons.lists:
+        t.list_sites[id(items)] = t.site, items
+        return items
+    made = _empty(t, t.site, type(items))
+    if len(items) > 1 and all(x is items[0] for x in items):
+        _repeat(t, made, items[0], len(items))
+    elif len(items) > MAX_WRITTEN_OUT:
+        raise Limit("it changes a long list in a loop")
+    else:
+        _extend(t, made, items)
+    return made
+
+
+def _empty(t: LoopContext, site: Hashable, kind: type) -> List:
+    header = t.builder.block(t.builder.temporary(POINTER))
+    t.builder.emit(Allocate(header, None))
+    made = List(header, t.lessons.lists.setdefault(site, ItemType()).shared, kind)
+    _set(t, made, START, 0)
+    _set(t, made, END, 0)
+    return made
+
+
+# Memory
+
+
+def header_word(items: List, number: int, dtype: DType = INT64) -> Element:
+    return Element(Layout(items.header, dtype, 0, (1,)), (number,))
+
+
+def header_size(t: LoopContext, items: List, number: int) -> Size:
+    if number == START and not items.type.is_queue:
+        return 0
+    return t.builder.atom(t.builder.load(header_word(items, number)), 0, MAX_EXTENT)
+
+
+def _set(t: LoopContext, items: List, number: int, size: Size) -> None:
+    t.touch()
+    t.builder.store(header_word(items, number), t.builder.value(size))
+
+
+def length(t: LoopContext, items: List) -> Size:
+    count = header_size(t, items, END) - header_size(t, items, START)
+    t.builder.facts = with_fact(t.builder.facts, count)
+    return count
+
+
+def _data(t: LoopContext, items: List) -> Block:
+    if t.list_memory is None:
+        t.list_memory = t.builder.block(t.inputs.word("0", 0, POINTER))
+    return t.builder.block(t.builder.load(header_word(items, DATA, POINTER)), t.list_memory)
+
+
+def fields_of(t: LoopContext, kind: ItemType) -> tuple[dict[Any, list[tuple[int, DType]]], int]:
+    """For each leaf, the word and the dtype of each of its registers. Also a row's words."""
+    fields, words = {}, 0
+    for path, part in kind.parts.items():
+        if type(part) is Form:
+            fields[path] = list(enumerate(forms.dtypes_of(t, part), words))
+            words += len(fields[path])
+        elif part.kind is np.ndarray:
+            fields[path] = [(words, part.details[0])]
+            words += -(-product(part.details[1]) * part.details[0].itemsize // WORD)
+    return fields, max(words, 1)
+
+
+def _rows(t: LoopContext, items: List, word: int, dtype: DType, shape: Any = ()) -> View:
+    """One field of all of the items."""
+    row, each = fields_of(t, items.type)[1] * WORD // dtype.itemsize, WORD // dtype.itemsize
+    offset = header_size(t, items, START) * row + word * each
+    layout = Layout(_data(t, items), dtype, offset, (row, *row_major(shape)))
+    return whole(layout, (length(t, items), *shape))
+
+
+def _item_view(rows: View, at: Size) -> View:
+    return View(rows.layout, rows.shape[1:], (at, *rows.first[1:]), rows.steps[1:])
+
+
+# Items
+
+
+def _leaves(t: LoopContext, value: Any, path: Any = ()) -> dict[Any, Any]:
+    """As `forms.leaves_of`, but an array is one leaf."""
+    if is_ndarray(value):
+        return {path: t.array(value)}
+    if type(value) is not tuple:
+        return forms.leaves_of(t, value, path)
+    leaves = {path: Structure(tuple, len(value))}
+    for at, part in enumerate(value):
+        leaves |= _leaves(t, part, (*path, at))
+    return leaves
+
+
+def _part(t: LoopContext, leaf: Any) -> Form | Structure:
+    if type(leaf) is NdArray:
+        shape = tuple([t.inputs.specialized(n) for n in leaf.shape])
+        if None in shape or leaf.order:
+            raise Limit("a list holds arrays of different shapes")
+        return Structure(np.ndarray, (leaf.dtype, shape))
+    if type(leaf) is Structure and leaf.kind is list:
+        raise Limit("a list holds lists")
+    return leaf if type(leaf) is Structure else forms.form_of(t, leaf).unbounded()
+
+
+def _admit(t: LoopContext, kind: ItemType, leaves: dict[Any, Any]) -> None:
+    parts = {path: _part(t, leaf) for path, leaf in leaves.items()}
+    forms.require_alike(kind.parts or parts, parts)
+    has_grown = False
+    for path, part in kind.parts.items():
+        if type(part) is Form:
+            parts[path] |= part  # type: ignore[operator]
+            has_grown |= not forms.holds(t, part, parts[path])  # type: ignore[arg-type]
+    kind.parts = parts
+    if has_grown:
+        raise Restart
+
+
+def _write(t: LoopContext, items: List, at: Size, leaves: dict[Any, Any]) -> None:
+    for path, fields in fields_of(t, items.type)[0].items():
+        if type(leaf := leaves[path]) is NdArray:
+            source = t.view(leaf)
+            loop = max(t.open_loops, default=-1)
+            t.listed.append(Listed(source.block, len(t.writes), loop, leaf.identity))
+            view = _item_view(_rows(t, items, *fields[0], items.type.parts[path].details[1]), at)
+            t.write(view, t.expander.read(source._replace(shape=view.shape)))
+            continue
+        registers, needs = forms.pack(t, items.type.parts[path], leaf)
+        t.builder.check(needs, forms.MISFIT)
+        for field, register in zip(fields, registers):
+            t.builder.store(_rows(t, items, *field).element([at]), register)
+
+
+def _read(t: LoopContext, items: List, at: Size) -> Any:
+    if not (leaves := dict(items.type.parts)):
+        raise Limit("it reads from a list before it shows what the items are")
+    for path, fields in fields_of(t, items.type)[0].items():
+        if type(part := leaves[path]) is Form:
+            registers = [t.builder.load(_rows(t, items, *field).element([at])) for field in fields]
+            leaves[path] = forms.unpack(t, part, registers)
+        else:
+            view = _item_view(_rows(t, items, *fields[0], part.details[1]), at)
+            leaves[path] = NdArray(t.expander.stored(t.expander.read(view)))
+            t.listed.append(Listed(leaves[path].view.block, 0, MAX_EXTENT, None))
+    return forms.from_leaves(t, leaves)
+
+
+def _grow(t: LoopContext, items: List, leaves: dict[Any, Any], count: Size) -> Size:
+    """Add rows for items like this one. Gives the place of the first."""
+    _admit(t, items.type, leaves)
+    t.settle_arrays(_data(t, items))
+    first, end = length(t, items), header_size(t, items, END) + count
+    t.builder.emit(Reserve(items.header, end * (WORD * fields_of(t, items.type)[1])))
+    _set(t, items, END, end)
+    return first
+
+
+def _append(t: LoopContext, items: List, value: Any) -> None:
+    leaves = _leaves(t, value)
+    _write(t, items, _grow(t, items, leaves, 1), leaves)
+
+
+def _extend(t: LoopContext, items: List, values: Any) -> None:
+    for value in list(items_of(t, values)):
+        _append(t, items, value)
+
+
+def _repeat(t: LoopContext, items: List, value: Any, count: Size) -> None:
+    leaves = _leaves(t, value)
+    if any(type(leaf) is NdArray for leaf in leaves.values()):
+        raise Limit("a list holds one array several times")
+    count = t.builder.within(t.builder.greatest(count, 0), 0, MAX_EXTENT, "a list is too long")
+    _grow(t, items, leaves, count)
+    t.builder.loop(count, lambda k, _: _write(t, items, k, leaves))
+
+
+def _pop(t: LoopContext, items: List, at: Any = -1) -> Any:
+    if type(at) is not int or at not in (0, -1):
+        raise Limit("it takes an item from the middle of a list")
+    if at == 0 and not items.type.is_queue:
+        items.type.is_queue = True
+        raise Restart
+    value = _read(t, items, position(t, at, length(t, items)))
+    word = START if at == 0 else END
+    _set(t, items, word, header_size(t, items, word) + (1 if at == 0 else -1))
+    return value
+
+
+def _clear(t: LoopContext, items: List) -> None:
+    _set(t, items, START, 0)
+    _set(t, items, END, 0)
+
+
+def _method(name: str, implementation: Callable[..., Any], kinds: Any = (list, deque)) -> None:
+    for kind in kinds:
+        loop_rule(getattr(kind, name))(partial(_call_method, implementation))
+
+
+def _call_method(implementation: Any, t: LoopContext, items: Any, *args: Any) -> Any:
+    if type(items) is List:
+        return implementation(t, items, *args)
+    is_added = implementation in (_append, _extend) and type(items) in (list, deque)
+    if is_added and t.heap.is_outside(items) and (t.regions or id(items) in t.additions):
+        return implementation(t, _additions(t, items), *args)
+    return DECLINED
+
+
+_method("append", _append)
+_method("extend", _extend)
+_method("clear", _clear)
+_method("pop", _pop)
+_method("popleft", lambda t, items: _pop(t, items, 0), [deque])
+
+
+def _additions(t: LoopContext, items: Any) -> List:
+    """What the routine appends to an outside list."""
+    if id(items) not in t.additions:
+        with t.builder.inside(t.prologue):
+            t.additions[id(items)] = _empty(t, t.heap.path(items).key, list)
+        t.heap.extend_unseen(items, t.additions[id(items)])  # type: ignore[attr-defined]
+    return t.additions[id(items)]
+
+
+@loop_rule(getattr)
+def _attribute(t: LoopContext, items: Any, name: Any, /, *default: Any) -> Any:
+    if type(items) is not List:
+        return DECLINED
+    if not callable(method := getattr(items.kind, name, None)):
+        raise Limit(f"{items.kind.__name__}.{name}")
+    return MethodType(method, items)
+
+
+@loop_rule(len)
+def _length(t: LoopContext, items: Any, /) -> Any:
+    return t.integer(length(t, items)) if type(items) is List else DECLINED
+
+
+def _truth(test: Any, t: LoopContext, items: Any, /) -> Any:
+    return t.call(test, (_length(t, items),)) if type(items) is List else DECLINED
+
+
+for _test in (bool, operator.truth, operator.not_):
+    loop_rule(_test)(partial(_truth, _test))
+
+
+@loop_rule(operator.getitem)
+def _get_item(t: LoopContext, items: Any, key: Any, /) -> Any:
+    if type(items) is not List:
+        return DECLINED
+    if type(key) is slice:
+        raise Limit("a slice of a list whose length depends on data")
+    return _read(t, items, position(t, as_index(t, key), length(t, items)))
+
+
+@loop_rule(operator.setitem)
+def _set_item(t: LoopContext, items: Any, key: Any, value: Any, /) -> Any:
+    if type(items) in (list, deque) and is_dynamic(key):
+        t.note_changing(items)
+    if type(items) is not List:
+        return DECLINED
+    at, leaves = as_index(t, key), _leaves(t, value)
+    _admit(t, items.type, leaves)
+    t.settle_arrays(_data(t, items))
+    t.touch()
+    return _write(t, items, position(t, at, length(t, items)), leaves)
+
+
+@loop_rule(operator.mul)
+def _repeated(t: LoopContext, a: Any, b: Any, /) -> Any:
+    items, count = (a, b) if type(a) is list else (b, a)
+    if type(items) is not list or len(t.heap.view(items)) != 1 or is_ndarray(count):
+        return DECLINED
+    if not is_dynamic(count) and t.site not in t.lessons.lists:
+        return DECLINED
+    _repeat(t, made := _empty(t, t.site, list), t.heap.view(items)[0], as_index(t, count))
+    return made
+
+
+@loop_rule(iter)
+def _iterate(t: LoopContext, items: Any, /) -> Any:
+    if type(items) is not List:
+        return DECLINED
+    if items.kind is deque:
+        raise Limit("a loop over a deque")
+    has_item = lambda k: t.builder.at_most(k + 1, length(t, items))
+    return Indexed(t, None, partial(_read, t, items), type(iter([])), None, has_item)
+
+
+@loop_rule(np.array, np.asarray, np.stack)
+def _as_array(t: LoopContext, items: Any = None, /, *args: Any, **keywords: Any) -> Any:
+    if type(items) is not List:
+        return DECLINED
+    dtype = keywords.pop("dtype", args[0] if args else None)
+    parts, fields = items.type.parts, fields_of(t, items.type)[0]
+    is_flat = bool(parts) and all(len(path) <= 1 for path in parts)
+    if args[1:] or keywords or type(dtype) is int or not is_flat:
+        raise Limit("an array of this list")
+    columns = [_column(t, items, parts[path], fields[path]) for path in fields]
+    is_like_empty = len(parts) == len(columns[0].shape) == 1  # which has one axis, of float64
+    if not is_like_empty or (dtype is None and columns[0].dtype != FLOAT64):
+        t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
+    array = columns[0] if len(parts) == 1 else t.call(np.stack, (tuple(columns), 1))
+    return array if dtype is None else t.call(np.array, (array, dtype))
+
+
+def _column(t: LoopContext, items: List, part: Any, fields: list[tuple[int, DType]]) -> NdArray:
+    """One field of each item, in the dtype that NumPy would give them together."""
+    if type(part) is Structure:
+        rows = _rows(t, items, *fields[0], part.details[1])
+        return t.pending(NdArray(node=t.expander.read(rows)))
+    kinds = [t.lessons.tags[code] for code in part.tags]
+    if any(type(kind) is tuple for kind in kinds) or (int in kinds and fields[-1][1].kind == "u"):
+        raise Limit("an array of this list")
+    dtype = np.result_type(*map(dtype_of, kinds))
+    values = t.expander.read(_rows(t, items, *fields[-1]))
+    if narrower := [code for code, kind in zip(part.tags, kinds) if dtype_of(kind) != dtype]:
+        tags = t.pending(NdArray(node=t.expander.read(_rows(t, items, *fields[0]))))
+        is_widest = t.call(np.not_equal, (tags, narrower[0]))
+        for code in narrower[1:]:
+            is_widest = t.call(operator.and_, (is_widest, t.call(np.not_equal, (tags, code))))
+        t.builder.check(t.call(np.any, (is_widest,)).node, "a list lacks its widest type")
+    return t.pending(NdArray(node=values.cast(dtype)))

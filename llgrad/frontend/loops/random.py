@@ -1,0 +1,292 @@
+"""Draws from `np.random` and from a `Generator`, by calls of NumPy's own C functions.
+
+So they give NumPy's stream, and leave its state as NumPy would.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator, RandomState
+
+from llgrad.engine.memory import address_of
+from llgrad.frontend.graph.numbers import is_number
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.scalars import as_index
+from llgrad.frontend.loops.values import Limit, Mixed, NdArray, Scalar, is_real
+from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
+from llgrad.ir.uop import UOp, const
+from llgrad.lower.control.builder import negation
+from llgrad.lower.control.memory import Layout, whole
+from llgrad.lower.control.routine import Call
+
+
+@dataclass(eq=False)
+class Stream:
+    """How a replay hands one generator to its routine."""
+
+    place: int = -1  # among the guard's objects
+    words: dict[str, tuple[int, UOp]] = field(default_factory=dict)  # the inputs that it fills
+    seed: int | None = None  # the place of the input that it is seeded with
+    spare: NdArray | None = None  # whether a RandomState holds a normal number, and that number
+
+    def open(self, objects: list[Any], numbers: list[Any]) -> "Drawing":
+        generator = objects[self.place]
+        is_legacy = type(generator) is RandomState
+        bits = generator._bit_generator
+        drawing = Drawing(generator, generator.get_state(legacy=False) if is_legacy else bits.state)
+        if self.seed is not None:
+            generator.seed(numbers[self.seed])
+        if "spare" in self.words:
+            state = generator.get_state(legacy=False) if self.seed is not None else drawing.before
+            drawing.spare = np.array([state["has_gauss"], state["gauss"]], float)
+        face = bits.ctypes
+        for name, (at, _) in self.words.items():
+            found = address_of(drawing.spare) if name == "spare" else getattr(face, name)
+            numbers[at] = found if type(found) is int else ctypes.cast(found, ctypes.c_void_p).value
+        return drawing
+
+
+@dataclass(eq=False)
+class Drawing:
+    """One call's use of a generator."""
+
+    generator: Any
+    before: Any
+    spare: Any = None
+
+    @property
+    def lock(self) -> Any:
+        return self.generator._bit_generator.lock
+
+    def undo(self) -> None:
+        if type(self.generator) is RandomState:
+            self.generator.set_state(self.before)
+        else:
+            self.generator.bit_generator.state = self.before
+
+    def finish(self) -> None:
+        if self.spare is not None:
+            spare = {"has_gauss": int(self.spare[0]), "gauss": self.spare[1]}
+            self.generator.set_state(self.generator.get_state(legacy=False) | spare)
+
+
+def _stream(t: LoopContext, generator: Any) -> Stream:
+    if type(generator) not in (Generator, RandomState) or id(generator) not in t.heap.paths:
+        raise Limit(f"a draw from a {type(generator).__name__}")
+    if id(generator) not in t.streams:
+        name = t.heap.path(generator).name
+        for other, known in t.generators:
+            if known._bit_generator is generator._bit_generator:
+                raise Limit("two generators share their bits")
+            t.source.refuse_if(f"{name}._bit_generator is {other}._bit_generator")
+        t.generators.append((name, generator))
+        t.streams[id(generator)] = Stream()
+    t.touch()
+    return t.streams[id(generator)]  # type: ignore[no-any-return]
+
+
+def _word(t: LoopContext, generator: Any, name: str) -> UOp:
+    words = _stream(t, generator).words
+    if name not in words:
+        words[name] = len(t.inputs.words), t.inputs.word("0", 0, POINTER)
+    return words[name][1]
+
+
+@cache
+def _exported(name: str) -> int | None:
+    """NumPy's library of distributions, as its examples of extending with CFFI find it."""
+    function = getattr(ctypes.CDLL(np.random._generator.__file__), name, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+def _call(t: LoopContext, generator: Any, name: str, dtype: DType, *arguments: UOp) -> UOp:
+    if name == "next_double":
+        function, first = _word(t, generator, name), _word(t, generator, "state_address")
+    elif address := _exported(name):
+        function = t.inputs.word(str(address), address, POINTER)
+        first = _word(t, generator, "bit_generator")
+    else:
+        raise Limit(f"this NumPy doesn't export {name}")
+    t.builder.emit(Call(value := t.builder.temporary(dtype), function, [first, *arguments]))
+    return value
+
+
+# The draws, as Python that the tracer enters. Each takes the generator first. The first three are
+# only names for their rules, and are never called.
+
+
+def _primitive(name: str, generator: Any) -> float:
+    raise NotImplementedError
+
+
+@loop_rule(_primitive)
+def _draw_float(t: LoopContext, name: str, generator: Any) -> Scalar:
+    return Scalar(float, _call(t, generator, name, FLOAT64))
+
+
+def _between(generator: Any, low: int, high: int) -> Any:
+    raise NotImplementedError
+
+
+@loop_rule(_between)
+def _draw_integer(t: LoopContext, generator: Any, low: Any, high: Any) -> Any:
+    builder, first, end = t.builder, as_index(t, low), as_index(t, high)
+    builder.check(negation(builder.at_most(end, first)), "a range to draw from is empty")
+    mask = span = builder.value(end) - builder.value(first) - 1
+    for shift in (1, 2, 4, 8, 16, 32):
+        mask |= mask >> shift
+    is_legacy = type(generator) is RandomState
+    arguments = builder.value(first), span, mask, const(is_legacy, INT64)
+    node = _call(t, generator, "random_bounded_uint64", INT64, *arguments)
+    return Scalar(int if is_legacy else np.int64, node)
+
+
+def _spare(generator: Any) -> Any:
+    raise NotImplementedError
+
+
+@loop_rule(_spare)
+def _spare_memory(t: LoopContext, generator: Any) -> NdArray:
+    if (stream := _stream(t, generator)).spare is None:
+        block = t.builder.block(_word(t, generator, "spare"))
+        stream.spare = NdArray(whole(Layout(block, FLOAT64, 0, (1,)), (2,)))
+    return stream.spare
+
+
+def _unit(generator: Any) -> float:
+    return _primitive("next_double", generator)
+
+
+def _standard_normal(generator: Any) -> float:
+    """A RandomState uses Marsaglia's polar method, which gives two at a time."""
+    if type(generator) is Generator:
+        return _primitive("random_standard_normal", generator)
+    spare = _spare(generator)
+    if spare[0]:
+        value, spare[0], spare[1] = float(spare[1]), 0, 0
+        return value
+    while True:
+        x, y = 2.0 * _unit(generator) - 1.0, 2.0 * _unit(generator) - 1.0
+        if 0.0 < (square := x * x + y * y) < 1.0:
+            scale = math.sqrt(-2.0 * math.log(square) / square)
+            spare[0], spare[1] = 1, scale * x
+            return scale * y
+
+
+def _standard_exponential(generator: Any) -> float:
+    if type(generator) is Generator:
+        return _primitive("random_standard_exponential", generator)
+    return -math.log(1.0 - _unit(generator))
+
+
+def _require(holds: Any) -> None:
+    if not holds:
+        raise ValueError
+
+
+def _several(draw: Callable[[], Any], size: Any, dtype: Any = float) -> Any:
+    if size is None:
+        return draw()
+    values = np.empty(size, dtype)
+    flat = values.reshape(values.size)
+    for at in range(len(flat)):
+        flat[at] = draw()
+    return values
+
+
+def _random(generator: Any, size: Any = None) -> Any:
+    return _several(lambda: _unit(generator), size)
+
+
+def _uniform(generator: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+    first, width = float(low), float(high) - float(low)
+    _require(math.isfinite(width) and (width >= 0 or type(generator) is RandomState))
+    return _several(lambda: first + width * _unit(generator), size)
+
+
+def _normal(generator: Any, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+    _require(math.copysign(1, scale) > 0)
+    return _several(lambda: float(loc) + float(scale) * _standard_normal(generator), size)
+
+
+def _exponential(generator: Any, scale: Any = 1.0, size: Any = None) -> Any:
+    _require(math.copysign(1, scale) > 0)
+    return _several(lambda: float(scale) * _standard_exponential(generator), size)
+
+
+def _integers(generator: Any, low: Any, high: Any = None, size: Any = None) -> Any:
+    first, end = (0, low) if high is None else (low, high)
+    return _several(lambda: _between(generator, first, end), size, np.int64)
+
+
+def _normals(generator: Any, size: Any = None) -> Any:
+    return _several(lambda: _standard_normal(generator), size)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "random": _random,
+    "random_sample": _random,
+    "rand": lambda generator, *shape: _random(generator, shape or None),
+    "uniform": _uniform,
+    "standard_normal": _normals,
+    "randn": lambda generator, *shape: _normals(generator, shape or None),
+    "normal": _normal,
+    "exponential": _exponential,
+    "randint": _integers,
+    "integers": _integers,
+}
+
+
+def _draw(function: Any, t: LoopContext, generator: Any, *args: Any, **keywords: Any) -> Any:
+    is_plain = lambda x: x is None or is_real(x) or type(x) in (Mixed, tuple)
+    if not all(map(is_plain, (*args, *keywords.values()))):
+        raise Limit("a draw whose parameters are arrays")
+    _stream(t, generator)
+    return t.call(function, (generator, *args), keywords)
+
+
+for _name, _function in _METHODS.items():
+    _found = [getattr(kind, _name) for kind in (Generator, RandomState) if hasattr(kind, _name)]
+    loop_rule(*_found)(partial(_draw, _function))
+
+
+def _is_seed(value: Any) -> bool:
+    is_int = isinstance(value, int) and (type(value) is int or is_number(value))
+    return is_int and 0 <= value < 2**32
+
+
+@loop_rule(RandomState.seed)
+def _seed(t: LoopContext, generator: Any, seed: Any) -> Any:
+    if t.regions or id(generator) in t.streams or not _is_seed(seed):
+        return DECLINED
+    if type(generator._bit_generator) is not np.random.MT19937:
+        return DECLINED
+    t.source.require_is(f"type({t.heap.path(generator).name}._bit_generator)", np.random.MT19937)
+    _stream(t, generator).seed, place = len(t.inputs.words), t.tape.place(seed)
+    t.inputs.word(t.tape.names[place], t.tape.values[place], INT64)
+    return None
+
+
+@loop_rule(np.random.seed)
+def _seed_globally(t: LoopContext, seed: Any) -> Any:
+    return _seed(t, np.random.rand.__self__, seed)  # type: ignore[attr-defined]
+
+
+def _seeded(function: Any) -> None:
+    @loop_rule(function)
+    def make(t: LoopContext, seed: Any) -> Any:
+        """The guard makes it, since it depends on nothing but its seed."""
+        if t.regions or not _is_seed(seed):
+            return DECLINED
+        place = t.tape.place(seed)
+        made = t.source.call(function, t.tape.names[place])
+        return t.heap.read(made, function(t.tape.values[place]), t.site)
+
+
+_seeded(np.random.default_rng)
+_seeded(RandomState)

@@ -1,0 +1,255 @@
+"""A loop of the user's as a loop of the routine.
+
+Its body is followed once, with a *carry* in place of each value that an iteration changes. That
+shows whether more values change, or take more types. If so, it is followed again.
+"""
+
+import math
+from collections import Counter
+from typing import Any
+
+from llgrad.frontend.interpreter.bytecode import VERSION
+from llgrad.frontend.interpreter.frames import Frame
+from llgrad.frontend.loops import forms
+from llgrad.frontend.loops.context import LoopContext, LoopLesson, Site
+from llgrad.frontend.loops.flow import DeadEnd, Flow, Paths
+from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
+from llgrad.frontend.loops.iteration import Indexed
+from llgrad.frontend.loops.state import SLOT, State, States
+from llgrad.frontend.loops.values import Limit, Mixed, is_real
+from llgrad.frontend.stops import Break
+from llgrad.ir.dtype import POINTER
+from llgrad.ir.ops import Size
+from llgrad.lower.control.builder import negation
+from llgrad.lower.control.memory import Block, may_overlap
+from llgrad.lower.control.routine import Loop
+
+# A loop of up to this many turns, and this many instructions in all, is written out.
+FEW_TURNS, FEW_INSTRUCTIONS = 8, 250
+# So is one of up to this many turns, if its body needs a real counter.
+MAX_UNROLLED = 64
+
+
+class _Again(BaseException):
+    """A pass over a loop has found something that it needed from the start."""
+
+
+class LoopMachine(Flow):
+    def __init__(self, t: LoopContext, states: States) -> None:
+        super().__init__(t, states)
+        self._turns = Counter[Site]()  # of the loops that are written out, in a row
+
+    def loop(self, frame: Frame, unused: None) -> None:
+        header, site = frame.begun, self.t.site
+        if header not in frame.code.loops:
+            return
+        op, jump, *_ = frame.code.instructions[frame.at]
+        items = self._top(frame, jump.option)[0] if op == "advance" else None
+        lesson = self.t.lessons.loops.setdefault(site, LoopLesson())
+        if op == "advance" and type(items) is not Indexed:
+            return
+        if items is not None and items.taken < 0:
+            raise Limit("it takes items from an iterator that a loop has used")
+        left = None if items is None or items.count is None else items.count - items.taken
+        turns = left if isinstance(left, int) else math.inf
+        length = frame.code.loops[header] - header
+        if turns <= 1 or (turns <= FEW_TURNS and turns * length <= FEW_INSTRUCTIONS):
+            return
+        may_unroll = items is None or turns <= MAX_UNROLLED
+        if lesson.is_unrolled and may_unroll:
+            self._turns[site] += items is None
+            if self._turns[site] > 4 * MAX_UNROLLED:
+                raise Limit(lesson.obstacle)
+            return
+        self._require_interruptible()
+        with self.region(frame) as paths:
+            _Repetition(self, paths, header, items, lesson).compile(may_unroll)
+
+    def _require_interruptible(self) -> None:
+        """Ctrl-C abandons a routine, so no handler within the function would see it."""
+        for frame in self.frames:
+            at = frame.begun
+            while (handler := frame.code.handler(at)) is not None:
+                ops = [x.op for x in frame.code.instructions[handler.target :][:2]]
+                if ops[0] == "catch" and ops[1] != "exit_with":
+                    raise Limit("a loop is inside a try statement")
+                at = handler.target
+
+
+class _Repetition:
+    def __init__(
+        self, machine: Flow, paths: Paths, header: int, items: Indexed | None, lesson: LoopLesson
+    ) -> None:
+        self.machine, self.t, self.paths, self.frame = machine, machine.t, paths, paths.frame
+        self.header, self.items, self.lesson = header, items, lesson
+        self.forms: dict[Any, forms.Form] = {}  # of the carried leaves
+
+    def compile(self, may_unroll: bool) -> None:
+        """Afterwards the current path is the one that the loop's last item leads to."""
+        t, machine, paths, lesson, frame = self.t, self.machine, self.paths, self.lesson, self.frame
+        builder, depth = t.builder, len(machine.frames)
+        entry, others = machine.states.capture(frame, self.header, frame.stack), paths.waiting
+        length, apart = len(builder.body), len(builder.apart)
+        listed, writes = len(t.listed), len(t.writes)
+        paths.open_loops.append(self.header)
+        t.open_loops.append(builder.temporary(POINTER).arg.number)
+        try:
+            while True:
+                paths.waiting = []
+                try:
+                    ends = self._attempt(entry, apart)
+                    break
+                except _Again:
+                    pass
+                except Break as stop:
+                    if isinstance(stop, Mismatch) and not lesson.is_peeled:
+                        lesson.is_peeled = True
+                    elif may_unroll:
+                        lesson.is_unrolled, lesson.obstacle, paths.waiting = True, stop.reason, []
+                    else:
+                        raise
+                del builder.body[length:], builder.apart[apart:], machine.frames[depth:]
+                del t.listed[listed:], t.writes[writes:]
+                machine.states.restore(entry, frame)
+                frame.begun, frame.at = self.header, self.header + 1
+                if lesson.is_unrolled and may_unroll:
+                    return
+        finally:
+            paths.waiting = others + paths.waiting
+            paths.open_loops.pop()
+            t.open_loops.pop()
+        t.lessons.has_loops = True
+        if self.items is not None:
+            self.items.spend()
+        if not ends:
+            raise DeadEnd("a loop never ends")
+        frame.begun, frame.at = self.header + 1, frame.code.instructions[self.header + 1].arg.target
+        frame.stack[-1:] = [frame.stack[-1], None] if VERSION >= 12 else []
+
+    def _attempt(self, entry: State, apart: int) -> bool:
+        """Gives whether the loop can end by running out of items."""
+        t, machine, items, builder = self.t, self.machine, self.items, self.t.builder
+        first, count = (0, None) if items is None else (items.taken, items.count)
+        if self.lesson.is_peeled:
+            if count is not None:
+                builder.check(builder.at_most(first + 1, count), "a loop has no turns")
+            if not self._turn(first):
+                return False
+            entry = machine.states.capture(self.frame, self.header, self.frame.stack)
+            first += 1
+        loop = builder.new_loop(None if count is None else count - first)
+        loop.place = t.finding("")[1:]
+        carried, start = self._carry(loop, entry)
+        earlier = list(self.paths.waiting)
+        self.paths.waiting = []
+        with builder.inside(loop.body, loop):
+            machine.states.restore(start._replace(facts=builder.facts), self.frame)
+            last: Leaves = {}
+            if self._turn(loop.counter + first):
+                last = self._hand_on(loop, start, carried)
+            loop.nexts = loop.nexts or list(loop.carries)
+        for leaf in carried.values():
+            if type(leaf) is Block:
+                leaf.is_unknown = False
+        if any(may_overlap(*pair) for pair in builder.apart[apart:]) and not self.lesson.overlaps:
+            self.lesson.overlaps = True
+            raise _Again
+        builder.emit(loop)
+        for path in self.paths.waiting:
+            path.floor = min(path.floor, loop.number)
+            path.state = path.state._replace(facts=entry.facts)
+        self.paths.waiting += earlier
+        if loop.stop is not None:
+            machine.states.restore(self._after(loop, start, last), self.frame)
+        return loop.stop is not None
+
+    def _turn(self, k: Size) -> bool:
+        """Follow the body. Gives whether some path comes round again."""
+        machine, frame, items = self.machine, self.frame, self.items
+        frame.begun, frame.at = self.header, self.header + 1
+        if items is not None:
+            frame.begun, frame.at = frame.at, frame.at + 1
+            if items.has_item is not None:
+                stack = [*frame.stack, None] if VERSION >= 12 else frame.stack[:-1]
+                target = frame.code.instructions[frame.begun].arg.target
+                machine.depart(self.paths, negation(items.has_item(k)), target, stack)
+            frame.stack.append(items.item(k))
+        end = (frame.code.loops[self.header], 1, -self.header)
+        machine.proceed(self.paths, end)
+        return machine.follow(self.paths, end)
+
+    # Carries
+
+    def _carry(self, loop: Loop, entry: State) -> tuple[Leaves, State]:
+        """The carried leaves, by their key and path, and the state at the start of an iteration."""
+        t, builder, known = self.t, self.t.builder, self.lesson.forms
+        body = self.frame.code.instructions[self.header : self.frame.code.loops[self.header]]
+        for slot in dict.fromkeys((SLOT, x.arg) for x in body if x.op == "store"):
+            value = entry.values.get(slot)
+            if is_real(value) or type(value) is Mixed:
+                known.setdefault(slot, {}).setdefault((), None)  # which saves a pass
+        values, carried, self.forms = dict(entry.values), Leaves(), {}
+        for key in [key for key in known if self.machine.states.has(entry, key)]:
+            leaves = forms.leaves_of(t, self.machine.states.value(entry, key))
+            paths = [x for x in known[key] if x in leaves and type(leaves[x]) is not Structure]
+            for path in paths:
+                if type(leaf := leaves[path]) is Block:
+                    firsts, carries = [leaf.pointer], [builder.temporary(POINTER)]
+                    leaves[path] = builder.block(carries[0], leaf, label=loop)
+                    leaves[path].is_unknown = self.lesson.overlaps
+                else:
+                    form = (forms.form_of(t, leaf) | known[key][path]).widened()
+                    self.forms[key, path] = form
+                    firsts, needs = forms.pack(t, form, leaf)
+                    builder.check(needs, MISFIT)
+                    carries = [builder.temporary(dtype) for dtype in forms.dtypes_of(t, form)]
+                    leaves[path] = forms.unpack(t, form, carries)
+                loop.firsts += firsts
+                loop.carries += carries
+                carried[key, path] = leaves[path]
+            if paths:
+                values[key] = forms.from_leaves(t, leaves)
+        return carried, entry._replace(values=values, facts=builder.facts)
+
+    def _hand_on(self, loop: Loop, start: State, carried: Leaves) -> Leaves:
+        """Give the loop its carries' next values, and give their leaves."""
+        t, states, known, is_settled = self.t, self.machine.states, self.lesson.forms, True
+        end = states.capture(self.frame, self.header, self.frame.stack)
+        self.machine.require_same_objects(start, end)
+        nexts = dict(carried)
+        for key, value in end.values.items():
+            if not states.has(start, key) or value is (old := states.value(start, key)):
+                continue
+            before, after = forms.leaves_of(t, old), forms.leaves_of(t, value)
+            forms.require_alike(before, after)
+            for path, leaf in after.items():
+                if not forms.is_same_leaf(leaf, before[path]):
+                    nexts[key, path], found = leaf, known.setdefault(key, {})
+                    is_block = type(leaf) is Block
+                    found[path] = None if is_block else forms.form_of(t, leaf) | found.get(path)
+                    if (key, path) not in carried:
+                        is_settled = False
+                    elif type(leaf) is not Block:
+                        form = self.forms[key, path]
+                        is_settled &= forms.holds(t, form, (form | found[path]).widened())
+        if not is_settled:
+            raise _Again
+        for place, leaf in nexts.items():
+            if type(leaf) is Block:
+                carried[place].sources.append(leaf)
+                loop.nexts.append(leaf.pointer)
+            else:
+                registers, needs = forms.pack(t, self.forms[place], leaf)
+                t.builder.check(needs, MISFIT)
+                loop.nexts += registers
+        return nexts
+
+    def _after(self, loop: Loop, start: State, last: Leaves) -> State:
+        """If there has been an iteration, a variable has one of the types that that gives it."""
+        values = dict(start.values)
+        if loop.stop is not None and self.t.builder.proves(loop.stop - 1):
+            for (key, path), leaf in last.items():
+                if not path and type(values[key]) is Mixed:
+                    tags = forms.form_of(self.t, leaf).tags
+                    values[key] = values[key].only(lambda code, _: code in tags)  # noqa: B023
+        return start._replace(values=values)

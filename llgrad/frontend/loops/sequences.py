@@ -1,0 +1,179 @@
+"""Python's sequences at subscripts that depend on data, and the builtins that run over items."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.interpreter.bytecode import VERSION
+from llgrad.frontend.interpreter.frames import NULL
+from llgrad.frontend.interpreter.machine import Generator
+from llgrad.frontend.loops import forms, lists
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.indexing import position
+from llgrad.frontend.loops.iteration import Indexed, Range
+from llgrad.frontend.loops.repetition import FEW_TURNS
+from llgrad.frontend.loops.scalars import as_index, is_dynamic
+from llgrad.frontend.loops.values import (
+    Limit,
+    List,
+    NdArray,
+    dtype_of,
+    is_ndarray,
+    is_real,
+    options_of,
+)
+from llgrad.frontend.tracer.kinds import is_atom
+
+MAX_CHOICES = 32  # items that aren't plain numbers, among which a subscript may choose
+_SEQUENCES = (tuple, list, bytes)
+
+
+def _packed(items: Any) -> Any:
+    """Numbers of one type as an array, or else None."""
+    if type(items) is bytes:
+        return np.frombuffer(items, np.uint8)
+    kinds = set(map(type, items))
+    if len(kinds) != 1 or not is_atom(items[0]) or not is_real(items[0]):
+        return None
+    array = np.array(items)
+    return array if array.dtype == dtype_of(*kinds) else None
+
+
+def _numbers(t: LoopContext, items: Any) -> tuple[type, NdArray] | None:
+    """The type and the memory of a sequence's items, if they are plain numbers of one type."""
+    heap = t.heap
+    if type(items) is list and heap.is_untouched(items) and len(items) > FEW_TURNS:
+        if id(items) not in t.packed and (array := _packed(items)) is not None:
+            name, key, _ = heap.path(items)
+            array = heap.read(heap.source.call(_packed, name), array, (key, _packed))
+            heap.source.require_is(f"type({name}[0])", type(items[0]))
+            t.packed[id(items)] = t.array(array)
+        return (type(items[0]), t.packed[id(items)]) if id(items) in t.packed else None
+    if (array := _packed(items := heap.view(items) if type(items) is list else items)) is None:
+        return None
+    return int if type(items) is bytes else type(items[0]), NdArray(t.inputs.table(array))
+
+
+@loop_rule(operator.getitem)
+def _item(t: LoopContext, items: Any, key: Any, /) -> Any:
+    if type(items) not in _SEQUENCES or not is_dynamic(key):
+        return DECLINED
+    if (numbers := _numbers(t, items)) is not None:
+        (kind, array), at = numbers, t.integer(as_index(t, key))
+        return t.call(kind, (t.call(operator.getitem, (array, at)),))
+    if not 0 < len(choices := t.heap.view(items)) <= MAX_CHOICES:
+        t.note_changing(items)
+        raise Limit(f"a subscript of a {type(items).__name__} depends on data")
+    at = t.builder.value(position(t, as_index(t, key), len(choices)))
+    return forms.choose(t, [(at.eq(k), choice) for k, choice in enumerate(choices)])
+
+
+@loop_rule(len)
+def _length(t: LoopContext, items: Any, /) -> Any:
+    is_long = type(items) is list and t.heap.is_untouched(items) and id(items) in t.packed
+    return t.call(len, (t.packed[id(items)],)) if is_long else DECLINED
+
+
+@loop_rule(iter)
+def _iterate(t: LoopContext, items: Any, /) -> Any:
+    if type(items) not in _SEQUENCES or len(items) <= FEW_TURNS or _numbers(t, items) is None:
+        return DECLINED
+    item = lambda k: t.call(operator.getitem, (items, t.integer(k)))
+    return Indexed(t, as_index(t, t.call(len, (items,))), item, type(iter(items)), (iter, items))
+
+
+@loop_rule(operator.contains)
+def _contains(t: LoopContext, items: Any, value: Any, /) -> Any:
+    is_real_sequence = type(items) in (tuple, list, range, frozenset)
+    if type(items) is List or (is_dynamic(value) and is_real_sequence):
+        if type(items) is not List and not all(x == x for x in t.heap.view(items) if is_atom(x)):
+            raise Limit("a search for a NaN")
+        return t.call(_is_among, (items, value))
+    return DECLINED
+
+
+def _is_among(items: Any, value: Any) -> bool:
+    for item in items:  # noqa: SIM110
+        if item == value:
+            return True
+    return False
+
+
+# A generator's frame runs to its end, and hands each item to the builtin on the way.
+
+
+def _each(items: Any) -> Any:
+    for item in items:  # noqa: UP028
+        yield item
+
+
+def _consumed(t: LoopContext, items: Any, first: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """`step` takes the result so far and an item. It gives the next, and whether to go on."""
+    if type(items) in (Range, List, Indexed) or is_ndarray(items):
+        items = t.call(_each, (items,))
+    if type(items) is not Generator or items.is_started:
+        return DECLINED
+    source = items.frame.slots[0] if items.frame.code.names[:1] == (".0",) else None
+    if source is not None and type(source) is not Indexed:
+        return DECLINED
+    t.touch()
+    return t.machine.consume(items, first, step)  # type: ignore[attr-defined]
+
+
+@loop_rule(sum)
+def _sum(t: LoopContext, items: Any, /, start: Any = 0) -> Any:
+    def step(sums: Any, item: Any) -> Any:
+        kinds = {t.type_of(x) for x in options_of(item)}
+        if VERSION < 12 or float not in kinds:
+            return (t.call(operator.add, (sums[0], item)), sums[1]), True
+        if kinds != {float} or not {t.type_of(x) for x in options_of(sums[0])} <= {int, float}:
+            raise Limit("a sum of Python's floats and other numbers")
+        return t.call(_compensated, (*sums, item)), True
+
+    sums = _consumed(t, items, (start, 0.0), step)
+    return sums if sums is DECLINED else t.call(_corrected, sums)
+
+
+def _compensated(total: Any, error: float, item: float) -> tuple[float, float]:
+    """A step of Neumaier's sum, which Python uses from version 3.12."""
+    new = total + item
+    return new, error + ((total - new) + item if abs(total) >= abs(item) else (item - new) + total)
+
+
+def _corrected(total: Any, error: float) -> Any:
+    return total + error if error and error - error == 0 else total
+
+
+def _extreme(builtin: Any) -> None:
+    @loop_rule(builtin)
+    def find(t: LoopContext, items: Any, /) -> Any:
+        def step(best: Any, item: Any) -> Any:
+            better = lambda best: item if best is NULL else t.call(builtin, (best, item))
+            return forms.for_each_option(t, better, best), True
+
+        return _consumed(t, items, NULL, step)
+
+
+def _search(builtin: Any, test: Any) -> None:
+    @loop_rule(builtin)
+    def search(t: LoopContext, items: Any, /) -> Any:
+        goes_on = _consumed(t, items, True, lambda _, item: (t.call(test, (item,)),) * 2)
+        if goes_on is DECLINED or builtin is all:
+            return goes_on
+        return t.call(operator.not_, (goes_on,))
+
+
+_extreme(min)
+_extreme(max)
+_search(any, operator.not_)
+_search(all, bool)
+
+
+@loop_rule(list)
+def _list(t: LoopContext, items: Any, /) -> Any:
+    if not (type(items) in (Range, List, Indexed, Generator) or is_ndarray(items)):
+        return DECLINED
+    step = lambda made, item: (t.call(list.append, (made, item)) or made, True)
+    return _consumed(t, items, lists.note_new(t, []), step)

@@ -1,0 +1,48 @@
+"""Whether a stretch becomes a graph of kernels, or a routine with the user's own loops.
+
+A graph comes first. It fuses more, and serves tensors and gradients, but it writes out every turn
+of a loop, and can't branch on data. Once that shows, the stretch is traced as a routine. If that
+falls short too, whichever gets further is kept.
+"""
+
+from llgrad.engine.device import Device
+from llgrad.frontend.compile import Compiled
+from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.report import Finding
+from llgrad.frontend.stops import NeedsRoutine
+from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
+
+
+def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
+    """Raises `Failure`."""
+    device = Device.default if options.device is None else Device[options.device]
+    may_loop = device.name == Device.CPU and not (options.needs_graph or options.compile_options)
+    try:
+        return trace_as(Graphs(options, home, may_yield=may_loop), start)
+    except NeedsRoutine:
+        pass
+    from llgrad.frontend.loops.routines import Routines
+
+    routines, routine, obstacle = Routines(options, home), None, None
+    try:
+        routine = trace_as(routines, start)
+    except Failure as failure:
+        obstacle = failure.args[0]
+    if routine is not None and routines.is_complete:
+        return routine
+    try:
+        graph = trace_as(graphs := Graphs(options, home), start)
+    except Failure as failure:
+        if routine is not None and routines.is_useful:
+            return routine
+        obstacle = obstacle or (routine and routine.replay.pause)
+        raise _with_obstacle(failure, obstacle, routines.has_met_loop) from None
+    is_better = routines.is_useful and graphs.ends_in_loop and not routines.prefers_graph
+    return routine if routine is not None and is_better else graph
+
+
+def _with_obstacle(failure: Failure, obstacle: Finding | None, is_cause: bool) -> Failure:
+    """What keeps a loop from being compiled says more than that it is too long to write out."""
+    if failure.args[1] or obstacle is None or not is_cause:
+        return failure
+    return Failure(obstacle._replace(reason=f"a loop can't be compiled: {obstacle.reason}"))
