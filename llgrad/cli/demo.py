@@ -52,8 +52,19 @@ def _heat(u: Array, steps: int = 20) -> Any:
     return u
 
 
+def _time_warp(a: Array, b: Array) -> Any:
+    """The distance between two series, by dynamic time warping."""
+    cost = np.full((len(a) + 1, len(b) + 1), np.inf)
+    cost[0, 0] = 0
+    for i in range(len(a)):
+        for j in range(len(b)):
+            cost[i + 1, j + 1] = abs(a[i] - b[j]) + min(cost[i, j], cost[i, j + 1], cost[i + 1, j])
+    return cost[-1, -1]
+
+
 EXAMPLES = (
     Example("@jit NumPy: 20 heat steps", ((1024, 1024),), None, _heat),
+    Example("@jit loops: time warping", ((300,), (300,)), None, _time_warp),
     Example(
         "tanh(x*y+1) * exp(-x*x) + y",
         ((1 << 22,), (1 << 22,)),

@@ -1,27 +1,30 @@
-"""Show the kernels that a function becomes, for inputs of the given shapes."""
+"""Show the kernels or the loops that a function becomes, for inputs of the given shapes."""
 
 import argparse
+import ast
 import importlib
 import os
 import re
 import runpy
 import sys
 import traceback
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
 _EXAMPLE = "example: llgrad explain model.py:forward 64x784 64:int64 --save report.html"
 _STAGES = ("kernel", "plan", "legalize", "render", "assembly")
+_IN_A_ROUTINE = {"kernel": "routine", "legalize": "render"}  # it is legalized as it is rendered
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("function", metavar="FILE.py:NAME", help="or MODULE:NAME; the file is run first")
-    shapes = "such as 64x784; float32 by default"
+    shapes = "such as 64x784; float32 by default. =100 or =0.5 is that Python number"
     add("inputs", nargs="*", default=[], metavar="SHAPE[:DTYPE]", help=shapes)
     add("--device", help="such as CPU or OPENCL (default: the default device)")
     add("--numpy", action="store_true", help="pass NumPy arrays, not Tensors")
-    add("--show", choices=_STAGES, help="also print each kernel's code at this stage")
+    add("--show", choices=_STAGES, help="also print the code at this stage")
     add("--save", metavar="FILE", help="write the report as an HTML page")
     parser.epilog = _EXAMPLE
 
@@ -39,9 +42,11 @@ def run(
 
     try:
         chosen = Device.default if device is None else Device[device]
-        arrays = [_example(text) for text in inputs]
+        examples = [_number(text) if text[:1] == "=" else _example(text) for text in inputs]
         with intercepted(device=chosen):
-            examples = arrays if numpy else [Tensor(array, device=chosen) for array in arrays]
+            for at, example in enumerate(() if numpy else examples):
+                if hasattr(example, "dtype"):
+                    examples[at] = Tensor(example, device=chosen)
             report = explain(_load(function), *examples)
     except Exception as error:  # the user's code can raise anything
         print(f"llgrad explain: {_place(error)}{type(error).__name__}: {error}", file=sys.stderr)
@@ -53,6 +58,9 @@ def run(
         texts = {stage.name: stage.text for stage in kernel.stages}
         text = texts.get(str(show)) or kernel.assembly or f"({chosen.name} shows no assembly)"
         print(f"\n{position} {kernel.name}\n{text}")
+    if show and (routine := report.routine):
+        texts = {stage.name: stage.text for stage in routine.stages}
+        print(f"\n{texts.get(_IN_A_ROUTINE.get(show, show), routine.assembly)}")
     return 0
 
 
@@ -62,6 +70,13 @@ def _place(error: Exception) -> str:
 
     frames = [x for x in traceback.extract_tb(error.__traceback__) if is_users(x.filename)]
     return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+
+
+def _number(text: str) -> Any:
+    with suppress(SyntaxError, ValueError):
+        if isinstance(number := ast.literal_eval(text[1:]), int | float | complex):
+            return number
+    raise ValueError(f"{text!r} is not a number such as =100 or =0.5")
 
 
 def _example(text: str) -> Any:

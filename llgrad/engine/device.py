@@ -147,8 +147,13 @@ class RoutineResults(NamedTuple):
 
 
 class CompiledRoutine(Protocol):
+    name: str
+    addresses: list[int]  # the places of the inputs that are pointers
     loops: "list[LoopPlan]"
     source: str
+
+    def stages(self) -> list[tuple[str, float, str]]:
+        """The name, the seconds and the resulting text of each pass. The last gives assembly."""
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
         """`poll` is called now and then on this thread. If it raises, so does the routine."""

@@ -20,7 +20,7 @@ from llgrad.settings import settings
 
 
 class Event(NamedTuple):
-    kind: str  # "forward" or "backward" for a kernel, "compile", "upload" or "download"
+    kind: str  # "forward" or "backward" for a kernel, "routine", "compile", "upload", "download"
     name: str
     device: str  # empty for a compile
     thread: int
@@ -29,13 +29,16 @@ class Event(NamedTuple):
     operations: int
     nbytes: int
     is_double: bool
+    loops: tuple[Any, ...] = ()  # how each of a routine's runs
 
 
 observers: list[Callable[[Event], None]] = []
 
 
-def report(kind: str, name: str, device: str, start: float, seconds: float, work: Work) -> None:
-    event = Event(kind, name, device, threading.get_native_id(), start, seconds, *work)
+def report(
+    kind: str, name: str, device: str, start: float, seconds: float, work: Work, *loops: Any
+) -> None:
+    event = Event(kind, name, device, threading.get_native_id(), start, seconds, *work, loops)
     for observer in observers.copy():
         observer(event)
 

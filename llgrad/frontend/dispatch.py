@@ -44,6 +44,11 @@ class Dispatcher:
         self._stretches: Stretches = LRUCache(MAX_SHAPES)
         self._choices = LRUCache[Hashable, Policy](MAX_SHAPES)
 
+    def copy_options(self) -> Options:
+        """What the next trace would start from, for one that must teach this nothing."""
+        seen = {key: x.copy() if type(x) is set else x for key, x in self._options.seen.items()}
+        return replace(self._options, seen=seen, repeats={})
+
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if quick := self._shortcut:
             if (result := quick(self.function, args, keywords)) is not MISS:

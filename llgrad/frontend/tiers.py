@@ -13,12 +13,15 @@ from llgrad.frontend.stops import NeedsRoutine
 from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
 
 
+def may_loop(options: Options) -> bool:
+    device = Device.default if options.device is None else Device[options.device]
+    return device.name == Device.CPU and not (options.needs_graph or options.compile_options)
+
+
 def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     """Raises `Failure`."""
-    device = Device.default if options.device is None else Device[options.device]
-    may_loop = device.name == Device.CPU and not (options.needs_graph or options.compile_options)
     try:
-        return trace_as(Graphs(options, home, may_yield=may_loop), start)
+        return trace_as(Graphs(options, home, may_yield=may_loop(options)), start)
     except NeedsRoutine:
         pass
     from llgrad.frontend.loops.routines import Routines

@@ -65,18 +65,22 @@ def compile_unoptimized(source: str, target: CPUTarget) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def compile_for_linker(source: str, target: CPUTarget) -> bytes:
+def compile_for_linker(source: str, target: CPUTarget, with_optimizer: bool = False) -> bytes:
     """Like `compile_object`, but position-independent on every platform."""
-    with _parsed(source, target, OPTIMIZED) as (_, module):
+    with _parsed(source, target, OPTIMIZED) as (shared, module):
+        if with_optimizer:
+            _optimize(shared, module)
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
             target.cpu, target.features, opt=OPTIMIZED, reloc="pic", codemodel="small"
         )
         return bytes(machine.emit_object(module))
 
 
-def assembly(source: str, target: CPUTarget) -> str:
-    """The code that `compile_object` generates, as text."""
+def assembly(source: str, target: CPUTarget, with_optimizer: bool = False) -> str:
+    """The code that `compile_object` or `compile_with_optimizer` generates, as text."""
     with _parsed(source, target, OPTIMIZED) as (machine, module):
+        if with_optimizer:
+            _optimize(machine, module)
         return str(machine.emit_assembly(module))
 
 

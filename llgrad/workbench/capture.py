@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llgrad.engine.buffer import Buffer
-from llgrad.engine.cell import Cell, this_thread
+from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.options import CompileOptions
@@ -48,8 +48,9 @@ class Capture(NamedTuple):
 class _Recorder(Recorder):
     """Keeps one graph, of which only constants are computed."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_turn: Callable[[Recorder], None] | None) -> None:
         super().__init__(Options(needs_graph=True, has_effects=False), [])
+        self._on_turn = on_turn
         self.lines: dict[UOp, Line | None] = {}
         self.frames: list[Frame] = []
 
@@ -64,6 +65,8 @@ class _Recorder(Recorder):
 
     def repeat(self, frames: list[Frame]) -> None:
         """No loop is cut."""
+        if self._on_turn is not None:
+            self._on_turn(self)
 
     def is_predictable(self, node: UOp) -> bool:
         """Captured ndarrays are taken as they are now."""
@@ -88,14 +91,17 @@ class _Recorded(NamedTuple):
 
 
 def capture(
-    function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any], sizes: int = 0
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    sizes: int = 0,
+    on_turn: Callable[[Recorder], None] | None = None,
 ) -> Capture:
-    """`sizes` is how many run-time sizes the arguments' shapes have."""
-    if not callable(function):
-        raise TypeError(f"the first argument must be a function, not {type(function).__name__}")
-    if this_thread.trace:
-        raise RuntimeError("explain and export can't be used inside a jitted function")
-    trace = _Recorder()
+    """`sizes` is how many run-time sizes the arguments' shapes have.
+
+    `on_turn` is called whenever a loop starts again, and may raise to end the trace.
+    """
+    trace = _Recorder(on_turn)
 
     def record(t: Tracer) -> _Recorded:
         t.is_all_numpy, trace.frames = True, t.machine.frames
@@ -154,15 +160,19 @@ def _call(t: Tracer, function: Any, args: tuple[Any, ...], keywords: dict[str, A
 
 
 def _leaves(t: Tracer, value: Any) -> Iterator[Any]:
+    for leaf in contents(t, value):
+        is_numpy = isinstance(leaf, np.ndarray | np.number | np.bool_)
+        yield as_array(lift(t, plain(leaf))) if is_numpy else leaf
+
+
+def contents(t: Tracer, value: Any) -> Iterator[Any]:
     """What nested tuples, lists, dicts and dataclasses hold, in order."""
     if isinstance(value, tuple | list):
         for item in t.heap.view(value):
-            yield from _leaves(t, item)
+            yield from contents(t, item)
     elif isinstance(value, dict):
-        yield from _leaves(t, [*t.heap.view(value).values()])
+        yield from contents(t, [*t.heap.view(value).values()])
     elif is_dataclass(value) and not isinstance(value, type):
-        yield from _leaves(t, [t.call(getattr, (value, field.name)) for field in fields(value)])
-    elif isinstance(value, np.ndarray | np.number | np.bool_):
-        yield as_array(lift(t, plain(value)))
+        yield from contents(t, [t.call(getattr, (value, field.name)) for field in fields(value)])
     elif value is not None:
         yield value

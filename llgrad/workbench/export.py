@@ -22,6 +22,7 @@ from llgrad.numpy.base import over
 from llgrad.numpy.host_calls import map_leaves
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
+from llgrad.workbench.calls import call_of
 from llgrad.workbench.capture import Capture, capture, name_of
 from llgrad.workbench.extents import Undecided
 from llgrad.workbench.header import require_identifier, write_header
@@ -53,6 +54,7 @@ def export(
     if is_in_c_library(name):
         raise ValueError(f"can't export a function as {name!r}: the C library has that name")
     target = target_named(cpu)
+    call_of(function, examples, {})
     captured, inputs, named = _capture_for_every_size(function, examples, sizes)
     graph, schedule = captured.graph, captured.schedule
     if captured.changes:

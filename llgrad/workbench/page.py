@@ -5,8 +5,10 @@ from html import escape
 
 from llgrad.workbench.figures import kernel_graph, roofline_plot
 from llgrad.workbench.kernels import KernelReport, Stage
+from llgrad.workbench.loops import LOOP_COLUMNS, loop_rows
 from llgrad.workbench.roofline import roofline_of
-from llgrad.workbench.summary import facts, overview
+from llgrad.workbench.routines import RoutineReport
+from llgrad.workbench.summary import facts, overview, routine_facts
 from llgrad.workbench.text import html_table, printable
 
 # Every rule is under one class, so that a notebook's own look is left alone.
@@ -39,33 +41,46 @@ def document(title: str, body: str) -> str:
     )
 
 
-def fragment(
-    name: str, device: str, kernels: Sequence[KernelReport], stages: Sequence[Stage]
-) -> str:
+def fragment(name: str, device: str, notes: Sequence[str], parts: Sequence[str]) -> str:
+    head = f"<style>{_STYLE}</style>\n<h1>{escape(printable(name))} on {escape(device)}</h1>"
+    paragraphs = [f"<p>{escape(note)}</p>" for note in notes]
+    return "\n".join(['<div class="llgrad">', head, *paragraphs, *parts, "</div>"])
+
+
+def of_routine(routine: RoutineReport) -> list[str]:
+    stages = [*routine.stages, Stage("compile", routine.compile_seconds, routine.assembly)]
+    return [
+        html_table(loop_rows(routine.loops), LOOP_COLUMNS) if routine.loops else "",
+        _terms(routine_facts(routine)),
+        f"<details open><summary>Stages</summary>{_columns(stages)}</details>",
+    ]
+
+
+def of_kernels(device: str, kernels: Sequence[KernelReport], stages: Sequence[Stage]) -> list[str]:
     figures = {"Kernels": kernel_graph(kernels)} if kernels else {}
     if kernels and (roofline := roofline_of(device)):
         figures["Roofline"] = roofline_plot(kernels, roofline)
     drawn = [f"<figure><h2>{title}</h2><div>{svg}</div></figure>" for title, svg in figures.items()]
-    parts = [
-        f'<div class="llgrad"><style>{_STYLE}</style>',
-        f"<h1>{escape(printable(name))} on {escape(device)}</h1>",
+    return [
         html_table(overview(kernels, device), words=3),
         f'<div class="figures">{"".join(drawn)}</div>',
         "<p>Forward kernels are blue, and backward ones orange. A kernel whose data stays in a "
         "cache can pass the roofline.</p>",
         f"<details><summary>Stages of the graph</summary>{_columns(stages)}</details>",
         *[_section(position, kernel) for position, kernel in enumerate(kernels)],
-        "</div>",
     ]
-    return "\n".join(parts)
+
+
+def _terms(labelled: dict[str, list[str]]) -> str:
+    described = {label: "\n".join(texts) for label, texts in labelled.items() if texts}
+    terms = "".join(f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in described.items())
+    return f"<dl>{terms}</dl>"
 
 
 def _section(position: int, kernel: KernelReport) -> str:
-    described = {label: "\n".join(texts) for label, texts in facts(kernel).items() if texts}
-    terms = "".join(f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in described.items())
     stages = [*kernel.stages, Stage("compile", kernel.compile_seconds, kernel.assembly)]
     return (
-        f'<h2 id="kernel{position}">{position} {escape(kernel.name)}</h2><dl>{terms}</dl>'
+        f'<h2 id="kernel{position}">{position} {escape(kernel.name)}</h2>{_terms(facts(kernel))}'
         f"<details{'' if position else ' open'}><summary>Stages</summary>"
         f"{_columns(stages)}</details>"
     )

@@ -1,4 +1,4 @@
-"""`profile`: the time of each kernel, compile and transfer."""
+"""`profile`: the time of each kernel, routine, compile and transfer."""
 
 import json
 import os
@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from llgrad.engine.events import Event, observers
 from llgrad.lower.work import Work
+from llgrad.workbench.loops import LOOP_COLUMNS, loop_rows
 from llgrad.workbench.roofline import share_of_roofline
-from llgrad.workbench.text import billions, html_table, milliseconds, percent, table
+from llgrad.workbench.text import billions, html_table, milliseconds, percent, printable, table
 
 _KERNELS = ("forward", "backward")
 _HEADER = ["name", "kind", "device", "count", "total ms", "each ms", "GFLOP/s", "GB/s", "roofline"]
@@ -24,7 +25,7 @@ def profile() -> "Profile":
 
 
 class Profile:
-    """`events` holds a record for each kernel, compile and transfer, in order."""
+    """`events` holds a record for each kernel, routine, compile and transfer, in order."""
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -51,7 +52,7 @@ class Profile:
                 "dur": 1e6 * event.seconds,
                 "pid": 1,
                 "tid": tracks.setdefault((event.thread, _track(event)), len(tracks) + 1),
-                "args": {"operations": event.operations, "bytes": event.nbytes},
+                "args": _details(event),
             }
             for event in self.events
         ]
@@ -64,25 +65,36 @@ class Profile:
         Path(path).write_text(json.dumps({"traceEvents": records}), encoding="utf-8")
 
     def __repr__(self) -> str:
-        return table(self._rows(), words=3)
+        return "\n\n".join([table(*x) for x in self._tables()])
 
     def _repr_html_(self) -> str:
-        return html_table(self._rows(), words=3)
+        return "".join([html_table(*x) for x in self._tables()])
+
+    def _tables(self) -> list[tuple[list[list[str]], int]]:
+        """The rows of each, and how many of its columns hold words."""
+        loops = sorted({loop for event in self.events for loop in event.loops})
+        return [(self._rows(), 3), *([(loop_rows(loops), LOOP_COLUMNS)] if loops else [])]
 
     def _rows(self) -> list[list[str]]:
-        """Kernels with the slowest first, then a total for each kind of event."""
+        """Kernels and routines with the slowest first, then a total for each kind of event."""
         kernels, totals = defaultdict(list), defaultdict(list)
         for event in self.events:
             totals[event.kind, event.device].append(event)
-            if event.kind in _KERNELS:
-                work = event.operations, event.nbytes
+            if event.kind in (*_KERNELS, "routine"):
+                work = event.operations, event.nbytes, event.loops
                 kernels[event.name, event.kind, event.device, work].append(event)
         slowest = sorted(kernels.values(), key=_seconds, reverse=True)
         return [
             _HEADER,
-            *[_row(events[0].name, events, with_roofline=True) for events in slowest],
+            *[_row(x[0].name, x, with_roofline=x[0].kind in _KERNELS) for x in slowest],
             *[_row("total", totals[key], with_roofline=False) for key in sorted(totals)],
         ]
+
+
+def _details(event: Event) -> dict[str, Any]:
+    if event.kind == "routine":
+        return {"loops": [str(loop) for loop in event.loops]}
+    return {"operations": event.operations, "bytes": event.nbytes}
 
 
 def _track(event: Event) -> str:
@@ -97,7 +109,7 @@ def _row(name: str, events: list[Event], with_roofline: bool) -> list[str]:
     first, seconds = events[0], _seconds(events)
     work = Work(sum(x.operations for x in events), sum(x.nbytes for x in events), first.is_double)
     return [
-        *(name, first.kind, first.device, str(len(events))),
+        *(printable(name), first.kind, first.device, str(len(events))),
         *(milliseconds(seconds), milliseconds(seconds / len(events))),
         *(billions(work.operations, seconds), billions(work.nbytes, seconds)),
         percent(share_of_roofline(work, seconds, first.device) if with_roofline else None),

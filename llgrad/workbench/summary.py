@@ -1,10 +1,11 @@
-"""What the terminal's report and the page both say about kernels."""
+"""What the terminal's report and the page both say about kernels and routines."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from llgrad.workbench.kernels import KernelReport, Stage
 from llgrad.workbench.roofline import share_of_roofline
+from llgrad.workbench.routines import RoutineReport
 from llgrad.workbench.text import billions, milliseconds, percent, printable
 
 _HEADER = ["", "kernel", "kind", "operations", "bytes", "ms", "GFLOP/s", "GB/s", "roofline"]
@@ -37,6 +38,17 @@ def facts(kernel: KernelReport) -> dict[str, list[str]]:
             if len(choice.options) > 1
         ],
         "passes": [pass_times([*kernel.stages[1:], Stage("compile", kernel.compile_seconds, "")])],
+    }
+
+
+def routine_facts(routine: RoutineReport) -> dict[str, list[str]]:
+    failure = printable(f"on these arguments, so jit runs them in Python: {routine.failure}")
+    return {
+        "time": [] if routine.failure else [f"{milliseconds(routine.seconds)} ms"],
+        "fails": [failure] if routine.failure else [],
+        "passes": [
+            pass_times([*routine.stages[1:], Stage("compile", routine.compile_seconds, "")])
+        ],
     }
 
 

@@ -29,6 +29,7 @@ class Inputs:
     def __init__(self, heap: Heap, builder: RoutineBuilder) -> None:
         self._heap, self._builder, self._tape, self._source = heap, builder, heap.tape, heap.source
         self.words: list[tuple[str, Any]] = []  # each as an expression of the guard, and its value
+        self.pointees: dict[int, Any] = {}  # the ndarray for each word that is an address of one
         self.arrays: list[Any] = []
         self.blocks: list[Block] = []  # of those
         self.has_sizes = False  # whether some array's shape may change
@@ -127,6 +128,7 @@ class Inputs:
         return whole(Layout(block, DTYPES[array.dtype], 0, strides), shape)
 
     def _address(self, name: str, array: Any) -> UOp:
+        self.pointees[len(self.words)] = array
         return self.word(self._source.call(address_of, name), address_of(array), POINTER)
 
     def _sizes(self, expression: str, values: tuple[int, ...], key: Hashable, least: int) -> Shape:

@@ -1,10 +1,13 @@
 """A compiled routine, and the host's half of a call: memory on request, and signal handlers."""
 
 import ctypes
+import os
 import struct
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from threading import get_ident
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Abandoned, Device, RoutineResults
+from llgrad.engine.events import observers, report
 from llgrad.engine.memory import address_of
 from llgrad.engine.native import keep_for_ever
 from llgrad.ir.dtype import POINTER, UINT8
@@ -25,6 +29,7 @@ from llgrad.llvm.target import CPUTarget
 from llgrad.lower.control.plans import Processor, plan
 from llgrad.lower.control.printer import format_routine
 from llgrad.lower.control.routine import OUT_OF_MEMORY, Routine
+from llgrad.lower.work import Work
 from llgrad.settings import settings
 
 POOLED_BYTES = 1 << 16  # a smaller array comes from NumPy, which is quicker to ask
@@ -39,14 +44,19 @@ class NativeRoutine:
     """Any number of threads may call it at once."""
 
     def __init__(self, routine: Routine, device: Device, target: CPUTarget) -> None:
+        self._forms, self._target, start = (replace(routine), routine), target, perf_counter()
         self.loops = plan(routine, Processor(target.vector_bytes, target.threads))
+        planned, places = perf_counter(), [(os.path.basename(x.file), x.line) for x in self.loops]
+        self.name = "loop at {}:{}".format(*places[0]) if places else "branches"
         if settings.debug >= 2:
             print(format_routine(routine), file=sys.stderr)
         text = RoutineText(routine, target)
         self.source, self._reasons, self._words = text.text, text.reasons, text.words
-        self._library, self._device = _load(text.text, target), device
+        self._seconds = planned - start, perf_counter() - planned
+        self._library, self._device = _load(self.name, text.text, target), device
         self._entry = _Entry(self._library.address("routine"))
         self._pool = pool.pool_address(target) if text.functions[1:] else 0
+        self.addresses = [at for at, x in enumerate(routine.inputs) if x.dtype == POINTER]
         self._pack = struct.Struct(f"={HEADER_WORDS}Q{_format(routine.inputs)}").pack_into
         self._unpack = struct.Struct(f"={_format(routine.outputs)}").unpack_from
         self._first_output = 8 * (HEADER_WORDS + len(routine.inputs))
@@ -55,18 +65,27 @@ class NativeRoutine:
         frame: Any = np.zeros(self._words, np.int64)
         address, call = address_of(frame), _Call(frame, self._device, poll)
         self._pack(frame, 0, 0, _HOST, poll is not None, self._pool, *inputs)
-        _calls[address] = call
+        _calls[address], start = call, perf_counter() if observers else 0
         try:
             self._entry(address)
         finally:
             del _calls[address]
         counters.kernels_run += 1
+        if start:
+            seconds = perf_counter() - start
+            report("routine", self.name, self._device.name, start, seconds, Work(), *self.loops)
         if call.errors:
             raise call.errors.pop()
         if status := frame[STATUS]:
             reason = self._reasons[status - 1]
             raise MemoryError(reason[0]) if reason[0] == OUT_OF_MEMORY else Abandoned(reason)
         return RoutineResults(self._unpack(frame, self._first_output), call.memory)
+
+    def stages(self) -> list[tuple[str, float, str]]:
+        texts, start = [*map(format_routine, self._forms), self.source], perf_counter()
+        texts.append(loader.assembly(self.source, self._target, with_optimizer=True))
+        seconds = 0.0, *self._seconds, perf_counter() - start
+        return list(zip(("routine", "plan", "render", "compile"), seconds, texts))
 
 
 def _format(values: list[UOp]) -> str:
@@ -78,14 +97,18 @@ def _format(values: list[UOp]) -> str:
 _SIZED = str.maketrans("lL", "qQ" if np.dtype("l").itemsize == 8 else "iI")
 
 
-def _load(source: str, target: CPUTarget) -> loader.Library:
+def _load(name: str, source: str, target: CPUTarget) -> loader.Library:
     key = f"{loader.object_key(target)}\n{source}"
     if (library := _libraries.get(key)) is None:
         if settings.debug >= 3:
             print(source, file=sys.stderr)
         if (code := disk_cache.load(key)) is None:
+            start = perf_counter()
             disk_cache.store(key, code := loader.compile_with_optimizer(source, target))
             counters.kernels_compiled += 1
+            report("compile", name, "", start, perf_counter() - start, Work())
+            if settings.debug >= 4:
+                print(loader.assembly(source, target, with_optimizer=True), file=sys.stderr)
         library = _libraries[key] = loader.load(code, target)
     return library
 

@@ -95,8 +95,11 @@ class _Planner:
             main.cycles = self._work(main, main.number)
         if not reason and is_ordered:
             reason = "each iteration needs a value from the one before"
-        elif not (reason or (is_threaded and lanes > 1)):
-            reason = "vectors would not pay" if lanes == 1 else "threads would not pay"
+        elif not reason:
+            alone = "threads would not pay" if may_thread else "an outer loop has the threads"
+            alone = alone if self._processor.threads > 1 else "there is only one thread"
+            lacks = ["vectors would not pay"] * (lanes == 1) + [alone] * (not is_threaded)
+            reason = ", and ".join(lacks)
         for inner in walk([loop]) if lanes > 1 else [loop]:
             if isinstance(inner, Loop) and inner.place is not None:
                 file, line = inner.place
