@@ -27,7 +27,7 @@ class Case(NamedTuple):
     transposed: tuple[int, ...] = ()  # the inputs that are stored with their last two axes swapped
     settings: tuple[tuple[str, int | Shape], ...] = ()  # the workload's keyword arguments
     parameters: int = 0  # that a model reads at each call
-    is_program: bool = False  # whether the workload is a function of `bench.programs`
+    is_program: bool = False  # whether the workload is in `bench.programs` or `bench.loops`
 
     @property
     def label(self) -> str:

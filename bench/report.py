@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, MODELS, PROGRAMS
+from bench.suites import CONTRACTIONS, LOOPS, MODELS, PROGRAMS
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
 MIN_COLD_RATIO = 3  # of torch.compile's first call of a model to llgrad's
@@ -54,6 +54,7 @@ TARGETS = {
         Target("chain to dense, as plain NumPy", _CORE, minimum=0, mean=1.3, ours=_NUMPY),
         Target("tiny, as plain NumPy, against Numba", ("tiny",), 0.2, None, ("numba",), _NUMPY),
         Target("programs", _PROGRAMS, 0.8, 5, ("numpy",), _NUMPY, "programs"),
+        Target("loops", tuple(x.label for x in LOOPS), 0.7, 1.3, ("numba",), _NUMPY, "loops"),
     ),
     "OPENCL": (
         Target("chain to transpose", _STREAMING, minimum=0.85, mean=1.0),
@@ -97,7 +98,7 @@ def roofline_share(row: Record, machine: Record) -> float | None:
 def markdown(results: Record) -> str:
     note = "Speed is the fastest peer's time over llgrad's. "
     note += "Data that fit in cache can pass the roofline."
-    sections = (_times, _targets, _footprints, _startup, blanks)
+    sections = (_times, _targets, first_calls, _footprints, _startup, blanks)
     parts = [heading(results, note), *(section(results) for section in sections)]
     return "\n\n".join(filter(None, parts))
 
@@ -181,6 +182,20 @@ def _targets(results: Record) -> str:
         )
     header = ["group", "rows", "geometric mean", "target", "minimum", "target", "verdict"]
     return table(header, lines) if lines else ""
+
+
+def first_calls(results: Record) -> str:
+    """Against Numba's, in the suites where it has no cache either."""
+    ours = {"loops": _NUMPY, "npbench": "llgrad"}.get(results.get("suite", ""))
+    seconds = [
+        [row["times"].get(name, {}).get("first_seconds") for name in (ours, "numba")]
+        for row in results["rows"]
+    ]
+    if not (shares := [mine / theirs for mine, theirs in seconds if mine and theirs]):
+        return ""
+    longest = max(mine for mine, _ in seconds if mine)
+    usual = f"{median(shares):.2f} of Numba's in the median"
+    return f"A first call takes {usual}, and {longest:.1f} s at most."
 
 
 def _footprints(results: Record) -> str:

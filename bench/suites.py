@@ -133,6 +133,23 @@ PROGRAMS = [
     _program("lorenz", (50_000, 3)),
 ]
 
+LOOPS = [
+    _program("edit_distance", _classes(4, 1000), _classes(4, 1000)),
+    _program("time_warping", (1000,), (1000,)),
+    _program("knapsack", Input((200,), bounds=(1, 100), integer=True), _uniform(0, 1, 200)),
+    _program("biquad", (32, 30_000)),
+    _program("bilateral", _uniform(0, 1, 200, 200)),
+    _program("breadth_first", Input((100_000, 6), bounds=(0, 100_000), integer=True)),
+    _program("components", Input((100_000, 2), bounds=(0, 100_000), integer=True)),
+    _program("escape_times", (400,), (300,)),
+    _program("pair_forces", (700, 3)),
+    _program("pair_energy", (700, 3)),
+    _program("fnv_hashes", Input((20_000, 64), bounds=(0, 256), integer=True)),
+    _program("count_keys", _classes(150_000, 300_000)),
+    _program("collatz_lengths", _classes(1_000_000, 20_000)),
+    _program("insertion_sort", (2500,)),
+]
+
 TOKENS = 8192  # in a transformer's batch
 
 
@@ -196,6 +213,7 @@ _OTHER_SUITES = {
     "contractions": CONTRACTIONS,
     "models": MODELS,
     "programs": PROGRAMS,
+    "loops": LOOPS,
     "networks": NETWORKS,
 }
 SUITES = ("kernels", *_OTHER_SUITES)

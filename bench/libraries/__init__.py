@@ -29,6 +29,7 @@ SUITE_LIBRARIES = {
     "models": ("llgrad", "torch", "torch.compile"),
     "networks": ("llgrad", "torch", "torch.compile"),
     "programs": ("llgrad-numpy", "numpy"),
+    "loops": ("llgrad-numpy", "numba"),
     "npbench": ("llgrad", "numpy"),
 }
 

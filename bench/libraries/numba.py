@@ -4,6 +4,8 @@ import numba
 import numpy as np
 from numba import prange
 
+from bench import loops
+from bench.cases import Case
 from bench.libraries.base import (
     CUBIC,
     EPSILON,
@@ -11,6 +13,7 @@ from bench.libraries.base import (
     ROOT_TWO_OVER_PI,
     VOLATILITY,
     Array,
+    Function,
     Library,
 )
 
@@ -42,6 +45,12 @@ def _colsum(x: Array, threads: int) -> Array:
 
 class Numba(Library):
     version = numba.__version__
+
+    def workload(self, case: Case) -> Function | None:
+        """A scalar loop gets a plain `njit`, as its author would give it."""
+        if case.is_program and hasattr(loops, case.workload):
+            return numba.njit(getattr(loops, case.workload))
+        return super().workload(case)
 
     @staticmethod
     @parallel

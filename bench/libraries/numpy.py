@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench import programs
+from bench import loops, programs
 from bench.cases import Case
 from bench.libraries.base import EPSILON, Array, Formulas, Function
 
@@ -12,7 +12,9 @@ class NumPy(Formulas):
     version = np.__version__
 
     def workload(self, case: Case) -> Function | None:
-        return getattr(programs, case.workload) if case.is_program else super().workload(case)
+        if not case.is_program:
+            return super().workload(case)
+        return getattr(programs if hasattr(programs, case.workload) else loops, case.workload)
 
     def download(self, array: Array) -> np.ndarray:
         """A program's results are checked as one float64 vector."""

@@ -10,7 +10,7 @@ PEERS = {"numpy": "NumPy", "numba": "Numba"}
 
 
 def markdown(results: Record) -> str:
-    sections = (_heading, _times, _means, report.blanks)
+    sections = (_heading, _times, _means, report.first_calls, report.blanks)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from llgrad.testing.fuzzing import Counterexample, Worker
 
 DEFAULT_SECONDS = 60
-KINDS = ("arrays", "python", "both")
+KINDS = ("arrays", "python", "loops", "all")
 MAX_JOBS = 256
 PROGRESS_SECONDS = 10  # between lines, where there is no terminal for a bar
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=_positive, help=f"stop after this long (default: {DEFAULT_SECONDS})")
     add("--programs", type=_count, help="stop after this many, however long they take")
     add("--seed", type=int, help="of the first program; the rest count up (default: random)")
-    add("--kind", choices=KINDS, default="both", help="of programs (default: both, in turn)")
+    add("--kind", choices=KINDS, default="all", help="of programs (default: all, in turn)")
     add("--device", help="such as CPU or OPENCL (default: the default device)")
     add("--jobs", type=_jobs, default=1, help="processes to run at once (default: 1)")
     add("--failures", type=_count, default=10, help="stop after this many (default: 10)")

@@ -33,6 +33,8 @@ TUNING = {
     "llgrad.llvm.blocking.LAUNCH_CYCLES": (0,),
     "llgrad.llvm.contractions.FAR_LEFT": (0,),
     "llgrad.llvm.attention.KEY_BLOCK": (4, 16),
+    "llgrad.llvm.routines.statements.TASK_CYCLES": (1, 50),
+    "llgrad.llvm.routines.statements.POLL_STATEMENTS": (100,),
 }
 THREADS = (1, 2, 3, 5)
 POISON = 0xF5  # in fresh memory: a huge negative number in every float type

@@ -12,7 +12,7 @@ from llgrad.engine.cell import Cell
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Role, Unsupported, over
-from llgrad.ops.axes import Axes, as_number, as_numbers
+from llgrad.ops.axes import Axes, as_number
 from llgrad.ops.movement import flatten, narrow, reshape
 from llgrad.tensor import view as views
 
@@ -29,8 +29,10 @@ def placement(array: Array) -> tuple[int, tuple[int, ...]]:
     view = array._layout()
     found: Any = _placements.get(view)
     if found is None:
-        found = _placements[view] = views.layout(view)
-    return as_number(found[0]), as_numbers(found[1])
+        found = views.layout(view)
+        if all(type(n) is int for n in (found[0], *found[1], *view.shape)):  # and no trace's own
+            _placements[view] = found
+    return found  # type: ignore[no-any-return]
 
 
 def strided(
@@ -71,7 +73,9 @@ def common_order(arrays: Sequence[Array]) -> Axes | None:
         return None
     key = tuple([array._view or array._extents for array in arrays])
     if (known := _orders.get(key)) is None:
-        known = _orders[key] = (_vote(arrays),)
+        known = (_vote(arrays),)
+        if all(array._layout() in _placements for array in arrays):
+            _orders[key] = known
     return known[0]
 
 

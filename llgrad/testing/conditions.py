@@ -35,6 +35,15 @@ TUNING: Mapping[str, Sequence[Any]] = {
     "llgrad.lower.fusion.groups.MAX_INLINE_PIECES": (1, 2),
     "llgrad.lower.fusion.groups.SMALL_KERNEL": (1, 256),
     "llgrad.engine.specialization.VARIANTS": (1,),
+    "llgrad.lower.control.arrays.UNROLLED_ELEMENTS": (1,),
+    "llgrad.lower.control.plans.CLEAR_GAIN": (0.001,),
+    "llgrad.lower.control.plans.THREADED_CYCLES": (0,),
+    "llgrad.lower.control.reductions.CACHED_BYTES": (0,),
+    "llgrad.lower.control.reductions.LONG_REDUCTION": (8,),
+    "llgrad.lower.control.reductions.PART": (5,),
+    "llgrad.lower.control.reductions.ROWS": (1, 2),
+    "llgrad.lower.control.routine.STACK_BYTES": (0,),
+    "llgrad.frontend.loops.repetition.FEW_TURNS": (1,),
 }
 RETUNED = 0.6  # the chance that a constant changes
 OVERRULED = 0.3  # the chance that a planner's decision is made at random

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.generator import generate
+from llgrad.testing.loop_generator import generate_loops
 from llgrad.testing.programs import FuzzProgram, shrink
 from llgrad.testing.python_generator import generate_python
 
 HANG_SECONDS = 120  # for one program: a driver can take seconds to build each kernel
 SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
+GENERATORS = {"arrays": generate, "python": generate_python, "loops": generate_loops}
 
 
 class Mismatch(NamedTuple):
@@ -56,7 +58,7 @@ def _describe(error: Exception) -> Mismatch:
 class Worker:
     """One process at a time, which is replaced when it dies."""
 
-    def __init__(self, device: str | None, kind: str = "both") -> None:
+    def __init__(self, device: str | None, kind: str = "all") -> None:
         self._options = device, kind
         self._process: Any = None
         self.stopped = False
@@ -124,8 +126,8 @@ def _serve(connection: Connection, device: str | None, kind: str) -> None:
             try:
                 answer: FuzzProgram | Mismatch | None
                 if isinstance(request, int):
-                    is_python = request % 2 if kind == "both" else kind == "python"
-                    answer = (generate_python if is_python else generate)(Random(request), device)
+                    name = [*GENERATORS][request % len(GENERATORS)] if kind == "all" else kind
+                    answer = GENERATORS[name](Random(request), device)
                 else:
                     answer = failure_of(request)
             except Exception as error:

@@ -29,7 +29,11 @@ class PythonProgram(FuzzProgram):
         body = re.sub("[«»]", "", indent([*self.body]))
         used = [line for line in IMPORTS if re.search(rf"\b{line.split()[-1]}\b", body)]
         head = "\n".join([*used, "from llgrad.testing.equivalence import check_calls"])
-        return f"{head}\n\n\ndef program(jit):\n{body}\n\n\ncheck_calls(program)\n"
+        call = "check_calls(program)"
+        if self.plan:
+            head += "\nfrom llgrad.testing.conditions import under_test"
+            call = f"with under_test({self.device!r}, {self.plan}):\n    {call}"
+        return f"{head}\n\n\ndef program(jit):\n{body}\n\n\n{call}\n"
 
     def _run(self) -> None:
         try:

@@ -19,8 +19,10 @@ from llgrad.frontend.tracer.heap import Heap
 from llgrad.ir.ops import Op
 from llgrad.llvm.device import LlvmRenderer
 from llgrad.lower import folds
+from llgrad.lower.control import dependence
 from llgrad.testing import check_program, conditions, fuzzing, sample_array
 from llgrad.testing.generator import generate
+from llgrad.testing.loop_generator import generate_loops
 from llgrad.testing.programs import FuzzProgram
 from llgrad.testing.python_generator import generate_python
 
@@ -32,9 +34,11 @@ stress = pytest.mark.stress
     [
         ("arrays", "CPU", 0, 50),
         ("python", "CPU", 0, 100),
+        ("loops", "CPU", 0, 60),
+        pytest.param("loops", "CPU", 60, 400, marks=stress),
         pytest.param("python", "CPU", 100, 800, marks=stress),
         pytest.param("arrays", "CPU", 50, 1200, marks=stress),
-        pytest.param("both", "OPENCL", 0, 120, marks=stress),
+        pytest.param("all", "OPENCL", 0, 120, marks=stress),
     ],
 )
 def test_seeded_programs_pass(kind, device, first, count, capsys, request):
@@ -85,6 +89,22 @@ def test_a_missing_guard_is_found_and_shrunk(monkeypatch):
     assert "len(" in script and script.count("\n") < 25
     monkeypatch.undo()
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "planted"),
+    [
+        ("may_overlap", lambda a, b: a is b),
+        ("_moves_evenly", lambda subscript, loop: True),
+        ("_differ", lambda gaps, facts: any(gap != 0 for gap in gaps)),
+        ("_elsewhere", lambda size, loop: size + 1),
+    ],
+)
+@stress
+def test_an_error_in_the_dependence_test_is_found(name, planted, monkeypatch):
+    monkeypatch.setattr(dependence, name, planted)
+    failures = (fuzzing.failure_of(generate_loops(Random(seed))) for seed in range(1500))
+    assert next(filter(None, failures)).kind == "wrong value"
 
 
 def test_a_read_past_a_buffer_is_a_crash_and_the_fuzzer_goes_on():

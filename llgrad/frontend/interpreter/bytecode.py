@@ -124,7 +124,7 @@ def _table(dis: Any) -> dict[str, Steps | Callable[[Any], Steps]]:
         "SWAP": lambda x: [("swap", x.arg)],
         # Variables
         "LOAD_CONST LOAD_SMALL_INT": lambda x: [("constant", x.argval)],
-        "LOAD_COMMON_CONSTANT": lambda x: [("constant", dis._common_constants[x.arg])],
+        "LOAD_COMMON_CONSTANT": lambda x: [("constant", _common(x.arg))],
         "LOAD_ASSERTION_ERROR": [("constant", AssertionError)],
         "LOAD_BUILD_CLASS": [("constant", sys.modules["builtins"].__build_class__)],
         "LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_CLOSURE": lambda x: [("load", x.arg)],
@@ -269,12 +269,11 @@ class Code:
             op, arg, *_ = self.instructions[at]
             following = [at + 1] * (op not in _ENDS) + ([arg.target] if type(arg) is Jump else [])
             reached += [x for x in following if x not in reached]
-            if (
-                type(arg) is Jump
-                and arg.target <= at
-                and self.instructions[arg.target].op == "loop"
-            ):
-                ends[arg.target] = max(at, ends.get(arg.target, 0))
+            is_back = type(arg) is Jump and arg.target <= at
+            if is_back and self.instructions[arg.target].op == "loop":
+                first = self.instructions[arg.target + 1]  # a `for` also has its ways out
+                last = first.arg.target - 1 if first.op == "advance" else 0
+                ends[arg.target] = max(at, last, ends.get(arg.target, 0))
         for start in sorted(ends, reverse=True):
             last = max(end for other, end in ends.items() if start <= other <= ends[start])
             if last > ends[start] and self.instructions[start + 1].op != "advance":
@@ -322,6 +321,12 @@ def decode(code: CodeType) -> Code | None:
     if (known := _decoded.get(id(code))) is None:
         known = _decoded[id(code)] = _translate(code)
     return known
+
+
+def _common(number: int) -> Any:
+    """CPython writes out the loop of `any(...)` if the name is the builtin. Here it never is."""
+    value = dis._common_constants[number]  # type: ignore[attr-defined]
+    return NotImplemented if value in (all, any, list) else value
 
 
 def _translate(code: CodeType) -> Code:

@@ -88,6 +88,9 @@ class Weak:
     def __neg__(self) -> Any:
         return as_weak(self._t, self._t.call(operator.neg, (self._scalar,)))
 
+    def __abs__(self) -> Any:
+        return as_weak(self._t, self._t.call(abs, (self._scalar,)))
+
     def __hash__(self) -> int:
         return hash(self.known())
 

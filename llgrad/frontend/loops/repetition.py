@@ -124,7 +124,12 @@ class _Repetition:
         if not ends:
             raise DeadEnd("a loop never ends")
         frame.begun, frame.at = self.header + 1, frame.code.instructions[self.header + 1].arg.target
-        frame.stack[-1:] = [frame.stack[-1], None] if VERSION >= 12 else []
+        frame.stack[:] = self._left()
+
+    def _left(self) -> list[Any]:
+        """The stack once the items have run out. From Python 3.12, instructions then drop two."""
+        stack = [None if value is self.items else value for value in self.frame.stack]
+        return [*stack, None] if VERSION >= 12 else stack[:-1]
 
     def _attempt(self, entry: State, apart: int) -> bool:
         """Gives whether the loop can end by running out of items."""
@@ -170,9 +175,8 @@ class _Repetition:
         if items is not None:
             frame.begun, frame.at = frame.at, frame.at + 1
             if items.has_item is not None:
-                stack = [*frame.stack, None] if VERSION >= 12 else frame.stack[:-1]
                 target = frame.code.instructions[frame.begun].arg.target
-                machine.depart(self.paths, negation(items.has_item(k)), target, stack)
+                machine.depart(self.paths, negation(items.has_item(k)), target, self._left())
             frame.stack.append(items.item(k))
         end = (frame.code.loops[self.header], 1, -self.header)
         machine.proceed(self.paths, end)

@@ -11,7 +11,7 @@ from llgrad.frontend.loops.tracer import LoopTracer
 from llgrad.frontend.loops.values import Limit
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.stretch import Tier, is_in_loop
-from llgrad.lower.control.routine import Loop, walk
+from llgrad.lower.control.routine import Jump, Loop, walk
 
 
 class Routines(Tier):
@@ -40,7 +40,9 @@ class Routines(Tier):
         self._is_limited |= isinstance(stop, Limit) or is_in_loop(t.machine.frames)
 
     def compile(self, t: Any, result: Any, settings: tuple[bool, Any]) -> Compiled:
-        has_loop = any(isinstance(x, Loop) and x.place for x in walk(t.builder.body))
+        statements = list(walk(t.builder.body))
+        has_loop = any(isinstance(x, Loop) and x.place for x in statements)
+        has_loop |= self.has_met_loop and any(isinstance(x, Jump) for x in statements)
         self.is_useful = has_loop or self._lessons.has_loops or self.options.is_strict
         self.prefers_graph = t.prefers_graph
         if not self.is_useful:

@@ -109,14 +109,20 @@ def _each(items: Any) -> Any:
         yield item
 
 
+def _is_indexed(items: Any) -> bool:
+    return type(items) in (range, Range, List, Indexed) or is_ndarray(items)
+
+
 def _consumed(t: LoopContext, items: Any, first: Any, step: Callable[[Any, Any], Any]) -> Any:
     """`step` takes the result so far and an item. It gives the next, and whether to go on."""
-    if type(items) in (Range, List, Indexed) or is_ndarray(items):
+    if type(items) is not range and _is_indexed(items):
         items = t.call(_each, (items,))
     if type(items) is not Generator or items.is_started:
         return DECLINED
-    source = items.frame.slots[0] if items.frame.code.names[:1] == (".0",) else None
-    if source is not None and type(source) is not Indexed:
+    frame = items.frame  # of a generator expression, it has the iterator or else the iterable
+    if frame.code.names[:1] == (".0",) and not any(
+        map(_is_indexed, [frame.slots[0], *frame.stack])
+    ):
         return DECLINED
     t.touch()
     return t.machine.consume(items, first, step)  # type: ignore[attr-defined]

@@ -19,7 +19,6 @@ from llgrad.llvm.syntax import value_type
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.memory import Block, origins
-from llgrad.lower.control.plans import THREADED_CYCLES
 
 # The header: why the routine has stopped, `void host(frame, record, bytes, keep)`, whether to call
 # that with no record for the sake of signals, and the thread pool.
@@ -28,7 +27,7 @@ RECORD_WORDS = 4
 _LINE_WORDS = 16  # keeps the records of different threads on different cache lines
 # Signals are looked for after about this many statements, which take some tens of milliseconds.
 POLL_STATEMENTS = 1 << 26
-TASK_CYCLES = THREADED_CYCLES // 2  # shorter tasks balance better, and take longer to claim
+TASK_CYCLES = 15_000  # shorter tasks balance better, and take longer to claim
 
 # As far as LLVM knows it changes no array, so values stay in registers round a loop that polls.
 _POLL = f"""\
