@@ -21,7 +21,7 @@ from llgrad.engine.program import Program
 from llgrad.engine.schedule import Schedule
 from llgrad.ir.dtype import VOID
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, plain, terms
+from llgrad.ir.index import Index, high, plain, terms
 from llgrad.ir.ops import Op, Size, Workspace
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
@@ -48,6 +48,7 @@ class CSignature(NamedTuple):
     sources: Sequence[int | NDArray[Any]]  # for each input of the schedule: which one, or its data
     outputs: Sequence[int]  # the position of each among the schedule's
     sizes: Sequence[Index]
+    writes: Mapping[int, int]  # for each input that changes, its new value's position there too
 
 
 def target_named(cpu: str | None) -> CPUTarget:
@@ -63,18 +64,27 @@ def is_in_c_library(name: str) -> bool:
     return any(hasattr(library, name) for library in libraries)
 
 
+def require_room(embedded: int) -> None:
+    if embedded > MAX_EMBEDDED_BYTES:
+        raise ValueError(
+            f"can't embed {embedded:,} bytes: the limit is {MAX_EMBEDDED_BYTES:,}, so pass the "
+            "largest tensors as arguments"
+        )
+
+
+def data_global(name: str, array: NDArray[Any]) -> str:
+    data = np.ascontiguousarray(array).tobytes()
+    text = "\\" + data.hex("\\") if data else ""
+    return f'{name} = private constant [{len(data)} x i8] c"{text}", align {ALIGNMENT}'
+
+
 def compile_standalone(
     schedule: Schedule,
     plans: Sequence[Mapping[str, Value]],
     signature: CSignature,
     target: CPUTarget,
 ) -> bytes:
-    embedded = sum(x.nbytes for x in signature.sources if not isinstance(x, int))
-    if embedded > MAX_EMBEDDED_BYTES:
-        raise ValueError(
-            f"can't embed {embedded:,} bytes: the limit is {MAX_EMBEDDED_BYTES:,}, so pass the "
-            "largest tensors as arguments"
-        )
+    require_room(sum(x.nbytes for x in signature.sources if not isinstance(x, int)))
     kernels = _Kernels(target)
     programs = [kernels.add(kernel.ast, plan) for kernel, plan in zip(schedule.kernels, plans)]
     layout = FrameLayout(schedule.inputs, schedule.steps, schedule.outputs, programs)
@@ -131,12 +141,21 @@ class _Driver:
         for size, name in zip(signature.sizes, self._sizes):
             above = self._emit(f"sub i64 {name}, {size.low}")
             self._require(self._emit(f"icmp ule i64 {above}, {size.high - size.low}"), "bad_size")
-        scratch, *temporaries = self._allocate()
-        # A result is computed in the first output that wants it, and copied to any other.
-        homes = [layout.outputs[position] for position in signature.outputs]
-        first = len(signature.sources)
-        fresh = [f"%output{homes.index(first + at)}" for at in range(len(layout.fresh))]
-        frame = [*map(self._input, signature.sources), *fresh, *temporaries]
+        inputs, targets, staged = [*map(self._input, signature.sources)], {}, {}
+        for at, position in signature.writes.items():
+            # An input that is read gets its new value at the end, unless a kernel overwrites it.
+            if (name := f"%input{at}") not in inputs:
+                targets[name] = position
+            elif layout.outputs[position] != inputs.index(name):
+                staged[name] = position
+        scratch, *temporaries = self._allocate([*staged.values()])
+        stages = [temporaries.pop(0) for _ in staged]
+        wanted = [(f"%output{at}", position) for at, position in enumerate(signature.outputs)]
+        wanted += [*targets.items(), *zip(stages, staged.values())]
+        # A result is computed in the first place that wants it, and copied to any other.
+        homes = [layout.outputs[position] for _, position in wanted]
+        fresh = [wanted[homes.index(len(inputs) + at)][0] for at in range(len(layout.fresh))]
+        frame = [*inputs, *fresh, *temporaries]
         frame += [*map(str, layout.constants), *self._sizes]
         for step in layout.steps:
             if isinstance(step, Require):
@@ -144,14 +163,14 @@ class _Driver:
                 self._require(self._emit(f"icmp ne i8 {flag}, 0"), "bad_index")
             else:
                 self._call(step, [frame[slot] for slot in step.slots], scratch)
-        for at, (position, home) in enumerate(zip(signature.outputs, homes)):
-            if frame[home] != (output := f"%output{at}"):
-                node = self._schedule.outputs[position]
-                nbytes = self._size(numel(node.shape) * node.dtype.itemsize, self._sizes)
-                operands = f"ptr {output}, ptr {frame[home]}, i64 {nbytes}, i1 false"
+        copies = [(place, frame[home], at) for (place, at), home in zip(wanted, homes)]
+        for place, home, position in [*copies, *zip(staged, stages, staged.values())]:
+            if place != home:
+                nbytes = self._size(self._nbytes(position), self._sizes)
+                operands = f"ptr {place}, ptr {home}, i64 {nbytes}, i1 false"
                 self._lines.append(f"call void @llvm.memcpy({operands})")
         parameters = [f"ptr %input{at}" for at in range(signature.inputs)]
-        parameters += [f"ptr %output{at}" for at in range(len(homes))]
+        parameters += [f"ptr %output{at}" for at in range(len(signature.outputs))]
         parameters += [f"i64 {name}" for name in self._sizes]
         words = max([len(call.slots) for call in self._calls], default=1)
         return "\n".join(
@@ -177,11 +196,19 @@ class _Driver:
         label = f"passed{len(self._lines)}"
         self._lines.append(f"br i1 {condition}, label %{label}, label %{failure}\n{label}:")
 
-    def _allocate(self) -> list[str]:
-        """The scratch area and the temporaries, with room for the largest sizes."""
+    def _nbytes(self, output: int) -> Size:
+        node = self._schedule.outputs[output]
+        return numel(node.shape) * node.dtype.itemsize
+
+    def _allocate(self, outputs: list[int]) -> list[str]:
+        """The scratch area, some outputs and the temporaries, with room for the largest sizes."""
         scratch = max([call.program.scratch for call in self._calls], default=0)
         offsets = [0]
-        for nbytes in (scratch, *self._layout.temporaries):
+        for nbytes in (
+            scratch,
+            *[high(self._nbytes(x)) for x in outputs],
+            *self._layout.temporaries,
+        ):
             offsets.append(offsets[-1] + -(-nbytes // ALIGNMENT) * ALIGNMENT)
         if not (total := offsets.pop()):
             self._lines.append("%memory = getelementptr i8, ptr null, i64 0")
@@ -195,10 +222,7 @@ class _Driver:
     def _input(self, source: int | NDArray[Any]) -> str:
         if isinstance(source, int):
             return f"%input{source}"
-        name, data = f"@llgrad.data{len(self._data)}", np.ascontiguousarray(source).tobytes()
-        text = "\\" + data.hex("\\") if data else ""
-        kind = f"[{len(data)} x i8]"
-        self._data.append(f'{name} = private constant {kind} c"{text}", align {ALIGNMENT}')
+        self._data.append(data_global(name := f"@llgrad.data{len(self._data)}", source))
         return name
 
     def _call(self, call: Call, arguments: list[str], scratch: str) -> None:

@@ -21,6 +21,7 @@ from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.jit import compile_options_of
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.stretch import entering, home_of, tracing
+from llgrad.frontend.tracer.context import Proxy
 from llgrad.frontend.tracer.library import lift
 from llgrad.frontend.tracer.tracer import Tracer
 from llgrad.ir.func import Closure, close
@@ -40,7 +41,7 @@ class Capture(NamedTuple):
     options: CompileOptions
     results: list[UOp]
     others: list[Any]  # in the result, that are no arrays
-    changes: int  # how many outside tensors and gradients it writes
+    changes: list[Cell | None]  # the outside cell that each is written to, if it is to one
     buffers: dict[Cell, Buffer]  # under which the graph reads each outside cell
     lines: dict[UOp, Line | None]  # the first to put each node in a tensor
 
@@ -82,7 +83,7 @@ class _Recorder(Recorder):
 
 class _Recorded(NamedTuple):
     values: list[UOp]  # the results, and then what the function changed
-    results: int
+    changes: list[Cell | None]
     others: list[Any]  # what it returned besides
     devices: set[Device]
     buffers: dict[Cell, Buffer]  # of its inputs
@@ -111,17 +112,19 @@ def capture(
         results = [front.uop for front in fronts]
         replaced = [x for x in _leaves(t, t.heap.replacements()) if isinstance(x, Front)]
         changed = [*trace.caller.written(), *[front._cell for front in replaced]]
-        changed += [*trace.values, *filter(None, trace.grads.values())]
+        changed += filter(None, trace.grads.values())
+        changes = [*[None] * len(changed), *trace.values]
+        changed += trace.values
         values = [*results, *[cell.value for cell in changed]]
         devices = {cell.device for cell in (*[front._cell for front in fronts], *changed)}
         buffers = {cell: node.buffer for cell, node in trace.inputs.items()}
         spare = {buffers[cell] for cell in trace.values}
-        return _Recorded(values, len(results), others, devices, buffers, spare, trace.lines)
+        return _Recorded(values, changes, others, devices, buffers, spare, trace.lines)
 
-    values, count, others, devices, buffers, spare, lines = tracing(
+    values, changes, others, devices, buffers, spare, lines = tracing(
         Tracer(trace, home_of(function)), record
     )
-    results = values[:count]
+    results = values[: len(values) - len(changes)]
     own = {buffer for cell, buffer in buffers.items() if not cell.shared}
     if len(devices) != 1:
         problem = "computes on several devices" if devices else "returns no tensor and changes none"
@@ -141,7 +144,7 @@ def capture(
         CompileOptions(),
     )
     schedule = options.rewritten(schedule)
-    return Capture(graph, schedule, options, results, others, len(values) - count, buffers, lines)
+    return Capture(graph, schedule, options, results, others, changes, buffers, lines)
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -172,7 +175,7 @@ def contents(t: Tracer, value: Any) -> Iterator[Any]:
             yield from contents(t, item)
     elif isinstance(value, dict):
         yield from contents(t, [*t.heap.view(value).values()])
-    elif is_dataclass(value) and not isinstance(value, type):
+    elif is_dataclass(value) and not isinstance(value, type | Proxy):
         yield from contents(t, [t.call(getattr, (value, field.name)) for field in fields(value)])
     elif value is not None:
         yield value

@@ -1,8 +1,10 @@
 """`export`: a function as an object file and a C header."""
 
+import itertools
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,26 +14,34 @@ from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
+from llgrad.frontend.graph.caller import unfitness
+from llgrad.frontend.graph.recorder import Options, Recorder
+from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import as_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, new_size
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
+from llgrad.llvm.routines.standalone import RoutineSignature, compile_routine_standalone
 from llgrad.llvm.standalone import CSignature, compile_standalone, is_in_c_library, target_named
 from llgrad.numpy.base import over
 from llgrad.numpy.host_calls import map_leaves
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
-from llgrad.workbench.calls import call_of
+from llgrad.workbench.calls import call_of, forecast
 from llgrad.workbench.capture import Capture, capture, name_of
 from llgrad.workbench.extents import Undecided
-from llgrad.workbench.header import require_identifier, write_header
+from llgrad.workbench.header import CArray, require_identifier, write_header
+from llgrad.workbench.routine_export import ClosedRoutine, Refusal, close_routine
 
 Axes: TypeAlias = Mapping[int, str] | None
 
 # A function may treat its shortest axes specially, as `x[1:]` does. A size's range starts at the
 # least value from which one trace holds, up to this.
 LATEST_START = 8
+# A loop that draws numbers or fills a list can only be exported written out, with the draws as
+# constants. Past this many turns it is refused, since the code would take minutes to compile.
+MAX_WRITTEN_TURNS = 1024
 
 
 def export(
@@ -45,7 +55,8 @@ def export(
     """Write `path`.o and `path`.h, for a C function `int name(inputs..., outputs..., sizes...)`.
 
     The tensors and arrays among the `examples` give the inputs' shapes and dtypes. Other arguments
-    and captured tensors are fixed as they are now. `cpu` names a processor, in place of this one.
+    and captured tensors are fixed as they are now. The function may write to its inputs, and a
+    NumPy function may have loops and branches. `cpu` names a processor, in place of this one.
     `sizes` has an entry for each input: None, or names for its run-time axes, as in {0: "batch"}.
     The example's extent is then the largest that the function takes.
     """
@@ -54,14 +65,67 @@ def export(
     if is_in_c_library(name):
         raise ValueError(f"can't export a function as {name!r}: the C library has that name")
     target = target_named(cpu)
-    call_of(function, examples, {})
-    captured, inputs, named = _capture_for_every_size(function, examples, sizes)
+    code, header = _compile(function, examples, sizes, name, target)
+    folder = Path(path).parent
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.o").write_bytes(code)
+    (folder / f"{name}.h").write_text(header, encoding="ascii")
+
+
+def _compile(
+    function: Callable[..., Any],
+    examples: tuple[Any, ...],
+    sizes: Sequence[Axes] | None,
+    name: str,
+    target: Any,
+) -> tuple[bytes, str]:
+    """As kernels or as a routine: first the one that `jit` would choose, and then the other."""
+    call, given = call_of(function, examples, {}), _inputs(examples)
+    shapes, _ = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
+    if any(map(unfitness, given)):  # only ndarrays can be a routine's
+        return _as_kernels(function, examples, sizes, name, target)
+    options = Options(Device.CPU, call.options.compile_options)
+    needs_routine = forecast(call._replace(options=options)).needs_routine
+    closed = close_routine(function, examples, shapes) if needs_routine else None
+    if not isinstance(closed, ClosedRoutine) or closed.prefers_graph:
+        is_last_resort = isinstance(closed, Refusal) and closed.is_traced
+        try:
+            return _as_kernels(function, examples, sizes, name, target, is_last_resort)
+        except (RuntimeError, ValueError):
+            closed = closed or close_routine(function, examples, shapes)
+            if isinstance(closed, Refusal):
+                if closed.is_traced or (needs_routine and not closed.has_raised):
+                    message = f"can't export {name_of(function)}: {closed.finding}"
+                    raise ValueError(message) from None
+                raise
+    arrays, named = len(closed.inputs) + len(closed.outputs), closed.sizes
+    signature = RoutineSignature(name, arrays, list(named.values()), closed.sources)
+    code, checks = compile_routine_standalone(closed.routine, signature, target)
+    return code, write_header(name, target.cpu, closed.inputs, closed.outputs, named, checks)
+
+
+def _limit_turns(turns: Iterator[int], trace: Recorder) -> None:
+    if next(turns) > MAX_WRITTEN_TURNS:
+        raise GiveUp("its loops are too long to write out")
+
+
+def _as_kernels(
+    function: Callable[..., Any],
+    examples: tuple[Any, ...],
+    sizes: Sequence[Axes] | None,
+    name: str,
+    target: Any,
+    is_last_resort: bool = False,
+) -> tuple[bytes, str]:
+    """As a last resort for a routine that is refused, only a short and pure function will do."""
+    captured, inputs, named = _capture_for_every_size(function, examples, sizes, is_last_resort)
     graph, schedule = captured.graph, captured.schedule
-    if captured.changes:
+    if not {*captured.changes} <= {*(() if is_last_resort else inputs)}:
         raise ValueError(
-            f"can't export {name_of(function)}: it writes to an argument or a gradient, changes a "
-            "captured tensor or array, or draws random numbers. Return the new values instead"
+            f"can't export {name_of(function)}: it writes to a gradient, changes a captured tensor "
+            "or array, or draws random numbers. Pass the values in, or return the new ones"
         )
+    written = [inputs.index(cell) for cell in captured.changes if cell]
     if captured.others:
         raise ValueError(
             f"can't export {name_of(function)}: its result holds something of type "
@@ -73,22 +137,24 @@ def export(
     with graph_lock:
         sources = [places[x] if x in places else x.numpy() for x in graph.buffers]
         outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.func.results]
-        signature = CSignature(name, len(inputs), sources, outputs, list(named.values()))
+        count = len(captured.results)
+        outputs, writes = outputs[:count], dict(zip(written, outputs[count:]))
+        signature = CSignature(name, len(inputs), sources, outputs, list(named.values()), writes)
         code = compile_standalone(
             schedule, captured.options.known_plans(schedule), signature, target
         )
-    header = write_header(name, target.cpu, [x.value for x in inputs], captured.results, named)
-    folder = Path(path).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.o").write_bytes(code)
-    (folder / f"{name}.h").write_text(header, encoding="ascii")
+    arrays = [CArray(x.value.dtype, x.value.shape, x in captured.changes) for x in inputs]
+    results = [CArray(x.dtype, x.shape, True) for x in captured.results]
+    return code, write_header(name, target.cpu, arrays, results, named, {})
 
 
 def _capture_for_every_size(
-    function: Callable[..., Any], examples: tuple[Any, ...], sizes: Sequence[Axes] | None
+    function: Callable[..., Any],
+    examples: tuple[Any, ...],
+    sizes: Sequence[Axes] | None,
+    limits_turns: bool,
 ) -> tuple[Capture, list[Cell], dict[str, Index]]:
-    given: list[Any] = []
-    map_leaves(lambda leaf: given.append(leaf) if _is_input(leaf) else None, examples)
+    given = _inputs(examples)
     shapes, largest = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
     least = dict.fromkeys(largest, 1)
     while True:
@@ -98,8 +164,10 @@ def _capture_for_every_size(
             for leaf, shape in zip(given, shapes)
         ]
         inputs = [front._cell for front in fronts]
+        on_turn = partial(_limit_turns, itertools.count()) if limits_turns else None
         try:
-            return capture(function, _replaced(examples, fronts), {}, len(named)), inputs, named
+            captured = capture(function, _replaced(examples, fronts), {}, len(named), on_turn)
+            return captured, inputs, named
         except Undecided as undecided:
             slots = {node.arg.slot for node in toposort(undecided.size) if node.op is Op.SIZE}
             names = [x for at, x in enumerate(named) if at in slots]
@@ -109,6 +177,12 @@ def _capture_for_every_size(
                     f"operation that it uses, needs the value of {' or '.join(names)}"
                 ).with_traceback(undecided.__traceback__) from None
             least |= {x: least[x] + 1 for x in names}
+
+
+def _inputs(examples: tuple[Any, ...]) -> list[Any]:
+    given: list[Any] = []
+    map_leaves(lambda leaf: given.append(leaf) if _is_input(leaf) else None, examples)
+    return given
 
 
 def _is_input(leaf: object) -> bool:

@@ -1,11 +1,14 @@
 """The C header of an exported function."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from llgrad.frontend.report import Finding
 from llgrad.ir.dtype import DType, is_half
 from llgrad.ir.index import Index
-from llgrad.ir.uop import UOp
+from llgrad.ir.ops import Shape
 from llgrad.llvm.standalone import BAD_INDEX, BAD_SIZE, NO_MEMORY
 
 # Of C and of C++, which can include the header too. Others start with an underscore, or are types.
@@ -39,11 +42,11 @@ _HEADER = """\
 extern "C" {{
 #endif
 
-/* Arrays are dense and row-major, and no output may overlap another array.
+/* Arrays are dense and row-major, and none that is written may overlap another.
  * Any number of threads may call this at once.
  *
  * Returns 0 on success, {no_memory} if malloc fails, {bad_index} if an index is out of range,
- * or {bad_size} if a size is. After a failure, the outputs are unspecified.
+ * or {bad_size} if a size is. After a failure, the arrays that it writes are unspecified.{checks}
  */
 int {name}(
 {parameters}
@@ -57,6 +60,12 @@ int {name}(
 """
 
 
+class CArray(NamedTuple):
+    dtype: DType
+    shape: Shape  # its SIZEs have the slots of the function's sizes
+    is_written: bool
+
+
 def require_identifier(name: object, role: str) -> None:
     """Only names that pass this get into generated code."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -66,17 +75,24 @@ def require_identifier(name: object, role: str) -> None:
 
 
 def write_header(
-    name: str, cpu: str, inputs: Sequence[UOp], outputs: Sequence[UOp], sizes: dict[str, Index]
+    name: str,
+    cpu: str,
+    inputs: Sequence[CArray],
+    outputs: Sequence[CArray],
+    sizes: dict[str, Index],
+    checks: Mapping[int, Finding],
 ) -> str:
+    """`checks` has the reasons for this function's own statuses."""
     names = list(sizes)
 
-    def described(node: UOp) -> str:
-        shape = f"{node.dtype.name}[{', '.join(map(str, node.shape))}]"
-        return re.sub(r"\bn(\d+)\b", lambda match: names[int(match[1])], shape)
+    def entry(array: CArray, name: str) -> tuple[str, str]:
+        shape = f"{array.dtype.name}[{', '.join(map(str, array.shape))}]"
+        comment = re.sub(r"\bn(\d+)\b", lambda match: names[int(match[1])], shape)
+        return f"{'' if array.is_written else 'const '}{_c_type(array.dtype)} *{name}", comment
 
     entries = [
-        *[(f"const {_c_type(x.dtype)} *input{at}", described(x)) for at, x in enumerate(inputs)],
-        *[(f"{_c_type(x.dtype)} *output{at}", described(x)) for at, x in enumerate(outputs)],
+        *[entry(x, f"input{at}") for at, x in enumerate(inputs)],
+        *[entry(x, f"output{at}") for at, x in enumerate(outputs)],
         *[(f"int64_t {key}", f"from {size.low} to {size.high}") for key, size in sizes.items()],
     ]
     lines = [
@@ -84,7 +100,14 @@ def write_header(
         for at, (declaration, comment) in enumerate(entries, 1)
     ]
     codes = {"no_memory": NO_MEMORY, "bad_index": BAD_INDEX, "bad_size": BAD_SIZE}
-    return _HEADER.format(name=name, cpu=cpu, parameters="\n".join(lines), **codes)
+    reasons = "".join([f"\n * It returns {k} if {_as_comment(x)}." for k, x in checks.items()])
+    return _HEADER.format(name=name, cpu=cpu, parameters="\n".join(lines), checks=reasons, **codes)
+
+
+def _as_comment(finding: Finding) -> str:
+    """Without the characters that could end a comment, or that aren't ASCII."""
+    text = str(finding._replace(file=finding.file and Path(finding.file).name))
+    return re.sub(r"[^ -~]|[*?\\]", "_", text)
 
 
 def _c_type(dtype: DType) -> str:

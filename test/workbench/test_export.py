@@ -33,22 +33,6 @@ def guarded(array, gap=0):
     return copy
 
 
-@pytest.fixture
-def exported(tmp_path):
-    """Exports and links a function. The result takes arrays and sizes, and gives the status."""
-
-    def build(function, *examples, name="f", **options):
-        export(function, *examples, path=tmp_path / name, **options)
-        command = ["gcc", "-shared", "-Wl,--no-undefined", f"{name}.o", "-lm", "-o", "f.so"]
-        subprocess.run(command, cwd=tmp_path, check=True)
-        native = ctypes.CDLL(str(tmp_path / "f.so"))[name]
-        return lambda *arguments: native(
-            *[ctypes.c_int64(x if isinstance(x, int) else x.ctypes.data) for x in arguments]
-        )
-
-    return build
-
-
 PROGRAM = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -200,7 +184,6 @@ def test_names_that_c_cannot_have_are_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("function", "options", "message"),
     [
-        (lambda x: x.assign(x + 1), {}, "writes to an argument"),
         (lambda x: x + Tensor.rand(20), {}, "random"),
         (lambda x: x + 1, {"cpu": "z80"}, "unknown cpu"),
         (lambda x: x + 1, {"sizes": [{0: "n*/"}]}, "C identifier"),

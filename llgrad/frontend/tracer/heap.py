@@ -70,7 +70,7 @@ class Heap:
         self._twins_of: dict[int, Any] = {}
         self._fields: dict[int, dict[Any, Any]] = defaultdict(dict)  # read or written, by holder
         self._numbers: dict[tuple[int, Any], tuple[Any, str]] = {}  # as read, with the expression
-        self._replaced: list[tuple[int, Any]] = []
+        self._replaced: list[tuple[int, Any, Any]] = []  # holders, keys and first values
         self._shadows: dict[int, Any] = {}
         self._finalized: dict[int, type | None] = {}  # for a shadow, a class of item with `__del__`
         self._writes: dict[int, list[list[Any]]] = defaultdict(list)
@@ -155,7 +155,8 @@ class Heap:
         is_exact = type(path.value) is base
         return path.name if is_exact else self.source.call(base.__iter__, path.name)
 
-    def _twin(self, path: Path, twin: Any) -> Any:
+    def add_twin(self, path: Path, twin: Any) -> Any:
+        """Whatever reads the path's value then gets the twin."""
         self.twins[id(twin)], self._twins_of[id(path.value)] = (twin, path), twin
         return twin
 
@@ -170,7 +171,7 @@ class Heap:
         if kind.__dictoffset__:
             table = self.read(f"{path.name}.__dict__", vars(value), (path.key, "__dict__"))
             object.__setattr__(twin, "__dict__", table)
-        return self._twin(path, twin) if items else twin
+        return self.add_twin(path, twin) if items else twin
 
     def _read_front(self, path: Path) -> Any:
         name, front, source = path.name, path.value, self.source
@@ -181,7 +182,7 @@ class Heap:
         if type(front) is Tensor and self._is_moving(path):
             # A view such as `data[i : i + 64]` would need a trace for each `i`.
             with self._recorder.paused():
-                front = self._twin(path, front.clone())
+                front = self.add_twin(path, front.clone())
             self.cells.setdefault(path.value._cell, self.fetch(f"{name}._cell", path.value._cell))
             self.copied.append((path.value._cell, front._cell))
             name = self.fetch(f"{name}.clone()", front)
@@ -368,7 +369,7 @@ class Heap:
         ):
             self._options.seen[self._key_of(holder, key)], self.has_learned = _VARIES, True
         if key not in self._latest[id(holder)] and key in self._fields[id(holder)]:
-            self._replaced.append((id(holder), key))
+            self._replaced.append((id(holder), key, self._fields[id(holder)][key]))
         self._fields[id(holder)][key] = value
         if (entry := self._latest[id(holder)].get(key)) is not None:
             entry[-1] = value  # no earlier value needs computing
@@ -405,7 +406,8 @@ class Heap:
 
     def replacements(self) -> list[Any]:
         """The new values of the fields that were read, and then written."""
-        return [self._fields[holder].get(key) for holder, key in self._replaced]
+        pairs = [(self._fields[holder].get(key), old) for holder, key, old in self._replaced]
+        return [new for new, old in pairs if new is not old]
 
     def change(self, container: Any, method: Any, args: list[Any], is_blind: bool) -> Any:
         """Call a method that changes an outside container. A blind one can't fail or read."""
