@@ -52,6 +52,15 @@ def test_a_loop_that_is_neither_vectorized_nor_threaded_has_both_reasons():
     assert "vectors" in loop.reason and "thread" in loop.reason
 
 
+def test_a_while_loop_is_shown_by_its_test():
+    def halve(x):
+        for i in range(len(x)):
+            while x[i] > 1 and i < 99:
+                x[i] /= 2
+
+    assert "while x[i] > 1 and i < 99:" in str(explain(halve, np.full(20, 9.0)))
+
+
 def test_explain_changes_no_array_generator_or_attribute():
     class Walk:
         def __init__(self):

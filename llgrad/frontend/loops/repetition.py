@@ -143,7 +143,10 @@ class _Repetition:
             entry = machine.states.capture(self.frame, self.header, self.frame.stack)
             first += 1
         loop = builder.new_loop(None if count is None else count - first)
-        loop.place = t.finding("")[1:]
+        (_, file, line), code = t.finding(""), self.frame.code
+        if file == code.source.co_filename:  # a `while` loop has its test at its end
+            line = min(line, code.instructions[code.loops[self.header]].line or line)
+        loop.place = file, line
         carried, start = self._carry(loop, entry)
         earlier = list(self.paths.waiting)
         self.paths.waiting = []
