@@ -38,6 +38,9 @@ def pytest_configure(config):
 
 
 def pytest_sessionstart():
+    from llgrad.frontend.loops.routines import Routines
+
+    Routines.is_optional = False  # so that a fault of the compiler raises
     # Before collection, since a module may make tensors as it is imported.
     if on_opencl:
         from llgrad import Device

@@ -11,6 +11,9 @@ from llgrad.ir.uop import UOp
 SEGMENT_OPERATIONS = 96
 # After this many turns, a loop is better compiled as one.
 MAX_TURNS = 12
+# But a graph fuses more, which pays if the average operation has this many elements. Tracing is
+# then allowed an operation for each few of those, or any number if it is small beside the work.
+LARGE, ELEMENTS_PER_OPERATION, HUGE = 1 << 15, 64, 1 << 18
 # A loop whose pieces keep differing, as a triangular one's do, spends its time being scheduled.
 MAX_DISTINCT_SEGMENTS = 32
 # This many operations are traced whatever their size. That takes some 20 ms.
@@ -30,6 +33,8 @@ class Pace:
     def __init__(self) -> None:
         self.operations = self.elements = self.tensor_operations = 0
         self._turns = 0
+        self._sizes: set[int] = set()  # of the operations
+        self._counts: set[int] = set()  # of those, at the end of each turn
         self._tiny = 0  # operations on few elements
         self._pending = 0  # operations since something was computed
         self._site: Site | None = None
@@ -39,6 +44,7 @@ class Pace:
         elements = _work(value)
         self.operations += 1
         self._pending += 1
+        self._sizes.add(elements)
         self.elements += elements
         self._tiny += elements <= FEW_ELEMENTS
 
@@ -49,9 +55,14 @@ class Pace:
         return in_numpy + self.tensor_operations * TENSOR_SECONDS
 
     def is_long(self) -> bool:
-        """A loop starts again. Gives whether there have been too many turns to write out."""
+        """A loop starts again. Gives whether it is better not to write out all of its turns."""
         self._turns += 1
-        return self._turns > MAX_TURNS or self._pending >= SEGMENT_OPERATIONS
+        self._counts.add(len(self._sizes))
+        if self._turns <= MAX_TURNS and self._pending < SEGMENT_OPERATIONS:
+            return False
+        average, is_steady = self.elements // max(self.operations, 1), len(self._counts) < MAX_TURNS
+        is_brief = average >= LARGE and self.operations * ELEMENTS_PER_OPERATION < average
+        return not (is_steady and (is_brief or average >= HUGE))
 
     def restart(self) -> None:
         self._pending = 0

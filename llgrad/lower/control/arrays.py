@@ -13,7 +13,7 @@ from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
 from llgrad.lower.control.builder import RoutineBuilder, select
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.facts import usual
-from llgrad.lower.control.memory import Block, View
+from llgrad.lower.control.memory import Block, View, row_major
 from llgrad.lower.control.reductions import (
     UNROLLED_EXTENT,
     Memo,
@@ -30,7 +30,8 @@ from llgrad.lower.indexing import Element, moved, pieces
 # Up to this many elements are written out with no loop, so that they stay in registers.
 UNROLLED_ELEMENTS = 12
 MAX_SORTED = 128  # elements in a line. Its time is quadratic, but has no branches
-_EXPENSIVE = TRANSCENDENTAL | {Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
+CHEAP = 5  # fewer simple operations cost less than a trip to memory
+_EXPENSIVE = TRANSCENDENTAL | {Op.CONCAT, Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
 _STORED = (Op.SCAN, Op.UPDATE, Op.SORT)  # one element of these takes all the others
 _SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own values
 
@@ -50,7 +51,9 @@ def graph_sources(node: UOp) -> tuple[UOp, ...]:
 
 
 def is_expensive(node: UOp) -> bool:
-    return any(x.op in _EXPENSIVE and x.src[0].shape for x in toposort(node, sources=graph_sources))
+    """Whether storing it is better than computing it twice."""
+    parts = [x for x in toposort(node, sources=graph_sources) if x.src and x.src[0].shape]
+    return sum(CHEAP if x.op in _EXPENSIVE else x.op in ELEMENTWISE for x in parts) >= CHEAP
 
 
 def memory_order(view: View) -> list[int]:
@@ -137,12 +140,13 @@ class Expander:
             if visit in seen or node in self._ready:
                 continue
             seen.add(visit)
-            if node.op in _STORED or (
-                is_repeated and node.op not in MOVEMENT and is_expensive(node)
-            ):
+            is_costly = is_repeated and node.op not in MOVEMENT and is_expensive(node)
+            if node.op in _STORED or is_costly:
                 is_single = numel(node.shape) == 1 and node.op not in _STORED
                 self._ready[node] = self._single(node) if is_single else self._stored(node)
                 continue
+            if node.op is Op.RESHAPE and self._needs_division(node):
+                self._ready[node.src[0]] = self._stored(node.src[0])
             spreads = node.op in ELEMENTWISE or node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
             for source in graph_sources(node):
                 repeats = spreads and numel(source.shape) != numel(node.shape)
@@ -155,6 +159,21 @@ class Expander:
             across = column_axis(self._builder, self._value, *group) if len(group) == 1 else None
             if across is not None:
                 self._ready[group[0]] = self._by_rows(group[0], across)
+
+    def _needs_division(self, reshape: UOp) -> bool:
+        """Whether it joins long axes whose elements don't lie evenly in memory."""
+        before, after = ([n for n in x.shape if n != 1] for x in (reshape.src[0], reshape))
+        if len(after) >= len(before) or fixed_count(after) <= UNROLLED_ELEMENTS:
+            return False
+        sources = lambda x: () if x in self._ready else graph_sources(x)
+        for part in toposort(reshape.src[0], sources=sources):
+            if (view := self._ready.get(part, self.views.get(part))) is None:
+                is_moved = part.op in MOVEMENT and part.op is not Op.RESHAPE
+                if is_moved and numel(part.src[0].shape) != 1:
+                    return True
+            elif isinstance(view, View) and view.strides != row_major(view.shape):
+                return True
+        return False
 
     def _by_rows(self, node: UOp, across: int) -> View:
         totals = allocate_totals(self._builder, node)

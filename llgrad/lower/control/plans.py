@@ -21,6 +21,7 @@ from llgrad.lower.control.routine import (
     values_of,
     walk,
 )
+from llgrad.lower.control.splitting import split
 from llgrad.lower.control.vectorize import NotVectorizable, vectorized
 from llgrad.lower.loops.vectors import lanes_of
 
@@ -71,11 +72,21 @@ class _Planner:
         self.notes: dict[Any, LoopPlan] = {}
 
     def body(self, body: list[Statement], may_thread: bool) -> list[Statement]:
-        parts = [self._loop(x, may_thread) if isinstance(x, Loop) else [x] for x in body]
-        return [statement for part in parts for statement in part]
+        planned: list[Statement] = []
+        for x in body:
+            if isinstance(x, Loop):
+                reason, parts = obstacle(x), split(x)
+                longest = max(parts, key=lambda part: part.trips)
+                for part in parts:
+                    planned += self._loop(part, reason, may_thread, part is longest)
+            else:
+                planned.append(x)
+        return planned
 
-    def _loop(self, loop: Loop, may_thread: bool) -> list[Statement]:
-        reason = obstacle(loop)
+    def _loop(
+        self, loop: Loop, reason: str | None, may_thread: bool, is_noted: bool
+    ) -> list[Statement]:
+        """`reason` is why its iterations depend on each other."""
         is_ordered = bool(loop.carries)
         is_threaded = may_thread and not (reason or is_ordered) and high(loop.stop or 0) > 1
         is_threaded = is_threaded and loop.trips > 1 and self.cycles([loop]) > THREADED_CYCLES
@@ -101,7 +112,7 @@ class _Planner:
             lacks = ["vectors would not pay"] * (lanes == 1) + [alone] * (not is_threaded)
             reason = ", and ".join(lacks)
         for inner in walk([loop]) if lanes > 1 else [loop]:
-            if isinstance(inner, Loop) and inner.place is not None:
+            if is_noted and isinstance(inner, Loop) and inner.place is not None:
                 file, line = inner.place
                 self.notes[file, line] = (
                     LoopPlan(file, line, lanes, is_threaded, reason or "")
@@ -125,8 +136,8 @@ class _Planner:
     def _in_lanes(self, loop: Loop, lanes: int) -> list[Statement]:
         """Whole vectors, and then the rest. That too is a vector, unless the body is simple."""
         assert loop.stop is not None
-        end = greatest(loop.stop, 0) // lanes * lanes
-        main = vectorized(replace(loop, stop=end), lanes, False) if end != 0 else []
+        end = loop.start + greatest(loop.stop - loop.start, 0) // lanes * lanes
+        main = vectorized(replace(loop, stop=end), lanes, False) if end != loop.start else []
         if end == loop.stop:
             return main
         rest = replace(loop, start=end, firsts=list(loop.carries) if main else loop.firsts)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from llgrad.ir.dtype import DType
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, as_index
+from llgrad.ir.index import Index, as_index, high
 from llgrad.ir.ops import Carry, Op, Size
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.lower.control.facts import Facts, usual
@@ -133,7 +133,8 @@ class Loop:
         if self.stop is None:
             return self.guess
         least = 0 if isinstance(self.stop, int) else USUAL_VALUE if self.start == 0 else 0.5
-        return max(usual(self.stop) - usual(self.start), least) / self.step
+        count = self.stop - self.start
+        return min(max(usual(count), least), max(high(count), 0)) / self.step
 
     @property
     def number(self) -> int:
