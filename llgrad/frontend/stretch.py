@@ -24,6 +24,7 @@ from llgrad.numpy.casts import numpy_error
 from llgrad.numpy.hooks import intercepted
 from llgrad.tensor.generator import state_cell
 
+ITERATOR_STEPS = 3  # from the call that gives a loop its items, to the loop
 BACK_OFF = 32  # how much longer a trace that stops short lasts than the one before it
 
 # Sets a tracer's machine going. Gives the result, if that needs no frame.
@@ -169,7 +170,9 @@ class Graphs(Tier):
 
 
 def is_in_loop(frames: list[Frame]) -> bool:
-    return any(x <= frame.begun <= y for frame in frames for x, y in frame.code.loops.items())
+    """The instructions that make a loop's iterator count too."""
+    loops = [(frame.begun, *loop) for frame in frames for loop in frame.code.loops.items()]
+    return any(start - ITERATOR_STEPS <= at <= end for at, start, end in loops)
 
 
 def trace_as(tier: Tier, start: Start) -> Compiled:
@@ -192,7 +195,7 @@ def trace_as(tier: Tier, start: Start) -> Compiled:
         except RecursionError:
             raise Failure(finding_at(t.machine.frames, "it recurses too deeply")) from None
         except Exception as error:
-            if options.is_strict or not tier.is_optional:
+            if isinstance(error, Failure) or options.is_strict or not tier.is_optional:
                 raise
             raise Failure(Finding(f"llgrad has a fault: {error!r}")) from None
         return None

@@ -29,6 +29,7 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     routines, routine, obstacle = Routines(options, home), None, None
     try:
         routine = trace_as(routines, start)
+        obstacle = routine.replay.pause
     except Failure as failure:
         obstacle = failure.args[0]
     if routine is not None and routines.is_complete:
@@ -38,10 +39,13 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     except Failure as failure:
         if routine is not None and routines.is_useful:
             return routine
-        obstacle = obstacle or (routine and routine.replay.pause)
         raise _with_obstacle(failure, obstacle, routines.has_met_loop) from None
     is_better = routines.is_useful and graphs.ends_in_loop and not routines.prefers_graph
-    return routine if routine is not None and is_better else graph
+    if routine is not None and is_better:
+        return routine
+    if graphs.ends_in_loop and routines.where is not None and not routines.prefers_graph:
+        graph.replay.pause = routines.where  # what the graph meets there is only a consequence
+    return graph
 
 
 def _with_obstacle(failure: Failure, obstacle: Finding | None, is_cause: bool) -> Failure:

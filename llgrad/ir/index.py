@@ -67,7 +67,7 @@ class Index(UOp):
             return as_index(clamp(src[0], plain(src[1])))
         sizes = [plain(source) for source in src]
         if self.op is _POLYNOMIAL:
-            return as_index(_recombine(_polynomial_of(sizes, self.arg)))
+            return as_index(recombine(_polynomial_of(sizes, self.arg)))
         if self.op is Op.RANGE:
             return as_index(new_range(sizes[0], self.arg))
         build = {Op.QUOTIENT: quotient, Op.REMAINDER: remainder, Op.LEAST: least}[self.op]
@@ -408,7 +408,7 @@ def _common_factor(size: Size, divisor: int) -> int:
     return 1
 
 
-def _recombine(size: Size) -> Size:
+def recombine(size: Size) -> Size:
     """Use (x // d)*d + x % d = x."""
     for atoms, coefficient in terms(size).items():
         for atom in atoms:
@@ -417,7 +417,7 @@ def _recombine(size: Size) -> Size:
                 x, divisor = map(plain, atom.src)
                 upper = quotient(x, divisor) * divisor * scale
                 if all(terms(size).get(a) == k for a, k in terms(upper).items() if a):
-                    return _recombine(size - upper - atom * scale + x * scale)
+                    return recombine(size - upper - atom * scale + x * scale)
     return size
 
 
@@ -429,7 +429,7 @@ def ravel(indices: Iterable[Size], shape: Shape) -> Size:
     parts: Terms = {}
     for index, extent in zip(indices, shape, strict=True):
         parts = _accumulate(_multiply(parts, terms(extent)), terms(index), 1)
-    return _recombine(from_terms(parts))
+    return recombine(from_terms(parts))
 
 
 def unravel(position: Size, shape: Shape) -> tuple[Size, ...]:

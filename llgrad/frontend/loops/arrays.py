@@ -12,7 +12,7 @@ import numpy as np
 from llgrad.frontend.loops import calls
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import for_each_option, lift
-from llgrad.frontend.loops.iteration import as_range
+from llgrad.frontend.loops.iteration import Flat, as_range
 from llgrad.frontend.loops.scalars import ARITHMETIC, COMPARISONS, apply_ufunc, as_index, is_dynamic
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
@@ -205,12 +205,18 @@ def _length(t: LoopContext, value: Any, /) -> Any:
 @loop_rule(getattr)
 def _attribute(t: LoopContext, value: Any, name: Any, /, *default: Any) -> Any:
     if is_dynamic(value):
+        if name in ("bit_count", "bit_length") and all(
+            t.type_of(x) is int for x in options_of(value)
+        ):
+            return MethodType(getattr(int, name), value)
         if name in ARRAY_METHODS and not name.startswith("__") and not default:
             return partial(_scalar_method, name, value)
         return for_each_option(t, lambda x: _scalar_attribute(t, x, name), value)
     if not is_ndarray(value) or type(name) is not str:
         return DECLINED
     array = t.array(value)
+    if name == "flat":
+        return Flat(value)
     if name in ARRAY_METHODS:
         return MethodType(getattr(np.ndarray, name), value)
     if name in ("T", "mT", "real"):

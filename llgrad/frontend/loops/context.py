@@ -44,11 +44,12 @@ DECLINED: Any = object()
 _ruled: list[Any] = []  # keeps those ids taken
 
 
-def loop_rule(*functions: Any) -> Callable[[F], F]:
+def loop_rule(*functions: Any, is_first: bool = False) -> Callable[[F], F]:
     def register(implementation: F) -> F:
         _ruled.extend(functions)
         for function in functions:
-            LOOP_RULES.setdefault(id(function), []).append(implementation)
+            rules = LOOP_RULES.setdefault(id(function), [])
+            rules.insert(0 if is_first else len(rules), implementation)
         return implementation
 
     return register
@@ -94,6 +95,7 @@ class Lessons:
     careful_writes: set[Site] = field(default_factory=set)  # whose source is used afterwards
     tags: list[Any] = field(default_factory=list)  # a kind of number, or a constant in a tuple
     has_loops: bool = False
+    stores_selections: bool = False  # whether `a[mask]` must be computed at once
 
     def tag(self, option: Any) -> int:
         for code, known in enumerate(self.tags):
@@ -136,6 +138,8 @@ class LoopContext(Tracer):
         self.keeps_listed_arrays = False
         self.generators: list[tuple[str, Any]] = []  # of random numbers, with the guard's names
         self.streams: dict[int, Any] = {}  # by their ids
+        self.bets: set[Finding] = set()  # branches that can't be compiled, and so are left out
+        self.has_selection = False
         self.prefers_graph = False  # whether it has work at which a graph is faster
         self._pending = weakref.WeakValueDictionary[int, NdArray]()
         self._numbers = itertools.count()
@@ -159,6 +163,12 @@ class LoopContext(Tracer):
             return value
         self.builder.check(value.tag.ne(self.lessons.tag((NULL,))), "a variable has no value")
         return value.only(lambda _, option: option is not NULL)
+
+    def note_break(self) -> None:
+        """Most functions can't take `a[mask]` as it is. Start again, if that may be the cause."""
+        if self.has_selection and not self.lessons.stores_selections:
+            self.lessons.stores_selections = True
+            raise Restart
 
     def note_changing(self, value: Any) -> None:
         """A real list's length depends on data. Start again, if that gives it a proxy."""

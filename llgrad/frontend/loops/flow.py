@@ -16,9 +16,9 @@ from llgrad.frontend.interpreter.machine import Generator, Machine
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.forms import MISFIT
-from llgrad.frontend.loops.state import OBJECT, State, States, difference
-from llgrad.frontend.loops.values import Limit, Mixed, Scalar
+from llgrad.frontend.loops.forms import MISFIT, Mismatch
+from llgrad.frontend.loops.state import OBJECT, STACK, State, States, difference
+from llgrad.frontend.loops.values import Either, Limit, Mixed, Scalar
 from llgrad.frontend.stops import Break, Raised
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.uop import FALSE, TRUE, UOp, both
@@ -121,11 +121,25 @@ class Flow(Machine):
                     break
             self.pause(paths)
         except (Raised, Break) as stop:
-            if not isinstance(stop, DeadEnd):
-                if not (isinstance(stop, Raised) or any(map(_must_raise, frames[depth - 1 :]))):
-                    raise
+            if isinstance(stop, DeadEnd):
+                pass
+            elif isinstance(stop, Raised) or any(map(_must_raise, frames[depth - 1 :])):
                 self.t.builder.check(FALSE, RAISES)
+            else:
+                self.t.note_break()
+                if not self._may_bet(paths, end, stop):
+                    raise
+                self.t.bets.add(self.t.finding(stop.reason))
+                self.t.builder.check(FALSE, stop.reason)
             del frames[depth:]
+
+    def _may_bet(self, paths: Paths, end: Order | None, stop: Break) -> bool:
+        """Whether to take it that a branch within a loop, with a `print` say, is never taken."""
+        options = self.t.recorder.options
+        if options.is_strict or not options.may_guess or isinstance(stop, Mismatch):
+            return False
+        is_branch = any(end is None or x.order <= end for x in paths.waiting)
+        return is_branch and bool(self.t.open_loops)
 
     def _order(self, paths: Paths, at: int) -> Order:
         code, is_backward = paths.frame.code, at <= paths.frame.begun
@@ -170,7 +184,9 @@ class Flow(Machine):
         for key in dict.fromkeys(key for state in states for key in state.values):
             if key[0] != OBJECT or key[1] in shapes:
                 found = [self.states.value(state, key) for state in states]
-                values[key] = self._merged(found, group, label, floor)
+                is_result = key == (STACK, 0) and first.order == LAST and self.frames == [frame]
+                merge = self._either if is_result and self._differ(found) else self._merged
+                values[key] = merge(found, group, label, floor)
         builder.emit(label)
         self.states.restore(State(values, shapes, builder.facts), frame)
 
@@ -194,6 +210,18 @@ class Flow(Machine):
             if not is_same or forms.is_younger(t, leaf, floor):
                 leaves[place] = self._parameter(found, group, label)
         return forms.from_leaves(t, leaves)
+
+    def _differ(self, values: list[Any]) -> bool:
+        return len({forms.structure_of(self.t, value) for value in values}) > 1
+
+    def _either(self, values: list[Any], group: list[Path], label: Label, floor: float) -> Either:
+        """Each path gives its own value, and a blank for each of the others."""
+        t, options = self.t, []
+        for value, own in zip(values, group):
+            blank = forms.blank(t, value)
+            found = [value if path is own else blank for path in group]
+            options.append(self._merged(found, group, label, floor))
+        return Either(self._parameter(list(range(len(group))), group, label).node, options)
 
     def _parameter(self, leaves: list[Any], group: list[Path], label: Label) -> Any:
         t, builder = self.t, self.t.builder

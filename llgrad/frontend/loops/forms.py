@@ -17,6 +17,7 @@ from llgrad.frontend.interpreter.frames import NULL, Unread
 from llgrad.frontend.loops import integers
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.values import (
+    SOME_VIEW,
     Complex,
     Limit,
     List,
@@ -33,7 +34,18 @@ from llgrad.frontend.loops.values import (
 from llgrad.frontend.source import same
 from llgrad.frontend.stops import Break, Raised, Restart
 from llgrad.frontend.tracer.kinds import is_atom, is_fixed
-from llgrad.ir.dtype import BOOL, FLOAT64, INT8, INT64, UINT64, DType, convert, is_float, limits
+from llgrad.ir.dtype import (
+    BOOL,
+    FLOAT64,
+    INT8,
+    INT64,
+    POINTER,
+    UINT64,
+    DType,
+    convert,
+    is_float,
+    limits,
+)
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
 from llgrad.lower.control.builder import GREATEST, LEAST, either, negation, select
@@ -128,6 +140,27 @@ def require_alike(first: Leaves, second: Leaves) -> None:
                 b.details[0].merged_into = a.details[0]
                 raise Restart
             raise Mismatch("a variable holds different kinds of value, depending on data")
+
+
+def structure_of(t: LoopContext, value: Any) -> Hashable:
+    leaves = leaves_of(t, value).items()
+    return tuple([(path, leaf) for path, leaf in leaves if type(leaf) is Structure])
+
+
+def blank(t: LoopContext, value: Any) -> Any:
+    """A value with the same structure. Its arrays have no elements."""
+    leaves = leaves_of(t, value)
+    for path, leaf in leaves.items():
+        if type(leaf) is Block:
+            leaves[path] = t.builder.block(t.inputs.word("0", 0, POINTER))
+        elif type(leaf) is not Structure:
+            form_of(t, leaf)  # which refuses other objects
+            is_identity = path[-1:] == (1,) and leaves[path[:-1]].kind is np.ndarray
+            kind = lift(t, leaf).kind if is_real(leaf) else int
+            leaves[path] = SOME_VIEW if is_identity else kind(0)
+        elif leaf.kind is list or (leaf.kind is np.ndarray and not leaf.details[1]):
+            raise Mismatch("what it returns has a type that depends on data")
+    return from_leaves(t, leaves)
 
 
 def is_same_leaf(a: Any, b: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from llgrad.frontend.loops import calls
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import lift
+from llgrad.frontend.loops.numpy_stand_ins import selected
 from llgrad.frontend.loops.scalars import as_element, as_index, is_integer
 from llgrad.frontend.loops.values import (
     SOME_VIEW,
@@ -159,6 +160,10 @@ def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
     if not is_ndarray(container):
         return DECLINED
     array = t.array(container)
+    if is_ndarray(key) and t.array(key).dtype == BOOL:
+        t.has_selection = True
+        if t.lessons.stores_selections and t.array(key).shape:
+            return t.call(selected, (container, key))
     if (found := _basic(t, array, key)) is None:
         return calls.call(t, operator.getitem, _advanced(t, array, key), aligns=calls.align_mask)
     view, is_element = found

@@ -39,6 +39,15 @@ class Range(Value):
         return range, *self.arguments
 
 
+@dataclass(eq=False)
+class Flat(Value):
+    """An array's `flat`, before a loop has taken from it."""
+
+    array: Any
+    is_used: bool = False
+    kind = np.flatiter
+
+
 class Indexed(Cursor):
     """`item(k)` gives any of its items. With no `count`, `has_item(k)` says where it ends."""
 
@@ -122,6 +131,10 @@ def _sequence(t: LoopContext, value: Any) -> tuple[Size, Callable[[Size], Any]] 
         value = as_range(t, value.start, value.stop, value.step)
     if type(value) is Range:
         return value.count, lambda k: _range_item(t, value, k)
+    if type(value) is Flat and not value.is_used:
+        t.view(value.array)
+        value.is_used, points = True, _points(t, t.call(getattr, (value.array, "shape")))
+        return points.count, lambda k: t.call(operator.getitem, (value.array, points.item(k)))
     if is_ndarray(value):
         count = as_index(t, t.call(len, (value,)))
         t.view(value)
@@ -134,12 +147,13 @@ def _start(function: Any) -> None:
     def start(t: LoopContext, value: Any = None, /, *others: Any) -> Any:
         if type(value) is Indexed and function is iter and not others:
             return value
-        if others or (found := _sequence(t, value)) is None:
+        is_flat = type(value) is Flat
+        if others or (is_flat and function is reversed) or (found := _sequence(t, value)) is None:
             return DECLINED
         count, item = found
         kind = type(function(range(0) if t.type_of(value) is range else np.empty(0)))
         ordered = item if function is iter else lambda k: item(count - 1 - k)
-        return Indexed(t, count, ordered, kind, (function, value))
+        return Indexed(t, count, ordered, kind, None if is_flat else (function, value))
 
 
 _start(iter)
@@ -158,7 +172,7 @@ def _next(t: LoopContext, iterator: Any, /, *default: Any) -> Any:
 
 def _parts(t: LoopContext, iterables: Any) -> list[Indexed] | None:
     """Their iterators, if each is new and of this kind."""
-    kinds = range, Range, List, Indexed, list, tuple
+    kinds = range, Range, Flat, List, Indexed, list, tuple
     if not all(type(x) in kinds or is_ndarray(x) for x in iterables):
         return None
     parts = [t.call(iter, (x,)) for x in iterables]
@@ -200,6 +214,28 @@ def _points(t: LoopContext, *shape: Any) -> Any:
         raise Limit("np.ndindex of so many points")
     item = lambda k: tuple(map(t.integer, unravel(k, extents) if count != 0 else extents))
     return Indexed(t, count, item, np.ndindex, (np.ndindex, *given))
+
+
+@loop_rule(np.ndenumerate)
+def _elements(t: LoopContext, array: Any, /) -> Any:
+    if not is_ndarray(array):
+        return DECLINED
+    t.view(array)
+    points = _points(t, t.call(getattr, (array, "shape")))
+    item = lambda k: (points.item(k), t.call(operator.getitem, (array, points.item(k))))
+    return Indexed(t, points.count, item, np.ndenumerate, (np.ndenumerate, array))
+
+
+@loop_rule(itertools.product)
+def _product(t: LoopContext, *ranges: Any, repeat: Any = 1) -> Any:
+    if type(repeat) is not int or not all(type(x) in (range, Range) for x in ranges):
+        return DECLINED
+    parts = [t.call(iter, (x,)) for x in ranges * repeat]
+    if not all(type(x) is Indexed for x in parts):
+        return DECLINED
+    points = _points(t, *[t.integer(t.builder.greatest(x.count, 0)) for x in parts])
+    item = lambda k: tuple([x.item(as_index(t, at)) for x, at in zip(parts, points.item(k))])
+    return Indexed(t, points.count, item, itertools.product, (itertools.product, *ranges * repeat))
 
 
 @loop_rule(itertools.count)

@@ -15,8 +15,9 @@ import numpy as np
 
 from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import DECLINED, Listed, LoopContext, loop_rule
+from llgrad.frontend.loops.flow import DeadEnd
 from llgrad.frontend.loops.forms import Form, Structure
-from llgrad.frontend.loops.indexing import position
+from llgrad.frontend.loops.indexing import position, sliced
 from llgrad.frontend.loops.iteration import Indexed
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
 from llgrad.frontend.loops.values import ItemType, Limit, List, NdArray, dtype_of, is_ndarray
@@ -25,6 +26,7 @@ from llgrad.frontend.tracer.iterators import items_of
 from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
 from llgrad.ir.index import product
 from llgrad.ir.ops import Size
+from llgrad.ir.uop import FALSE
 from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.facts import with_fact
 from llgrad.lower.control.memory import Block, Element, Layout, View, row_major, whole
@@ -145,7 +147,7 @@ def _part(t: LoopContext, leaf: Any) -> Form | Structure:
 def _admit(t: LoopContext, kind: ItemType, leaves: dict[Any, Any]) -> None:
     parts = {path: _part(t, leaf) for path, leaf in leaves.items()}
     forms.require_alike(kind.parts or parts, parts)
-    has_grown = False
+    has_grown = kind.is_read and not kind.parts
     for path, part in kind.parts.items():
         if type(part) is Form:
             parts[path] |= part  # type: ignore[operator]
@@ -172,7 +174,11 @@ def _write(t: LoopContext, items: List, at: Size, leaves: dict[Any, Any]) -> Non
 
 def _read(t: LoopContext, items: List, at: Size) -> Any:
     if not (leaves := dict(items.type.parts)):
-        raise Limit("it reads from a list before it shows what the items are")
+        if not t.regions:
+            raise Limit("it reads from a list before it shows what the items are")
+        items.type.is_read = True
+        t.builder.check(FALSE, "it reads from an empty list")
+        raise DeadEnd("it reads from an empty list")
     for path, fields in fields_of(t, items.type)[0].items():
         if type(part := leaves[path]) is Form:
             registers = [t.builder.load(_rows(t, items, *field).element([at])) for field in fields]
@@ -282,12 +288,17 @@ for _test in (bool, operator.truth, operator.not_):
     loop_rule(_test)(partial(_truth, _test))
 
 
+def _taken(items: list[Any], start: int, step: int, count: int) -> list[Any]:
+    return [items[start + k * step] for k in range(count)]
+
+
 @loop_rule(operator.getitem)
 def _get_item(t: LoopContext, items: Any, key: Any, /) -> Any:
     if type(items) is not List:
         return DECLINED
     if type(key) is slice:
-        raise Limit("a slice of a list whose length depends on data")
+        start, step, count = sliced(t, key, length(t, items))
+        return t.call(_taken, (items, *map(t.integer, (start, step, count))))
     return _read(t, items, position(t, as_index(t, key), length(t, items)))
 
 

@@ -19,8 +19,9 @@ from llgrad.frontend.graph.spans import Memory
 from llgrad.frontend.loops import integers, list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import complex_of
-from llgrad.frontend.loops.values import FRESH, Complex, List, Mixed, NdArray, Scalar
-from llgrad.frontend.replay import BadIndex, Replay, Script
+from llgrad.frontend.loops.values import FRESH, Complex, Either, List, Mixed, NdArray, Scalar
+from llgrad.frontend.replay import BadIndex, Replay, Script, WrongGuess
+from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import GiveUp, Restart
 from llgrad.frontend.tracer.rebuild import Rebuilder
 from llgrad.ir.dtype import DType
@@ -49,6 +50,7 @@ class RoutineReplay(Replay):
     routine: Any = None
     saved: list[int] = field(default_factory=list)  # places among the arrays
     streams: list[Any] = field(default_factory=list)  # of random numbers
+    bets: frozenset[Finding] = frozenset()  # what stands in the branches that it lacks
 
     def begin(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
         with (signals := Uninterrupted()):
@@ -69,37 +71,38 @@ class RoutineReplay(Replay):
     def _perform(self, arrays: list[Any], numbers: list[Any], signals: Uninterrupted) -> list[Any]:
         copies = [arrays[at].copy("K") for at in self.saved]
         drawings = [stream.open(arrays, numbers) for stream in self.streams]
-        poll = partial(_run_handlers, signals, drawings) if signals.is_main else None
+        locks = [x.lock for x in drawings if x.lock is not None]
+        poll = partial(_run_handlers, signals, locks) if signals.is_main else None
         try:
-            with ExitStack() if drawings else _UNLOCKED as locks:
-                for drawing in drawings:
-                    locks.enter_context(drawing.lock)
+            with ExitStack() if locks else _UNLOCKED as held:
+                for lock in locks:
+                    held.enter_context(lock)
                 results = self.routine(numbers, poll)
+                if not all(drawing.finish() for drawing in drawings):
+                    raise Abandoned(Finding("something else drew random numbers meanwhile"))
         except BaseException as error:
             for at, copy in zip(self.saved, copies):
                 np.copyto(arrays[at], copy)
             for drawing in drawings:
                 drawing.undo()
-            if isinstance(error, Abandoned):
-                raise BadIndex(*error.args) from None
-            raise
-        for drawing in drawings:
-            drawing.finish()
+            if not isinstance(error, Abandoned):
+                raise
+            raise (WrongGuess() if error.args[0] in self.bets else BadIndex(*error.args)) from None
         return [results.outputs, Results(results.memory, arrays, {})]
 
 
 _UNLOCKED: Any = nullcontext()
 
 
-def _run_handlers(signals: Uninterrupted, drawings: list[Any]) -> None:
+def _run_handlers(signals: Uninterrupted, locks: list[Any]) -> None:
     """A handler may draw numbers too."""
-    for drawing in drawings:
-        drawing.lock.release()
+    for lock in locks:
+        lock.release()
     try:
         signals.allow(tuple)
     finally:
-        for drawing in drawings:
-            drawing.lock.acquire()
+        for lock in locks:
+            lock.acquire()
 
 
 class Results(NamedTuple):
@@ -167,6 +170,8 @@ class LoopRebuilder(Rebuilder):
                     made = self._number(option) if type(option) is Scalar else self.name(option)
                 cases.append(f"{made} if {self.output(value.tag)} == {code} else ")
             return source.let("".join(cases) + "None")
+        if kind is Either:
+            return source.let(f"{self.name(tuple(value.options))}[{self.output(value.tag)}]")
         if kind is Complex:
             return source.let(source.call(complex_of, self.name(value.real), self.name(value.imag)))
         if kind is List:
@@ -221,7 +226,8 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     t.heap.require_no_aliases()
     guard_modes(t, settings)
     last = max([at + 1 for at, x in enumerate(routine.body) if _may_fail([x])], default=0)
-    saved = written if t.heap.log else _written(routine.body[:last], inputs.blocks)
+    is_late = t.heap.log or not all(x.is_locked for x in t.streams.values())
+    saved = written if is_late else _written(routine.body[:last], inputs.blocks)
     seconds = _plain_seconds(routine.body, STATEMENT_SECONDS)
     names = [t.heap.path(array).name for array in inputs.arrays]
     script = Script(
@@ -249,7 +255,8 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
         loops=tuple(compiled.loops),
         routine=compiled,
         saved=saved,
-        streams=[replace(x, place=at, spare=None) for at, x in streams],
+        streams=[replace(x, place=at, memory=None) for at, x in streams],
+        bets=frozenset(t.bets),
     )  # fmt: skip
     arrays = [*inputs.arrays, *[value for _, value in t.generators]]
     numbers, objects = [value for _, value in inputs.words], list(rebuilder.found.values())

@@ -9,8 +9,9 @@ from llgrad.frontend.loops.operands import LoopRecorder
 from llgrad.frontend.loops.replay import compile_routine
 from llgrad.frontend.loops.tracer import LoopTracer
 from llgrad.frontend.loops.values import Limit
-from llgrad.frontend.stops import Break, GiveUp
-from llgrad.frontend.stretch import Tier, is_in_loop
+from llgrad.frontend.report import Finding
+from llgrad.frontend.stops import Break
+from llgrad.frontend.stretch import Failure, Tier, is_in_loop
 from llgrad.lower.control.routine import Jump, Loop, walk
 
 
@@ -37,6 +38,7 @@ class Routines(Tier):
         return LoopTracer(LoopRecorder(self.options), self.home, self._lessons)
 
     def note_break(self, t: Any, stop: Break) -> None:
+        t.note_break()
         self._is_limited |= isinstance(stop, Limit) or is_in_loop(t.machine.frames)
 
     def compile(self, t: Any, result: Any, settings: tuple[bool, Any]) -> Compiled:
@@ -46,5 +48,5 @@ class Routines(Tier):
         self.is_useful = has_loop or self._lessons.has_loops or self.options.is_strict
         self.prefers_graph = t.prefers_graph
         if not self.is_useful:
-            raise GiveUp(self.where.reason if self.where else "it has no loop that can be compiled")
+            raise Failure(self.where or Finding("its items don't come from a range or an array"))
         return compile_routine(t, result, settings)

@@ -1,8 +1,10 @@
 """The tracer of a routine: its own rules first, and then the usual ones."""
 
 import operator
+import random
 from collections import deque
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,8 @@ from llgrad.frontend.loops import (
     complexes,  # noqa: F401  (it registers its rules)
     indexing,  # noqa: F401  (it registers its rules)
     lists,
-    random,  # noqa: F401  (it registers its rules)
+    numpy_random,  # noqa: F401  (it registers its rules)
+    python_random,  # noqa: F401  (it registers its rules)
     sequences,  # noqa: F401  (it registers its rules)
 )
 from llgrad.frontend.loops.context import DECLINED, LOOP_RULES, Lessons, LoopContext, takes
@@ -50,6 +53,9 @@ class LoopTracer(LoopContext):
         super().__init__(recorder, home, lessons, heap := LoopHeap(recorder, self))
         self.machine = _Machine(self, States(self, heap))
         recorder.extent = lambda size: as_weak(self, self.integer(size))
+
+    def enters(self, function: FunctionType, args: Sequence[Any]) -> bool:
+        return function.__globals__ is vars(random) or super().enters(function, args)
 
     def repeat(self) -> None:
         if self.machine.steps + self.machine.spent > MAX_STEPS:

@@ -63,6 +63,14 @@ class Mixed(Value):
 
 
 @dataclass(eq=False)
+class Either(Value):
+    """What a function returns, if that has another structure on each way out."""
+
+    tag: UOp
+    options: list[Any]
+
+
+@dataclass(eq=False)
 class NdArray(Value):
     """A view of memory. A new array is *pending* instead, until something needs its memory."""
 
@@ -109,6 +117,7 @@ class ItemType:
 
     parts: dict[Any, Any] = field(default_factory=dict)  # the form or the structure at each path
     is_queue: bool = False  # whether items are taken from the front
+    is_read: bool = False  # before any item was added
     merged_into: "ItemType | None" = None  # once one variable has held lists of both
 
     @property

@@ -101,6 +101,10 @@ class Tracer(Context):
         self._home = home
         recorder.tracer = self.call
 
+    def enters(self, function: FunctionType, args: Sequence[Any]) -> bool:
+        is_range = function.__qualname__ == "prange.__new__"  # Numba's, which gives a range
+        return is_range or is_entered(function, self._home, args)
+
     def repeat(self) -> None:
         options, pace, machine = self.recorder.options, self.recorder.pace, self.machine
         operations = pace.operations + pace.tensor_operations
@@ -175,7 +179,7 @@ class Tracer(Context):
             args, keywords
         )
         is_polynomial |= source is Origin.NUMPY and function.__qualname__.startswith("poly1d.")
-        if not (is_polynomial or is_needed or is_entered(function, self._home, args)):
+        if not (is_polynomial or is_needed or self.enters(function, args)):
             raise Break(f"a call of {name_of(function)}")
         function = inspect.unwrap(function) if id(function) in _ENTERED else function
         part = partial(_function_part, self, function)

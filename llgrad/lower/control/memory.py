@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llgrad.ir.dtype import DType
-from llgrad.ir.index import product, total
+from llgrad.ir.index import product, recombine, total
 from llgrad.ir.ops import Shape, Size
 from llgrad.ir.uop import UOp
 
@@ -65,7 +65,7 @@ class Element(NamedTuple):
 
     @property
     def position(self) -> Size:
-        return self.layout.offset + _dot(self.subscripts, self.layout.strides)
+        return recombine(self.layout.offset + _dot(self.subscripts, self.layout.strides))
 
 
 class View(NamedTuple):

@@ -16,7 +16,9 @@ from numpy.random import Generator, RandomState
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.forms import lift
 from llgrad.frontend.loops.scalars import as_index
+from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import Limit, Mixed, NdArray, Scalar, is_real
 from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
 from llgrad.ir.uop import UOp, const
@@ -32,7 +34,8 @@ class Stream:
     place: int = -1  # among the guard's objects
     words: dict[str, tuple[int, UOp]] = field(default_factory=dict)  # the inputs that it fills
     seed: int | None = None  # the place of the input that it is seeded with
-    spare: NdArray | None = None  # whether a RandomState holds a normal number, and that number
+    memory: NdArray | None = None  # whether a RandomState holds a normal number, and that number
+    is_locked = True
 
     def open(self, objects: list[Any], numbers: list[Any]) -> "Drawing":
         generator = objects[self.place]
@@ -69,10 +72,11 @@ class Drawing:
         else:
             self.generator.bit_generator.state = self.before
 
-    def finish(self) -> None:
+    def finish(self) -> bool:
         if self.spare is not None:
             spare = {"has_gauss": int(self.spare[0]), "gauss": self.spare[1]}
             self.generator.set_state(self.generator.get_state(legacy=False) | spare)
+        return True
 
 
 def _stream(t: LoopContext, generator: Any) -> Stream:
@@ -80,7 +84,7 @@ def _stream(t: LoopContext, generator: Any) -> Stream:
         raise Limit(f"a draw from a {type(generator).__name__}")
     if id(generator) not in t.streams:
         name = t.heap.path(generator).name
-        for other, known in t.generators:
+        for other, known in [x for x in t.generators if t.streams[id(x[1])].is_locked]:
             if known._bit_generator is generator._bit_generator:
                 raise Limit("two generators share their bits")
             t.source.refuse_if(f"{name}._bit_generator is {other}._bit_generator")
@@ -116,21 +120,21 @@ def _call(t: LoopContext, generator: Any, name: str, dtype: DType, *arguments: U
     return value
 
 
-# The draws, as Python that the tracer enters. Each takes the generator first. The first three are
-# only names for their rules, and are never called.
+# The draws, as Python that the tracer enters. Each takes the generator first.
 
 
-def _primitive(name: str, generator: Any) -> float:
-    raise NotImplementedError
+def _primitive(name: str, generator: Any, *parameters: float) -> Any:
+    """Only a name for its rule."""
 
 
 @loop_rule(_primitive)
-def _draw_float(t: LoopContext, name: str, generator: Any) -> Scalar:
-    return Scalar(float, _call(t, generator, name, FLOAT64))
+def _draw_number(t: LoopContext, name: str, generator: Any, *parameters: Any) -> Scalar:
+    kind, dtype = (int, INT64) if name == "random_poisson" else (float, FLOAT64)
+    return Scalar(kind, _call(t, generator, name, dtype, *[lift(t, x).node for x in parameters]))
 
 
 def _between(generator: Any, low: int, high: int) -> Any:
-    raise NotImplementedError
+    """Only a name for its rule."""
 
 
 @loop_rule(_between)
@@ -147,25 +151,29 @@ def _draw_integer(t: LoopContext, generator: Any, low: Any, high: Any) -> Any:
 
 
 def _spare(generator: Any) -> Any:
-    raise NotImplementedError
+    """Only a name for its rule."""
 
 
 @loop_rule(_spare)
 def _spare_memory(t: LoopContext, generator: Any) -> NdArray:
-    if (stream := _stream(t, generator)).spare is None:
+    if (stream := _stream(t, generator)).memory is None:
         block = t.builder.block(_word(t, generator, "spare"))
-        stream.spare = NdArray(whole(Layout(block, FLOAT64, 0, (1,)), (2,)))
-    return stream.spare
+        stream.memory = NdArray(whole(Layout(block, FLOAT64, 0, (1,)), (2,)))
+    return stream.memory
+
+
+def _real(name: str, generator: Any, *parameters: Any) -> float:
+    return float(_primitive(name, generator, *[float(x) for x in parameters]))
 
 
 def _unit(generator: Any) -> float:
-    return _primitive("next_double", generator)
+    return _real("next_double", generator)
 
 
 def _standard_normal(generator: Any) -> float:
     """A RandomState uses Marsaglia's polar method, which gives two at a time."""
     if type(generator) is Generator:
-        return _primitive("random_standard_normal", generator)
+        return _real("random_standard_normal", generator)
     spare = _spare(generator)
     if spare[0]:
         value, spare[0], spare[1] = float(spare[1]), 0, 0
@@ -180,13 +188,8 @@ def _standard_normal(generator: Any) -> float:
 
 def _standard_exponential(generator: Any) -> float:
     if type(generator) is Generator:
-        return _primitive("random_standard_exponential", generator)
+        return _real("random_standard_exponential", generator)
     return -math.log(1.0 - _unit(generator))
-
-
-def _require(holds: Any) -> None:
-    if not holds:
-        raise ValueError
 
 
 def _several(draw: Callable[[], Any], size: Any, dtype: Any = float) -> Any:
@@ -205,17 +208,17 @@ def _random(generator: Any, size: Any = None) -> Any:
 
 def _uniform(generator: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
     first, width = float(low), float(high) - float(low)
-    _require(math.isfinite(width) and (width >= 0 or type(generator) is RandomState))
+    require(math.isfinite(width) and (width >= 0 or type(generator) is RandomState))
     return _several(lambda: first + width * _unit(generator), size)
 
 
 def _normal(generator: Any, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
-    _require(math.copysign(1, scale) > 0)
+    require(math.copysign(1, scale) > 0)
     return _several(lambda: float(loc) + float(scale) * _standard_normal(generator), size)
 
 
 def _exponential(generator: Any, scale: Any = 1.0, size: Any = None) -> Any:
-    _require(math.copysign(1, scale) > 0)
+    require(math.copysign(1, scale) > 0)
     return _several(lambda: float(scale) * _standard_exponential(generator), size)
 
 
@@ -228,7 +231,19 @@ def _normals(generator: Any, size: Any = None) -> Any:
     return _several(lambda: _standard_normal(generator), size)
 
 
+def _poisson(generator: Any, lam: Any = 1.0, size: Any = None) -> Any:
+    require(0 <= lam < 1e18)
+    return _several(lambda: _primitive("random_poisson", generator, float(lam)), size, np.int64)
+
+
+def _choice(generator: Any, a: Any) -> Any:
+    if isinstance(a, int | np.integer):
+        return int(_between(generator, 0, a))
+    return np.asarray(a)[_between(generator, 0, len(a))]
+
+
 _METHODS: dict[str, Callable[..., Any]] = {
+    "poisson": _poisson,
     "random": _random,
     "random_sample": _random,
     "rand": lambda generator, *shape: _random(generator, shape or None),
@@ -253,6 +268,7 @@ def _draw(function: Any, t: LoopContext, generator: Any, *args: Any, **keywords:
 for _name, _function in _METHODS.items():
     _found = [getattr(kind, _name) for kind in (Generator, RandomState) if hasattr(kind, _name)]
     loop_rule(*_found)(partial(_draw, _function))
+stands_in(lambda t, generator, a, /: True, Generator.choice, RandomState.choice)(_choice)
 
 
 def _is_seed(value: Any) -> bool:

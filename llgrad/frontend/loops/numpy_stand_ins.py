@@ -1,0 +1,190 @@
+"""NumPy's functions that have no graph, as plain loops. Large arrays are left to NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.loops.context import LoopContext
+from llgrad.frontend.loops.stand_ins import Test, require, stands_in
+from llgrad.frontend.loops.values import is_ndarray
+from llgrad.ir.index import high, product
+from llgrad.lower.control.arrays import MAX_SORTED
+from llgrad.lower.control.facts import usual
+
+# Past these sizes NumPy's vector sort, and LAPACK, gain more than a call from Python costs.
+MAX_ELEMENTS, MAX_ORDER = 2048, 32
+# A pivot this small beside its matrix may be zero in LAPACK's order of operations.
+TINY_PIVOT = 1e-13
+
+
+def _rank(t: LoopContext, a: Any) -> int | None:
+    return len(t.array(a).shape) if is_ndarray(a) else None
+
+
+# Positions
+
+
+@stands_in(lambda t, a, /: bool(_rank(t, a)), np.flatnonzero)
+def _flat_positions(a: Any) -> Any:
+    flat, found, count = a.ravel(), np.empty(a.size + 1, np.intp), 0
+    for at in range(a.size):
+        found[count] = at
+        count += 1 if flat[at] else 0
+    return found[:count].copy()
+
+
+@stands_in(lambda t, a, /: bool(_rank(t, a)), np.nonzero, np.where, np.ndarray.nonzero)
+def _positions(a: Any) -> tuple[Any, ...]:
+    rest, found = _flat_positions(a), list[Any]()
+    for extent in a.shape[:0:-1]:
+        rest, found = rest // extent, [rest % extent, *found]
+    return rest, *found
+
+
+@stands_in(lambda t, a, /: bool(_rank(t, a)), np.argwhere)
+def _points(a: Any) -> Any:
+    return np.array(_positions(a)).T
+
+
+def selected(a: Any, mask: Any) -> Any:
+    """`a[mask]`, in memory."""
+    require(a.shape[: mask.ndim] == mask.shape)
+    return a[_positions(mask)]
+
+
+# Order
+
+
+def _is_short(t: LoopContext, a: Any, /) -> bool:
+    if not _rank(t, a) or t.array(a).dtype.kind not in "iuf":
+        return False
+    return usual(product(t.array(a).shape)) <= MAX_ELEMENTS
+
+
+@stands_in(_is_short, np.median)
+def _median(a: Any) -> Any:
+    """By Hoare's selection. The other middle element is the greatest of those before it."""
+    items, middle = a.flatten(), a.size // 2
+    require(a.size and not np.isnan(items).any())
+    low, high = 0, a.size - 1
+    while low < high:
+        pivot, i, j = items[middle], low, high
+        while i <= j:
+            while items[i] < pivot:
+                i += 1
+            while pivot < items[j]:
+                j -= 1
+            if i <= j:
+                items[i], items[j] = items[j], items[i]
+                i, j = i + 1, j - 1
+        low, high = i if j < middle else low, j if middle < i else high
+    if a.size % 2:
+        return items[middle : middle + 1].mean()
+    return np.array([items[:middle].max(), items[middle]]).mean()
+
+
+def _is_long_line(t: LoopContext, a: Any, /, *, kind: Any = None) -> bool:
+    return _rank(t, a) == 1 and high(t.array(a).shape[0]) > MAX_SORTED and _is_short(t, a)
+
+
+@stands_in(_is_long_line, np.argsort, np.ndarray.argsort)
+def _order(a: Any, kind: Any = None) -> Any:
+    """A stable merge sort."""
+    require(not np.isnan(a).any())
+    count, width = len(a), 1
+    order, merged = np.arange(count), np.empty(count, np.intp)
+    while width < count:
+        start = 0
+        while start < count:
+            middle, end = min(start + width, count), min(start + 2 * width, count)
+            i, j = start, middle
+            for k in range(start, end):
+                left, right = order[min(i, count - 1)], order[min(j, count - 1)]
+                is_right = int((j < end) & ((i >= middle) | (a[right] < a[left])))
+                merged[k] = left + (right - left) * is_right
+                i, j = i + 1 - is_right, j + is_right
+            start = end
+        order, merged, width = merged, order, 2 * width
+    return order
+
+
+@stands_in(_is_long_line, np.sort)
+def _sorted(a: Any, kind: Any = None) -> Any:
+    return a[_order(a)]
+
+
+# Small matrices. Like NumPy, these compute in float64.
+
+
+def _are_small(*ranks: tuple[int, ...]) -> Test:
+    def test(t: LoopContext, *arrays: Any) -> bool:
+        if len(arrays) != len(ranks) or not all(_rank(t, x) in y for x, y in zip(arrays, ranks)):
+            return False
+        (rows, columns), dtypes = t.array(arrays[0]).shape, [t.array(x).dtype for x in arrays]
+        is_known = all(x.kind in "iu" or x in (np.float32, np.float64) for x in dtypes)
+        return is_known and rows == columns and (type(rows) is not int or 0 < rows <= MAX_ORDER)
+
+    return test
+
+
+def _as_result(result: Any, *operands: Any) -> Any:
+    return result.astype(np.float32) if all(x.dtype == np.float32 for x in operands) else result
+
+
+def _eliminate(a: Any, b: Any) -> tuple[Any, Any, float]:
+    """Gauss's method with partial pivoting. Gives U, the new right side, and the sign."""
+    n, sign = len(a), 1.0
+    require(0 < n <= MAX_ORDER and len(b) == n)
+    a, b = np.array(a, np.float64, order="C"), np.array(b, np.float64, order="C")
+    least = TINY_PIVOT * np.abs(a).max()
+    for k in range(n):
+        best = k
+        for i in range(k + 1, n):
+            best = i if abs(a[i, k]) > abs(a[best, k]) else best
+        require(abs(a[best, k]) > least)
+        if best != k:
+            a[k], a[best] = a[best].copy(), a[k].copy()
+            b[k], b[best] = b[best].copy(), b[k].copy()
+            sign = -sign
+        for i in range(k + 1, n):
+            factor = a[i, k] / a[k, k]
+            a[i, k:] -= factor * a[k, k:]
+            b[i] -= factor * b[k]
+    return a, b, sign
+
+
+@stands_in(_are_small((2,), (1, 2)), np.linalg.solve)
+def _solve(a: Any, b: Any) -> Any:
+    upper, x, _ = _eliminate(a, b)
+    for i in range(len(a) - 1, -1, -1):
+        x[i] = (x[i] - upper[i, i + 1 :] @ x[i + 1 :]) / upper[i, i]
+    return _as_result(x, a, b)
+
+
+@stands_in(_are_small((2,)), np.linalg.inv)
+def _inverse(a: Any) -> Any:
+    identity = np.zeros(a.shape, a.dtype)
+    for k in range(len(a)):
+        identity[k, k] = 1
+    return _solve(a, identity)
+
+
+@stands_in(_are_small((2,)), np.linalg.det)
+def _determinant(a: Any) -> Any:
+    upper, _, result = _eliminate(a, a[0])
+    for k in range(len(a)):
+        result *= upper[k, k]
+    return _as_result(np.float64(result), a)
+
+
+@stands_in(_are_small((2,)), np.linalg.cholesky)
+def _cholesky(a: Any) -> Any:
+    require(len(a) <= MAX_ORDER)
+    lower = np.zeros(a.shape)
+    for i in range(len(a)):
+        for j in range(i):
+            lower[i, j] = (a[i, j] - lower[i, :j] @ lower[j, :j]) / lower[j, j]
+        square = a[i, i] - lower[i, :i] @ lower[i, :i]
+        require(square > TINY_PIVOT * abs(a[i, i]))
+        lower[i, i] = np.sqrt(square)
+    return _as_result(lower, a)
