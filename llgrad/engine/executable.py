@@ -12,8 +12,8 @@ from llgrad.engine.device import Call, Device, Require
 from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType, Scalar
-from llgrad.ir.index import high
-from llgrad.ir.ops import Op
+from llgrad.ir.index import evaluate, high
+from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.overwrite import Step
@@ -32,7 +32,7 @@ def scalar_bits(value: Scalar, dtype: DType) -> int:
 
 
 def elements(node: UOp) -> int:
-    """How many elements a node's buffer has: run-time sizes count at their largest."""
+    """The most elements that a node's buffer can have, whatever the run-time sizes."""
     return high(numel(node.shape))
 
 
@@ -57,11 +57,26 @@ class FrameLayout:
         fresh = [node for node in (first.get(x, x) for x in outputs) if node not in slots]
         slots.update({node: slot for slot, node in enumerate(fresh, len(inputs))})
         self.fresh = [(node.dtype, elements(node)) for node in fresh]
+        self._counts = [numel(node.shape) for node in fresh]
+        self._needs: list[set[Size]] = []  # for each temporary, the bytes of all that use it
         self.outputs = [slots[first.get(node, node)] for node in outputs]
         self.temporaries: list[int] = []  # bytes
         self.constants: list[int] = []
         self.steps = self._assign_slots(steps, iter(programs), first, slots)
         self.blocks = len(inputs) + len(fresh) + len(self.temporaries)
+
+    def _sized(self, scalars: Sequence[int]) -> tuple[list[tuple[DType, int]], list[int]]:
+        """`fresh` and `temporaries` for some run-time sizes, which are the first scalars.
+
+        A temporary is rounded up to a power of two, so that calls share few blocks of the pool.
+        """
+        sizes = [word - (word >> 63 << 64) for word in scalars]
+        fresh = [(dtype, evaluate(n, sizes)) for (dtype, _), n in zip(self.fresh, self._counts)]
+        if not self._needs:
+            return fresh, []
+        nbytes = {x: evaluate(x, sizes) for x in set[Size]().union(*self._needs)}
+        rounded = [1 << (max(map(nbytes.__getitem__, x)) - 1).bit_length() for x in self._needs]
+        return fresh, [*map(min, rounded, self.temporaries)]
 
     def _assign_slots(
         self,
@@ -75,20 +90,21 @@ class FrameLayout:
         last_use = {node: at for at, nodes in enumerate(touched) for node in nodes}
         fixed, free = len(slots), set[int]()
 
-        def take(nbytes: int) -> int:
+        def take(need: Size) -> int:
             # The nearest in size: a small value mustn't keep a large one out of its block.
-            sizes = self.temporaries
+            sizes, nbytes = self.temporaries, high(need)
             fitting = [at for at in free if nbytes // 2 <= sizes[at] <= 2 * nbytes]
             at = min(fitting, key=lambda at: abs(sizes[at] - nbytes), default=len(sizes))
             free.discard(at)
             sizes[at : at + 1] = [max(sizes[at : at + 1] + [nbytes])]
+            self._needs[at : at + 1] = [{need}.union(*self._needs[at : at + 1])]
             return fixed + at
 
         placed = []
         for at, (step, nodes) in enumerate(zip(steps, touched)):
             for node in nodes:
                 if node not in slots:
-                    slots[node] = take(elements(node) * node.dtype.itemsize)
+                    slots[node] = take(numel(node.shape) * node.dtype.itemsize)
             program, workspace = None, []
             if isinstance(step, Step):
                 program = next(programs)
@@ -129,6 +145,11 @@ class Executable(FrameLayout):
         super().__init__(inputs, steps, outputs, programs)
         self.device, self.kernel_count = device, len(programs)
         self.runner = device.link(self.steps, self.blocks)
+        needs = (*self._counts, *[nbytes for uses in self._needs for nbytes in uses])
+        # Other plans may touch all of a buffer, which so has room for the largest sizes.
+        self._is_sized = device.renderer.plans_run_time_extents(()) and not all(
+            isinstance(x, int) for x in needs
+        )
 
     @cached_property
     def _observed(self) -> ObservedSteps:
@@ -138,10 +159,12 @@ class Executable(FrameLayout):
         """The outputs' buffers. One that overwrote an input is that input's own `Buffer`."""
         # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
         device, buffers, frame = self.device, inputs.copy(), []
-        pool, temporaries = device.pool, self.temporaries
+        pool, fresh, temporaries = device.pool, self.fresh, self.temporaries
+        if self._is_sized:
+            fresh, temporaries = self._sized(scalars)
         for buffer in inputs:
             frame.append(buffer.allocate() if buffer.block is None else buffer.block)
-        for dtype, size in self.fresh:
+        for dtype, size in fresh:
             buffers.append(buffer := Buffer(device, dtype, size))
             buffer.block = block = pool.take(size * dtype.itemsize)
             frame.append(block)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from llgrad.engine.device import Call
+from llgrad.engine.executable import elements
 from llgrad.frontend.graph.arrays import Ending, plan_ending
 from llgrad.frontend.graph.cells import CellPlan, Value, guard_cells
 from llgrad.frontend.graph.history import History
@@ -12,20 +14,22 @@ from llgrad.frontend.graph.program import Segment
 from llgrad.frontend.graph.recorder import GradRole, role
 from llgrad.frontend.graph.spans import guard_layouts, guard_sharing
 from llgrad.frontend.replay import Replay, Script
-from llgrad.frontend.stops import GiveUp, Restart
+from llgrad.frontend.stops import GiveUp, NeedsShapes, Restart
 from llgrad.frontend.tracer.context import Context
 from llgrad.frontend.tracer.library import raises_on_float_errors
 from llgrad.frontend.tracer.rebuild import Rebuilder
-from llgrad.ir.index import Index, evaluate, high
+from llgrad.frontend.usage import Usage
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, plain
 from llgrad.ir.ops import Op
-from llgrad.ir.shape import numel
 from llgrad.ir.uop import RELEASED, UOp
-from llgrad.lower.fusion.overwrite import Step
+from llgrad.ops.axes import as_numbers
 from llgrad.tensor import Tensor
 from llgrad.tensor.modes import mode
 
-# A buffer has room for the largest run-time sizes. Above this, it may not be mostly empty.
-SPARE_ELEMENTS = 1 << 26
+# A kernel's workspace has room for the largest run-time sizes. Above this many bytes, it may be
+# only so many times the size of the largest value.
+SPARE_BYTES, SLACK = 1 << 28, 16
 _OF_OWNERS = {"base", "owndata", "resize"}  # the attributes that show who owns an array's memory
 
 
@@ -67,6 +71,8 @@ class _Compiler:
         t, trace, rebuilder = self.t, self.trace, self.rebuilder
         program, caller, tape = trace.program, trace.caller, trace.tape
         self._require_replayable()
+        if trace.extents.drop_pinned():
+            raise Restart
         history = self._history()
         last = self._conclude(may_overwrite=history is None)
         arrays, cells = self._plan_arrays(last), self._plan_cells(last, history)
@@ -75,6 +81,7 @@ class _Compiler:
         self._guard(settings)
         layouts = self._guard_arrays(arrays)
 
+        usage = Usage([*map(tape.position, trace.extents.places)]) if trace.extents else None
         numbers = [(tape.names[place], tape.values[place]) for place in tape.passed]
         script = Script(
             t.source,
@@ -103,6 +110,8 @@ class _Compiler:
             plain_seconds=trace.pace.plain_seconds,
             has_tensors=trace.has_tensors,
             takes_ints=tape.takes_ints,
+            takes_shapes=usage is not None,
+            usage=usage,
             is_trusted=trace.has_tensors,
         )
         computed = program.computed()
@@ -138,9 +147,6 @@ class _Compiler:
         if any(not changed.isdisjoint(pair) for pair in heap.copied):
             options.copies_views = False
             raise Restart
-        if any(isinstance(n, Index) for cell in self.made.values() for n in cell.value.shape):
-            options.takes_sizes = False
-            raise Restart
 
     def _history(self) -> History | None:
         trace = self.trace
@@ -171,17 +177,31 @@ class _Compiler:
             last, registers = program.conclude(nodes, device, {*own.values()}, spare, targets, kept)
         self.registers.update(zip(roots, registers))
         if trace.tape.sizes:
-            self._require_room(last)
+            self._require_plans(last)
         return last
 
+    def _require_plans(self, last: Segment) -> None:
+        """Plans are made for the upper bounds of the run-time extents. That must cost little."""
+        trace = self.trace
+        if not last.schedule.device.renderer.plans_run_time_extents(()):  # buffers are made so too
+            self._require_room(last)
+        programs = [step.program for step in last.executable.steps if isinstance(step, Call)]
+        for kernel, program in zip(last.schedule.kernels, programs):
+            values = (*kernel.reads, *kernel.writes)
+            largest = max(trace.tape.elements(x.shape) * x.dtype.itemsize for x in values)
+            if sum(program.workspace) > max(SLACK * largest, SPARE_BYTES):
+                trace.refuse_sizes()
+            for node in toposort(kernel.ast) if trace.extents else ():
+                if node.op is Op.RANK and isinstance(plain(node.src[1].src[0]), Index):
+                    raise NeedsShapes  # a sort shares out its work by its length
+
     def _require_room(self, last: Segment) -> None:
-        """The upper bounds of the run-time extents must cost little."""
-        values = self.trace.tape.size_values()
-        for kernel in [step.kernel for step in last.schedule.steps if isinstance(step, Step)]:
-            for count in [numel(node.shape) for node in kernel.writes]:
-                if high(count) > max(4 * evaluate(count, values), SPARE_ELEMENTS):
-                    self.trace.options.takes_sizes = False
-                    raise Restart
+        if any(isinstance(n, Index) for value in self.values.values() for n in value.shape):
+            self.trace.refuse_sizes()
+        for node in [node for kernel in last.schedule.kernels for node in kernel.writes]:
+            used = self.trace.tape.elements(node.shape)
+            if elements(node) > max(SLACK * used, SPARE_BYTES // node.dtype.itemsize):
+                self.trace.refuse_sizes()
 
     def _plan_arrays(self, last: Segment | None) -> Ending | None:
         caller, program = self.trace.caller, self.trace.program
@@ -200,7 +220,8 @@ class _Compiler:
         }
         if any(not _OF_OWNERS.isdisjoint(x.code.source.co_names) for x in self.t.machine.frames):
             owned = set()  # a copy owns its memory, as the plain function's array does
-        return plan_ending(caller, stores, [*self.rebuilder.arrays.values()], register, owned)
+        results = [*self.rebuilder.arrays.values()]
+        return plan_ending(caller, stores, results, register, owned, self.trace.tape)
 
     def _plan_cells(self, last: Segment | None, history: History | None) -> CellPlan | None:
         trace = self.trace
@@ -211,8 +232,9 @@ class _Compiler:
         registers = last.inputs if last else []
         overwritten = [registers[slot] for slot in last.executable.overwritten] if last else []
         roots = {cell: at for at, cell in enumerate(self.results)}
+        shapes = {x: trace.tape.for_replay(as_numbers(x.shape)) for x in self.values.values()}
         new = {
-            cell: Value(self.registers[x], x.shape, roots.get(cell), x.flags & RELEASED)
+            cell: Value(self.registers[x], shapes[x], roots.get(cell), x.flags & RELEASED)
             for cell, x in self.values.items()
         }
         return CellPlan(
@@ -238,7 +260,7 @@ class _Compiler:
         exposed = [*caller.inspected, *[x.span for x in (ending.homes if ending else ()) if x.span]]
         guard_sharing(source, names, list(caller.buffers), written, exposed)
         layouts = source.branch()
-        guard_layouts(layouts, names, caller.arrays)
+        guard_layouts(layouts, names, caller.arrays, self.trace.extents)
         return layouts.lines
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
+from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.policy import TIMINGS, Outcome, Policy
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
@@ -40,7 +41,8 @@ class Dispatcher:
         self._latest: Replay | None = None
         self._shortcut: Shortcut | None = None
         self._unexamined = 0  # how many calls go straight to the plain function
-        self._options = replace(self._given, seen={}, repeats={})
+        self._shapes, self._traced_at = ShapeLog(), 0  # the count of calls at the latest trace
+        self._options = replace(self._given, seen={}, shapes=self._shapes, repeats={})
         self._stretches: Stretches = LRUCache(MAX_SHAPES)
         self._choices = LRUCache[Hashable, Policy](MAX_SHAPES)
 
@@ -68,6 +70,8 @@ class Dispatcher:
             replay, found = self._find(args, keywords)
             if replay is None or replay.pause or not replay.is_trusted:
                 return self._choose(args, keywords, replay, found)
+            if replay.usage:  # it is never the latest, which would hide those for exact shapes
+                return self._call_sized(args, keywords, replay, found)
             self._latest = replay
         try:
             result = replay.run(*found)
@@ -86,6 +90,15 @@ class Dispatcher:
             if replay is not None:
                 return replay, found
         return None, None
+
+    def _call_sized(self, args: Any, keywords: Any, replay: Replay, found: Any) -> Any:
+        """Run a replay with run-time extents, unless these shapes have earned a trace."""
+        assert replay.usage is not None
+        if replay.usage.is_due(shapes := replay.usage.shapes(found[2])):
+            return self._compiled(args, keywords, None, None, is_exact=True)[1]
+        start, result = perf_counter(), self._compiled(args, keywords, replay, found)[1]
+        replay.usage.note(shapes, perf_counter() - start)
+        return result
 
     def _choose(self, args: Any, keywords: Any, replay: Replay | None, found: Any) -> Any:
         """Make a call that is no simple replay, and time it."""
@@ -112,13 +125,13 @@ class Dispatcher:
         return result
 
     def _compiled(
-        self, args: Any, keywords: Any, replay: Replay | None, found: Any
+        self, args: Any, keywords: Any, replay: Replay | None, found: Any, is_exact: bool = False
     ) -> tuple[Outcome, Any]:
         tally, is_traced = self.tally, replay is None
         again: Callable[..., Any]
         try:
             if replay is None:
-                replay, found = self._trace(args, keywords)
+                replay, found = self._trace(args, keywords, is_exact)
             if replay.pause:
                 return self._in_parts(replay, found, is_traced)
             result = replay.run(*found)
@@ -133,10 +146,18 @@ class Dispatcher:
             return Outcome.TENSORS if replay.has_tensors else Outcome.WHOLE, result
         return outcome, again(args, keywords)
 
-    def _trace(self, args: Any, keywords: Any) -> tuple[Replay, Any]:
+    def _trace(self, args: Any, keywords: Any, is_exact: bool) -> tuple[Replay, Any]:
         self.tally.traces += 1
+        self._shapes.calls_repeat = self.tally.calls > self._traced_at + 1
+        self._traced_at = self.tally.calls
         start = partial(entering, self.function, args, keywords)
-        replay, found, obstacle, error = trace_stretch(start, self._options, self._home)
+        options, began = (
+            replace(self._options, shapes=None) if is_exact else self._options,
+            perf_counter(),
+        )
+        replay, found, obstacle, error = trace_stretch(start, options, self._home)
+        if replay.usage:
+            replay.usage.trace_seconds = perf_counter() - began
         self.tally.kernels, self.tally.loops = replay.kernels, replay.loops
         if error is not None:
             replay.run(*found)
@@ -167,7 +188,7 @@ class Dispatcher:
         if isinstance(error, WrongGuess):
             options = replace(self._options, may_guess=False)
             self.clear()
-            self._options = options
+            self._options = replace(options, shapes=self._shapes)
             return self.call
         if self._options.needs_graph:
             raise numpy_error(error.__cause__ or error) from None

@@ -16,6 +16,7 @@ from llgrad.frontend.graph.program import Guess, Segment
 from llgrad.frontend.graph.spans import Span
 from llgrad.frontend.report import Finding
 from llgrad.frontend.source import Source, listed
+from llgrad.frontend.usage import Usage
 
 
 class BadIndex(Exception):
@@ -57,6 +58,7 @@ class Replay:
     has_tensors: bool
     takes_ints: bool  # whether it holds for many values of some int
     takes_shapes: bool = False  # the same, for the shape of some array
+    usage: Usage | None = None  # of a graph that does
     loops: tuple[Any, ...] = ()  # how each of a routine's runs
     pause: Finding | None = None  # the break that it ends at. It then gives frames
     is_trusted: bool = False  # whether it is known to beat the plain function
@@ -134,7 +136,7 @@ class Replay:
                 self.last.run(registers, numbers)
         except IndexError as error:
             raise BadIndex from error
-        return self.arrays.run(registers, arrays) + made if self.arrays else made
+        return self.arrays.run(registers, arrays, numbers) + made if self.arrays else made
 
 
 _UNLOCKED = nullcontext()

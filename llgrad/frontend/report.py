@@ -51,6 +51,10 @@ class Tally:
         self._breaks: dict[Finding, None] = {}
         self._fallbacks: dict[Finding, None] = {}
 
+    @property
+    def calls(self) -> int:
+        return self._calls.total() + self.replayed + self.plain
+
     def note(
         self, way: Way, breaks: Iterable[Finding] = (), fallback: Finding | None = None
     ) -> None:

@@ -63,7 +63,9 @@ def _on_tensors(
     slots = [homes[value.register] - len(last.inputs) for value in plan.made]
     if sorted(slots) != list(range(len(executable.fresh))):
         return False
-    shapes = {slot: value.shape for slot, value in zip(slots, plan.made)}
+    if any(value.shape.moving for value in plan.made):
+        return False
+    shapes = {slot: value.shape.traced for slot, value in zip(slots, plan.made)}
     forms = [(dtype, size, shapes[slot]) for slot, (dtype, size) in enumerate(executable.fresh)]
     forms += [(UINT8, nbytes, (nbytes,)) for nbytes in executable.temporaries]
     if sum(size * dtype.itemsize for dtype, size, _ in forms) > MAX_SPARE_BYTES:

@@ -23,6 +23,10 @@ class Restart(BaseException):
     """The trace has learned something that it needed from the start."""
 
 
+class NeedsShapes(BaseException):
+    """The trace can't go on with run-time extents for its inputs."""
+
+
 class NeedsRoutine(BaseException):
     """A graph would have to write out a long loop, or to break inside one."""
 

@@ -9,12 +9,21 @@ from llgrad.engine.cell import traced_by
 from llgrad.engine.device import Device
 from llgrad.engine.signals import wrap_handlers
 from llgrad.frontend.compile import Compiled, compile_trace
+from llgrad.frontend.graph.extents import Extents
 from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.interpreter.frames import NULL, Frame, Unread, drop_dead_arrays
 from llgrad.frontend.interpreter.machine import Machine
 from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.report import Finding
-from llgrad.frontend.stops import Break, GiveUp, OfTensors, Raised, Restart, StopEarlier
+from llgrad.frontend.stops import (
+    Break,
+    GiveUp,
+    NeedsShapes,
+    OfTensors,
+    Raised,
+    Restart,
+    StopEarlier,
+)
 from llgrad.frontend.tracer.attributes import set_settings, settings
 from llgrad.frontend.tracer.context import finding_at
 from llgrad.frontend.tracer.kinds import package_of
@@ -138,6 +147,7 @@ class Tier(ABC):
         self.groups: list[list[Any]] = []  # of ndarrays that share a span
         self.stop: tuple[int, Break] | None = None  # the mark of an instruction that breaks halfway
         self.where: Finding | None = None  # inside that
+        self.takes_shapes = True  # whether the inputs may have run-time extents
 
     @abstractmethod
     def new_tracer(self) -> Tracer: ...
@@ -156,7 +166,7 @@ class Graphs(Tier):
         self._may_yield, self.ends_in_loop = may_yield, False
 
     def new_tracer(self) -> Tracer:
-        t = Tracer(Recorder(self.options, self.groups), self.home)
+        t = Tracer(Recorder(self.options, self.groups, self.takes_shapes), self.home)
         t.recorder.may_yield = self._may_yield
         return t
 
@@ -175,9 +185,45 @@ def is_in_loop(frames: list[Frame]) -> bool:
     return any(start - ITERATOR_STEPS <= at <= end for at, start, end in loops)
 
 
+class _SizesFailed(Exception):
+    """A trace with run-time extents has stopped, and one with exact shapes may get further."""
+
+    def __init__(self, extents: Extents, where: Finding | None) -> None:
+        self.extents, self.where = extents, where
+
+
 def trace_as(tier: Tier, start: Start) -> Compiled:
     """Raises `Failure`."""
+    try:
+        return _try_until_compiled(tier, start)
+    except _SizesFailed as failed:
+        extents, where = failed.extents, failed.where
+    tier.takes_shapes, tier.stop, tier.where, reached = False, None, None, None
+    try:
+        compiled = _try_until_compiled(tier, start)
+        reached = compiled.replay.pause
+        return compiled
+    except Failure as failure:
+        reached = failure.args[0]
+        raise
+    finally:  # if both stop at one line, the reason is the program's own
+        if where is None or reached is None or where[1:] != reached[1:]:
+            extents.drop_all()
+
+
+def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
     options = tier.options
+
+    def with_sizes(t: Tracer) -> Compiled | None:
+        try:
+            return attempt(t)
+        except (NeedsShapes, Exception) as error:
+            if not (extents := t.recorder.extents):
+                raise
+            if extents.drop_pinned():
+                tier.stop = tier.where = None
+                return None
+            raise _SizesFailed(extents, error.args[0] if type(error) is Failure else None) from None
 
     def attempt(t: Tracer) -> Compiled | None:
         try:
@@ -201,7 +247,7 @@ def trace_as(tier: Tier, start: Start) -> Compiled:
         return None
 
     for _ in range(tier.max_tries):
-        if (compiled := tracing(tier.new_tracer(), attempt)) is not None:
+        if (compiled := tracing(tier.new_tracer(), with_sizes)) is not None:
             return compiled
     raise Failure(_RESTARTS)
 
@@ -216,7 +262,10 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
         tier.note_break(t, stop)
         is_planned = tier.stop is not None and stop is tier.stop[1]
         pause = (is_planned and tier.where) or finding_at(machine.frames, stop.reason)
-        if options.is_strict or options.needs_graph or not machine.mark:
+        known = options.shapes.breaks if options.shapes else set()
+        if not t.recorder.extents:
+            known.add(pause)
+        if options.is_strict or options.needs_graph or not machine.mark or pause not in known:
             raise Failure(pause, stop.error is not None) from None
         if machine.steps != machine.mark or t.touched == machine.mark:
             tier.stop, tier.where = (machine.mark, Break(stop.reason, stop.reads)), pause

@@ -381,7 +381,7 @@ def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     if size == divisor:
         return 1, 0
     if len(terms(divisor)) != 1:
-        return 0, size
+        return _divide_by_sum(size, divisor)
     ((factors, scale),) = terms(divisor).items()
     whole: Terms = {}
     rest: Terms = {}
@@ -396,6 +396,19 @@ def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
         else:
             rest[atoms] = coefficient
     return from_terms(whole), from_terms(rest)
+
+
+def _divide_by_sum(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """Long division, as by `n - 1`, if that leaves a proper remainder."""
+    parts = terms(divisor)
+    if not parts or free_ranges(divisor):
+        return 0, size
+    atoms = max(parts, key=len)
+    whole, rest, lead = total(()), size, from_terms({atoms: parts[atoms]})
+    for _ in range(max(map(len, terms(size)), default=0)):
+        step = _divide(rest, lead)[0]
+        whole, rest = whole + step, rest - step * divisor
+    return (whole, rest) if inside(rest, divisor) is TRUE else (0, size)
 
 
 def _common_factor(size: Size, divisor: int) -> int:

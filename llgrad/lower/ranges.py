@@ -12,6 +12,7 @@ from llgrad.ir.index import (
     ceil_div,
     high,
     least,
+    low,
     new_range,
     nonnegative,
     plain,
@@ -154,13 +155,18 @@ def _pinned(nodes: Sequence[UOp]) -> set[UOp]:
 def _find_split(ast: UOp) -> dict[Index, Replacement]:
     nodes = toposort(ast)
     for node in nodes:
-        if node.op in (Op.QUOTIENT, Op.REMAINDER) and isinstance(by := plain(node.src[1]), int):
+        if node.op in (Op.QUOTIENT, Op.REMAINDER) and not node.src[1].ranges:
+            by = plain(node.src[1])
             for atoms, coefficient in terms(plain(node.src[0])).items():
                 if len(atoms) != 1 or atoms[0].op is not Op.RANGE or atoms[0] in _pinned(nodes):
                     continue
-                extent, size = atoms[0].extent, by // math.gcd(by, coefficient)
-                if isinstance(extent, int) and 1 < size < extent and extent % size == 0:
-                    return split(atoms[0], size, unused_numbers(ast)).changes
+                extent, size = atoms[0].extent, by // math.gcd(coefficient, *terms(by).values())
+                count = extent // size
+                if 1 not in (size, count) and low(count) > 0 and count * size == extent:
+                    outer, inner = map(new_range, (count, size), unused_numbers(ast))
+                    return {
+                        atoms[0]: Replacement(outer * size + inner, only_ranges([outer, inner]))
+                    }
     return {}
 
 

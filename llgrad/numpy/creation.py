@@ -43,8 +43,10 @@ from llgrad.numpy.operands import (
 )
 from llgrad.numpy.ufuncs import apply, cast
 from llgrad.ops import creation
+from llgrad.ops.axes import is_int_proxy, is_negative
 from llgrad.ops.indexing import fit
 from llgrad.ops.movement import coordinate, expand, iota, permute, reshape, stack
+from llgrad.ops.reductions import size_as
 from llgrad.tensor import Tensor
 from llgrad.tensor import view as views
 from llgrad.tensor.front import Front
@@ -116,7 +118,7 @@ _constants(np.ones, np.ones_like, 1)
 
 def _offsets(rows: Any, columns: Any) -> UOp:
     """Which diagonal each element of a matrix is on."""
-    shape = creation.checked((integer(rows), integer(rows if columns is None else columns)))
+    shape = creation.checked(extents((rows, rows if columns is None else columns)))
     return coordinate(shape, 1) - coordinate(shape, 0)
 
 
@@ -146,6 +148,11 @@ def _arange(
     bounds = (0, start, step) if stop is None else (start, stop, step)
     if not all(isinstance(x, int | float | np.int64) and type(x) is not bool for x in bounds):
         raise Unsupported("bounds that aren't Python numbers")
+    is_sized = any(map(is_int_proxy, bounds[:2])) and all(isinstance(x, int) for x in bounds)
+    if is_sized and step == 1 and (dtype is None or supported(dtype) == INT64):
+        start, stop, _ = bounds
+        position = iota(extents((max(stop - start, 0),)))
+        return fresh(position + constant(start, INT64), _device(device))
     start, stop, step = (float(x) if isinstance(x, float) else integer(x) for x in bounds)
     natural = INT64 if type(start + stop + step) is int else FLOAT64
     dtype = natural if dtype is None else supported(dtype)
@@ -180,19 +187,20 @@ def _linspace(
 ) -> Any:
     (start, stop), place = operands((start, stop))
     place = place if device is None else _device(device)
-    working, count = common_dtype((start, stop, 0.0)), integer(num)
+    working, count = common_dtype((start, stop, 0.0)), extents((num,))[0]
     is_narrowed = working == FLOAT64 and dtype is not None and supported(dtype) != FLOAT64
     if is_narrowed and not (retstep or place.renderer.has_float64):  # NumPy works in float64
         on_host = _linspace(start, stop, num, endpoint, dtype=dtype, device=Device.CPU)
         return to_device(on_host, place.name)
     first, last, parts = node_of(start, working), node_of(stop, working), count - bool(endpoint)
-    if first.shape or last.shape or parts < 1 or working not in (FLOAT32, FLOAT64):
+    if first.shape or last.shape or is_negative(parts - 1) or working not in (FLOAT32, FLOAT64):
         raise Unsupported("arrays of bounds, or too few points")
     position, length = iota(creation.checked((count,))), last - first
-    step, along = length / parts, position.cast(working)
-    node = step.eq(0).where(along / parts * length, along * step) + first
+    divisor, along = size_as(parts, working), position.cast(working)
+    step = length / divisor
+    node = step.eq(0).where(along / divisor * length, along * step) + first
     if endpoint:
-        node = position.eq(parts).where(last, node)
+        node = position.eq(size_as(parts, INT64)).where(last, node)
     values = fresh(node, place)
     if dtype is not None:
         dtype = supported(dtype)

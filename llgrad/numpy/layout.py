@@ -30,7 +30,7 @@ def placement(array: Array) -> tuple[int, tuple[int, ...]]:
     found: Any = _placements.get(view)
     if found is None:
         found = views.layout(view)
-        if all(type(n) is int for n in (found[0], *found[1], *view.shape)):  # and no trace's own
+        if views.is_fixed(view):  # or else it holds only for one trace
             _placements[view] = found
     return found  # type: ignore[no-any-return]
 

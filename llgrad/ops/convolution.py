@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from llgrad.ir.dtype import is_half
-from llgrad.ir.ops import Op, Region
+from llgrad.ir.ops import Op, Region, Size
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.ops.axes import static
+from llgrad.ops.axes import is_negative, static
 from llgrad.ops.contraction import contract
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import widen
@@ -210,7 +210,7 @@ def _phases(axis: Slide) -> Iterator[_Phases]:
         offset = first * dilation - before
         skipped = -((offset + len(rest) * dilation) // stride)  # results left of the image
         start = offset + skipped * stride
-        if (count := (extent - 1 - start) // stride + 1) > 0:
+        if not is_negative((count := (extent - 1 - start) // stride + 1) - 1):
             inner = Slide(windows, taps, 1, gap, (taps - 1) * gap - skipped, count)
             yield _Phases(first, 1 + len(rest), period, start, inner)
 
@@ -235,17 +235,15 @@ def _image_piece(response: UOp, weight: UOp, slides: Slides, runs: tuple[_Phases
 def _interleave(piece: UOp, position: int, axis: Slide, start: int) -> UOp:
     """Merge the results at `position` and the phases after them into one axis of the image."""
     head, tail = piece.shape[:position], piece.shape[position + 2 :]
-    count, width = map(static, piece.shape[position : position + 2])
-    if width == 1:
+    if piece.shape[position + 1] == 1:
         return _space(squeeze(piece, (position + 1,)), position, start, axis.stride, axis.extent)
+    count, extent = static(piece.shape[position]), static(axis.extent)
     piece = _space(piece, position + 1, 0, axis.dilation, axis.stride)
     piece = reshape(piece, (*head, count * axis.stride, *tail))
-    return resize(
-        piece, [(start, axis.extent - start - count * axis.stride), *[(0, 0)] * len(tail)]
-    )
+    return resize(piece, [(start, extent - start - count * axis.stride), *[(0, 0)] * len(tail)])
 
 
-def _space(x: UOp, position: int, start: int, step: int, extent: int) -> UOp:
+def _space(x: UOp, position: int, start: int, step: int, extent: Size) -> UOp:
     """Spread an axis out, to every `step`th element from `start`."""
     rest = len(x.shape) - position - 1
     starts, steps = (*[0] * position, start, *[0] * rest), (*[1] * position, step, *[1] * rest)

@@ -3,7 +3,7 @@
 import math
 
 from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, DType, Scalar, is_float
-from llgrad.ir.ops import Shape
+from llgrad.ir.ops import Shape, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.ops.axes import is_negative
 from llgrad.ops.movement import coordinate, expand, iota
@@ -25,7 +25,7 @@ def zeros_like(x: UOp) -> UOp:
     return expand(const(0, x.dtype), x.shape)
 
 
-def eye(rows: int, columns: int, dtype: DType) -> UOp:
+def eye(rows: Size, columns: Size, dtype: DType) -> UOp:
     shape = checked((rows, columns))
     return coordinate(shape, 0).eq(coordinate(shape, 1)).cast(dtype)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from llgrad.ir.dtype import Scalar
-from llgrad.ir.ops import Shape
+from llgrad.ir.ops import Shape, Size
 from llgrad.ir.uop import UOp
-from llgrad.ops.axes import Axes, static
+from llgrad.ops.axes import Axes, is_negative, static
 from llgrad.ops.movement import pad, window
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -17,18 +17,18 @@ Padding: TypeAlias = int | Sequence[int] | str
 class Slide(NamedTuple):
     """On one axis, tap k of window i is element i*stride + k*dilation - before."""
 
-    extent: int
+    extent: Size  # known only at run time, if the stride is 1
     size: int
     stride: int
     dilation: int
     before: int
-    windows: int
+    windows: Size
 
     @property
     def after(self) -> int:
         """How far the last window reaches past the end. Negative if it stops short."""
         reach = (self.windows - 1) * self.stride + (self.size - 1) * self.dilation + 1
-        return reach - self.before - self.extent
+        return static(reach - self.before - self.extent)
 
 
 Slides: TypeAlias = tuple[Slide, ...]
@@ -73,13 +73,14 @@ def plan_slides(
     else:
         pairs = padding_pairs(0 if padding == "valid" else padding, rank)  # type: ignore[arg-type]
     slides = []
-    for axis, extent in enumerate(map(static, shape[-rank:])):
+    for axis, extent in enumerate(shape[-rank:]):
         (before, after), step = pairs[axis], strides[axis]
+        extent = extent if step == 1 and not ceil_mode else static(extent)
         room = before + extent + after - spans[axis]
         count = (room + (step - 1 if ceil_mode else 0)) // step + 1
         if ceil_mode and (count - 1) * step >= before + extent:
             count -= 1
-        if count < 1:
+        if is_negative(count - 1):
             raise ValueError(
                 f"a window that spans {tuple(spans)} is larger than shape {shape} with its padding"
             )

@@ -48,6 +48,12 @@ def _steps(view: UOp) -> list[UOp]:
     return steps
 
 
+def is_fixed(view: UOp) -> bool:
+    """Whether no run-time size has a part in it."""
+    starts = view.arg.starts if view.op is Op.SLICE else ()
+    return all(type(n) is int for n in (*view.shape, *starts)) and all(map(is_fixed, view.src))
+
+
 def is_detached(view: UOp) -> bool:
     return any(step.op is Op.DETACH for step in _steps(view))
 

@@ -66,10 +66,10 @@ ONE_TRACE = {
     "write": written,
     "reshape and write": through_a_reshape,
     "mask": masked,
-}
-OTHERS = {
     "view": lambda x, n: x[n],
     "length": lambda x, n: x[:n] + 1,
+}
+OTHERS = {
     "step": lambda x, n: x[:n:2].sum(0),
     "branch": lambda x, n: x[0] + 1 if x[:n].shape[0] == 5 else x[1] + 1,
     "loop": lambda x, n: sum([x[k] for k in range(n % 4)], x[0]) + 1,
@@ -109,6 +109,10 @@ def test_a_cache_is_decoded_with_no_new_trace(on_gpu, request):
     with counting_traces() as traces:
         assert_same(step, [1, 2, 3, 20, 39], device)
     assert len(traces) == 2
+
+
+def test_a_result_of_a_changing_length_on_a_gpu(gpu):
+    assert_same(ONE_TRACE["length"], [3, 4, 5], gpu)
 
 
 def test_a_bad_index_costs_no_later_trace():

@@ -194,7 +194,7 @@ def test_new_lengths_stop_compiling():
         for n in range(70_005, 70_020):
             for _ in range(2):
                 assert_same(f(np.ones(n)), np.full(n, 2**0.5 - 1))
-    assert "20 traces" in f.report()
+    assert f.report().traces == 3
 
 
 def rosenbrock(x, a=100.0):

@@ -12,6 +12,7 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.cell import Cell
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.caller import Caller
+from llgrad.frontend.graph.sizes import Passed, SizeTape
 from llgrad.frontend.graph.spans import Memory, Placement, Span
 from llgrad.frontend.stops import GiveUp
 from llgrad.numpy.base import SCALAR, WRITABLE, Array, Role
@@ -34,6 +35,7 @@ class ArrayResult(NamedTuple):
     window: Placement
     role: Role
     is_whole: bool  # whether it is the first that is all of its home, in row-major order
+    moving: Passed | None  # the window's offset, shape and strides, if a run-time size is in them
 
 
 def elements(buffer: Buffer, copy: bool = False) -> NDArray[Any]:
@@ -54,7 +56,7 @@ class Ending:
     homes: list[Home]
     results: list[ArrayResult]
 
-    def run(self, registers: Any, arrays: Sequence[Any]) -> list[Any]:
+    def run(self, registers: Any, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         flats = []
         for register, span, is_copy in self.homes:
             flats.append(span.flat(arrays) if span else elements(registers[register], is_copy))
@@ -63,7 +65,9 @@ class Ending:
             for (span, _), new in zip(self.stores, values):
                 span.store(arrays, new)
         results = []
-        for home, window, role, is_whole in self.results:
+        for home, window, role, is_whole, moving in self.results:
+            if moving:
+                window = _placement(moving.given(numbers), len(window.shape))
             array = flats[home]
             if is_whole and array.flags.owndata and array.size == math.prod(window.shape):
                 array.resize(window.shape, refcheck=False)  # which moves nothing
@@ -81,6 +85,7 @@ def plan_ending(
     results: list[Array],
     register: Callable[[Cell], int],
     owned: Collection[int],
+    tape: SizeTape,
 ) -> Ending:
     """`written` has the register of each span that needs a store. Results may keep the `owned`."""
     cells = {cell: at for at, cell in enumerate(dict.fromkeys(x._cell for x in results))}
@@ -95,15 +100,22 @@ def plan_ending(
             homes.append(Home(0, span))
     wholes = [x for x in results if x._view is None and x._role is WRITABLE and x.size]
     first = {x._cell: x for x in reversed(wholes) if x._cell not in caller.spans}
-    found = [
-        ArrayResult(cells[x._cell], _window(x), x._role, first.get(x._cell) is x) for x in results
-    ]
+    found = []
+    for x in results:
+        numbers = tape.for_replay(_window(x))
+        window, moving = _placement(numbers.traced, x.ndim), numbers if numbers.moving else None
+        found.append(ArrayResult(cells[x._cell], window, x._role, first.get(x._cell) is x, moving))
     return Ending(list(written.items()), homes, found)
 
 
-def _window(array: Array) -> Placement:
+def _window(array: Array) -> tuple[int, ...]:
+    """The offset, the shape, and then any strides."""
     if array._view is None or not array.size:
-        return Placement(array.shape, 0, None)
+        return 0, *array.shape
     offset, strides = placement(array)
     size = array.itemsize
-    return Placement(array.shape, offset * size, tuple([stride * size for stride in strides]))
+    return offset * size, *array.shape, *[stride * size for stride in strides]
+
+
+def _placement(window: tuple[int, ...], rank: int) -> Placement:
+    return Placement(window[1 : rank + 1], window[0], window[rank + 1 :] or None)

@@ -7,6 +7,7 @@ import numpy as np
 
 from llgrad.engine.buffer import Buffer, upload
 from llgrad.engine.cell import Cell
+from llgrad.frontend.graph.extents import Extents
 from llgrad.frontend.graph.program import Targets, TraceProgram
 from llgrad.frontend.graph.spans import Span, overlapping, span_of
 from llgrad.frontend.stops import GiveUp
@@ -29,7 +30,7 @@ def unfitness(array: Any) -> str | None:
 class Caller:
     """Each span of the caller's memory has a buffer and a cell."""
 
-    def __init__(self, program: TraceProgram, groups: list[list[Any]]) -> None:
+    def __init__(self, program: TraceProgram, groups: list[list[Any]], extents: Extents) -> None:
         """`groups` has arrays that must share a span, because they overlap and one is written."""
         self.arrays: list[Any] = []
         self.spans: dict[Cell, Span] = {}
@@ -37,7 +38,7 @@ class Caller:
         self.originals: dict[int, Any] = {}  # by the id of the proxy
         self.inspected: set[Span] = set()  # those whose flags were read
         self.largest = 0
-        self._program = program
+        self._program, self._extents = program, extents
         # Once other code has had the memory: each cell's value as of then, and the memory's.
         self._agreed: dict[Cell, tuple[UOp, Any]] = {}
         self._stale: set[Cell] = set()  # those whose memory it may have changed since
@@ -51,7 +52,11 @@ class Caller:
             self.arrays += group.values()
             buffer = self.buffers[span] = span.buffer(self.arrays, self._program.device)
             self._program.add_input(buffer)
-            for place, proxy in span.proxies(self.arrays, buffer).items():
+            if not (span.is_dense and buffer.device.renderer.plans_run_time_extents(())):
+                for member in group.values():
+                    self._extents.keep_exact(id(member))
+            shape = self._extents.shape(id(array), array.shape)
+            for place, proxy in span.proxies(self.arrays, buffer, shape).items():
                 self._proxies[id(group[place])], self.originals[id(proxy)] = proxy, group[place]
                 self.spans[proxy._cell] = span
             self.largest = max(self.largest, span.size)

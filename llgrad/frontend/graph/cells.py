@@ -17,6 +17,7 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.history import History
 from llgrad.frontend.graph.program import Segment
 from llgrad.frontend.graph.recorder import GradRole, Recorder, role
+from llgrad.frontend.graph.sizes import Passed
 from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import DType
@@ -32,7 +33,7 @@ class Value(NamedTuple):
     """A value that a replay gives to a cell."""
 
     register: int
-    shape: Shape
+    shape: Passed
     root: int | None  # of the history, if it has one
     flags: int  # RELEASED, or none
 
@@ -98,7 +99,8 @@ class CellPlan:
             last.run(registers, numbers)
 
         def node_for(value: Value) -> UOp:
-            register, shape, root, flags = value
+            register, extents, root, flags = value
+            shape = extents.given(numbers) if extents.moving else extents.traced
             if root is None or self.history is None:
                 return buffer_node(registers[register], shape, flags)
             node = self.history.result(root, registers[register], shape, history, numbers)
@@ -174,6 +176,7 @@ def guard_cells(trace: Recorder, names: Mapping[Cell, str]) -> None:
     """Check all that the trace saw of outside cells, which are in these variables."""
     source, inputs = trace.source, dict(trace.inputs)
     plain = [x for x, node in inputs.items() if type(x) is Cell and not node.flags & TRACKED]
+    plain = [x for x in plain if x not in trace.extents]
     if len(plain) > UNROLLED_CELLS:
         forms = [(node.shape, node.dtype) for node in map(inputs.pop, plain)]
         cells = listed(map(names.get, plain))
@@ -187,7 +190,9 @@ def guard_cells(trace: Recorder, names: Mapping[Cell, str]) -> None:
             f"or {value}.arg.cell() is not {name}",
             GradRole.RESULT: f"not {value}.flags & {GRAD} or {source.call(is_leaf, name)}",
         }[role(cell, node)]
-        source.refuse_if(f"{value}.shape != {source.constant(node.shape)} or {other_role}")
+        if cell not in trace.extents:
+            source.refuse_if(f"{value}.shape != {source.constant(node.shape)}")
+        source.refuse_if(other_role)
         source.require_is(f"{value}.dtype", node.dtype)
         source.require_is(f"type({name})", type(cell))
         if isinstance(cell, SharedCell) and cell in trace.values:

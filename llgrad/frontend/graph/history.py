@@ -68,8 +68,8 @@ class History:
             convert(numbers[self._floats[at]], dtype) if at in self._floats else value
             for at, (value, dtype) in enumerate(self._constants)
         ]
-        node = self._func.apply(parameter, constants)[self._func.results[root]]
-        return bind([node], [numbers[at] for at in self._sizes])[0] if self._sizes else node
+        func = bind(self._func, [numbers[at] for at in self._sizes]) if self._sizes else self._func
+        return func.apply(parameter, constants)[func.results[root]]
 
 
 def _differentiate(

@@ -1,9 +1,8 @@
 """Where to cut a long trace, and when tracing costs more than it can save."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
-from llgrad.ir.ops import Op
-from llgrad.ir.shape import numel
+from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp
 
 # A loop is cut after this many operations, always at one place in the code, so that the pieces
@@ -30,7 +29,9 @@ Site = tuple[tuple[Hashable, int], ...]  # each frame's code, and the instructio
 class Pace:
     """Counts the operations of one trace. Unless they are named so, they aren't on tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: Callable[[Shape], int]) -> None:
+        """`count` gives the elements of a shape."""
+        self._count = count
         self.operations = self.elements = self.tensor_operations = 0
         self._turns = 0
         self._sizes: set[int] = set()  # of the operations
@@ -41,7 +42,7 @@ class Pace:
         self._sites: set[Site] = set()  # of the loops that have repeated meanwhile
 
     def count(self, value: UOp) -> None:
-        elements = _work(value)
+        elements = self._count(_work(value))
         self.operations += 1
         self._pending += 1
         self._sizes.add(elements)
@@ -94,11 +95,11 @@ class Pace:
         return self._tiny > 0.9 * self.operations
 
 
-def _work(value: UOp) -> int:
-    """About how many elements NumPy would touch to make a value."""
+def _work(value: UOp) -> Shape:
+    """Roughly the elements that NumPy would touch to make a value."""
     inner = value
     while inner.op in (Op.RESHAPE, Op.CAST, Op.CHECK):
         inner = inner.src[0]
     if inner.op is Op.REDUCE or inner.op is Op.UPDATE:
         value = inner.src[inner.op is Op.UPDATE]
-    return numel(value.shape)  # type: ignore[return-value]
+    return value.shape

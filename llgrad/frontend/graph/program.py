@@ -116,7 +116,8 @@ class TraceProgram:
             schedule, _ = self._schedule(graph, ownership_of(graph), self.device, (), (), {})
         inputs = [buffer.on(self.device) for buffer in graph.buffers]
         segment = self._segment(graph, schedule, inputs, False)
-        results = segment.executable.run(inputs, segment.scalars)
+        sizes = [size % 2**64 for size in self._tape.size_values()]
+        results = segment.executable.run(inputs, sizes + segment.scalars)
         with graph_lock:
             settle(graph, schedule, results)
         segment.outputs = [self.register(buffer, False) for buffer in results]

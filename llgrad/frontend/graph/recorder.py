@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from numpy.typing import NDArray
 
@@ -23,13 +23,14 @@ from llgrad.engine.options import CompileOptions
 from llgrad.engine.realize import realize
 from llgrad.engine.signals import finalizer, guard_removals
 from llgrad.frontend.graph.caller import Caller
+from llgrad.frontend.graph.extents import Extents, ShapeLog
 from llgrad.frontend.graph.pacing import Pace
 from llgrad.frontend.graph.program import TraceProgram
-from llgrad.frontend.graph.sizes import SizeTape, bind
+from llgrad.frontend.graph.sizes import SizeTape, has_sizes
 from llgrad.frontend.interpreter.frames import Frame, drop_dead_arrays
 from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.source import Source
-from llgrad.frontend.stops import Break, GiveUp, NeedsRoutine, Raised, Restart
+from llgrad.frontend.stops import Break, GiveUp, NeedsRoutine, NeedsShapes, Raised, Restart
 from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
@@ -58,6 +59,7 @@ class Options:
     copies_views: bool = True
     keeps_constants: bool = True
     seen: dict[Hashable, Any] = field(default_factory=dict)  # numbers and views, by their paths
+    shapes: ShapeLog | None = None  # without one, each is exact
     repeats: dict[Hashable, float] = field(default_factory=dict)  # for each break, see stretch.py
 
 
@@ -92,12 +94,19 @@ class Placeholder(Buffer):
 class Recorder:
     """The engine's `Trace`."""
 
-    def __init__(self, options: Options, groups: list[list[Any]]) -> None:
+    def __init__(
+        self, options: Options, groups: list[list[Any]], takes_shapes: bool = False
+    ) -> None:
         self.options, self.source = options, Source()
         self.tape = SizeTape(self.source, options.takes_sizes)
         device = Device.default if options.device is None else Device[options.device]
         self.program = TraceProgram(device, self.tape, options.compile_options)
-        self.caller, self.pace = Caller(self.program, groups), Pace()
+        takes_shapes &= options.takes_sizes and not (options.needs_graph or options.compile_options)
+        self.extents = Extents(self.tape, options.shapes if takes_shapes else None)
+        self.caller, self.pace = (
+            Caller(self.program, groups, self.extents),
+            Pace(self.tape.elements),
+        )
         self.inputs: dict[Cell, UOp] = {}  # the placeholder of each cell that was looked at
         self.grads_found: dict[Cell, Cell | None] = {}  # those read before they were set
         self.values: dict[Cell, UOp] = {}  # the changes
@@ -127,6 +136,8 @@ class Recorder:
 
     def admit(self, value: UOp) -> UOp:
         self.writes += 1
+        if self.extents:
+            self.extents.require_several(value.shape)
         if self.is_in_numpy:
             self.pace.count(value)
             if value.flags & UNCHECKED:
@@ -184,11 +195,14 @@ class Recorder:
                 raise GiveUp(f"an argument has a bad index: {error}") from None
             real, memory = cell.value, Placeholder(cell.storable().buffer)
         self.program.add_input(memory)
-        node = self.inputs[cell] = buffer_node(memory, real.shape, real.flags & (TRACKED | SHARED))
+        shape: Any = real.shape
+        if cell.device.renderer.plans_run_time_extents(()):
+            shape = self.extents.shape(cell, shape)
+        node = self.inputs[cell] = buffer_node(memory, shape, real.flags & (TRACKED | SHARED))
         if role(cell, real) is GradRole.LEAF:
             node.op, node.arg = Op.LEAF, real.arg
         elif real.flags & GRAD:
-            node.op, node.src = Op.CUSTOM, (buffer_node(memory, real.shape), real)
+            node.op, node.src = Op.CUSTOM, (buffer_node(memory, shape), real)
             node.arg = Custom(_cross, (self.crossed.append,))
         return node
 
@@ -225,14 +239,20 @@ class Recorder:
             raise Break(self.reading, reads)
         self.obstacle = self.obstacle or self.reading
 
+    def refuse_sizes(self) -> NoReturn:
+        """Start again with fewer run-time sizes: first without those of the inputs' shapes."""
+        if self.extents:
+            raise NeedsShapes
+        self.options.takes_sizes = False
+        raise Restart
+
     def _is_constant(self, node: UOp) -> bool:
         """Whether a value is the same in every replay, once the floats in it are pinned."""
         parts = toposort(node, sources=pending_sources)
         if any(part.buffer and self.program.varies(part.buffer) for part in parts):
             return False
-        if self.tape.sizes and bind([node], self.tape.size_values())[0] is not node:
-            self.options.takes_sizes = False
-            raise Restart
+        if self.tape.sizes and has_sizes([node]):
+            self.refuse_sizes()
         for part in parts:
             pinned(part)
         return True
@@ -320,6 +340,8 @@ class Recorder:
 
     def _cut(self) -> None:
         """Compute what a loop carries, but not the large temporaries that it still names."""
+        if self.extents:
+            raise NeedsShapes
         pending, largest = self._pending(), max(self._largest, self.caller.largest)
         depth = max([x.depth for x in pending if numel(x.shape) <= largest], default=0)
         roots = [x for x in pending if numel(x.shape) <= largest or x.depth > 1.5 * depth]
@@ -330,6 +352,8 @@ class Recorder:
 
     def compute(self, roots: list[UOp]) -> None:
         checks, self.checks = ([], self.checks) if self.has_tensors else (self.checks, [])
+        if self.tape.sizes and has_sizes([*roots, *checks]):  # only the last segment takes those
+            self.refuse_sizes()
         try:
             with self.paused():
                 self.program.compute([*roots, *checks])

@@ -5,16 +5,18 @@ uses it as an operand, the graph gets a SIZE, and the guard gets the condition t
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from llgrad.engine.specialization import FAR, NEAR
 from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, pinning, plain
 from llgrad.frontend.source import Source
 from llgrad.ir.dtype import BOOL, INT64, DType, is_float
+from llgrad.ir.func import Func, pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_value, evaluate, low, new_size, product, terms, total
-from llgrad.ir.ops import Op, Size
+from llgrad.ir.ops import Op, Shape, Size
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
 from llgrad.tensor.promotion import DEFAULTS, as_node
 
@@ -27,6 +29,21 @@ _POLYNOMIAL = {
     for name in ("add", "sub", "mul")
     for prefix in ("", "i")
 }
+
+
+class Passed(NamedTuple):
+    """Some ints, such as a shape, of which a few may be among the guard's numbers."""
+
+    traced: tuple[int, ...]  # the values in the call that was traced
+    moving: list[tuple[int, int]]  # an index into those, and a position among the numbers
+
+    def given(self, numbers: Sequence[Any]) -> tuple[int, ...]:
+        if not self.moving:
+            return self.traced
+        values = list(self.traced)
+        for at, position in self.moving:
+            values[at] = numbers[position]
+        return tuple(values)
 
 
 class SizeTape(Tape):
@@ -44,6 +61,7 @@ class SizeTape(Tape):
         self._places: dict[Any, int] = {}  # by form, or by operation and the operands' forms
         self._extents: dict[Index, Index] = {}  # the SIZE for each form that extents are made of
         self._bounded: dict[tuple[int, int, int], Index] = {}
+        self._of_inputs: set[int] = set()  # the places of the inputs' own extents
 
     @property
     def takes_ints(self) -> bool:
@@ -79,7 +97,38 @@ class SizeTape(Tape):
 
     def number(self, size: Index) -> int:
         """The proxy for an expression in the graph's SIZEs."""
-        return evaluate(size, [self.proxy(place) for place in self.sizes])
+        found: Any = evaluate(size, [self.proxy(place) for place in self.sizes])
+        if self._of_inputs and is_number(found):  # so that it can be given back as an extent
+            self._extents.setdefault(self._forms[found._place], size)
+        return found  # type: ignore[no-any-return]
+
+    def elements(self, shape: Shape) -> int:
+        """How many there are in this call. The trace doesn't come to depend on that."""
+        count = numel(shape)
+        return count if isinstance(count, int) else evaluate(count, self.size_values())
+
+    def origins(self, places: Iterable[int]) -> set[int]:
+        """The places, and all that their values were computed from."""
+        found, waiting = set[int](), list(places)
+        while waiting:
+            if (place := waiting.pop()) not in found:
+                found.add(place)
+                waiting += self.steps[place][1] if place in self.steps else ()
+        return found
+
+    def follows_shapes(self, number: Any) -> bool:
+        """Whether an int was computed from an input's run-time extent."""
+        return not self._of_inputs.isdisjoint(self.origins([number._place]))
+
+    def for_replay(self, numbers: Iterable[Any]) -> "Passed":
+        """`numbers` are ints and their proxies."""
+        given = list(numbers)
+        moving = [(at, self.position(x._place)) for at, x in enumerate(given) if is_number(x)]
+        return Passed(tuple([x._value if is_number(x) else x for x in given]), moving)
+
+    def input_extent(self, place: int, least: int, greatest: int) -> Index:
+        self._of_inputs.add(place)
+        return self._extents.setdefault(self._forms[place], self.bounded(place, least, greatest))
 
     def bounded(self, place: int, least: int, greatest: int) -> Index:
         """A SIZE, which holds the trace to its bounds."""
@@ -95,9 +144,9 @@ class SizeTape(Tape):
         parts = terms(form)
         if all(unknown in self._extents for unknowns in parts for unknown in unknowns):
             known = total(k * product(map(self._extents.__getitem__, x)) for x, k in parts.items())
-            if low(known) > 0:
+            if low(known) > 0 or self._of_inputs:
                 return known
-        if form in self._extents and self._extents[form].low > 0:
+        if form in self._extents and (self._extents[form].low > 0 or self._of_inputs):
             return self._extents[form]
         if limit is None:
             return None
@@ -161,31 +210,35 @@ class Int(Number):
 DEFAULTS[Int] = INT64  # it promotes as a Python int does
 
 
-def bind(roots: Sequence[UOp], values: list[int]) -> list[UOp]:
-    """The same graphs, with numbers for their run-time sizes."""
-    new: dict[UOp, UOp] = {}
+def has_sizes(roots: Sequence[UOp]) -> bool:
+    """Whether computing some values needs a run-time size."""
+    for node in toposort(*roots, sources=pending_sources):
+        starts = node.arg.starts if node.op in (Op.SLICE, Op.PAD) else ()
+        if any(isinstance(x, Index) for x in (node, *node.shape, *starts)):
+            return True
+    return False
 
-    def fixed(arg: Any) -> Any:
-        if isinstance(arg, Index):
-            return evaluate(arg, values)
-        if isinstance(arg, UOp):
-            return new.get(arg, arg)
-        if not isinstance(arg, tuple):
-            return plain(arg)
-        parts = [fixed(part) for part in arg]
-        same = all(a is b for a, b in zip(parts, arg))
-        return arg if same else getattr(arg, "_make", tuple)(parts)
 
-    def sources(node: UOp) -> tuple[UOp, ...]:
-        return node.src if node.buffer is None and not isinstance(node, Index) else ()
+def _bound(arg: Any, values: list[int]) -> Any:
+    if isinstance(arg, Index):
+        return evaluate(arg, values)
+    if not isinstance(arg, tuple):
+        return plain(arg)
+    parts = [_bound(part, values) for part in arg]
+    same = all(a is b for a, b in zip(parts, arg))
+    return arg if same else getattr(arg, "_make", tuple)(parts)
 
-    for node in toposort(*roots, sources=sources):
-        if isinstance(node, Index):
-            new[node] = const(evaluate(node, values), INT64)
-        elif node.buffer is not None or node.op is Op.CONST:
-            new[node] = node
-        else:
-            src, arg = tuple([new[source] for source in node.src]), fixed(node.arg)
-            same = arg is node.arg and src == node.src
-            new[node] = node if same else UOp(node.op, node.dtype, src, arg)
-    return [new[root] for root in roots]
+
+def bind_view(view: UOp, values: list[int]) -> UOp:
+    """The same view, with numbers for its run-time sizes."""
+    sources = tuple([bind_view(source, values) for source in view.src])
+    return UOp(view.op, view.dtype, sources, _bound(view.arg, values))
+
+
+def bind(func: Func, values: list[int]) -> Func:
+    """The same function, with numbers for its run-time sizes."""
+    body = []
+    for op, dtype, arg, *rest in func.body:
+        arg = _bound(arg, values)
+        body.append((op, dtype, const(arg, INT64) if op is Op.SIZE else arg, *rest))
+    return func._replace(body=tuple(body))

@@ -1,6 +1,6 @@
 """The caller's ndarrays as device buffers. Those that overlap are views of one span of memory."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from llgrad.engine.memory import address_of
 from llgrad.frontend.source import Source
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import DType
+from llgrad.ir.ops import Shape
 from llgrad.numpy.base import READ_ONLY, WRITABLE, Array, fresh
 from llgrad.numpy.layout import order_by_strides, strided
 from llgrad.numpy.operands import DTYPES
@@ -48,7 +49,10 @@ class Memory:
 
 @dataclass(slots=True, eq=False)
 class Span:
-    """Its methods take the list of all of a call's ndarrays."""
+    """Its methods take the list of all of a call's ndarrays.
+
+    A dense one may have other extents in a replay than the `size` and `members` of its trace.
+    """
 
     dtype: DType
     size: int
@@ -61,6 +65,10 @@ class Span:
         place = next(iter(self.members))
         return address_of(arrays[place]) - self.members[place].offset
 
+    def nbytes(self, arrays: Sequence[Any]) -> int:
+        size: int = arrays[next(iter(self.members))].size if self.is_dense else self.size
+        return size * self.dtype.itemsize
+
     def flat(self, arrays: Sequence[Any]) -> NDArray[Any]:
         if self.is_dense:
             (place,) = self.members
@@ -72,18 +80,18 @@ class Span:
     def buffer(self, arrays: Sequence[Any], device: Device) -> Buffer:
         flat = self.flat(arrays)
         if device.name == Device.CPU and self.is_aligned:
-            return Buffer(device, self.dtype, self.size, device.borrow(flat))
+            return Buffer(device, self.dtype, flat.size, device.borrow(flat))
         return upload(flat, device).buffer  # type: ignore[no-any-return]
 
-    def proxies(self, arrays: Sequence[Any], buffer: Buffer) -> dict[int, Array]:
-        """An Array for each member."""
+    def proxies(self, arrays: Sequence[Any], buffer: Buffer, extents: Shape) -> dict[int, Array]:
+        """An Array for each member. A dense one gets these `extents`."""
         found = {}
         cell = None if self.is_dense else Cell(buffer_node(buffer, (self.size,)), buffer.device)
         for place, (shape, offset, _) in self.members.items():
             array = arrays[place]
             if cell is None:
-                order = None if array.flags.c_contiguous else order_by_strides(array.strides)
-                stored = shape if order is None else tuple([shape[axis] for axis in order])
+                order = _order(array)
+                stored = extents if order is None else tuple([extents[axis] for axis in order])
                 found[place] = fresh(buffer_node(buffer, stored), buffer.device, order)
             else:
                 first, *strides = (x // self.dtype.itemsize for x in (offset, *array.strides))
@@ -94,7 +102,13 @@ class Span:
     def store(self, arrays: Sequence[Any], values: NDArray[Any]) -> None:
         """Give the members new values. Another thread may be using the gaps between them."""
         for place in self.writable:
-            np.copyto(arrays[place], self.members[place].on(values))
+            array, window = arrays[place], self.members[place]
+            window = Placement(array.shape, 0, array.strides) if self.is_dense else window
+            np.copyto(array, window.on(values))
+
+
+def _order(array: Any) -> tuple[int, ...] | None:
+    return None if array.flags.c_contiguous else order_by_strides(array.strides)
 
 
 def overlapping(arrays: Sequence[Any]) -> list[list[int]]:
@@ -134,13 +148,19 @@ def span_of(group: dict[int, Any]) -> Span:
     )
 
 
-def guard_layouts(source: Source, names: list[str], arrays: Sequence[Any]) -> None:
+def guard_layouts(
+    source: Source, names: list[str], arrays: Sequence[Any], sized: Container[int] = ()
+) -> None:
+    """`sized` has the ids of the arrays with run-time extents."""
     for name, array in zip(names, arrays):
         # As constants, so that a trace for another length has the same source to compile.
         shape, strides, dtype = map(source.constant, (array.shape, array.strides, array.dtype))
+        differs = f"{name}.shape != {shape} or {name}.strides != {strides}"
+        if id(array) in sized:
+            stored = name if (order := _order(array)) is None else f"{name}.transpose({order})"
+            differs = f"not {stored}.flags.c_contiguous"
         source.refuse_if(
-            f"{name}.shape != {shape} or {name}.strides != {strides} "
-            f"or {name}.flags.aligned is not {array.flags.aligned} "
+            f"{differs} or {name}.flags.aligned is not {array.flags.aligned} "
             f"or {name}.dtype is not {dtype} and ({name}.dtype != {dtype} or {name}.dtype.metadata)"
         )
 
@@ -169,7 +189,7 @@ def _clash(spans: list[Span], written: set[Span], arrays: list[Any]) -> bool:
     for span in sorted(starts, key=starts.__getitem__):
         if starts[span] < (any_end if span in written else written_end):
             return True
-        end = starts[span] + span.size * span.dtype.itemsize
+        end = starts[span] + span.nbytes(arrays)
         any_end = max(any_end, end)
         if span in written:
             written_end = end

@@ -179,7 +179,7 @@ class LoopRecorder(Recorder):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, [])
-        self.caller = _NoCaller(self.program, [])
+        self.caller = _NoCaller(self.program, [], self.extents)
 
     def admit(self, value: UOp) -> UOp:
         return value

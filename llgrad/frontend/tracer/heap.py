@@ -16,6 +16,8 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from llgrad.engine.cell import Cell
 from llgrad.engine.specialization import VARIANTS
 from llgrad.frontend.graph.numbers import FLOATS, is_number, plain
@@ -133,6 +135,8 @@ class Heap:
                 return self._read_tuple(path)
             if issubclass(kind, Front):
                 return self._read_front(path)
+            if kind is np.ndarray:
+                self._recorder.extents.note(id(value), key, f"{name}.shape", value.shape)
             self.paths[id(value)] = path
         return value
 
@@ -194,6 +198,11 @@ class Heap:
         else:
             self.cells[cell] = self.fetch(f"{name}._cell", cell)
             source.require_is(f"{self.cells[cell]}.device", cell.device)
+        with self._recorder.paused():
+            shape = front.shape
+        self._recorder.extents.note(cell, path.key, f"{self.cells[cell]}.value.shape", shape)
+        if front._view is not None:
+            self._recorder.extents.keep_exact(cell)
         return front
 
     def find_gradients(self) -> None:

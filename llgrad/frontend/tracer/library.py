@@ -58,8 +58,15 @@ def _named(names: str) -> set[int]:
 CREATORS, _PURE, _NOT_PURE = _named(_CREATORS), _named(_UNDISPATCHED), _named(_IMPURE)
 ARRAY_ATTRIBUTES, ARRAY_METHODS = set(_ARRAY_ATTRIBUTES.split()), set(_ARRAY_METHODS.split())
 _NOT_REPLAYED = set(_TENSOR_EFFECTS.split())
-_ON_PARTS = (operator.getitem, operator.setitem, getattr, len)  # these cost little for any size
 INDEXERS = {id(x) for x in (np.r_, np.c_, np.s_, np.index_exp, np.mgrid, np.ogrid)}
+
+
+def length(array: Any) -> Any:
+    """`len`, which would ask a run-time extent for its value."""
+    return array.shape[0] if array.ndim else len(array)
+
+
+_ON_PARTS = (operator.getitem, operator.setitem, getattr, length)  # these cost little for any size
 
 
 def is_array(value: Any) -> bool:
@@ -146,7 +153,7 @@ class _Operands:
             self.arrays.append(array)
             self.has_own_arrays |= not self._t.is_proxy(array)
             return array
-        if is_number(value) and type(value) is not Int:
+        if is_number(value) and (type(value) is not Int or self._t.tape.follows_shapes(value)):
             self.has_numbers = True
             return value
         return self._t.concrete(value)

@@ -26,7 +26,14 @@ from llgrad.frontend.tracer.attributes import (
 )
 from llgrad.frontend.tracer.context import Context, natively, rule
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom, is_fixed, name_of
-from llgrad.frontend.tracer.library import ARRAY_METHODS, INDEXERS, index_with, is_array, on_arrays
+from llgrad.frontend.tracer.library import (
+    ARRAY_METHODS,
+    INDEXERS,
+    index_with,
+    is_array,
+    length,
+    on_arrays,
+)
 from llgrad.numpy.base import SCALAR, Array
 from llgrad.tensor import Tensor
 
@@ -263,6 +270,8 @@ def _unary(function: Callable[..., Any], name: str, gives: type) -> None:
         value = args[0] if args else None
         if not keywords and SIMPLE.issuperset(map(type, args)):
             return natively(function, *args)
+        if function is len and len(args) == 1 and not keywords and is_array(value):
+            return on_arrays(t, length, args)
         method = lookup(t, t.type_of(value), name)
         is_special = type(method) is FunctionType or function is len or _is_enum(value)
         if is_array(value) or is_scalar(value) or not is_special:

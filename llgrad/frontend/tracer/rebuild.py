@@ -18,14 +18,14 @@ from typing import Any
 from llgrad.engine.cell import Cell
 from llgrad.engine.native import allocator
 from llgrad.frontend.graph.numbers import is_number
-from llgrad.frontend.graph.sizes import bind
+from llgrad.frontend.graph.sizes import bind_view
 from llgrad.frontend.interpreter.bytecode import VERSION, Code
 from llgrad.frontend.interpreter.frames import Frame, Unread
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.interpreter.resume import real_generator
 from llgrad.frontend.source import listed, nans
-from llgrad.frontend.stops import GiveUp, Restart, StopEarlier
+from llgrad.frontend.stops import GiveUp, StopEarlier
 from llgrad.frontend.tracer.attributes import set_settings, settings
 from llgrad.frontend.tracer.constants import outlive
 from llgrad.frontend.tracer.context import Context, Proxy
@@ -36,6 +36,7 @@ from llgrad.numpy.base import Array
 from llgrad.numpy.masked import Masked
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
+from llgrad.tensor.view import is_fixed as is_fixed_view
 
 _BASES = (object, dict, OrderedDict, defaultdict, list, SimpleNamespace)
 _FUNCTION_PARTS = ["__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__"]
@@ -115,11 +116,8 @@ class Rebuilder:
             return self._array(value)
         if issubclass(kind, Cell):
             return self._cell(value)
-        if issubclass(kind, UOp):  # a view
-            if t.tape.sizes and bind([value], t.tape.size_values())[0] is not value:
-                t.recorder.options.takes_sizes = False
-                raise Restart
-            return source.constant(value)
+        if issubclass(kind, UOp):
+            return self._movements(value)
         if id(value) in t.owners:
             return source.let(f"{self.name(t.owners[id(value)])}.__dict__")
         if (recipe := self._recipe(value)) is not None:
@@ -134,6 +132,15 @@ class Rebuilder:
         name = self._names.setdefault(id(value), (source.let(made), value))[0]
         self._fill(name, value)
         return name
+
+    def _movements(self, view: UOp) -> str:
+        tape, source = self._t.tape, self.source
+        if not tape.sizes or is_fixed_view(view):
+            return source.constant(view)
+        # As the guard has checked them: a counter is read again before it is written.
+        sizes = self._t.source.let(listed(tape.names[place] for place in tape.sizes))
+        sizes = self._guarded(sizes, tape.size_values())
+        return source.let(source.call(bind_view, source.constant(view), sizes))
 
     def _array(self, array: Any) -> str:
         if (original := self._t.recorder.caller.originals.get(id(array))) is not None:

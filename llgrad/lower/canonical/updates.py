@@ -1,5 +1,7 @@
 """A write to most of a tensor as one pass over all of it, where that saves another pass."""
 
+import math
+
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import high, low
 from llgrad.ir.ops import Op, Region
@@ -27,7 +29,8 @@ def dense_form(update: UOp) -> UOp:
     whole, (starts, steps, box) = positions.src[0], positions.arg
     if whole.op is not Op.IOTA or whole.shape != old.shape or set(steps) != {1}:
         return update
-    if low(numel(box)) < MOST * high(numel(old.shape)) or not _saves_a_pass(owner(old), values):
+    least = math.prod(max(high(n) + low(part - n), 0) for part, n in zip(box, old.shape))
+    if least < MOST * high(numel(old.shape)) or not _saves_a_pass(owner(old), values):
         return update
 
     def placed(x: UOp, fill: UOp) -> UOp:

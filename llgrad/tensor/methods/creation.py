@@ -13,7 +13,7 @@ from llgrad.engine.realize import share
 from llgrad.ir.dtype import FLOAT32, INT64, DType, Scalar, as_dtype, is_float, is_half
 from llgrad.ir.uop import UOp, const
 from llgrad.ops import creation
-from llgrad.ops.axes import as_numbers, extents, integers, is_int_proxy
+from llgrad.ops.axes import as_numbers, extents, is_int_proxy
 from llgrad.ops.movement import iota
 from llgrad.ops.wrappers import detach
 from llgrad.tensor import dlpack
@@ -174,7 +174,7 @@ class Creation(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
-        rows, columns = integers((n, n if m is None else m))
+        rows, columns = extents((n, n if m is None else m))
         node = creation.eye(rows, columns, FLOAT32 if dtype is None else dtype_of(dtype))
         return cls._create(node, device, requires_grad)
 

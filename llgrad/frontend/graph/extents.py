@@ -1,0 +1,170 @@
+"""The extents of a trace's inputs as run-time sizes.
+
+A function's first shapes are traced exactly. Once some input's shape keeps changing, each extent
+that has changed is a SIZE, which the guard holds to a class of sizes. Extents that are equal, or
+that have changed by the same amount, share one. If a trace turns out to need their values, it is
+made again with exact shapes.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llgrad.engine.specialization import VARIANTS
+from llgrad.frontend.graph.sizes import LONG_AXIS, SizeTape
+from llgrad.frontend.report import Finding
+from llgrad.frontend.stops import NeedsShapes, Restart
+from llgrad.ir.index import Index
+from llgrad.ir.ops import Shape, Size
+
+MAX_INPUTS = 10_000  # whose shapes a function remembers
+# Plans are made for the top of a class, which is about this many times its first extent if one,
+# two or more axes of an input change. More needs fewer traces; less makes tasks that fit better.
+HEADROOM = (8, 4, 2)
+TRIES = 2  # at making an axis a size. One may fail by chance, as `x[:3]` does on three rows
+LONG_CLASS = 16  # the ratio of the ends of a class of long axes
+
+
+@dataclass(eq=False)
+class _Axis:
+    first: int = 0  # of its extents from 2 up: 0 and 1 broadcast and squeeze, and are never sizes
+    largest: int = 0
+    has_changed: bool = False
+    tries: int = TRIES  # none are left once a trace has needed its value
+
+
+class _Input(NamedTuple):
+    axes: list[_Axis]
+    shapes: set[tuple[int, ...]]  # the first few
+
+
+@dataclass
+class ShapeLog:
+    """What a function's traces have learned about the shapes of its inputs."""
+
+    inputs: dict[Hashable, _Input] = field(default_factory=dict)  # by path and rank
+    breaks: set[Finding] = field(default_factory=set)  # those that come with exact shapes too
+    calls_repeat: bool = False  # whether any call came between the latest two that were traced
+    keeps_changing: bool = False
+
+
+def _are_close(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Natural lengths come near earlier ones. Layers and benchmarks double theirs."""
+    fewer, more = sorted(map(math.prod, (first, second)))
+    return more < 2 * fewer or not fewer
+
+
+class _Symbol(NamedTuple):
+    size: Index
+    place: int  # on the tape
+    axes: list[_Axis]  # those that follow it
+
+
+class Extents:
+    """Those of one trace. An input is a cell, or the id of an ndarray."""
+
+    def __init__(self, tape: SizeTape, log: ShapeLog | None = None) -> None:
+        """Without a `log`, every shape is exact."""
+        self._tape, self._log = tape, log
+        self._inputs: dict[Hashable, tuple[str, list[_Axis]]] = {}
+        self._exact: set[Hashable] = set()
+        self._sized: set[Hashable] = set()
+        self._symbols: list[_Symbol] = []
+        self._is_unusual = False  # whether this call fails for a reason that others needn't have
+
+    @property
+    def places(self) -> list[int]:
+        """Those of the run-time extents, on the tape."""
+        return [symbol.place for symbol in self._symbols]
+
+    def __bool__(self) -> bool:
+        return bool(self._symbols)
+
+    def __contains__(self, given: Hashable) -> bool:
+        """Whether an input has a run-time extent. Its shape is then guarded already."""
+        return given in self._sized
+
+    def note(self, given: Hashable, key: Hashable, expression: str, shape: tuple[int, ...]) -> None:
+        """An input has been read by a path. `expression` gives its shape, in the guard."""
+        if (log := self._log) is None:
+            return
+        if (known := log.inputs.get((key, len(shape)))) is None:
+            if len(log.inputs) > MAX_INPUTS:
+                log.inputs.clear()
+            known = log.inputs[key, len(shape)] = _Input([_Axis() for _ in shape], set())
+        for axis, extent in zip(known.axes, shape):
+            if extent > 1:
+                axis.first, axis.largest = axis.first or extent, max(axis.largest, extent)
+                axis.has_changed |= extent != axis.first
+        self._inputs.setdefault(given, (expression, known.axes))
+        if not log.keeps_changing and shape not in known.shapes:
+            is_apart = log.calls_repeat and not any(_are_close(shape, x) for x in known.shapes)
+            if len(known.shapes) >= VARIANTS and not is_apart:
+                log.keeps_changing = True
+                raise Restart
+            known.shapes.add(shape)
+
+    def keep_exact(self, given: Hashable) -> None:
+        """An input is seen through a view, or has gaps."""
+        self._exact.add(given)
+        self._is_unusual |= any(x.has_changed for x in self._inputs.get(given, ("", []))[1])
+        if given in self._sized:
+            raise NeedsShapes
+
+    def shape(self, given: Hashable, shape: tuple[int, ...]) -> Shape:
+        """An input's shape for the graph."""
+        log, source = self._log, self._tape.source
+        if not (log and log.keeps_changing) or given in self._exact or given not in self._inputs:
+            return shape
+        expression, axes = self._inputs[given]
+        varying = [x.has_changed and x.tries > 0 and n > 1 for x, n in zip(axes, shape)]
+        if not any(varying) or 0 in shape:
+            return shape
+        self._sized.add(given)
+        headroom, found = HEADROOM[min(sum(varying), len(HEADROOM)) - 1], list[Size](shape)
+        for at, name in enumerate(source.unpack(expression, len(shape))):
+            if varying[at]:
+                found[at] = self._size(name, shape[at], axes[at], headroom)
+            else:
+                source.refuse_if(f"{name} != {source.constant(shape[at])}")
+        return tuple(found)
+
+    def _size(self, name: str, extent: int, axis: _Axis, headroom: int) -> Size:
+        tape = self._tape
+        for size, place, axes in sorted(
+            self._symbols, key=lambda x: tape.values[x.place] != extent
+        ):
+            gap: int = extent - tape.values[place]
+            if not gap or (gap == axis.first - axes[0].first and extent != axis.first):
+                tape.source.refuse_if(f"{name} != {tape.names[place]} + {gap} or {name} < 2")
+                axes.append(axis)
+                return size + gap
+        place = tape.input(name, extent)._place
+        largest = axis.largest if axis.largest <= headroom * extent else extent
+        top = 1 << (largest - 1).bit_length()
+        top = max(min(top * headroom, LONG_AXIS), 2 * top)
+        least = 2 if top <= LONG_AXIS else min(top // LONG_CLASS, extent)
+        self._symbols.append(_Symbol(size := tape.input_extent(place, least, top), place, [axis]))
+        return size
+
+    def require_several(self, shape: Shape) -> None:
+        """What is left after a crop or a window may be 0 or 1 in another call."""
+        for extent in shape:
+            if isinstance(extent, Index) and extent.low < 2 and self._tape.number(extent) < 2:
+                self._is_unusual = True
+                raise NeedsShapes
+
+    def drop_pinned(self) -> bool:
+        """Fix the extents whose values Python has needed. Gives whether there were any."""
+        pinned = self._tape.origins(self._tape.pinned) if self._symbols else set()
+        needed = [axis for x in self._symbols if x.place in pinned for axis in x.axes]
+        for axis in needed:
+            axis.tries = 0
+        return bool(needed)
+
+    def drop_all(self) -> None:
+        """The function gets further with exact shapes."""
+        for symbol in () if self._is_unusual else self._symbols:
+            for axis in symbol.axes:
+                axis.tries -= 1
