@@ -1,15 +1,18 @@
 """Loops and branches that compile as a whole, and do just what Python does."""
 
+import bisect
 import collections
+import heapq
 import itertools
 import math
+import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llgrad import jit
-from test.frontend.both_ways import agrees, data
+from test.frontend.both_ways import agrees, assert_same, data
 
 PROGRAMS = {}
 
@@ -507,10 +510,80 @@ def a_list_from_outside(history, a):
     history.append(None)
 
 
+@program(integers(25, high=9), integers(25, high=9, seed=1))
+def heaps_and_list_methods(a, b):
+    heap, out = [], []
+    for x, y in zip(a, b):
+        heapq.heappush(heap, (x, float(y)))
+        if y > 5:
+            out += [heapq.heappop(heap)[0]]
+            out.insert(bisect.bisect_left(out, y), x)
+    out.reverse()
+    return heap, out[::-2], sum(out[-3:])
+
+
+# Library functions that are loops themselves
+
+
+@program(integers(20, low=-900, high=900), integers(20, high=60, seed=1))
+def functions_of_ints(a, b):
+    out = []
+    for x, y in zip(a, b):
+        p, q = int(x), int(y)
+        bits = (p << q // 2).bit_length(), (p << q // 2).bit_count(), math.isqrt(p * p * q)
+        out.append((math.gcd(x, y), math.lcm(p, q), pow(p, q, 97), math.factorial(q % 9), *bits))
+    return out
+
+
+@program(data(14, 3, 3), data(14, 3, dtype=np.float32))
+def small_matrices(stack, sides):
+    out = np.zeros((14, 3, 3))
+    for k, a in enumerate(stack):
+        out[k] = np.linalg.inv(a) + np.linalg.solve(a, sides[k]) * np.linalg.det(a)
+        out[k] += np.linalg.cholesky(a @ a.T)
+    return out
+
+
+@program(data(150), integers(14, 5))
+def medians_and_positions(a, b):
+    out, total = np.zeros((14, 3)), 0.0
+    for k in range(14):
+        out[k] = np.median(a[: k + 1]), np.median(b[k]), np.argsort(a * (k - 6.5))[k]
+        chosen = a[a > k]
+        if len(chosen) > 2 and not np.allclose(chosen, 5) and not np.array_equal(b[k], b[0]):
+            total += chosen[1] + np.where(b > k)[1].sum() + np.flatnonzero(b[k] > 4).sum()
+    return out, total, np.argwhere(b > total % 9)
+
+
+@program(data(5, 4).T)
+def iterators_over_points(a):
+    total = 0.0
+    for x in a.flat:
+        total = total / 2 + x
+    for (i, j), x in np.ndenumerate(a):
+        total += x * i - j
+    for i, j in itertools.product(range(4), range(4, 0, -1)):
+        total = total / 2 + a[i, j]
+    return total
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_compiles_as_a_whole(name):
     function, args, make = PROGRAMS[name]
     assert agrees(function, *args, make=make, calls=3, strict=True) == "replayed"
+
+
+@pytest.mark.parametrize("limit", [-5, 4, 9, 100])
+def test_each_way_out_may_return_another_structure(limit):
+    def search(a, limit):
+        for i in range(len(a)):
+            if a[i] > limit:
+                return i, a[i:] * 2
+            if a[i] < -limit:
+                return a
+        return None
+
+    assert agrees(search, data(40), limit, strict=True) == "replayed"
 
 
 # Random numbers
@@ -521,6 +594,7 @@ def walk(generator, legacy):
     for _ in range(25):
         x += generator.normal(1, 2) + generator.uniform(-1, 3) + generator.random()
         x += generator.standard_normal(3).sum() + generator.exponential(2.0)
+        total += generator.poisson(30) + generator.choice([1, 5]) + generator.choice(9)
         total += generator.randint(7) if legacy else generator.integers(-3, 2**40)
     return x, total
 
@@ -547,3 +621,20 @@ def test_a_function_seeds_its_own_draws():
     jitted = jit(estimate, strict=True)
     for seed in (1, 2, 3, 3):
         assert (jitted(seed), np.random.randn()) == (estimate(seed), np.random.randn())
+
+
+def test_draws_give_pythons_stream():
+    def draw(a):
+        total = 0
+        for _ in range(400):
+            total += random.random() + random.randint(-3, 2**40) + random.uniform(1, 2)
+            total += random.gauss(0, 1) + random.choice(a)
+        random.shuffle(a)
+        return total, a
+
+    jitted = jit(draw, strict=True)
+    for seed in range(3):
+        random.seed(seed)
+        found = jitted(np.arange(20)), random.getstate()
+        random.seed(seed)
+        assert_same(found, (draw(np.arange(20)), random.getstate()))

@@ -266,6 +266,16 @@ def _additions(t: LoopContext, items: Any) -> List:
     return t.additions[id(items)]
 
 
+def as_read(t: LoopContext, items: Any) -> Any:
+    """An outside list that was empty holds just what the routine has added."""
+    if id(items) not in t.additions:
+        return items
+    if len(items):
+        raise Limit("a loop or a branch adds to a list from outside, which it also reads")
+    t.source.refuse_if(t.heap.path(items).name)
+    return t.additions[id(items)]
+
+
 @loop_rule(getattr)
 def _attribute(t: LoopContext, items: Any, name: Any, /, *default: Any) -> Any:
     if type(items) is not List:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.loops.context import LoopContext
+from llgrad.frontend.loops.scalars import is_dynamic
 from llgrad.frontend.loops.stand_ins import Test, require, stands_in
 from llgrad.frontend.loops.values import is_ndarray
 from llgrad.ir.index import high, product
@@ -19,6 +20,23 @@ TINY_PIVOT = 1e-13
 
 def _rank(t: LoopContext, a: Any) -> int | None:
     return len(t.array(a).shape) if is_ndarray(a) else None
+
+
+def _have_array(t: LoopContext, a: Any, b: Any, /, *others: Any, **options: Any) -> bool:
+    return any(is_ndarray(x) or is_dynamic(x) for x in (a, b))
+
+
+@stands_in(_have_array, np.allclose)
+def _are_close(*args: Any, **options: Any) -> bool:
+    return bool(np.all(np.isclose(*args, **options)))
+
+
+@stands_in(lambda t, a, b, /: is_ndarray(a) and is_ndarray(b), np.array_equal)
+def _are_equal(a: Any, b: Any) -> bool:
+    if a.ndim != b.ndim:
+        return False
+    require(a.shape == b.shape)
+    return bool((a == b).all())
 
 
 # Positions

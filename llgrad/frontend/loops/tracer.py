@@ -36,6 +36,7 @@ from llgrad.numpy.host_calls import map_leaves
 
 MAX_STEPS = 150_000  # over all passes, which take a second or two
 _MAKERS = (list, deque, sorted, operator.mul, operator.add)  # of new lists
+_READERS = (len, operator.getitem, iter, bool, sum, max, min)  # of lists, which they only read
 _READS = (getattr, load_global, load_cell)
 
 
@@ -87,6 +88,8 @@ class LoopTracer(LoopContext):
         return result if function is next else self.bound(result)
 
     def _own(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if self.additions and (is_numpys(function) or any(function is x for x in _READERS)):
+            args = [lists.as_read(self, x) for x in args]
         for known in LOOP_RULES.get(id(function), ()):
             result = known(self, *args, **keywords) if takes(known, args, keywords) else DECLINED
             if result is not DECLINED:

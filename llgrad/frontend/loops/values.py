@@ -32,7 +32,8 @@ class Value(Proxy):
     def _refuse(self, *args: object) -> NoReturn:
         raise Limit("Python needs a value that a loop computes", reads=True)
 
-    __bool__ = __index__ = __float__ = __len__ = __iter__ = _refuse
+    __bool__ = __index__ = __float__ = __len__ = __iter__ = __neg__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __str__ = __format__ = _refuse
 
 
 @dataclass(eq=False)
