@@ -126,7 +126,7 @@ def _grids(loops: UOp) -> tuple[Grid, ...]:
 
 
 def _encode(program: Program) -> bytes:
-    fixed = all(isinstance(grid.tasks, int) for grid in program.grids)
+    fixed = all(isinstance(x, int) for x in (*[x.tasks for x in program.grids], *program.needs))
     header = [program.src, program.grids if fixed else None, program.workspace, program.scratch]
     return json.dumps(header).encode() + b"\n" + program.binary
 
@@ -134,8 +134,9 @@ def _encode(program: Program) -> bytes:
 def _decode(entry: bytes, ast: UOp, renderer: Renderer, choices: Choices) -> Program:
     header, _, binary = entry.partition(b"\n")
     source, fixed, workspace, scratch = json.loads(header)
-    if fixed is None:  # grids that depend on run-time sizes are expressions
-        grids = _grids(renderer.lower(ast, choices))
+    if fixed is None:  # what depends on run-time sizes is an expression
+        loops = renderer.lower(ast, choices)
+        grids, workspace = _grids(loops), loops.arg.nbytes
     else:
         grids = tuple(Grid(*grid) for grid in fixed)
     return Program(ast, source, renderer.key, binary, grids, tuple(workspace), scratch)

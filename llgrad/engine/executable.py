@@ -12,10 +12,12 @@ from llgrad.engine.device import Call, Device, Require
 from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType, Scalar
-from llgrad.ir.index import evaluate, high
+from llgrad.ir.graph import substitute, toposort
+from llgrad.ir.index import as_index, evaluate, high, plain
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
+from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step
 
 
@@ -58,7 +60,7 @@ class FrameLayout:
         slots.update({node: slot for slot, node in enumerate(fresh, len(inputs))})
         self.fresh = [(node.dtype, elements(node)) for node in fresh]
         self._counts = [numel(node.shape) for node in fresh]
-        self._needs: list[set[Size]] = []  # for each temporary, the bytes of all that use it
+        self.needs: list[set[Size]] = []  # for each temporary, the bytes of all that use it
         self.outputs = [slots[first.get(node, node)] for node in outputs]
         self.temporaries: list[int] = []  # bytes
         self.constants: list[int] = []
@@ -72,10 +74,10 @@ class FrameLayout:
         """
         sizes = [word - (word >> 63 << 64) for word in scalars]
         fresh = [(dtype, evaluate(n, sizes)) for (dtype, _), n in zip(self.fresh, self._counts)]
-        if not self._needs:
+        if not self.needs:
             return fresh, []
-        nbytes = {x: evaluate(x, sizes) for x in set[Size]().union(*self._needs)}
-        rounded = [1 << (max(map(nbytes.__getitem__, x)) - 1).bit_length() for x in self._needs]
+        nbytes = {x: evaluate(x, sizes) for x in set[Size]().union(*self.needs)}
+        rounded = [1 << (max(map(nbytes.__getitem__, x)) - 1).bit_length() for x in self.needs]
         return fresh, [*map(min, rounded, self.temporaries)]
 
     def _assign_slots(
@@ -97,7 +99,7 @@ class FrameLayout:
             at = min(fitting, key=lambda at: abs(sizes[at] - nbytes), default=len(sizes))
             free.discard(at)
             sizes[at : at + 1] = [max(sizes[at : at + 1] + [nbytes])]
-            self._needs[at : at + 1] = [{need}.union(*self._needs[at : at + 1])]
+            self.needs[at : at + 1] = [{need}.union(*self.needs[at : at + 1])]
             return fixed + at
 
         placed = []
@@ -108,7 +110,7 @@ class FrameLayout:
             program, workspace = None, []
             if isinstance(step, Step):
                 program = next(programs)
-                workspace = [take(nbytes) for nbytes in program.workspace]
+                workspace = [take(_in_graph(nbytes, step.kernel)) for nbytes in program.needs]
             placed.append((program, [slots[node] for node in nodes], workspace))
             done = [slots[node] for node in nodes if last_use[node] == at]
             free.update(slot - fixed for slot in (*done, *workspace) if slot >= fixed)
@@ -145,7 +147,7 @@ class Executable(FrameLayout):
         super().__init__(inputs, steps, outputs, programs)
         self.device, self.kernel_count = device, len(programs)
         self.runner = device.link(self.steps, self.blocks)
-        needs = (*self._counts, *[nbytes for uses in self._needs for nbytes in uses])
+        needs = (*self._counts, *[nbytes for uses in self.needs for nbytes in uses])
         # Other plans may touch all of a buffer, which so has room for the largest sizes.
         self._is_sized = device.renderer.plans_run_time_extents(()) and not all(
             isinstance(x, int) for x in needs
@@ -184,6 +186,16 @@ class Executable(FrameLayout):
         for slot in self.outputs:
             results.append(buffers[slot])
         return results
+
+
+def _in_graph(size: Size, kernel: Kernel) -> Size:
+    """An expression in a kernel's run-time sizes, in those of the whole graph."""
+    if isinstance(size, int):
+        return size
+    first = len(kernel.writes) + len(kernel.reads)
+    given = {x: kernel.scalars[x.arg.slot - first] for x in toposort(size) if x.op is Op.SIZE}
+    values = {x: as_index(y.arg) if y.op is Op.CONST else y for x, y in given.items()}
+    return plain(substitute(size, values))
 
 
 def _buffers(step: Step | Check) -> tuple[UOp, ...]:

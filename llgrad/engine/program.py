@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import Grid
+from llgrad.ir.index import high
+from llgrad.ir.ops import Grid, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import kernel_name, points
 
@@ -19,13 +20,18 @@ class Program:
     target: str
     binary: bytes
     grids: tuple[Grid, ...]  # one for each phase
-    workspace: tuple[int, ...]  # the bytes of each further argument
+    needs: tuple[Size, ...]  # the bytes of each further argument, in the kernel's run-time sizes
     scratch: int  # bytes for each thread
     loaded: dict[str, Any] = field(default_factory=dict)  # by device, for that device's use
 
     @property
     def name(self) -> str:
         return kernel_name(self.ast)
+
+    @property
+    def workspace(self) -> tuple[int, ...]:
+        """The most that `needs` can be."""
+        return tuple(map(high, self.needs))
 
     @cached_property
     def points(self) -> int:

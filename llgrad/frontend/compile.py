@@ -27,7 +27,7 @@ from llgrad.ops.axes import as_numbers
 from llgrad.tensor import Tensor
 from llgrad.tensor.modes import mode
 
-# A kernel's workspace has room for the largest run-time sizes. Above this many bytes, it may be
+# Some memory has room for the largest run-time sizes. Above this many bytes, it may be
 # only so many times the size of the largest value.
 SPARE_BYTES, SLACK = 1 << 28, 16
 _OF_OWNERS = {"base", "owndata", "resize"}  # the attributes that show who owns an array's memory
@@ -189,7 +189,7 @@ class _Compiler:
         for kernel, program in zip(last.schedule.kernels, programs):
             values = (*kernel.reads, *kernel.writes)
             largest = max(trace.tape.elements(x.shape) * x.dtype.itemsize for x in values)
-            if sum(program.workspace) > max(SLACK * largest, SPARE_BYTES):
+            if sum(x for x in program.needs if type(x) is int) > max(SLACK * largest, SPARE_BYTES):
                 trace.refuse_sizes()
             for node in toposort(kernel.ast) if trace.extents else ():
                 if node.op is Op.RANK and isinstance(plain(node.src[1].src[0]), Index):

@@ -274,4 +274,4 @@ class Grid(NamedTuple):
 class Workspace(NamedTuple):
     """Memory that a program's phases share: further arguments, after the kernel's own."""
 
-    nbytes: tuple[int, ...] = ()
+    nbytes: "tuple[Size, ...]" = ()

@@ -21,7 +21,7 @@ from llgrad.engine.program import Program
 from llgrad.engine.schedule import Schedule
 from llgrad.ir.dtype import VOID
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, high, plain, terms
+from llgrad.ir.index import Index, plain, terms
 from llgrad.ir.ops import Op, Size, Workspace
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
@@ -78,18 +78,50 @@ def data_global(name: str, array: NDArray[Any]) -> str:
     return f'{name} = private constant [{len(data)} x i8] c"{text}", align {ALIGNMENT}'
 
 
-def compile_standalone(
-    schedule: Schedule,
-    plans: Sequence[Mapping[str, Value]],
-    signature: CSignature,
-    target: CPUTarget,
-) -> bytes:
-    require_room(sum(x.nbytes for x in signature.sources if not isinstance(x, int)))
+class Version(NamedTuple):
+    """A schedule for some ranges of the sizes."""
+
+    schedule: Schedule
+    plans: Sequence[Mapping[str, Value]]
+    signature: CSignature
+
+
+def fixed_bytes(version: Version, target: CPUTarget) -> int:
+    """The most memory that one of its kernels takes however small the sizes are."""
     kernels = _Kernels(target)
-    programs = [kernels.add(kernel.ast, plan) for kernel, plan in zip(schedule.kernels, plans)]
-    layout = FrameLayout(schedule.inputs, schedule.steps, schedule.outputs, programs)
-    driver = _Driver(schedule, layout, signature, kernels)
-    return compile_for_linker(f"{kernels.source()}\n{driver.source()}", target)
+    pairs = zip(version.schedule.kernels, version.plans)
+    programs = [kernels.add(kernel.ast, plan) for kernel, plan in pairs]
+    needs = [x.scratch + sum(n for n in x.needs if isinstance(n, int)) for x in programs]
+    return max(needs, default=0)
+
+
+def compile_standalone(versions: Sequence[Version], target: CPUTarget) -> bytes:
+    """The function runs the first version that takes its sizes. They have the same sources."""
+    signature, kernels = versions[0].signature, _Kernels(target)
+    data = {at: x for at, x in enumerate(signature.sources) if not isinstance(x, int)}
+    require_room(sum(x.nbytes for x in data.values()))
+    parts = [data_global(f"@llgrad.data{at}", array) for at, array in data.items()]
+    parts.append("declare ptr @malloc(i64)\ndeclare void @free(ptr)")
+    parameters, calls = _parameters(signature), []
+    for at, (schedule, plans, own) in enumerate(versions):
+        programs = [kernels.add(kernel.ast, plan) for kernel, plan in zip(schedule.kernels, plans)]
+        layout = FrameLayout(schedule.inputs, schedule.steps, schedule.outputs, programs)
+        parts.append(_Driver(schedule, layout, own, kernels).source(f"@llgrad.version{at}"))
+        calls += [
+            f"try{at}:\n%status{at} = call i32 @llgrad.version{at}({parameters})",
+            f"%declines{at} = icmp eq i32 %status{at}, {BAD_SIZE}",
+            f"br i1 %declines{at}, label %try{at + 1}, label %done{at}",
+            f"done{at}:\nret i32 %status{at}",
+        ]
+    parts += [f"define i32 @{signature.name}({parameters}) #0 {{", *calls]
+    parts.append(f"try{len(versions)}:\nret i32 {BAD_SIZE}\n}}\n")
+    return compile_for_linker("\n".join([kernels.source(), *parts]), target)
+
+
+def _parameters(signature: CSignature) -> str:
+    parameters = [f"ptr %input{at}" for at in range(signature.inputs)]
+    parameters += [f"ptr %output{at}" for at in range(len(signature.outputs))]
+    return ", ".join(parameters + [f"i64 %size{at}" for at in range(len(signature.sizes))])
 
 
 class _Kernels:
@@ -132,16 +164,19 @@ class _Driver:
         self._schedule, self._layout = schedule, layout
         self._signature, self._kernels = signature, kernels
         self._lines: list[str] = []
-        self._data: list[str] = []
         self._sizes = [f"%size{at}" for at in range(len(signature.sizes))]
         self._calls = [step for step in layout.steps if isinstance(step, Call)]
 
-    def source(self) -> str:
+    def source(self, function: str) -> str:
         signature, layout = self._signature, self._layout
         for size, name in zip(signature.sizes, self._sizes):
             above = self._emit(f"sub i64 {name}, {size.low}")
             self._require(self._emit(f"icmp ule i64 {above}, {size.high - size.low}"), "bad_size")
-        inputs, targets, staged = [*map(self._input, signature.sources)], {}, {}
+        inputs = [
+            f"%input{x}" if isinstance(x, int) else f"@llgrad.data{at}"
+            for at, x in enumerate(signature.sources)
+        ]
+        targets, staged = {}, {}
         for at, position in signature.writes.items():
             # An input that is read gets its new value at the end, unless a kernel overwrites it.
             if (name := f"%input{at}") not in inputs:
@@ -169,15 +204,10 @@ class _Driver:
                 nbytes = self._size(self._nbytes(position), self._sizes)
                 operands = f"ptr {place}, ptr {home}, i64 {nbytes}, i1 false"
                 self._lines.append(f"call void @llvm.memcpy({operands})")
-        parameters = [f"ptr %input{at}" for at in range(signature.inputs)]
-        parameters += [f"ptr %output{at}" for at in range(len(signature.outputs))]
-        parameters += [f"i64 {name}" for name in self._sizes]
         words = max([len(call.slots) for call in self._calls], default=1)
         return "\n".join(
             [
-                *self._data,
-                "declare ptr @malloc(i64)\ndeclare void @free(ptr)",
-                f"define i32 @{signature.name}({', '.join(parameters)}) #0 {{",
+                f"define private i32 {function}({_parameters(signature)}) #0 {{",
                 f"entry:\n%args = alloca i64, i64 {words}",
                 *self._lines,
                 "call void @free(ptr %memory)\nret i32 0",
@@ -201,29 +231,28 @@ class _Driver:
         return numel(node.shape) * node.dtype.itemsize
 
     def _allocate(self, outputs: list[int]) -> list[str]:
-        """The scratch area, some outputs and the temporaries, with room for the largest sizes."""
+        """The scratch area, some outputs and the temporaries."""
         scratch = max([call.program.scratch for call in self._calls], default=0)
-        offsets = [0]
-        for nbytes in (
-            scratch,
-            *[high(self._nbytes(x)) for x in outputs],
-            *self._layout.temporaries,
-        ):
-            offsets.append(offsets[-1] + -(-nbytes // ALIGNMENT) * ALIGNMENT)
-        if not (total := offsets.pop()):
+        areas: list[set[Size]] = [{scratch}, *[{self._nbytes(x)} for x in outputs]]
+        areas += self._layout.needs
+        if all(area == {0} for area in areas):
             self._lines.append("%memory = getelementptr i8, ptr null, i64 0")
-            return ["null"] * len(offsets)
-        self._lines.append(f"%memory = call ptr @malloc(i64 {total + ALIGNMENT})")
+            return ["null"] * len(areas)
+        offsets = ["0"]
+        for area in areas:
+            nbytes = "0"
+            for need in sorted(area, key=str):
+                size = self._size(need, self._sizes)
+                nbytes = self._emit(f"call i64 @llvm.smax(i64 {nbytes}, i64 {size})")
+            end = self._emit(f"add i64 {offsets[-1]}, {nbytes}")
+            end = self._emit(f"add i64 {end}, {ALIGNMENT - 1}")
+            offsets.append(self._emit(f"and i64 {end}, {-ALIGNMENT}"))
+        total = self._emit(f"add i64 {offsets.pop()}, {ALIGNMENT}")
+        self._lines.append(f"%memory = call ptr @malloc(i64 {total})")
         self._require(self._emit("icmp ne ptr %memory, null"), "no_memory")
         past = self._emit(f"getelementptr i8, ptr %memory, i64 {ALIGNMENT - 1}")
         start = self._emit(f"call ptr @llvm.ptrmask(ptr {past}, i64 {-ALIGNMENT})")
         return [self._emit(f"getelementptr i8, ptr {start}, i64 {offset}") for offset in offsets]
-
-    def _input(self, source: int | NDArray[Any]) -> str:
-        if isinstance(source, int):
-            return f"%input{source}"
-        self._data.append(data_global(name := f"@llgrad.data{len(self._data)}", source))
-        return name
 
     def _call(self, call: Call, arguments: list[str], scratch: str) -> None:
         for at, (slot, argument) in enumerate(zip(call.slots, arguments)):

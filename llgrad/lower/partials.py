@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from llgrad.ir.dtype import VOID, DType
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, high, new_range, nonnegative
-from llgrad.ir.ops import Op, Workspace
+from llgrad.ir.index import Index, high, new_range, nonnegative, product, ravel
+from llgrad.ir.ops import Op, Size, Workspace
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, T
 from llgrad.lower.folds import State, combined, folded, initial, results, term
@@ -18,9 +18,7 @@ from llgrad.lower.kernel import (
     kernel,
     level,
     load,
-    padded_index,
     param,
-    points,
     store,
     stores_of,
 )
@@ -40,7 +38,7 @@ class Phases:
     def __init__(self, ast: UOp, choices: Choices | None = None) -> None:
         self._choices = choices or Choices()
         self._first_slot = max(arguments(ast), default=0) + 1
-        self._nbytes: list[int] = []
+        self._nbytes: list[Size] = []
         self.phases: list[UOp] = []
 
     def choose(self, name: str, default: T, others: Iterable[T]) -> T:
@@ -48,9 +46,14 @@ class Phases:
         phase = f"phase{len(self.phases)}." if self.phases else ""
         return self._choices.choose(phase + name, default, others)
 
-    def workspace(self, dtype: DType, size: int) -> UOp:
+    def workspace(self, dtype: DType, size: Size) -> UOp:
         self._nbytes.append(size * dtype.itemsize)
-        return param(self._first_slot + len(self._nbytes) - 1, dtype, size)
+        return param(self._first_slot + len(self._nbytes) - 1, dtype, high(size))
+
+    def workspace_over(self, dtype: DType, axes: Sequence[Index]) -> tuple[UOp, Size]:
+        """Memory with an element for each point of some ranges, and a point's index in it."""
+        shape = tuple([high(axis.extent) if axis.ranges else axis.extent for axis in axes])
+        return self.workspace(dtype, product(shape)), ravel(axes, shape)
 
     def program(self) -> UOp:
         return UOp(Op.PROGRAM, VOID, tuple(self.phases), Workspace(tuple(self._nbytes)))
@@ -96,8 +99,8 @@ def split_fold(
     numbers, axes = unused_numbers(ast), axes_of(ast)
     blocks = block(axes_of(node), size, numbers, strip or multiple)
     state: State = [replace_ranges(x, blocks.changes) for x in term(node)]
-    memories = [phases.workspace(x.dtype, points([*blocks.outer, *axes])) for x in state]
-    index = padded_index([*blocks.outer, *axes])
+    areas = [phases.workspace_over(x.dtype, [*blocks.outer, *axes]) for x in state]
+    memories, index = [memory for memory, _ in areas], areas[0][1]
     order, serial = [*blocks.outer, *axes], list[Index]()
     if strip:
         strips = block(blocks.inner, strip, numbers, strip)
@@ -126,6 +129,6 @@ def split_long_sums(ast: UOp, longest: int) -> UOp:
 def precompute(ast: UOp, node: UOp, axes: Sequence[Index], phases: Phases) -> tuple[UOp, UOp]:
     """Two kernels for one: the first stores a value, laid out along its ranges in this order."""
     axes = [axis for axis in axes if axis in node.ranges]
-    memory, index = phases.workspace(node.dtype, points(axes)), padded_index(axes)
+    memory, index = phases.workspace_over(node.dtype, axes)
     first = merge_ranges(kernel(axes, [store(memory, index, node)]))
     return first, merge_ranges(substitute(ast, {node: load(memory, index)}))

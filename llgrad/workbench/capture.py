@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from llgrad.frontend.stretch import entering, home_of, tracing
 from llgrad.frontend.tracer.context import Proxy
 from llgrad.frontend.tracer.library import lift
 from llgrad.frontend.tracer.tracer import Tracer
-from llgrad.ir.func import Closure, close
+from llgrad.ir.func import Closure, Func, close
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
@@ -37,13 +38,18 @@ from llgrad.workbench.lines import Line, users_line
 
 class Capture(NamedTuple):
     graph: Closure  # its first results are the function's, and the others are the changes
-    schedule: Schedule  # after the function's own rules
+    schedule_of: Callable[[Func], Schedule]  # its `Func`, or one with other bounds on its sizes
     options: CompileOptions
     results: list[UOp]
     others: list[Any]  # in the result, that are no arrays
     changes: list[Cell | None]  # the outside cell that each is written to, if it is to one
     buffers: dict[Cell, Buffer]  # under which the graph reads each outside cell
     lines: dict[UOp, Line | None]  # the first to put each node in a tensor
+
+    @property
+    def schedule(self) -> Schedule:
+        """After the function's own rules."""
+        return self.schedule_of(self.graph.func)
 
 
 class _Recorder(Recorder):
@@ -136,15 +142,20 @@ def capture(
             donated=tuple([x in spare and x in own for x in graph.buffers]),
             borrowed=tuple([x.borrowed and x not in own for x in graph.buffers]),
         )
-        constants = [value for value, _ in graph.constants]
-        schedule = make_schedule(graph.func, constants, ownership, devices.pop(), first_slot=sizes)
+    constants, (device,) = [value for value, _ in graph.constants], devices
     owner = getattr(function, "__func__", function)
     options = next(
         (options for jitted, options in compile_options_of.items() if jitted is owner),
         CompileOptions(),
     )
-    schedule = options.rewritten(schedule)
-    return Capture(graph, schedule, options, results, others, changes, buffers, lines)
+
+    @cache
+    def schedule_of(func: Func) -> Schedule:
+        with graph_lock:
+            schedule = make_schedule(func, constants, ownership, device, first_slot=sizes)
+        return options.rewritten(schedule)
+
+    return Capture(graph, schedule_of, options, results, others, changes, buffers, lines)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -16,6 +16,7 @@ from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.recorder import Options, Recorder
+from llgrad.frontend.graph.sizes import bind
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import as_dtype
 from llgrad.ir.graph import toposort
@@ -23,16 +24,23 @@ from llgrad.ir.index import Index, as_index, high, new_size
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
 from llgrad.llvm.routines.standalone import RoutineSignature, compile_routine_standalone
-from llgrad.llvm.standalone import CSignature, compile_standalone, is_in_c_library, target_named
+from llgrad.llvm.standalone import (
+    CSignature,
+    Version,
+    compile_standalone,
+    fixed_bytes,
+    is_in_c_library,
+    target_named,
+)
 from llgrad.numpy.base import over
 from llgrad.numpy.host_calls import map_leaves
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 from llgrad.workbench.calls import call_of, forecast
 from llgrad.workbench.capture import Capture, capture, name_of
-from llgrad.workbench.extents import Undecided
+from llgrad.workbench.extents import Undecided, addressable, last_before_sign_change, up_to
 from llgrad.workbench.header import CArray, require_identifier, write_header
-from llgrad.workbench.routine_export import ClosedRoutine, Refusal, close_routine
+from llgrad.workbench.routine_export import LARGEST_SIZE, ClosedRoutine, Refusal, close_routine
 
 Axes: TypeAlias = Mapping[int, str] | None
 
@@ -42,6 +50,8 @@ LATEST_START = 8
 # A loop that draws numbers or fills a list can only be exported written out, with the draws as
 # constants. Past this many turns it is refused, since the code would take minutes to compile.
 MAX_WRITTEN_TURNS = 1024
+# Sizes stop at the examples' if a plan for larger ones would always take more bytes than this.
+MAX_FIXED_BYTES = 1 << 28
 
 
 def export(
@@ -58,7 +68,7 @@ def export(
     and captured tensors are fixed as they are now. The function may write to its inputs, and a
     NumPy function may have loops and branches. `cpu` names a processor, in place of this one.
     `sizes` has an entry for each input: None, or names for its run-time axes, as in {0: "batch"}.
-    The example's extent is then the largest that the function takes.
+    The code is fastest up to the example's extent, and the header gives each size's range.
     """
     name = os.path.basename(path)
     require_identifier(name, "the last part of the path")
@@ -119,7 +129,8 @@ def _as_kernels(
 ) -> tuple[bytes, str]:
     """As a last resort for a routine that is refused, only a short and pure function will do."""
     captured, inputs, named = _capture_for_every_size(function, examples, sizes, is_last_resort)
-    graph, schedule = captured.graph, captured.schedule
+    _, largest = _named_shapes([tuple(leaf.shape) for leaf in _inputs(examples)], sizes)
+    graph, usual = captured.graph, up_to(named, largest)
     if not {*captured.changes} <= {*(() if is_last_resort else inputs)}:
         raise ValueError(
             f"can't export {name_of(function)}: it writes to a gradient, changes a captured tensor "
@@ -131,18 +142,27 @@ def _as_kernels(
             f"can't export {name_of(function)}: its result holds something of type "
             f"{captured.others[0].__class__.__name__}, and only tensors and arrays can be outputs"
         )
-    if schedule.device.name != Device.CPU:
-        raise ValueError(f"can't export a function that computes on {schedule.device.name}")
+    device = captured.schedule_of(bind(graph.func, list(usual.values()))).device
+    if device.name != Device.CPU:
+        raise ValueError(f"can't export a function that computes on {device.name}")
     places = {captured.buffers[x]: at for at, x in enumerate(inputs) if x in captured.buffers}
     with graph_lock:
         sources = [places[x] if x in places else x.numpy() for x in graph.buffers]
-        outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.func.results]
-        count = len(captured.results)
-        outputs, writes = outputs[:count], dict(zip(written, outputs[count:]))
-        signature = CSignature(name, len(inputs), sources, outputs, list(named.values()), writes)
-        code = compile_standalone(
-            schedule, captured.options.known_plans(schedule), signature, target
-        )
+
+        def version(ranges: dict[str, Index]) -> Version:
+            schedule = captured.schedule_of(bind(graph.func, bounds := list(ranges.values())))
+            outputs = [schedule.outputs.index(schedule.homes[root]) for root in graph.func.results]
+            count = len(captured.results)
+            outputs, writes = outputs[:count], dict(zip(written, outputs[count:]))
+            signature = CSignature(name, len(inputs), sources, outputs, bounds, writes)
+            return Version(schedule, captured.options.known_plans(schedule), signature)
+
+        versions, named = [version(usual)], addressable(named, usual, graph.nodes)
+        if named != usual and fixed_bytes(general := version(named), target) <= MAX_FIXED_BYTES:
+            versions.append(general)
+        else:
+            named = usual
+        code = compile_standalone(versions, target)
     arrays = [CArray(x.value.dtype, x.value.shape, x in captured.changes) for x in inputs]
     results = [CArray(x.dtype, x.shape, True) for x in captured.results]
     return code, write_header(name, target.cpu, arrays, results, named, {})
@@ -156,9 +176,9 @@ def _capture_for_every_size(
 ) -> tuple[Capture, list[Cell], dict[str, Index]]:
     given = _inputs(examples)
     shapes, largest = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
-    least = dict.fromkeys(largest, 1)
+    least, tops = dict.fromkeys(largest, 1), {x: max(n, LARGEST_SIZE) for x, n in largest.items()}
     while True:
-        named = {x: as_index(new_size(at, least[x], largest[x])) for at, x in enumerate(largest)}
+        named = {x: as_index(new_size(at, least[x], tops[x])) for at, x in enumerate(largest)}
         fronts = [
             _placeholder(leaf, tuple([named[n] if isinstance(n, str) else n for n in shape]))
             for leaf, shape in zip(given, shapes)
@@ -171,12 +191,19 @@ def _capture_for_every_size(
         except Undecided as undecided:
             slots = {node.arg.slot for node in toposort(undecided.size) if node.op is Op.SIZE}
             names = [x for at, x in enumerate(named) if at in slots]
-            if not names or any(least[x] + 1 >= min(largest[x], LATEST_START + 1) for x in names):
+            is_stuck = any(least[x] + 1 >= min(largest[x], LATEST_START + 1) for x in names)
+            top = last_before_sign_change(undecided.size)
+            if len(names) == 1 and top >= largest[names[0]]:
+                tops[names[0]] = top
+            elif names and not is_stuck:
+                least |= {x: least[x] + 1 for x in names}
+            elif any(tops[x] > largest[x] for x in names):
+                least, tops = least | dict.fromkeys(names, 1), tops | {x: largest[x] for x in names}
+            else:
                 raise ValueError(
                     f"can't export {name_of(function)} with run-time sizes: its Python, or an "
                     f"operation that it uses, needs the value of {' or '.join(names)}"
                 ).with_traceback(undecided.__traceback__) from None
-            least |= {x: least[x] + 1 for x in names}
 
 
 def _inputs(examples: tuple[Any, ...]) -> list[Any]:

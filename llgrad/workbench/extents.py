@@ -4,15 +4,18 @@ No Python runs in the exported code, so a trace must hold for every value in a s
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from llgrad.frontend.tracer.kinds import SIMPLE
 from llgrad.ir.dtype import INT64, DType
-from llgrad.ir.index import Index, as_value, high, low
-from llgrad.ir.ops import Size
+from llgrad.ir.index import Index, as_value, evaluate, high, low, new_size, terms
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.tensor.promotion import DEFAULTS
+
+MAX_POINTS = 1 << 50  # of one value, so that no sum of sizes in bytes overflows
 
 
 class Undecided(BaseException):
@@ -103,3 +106,33 @@ class Extent:
 
 DEFAULTS[Extent] = INT64  # it promotes as a Python int does
 SIMPLE.add(Extent)  # and a trace takes it for one
+
+
+def up_to(sizes: Mapping[str, Index], tops: Mapping[str, int]) -> dict[str, Index]:
+    return {name: new_size(x.arg.slot, x.low, min(x.high, tops[name])) for name, x in sizes.items()}
+
+
+def addressable(
+    sizes: dict[str, Index], usual: Mapping[str, Index], nodes: Sequence[UOp]
+) -> dict[str, Index]:
+    """The ranges, cut down until every value's elements can be counted. They hold the `usual`."""
+    products = {x.src[0] for x in nodes if x.op is Op.REDUCE and x.src[0].op is Op.MUL}
+    counts = {numel(x.shape) for x in nodes if x not in products}  # a contraction stores none
+    while sizes != usual:
+        tops = [size.high for size in sizes.values()]
+        if all(evaluate(count, tops) <= MAX_POINTS for count in counts):
+            break
+        limit = max(x.high for name, x in sizes.items() if x is not usual[name]) // 2
+        sizes = up_to(sizes, {name: max(limit, size.high) for name, size in usual.items()})
+    return sizes
+
+
+def last_before_sign_change(gap: Index) -> int:
+    """How far a range can reach if a comparison of its size is to be decided. 0 if unknown."""
+    parts = dict(terms(gap))
+    constant, ((atoms, scale), *others) = parts.pop((), 0), parts.items()
+    if others or len(atoms) > 1 or atoms[0].op is not Op.SIZE:
+        return 0
+    # Up to where the gap is zero, and if that is undecided too, one less.
+    root, top = -constant // scale, atoms[0].high
+    return min(root, top - 1) if root <= top else 0

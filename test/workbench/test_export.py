@@ -48,7 +48,7 @@ int main(void) {
     printf("%d ", net(x, scores, 3));
     for (int i = 0; i < 3 * 2; i++) printf("%.9g ", scores[i]);
     is_full = true;
-    printf("%d %d %d", net(x, scores, 3), net(x, scores, 0), net(x, scores, 9));
+    printf("%d %d %d", net(x, scores, 3), net(x, scores, 0), net(x, scores, 1ll << 40));
 }
 """
 
@@ -86,7 +86,7 @@ def slow(*values):
 )
 def test_every_size_stays_within_the_arrays(exported, function, least):
     native = exported(function, Tensor.zeros(300, 40), sizes=[{0: "n"}])
-    for n in (least, 37):
+    for n in (least, 37, 411):
         x = guarded(floats(n, 40))
         results = function(Tensor(x))
         expected = [y.numpy() for y in (results if isinstance(results, tuple) else [results])]
@@ -94,7 +94,7 @@ def test_every_size_stays_within_the_arrays(exported, function, least):
         assert native(x, *outputs, n) == 0
         for found, wanted in zip(outputs, expected):
             np.testing.assert_allclose(found, wanted, 1e-4, 1e-4)
-    assert native(x, *outputs, least - 1) == native(x, *outputs, 301) == standalone.BAD_SIZE
+    assert native(x, *outputs, least - 1) == native(x, *outputs, 2**40) == standalone.BAD_SIZE
 
 
 @needs_gcc
@@ -150,7 +150,20 @@ def test_arrays_in_containers_are_inputs_and_outputs(exported):
 
 def test_a_size_that_may_be_squeezed_starts_at_two(tmp_path):
     export(lambda x: x.squeeze().sum(0), floats(9, 6), path=tmp_path / "f", sizes=[{0: "n"}])
-    assert "from 2 to 9" in (tmp_path / "f.h").read_text()
+    assert f"from 2 to {2**31}" in (tmp_path / "f.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("function", "top"),
+    [
+        (lambda x: x + Tensor.ones(50, 6)[: x.shape[0]], 50),
+        (lambda x: x if x.shape[0] < 20 else -x, 19),
+        (lambda x: x.sort(0)[0], 9),
+    ],
+)
+def test_a_size_stops_where_the_function_or_its_plan_does(tmp_path, function, top):
+    export(function, Tensor.zeros(9, 6), path=tmp_path / "f", sizes=[{0: "n"}])
+    assert f" to {top} */" in (tmp_path / "f.h").read_text()
 
 
 @needs_gcc

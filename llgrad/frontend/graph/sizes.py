@@ -219,7 +219,7 @@ def has_sizes(roots: Sequence[UOp]) -> bool:
     return False
 
 
-def _bound(arg: Any, values: list[int]) -> Any:
+def _bound(arg: Any, values: list[Any]) -> Any:
     if isinstance(arg, Index):
         return evaluate(arg, values)
     if not isinstance(arg, tuple):
@@ -235,10 +235,11 @@ def bind_view(view: UOp, values: list[int]) -> UOp:
     return UOp(view.op, view.dtype, sources, _bound(view.arg, values))
 
 
-def bind(func: Func, values: list[int]) -> Func:
-    """The same function, with numbers for its run-time sizes."""
+def bind(func: Func, values: Sequence[Size]) -> Func:
+    """The same function, with numbers or other sizes in place of its run-time sizes."""
     body = []
     for op, dtype, arg, *rest in func.body:
-        arg = _bound(arg, values)
-        body.append((op, dtype, const(arg, INT64) if op is Op.SIZE else arg, *rest))
+        arg = _bound(arg, list(values))
+        is_number_now = op is Op.SIZE and isinstance(arg, int)
+        body.append((op, dtype, const(arg, INT64) if is_number_now else arg, *rest))
     return func._replace(body=tuple(body))

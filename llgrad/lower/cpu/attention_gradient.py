@@ -24,7 +24,7 @@ from llgrad.lower.attention_gradient import AttentionGradient
 from llgrad.lower.cpu.packed import Planner
 from llgrad.lower.cpu.strips import Strip, StripPlan, shift
 from llgrad.lower.indexing import only_ranges
-from llgrad.lower.kernel import address, fold, kernel, load, padded_index, points, store, stores_of
+from llgrad.lower.kernel import address, fold, kernel, load, store, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.nest import run_nest
 from llgrad.lower.loops.tile import Plan, Tile
@@ -43,8 +43,7 @@ def add_attention_gradient(
         output, axes = statement.src[0], (*parts.batch, parts.key, feature)
         sums.append(load(output, address(statement)))
         if isinstance(share, Index):
-            memory = phases.workspace(output.dtype, points([share, *axes]))
-            sums[-1] = load(memory, padded_index([share, *axes]))
+            sums[-1] = load(*phases.workspace_over(output.dtype, [share, *axes]))
             total = store(output, address(statement), fold(Op.ADD, sums[-1], [share]))
             following.append(merge_ranges(kernel(axes, [total])))
 
