@@ -143,7 +143,8 @@ class Abandoned(Exception):
 
 class RoutineResults(NamedTuple):
     outputs: tuple[Any, ...]
-    memory: dict[int, NDArray[Any]]  # the bytes of each allocation, by address
+    memory: dict[int, Any]  # the bytes of each allocation, by address
+    resident: Sequence[tuple[int, Any]] = ()  # a Buffer for each whose bytes are still on a device
 
 
 class CompiledRoutine(Protocol):
@@ -184,6 +185,7 @@ class Device(metaclass=_Devices):
     description: str = ""  # of the hardware, for people
     renderer: Renderer
     pool: MemoryPool[Any]
+    has_routines = False  # whether it has `link_routine`
 
     @abstractmethod
     def copy_in(self, block: Any, array: NDArray[Any]) -> None:
@@ -221,7 +223,7 @@ class Device(metaclass=_Devices):
         return None
 
     def link_routine(self, routine: "Routine") -> CompiledRoutine:
-        """Compile a routine on the host's memory. Only the CPU can."""
+        """Compile a routine. Its pointers are addresses on the CPU, else ndarrays or Buffers."""
         raise NotImplementedError
 
     def host_view(self, block: Any) -> NDArray[Any] | None:

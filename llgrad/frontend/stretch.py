@@ -172,6 +172,7 @@ class Graphs(Tier):
 
     def note_break(self, t: Tracer, stop: Break) -> None:
         self.ends_in_loop = is_in_loop(t.machine.frames)
+        self.options.needs_routine = self.options.is_strict
         if self.ends_in_loop or self.options.is_strict:
             t.recorder.prefer_routine()
 

@@ -15,7 +15,7 @@ from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
 
 def may_loop(options: Options) -> bool:
     device = Device.default if options.device is None else Device[options.device]
-    return device.name == Device.CPU and not (options.needs_graph or options.compile_options)
+    return device.has_routines and not (options.needs_graph or options.compile_options)
 
 
 def trace_stretch(start: Start, options: Options, home: str) -> Compiled:

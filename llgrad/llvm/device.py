@@ -83,6 +83,7 @@ class LlvmRenderer(Renderer):
 
 class Cpu(Device):
     name = Device.CPU
+    has_routines = True
 
     def __init__(self) -> None:
         self.target = describe_target(settings.cpu)

@@ -72,7 +72,7 @@ def read(view: UOp, value: UOp) -> UOp:
 
 def positions(view: UOp, shape: Shape) -> UOp:
     """Where each element lies in a cell of this shape, for writing."""
-    if _overlaps(view):
+    if overlaps(view):
         raise RuntimeError(
             f"can't write to a view of shape {view.shape} whose elements share memory, "
             "such as an expanded one: clone it first"
@@ -147,7 +147,7 @@ def _reshaped(shape: Numbers, strides: Numbers, new: Numbers) -> Numbers | None:
     return tuple(reversed(result))
 
 
-def _overlaps(view: UOp) -> bool:
+def overlaps(view: UOp) -> bool:
     """Whether two elements may be one. Only expanding and windows can make them so."""
     if numel(view.shape) == 0 or all(s.op not in (Op.EXPAND, Op.WINDOW) for s in _steps(view)):
         return False

@@ -140,6 +140,8 @@ class _Exporting(Routines):
         raise GiveUp(reason)
 
     def compile(self, t: Any, result: Any, settings: tuple[bool, Any]) -> NoReturn:
+        if t.fronts.device:
+            raise GiveUp("it uses tensors")
         if t.streams:
             self._refuse("it draws random numbers. Pass them in as an array")
         outputs = [self._write_output(t, leaf) for leaf in [*contents(t, result)]]

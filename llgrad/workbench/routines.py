@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from llgrad.engine.cell import Cell
 from llgrad.engine.memory import address_of
 from llgrad.frontend.loops.replay import RoutineReplay
 from llgrad.frontend.replay import BadIndex
@@ -73,7 +74,8 @@ def _copied(
             spans[-1][1] = max(spans[-1][1], high)
         else:
             spans.append([low, high])
-    memory, moved = [], list(words)
+    memory = []
+    moved: list[Any] = [Cell(x.value, x.device) if isinstance(x, Cell) else x for x in words]
     for low, high in spans:
         memory.append(block := np.empty(high - low + CACHE_LINE, np.uint8))
         first = address_of(block) + (low - address_of(block)) % CACHE_LINE
@@ -81,4 +83,8 @@ def _copied(
         for at in addresses:
             if low <= words[at] < high:
                 moved[at] += first - low
+        for at, x in enumerate(words):  # another device than the CPU takes the arrays themselves
+            if isinstance(x, np.ndarray) and x.size and low <= address_of(x) < high:
+                offset = address_of(x) - low + first - address_of(block)
+                moved[at] = np.ndarray(x.shape, x.dtype, block, offset, x.strides)
     return memory, moved

@@ -6,7 +6,8 @@ import itertools
 
 import numpy as np
 
-from llgrad import jit
+from llgrad import Tensor, jit
+from llgrad.numpy import Array
 
 
 def data(*shape, seed=0, dtype=float):
@@ -70,3 +71,21 @@ def how(jitted):
 
 def replays(function, *args, **options):
     assert agrees(function, *args, **options) == "replayed"
+
+
+def fronts_agree(function, make, calls=2, **options):
+    """As `agrees`, for Tensors and Arrays. Gives the report."""
+
+    def described(value):
+        found = leaves(value)
+        fronts = [x for x in found if isinstance(x, Tensor | Array)]
+        ties = [(a is b, a._cell is b._cell) for a, b in itertools.combinations(fronts, 2)]
+        kinds = [(type(x), x.device, getattr(x, "_role", None)) for x in fronts]
+        values = [x if not isinstance(x, Tensor | Array) else np.array(x) for x in found]
+        return ties, kinds, [x.copy() if isinstance(x, np.ndarray) else x for x in values]
+
+    jitted, ours, theirs = jit(function, **options), make(), make()
+    for _ in range(calls):
+        got, want = described((jitted(*ours), ours)), described((function(*theirs), theirs))
+        assert_same(got, want)
+    return jitted.report()

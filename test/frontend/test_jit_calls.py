@@ -148,6 +148,9 @@ def test_a_value_can_be_read(read):
         np.testing.assert_array_equal(found[0], expected[0])
         assert found[1].tolist() == expected[1].tolist()
     assert jitted.report().parts == 3
+    if read in (Tensor.item, bool, float):
+        assert jit(f, strict=True)(floats(1, 2))[0] == read(floats(2))
+        return
     with pytest.raises(RuntimeError, match="can't be compiled as a whole"):
         jit(f, strict=True)(floats(1, 2))
 

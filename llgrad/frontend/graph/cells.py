@@ -85,7 +85,7 @@ class CellPlan:
             # Each count includes the argument itself, and the buffer is in its register.
             alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
             if not alone or registers[register].borrowed:
-                registers[register] = _copy(registers[register])
+                registers[register] = copy_buffer(registers[register])
 
     def _apply(
         self,
@@ -137,7 +137,7 @@ class CellPlan:
 _new_cell = allocator(Cell)
 
 
-def _copy(buffer: Buffer) -> Buffer:
+def copy_buffer(buffer: Buffer) -> Buffer:
     device = buffer.device
     if (memory := device.host_view(buffer.block)) is not None:
         copy = Buffer(device, buffer.dtype, buffer.size)
@@ -153,7 +153,7 @@ def _snapshot(cell: Cell) -> UOp:
     value = cell.value
     if not cell.shared:
         return value
-    copy = buffer_node(_copy(cell.storable().buffer), value.shape)
+    copy = buffer_node(copy_buffer(cell.storable().buffer), value.shape)
     return value.replace((copy,)) if value.op is Op.LEAF else copy
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from llgrad.ir.ops import Op, Shape
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import TRACKED, UOp
 
 # A loop is cut after this many operations, always at one place in the code, so that the pieces
 # share a schedule. Longer pieces fuse more across iterations; shorter ones compile sooner.
@@ -13,6 +13,9 @@ MAX_TURNS = 12
 # But a graph fuses more, which pays if the average operation has this many elements. Tracing is
 # then allowed an operation for each few of those, or any number if it is small beside the work.
 LARGE, ELEMENTS_PER_OPERATION, HUGE = 1 << 15, 64, 1 << 18
+# On tensors or a GPU, a graph is faster for longer. It yields after this many operations or turns,
+# if nearly all of its operations are on small arrays.
+FINE_OPERATIONS, SMALL_ELEMENTS = 2048, 4096
 # A loop whose pieces keep differing, as a triangular one's do, spends its time being scheduled.
 MAX_DISTINCT_SEGMENTS = 32
 # This many operations are traced whatever their size. That takes some 20 ms.
@@ -33,7 +36,8 @@ class Pace:
         """`count` gives the elements of a shape."""
         self._count = count
         self.operations = self.elements = self.tensor_operations = 0
-        self._turns = 0
+        self.has_gradient = False
+        self._turns = self._small = self._large = 0  # the last two count operations of any kind
         self._sizes: set[int] = set()  # of the operations
         self._counts: set[int] = set()  # of those, at the end of each turn
         self._tiny = 0  # operations on few elements
@@ -48,6 +52,15 @@ class Pace:
         self._sizes.add(elements)
         self.elements += elements
         self._tiny += elements <= FEW_ELEMENTS
+
+    def weigh(self, value: UOp) -> None:
+        is_large = self._count(_work(value)) > SMALL_ELEMENTS
+        self._small, self._large = self._small + (not is_large), self._large + is_large
+        self.has_gradient |= bool(value.flags & TRACKED)
+
+    def is_fine_grained(self) -> bool:
+        is_long = self._turns > MAX_TURNS and max(self._turns, self._small) > FINE_OPERATIONS
+        return is_long and self._small >= 9 * self._large
 
     @property
     def plain_seconds(self) -> float:

@@ -54,6 +54,7 @@ class Options:
     # Whether the call must stay one graph, as under `grad`. An opaque call is then made at once.
     needs_graph: bool = False
     has_effects: bool = True  # not under `explain` and `export`
+    needs_routine: bool = False  # whether it is strict, and a graph would break
     may_guess: bool = True
     takes_sizes: bool = True
     copies_views: bool = True
@@ -138,6 +139,8 @@ class Recorder:
         self.writes += 1
         if self.extents:
             self.extents.require_several(value.shape)
+        if self.may_yield:
+            self.pace.weigh(value)
         if self.is_in_numpy:
             self.pace.count(value)
             if value.flags & UNCHECKED:
@@ -324,18 +327,20 @@ class Recorder:
     def repeat(self, frames: list[Frame]) -> None:
         """A loop starts again."""
         pace, program = self.pace, self.program
-        if pace.is_long():
+        is_plain = program.device.name == Device.CPU and not self.has_tensors
+        if pace.is_long() and (is_plain or pace.is_fine_grained()):
             self.prefer_routine()
         if not self.options.needs_graph and (
             reason := pace.hopeless(program.runs, len(program.executables))
         ):
+            self.prefer_routine()
             raise GiveUp(reason)
         if not self.has_tensors and pace.is_place_to_cut(tuple([(x.code, x.at) for x in frames])):
             drop_dead_arrays(frames)
             self._cut()
 
     def prefer_routine(self) -> None:
-        if self.may_yield and not self.has_tensors:
+        if self.may_yield and not self.pace.has_gradient:
             raise NeedsRoutine
 
     def _cut(self) -> None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.frames import NULL
+from llgrad.frontend.loops.front_inputs import FrontInputs
+from llgrad.frontend.loops.front_values import inner
 from llgrad.frontend.loops.inputs import Inputs
 from llgrad.frontend.loops.values import ItemType, Limit, List, Mixed, NdArray, Scalar
 from llgrad.frontend.report import Finding
@@ -124,6 +126,7 @@ class LoopContext(Tracer):
         self.lessons = lessons
         self.builder = RoutineBuilder(bounds, self.finding)
         self.inputs = Inputs(self.heap, self.builder)
+        self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant)
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
@@ -217,7 +220,7 @@ class LoopContext(Tracer):
         if not any(x.view is None and x.spent_at is None for x in self._pending.values()):
             return
         self.drop_dead_arrays()
-        named = {id(value) for frame in self.machine.frames for value in frame.slots}
+        named = {id(inner(value)) for frame in self.machine.frames for value in frame.slots}
         spared = {id(x) for x in sources if id(x) not in named}
         for key, array in list(self._pending.items()):
             if array.view is None and array.spent_at is None:
@@ -237,7 +240,7 @@ class LoopContext(Tracer):
 
     def drop_dead_arrays(self) -> None:
         for frame in self.machine.frames:
-            for slot, value in enumerate(frame.slots):
+            for slot, value in enumerate(map(inner, frame.slots)):
                 is_pending = type(value) is NdArray and value.view is None
                 places = frame.begun, frame.at  # the first counts both ways on from a branch
                 if is_pending and not any(frame.code.is_live(slot, at) for at in places):

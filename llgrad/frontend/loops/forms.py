@@ -16,6 +16,7 @@ from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.interpreter.frames import NULL, Unread
 from llgrad.frontend.loops import integers
 from llgrad.frontend.loops.context import LoopContext
+from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.values import (
     SOME_VIEW,
     Complex,
@@ -100,6 +101,8 @@ def leaves_of(t: LoopContext, value: Any, path: Path = ()) -> Leaves:
         structure, parts = Structure(kind, len(value)), list(value)
     elif kind is Complex or kind is complex or kind is np.complex128:
         structure, parts = Structure(complex), [value.real, value.imag]
+    elif kind is FrontArray:
+        structure, parts = Structure(kind, value.species), [value.array]
     elif kind is List:
         structure, parts = Structure(list, (value.type, value.kind)), [value.header]
     elif is_ndarray(value):
@@ -126,6 +129,8 @@ def from_leaves(t: LoopContext, leaves: Leaves, path: Path = ()) -> Any:
         offset, *sizes = [integers.as_size(t, lift(t, number)) for number in numbers]
         view = whole(Layout(block, dtype, offset, tuple(sizes[rank:])), tuple(sizes[:rank]))
         return NdArray(view, is_writable=is_writable, identity=identity)
+    if structure.kind is FrontArray:
+        return FrontArray(parts[0], structure.details)
     if structure.kind in (complex, list):
         return Complex(*parts) if structure.kind is complex else List(*parts, *structure.details)
     return tuple.__new__(structure.kind, parts)
@@ -183,7 +188,7 @@ def complex_of(real: Any, imag: Any) -> Any:
 
 def is_younger(t: LoopContext, value: Any, number: float) -> bool:
     """Whether a value depends on a temporary with this number, or a later one."""
-    if (kind := type(value)) in (Scalar, Mixed, NdArray, Complex, List, Block):
+    if (kind := type(value)) in (Scalar, Mixed, NdArray, FrontArray, Complex, List, Block):
         return number < math.inf and any(age(x) >= number for x in leaves_of(t, value).values())
     if kind is slice:
         value = value.start, value.stop, value.step

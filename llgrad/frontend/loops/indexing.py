@@ -119,7 +119,7 @@ def subview(t: LoopContext, view: View, items: list[Any]) -> View:
     return View(view.layout, tuple(shape), view.element(starts).subscripts, tuple(steps))
 
 
-def _basic(t: LoopContext, array: NdArray, key: Any) -> tuple[View, bool] | None:
+def basic(t: LoopContext, array: NdArray, key: Any) -> tuple[View, bool] | None:
     """The view for a subscript with no arrays in it, and whether that names one element."""
     given = key if type(key) is tuple else (key,)
     if not all(x is None or x is ... or type(x) is slice or _is_integer(t, x) for x in given):
@@ -164,7 +164,7 @@ def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
         t.has_selection = True
         if t.lessons.stores_selections and t.array(key).shape:
             return t.call(selected, (container, key))
-    if (found := _basic(t, array, key)) is None:
+    if (found := basic(t, array, key)) is None:
         return calls.call(t, operator.getitem, _advanced(t, array, key), aligns=calls.align_mask)
     view, is_element = found
     if is_element:
@@ -178,7 +178,7 @@ def _set(t: LoopContext, container: Any, key: Any, value: Any, /) -> Any:
         return DECLINED
     if not (array := t.array(container)).is_writable:
         raise Break("a write to a read-only array")
-    if (found := _basic(t, array, key)) is None:
+    if (found := basic(t, array, key)) is None:
         operands = (*_advanced(t, array, key), value)
         return calls.call(t, operator.setitem, operands, aligns=calls.align_mask)
     view, is_element = found

@@ -111,14 +111,14 @@ class Inputs:
             f"{name}.dtype is not {dtype} and ({name}.dtype != {dtype} or {name}.dtype.metadata) "
             f"or not {flags}.aligned or {flags}.writeable is not {array.flags.writeable}"
         )
-        shape = self._sizes(f"{name}.shape", array.shape, (key, "shape"), 2)
+        shape = self.sizes(f"{name}.shape", array.shape, (key, "shape"), 2)
         if array.flags.c_contiguous or array.flags.f_contiguous:
             order = "c" if array.flags.c_contiguous else "f"
             source.refuse_if(f"not {flags}.{order}_contiguous")
             strides = row_major(shape) if order == "c" else row_major(shape[::-1])[::-1]
         else:
             found = source.call(_strides, name)
-            strides = self._sizes(found, _strides(array), (key, "strides"), LEAST)
+            strides = self.sizes(found, _strides(array), (key, "strides"), LEAST)
         block = self._builder.block(self._address(name, array))
         for other, known in zip(self.arrays, self.blocks):
             if np.may_share_memory(array, other):
@@ -131,7 +131,7 @@ class Inputs:
         self.pointees[len(self.words)] = array
         return self.word(self._source.call(address_of, name), address_of(array), POINTER)
 
-    def _sizes(self, expression: str, values: tuple[int, ...], key: Hashable, least: int) -> Shape:
+    def sizes(self, expression: str, values: tuple[int, ...], key: Hashable, least: int) -> Shape:
         """Each is a constant until it has changed."""
         vary = [self._heap.varies((key, k), n) and n >= least for k, n in enumerate(values)]
         if not any(vary):

@@ -7,6 +7,7 @@ import numpy as np
 from llgrad.frontend.loops import forms, lists
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import Mismatch, Structure
+from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.lists import DATA, END, START, WORD
 from llgrad.frontend.loops.values import FRESH, List
 from llgrad.ir.dtype import POINTER, DType
@@ -67,6 +68,8 @@ class Decoder(NamedTuple):
         if part.kind is np.ndarray:
             (word, dtype), shape = self.fields[path][0], (count, *part.details[1])
             return [row.copy() for row in self._field(rows, word, dtype, shape)]
+        if part.kind is FrontArray:
+            return list(map(part.details.copy_of, self._column((*path, 0), rows, count)))
         width = 2 if part.kind is complex else part.details
         columns = [self._column((*path, k), rows, count) for k in range(width)]
         if part.kind is complex:

@@ -17,6 +17,7 @@ from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import DECLINED, Listed, LoopContext, loop_rule
 from llgrad.frontend.loops.flow import DeadEnd
 from llgrad.frontend.loops.forms import Form, Structure
+from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.indexing import position, sliced
 from llgrad.frontend.loops.iteration import Indexed
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
@@ -125,6 +126,8 @@ def _leaves(t: LoopContext, value: Any, path: Any = ()) -> dict[Any, Any]:
     """As `forms.leaves_of`, but an array is one leaf."""
     if is_ndarray(value):
         return {path: t.array(value)}
+    if type(value) is FrontArray:
+        return {path: Structure(FrontArray, value.species), (*path, 0): t.array(value.array)}
     if type(value) is not tuple:
         return forms.leaves_of(t, value, path)
     leaves = {path: Structure(tuple, len(value))}
@@ -355,7 +358,7 @@ def _as_array(t: LoopContext, items: Any = None, /, *args: Any, **keywords: Any)
     is_flat = bool(parts) and all(len(path) <= 1 for path in parts)
     if args[1:] or keywords or type(dtype) is int or not is_flat:
         raise Limit("an array of this list")
-    columns = [_column(t, items, parts[path], fields[path]) for path in fields]
+    columns = [column(t, items, parts[path], fields[path]) for path in fields]
     is_like_empty = len(parts) == len(columns[0].shape) == 1  # which has one axis, of float64
     if not is_like_empty or (dtype is None and columns[0].dtype != FLOAT64):
         t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
@@ -363,7 +366,7 @@ def _as_array(t: LoopContext, items: Any = None, /, *args: Any, **keywords: Any)
     return array if dtype is None else t.call(np.array, (array, dtype))
 
 
-def _column(t: LoopContext, items: List, part: Any, fields: list[tuple[int, DType]]) -> NdArray:
+def column(t: LoopContext, items: List, part: Any, fields: list[tuple[int, DType]]) -> NdArray:
     """One field of each item, in the dtype that NumPy would give them together."""
     if type(part) is Structure:
         rows = _rows(t, items, *fields[0], part.details[1])

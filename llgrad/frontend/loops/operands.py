@@ -11,6 +11,7 @@ from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.loops import integers, scalars
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
+from llgrad.frontend.loops.front_values import inner
 from llgrad.frontend.loops.values import Limit, NdArray, Scalar
 from llgrad.ir.dtype import FLOAT32, INT64, DType
 from llgrad.ir.graph import toposort
@@ -160,9 +161,9 @@ def _is_reused(t: LoopContext, array: NdArray) -> bool:
     """Whether a pending array would be expensive to compute again, and will be needed again."""
     assert array.node is not None
     frames = t.machine.frames
-    uses = sum(value is array for frame in frames for value in frame.stack)
+    uses = sum(inner(value) is array for frame in frames for value in frame.stack)
     for frame in frames:
-        slots = [slot for slot, value in enumerate(frame.slots) if value is array]
+        slots = [slot for slot, value in enumerate(frame.slots) if inner(value) is array]
         uses += sum(frame.code.is_live(slot, frame.at) for slot in slots)
     return uses > 1 and is_expensive(array.node)
 
@@ -176,12 +177,15 @@ class LoopRecorder(Recorder):
     """The graphs that it sees are single array statements. Only a constant one can be read."""
 
     extent: Callable[[Index], Any]
+    inspect: Callable[[UOp], None] | None = None  # sees each graph
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, [])
         self.caller = _NoCaller(self.program, [], self.extents)
 
     def admit(self, value: UOp) -> UOp:
+        if self.inspect:
+            self.inspect(value)
         return value
 
     def number(self, size: Index) -> int:

@@ -16,9 +16,10 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.compile import Compiled, guard_modes
 from llgrad.frontend.graph.arrays import COPIED_BYTES
 from llgrad.frontend.graph.spans import Memory
-from llgrad.frontend.loops import integers, list_results
+from llgrad.frontend.loops import front_replay, integers, list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import complex_of
+from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.values import FRESH, Complex, Either, List, Mixed, NdArray, Scalar
 from llgrad.frontend.replay import BadIndex, Replay, Script, WrongGuess
 from llgrad.frontend.report import Finding
@@ -87,7 +88,8 @@ class RoutineReplay(Replay):
                 drawing.undo()
             if not isinstance(error, Abandoned):
                 raise
-            raise (WrongGuess() if error.args[0] in self.bets else BadIndex(*error.args)) from None
+            is_bet = not self.bets.isdisjoint(error.args)
+            raise (WrongGuess() if is_bet else BadIndex(*error.args)) from None
         return [results.outputs, Results(results.memory, arrays, {})]
 
 
@@ -172,6 +174,8 @@ class LoopRebuilder(Rebuilder):
             return source.let("".join(cases) + "None")
         if kind is Either:
             return source.let(f"{self.name(tuple(value.options))}[{self.output(value.tag)}]")
+        if kind is FrontArray and id(value) not in t.heap.twins:
+            return front_replay.rebuilt(t, self, value)
         if kind is Complex:
             return source.let(source.call(complex_of, self.name(value.real), self.name(value.imag)))
         if kind is List:
@@ -227,9 +231,11 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     guard_modes(t, settings)
     last = max([at + 1 for at, x in enumerate(routine.body) if _may_fail([x])], default=0)
     is_late = t.heap.log or not all(x.is_locked for x in t.streams.values())
-    saved = written if is_late else _written(routine.body[:last], inputs.blocks)
+    early = routine.body if is_late else routine.body[:last]
+    saved = _written(early, inputs.blocks)
     seconds = _plain_seconds(routine.body, STATEMENT_SECONDS)
     names = [t.heap.path(array).name for array in inputs.arrays]
+    compiled = front_replay.link(t, routine, *[partial(_written, x) for x in (routine.body, early)])
     script = Script(
         t.source,
         t.source.lines,
@@ -241,17 +247,17 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
         list(rebuilder.found),
         list(rebuilder.names),
     )
-    compiled, streams = device.link_routine(routine), enumerate(t.streams.values(), len(names))
+    streams = enumerate(t.streams.values(), len(names))
     copying = BYTE_SECONDS * sum(inputs.arrays[at].nbytes for at in saved)
     replay = RoutineReplay(
         script, device, [], [], [], None, None, None,
         is_atomic=True,
         kernels=1,
         plain_seconds=seconds,
-        has_tensors=False,
+        has_tensors=bool(t.fronts.device),
         takes_ints=t.tape.takes_ints,
         takes_shapes=inputs.has_sizes,
-        is_trusted=copying < seconds / 4 and not t.prefers_graph,
+        is_trusted=bool(t.fronts.device) or (copying < seconds / 4 and not t.prefers_graph),
         loops=tuple(compiled.loops),
         routine=compiled,
         saved=saved,

@@ -17,7 +17,7 @@ from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.values import Limit, Value
-from llgrad.frontend.tracer.heap import Heap, container_base, slot_value
+from llgrad.frontend.tracer.heap import Heap, Path, container_base, slot_value
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom
 from llgrad.frontend.tracer.rebuild import slots_of
@@ -47,6 +47,9 @@ class LoopHeap(Heap):
                 raise Limit("a loop or a branch gives an object a new attribute or key")
             self.written[place] = holder, method, key, named, first
         super().write(holder, method, key, value, *named)
+
+    def _read_front(self, path: Path) -> Any:
+        return self.add_twin(path, self._t.fronts.read(path))
 
     def _present(self, holder: Any, key: Any) -> Any:
         if isinstance(holder, dict | type):

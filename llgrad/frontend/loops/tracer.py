@@ -16,6 +16,7 @@ from llgrad.frontend.loops import (
     arrays,
     calls,
     complexes,  # noqa: F401  (it registers its rules)
+    front_calls,
     indexing,  # noqa: F401  (it registers its rules)
     lists,
     numpy_random,  # noqa: F401  (it registers its rules)
@@ -90,6 +91,8 @@ class LoopTracer(LoopContext):
     def _own(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if self.additions and (is_numpys(function) or any(function is x for x in _READERS)):
             args = [lists.as_read(self, x) for x in args]
+        if (result := front_calls.call(self, function, args, keywords)) is not DECLINED:
+            return result
         for known in LOOP_RULES.get(id(function), ()):
             result = known(self, *args, **keywords) if takes(known, args, keywords) else DECLINED
             if result is not DECLINED:

@@ -141,7 +141,8 @@ def dtype_of(kind: type) -> DType:
 
 def settled(kind: type, node: UOp) -> Any:
     """A number, as a real one if it is a constant."""
-    return kind(node.arg) if node.op is Op.CONST else Scalar(kind, node)
+    is_known = node.op is Op.CONST and not issubclass(kind, Array)
+    return kind(node.arg) if is_known else Scalar(kind, node)
 
 
 def is_real(value: Any) -> bool:

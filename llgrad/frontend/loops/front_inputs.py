@@ -1,0 +1,113 @@
+"""The Tensors and Arrays that a routine takes from its guard, and the work left to graphs."""
+
+from typing import Any
+
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.frontend.loops.front_values import FrontArray, Species, marks_of, scalar_kind
+from llgrad.frontend.loops.values import NdArray, Scalar
+from llgrad.frontend.stops import GiveUp
+from llgrad.frontend.tracer.heap import Path
+from llgrad.ir.dtype import POINTER
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import high
+from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import TRACKED, UOp
+from llgrad.lower.control.arrays import MAX_SORTED, graph_sources
+from llgrad.lower.control.builder import GREATEST
+from llgrad.lower.control.facts import usual
+from llgrad.lower.control.memory import Block, Layout, row_major, whole
+from llgrad.numpy.base import SCALAR, WRITABLE, Array
+from llgrad.numpy.operands import DTYPES
+from llgrad.tensor import Tensor
+from llgrad.tensor import view as views
+
+# With more terms than these, a graph's kernel is faster: for a product that uses its operands
+# several times or a reduction on a GPU, and for any product.
+MANY_TERMS, MOST_TERMS = 1 << 15, 1 << 18
+NEEDS_GRADIENT = "it uses a tensor that needs a gradient"
+
+
+def _describe(front: Any) -> tuple[Any, int]:
+    """What a trace depends on, apart from the cell, and then the place of the first element."""
+    view, role = front._view, getattr(front, "_role", WRITABLE)
+    if view is None:
+        return (role, marks_of(front), None), 0
+    offset, strides = views.layout(view) or (0, None)
+    return (role, marks_of(front), (view.shape, strides, views.is_detached(view))), offset
+
+
+class FrontInputs:
+    def __init__(self, t: Any) -> None:
+        """`t` is the LoopContext."""
+        self._t = t
+        self.device: Device | None = None  # of all its Tensors and Arrays, if it has any
+        self.fronts: list[FrontArray] = []
+        self.blocks: dict[Cell, Block] = {}
+        self.results: list[Block] = []  # of those that outlive the routine
+
+    def place(self, device: Device) -> Device:
+        """Note that a Tensor or an Array is on a device."""
+        if self.device not in (None, device) or not device.has_routines:
+            raise GiveUp(f"it uses tensors on {device.name}")
+        self.device, self._t.uses_settings = device, True
+        self._t.recorder.inspect = self._inspect
+        return device
+
+    def read(self, path: Path) -> FrontArray | Scalar:
+        with self._t.recorder.paused():
+            return self._read(path)
+
+    def _read(self, path: Path) -> FrontArray | Scalar:
+        t, (name, key, front) = self._t, path
+        if type(front) not in (Tensor, Array) or getattr(front, "__dict__", None):
+            raise GiveUp("it uses a subclass of Tensor or Array, or one with attributes")
+        cell, source, heap = front._cell, t.source, t.heap
+        if cell.value.flags & TRACKED:
+            raise GiveUp(NEEDS_GRADIENT)
+        (role, marks, shown), offset = described = _describe(front)
+        if front.dtype not in DTYPES or (shown and (shown[1] is None or shown[2])):
+            raise GiveUp("it uses a bfloat16 tensor, or a view that is detached or has no strides")
+        description, start = source.unpack(source.call(_describe, name), 2)
+        source.refuse_if(f"{description} != {source.constant(described[0])}")
+        if type(front) is Tensor:
+            source.refuse_if(f"{name}.__dict__")
+        own = heap.fetch(f"{name}._cell", cell)
+        source.refuse_if(f"{own} is not {heap.cells.setdefault(cell, own)}")
+        source.refuse_if(f"{(value := source.let(f'{own}.value'))}.flags & {TRACKED}")
+        source.require_is(f"{value}.dtype", front.dtype)
+        source.require_is(f"type({own})", type(cell))
+        source.require_is(f"{own}.device", device := self.place(cell.device))
+        if role is SCALAR:
+            number = t.inputs.word(source.let(f"{name}.item()"), front.item(), front.dtype)
+            return Scalar(scalar_kind(front.dtype, device), number)
+        if cell not in self.blocks:
+            self.blocks[cell] = t.builder.block(t.inputs.word(own, cell, POINTER))
+        if shown is None:  # on a GPU, `_inspect` needs to know the sizes
+            least = 2 if device.name == Device.CPU else GREATEST
+            shape = t.inputs.sizes(f"{value}.shape", front.shape, (key, "shape"), least)
+            layout = Layout(self.blocks[cell], front.dtype, 0, row_major(shape))
+        else:
+            (first,) = t.inputs.sizes(f"({start},)", (offset,), (key, "offset"), 0)
+            shape, layout = front.shape, Layout(self.blocks[cell], front.dtype, first, shown[1])
+        is_writable = role is WRITABLE and not views.overlaps(front._layout())
+        array = NdArray(whole(layout, shape), is_writable=is_writable, identity=len(self.fronts))
+        self.fronts.append(FrontArray(array, Species(type(front), device, marks)))
+        return self.fronts[-1]
+
+    def _inspect(self, root: UOp) -> None:
+        """A network is faster as a graph, even one that is cut at each turn of a loop."""
+        t = self._t
+        is_on_gpu = self.device is not Device[Device.CPU] and bool(t.open_loops)
+        for node in toposort(root, sources=graph_sources):
+            if node.op is Op.COMPOSITE or (node.shape and node.dtype not in DTYPES):
+                raise GiveUp("it uses attention or bfloat16")
+            if node.op is Op.SORT and high(node.shape[-1]) > MAX_SORTED:
+                raise GiveUp("it sorts a tensor that may be long")
+            if node.op is Op.REDUCE and not t.recorder.options.needs_routine:
+                terms, *sizes = [usual(numel(x.shape)) for x in (node.src[0], *node.src[0].src)]
+                is_product = node.src[0].op is Op.MUL and usual(numel(node.shape)) > 1
+                is_slow = is_on_gpu or (is_product and terms > 2 * max(sizes))
+                if (is_slow and terms > MANY_TERMS) or (is_product and terms > MOST_TERMS):
+                    raise GiveUp("it has a large product or reduction of tensors")
