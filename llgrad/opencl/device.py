@@ -13,7 +13,16 @@ from numpy.typing import NDArray
 from llgrad.engine.builders import builders
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.compiler import RefusedError
-from llgrad.engine.device import Call, Device, Renderer, Require, Roofline, Runner, Timer
+from llgrad.engine.device import (
+    Call,
+    CompiledRoutine,
+    Device,
+    Renderer,
+    Require,
+    Roofline,
+    Runner,
+    Timer,
+)
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
@@ -84,6 +93,7 @@ class OpenCl(Device):
     """All work goes to one queue, in order. So a freed block can be reused without waiting."""
 
     renderer: OpenClRenderer
+    has_routines = True
 
     def __init__(self, name: str, hardware: Any) -> None:
         import pyopencl as cl
@@ -113,6 +123,11 @@ class OpenCl(Device):
         self._load_together([step.program for step in steps if isinstance(step, Call)])
         with self._queue:
             return Linked(self._queue, steps, blocks, self._load).run
+
+    def link_routine(self, routine: Any) -> CompiledRoutine:
+        from llgrad.opencl.routines import DeviceRoutine  # most programs never need it
+
+        return DeviceRoutine(routine, self, self._queue)
 
     def synchronize(self) -> None:
         with self._queue as queue:

@@ -12,7 +12,7 @@ from llgrad.lower.machine import BARE, TargetFeatures
 from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import has_tensor_cores
 
-__all__ = ["finish"]
+__all__ = ["finish", "finish_values"]
 
 ABILITIES = TargetFeatures(
     has_fma=True,
@@ -70,6 +70,12 @@ def sigmoid_without_division(x: UOp) -> UOp:
 
 _RULES = Rules(legalization, missing_built_ins)
 _PTX_RULES = Rules(ptx, _RULES)
+
+
+def finish_values(values: list[UOp], target: Target) -> dict[UOp, UOp]:
+    """As `finish`, for scalars that are in no program."""
+    features = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
+    return _RULES.rewrite_all(values, features)
 
 
 def finish(program: UOp, target: Target) -> UOp:

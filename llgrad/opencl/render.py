@@ -24,7 +24,7 @@ from llgrad.opencl import syntax
 from llgrad.opencl.hopper import HIDDEN, SWIZZLE_BYTES
 from llgrad.opencl.syntax import literal, memory_type, value_type
 
-__all__ = ["parameter_slots", "render"]
+__all__ = ["FunctionText", "parameter_slots", "preamble", "render"]
 
 Lanes: TypeAlias = list[str]  # a name or a constant for each lane
 
@@ -32,14 +32,18 @@ Lanes: TypeAlias = list[str]  # a name or a constant for each lane
 def render(program: UOp) -> str:
     tables = {node: f"table{at}" for at, node in enumerate(find(Op.TABLE, toposort(program)))}
     code = "\n".join(_phase(number, phase, tables) for number, phase in enumerate(program.src))
-    lines = ["#pragma OPENCL FP_CONTRACT OFF"]
-    if "double" in code:
-        lines.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
-    lines += [text for name, text in syntax.HELPERS.items() if name in code]
+    lines = preamble(code)
     for node, name in tables.items():
         values = ", ".join(literal(value, node.dtype) for value in node.arg)
         lines.append(f"constant {memory_type(node.dtype)} {name}[] = {{{values}}};")
     return "\n".join([*lines, "", code])
+
+
+def preamble(code: str) -> list[str]:
+    lines = ["#pragma OPENCL FP_CONTRACT OFF"]
+    if "double" in code:
+        lines.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
+    return lines + [text for name, text in syntax.HELPERS.items() if name in code]
 
 
 def parameter_slots(source: str) -> list[list[int]]:
@@ -50,7 +54,7 @@ def parameter_slots(source: str) -> list[list[int]]:
 
 def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
     is_hopper = any(HIDDEN in node.arg.text for node in find(Op.INSTRUCTION, toposort(phase)))
-    function = _Function(tables, SWIZZLE_BYTES if is_hopper else ALIGNMENT)
+    function = FunctionText(tables, SWIZZLE_BYTES if is_hopper else ALIGNMENT)
     function.steps(linearize(phase))
     parameters = [
         f"global {memory_type(node.dtype)}* p{slot}" if node.op is Op.PARAM else f"ulong p{slot}"
@@ -63,7 +67,7 @@ def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
     return "\n".join([*head, *function.lines, "}", ""])
 
 
-class _Function:
+class FunctionText:
     def __init__(self, tables: dict[UOp, str], most_alignment: int) -> None:
         self.most_alignment = most_alignment  # of local memory, where it divides an area's size
         self.names: dict[UOp, Lanes] = {node: [name] for node, name in tables.items()}
@@ -78,7 +82,7 @@ class _Function:
             if isinstance(step, Nest):
                 _NESTS[step.node.op](self, step)
             else:
-                self.names[step] = _PRINTERS.get(step.op, _Function.elementwise)(self, step)
+                self.names[step] = _PRINTERS.get(step.op, FunctionText.elementwise)(self, step)
                 if is_integer(step.dtype) and not step.shape:
                     self.multiples[step] = self.multiple(step)
 
@@ -300,8 +304,8 @@ def _moved_type(dtype: DType, lanes: int) -> str:
 
 
 _ALWAYS = literal(TRUE.arg, BOOL)
-_NESTS = {Op.FOR: _Function.loop, Op.IF: _Function.conditional, Op.RARE: _Function.branch}
-_PRINTERS: dict[Op, Callable[[_Function, UOp], Lanes]] = {
+_NESTS = {Op.FOR: FunctionText.loop, Op.IF: FunctionText.conditional, Op.RARE: FunctionText.branch}
+_PRINTERS: dict[Op, Callable[[FunctionText, UOp], Lanes]] = {
     Op.CONST: lambda _, node: [literal(node.arg, node.dtype)],
     Op.LANES: lambda _, node: [literal(value, node.dtype) for value in node.arg],
     Op.PARAM: lambda _, node: [f"p{node.arg.slot}"],
@@ -310,15 +314,15 @@ _PRINTERS: dict[Op, Callable[[_Function, UOp], Lanes]] = {
     Op.RESULT: lambda f, node: f.names[node.src[0].src[4 + node.arg]],
     Op.BARRIER: lambda f, _: f.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"),
     Op.PREFETCH: lambda *_: [],  # other work-items hide the wait
-    Op.COORDINATE: _Function.coordinate,
-    Op.VAR: _Function.scalar_argument,
-    Op.SIZE: _Function.scalar_argument,
-    Op.SCRATCH: _Function.scratch,
-    Op.CAST: _Function.cast,
-    Op.BITCAST: _Function.bitcast,
-    Op.SHUFFLE: _Function.shuffle,
-    Op.INSTRUCTION: _Function.instruction,
-    Op.ADDRESS: _Function.address,
-    Op.LOAD: _Function.load,
-    Op.STORE: _Function.store,
+    Op.COORDINATE: FunctionText.coordinate,
+    Op.VAR: FunctionText.scalar_argument,
+    Op.SIZE: FunctionText.scalar_argument,
+    Op.SCRATCH: FunctionText.scratch,
+    Op.CAST: FunctionText.cast,
+    Op.BITCAST: FunctionText.bitcast,
+    Op.SHUFFLE: FunctionText.shuffle,
+    Op.INSTRUCTION: FunctionText.instruction,
+    Op.ADDRESS: FunctionText.address,
+    Op.LOAD: FunctionText.load,
+    Op.STORE: FunctionText.store,
 }

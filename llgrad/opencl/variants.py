@@ -19,6 +19,10 @@ TUNING = {
     "llgrad.opencl.layout.LONGEST_SUM": (8, 64),
     "llgrad.opencl.plain.SUM_BLOCK": (2, 16),
     "llgrad.opencl.attention.FEWEST_QUERIES": (2,),
+    "llgrad.lower.control.offload.LEAST_WORK": (1,),
+    "llgrad.lower.control.offload.FEW_ITEMS": (1,),
+    "llgrad.opencl.routines.SMALL_BYTES": (0,),
+    "llgrad.opencl.routines.LAUNCH_ITEMS": (5,),
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from llgrad.ir.dtype import BOOL, POINTER
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, as_index
+from llgrad.ir.index import as_index
 from llgrad.ir.ops import TRANSCENDENTAL, Op, Size
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
@@ -14,7 +14,7 @@ from llgrad.llvm.passes import features_of
 from llgrad.llvm.render import FunctionWriter, ModuleParts
 from llgrad.llvm.syntax import memory_type, value_type
 from llgrad.llvm.target import CPUTarget
-from llgrad.lower.control.vectorize import arithmetic
+from llgrad.lower.control.vectorize import without_indices
 from llgrad.lower.legalize import legalization
 from llgrad.lower.linearize import Nest, Steps
 from llgrad.lower.machine import BARE, TargetFeatures
@@ -34,15 +34,7 @@ _RULES = Rules(legalization, _in_lanes)
 
 def legalized(roots: list[UOp], target: CPUTarget) -> dict[UOp, UOp]:
     """What each value becomes, in the operations that the target has."""
-    plain: dict[UOp, UOp] = {}
-    for node in toposort(*roots):
-        sources = [plain[source] for source in node.src]
-        if isinstance(node, Index):
-            plain[node] = arithmetic(node, sources)
-        elif node.op is Op.NONNEGATIVE:
-            plain[node] = sources[0] >= 0
-        else:
-            plain[node] = node.replace(tuple(sources))
+    plain = without_indices(roots)
     legal = _RULES.rewrite_all([plain[root] for root in roots], features_of(target))
     return {root: legal[plain[root]] for root in roots}
 

@@ -55,6 +55,20 @@ def arithmetic(index: Index, sources: list[UOp]) -> UOp:
     return reduce(UOp.__add__, parts) if parts else const(0, INT64)
 
 
+def without_indices(roots: list[UOp]) -> dict[UOp, UOp]:
+    """What each value becomes, once its indices are ordinary arithmetic."""
+    found: dict[UOp, UOp] = {}
+    for node in toposort(*roots):
+        sources = [found[source] for source in node.src]
+        if isinstance(node, Index):
+            found[node] = arithmetic(node, sources)
+        elif node.op is Op.NONNEGATIVE:
+            found[node] = sources[0] >= 0
+        else:
+            found[node] = node.replace(tuple(sources))
+    return found
+
+
 def any_lane(mask: UOp) -> UOp:
     return UOp(Op.FOLD, BOOL, (mask,), Op.MAX) if mask.shape else mask
 
