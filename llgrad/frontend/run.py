@@ -41,6 +41,7 @@ from llgrad.tensor.front import Front
 MAX_TRACES = 32
 # What a call may lose before it is handed back to CPython, and the price of each part, in seconds.
 ALLOWANCE, TRACE, REPLAY, STEP = 0.05, 3e-3, 6e-5, 1.5e-6
+SIZED_REPLAY = 2e-4  # of a graph with run-time extents, whose results and buffers are worked out
 
 _METHODS = (MethodType, BuiltinFunctionType)
 
@@ -135,7 +136,8 @@ class Run:
         except WrongGuess:
             self._options.may_guess, self._stretches[site] = False, []
             raise GiveUp("a value that it reads from an array has changed") from None
-        self._loss = max(self._loss + REPLAY - replay.plain_seconds, -ALLOWANCE)
+        price = SIZED_REPLAY if replay.usage else REPLAY
+        self._loss = max(self._loss + price - replay.plain_seconds, -ALLOWANCE)
         return result
 
     def _is_losing(self) -> bool:

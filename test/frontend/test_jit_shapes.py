@@ -1,5 +1,7 @@
 """Extents that keep changing are run-time sizes, and results are the plain function's."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -99,6 +101,7 @@ ON_ARRAYS = {
 }
 ON_TENSORS = {
     "view": lambda x: x.T[1:],
+    "draws": lambda x: (x + (Tensor.rand(*x.shape) >= 0)).reshape(math.prod(x.shape)),
     "write": scaled,
     "attention": lambda x: x[None].scaled_dot_product_attention(x[None], x[None], is_causal=True),
     "convolution": lambda x: x.T[None].conv1d(FILTER).max(2),
@@ -191,6 +194,25 @@ def test_a_length_beyond_its_class():
 
     assert_same(f := jit(body), body, lambda n: [numbers(n)], [*FIRST, 128, 129, 10**5, 50_000, 7])
     assert f.report().traces == 5
+
+
+def test_an_int_in_numpy_code_is_a_run_time_size():
+    def body(x, k):
+        x[k] = k
+        return x[:k].sum(0), x[k:] * 2
+
+    def make(k):
+        return [numbers(70, 6), k]
+
+    assert_replayed(body, make)
+    assert_same(jit(body), body, make, [*FIRST, -1, -70, -71, 69, 70, 2**70])
+
+
+def test_an_int_whose_slice_meets_a_fixed_shape():
+    def body(x, y, k):
+        return x[:k] + y[:4]
+
+    assert_same(jit(body, strict=True), body, lambda k: [numbers(9), numbers(9), k], [1, -8, 4, -5])
 
 
 def test_state_that_grows():

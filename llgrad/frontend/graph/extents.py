@@ -3,13 +3,13 @@
 A function's first shapes are traced exactly. Once some input's shape keeps changing, each extent
 that has changed is a SIZE, which the guard holds to a class of sizes. Extents that are equal, or
 that have changed by the same amount, share one. If a trace turns out to need their values, it is
-made again with exact shapes.
+made again with exact shapes. An int that NumPy code uses is treated alike, from its third value on.
 """
 
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llgrad.engine.specialization import VARIANTS
 from llgrad.frontend.graph.sizes import LONG_AXIS, SizeTape
@@ -48,6 +48,13 @@ class ShapeLog:
     calls_repeat: bool = False  # whether any call came between the latest two that were traced
     keeps_changing: bool = False
 
+    def input(self, key: Hashable, rank: int) -> _Input:
+        if key not in self.inputs:
+            if len(self.inputs) > MAX_INPUTS:
+                self.inputs.clear()
+            self.inputs[key] = _Input([_Axis() for _ in range(rank)], set())
+        return self.inputs[key]
+
 
 def _are_close(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     """Natural lengths come near earlier ones. Layers and benchmarks double theirs."""
@@ -71,15 +78,17 @@ class Extents:
         self._exact: set[Hashable] = set()
         self._sized: set[Hashable] = set()
         self._symbols: list[_Symbol] = []
+        self._ints: dict[int, _Axis] = {}  # those that keep changing, by place
+        self._followers: dict[int, list[_Axis]] = {}  # of each extent, or int that NumPy has had
         self._is_unusual = False  # whether this call fails for a reason that others needn't have
 
     @property
     def places(self) -> list[int]:
-        """Those of the run-time extents, on the tape."""
-        return [symbol.place for symbol in self._symbols]
+        """Those of the run-time extents and ints, on the tape."""
+        return list(self._followers)
 
     def __bool__(self) -> bool:
-        return bool(self._symbols)
+        return bool(self._followers)
 
     def __contains__(self, given: Hashable) -> bool:
         """Whether an input has a run-time extent. Its shape is then guarded already."""
@@ -89,10 +98,7 @@ class Extents:
         """An input has been read by a path. `expression` gives its shape, in the guard."""
         if (log := self._log) is None:
             return
-        if (known := log.inputs.get((key, len(shape)))) is None:
-            if len(log.inputs) > MAX_INPUTS:
-                log.inputs.clear()
-            known = log.inputs[key, len(shape)] = _Input([_Axis() for _ in shape], set())
+        known = log.input((key, len(shape)), len(shape))
         for axis, extent in zip(known.axes, shape):
             if extent > 1:
                 axis.first, axis.largest = axis.first or extent, max(axis.largest, extent)
@@ -104,6 +110,21 @@ class Extents:
                 log.keeps_changing = True
                 raise Restart
             known.shapes.add(shape)
+
+    def note_int(self, key: Hashable, value: int, place: int | None) -> None:
+        """An int has been read by a path. It has a `place` once it has changed."""
+        if self._log is not None:
+            (axis,), values = self._log.input((key, int), 1)
+            if len(values) <= VARIANTS:
+                values.add((value,))
+            if place is not None and len(values) > VARIANTS and axis.tries > 0:
+                self._ints[place] = axis
+
+    def admits(self, number: Any) -> bool:
+        """Whether NumPy's operations get an int's proxy. If not, they get its value."""
+        places = self._tape.origins([number._place])
+        self._followers |= {at: [self._ints[at]] for at in places if at in self._ints}
+        return not places.isdisjoint(self._followers)
 
     def keep_exact(self, given: Hashable) -> None:
         """An input is seen through a view, or has gaps."""
@@ -146,6 +167,7 @@ class Extents:
         top = max(min(top * headroom, LONG_AXIS), 2 * top)
         least = 2 if top <= LONG_AXIS else min(top // LONG_CLASS, extent)
         self._symbols.append(_Symbol(size := tape.input_extent(place, least, top), place, [axis]))
+        self._followers[place] = self._symbols[-1].axes
         return size
 
     def require_several(self, shape: Shape) -> None:
@@ -157,14 +179,14 @@ class Extents:
 
     def drop_pinned(self) -> bool:
         """Fix the extents whose values Python has needed. Gives whether there were any."""
-        pinned = self._tape.origins(self._tape.pinned) if self._symbols else set()
-        needed = [axis for x in self._symbols if x.place in pinned for axis in x.axes]
+        pinned = self._tape.origins(self._tape.pinned) if self._followers else set()
+        needed = [axis for place in pinned for axis in self._followers.get(place, ())]
         for axis in needed:
             axis.tries = 0
         return bool(needed)
 
     def drop_all(self) -> None:
         """The function gets further with exact shapes."""
-        for symbol in () if self._is_unusual else self._symbols:
-            for axis in symbol.axes:
+        for axes in () if self._is_unusual else self._followers.values():
+            for axis in axes:
                 axis.tries -= 1

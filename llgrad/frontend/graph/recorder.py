@@ -242,6 +242,11 @@ class Recorder:
             raise Break(self.reading, reads)
         self.obstacle = self.obstacle or self.reading
 
+    def admits_int(self, number: Any) -> bool:
+        """Whether NumPy's operations may take an int as a run-time size."""
+        is_able = self.program.device.renderer.plans_run_time_extents(())
+        return is_able and self.extents.admits(number)
+
     def refuse_sizes(self) -> NoReturn:
         """Start again with fewer run-time sizes: first without those of the inputs' shapes."""
         if self.extents:

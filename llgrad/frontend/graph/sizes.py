@@ -61,7 +61,7 @@ class SizeTape(Tape):
         self._places: dict[Any, int] = {}  # by form, or by operation and the operands' forms
         self._extents: dict[Index, Index] = {}  # the SIZE for each form that extents are made of
         self._bounded: dict[tuple[int, int, int], Index] = {}
-        self._of_inputs: set[int] = set()  # the places of the inputs' own extents
+        self._of_inputs = False  # whether some of the sizes are the extents of inputs
 
     @property
     def takes_ints(self) -> bool:
@@ -116,10 +116,6 @@ class SizeTape(Tape):
                 waiting += self.steps[place][1] if place in self.steps else ()
         return found
 
-    def follows_shapes(self, number: Any) -> bool:
-        """Whether an int was computed from an input's run-time extent."""
-        return not self._of_inputs.isdisjoint(self.origins([number._place]))
-
     def for_replay(self, numbers: Iterable[Any]) -> "Passed":
         """`numbers` are ints and their proxies."""
         given = list(numbers)
@@ -127,7 +123,7 @@ class SizeTape(Tape):
         return Passed(tuple([x._value if is_number(x) else x for x in given]), moving)
 
     def input_extent(self, place: int, least: int, greatest: int) -> Index:
-        self._of_inputs.add(place)
+        self._of_inputs = True
         return self._extents.setdefault(self._forms[place], self.bounded(place, least, greatest))
 
     def bounded(self, place: int, least: int, greatest: int) -> Index:

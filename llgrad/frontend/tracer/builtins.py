@@ -16,6 +16,7 @@ import numpy as np
 
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
+from llgrad.frontend.graph.sizes import Int
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, Raised
@@ -59,7 +60,8 @@ def _fold(builtin: Callable[..., Any], combine: Any) -> Callable[..., Any]:
     def fold(t: Context, iterable: Any, /, start: Any = int(combine is operator.mul)) -> Any:
         numbers, items = [start], items_of(t, iterable)
         for item in items:
-            if not (is_scalar(item) and is_scalar(start)):
+            is_size = combine is operator.mul and type(item) is Int  # whose form is to be kept
+            if is_size or not (is_scalar(item) and is_scalar(start)):
                 total = pure(t, of_numbers, numbers) if numbers[1:] else start
                 total = t.call(combine, (total, item))
                 for item in items:

@@ -115,7 +115,12 @@ class Heap:
         is_float = kind in FLOATS
         if (is_float and varies) or ((is_float or kind is int) and self.varies(key, value)):
             source.require_is(f"type({name})", kind)
-            return self.tape.input(name, value)
+            proxy = self.tape.input(name, value)
+            if kind is int:
+                self._recorder.extents.note_int(key, value, proxy._place)
+            return proxy
+        if kind is int:
+            self._recorder.extents.note_int(key, value, None)
         if is_atom(value) and not (kind is tuple and _may_vary(value)):
             source.require_same(name, value)
             self.atoms[id(value)].append(name)

@@ -153,7 +153,7 @@ class _Operands:
             self.arrays.append(array)
             self.has_own_arrays |= not self._t.is_proxy(array)
             return array
-        if is_number(value) and (type(value) is not Int or self._t.tape.follows_shapes(value)):
+        if is_number(value) and (type(value) is not Int or self._t.recorder.admits_int(value)):
             self.has_numbers = True
             return value
         return self._t.concrete(value)

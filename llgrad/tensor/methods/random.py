@@ -8,7 +8,7 @@ from typing import Any, Self
 from llgrad.ir.dtype import FLOAT32, INT64
 from llgrad.ir.uop import UOp
 from llgrad.ops import random
-from llgrad.ops.axes import integers
+from llgrad.ops.axes import extents, integers
 from llgrad.tensor.base import DeviceLike, DTypeLike, TensorBase, device_of, dtype_of
 from llgrad.tensor.generator import draw, reseed
 from llgrad.tensor.modes import needing_mode
@@ -47,7 +47,7 @@ class Random(TensorBase):
         requires_grad: bool | None = None,
     ) -> Self:
         """From `low` up to but not including `high`."""
-        arguments = integers(shape), FLOAT32 if dtype is None else dtype_of(dtype)
+        arguments = extents(shape), FLOAT32 if dtype is None else dtype_of(dtype)
         node = draw(device_of(device), lambda s: random.uniform(s, *arguments, low, high))
         return cls._create(node, device, requires_grad)
 
@@ -62,7 +62,7 @@ class Random(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
-        arguments = integers(shape), FLOAT32 if dtype is None else dtype_of(dtype)
+        arguments = extents(shape), FLOAT32 if dtype is None else dtype_of(dtype)
         node = draw(device_of(device), lambda s: random.normal(s, *arguments, mean, std))
         return cls._create(node, device, requires_grad)
 
@@ -108,7 +108,7 @@ class Random(TensorBase):
         if len(shape) > 1 and isinstance(shape[-1], tuple | list):
             raise TypeError("randint takes a shape, and then bounds by name: low=..., high=...")
         kind, (start, stop) = INT64 if dtype is None else dtype_of(dtype), integers((low, high))
-        sizes = integers(shape)
+        sizes = extents(shape)
         node = draw(device_of(device), lambda s: random.integers(s, sizes, kind, start, stop))
         return cls._create(node, device)
 
