@@ -72,8 +72,8 @@ def under_test(name: str | None, plan: int) -> Iterator[Device]:
         device.renderer = _checked(device.renderer, plan)
         # No cache's key covers the tuning constants.
         stack.enter_context(mock.patch.object(disk_cache, "MAX_BYTES", 0))
-        names = dict.fromkeys([settings.device, real.name], device)
-        stack.enter_context(mock.patch.dict(registry._opened, names))
+        stack.enter_context(mock.patch.dict(vars(settings), device=real.name))
+        stack.enter_context(mock.patch.dict(registry._opened, {real.name: device}))
         stack.callback(clear_caches)
         stack.callback(generator.forget, device)
         clear_caches()

@@ -41,7 +41,7 @@ def convergence(a):
 def recurrence_in_place(x):
     for i in range(1, len(x)):
         x[i] += 0.5 * x[i - 1]
-    return x, x[3:9:2]
+    return x, x[3:9:2], x[:0] * 2
 
 
 @program(floats(20))

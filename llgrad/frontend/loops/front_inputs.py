@@ -99,7 +99,7 @@ class FrontInputs:
     def _inspect(self, root: UOp) -> None:
         """A network is faster as a graph, even one that is cut at each turn of a loop."""
         t = self._t
-        is_on_gpu = self.device is not Device[Device.CPU] and bool(t.open_loops)
+        is_on_gpu = self.device and self.device.name != Device.CPU and t.open_loops
         for node in toposort(root, sources=graph_sources):
             if node.op is Op.COMPOSITE or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")

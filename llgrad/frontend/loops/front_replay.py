@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from sys import getrefcount
 from typing import Any
 
+import numpy as np
+
 from llgrad.engine.buffer import Buffer, buffer_node, upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Abandoned, CompiledRoutine, Device, RoutineResults
@@ -59,7 +61,7 @@ def _front(
         return given[identity] if identity >= 0 else made[pointer]
     is_dense = not offset and strides == row_major(shape)
     if 0 in shape:
-        return species.over(Cell(buffer_node(Buffer(device, dtype, 0), shape), device))
+        return species.copy_of(np.empty(shape, dtype))
     if (cell := cells.get(pointer) or made.get((Cell, pointer))) is None:
         memory = results.memory[pointer]
         whole = shape if identity == FRESH and is_dense else (memory.nbytes // dtype.itemsize,)
@@ -91,7 +93,7 @@ def link(
     """The two functions pick those of some blocks that are written: at all, and before a check."""
     fronts, recorder, words = t.fronts, t.recorder, t.inputs.words
     device = fronts.device or recorder.program.device
-    if device is not Device[Device.CPU]:  # which needs more of an ndarray than its address
+    if device.name != Device.CPU:  # which needs more of an ndarray than its address
         for at, array in t.inputs.pointees.items():
             words[at] = t.heap.path(array).name, array
     elif fronts.device is None:
@@ -106,6 +108,8 @@ def link(
     shared = {at for at, cell in enumerate(cells) if cell.shared}
     if shared and (writes(t.inputs.blocks) or (t.inputs.arrays and shared.intersection(written))):
         raise GiveUp("it writes to memory that a tensor and an ndarray may share")
+    if written and not all(x.is_locked for x in t.streams.values()):  # it may be undone afterwards
+        raise GiveUp("it writes to a tensor, and draws from Python's `random`")
     for at in shared.intersection(written):
         if overlaps_another(cells[at], cells) or not cells[at].writable:  # type: ignore[attr-defined]
             raise GiveUp("it writes to a tensor whose memory is read-only, or is another's too")
