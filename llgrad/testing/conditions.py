@@ -42,6 +42,7 @@ TUNING: Mapping[str, Sequence[Any]] = {
     "llgrad.lower.control.reductions.LONG_REDUCTION": (8,),
     "llgrad.lower.control.reductions.PART": (5,),
     "llgrad.lower.control.reductions.ROWS": (1, 2),
+    "llgrad.lower.control.splitting.SHORTEST": (0,),
     "llgrad.lower.control.routine.STACK_BYTES": (0,),
     "llgrad.frontend.loops.repetition.FEW_TURNS": (1,),
 }

@@ -35,6 +35,7 @@ _TEXT = {
     "e": """$e + $e | $e + $e | $e - $e | $e * $k | $x * $x % 7 | $e // 2 | $e % 5 | -$e | abs($e)
         | min($e, $e) | max($e, $e) | $e if $c else $e | float($e) | int($e) | round($e) | $c
         | np.minimum($e, $e) | $x // $x | math.floor($x / 3) | $z | $z | bounded($e) | $p
+        | math.gcd($I, q) | ($x, $I) < ($x, 2)
         | np.float32($x) | $x or $x | (1, 4, 2)[$I % 3] | $x ** 2 % 9 | np.sign($x)""",
     # A Python int, and a reduction
     "p": """p + $I | p * 3 + 1 | p // 3 | p % 7 | p >> 1 | (p << 3) & 255 | p ^ $I | q - p | ~p
@@ -43,14 +44,18 @@ _TEXT = {
     "z": """$v.sum() | $v.max() | $v @ $v | $A[:$I] @ $M[$i, :$I] | $A[$I:].sum() | $v.argmin()
         | ($v > $k).sum() | sum($A[y] for y in range($I)) | $M[:$I, $I:].sum() | len($A[$I::2])
         | np.count_nonzero($v) | $A[at[:$I]].sum() | max($A) | $A[$A > $x].sum()
-        | any(y > $k for y in $A[:$I]) | $A[$i:$i].sum()""",
+        | any(y > $k for y in $A[:$I]) | $A[$i:$i].sum() | np.median($v) | np.sort($v)[$i]
+        | np.flatnonzero($v).sum() | $A[$A > $k][-1] | $M.ravel()[$I * 2]
+        | $M.reshape(-1)[:$I].sum()""",
     # A whole vector, and a place for one
     "v": """$P | $P | $P | $P | ($v + $v) | ($v - $x) | ($v * $k) | abs($v) | $A[at] | $v[::-1]
         | np.maximum($v, $v) | np.where($v > $k, $v, $v) | ($v % 5) | ($M @ $A % 5) | $M.sum(0)
-        | $M.max(1) | np.roll($A, 1) | np.cumsum($v) | np.arange(n) | $v.copy()""",
+        | $M.max(1) | np.roll($A, 1) | np.cumsum($v) | np.arange(n) | $v.copy()
+        | np.concatenate([$P[$k:], $P[:$k]])[:n] | np.pad($v, 1)[2:] | np.roll($M, -1, 0)[$i]""",
     "P": "$A | $A | $M[$i] | $M[:, $i] | $A[::-1]",
     "c": """$x > $x | $x < $k | $x == $x | $I % 2 == 0 | $I > $I | $I != $I | $I < n // 2 | $e >= $e
-        | $c and $c | $c or $c | not $c | 0 < $x < 4 | $I in (1, 4) | $x""",
+        | $c and $c | $c or $c | not $c | 0 < $x < 4 | $I in (1, 4) | $x
+        | $I > $k | $I + $k < n | $I >= q | 0 <= $I - $I < n - 1 | $I <= at[$I]""",
     "s": r"""$A[$i] = $e | $A[$i] = $e | $A[$i] += $e | $M[$i, $i] = $e | $M[$i, $i] -= $e
         | $A[$I] = $A[$i] + 1 | $M[$I, $I] = $M[$i, $i] + 1 | $M[$I, $I] += $x | $A[$I] = $x
         | $V = $e | $V += $e | $V = max($V, $x) | p = $p | p += 1 | s, t = t, $e | $S | $S | $S""",
@@ -59,7 +64,8 @@ _TEXT = {
         | $A[$i], $A[$i] = $x, $x | log.append($e) | box.x = $e | $A[$A > $k] = $k | $A[at] = $v
         | y = $v * 1\n$A[$i] = $e\n$V = y[$i] | y = np.zeros(3)\ny[$I % 3] += $x\n$V = y[$k - 1]
         | $M[$k:] = $M[:n - $k] % 3 | at[$i] = $I | put($A, $i, $e) | assert $I < 30
-        | if log:\n    $V = log.pop() | $V = rng.integers(5) | $M[$i, :$I] = $M[:$I, $i]""",
+        | if log:\n    $V = log.pop() | $V = rng.integers(5) | $M[$i, :$I] = $M[:$I, $i]
+        | if $x > 5:\n    print($I)""",
     "X": "break | break | continue | continue | return $e | return $A, $I",
     # `$N` is the new loop's variable, and a line `$b` is a block.
     "L": r"""for $N in range(n): | for $N in range(n): | for $N in range(n):

@@ -70,7 +70,7 @@ def test_a_python_int_never_wraps():
 
     f = jit(power, device="CPU")
     assert [f(n) for n in (20, 30, 39, 40, 200, 25)] == [*map(power, (20, 30, 39, 40, 200, 25))]
-    assert "64 bits" in f.report().fallbacks[0].reason or "fit" in f.report().fallbacks[0].reason
+    assert f.report().replayed and f.report().plain
 
 
 def test_a_sum_keeps_its_order():
