@@ -64,6 +64,9 @@ def align_product(arrays: list[NdArray]) -> list[list[tuple[int, int]]]:
     return [[(0, ranks[0] - 1), (1, max(ranks[1] - 2, 0))]] if ranks[1:] and all(ranks) else []
 
 
+_ELEMENTWISE = (align_axes, align_mask)  # beside whose arrays a Python number has no dtype
+
+
 def call(
     t: LoopContext,
     function: Callable[..., Any],
@@ -101,7 +104,7 @@ class _Call:
                     self._operands[front._cell] = originals[key], array, front, front._cell.value
                 else:
                     self._masked[id(front)] = array
-        direct = {id(x) for x in (*given[0], *given[1].values())}
+        direct = {id(x) for x in (*given[0], *given[1].values()) if aligns in _ELEMENTWISE}
 
         def convert(x: Any) -> Any:
             return fronts[id(x)] if id(x) in fronts else self._number(x, flat, id(x) in direct)

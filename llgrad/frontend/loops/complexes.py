@@ -96,6 +96,8 @@ def _operator(name: str) -> None:
 
         def operate(*reals: Any) -> Complex:
             kind = _kind(t, *reals)
+            if t.type_of(reals[0]) is float and _is_complex(a) and not _is_complex(b):
+                kind = float if t.type_of(reals[1]) is np.float64 else kind  # which is a float
             return Complex(*[Scalar(kind, part) for part in _compute(t, name, a, b, kind)])
 
         return for_each_option(t, operate, *[x.real if _is_complex(x) else x for x in (a, b)])

@@ -29,7 +29,7 @@ from llgrad.lower.control.arrays import Expander, graph_sources
 from llgrad.lower.control.builder import RoutineBuilder
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, View
-from llgrad.lower.control.routine import Statement
+from llgrad.lower.control.routine import Loop, Statement
 from llgrad.ops.bounds import bounds
 from llgrad.ops.movement import inverse
 
@@ -96,6 +96,7 @@ class Lessons:
     lists: dict[Hashable, ItemType] = field(default_factory=dict)  # by where they are made
     careful_writes: set[Site] = field(default_factory=set)  # whose source is used afterwards
     tags: list[Any] = field(default_factory=list)  # a kind of number, or a constant in a tuple
+    changing_loads: set[Site] = field(default_factory=set)  # of what their loop writes
     has_loops: bool = False
     stores_selections: bool = False  # whether `a[mask]` must be computed at once
 
@@ -135,14 +136,17 @@ class LoopContext(Tracer):
         self.writes: list[Block] = []  # those that the user's code writes to, in order
         self.packed: dict[int, NdArray] = {}  # by the id of an outside list of numbers
         self.list_sites: dict[int, tuple[Site, Any]] = {}  # where each real list was made
-        self.additions: dict[int, List] = {}  # by the id of the outside list that they go to
+        # By the id of the outside list that they go to, and with whether that was empty.
+        self.additions: dict[int, tuple[List, bool]] = {}
         self.list_memory: Block | None = None  # stands for the items of every list
         self.listed: list[Listed] = []
         self.keeps_listed_arrays = False
         self.generators: list[tuple[str, Any]] = []  # of random numbers, with the guard's names
         self.streams: dict[int, Any] = {}  # by their ids
-        self.bets: set[Finding] = set()  # branches that can't be compiled, and so are left out
+        self.bets: set[Finding] = set()  # the checks that only a bet has made necessary
+        self.hoisted: list[tuple[Loop, Block, Site]] = []  # loads that stand before their loop
         self.has_selection = False
+        self.is_doubtful = False  # whether it does some work more slowly than NumPy
         self.prefers_graph = False  # whether it has work at which a graph is faster
         self._pending = weakref.WeakValueDictionary[int, NdArray]()
         self._numbers = itertools.count()
@@ -153,6 +157,10 @@ class LoopContext(Tracer):
     @property
     def site(self) -> Site:
         return tuple([(frame.code, frame.begun) for frame in self.machine.frames])
+
+    @property
+    def may_bet(self) -> bool:
+        return self.recorder.options.may_guess and not self.recorder.options.is_strict
 
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""

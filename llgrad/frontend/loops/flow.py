@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from llgrad.frontend.interpreter import bytecode
 from llgrad.frontend.interpreter.frames import Frame
@@ -135,11 +135,8 @@ class Flow(Machine):
 
     def _may_bet(self, paths: Paths, end: Order | None, stop: Break) -> bool:
         """Whether to take it that a branch within a loop, with a `print` say, is never taken."""
-        options = self.t.recorder.options
-        if options.is_strict or not options.may_guess or isinstance(stop, Mismatch):
-            return False
-        is_branch = any(end is None or x.order <= end for x in paths.waiting)
-        return is_branch and bool(self.t.open_loops)
+        is_branch = bool(self.t.open_loops) and any(x.order <= (end or LAST) for x in paths.waiting)
+        return is_branch and self.t.may_bet and not isinstance(stop, Mismatch)
 
     def _order(self, paths: Paths, at: int) -> Order:
         code, is_backward = paths.frame.code, at <= paths.frame.begun
@@ -273,6 +270,8 @@ class Flow(Machine):
     def consume(self, generator: Generator, first: Any, step: Callable[[Any, Any], Any]) -> Any:
         """Run a new generator to its end. `step` folds in each item, and says whether to go on."""
         generator.is_started = generator.is_finished = True
+        generator.resumed += 1
+        generator.send = _refuse  # type: ignore[method-assign]
         generator.frame.stack.append(None)
         self._consumers[generator.frame] = (result := [first]), step
         self.states.roots.append(result)
@@ -311,6 +310,10 @@ class Flow(Machine):
 
 
 _FLAG_STEPS = 4  # from reading a flag to the branch on it
+
+
+def _refuse(value: Any) -> NoReturn:
+    raise Limit("it uses what is left of a generator")
 
 
 def _straight(frame: Frame, at: int) -> Iterator[bytecode.Instruction]:

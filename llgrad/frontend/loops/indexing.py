@@ -22,13 +22,16 @@ from llgrad.frontend.stops import Break
 from llgrad.ir.dtype import BOOL, INT64, UINT64
 from llgrad.ir.index import ceil_div, high, low
 from llgrad.ir.ops import Op, Size
+from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.control.arrays import as_leaf
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.facts import with_fact
-from llgrad.lower.control.memory import View
+from llgrad.lower.control.memory import View, whole
 from llgrad.ops.movement import expand
 
 BAD_INDEX = "an index is out of range"
+# A sum of a few int64s within this doesn't wrap, so it is an index that can be reasoned about.
+_MODEST, _LARGE = 2**59, "an integer in an array is very large"
 _WHOLE = slice(None)
 
 
@@ -144,6 +147,8 @@ def _advanced(t: LoopContext, array: NdArray, key: Any) -> tuple[NdArray, Any]:
 
 
 def _as_numpy_int(t: LoopContext, value: Any) -> Scalar:
+    if not _is_integer(t, value):
+        raise Limit("a subscript that is a bool or a float")
     return Scalar(INT64.type, t.builder.value(as_index(t, value)))
 
 
@@ -153,6 +158,22 @@ def _is_fixed_slice(item: slice) -> bool:
 
 def _has_sizes(array: NdArray) -> bool:
     return any(low(n) != high(n) for n in array.shape)
+
+
+def _hoisted(t: LoopContext, array: View, view: View) -> UOp | None:
+    """An integer that is read before a loop counts as a constant in its indices and tests."""
+    if t.site in t.lessons.changing_loads or array != whole(array.layout, array.shape):
+        return None
+    is_valid, value = TRUE, t.builder.value
+    for at, extent in zip(view.first, array.shape):
+        is_valid = both(is_valid, value(at).cast(UINT64) < value(extent).cast(UINT64))
+    if (found := t.builder.hoist(view.element(()), is_valid)) is None:
+        return None
+    t.hoisted.append((found[1], view.block, t.site))
+    if view.dtype != INT64 or not t.may_bet:
+        return found[0]
+    t.bets.add(t.finding(_LARGE))
+    return t.builder.value(t.builder.within(t.builder.size(found[0]), -_MODEST, _MODEST, _LARGE))
 
 
 @loop_rule(operator.getitem)
@@ -168,7 +189,9 @@ def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
         return calls.call(t, operator.getitem, _advanced(t, array, key), aligns=calls.align_mask)
     view, is_element = found
     if is_element:
-        return Scalar(view.dtype.type, t.builder.load(view.element(())))
+        hoisted = _hoisted(t, t.view(array), view) if view.dtype.kind in "iu" else None
+        node = t.builder.load(view.element(())) if hoisted is None else hoisted
+        return Scalar(view.dtype.type, node)
     return NdArray(view, is_writable=array.is_writable, identity=SOME_VIEW)
 
 

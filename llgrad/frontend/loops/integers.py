@@ -8,7 +8,7 @@ import operator
 from typing import Any
 
 from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.values import Scalar, settled
+from llgrad.frontend.loops.values import Limit, Scalar, settled
 from llgrad.ir.dtype import FLOAT64, INT64, UINT64
 from llgrad.ir.index import high, low, quotient, remainder
 from llgrad.ir.ops import Op, Size
@@ -18,7 +18,8 @@ from llgrad.ops import bounds as intervals
 from llgrad.ops.elementwise import power
 
 TOO_LARGE, BY_ZERO = "an int needs more than 64 bits", "it divides by zero"
-_HUGE = 2**130  # bounds stop growing here
+# Bounds stop growing at the first. No constant is past the second, so none can reach it.
+_HUGE, _LARGEST = 2**200, 2**130
 _MODEST = 2**60  # up to here, no rearrangement of an index can overflow
 _RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
@@ -27,6 +28,8 @@ _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 def constant(value: int) -> Scalar:
     if LEAST <= value < 2**64:
         return Scalar(int, const(value, INT64 if value <= GREATEST else UINT64))
+    if abs(value) > _LARGEST:
+        raise Limit("an int has more than 130 bits")
     return Scalar(int, const(value, INT64), (value, value, FALSE))
 
 
@@ -65,11 +68,17 @@ def exact(t: LoopContext, x: Scalar) -> UOp:
 
 def _result(t: LoopContext, node: UOp, bottom: int, top: int, fits: UOp) -> Any:
     if bottom < LEAST or top > GREATEST:
-        return Scalar(int, node, (max(bottom, -_HUGE), min(top, _HUGE), fits))
+        return Scalar(int, node, (*_clipped(bottom, top), fits))
     size = t.builder.size(node)
     if (low(size) < bottom and low(size) == LEAST) or (high(size) > top and high(size) == GREATEST):
         size = t.builder.atom(node, bottom, top)
     return t.integer(size) if bottom != top else bottom
+
+
+def _clipped(bottom: int, top: int) -> tuple[int, int]:
+    """A bound past the largest constant may itself come from one that was cut short."""
+    bottom = -_HUGE if bottom < -_LARGEST else min(bottom, _LARGEST)
+    return bottom, _HUGE if top > _LARGEST else max(top, -_LARGEST)
 
 
 def operate(t: LoopContext, name: str, a: Scalar, b: Scalar) -> Any:

@@ -19,6 +19,8 @@ from llgrad.lower.control.memory import Block, origins, row_major
 
 def require_own_items(t: LoopContext, returned: list[Block]) -> None:
     """A list holds copies of its arrays, so nothing may tell them from the originals."""
+    kept = {origin for block in returned for origin in origins(block)}
+    gives_item = any(x.identity is None and x.block in kept for x in t.listed)
     for block, earlier_writes, loop, identity in t.listed:
         sources = {y for x in origins(block) for y in (x, *x.overlaps)}
         is_own = block.number > loop and not block.sources  # made in the turn that lists it
@@ -27,21 +29,26 @@ def require_own_items(t: LoopContext, returned: list[Block]) -> None:
             if not is_filling and sources.intersection(origins(written)):
                 raise Mismatch("it writes to an array that a list holds")
         is_new = is_own and type(identity) is int and identity == FRESH
-        is_shared = any(sources.intersection(origins(other)) for other in returned)
         is_twice = sum(other.block is block for other in t.listed) > 1
-        if t.keeps_listed_arrays and (not is_new or is_shared or is_twice):
+        if identity is None:  # it was taken from a list
+            is_named = t.keeps_listed_arrays and block in kept
+        else:
+            is_seen = t.keeps_listed_arrays or gives_item
+            is_named = is_seen and (not is_new or is_twice or not sources.isdisjoint(kept))
+        if is_named:
             raise Mismatch("it keeps a list that holds an array with another name")
 
 
 def decoder(t: LoopContext, items: List) -> "tuple[Decoder, list[UOp | Size]]":
-    """What makes the real list, and the address and the two ends of its rows."""
+    """What makes the real list, and the numbers that that takes."""
     parts = dict(items.type.parts)
     structures = [x for x in parts.values() if type(x) is Structure]
     t.keeps_listed_arrays |= any(x.kind is np.ndarray for x in structures)
     address = t.builder.load(lists.header_word(items, DATA, POINTER))
     ends = [lists.header_size(t, items, word) for word in (START, END)]
     fields, words = lists.fields_of(t, items.type)
-    return Decoder(items.kind, parts, fields, words, list(t.lessons.tags)), [address, *ends]
+    numbers = [items.header.pointer, address, *ends]
+    return Decoder(items.kind, parts, fields, words, list(t.lessons.tags)), numbers
 
 
 class Decoder(NamedTuple):
@@ -51,23 +58,29 @@ class Decoder(NamedTuple):
     words: int  # in a row
     tags: list[Any]
 
-    def __call__(self, memory: dict[int, Any], address: int, start: int, end: int) -> Any:
-        if end == start:
-            return self.kind()
-        rows = memory[address][start * self.words * WORD :]
-        return self.kind(self._column((), rows, end - start))
+    def __call__(self, results: Any, header: int, address: int, start: int, end: int) -> Any:
+        if header not in results.made:
+            rows = results.memory[address][start * self.words * WORD :] if end > start else None
+            results.made[header] = self.kind(
+                self._column((), rows, end - start) if end > start else ()
+            )
+        return results.made[header]
 
     def _column(self, path: Any, rows: Any, count: int) -> list[Any]:
         """One part of each item."""
         part = self.parts[path]
         if type(part) is not Structure:
             registers = [self._field(rows, *x, (count,)).tolist() for x in self.fields[path]]
+            if len(part.tags) == 1 and self.tags[part.tags[0]] in (int, float):
+                kind = self.tags[part.tags[0]]
+                return registers[0] if type(registers[0][0]) is kind else [*map(kind, registers[0])]
             codes = registers[0] if part.tags[1:] else part.tags * count
             pairs = zip(map(self.tags.__getitem__, codes), registers[-1] if registers else codes)
             return [tag[0] if type(tag) is tuple else tag(number) for tag, number in pairs]
         if part.kind is np.ndarray:
             (word, dtype), shape = self.fields[path][0], (count, *part.details[1])
-            return [row.copy() for row in self._field(rows, word, dtype, shape)]
+            field = self._field(rows, word, dtype, shape)
+            return [field[k, ...].copy() for k in range(count)]
         if part.kind is FrontArray:
             return list(map(part.details.copy_of, self._column((*path, 0), rows, count)))
         width = 2 if part.kind is complex else part.details

@@ -263,20 +263,23 @@ _method("popleft", lambda t, items: _pop(t, items, 0), [deque])
 def _additions(t: LoopContext, items: Any) -> List:
     """What the routine appends to an outside list."""
     if id(items) not in t.additions:
+        is_whole = type(items) is list and not items and t.heap.is_unchanged(items)
         with t.builder.inside(t.prologue):
-            t.additions[id(items)] = _empty(t, t.heap.path(items).key, list)
-        t.heap.extend_unseen(items, t.additions[id(items)])  # type: ignore[attr-defined]
-    return t.additions[id(items)]
+            added = _empty(t, t.heap.path(items).key, list)
+        t.heap.extend_unseen(items, added)  # type: ignore[attr-defined]
+        t.additions[id(items)] = added, is_whole
+    return t.additions[id(items)][0]
 
 
 def as_read(t: LoopContext, items: Any) -> Any:
     """An outside list that was empty holds just what the routine has added."""
     if id(items) not in t.additions:
         return items
-    if len(items):
+    added, is_whole = t.additions[id(items)]
+    if not is_whole:
         raise Limit("a loop or a branch adds to a list from outside, which it also reads")
     t.source.refuse_if(t.heap.path(items).name)
-    return t.additions[id(items)]
+    return added
 
 
 @loop_rule(getattr)
@@ -309,7 +312,7 @@ def _taken(items: list[Any], start: int, step: int, count: int) -> list[Any]:
 def _get_item(t: LoopContext, items: Any, key: Any, /) -> Any:
     if type(items) is not List:
         return DECLINED
-    if type(key) is slice:
+    if type(key) is slice and items.kind is list:
         start, step, count = sliced(t, key, length(t, items))
         return t.call(_taken, (items, *map(t.integer, (start, step, count))))
     return _read(t, items, position(t, as_index(t, key), length(t, items)))
@@ -349,21 +352,36 @@ def _iterate(t: LoopContext, items: Any, /) -> Any:
     return Indexed(t, None, partial(_read, t, items), type(iter([])), None, has_item)
 
 
-@loop_rule(np.array, np.asarray, np.stack)
-def _as_array(t: LoopContext, items: Any = None, /, *args: Any, **keywords: Any) -> Any:
+@loop_rule(np.stack)
+def _stacked(t: LoopContext, items: Any, /) -> Any:
+    if type(items) is List:
+        t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
+    return _as_array(t, items)
+
+
+@loop_rule(np.array, np.asarray)
+def _as_array(t: LoopContext, items: Any, /, dtype: Any = None) -> Any:
     if type(items) is not List:
         return DECLINED
-    dtype = keywords.pop("dtype", args[0] if args else None)
     parts, fields = items.type.parts, fields_of(t, items.type)[0]
-    is_flat = bool(parts) and all(len(path) <= 1 for path in parts)
-    if args[1:] or keywords or type(dtype) is int or not is_flat:
+    is_complex = any(type(x) is Structure and x.kind is complex for x in parts.values())
+    if not parts or is_complex or any(len(path) > 1 for path in parts):
         raise Limit("an array of this list")
     columns = [column(t, items, parts[path], fields[path]) for path in fields]
     is_like_empty = len(parts) == len(columns[0].shape) == 1  # which has one axis, of float64
     if not is_like_empty or (dtype is None and columns[0].dtype != FLOAT64):
         t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
-    array = columns[0] if len(parts) == 1 else t.call(np.stack, (tuple(columns), 1))
-    return array if dtype is None else t.call(np.array, (array, dtype))
+    if dtype is not None:
+        columns = [t.call(_converted, (x, dtype)) for x in columns]
+    return columns[0] if len(parts) == 1 else t.call(np.stack, (tuple(columns), 1))
+
+
+def _converted(column: Any, dtype: Any) -> Any:
+    """NumPy refuses a list's number that doesn't fit an integer type."""
+    result = column.astype(dtype)
+    if result.dtype.kind in "iu" and not np.all((result == column) & (abs(column) <= 2**53)):
+        raise ValueError
+    return result
 
 
 def column(t: LoopContext, items: List, part: Any, fields: list[tuple[int, DType]]) -> NdArray:

@@ -6,6 +6,7 @@ So they give NumPy's stream, and leave its state as NumPy would.
 import ctypes
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -37,15 +38,17 @@ class Stream:
     memory: NdArray | None = None  # whether a RandomState holds a normal number, and that number
     is_locked = True
 
-    def open(self, objects: list[Any], numbers: list[Any]) -> "Drawing":
+    def open(self, objects: list[Any], numbers: list[Any], held: ExitStack) -> "Drawing":
+        """It takes the generator's lock before it reads the state, unless it seeds that anew."""
         generator = objects[self.place]
-        is_legacy = type(generator) is RandomState
-        bits = generator._bit_generator
-        drawing = Drawing(generator, generator.get_state(legacy=False) if is_legacy else bits.state)
+        bits, seeded = generator._bit_generator, None
         if self.seed is not None:
-            generator.seed(numbers[self.seed])
+            seeded = Drawing(generator, generator.get_state(legacy=False))
+            generator.seed(numbers[self.seed])  # which takes the lock itself
+        held.enter_context(bits.lock)
+        state = generator.get_state(legacy=False) if type(generator) is RandomState else bits.state
+        drawing = seeded or Drawing(generator, state)
         if "spare" in self.words:
-            state = generator.get_state(legacy=False) if self.seed is not None else drawing.before
             drawing.spare = np.array([state["has_gauss"], state["gauss"]], float)
         face = bits.ctypes
         for name, (at, _) in self.words.items():
@@ -239,7 +242,8 @@ def _poisson(generator: Any, lam: Any = 1.0, size: Any = None) -> Any:
 def _choice(generator: Any, a: Any) -> Any:
     if isinstance(a, int | np.integer):
         return int(_between(generator, 0, a))
-    return np.asarray(a)[_between(generator, 0, len(a))]
+    require((a := np.asarray(a)).ndim == 1)
+    return a[_between(generator, 0, len(a))]
 
 
 _METHODS: dict[str, Callable[..., Any]] = {

@@ -53,10 +53,14 @@ def _flat_positions(a: Any) -> Any:
 
 @stands_in(lambda t, a, /: bool(_rank(t, a)), np.nonzero, np.where, np.ndarray.nonzero)
 def _positions(a: Any) -> tuple[Any, ...]:
-    rest, found = _flat_positions(a), list[Any]()
-    for extent in a.shape[:0:-1]:
-        rest, found = rest // extent, [rest % extent, *found]
-    return rest, *found
+    """As in NumPy, they are the columns of one array."""
+    rest = _flat_positions(a)
+    if a.ndim == 1:
+        return (rest,)
+    points = np.empty((len(rest), a.ndim), np.intp)
+    for axis in reversed(range(a.ndim)):
+        rest, points[:, axis] = rest // a.shape[axis], rest % a.shape[axis]
+    return tuple([points[:, axis] for axis in range(a.ndim)])
 
 
 @stands_in(lambda t, a, /: bool(_rank(t, a)), np.argwhere)
@@ -76,6 +80,7 @@ def selected(a: Any, mask: Any) -> Any:
 def _is_short(t: LoopContext, a: Any, /) -> bool:
     if not _rank(t, a) or t.array(a).dtype.kind not in "iuf":
         return False
+    t.is_doubtful = True
     return usual(product(t.array(a).shape)) <= MAX_ELEMENTS
 
 

@@ -1,7 +1,9 @@
 """A routine's numbers and arrays as `llgrad.numpy` sees them, so that its functions serve here."""
 
+import itertools
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llgrad.engine.cell import Cell
@@ -17,9 +19,9 @@ from llgrad.ir.dtype import FLOAT32, INT64, DType
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.control.arrays import as_leaf, graph_sources, is_expensive, memory_order
-from llgrad.lower.control.builder import negation
+from llgrad.lower.control.builder import either, negation
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import View
 from llgrad.numpy.base import READ_ONLY, Array, fresh
@@ -150,11 +152,23 @@ def as_front(t: LoopContext, array: NdArray) -> Array:
         front = fresh(array.node, t.recorder.program.device, array.order)
     else:
         order = storage_order(view := t.view(array))
+        _require_order(t, view if order is None else view.permuted(order))
         node = t.expander.read(view if order is None else view.permuted(order))
         front = fresh(node, t.recorder.program.device, order)
     if not array.is_writable:
         front._role = READ_ONLY
     return front
+
+
+def _require_order(t: LoopContext, view: View) -> None:
+    """NumPy lays a result out as its operands are. Of strides that change, that was a guess."""
+    builder = t.builder
+    axes = [(n, by) for n, by in zip(view.shape, view.strides) if n != 1 and by != 0]
+    steps = [by if usual(by) >= 0 else -by for _, by in axes]
+    for long, short in itertools.pairwise(steps):
+        if (holds := both(builder.at_most(0, short), builder.at_most(short, long))) is not TRUE:
+            is_empty = reduce(either, [builder.at_most(n, 0) for n, _ in axes])
+            builder.check(either(is_empty, holds), "an array's layout has changed")
 
 
 def _is_reused(t: LoopContext, array: NdArray) -> bool:

@@ -29,7 +29,7 @@ class Twister:
     place: int = -1  # among the guard's objects
     is_locked = False
 
-    def open(self, objects: list[Any], numbers: list[Any]) -> "Drawing":
+    def open(self, objects: list[Any], numbers: list[Any], held: object) -> "Drawing":
         drawing = Drawing(objects[self.place])
         numbers[self.word] = address_of(drawing.state)
         return drawing

@@ -22,7 +22,7 @@ from llgrad.ir.dtype import POINTER
 from llgrad.ir.ops import Size
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.memory import Block, may_overlap
-from llgrad.lower.control.routine import Loop
+from llgrad.lower.control.routine import Loop, Store, walk
 
 # A loop of up to this many turns, and this many instructions in all, is written out.
 FEW_TURNS, FEW_INSTRUCTIONS = 8, 250
@@ -162,6 +162,7 @@ class _Repetition:
         if any(may_overlap(*pair) for pair in builder.apart[apart:]) and not self.lesson.overlaps:
             self.lesson.overlaps = True
             raise _Again
+        self._require_constant_loads(loop)
         builder.emit(loop)
         for path in self.paths.waiting:
             path.floor = min(path.floor, loop.number)
@@ -170,6 +171,16 @@ class _Repetition:
         if loop.stop is not None:
             machine.states.restore(self._after(loop, start, last), self.frame)
         return loop.stop is not None
+
+    def _require_constant_loads(self, loop: Loop) -> None:
+        t, stores = self.t, [x for x in walk(loop.body) if isinstance(x, Store)]
+        written = dict.fromkeys(x.element.layout.block for x in stores)
+        own = [(block, site) for other, block, site in t.hoisted if other is loop]
+        if sites := {
+            x for block, x in own if any(t.builder.may_overlap(block, y) for y in written)
+        }:
+            t.lessons.changing_loads |= sites
+            raise _Again
 
     def _turn(self, k: Size) -> bool:
         """Follow the body. Gives whether some path comes round again."""

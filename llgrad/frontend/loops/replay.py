@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from llgrad.frontend.tracer.rebuild import Rebuilder
 from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Size
 from llgrad.ir.uop import UOp
+from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, origins
 from llgrad.lower.control.routine import (
     OUT_OF_MEMORY,
@@ -42,6 +43,7 @@ from llgrad.lower.control.routine import (
 
 # What Python takes for a statement, NumPy for one on an element, and a copy for a byte.
 STATEMENT_SECONDS, ELEMENT_SECONDS, BYTE_SECONDS = 8e-8, 5e-10, 3e-10
+STATE_SECONDS = 1e-4  # to copy a Mersenne Twister out and back
 
 
 @dataclass(eq=False)
@@ -51,7 +53,7 @@ class RoutineReplay(Replay):
     routine: Any = None
     saved: list[int] = field(default_factory=list)  # places among the arrays
     streams: list[Any] = field(default_factory=list)  # of random numbers
-    bets: frozenset[Finding] = frozenset()  # what stands in the branches that it lacks
+    bets: frozenset[Finding] = frozenset()  # if one of these checks fails, it is traced again
 
     def begin(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
         with (signals := Uninterrupted()):
@@ -70,17 +72,22 @@ class RoutineReplay(Replay):
             return self._end(*done, *objects)
 
     def _perform(self, arrays: list[Any], numbers: list[Any], signals: Uninterrupted) -> list[Any]:
+        if not self.streams:
+            return self._attempt(arrays, numbers, signals, [])
+        with ExitStack() as held:
+            drawings = [stream.open(arrays, numbers, held) for stream in self.streams]
+            return self._attempt(arrays, numbers, signals, drawings)
+
+    def _attempt(
+        self, arrays: list[Any], numbers: list[Any], signals: Uninterrupted, drawings: list[Any]
+    ) -> list[Any]:
         copies = [arrays[at].copy("K") for at in self.saved]
-        drawings = [stream.open(arrays, numbers) for stream in self.streams]
         locks = [x.lock for x in drawings if x.lock is not None]
         poll = partial(_run_handlers, signals, locks) if signals.is_main else None
         try:
-            with ExitStack() if locks else _UNLOCKED as held:
-                for lock in locks:
-                    held.enter_context(lock)
-                results = self.routine(numbers, poll)
-                if not all(drawing.finish() for drawing in drawings):
-                    raise Abandoned(Finding("something else drew random numbers meanwhile"))
+            results = self.routine(numbers, poll)
+            if not all(drawing.finish() for drawing in drawings):
+                raise Abandoned(Finding("something else drew random numbers meanwhile"))
         except BaseException as error:
             for at, copy in zip(self.saved, copies):
                 np.copyto(arrays[at], copy)
@@ -91,9 +98,6 @@ class RoutineReplay(Replay):
             is_bet = not self.bets.isdisjoint(error.args)
             raise (WrongGuess() if is_bet else BadIndex(*error.args)) from None
         return [results.outputs, Results(results.memory, arrays, {})]
-
-
-_UNLOCKED: Any = nullcontext()
 
 
 def _run_handlers(signals: Uninterrupted, locks: list[Any]) -> None:
@@ -180,8 +184,7 @@ class LoopRebuilder(Rebuilder):
             return source.let(source.call(complex_of, self.name(value.real), self.name(value.imag)))
         if kind is List:
             decode, numbers = list_results.decoder(t, value)
-            memory = f"{self.names[1]}.memory"
-            return source.let(source.call(decode, memory, *map(self.output, numbers)))
+            return source.let(source.call(decode, self.names[1], *map(self.output, numbers)))
         return self._view(value) if kind is NdArray else super()._make(value)
 
     def _number(self, x: Scalar) -> str:
@@ -235,6 +238,11 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     saved = _written(early, inputs.blocks)
     seconds = _plain_seconds(routine.body, STATEMENT_SECONDS)
     names = [t.heap.path(array).name for array in inputs.arrays]
+    _require_gain(t, routine, seconds)
+    copying = BYTE_SECONDS * sum(inputs.arrays[at].nbytes for at in saved)
+    for at in saved if inputs.has_sizes else ():  # one that has grown this much is judged again
+        t.source.refuse_if(f"{names[at]}.nbytes > {max(8 * inputs.arrays[at].nbytes, 1 << 20)}")
+    is_sure = copying < seconds / 4 and not (t.prefers_graph or t.is_doubtful)
     compiled = front_replay.link(t, routine, *[partial(_written, x) for x in (routine.body, early)])
     script = Script(
         t.source,
@@ -248,16 +256,15 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
         list(rebuilder.names),
     )
     streams = enumerate(t.streams.values(), len(names))
-    copying = BYTE_SECONDS * sum(inputs.arrays[at].nbytes for at in saved)
     replay = RoutineReplay(
         script, device, [], [], [], None, None, None,
         is_atomic=True,
         kernels=1,
-        plain_seconds=seconds,
+        plain_seconds=0 if t.is_doubtful else seconds,
         has_tensors=bool(t.fronts.device),
         takes_ints=t.tape.takes_ints,
         takes_shapes=inputs.has_sizes,
-        is_trusted=bool(t.fronts.device) or (copying < seconds / 4 and not t.prefers_graph),
+        is_trusted=bool(t.fronts.device) or is_sure,
         loops=tuple(compiled.loops),
         routine=compiled,
         saved=saved,
@@ -267,6 +274,16 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     arrays = [*inputs.arrays, *[value for _, value in t.generators]]
     numbers, objects = [value for _, value in inputs.words], list(rebuilder.found.values())
     return Compiled(replay, ([], arrays, numbers, objects), t.recorder.obstacle)
+
+
+def _require_gain(t: LoopContext, routine: Routine, seconds: float) -> None:
+    """Each call copies the lists that it reads, and the states of the older generators."""
+    items = sum(usual(array.shape[0]) for array in t.packed.values())
+    states = sum(type(x) is not np.random.Generator for _, x in t.generators)
+    is_open = any(isinstance(x, Loop) and not isinstance(x.stop, int) for x in walk(routine.body))
+    overhead, options = items * STATEMENT_SECONDS + states * STATE_SECONDS, t.recorder.options
+    if overhead > seconds * (20 if is_open else 1) and not (options.is_strict or options.device):
+        raise GiveUp("copying its lists or its random state takes longer than its loops")
 
 
 def _written(body: list[Statement], inputs: list[Block]) -> list[int]:

@@ -224,8 +224,21 @@ scalar_rule(bool, operator.truth)(lambda t, x: settled(bool, truth(t, x)))
 scalar_rule(operator.not_)(lambda t, x: settled(bool, negation(truth(t, x))))
 scalar_rule(float)(lambda t, x: settled(float, _as_float(t, x)))
 scalar_rule(int)(lambda t, x: to_int(t, x))
+
+
+def _rounded(op: Op, t: LoopContext, x: Scalar) -> Any:
+    """Most of NumPy's scalars go through a float, and have no `__trunc__`."""
+    if issubclass(x.kind, int | float):
+        return to_int(t, x, op)
+    if op is Op.TRUNC:
+        raise Limit(f"math.trunc of a {x.kind.__name__}")
+    if is_integer(x):
+        _as_float(t, lift(t, to_int(t, x)), is_exact=True)
+    return to_int(t, x, op)
+
+
 for _function, _op in {math.floor: Op.FLOOR, math.ceil: Op.CEIL, math.trunc: Op.TRUNC}.items():
-    scalar_rule(_function)(lambda t, x, _op=_op: to_int(t, x, _op))
+    scalar_rule(_function)(partial(_rounded, _op))
 
 
 @scalar_rule(round)

@@ -15,6 +15,7 @@ from llgrad.frontend.loops.indexing import position
 from llgrad.frontend.loops.iteration import Indexed, Range
 from llgrad.frontend.loops.repetition import FEW_TURNS
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
+from llgrad.frontend.loops.stand_ins import require
 from llgrad.frontend.loops.values import (
     Limit,
     List,
@@ -50,6 +51,7 @@ def _numbers(t: LoopContext, items: Any) -> tuple[type, NdArray] | None:
             array = heap.read(heap.source.call(_packed, name), array, (key, _packed))
             heap.source.require_is(f"type({name}[0])", type(items[0]))
             t.packed[id(items)] = t.array(array)
+            heap.packed.add(id(items))
         return (type(items[0]), t.packed[id(items)]) if id(items) in t.packed else None
     if (array := _packed(items := heap.view(items) if type(items) is list else items)) is None:
         return None
@@ -86,15 +88,24 @@ def _iterate(t: LoopContext, items: Any, /) -> Any:
 
 @loop_rule(operator.contains)
 def _contains(t: LoopContext, items: Any, value: Any, /) -> Any:
-    is_real_sequence = type(items) in (tuple, list, range, frozenset)
-    if type(items) is List or (is_dynamic(value) and is_real_sequence):
-        if type(items) is not List and not all(x == x for x in t.heap.view(items) if is_atom(x)):
-            raise Limit("a search for a NaN")
+    if type(items) in (range, Range) and is_dynamic(value):
+        return t.call(_is_in_range, (value, *map(t.integer, (items.start, items.stop, items.step))))
+    if type(items) is List:
         return t.call(_is_among, (items, value))
-    return DECLINED
+    if not is_dynamic(value) or type(items) not in (tuple, list, frozenset):
+        return DECLINED
+    if len(items) > MAX_CHOICES and (type(items) is frozenset or _numbers(t, items) is None):
+        raise Limit(f"a search in a long {type(items).__name__}")
+    return t.call(_is_among, (items, value))
+
+
+def _is_in_range(value: Any, start: int, stop: int, step: int) -> bool:
+    at = operator.index(value)
+    return (start <= at < stop if step > 0 else stop < at <= start) and (at - start) % step == 0
 
 
 def _is_among(items: Any, value: Any) -> bool:
+    require(value == value)  # or else it depends on which NaN it is
     for item in items:  # noqa: SIM110
         if item == value:
             return True

@@ -71,7 +71,7 @@ class LoopHeap(Heap):
 
     def extend_unseen(self, items: Any, more: Any) -> None:
         """Add to a list that the trace doesn't read."""
-        if not self.is_unchanged(items) or id(items) in self._shadows:
+        if self._fields.get(id(items)) or id(items) in self._shadows:
             raise Limit("a loop or a branch adds to a list from outside, which it also reads")
         self._add(type(items).extend, items, more)
 

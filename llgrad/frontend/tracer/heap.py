@@ -74,6 +74,7 @@ class Heap:
         self._numbers: dict[tuple[int, Any], tuple[Any, str]] = {}  # as read, with the expression
         self._replaced: list[tuple[int, Any, Any]] = []  # holders, keys and first values
         self._shadows: dict[int, Any] = {}
+        self.packed: set[int] = set()  # the lists that the guard copies to arrays
         self._finalized: dict[int, type | None] = {}  # for a shadow, a class of item with `__del__`
         self._writes: dict[int, list[list[Any]]] = defaultdict(list)
         self._latest: dict[int, dict[Any, list[Any]]] = defaultdict(dict)  # each field's write
@@ -481,6 +482,7 @@ class Heap:
         if self.is_copied:
             self.source.require_distinct([path.name for path in self.paths.values()])
         used = {*[key for key, fields in self._fields.items() if fields], *self._shadows}
+        used |= self.packed
         paths = [
             self.paths[key] for key in used | {id(x[1]) for x in self.log} if key in self.paths
         ]

@@ -29,6 +29,7 @@ from llgrad.lower.control.routine import (
 LEAST, GREATEST = -(2**63), 2**63 - 1
 MAX_EXTENT = 2**40  # of an array that a routine makes, in elements
 MAX_DEPTH = 100  # of the arithmetic that is looked into
+MAX_HOISTED = 16  # loads that go before one loop
 MAX_TERMS = 6  # of a product that is multiplied out
 
 # Takes the counter and the carried values, and gives their next values.
@@ -67,6 +68,8 @@ class RoutineBuilder:
         self._interval, self._locate, self._numbers = interval, locate, itertools.count()
         self._sizes: dict[UOp, Size] = {}
         self._atoms: dict[tuple[UOp, int, int], Index] = {}
+        self._open: list[tuple[Loop, list[Statement]]] = []  # each with the body that it is in
+        self._hoisted: dict[Loop, dict[Element, UOp]] = {}
         self._loaded: dict[tuple[Element, UOp], UOp] = {}  # since the latest store or label
 
     def emit(self, statement: Statement) -> None:
@@ -221,6 +224,19 @@ class RoutineBuilder:
             self.emit(Load(value, element, as_index(element.position), self.facts, mask))
         return self._loaded[element, mask]
 
+    def hoist(self, element: Element, is_valid: UOp) -> tuple[UOp, Loop] | None:
+        """Load before the outermost loop that doesn't move an element. It must not write to it."""
+        age = max(newest(element.position), newest(is_valid), element.layout.block.number)
+        for loop, body in self._open:
+            known = self._hoisted.setdefault(loop, {})
+            if age < loop.number and element not in known and len(known) < MAX_HOISTED:
+                value = temporary(loop.number - MAX_HOISTED + len(known), element.layout.dtype)
+                body.append(Load(value, element, as_index(element.position), (), is_valid))
+                known[element] = value
+            if element in known:
+                return known[element], loop
+        return None
+
     def store(self, element: Element, value: UOp) -> None:
         self.emit(Store(value, element, as_index(element.position), self.facts))
 
@@ -229,19 +245,21 @@ class RoutineBuilder:
     def new_loop(self, count: Size | None) -> Loop:
         top = GREATEST - 1 if count is None else max(min(high(count), GREATEST) - 1, 0)
         guess = USUAL_VALUE if count is None else usual(count) // 2
-        return Loop(self.atom(self.temporary(INT64), 0, top, guess), count, [], [])
+        *_, number = itertools.islice(self._numbers, MAX_HOISTED + 1)
+        return Loop(self.atom(temporary(number, INT64), 0, top, guess), count, [], [])
 
     @contextmanager
     def inside(self, body: list[Statement], loop: Loop | None = None) -> Iterator[None]:
         """Statements go to `body` meanwhile, which is that of `loop` if there is one."""
-        outer, facts = self.body, self.facts
+        outer, facts, were_open = self.body, self.facts, self._open
+        self._open = [*were_open, (loop, outer)] if loop is not None else []
         self.body, self._loaded = body, {}
         if loop is not None and loop.stop is not None:
             self.facts = with_fact(with_fact(facts, loop.stop - 1), loop.stop - 1 - loop.counter)
         try:
             yield
         finally:
-            self.body, self.facts, self._loaded = outer, facts, {}
+            self.body, self.facts, self._loaded, self._open = outer, facts, {}, were_open
 
     def loop(
         self, count: Size, body: Body, firsts: Sequence[UOp] = (), folds: Sequence[Op] = ()

@@ -21,6 +21,7 @@ from llgrad.lower.control.routine import (
     values_of,
     walk,
 )
+from llgrad.lower.control.selections import as_selections
 from llgrad.lower.control.splitting import split
 from llgrad.lower.control.vectorize import NotVectorizable, vectorized
 from llgrad.lower.loops.vectors import lanes_of
@@ -73,7 +74,7 @@ class _Planner:
 
     def body(self, body: list[Statement], may_thread: bool) -> list[Statement]:
         planned: list[Statement] = []
-        for x in body:
+        for x in as_selections(body):
             if isinstance(x, Loop):
                 reason, parts = obstacle(x), split(x)
                 longest = max(parts, key=lambda part: part.trips)

@@ -31,6 +31,7 @@ from llgrad.lower.control.routine import (
 )
 from llgrad.lower.loops.vectors import combine_lanes, lane, ramp, shuffle, splat, stack
 
+SLOWEST_LANE = 1.5  # where lanes leave a loop one by one, how much longer the last one stays
 _OWN_NUMBERS = 1 << 30  # the temporaries that this pass adds are numbered from here
 Arrivals = dict[Label, list[UOp]]  # for each label: the mask of the lanes there, and their values
 
@@ -126,12 +127,11 @@ def _in_lane(known: dict[UOp, UOp], number: int, node: UOp) -> UOp:
     return known[node] if node in known else lane(node, number)
 
 
-class _Vectorizer:
-    def __init__(self, loop: Loop, lanes: int) -> None:
-        self._loop, self._lanes = loop, lanes
-        counter = loop.counter.src[0]
-        self.values: dict[UOp, UOp] = {counter: counter + ramp(lanes, 1, INT64)}
-        self._numbers = iter(range(_OWN_NUMBERS, 2 * _OWN_NUMBERS))
+class Masker:
+    """Runs both ways of each branch, each under its own mask."""
+
+    def __init__(self) -> None:
+        self.values: dict[UOp, UOp] = {}
         self._occupied: set[UOp] = set()  # masks in which some lane is known to be true
 
     def value(self, root: UOp) -> UOp:
@@ -167,14 +167,8 @@ class _Vectorizer:
                 mask = both(mask, negation(condition))
             elif isinstance(x, Check):
                 out.append(Check(either(negation(mask), self.value(x.condition)), x.reason))
-            elif isinstance(x, Access):
-                self._access(x, mask, out)
-            elif isinstance(x, Loop):
-                mask = self._inner_loop(x, mask, out, exits)
-            elif isinstance(x, Allocate) and isinstance(x.nbytes, int):
-                out.append(Allocate(x.block, x.nbytes * self._lanes))
             else:
-                raise NotVectorizable
+                mask = self._other(x, mask, out, exits)
             has_left |= any(exits[key] is not before.get(key) for key in exits if key not in own)
         return mask
 
@@ -185,6 +179,28 @@ class _Vectorizer:
             earlier, *others = exits[label]
             mask, values = either(earlier, mask), [select(mask, *x) for x in zip(values, others)]
         exits[label] = [mask, *values]
+
+    def _other(self, x: Statement, mask: UOp, out: list[Statement], exits: Arrivals) -> UOp:
+        raise NotVectorizable
+
+
+class _Vectorizer(Masker):
+    def __init__(self, loop: Loop, lanes: int) -> None:
+        super().__init__()
+        self._loop, self._lanes, counter = loop, lanes, loop.counter.src[0]
+        self.values[counter] = counter + ramp(lanes, 1, INT64)
+        self._numbers = iter(range(_OWN_NUMBERS, 2 * _OWN_NUMBERS))
+
+    def _other(self, x: Statement, mask: UOp, out: list[Statement], exits: Arrivals) -> UOp:
+        if isinstance(x, Loop):
+            return self._inner_loop(x, mask, out, exits)
+        if isinstance(x, Access):
+            self._access(x, mask, out)
+        elif isinstance(x, Allocate) and isinstance(x.nbytes, int):
+            out.append(Allocate(x.block, x.nbytes * self._lanes))
+        else:
+            raise NotVectorizable
+        return mask
 
     def _slope(self, index: Size) -> Size | None:
         """How far an index moves from one lane to the next, if it moves evenly."""
@@ -249,7 +265,8 @@ class _Vectorizer:
         numbers = [x.arg.number for x in loop.carries]
         numbers += [next(self._numbers) for _ in firsts[len(numbers) :]]
         known, are_wide = self.values, [bool(first.shape) for first in firsts]
-        new = replace(loop, stop=None if is_ragged else loop.stop, folds=(), guess=loop.trips)
+        guess = loop.trips * (SLOWEST_LANE if targets else 1)
+        new = replace(loop, stop=None if is_ragged else loop.stop, folds=(), guess=guess)
         while True:  # until it is clear which of the carries differ between lanes
             widths = [self._lanes if is_wide else 1 for is_wide in are_wide]
             new.carries = [temporary(k, x.dtype, n) for k, x, n in zip(numbers, firsts, widths)]
