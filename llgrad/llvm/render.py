@@ -22,7 +22,7 @@ __all__ = ["FunctionWriter", "ModuleParts", "render"]
 
 FEW_TRIPS = 5  # a tail this short can't repay strength reduction, so its counter is hidden too
 
-UNLIKELY, _STREAMING, _UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
+UNLIKELY, _STREAMING, UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
 _METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n!2 = !{}\n'
 _PHASE = """\
 define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{
@@ -188,7 +188,7 @@ class FunctionWriter(Listing):
     def where(self, node: UOp) -> str:
         condition, x, y = node.src
         choices = f"{self.typed(x, node.shape)}, {self.typed(y, node.shape)}"
-        hint = "" if node.shape else f", {_UNPREDICTABLE}"  # or LLVM may branch on the data
+        hint = "" if node.shape else f", {UNPREDICTABLE}"  # or LLVM may branch on the data
         return self.emit(f"select {self.typed(condition, condition.shape)}, {choices}{hint}")
 
     def cast(self, node: UOp) -> str:

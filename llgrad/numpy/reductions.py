@@ -82,10 +82,8 @@ def _extreme(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
     def build(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
         if counted is None or reductions.count(x, axes) == 0:
             return reductions.extreme(x, op, axes)
-        node, found = (
-            _combined(op, x.dtype, x, axes, counted),
-            reductions.reduce(counted, Op.MAX, axes),
-        )
+        node = reductions.extreme(counted.where(x, identity(op, x.dtype)), op, axes)
+        found = reductions.reduce(counted, Op.MAX, axes)
         if skip_nan:
             return found.where(node, math.nan)
         return check(node, reductions.reduce_all(found, Op.MIN), reductions.EMPTY_REDUCTION)

@@ -82,6 +82,7 @@ class LoopLesson:
     """What earlier passes over a loop have found."""
 
     forms: dict[Hashable, Any] = field(default_factory=dict)  # of the values that it changes
+    directions: dict[Hashable, int] = field(default_factory=dict)  # 1 if an int only grows
     is_unrolled: bool = False  # its body needs a real counter
     is_peeled: bool = False  # its first turn changes the structure of a value
     overlaps: bool = False  # an array that it carries may be another
@@ -128,7 +129,7 @@ class LoopContext(Tracer):
         self.builder = RoutineBuilder(bounds, self.finding)
         self.inputs = Inputs(self.heap, self.builder)
         self.fronts = FrontInputs(self)
-        self.expander = Expander(self.builder, self.inputs.constant)
+        self.expander = Expander(self.builder, self.inputs.constant, Limit)
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
         self.prologue: list[Statement] = []

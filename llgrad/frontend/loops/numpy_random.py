@@ -136,7 +136,7 @@ def _draw_number(t: LoopContext, name: str, generator: Any, *parameters: Any) ->
     return Scalar(kind, _call(t, generator, name, dtype, *[lift(t, x).node for x in parameters]))
 
 
-def _between(generator: Any, low: int, high: int) -> Any:
+def _between(generator: Any, low: Any, high: Any) -> Any:
     """Only a name for its rule."""
 
 

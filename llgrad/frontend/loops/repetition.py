@@ -14,15 +14,17 @@ from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import LoopContext, LoopLesson, Site
 from llgrad.frontend.loops.flow import DeadEnd, Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
+from llgrad.frontend.loops.indexing import BAD_INDEX
 from llgrad.frontend.loops.iteration import Indexed
 from llgrad.frontend.loops.state import SLOT, State, States
 from llgrad.frontend.loops.values import Limit, Mixed, is_real
 from llgrad.frontend.stops import Break
-from llgrad.ir.dtype import POINTER
+from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.ops import Size
 from llgrad.lower.control.builder import negation
+from llgrad.lower.control.facts import Facts, with_fact
 from llgrad.lower.control.memory import Block, may_overlap
-from llgrad.lower.control.routine import Loop, Store, walk
+from llgrad.lower.control.routine import Check, Loop, Store, walk
 
 # A loop of up to this many turns, and this many instructions in all, is written out.
 FEW_TURNS, FEW_INSTRUCTIONS = 8, 250
@@ -83,6 +85,10 @@ class _Repetition:
         self.machine, self.t, self.paths, self.frame = machine, machine.t, paths, paths.frame
         self.header, self.items, self.lesson = header, items, lesson
         self.forms: dict[Any, forms.Form] = {}  # of the carried leaves
+        (_, file, line), code = self.t.finding(""), self.frame.code
+        if items is None and file == code.source.co_filename:  # its test may be at its end
+            line = min(line, code.instructions[code.loops[header]].line or line)
+        self.place = file, line
 
     def compile(self, may_unroll: bool) -> None:
         """Afterwards the current path is the one that the loop's last item leads to."""
@@ -133,7 +139,7 @@ class _Repetition:
 
     def _attempt(self, entry: State, apart: int) -> bool:
         """Gives whether the loop can end by running out of items."""
-        t, machine, items, builder = self.t, self.machine, self.items, self.t.builder
+        machine, items, builder = self.machine, self.items, self.t.builder
         first, count = (0, None) if items is None else (items.taken, items.count)
         if self.lesson.is_peeled:
             if count is not None:
@@ -143,15 +149,12 @@ class _Repetition:
             entry = machine.states.capture(self.frame, self.header, self.frame.stack)
             first += 1
         loop = builder.new_loop(None if count is None else count - first)
-        (_, file, line), code = t.finding(""), self.frame.code
-        if file == code.source.co_filename:  # a `while` loop has its test at its end
-            line = min(line, code.instructions[code.loops[self.header]].line or line)
-        loop.place = file, line
+        loop.place = self.place
         carried, start = self._carry(loop, entry)
         earlier = list(self.paths.waiting)
         self.paths.waiting = []
         with builder.inside(loop.body, loop):
-            machine.states.restore(start._replace(facts=builder.facts), self.frame)
+            machine.states.restore(start._replace(facts=builder.facts + start.facts), self.frame)
             last: Leaves = {}
             if self._turn(loop.counter + first):
                 last = self._hand_on(loop, start, carried)
@@ -176,9 +179,8 @@ class _Repetition:
         t, stores = self.t, [x for x in walk(loop.body) if isinstance(x, Store)]
         written = dict.fromkeys(x.element.layout.block for x in stores)
         own = [(block, site) for other, block, site in t.hoisted if other is loop]
-        if sites := {
-            x for block, x in own if any(t.builder.may_overlap(block, y) for y in written)
-        }:
+        sites = {x for block, x in own if any(t.builder.may_overlap(block, y) for y in written)}
+        if sites:
             t.lessons.changing_loads |= sites
             raise _Again
 
@@ -207,6 +209,7 @@ class _Repetition:
             if is_real(value) or type(value) is Mixed:
                 known.setdefault(slot, {}).setdefault((), None)  # which saves a pass
         values, carried, self.forms = dict(entry.values), Leaves(), {}
+        facts: Facts = ()
         for key in [key for key in known if self.machine.states.has(entry, key)]:
             leaves = forms.leaves_of(t, self.machine.states.value(entry, key))
             paths = [x for x in known[key] if x in leaves and type(leaves[x]) is not Structure]
@@ -222,12 +225,15 @@ class _Repetition:
                     builder.check(needs, MISFIT)
                     carries = [builder.temporary(dtype) for dtype in forms.dtypes_of(t, form)]
                     leaves[path] = forms.unpack(t, form, carries)
+                    if direction := self.lesson.directions.get((key, path)):
+                        gain = self._gain(leaf, leaves[path])
+                        facts = facts if gain is None else with_fact(facts, gain * direction)
                 loop.firsts += firsts
                 loop.carries += carries
                 carried[key, path] = leaves[path]
             if paths:
                 values[key] = forms.from_leaves(t, leaves)
-        return carried, entry._replace(values=values, facts=builder.facts)
+        return carried, entry._replace(values=values, facts=facts)
 
     def _hand_on(self, loop: Loop, start: State, carried: Leaves) -> Leaves:
         """Give the loop its carries' next values, and give their leaves."""
@@ -250,7 +256,7 @@ class _Repetition:
                     elif type(leaf) is not Block:
                         form = self.forms[key, path]
                         is_settled &= forms.holds(t, form, (form | found[path]).widened())
-        if not is_settled:
+        if not (is_settled and self._are_directions_known(loop, carried, nexts)):
             raise _Again
         for place, leaf in nexts.items():
             if type(leaf) is Block:
@@ -262,6 +268,28 @@ class _Repetition:
                 loop.nexts += registers
         return nexts
 
+    def _are_directions_known(self, loop: Loop, carried: Leaves, nexts: Leaves) -> bool:
+        """An int that only ever grows stays above its first value, which may spare a check."""
+        known, proves = self.lesson.directions, self.t.builder.proves
+        checks = any(isinstance(x, Check) and x.reason[0] == BAD_INDEX for x in walk(loop.body))
+        before = dict(known)
+        for place, leaf in nexts.items():
+            gain = self._gain(carried[place], leaf)
+            ways = [] if gain is None else [x for x in (1, -1) if proves(gain * x)]
+            if known.get(place) and known[place] not in ways:
+                known[place] = 0
+            elif place not in known and ways and checks:
+                known[place] = ways[0]
+        return known == before
+
+    def _gain(self, old: Any, new: Any) -> "Size | None":
+        if not (is_real(old) and is_real(new)):
+            return None
+        a, b = (forms.lift(self.t, x) for x in (old, new))
+        if any(x.kind is not int or x.wide or x.node.dtype != INT64 for x in (a, b)):
+            return None
+        return self.t.builder.size(b.node) - self.t.builder.size(a.node)
+
     def _after(self, loop: Loop, start: State, last: Leaves) -> State:
         """If there has been an iteration, a variable has one of the types that that gives it."""
         values = dict(start.values)
@@ -270,4 +298,4 @@ class _Repetition:
                 if not path and type(values[key]) is Mixed:
                     tags = forms.form_of(self.t, leaf).tags
                     values[key] = values[key].only(lambda code, _: code in tags)  # noqa: B023
-        return start._replace(values=values)
+        return start._replace(values=values, facts=self.t.builder.facts + start.facts)

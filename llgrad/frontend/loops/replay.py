@@ -242,6 +242,7 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     copying = BYTE_SECONDS * sum(inputs.arrays[at].nbytes for at in saved)
     for at in saved if inputs.has_sizes else ():  # one that has grown this much is judged again
         t.source.refuse_if(f"{names[at]}.nbytes > {max(8 * inputs.arrays[at].nbytes, 1 << 20)}")
+    t.is_doubtful |= any(not x.is_locked for x in t.streams.values())
     is_sure = copying < seconds / 4 and not (t.prefers_graph or t.is_doubtful)
     compiled = front_replay.link(t, routine, *[partial(_written, x) for x in (routine.body, early)])
     script = Script(

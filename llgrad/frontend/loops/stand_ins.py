@@ -66,7 +66,7 @@ def _isqrt(n: Any) -> int:
 @stands_in(_are_unknown(1), math.factorial)
 def _factorial(n: Any) -> int:
     require(0 <= (n := operator.index(n)) <= 20)  # a larger one needs more than 64 bits
-    return _FACTORIALS[n]
+    return int(_FACTORIALS[n])
 
 
 _FACTORIALS = tuple(map(math.factorial, range(21)))
@@ -85,10 +85,10 @@ def _modular_power(base: int, exponent: int, modulus: int) -> int:
 @stands_in(_are_unknown(1), int.bit_count)
 def _bit_count(n: int) -> int:
     """It adds neighbouring counts, of 1, 2 and then 4 bits."""
-    n, ones = abs(n), (2**64 - 1) // 255
+    n, ones = abs(n), 0x0101010101010101
     n = (n & 0x55 * ones) + (n >> 1 & 0x55 * ones)
     n = (n & 0x33 * ones) + (n >> 2 & 0x33 * ones)
-    return ((n + (n >> 4) & 0x0F * ones) * ones & 2**64 - 1) >> 56
+    return ((n + (n >> 4) & 0x0F * ones) * ones & 0xFF * ones) >> 56
 
 
 @stands_in(_are_unknown(1), int.bit_length)
@@ -96,7 +96,7 @@ def _bit_length(n: int) -> int:
     n = abs(n)
     for shift in (1, 2, 4, 8, 16, 32):
         n |= n >> shift
-    return _bit_count(n)
+    return int(_bit_count(n))
 
 
 # Tuples

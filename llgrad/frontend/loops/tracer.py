@@ -31,7 +31,6 @@ from llgrad.frontend.loops.values import Limit, Scalar, Value, is_ndarray
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, name_of
 from llgrad.frontend.tracer.library import is_numpys
-from llgrad.lower.control.arrays import Unexpandable
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import map_leaves
 
@@ -70,10 +69,7 @@ class LoopTracer(LoopContext):
         keywords: Mapping[str, Any] = NO_KEYWORDS,
         tail: bool = False,
     ) -> Any:
-        try:
-            result = self._own(function, args, keywords)
-        except Unexpandable as error:
-            raise Limit(f"a compiled loop can't do {error}") from None
+        result = self._own(function, args, keywords)
         if result is DECLINED:
             result = super().call(function, args, keywords, tail)
         kind = type(result)

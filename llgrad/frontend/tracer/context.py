@@ -56,6 +56,7 @@ class Context(ABC):
         self.machine = Machine(self, [])
         self.touched = 0  # the machine's mark when a local object last changed
         self.items_taken = 0  # from iterators, by rules
+        self.effort = 0  # what rules have spent beside the machine, counted in its steps
         self.arrays: dict[int, Array] = {}  # the Arrays that are the user's own, and no proxies
         self.views: dict[int, tuple[Any, Any, Any]] = {}  # a dict's view, its method, the dict
         self.owners: dict[int, Any] = {}  # by the id of a local object's `__dict__`

@@ -340,6 +340,8 @@ def _delete_item(t: Context, container: Any, key: Any, /) -> None:
 
 @rule(operator.contains)
 def _contains(t: Context, container: Any, item: Any, /) -> Any:
+    if type(container) in (tuple, frozenset):
+        t.effort += len(container) // 8
     if is_array(container) or (is_atom(container) and is_scalar(item)):
         return pure(t, operator.contains, (container, item))
     if lookup(t, t.type_of(container), "__contains__") is MISSING:

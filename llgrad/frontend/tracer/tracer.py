@@ -108,7 +108,7 @@ class Tracer(Context):
     def repeat(self) -> None:
         options, pace, machine = self.recorder.options, self.recorder.pace, self.machine
         operations = pace.operations + pace.tensor_operations
-        is_slow = machine.steps > FREE_STEPS + STEPS_PER_OPERATION * operations
+        is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
         if is_slow and not (options.is_strict or options.needs_graph):
             raise GiveUp("it is a long loop with little work on arrays")
         self.recorder.repeat(machine.frames)

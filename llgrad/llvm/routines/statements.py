@@ -13,7 +13,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import as_index, high
 from llgrad.ir.ops import Access, Op, Param, Size
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.llvm.render import UNLIKELY, ModuleParts
+from llgrad.llvm.render import UNLIKELY, UNPREDICTABLE, ModuleParts
 from llgrad.llvm.routines.values import ValueWriter, legalized
 from llgrad.llvm.syntax import value_type
 from llgrad.llvm.target import CPUTarget
@@ -167,9 +167,9 @@ class _Writer(ValueWriter):
 
     # Branches
 
-    def _leave_if(self, condition: str, block: str) -> None:
+    def _leave_if(self, condition: str, block: str, hint: str = "") -> None:
         onward = self.fresh("then")
-        self.lines.append(f"br i1 {condition}, label %{block}, label %{onward}, {UNLIKELY}")
+        self.lines.append(f"br i1 {condition}, label %{block}, label %{onward}, {UNLIKELY}{hint}")
         self.start(onward)
 
     def _check(self, condition: UOp, reason: Any) -> None:
@@ -178,7 +178,9 @@ class _Writer(ValueWriter):
         self._failures[status := 1 + reasons.index(reason)] = None
         self.name(condition)
         holds = self.across("and", self.legal[condition])
-        self._leave_if(self.emit(f"xor i1 {holds}, true"), f"failure{status}")
+        # LLVM would branch on each side of an `or`, though only the whole can be predicted.
+        hint = f", {UNPREDICTABLE}" if condition.op is Op.OR else ""
+        self._leave_if(self.emit(f"xor i1 {holds}, true"), f"failure{status}", hint)
 
     def _leave_if_stopped(self) -> None:
         status = self.emit("load atomic i64, ptr %frame monotonic, align 8")

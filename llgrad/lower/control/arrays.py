@@ -36,10 +36,6 @@ _STORED = (Op.SCAN, Op.UPDATE, Op.SORT)  # one element of these takes all the ot
 _SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own values
 
 
-class Unexpandable(Exception):
-    """A graph has an operation for which there are no loops."""
-
-
 def as_leaf(scalar: UOp) -> UOp:
     """One of the routine's values, as a node of a tensor-stage graph."""
     return scalar if scalar.op is Op.CONST else UOp(Op.DETACH, scalar.dtype, (scalar,), _SCALAR)
@@ -63,9 +59,11 @@ def memory_order(view: View) -> list[int]:
 
 
 class Expander:
-    def __init__(self, builder: RoutineBuilder, constant: Callable[[UOp], View]) -> None:
-        """`constant` gives the memory of a node that has a buffer."""
-        self._builder, self._constant = builder, constant
+    def __init__(
+        self, builder: RoutineBuilder, constant: Callable[[UOp], View], limit: type[BaseException]
+    ) -> None:
+        """`constant` gives a buffer's memory. `limit` is raised for an operation with no loops."""
+        self._builder, self._constant, self._limit = builder, constant, limit
         self._leaves: dict[View, UOp] = {}
         self.views: dict[UOp, View] = {}
         self._ready: dict[UOp, View | UOp] = {}  # computed ahead, for the current statement
@@ -260,7 +258,7 @@ class Expander:
         """An element's place is the count of those that come before it, so lines must be short."""
         builder, count = self._builder, sort.shape[-1]
         if high(count) > MAX_SORTED:
-            raise Unexpandable("a long sort")
+            raise self._limit("a compiled loop can't do a long sort")
         keys = self._stored(sort.src[0])
 
         def line(point: Callable[[Size], Shape]) -> None:
@@ -323,7 +321,7 @@ class Expander:
             return memo[element]
         if op in (Op.CONTIGUOUS, Op.DETACH, Op.CHECK):
             return self._value(Element(node.src[0], indices, mask), memo)
-        raise Unexpandable(op.name.lower())
+        raise self._limit(f"a compiled loop can't do {op.name.lower()}")
 
     def _position(self, value: UOp, extent: Size) -> Size:
         """Valid indices have been checked, but another thread may have changed them since."""
