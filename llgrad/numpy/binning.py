@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import FLOAT64, INT64, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
@@ -15,8 +16,9 @@ from llgrad.ops.bounds import bounds
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_infinite, is_nan, quotient_or_zero
 from llgrad.ops.indexing import gather, update
-from llgrad.ops.movement import flatten, narrow
-from llgrad.ops.wrappers import detach, pass_through, with_gradient
+from llgrad.ops.movement import flatten, iota, narrow
+from llgrad.ops.reductions import reduce_all
+from llgrad.ops.wrappers import check, detach, pass_through, with_gradient
 
 
 def _less(a: UOp, b: UOp) -> UOp:
@@ -110,24 +112,45 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
 
 
 @implements(np.histogram)
-def _histogram(a: Any, bins: Any = 10, range: Any = None) -> tuple[Array, Array]:
+def _histogram(
+    a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
+) -> tuple[Array, Array]:
     """For bins of one width. Arithmetic finds the bin or its neighbour, and the edges decide."""
     if isinstance(bins, Array) or (a := as_array(a)).dtype.kind == "b":
         raise Unsupported("given edges, or bools")
+    if weights is not None and (weights := as_array(weights)).dtype != FLOAT64:
+        raise Unsupported(f"weights of {weights.dtype}")
+    if weights is not None and weights.shape != a.shape:
+        raise Unsupported("weights of another shape")
     count, device = integer(bins), a._cell.device
+    edges = _edges(a, count, range)
+    x, first, last = flatten(a.uop).cast(FLOAT64), edges[0].uop, edges[-1].uop
+    place = ((x - first) / (last - first) * count).cast(INT64)
+    place = place.apply(Op.MAX, 0).apply(Op.MIN, count - 1)
+    below, above = x < gather(edges.uop, (place,)), x >= gather(edges.uop, (place + 1,))
+    place = (place - below.cast(INT64) + above.cast(INT64)).apply(Op.MIN, count - 1)
+    amounts = None if weights is None else flatten(weights.uop)
+    counts = _tally(((first <= x) & (x <= last)).where(place, count), amounts, count + 1)
+    return fresh(narrow(counts, 0, 0, count), device), edges
+
+
+def _edges(a: Array, count: int, range: Any) -> Array:
     if range is not None and all(type(end) in (int, float) for end in range):
         found = np.histogram_bin_edges(np.empty(0, a.dtype), count, range)
+    elif range is None and a.dtype == FLOAT64 and count > 0 and this_thread.trace is not None:
+        # If the check fails, the plain function runs, and so raises NumPy's own error.
+        first, last = a.min().uop, a.max().uop
+        margin = first.eq(last).cast(FLOAT64) / 2
+        first, last = first - margin, last + margin
+        steps = iota((count + 1,))
+        edges = steps.eq(count).where(last, steps.cast(FLOAT64) * ((last - first) / count) + first)
+        rises = narrow(edges, 0, 0, count) < narrow(edges, 0, 1, count)
+        checked = check(edges, reduce_all(rises, Op.MIN), "a histogram's range can't be divided")
+        return fresh(checked, a._cell.device)
     else:
         reason = "np.histogram, whose range depends on data"
         ends = np.stack([a.min(), a.max()])
         found = host_call(reason, np.histogram_bin_edges, (ends, count, range), wrap=False)
     if found.dtype != FLOAT64:
         raise Unsupported(f"edges of {found.dtype}")
-    edges = as_array(found, device)
-    x, first, last = flatten(a.uop).cast(FLOAT64), edges[0].uop, edges[-1].uop
-    place = ((x - first) / (last - first) * count).cast(INT64)
-    place = place.apply(Op.MAX, 0).apply(Op.MIN, count - 1)
-    below, above = x < gather(edges.uop, (place,)), x >= gather(edges.uop, (place + 1,))
-    place = (place - below.cast(INT64) + above.cast(INT64)).apply(Op.MIN, count - 1)
-    counts = _tally(((first <= x) & (x <= last)).where(place, count), None, count + 1)
-    return fresh(narrow(counts, 0, 0, count), device), edges
+    return as_array(found, a._cell.device)

@@ -555,6 +555,14 @@ def medians_and_positions(a, b):
     return out, total, np.argwhere(b > total % 9)
 
 
+@program(data(14, 90).round(1))
+def histograms(a):
+    for row in a:
+        counts, edges = np.histogram(row, 7)
+        row[:7] += counts + edges[1:] + np.histogram(row, bins=7, weights=a[0])[0]
+    return counts
+
+
 @program(data(5, 4).T)
 def iterators_over_points(a):
     total = 0.0

@@ -5,6 +5,7 @@ import pytest
 
 from support.against_numpy import check
 from support.numpy_lines import lines, run
+from test.frontend.both_ways import agrees
 
 COMPILED = lines("""
     np.searchsorted(np.sort(v), a) ## np.searchsorted(np.sort(i), i, side="right")
@@ -38,6 +39,13 @@ def test_compiled(line):
 @pytest.mark.parametrize("line", OTHERS)
 def test_as_numpy(line):
     run(line, compiled=False)
+
+
+@pytest.mark.parametrize("values", [[0.1, 0.7, 0.3, 0.4], [2.0] * 4, [0, 1, 2, np.nan], [1e17] * 4])
+def test_a_jitted_histogram_finds_its_own_range(values):
+    f = lambda x: (np.histogram(x, 6), np.histogram(x, 3, weights=x * x))
+    way = agrees(f, np.array(values, float), device="CPU")
+    assert way == ("replayed" if values[-1] < 3 else "plain")
 
 
 def test_values_at_and_beside_the_edges_of_a_histogram():

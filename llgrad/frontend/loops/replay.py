@@ -81,12 +81,11 @@ class RoutineReplay(Replay):
     def _attempt(
         self, arrays: list[Any], numbers: list[Any], signals: Uninterrupted, drawings: list[Any]
     ) -> list[Any]:
-        copies = [arrays[at].copy("K") for at in self.saved]
-        locks = [x.lock for x in drawings if x.lock is not None]
-        poll = partial(_run_handlers, signals, locks) if signals.is_main else None
+        copies = [arrays[at].copy("K") for at in self.saved] if self.saved else []
+        poll = partial(_run_handlers, signals, drawings) if signals.is_main else None
         try:
             results = self.routine(numbers, poll)
-            if not all(drawing.finish() for drawing in drawings):
+            if drawings and not all(drawing.finish() for drawing in drawings):
                 raise Abandoned(Finding("something else drew random numbers meanwhile"))
         except BaseException as error:
             for at, copy in zip(self.saved, copies):
@@ -100,8 +99,9 @@ class RoutineReplay(Replay):
         return [results.outputs, Results(results.memory, arrays, {})]
 
 
-def _run_handlers(signals: Uninterrupted, locks: list[Any]) -> None:
+def _run_handlers(signals: Uninterrupted, drawings: list[Any]) -> None:
     """A handler may draw numbers too."""
+    locks = [x.lock for x in drawings if x.lock is not None]
     for lock in locks:
         lock.release()
     try:

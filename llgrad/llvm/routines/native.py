@@ -51,7 +51,8 @@ class NativeRoutine:
         if settings.debug >= 2:
             print(format_routine(routine), file=sys.stderr)
         text = RoutineText(routine, target)
-        self.source, self._reasons, self._words = text.text, text.reasons, text.words
+        self.source, self._reasons = text.text, text.reasons
+        self._new_frame = ctypes.c_int64 * text.words
         self._seconds = planned - start, perf_counter() - planned
         self._library, self._device = _load(self.name, text.text, target), device
         self._entry = _Entry(self._library.address("routine"))
@@ -62,8 +63,8 @@ class NativeRoutine:
         self._first_output = 8 * (HEADER_WORDS + len(routine.inputs))
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
-        frame: Any = np.zeros(self._words, np.int64)
-        address, call = address_of(frame), _Call(frame, self._device, poll)
+        frame = self._new_frame()
+        address, call = ctypes.addressof(frame), _Call(frame, self._device, poll)
         self._pack(frame, 0, 0, _HOST, poll is not None, self._pool, *inputs)
         _calls[address], start = call, perf_counter() if observers else 0
         try:
@@ -122,9 +123,9 @@ class _Lent:
 
 
 class _Call:
-    def __init__(
-        self, frame: NDArray[Any], device: Device, poll: Callable[[], object] | None
-    ) -> None:
+    __slots__ = ("_device", "_poll", "_thread", "errors", "frame", "memory")
+
+    def __init__(self, frame: Any, device: Device, poll: Callable[[], object] | None) -> None:
         self.frame, self._device, self._poll, self._thread = frame, device, poll, get_ident()
         self.memory: dict[int, NDArray[np.uint8]] = {}  # by its address
         self.errors: list[BaseException] = []
