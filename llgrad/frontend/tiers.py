@@ -10,7 +10,7 @@ from llgrad.frontend.compile import Compiled
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import NeedsRoutine
-from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
+from llgrad.frontend.stretch import Failure, Graphs, Start, Tier, trace_as
 
 
 def may_loop(options: Options) -> bool:
@@ -26,12 +26,11 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
         pass
     from llgrad.frontend.loops.routines import Routines
 
-    routines, routine, obstacle = Routines(options, home), None, None
-    try:
-        routine = trace_as(routines, start)
-        obstacle = routine.replay.pause
-    except Failure as failure:
-        obstacle = failure.args[0]
+    routine, obstacle = _as_routine(routines := Routines(options, home), start)
+    if obstacle and routines.has_sizes and not routines.prefers_graph:  # it may need their values
+        exact, other = _as_routine(tier := Routines(options, home, is_exact=True), start)
+        if exact is not None and tier.is_complete and (other is None or other[1:] != obstacle[1:]):
+            return exact
     if routine is not None and routines.is_complete:
         return routine
     try:
@@ -46,6 +45,15 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     if graphs.ends_in_loop and routines.where is not None and not routines.prefers_graph:
         graph.replay.pause = routines.where  # what the graph meets there is only a consequence
     return graph
+
+
+def _as_routine(tier: Tier, start: Start) -> tuple[Compiled | None, Finding | None]:
+    """Also gives what stopped it."""
+    try:
+        routine = trace_as(tier, start)
+    except Failure as failure:
+        return None, failure.args[0]
+    return routine, routine.replay.pause
 
 
 def _with_obstacle(failure: Failure, obstacle: Finding | None, is_cause: bool) -> Failure:

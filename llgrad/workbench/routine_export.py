@@ -16,7 +16,7 @@ from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.loops import list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
-from llgrad.frontend.loops.inputs import RANGES, USUAL_SIZE
+from llgrad.frontend.loops.inputs import LARGEST_SIZE, USUAL_SIZE
 from llgrad.frontend.loops.routines import Routines
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
@@ -42,8 +42,6 @@ from llgrad.numpy.host_calls import map_leaves
 from llgrad.numpy.operands import DTYPES
 from llgrad.workbench.capture import contents
 from llgrad.workbench.header import CArray
-
-LARGEST_SIZE = RANGES[0][1]
 
 _ARITHMETIC: dict[Op, Callable[[Any, Any], Size]] = {
     Op.ADD: operator.add,

@@ -187,6 +187,19 @@ def test_new_lengths_and_counts_need_no_trace():
     assert f.report().traces == 2
 
 
+def test_a_loop_that_needs_a_length_is_compiled_for_each():
+    def counts(values, edges):
+        found = np.zeros(len(edges) + 1, int)
+        for value in values:
+            found[np.searchsorted(edges, value)] += 1
+        return found
+
+    f = jit(counts, strict=True)
+    for length in (20, 30, 40):
+        args = data(50), np.sort(data(length))
+        assert np.array_equal(f(*args), counts(*args))
+
+
 def test_a_warm_disk_cache_compiles_nothing():
     jit(smoothed)(data(30), 20)
     native._libraries.clear()

@@ -39,6 +39,7 @@ from llgrad.ops.movement import inverse
 
 # Takes the shapes of the arrays among the arguments. Gives groups of (array, axis) that must match.
 Alignment = Callable[[list[NdArray]], list[list[tuple[int, int]]]]
+CALL_STEPS = 100  # of the interpreter, that tracing one call takes about as long as
 _SHAPES_DIFFER = "the shapes of two arrays differ"
 
 
@@ -80,6 +81,7 @@ def call(
     `sharing` matters if it gives a view: "always", or "if flat" for one that copies unless its
     operand is contiguous. Otherwise NumPy might copy where the view's strides allow none.
     """
+    t.effort += CALL_STEPS
     return _Call(t, sharing).run(function, args, keywords, aligns)
 
 

@@ -99,6 +99,8 @@ class Lessons:
     tags: list[Any] = field(default_factory=list)  # a kind of number, or a constant in a tuple
     changing_loads: set[Site] = field(default_factory=set)  # of what their loop writes
     has_loops: bool = False
+    is_exact: bool = False
+    has_sizes: bool = False  # whether an int or an extent is known only at run time
     stores_selections: bool = False  # whether `a[mask]` must be computed at once
 
     def tag(self, option: Any) -> int:

@@ -20,9 +20,10 @@ from llgrad.lower.control.facts import bounded_atoms
 from llgrad.lower.control.memory import Block, Layout, View, row_major, whole
 from llgrad.numpy.operands import DTYPES
 
+LARGEST_SIZE = 2**31
 # An int is in the first of these ranges that holds it, and the trace serves that whole range.
-RANGES = ((2, 2**31), (-(2**31), 2**31), (LEAST, GREATEST))
-USUAL_SIZE = 500  # what planning takes a size that changes to be
+RANGES = ((2, 8), (2, LARGEST_SIZE), (-(2**31), 2**31), (LEAST, GREATEST))
+USUAL_SIZE = 500  # what planning takes a size that changes to be, unless it is in the first range
 
 
 class Inputs:
@@ -74,12 +75,13 @@ class Inputs:
         if place in tape.pinned or not fitting:
             return plain(tape.proxy(place))  # type: ignore[no-any-return]
         for atom, other in self._places.items() if place not in self._numbers else ():
-            if tape.values[other] == value and fitting[0] is RANGES[0]:
+            if tape.values[other] == value and fitting[0] in RANGES[:2]:
                 self._source.refuse_if(f"{name} != {tape.names[other]}")
                 self._numbers[place] = atom
         if place not in self._numbers:
             self._source.refuse_if(f"not {fitting[0][0]} <= {name} <= {fitting[0][1]}")
-            atom = self._builder.atom(self.word(name, value, INT64), *fitting[0], USUAL_SIZE)
+            guess = value if fitting[0] is RANGES[0] else USUAL_SIZE
+            atom = self._builder.atom(self.word(name, value, INT64), *fitting[0], guess)
             self._numbers[place], self._places[atom] = atom, place
         return self._numbers[place]  # type: ignore[no-any-return]
 

@@ -17,7 +17,7 @@ from llgrad.frontend.loops.scalars import as_index, is_dynamic
 from llgrad.frontend.loops.values import Limit, List, Value, is_ndarray
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.iterators import Cursor
-from llgrad.ir.index import ceil_div, high, low, product, unravel
+from llgrad.ir.index import ceil_div, high, low, unravel
 from llgrad.ir.ops import Size
 
 FAR = 2**61  # the ends of a range are within this, so that its length can't overflow
@@ -210,8 +210,7 @@ def _zip(t: LoopContext, *iterables: Any, strict: Any = False) -> Any:
 def _points(t: LoopContext, *shape: Any) -> Any:
     given = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
     extents = tuple([t.builder.within(as_index(t, n), 0, 2**31, _TOO_FAR) for n in given])
-    if high(count := product(extents)) > FAR:
-        raise Limit("np.ndindex of so many points")
+    count = t.builder.count(extents, _TOO_FAR)
     item = lambda k: tuple(map(t.integer, unravel(k, extents) if count != 0 else extents))
     return Indexed(t, count, item, np.ndindex, (np.ndindex, *given))
 

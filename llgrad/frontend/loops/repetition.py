@@ -30,6 +30,7 @@ from llgrad.lower.control.routine import Check, Loop, Store, walk
 FEW_TURNS, FEW_INSTRUCTIONS = 8, 250
 # So is one of up to this many turns, if its body needs a real counter.
 MAX_UNROLLED = 64
+PASS_STEPS = 200  # of the interpreter, that starting a pass over a loop takes about as long as
 
 
 class _Again(BaseException):
@@ -140,6 +141,7 @@ class _Repetition:
     def _attempt(self, entry: State, apart: int) -> bool:
         """Gives whether the loop can end by running out of items."""
         machine, items, builder = self.machine, self.items, self.t.builder
+        self.t.effort += PASS_STEPS
         first, count = (0, None) if items is None else (items.taken, items.count)
         if self.lesson.is_peeled:
             if count is not None:

@@ -19,9 +19,10 @@ class Routines(Tier):
     max_tries = 40  # each list may take a few
     is_optional = True
 
-    def __init__(self, options: Options, home: str) -> None:
+    def __init__(self, options: Options, home: str, is_exact: bool = False) -> None:
+        """With `is_exact`, its ints and extents are all constants."""
         super().__init__(options, home)
-        self._lessons, self._is_limited = Lessons(), False
+        self._lessons, self._is_limited = Lessons(is_exact=is_exact), False
         self.is_useful = False  # whether it has a loop, or stops before one that has
         self.prefers_graph = False
 
@@ -33,6 +34,10 @@ class Routines(Tier):
     @property
     def has_met_loop(self) -> bool:
         return bool(self._lessons.loops)
+
+    @property
+    def has_sizes(self) -> bool:
+        return self._lessons.has_sizes
 
     def new_tracer(self) -> LoopTracer:
         return LoopTracer(LoopRecorder(self.options), self.home, self._lessons)

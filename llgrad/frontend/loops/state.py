@@ -41,6 +41,13 @@ class LoopHeap(Heap):
         self._t = t
         self.written: dict[Hashable, tuple[Any, ...]] = {}  # the holder, method, key, names, value
 
+    def varies(self, key: Hashable, value: Any) -> bool:
+        varies, lessons = super().varies(key, value), self._t.lessons
+        if type(value) is not int:
+            return varies
+        lessons.has_sizes |= varies
+        return varies and not lessons.is_exact
+
     def write(self, holder: Any, method: Any, key: Any, value: Any, *named: Any) -> None:
         if (place := (FIELD, id(holder), key)) not in self.written:
             if (first := self._present(holder, key) if self._t.regions else None) is MISSING:

@@ -59,7 +59,7 @@ class LoopTracer(LoopContext):
         return function.__globals__ is vars(random) or super().enters(function, args)
 
     def repeat(self) -> None:
-        if self.machine.steps + self.machine.spent > MAX_STEPS:
+        if self.machine.steps + self.machine.spent + self.effort > MAX_STEPS:
             raise GiveUp("it is a long loop over Python's objects")
 
     def call(

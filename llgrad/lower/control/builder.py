@@ -206,14 +206,18 @@ class RoutineBuilder:
             self.apart.append((a, b))
         return overlaps
 
-    def allocate(self, dtype: DType, shape: Shape) -> View:
-        """New memory, in row-major order."""
-        count = product(shape)
-        if high(count) > MAX_EXTENT:
+    def count(self, shape: Shape, reason: str) -> Size:
+        """How many points a shape has. That is checked not to overflow."""
+        if high(count := product(shape)) > MAX_EXTENT:
             estimate = const(1.0, FLOAT64)
             for extent in shape:
                 estimate *= as_value(extent).cast(FLOAT64)
-            self.check(estimate <= float(MAX_EXTENT), OUT_OF_MEMORY)
+            self.check(estimate <= float(MAX_EXTENT), reason)
+        return count
+
+    def allocate(self, dtype: DType, shape: Shape) -> View:
+        """New memory, in row-major order."""
+        count = self.count(shape, OUT_OF_MEMORY)
         block = self.block(self.temporary(POINTER))
         self.emit(Allocate(block, count * dtype.itemsize))
         return whole(Layout(block, dtype, 0, row_major(shape)), shape)
