@@ -58,6 +58,8 @@ class Interpreter:
         if op is Op.NE and node.src[0] is node.src[1]:  # a test for NaN, which rounding can't sway
             unknown = np.where(src[0].radius == UNKNOWN, UNKNOWN, 0)
             return Estimate.within(np.asarray(src[0].value != src[0].value), unknown)
+        if op is Op.CAST and node.dtype.itemsize == 2 and is_float(node.dtype):
+            src = [self._with_rounded_weights(node, src[0])]
         if op in ELEMENTWISE:
             return pointwise(op, node.dtype, src)
         if op is Op.CHECK and not src[1].value:
@@ -76,6 +78,19 @@ class Interpreter:
         if op in (Op.REDUCE, Op.SCAN):
             return self._reduce(node, src[0])
         raise ValueError(f"{op} is not an operation of the tensor stage")
+
+    def _with_rounded_weights(self, cast: UOp, x: Estimate) -> Estimate:
+        """If attention's result is rounded to halves, tensor cores round its weights too."""
+        total = cast.src[0]
+        while total.op in (Op.RESHAPE, Op.COMPOSITE) and _sources(total):
+            (total,) = _sources(total)
+        if total.op is not Op.REDUCE or not _sources(total) or total.src[0].op is not Op.MUL:
+            return x
+        if all(part.op is not Op.EXP for part in toposort(total, sources=_sources)):
+            return x
+        sizes = abs(self._known[total.src[0]].value.astype(FLOAT64)).sum(total.arg.axes)
+        error = float_limits(cast.dtype)[0] * np.where(np.isfinite(sizes), sizes, 0)
+        return Estimate.within(x.value, x.radius + error.reshape(x.value.shape))
 
     def _reduce(self, node: UOp, x: Estimate) -> Estimate:
         """An FMA neither rounds a product nor lets it overflow, so the factors matter."""

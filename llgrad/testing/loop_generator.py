@@ -1,7 +1,8 @@
 """Random loops for `jit`, with dependences, aliases, exits and bad indices.
 
 In a template, `$` and a letter stands for another of that name. Floats stay near whole numbers, so
-that the order of NumPy's sums seldom matters.
+that the order of NumPy's sums seldom matters. A `+` makes NumPy copy a vector before it is assigned
+to one that it overlaps, which it otherwise does only for some strides.
 """
 
 import re
@@ -49,7 +50,7 @@ _TEXT = {
         | $M.reshape(-1)[:$I].sum()""",
     # A whole vector, and a place for one
     "v": """$P | $P | $P | $P | ($v + $v) | ($v - $x) | ($v * $k) | abs($v) | $A[at] | $v[::-1]
-        | np.maximum($v, $v) | np.where($v > $k, $v, $v) | ($v % 5) | ($M @ $A % 5) | $M.sum(0)
+        | np.maximum($v, $v) | np.where($v > $k, $v, $v) | ($v % 5) | ($M @ $A // 1 % 5) | $M.sum(0)
         | $M.max(1) | np.roll($A, 1) | np.cumsum($v) | np.arange(n) | $v.copy()
         | np.concatenate([$P[$k:], $P[:$k]])[:n] | np.pad($v, 1)[2:] | np.roll($M, -1, 0)[$i]""",
     "P": "$A | $A | $M[$i] | $M[:, $i] | $A[::-1]",
@@ -59,12 +60,13 @@ _TEXT = {
     "s": r"""$A[$i] = $e | $A[$i] = $e | $A[$i] += $e | $M[$i, $i] = $e | $M[$i, $i] -= $e
         | $A[$I] = $A[$i] + 1 | $M[$I, $I] = $M[$i, $i] + 1 | $M[$I, $I] += $x | $A[$I] = $x
         | $V = $e | $V += $e | $V = max($V, $x) | p = $p | p += 1 | s, t = t, $e | $S | $S | $S""",
-    "S": r"""$P[:] = $v | $P[:] += $v % 3 | $A[:$I] = $A[n - $I:] | $A[1:] = $A[:-1] | a, b = b, a
+    "S": r"""$P[:] = +$v | $P[:] += $v % 3 | $A[:$I] = +$A[n - $I:] | $A[1:] = +$A[:-1]
+        | a, b = b, a
         | $M[$i, $I:] += $A[$I:] | $M[:$I, $i] = $e | c = $v % 7 | c = $P | m, w = w, m
         | $A[$i], $A[$i] = $x, $x | log.append($e) | box.x = $e | $A[$A > $k] = $k | $A[at] = $v
         | y = $v * 1\n$A[$i] = $e\n$V = y[$i] | y = np.zeros(3)\ny[$I % 3] += $x\n$V = y[$k - 1]
         | $M[$k:] = $M[:n - $k] % 3 | at[$i] = $I | put($A, $i, $e) | assert $I < 30
-        | if log:\n    $V = log.pop() | $V = rng.integers(5) | $M[$i, :$I] = $M[:$I, $i]
+        | if log:\n    $V = log.pop() | $V = rng.integers(5) | $M[$i, :$I] = +$M[:$I, $i]
         | if $x > 5:\n    print($I)""",
     "X": "break | break | continue | continue | return $e | return $A, $I",
     # `$N` is the new loop's variable, and a line `$b` is a block.

@@ -237,7 +237,7 @@ class _Writer(ValueWriter):
         counter, weight = loop.counter.src[0], 1 + len(loop.body) + len(loop.carries)
         is_innermost = bool(stop) and not any(isinstance(x, ir.Loop) for x in loop.body)
         # The user's innermost loop runs in strips, so that polling costs nothing within one.
-        strip = POLL_STATEMENTS // weight * loop.step
+        strip = -(-POLL_STATEMENTS // weight) * loop.step
         has_strips = is_innermost and loop.place is not None and high(loop.stop or 0) > strip
         self.set_variables(loop.carries, loop.firsts)
         self.put(f"i64 {start}", self.slot(counter))
