@@ -132,7 +132,7 @@ def test_needs_no_strict():
 
 def test_a_new_length_needs_no_trace():
     jitted = jit(convergence)
-    for length in (3, 5, 9, 40):
+    for length in (3, 9, 5, 40):
         roots, _ = jitted(Tensor.full((length,), 9.0))
         np.testing.assert_allclose(roots.numpy(), np.full(length, 3), 1e-3)
     assert jitted.report().traces == 2 and jitted.report().loops
