@@ -17,6 +17,7 @@ from llgrad.engine.locks import graph_lock
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.graph.sizes import bind
+from llgrad.frontend.loops.inputs import LARGEST_SIZE
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import as_dtype
 from llgrad.ir.graph import toposort
@@ -40,7 +41,7 @@ from llgrad.workbench.calls import call_of, forecast
 from llgrad.workbench.capture import Capture, capture, name_of
 from llgrad.workbench.extents import Undecided, addressable, last_before_sign_change, up_to
 from llgrad.workbench.header import CArray, require_identifier, write_header
-from llgrad.workbench.routine_export import LARGEST_SIZE, ClosedRoutine, Refusal, close_routine
+from llgrad.workbench.routine_export import ClosedRoutine, Refusal, close_routine
 
 Axes: TypeAlias = Mapping[int, str] | None
 

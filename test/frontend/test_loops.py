@@ -581,6 +581,15 @@ def test_a_program_compiles_as_a_whole(name):
     assert agrees(function, *args, make=make, calls=3, strict=True) == "replayed"
 
 
+@pytest.mark.parametrize("other", [float, int, np.float64])
+def test_sum_has_the_bits_of_this_pythons_own(other):
+    def total(a):
+        return sum(float(x) if x < 1e6 else other(x) for x in a)
+
+    a = data(200) * 10.0 ** (np.arange(200) % 9)
+    assert repr(jit(total, strict=True)(a)) == repr(total(a))
+
+
 @pytest.mark.parametrize("limit", [-5, 4, 9, 100])
 def test_each_way_out_may_return_another_structure(limit):
     def search(a, limit):

@@ -17,15 +17,17 @@ from llgrad.frontend.loops.repetition import FEW_TURNS
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
 from llgrad.frontend.loops.stand_ins import require
 from llgrad.frontend.loops.values import (
+    PYTHON_DTYPES,
     Limit,
     List,
     NdArray,
+    Scalar,
     dtype_of,
     is_ndarray,
     is_real,
-    options_of,
 )
 from llgrad.frontend.tracer.kinds import is_atom
+from llgrad.ops.elementwise import is_finite
 
 MAX_CHOICES = 32  # items that aren't plain numbers, among which a subscript may choose
 _SEQUENCES = (tuple, list, bytes)
@@ -142,25 +144,33 @@ def _consumed(t: LoopContext, items: Any, first: Any, step: Callable[[Any, Any],
 @loop_rule(sum)
 def _sum(t: LoopContext, items: Any, /, start: Any = 0) -> Any:
     def step(sums: Any, item: Any) -> Any:
-        kinds = {t.type_of(x) for x in options_of(item)}
-        if VERSION < 12 or float not in kinds:
+        add = lambda total, item: _added(t, total, sums[1], item)
+        if VERSION < 12 or not all(is_real(x) or is_dynamic(x) for x in (sums[0], item)):
             return (t.call(operator.add, (sums[0], item)), sums[1]), True
-        if kinds != {float} or not {t.type_of(x) for x in options_of(sums[0])} <= {int, float}:
-            raise Limit("a sum of Python's floats and other numbers")
-        return t.call(_compensated, (*sums, item)), True
+        return forms.for_each_option(t, add, sums[0], item), True
 
-    sums = _consumed(t, items, (start, 0.0), step)
-    return sums if sums is DECLINED else t.call(_corrected, sums)
-
-
-def _compensated(total: Any, error: float, item: float) -> tuple[float, float]:
-    """A step of Neumaier's sum, which Python uses from version 3.12."""
-    new = total + item
-    return new, error + ((total - new) + item if abs(total) >= abs(item) else (item - new) + total)
+    if (sums := _consumed(t, items, (start, 0.0), step)) is DECLINED:
+        return DECLINED
+    return forms.for_each_option(t, lambda total: _corrected(t, total, sums[1]), sums[0])
 
 
-def _corrected(total: Any, error: float) -> Any:
-    return total + error if error and error - error == 0 else total
+def _added(t: LoopContext, total: Any, error: Any, item: Any) -> tuple[Any, Any]:
+    """From version 3.12, Python adds its own floats by Neumaier's method. From 3.14, ints too."""
+    kind = t.type_of(item)
+    if t.type_of(total) is not float or kind not in PYTHON_DTYPES:
+        return t.call(operator.add, (_corrected(t, total, error), item)), 0.0
+    if kind is not float and VERSION < 14:
+        return t.call(operator.add, (total, item)), error
+    a, b, lost = (forms.lift(t, t.call(float, (x,))).node for x in (total, item, error))
+    lost += (abs(a) >= abs(b)).where((a - (a + b)) + b, (b - (a + b)) + a)
+    return Scalar(float, a + b), Scalar(float, lost)
+
+
+def _corrected(t: LoopContext, total: Any, error: Any) -> Any:
+    if type(error) is not Scalar or t.type_of(total) is not float:
+        return total
+    value, lost = forms.lift(t, total).node, error.node
+    return Scalar(float, (lost.ne(0) & is_finite(lost)).where(value + lost, value))
 
 
 def _extreme(builtin: Any) -> None:
