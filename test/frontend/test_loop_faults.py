@@ -104,6 +104,26 @@ def a_nan_in_a_list(x):
     return count
 
 
+@given(np.zeros(30, int))
+def the_default_of_an_empty_minimum(counts):
+    for count in counts:
+        least = min(range(count), default=-1)
+    return least
+
+
+@given(X, [0])
+def a_generator_that_is_left_cleans_up(x, closed):
+    def numbers():
+        try:
+            yield from range(3)
+        finally:
+            closed[0] += 1
+
+    for k in numbers():
+        if x[k] < 100:
+            break
+
+
 @pytest.mark.parametrize(("function", "args"), PROGRAMS)
 def test_a_program_agrees(function, args):
     agrees(function, *args, calls=2)

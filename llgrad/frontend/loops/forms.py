@@ -251,7 +251,8 @@ def form_of(t: LoopContext, leaf: Any) -> Form:
 
 def _form_of_option(t: LoopContext, option: Any) -> Form:
     if not is_real(option):
-        if not (option is NULL or is_atom(option) or is_fixed(option)):
+        is_marker = type(option) is object  # which a rule would test for by its identity
+        if option is not NULL and (is_marker or not (is_atom(option) or is_fixed(option))):
             raise Mismatch("a variable holds different objects, depending on data")
         return Form((t.lessons.tag((option,)),), frozenset(DTYPES), GREATEST, LEAST)
     x = lift(t, option)

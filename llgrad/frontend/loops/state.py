@@ -125,6 +125,8 @@ class States:
             seen.add(id(value))
             if is_number(value) or self._heap.is_outside(value):
                 continue
+            if kind is Generator and value.needs_closing:
+                raise Limit("a loop or a branch may drop a generator that cleans up")
             if isinstance(value, Cursor | Generator):
                 positions[id(value)] = value, _position(value)
             elif isinstance(value, list | dict | set | deque | CellType) or slots_of(kind):
