@@ -247,9 +247,12 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
             raise Failure(Finding(f"llgrad has a fault: {error!r}")) from None
         return None
 
-    for _ in range(tier.max_tries):
-        if (compiled := tracing(tier.new_tracer(), with_sizes)) is not None:
-            return compiled
+    try:
+        for _ in range(tier.max_tries):
+            if (compiled := tracing(tier.new_tracer(), with_sizes)) is not None:
+                return compiled
+    finally:
+        tier.stop = None  # whose traceback would keep the call's objects alive
     raise Failure(_RESTARTS)
 
 

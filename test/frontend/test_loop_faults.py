@@ -1,8 +1,10 @@
 """Loops that `jit` once got wrong. Each may fall back, but must agree with the plain function."""
 
+import gc
 import math
 import sys
 import threading
+import weakref
 from collections import deque
 
 import numpy as np
@@ -152,6 +154,30 @@ def test_an_expression_agrees(item):
         return result
 
     agrees(f, X, calls=2)
+
+
+def test_a_trace_that_stops_early_keeps_nothing_alive():
+    def numbers(closed):
+        try:
+            yield from range(9)
+        finally:
+            closed.append(True)
+
+    def f(x, closed):
+        for k in numbers(closed):
+            if k > 1:
+                break
+        return x + 1
+
+    x = np.ones(3)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        jit(f)(x, [])
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_list_that_is_read_may_become_the_one_that_grows():
