@@ -35,10 +35,10 @@ class Renderer(ABC):
     builders = 1  # threads that may be in `compile` at once
     has_float64 = True
     scatters_in_order = False  # one value at a time; long float32 sums then go through float64
-    folds_pairs = False  # whether it plans a FOLD by ARGEXTREME; otherwise argmax takes two passes
+    folds_pairs = False  # whether it reduces by ARGEXTREME; otherwise argmax takes two passes
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
-        """Whether `lower` wants attention of this shape as one kernel, with a FOLD by SOFTMAX."""
+        """Whether `lower` wants attention of this shape as one kernel, reducing by SOFTMAX."""
         return False
 
     def trains_attention(self, shape: AttentionShape) -> bool:

@@ -14,7 +14,7 @@ from llgrad.engine.items import ScheduleItem, schedule_items
 from llgrad.engine.locks import overwrites
 from llgrad.engine.shared import SharedCell
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, pinned
+from llgrad.ir.uop import UOp, specialized
 
 
 def realize(*cells: Cell) -> None:
@@ -61,7 +61,7 @@ def _by_device(cells: Iterable[Cell]) -> dict[Device, list[Cell]]:
 
 def read(cell: Cell) -> NDArray[Any]:
     """A copy of a cell's value."""
-    if (number := pinned(cell.value)).op is Op.CONST:
+    if (number := specialized(cell.value)).op is Op.CONST:
         return np.array(number.arg, number.dtype)
     del number  # the engine counts references
     if trace := this_thread.trace:

@@ -21,7 +21,7 @@ from llgrad.lower.contraction import find_contraction
 from llgrad.lower.fusion.groups import MAX_ARGUMENTS
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import axes_of, find, points
-from llgrad.lower.sharing import SHORT, Hole, Kind, fill, outline
+from llgrad.lower.sharing import SHORT, Kind, Lifted, fill, outline
 
 # This many variants are compiled with their numbers, which makes slightly better code.
 VARIANTS = 2
@@ -43,7 +43,7 @@ Numbers = tuple["UOp | int", ...]
 
 class _Pattern(NamedTuple):
     model: Numbers
-    leaders: tuple[int | None, ...]  # for a hole that varies, the first that has always equalled it
+    leaders: tuple[int | None, ...]  # for each that varies, the first that has always equalled it
 
     def fits(self, numbers: Numbers) -> bool:
         return all(
@@ -64,26 +64,26 @@ _variants: LRUCache[Hashable, _Variants] = LRUCache(2048)
 
 def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
     """The kernel, or one with further constant arguments that its relatives can share."""
-    shape, holes = outline(kernel.ast)
+    shape, lifted = outline(kernel.ast)
     parts = find_contraction(kernel.ast)
     is_large = parts is not None and points([*axes_of(kernel.ast), *parts.k]) >= LARGE_CONTRACTION
     key = (renderer.key, shape, is_large)
     seen = _variants.get(key)
     if seen is None:
         seen = _variants[key] = _Variants()
-    numbers = tuple([hole.value for hole in holes])
+    numbers = tuple([constant.value for constant in lifted])
     if numbers in seen.exact:
         return kernel
     pattern = next((pattern for pattern in seen.patterns if pattern.fits(numbers)), None)
     if pattern is None:
-        relatives = _relatives(kernel.ast, holes, seen, renderer, is_large)
-        pattern = _pattern(holes, relatives)
+        relatives = _relatives(kernel.ast, lifted, seen, renderer, is_large)
+        pattern = _pattern(lifted, relatives)
         room = min(MAX_SCALARS, MAX_ARGUMENTS - len(kernel.writes) - len(kernel.reads))
         if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > room:
             seen.exact.append(numbers)
             return kernel
         seen.patterns.append(pattern)
-    general = _apply(pattern, kernel, holes)
+    general = _apply(pattern, kernel, lifted)
     if _workspace(general.ast) > max(SMALL_WORKSPACE, WORKSPACE_SLACK * _workspace(kernel.ast)):
         seen.exact.append(numbers)
         return kernel
@@ -94,18 +94,22 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
 def _workspace(ast: UOp) -> int:
     """The elements in a copy of a reduction's largest operand or result, as a plan may make."""
     nodes = toposort(ast)
-    accesses = find(Op.LOAD, nodes) + find(Op.STORE, nodes) if find(Op.FOLD, nodes) else []
+    accesses = find(Op.LOAD, nodes) + find(Op.STORE, nodes) if find(Op.RANGE_REDUCE, nodes) else []
     return max([points(node.ranges) for node in accesses], default=0)
 
 
 def _relatives(
-    ast: UOp, holes: Sequence[Hole], seen: _Variants, renderer: Renderer, is_large: bool
+    ast: UOp, lifted: Sequence[Lifted], seen: _Variants, renderer: Renderer, is_large: bool
 ) -> list[Numbers]:
     """The earlier variants to share one kernel with, if there are enough."""
     known = [*seen.exact, *seen.general]
 
     def changes(numbers: Numbers, *kinds: Kind) -> int:
-        pairs = {(hole.value, old) for hole, old in zip(holes, numbers) if hole.kind in kinds}
+        pairs = {
+            (constant.value, old)
+            for constant, old in zip(lifted, numbers)
+            if constant.kind in kinds
+        }
         return sum(new != old for new, old in pairs)
 
     alike = [numbers for numbers in known if not changes(numbers, Kind.EXTENT, Kind.STRIDE)]
@@ -114,37 +118,41 @@ def _relatives(
     if not known or not renderer.plans_run_time_extents(toposort(ast)):
         return []
     near = [numbers for numbers in known if changes(numbers, Kind.EXTENT) <= 1]
-    evidence = sum(1 if _is_close(holes, numbers) else 1 / 2 for numbers in near)
+    evidence = sum(1 if _is_close(lifted, numbers) else 1 / 2 for numbers in near)
     if evidence >= (SHAPES // 2 if is_large else VARIANTS):
         return near
     return known if len(known) >= SHAPES and not is_large else []
 
 
-def _is_close(holes: Sequence[Hole], numbers: Numbers) -> bool:
+def _is_close(lifted: Sequence[Lifted], numbers: Numbers) -> bool:
     """A loop over lengths comes near its earlier ones. Layers and benchmarks double theirs."""
-    pairs = [(hole.value, old) for hole, old in zip(holes, numbers) if hole.kind is Kind.EXTENT]
+    pairs = [
+        (constant.value, old)
+        for constant, old in zip(lifted, numbers)
+        if constant.kind is Kind.EXTENT
+    ]
     return all(max(pair) < 2 * min(pair) for pair in cast(list[tuple[int, int]], pairs))
 
 
-def _pattern(holes: Sequence[Hole], relatives: Sequence[Numbers]) -> _Pattern:
-    model = tuple([hole.value for hole in holes])
+def _pattern(lifted: Sequence[Lifted], relatives: Sequence[Numbers]) -> _Pattern:
+    model = tuple([constant.value for constant in lifted])
     first: dict[Hashable, int] = {}
     leaders: list[int | None] = []
     for at, column in enumerate(zip(model, *relatives)):
-        # A capacity is no argument, so nothing is saved by tying it to another hole.
-        alone = holes[at].kind is Kind.CAPACITY
+        # A capacity is no argument, so nothing is saved by tying it to another constant.
+        alone = lifted[at].kind is Kind.CAPACITY
         leaders.append(
             None if len(set(column)) == 1 else at if alone else first.setdefault(column, at)
         )
     return _Pattern(model, tuple(leaders))
 
 
-def _apply(pattern: _Pattern, kernel: Kernel, holes: Sequence[Hole]) -> Kernel:
+def _apply(pattern: _Pattern, kernel: Kernel, lifted: Sequence[Lifted]) -> Kernel:
     scalars = list(kernel.scalars)
     variables: dict[int, UOp | int] = {}
     for leader in dict.fromkeys(x for x in pattern.leaders if x is not None):
-        kinds = {hole.kind for hole, x in zip(holes, pattern.leaders) if x == leader}
-        slot, value = len(kernel.writes) + len(kernel.reads) + len(scalars), holes[leader].value
+        kinds = {constant.kind for constant, x in zip(lifted, pattern.leaders) if x == leader}
+        slot, value = len(kernel.writes) + len(kernel.reads) + len(scalars), lifted[leader].value
         if Kind.CAPACITY in kinds:
             variables[leader] = FAR
         elif isinstance(value, UOp):
@@ -154,7 +162,8 @@ def _apply(pattern: _Pattern, kernel: Kernel, holes: Sequence[Hole]) -> Kernel:
             variables[leader] = new_size(slot, *_bounds(value, kinds))
             scalars.append(const(value, INT64))
     fillings = (
-        hole.value if x is None else variables[x] for hole, x in zip(holes, pattern.leaders)
+        constant.value if x is None else variables[x]
+        for constant, x in zip(lifted, pattern.leaders)
     )
     return kernel._replace(ast=fill(kernel.ast, lambda: next(fillings)), scalars=tuple(scalars))
 

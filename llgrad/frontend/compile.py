@@ -192,7 +192,7 @@ class _Compiler:
             if sum(x for x in program.needs if type(x) is int) > max(SLACK * largest, SPARE_BYTES):
                 trace.refuse_sizes()
             for node in toposort(kernel.ast) if trace.extents else ():
-                if node.op is Op.RANK and isinstance(plain(node.src[1].src[0]), Index):
+                if node.op is Op.RANGE_ARGSORT and isinstance(plain(node.src[1].src[0]), Index):
                     raise NeedsShapes  # a sort shares out its work by its length
 
     def _require_room(self, last: Segment) -> None:

@@ -103,7 +103,7 @@ class Op(IntEnum):
     UPDATE = auto()  # (old, int64 flat positions in it, values that broadcast to those), Update
     REDUCE = auto()  # (x), Reduction: the axes stay, with extent 1
     SCAN = auto()  # (x), Reduction over one axis: inclusive
-    SORT = auto()  # (unsigned x): the int64 order that sorts the last axis, stably
+    ARGSORT = auto()  # (unsigned x): the int64 order that sorts the last axis, stably
     CHECK = auto()  # (x, scalar bool), a message: x, or an IndexError if the bool is false
     CONTIGUOUS = auto()  # (x): x, stored in memory
     DETACH = auto()  # (x): x, with no gradient
@@ -111,17 +111,17 @@ class Op(IntEnum):
     CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
     COMPOSITE = auto()  # (operands, all results?), Output: one result of a named operation
 
-    # Tensor and kernel stages. A REDUCE or a FOLD of it, which also combines by ARGEXTREME, is the
+    # Tensor and kernel stages. A reduction of it, which also combines by ARGEXTREME, is the
     # first position of the extreme value, or of a NaN. Its further result is that value.
     ARGEXTREME = auto()  # (ascending position from 0, value), MAX or MIN
 
-    # Tensor and kernel stages, for attention. A REDUCE or a FOLD of it, which also combines by
+    # Tensor and kernel stages, for attention. A reduction of it, which also combines by
     # SOFTMAX, is the sum of softmax(score) * value, with dropout's factor on each weight if there
     # is one. Its further results are what it subtracts from the scores, and 1 / the powers' sum.
     SOFTMAX = auto()  # (score, value, factor?), whether scores that are all -inf give 0 and not NaN
 
-    # Every stage. Of a FOR, a carry's last value. Of a FOLD, or a COMPOSITE that is its own kernel,
-    # a result after the first.
+    # Every stage. Of a FOR, a carry's last value. Of a reduction, or a COMPOSITE that is its own
+    # kernel, a result after the first.
     RESULT = auto()  # (node), which
 
     # Kernel and loop stages.
@@ -130,9 +130,9 @@ class Op(IntEnum):
     STORE = auto()  # (memory, index, mask, value), Access
 
     # Kernel stage.
-    FOLD = auto()  # (value, ranges), an Op: the value combined over those ranges
-    PREFIX = auto()  # (value, range), an Op: the value combined up to this point of the range
-    RANK = auto()  # (value, range): which point of the range sorts to this point
+    RANGE_REDUCE = auto()  # (value, ranges), an Op: the value combined over those ranges
+    RANGE_SCAN = auto()  # (value, range), an Op: the value combined up to this point of the range
+    RANGE_ARGSORT = auto()  # (value, range): which point of the range sorts to this point
     KERNEL = auto()  # (ranges, stores), the numbers of the ranges that must run in order
 
     # Loop stage. A shape is () or (lanes,).

@@ -87,7 +87,9 @@ def _each(ops: str, rule: Any) -> dict[Op, Any]:
 _RULES = {
     **_each("IOTA RESHAPE EXPAND", lambda src, arg: arg),
     **_each("BUFFER PARAM SLICE PAD CARRY", lambda src, arg: arg.shape),
-    **_each("UPDATE SCAN SORT CHECK CONTIGUOUS DETACH LEAF CUSTOM", lambda src, arg: src[0].shape),
+    **_each(
+        "UPDATE SCAN ARGSORT CHECK CONTIGUOUS DETACH LEAF CUSTOM", lambda src, arg: src[0].shape
+    ),
     **_each("LANES SHUFFLE", lambda src, arg: () if isinstance(arg, int) else (len(arg),)),
     Op.PERMUTE: lambda src, arg: tuple(src[0].shape[axis] for axis in arg),
     Op.WINDOW: _window,

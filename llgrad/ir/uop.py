@@ -230,7 +230,7 @@ class UOp:
 
 
 # Looking a member up is slow for the innermost loops.
-_CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.FOLD
+_CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.RANGE_REDUCE
 
 
 @singledispatch
@@ -243,9 +243,9 @@ def const(value: Scalar, dtype: DType) -> UOp:
     return UOp(_CONST, dtype, (), convert(value, dtype))
 
 
-def pinned(node: UOp) -> UOp:
+def specialized(node: UOp) -> UOp:
     """The CONST for a trace's run-time number, whose value matters. Any other node as it is."""
-    return const(node.arg.pin(), node.dtype) if node.op is Op.VAR else node
+    return const(node.arg.specialize(), node.dtype) if node.op is Op.VAR else node
 
 
 def identity(combine: Op, dtype: DType) -> UOp:

@@ -26,7 +26,8 @@ _COMMON = ELEMENTWISE | (INDICES - _ops("RANGE COUNTER COORDINATE"))
 _COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT")
 _STAGES = {
     "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
-    "kernel": _COMMON | _ops("RANGE LOAD STORE FOLD PREFIX RANK ARGEXTREME SOFTMAX KERNEL"),
+    "kernel": _COMMON
+    | _ops("RANGE LOAD STORE RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT ARGEXTREME SOFTMAX KERNEL"),
     "loop": _COMMON | _ops("COUNTER COORDINATE LOAD STORE") | {op for op in Op if op >= Op.SCRATCH},
 }
 _MEMORY = _ops("PARAM SCRATCH TABLE")
@@ -34,7 +35,7 @@ _PINNED = _ops("LOAD INSTRUCTION")
 _VALUELESS = _ops("STORE KERNEL BLOCK FOR IF PREFETCH BARRIER PHASE PROGRAM")
 _KEEPS_DTYPE = _ops(
     "RESHAPE EXPAND PERMUTE SLICE PAD WINDOW CONCAT GATHER UPDATE REDUCE SCAN CHECK CONTIGUOUS "
-    "DETACH LEAF CUSTOM LOAD FOLD PREFIX STACK SHUFFLE"
+    "DETACH LEAF CUSTOM LOAD RANGE_REDUCE RANGE_SCAN STACK SHUFFLE"
 )
 _FLOAT_ONLY = TRANSCENDENTAL | _ops("DIV SQRT")
 _BINARY = {op for op in Op if Op.ADD <= op <= Op.NE} | _ops("ATAN2 POW")
@@ -42,10 +43,12 @@ _BINARY = {op for op in Op if Op.ADD <= op <= Op.NE} | _ops("ATAN2 POW")
 # How many sources an operation has, unless that varies.
 _ARITIES = {
     **dict.fromkeys(ELEMENTWISE | _ops("RANGE NONNEGATIVE RESHAPE EXPAND PERMUTE SLICE WINDOW"), 1),
-    **dict.fromkeys(_ops("REDUCE SCAN SORT CONTIGUOUS DETACH LEAF RESULT PHASE"), 1),
+    **dict.fromkeys(_ops("REDUCE SCAN ARGSORT CONTIGUOUS DETACH LEAF RESULT PHASE"), 1),
     **dict.fromkeys(_MEMORY | _ops("CONST VAR SIZE COUNTER COORDINATE BUFFER IOTA"), 0),
     **dict.fromkeys(_ops("LANES CARRY BARRIER"), 0),
-    **dict.fromkeys(_BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK PREFIX RANK"), 2),
+    **dict.fromkeys(
+        _BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK RANGE_SCAN RANGE_ARGSORT"), 2
+    ),
     **dict.fromkeys(_ops("IF PREFETCH ADDRESS ARGEXTREME"), 2),
     **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
     Op.STORE: 4,
@@ -229,7 +232,11 @@ def _fold(node: UOp) -> None:
     axes = node.src[1:]
     distinct = all(axis.op is Op.RANGE for axis in axes) and 0 < len(axes) == len(set(axes))
     _require(distinct, node, "distinct ranges must follow the value")
-    _require(node.op is Op.RANK or _combines(node.arg, node), node, "not a way to combine values")
+    _require(
+        node.op is Op.RANGE_ARGSORT or _combines(node.arg, node),
+        node,
+        "not a way to combine values",
+    )
 
 
 def _kernel(node: UOp) -> None:
@@ -273,7 +280,7 @@ def _loop(node: UOp) -> None:
 
 def _result(node: UOp) -> None:
     loop = node.src[0]
-    if loop.op in (Op.FOLD, Op.COMPOSITE):
+    if loop.op in (Op.RANGE_REDUCE, Op.COMPOSITE):
         return _require(node.arg > 0, node, "the first result is the node itself")
     exists = loop.op is Op.FOR and 0 <= node.arg < (len(loop.src) - 4) // 3
     _require(exists and loop.src[4 + node.arg].dtype == node.dtype, node, "no such carry")
@@ -340,12 +347,12 @@ _CHECKS: dict[Op, Callable[[UOp], None]] = {
     **dict.fromkeys(_ops("RESHAPE EXPAND PERMUTE SLICE PAD"), _movement),
     **dict.fromkeys(_ops("REDUCE SCAN"), _reduction),
     **dict.fromkeys(_ops("LOAD STORE PREFETCH ADDRESS"), _access),
-    **dict.fromkeys(_ops("FOLD PREFIX RANK"), _fold),
+    **dict.fromkeys(_ops("RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT"), _fold),
     **dict.fromkeys(_ops("STACK SHUFFLE"), _vector),
     Op.CONCAT: _concat,
     Op.GATHER: _gather,
     Op.UPDATE: _update,
-    Op.SORT: _sort,
+    Op.ARGSORT: _sort,
     Op.CHECK: lambda node: _require(_is_flag(node.src[1]), node, "it checks a scalar bool"),
     Op.KERNEL: _kernel,
     Op.FOR: _loop,

@@ -63,7 +63,7 @@ class LlvmRenderer(Renderer):
         return LlvmRenderer(replace(self.target, has_streaming_stores=False))
 
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
-        return not any(node.op is Op.RANK for node in nodes)
+        return not any(node.op is Op.RANGE_ARGSORT for node in nodes)
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         return build_program(kernel, self.target, choices)

@@ -50,7 +50,7 @@ def _deciding_extents(nodes: Sequence[UOp]) -> set[Index]:
 def _margins(nodes: Sequence[UOp], axis: Index, lanes: int) -> tuple[int, int]:
     """How far from a range's ends its own conditions change, if that is within a vector or two."""
     extent, ends = axis.extent, [0, 0]
-    taps = {x for node in find(Op.FOLD, nodes) for x in axes_of(node)}
+    taps = {x for node in find(Op.RANGE_REDUCE, nodes) for x in axes_of(node)}
     if not isinstance(extent, int) or extent < MARGINS_FROM * lanes or axis in taps:
         return 0, 0
     for node in find(Op.NONNEGATIVE, nodes):
@@ -78,12 +78,14 @@ class NestPlanner:
         self.choose: Chooser = by_default  # for the steps
         self.axes, self.stores = axes_of(ast), stores_of(ast)
         self.nodes, self.top = toposort(ast), level(*self.stores)
-        self.scanned = [a for a in self.axes for x in find(Op.PREFIX, self.top) if x.src[1] is a]
+        self.scanned = [
+            a for a in self.axes for x in find(Op.RANGE_SCAN, self.top) if x.src[1] is a
+        ]
         self.single = _deciding_extents(self.nodes)
         self.parallel = [a for a in self.axes if a not in (*serial_axes(ast), *self.scanned)]
         accessed = [node.dtype for node in self.nodes if node.op in (Op.PARAM, Op.SCRATCH)]
         floats = [max(node.dtype.itemsize, 4) for node in self.nodes if is_float(node.dtype)]
-        sums = [node.dtype for node in find(Op.FOLD, self.nodes)]
+        sums = [node.dtype for node in find(Op.RANGE_REDUCE, self.nodes)]
         widest = max(floats or [dtype.itemsize for dtype in accessed + sums], default=8)
         self.lanes = target.vector_bytes // widest
         self._folds: dict[UOp, Candidate] = {}
@@ -105,11 +107,15 @@ class NestPlanner:
         cost = 0.0
         for node in nodes:
             across = vector if vector in node.ranges else None
-            if node.op is Op.FOLD:
+            if node.op is Op.RANGE_REDUCE:
                 cost += self._fold_cost(node, across) if across else self._fold_choice(node).cost
             elif node.op in (Op.LOAD, Op.STORE):
                 cost += self._access_cost(node, across) * self._count(node.ranges, across)
-            elif node.op in ELEMENTWISE or node.op in (Op.NONNEGATIVE, Op.PREFIX, Op.ARGEXTREME):
+            elif node.op in ELEMENTWISE or node.op in (
+                Op.NONNEGATIVE,
+                Op.RANGE_SCAN,
+                Op.ARGEXTREME,
+            ):
                 cost += COSTS.get(node.op, 1) * self._count(node.ranges, across)
         return cost
 
@@ -124,7 +130,7 @@ class NestPlanner:
         return steps + self._cost(level(node.src[0]), vector)
 
     def _fold_choice(self, node: UOp) -> Candidate:
-        """The best for a FOLD that is computed one result at a time."""
+        """The best for a reduction that is computed one result at a time."""
         if node not in self._folds:
             choices = [Candidate(self._fold_cost(node, None), None)]
             for axis in self._wide(axes_of(node)):
@@ -147,7 +153,7 @@ class NestPlanner:
         """A range along which a strided load can read squares, to turn them."""
         if node.src[2] is not TRUE or stride(address(node), vector) is None:
             return None
-        if node not in self.top or find(Op.FOLD, self.top) or self.scanned:
+        if node not in self.top or find(Op.RANGE_REDUCE, self.top) or self.scanned:
             return None
         long = [a for a in self._wide(self.parallel) if high(a.extent) >= self.lanes_along(vector)]
         return next((axis for axis in long if stride(address(node), axis) == 1), None)
@@ -161,13 +167,13 @@ class NestPlanner:
     def badly_laid_out(self) -> tuple[UOp, Index] | None:
         """A load that is strided along its vectorized range, and repeated enough to copy first."""
         outputs = [statement.src[0] for statement in self.stores]
-        folds = find(Op.FOLD, self.nodes)
+        folds = find(Op.RANGE_REDUCE, self.nodes)
         looped = [axis for fold in folds for axis in axes_of(fold) if not self._is_short(axis, 0)]
         for fold, vector in self._vector_axes(self.top, self.vector):
             for node in find(Op.LOAD, level(fold.src[0])):
                 strided = vector and stride(address(node), vector) not in (None, -1, 0, 1)
                 repeats = points(fold.ranges.union(axes_of(fold)) - node.ranges)
-                simple = node.src[0] not in outputs and not find(Op.FOLD, level(node))
+                simple = node.src[0] not in outputs and not find(Op.RANGE_REDUCE, level(node))
                 around = self.axes[: self.axes.index(vector)] if vector in self.axes else ()
                 hoisted = node.ranges.isdisjoint(looped) and node.ranges.issuperset(around)
                 if vector and strided and simple and repeats >= REPEATS and not hoisted:
@@ -177,8 +183,8 @@ class NestPlanner:
     def _vector_axes(
         self, nodes: Sequence[UOp], outer: Index | None
     ) -> Iterator[tuple[UOp, Index | None]]:
-        """Each FOLD, and the range that is vectorized within it: an outer one, or its own."""
-        for fold in find(Op.FOLD, nodes):
+        """Each reduction, and the range that is vectorized within it: an outer one, or its own."""
+        for fold in find(Op.RANGE_REDUCE, nodes):
             vector = outer if outer in fold.ranges else self._fold_choice(fold).axis
             yield fold, vector
             yield from self._vector_axes(level(fold.src[0]), vector)
@@ -208,7 +214,7 @@ class NestPlanner:
                 steps[axis] = Stepping(1, high(axis.extent))
                 size *= high(axis.extent)
         # A fold's additions wait for each other unless several vectors are in flight.
-        waits = any(vector in node.ranges for node in find(Op.FOLD, self.top))
+        waits = any(vector in node.ranges for node in find(Op.RANGE_REDUCE, self.top))
         joined = not steps and self._may_join(self.nodes, vector)
         unroll = MAX_UNROLL if joined else self._unroll(size // 2 if waits else size)
         conditions = [x for x in find(Op.NONNEGATIVE, self.nodes) if vector in x.ranges]
@@ -220,8 +226,8 @@ class NestPlanner:
     def _companions(
         self, vector: Index, steps: dict[Index, Stepping], size: int
     ) -> dict[Index, Stepping]:
-        """Outer ranges to unroll as well, where a long FOLD has too few sums in flight."""
-        node, *others = find(Op.FOLD, self.nodes)
+        """Outer ranges to unroll as well, where a long reduction has too few sums in flight."""
+        node, *others = find(Op.RANGE_REDUCE, self.nodes)
         is_plain = not (others or self.scanned or serial_axes(self.ast))
         if not is_plain or self.cost < WORTH_UNROLLING or points(axes_of(node)) <= SHORT_AXIS:
             return {}
@@ -264,7 +270,7 @@ class NestPlanner:
     def code_size(self, nodes: Sequence[UOp], vector: Index) -> int:
         size = 0.0
         for node in (node for node in nodes if vector in node.ranges):
-            if node.op is Op.FOLD:
+            if node.op is Op.RANGE_REDUCE:
                 size += 1 + self.code_size(level(node.src[0]), vector)
             elif node.op in (Op.LOAD, Op.STORE):
                 size += self._access_cost(node, vector)
@@ -277,7 +283,7 @@ class NestPlanner:
 
         They may read a common vector, or long rows, which come faster as several streams.
         """
-        folds = find(Op.FOLD, self.top)
+        folds = find(Op.RANGE_REDUCE, self.top)
         if len(folds) != 1 or self.cost < WORTH_UNROLLING or len(self.nodes) > UNROLLED_COST // 2:
             return False
         loads = find(Op.LOAD, toposort(folds[0].src[0])) if axis not in self.single else []
@@ -287,7 +293,7 @@ class NestPlanner:
 
     def _shares_a_factor(self, first: Index, second: Index) -> bool:
         """Whether a tile of results over two ranges needs only a load for each row and column."""
-        loads = find(Op.LOAD, toposort(find(Op.FOLD, self.top)[0].src[0]))
+        loads = find(Op.LOAD, toposort(find(Op.RANGE_REDUCE, self.top)[0].src[0]))
         return first not in self.single and not any({first, second} <= x.ranges for x in loads)
 
     def plan(self, steps: dict[Index, Stepping], ast: UOp | None = None) -> Plan:
@@ -296,7 +302,9 @@ class NestPlanner:
         vector = next((axis for axis, stepping in steps.items() if stepping.lanes > 1), None)
         rows = math.prod(stepping.unroll for stepping in steps.values())
         top = level(*stores_of(ast or self.ast))
-        self.single |= _deciding_extents(toposort(*top))  # a FOLD may run over a range that was cut
+        self.single |= _deciding_extents(
+            toposort(*top)
+        )  # a reduction may run over a range that was cut
         for fold, across in self._vector_axes(top, vector):
             plan.fold_steps.setdefault(fold, self._fold_steps(fold, across, 1 if vector else rows))
         plan.kept = self._kept(top, plan)
@@ -305,7 +313,7 @@ class NestPlanner:
         return plan
 
     def _fold_steps(self, fold: UOp, vector: Index | None, rows: int) -> dict[Index, Stepping]:
-        """How a FOLD's ranges step, when it computes `rows` results at once."""
+        """How a reduction's ranges step, when it computes `rows` results at once."""
         body, steps = level(fold.src[0]), {}
         size = self.code_size(body, vector) if vector else len(body)
         for axis in reversed(axes_of(fold)):

@@ -98,7 +98,7 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
 def _cut(
     planner: NestPlanner, node: UOp, is_packed: bool, choose: Chooser
 ) -> tuple[int, int] | None:
-    """(points in a block, rows in a strip), if a FOLD should run in two phases."""
+    """(points in a block, rows in a strip), if a reduction should run in two phases."""
     length, results = points(axes_of(node)), points(planner.axes)
     vector, target = planner.vector, planner.target
     if is_packed:
@@ -126,7 +126,7 @@ def _task_count(planner: NestPlanner) -> int:
 
 
 def _reads_columns(node: UOp, vector: Index, target: CPUTarget) -> bool:
-    """Whether a FOLD goes down the columns of a matrix that is too wide and large to do so."""
+    """Whether a reduction goes down the columns of a matrix that is too wide and large to do so."""
     return any(
         vector in x.ranges
         and not x.ranges.isdisjoint(axes_of(node))
@@ -153,8 +153,8 @@ def _nest_phase(planner: NestPlanner, choose: Chooser) -> UOp:
 def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
     """Cut the ranges that can run in parallel into tasks."""
     numbers, count = unused_numbers(planner.ast), _task_count(planner)
-    # A task must do the whole of each row that one result of a FOLD serves.
-    folds = [node for node in find(Op.FOLD, planner.top) if node.ranges]
+    # A task must do the whole of each row that one result of a reduction serves.
+    folds = [node for node in find(Op.RANGE_REDUCE, planner.top) if node.ranges]
     axes = [axis for axis in planner.parallel if all(axis in node.ranges for node in folds)]
     axes = [axis for axis in axes if not axis.ranges]
     if axes and planner.transposed is None:

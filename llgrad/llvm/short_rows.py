@@ -52,5 +52,5 @@ def _is_regular(planner: NestPlanner, width: int) -> bool:
             steps = tuple([stride(address(node), axis) for axis in pair])
             if steps != (width, 1) and (node.op is Op.STORE or steps not in _BROADCASTS):
                 return False
-    irregular = [*find(Op.FOLD, planner.nodes), *find(Op.NONNEGATIVE, planner.nodes)]
+    irregular = [*find(Op.RANGE_REDUCE, planner.nodes), *find(Op.NONNEGATIVE, planner.nodes)]
     return all(node.ranges.isdisjoint(pair) for node in irregular)

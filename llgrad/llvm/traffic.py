@@ -66,7 +66,7 @@ def _prefetch_rows(
     stores: Sequence[UOp], far: Sequence[UOp], plan: Plan, target: CPUTarget
 ) -> None:
     """Memory idles while a row is gone over again, so the last of those loops fetches the next."""
-    folds = find(Op.FOLD, level(*stores))
+    folds = find(Op.RANGE_REDUCE, level(*stores))
     for fold in folds[-1:]:
         along = [axis for axis, step in plan.fold_steps[fold].items() if step.lanes > 1]
         length, body, again = points(axes_of(fold)), level(fold.src[0]), level(*stores)

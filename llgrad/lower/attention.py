@@ -73,12 +73,12 @@ class Attention(NamedTuple):
 
 
 def find_attention(ast: UOp) -> Attention | None:
-    outer = next((x for x in find(Op.FOLD, level(ast)) if x.arg is Op.SOFTMAX), None)
+    outer = next((x for x in find(Op.RANGE_REDUCE, level(ast)) if x.arg is Op.SOFTMAX), None)
     if outer is None:
         return None
     score, value, *dropout = outer.src[0].src
     weighted = score.ranges.union(*[factor.ranges for factor in dropout])
-    (inner,) = find(Op.FOLD, level(score))
+    (inner,) = find(Op.RANGE_REDUCE, level(score))
     left, right = inner.src[0].src
     if not left.ranges.isdisjoint(axes_of(outer)):
         left, right = right, left

@@ -30,7 +30,7 @@ class AttentionGradient(NamedTuple):
     products: tuple[UOp, UOp]  # stand for the sums of left * right and of incoming * value
     weight: UOp  # at (row, key)
     slope: UOp  # the gradient of the first product, at (row, key)
-    sums: tuple[UOp, ...]  # the FOLD in each store, which may round it to a half
+    sums: tuple[UOp, ...]  # the reduction in each store, which may round it to a half
     stores: tuple[UOp, ...]
 
     def margins(self) -> list[Size]:
@@ -52,9 +52,9 @@ def find_attention_gradient(ast: UOp) -> AttentionGradient | None:
     if not is_attention_gradient(ast):
         return None
     stores, (*batch, row, depth, key, column) = stores_of(ast), axes_of(ast)
-    totals = tuple([find(Op.FOLD, level(statement.src[3]))[0] for statement in stores])
+    totals = tuple([find(Op.RANGE_REDUCE, level(statement.src[3]))[0] for statement in stores])
     slope, weight = (total.src[0].src[0] for total in totals[1:])
-    sums = {axes_of(node)[0]: node for node in find(Op.FOLD, level(slope))}
+    sums = {axes_of(node)[0]: node for node in find(Op.RANGE_REDUCE, level(slope))}
     names = {x: placeholder(x, row, key, slot=-at) for at, x in enumerate(sums.values(), 1)}
     (left, right), (incoming, value) = (sums[axis].src[0].src for axis in (depth, column))
     return AttentionGradient(

@@ -29,8 +29,8 @@ class Contraction(NamedTuple):
 
 
 def find_contraction(ast: UOp) -> Contraction | None:
-    """The kernel's one FOLD, if it is a contraction. What is done to its result is the epilogue."""
-    folds = find(Op.FOLD, toposort(ast))
+    """The kernel's one reduction, if it is a contraction. What follows it is the epilogue."""
+    folds = find(Op.RANGE_REDUCE, toposort(ast))
     if len(folds) != 1 or folds[0].arg is not Op.ADD or folds[0].dtype == BOOL:
         return None
     product = folds[0].src[0]

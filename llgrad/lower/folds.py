@@ -1,4 +1,4 @@
-"""What a FOLD carries from one point to the next: a value for each of its results.
+"""What a reduction carries from one point to the next: a value for each of its results.
 
 One by ARGEXTREME has two: a position and the value there. One by SOFTMAX has plans of its own.
 """
@@ -16,7 +16,7 @@ State: TypeAlias = Sequence[UOp]
 
 
 def results(node: UOp) -> State:
-    """The nodes that stand for a FOLD's last state."""
+    """The nodes that stand for a reduction's last state."""
     if node.arg is not Op.ARGEXTREME:
         return (node,)
     return node, UOp(Op.RESULT, term(node)[1].dtype, (node,), 1)
@@ -50,7 +50,7 @@ def combined(node: UOp, first: State, second: State, in_order: bool = False) -> 
 
 
 def folded(node: UOp, state: State, axes: Sequence[Index]) -> State:
-    """A state combined over some ranges, in the way that a FOLD combines."""
+    """A state combined over some ranges, in the way that a reduction combines."""
     if not axes:
         return state
     value = node.src[0].replace(tuple(state)) if node.arg is Op.ARGEXTREME else state[0]

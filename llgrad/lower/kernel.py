@@ -32,11 +32,11 @@ def store(memory: UOp, index: Size, value: UOp) -> UOp:
 def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
     if not axes:
         return value.src[0] if combine is Op.ARGEXTREME else value
-    return UOp(Op.FOLD, value.dtype, (value, *axes), combine)
+    return UOp(Op.RANGE_REDUCE, value.dtype, (value, *axes), combine)
 
 
 def is_inexact_sum(node: UOp) -> bool:
-    """Whether a FOLD or a PREFIX adds floats, so that its order decides its rounding error."""
+    """Whether a reduction or a scan adds floats, so that its order decides its rounding error."""
     return node.arg is Op.ADD and is_float(node.dtype)
 
 
@@ -45,8 +45,8 @@ def kernel(axes: Sequence[Index], stores: Sequence[UOp], serial: Iterable[Index]
 
 
 def axes_of(binder: UOp) -> tuple[Index, ...]:
-    """The ranges that a KERNEL or a FOLD runs over, outermost first."""
-    sources = binder.src[1:] if binder.op is Op.FOLD else binder.src
+    """The ranges that a KERNEL or a reduction runs over, outermost first."""
+    sources = binder.src[1:] if binder.op is Op.RANGE_REDUCE else binder.src
     return cast(tuple[Index, ...], tuple([node for node in sources if node.op is Op.RANGE]))
 
 
@@ -80,8 +80,8 @@ def padded_index(axes: Sequence[Index]) -> Size:
 
 
 def level(*roots: UOp) -> list[UOp]:
-    """The nodes that `roots` evaluate themselves: a FOLD counts, but not what it folds."""
-    return toposort(*roots, sources=lambda node: () if node.op is Op.FOLD else node.src)
+    """The nodes that `roots` evaluate themselves: a reduction counts, but not what it folds."""
+    return toposort(*roots, sources=lambda node: () if node.op is Op.RANGE_REDUCE else node.src)
 
 
 def find(op: Op, nodes: Iterable[UOp]) -> list[UOp]:
@@ -96,9 +96,9 @@ def arguments(ast: UOp) -> dict[int, UOp]:
 def kernel_name(ast: UOp) -> str:
     """A short description: the kind of kernel, its extents, and those of its reductions."""
     nodes = toposort(ast)
-    kinds = {Op.RANK: "sort", Op.PREFIX: "scan", Op.FOLD: "reduce"}
+    kinds = {Op.RANGE_ARGSORT: "sort", Op.RANGE_SCAN: "scan", Op.RANGE_REDUCE: "reduce"}
     kind = next((name for op, name in kinds.items() if find(op, nodes)), "map")
-    shapes = [axes_of(binder) for binder in (ast, *find(Op.FOLD, nodes))]
+    shapes = [axes_of(binder) for binder in (ast, *find(Op.RANGE_REDUCE, nodes))]
     return "_".join(
         [kind, *["x".join(str(axis.extent) for axis in axes) or "1" for axes in shapes]]
     )

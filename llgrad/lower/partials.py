@@ -64,14 +64,14 @@ def splittable(ast: UOp) -> list[UOp]:
     axes = axes_of(ast)
     return [
         node
-        for node in find(Op.FOLD, level(*stores_of(ast)))
+        for node in find(Op.RANGE_REDUCE, level(*stores_of(ast)))
         if node.ranges.issuperset(axes)
-        and all(inner.ranges - node.ranges for inner in find(Op.FOLD, level(node.src[0])))
+        and all(inner.ranges - node.ranges for inner in find(Op.RANGE_REDUCE, level(node.src[0])))
     ]
 
 
 def peel(ast: UOp, node: UOp, size: int) -> tuple[UOp, UOp]:
-    """The kernel, and the part of a FOLD along one range that whole blocks of `size` cover.
+    """The kernel, and the part of a reduction along one range that whole blocks of `size` cover.
 
     Blocks that are all alike need no tails, and can be reduced side by side.
     """
@@ -91,7 +91,7 @@ def peel(ast: UOp, node: UOp, size: int) -> tuple[UOp, UOp]:
 def split_fold(
     ast: UOp, node: UOp, size: int, phases: Phases, strip: int = 0, multiple: int = 1
 ) -> tuple[UOp, UOp]:
-    """Two kernels for one: the first reduces blocks of about `size` points of a FOLD.
+    """Two kernels for one: the first reduces blocks of about `size` points of a reduction.
 
     With `strip`, it takes that many points at a time along the whole of the kernel's last range,
     and keeps its sums in memory. That reads a matrix in order while summing its columns.
@@ -119,7 +119,7 @@ def split_fold(
 def split_long_sums(ast: UOp, longest: int) -> UOp:
     """Cut each range that floats are summed along, so that it can be summed block by block."""
     while True:
-        sums = [x for x in find(Op.FOLD, toposort(ast)) if is_inexact_sum(x)]
+        sums = [x for x in find(Op.RANGE_REDUCE, toposort(ast)) if is_inexact_sum(x)]
         long = [axis for node in sums for axis in axes_of(node) if high(axis.extent) > 2 * longest]
         if not long:
             return ast

@@ -63,7 +63,7 @@ def replace_ranges(root: UOp, changes: Mapping[Index, Replacement]) -> UOp:
         return [axis for part in parts for axis in part]
 
     for node in toposort(root):
-        if node.op is Op.FOLD:
+        if node.op is Op.RANGE_REDUCE:
             new[node] = fold(node.arg, new[node.src[0]], rebound(axes_of(node)))
         elif node.op is Op.KERNEL:
             stores = [new[store] for store in stores_of(node)]
@@ -149,7 +149,7 @@ def merge_ranges(root: UOp) -> UOp:
 
 def _pinned(nodes: Sequence[UOp]) -> set[UOp]:
     """The ranges that a scan or a sort runs along."""
-    return {node.src[1] for node in nodes if node.op in (Op.PREFIX, Op.RANK)}
+    return {node.src[1] for node in nodes if node.op in (Op.RANGE_SCAN, Op.RANGE_ARGSORT)}
 
 
 def _find_split(ast: UOp) -> dict[Index, Replacement]:
@@ -172,12 +172,12 @@ def _find_split(ast: UOp) -> dict[Index, Replacement]:
 
 def _find_merge(root: UOp) -> dict[Index, Replacement]:
     nodes = toposort(root)
-    binders = [axes_of(node) for node in nodes if node.op in (Op.FOLD, Op.KERNEL)]
+    binders = [axes_of(node) for node in nodes if node.op in (Op.RANGE_REDUCE, Op.KERNEL)]
     if root.op is Op.KERNEL:
         binders.append(serial_axes(root))
     fixed: set[UOp] = set()
     for node in nodes:
-        if node.op is Op.FOLD:
+        if node.op is Op.RANGE_REDUCE:
             fixed.add(node.src[0])
         elif node.op is Op.RANGE:
             fixed.update(node.ranges)  # another range's extent depends on these

@@ -1,4 +1,4 @@
-"""A kernel's numbers as holes, so that kernels which differ only in those can become one."""
+"""Lifts constants out of a kernel, so that kernels which differ only in those can become one."""
 
 from collections.abc import Callable, Hashable, Iterator
 from enum import Enum, auto
@@ -10,7 +10,7 @@ from llgrad.ir.index import Index, as_index, plain, product, terms, total
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 
-SHORT = 4  # extents and strides up to here are unrolled or shuffled, so they are never holes
+SHORT = 4  # extents and strides up to here are unrolled or shuffled, so they are never lifted
 
 _INDEX_SOURCE = {Op.LOAD: 1, Op.STORE: 1, Op.NONNEGATIVE: 0, Op.CAST: 0}
 
@@ -23,23 +23,23 @@ class Kind(Enum):
     CAPACITY = auto()  # of a PARAM
 
 
-class Hole(NamedTuple):
+class Lifted(NamedTuple):
     kind: Kind
     value: "UOp | int"  # a CONST, for a constant
 
 
 class Outline(NamedTuple):
-    key: Hashable  # equal for kernels that differ only in their holes
-    holes: list[Hole]
+    key: Hashable  # equal for kernels that differ only in their lifted constants
+    lifted: list[Lifted]
 
 
 def outline(ast: UOp) -> Outline:
-    holes: list[Hole] = []
+    lifted: list[Lifted] = []
     names: dict[UOp, Hashable] = {}
     entries: list[Hashable] = []
 
-    def hole(kind: Kind, value: "UOp | int") -> Hashable:
-        holes.append(Hole(kind, value))
+    def constant(kind: Kind, value: "UOp | int") -> Hashable:
+        lifted.append(Lifted(kind, value))
         return value.dtype if isinstance(value, UOp) else kind
 
     for node in toposort(ast):
@@ -50,23 +50,25 @@ def outline(ast: UOp) -> Outline:
             names[node] = node
             continue
         arg = (
-            (node.arg.slot, hole(Kind.CAPACITY, node.arg.size)) if node.op is Op.PARAM else node.arg
+            (node.arg.slot, constant(Kind.CAPACITY, node.arg.size))
+            if node.op is Op.PARAM
+            else node.arg
         )
         sources: list[Hashable] = []
         for at, source in enumerate(node.src):
             kind = _kind(node, at)
             if kind is Kind.OFFSET:
                 for atoms, k in _varying_terms(source):
-                    scale = (k > 0, hole(Kind.STRIDE, abs(k))) if abs(k) > SHORT else k
+                    scale = (k > 0, constant(Kind.STRIDE, abs(k))) if abs(k) > SHORT else k
                     sources.append((scale, *[names[atom] for atom in atoms]))
-            sources.append(hole(kind, _number(source)) if kind else names[source])
+            sources.append(constant(kind, _number(source)) if kind else names[source])
         names[node] = len(entries)
         entries.append((node.op, node.dtype, arg, *sources))
-    return Outline(tuple(entries), holes)
+    return Outline(tuple(entries), lifted)
 
 
 def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
-    """The kernel with something new in each hole, in the order of its outline."""
+    """The kernel with something new for each lifted constant, in the order of its outline."""
     new: dict[UOp, UOp] = {}
 
     def size() -> Index | int:
@@ -96,7 +98,7 @@ def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
 
 
 def _kind(node: UOp, at: int) -> Kind | None:
-    """What kind of hole a source of a node is, if any. An offset's index has strides too."""
+    """What kind of constant a source of a node is, if any. An offset's index has strides too."""
     source = node.src[at]
     if not isinstance(source, Index):
         return Kind.CONSTANT if source.op is Op.CONST and source.dtype != BOOL else None

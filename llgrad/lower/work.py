@@ -11,7 +11,7 @@ from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import axes_of
 
-_ARITHMETIC = ELEMENTWISE - {Op.CAST, Op.BITCAST} | {Op.PREFIX, Op.SOFTMAX}
+_ARITHMETIC = ELEMENTWISE - {Op.CAST, Op.BITCAST} | {Op.RANGE_SCAN, Op.SOFTMAX}
 
 
 class Work(NamedTuple):
@@ -33,7 +33,7 @@ def count_work(ast: UOp, sizes: Mapping[int, int] | None = None) -> Work:
     for node in nodes:
         if node.op in _ARITHMETIC:
             operations += points(node.ranges) * (2 if node.op is Op.FMA else 1)
-        elif node.op is Op.FOLD:
+        elif node.op is Op.RANGE_REDUCE:
             operations += points(node.ranges.union(axes_of(node)))
         elif node.op in (Op.LOAD, Op.STORE):
             memory = node.src[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from llgrad.ir.dtype import BOOL, FLOAT64, SIGNED, UINT64, is_float
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, pinned
+from llgrad.ir.uop import UOp, specialized
 from llgrad.numpy.base import Unsupported
 from llgrad.ops import elementwise
 from llgrad.ops.bounds import bounds, exact_bounds
@@ -42,7 +42,7 @@ def _logical(op: Op) -> Formula:
 
 
 def _power(base: UOp, exponent: UOp) -> UOp:
-    exponent = pinned(exponent)
+    exponent = specialized(exponent)
     if exponent.dtype.kind == "i" and (exact_bounds(exponent) or bounds(exponent))[0] < 0:
         raise Unsupported("an integer exponent that may be negative")
     if is_float(base.dtype) and exponent.op is Op.CONST and exponent.arg == 4:

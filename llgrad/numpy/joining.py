@@ -212,7 +212,7 @@ def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Array:
     m, (first, second) = asarray(m), axes
     if one_axis(first, m.ndim) == one_axis(second, m.ndim):
         raise Unsupported("equal axes")
-    turned = m[...]
+    rotated = m[...]
     for _ in range(integer(k) % 4):
-        turned = np.flip(turned, second).swapaxes(first, second)
-    return turned  # type: ignore[no-any-return]
+        rotated = np.flip(rotated, second).swapaxes(first, second)
+    return rotated  # type: ignore[no-any-return]

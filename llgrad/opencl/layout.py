@@ -4,8 +4,9 @@ A kernel's rows are the points of the ranges that all of its FOLDs depend on. A 
 takes a row: it computes the row's FOLDs together, and then shares out the rest of the row. A map
 is the case in which every point is a row and every team is one work-item.
 
-That leaves a FOLD that depends on the rest of a row to single work-items. If those are few and it
-is long, as in attention with one query, its points are the rows, and each repeats the other FOLDs.
+That leaves a reduction that depends on the rest of a row to single work-items. If those are few and
+it is long, as in attention with one query, its points are the rows, and each repeats the other
+FOLDs.
 """
 
 import math
@@ -42,7 +43,7 @@ class Layout:
     def __init__(self, ast: UOp, target: Target, choose: Chooser = by_default) -> None:
         self.target = target
         nodes, axes = toposort(ast), axes_of(ast)
-        folds = find(Op.FOLD, nodes)
+        folds = find(Op.RANGE_REDUCE, nodes)
         common = tuple([axis for axis in axes if all(axis in x.ranges for x in folds)])
         self.rows = _finer_rows(axes, folds, target) or common
         self.rest = tuple([axis for axis in axes if axis not in self.rows])
@@ -157,14 +158,16 @@ class Layout:
 
 
 def _finer_rows(axes: Sequence[Index], folds: Sequence[UOp], target: Target) -> tuple[Index, ...]:
-    """The ranges that any FOLD depends on, if it pays to give each of their points a team."""
+    """The ranges that any reduction depends on, if it pays to give each of their points a team."""
     rows = tuple([axis for axis in axes if any(axis in node.ranges for node in folds)])
     if points(rows) >= target.capacity:
         return ()
     own = repeated = 0
     for node in folds:
-        if any(x.ranges.intersection(axes_of(node)) for x in find(Op.FOLD, level(node.src[0]))):
-            return ()  # one FOLD goes through many values of another
+        if any(
+            x.ranges.intersection(axes_of(node)) for x in find(Op.RANGE_REDUCE, level(node.src[0]))
+        ):
+            return ()  # one reduction goes through many values of another
         if node.ranges.issuperset(rows):
             own += points(axes_of(node))
         else:

@@ -19,7 +19,7 @@ BLOCK_MULTIPLE = 64  # points: each block of a long reduction starts on a cache 
 
 def plan_plain(ast: UOp, target: Target, phases: Phases) -> bool:
     """Add the phases of any kernel that doesn't sort."""
-    is_ordered = serial_axes(ast) or find(Op.PREFIX, toposort(ast))
+    is_ordered = serial_axes(ast) or find(Op.RANGE_SCAN, toposort(ast))
     if is_ordered or any(axis.ranges for axis in axes_of(ast)):
         return plan_points(ast, target, phases)
     if not plan_transpose(ast, target, phases):
@@ -29,7 +29,7 @@ def plan_plain(ast: UOp, target: Target, phases: Phases) -> bool:
 
 def _add_phases(ast: UOp, target: Target, phases: Phases) -> None:
     layout = Layout(ast, target)
-    # A long FOLD within a row would be left to single work-items, so it gets rows of its own.
+    # A long reduction within a row would be left to single work-items, so it gets rows of its own.
     stored = {source for statement in stores_of(ast) for source in statement.src}
     for node in [node for node in layout.serial_folds if node not in stored]:
         axes = sorted(node.ranges, key=lambda axis: axis.arg)

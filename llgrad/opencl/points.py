@@ -16,7 +16,7 @@ SUM_BLOCK = 256  # additions into one accumulator
 
 def plan_points(ast: UOp, target: Target, phases: Phases) -> bool:
     stores = stores_of(ast)
-    scanned = [node.src[1] for node in find(Op.PREFIX, level(*stores))]
+    scanned = [node.src[1] for node in find(Op.RANGE_SCAN, level(*stores))]
     ordered = [a for a in axes_of(ast) if a in (*serial_axes(ast), *scanned) or a.ranges]
     ordered.sort(key=lambda axis: axis in scanned)
     axes = [axis for axis in axes_of(ast) if axis not in ordered]

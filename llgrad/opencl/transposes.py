@@ -30,7 +30,7 @@ class _Side(NamedTuple):
 
 def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     nodes, axes, stores = toposort(ast), axes_of(ast), stores_of(ast)
-    if len(axes) < 2 or find(Op.FOLD, nodes) or high(axes[-1].extent) < SHORTEST_SIDE:
+    if len(axes) < 2 or find(Op.RANGE_REDUCE, nodes) or high(axes[-1].extent) < SHORTEST_SIDE:
         return False
     written, loads = axes[-1], find(Op.LOAD, nodes)
     if any(stride(address(statement), written) != 1 for statement in stores):

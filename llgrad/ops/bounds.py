@@ -56,7 +56,7 @@ def _interval(node: UOp, sources: list[Interval]) -> Interval | None:
         return node.arg, node.arg
     if op is Op.IOTA:
         return 0, high(numel(node.shape)) - 1
-    if op is Op.SORT:
+    if op is Op.ARGSORT:
         return 0, high(node.shape[-1]) - 1
     if op in _SELECTING or (op is Op.CAST and node.dtype.kind != "b"):
         return sources[0]

@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec
 
 from llgrad.ir.dtype import BOOL, FLOAT32, DType, is_float, is_half
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, UOp, pinned
+from llgrad.ir.uop import GRAD, UOp, specialized
 from llgrad.ops.creation import full, zeros_like
 from llgrad.ops.wrappers import detach, with_gradient
 
@@ -163,7 +163,7 @@ def power(base: UOp, exponent: UOp) -> UOp:
         return base | ~exponent
     if not is_float(base.dtype):
         return _integer_power(base, exponent)
-    exponent = pinned(exponent)
+    exponent = specialized(exponent)
     if exponent.op is Op.CONST and exponent.arg in _POWERS:
         return _POWERS[exponent.arg](widen(base)).cast(base.dtype)
     return base.apply(Op.POW, exponent)

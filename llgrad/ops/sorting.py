@@ -38,7 +38,7 @@ def argsort(x: UOp, axis: int, descending: bool = False, count: int | None = Non
 
 
 def _order(keys: UOp) -> UOp:
-    return full(keys.shape, 0, INT64) if keys.shape[-1] == 1 else UOp(Op.SORT, INT64, (keys,))
+    return full(keys.shape, 0, INT64) if keys.shape[-1] == 1 else UOp(Op.ARGSORT, INT64, (keys,))
 
 
 def _least(keys: UOp, count: int) -> UOp:

@@ -72,7 +72,7 @@ class Interpreter:
             return _gather(src[0], src[1:])
         if op is Op.UPDATE:
             return _update(node.arg.combine, *src)
-        if op is Op.SORT:
+        if op is Op.ARGSORT:
             unknown = np.where(src[0].radius.any(-1, keepdims=True), UNKNOWN, 0)
             return Estimate.within(np.argsort(src[0].value, kind="stable"), unknown)
         if op in (Op.REDUCE, Op.SCAN):

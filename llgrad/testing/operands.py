@@ -123,5 +123,5 @@ def _to_tensor(array: Array) -> Tensor:
     if not backwards and order == sorted(order):
         return Tensor(array)
     stored = Tensor(np.flip(array, backwards).transpose(order))
-    turned = stored.permute(np.argsort(order).tolist())
-    return turned.flip(backwards) if backwards else turned
+    transposed = stored.permute(np.argsort(order).tolist())
+    return transposed.flip(backwards) if backwards else transposed

@@ -161,12 +161,12 @@ class Writer:
         if math.prod(shape) > 2 * self.largest:
             raise Unsuitable
         dtype, kind = dtype or self.dtype, kind or self.pick([self.kind, "whole"])
-        turned = len(shape) > 1 and self.chance(0.2)
-        stored = [*shape[:-2], shape[-1], shape[-2]] if turned else shape
+        transposed = len(shape) > 1 and self.chance(0.2)
+        stored = [*shape[:-2], shape[-1], shape[-2]] if transposed else shape
         learns = self.differentiates and dtype in FLOATS and self.chance(0.7)
         options = ", requires_grad=True" * learns
         name = self.input(self.wrap(self.sample(stored, dtype, kind) + options))
-        return self.let(name + self.turn) if turned else name
+        return self.let(name + self.turn) if transposed else name
 
     def wrap(self, arguments: str) -> str:
         return f"Tensor({arguments})"

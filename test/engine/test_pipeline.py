@@ -28,7 +28,7 @@ def test_running_the_items_realizes_the_tensors():
     items = Tensor.schedule(a, b)
     assert [type(item) for item in items] == [ScheduleItem] * 2
     assert isinstance(items[0].ast, UOp)
-    assert "fold ADD" in str(items[0]) and "float32[24]" in str(items[0])
+    assert "range_reduce ADD" in str(items[0]) and "float32[24]" in str(items[0])
     assert "phase0" in get_program(items[0].ast, Device.default.renderer).src
     run(items)
     before = stats().kernels_run

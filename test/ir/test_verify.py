@@ -29,7 +29,7 @@ def summing(term):
 
 
 def test_good_graphs_pass():
-    shadowing = node(Op.FOLD, load(X, ROW * 3 + COLUMN), COLUMN, arg=Op.ADD)
+    shadowing = node(Op.RANGE_REDUCE, load(X, ROW * 3 + COLUMN), COLUMN, arg=Op.ADD)
     assert verify_tensor(T - node(Op.REDUCE, T, arg=Reduction(Op.MAX, (1,)))) is None
     assert verify_kernel(kernel(ROW, COLUMN, store(X, ROW * 3 + COLUMN, shadowing))) is None
     assert verify_loops(program(summing(ONE), store(X, 0, result(summing(ONE))))) is None
@@ -71,7 +71,10 @@ def test_bad_tensors(root, rule):
     [
         (store(X, 0, ONE), "must be a KERNEL"),
         (kernel(ROW, store(X, ROW, load(X, COLUMN))), "nothing binds r1"),
-        (kernel(store(X, 0, node(Op.PREFIX, load(X, ROW), ROW, arg=Op.ADD))), "nothing binds r0"),
+        (
+            kernel(store(X, 0, node(Op.RANGE_SCAN, load(X, ROW), ROW, arg=Op.ADD))),
+            "nothing binds r0",
+        ),
         (kernel(store(X, ROW, ONE), ROW), "ranges, and then stores"),
         (kernel(store(X, 0, const(1, INT32))), "must be the memory's"),
         (kernel(store(X, 0, X + 1)), "needs a LOAD"),

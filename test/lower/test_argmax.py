@@ -24,7 +24,9 @@ def check(array, axis, names=("argmax", "argmin")):
 @pytest.mark.parametrize("dtype", ["float16", "float64", "int8", "bool"])
 def test_one_pass(dtype, axis):
     (item,) = Tensor(np.ones((300, 400), dtype)).argmax(axis).schedule()
-    assert [node.arg for node in toposort(item.ast) if node.op is Op.FOLD] == [Op.ARGEXTREME]
+    assert [node.arg for node in toposort(item.ast) if node.op is Op.RANGE_REDUCE] == [
+        Op.ARGEXTREME
+    ]
 
 
 @pytest.mark.parametrize(

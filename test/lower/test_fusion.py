@@ -97,7 +97,7 @@ def test_reading_the_loss_first_repeats_no_product():
         if read_first:
             loss.item()
         loss.backward()
-        return sum("fold" in str(item.ast) for item in w.grad.schedule())
+        return sum("range_reduce" in str(item.ast) for item in w.grad.schedule())
 
     assert count(read_first=True) == count(read_first=False) - 2
 

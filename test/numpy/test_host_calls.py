@@ -62,7 +62,7 @@ def test_a_run_time_float_is_weak_and_stays_unread():
     with host_calls() as reasons:
         a[a > k] = k * a[a > k]
         b = np.where(a < 0, k, a / k).clip(k, 9)
-    assert (reasons, tape.pinned, b.dtype) == ([], set(), np.float32)
+    assert (reasons, tape.specialized, b.dtype) == ([], set(), np.float32)
     assert b.tolist() == [1, 0.5]
 
 

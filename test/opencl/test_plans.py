@@ -156,7 +156,10 @@ def weighted_mean(w, x):
 def test_few_long_reductions_get_teams_though_they_share_another(function, shapes):
     arrays = [abs(values(*shape)) for shape in shapes]
     ast = function(*[Tensor(x, device="OPENCL") for x in arrays]).schedule()[-1].ast
-    assert len(find(Op.FOLD, toposort(ast))) == 2 and not layout.Layout(ast, HOPPER).serial_folds
+    assert (
+        len(find(Op.RANGE_REDUCE, toposort(ast))) == 2
+        and not layout.Layout(ast, HOPPER).serial_folds
+    )
     check(function, *arrays)
 
 
@@ -243,5 +246,5 @@ def test_many_reductions_fit_in_local_memory():
     x = Tensor(np.zeros(8000), device="OPENCL")
     ast = sum((x + k).max() for k in range(8)).schedule()[-1].ast
     areas = find(Op.SCRATCH, toposort(build_program(ast, Target())))
-    assert len(find(Op.FOLD, toposort(ast))) == 8
+    assert len(find(Op.RANGE_REDUCE, toposort(ast))) == 8
     assert 0 < sum(area.arg.length * area.dtype.itemsize for area in areas) <= 16 << 10

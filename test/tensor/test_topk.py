@@ -19,7 +19,9 @@ from llgrad.ir.ops import Op
 def test_ties_keep_their_order(shape, axis, count, dtype, largest):
     x = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)
     values, positions = Tensor(x).topk(count, axis, largest)
-    assert max(n.shape[-1] for n in toposort(positions.uop) if n.op is Op.SORT) < shape[axis] // 4
+    assert (
+        max(n.shape[-1] for n in toposort(positions.uop) if n.op is Op.ARGSORT) < shape[axis] // 4
+    )
     order = (x * (-1.0 if largest else 1.0)).argsort(axis, kind="stable").take(range(count), axis)
     np.testing.assert_array_equal(positions.numpy(), order)
     np.testing.assert_array_equal(values.numpy(), np.take_along_axis(x, order, axis))

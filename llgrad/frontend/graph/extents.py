@@ -179,8 +179,8 @@ class Extents:
 
     def drop_pinned(self) -> bool:
         """Fix the extents whose values Python has needed. Gives whether there were any."""
-        pinned = self._tape.origins(self._tape.pinned) if self._followers else set()
-        needed = [axis for place in pinned for axis in self._followers.get(place, ())]
+        specialized = self._tape.origins(self._tape.specialized) if self._followers else set()
+        needed = [axis for place in specialized for axis in self._followers.get(place, ())]
         for axis in needed:
             axis.tries = 0
         return bool(needed)

@@ -34,7 +34,7 @@ class Tape:
         self.values: list[Any] = []
         self.names: list[str] = []
         self.steps: dict[int, tuple[str, tuple[int, ...]]] = {}  # each expression and its operands
-        self.pinned: set[int] = set()
+        self.specialized: set[int] = set()
         self.passed: dict[int, int] = {}  # for each place that kernels need, its position
         self._variables: dict[tuple[int, DType], RunTimeFloat] = {}
 
@@ -61,7 +61,7 @@ class Tape:
 
     def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         """A pure function of proxies and constants, which each replay calls again."""
-        if all(x._place in self.pinned for x in operands if is_number(x)):
+        if all(x._place in self.specialized for x in operands if is_number(x)):
             return function(*map(plain, operands))
         try:
             result = function(*[x._value if is_number(x) else x for x in operands])
@@ -100,15 +100,15 @@ class Tape:
         holds = test(*[self.values[place] for place in places])
         self.source.refuse_if(f"{'not ' if holds else ''}{self._expression(test, places)}")
 
-    def pin(self, place: int) -> None:
+    def specialize(self, place: int) -> None:
         """The trace holds only for this very value."""
-        if place not in self.pinned:
-            self.pinned.add(place)
+        if place not in self.specialized:
+            self.specialized.add(place)
             self.source.require_same(self.names[place], self.values[place])
 
     def constant(self, place: int, dtype: DType) -> UOp:
-        if not is_float(dtype) or place in self.pinned:
-            self.pin(place)
+        if not is_float(dtype) or place in self.specialized:
+            self.specialize(place)
             return const(self.values[place], dtype)
         if (place, dtype) not in self._variables:
             value = convert(self.values[place], dtype)
@@ -124,9 +124,9 @@ class RunTimeFloat:
     place: int
     value: Any  # in the call that is traced, rounded to the node's dtype
 
-    def pin(self) -> Any:
+    def specialize(self) -> Any:
         if (tape := self.tape()) is not None:
-            tape.pin(self.place)
+            tape.specialize(self.place)
         return self.value
 
 
@@ -146,7 +146,7 @@ def unary(function: Callable[[Any], Any]) -> Any:
     return lambda self: self._tape.apply(function, (self,))
 
 
-def pinning(function: Callable[..., Any]) -> Any:
+def specializing(function: Callable[..., Any]) -> Any:
     return lambda *args: function(*map(plain, args))
 
 
@@ -158,7 +158,7 @@ def plain(value: Any) -> Any:
     """The number that a proxy stands for. The trace then holds only for that."""
     if not is_number(value):
         return value
-    value._tape.pin(value._place)
+    value._tape.specialize(value._place)
     return value._value
 
 
@@ -205,10 +205,14 @@ class Number:
     __lt__, __le__ = binary(operator.lt), binary(operator.le)
     __gt__, __ge__ = binary(operator.gt), binary(operator.ge)
     __eq__, __ne__ = binary(operator.eq), binary(operator.ne)
-    __int__, __float__ = pinning(int), pinning(float)
-    __round__, __hash__ = pinning(round), pinning(hash)
-    __repr__, __format__ = pinning(repr), pinning(format)
-    __trunc__, __floor__, __ceil__ = pinning(math.trunc), pinning(math.floor), pinning(math.ceil)
+    __int__, __float__ = specializing(int), specializing(float)
+    __round__, __hash__ = specializing(round), specializing(hash)
+    __repr__, __format__ = specializing(repr), specializing(format)
+    __trunc__, __floor__, __ceil__ = (
+        specializing(math.trunc),
+        specializing(math.floor),
+        specializing(math.ceil),
+    )
 
 
 class Float(Number):

@@ -36,7 +36,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, SHARED, TRACKED, UNCHECKED, UOp, pinned
+from llgrad.ir.uop import GRAD, SHARED, TRACKED, UNCHECKED, UOp, specialized
 from llgrad.numpy.casts import numpy_error
 from llgrad.ops.wrappers import Custom, check
 
@@ -255,14 +255,14 @@ class Recorder:
         raise Restart
 
     def _is_constant(self, node: UOp) -> bool:
-        """Whether a value is the same in every replay, once the floats in it are pinned."""
+        """Whether a value is the same in every replay, once the floats in it are specialized."""
         parts = toposort(node, sources=pending_sources)
         if any(part.buffer and self.program.varies(part.buffer) for part in parts):
             return False
         if self.tape.sizes and has_sizes([node]):
             self.refuse_sizes()
         for part in parts:
-            pinned(part)
+            specialized(part)
         return True
 
     def is_predictable(self, node: UOp) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llgrad.engine.specialization import FAR, NEAR
-from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, pinning, plain
+from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, plain, specializing
 from llgrad.frontend.source import Source
 from llgrad.ir.dtype import BOOL, INT64, DType, is_float
 from llgrad.ir.func import Func, pending_sources
@@ -53,7 +53,7 @@ class SizeTape(Tape):
     """
 
     def __init__(self, source: Source, takes_sizes: bool = True) -> None:
-        """Without `takes_sizes`, an int is pinned when a graph needs it."""
+        """Without `takes_sizes`, an int is specialized when a graph needs it."""
         super().__init__(source)
         self.takes_sizes = takes_sizes
         self.sizes: list[int] = []  # the place of each SIZE of the graph, by slot
@@ -65,7 +65,9 @@ class SizeTape(Tape):
 
     @property
     def takes_ints(self) -> bool:
-        return any(place not in self.pinned and place not in self.steps for place in self._forms)
+        return any(
+            place not in self.specialized and place not in self.steps for place in self._forms
+        )
 
     def form(self, place: int) -> Index:
         return self._forms[place]
@@ -195,7 +197,7 @@ class Int(Number):
     def __invert__(self) -> Any:
         return -1 - self
 
-    __index__ = pinning(operator.index)
+    __index__ = specializing(operator.index)
     __and__, __rand__ = binary(operator.and_), binary(operator.and_, True)
     __or__, __ror__ = binary(operator.or_), binary(operator.or_, True)
     __xor__, __rxor__ = binary(operator.xor), binary(operator.xor, True)

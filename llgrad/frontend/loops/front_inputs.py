@@ -103,7 +103,7 @@ class FrontInputs:
         for node in toposort(root, sources=graph_sources):
             if node.op is Op.COMPOSITE or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
-            if node.op is Op.SORT and high(node.shape[-1]) > MAX_SORTED:
+            if node.op is Op.ARGSORT and high(node.shape[-1]) > MAX_SORTED:
                 raise GiveUp("it sorts a tensor that may be long")
             if node.op is Op.REDUCE and not t.recorder.options.needs_routine:
                 terms, *sizes = [usual(numel(x.shape)) for x in (node.src[0], *node.src[0].src)]

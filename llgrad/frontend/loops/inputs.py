@@ -48,7 +48,7 @@ class Inputs:
     def number(self, number: Any) -> Any:
         """A Scalar for one of the tape's proxies, or else its value."""
         place, tape = number._place, self._tape
-        if place in tape.pinned:
+        if place in tape.specialized:
             return number._value
         if type(number._value) is int:
             size = self._size(number)
@@ -72,7 +72,7 @@ class Inputs:
         tape = self._tape
         name, value = tape.names[place], tape.values[place]
         fitting = [x for x in RANGES if x[0] <= value <= x[1]]
-        if place in tape.pinned or not fitting:
+        if place in tape.specialized or not fitting:
             return plain(tape.proxy(place))  # type: ignore[no-any-return]
         for atom, other in self._places.items() if place not in self._numbers else ():
             if tape.values[other] == value and fitting[0] in RANGES[:2]:

@@ -79,7 +79,7 @@ def as_text(
         return natively(function, *args)
 
     def leaf(value: Any) -> Any:
-        if is_array(value) or (is_number(value) and value._place not in t.tape.pinned):
+        if is_array(value) or (is_number(value) and value._place not in t.tape.specialized):
             raise Break("formatting", reads=True)
         return t.concrete(value)
 

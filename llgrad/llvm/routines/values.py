@@ -51,12 +51,12 @@ class ValueWriter(FunctionWriter):
     def name(self, value: UOp | Size) -> str:
         node = self.legal[as_index(value) if isinstance(value, int) else value]
         for step in self._steps(node, set()):
-            if isinstance(step, Nest) or step.op not in (*TRANSCENDENTAL, Op.FOLD, Op.CAST):
+            if isinstance(step, Nest) or step.op not in (*TRANSCENDENTAL, Op.RANGE_REDUCE, Op.CAST):
                 self.steps([step])
             elif step.op is Op.CAST:  # a lane that is masked off may not fit
                 name, kind = self.cast(step), value_type(step.dtype, step.shape)
                 self.names[step] = self.emit(f"freeze {kind} {name}") if step.arg == BARE else name
-            elif step.op is Op.FOLD:
+            elif step.op is Op.RANGE_REDUCE:
                 self.names[step] = self.across("or", step.src[0])
             else:
                 self.names[step] = self._library_call(step)

@@ -32,7 +32,7 @@ UNROLLED_ELEMENTS = 12
 MAX_SORTED = 128  # elements in a line. Its time is quadratic, but has no branches
 CHEAP = 5  # fewer simple operations cost less than a trip to memory
 _EXPENSIVE = TRANSCENDENTAL | {Op.CONCAT, Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
-_STORED = (Op.SCAN, Op.UPDATE, Op.SORT)  # one element of these takes all the others
+_STORED = (Op.SCAN, Op.UPDATE, Op.ARGSORT)  # one element of these takes all the others
 _SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own values
 
 
@@ -127,7 +127,7 @@ class Expander:
         else:
             self._prepare(node)
         view = self._builder.allocate(node.dtype, node.shape)
-        {Op.SCAN: self._scan, Op.SORT: self._sort}.get(node.op, self._fill)(view, node)
+        {Op.SCAN: self._scan, Op.ARGSORT: self._sort}.get(node.op, self._fill)(view, node)
         return view
 
     def _prepare(self, root: UOp, is_repeated: bool = False) -> None:

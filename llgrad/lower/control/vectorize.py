@@ -71,7 +71,7 @@ def without_indices(roots: list[UOp]) -> dict[UOp, UOp]:
 
 
 def any_lane(mask: UOp) -> UOp:
-    return UOp(Op.FOLD, BOOL, (mask,), Op.MAX) if mask.shape else mask
+    return UOp(Op.RANGE_REDUCE, BOOL, (mask,), Op.MAX) if mask.shape else mask
 
 
 def vectorized(loop: Loop, lanes: int, is_masked: bool) -> list[Statement]:

@@ -130,7 +130,7 @@ class _Packed:
             replace_ranges(replace_ranges(node, changes), self.band.changes)
             for node in (ast, parts.left, parts.right)
         )
-        (self.result,) = find(Op.FOLD, level(self.ast))
+        (self.result,) = find(Op.RANGE_REDUCE, level(self.ast))
         # A thread's tasks are consecutive, so it writes whole rows, as the kernels around it do.
         task_axes = [*parts.batch, *self.m.outer, *self.n.outer]
         self.tile, self.tasks = start_phase(self.ast, task_axes, Plan())
@@ -229,12 +229,12 @@ class _Packed:
         later = packing.rows_ahead + least(column // packing.lanes, packing.rows - 1)
         coming = self._at_row(self.left, rows.first + later)
         merged = merge_ranges(fold(Op.ADD, left * columns.right + coming, self.k.inner))
-        pair, coming = (merged.src[0] if merged.op is Op.FOLD else merged).src
-        node = fold(Op.ADD, pair, axes_of(merged) if merged.op is Op.FOLD else ())
+        pair, coming = (merged.src[0] if merged.op is Op.RANGE_REDUCE else merged).src
+        node = fold(Op.ADD, pair, axes_of(merged) if merged.op is Op.RANGE_REDUCE else ())
         order = [*only_ranges([rows.axis]), columns.axis]
         plan = Plan({axis: Stepping(1, packing.rows) for axis in order}, in_order=True)
         plan.steps[columns.axis], plan.overrun = Stepping(packing.lanes, columns.vectors), True
-        if node.op is Op.FOLD:
+        if node.op is Op.RANGE_REDUCE:
             steps = plan.fold_steps[node] = _unrolled(axes_of(node), packing.unroll_k)
             looped = [x for x in axes_of(node) if x not in steps or steps[x].unroll != x.extent]
             wanted = [coming] if packing.rows_ahead else []

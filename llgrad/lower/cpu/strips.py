@@ -106,7 +106,7 @@ class Strip:
     def multiply(self, row: Size, statement: UOp, across: Index | None = None) -> None:
         """Store sums of products, a register tile at a time. Vectors lie `across`, or on lanes."""
         plan = Plan(dict.fromkeys(only_ranges([row]), Stepping(1, self.strips.rows)))
-        for node in find(Op.FOLD, toposort(statement)):
+        for node in find(Op.RANGE_REDUCE, toposort(statement)):
             plan.fold_steps[node] = {axes_of(node)[0]: Stepping(1, self.strips.unroll)}
         across = across or self.lane
         plan.steps[across] = Stepping(self.strips.lanes, self.strips.vectors)

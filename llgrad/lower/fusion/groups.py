@@ -49,7 +49,7 @@ SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that
 
 _LEAVES = frozenset({Op.PARAM, Op.CONST, Op.VAR, Op.IOTA})
 _FREE = _LEAVES | MOVEMENT - {Op.PAD} | {Op.CONTIGUOUS}  # these compute nothing
-_OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.SORT, Op.COMPOSITE, Op.RESULT})
+_OWN_KERNEL = frozenset({Op.UPDATE, Op.SCAN, Op.ARGSORT, Op.COMPOSITE, Op.RESULT})
 _FULL = "the kernel that reads it is full"
 
 
@@ -112,7 +112,7 @@ class Group:
         if root.op is Op.UPDATE:
             positions = Element(root.src[1], self.indices)
             return [positions, positions.of(root.src[2])]
-        if root.op in (Op.CONCAT, Op.SCAN, Op.SORT):
+        if root.op in (Op.CONCAT, Op.SCAN, Op.ARGSORT):
             return [Element(root.src[self.piece], self.indices)]
         return [Element(root, self.indices)]
 

@@ -180,10 +180,14 @@ class _Builder:
 def _along_axis(root: UOp, value: UOp, indices: Sequence[Size]) -> UOp:
     """Apply the root's scan or sort, if it is one."""
     if root.op is Op.SCAN and isinstance(axis := indices[root.arg.axes[0]], Index):
-        return UOp(Op.PREFIX, value.dtype, (value, axis), root.arg.combine)
-    if root.op is Op.SORT:
+        return UOp(Op.RANGE_SCAN, value.dtype, (value, axis), root.arg.combine)
+    if root.op is Op.ARGSORT:
         last = indices[-1]
-        return UOp(Op.RANK, INT64, (value, last)) if isinstance(last, Index) else const(0, INT64)
+        return (
+            UOp(Op.RANGE_ARGSORT, INT64, (value, last))
+            if isinstance(last, Index)
+            else const(0, INT64)
+        )
     return value
 
 

@@ -97,7 +97,7 @@ def place_in_donors(
 
 def _choose_donors(current: Kernel, spare: list[UOp]) -> dict[UOp, UOp]:
     donors: dict[UOp, UOp] = {}
-    if not spare or find(Op.RANK, level(current.ast)):
+    if not spare or find(Op.RANGE_ARGSORT, level(current.ast)):
         return donors
     for result, target in zip(current.writes, stores_of(current.ast)):
         for node in spare if result.op is not Op.CONCAT else ():
@@ -115,7 +115,7 @@ def _may_overwrite(current: Kernel, node: UOp, target: UOp) -> bool:
     ast = current.ast
     memory = param_for(len(current.writes) + current.reads.index(node), node)
     nodes = toposort(ast)
-    folded = set(toposort(*[fold.src[0] for fold in find(Op.FOLD, nodes)]))
+    folded = set(toposort(*[fold.src[0] for fold in find(Op.RANGE_REDUCE, nodes)]))
     for access in find(Op.LOAD, nodes):
         if access.src[0] is memory:
             same = address(access) == address(target) and access not in folded and not ast.arg

@@ -69,7 +69,7 @@ Exchange = Callable[[Builder, UOp, int], UOp]
 @dataclass
 class GroupPlan(Plan):
     items: int = 1  # in the group
-    # For each FOLD that a team computes: its ranges, in the order to take them, and how.
+    # For each reduction that a team computes: its ranges, in the order to take them, and how.
     spreads: dict[UOp, tuple[Sequence[Index], Spread]] = field(default_factory=dict)
     exchange: Exchange | None = None
     subgroup: int = 1  # `exchange` reaches less far than this
@@ -165,7 +165,7 @@ class GroupTile(Tile):
     def fetch(self, roots: Sequence[UOp]) -> None:
         """Start the loads that `roots` need, so that they wait together."""
         for node in find(Op.LOAD, level(*roots)):
-            if not find(Op.FOLD, level(node)):
+            if not find(Op.RANGE_REDUCE, level(node)):
                 self.evaluate(node)
                 for point in self.points(self._free(node)):
                     if (value := self.value(node, point)).op is Op.LOAD and not value.arg.pin:

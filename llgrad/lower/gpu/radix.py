@@ -79,7 +79,7 @@ class RadixSort:
         for byte in range(self.dtype.itemsize):
             self.phases.phases.append(self._count(byte))
             if not isinstance(block, int):
-                total = UOp(Op.PREFIX, UINT32, (load(self.counts, index), block), Op.ADD)
+                total = UOp(Op.RANGE_SCAN, UINT32, (load(self.counts, index), block), Op.ADD)
                 add_scan(kernel(only_ranges([line, block]), [store(self.counts, index, total)]))
             self.phases.phases.append(_Mover(self, byte).phase())
 

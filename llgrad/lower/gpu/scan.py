@@ -24,7 +24,7 @@ class Scanning(NamedTuple):
 
 
 def find_prefix(ast: UOp) -> UOp | None:
-    return next(iter(find(Op.PREFIX, level(ast))), None)
+    return next(iter(find(Op.RANGE_SCAN, level(ast))), None)
 
 
 def scanned_axis(prefix: UOp) -> Index:
@@ -37,7 +37,7 @@ def accumulate_in(ast: UOp, prefix: UOp, dtype: DType) -> UOp:
 
 
 def _prefix(model: UOp, value: UOp, axis: Index | None = None) -> UOp:
-    return UOp(Op.PREFIX, value.dtype, (value, axis or model.src[1]), model.arg)
+    return UOp(Op.RANGE_SCAN, value.dtype, (value, axis or model.src[1]), model.arg)
 
 
 def split_scan(ast: UOp, prefix: UOp, size: int, phases: Phases) -> tuple[UOp, UOp, UOp]:

@@ -83,7 +83,7 @@ class Scatter:
         self.entries = _Entries(count, phases.workspace(dtype, size), None)
         entry = as_index(new_range(count, next(unused_numbers(ast))))
         unsigned = as_value(key - low(key)).cast(dtype)
-        rank = UOp(Op.RANK, INT64, (self._at(unsigned, entry), entry))
+        rank = UOp(Op.RANGE_ARGSORT, INT64, (self._at(unsigned, entry), entry))
         place = padded_index(self.rows) * high(count) + entry
         stores = [
             store(self.order, place, rank.cast(self.order.dtype)),

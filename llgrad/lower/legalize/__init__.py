@@ -2,7 +2,7 @@
 
 Afterwards the only `Index` nodes are sizes, counters and coordinates, under a CAST to an integer.
 Halves are only moved, and arithmetic with special cases is spelled out around BARE instructions.
-The rules take an `Abilities` as their context.
+The rules take the `TargetFeatures` as their context.
 """
 
 from llgrad.ir.rewrite import Rules

@@ -24,7 +24,7 @@ def start_phase(ast: UOp, task_axes: Sequence[Index], plan: Plan) -> tuple[Tile,
 def run_nest(tile: Tile, order: Sequence[Index], stores: Sequence[UOp]) -> None:
     """Run stores at every point of some ranges. A scan's own range must come last."""
     steps = tile.plan.steps
-    if prefixes := find(Op.PREFIX, level(*stores)):
+    if prefixes := find(Op.RANGE_SCAN, level(*stores)):
         tile.nest(order[:-1], steps, stores, lambda t, _: _scan(t, prefixes[0], order[-1], stores))
     else:
         tile.nest(order, steps, stores, lambda inner, _: _write(inner, stores))

@@ -50,7 +50,7 @@ class Sorting(NamedTuple):
 
 
 def find_rank(ast: UOp) -> UOp | None:
-    return next(iter(find(Op.RANK, toposort(ast))), None)
+    return next(iter(find(Op.RANGE_ARGSORT, toposort(ast))), None)
 
 
 def record_words(rank: UOp) -> list[DType]:

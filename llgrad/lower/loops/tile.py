@@ -1,7 +1,7 @@
 """Evaluates kernel-stage values at a tile of points, as loop-stage vectors.
 
 A tile gives each range a few positions, and its points are all their combinations. That is
-unrolling. A position may also cover several lanes, which is vectorizing. A FOLD becomes one
+unrolling. A position may also cover several lanes, which is vectorizing. A reduction becomes one
 loop for the whole tile, so that its points share their loads: a register tile.
 """
 
@@ -58,11 +58,13 @@ class Plan:
     anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
     # For a range: the points at its two ends that whole steps avoid, as conditions fail there.
     margins: dict[Index, tuple[int, int]] = field(default_factory=dict)
-    in_order: bool = False  # each unrolled step of a FOLD ends before the next loads its values
+    in_order: bool = (
+        False  # each unrolled step of a reduction ends before the next loads its values
+    )
     overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
     wide_scans: bool = False  # float32 running sums are kept in float64
     longest_sum: int = UNBLOCKED  # additions in a row; an inner loop that needs more starts afresh
-    # For a FOLD, or None for the stores: (LOAD, how far ahead, cache level).
+    # For a reduction, or None for the stores: (LOAD, how far ahead, cache level).
     prefetches: dict[UOp | None, list[tuple[UOp, Size, int]]] = field(default_factory=dict)
 
 
@@ -128,7 +130,7 @@ class Tile:
                 continue
             if node in self._saved:
                 self.define(node, partial(self.value, self._saved[node]))
-            elif node.op is Op.FOLD:
+            elif node.op is Op.RANGE_REDUCE:
                 self._fold(node)
             elif node.op is Op.LOAD:
                 self.define(node, access.loader(self, node))
@@ -222,7 +224,7 @@ class Tile:
         return axes
 
     def _operands(self, node: UOp) -> Sequence[UOp]:
-        if node in self._values or node.op in (Op.FOLD, Op.RANGE):
+        if node in self._values or node.op in (Op.RANGE_REDUCE, Op.RANGE):
             return ()
         return (self._saved[node],) if node in self._saved else node.src
 
@@ -236,7 +238,7 @@ class Tile:
     def _invariant_folds(self, roots: Sequence[UOp], varying: frozenset[Index]) -> list[UOp]:
         """The FOLDs that needn't wait for a loop over the `varying` ranges."""
         found = []
-        for node in find(Op.FOLD, level(*roots)):
+        for node in find(Op.RANGE_REDUCE, level(*roots)):
             if node.ranges.isdisjoint(varying):
                 found.append(node)
             else:
@@ -327,7 +329,7 @@ class Tile:
         return self.nest(runs[0], steps, [body], add_inner if runs[1:] else accumulate, zeros)
 
     def _runs(self, node: UOp, steps: Mapping[Index, Stepping]) -> list[list[Index]]:
-        """A FOLD's ranges in groups, each summed by itself to keep the rounding error small."""
+        """A reduction's ranges in groups, each summed by itself to limit the rounding error."""
         runs: list[list[Index]] = [[]]
         additions = 1
         for axis in reversed(axes_of(node)):
@@ -350,7 +352,7 @@ class Tile:
 
 
 def _joined(node: UOp, chains: Sequence[folds.State], across_lanes: bool) -> folds.State:
-    """One state of a FOLD, from those of its chains."""
+    """One state of a reduction, from those of its chains."""
     state = pairwise(partial(folds.combined, node), chains)
     while across_lanes and lanes_of(state[0]) > 1:
         lower, upper = zip(*map(halves, state))

@@ -1,7 +1,7 @@
 """Transcendental functions, as rewrites into arithmetic that vectorizes.
 
 Each is within 4 ULP in float32 and float64, whether or not FMA is fused. The rules take an
-`Abilities` as their context, and expect halves to have been widened.
+`TargetFeatures` as their context, and expect halves to have been widened.
 """
 
 from llgrad.ir.rewrite import Rules
