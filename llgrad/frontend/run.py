@@ -230,7 +230,7 @@ class Run:
                 isinstance(x, np.ndarray) and unfitness(x) for x in args
             )
         scope = function.__globals__.get("__name__")
-        if origin(scope) is Origin.NUMPY:
+        if origin(scope) is Origin.NUMPY or is_numpys(function):
             return is_numpys(function)
         is_own = origin(scope) is Origin.GRAPH or is_entered(function, self._home, args)
         return is_own and not str(scope).startswith("llgrad.frontend")

@@ -1,4 +1,4 @@
-"""The table of the NumPy functions that are compiled, and the rule that NumPy gets the rest.
+"""The table of the NumPy and SciPy functions that are compiled. Their own code gets the rest.
 
 An implementation declares only the parameters that it honours. Any error in it, be it for another
 parameter, a dtype or plain misuse, hands the call to NumPy, which then works or raises its own.
@@ -13,6 +13,7 @@ from llgrad.numpy.base import Array, Unsupported, writable
 from llgrad.numpy.hooks import device_named, hooks, intercepted
 from llgrad.numpy.host_calls import host_call
 from llgrad.numpy.operands import MixedDevices
+from llgrad.numpy.scipy_names import declare, scipy_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,6 +21,9 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
+    """Takes NumPy's functions themselves, and SciPy's by name, as in "scipy.fft.rfft"."""
+    declare(*[name for name in functions if isinstance(name, str)])
+
     def register(implementation: F) -> F:
         IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
         return implementation
@@ -59,12 +63,13 @@ def attempt(
 @cache
 def name_of(function: Any) -> str:
     module = getattr(function, "__module__", None) or "numpy"
-    return f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
+    return scipy_name(function) or f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
 
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Any NumPy function or ufunc, giving Arrays even if no argument is one."""
-    return attempt(name_of(function), IMPLEMENTATIONS.get(function), function, args, kwargs)
+    """Any NumPy function or ufunc, or a declared one of SciPy's, giving Arrays in any case."""
+    implementation = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(scipy_name(function))
+    return attempt(name_of(function), implementation, function, args, kwargs)
 
 
 def deliver(value: Array, out: Any) -> Array:

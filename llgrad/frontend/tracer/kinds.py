@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.device import Device
+from llgrad.numpy.scipy_names import scipy_name
 from llgrad.tensor import Tensor
 
 SIMPLE = {bool, int, float, complex, str, bytes, range, CodeType}
@@ -68,10 +69,13 @@ def is_fixed(value: Any) -> bool:
     """Whether an object is guarded by its identity."""
     kind = type(value)
     if kind is FunctionType:
-        return origin(value.__globals__.get("__name__")) in (Origin.NUMPY, Origin.GRAPH)
+        source = origin(value.__globals__.get("__name__"))
+        return source in (Origin.NUMPY, Origin.GRAPH) or scipy_name(value) is not None
     if kind is BuiltinFunctionType:
         return value.__self__ is None or isinstance(value.__self__, ModuleType | type)
-    return kind not in _COMMON and (kind is object or issubclass(kind, _FIXED) or is_cythons(kind))
+    if kind in _COMMON:
+        return False
+    return kind is object or issubclass(kind, _FIXED) or is_cythons(kind) or bool(scipy_name(value))
 
 
 def is_cythons(kind: type) -> bool:

@@ -22,6 +22,7 @@ from llgrad.numpy.base import READ_ONLY, SCALAR, Array
 from llgrad.numpy.host_calls import host_call, leaves, map_leaves
 from llgrad.numpy.joining import join_items
 from llgrad.numpy.operands import DTYPES, copy_of
+from llgrad.numpy.scipy_names import scipy_name
 from llgrad.tensor import Function, Tensor
 from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import Marker
@@ -74,14 +75,15 @@ def is_array(value: Any) -> bool:
 
 
 def is_numpys(function: Any) -> bool:
-    """Whether a callable is NumPy's, and depends on nothing but its arguments."""
+    """Whether a callable is NumPy's or SciPy's, and is known to depend only on its arguments."""
     kind = type(function)
     if kind is np.ufunc:
         return function.ntypes != 1 or "O" not in function.types[0]  # not from `frompyfunc`
     if kind is DISPATCHER:
         return id(function) not in _NOT_PURE
     is_scalar_type = kind is type and issubclass(function, np.number | np.bool_)
-    return is_scalar_type or id(function) in CREATORS or id(function) in _PURE
+    is_listed = id(function) in CREATORS or id(function) in _PURE
+    return is_scalar_type or is_listed or scipy_name(function) is not None
 
 
 def raises_on_float_errors() -> bool:
