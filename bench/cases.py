@@ -1,7 +1,8 @@
 """What is timed: each workload's inputs and its count of arithmetic, on each device."""
 
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -27,7 +28,8 @@ class Case(NamedTuple):
     transposed: tuple[int, ...] = ()  # the inputs that are stored with their last two axes swapped
     settings: tuple[tuple[str, int | Shape], ...] = ()  # the workload's keyword arguments
     parameters: int = 0  # that a model reads at each call
-    is_program: bool = False  # whether the workload is in `bench.programs` or `bench.loops`
+    is_program: bool = False  # whether the workload is a function of plain NumPy
+    arguments: Callable[[], Sequence[Any]] | None = None  # makes them, in place of `inputs`
 
     @property
     def label(self) -> str:

@@ -45,7 +45,8 @@ class Harness:
         """Store a case's inputs and its float64 answer. Returns the bytes that it must move."""
         self.library = _reference(case, device)
         inputs = data.make_inputs(case)
-        wide = [x.astype(np.float64) if x.dtype.kind in "fV" else x for x in inputs]
+        widen = lambda x: x.astype(np.float64) if x.dtype.kind in "fV" else x
+        wide = inputs if case.arguments else [widen(x) for x in inputs]
         self.library.precision = "float64"
         call = self.library.bind(case, wide)
         answers = [
@@ -115,7 +116,7 @@ class Harness:
 
 def _reference(case: Case, device: str) -> Library:
     """NumPy, unless the case is part of a network, or is large enough to want a GPU."""
-    if device != "CPU":
+    if device != "CPU" and not case.arguments:
         try:
             return open_library("torch", device)
         except (ImportError, RuntimeError):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
+from bench.library import YARDSTICK
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, LOOPS, MODELS, PROGRAMS
+from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, PROGRAMS
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
 MIN_COLD_RATIO = 3  # of torch.compile's first call of a model to llgrad's
@@ -32,6 +33,7 @@ _OTHER = tuple(case.label for case in CPU_CASES if case.variant and case.workloa
 _KERNELS = tuple(name for name in _WORKLOADS if not name.endswith(("_step", "_grad")))
 _EAGER = {"peers": ("torch",), "ours": "llgrad-eager"}
 _PROGRAMS = tuple(case.label for case in PROGRAMS)
+_LIBRARY = tuple(case.label for case in YARDSTICK)
 _PYTORCH = ("torch", "torch.compile")
 _NUMPY = "llgrad-numpy"
 _STREAMING = ("chain", "sum", "softmax", "layernorm", "transpose")
@@ -55,6 +57,8 @@ TARGETS = {
         Target("tiny, as plain NumPy, against Numba", ("tiny",), 0.2, None, ("numba",), _NUMPY),
         Target("programs", _PROGRAMS, 0.8, 5, ("numpy",), _NUMPY, "programs"),
         Target("loops", tuple(x.label for x in LOOPS), 0.7, 1.3, ("numba",), _NUMPY, "loops"),
+        Target("library", _LIBRARY, 0.7, 1.3, ours=_NUMPY, suite="library"),
+        Target("field", tuple(x.label for x in FIELD), 0.9, 4, ("numpy",), _NUMPY, "field"),
     ),
     "OPENCL": (
         Target("chain to transpose", _STREAMING, minimum=0.85, mean=1.0),

@@ -1,5 +1,9 @@
 """The suites of cases: the kernels, a sweep of contractions, models, their parts, and programs."""
 
+from functools import partial
+from importlib import import_module
+
+from bench import library
 from bench.cases import (
     CPU_CASES,
     GPU_CASES,
@@ -150,6 +154,32 @@ LOOPS = [
     _program("insertion_sort", (2500,)),
 ]
 
+
+def _field_arguments(label: str) -> tuple[object, ...]:
+    return import_module("bench.field").ARGUMENTS[label]()  # only this suite needs SciPy
+
+
+def _field(label: str, size: str, dtype: str = "float64") -> Case:
+    workload, _, variant = label.partition("/")
+    arguments = partial(_field_arguments, label)
+    return Case(workload, (), size, 0, variant, dtype, is_program=True, arguments=arguments)
+
+
+FIELD = [
+    _field("navier_stokes", "256x256"),
+    _field("kalman", "1000 steps"),
+    _field("particle_filter", "100x10000"),
+    _field("gp_nll", "800x3"),
+    _field("ode_loss", "1500 steps"),
+    _field("dtw", "200x200"),
+    _field("thomas/one", "20000"),
+    _field("thomas/batched", "1000x2000"),
+    _field("implied_volatility", "200000"),
+    _field("stack_and_detect", "12x256x256", "float32"),
+    _field("sparse_cg", "40000 rows"),
+    _field("wet_bulb", "1000000"),
+]
+
 TOKENS = 8192  # in a transformer's batch
 
 
@@ -215,6 +245,8 @@ _OTHER_SUITES = {
     "programs": PROGRAMS,
     "loops": LOOPS,
     "networks": NETWORKS,
+    "library": library.CASES,
+    "field": FIELD,
 }
 SUITES = ("kernels", *_OTHER_SUITES)
 

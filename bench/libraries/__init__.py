@@ -13,6 +13,7 @@ _CLASSES = {
     "llgrad-eager": ("llgrad", "LlgradEager"),
     "llgrad-numpy": ("llgrad", "LlgradNumPy"),
     "numpy": ("numpy", "NumPy"),
+    "scipy": ("scipy", "SciPy"),
     "torch": ("torch", "Torch"),
     "torch.compile": ("torch", "TorchCompile"),
     "jax": ("jax", "Jax"),
@@ -25,6 +26,9 @@ CPU_PEERS = tuple(name for name in _CLASSES if name not in OURS)
 GPU_PEERS = ("torch", "torch.compile")
 # What a suite times unless it is told otherwise, where that isn't everything.
 SUITE_LIBRARIES = {
+    "kernels": tuple(name for name in _CLASSES if name != "scipy"),
+    "library": ("llgrad-numpy", "numpy", "scipy", "torch", "jax"),
+    "field": ("llgrad-numpy", "numpy"),
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
     "models": ("llgrad", "torch", "torch.compile"),
     "networks": ("llgrad", "torch", "torch.compile"),

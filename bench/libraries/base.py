@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bench import library
 from bench.cases import Case
 from bench.suites import PROMPT
 
@@ -89,6 +90,12 @@ class Formulas(Library):
     """Workloads in NumPy's spelling, over the functions of `xp`."""
 
     xp: Any
+
+    def workload(self, case: Case) -> Function | None:
+        own, xp = super().workload(case), self.xp
+        if own or not (shared := getattr(library, case.workload, None)):
+            return own
+        return lambda *arguments: shared(xp, *arguments)
 
     def chain(self, x: Array, y: Array) -> Array:
         return self.xp.tanh(x * y + 1) * self.xp.exp(-x * x) + y

@@ -23,11 +23,15 @@ class Jax(NumPy):
         return jax.device_put(array).block_until_ready()
 
     def compile(self, function: Function) -> Function:
-        compiled = jax.jit(function)
+        # The length of a selection can't be traced.
+        compiled = function if function == self.masked else jax.jit(function)
         return lambda *arguments: compiled(*arguments).block_until_ready()
 
     def reset(self) -> None:
         jax.clear_caches()
+
+    def masked(self, x: Array, mask: Array) -> Array:
+        return x[mask]
 
     def softmax(self, x: Array) -> Array:
         return jax.nn.softmax(x)

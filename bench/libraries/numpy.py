@@ -1,5 +1,7 @@
 """NumPy. On float64 inputs, this is also the reference."""
 
+from importlib import import_module
+
 import numpy as np
 
 from bench import loops, programs
@@ -14,6 +16,8 @@ class NumPy(Formulas):
     def workload(self, case: Case) -> Function | None:
         if not case.is_program:
             return super().workload(case)
+        if case.arguments:
+            return getattr(import_module("bench.field"), case.workload)
         return getattr(programs if hasattr(programs, case.workload) else loops, case.workload)
 
     def download(self, array: Array) -> np.ndarray:

@@ -97,6 +97,9 @@ class Torch(Formulas):
     def sort(self, x: Array) -> Array:
         return x.sort(stable=True).values
 
+    def median(self, frames: Array) -> Array:
+        return frames.median(0).values
+
     def top_50(self, x: Array) -> Array:
         return x.topk(50).values
 
