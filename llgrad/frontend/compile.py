@@ -38,6 +38,7 @@ class Compiled(NamedTuple):
     arguments: tuple[Any, ...]  # of its `run`, for the call that was traced
     obstacle: str | None  # why it serves that call alone
     error: BaseException | None = None  # to raise after it, under `grad`
+    prefers_graph: bool = False  # whether it is a routine, with work that a graph does faster
 
 
 def compile_trace(t: Context, result: Any, settings: tuple[bool, Any]) -> Compiled:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,13 +43,14 @@ class Dispatcher:
         self._unexamined = 0  # how many calls go straight to the plain function
         self._shapes, self._traced_at = ShapeLog(), 0  # the count of calls at the latest trace
         self._options = replace(self._given, seen={}, shapes=self._shapes, repeats={})
+        self._options.faults = self.tally.faults
         self._stretches: Stretches = LRUCache(MAX_SHAPES)
         self._choices = LRUCache[Hashable, Policy](MAX_SHAPES)
 
     def copy_options(self) -> Options:
         """What the next trace would start from, for one that must teach this nothing."""
         seen = {key: x.copy() if type(x) is set else x for key, x in self._options.seen.items()}
-        return replace(self._options, seen=seen, repeats={})
+        return replace(self._options, seen=seen, repeats={}, faults={})
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if quick := self._shortcut:
@@ -106,7 +107,8 @@ class Dispatcher:
         if (choice := self._choices.get(size)) is None:
             choice = self._choices[size] = Policy()
         keys, is_futile = _keys(args, keywords), choice.outcome is Outcome.NOTHING
-        shapes = None if replay or any(key in self._stretches for key in keys[:2]) else keys
+        is_known = replay or keys.exact in self._stretches or keys.any_ints in self._stretches
+        shapes = None if is_known else keys
         is_asked = bool(options.device or options.compile_options) and not is_futile
         is_forced = options.is_strict or options.needs_graph or is_asked
         start = perf_counter()
@@ -155,7 +157,7 @@ class Dispatcher:
             replace(self._options, shapes=None) if is_exact else self._options,
             perf_counter(),
         )
-        replay, found, obstacle, error = trace_stretch(start, options, self._home)
+        replay, found, obstacle, error, _ = trace_stretch(start, options, self._home)
         if replay.usage:
             replay.usage.trace_seconds = perf_counter() - began
         self.tally.kernels, self.tally.loops = replay.kernels, replay.loops
@@ -163,8 +165,7 @@ class Dispatcher:
             replay.run(*found)
             raise error
         if obstacle is None:
-            generality = 2 if replay.takes_shapes else replay.takes_ints
-            keep(self._stretches, _keys(args, keywords)[generality], replay)
+            keep(self._stretches, _keys(args, keywords).of(replay), replay)
         return replay, found
 
     def _in_parts(self, first: Replay, found: Any, is_traced: bool) -> tuple[Outcome, Any]:
@@ -210,11 +211,23 @@ class Dispatcher:
         return result
 
 
-def _keys(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Hashable, ...]:
+class _Keys(NamedTuple):
     """Traces are kept by the shapes of the arguments and by the ints, unless those may vary."""
+
+    exact: Hashable
+    any_ints: Hashable
+    any_shapes: Hashable = None
+
+    def of(self, replay: Replay) -> Hashable:
+        if replay.takes_shapes:
+            return self.any_shapes
+        return self.any_ints if replay.takes_ints else self.exact
+
+
+def _keys(args: tuple[Any, ...], keywords: dict[str, Any]) -> _Keys:
     given = (*args, *keywords.values())
     shapes = tuple([x.shape if type(x) is np.ndarray else _extents(x) for x in given])
-    return (shapes, *[x for x in given if type(x) is int]), shapes, None
+    return _Keys((shapes, *[x for x in given if type(x) is int]), shapes)
 
 
 def _extents(value: Any) -> Any:

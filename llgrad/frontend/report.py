@@ -36,6 +36,7 @@ class Report(str):
     loops: tuple[Any, ...]  # how each of that call's compiled loops runs
     breaks: tuple[Finding, ...]  # what divided calls into stretches
     fallbacks: tuple[Finding, ...]  # why calls, or their ends, ran as plain Python
+    faults: tuple[Finding, ...]  # errors of llgrad's own, which kept a loop from being compiled
 
 
 class Tally:
@@ -46,6 +47,7 @@ class Tally:
         self.replayed = self.plain = 0  # calls that are counted with no `note`
         self.traces = self.kernels = 0
         self.loops: tuple[Any, ...] = ()
+        self.faults: dict[Finding, None] = {}
         self._calls = Counter[Way]()
         self._latest: tuple[Way | None, int] = None, 0  # and `replayed` at the time
         self._breaks: dict[Finding, None] = {}
@@ -94,12 +96,13 @@ class Tally:
         if self.kernels:
             lines.append(f"  the latest trace ran {_count(self.kernels, 'kernel')}")
         lines += [f"    a loop, {loop}" for loop in self.loops]
+        lines += [f"  a loop isn't compiled: {x}" for x in self.faults if x not in self._fallbacks]
         report = Report("\n".join(lines) if len(lines) > 1 else f"{self.name}: not called yet")
         report.traced, report.parts, report.plain = calls["traced"], calls["parts"], calls["plain"]
         report.replayed, report.traces, report.kernels = self.replayed, self.traces, self.kernels
         report.latest = self._latest[0] if self._latest[1] == self.replayed else "replayed"
         report.breaks, report.fallbacks = tuple(self._breaks), tuple(self._fallbacks)
-        report.loops = self.loops
+        report.loops, report.faults = self.loops, tuple(self.faults)
         return report
 
 

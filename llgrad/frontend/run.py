@@ -150,7 +150,7 @@ class Run:
             self._loss += TRACE
             self.traces += 1
             start = partial(resuming, site, frames)
-            replay, found, obstacle, _ = trace_stretch(start, self._options, self._home)
+            replay, found, obstacle, *_ = trace_stretch(start, self._options, self._home)
             replay.script.source.constant([x.scope for x in frames])  # their ids are in the key
             if obstacle is None:
                 keep(self._stretches, site, replay)

@@ -141,16 +141,24 @@ class Tier(ABC):
 
     max_tries = 8
     is_optional = False  # whether a call can go on without it, if it has a fault
+    size_errors: tuple[type[BaseException], ...] = (Failure,)  # what a run-time size may cause
 
     def __init__(self, options: Options, home: str) -> None:
         self.options, self.home = options, home
         self.groups: list[list[Any]] = []  # of ndarrays that share a span
         self.stop: tuple[int, Break] | None = None  # the mark of an instruction that breaks halfway
         self.where: Finding | None = None  # inside that
-        self.takes_shapes = True  # whether the inputs may have run-time extents
+        self.is_exact = False  # whether it does without run-time sizes
+
+    def make_exact(self) -> None:
+        self.is_exact, self.stop, self.where = True, None, None
 
     @abstractmethod
     def new_tracer(self) -> Tracer: ...
+
+    @abstractmethod
+    def has_sizes(self, t: Tracer) -> bool:
+        """Whether a trace has had run-time sizes."""
 
     @abstractmethod
     def note_break(self, t: Tracer, stop: Break) -> None: ...
@@ -160,15 +168,20 @@ class Tier(ABC):
 
 
 class Graphs(Tier):
+    size_errors = (NeedsShapes, Exception)  # any operation may refuse one
+
     def __init__(self, options: Options, home: str, may_yield: bool = False) -> None:
         """With `may_yield`, it raises NeedsRoutine where one may do better."""
         super().__init__(options, home)
         self._may_yield, self.ends_in_loop = may_yield, False
 
     def new_tracer(self) -> Tracer:
-        t = Tracer(Recorder(self.options, self.groups, self.takes_shapes), self.home)
+        t = Tracer(Recorder(self.options, self.groups, not self.is_exact), self.home)
         t.recorder.may_yield = self._may_yield
         return t
+
+    def has_sizes(self, t: Tracer) -> bool:
+        return bool(t.recorder.extents)
 
     def note_break(self, t: Tracer, stop: Break) -> None:
         self.ends_in_loop = is_in_loop(t.machine.frames)
@@ -187,7 +200,7 @@ def is_in_loop(frames: list[Frame]) -> bool:
 
 
 class _SizesFailed(Exception):
-    """A trace with run-time extents has stopped, and one with exact shapes may get further."""
+    """A trace with run-time sizes has stopped, and one with exact sizes may get further."""
 
     def __init__(self, extents: Extents, where: Finding | None) -> None:
         self.extents, self.where = extents, where
@@ -199,7 +212,8 @@ def trace_as(tier: Tier, start: Start) -> Compiled:
         return _try_until_compiled(tier, start)
     except _SizesFailed as failed:
         extents, where = failed.extents, failed.where
-    tier.takes_shapes, tier.stop, tier.where, reached = False, None, None, None
+    tier.make_exact()
+    reached = None
     try:
         compiled = _try_until_compiled(tier, start)
         reached = compiled.replay.pause
@@ -218,10 +232,10 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
     def with_sizes(t: Tracer) -> Compiled | None:
         try:
             return attempt(t)
-        except (NeedsShapes, Exception) as error:
-            if not (extents := t.recorder.extents):
+        except tier.size_errors as error:
+            if not tier.has_sizes(t):
                 raise
-            if extents.drop_pinned():
+            if (extents := t.recorder.extents).drop_pinned():
                 tier.stop = tier.where = None
                 return None
             raise _SizesFailed(extents, error.args[0] if type(error) is Failure else None) from None
@@ -244,7 +258,8 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
         except Exception as error:
             if isinstance(error, Failure) or options.is_strict or not tier.is_optional:
                 raise
-            raise Failure(Finding(f"llgrad has a fault: {error!r}")) from None
+            options.faults[fault := Finding(f"llgrad has a fault: {error!r}")] = None
+            raise Failure(fault) from None
         return None
 
     try:
@@ -267,9 +282,10 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
         is_planned = tier.stop is not None and stop is tier.stop[1]
         pause = (is_planned and tier.where) or finding_at(machine.frames, stop.reason)
         known = options.shapes.breaks if options.shapes else set()
-        if not t.recorder.extents:
-            known.add(pause)
-        if options.is_strict or options.needs_graph or not machine.mark or pause not in known:
+        if not tier.has_sizes(t):
+            known.add((type(tier), pause))
+        is_new = (type(tier), pause) not in known
+        if options.is_strict or options.needs_graph or not machine.mark or is_new:
             raise Failure(pause, stop.error is not None) from None
         if machine.steps != machine.mark or t.touched == machine.mark:
             tier.stop, tier.where = (machine.mark, Break(stop.reason, stop.reads)), pause

@@ -10,7 +10,7 @@ from llgrad.frontend.compile import Compiled
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import NeedsRoutine
-from llgrad.frontend.stretch import Failure, Graphs, Start, Tier, trace_as
+from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
 
 
 def may_loop(options: Options) -> bool:
@@ -26,34 +26,25 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
         pass
     from llgrad.frontend.loops.routines import Routines
 
-    routine, obstacle = _as_routine(routines := Routines(options, home), start)
-    if obstacle and routines.has_sizes and not routines.prefers_graph:  # it may need their values
-        exact, other = _as_routine(tier := Routines(options, home, is_exact=True), start)
-        if exact is not None and tier.is_complete and (other is None or other[1:] != obstacle[1:]):
-            return exact
-    if routine is not None and routines.is_complete:
+    routines, routine = Routines(options, home), None
+    try:
+        routine = trace_as(routines, start)
+        obstacle = routine.replay.pause
+    except Failure as failure:
+        obstacle = failure.args[0]
+    if routine is not None and not (routines.is_limited or routine.prefers_graph):
         return routine
     try:
         graph = trace_as(graphs := Graphs(options, home), start)
     except Failure as failure:
-        if routine is not None and routines.is_useful:
+        if routine is not None:
             return routine
         raise _with_obstacle(failure, obstacle, routines.has_met_loop) from None
-    is_better = routines.is_useful and graphs.ends_in_loop and not routines.prefers_graph
-    if routine is not None and is_better:
-        return routine
-    if graphs.ends_in_loop and routines.where is not None and not routines.prefers_graph:
+    if not graphs.ends_in_loop or (routine is not None and routine.prefers_graph):
+        return graph
+    if routine is None and routines.where is not None:
         graph.replay.pause = routines.where  # what the graph meets there is only a consequence
-    return graph
-
-
-def _as_routine(tier: Tier, start: Start) -> tuple[Compiled | None, Finding | None]:
-    """Also gives what stopped it."""
-    try:
-        routine = trace_as(tier, start)
-    except Failure as failure:
-        return None, failure.args[0]
-    return routine, routine.replay.pause
+    return routine or graph
 
 
 def _with_obstacle(failure: Failure, obstacle: Finding | None, is_cause: bool) -> Failure:

@@ -52,7 +52,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
 
 def _refuse_long_loops(name: str, pause: Finding, trace: Recorder) -> None:
     """After a break a long loop is traced from real values, which only running the call gives."""
-    if trace.pace.is_long() and not trace.has_tensors:
+    trace.pace.turn()
+    if not trace.has_tensors and trace.pace.is_long(is_plain=True):
         raise RuntimeError(
             f"jit compiles {name} in parts, and a long loop comes after a break: {pause}. Explain "
             "a function that starts at the loop, or profile this one"

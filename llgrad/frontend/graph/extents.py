@@ -44,7 +44,8 @@ class ShapeLog:
     """What a function's traces have learned about the shapes of its inputs."""
 
     inputs: dict[Hashable, _Input] = field(default_factory=dict)  # by path and rank
-    breaks: set[Finding] = field(default_factory=set)  # those that come with exact shapes too
+    # Those that come with exact sizes too, each with the kind of trace that it ends.
+    breaks: set[tuple[type, Finding]] = field(default_factory=set)
     calls_repeat: bool = False  # whether any call came between the latest two that were traced
     keeps_changing: bool = False
 

@@ -30,53 +30,52 @@ Site = tuple[tuple[Hashable, int], ...]  # each frame's code, and the instructio
 
 
 class Pace:
-    """Counts the operations of one trace. Unless they are named so, they aren't on tensors."""
+    """Counts the operations and the turns of one trace."""
 
     def __init__(self, count: Callable[[Shape], int]) -> None:
         """`count` gives the elements of a shape."""
         self._count = count
-        self.operations = self.elements = self.tensor_operations = 0
+        self.operations = self._elements = self._turns = 0
+        self._tiny = self._small = self._of_tensors = 0  # how many of the operations are
         self.has_gradient = False
-        self._turns = self._small = self._large = 0  # the last two count operations of any kind
         self._sizes: set[int] = set()  # of the operations
         self._counts: set[int] = set()  # of those, at the end of each turn
-        self._tiny = 0  # operations on few elements
         self._pending = 0  # operations since something was computed
         self._site: Site | None = None
         self._sites: set[Site] = set()  # of the loops that have repeated meanwhile
 
-    def count(self, value: UOp) -> None:
+    def count(self, value: UOp, is_numpy: bool) -> None:
         elements = self._count(_work(value))
         self.operations += 1
         self._pending += 1
         self._sizes.add(elements)
-        self.elements += elements
+        self._elements += elements
         self._tiny += elements <= FEW_ELEMENTS
-
-    def weigh(self, value: UOp) -> None:
-        is_large = self._count(_work(value)) > SMALL_ELEMENTS
-        self._small, self._large = self._small + (not is_large), self._large + is_large
+        self._small += elements <= SMALL_ELEMENTS
+        self._of_tensors += not is_numpy
         self.has_gradient |= bool(value.flags & TRACKED)
 
-    def is_fine_grained(self) -> bool:
-        is_long = self._turns > MAX_TURNS and max(self._turns, self._small) > FINE_OPERATIONS
-        return is_long and self._small >= 9 * self._large
+    def turn(self) -> None:
+        """A loop starts again."""
+        self._turns += 1
+        self._counts.add(len(self._sizes))
 
     @property
     def plain_seconds(self) -> float:
         """A rough estimate of the plain function's time."""
-        in_numpy = self.operations * NUMPY_CALL_SECONDS + self.elements * NUMPY_ELEMENT_SECONDS
-        return in_numpy + self.tensor_operations * TENSOR_SECONDS
+        calls = self.operations * NUMPY_CALL_SECONDS + self._of_tensors * TENSOR_SECONDS
+        return calls + self._elements * NUMPY_ELEMENT_SECONDS
 
-    def is_long(self) -> bool:
-        """A loop starts again. Gives whether it is better not to write out all of its turns."""
-        self._turns += 1
-        self._counts.add(len(self._sizes))
+    def is_long(self, is_plain: bool) -> bool:
+        """Whether it is better not to write out all turns. `is_plain` is NumPy code on the CPU."""
+        if not is_plain:
+            is_long = self._turns > MAX_TURNS and max(self._turns, self._small) > FINE_OPERATIONS
+            return is_long and self._small >= 0.9 * self.operations
         if self._turns <= MAX_TURNS and self._pending < SEGMENT_OPERATIONS:
             return False
-        average, is_steady = self.elements // max(self.operations, 1), len(self._counts) < MAX_TURNS
+        average = self._elements // max(self.operations, 1)
         is_brief = average >= LARGE and self.operations * ELEMENTS_PER_OPERATION < average
-        return not (is_steady and (is_brief or average >= HUGE))
+        return not (len(self._counts) < MAX_TURNS and (is_brief or average >= HUGE))
 
     def restart(self) -> None:
         self._pending = 0
@@ -94,13 +93,13 @@ class Pace:
 
     def hopeless(self, segments: int, distinct: int) -> str | None:
         """Why compiling can't win, if that has become clear."""
-        if self.operations < FREE_OPERATIONS:
+        if self.operations - self._of_tensors < FREE_OPERATIONS:
             return None
         if self._is_scalar_code():
             return "it loops over single elements"
         if distinct > MAX_DISTINCT_SEGMENTS and 2 * distinct > segments:
             return "its shapes change at each step of a loop"
-        spare = OPERATIONS_PER_ELEMENT * self.elements // self.operations
+        spare = OPERATIONS_PER_ELEMENT * self._elements // self.operations
         wins = self.operations < FREE_OPERATIONS + spare
         return None if wins else "it is a long loop over small arrays"
 

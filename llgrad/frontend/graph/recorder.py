@@ -29,6 +29,7 @@ from llgrad.frontend.graph.program import TraceProgram
 from llgrad.frontend.graph.sizes import SizeTape, has_sizes
 from llgrad.frontend.interpreter.frames import Frame, drop_dead_arrays
 from llgrad.frontend.interpreter.native import with_traceback
+from llgrad.frontend.report import Finding
 from llgrad.frontend.source import Source
 from llgrad.frontend.stops import Break, GiveUp, NeedsRoutine, NeedsShapes, Raised, Restart
 from llgrad.ir.func import pending_sources
@@ -62,6 +63,7 @@ class Options:
     seen: dict[Hashable, Any] = field(default_factory=dict)  # numbers and views, by their paths
     shapes: ShapeLog | None = None  # without one, each is exact
     repeats: dict[Hashable, float] = field(default_factory=dict)  # for each break, see stretch.py
+    faults: dict[Finding, None] = field(default_factory=dict)  # of the compiler, for the report
 
 
 class GradRole(Enum):
@@ -139,17 +141,13 @@ class Recorder:
         self.writes += 1
         if self.extents:
             self.extents.require_several(value.shape)
-        if self.may_yield:
-            self.pace.weigh(value)
+        self.pace.count(value, self.is_in_numpy)
         if self.is_in_numpy:
-            self.pace.count(value)
             if value.flags & UNCHECKED:
                 self._note_check(value)
             if value.depth > MAX_PENDING_DEPTH and not self.has_tensors:
                 self.compute([value])
                 self.pace.restart()
-        else:
-            self.pace.tensor_operations += 1
         return value
 
     def adopt(self, cell: Cell) -> None:
@@ -332,8 +330,8 @@ class Recorder:
     def repeat(self, frames: list[Frame]) -> None:
         """A loop starts again."""
         pace, program = self.pace, self.program
-        is_plain = program.device.name == Device.CPU and not self.has_tensors
-        if pace.is_long() and (is_plain or pace.is_fine_grained()):
+        pace.turn()
+        if pace.is_long(is_plain=program.device.name == Device.CPU and not self.has_tensors):
             self.prefer_routine()
         if not self.options.needs_graph and (
             reason := pace.hopeless(program.runs, len(program.executables))

@@ -274,7 +274,8 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     )  # fmt: skip
     arrays = [*inputs.arrays, *[value for _, value in t.generators]]
     numbers, objects = [value for _, value in inputs.words], list(rebuilder.found.values())
-    return Compiled(replay, ([], arrays, numbers, objects), t.recorder.obstacle)
+    arguments: tuple[Any, ...] = [], arrays, numbers, objects
+    return Compiled(replay, arguments, t.recorder.obstacle, prefers_graph=t.prefers_graph)
 
 
 def _require_gain(t: LoopContext, routine: Routine, seconds: float) -> None:

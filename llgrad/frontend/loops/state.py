@@ -43,10 +43,10 @@ class LoopHeap(Heap):
 
     def varies(self, key: Hashable, value: Any) -> bool:
         varies, lessons = super().varies(key, value), self._t.lessons
-        if type(value) is not int:
-            return varies
-        lessons.has_sizes |= varies
-        return varies and not lessons.is_exact
+        if type(value) is int:
+            varies &= not lessons.is_exact
+            lessons.has_sizes |= varies
+        return varies
 
     def write(self, holder: Any, method: Any, key: Any, value: Any, *named: Any) -> None:
         if (place := (FIELD, id(holder), key)) not in self.written:

@@ -106,8 +106,8 @@ class Tracer(Context):
         return is_range or is_entered(function, self._home, args)
 
     def repeat(self) -> None:
-        options, pace, machine = self.recorder.options, self.recorder.pace, self.machine
-        operations = pace.operations + pace.tensor_operations
+        options, machine = self.recorder.options, self.machine
+        operations = self.recorder.pace.operations
         is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
         if is_slow and not (options.is_strict or options.needs_graph):
             raise GiveUp("it is a long loop with little work on arrays")
