@@ -13,9 +13,10 @@ from llgrad.numpy.base import result as scalar
 from llgrad.ops.creation import full, zeros_like
 from llgrad.ops.wrappers import Custom, detach, pass_through
 from llgrad.tensor import Tensor
-from llgrad.tensor.backward import differentiable_sources, gradients
 from llgrad.tensor.front import Front
+from llgrad.tensor.leaf import note_mode
 from llgrad.tensor.modes import mode, recording
+from llgrad.transforms.vjp import differentiable_sources, gradients
 
 
 def differentiate(
@@ -51,7 +52,10 @@ def differentiate(
         for node in toposort(root, sources=differentiable_sources)
     )
     with recording(nested):
-        found = gradients(root, full(root.shape, 1, root.dtype), taps.__contains__)
+        lacks = mode.lacks
+        found = gradients([(root, full(root.shape, 1, root.dtype))], taps.__contains__)
+        for node in found:
+            note_mode(node.src[0], mode.lacks > lacks)
         grads = _map(lambda x: _like(x, found.get(x.uop) or zeros_like(x.uop)), chosen)
     ordered = tuple([grads[place % len(args)] for place in places])
     gradient = ordered[0] if isinstance(argnums, int) else ordered

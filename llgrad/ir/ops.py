@@ -110,6 +110,7 @@ class Op(IntEnum):
     LEAF = auto()  # (x), a unique object: x, where gradients collect
     CUSTOM = auto()  # (x, inputs), an object: x, with its own rule for the inputs' gradients
     COMPOSITE = auto()  # (operands, all results?), Output: one result of a named operation
+    EXAMPLE = auto()  # (x), Batch: any one item along x's first axis. Only `vmap` can remove it
 
     # Tensor and kernel stages. A reduction of it, which also combines by ARGEXTREME, is the
     # first position of the extreme value, or of a NaN. Its further result is that value.

@@ -93,6 +93,7 @@ _RULES = {
     **_each("LANES SHUFFLE", lambda src, arg: () if isinstance(arg, int) else (len(arg),)),
     Op.PERMUTE: lambda src, arg: tuple(src[0].shape[axis] for axis in arg),
     Op.WINDOW: _window,
+    Op.EXAMPLE: lambda src, arg: src[0].shape[1:],
     Op.CONCAT: lambda src, arg: _with_extent(src[0].shape, arg, sum(x.shape[arg] for x in src)),
     Op.GATHER: lambda src, arg: _broadcast_all(src[1:]),
     Op.REDUCE: lambda src, arg: tuple(

@@ -16,6 +16,7 @@ SHARED = 2  # reads memory that another library may change
 UNCHECKED = 4  # depends on a CHECK that hasn't run
 BACKWARD = 8  # depends on the SEED of a backward pass
 RELEASED = 16  # a gradient would flow from here, but `backward` has dropped that history
+MAPPED = 32  # depends on an EXAMPLE, and so can't be computed
 TRACKED = GRAD | RELEASED  # what a DETACH clears
 
 SEED, RELEASE = "seed", "release"  # the `arg` of a DETACH that sets a flag
@@ -89,11 +90,13 @@ class UOp:
                 ranges = ranges.difference(src[1:])
             elif op in TRANSPARENT:
                 tracked = 0 if op is Op.DETACH else GRAD | flags & RELEASED
-                flags = src[0].flags & ~TRACKED | tracked
+                flags = src[0].flags & ~TRACKED | tracked | flags & MAPPED
                 flags |= BACKWARD if self.arg is SEED else RELEASED if self.arg is RELEASE else 0
                 depth = src[0].depth
             elif op is _CHECK:
                 flags |= UNCHECKED
+            elif op is _EXAMPLE:
+                flags |= MAPPED
         if flags & TRACKED and not is_float(self.dtype):
             flags &= ~TRACKED
         self.shape, self.ranges, self.flags, self.depth = shape, ranges, flags, depth + 1
@@ -231,6 +234,7 @@ class UOp:
 
 # Looking a member up is slow for the innermost loops.
 _CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.RANGE_REDUCE
+_EXAMPLE = Op.EXAMPLE
 
 
 @singledispatch

@@ -23,6 +23,7 @@ class Labels(NamedTuple):
     """A letter for each of the last axes of each operand and result, as in einsum.
 
     The axes before those are a batch. They broadcast, as does a labelled axis of extent 1.
+    `vmap` adds one more, so every method must accept a batch on any of the operands.
     """
 
     operands: tuple[str, ...]
@@ -49,6 +50,11 @@ class Composite(ABC):
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None] | None:
         """The operands' gradients, from one result's. None has the expansion differentiated."""
+        return None
+
+    def tangent(self, node: UOp, tangents: Sequence[UOp | None]) -> UOp | None:
+        """One result's tangent, from the operands', where None is 0. None has the gradient
+        transposed."""
         return None
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:

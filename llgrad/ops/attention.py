@@ -104,7 +104,12 @@ class ScaledAttention(Composite):
         return (widen(operands[0]) if result else operands[0]).dtype
 
     def named(self, operands: Sequence[UOp]) -> _Operands:
-        (query, key, value), (scale, *others) = map(widen, operands[:3]), operands[3:]
+        query, key, value = map(widen, operands[:3])
+        # A number that differs within the batch gets the axes of the scores.
+        scale, *others = [
+            reshape(x, (*x.shape, 1, 1)) if x.shape and not labels else x
+            for x, labels in zip(operands[3:], self.labels.operands[3:])
+        ]
         mask = others.pop(0) if self.masked else TRUE
         visible, bias = (mask, None) if mask.dtype == BOOL else (TRUE, mask)
         return _Operands(

@@ -11,7 +11,7 @@ from llgrad.ir.uop import UOp
 SEARCH_DEPTH = 10
 LARGEST_SCANNED = 1 << 17  # elements: looking through more costs more than a check on the device
 
-_SELECTING = (MOVEMENT - {Op.PAD}) | {Op.GATHER, Op.CHECK, Op.CONTIGUOUS}
+_SELECTING = (MOVEMENT - {Op.PAD}) | {Op.GATHER, Op.CHECK, Op.CONTIGUOUS, Op.EXAMPLE}
 _REARRANGING = frozenset({Op.RESHAPE, Op.PERMUTE, Op.EXPAND, Op.CONTIGUOUS})
 
 Interval = tuple[int, int]

@@ -182,6 +182,10 @@ def _image_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
     )
 
 
+# By a node's gradient rule, what built it, where its first input and its result share a batch.
+BUILDERS = {_response_gradient: _response, _image_gradient: _image}
+
+
 class _Phases(NamedTuple):
     """Phases of a stride that one contraction computes.
 

@@ -1,6 +1,7 @@
 """Nodes that leave a value as it is, and change how it is stored, checked or differentiated."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 from llgrad.engine.buffer import buffer_node
@@ -11,13 +12,23 @@ from llgrad.ir.uop import GRAD, RELEASE, RELEASED, TRACKED, TRUE, UOp
 GradientRule: TypeAlias = Callable[..., Sequence[UOp | None]]
 
 
+class RuleKind(Enum):
+    PURE = auto()  # a function of its node and its settings, which hold no nodes
+    # The rules of a user's `Function` hold nodes. Each output passes its gradient to the junction
+    # behind all of them, whose rule calls `backward`.
+    OUTPUT = auto()
+    JUNCTION = auto()
+
+
 class Custom:
     """The `arg` of a CUSTOM node. Equal rules with equal settings give one node."""
 
-    __slots__ = ("rule", "settings")
+    __slots__ = ("kind", "rule", "settings")
 
-    def __init__(self, rule: GradientRule, settings: tuple[Any, ...]) -> None:
-        self.rule, self.settings = rule, settings
+    def __init__(
+        self, rule: GradientRule, settings: tuple[Any, ...], kind: RuleKind = RuleKind.PURE
+    ) -> None:
+        self.rule, self.settings, self.kind = rule, settings, kind
 
     def __eq__(self, other: object) -> bool:
         same_rule = isinstance(other, Custom) and self.rule is other.rule
@@ -42,17 +53,24 @@ def release(x: UOp) -> UOp:
     return UOp(Op.DETACH, x.dtype, (x,), RELEASE)
 
 
-def with_gradient(value: UOp, inputs: Sequence[UOp], rule: GradientRule, *settings: Any) -> UOp:
+def with_gradient(
+    value: UOp,
+    inputs: Sequence[UOp],
+    rule: GradientRule,
+    *settings: Any,
+    kind: RuleKind = RuleKind.PURE,
+) -> UOp:
     """`value`, whose gradient g reaches `inputs` as `rule(node, g, *settings)`, and no other way.
 
     `node` is the result, and `node.src[1:]` are the inputs. A rule that is written in terms of
     those can itself be differentiated. `settings` must be hashable, and hold no nodes.
+    Forward mode transposes the rule, and `vmap` batches it.
     """
     flags = 0
     for source in inputs:
         flags |= source.flags
         if source.flags & GRAD:
-            return UOp(Op.CUSTOM, value.dtype, (value, *inputs), Custom(rule, settings))
+            return UOp(Op.CUSTOM, value.dtype, (value, *inputs), Custom(rule, settings, kind))
     return release(value) if flags & RELEASED else detach(value)
 
 

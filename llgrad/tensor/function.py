@@ -8,7 +8,7 @@ from llgrad.ir.dtype import FLOAT32, is_float
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp, const
 from llgrad.ops.creation import zeros_like
-from llgrad.ops.wrappers import detach, with_gradient
+from llgrad.ops.wrappers import RuleKind, detach, with_gradient
 from llgrad.tensor.modes import mode, recording
 from llgrad.tensor.tensor import Tensor
 
@@ -53,7 +53,8 @@ class Function:
         if not outputs:
             raise TypeError(f"{cls.__name__}.forward returned no Tensor")
         call = _Call(context, arguments, outputs)
-        junction = with_gradient(const(0, FLOAT32), inputs if mode.records else (), _run, call)
+        sources = inputs if mode.records else ()
+        junction = with_gradient(const(0, FLOAT32), sources, _run, call, kind=RuleKind.JUNCTION)
         tracked = iter(call.outputs_from(junction))
         results = tuple([next(tracked) if isinstance(x, Tensor) else x for x in results])
         return results if isinstance(returned, tuple) else results[0]
@@ -80,8 +81,11 @@ class _Call:
         context.saved_tensors = ()
 
     def outputs_from(self, junction: UOp) -> list[Tensor]:
+        def tracked(x: UOp, place: int) -> UOp:
+            return with_gradient(x, (junction,), _arrive, self, place, kind=RuleKind.OUTPUT)
+
         return [
-            _tensor(with_gradient(x, (junction,), _arrive, self, k) if is_float(x.dtype) else x, at)
+            _tensor(tracked(x, k) if is_float(x.dtype) else x, at)
             for k, (x, at) in enumerate(self.outputs)
         ]
 

@@ -1,47 +1,20 @@
 """Whether operations record gradients on this thread, and whether layers train."""
 
-import threading
 from contextlib import ContextDecorator
 from typing import Any, Self
 
 from llgrad.engine.signals import entered_without_signals
-from llgrad.ir.ops import MOVEMENT, Op
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops.wrappers import with_gradient
+from llgrad.transforms.mode import UNCHOSEN, mode, recording
 
-
-class _Mode(threading.local):
-    records = True
-    lacks = 0  # how often a backward pass has come through `needing_mode`
-
-
-mode = _Mode()
-
-
-class recording(ContextDecorator):
-    """A block or a decorator. A generator won't do: after Ctrl-C, it could stay unfinished."""
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._previous: tuple[bool, ...] = ()  # one for each block that it is in
-
-    def _recreate_cm(self) -> Self:  # for each call of a decorated function, on any thread
-        return type(self)(self._enabled)
-
-    def __enter__(self) -> None:
-        self._previous, mode.records = (*self._previous, mode.records), self._enabled
-
-    @entered_without_signals
-    def __exit__(self, *exception: object) -> None:
-        self._previous, mode.records = self._previous[:-1], self._previous[-1]
+__all__ = ["is_mode_chosen", "mode", "needing_mode", "no_grad", "recording", "training"]
 
 
 def no_grad() -> recording:
     """Results need no gradient inside `with no_grad():`, or in a function under `@no_grad()`."""
     return recording(False)
-
-
-_UNCHOSEN = "unchosen"
 
 
 def is_mode_chosen(front: type) -> bool:
@@ -60,13 +33,13 @@ class training(ContextDecorator):
         return type(self)(self._front, self._enabled)
 
     def __enter__(self) -> None:
-        self._previous += (self._front.training if is_mode_chosen(self._front) else _UNCHOSEN,)
+        self._previous += (self._front.training if is_mode_chosen(self._front) else UNCHOSEN,)
         self._front.training = self._enabled
 
     @entered_without_signals
     def __exit__(self, *exception: object) -> None:
         self._previous, self._front.training = self._previous[:-1], self._previous[-1]
-        if self._front.training is _UNCHOSEN:
+        if self._front.training is UNCHOSEN:
             del self._front.training
 
 
@@ -76,16 +49,9 @@ def needing_mode(front: type, x: UOp) -> UOp:
         return x
     if x.flags & TRACKED:
         return with_gradient(x, (x,), _note_lack)
-    return UOp(Op.DETACH, x.dtype, (x,), _UNCHOSEN)
+    return UOp(Op.DETACH, x.dtype, (x,), UNCHOSEN)
 
 
 def _note_lack(node: UOp, gradient: UOp) -> tuple[UOp]:
     mode.lacks += 1
     return (gradient,)
-
-
-def note_factor(x: UOp) -> None:
-    """A gradient is multiplied by `x`: a weight's depends on dropout even of the input."""
-    while x.op in MOVEMENT or x.op is Op.CAST:
-        x = x.src[0]
-    mode.lacks += x.arg is _UNCHOSEN

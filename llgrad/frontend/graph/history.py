@@ -15,14 +15,13 @@ from llgrad.ir.dtype import DType, convert
 from llgrad.ir.func import close
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.ops.wrappers import Custom, detach, pass_through
-from llgrad.tensor import Function
-from llgrad.tensor.backward import gradients
+from llgrad.ops.wrappers import Custom, RuleKind, detach
+from llgrad.transforms.vjp import gradients, tap
 
 
 def is_user_defined(node: UOp) -> bool:
     """Whether a node's gradient is a `Function`'s, whose context holds tensors of the trace."""
-    return node.op is Op.CUSTOM and node.arg.rule.__module__ == Function.__module__
+    return node.op is Op.CUSTOM and node.arg.kind is not RuleKind.PURE
 
 
 class History:
@@ -76,9 +75,6 @@ def _differentiate(
     node: UOp, gradient: UOp, history: History, root: int, numbers: Sequence[Any]
 ) -> list[UOp | None]:
     # Two inputs can be one node, so each gets a node of its own where its gradient is read off.
-    taps = [
-        UOp(Op.CUSTOM, x.dtype, (x, x), Custom(pass_through, (slot,))) if x.flags & GRAD else x
-        for slot, x in enumerate(node.src[1:])
-    ]
-    found = gradients(history.rebuild(root, taps, numbers), gradient, set(taps).__contains__)
-    return [found.get(tap) for tap in taps]
+    taps = [tap(x) if x.flags & GRAD else x for x in node.src[1:]]
+    found = gradients([(history.rebuild(root, taps, numbers), gradient)], set(taps).__contains__)
+    return [found.get(x) for x in taps]

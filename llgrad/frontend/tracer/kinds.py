@@ -50,6 +50,7 @@ _STANDARD = os.path.dirname(os.__file__)
 # These parts of the standard library are worth entering. Entering any other would be right too.
 _ENTERED = """abc argparse collections contextlib copy dataclasses enum fractions functools numbers
     operator types typing _collections_abc"""
+_LIBRARIES = ("llgrad.nn", "llgrad.frontend", "llgrad.tensor.modes", "llgrad.transforms.mode")
 _GRAPH_BUILDERS = ("llgrad.tensor", "llgrad.ops", "llgrad.ir", "llgrad.engine.device")
 
 
@@ -104,7 +105,7 @@ def origin(module: Any) -> Origin:
     if package == "numpy":
         return Origin.NUMPY
     if package == "llgrad":
-        if name.startswith(("llgrad.nn", "llgrad.frontend", "llgrad.tensor.modes")):
+        if name.startswith(_LIBRARIES):
             return Origin.LIBRARY
         if name.startswith((*_GRAPH_BUILDERS, "llgrad.numpy")):
             return Origin.GRAPH

@@ -9,10 +9,10 @@ from llgrad.ir.uop import GRAD, RELEASED, UOp
 from llgrad.ops.creation import full, zeros_like
 from llgrad.ops.wrappers import detach, release
 from llgrad.tensor import view as views
-from llgrad.tensor.backward import add_up, gradients
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.leaf import is_leaf, make_leaf, note_mode
 from llgrad.tensor.modes import mode, recording
+from llgrad.transforms.vjp import add_up, gradients
 
 
 class Autograd(TensorBase):
@@ -95,12 +95,11 @@ class Autograd(TensorBase):
 
         lacks = mode.lacks
         with recording(create_graph):
-            found = gradients(self.uop, seed, is_target)
+            found = gradients([(self.uop, seed)], is_target)
         terms: dict[Cell, list[UOp]] = {}  # a leaf has a node for each value that it has held
         for node, term in found.items():
             terms.setdefault(node.arg.cell(), []).append(term)
-            if only is None and mode.lacks > lacks:
-                note_mode(node, True, is_added=True)
+            note_mode(node, mode.lacks > lacks, is_added=only is None and mode.lacks > lacks)
         totals = {cell: add_up(parts) for cell, parts in terms.items()}
         return totals if create_graph else {cell: detach(total) for cell, total in totals.items()}
 

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation: one walk over a graph, applying the gradient rules."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from operator import add
 
@@ -15,32 +15,54 @@ from llgrad.ops.creation import zeros_like
 from llgrad.ops.indexing import update
 from llgrad.ops.movement import concat, iota, is_pending, take_region
 from llgrad.ops.reductions import sum_to
-from llgrad.ops.wrappers import pass_through, with_gradient
-from llgrad.tensor.gradient import RULES, Gradients
-from llgrad.tensor.leaf import note_mode
-from llgrad.tensor.modes import mode
+from llgrad.ops.wrappers import Custom, pass_through
+from llgrad.transforms.partials import Gradients
+from llgrad.transforms.vjp_rules import VJP_RULES
 
 # A padded gradient fuses with its neighbours, but costs a pass over the whole shape. When more
 # than this many slices each cover less than this share of a value, they are added in place.
 MAX_PADDED_TERMS = 8
 
-
-def differentiable_sources(node: UOp) -> Iterable[UOp]:
-    sources = () if node.op is Op.LEAF else node.src[1:] if node.op is Op.CUSTOM else node.src
-    return [source for source in sources if source.flags & GRAD]
+Seeds = Sequence[tuple[UOp, UOp]]  # nodes, each with its gradient
 
 
-def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UOp, UOp]:
-    """The gradient of `sum(root * seed)` for each target that it reaches. The walk ends there."""
-    lacks = mode.lacks
-    order = toposort(root, sources=lambda x: () if is_target(x) else differentiable_sources(x))
+def differentiable_sources(node: UOp) -> list[UOp]:
+    op = node.op
+    sources = () if op is Op.LEAF else node.src[1:] if op is Op.CUSTOM else node.src
+    return [x for x in (operands_of(node) if op is Op.COMPOSITE else sources) if x.flags & GRAD]
+
+
+def tap(x: UOp) -> UOp:
+    """The same value under a new node that needs a gradient, where a walk can start or end."""
+    return UOp(Op.CUSTOM, x.dtype, (x, x), Custom(pass_through, (object(),)))
+
+
+def gradients(seeds: Seeds, is_target: Callable[[UOp], bool]) -> dict[UOp, UOp]:
+    """The gradient of the sum of each `root * seed`, for each target that it reaches."""
+    marked = [
+        (root, seed if seed.flags & GRAD else UOp(Op.DETACH, seed.dtype, (seed,), SEED))
+        for root, seed in seeds
+    ]
+    return walk_back(marked, is_target)
+
+
+def walk_back(
+    seeds: Seeds, is_target: Callable[[UOp], bool], constants: Container[UOp] = ()
+) -> dict[UOp, UOp]:
+    """Apply the rules, from the roots to the targets. No target lies behind the `constants`."""
+
+    def sources(node: UOp) -> list[UOp]:
+        return [] if is_target(node) or node in constants else differentiable_sources(node)
+
+    order = toposort(*[root for root, _ in seeds], sources=sources)
     useful: set[UOp] = set()
     for node in order:
         if is_target(node) or not useful.isdisjoint(differentiable_sources(node)):
             useful.add(node)
-    if not seed.flags & GRAD:
-        seed = UOp(Op.DETACH, seed.dtype, (seed,), SEED)
-    terms = {root: [seed]} if root in useful else {}
+    terms: dict[UOp, list[UOp]] = {}
+    for root, seed in seeds:
+        if root in useful:
+            terms.setdefault(root, []).append(seed)
     found: dict[UOp, UOp] = {}
     for node in reversed(order):
         if node not in terms:
@@ -49,13 +71,17 @@ def gradients(root: UOp, seed: UOp, is_target: Callable[[UOp], bool]) -> dict[UO
         if is_target(node):
             found[node] = gradient
             continue
-        rule = _composite if node.op is Op.COMPOSITE else RULES[node.op]
+        rule = _composite if node.op is Op.COMPOSITE else VJP_RULES.get(node.op, _missing)
         for source, term in zip(node.src, rule(node, gradient)):
             if term is not None and source in useful:
                 terms.setdefault(source, []).append(sum_to(term, source.shape))
-    for node in found:
-        note_mode(node.src[0] if node.op is Op.CUSTOM else node, mode.lacks > lacks)
     return found
+
+
+def _missing(node: UOp, gradient: UOp) -> Gradients:
+    if node.op is Op.EXAMPLE:
+        raise RuntimeError("backward can't reach out of a function under vmap: use llgrad.grad")
+    raise NotImplementedError(f"the operation {node.op} has no derivative")
 
 
 def _composite(node: UOp, gradient: UOp) -> Gradients:
@@ -64,9 +90,9 @@ def _composite(node: UOp, gradient: UOp) -> Gradients:
     if own is not None:
         return own
     # Two operands can be one node, so each gets a node of its own where its gradient is read off.
-    taps = [with_gradient(x, (x,), pass_through, object()) for x in operands_of(node)]
-    found = gradients(expansion(node, taps), gradient, set(taps).__contains__)
-    return [found.get(tap) for tap in taps]
+    taps = [tap(x) if x.flags & GRAD else x for x in operands_of(node)]
+    found = walk_back([(expansion(node, taps), gradient)], set(taps).__contains__)
+    return [found.get(x) for x in taps]
 
 
 def add_up(terms: list[UOp]) -> UOp:

@@ -1,0 +1,44 @@
+"""Whether operations record gradients on this thread."""
+
+import threading
+from contextlib import ContextDecorator
+from typing import Self
+
+from llgrad.engine.signals import entered_without_signals
+from llgrad.ir.ops import MOVEMENT, Op
+from llgrad.ir.uop import UOp
+
+UNCHOSEN = "unchosen"  # the `arg` of a DETACH around a layer that ran before `training` was set
+
+
+class _Mode(threading.local):
+    records = True
+    lacks = 0  # how often a backward pass has come through `needing_mode`
+
+
+mode = _Mode()
+
+
+class recording(ContextDecorator):
+    """A block or a decorator. A generator won't do: after Ctrl-C, it could stay unfinished."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._previous: tuple[bool, ...] = ()  # one for each block that it is in
+
+    def _recreate_cm(self) -> Self:  # for each call of a decorated function, on any thread
+        return type(self)(self._enabled)
+
+    def __enter__(self) -> None:
+        self._previous, mode.records = (*self._previous, mode.records), self._enabled
+
+    @entered_without_signals
+    def __exit__(self, *exception: object) -> None:
+        self._previous, mode.records = self._previous[:-1], self._previous[-1]
+
+
+def note_factor(x: UOp) -> None:
+    """A gradient is multiplied by `x`: a weight's depends on dropout even of the input."""
+    while x.op in MOVEMENT or x.op is Op.CAST:
+        x = x.src[0]
+    mode.lacks += x.arg is UNCHOSEN
