@@ -265,6 +265,7 @@ class Assembly(NamedTuple):
 class Carry(NamedTuple):
     number: int
     shape: Shape
+    serial: int = 0  # tells apart a routine's temporaries that have one number
 
 
 class Grid(NamedTuple):

@@ -122,6 +122,9 @@ class Inputs:
             found = source.call(_strides, name)
             strides = self.sizes(found, _strides(array), (key, "strides"), LEAST)
         block = self._builder.block(self._address(name, array))
+        if all(low(stride) >= 0 for stride in strides):
+            last = total((n - 1) * stride for n, stride in zip(shape, strides))
+            block.nbytes = (last + 1) * array.itemsize
         for other, known in zip(self.arrays, self.blocks):
             if np.may_share_memory(array, other):
                 block.overlaps.append(known)
@@ -151,6 +154,7 @@ class Inputs:
     def table(self, values: Any) -> View:
         """Memory that holds a constant ndarray."""
         block = self._builder.block(self._address(self._source.constant(values), values))
+        block.nbytes = values.nbytes
         return whole(Layout(block, DTYPES[values.dtype], 0, row_major(values.shape)), values.shape)
 
     def constant(self, node: UOp) -> View:

@@ -80,6 +80,10 @@ class RoutineBuilder:
     def temporary(self, dtype: DType) -> UOp:
         return temporary(next(self._numbers), dtype)
 
+    def inserted(self, number: int, dtype: DType) -> UOp:
+        """A temporary for a statement that goes among earlier ones, after one with this number."""
+        return temporary(number, dtype, serial=1 + next(self._numbers))
+
     def input(self, dtype: DType) -> UOp:
         self.inputs.append(temporary(-1 - len(self.inputs), dtype))
         return self.inputs[-1]
@@ -219,7 +223,8 @@ class RoutineBuilder:
         """New memory, in row-major order."""
         count = self.count(shape, OUT_OF_MEMORY)
         block = self.block(self.temporary(POINTER))
-        self.emit(Allocate(block, count * dtype.itemsize))
+        block.nbytes = count * dtype.itemsize
+        self.emit(Allocate(block, block.nbytes))
         return whole(Layout(block, dtype, 0, row_major(shape)), shape)
 
     def load(self, element: Element, mask: UOp = TRUE) -> UOp:

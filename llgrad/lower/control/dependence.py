@@ -28,7 +28,7 @@ def obstacle(loop: Loop) -> str | None:
         return "it ends on a condition"
     if any(isinstance(x, Call) for x in statements):
         return "it draws random numbers"
-    if any(isinstance(x, Reserve) for x in statements):
+    if any(isinstance(x, Reserve) and _outside(x.header, loop) for x in statements):
         return "it grows a list"
     accesses = {(x.element, type(x), x.facts): x for x in statements if isinstance(x, Access)}
     shared = [x for x in accesses.values() if _outside(x.element.layout.block, loop)]

@@ -19,6 +19,8 @@ class Block:
     label: object = None
     overlaps: "list[Block]" = field(default_factory=list)  # of an input: the others that it does
     is_unknown: bool = False  # a carry that must be taken for any earlier block
+    apart: "list[Block]" = field(default_factory=list)  # earlier ones that it is known not to be
+    nbytes: "Size | None" = None  # if all of its memory is known to lie after its pointer
 
     @property
     def number(self) -> int:
@@ -40,10 +42,10 @@ def origins(block: Block) -> list[Block]:
 def may_overlap(a: Block, b: Block, assumed: set[tuple[Block, Block]] | None = None) -> bool:
     """Of two blocks at one moment. By induction, two arrays that a loop swaps stay apart."""
     assumed = set() if assumed is None else assumed
-    a, b = (a, b) if a.number < b.number else (b, a)
+    a, b = (a, b) if a.pointer.arg < b.pointer.arg else (b, a)
     if a is b or b.is_unknown or a in b.overlaps:
         return True
-    if (a, b) in assumed:
+    if (a, b) in assumed or a in b.apart:
         return False
     assumed.add((a, b))
     firsts = a.sources if a.label is b.label is not None else [a] * len(b.sources)

@@ -25,9 +25,15 @@ USUAL_VALUE = 24  # what planning takes a value from memory to be, such as a spa
 OUT_OF_MEMORY = "there is no memory for an array"  # the reason of a failed allocation
 
 
-def temporary(number: int, dtype: DType, lanes: int = 1) -> UOp:
+def temporary(number: int, dtype: DType, serial: int = 0) -> UOp:
     """Numbers grow in the order of the statements. Those of the inputs are negative."""
-    return UOp(Op.CARRY, dtype, (), Carry(number, (lanes,) if lanes > 1 else ()))
+    return UOp(Op.CARRY, dtype, (), Carry(number, (), serial))
+
+
+def in_lanes(scalar: UOp, lanes: int) -> UOp:
+    """The temporary that holds another's values for several iterations."""
+    shape = (lanes,) if lanes > 1 else ()
+    return UOp(Op.CARRY, scalar.dtype, (), scalar.arg._replace(shape=shape))
 
 
 def is_small(nbytes: Size | None) -> bool:

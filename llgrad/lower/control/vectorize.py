@@ -25,6 +25,7 @@ from llgrad.lower.control.routine import (
     Load,
     Loop,
     Statement,
+    in_lanes,
     temporary,
     values_of,
     walk,
@@ -88,7 +89,7 @@ def vectorized(loop: Loop, lanes: int, is_masked: bool) -> list[Statement]:
         if loop.carries:
             _carry_in_order(wide, [pass_.value(x) for x in loop.nexts], mask)
         return [wide]
-    totals = wide.carries = [temporary(x.arg.number, x.dtype, lanes) for x in loop.carries]
+    totals = wide.carries = [in_lanes(x, lanes) for x in loop.carries]
     pass_.values.update(zip(loop.carries, totals))
     pass_.run(loop.body, wide.body, mask, {})
     wide.firsts = [splat(identity(op, x.dtype), lanes) for op, x in zip(loop.folds, totals)]
@@ -223,7 +224,7 @@ class _Vectorizer(Masker):
             out.append(replace(access, mask=TRUE if mask in self._occupied else any_lane(mask)))
             return
         value = access.value
-        value = temporary(value.arg.number, value.dtype, lanes) if is_load else self._wide(value)
+        value = in_lanes(value, lanes) if is_load else self._wide(value)
         if slope == 1:
             out.append(replace(access, value=value, index=as_index(start), mask=mask, lanes=lanes))
         elif slope == -1:
@@ -262,14 +263,13 @@ class _Vectorizer(Masker):
             firsts += exits.get(label) or [FALSE, *[const(0, x.dtype) for x in label.parameters]]
         if any(first.dtype == POINTER for first in firsts):
             raise NotVectorizable
-        numbers = [x.arg.number for x in loop.carries]
-        numbers += [next(self._numbers) for _ in firsts[len(numbers) :]]
+        added = [temporary(next(self._numbers), x.dtype) for x in firsts[len(loop.carries) :]]
         known, are_wide = self.values, [bool(first.shape) for first in firsts]
         guess = loop.trips * (SLOWEST_LANE if targets else 1)
         new = replace(loop, stop=None if is_ragged else loop.stop, folds=(), guess=guess)
         while True:  # until it is clear which of the carries differ between lanes
             widths = [self._lanes if is_wide else 1 for is_wide in are_wide]
-            new.carries = [temporary(k, x.dtype, n) for k, x, n in zip(numbers, firsts, widths)]
+            new.carries = [*map(in_lanes, [*loop.carries, *added], widths)]
             self.values = known | dict(zip(loop.carries, new.carries))
             rest = new.carries[len(loop.carries) :]
             active = rest.pop(0) if targets else mask
