@@ -4,6 +4,7 @@ python tools/fit_polynomials.py > llgrad/lower/math/constants.py && ruff format
 """
 
 import sys
+from functools import cache
 from itertools import groupby
 
 import mpmath as mp
@@ -21,12 +22,14 @@ Coefficients start from the lowest power, and z stands for x*x.
 '''
 
 
-def remez(function, weight, low, high, count, divisor=0):
+def remez(function, weight, low, high, count, divisor=0, warp=lambda x: x):
     """The p/q that minimizes the greatest |weight * (p/q - function)|, and that error.
 
-    p has `count` coefficients. q starts with 1, and has `divisor` more.
+    p has `count` coefficients. q starts with 1, and has `divisor` more. The arguments are `warp`
+    of the interval, which spreads them over a wide range.
     """
     grid = [low + (high - low) * sin(pi / 2 * (i + 0.5) / POINTS) ** 2 for i in range(POINTS)]
+    grid = list(map(warp, grid))
     samples = [(x, function(x), abs(weight(x))) for x in grid]
     needed, q = count + divisor + 1, [1]
     chosen = [samples[(2 * i + 1) * POINTS // (2 * needed)] for i in range(needed)]
@@ -96,6 +99,45 @@ ATAN = even(lambda x: atan(x) / x, 1)
 ERFC = lambda x: -log(erfc(x)) / x - 1, lambda x: x * erfc(x) / erf(x), 0, 5.9
 HALF_ERF = half_erf, lambda z: sqrt(1 - erf(sqrt(z)) ** 2) / half_erf(z), 0, 3.92**2
 
+
+def relative(function, low, high):
+    return function, lambda x: 1 / function(x), low, high
+
+
+@cache
+def erfcx(x):
+    return erfc(x) * exp(x * x)
+
+
+@cache
+def erfinv_ratio(w):
+    """erfinv(x)/x, where w = -log(1 - x*x)."""
+    return mp.erfinv(x := sqrt(-expm1(-w))) / x
+
+
+@cache
+def erfcinv_gap(s):
+    """s - erfcinv(x), where s*s = -log(x)."""
+    return s - mp.findroot(lambda y: log(erfc(y)) + s * s, s)
+
+
+@cache
+def log_gamma_ratio(x):
+    return mp.loggamma(x) / (x - 1) / (x - 2)
+
+
+@cache
+def digamma_ratio(x):
+    return mp.digamma(x) * x / (x - DIGAMMA_ROOT)
+
+
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.5)
+ERFCX = relative(erfcx, 0, 1)
+ERFINV = lambda w: (erfinv_ratio(w) - sqrt(pi) / 2) / w, lambda w: w / erfinv_ratio(w), 0, 4
+ERFCINV = lambda least: (erfcinv_gap, lambda s: 1 / s, log(2.1), log(-log(least)) / 2)
+LOG_GAMMA = relative(log_gamma_ratio, log(0.5), log(8))
+DIGAMMA = relative(digamma_ratio, 0, log(9))
+
 # Each polynomial's meaning, and for each size the problem and its number of coefficients.
 FITS = {
     "EXP": ("exp(x) = 1 + x*p(x)", {4: (EXP, 5), 8: (EXP, 11)}),
@@ -113,7 +155,37 @@ FITS = {
     "ERFC": ("-log(erfc(x)) = x + x*p(x)", {8: (ERFC, 23)}),
 }
 
+# The same for quotients, with each one's warp, and then the `count` and `divisor` of `remez`.
+QUOTIENTS = {
+    "ERFCX": (
+        "erfc(x)*exp(z) = p(x)/q(x), from 0 on",
+        lambda t: 3 * t / (1 - t),
+        {4: (ERFCX, 6, 6), 8: (ERFCX, 11, 11)},
+    ),
+    "ERFINV": (
+        "erfinv(x)/x = sqrt(pi)/2 + w*p(w)/q(w), for w = -log(1 - z) up to 4",
+        lambda w: w,
+        {4: (ERFINV, 4, 4), 8: (ERFINV, 8, 8)},
+    ),
+    "ERFCINV": (
+        "erfcinv(x) = s - p(s)/q(s), for s = sqrt(-log(x)) from 2.1 on",
+        exp,
+        {4: (ERFCINV(2.0**-149), 5, 4), 8: (ERFCINV(2.0**-1074), 13, 12)},
+    ),
+    "LOG_GAMMA": (
+        "log(gamma(x)) = (x - 1)*(x - 2)*p(x)/q(x), from 1/2 to 8",
+        exp,
+        {4: (LOG_GAMMA, 6, 6), 8: (LOG_GAMMA, 12, 12)},
+    ),
+    "DIGAMMA": (
+        "digamma(x) = (x - root)/x*p(x)/q(x), up to 8",
+        expm1,
+        {4: (DIGAMMA, 6, 4), 8: (DIGAMMA, 10, 8)},
+    ),
+}
+
 SPLITS = {
+    "DIGAMMA_ROOT": ("the positive one, in pieces", DIGAMMA_ROOT, {4: (24, 24), 8: (53, 53)}),
     "LN2": ("the first piece times an exponent is exact", log(2), {4: (16, 24), 8: (41, 53)}),
     "LOG10_2": ("likewise", log(2, 10), {4: (16, 24), 8: (41, 53)}),
     "PI": ("in pieces", pi, {4: (24, 24, 24), 8: (53, 53, 53)}),
@@ -128,6 +200,13 @@ def main():
         for size, (problem, count) in problems.items():
             terms, _, error = remez(*problem, count)
             table[size] = tuple(rounded(term, PRECISION[size]) for term in terms)
+            print(f"{name} {size}: 2**{float(log(error, 2)):.1f}", file=sys.stderr)
+        print(f"# {meaning}\n{name} = {table}")
+    for name, (meaning, warp, problems) in QUOTIENTS.items():
+        table = {}
+        for size, (problem, *counts) in problems.items():
+            *pair, error = remez(*problem, *counts, warp)
+            table[size] = tuple(tuple(rounded(x, PRECISION[size]) for x in terms) for terms in pair)
             print(f"{name} {size}: 2**{float(log(error, 2)):.1f}", file=sys.stderr)
         print(f"# {meaning}\n{name} = {table}")
     p, q, _ = remez(*HALF_ERF, 4, 4)

@@ -19,6 +19,7 @@ from llgrad.numpy import (
     reductions,
     shapes,
     sorting,
+    special,  # noqa: F401  (it registers its functions)
     statistics,  # noqa: F401  (it registers its functions)
     ufuncs,
 )

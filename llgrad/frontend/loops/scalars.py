@@ -31,6 +31,7 @@ from llgrad.numpy import casts
 from llgrad.numpy.base import Unsupported
 from llgrad.numpy.formulas import FORMULAS
 from llgrad.numpy.ufuncs import loop_dtypes
+from llgrad.ops import special
 from llgrad.ops.elementwise import is_finite, is_nan, power, widen
 
 ARITHMETIC: dict[str, np.ufunc] = {
@@ -344,9 +345,10 @@ for _code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "
     _numpy_type(np.dtype(_code))
 
 _MATH = """exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh cbrt asin:arcsin acos:arccos
-    atan:arctan asinh:arcsinh acosh:arccosh atanh:arctanh atan2:arctan2 pow:power fmod erf: log
+    atan:arctan asinh:arcsinh acosh:arccosh atanh:arctanh atan2:arctan2 pow:power fmod log
     sqrt hypot fabs copysign radians degrees isnan isinf isfinite"""
-_NEVER_RAISE = "fabs copysign radians degrees isnan isinf isfinite tanh atan atan2 asinh erf cbrt"
+_NEVER_RAISE = """fabs copysign radians degrees isnan isinf isfinite tanh atan atan2 asinh erf erfc
+    cbrt"""
 
 
 def _math(name: str, formula: Callable[..., UOp], count: int) -> None:
@@ -369,8 +371,7 @@ def _math(name: str, formula: Callable[..., UOp], count: int) -> None:
 
 
 for _name, _, _other in (entry.partition(":") for entry in _MATH.split()):
-    if _name == "erf":
-        _math(_name, lambda x: x.apply(Op.ERF), 1)
-    else:
-        _ufunc = getattr(np, _other or _name)
-        _math(_name, FORMULAS[_ufunc], _ufunc.nin)
+    _ufunc = getattr(np, _other or _name)
+    _math(_name, FORMULAS[_ufunc], _ufunc.nin)
+for _name in ("erf", "erfc", "gamma", "lgamma"):
+    _math(_name, special.gammaln if _name == "lgamma" else getattr(special, _name), 1)

@@ -40,12 +40,12 @@ def rare(condition: UOp, unusual: UOp, usual: UOp) -> UOp:
 def polynomial(x: UOp, coefficients: Sequence[float]) -> UOp:
     if len(coefficients) > LONGEST_CHAIN:
         # The leading terms decide the rounding error, so they stay in one chain.
-        result = fma(_horner(x * x, coefficients[3::2]), x, _horner(x * x, coefficients[2::2]))
+        result = fma(horner(x * x, coefficients[3::2]), x, horner(x * x, coefficients[2::2]))
         return fma(fma(result, x, coefficients[1]), x, coefficients[0])
-    return _horner(x, coefficients)
+    return horner(x, coefficients)
 
 
-def _horner(x: UOp, coefficients: Sequence[float]) -> UOp:
+def horner(x: UOp, coefficients: Sequence[float]) -> UOp:
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = fma(result, x, coefficient)
