@@ -16,6 +16,7 @@ from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
+from llgrad.lower.complex import split_complex
 from llgrad.settings import settings
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Renderer(ABC):
 
     def lower(self, kernel: UOp, choices: Choices | None = None) -> UOp:
         """From a KERNEL to a PROGRAM that `render` only has to print."""
-        return self.finish(self.plan(kernel, choices or Choices()))
+        return self.finish(split_complex(self.plan(kernel, choices or Choices())))
 
     @abstractmethod
     def plan(self, kernel: UOp, choices: Choices) -> UOp:

@@ -14,7 +14,7 @@ from llgrad.engine.items import ScheduleItem, schedule_items
 from llgrad.engine.locks import overwrites
 from llgrad.engine.shared import SharedCell
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, specialized
+from llgrad.ir.uop import UOp, number_of
 
 
 def realize(*cells: Cell) -> None:
@@ -61,9 +61,8 @@ def _by_device(cells: Iterable[Cell]) -> dict[Device, list[Cell]]:
 
 def read(cell: Cell) -> NDArray[Any]:
     """A copy of a cell's value."""
-    if (number := specialized(cell.value)).op is Op.CONST:
-        return np.array(number.arg, number.dtype)
-    del number  # the engine counts references
+    if (number := number_of(cell.value)) is not None:
+        return np.array(number, cell.value.dtype)
     if trace := this_thread.trace:
         trace.require_known(cell.value)
     realize(cell)

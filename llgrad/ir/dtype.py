@@ -22,16 +22,16 @@ UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 VOID: DType = np.dtype("S0")  # of a statement, which has no value
 POINTER: DType = np.dtype(object)  # an address, which a routine may carry round a loop
 
 SIGNED = {1: INT8, 2: INT16, 4: INT32, 8: INT64}  # by size in bytes
 UNSIGNED = {1: UINT8, 2: UINT16, 4: UINT32, 8: UINT64}
 
-_SUPPORTED = {
-    dtype: dtype
-    for dtype in (BOOL, *SIGNED.values(), *UNSIGNED.values(), FLOAT16, FLOAT32, FLOAT64)
-}
+_INEXACT = (FLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128)
+_SUPPORTED = {dtype: dtype for dtype in (BOOL, *SIGNED.values(), *UNSIGNED.values(), *_INEXACT)}
 
 
 @cache
@@ -51,11 +51,33 @@ def as_dtype(spelling: Any) -> DType:
         return known
     if dtype.name == "bfloat16":
         return bfloat16()
-    raise TypeError(f"unsupported dtype {dtype}: use bool, an integer, or a float of 16 to 64 bits")
+    raise TypeError(
+        f"unsupported dtype {dtype}: use bool, an integer, a float of 16 to 64 bits, "
+        "complex64 or complex128"
+    )
 
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind in "fV"  # NumPy files bfloat16 under V
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or is complex."""
+    return dtype.kind in "fVc"
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of a complex number's parts. Any other stays as it is."""
+    return dtype if dtype.kind != "c" else FLOAT32 if dtype.itemsize == 8 else FLOAT64
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex dtype that holds a float, or a complex number."""
+    return COMPLEX128 if real_dtype(dtype).itemsize == 8 else COMPLEX64
 
 
 def is_half(dtype: DType) -> bool:

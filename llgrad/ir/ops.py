@@ -48,6 +48,9 @@ class Op(IntEnum):
     NE = auto()
     WHERE = auto()  # (condition, if true, if false)
     FMA = auto()  # (a, b, c): a*b + c, rounded once where the target can
+    COMPLEX = auto()  # (real part, imaginary part), which are float32 or float64
+    REAL = auto()  # of a complex number
+    IMAG = auto()
     CAST = auto()  # also turns an index into an ordinary value
     BITCAST = auto()
 
@@ -170,6 +173,13 @@ COMPARISONS = _between(Op.LT, Op.NE)
 INDICES = _between(Op.POLYNOMIAL, Op.CLAMP)
 MOVEMENT = _between(Op.RESHAPE, Op.WINDOW)
 COMBINERS = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN})  # on bools, only MAX and MIN
+# The elementwise operations that take complex numbers. Those have no order, and a CAST of one gives
+# only another or a bool. ABS gives a real number.
+ON_COMPLEX = frozenset(
+    Op[name]
+    for name in """NEG ABS SQRT ADD SUB MUL DIV EQ NE WHERE FMA REAL IMAG CAST EXP EXP2 EXPM1 LOG
+    LOG2 LOG10 LOG1P SIN COS TAN ASIN ACOS ATAN SINH COSH TANH ASINH ACOSH ATANH POW""".split()  # noqa: SIM905
+)
 # These matter to autograd alone. Their value is their first source's.
 TRANSPARENT = frozenset({Op.DETACH, Op.LEAF, Op.CUSTOM})
 

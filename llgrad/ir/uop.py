@@ -4,8 +4,18 @@ import weakref
 from functools import partial, singledispatch
 from typing import Any, NoReturn, Self, TypeAlias
 
-from llgrad.ir.dtype import BOOL, DType, Scalar, convert, is_float, limits
-from llgrad.ir.ops import COMPARISONS, ELEMENTWISE, TRANSPARENT, Op, Shape, Storage
+from llgrad.ir.dtype import (
+    BOOL,
+    DType,
+    Scalar,
+    complex_dtype,
+    convert,
+    is_complex,
+    is_inexact,
+    limits,
+    real_dtype,
+)
+from llgrad.ir.ops import COMPARISONS, ELEMENTWISE, ON_COMPLEX, TRANSPARENT, Op, Shape, Storage
 from llgrad.ir.shape import broadcast, infer_shape
 
 Operand: TypeAlias = "UOp | Scalar"
@@ -97,7 +107,9 @@ class UOp:
                 flags |= UNCHECKED
             elif op is _EXAMPLE:
                 flags |= MAPPED
-        if flags & TRACKED and not is_float(self.dtype):
+        if src and src[0].dtype.kind == "c":
+            _require_defined(self)
+        if flags & TRACKED and not is_inexact(self.dtype):
             flags &= ~TRACKED
         self.shape, self.ranges, self.flags, self.depth = shape, ranges, flags, depth + 1
 
@@ -159,6 +171,24 @@ class UOp:
             raise TypeError("one branch must be a UOp, to give the dtype")
         return UOp(Op.WHERE, model.dtype, (self, model.like(if_true), model.like(if_false)))
 
+    @property
+    def real(self) -> "UOp":
+        return self._part(Op.REAL) if is_complex(self.dtype) else self
+
+    @property
+    def imag(self) -> "UOp":
+        """Of a real node, a scalar 0."""
+        return self._part(Op.IMAG) if is_complex(self.dtype) else self.like(0)
+
+    def _part(self, op: Op) -> "UOp":
+        is_pending = self.op is Op.COMPLEX and self.buffer is None and not self.flags & UNCHECKED
+        if is_pending and (part := self.src[op is Op.IMAG]).shape == self.shape:
+            return part
+        return UOp(op, real_dtype(self.dtype), (self,))
+
+    def conj(self) -> "UOp":
+        return complex_of(self.real, -self.imag) if is_complex(self.dtype) else self
+
     def eq(self, other: Operand) -> "UOp":
         return self.apply(Op.EQ, other)
 
@@ -169,7 +199,7 @@ class UOp:
         return self.apply(Op.NEG)
 
     def __abs__(self) -> "UOp":
-        return self.apply(Op.ABS)
+        return UOp(Op.ABS, real_dtype(self.dtype), (self,))
 
     def __invert__(self) -> "UOp":
         return self.apply(Op.NOT)
@@ -243,8 +273,25 @@ def as_text(node: object) -> str:
     raise NotImplementedError
 
 
-def const(value: Scalar, dtype: DType) -> UOp:
-    return UOp(_CONST, dtype, (), convert(value, dtype))
+def _require_defined(node: UOp) -> None:
+    """Refuse what complex numbers can't do, so that code for real ones never gives nonsense."""
+    op = node.arg.combine if node.op in (Op.REDUCE, Op.SCAN, Op.UPDATE) else node.op
+    if op is Op.CAST and node.dtype.kind not in "cb":
+        raise TypeError(f"a cast to {node.dtype} would discard the imaginary part: use `.real`")
+    if op in ELEMENTWISE and op not in ON_COMPLEX:
+        raise TypeError(f"{op.name.lower()} is not defined for complex numbers")
+
+
+def const(value: complex, dtype: DType) -> UOp:
+    """A complex one is a COMPLEX of two CONSTs."""
+    if dtype.kind == "c":
+        return complex_of(const(value.real, part := real_dtype(dtype)), const(value.imag, part))
+    return UOp(_CONST, dtype, (), convert(value, dtype))  # type: ignore[arg-type]
+
+
+def complex_of(real: UOp, imag: UOp) -> UOp:
+    """The parts have one dtype, float32 or float64, and broadcast."""
+    return UOp(Op.COMPLEX, complex_dtype(real.dtype), (real, imag))
 
 
 def specialized(node: UOp) -> UOp:
@@ -252,9 +299,18 @@ def specialized(node: UOp) -> UOp:
     return const(node.arg.specialize(), node.dtype) if node.op is Op.VAR else node
 
 
+def number_of(node: UOp) -> Any:
+    """The Python number that a node is, or None. A trace's run-time number is specialized."""
+    parts = node.src if node.op is Op.COMPLEX and node.buffer is None else (node,)
+    if any(part.op not in (Op.CONST, Op.VAR) for part in parts):
+        return None
+    values = [specialized(part).arg for part in parts]
+    return complex(*values) if values[1:] else values[0]
+
+
 def identity(combine: Op, dtype: DType) -> UOp:
     """The result of combining no values."""
-    low, high = limits(dtype)
+    low, high = limits(real_dtype(dtype))
     return const({Op.ADD: 0, Op.MUL: 1, Op.MAX: low, Op.MIN: high}[combine], dtype)
 
 

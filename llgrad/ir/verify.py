@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from llgrad.ir.dtype import BOOL, INT32, INT64, VOID, is_float, is_integer
+from llgrad.ir.dtype import (
+    BOOL,
+    INT32,
+    INT64,
+    VOID,
+    complex_dtype,
+    is_float,
+    is_inexact,
+    is_integer,
+    real_dtype,
+)
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import COMBINERS, COMPARISONS, ELEMENTWISE, INDICES, TRANSCENDENTAL, Op, Shape
@@ -38,7 +48,8 @@ _KEEPS_DTYPE = _ops(
     "DETACH LEAF CUSTOM LOAD RANGE_REDUCE RANGE_SCAN STACK SHUFFLE"
 )
 _FLOAT_ONLY = TRANSCENDENTAL | _ops("DIV SQRT")
-_BINARY = {op for op in Op if Op.ADD <= op <= Op.NE} | _ops("ATAN2 POW")
+_REAL = _ops("ABS REAL IMAG")
+_BINARY = {op for op in Op if Op.ADD <= op <= Op.NE} | _ops("ATAN2 POW COMPLEX")
 
 # How many sources an operation has, unless that varies.
 _ARITIES = {
@@ -124,9 +135,14 @@ def _elementwise(node: UOp) -> None:
         _require(operands[0].dtype == BOOL, node, "the condition must be a bool")
         operands = operands[1:]
     _require(all(x.dtype == dtype for x in operands), node, "the operands' dtypes differ")
-    _require(node.dtype == (BOOL if op in COMPARISONS else dtype), node, "wrong result dtype")
-    if op in _FLOAT_ONLY:
-        _require(is_float(dtype), node, f"{op} is for floats")
+    result = (
+        complex_dtype(dtype) if op is Op.COMPLEX else real_dtype(dtype) if op in _REAL else dtype
+    )
+    _require(node.dtype == (BOOL if op in COMPARISONS else result), node, "wrong result dtype")
+    if op is Op.COMPLEX:
+        _require(real_dtype(result) == dtype, node, "the parts must be float32 or float64")
+    elif op in _FLOAT_ONLY:
+        _require(is_inexact(dtype), node, f"{op} is for floats")
     elif op in (Op.NOT, Op.AND, Op.OR, Op.XOR):
         _require(not is_float(dtype), node, f"{op} is not for floats")
     elif op in (Op.SHL, Op.SHR):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from llgrad.ir.dtype import real_dtype
 from llgrad.ir.index import Index, high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRUE, UOp
@@ -58,7 +59,8 @@ class Way:
     def __init__(self, ast: UOp, parts: Contraction, target: CPUTarget) -> None:
         self.parts, self.target = parts, target
         self.itemsize = parts.fold.dtype.itemsize
-        self.lanes = target.vector_bytes // self.itemsize
+        self.lanes = target.vector_bytes // real_dtype(parts.fold.dtype).itemsize
+        self._planes = self.lanes * self.itemsize // target.vector_bytes  # 2 for complex numbers
         self.batch, self.m, self.n, self.k = map(points, (parts.batch, parts.m, parts.n, parts.k))
         self.m_extents, self._n_extents, self._k_extents = (
             [high(axis.extent) for axis in axes] for axes in (parts.m, parts.n, parts.k)
@@ -141,7 +143,7 @@ class Way:
 
     def _register_tiles(self) -> list[RegisterTile]:
         """Those that fit. Two more registers hold a row's value and the next's."""
-        spare = self.target.vector_registers - 2
+        spare = (self.target.vector_registers - 2) // self._planes
         return [
             (rows, vectors)
             for vectors in range(1, min(MAX_VECTORS, -(-self.n // self.lanes)) + 1)
@@ -161,8 +163,9 @@ class Way:
 
         def cycles(width: int) -> float:
             loads = rows + -(-width // per_line) * per_line
-            bound = max(rows * width / 2, loads / 2, width * fetch, SHORTEST_STEP)
-            return bound + loads * LOAD_CYCLES if width else 0
+            products = rows * width * self._planes
+            bound = max(products / 2, loads / 2, width * fetch, SHORTEST_STEP)
+            return (bound + loads * LOAD_CYCLES) * self._planes if width else 0
 
         return across // vectors * cycles(vectors) + cycles(across % vectors)
 

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import is_complex, is_inexact, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, plain, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser, by_default
-from llgrad.lower.fusion.groups import CHEAP, COSTS
+from llgrad.lower.fusion.groups import CHEAP
 from llgrad.lower.kernel import address, axes_of, find, level, points, serial_axes, stores_of
 from llgrad.lower.loops.access import WIDEST_SHUFFLED_STRIDE
 from llgrad.lower.loops.tile import Plan, Stepping
 from llgrad.lower.loops.vectors import power_of_two_above
+from llgrad.lower.work import cost_of
 
 # Costs are in simple instructions.
 UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longer to compile
@@ -84,7 +85,7 @@ class NestPlanner:
         self.single = _deciding_extents(self.nodes)
         self.parallel = [a for a in self.axes if a not in (*serial_axes(ast), *self.scanned)]
         accessed = [node.dtype for node in self.nodes if node.op in (Op.PARAM, Op.SCRATCH)]
-        floats = [max(node.dtype.itemsize, 4) for node in self.nodes if is_float(node.dtype)]
+        floats = [max(real_dtype(x.dtype).itemsize, 4) for x in self.nodes if is_inexact(x.dtype)]
         sums = [node.dtype for node in find(Op.RANGE_REDUCE, self.nodes)]
         widest = max(floats or [dtype.itemsize for dtype in accessed + sums], default=8)
         self.lanes = target.vector_bytes // widest
@@ -116,7 +117,7 @@ class NestPlanner:
                 Op.RANGE_SCAN,
                 Op.ARGEXTREME,
             ):
-                cost += COSTS.get(node.op, 1) * self._count(node.ranges, across)
+                cost += cost_of(node) * self._count(node.ranges, across)
         return cost
 
     def _count(self, axes: frozenset[Index], vector: Index | None) -> float:
@@ -250,7 +251,7 @@ class NestPlanner:
     def _may_join(self, nodes: Sequence[UOp], vector: Index) -> bool:
         """Whether wider vectors would only repeat each instruction."""
         varying = [node for node in nodes if vector in node.ranges]
-        if self.cost < WORTH_UNROLLING:
+        if self.cost < WORTH_UNROLLING or any(is_complex(node.dtype) for node in varying):
             return False
         accesses = [node for node in varying if node.op in (Op.LOAD, Op.STORE)]
         contiguous = all(stride(address(node), vector) == 1 for node in accesses)
@@ -275,7 +276,7 @@ class NestPlanner:
             elif node.op in (Op.LOAD, Op.STORE):
                 size += self._access_cost(node, vector)
             elif node.op in ELEMENTWISE:
-                size += COSTS.get(node.op, 1)
+                size += cost_of(node)
         return int(size)
 
     def _gains_from_company(self, axis: Index) -> bool:
@@ -341,7 +342,7 @@ class NestPlanner:
         return frozenset(
             node
             for node in last
-            if sum(COSTS.get(x.op, 1) for x in level(node) if x in shared) > CHEAP
+            if sum(cost_of(x) for x in level(node) if x in shared) > CHEAP
             and any(
                 node.ranges.issuperset(axes_of(fold))
                 and points(axes_of(fold)) * node.dtype.itemsize <= longest

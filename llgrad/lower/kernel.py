@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from llgrad.ir.dtype import VOID, DType, is_float
+from llgrad.ir.dtype import VOID, DType, is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, plain, ravel
 from llgrad.ir.ops import Access, Op, Param, Size
@@ -37,7 +37,7 @@ def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
 
 def is_inexact_sum(node: UOp) -> bool:
     """Whether a reduction or a scan adds floats, so that its order decides its rounding error."""
-    return node.arg is Op.ADD and is_float(node.dtype)
+    return node.arg is Op.ADD and is_inexact(node.dtype)
 
 
 def kernel(axes: Sequence[Index], stores: Sequence[UOp], serial: Iterable[Index] = ()) -> UOp:

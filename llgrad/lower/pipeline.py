@@ -9,6 +9,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend
 from llgrad.lower.canonical import canonical_form
 from llgrad.lower.choices import Choices
+from llgrad.lower.complex import split_complex
 from llgrad.lower.composite import expand_composites
 from llgrad.lower.fusion.chaining import chain_attention
 from llgrad.lower.fusion.groups import Group, fuse
@@ -98,6 +99,10 @@ def _plan(job: KernelJob) -> None:
     job.graph = job.backend.plan(job.graph, job.choices)
 
 
+def _split(job: KernelJob) -> None:
+    job.graph = split_complex(job.graph)
+
+
 def _legalize(job: KernelJob) -> None:
     job.graph = job.backend.finish(job.graph)
 
@@ -124,6 +129,7 @@ GRAPH_PASSES: Sequence[Pass[GraphJob]] = (
 # Once for each kernel that misses the caches of programs.
 KERNEL_PASSES: Sequence[Pass[KernelJob]] = (
     Pass("plan", _plan),  # ranges become tasks, loops and vectors: loops/, cpu/, gpu/
+    Pass("split", _split),  # complex values become pairs of real ones: complex/
     Pass("legalize", _legalize),  # only what the target has: legalize/, math/
     Pass("render", _render),  # LLVM IR or OpenCL C
     Pass("compile", _compile),

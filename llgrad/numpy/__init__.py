@@ -27,7 +27,8 @@ __array_namespace_info__ = standard.NamespaceInfo
 methods.install_namespace(_sys.modules[__name__])
 
 _UNCHANGED = """
-    bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64
+    bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64
+    complex128
     e inf nan newaxis pi isdtype
 """
 _FUNCTIONS = """

@@ -282,7 +282,7 @@ def _holds_only_numbers(items: Any) -> bool:
     return all(
         _holds_only_numbers(x)
         if type(x) in (list, tuple)
-        else type(x) in (bool, int, float) or isinstance(x, np.generic)
+        else type(x) in (bool, int, float, complex) or isinstance(x, np.generic)
         for x in items
     )
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL, FLOAT64, limits
+from llgrad.ir.dtype import BOOL, FLOAT64, is_complex, limits
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import UOp, complex_of
 from llgrad.numpy.base import WRITABLE, Array, Unsupported, arranged, fresh
 from llgrad.numpy.creation import asarray, full_like
 from llgrad.numpy.dispatch import deliver, implements
@@ -89,12 +89,29 @@ def clip(a: Any, min: Any = None, max: Any = None, out: Any = None) -> Array:
     return clipped if out is None else store(clipped, out)
 
 
+def _joined(real: Array, imag: Array) -> Array:
+    return map_elements(complex_of, (real, imag), (real.dtype,) * 2, device_of((real,)))
+
+
+@implements(np.angle)
+def _angle(z: Any, deg: Any = False) -> Array:
+    z = as_array(z)
+    angle = apply(np.arctan2, z.imag, z.real) if is_complex(z.dtype) else apply(np.arctan2, 0, z)
+    return angle * (180 / math.pi) if deg else angle
+
+
+implements(np.iscomplex)(lambda x: apply(np.not_equal, as_array(x).imag, 0))
+implements(np.isreal)(lambda x: apply(np.equal, as_array(x).imag, 0))
+
+
 @implements(np.round, np.around)
 def round_(a: Any, decimals: Any = 0, out: Any = None) -> Array:
     a, decimals = as_array(a), integer(decimals)
     if a.dtype.kind in "iu" and decimals >= 0:
         is_copy = np.round(integers := np.arange(1)) is not integers  # from NumPy 2.4 on
         return deliver(apply(np.positive, a) if is_copy else a, out)
+    if is_complex(a.dtype):
+        return deliver(_joined(round_(a.real, decimals), round_(a.imag, decimals)), out)
     if a.dtype.kind != "f" or abs(decimals) > 22:  # beyond that, powers of ten aren't exact
         raise Unsupported(f"{decimals} decimals of {a.dtype}")
     scale = 10.0 ** abs(decimals)
@@ -106,6 +123,10 @@ def round_(a: Any, decimals: Any = 0, out: Any = None) -> Array:
 @implements(np.nan_to_num)
 def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     x = as_array(x)
+    if is_complex(x.dtype):
+        return _joined(
+            *[_nan_to_num(y, nan=nan, posinf=posinf, neginf=neginf) for y in (x.real, x.imag)]
+        )
     if x.dtype.kind != "f":
         return x.copy("K")[()]  # type: ignore[no-any-return]
     largest = float(np.finfo(x.dtype).max)
@@ -187,7 +208,7 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
     spacings = spacings * len(axes) if len(spacings) == 1 else spacings or (1.0,) * len(axes)
     if any(map(np.ndim, spacings)) or len(set(axes)) < len(axes) or f.dtype == BOOL:
         raise Unsupported("coordinates")
-    f, slopes = f if f.dtype.kind == "f" else f.astype(FLOAT64), []
+    f, slopes = f if f.dtype.kind in "fc" else f.astype(FLOAT64), []
     for k, step in zip(axes, spacings, strict=True):
         if f.shape[k] < 2:
             raise Unsupported("too few points")

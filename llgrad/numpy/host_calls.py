@@ -18,8 +18,7 @@ from llgrad.engine.device import Device
 from llgrad.engine.loan import lend, look
 from llgrad.engine.memory import address_of
 from llgrad.engine.realize import read
-from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, UOp, specialized
+from llgrad.ir.uop import GRAD, UOp, number_of
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, result
 from llgrad.numpy.casts import numpy_error
 from llgrad.numpy.hooks import device_named, hooks
@@ -143,8 +142,8 @@ class _Visit:
             self.device = cell.device
             if cell.value.flags & GRAD and value.uop.flags & GRAD and mode.records:
                 self.differentiable = True
-            if value._role is SCALAR and specialized(cell.value).op is Op.CONST:
-                host = value.dtype.type(specialized(cell.value).arg)
+            if value._role is SCALAR and (number := number_of(cell.value)) is not None:
+                host = value.dtype.type(number)
             else:
                 host = window_on(self._elements(cell, value._role is WRITABLE), value)
                 if value._role is not WRITABLE:

@@ -233,6 +233,9 @@ def _under_mask(array: Array, mask: Array, value: Any) -> UOp | None:
 
 
 def _scatter(array: Array, items: list[Any], values: UOp, combine: Any) -> None:
+    if views.is_retyped(array._layout()):
+        _scatter(copy := fresh(array.uop, array._cell.device), items, values, combine)
+        return array._write(copy.uop)
     found, selection = _select(array, items)
     old = array._cell.value
     places = indexing.gather(views.positions(found.view, old.shape), selection.indices)

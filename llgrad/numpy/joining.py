@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.ir.dtype import BOOL, INT64
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import UOp, number_of
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, writable
 from llgrad.numpy.creation import array, asarray, eye
 from llgrad.numpy.dispatch import deliver, implements
@@ -158,7 +158,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         raise Unsupported("these arguments")
     if mode == "constant":
         fills = _pairs(options.get("constant_values", 0), a.ndim)
-        fills = [[constant(fill, a.dtype).arg for fill in pair] for pair in fills]
+        fills = [[number_of(constant(fill, a.dtype)) for fill in pair] for pair in fills]
         if len({repr(fill) for pair in fills for fill in pair}) == 1:
             node = movement.pad(node, widths, fill=fills[0][0])
         else:

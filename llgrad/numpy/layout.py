@@ -9,6 +9,7 @@ from typing import Any
 
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.cell import Cell
+from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Role, Unsupported, over
@@ -36,10 +37,17 @@ def placement(array: Array) -> tuple[int, tuple[int, ...]]:
 
 
 def strided(
-    cell: Cell, offset: int, shape: Sequence[int], strides: Sequence[int], role: Role = WRITABLE
+    cell: Cell,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    role: Role = WRITABLE,
+    dtype: DType | None = None,
 ) -> Array:
     """The Array with this placement in a cell. Strides may be negative, zero or overlapping."""
     flat = flatten(views.whole(cell.value.shape))
+    if dtype is not None and dtype != cell.value.dtype:
+        flat = views.reinterpreted(flat, dtype)
     offset, shape, strides = index(offset), tuple(map(index, shape)), tuple(map(index, strides))
     if 0 in shape:
         return over(cell, reshape(narrow(flat, 0, 0, 0), shape), role)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL
+from llgrad.ir.dtype import BOOL, is_complex
 from llgrad.numpy import (
     binning,  # noqa: F401  (it registers its functions)
     creation,
@@ -118,6 +118,10 @@ def _copy(a: Array, order: Any = "C") -> Array:
     return creation.astype(a, a.dtype, order)
 
 
+def _conjugate(a: Array) -> Array:
+    return ufuncs.apply(np.conjugate, a) if is_complex(a.dtype) else a
+
+
 def _set_flags(a: Array, write: Any = None) -> None:
     if write is not None:
         Flags(a).writeable = write
@@ -140,8 +144,8 @@ _METHODS: dict[str, Callable[..., Any] | None] = {
     "__deepcopy__": lambda a, memo: _copy(a, "K"),
     "astype": creation.astype,
     "clip": functions.clip,
-    "conj": shapes.real,
-    "conjugate": shapes.real,
+    "conj": _conjugate,
+    "conjugate": _conjugate,
     "copy": _copy,
     "fill": _fill,
     "flatten": shapes.flatten,
@@ -149,6 +153,7 @@ _METHODS: dict[str, Callable[..., Any] | None] = {
     "setflags": _set_flags,
     "sort": sorting.sort_in_place,
     "transpose": _packing(shapes.transpose),
+    "view": shapes.view,
 }
 _PROPERTIES: dict[str, Callable[[Array], Any]] = {
     "T": shapes.transpose,
@@ -179,9 +184,12 @@ def _property(name: str) -> property:
         return attempt(label, _PROPERTIES.get(name), original, (self,), {}, name in _HANDLES)
 
     def assign(self: Array, value: Any) -> None:
-        host_call(f"setting ndarray.{name}", setattr, (self, name, value), writes=True)
+        if name != "flat" and is_complex(self.dtype) and self._role is WRITABLE:
+            get(self)[...] = value
+        else:
+            host_call(f"setting ndarray.{name}", setattr, (self, name, value), writes=True)
 
-    return property(get, assign if name in ("flat", "real") else None)
+    return property(get, assign if name in ("flat", "real", "imag") else None)
 
 
 def _of_scalars(name: str) -> property:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from llgrad.engine.buffer import upload
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType, limits
+from llgrad.ir.dtype import BOOL, DType, limits
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import Array, Unsupported, fresh, result
@@ -22,10 +22,10 @@ from llgrad.ops.movement import stack
 from llgrad.tensor.promotion import DEFAULTS
 
 # By size, since `longlong` equals `int64` as a dtype, but its scalars are of another class.
-_CODES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8"
+_CODES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16"
 DTYPES = {dtype: dtype for dtype in map(np.dtype, _CODES.split())}
 PLAIN = (np.ndarray, np.memmap)  # other subclasses change what operations mean
-_NUMBERS = (float, int, bool)
+_NUMBERS = (float, int, bool, complex)
 
 
 def supported(spelling: Any) -> DType:
@@ -78,8 +78,7 @@ def as_array(value: Any, device: Device | None = None) -> Array:
         return value
     kind, device = type(value), device or device_named()
     if kind in DEFAULTS:
-        dtype = BOOL if kind is bool else INT64 if isinstance(value, int) else FLOAT64
-        return result(constant(value, dtype), device)
+        return result(constant(value, np.dtype(promotes_as(value))), device)
     if kind in PLAIN:
         supported(value.dtype.newbyteorder("="))
         return copy_of(value, device)
@@ -100,7 +99,7 @@ def as_array(value: Any, device: Device | None = None) -> Array:
 
 def _is_literal(items: Iterable[Any]) -> bool:
     """Whether nested sequences hold only numbers that are known now."""
-    kinds = set(map(type, items)) - {bool, int, float, range}
+    kinds = set(map(type, items)) - {*_NUMBERS, range}
     if not all(kind in (list, tuple) or issubclass(kind, np.generic) for kind in kinds):
         return False
     return not kinds or all(_is_literal(item) for item in items if type(item) in (list, tuple))
@@ -122,10 +121,12 @@ def operands(values: Sequence[Any]) -> tuple[Sequence[Any], Device]:
 
 
 def promotes_as(operand: Any) -> Any:
-    """An operand's dtype, or `int` or `float` if it is weak."""
+    """An operand's dtype, or `int`, `float` or `complex` if it is weak."""
     if isinstance(operand, Array):
         return operand.dtype
-    return float if isinstance(operand, float) else BOOL if type(operand) is bool else int
+    if isinstance(operand, float):
+        return float
+    return BOOL if type(operand) is bool else complex if isinstance(operand, complex) else int
 
 
 def common_dtype(values: Iterable[Any]) -> DType:

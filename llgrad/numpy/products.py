@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import FLOAT64
+from llgrad.ir.dtype import FLOAT64, is_inexact, real_dtype
 from llgrad.ir.uop import GRAD, TRUE, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import deliver, implements
@@ -28,7 +28,7 @@ from llgrad.numpy.shapes import diagonal, ravel
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import contraction, reductions
 from llgrad.ops.axes import Axes
-from llgrad.ops.elementwise import safe_root, widen
+from llgrad.ops.elementwise import safe_root, squared_size, widen
 from llgrad.ops.movement import (
     concat,
     coordinate,
@@ -127,7 +127,7 @@ def _inner(a: Any, b: Any, /) -> Array:
 @implements(np.vdot)
 def _vdot(a: Any, b: Any, /) -> Array:
     (x, y), device = _promoted(a, b)
-    return result(contraction.matmul(flatten(x), flatten(y)), device)
+    return result(contraction.matmul(flatten(x.conj()), flatten(y)), device)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -137,7 +137,7 @@ def _vecdot(a: Any, b: Any, /, *, axis: Any = -1) -> Array:
     if x.shape[-1] != y.shape[-1]:
         raise Unsupported("extents that differ")
     last = max(len(x.shape), len(y.shape)) - 1
-    return result(contraction.contract(x, y, (last,)).cast(x.dtype), device)
+    return result(contraction.contract(x.conj(), y, (last,)).cast(x.dtype), device)
 
 
 @implements(np.outer)
@@ -207,12 +207,12 @@ def _correlate(a: Any, v: Any, mode: Any = "valid") -> Array:
     (x, taps), device = _promoted(a, v)
     if len(x.shape) != 1 or x.shape < taps.shape:
         raise Unsupported("a second operand that is longer")
-    return _slide(x, taps, mode, device)
+    return _slide(x, taps.conj(), mode, device)
 
 
 def _length(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
     wide = widen(x if counted is None else counted.where(x, 0))
-    return safe_root(reductions.total(wide * wide, axes)).cast(x.dtype)
+    return safe_root(reductions.total(squared_size(wide), axes)).cast(real_dtype(x.dtype))
 
 
 def _raised(sizes: Array, exponent: float) -> Array:
@@ -231,12 +231,14 @@ def _raised(sizes: Array, exponent: float) -> Array:
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Array:
     x = as_array(x)
-    x = x if x.dtype.kind == "f" else x.astype(FLOAT64)
+    x = x if is_inexact(x.dtype) else x.astype(FLOAT64)
     if ord == 2:
         return reduced(_length, x, axis, keepdims)
     if ord in (math.inf, -math.inf):
         return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)  # type: ignore[no-any-return]
-    terms = np.not_equal(x, 0).astype(x.dtype) if ord == 0 else _raised(abs(x), float(ord))
+    terms = (
+        np.not_equal(x, 0).astype(real_dtype(x.dtype)) if ord == 0 else _raised(abs(x), float(ord))
+    )
     total: Array = terms.sum(axis, keepdims=keepdims)
     return total if ord in (0, 1) else _raised(total, 1 / float(ord))
 

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL, FLOAT64, INT64, UINT64, DType, is_float
+from llgrad.ir.dtype import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    is_complex,
+    is_inexact,
+    real_dtype,
+)
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp, identity
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
@@ -20,7 +29,7 @@ from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
 from llgrad.ops import reductions
 from llgrad.ops.axes import Axes, with_extent
 from llgrad.ops.creation import full
-from llgrad.ops.elementwise import is_nan, safe_root, widen
+from llgrad.ops.elementwise import is_nan, safe_root, squared_size, widen
 from llgrad.ops.movement import concat, expand, flatten, permute, squeeze
 from llgrad.ops.wrappers import check
 
@@ -40,7 +49,7 @@ def reduced(
         axes = (*range(mask.ndim), *[axis + mask.ndim - 1 for axis in axes[1:]])
         counted = expand(spread(mask, a.ndim), a._extents)
     x, order = a.uop, common_order([a])
-    if skip_nan and is_float(x.dtype):
+    if skip_nan and is_inexact(x.dtype):
         counted = ~is_nan(x) if counted is None else counted & ~is_nan(x)
     if order is None:
         node = build(x, axes, counted)
@@ -58,7 +67,7 @@ def reduced(
 def _accumulator(a: Array, dtype: Any) -> DType:
     if dtype is not None:
         return supported(dtype)
-    return a.dtype if a.dtype.kind == "f" else UINT64 if a.dtype.kind == "u" else INT64
+    return a.dtype if is_inexact(a.dtype) else UINT64 if a.dtype.kind == "u" else INT64
 
 
 def _combined(op: Op, dtype: DType, x: UOp, axes: Axes, counted: UOp | None) -> UOp:
@@ -115,8 +124,8 @@ def _average(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
 
 def _floating(a: Array, dtype: Any) -> DType:
     if dtype is None:
-        return a.dtype if a.dtype.kind == "f" else FLOAT64
-    if supported(dtype).kind != "f":
+        return a.dtype if is_inexact(a.dtype) else FLOAT64
+    if not is_inexact(supported(dtype)):
         raise Unsupported("an integer dtype")
     return supported(dtype)
 
@@ -148,6 +157,8 @@ def _dispersion(root: bool, skip_nan: bool) -> Callable[..., Array]:
     ) -> Array:
         if correction is not None and ddof != 0:
             raise Unsupported("both ddof and correction")
+        if dtype is not None and is_complex(supported(dtype)):
+            raise Unsupported("a complex dtype")
         dtype = _floating(a := as_array(a), dtype)
         lost = (ddof if correction is None else correction) + 0.0
 
@@ -155,12 +166,12 @@ def _dispersion(root: bool, skip_nan: bool) -> Callable[..., Array]:
             x = widen(x.cast(dtype))
             if counted is None:
                 plain = reductions.deviation if root else reductions.variance
-                return plain(x, axes, float(lost)).cast(dtype)
+                return plain(x, axes, float(lost)).cast(real_dtype(dtype))
             centered = counted.where(x - _average(x, axes, counted), 0)
-            freedom = (_count(counted, axes, x.dtype) - float(lost)).apply(Op.MAX, 0)
-            node = reductions.total(centered * centered, axes) / freedom
+            freedom = (_count(counted, axes, real_dtype(x.dtype)) - float(lost)).apply(Op.MAX, 0)
+            node = reductions.total(squared_size(centered), axes) / freedom
             node = freedom.eq(0).where(math.nan, node) if skip_nan else node
-            return (safe_root(node) if root else node).cast(dtype)
+            return (safe_root(node) if root else node).cast(real_dtype(dtype))
 
         return reduced(build, a, axis, keepdims, out, skip_nan)
 
@@ -189,7 +200,7 @@ def along_one(a: Array, axis: Any) -> tuple[UOp, int]:
 def _running(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
     def running(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
         x, along = along_one(a := as_array(a), axis)
-        if skip_nan and is_float(x.dtype):
+        if skip_nan and is_inexact(x.dtype):
             x = is_nan(x).where(identity(op, x.dtype), x)
         same = dtype is None and op in (Op.MAX, Op.MIN)
         node = reductions.scan(x if same else convert(x, _accumulator(a, dtype)), op, along)

@@ -8,13 +8,23 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from llgrad.ir.ops import Shape
+from llgrad.ir.dtype import is_complex, real_dtype
+from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
-from llgrad.numpy.base import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh
+from llgrad.numpy.base import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh, result
 from llgrad.numpy.creation import MAX_RANK, asarray, duplicate, full_like
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import is_contiguous, placement, strided
-from llgrad.numpy.operands import arrays, as_array, extents, integer, integers, one_axis, some_axes
+from llgrad.numpy.operands import (
+    arrays,
+    as_array,
+    extents,
+    integer,
+    integers,
+    one_axis,
+    some_axes,
+    supported,
+)
 from llgrad.ops import movement
 from llgrad.tensor import view as views
 from llgrad.tensor.promotion import DEFAULTS
@@ -131,19 +141,39 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
     a = a[..., max(-offset, 0) :, max(offset, 0) :]
     start, (*outer, down, across) = placement(a)
     shape = (*a.shape[:-2], min(a.shape[-2:]))
-    found = strided(a._cell, start, shape, (*outer, down + across))._layout()
+    found = strided(a._cell, start, shape, (*outer, down + across), dtype=a.dtype)._layout()
     hidden = views.is_detached(a._layout())
     return alias(a, views.detached(found) if hidden else found, READ_ONLY)
 
 
 @implements(np.real)
 def real(val: Any) -> Array:
-    return as_array(val)
+    return _part(val, Op.REAL) if is_complex((val := as_array(val)).dtype) else val
+
+
+def _part(z: Array, op: Op) -> Array:
+    if z._role is SCALAR:
+        return result(z.uop.real if op is Op.REAL else z.uop.imag, z._cell.device)
+    return alias(z, views.part(z._layout(), op, z.dtype))
+
+
+def view(a: Array, dtype: Any = None) -> Array:
+    """Of the same dtype, or between complex numbers and their parts."""
+    dtype = a.dtype if dtype is None else supported(dtype)
+    if dtype == a.dtype:
+        return alias(a, a._layout())
+    if real_dtype(dtype) != real_dtype(a.dtype) or (a.shape[-1] != 1 and placement(a)[1][-1] != 1):
+        raise Unsupported(f"a view of {a.dtype} as {dtype}")
+    if views.layout(retyped := views.reinterpreted(a._layout(), dtype)) is None:
+        raise Unsupported("pairs at odd places")
+    return alias(a, retyped)
 
 
 @implements(np.imag)
 def imag(val: Any) -> Array:
-    zeros = full_like(val := as_array(val), 0)
+    if is_complex((val := as_array(val)).dtype):
+        return _part(val, Op.IMAG)
+    zeros = full_like(val, 0)
     zeros._role = SCALAR if val._role is SCALAR else READ_ONLY
     return zeros
 
@@ -187,8 +217,8 @@ def _asks_only(function: Any, answer: Callable[..., Any]) -> None:
 _asks_only(np.shape, lambda a: a.shape)
 _asks_only(np.ndim, lambda a: a.ndim)
 _asks_only(np.size, inspect.unwrap(np.size))
-_asks_only(np.iscomplexobj, lambda a: False)
-_asks_only(np.isrealobj, lambda a: True)
+_asks_only(np.iscomplexobj, lambda a: is_complex(a.dtype))
+_asks_only(np.isrealobj, lambda a: not is_complex(a.dtype))
 
 
 def _kind(value: Any) -> Any:

@@ -25,7 +25,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = F
             raise Unsupported("weights of another shape")
         weights = weights.reshape([n if k == axis else 1 for k, n in enumerate(a.shape)])
     dtype = common_dtype((a, weights))
-    dtype = dtype if a.dtype.kind == "f" else np.result_type(dtype, FLOAT64)
+    dtype = dtype if a.dtype.kind in "fc" else np.result_type(dtype, FLOAT64)
     scale = weights.sum(axis, dtype, keepdims=keepdims)
     vanishes = apply(np.equal, scale, 0).any().uop.cast(INT64)
     if read_integer("np.average, which checks its weights", vanishes, a._cell.device):
@@ -37,7 +37,7 @@ def _variables(a: Array, rowvar: Any) -> Array:
     """A row for each."""
     if a.ndim > 2 or not a.size or (a.ndim == 2 and not rowvar and len(a) == 1):
         raise Unsupported("this shape")  # NumPy's versions differ on the last
-    return atleast_2d(a if rowvar else a.T).astype(FLOAT64, copy=False)  # type: ignore[no-any-return]
+    return atleast_2d(a if rowvar else a.T).astype(np.result_type(a.dtype, FLOAT64), copy=False)  # type: ignore[no-any-return]
 
 
 @implements(np.cov)
@@ -48,7 +48,7 @@ def _cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any
     if freedom <= 0:
         raise Unsupported("too few observations")
     centered = x - x.mean(1, keepdims=True)
-    return (centered @ centered.T * (1 / freedom)).squeeze()
+    return (centered @ centered.T.conj() * (1 / freedom)).squeeze()
 
 
 @implements(np.corrcoef)

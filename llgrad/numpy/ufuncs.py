@@ -8,6 +8,7 @@ import numpy as np
 from llgrad.ir.dtype import DType
 from llgrad.numpy.base import Array, Unsupported, writable
 from llgrad.numpy.casts import convert
+from llgrad.numpy.complex_formulas import formula
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, implements
 from llgrad.numpy.formulas import FORMULAS
 from llgrad.numpy.masked import Masked, common_mask, map_elements
@@ -31,7 +32,7 @@ def apply(ufunc: np.ufunc, *inputs: Any, out: Any = None, dtype: Any = None) -> 
     dtypes = loop_dtypes(
         ufunc, None if dtype is None else np.dtype(dtype), *map(promotes_as, values)
     )
-    value = map_elements(FORMULAS[ufunc], values, dtypes, device)
+    value = map_elements(formula(ufunc, dtypes[0]), values, dtypes, device)
     return value if out is None else store(value, out)
 
 

@@ -17,12 +17,12 @@ from llgrad.ir.index import Index, free_ranges, high, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser, around, by_default
-from llgrad.lower.fusion.groups import COSTS
 from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.gpu.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, level, points
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import power_of_two_above
+from llgrad.lower.work import cost_of
 from llgrad.opencl.target import Target
 
 GROUP_ITEMS = 128  # unless a row needs more: small groups balance better, large ones start faster
@@ -50,7 +50,7 @@ class Layout:
         self.folds = [node for node in folds if node.ranges.issubset(self.rows)]
         self.serial_folds = [node for node in folds if node not in self.folds]
         self._accesses = [node for node in nodes if node.op in (Op.LOAD, Op.STORE)]
-        self._cost = sum(COSTS.get(node.op, 1) for node in nodes if node.op in ELEMENTWISE) + 4
+        self._cost = sum(cost_of(node) for node in nodes if node.op in ELEMENTWISE) + 4
         self._cost *= 1 + len(self.serial_folds)
         self._passes = [*map(self.in_memory_order, map(axes_of, self.folds)), self.rest]
         self.length = max(map(points, self._passes))  # of a row

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from llgrad.ir.dtype import BOOL, FLOAT32, DType, is_float, is_half
+from llgrad.ir.dtype import BOOL, FLOAT32, DType, is_complex, is_float, is_half
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, UOp, specialized
+from llgrad.ir.uop import GRAD, UOp, complex_of, number_of, specialized
 from llgrad.ops.creation import full, zeros_like
 from llgrad.ops.wrappers import detach, with_gradient
 
@@ -26,7 +26,8 @@ def widened(function: Callable[Concatenate[UOp, P], UOp]) -> Callable[Concatenat
 
     @wraps(function)
     def wrapper(x: UOp, /, *args: P.args, **kwargs: P.kwargs) -> UOp:
-        return function(widen(x), *args, **kwargs).cast(x.dtype)
+        result = function(widen(x), *args, **kwargs)
+        return result if is_complex(x.dtype) else result.cast(x.dtype)
 
     return wrapper
 
@@ -47,10 +48,14 @@ def is_nan(x: UOp) -> UOp:
 
 
 def is_infinite(x: UOp) -> UOp:
+    if is_complex(x.dtype):
+        return is_infinite(x.real) | is_infinite(x.imag)
     return abs(x).eq(math.inf) if is_float(x.dtype) else full(x.shape, False, BOOL)
 
 
 def is_finite(x: UOp) -> UOp:
+    if is_complex(x.dtype):
+        return is_finite(x.real) & is_finite(x.imag)
     return abs(x) < math.inf if is_float(x.dtype) else full(x.shape, True, BOOL)
 
 
@@ -58,16 +63,31 @@ def absolute(x: UOp) -> UOp:
     return x if x.dtype.kind in "bu" else abs(x)
 
 
+def squared_size(x: UOp) -> UOp:
+    """|x|², which is real."""
+    return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
+
+
 def rounded(op: Op, x: UOp) -> UOp:
     """FLOOR, CEIL, TRUNC or ROUND."""
-    return x.apply(op) if is_float(x.dtype) else x
+    return x if x.dtype.kind in "biu" else x.apply(op)
 
 
 def sign(x: UOp) -> UOp:
-    """-1, 0 or 1. NaN gives 0."""
+    """-1, 0 or 1. NaN gives 0. A complex number gives its direction."""
+    if is_complex(x.dtype):
+        return _direction(x)
     if x.dtype.kind in "bu":
         return x.ne(0).cast(x.dtype)
     return with_gradient((x > 0).cast(x.dtype) - (x < 0).cast(x.dtype), (x,), _flat_gradient)
+
+
+def _direction(z: UOp) -> UOp:
+    """An infinite part, if there is just one, gives its own axis."""
+    is_far, scale = is_infinite(z), abs(z).eq(math.inf).where(0.5, z.real.like(1))
+    x, y = (is_far.where(is_infinite(x).where(sign(x), 0), x * scale) for x in (z.real, z.imag))
+    size = (is_infinite(z.real) & is_infinite(z.imag)).where(math.nan, abs(complex_of(x, y)))
+    return complex_of(*[quotient_or_zero(part, size, z.eq(0)) for part in (x, y)])
 
 
 def _flat_gradient(node: UOp, gradient: UOp) -> list[UOp]:
@@ -161,6 +181,9 @@ _POWERS: dict[float, Callable[[UOp], UOp]] = {
 def power(base: UOp, exponent: UOp) -> UOp:
     if base.dtype == BOOL:
         return base | ~exponent
+    if is_complex(base.dtype):
+        n = number_of(exponent)
+        return _POWERS[n.real](base) if n in (2, 0.5, -1) else base.apply(Op.POW, exponent)
     if not is_float(base.dtype):
         return _integer_power(base, exponent)
     exponent = specialized(exponent)

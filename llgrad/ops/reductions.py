@@ -1,12 +1,20 @@
 """Reductions, scans and what is built from them. Reduced axes stay, with extent 1."""
 
-from llgrad.ir.dtype import BOOL, INT64, DType, is_float
+from llgrad.ir.dtype import BOOL, INT64, DType, is_float, real_dtype
 from llgrad.ir.index import as_value, nonnegative
 from llgrad.ir.ops import Op, Reduction, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
 from llgrad.ops.axes import Axes
-from llgrad.ops.elementwise import is_infinite, is_nan, rsqrt, safe_root, widen, widened
+from llgrad.ops.elementwise import (
+    is_infinite,
+    is_nan,
+    rsqrt,
+    safe_root,
+    squared_size,
+    widen,
+    widened,
+)
 from llgrad.ops.movement import iota, reshape
 from llgrad.ops.wrappers import check, detach, with_gradient
 
@@ -89,10 +97,10 @@ def variance(x: UOp, axes: Axes, correction: float = 0) -> UOp:
     centered = x - mean(x, axes)
     elements = count(x, axes)
     if isinstance(elements, int):
-        freedom = x.like(max(elements - correction, 0))
+        freedom = const(max(elements - correction, 0), real_dtype(x.dtype))
     else:
-        freedom = (size_as(elements, x.dtype) - correction).apply(Op.MAX, 0)
-    return total(centered * centered, axes) / freedom
+        freedom = (size_as(elements, real_dtype(x.dtype)) - correction).apply(Op.MAX, 0)
+    return total(squared_size(centered), axes) / freedom
 
 
 @widened

@@ -17,7 +17,7 @@ from llgrad.ir.dtype import (
     DType,
     Scalar,
     as_dtype,
-    is_float,
+    is_inexact,
     is_integer,
     limits,
 )
@@ -139,9 +139,9 @@ class TensorBase(Front):
         if isinstance(other, np.generic):
             as_dtype(other.dtype)
             other = other.item()
-        for kind in (bool, int, float):
+        for kind in (bool, int, float, complex):
             if isinstance(other, kind):
-                return kind(other)
+                return kind(other)  # type: ignore[arg-type, return-value]
         raise TypeError(f"expected a Tensor or a number, not {type(other).__name__}")
 
     def _node(self, other: Any, dtype: DType | None = None) -> UOp:
@@ -164,9 +164,9 @@ class TensorBase(Front):
         return least if number < least else greatest if number > greatest else number
 
     def _floats(self) -> UOp:
-        """The node, as float32 unless it is already a float."""
+        """The node, as float32 unless it is already a float or complex."""
         node = self.uop
-        return node if is_float(node.dtype) else node.cast(FLOAT32)
+        return node if is_inexact(node.dtype) else node.cast(FLOAT32)
 
     def _axis(self, axis: int) -> int:
         return resolve_axis(axis, self.ndim)

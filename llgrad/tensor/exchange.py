@@ -19,11 +19,12 @@ def window_on(flat: NDArray[Any], front: Front) -> NDArray[Any]:
     """What a front shows of its cell's elements. Strides must be able to describe that."""
     if front._view is None:
         return flat.reshape(front.shape)
+    dtype = front.dtype
     if 0 in front.shape:
-        return flat[:0].reshape(front.shape)
+        return flat[:0].view(dtype).reshape(front.shape)
     layout: Any = views.layout(front._view)
-    offset, *strides = (size * flat.itemsize for size in (layout[0], *layout[1]))
-    return np.ndarray(front.shape, flat.dtype, flat.view(np.uint8), offset, strides)
+    offset, *strides = (size * dtype.itemsize for size in (layout[0], *layout[1]))
+    return np.ndarray(front.shape, dtype, flat.view(np.uint8), offset, strides)
 
 
 def lent(front: Front) -> NDArray[Any] | None:

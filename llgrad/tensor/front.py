@@ -1,7 +1,7 @@
 """What Tensor and Array have in common: a cell, and a view of it."""
 
 from llgrad.engine.cell import Cell
-from llgrad.ir.dtype import DType
+from llgrad.ir.dtype import VOID, DType
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp
 from llgrad.ops.axes import as_numbers
@@ -54,7 +54,8 @@ class Front:
 
     @property
     def dtype(self) -> DType:
-        return self._cell.value.dtype
+        view = self._view
+        return self._cell.value.dtype if view is None or view.dtype is VOID else view.dtype
 
     @property
     def device(self) -> str:

@@ -3,16 +3,19 @@
 A view is a chain of movement nodes over a placeholder for the cell's value. Replayed on the value
 it reads, and replayed on an IOTA it gives the positions to write. A DETACH in the chain hides the
 reads and the writes from autograd.
+
+A view has no dtype of its own until a step *retypes* it. A REAL or an IMAG shows one part of
+complex elements. A further placeholder shows both along a new last axis, or pairs as complex again.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from llgrad.ir.dtype import FLOAT32
+from llgrad.ir.dtype import VOID, DType, is_complex, real_dtype
 from llgrad.ir.ops import Op, Param, Shape
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import TRACKED, UOp
+from llgrad.ir.uop import TRACKED, UOp, complex_of
 from llgrad.ops import movement
 from llgrad.ops.axes import as_numbers
 from llgrad.ops.indexing import update
@@ -27,12 +30,44 @@ _REPLAY: dict[Op, Callable[[UOp, Any], UOp]] = {
     Op.SLICE: movement.take_region,
     Op.WINDOW: lambda x, arg: movement.window(x, *arg),
     Op.DETACH: lambda x, arg: x,
+    Op.REAL: lambda x, arg: x.real,
+    Op.IMAG: lambda x, arg: x.imag,
+    Op.PARAM: lambda x, arg: _as_pairs(x) if is_complex(x.dtype) else _from_pairs(x),
 }
+_PARTS = (Op.REAL, Op.IMAG)
 
 
 def whole(shape: Shape) -> UOp:
     """The view of every element, in order."""
-    return UOp(Op.PARAM, FLOAT32, (), Param(0, shape=shape))
+    return UOp(Op.PARAM, VOID, (), Param(0, shape=shape))
+
+
+def part(view: UOp, op: Op, dtype: DType) -> UOp:
+    """The REAL or the IMAG parts of a view whose elements have this complex dtype."""
+    return UOp(op, real_dtype(dtype), (view,))
+
+
+def reinterpreted(view: UOp, dtype: DType) -> UOp:
+    """Complex elements as twice as many floats along the last axis, or the other way round."""
+    *outer, count = view.shape
+    if not is_complex(dtype):
+        pairs = UOp(Op.PARAM, dtype, (view,), Param(0, shape=(*view.shape, 2)))
+        return movement.reshape(pairs, (*outer, 2 * count))
+    pairs = movement.reshape(view, (*outer, count // 2, 2))
+    return UOp(Op.PARAM, dtype, (pairs,), Param(0, shape=pairs.shape[:-1]))
+
+
+def is_retyped(view: UOp) -> bool:
+    return view.dtype is not VOID
+
+
+def _as_pairs(z: UOp) -> UOp:
+    return movement.stack([z.real, z.imag], len(z.shape))
+
+
+def _from_pairs(x: UOp) -> UOp:
+    parts = [movement.narrow(x, len(x.shape) - 1, at, 1) for at in (0, 1)]
+    return complex_of(*[movement.reshape(part, x.shape[:-1]) for part in parts])
 
 
 def is_whole(view: UOp) -> bool:
@@ -71,7 +106,8 @@ def read(view: UOp, value: UOp) -> UOp:
 
 
 def positions(view: UOp, shape: Shape) -> UOp:
-    """Where each element lies in a cell of this shape, for writing."""
+    """Where each element lies in a cell of this shape, for writing. It must not be retyped."""
+    assert not is_retyped(view)
     if overlaps(view):
         raise RuntimeError(
             f"can't write to a view of shape {view.shape} whose elements share memory, "
@@ -82,6 +118,8 @@ def positions(view: UOp, shape: Shape) -> UOp:
 
 def write(view: UOp, old: UOp, values: UOp) -> UOp:
     """`old` with the view's elements replaced by `values`, which have the view's shape."""
+    if is_retyped(view):
+        return _write_retyped(view, old, values)
     steps = _steps(view)
     if any(step.op not in (Op.RESHAPE, Op.PERMUTE, Op.DETACH) for step in steps):
         return update(old, positions(view, old.shape), values, unique=True)
@@ -91,6 +129,21 @@ def write(view: UOp, old: UOp, values: UOp) -> UOp:
         else:
             values = movement.reshape(values, step.src[0].shape)
     return values
+
+
+def _write_retyped(view: UOp, old: UOp, values: UOp) -> UOp:
+    steps = _steps(view)
+    at = max(at for at, step in enumerate(steps) if step.op in (*_PARTS, Op.PARAM))
+    last, is_part = steps[at], steps[at].op in _PARTS
+    rest = last.src[0] if is_part else whole(last.shape)
+    for step in steps[at + 1 :]:
+        rest = UOp(step.op, rest.dtype, (rest,), step.arg)
+    if is_part:  # the other parts of just these elements are written again
+        z = read(rest, old)
+        parts = (values, z.imag) if last.op is Op.REAL else (z.real, values)
+        return write(rest, old, complex_of(*parts))
+    new = write(rest, read(last, old), values)
+    return write(last.src[0], old, _REPLAY[Op.PARAM](new, None))
 
 
 def layout(view: UOp) -> tuple[int, Numbers] | None:
@@ -117,6 +170,14 @@ def layout(view: UOp) -> tuple[int, Numbers] | None:
             strides = _reshaped(old, strides, as_numbers(arg))
             if strides is None:
                 return None
+        elif step.op is Op.PARAM and is_complex(step.dtype):
+            moves = [stride for stride, extent in zip(strides[:-1], old) if extent != 1]
+            if strides[-1] != 1 or any(x % 2 for x in (offset, *moves)):
+                return None
+            offset, strides = offset // 2, tuple([stride // 2 for stride in strides[:-1]])
+        elif step.op is not Op.DETACH:
+            offset, strides = 2 * offset + (step.op is Op.IMAG), tuple([2 * x for x in strides])
+            strides += (1,) * (step.op is Op.PARAM)
     assert strides is not None
     return offset, strides
 

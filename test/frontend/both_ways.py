@@ -29,7 +29,7 @@ def assert_same(got, want):
     assert [type(x) for x in got] == [type(x) for x in want]
     for ours, theirs in zip(got, want):
         if isinstance(theirs, np.ndarray | np.generic | float):
-            tolerance = 1e-4 if np.asarray(theirs).itemsize < 8 else 1e-10
+            tolerance = 1e-4 if np.asarray(theirs).real.itemsize < 8 else 1e-10
             if np.asarray(theirs).dtype.kind in "fc":
                 np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)
             else:

@@ -75,15 +75,16 @@ def test_it_is_a_tensors_operand_and_has_no_gradient():
 
 
 @pytest.mark.parametrize(
-    "use", [lambda x, z: (x * 2, z), lambda x, z: (x * 2 * z).real, lambda x, z: (x * 2, z.real)]
+    "use",
+    [lambda x, z: (x * 2, z), lambda x, z: (x * 2 * z).astype(float), lambda x, z: (x * 2, z[1:])],
 )
 def test_one_that_is_still_needed_is_a_break(use):
-    assert agrees(lambda x: use(x + 1, np.exp(1j * np.arange(4))), data(4)) == "parts"
+    assert agrees(lambda x: use(x + 1, np.ones(4, object)), data(4)) == "parts"
 
 
 @pytest.mark.parametrize(
     "table",
-    [lambda: np.zeros(3 << 20, np.complex64).real, lambda: np.vectorize(abs)(np.arange(1500))],
+    [lambda: np.zeros(3 << 20, "f4, f4")["f0"], lambda: np.vectorize(abs)(np.arange(1500))],
 )
 def test_a_large_one_is_a_break_unless_strict(table):
     f = lambda x: (x + 1) * table()[:4]

@@ -137,11 +137,9 @@ def test_strict_names_the_line_and_changes_nothing():
 def test_report():
     f = jit(lambda x, n: x * float(x[0]) if n else x + 1)
     assert f.report().endswith("not called yet")
-    for x, n in [(data(2), 0), (data(2), 0), (data(2), 1), (data(2) * 1j, 0)]:
+    for x, n in [(data(2), 0), (data(2), 0), (data(2), 1), (data(2, dtype=">f8"), 0)]:
         f(x, n)
-    pattern = (
-        r"1 trace, 1 replay\n.*1 call\n +float\(\) \(.*py:\d+\)\n.*NumPy: 1 call\n.*complex128"
-    )
+    pattern = r"1 trace, 1 replay\n.*1 call\n +float\(\) \(.*py:\d+\)\n.*NumPy: 1 call\n.*>f8"
     assert re.search(pattern, f.report())
 
 

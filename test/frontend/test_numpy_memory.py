@@ -71,7 +71,6 @@ def test_awkward_memory_works(make, way):
     "x",
     [
         np.ma.masked_less(data(5), 0),
-        data(5) * 1j,
         data(5).astype(object),
         np.arange(5).view("m8[s]"),
     ],

@@ -85,5 +85,5 @@ def test_what_cant_be_compiled_is_not_tried_at_each_call(costs):
     costs.update(compiled=0.1, plain=1e-5)
     f = jit(lambda x: x * 2)
     for _ in range(1000):
-        f(np.ones(2, complex))
+        f(np.ones(2, object))
     assert (f.report().traces, f.report().plain) == (1, 1000)

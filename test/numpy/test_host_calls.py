@@ -1,6 +1,7 @@
 """What a tracer sees of Arrays, and gradients through them."""
 
 import threading
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from support.against_numpy import host_calls
         (lambda a: bool(a[0, 0]), "bool()"),
         (np.linalg.det, "np.linalg.det"),
         (lambda a: a.sum(where=True), "ndarray.sum with where="),
-        (lambda a: a * 1j, "np.multiply (an operand of type complex)"),
+        (lambda a: a * Fraction(1), "np.multiply (an operand of type Fraction)"),
         (np.asarray, "conversion to an ndarray"),
     ],
 )

@@ -65,7 +65,7 @@ CASES = [
     ("Tensor.zeros(2, -1)", ValueError, "negative"),
     ("Tensor.zeros(2**40, 2**40)", ValueError, "too many"),
     ("Tensor.arange(0, 1, 0)", ValueError, "steps of 0"),
-    ("Tensor([1j])", TypeError, "complex"),
+    ("Tensor([1j]).relu()", TypeError, "complex"),
     ("Tensor(None)", TypeError, "object"),
     ("Tensor([[1], [2, 3]])", ValueError, "inhomogeneous"),
     ("Tensor([300], dtype='uint8')", OverflowError, "300"),

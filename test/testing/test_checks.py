@@ -174,7 +174,7 @@ def test_another_librarys_gradient(no_shrinking):
         ({"domain": (1, 0)}, ValueError, "finite"),
         ({"ulps": -1}, ValueError, "ulps can't be -1"),
         ({"kinds": ["huge"]}, ValueError, "unknown kind"),
-        ({"dtypes": ["complex64"]}, TypeError, "unsupported dtype"),
+        ({"dtypes": ["datetime64"]}, TypeError, "unsupported dtype"),
     ],
 )
 def test_bad_arguments_are_named(options, error, message):

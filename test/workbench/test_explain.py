@@ -27,7 +27,13 @@ def test_each_kernel_has_its_lines_reason_work_and_code():
     assert "again" in first.reason and second.reason == "it is a result"
     assert second.work.operations == 2 * 8 * 16 * 16 + 8 * 16
     assert second.work.nbytes == 4 * (2 * 8 * 16 + 16 * 16)
-    assert [stage.name for stage in first.stages] == ["kernel", "plan", "legalize", "render"]
+    assert [stage.name for stage in first.stages] == [
+        "kernel",
+        "plan",
+        "split",
+        "legalize",
+        "render",
+    ]
     assert "define void @phase0" in first.source and "phase0:" in first.assembly
     assert first.seconds > 0 and "unroll" in first.plan
     assert all(text in str(report) for text in ("2 kernels on CPU", first.name, first.reason))

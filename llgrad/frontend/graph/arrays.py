@@ -15,6 +15,7 @@ from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.sizes import Passed, SizeTape
 from llgrad.frontend.graph.spans import Memory, Placement, Span
 from llgrad.frontend.stops import GiveUp
+from llgrad.ir.dtype import DType
 from llgrad.numpy.base import SCALAR, WRITABLE, Array, Role
 from llgrad.numpy.layout import placement
 
@@ -33,6 +34,7 @@ class Home(NamedTuple):
 class ArrayResult(NamedTuple):
     home: int
     window: Placement
+    dtype: DType  # which a view of complex numbers may change
     role: Role
     is_whole: bool  # whether it is the first that is all of its home, in row-major order
     moving: Passed | None  # the window's offset, shape and strides, if a run-time size is in them
@@ -65,14 +67,14 @@ class Ending:
             for (span, _), new in zip(self.stores, values):
                 span.store(arrays, new)
         results = []
-        for home, window, role, is_whole, moving in self.results:
+        for home, window, dtype, role, is_whole, moving in self.results:
             if moving:
                 window = _placement(moving.given(numbers), len(window.shape))
             array = flats[home]
             if is_whole and array.flags.owndata and array.size == math.prod(window.shape):
                 array.resize(window.shape, refcheck=False)  # which moves nothing
             else:
-                array = window.on(flats[home])
+                array = window.on(flats[home], dtype)
             if role is not WRITABLE:
                 array.flags.writeable = False
             results.append(array[()] if role is SCALAR else array)
@@ -104,7 +106,8 @@ def plan_ending(
     for x in results:
         numbers = tape.for_replay(_window(x))
         window, moving = _placement(numbers.traced, x.ndim), numbers if numbers.moving else None
-        found.append(ArrayResult(cells[x._cell], window, x._role, first.get(x._cell) is x, moving))
+        is_whole = first.get(x._cell) is x
+        found.append(ArrayResult(cells[x._cell], window, x.dtype, x._role, is_whole, moving))
     return Ending(list(written.items()), homes, found)
 
 

@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.source import Source
-from llgrad.ir.dtype import FLOAT32, DType, convert, is_float
+from llgrad.ir.dtype import COMPLEX64, FLOAT32, DType, convert, is_complex, is_float, real_dtype
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import UOp, complex_of, const
 from llgrad.numpy.base import Array
 from llgrad.tensor.promotion import DEFAULTS
 
-FLOATS = (float, np.float64, np.float32)
+COMPLEXES = (complex, np.complex128, np.complex64)
+FLOATS = (float, np.float64, np.float32, *COMPLEXES)  # which a proxy can stand for
+_PARTS = operator.attrgetter("real"), operator.attrgetter("imag")
 
 _INFIX = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
 _INFIX |= {operator.iadd: "+", operator.isub: "-", operator.imul: "*", operator.itruediv: "/"}
@@ -36,6 +38,7 @@ class Tape:
         self.steps: dict[int, tuple[str, tuple[int, ...]]] = {}  # each expression and its operands
         self.specialized: set[int] = set()
         self.passed: dict[int, int] = {}  # for each place that kernels need, its position
+        self._parts: dict[int, list[int]] = {}  # the places of each complex number's
         self._variables: dict[tuple[int, DType], RunTimeFloat] = {}
 
     def _add(self, name: str, value: Any) -> int:
@@ -48,7 +51,8 @@ class Tape:
         return self.proxy(self._add(name, value))
 
     def proxy(self, place: int) -> Any:
-        return (Float if type(self.values[place]) is float else Scalar)(self, place)
+        kind = type(self.values[place])
+        return (Float if kind is float else WeakComplex if kind is complex else Scalar)(self, place)
 
     def place(self, number: Any) -> int:
         if is_number(number):
@@ -106,7 +110,20 @@ class Tape:
             self.specialized.add(place)
             self.source.require_same(self.names[place], self.values[place])
 
+    def parts(self, place: int) -> list[int]:
+        """The places of a complex number's real and imaginary parts."""
+        if place not in self._parts:
+            self._parts[place] = [self.record(x, [place], x(self.values[place])) for x in _PARTS]
+        return self._parts[place]
+
     def constant(self, place: int, dtype: DType) -> UOp:
+        has_parts = type(self.values[place]) in COMPLEXES
+        if is_complex(dtype) and place not in self.specialized:
+            if not has_parts:
+                return self.constant(place, real_dtype(dtype)).cast(dtype)
+            return complex_of(*[self.constant(x, real_dtype(dtype)) for x in self.parts(place)])
+        if has_parts and not is_complex(dtype):
+            return self.constant(place, np.result_type(self.values[place])).cast(dtype)
         if not is_float(dtype) or place in self.specialized:
             self.specialize(place)
             return const(self.values[place], dtype)
@@ -180,6 +197,14 @@ class Number:
     def as_node(self, dtype: DType) -> UOp:
         return self._tape.constant(self._place, dtype)
 
+    @property
+    def real(self) -> Any:
+        return self._tape.apply(_PARTS[0], (self,))
+
+    @property
+    def imag(self) -> Any:
+        return self._tape.apply(_PARTS[1], (self,))
+
     def __getattr__(self, name: str) -> Any:
         getattr(self._value, name)  # asking for what no number has says nothing about the value
         return getattr(plain(self), name)
@@ -205,6 +230,7 @@ class Number:
     __lt__, __le__ = binary(operator.lt), binary(operator.le)
     __gt__, __ge__ = binary(operator.gt), binary(operator.ge)
     __eq__, __ne__ = binary(operator.eq), binary(operator.ne)
+    __complex__ = specializing(complex)
     __int__, __float__ = specializing(int), specializing(float)
     __round__, __hash__ = specializing(round), specializing(hash)
     __repr__, __format__ = specializing(repr), specializing(format)
@@ -219,8 +245,12 @@ class Float(Number):
     __slots__ = ()
 
 
+class WeakComplex(Number):
+    __slots__ = ()
+
+
 class Scalar(Number):
-    """Stands for a NumPy float, whose dtype counts in promotion."""
+    """Stands for a NumPy float or complex number, whose dtype counts in promotion."""
 
     __slots__ = ()
 
@@ -229,4 +259,4 @@ class Scalar(Number):
         return self._value.dtype  # type: ignore[no-any-return]
 
 
-DEFAULTS[Float] = FLOAT32  # it promotes as a Python float does
+DEFAULTS[Float], DEFAULTS[WeakComplex] = FLOAT32, COMPLEX64  # they promote as Python's own do

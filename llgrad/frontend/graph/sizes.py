@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llgrad.engine.specialization import FAR, NEAR
 from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, plain, specializing
 from llgrad.frontend.source import Source
-from llgrad.ir.dtype import BOOL, INT64, DType, is_float
+from llgrad.ir.dtype import BOOL, INT64, DType, is_inexact
 from llgrad.ir.func import Func, pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_value, evaluate, low, new_size, product, terms, total
@@ -178,7 +178,7 @@ class Int(Number):
         tape = self._tape
         if dtype == BOOL or not -FAR <= self <= FAR:
             return as_node(operator.index(self), dtype)
-        if is_float(dtype):
+        if is_inexact(dtype):
             return tape.constant(tape.record(float, [self._place], float(self._value)), dtype)
         if not tape.takes_sizes:
             return as_node(operator.index(self), dtype)

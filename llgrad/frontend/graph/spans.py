@@ -28,8 +28,10 @@ class Placement(NamedTuple):
     offset: int
     strides: tuple[int, ...] | None  # None is row-major
 
-    def on(self, flat: NDArray[Any]) -> NDArray[Any]:
-        return np.ndarray(self.shape, flat.dtype, flat, self.offset, self.strides)
+    def on(self, flat: NDArray[Any], dtype: DType | None = None) -> NDArray[Any]:
+        return np.ndarray(
+            self.shape, flat.dtype if dtype is None else dtype, flat, self.offset, self.strides
+        )
 
 
 class Memory:

@@ -11,7 +11,15 @@ from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import for_each_option, lift
 from llgrad.frontend.loops.integers import BY_ZERO
 from llgrad.frontend.loops.scalars import is_dynamic
-from llgrad.frontend.loops.values import PYTHON_DTYPES, Complex, Limit, Mixed, Scalar, is_real
+from llgrad.frontend.loops.values import (
+    PYTHON_DTYPES,
+    Complex,
+    Limit,
+    Mixed,
+    Scalar,
+    is_complex_number,
+    is_real,
+)
 from llgrad.ir.dtype import FLOAT64
 from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.numpy.formulas import FORMULAS
@@ -22,12 +30,8 @@ _ZERO, _ONE = const(0.0, FLOAT64), const(1.0, FLOAT64)
 _NOT_FINITE = "a complex number isn't finite"
 
 
-def _is_complex(value: Any) -> bool:
-    return type(value) in (Complex, complex, np.complex128)
-
-
 def _pair(t: LoopContext, value: Any) -> Pair:
-    parts = (value.real, value.imag) if _is_complex(value) else (value, 0.0)
+    parts = (value.real, value.imag) if is_complex_number(value) else (value, 0.0)
     real, imag = (lift(t, t.call(float, (part,))).node for part in parts)
     return real, imag
 
@@ -57,9 +61,12 @@ def _quotient(a: Pair, b: Pair, is_numpy: bool) -> Pair:
 
 def _compute(t: LoopContext, name: str, a: Any, b: Any, kind: type) -> Pair:
     x, y = _pair(t, a), _pair(t, b)
-    if kind is float and VERSION >= 14 and not (_is_complex(a) and _is_complex(b)):
+    if kind is float and VERSION >= 14 and not (is_complex_number(a) and is_complex_number(b)):
         # A real operand has no imaginary part, and not one that is zero.
-        (z, (k, _)), function = ((x, y) if _is_complex(a) else (y, x)), getattr(operator, name)
+        (z, (k, _)), function = (
+            ((x, y) if is_complex_number(a) else (y, x)),
+            getattr(operator, name),
+        )
         if name in ("add", "sub"):
             return function(x[0], y[0]), -z[1] if name == "sub" and z is y else z[1]
         if name == "mul" or (name == "truediv" and z is x):
@@ -89,18 +96,18 @@ def _compute(t: LoopContext, name: str, a: Any, b: Any, kind: type) -> Pair:
 def _operator(name: str) -> None:
     @loop_rule(getattr(operator, name), getattr(operator, f"i{name}"))
     def apply(t: LoopContext, a: Any, b: Any, /) -> Any:
-        are_numbers = all(_is_complex(x) or is_real(x) or type(x) is Mixed for x in (a, b))
+        are_numbers = all(is_complex_number(x) or is_real(x) or type(x) is Mixed for x in (a, b))
         is_unknown = any(type(x) is Complex or is_dynamic(x) for x in (a, b))
-        if not (are_numbers and is_unknown and any(map(_is_complex, (a, b)))):
+        if not (are_numbers and is_unknown and any(map(is_complex_number, (a, b)))):
             return DECLINED
 
         def operate(*reals: Any) -> Complex:
             kind = _kind(t, *reals)
-            if t.type_of(reals[0]) is float and _is_complex(a) and not _is_complex(b):
+            if t.type_of(reals[0]) is float and is_complex_number(a) and not is_complex_number(b):
                 kind = float if t.type_of(reals[1]) is np.float64 else kind  # which is a float
             return Complex(*[Scalar(kind, part) for part in _compute(t, name, a, b, kind)])
 
-        return for_each_option(t, operate, *[x.real if _is_complex(x) else x for x in (a, b)])
+        return for_each_option(t, operate, *[x.real if is_complex_number(x) else x for x in (a, b)])
 
 
 for _name in ("add", "sub", "mul", "truediv", "pow"):
@@ -109,7 +116,7 @@ for _name in ("add", "sub", "mul", "truediv", "pow"):
 
 @loop_rule(complex)
 def _make(t: LoopContext, real: Any = 0, imag: Any = 0) -> Any:
-    if not any(map(is_dynamic, (real, imag))) or any(map(_is_complex, (real, imag))):
+    if not any(map(is_dynamic, (real, imag))) or any(map(is_complex_number, (real, imag))):
         return DECLINED
     return Complex(t.call(float, (real,)), t.call(float, (imag,)))
 

@@ -18,6 +18,7 @@ from llgrad.frontend.loops import integers
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.values import (
+    REAL_DTYPES,
     SOME_VIEW,
     Complex,
     Limit,
@@ -27,6 +28,7 @@ from llgrad.frontend.loops.values import (
     Scalar,
     Value,
     dtype_of,
+    is_complex_number,
     is_ndarray,
     is_real,
     options_of,
@@ -52,7 +54,6 @@ from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
 from llgrad.lower.control.builder import GREATEST, LEAST, either, negation, select
 from llgrad.lower.control.memory import Block, Layout, whole
 from llgrad.lower.control.routine import newest
-from llgrad.numpy.operands import DTYPES
 
 Path = tuple[Hashable, ...]  # of a leaf within a value
 Leaves = dict[Path, Any]
@@ -99,7 +100,7 @@ def leaves_of(t: LoopContext, value: Any, path: Path = ()) -> Leaves:
         value = value.read(value.expression, value.value)
     if (kind := type(value)) is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         structure, parts = Structure(kind, len(value)), list(value)
-    elif kind is Complex or kind is complex or kind is np.complex128:
+    elif is_complex_number(value):
         structure, parts = Structure(complex), [value.real, value.imag]
     elif kind is FrontArray:
         structure, parts = Structure(kind, value.species), [value.array]
@@ -241,8 +242,8 @@ class Form(NamedTuple):
 @cache
 def _holders(dtype: DType) -> frozenset[DType]:
     is_integer = dtype.kind in "iu"
-    lossy = {x for x in DTYPES if is_integer and is_float(x) and dtype.itemsize >= x.itemsize}
-    return frozenset(x for x in DTYPES if np.can_cast(dtype, x) and x not in lossy)
+    lossy = {x for x in REAL_DTYPES if is_integer and is_float(x) and dtype.itemsize >= x.itemsize}
+    return frozenset(x for x in REAL_DTYPES if np.can_cast(dtype, x) and x not in lossy)
 
 
 def form_of(t: LoopContext, leaf: Any) -> Form:
@@ -254,13 +255,13 @@ def _form_of_option(t: LoopContext, option: Any) -> Form:
         is_marker = type(option) is object  # which a rule would test for by its identity
         if option is not NULL and (is_marker or not (is_atom(option) or is_fixed(option))):
             raise Mismatch("a variable holds different objects, depending on data")
-        return Form((t.lessons.tag((option,)),), frozenset(DTYPES), GREATEST, LEAST)
+        return Form((t.lessons.tag((option,)),), frozenset(REAL_DTYPES), GREATEST, LEAST)
     x = lift(t, option)
     holders = _holders(x.node.dtype)
     if x.node.arg is _NARROWED:
         holders |= _holders(x.node.src[0].dtype)
     elif x.node.op is Op.CONST and x.wide is None:
-        fitting = [y for y in DTYPES if is_float(y) >= is_float(x.node.dtype) and y != BOOL]
+        fitting = [y for y in REAL_DTYPES if is_float(y) >= is_float(x.node.dtype) and y != BOOL]
         holders |= {y for y in fitting if convert(x.node.arg, y) == x.node.arg}
     ends = integers.bounds(t, x) if x.kind is int else (GREATEST, LEAST)
     bottom, top = (max(LEAST, min(end, GREATEST)) for end in ends)

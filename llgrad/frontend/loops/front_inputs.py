@@ -67,7 +67,11 @@ class FrontInputs:
         if cell.value.flags & TRACKED:
             raise GiveUp(NEEDS_GRADIENT)
         (role, marks, shown), offset = described = _describe(front)
-        if front.dtype not in DTYPES or (shown and (shown[1] is None or shown[2])):
+        if (
+            cell.value.dtype.kind == "c"
+            or front.dtype not in DTYPES
+            or (shown and (shown[1] is None or shown[2]))
+        ):
             raise GiveUp("it uses a bfloat16 tensor, or a view that is detached or has no strides")
         description, start = source.unpack(source.call(_describe, name), 2)
         source.refuse_if(f"{description} != {source.constant(described[0])}")

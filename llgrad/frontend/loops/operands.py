@@ -198,6 +198,8 @@ class LoopRecorder(Recorder):
         self.caller = _NoCaller(self.program, [], self.extents)
 
     def admit(self, value: UOp) -> UOp:
+        if any(x.dtype.kind == "c" for x in toposort(value, sources=graph_sources)):
+            raise Limit("a compiled loop can't hold a complex array")
         if self.inspect:
             self.inspect(value)
         return value

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from llgrad.frontend.graph.numbers import is_number
+from llgrad.frontend.graph.numbers import COMPLEXES, is_number
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.context import Proxy
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, DType
@@ -18,6 +18,7 @@ from llgrad.numpy.operands import DTYPES, PLAIN
 from llgrad.ops.movement import inverse
 
 PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
+REAL_DTYPES = [dtype for dtype in DTYPES if dtype.kind != "c"]
 SOME_VIEW, FRESH = -1, -2  # what an array is, if not one of the caller's
 
 
@@ -148,9 +149,15 @@ def settled(kind: type, node: UOp) -> Any:
 def is_real(value: Any) -> bool:
     """Whether a value is a real number that `lift` takes."""
     kind = type(value)
-    if kind is Scalar or kind in PYTHON_DTYPES or is_number(value):
+    if kind is Scalar or kind in PYTHON_DTYPES:
         return True
-    return issubclass(kind, np.generic) and value.dtype in DTYPES
+    if is_number(value):
+        return type(value._value) not in COMPLEXES
+    return issubclass(kind, np.generic) and value.dtype in REAL_DTYPES
+
+
+def is_complex_number(value: Any) -> bool:
+    return type(value._value if is_number(value) else value) in (Complex, complex, np.complex128)
 
 
 def is_ndarray(value: Any) -> bool:

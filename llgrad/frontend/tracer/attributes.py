@@ -356,6 +356,8 @@ def _atom_attribute(t: Context, value: Any, name: str) -> Any:
     found = natively(getattr, real, name)
     if type(member := getattr(type(real), name, None)) in BUILTIN_METHODS:
         return _method(member, value)
+    if is_number(value) and name in ("real", "imag") and found is not real:
+        return getattr(value, name)
     if name in ("real", "dtype", "shape", "ndim", "size", "__class__"):
         return value if found is real else found
     if not (is_atom(found) or is_fixed(found)):
@@ -397,6 +399,10 @@ def set_settings(records: bool, training: Any) -> None:
         del Tensor.training
 
 
+def _is_part(t: Context, value: Any, name: Any) -> bool:
+    return name in ("real", "imag") and (t.type_of(value) is np.ndarray or type(value) is Array)
+
+
 @rule(setattr, delattr)
 def _change(t: Context, value: Any, name: Any, /, *new: Any) -> None:
     if value is mode or (value is Tensor and name == "training"):
@@ -405,7 +411,7 @@ def _change(t: Context, value: Any, name: Any, /, *new: Any) -> None:
         natively(setattr if new else delattr, value, name, *map(t.heap.key, new))
     elif issubclass(type(value), Cell) and t.recorder.owns(value):
         setattr(value, name, *new)
-    elif t.is_proxy(value) and name == "shape" and new:
+    elif new and (t.is_proxy(value) if name == "shape" else _is_part(t, value, name)):
         on_arrays(t, setattr, (value, name, *new))
     elif (kind := t.type_of(value)) is not type(value) or issubclass(
         kind, (Array, *ENGINE_OBJECTS)

@@ -1,6 +1,6 @@
 """Arrays that NumPy makes from constants during a trace, and that no proxy can stand for.
 
-A complex array is one, and so is any view of it. NumPy works on them as the trace goes, and no
+An array of strings is one, and so is any view of it. NumPy works on them as the trace goes, and no
 replay repeats that. If one is still needed at the end, the trace starts again without them.
 """
 

@@ -206,7 +206,7 @@ def call_numpy(t: Context, function: Any, args: Sequence[Any], keywords: Mapping
     operands = _Operands(t, args, keywords)
     if operands.has_own_arrays and type(function) not in (np.ufunc, DISPATCHER):
         raise Break(f"{dispatch.name_of(function)} of an Array")
-    if type(function) is type and operands.arrays and issubclass(function, np.floating):
+    if type(function) is type and operands.arrays and issubclass(function, np.inexact):
         return operands.call(partial(_cast, function))
     if (is_creator and not operands.constants) or operands.arrays or operands.has_numbers:
         return operands.call(lambda *args, **keywords: dispatch.call(function, args, keywords))

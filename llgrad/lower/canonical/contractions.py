@@ -2,7 +2,7 @@
 
 import math
 
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import is_complex, is_float
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Reduction
 from llgrad.ir.rewrite import Pat, Rules
@@ -33,7 +33,7 @@ def scale_after_summing(node: UOp) -> UOp | None:
     Such a c is applied to a factor.
     """
     found = _scaled_product(node)
-    if found is None or not found[1]:
+    if found is None or not found[1] or is_complex(node.dtype):
         return None
     factors, after = list(found[0].src), []
     for op, scale in found[1]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from llgrad.ir.dtype import real_dtype
 from llgrad.ir.graph import substitute
 from llgrad.ir.index import (
     Index,
@@ -137,7 +138,7 @@ class _Packed:
         self.builder = self.tile.builder
 
         dtype, lanes = self.result.dtype, packing.lanes
-        self.width, self.line = lanes * packing.vectors, CACHE_LINE // dtype.itemsize
+        self.width, self.line = lanes * packing.vectors, CACHE_LINE // real_dtype(dtype).itemsize
         # Where short lines lie side by side, the last one's tail needs room to overrun.
         slack = lanes if len(self.n.inner) > 1 else 0
         self.pitch = -(-(points(self.n.inner) + slack) // lanes) * lanes

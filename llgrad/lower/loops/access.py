@@ -150,9 +150,9 @@ def loader(tile: Evaluator, node: UOp) -> Callable[[Point], UOp]:
             return builder.load(memory, first, lanes, mask)
         if step == -1:
             backwards = range(lanes - 1, -1, -1)
-            whole, along = _apart(mask)  # LLVM needs that: see `scalar_conditions_outermost`
-            mask = both(whole, _permuted(along, backwards))
-            values = builder.load(memory, first - (lanes - 1), lanes, mask)
+            values = builder.load(
+                memory, first - (lanes - 1), lanes, permuted_mask(mask, backwards)
+            )
             return shuffle([values], backwards)
         if step is not None:
             return _strided(tile.builder, memory, first, step, lanes, mask)
@@ -190,6 +190,11 @@ def _permuted(mask: UOp, order: Sequence[int]) -> UOp:
     if mask.op is Op.LANES:
         return constant_mask([mask.arg[at] for at in order])
     return shuffle([mask], order)
+
+
+def permuted_mask(mask: UOp, order: Sequence[int]) -> UOp:
+    whole, along = _apart(mask)  # LLVM needs that: see `scalar_conditions_outermost`
+    return both(whole, _permuted(along, order))
 
 
 def _is_shuffled(step: Size) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from llgrad.ir.dtype import UINT32, UINT64, VOID, DType
+from llgrad.ir.dtype import UINT32, UINT64, VOID, DType, real_dtype
 from llgrad.ir.index import Index, as_index, high, is_nonnegative, least, low, new_counter, terms
 from llgrad.ir.ops import Access, Assembly, Carry, Grid, Op, Scratch, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
@@ -14,6 +14,11 @@ ALIGNMENT = 64  # of each scratch area
 
 # A loop's body takes the counter and the carried values, and gives their next values.
 Body = Callable[[Size, list[UOp]], Sequence[UOp] | None]
+
+
+def plane_bytes(dtype: DType, length: int) -> int:
+    """The room that an area of scratch takes. A complex one has such a plane for each part."""
+    return -(-length * dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 
 class Builder:
@@ -36,7 +41,8 @@ class Builder:
 
     def scratch(self, dtype: DType, length: int, shared: bool = False) -> UOp:
         offset = self._scratch_bytes[shared]
-        self._scratch_bytes[shared] += -(-length * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        part = real_dtype(dtype)
+        self._scratch_bytes[shared] += plane_bytes(part, length) * (dtype.itemsize // part.itemsize)
         return UOp(Op.SCRATCH, dtype, (), Scratch(offset, length, shared))
 
     def load(self, memory: UOp, index: "Size | UOp", lanes: int = 1, mask: UOp = TRUE) -> UOp:

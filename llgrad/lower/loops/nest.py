@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.dtype import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
 from llgrad.ir.index import Index, high, new_coordinate, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, identity
@@ -10,6 +10,8 @@ from llgrad.lower.kernel import find, level, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.loops.vectors import splat
+
+WIDER = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}  # for a running sum
 
 
 def start_phase(ast: UOp, task_axes: Sequence[Index], plan: Plan) -> tuple[Tile, Size]:
@@ -38,8 +40,8 @@ def _write(tile: Tile, stores: Sequence[UOp]) -> None:
 def _scan(tile: Tile, prefix: UOp, axis: Index, stores: Sequence[UOp]) -> None:
     value, combine = prefix.src[0], prefix.arg
     # A running sum can't be blocked, so it keeps more bits instead.
-    wide = tile.plan.wide_scans and combine is Op.ADD and value.dtype == FLOAT32
-    dtype = FLOAT64 if wide else value.dtype
+    is_wide = tile.plan.wide_scans and combine is Op.ADD
+    dtype = WIDER.get(value.dtype, value.dtype) if is_wide else value.dtype
     others = [other for other in tile.positions if other is not axis and other in prefix.ranges]
     lines = list(tile.points(others))
     lanes = max([tile.positions[other][0].lanes for other in others], default=1)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Self
 
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, ceil_div, free_ranges, high, plain
 from llgrad.ir.ops import Op, Size
@@ -260,7 +260,7 @@ class Tile:
         chains = steps[own].unroll if own else 1
         start = [splat(value, lanes) for value in folds.initial(node)]
         width, term = len(start), folds.term(node)
-        fused = combine is Op.ADD and body.op is Op.MUL and is_float(body.dtype)
+        fused = combine is Op.ADD and body.op is Op.MUL and is_inexact(body.dtype)
         fused = fused and body not in self.plan.kept
         self.evaluate(*self._invariant_folds([body], frozenset(axes)))
         saves = self._plan_saves(body, axes)

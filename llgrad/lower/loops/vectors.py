@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from llgrad.ir.dtype import BOOL, INT32, DType
+from llgrad.ir.dtype import BOOL, INT32, DType, real_dtype
 from llgrad.ir.index import as_value, high, low
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
@@ -97,7 +97,7 @@ def transpose(rows: Sequence[UOp]) -> list[UOp]:
     have one instruction for each of these steps.
     """
     lanes = len(rows)
-    group = min(lanes, max(16 // rows[0].dtype.itemsize, 1))
+    group = min(lanes, max(16 // real_dtype(rows[0].dtype).itemsize, 1))
     # Where each element of the square is now: its (row, column) at each lane of each vector.
     vectors = list(rows)
     contents = [[(row, column) for column in range(lanes)] for row in range(lanes)]

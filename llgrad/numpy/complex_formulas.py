@@ -1,0 +1,65 @@
+"""What the ufuncs compute for complex operands, where that differs from their real formulas."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from llgrad.ir.dtype import DType, is_complex
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp, complex_of
+from llgrad.numpy.formulas import FORMULAS, Formula
+from llgrad.ops.elementwise import is_nan
+
+
+def _precedes(op: Op, a: UOp, b: UOp) -> UOp:
+    """LT or LE: by the real parts, and then by the imaginary ones."""
+    by_real = (a.real < b.real) & ~is_nan(a.imag) & ~is_nan(b.imag)
+    return by_real | (a.real.eq(b.real) & a.imag.apply(op, b.imag))
+
+
+def _extreme(is_greatest: bool, keeps_nan: bool) -> Formula:
+    def build(a: UOp, b: UOp) -> UOp:
+        wins = _precedes(Op.LE, b, a) if is_greatest else _precedes(Op.LE, a, b)
+        return (wins | is_nan(a if keeps_nan else b)).where(a, b)
+
+    return build
+
+
+def _reciprocal(z: UOp) -> UOp:
+    """Its special values aren't those of `1 / z`."""
+    is_wide = abs(z.imag) <= abs(z.real)
+    large, small = is_wide.where(z.real, z.imag), is_wide.where(z.imag, z.real)
+    ratio = small / large
+    below = large + small * ratio
+    return complex_of(is_wide.where(1, ratio) / below, -is_wide.where(ratio, 1) / below)
+
+
+def by_parts(function: Callable[[UOp], UOp], z: UOp) -> UOp:
+    return complex_of(function(z.real), function(z.imag))
+
+
+_COMPLEX: dict[np.ufunc, Formula] = {
+    np.less: lambda a, b: _precedes(Op.LT, a, b),
+    np.less_equal: lambda a, b: _precedes(Op.LE, a, b),
+    np.greater: lambda a, b: _precedes(Op.LT, b, a),
+    np.greater_equal: lambda a, b: _precedes(Op.LE, b, a),
+    np.maximum: _extreme(is_greatest=True, keeps_nan=True),
+    np.minimum: _extreme(is_greatest=False, keeps_nan=True),
+    np.fmax: _extreme(is_greatest=True, keeps_nan=False),
+    np.fmin: _extreme(is_greatest=False, keeps_nan=False),
+    np.conjugate: UOp.conj,
+    np.reciprocal: _reciprocal,
+    np.rint: lambda z: by_parts(FORMULAS[np.rint], z),
+}
+_UNCHANGED = """add subtract multiply divide negative positive square absolute sign power
+    sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh
+    arccosh arctanh equal not_equal isnan isinf isfinite logical_and logical_or logical_xor
+    logical_not float_power"""
+_COMPLEX |= {ufunc: FORMULAS[ufunc] for ufunc in map(vars(np).__getitem__, _UNCHANGED.split())}
+
+
+def formula(ufunc: np.ufunc, dtype: DType) -> Formula:
+    """For a loop whose first operand has this dtype."""
+    if is_complex(dtype) and ufunc not in _COMPLEX:
+        raise TypeError("complex numbers")
+    return _COMPLEX[ufunc] if is_complex(dtype) else FORMULAS[ufunc]
