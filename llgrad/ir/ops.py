@@ -244,6 +244,7 @@ class Param(NamedTuple):
     slot: int
     size: int = 0  # elements, at most
     shape: Shape = ()  # at the tensor stage, where it stands for a BUFFER
+    needs_gradient: bool = False  # as of a Carry
 
 
 class Access(NamedTuple):
@@ -276,6 +277,7 @@ class Carry(NamedTuple):
     number: int
     shape: Shape
     serial: int = 0  # tells apart a routine's temporaries that have one number
+    needs_gradient: bool = False  # in a routine that is being differentiated
 
 
 class Grid(NamedTuple):

@@ -105,6 +105,8 @@ class UOp:
                 depth = src[0].depth
             elif op is _CHECK:
                 flags |= UNCHECKED
+            elif (op is _CARRY or op is _PARAM) and self.arg.needs_gradient:
+                flags = GRAD
             elif op is _EXAMPLE:
                 flags |= MAPPED
         if src and src[0].dtype.kind == "c":
@@ -265,6 +267,7 @@ class UOp:
 # Looking a member up is slow for the innermost loops.
 _CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.RANGE_REDUCE
 _EXAMPLE = Op.EXAMPLE
+_CARRY, _PARAM = Op.CARRY, Op.PARAM
 
 
 @singledispatch

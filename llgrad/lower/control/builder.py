@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from llgrad.ir.dtype import BOOL, FLOAT64, INT64, POINTER, UINT64, DType, is_integer, limits
+from llgrad.ir.dtype import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    POINTER,
+    UINT64,
+    DType,
+    is_float,
+    is_integer,
+    limits,
+)
 from llgrad.ir.index import Index, as_index, as_value, high, least, low, plain, product, terms
 from llgrad.ir.ops import Bounds, Op, Shape, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
@@ -64,6 +74,7 @@ class RoutineBuilder:
         self.blocks: list[Block] = []
         self.facts: Facts = ()
         self.predicate = TRUE  # checks count only where this holds
+        self.needs_gradient = False  # whether these statements will be differentiated
         self.apart: list[tuple[Block, Block]] = []  # what it has relied on, while loops were open
         self._interval, self._locate, self._numbers = interval, locate, itertools.count()
         self._sizes: dict[UOp, Size] = {}
@@ -78,11 +89,16 @@ class RoutineBuilder:
         self.body.append(statement)
 
     def temporary(self, dtype: DType) -> UOp:
-        return temporary(next(self._numbers), dtype)
+        return self._tracked(temporary(next(self._numbers), dtype))
 
     def inserted(self, number: int, dtype: DType) -> UOp:
         """A temporary for a statement that goes among earlier ones, after one with this number."""
-        return temporary(number, dtype, serial=1 + next(self._numbers))
+        return self._tracked(temporary(number, dtype, serial=1 + next(self._numbers)))
+
+    def _tracked(self, node: UOp) -> UOp:
+        if not (self.needs_gradient and is_float(node.dtype)):
+            return node
+        return UOp(Op.CARRY, node.dtype, (), node.arg._replace(needs_gradient=True))
 
     def input(self, dtype: DType) -> UOp:
         self.inputs.append(temporary(-1 - len(self.inputs), dtype))

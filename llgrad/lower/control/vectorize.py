@@ -12,7 +12,7 @@ from functools import partial, reduce
 from llgrad.ir.dtype import BOOL, INT64, POINTER
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, as_value, plain, stride, terms
-from llgrad.ir.ops import Op, Size
+from llgrad.ir.ops import TRANSPARENT, Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, both, const, identity
 from llgrad.lower.control.builder import either, negation, select
 from llgrad.lower.control.facts import bounded_atoms
@@ -58,7 +58,7 @@ def arithmetic(index: Index, sources: list[UOp]) -> UOp:
 
 
 def without_indices(roots: list[UOp]) -> dict[UOp, UOp]:
-    """What each value becomes, once its indices are ordinary arithmetic."""
+    """What each value becomes, once its indices are ordinary arithmetic, and its rules are gone."""
     found: dict[UOp, UOp] = {}
     for node in toposort(*roots):
         sources = [found[source] for source in node.src]
@@ -66,6 +66,8 @@ def without_indices(roots: list[UOp]) -> dict[UOp, UOp]:
             found[node] = arithmetic(node, sources)
         elif node.op is Op.NONNEGATIVE:
             found[node] = sources[0] >= 0
+        elif node.op in TRANSPARENT:
+            found[node] = sources[0]
         else:
             found[node] = node.replace(tuple(sources))
     return found
