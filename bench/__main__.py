@@ -33,6 +33,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--round-seconds", type=float, default=0.15, metavar="S", help="default: %(default)s")
     add(
+        "--jobs",
+        type=int,
+        default=1,
+        metavar="N",
+        help="compile and check N cases at once, which slows first calls; timing is never shared",
+    )
+    add(
         "--timeout",
         type=float,
         default=TIMEOUT_SECONDS,
@@ -76,6 +83,8 @@ def _options(arguments: argparse.Namespace) -> Options:
     if startup is None:
         kernels = arguments.device == "CPU" and arguments.suite == "kernels"
         startup = kernels and not (arguments.only or ours_alone)
+    if arguments.jobs < 1 or (startup and arguments.jobs > 1):
+        raise ValueError("--jobs must be positive, and 1 unless there is --no-startup")
     return Options(
         arguments.device,
         tuple(libraries),
@@ -84,6 +93,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         startup,
         arguments.suite,
         arguments.timeout,
+        arguments.jobs,
     )
 
 

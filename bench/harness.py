@@ -1,7 +1,6 @@
 """The inside of a worker process: one library, and the case that it is timing."""
 
 import gc
-import resource
 import signal
 import statistics
 import sys
@@ -78,9 +77,8 @@ class Harness:
         facts["error"] = max(data.check(folder, case, result) for result in checked)
         if compiled is not None:
             facts["kernels_compiled"] = (library.kernels_compiled() or 0) - compiled
-        if case.is_model and not case.trains:  # the process has run nothing else
-            unit = 1 if sys.platform == "darwin" else 1024
-            facts["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        if case.is_model:  # the process has run nothing else
+            facts["peak_bytes"] = library.peak_bytes()
         gc.collect()
         self.call = call
         return facts

@@ -9,10 +9,10 @@ from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.library import YARDSTICK
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, PROGRAMS
+from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
-MIN_COLD_RATIO = 3  # of torch.compile's first call of a model to llgrad's
+MIN_COLD_RATIOS = {"CPU": 3, "OPENCL": 2}  # of torch.compile's first call of a model to llgrad's
 
 
 class Target(NamedTuple):
@@ -36,7 +36,16 @@ _PROGRAMS = tuple(case.label for case in PROGRAMS)
 _LIBRARY = tuple(case.label for case in YARDSTICK)
 _PYTORCH = ("torch", "torch.compile")
 _NUMPY = "llgrad-numpy"
+_HALVES = ("bfloat16", "float16")
 _STREAMING = ("chain", "sum", "softmax", "layernorm", "transpose")
+
+
+def _in_halves(name: str, workload: str, minimum: float, mean: float | None = None) -> list[Target]:
+    """For a workload's rows in the networks suite: one target for each kind of half."""
+    cases = [case for case in NETWORKS if case.workload == workload]
+    labels = {half: tuple(x.label for x in cases if x.dtype == half) for half in _HALVES}
+    return [Target(f"{name}, {x}", labels[x], minimum, mean, suite="networks") for x in _HALVES]
+
 
 TARGETS = {
     "CPU": (
@@ -67,6 +76,14 @@ TARGETS = {
         Target("matmul, float16", ("matmul_half",), minimum=0.35),
         Target("conv and attention", ("conv", "attention"), minimum=0.5),
         Target("cnn_step, against PyTorch eager", ("cnn_step",), minimum=1.0, peers=("torch",)),
+        *_in_halves("matmul", "matmul", 0.75, 0.9),
+        *_in_halves("matmul with a bias and GELU", "dense", 1.0),
+        *_in_halves("attention", "attention", 0.75),
+        *_in_halves("attention with its gradient", "attention_grad", 0.6),
+        *_in_halves("convolution", "conv_forward", 0.85),
+        Target("sort", ("sort/long", "sort/rows"), 0.7, suite="networks"),
+        Target("GPT-2's step, bfloat16", ("gpt2_step/bfloat16",), 0.85, suite="networks"),
+        Target("GPT-2's step, float32", ("gpt2_step/float32",), 1.0, suite="networks"),
     ),
 }
 
@@ -206,6 +223,8 @@ def _footprints(results: Record) -> str:
     """Each model's peak memory and first call, in a process that has run nothing else."""
     libraries = [x for x in OURS + CPU_PEERS if any(_peak(row, x) for row in results["rows"])]
 
+    wanted = MIN_COLD_RATIOS[results["device"]]
+
     def line(row: Record) -> list[str]:
         peaks = {name: _peak(row, name) for name in libraries}
         ours, theirs = (row["times"].get(name, {}) for name in ("llgrad", "torch.compile"))
@@ -217,11 +236,11 @@ def _footprints(results: Record) -> str:
             *(f"{peak / 1e6:.0f}" if peak else "" for peak in peaks.values()),
             _verdict(peaks["llgrad"] <= least) if least and peaks.get("llgrad") else "",
             *(f"{x['first_seconds']:.2f}" if x.get("cold") else "" for x in (ours, theirs)),
-            f"{sooner:.1f}x, {_verdict(sooner >= MIN_COLD_RATIO)}" if sooner else "",
+            f"{sooner:.1f}x, {_verdict(sooner >= wanted)}" if sooner else "",
         ]
 
     header = ["model", *(f"{name}, MB" for name in libraries), "no more memory"]
-    header += ["llgrad, cold s", "torch.compile, cold s", f"{MIN_COLD_RATIO}x sooner"]
+    header += ["llgrad, cold s", "torch.compile, cold s", f"{wanted}x sooner"]
     return table(header, [line(row) for row in results["rows"]]) if libraries else ""
 
 

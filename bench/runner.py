@@ -6,8 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +44,66 @@ class Options(NamedTuple):
     startup: bool  # also measure imports, and a new process on a warm disk cache
     suite: str
     timeout: float = TIMEOUT_SECONDS  # for each request to a worker
+    jobs: int = 1  # cases that are compiled and checked at once, and then timed one by one
+
+
+class _Lane:
+    """The processes that one case needs: one for the reference, and one for each library."""
+
+    def __init__(self, options: Options, names: list[str], stack: ExitStack) -> None:
+        self.options, self._stack = options, stack
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llgrad-bench-")))
+        # Only for models is it worth waiting for torch.compile to start from nothing.
+        self.is_cold = options.suite in ("models", "networks") and INDUCTOR_CACHE not in os.environ
+        self.reference, self._is_used = self.start(None), False
+        self.workers = {name: self.start(name) for name in names}
+
+    def start(self, library: str | None) -> Worker:
+        options = self.options
+        # The caches are empty, so that first calls are cold. NVIDIA's driver has one of its own.
+        cache = str(self.folder / f"cache-{library}")
+        environment = {"LLGRAD_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
+        environment["LLGRAD_DEVICE"] = options.device
+        if library == "tinygrad":  # which would otherwise prefer any OpenCL driver
+            environment["DEV"] = options.device
+        if self.is_cold:
+            environment[INDUCTOR_CACHE] = cache
+        opening = (library, options.device) if library else None
+        module = "bench.npbench.harness" if options.suite == "npbench" else "bench.harness"
+        worker = Worker(STEADY_MALLOC | environment, opening, module, options.timeout)
+        self._stack.callback(worker.close)
+        return worker
+
+    def solve(self, case: Case | Program) -> Record:
+        """Store a case's inputs and its answer, and begin its row."""
+        if case.is_model and self._is_used:  # each has its own peak memory and cold start
+            for name, worker in self.workers.items():
+                worker.close()
+                shutil.rmtree(self.folder / f"cache-{name}", ignore_errors=True)
+        self._is_used = True
+        row = {"label": case.label, "size": case.size, "dtype": case.dtype, "flops": case.flops}
+        try:
+            with _one_model if case.is_model else nullcontext():
+                nbytes = self.reference.request("solve", case, self.options.device, self.folder)
+        except Failure as failure:
+            times = {name: {"failure": f"no reference: {failure}"} for name in self.workers}
+            return row | {"times": times}
+        return row | {"bytes": nbytes, "times": {}}
+
+    def time(self, times: dict[str, Record]) -> None:
+        for _ in range(self.options.rounds):
+            for name, worker in self.workers.items():
+                if "failure" in times[name]:
+                    continue
+                try:
+                    rounds = times[name].setdefault("rounds", [])
+                    rounds.append(worker.request("time_round", self.options.round_seconds))
+                    times[name]["seconds"] = min(rounds)
+                except Failure as failure:
+                    times[name] = {"failure": str(failure)}
+
+
+_one_model = threading.Lock()  # in float64, two may not fit in memory
 
 
 def run(
@@ -48,37 +112,23 @@ def run(
     """Time every case. `progress` is given the results so far after each."""
     results: Record = {"device": options.device, "suite": options.suite, "rounds": options.rounds}
     results |= {"versions": {}, "machine": {}, "rows": []}
-    # Only for models is it worth waiting for torch.compile to start from nothing.
-    cold_inductor = options.suite == "models" and INDUCTOR_CACHE not in os.environ
-    is_npbench = options.suite == "npbench"
-    module = "bench.npbench.harness" if is_npbench else "bench.harness"
+    is_npbench, batches = options.suite == "npbench", list(_batches(cases, options.jobs))
     # Each version of a program has a process of its own, so that a crash loses only that one.
     versions = {name: [*VERSIONS[name]] if is_npbench else [name] for name in options.libraries}
+    names = [name for names in versions.values() for name in names]
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llgrad-bench-")))
-
-        def start(library: str | None) -> Worker:
-            # The cache is empty, so that first calls are cold.
-            cache = str(folder / f"cache-{library}")
-            environment = {"LLGRAD_CACHE_DIR": cache, "LLGRAD_DEVICE": options.device}
-            if library == "tinygrad":  # which would otherwise prefer any OpenCL driver
-                environment["DEV"] = options.device
-            if cold_inductor:
-                environment[INDUCTOR_CACHE] = cache
-            opening = (library, options.device) if library else None
-            worker = Worker(STEADY_MALLOC | environment, opening, module, options.timeout)
-            stack.callback(worker.close)
-            return worker
-
-        reference = start(None)
-        workers = {name: start(name) for names in versions.values() for name in names}
-        warm = start("llgrad") if options.startup and "llgrad" in workers else None
-        for name, worker in [*workers.items(), *([("llgrad", warm)] if warm else [])]:
+        count = max(map(len, batches), default=1)
+        # It is left last, when no thread can still be waiting for a worker.
+        threads = stack.enter_context(ThreadPoolExecutor(count * len(names)))
+        lanes = [_Lane(options, names, stack) for _ in range(count)]
+        warm = lanes[0].start("llgrad") if options.startup and "llgrad" in names else None
+        workers = [pair for lane in lanes for pair in lane.workers.items()]
+        for name, worker in [*workers, *([("llgrad", warm)] if warm else [])]:
             with suppress(Failure):  # reported in each of the library's cells
                 version = worker.wait_until_open()
                 results["versions"] |= {name: version} if name in versions else {}
         try:
-            results["machine"] = reference.request("roofline", options.device)
+            results["machine"] = lanes[0].reference.request("roofline", options.device)
         except Failure as failure:
             results["machine"] = {"failure": str(failure)}
         if warm:
@@ -86,49 +136,44 @@ def run(
                 name: _import_seconds(name) for name in ("llgrad", "numpy")
             }
 
-        for case in cases:
-            if case.is_model and results["rows"]:  # each has its own peak memory and cold start
-                for name, worker in workers.items():
-                    worker.close()
-                    shutil.rmtree(folder / f"cache-{name}", ignore_errors=True)
-            row = _run_case(case, options, folder, reference, workers)
-            row["times"] = {name: _best(row["times"], names) for name, names in versions.items()}
-            if is_npbench and "seconds" in (ours := row["times"].get("llgrad", {})):
-                ours["obstacle"] = _obstacle(workers["llgrad"], ours["first_seconds"])
-            for name, entry in row["times"].items():
-                if "peak_bytes" in entry:
-                    entry["cold"] = cold_inductor or name != "torch.compile"
-            if warm and "seconds" in row["times"]["llgrad"]:
-                row["warm_cache"] = _prepare(warm, case, folder)
-            results["rows"].append(row)
-            progress(results)
+        for batch in batches:
+            rows = _prepare_all(batch, lanes, threads.map if options.jobs > 1 else map)
+            for case, lane, row in zip(batch, lanes, rows):
+                lane.time(row["times"])
+                row["times"] = {name: _best(row["times"], x) for name, x in versions.items()}
+                if is_npbench and "seconds" in (ours := row["times"].get("llgrad", {})):
+                    ours["obstacle"] = _obstacle(lane.workers["llgrad"], ours["first_seconds"])
+                for name, entry in row["times"].items():
+                    if "peak_bytes" in entry:
+                        entry["cold"] = lane.is_cold or name != "torch.compile"
+                if warm and "seconds" in row["times"]["llgrad"]:
+                    row["warm_cache"] = _prepare(warm, case, lane.folder)
+                results["rows"].append(row)
+                progress(results)
     return results
 
 
-def _run_case(
-    case: Case | Program,
-    options: Options,
-    folder: Path,
-    reference: Worker,
-    workers: dict[str, Worker],
-) -> Record:
-    row: Record = {"label": case.label, "size": case.size, "dtype": case.dtype, "flops": case.flops}
-    try:
-        row["bytes"] = reference.request("solve", case, options.device, folder)
-    except Failure as failure:
-        return row | {"times": {name: {"failure": f"no reference: {failure}"} for name in workers}}
-    times = {name: _prepare(worker, case, folder) for name, worker in workers.items()}
-    for _ in range(options.rounds):
-        for name, worker in workers.items():
-            if "failure" in times[name]:
-                continue
-            try:
-                rounds = times[name].setdefault("rounds", [])
-                rounds.append(worker.request("time_round", options.round_seconds))
-                times[name]["seconds"] = min(rounds)
-            except Failure as failure:
-                times[name] = {"failure": str(failure)}
-    return row | {"times": times}
+def _batches(cases: Iterable[Case | Program], size: int) -> Iterator[list[Case | Program]]:
+    """Models go with no other cases, which would slow their first calls."""
+    for _, group in groupby(cases, lambda case: case.is_model):
+        while batch := list(islice(group, size)):
+            yield batch
+
+
+def _prepare_all(
+    batch: list[Case | Program], lanes: list[_Lane], each: Callable[..., Iterable[Any]]
+) -> list[Record]:
+    """Rows whose first calls have been made and checked. `each` is a `map`, perhaps in parallel."""
+    rows = list(each(_Lane.solve, lanes, batch))
+    tasks = [
+        (row["times"], name, partial(_prepare, worker, case, lane.folder))
+        for case, lane, row in zip(batch, lanes, rows)
+        for name, worker in lane.workers.items()
+        if "bytes" in row
+    ]
+    for (times, name, _), entry in zip(tasks, each(lambda task: task[-1](), tasks)):
+        times[name] = entry
+    return rows
 
 
 def _best(times: dict[str, Record], names: list[str]) -> Record:

@@ -231,6 +231,7 @@ _IN_HALVES = [
 # What a language model or a ResNet asks of a GPU.
 NETWORKS = [
     *[case._replace(dtype="bfloat16") for case in _IN_HALVES],
+    *[case._replace(dtype="float16", variant=f"{case.variant}/float16") for case in _IN_HALVES],
     attention_grad(8, 12, 1024, 64)._replace(variant="float32"),
     _sorting("sort", "long", 10_000_000),
     _sorting("sort", "rows", 64, VOCABULARY),

@@ -1,5 +1,7 @@
 """What the benchmark needs of a library, and the formulas that most of them spell alike."""
 
+import resource
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
@@ -84,6 +86,11 @@ class Library:
 
     def kernels_compiled(self) -> int | None:
         return None
+
+    def peak_bytes(self) -> int:
+        """The most memory that the process has had, on its device."""
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 class Formulas(Library):

@@ -28,6 +28,10 @@ class LlgradEager(TensorFormulas):
     def kernels_compiled(self) -> int:
         return llgrad.stats().kernels_compiled
 
+    def peak_bytes(self) -> int:
+        pool = llgrad.Device[self.device].pool  # it frees nothing below half of a GPU's memory
+        return super().peak_bytes() if self.device == "CPU" else pool.in_use + pool.kept
+
     def decoding(self, q: Array, k: Array, v: Array) -> Array:
         return q.scaled_dot_product_attention(k, v, enable_gqa=True)
 

@@ -52,6 +52,9 @@ class Torch(Formulas):
         if self.device == "cuda":
             torch.cuda.empty_cache()
 
+    def peak_bytes(self) -> int:
+        return super().peak_bytes() if self.device == "cpu" else torch.cuda.max_memory_reserved()
+
     def axpy(self, x: Array, y: Array) -> Array:
         return torch.add(y, x, alpha=2.5)
 
@@ -167,8 +170,9 @@ class Torch(Formulas):
 class TorchCompile(Torch):
     def __init__(self, device: str) -> None:
         super().__init__(device)
-        # A pool of compiling processes would still be starting while kernels are timed.
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        # On the CPU, a pool of compiling processes would still be starting while kernels are timed.
+        # Beside a GPU, it gets as many as llgrad has threads that build.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1" if device == "CPU" else "8")
 
     def compile(self, function: Function) -> Function:
         return torch.compile(function, dynamic=False)

@@ -80,6 +80,14 @@ def test_a_whole_run_with_a_missing_peer(tmp_path, monkeypatch, capsys):
     assert "numexpr is not installed" in capsys.readouterr().out
 
 
+def test_cases_that_are_prepared_together_keep_their_own_inputs_and_order(tmp_path):
+    arguments = "--only tiny --shapes all --libraries numpy --jobs 2 --round-seconds 0.001 --json"
+    assert main([*arguments.split(), str(tmp_path / "results.json")]) == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert [row["label"] for row in rows] == ["tiny", "tiny/prime", "tiny/float64"]
+    assert all(row["times"]["numpy"]["seconds"] > 0 for row in rows)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -87,6 +95,7 @@ def test_a_whole_run_with_a_missing_peer(tmp_path, monkeypatch, capsys):
         ("--libraries blas", "no library 'blas'"),
         ("--device opencl --libraries jax", "no library 'jax'"),
         ("--rounds 0", "must be positive"),
+        ("--jobs 0", "must be positive"),
         ("--json .", "is a folder"),
         ("--baseline absent.json", "absent.json"),
         ("--baseline list.json", "not a result"),
