@@ -20,7 +20,7 @@ from llgrad.ir.shape import numel
 from llgrad.ir.uop import BACKWARD, GRAD, TRUE, UNCHECKED, UOp
 from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.kernelize import Kernel
-from llgrad.lower.fusion.overwrite import Step, place_in_donors
+from llgrad.lower.fusion.overwrite import Step, place_in_donors, shrinking_first
 from llgrad.lower.pipeline import lower_graph
 
 # Past this many, checks are joined. Until then, each may share a kernel with what it checks.
@@ -60,10 +60,8 @@ class Schedule:
         return self._compile(self.device.renderer.for_any_alignment())
 
     def _compile(self, renderer: Renderer) -> Executable:
-        steps = [
-            x._replace(kernel=generalized(x.kernel, renderer)) if isinstance(x, Step) else x
-            for x in self.steps
-        ]
+        kernels = iter(generalized(self.kernels, renderer))
+        steps = [x._replace(kernel=next(kernels)) if isinstance(x, Step) else x for x in self.steps]
         programs = get_programs([x.kernel.ast for x in steps if isinstance(x, Step)], renderer)
         return Executable(self.device, self.inputs, steps, self.outputs, programs)
 
@@ -210,6 +208,7 @@ def _place(
     backward: set[UOp],
 ) -> list[Step | Check]:
     """Add the checks, each as early as it can run, and let results overwrite what is spare."""
+    kernels = shrinking_first(kernels, needed, {check.flag for check in checks})
     writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
     last_check = max((writers.get(check.flag, -1) for check in checks), default=-1)
 

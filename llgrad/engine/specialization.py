@@ -62,8 +62,38 @@ class _Variants:
 _variants: LRUCache[Hashable, _Variants] = LRUCache(2048)
 
 
-def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
-    """The kernel, or one with further constant arguments that its relatives can share."""
+class _Found(NamedTuple):
+    key: Hashable
+    lifted: Sequence[Lifted]
+    numbers: Numbers
+    general: Kernel | None = None
+    pattern: _Pattern | None = None
+
+
+def generalized(kernels: Sequence[Kernel], renderer: Renderer) -> list[Kernel]:
+    """Each kernel, or one with further constant arguments that its relatives can share.
+
+    If some get such a kernel that leaves their shapes exact, as a model's layers may, so do the
+    first variants among the rest.
+    """
+    found = [_generalize(kernel, renderer) for kernel in kernels]
+    shared = {x.key: x.pattern for x in found if x.pattern and _keeps_shapes(x.pattern, x.lifted)}
+
+    def choose(kernel: Kernel, own: _Found) -> Kernel:
+        pattern = shared.get(own.key)
+        if own.general or not (pattern and pattern.fits(own.numbers)):
+            return own.general or kernel
+        return _apply(pattern, kernel, own.lifted)
+
+    return list(map(choose, kernels, found))
+
+
+def _keeps_shapes(pattern: _Pattern, lifted: Sequence[Lifted]) -> bool:
+    varying = {x.kind for x, leader in zip(lifted, pattern.leaders) if leader is not None}
+    return varying.isdisjoint((Kind.EXTENT, Kind.STRIDE))
+
+
+def _generalize(kernel: Kernel, renderer: Renderer) -> _Found:
     shape, lifted = outline(kernel.ast)
     parts = find_contraction(kernel.ast)
     is_large = parts is not None and points([*axes_of(kernel.ast), *parts.k]) >= LARGE_CONTRACTION
@@ -72,8 +102,9 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
     if seen is None:
         seen = _variants[key] = _Variants()
     numbers = tuple([constant.value for constant in lifted])
+    exact = _Found(key, lifted, numbers)
     if numbers in seen.exact:
-        return kernel
+        return exact
     pattern = next((pattern for pattern in seen.patterns if pattern.fits(numbers)), None)
     if pattern is None:
         relatives = _relatives(kernel.ast, lifted, seen, renderer, is_large)
@@ -81,14 +112,14 @@ def generalized(kernel: Kernel, renderer: Renderer) -> Kernel:
         room = min(MAX_SCALARS, MAX_ARGUMENTS - len(kernel.writes) - len(kernel.reads))
         if not relatives or len(set(pattern.leaders)) + len(kernel.scalars) > room:
             seen.exact.append(numbers)
-            return kernel
+            return exact
         seen.patterns.append(pattern)
     general = _apply(pattern, kernel, lifted)
     if _workspace(general.ast) > max(SMALL_WORKSPACE, WORKSPACE_SLACK * _workspace(kernel.ast)):
         seen.exact.append(numbers)
-        return kernel
+        return exact
     seen.general.append(numbers)
-    return general
+    return exact._replace(general=general, pattern=pattern)
 
 
 def _workspace(ast: UOp) -> int:

@@ -121,3 +121,11 @@ def test_lengths_of_every_size_compile_a_few_times():
 
     lengths = [int(n) for n in np.geomspace(10, 2e6, 60)]
     assert compiles_after_warming_up(step, lengths, warm=0) <= 8
+
+
+def test_layers_that_differ_only_in_a_number_share_one_kernel():
+    x, before = Tensor(DATA), stats().kernels_compiled
+    layers = [(x * scale).sum(1) for scale in (2.0, 3.0, 4.0, 5.0)]
+    Tensor.realize(*layers)
+    assert stats().kernels_compiled == before + 1
+    assert [y.tolist() for y in layers] == [(DATA * k).sum(1).tolist() for k in (2, 3, 4, 5)]

@@ -138,3 +138,21 @@ def test_a_long_scan_leaves_expensive_work_to_a_parallel_kernel():
     x = ones(100_000)
     assert kernels((x * 2).cumsum(0)) == 1
     assert kernels(x.sin().cumsum(0)) == 2
+
+
+@pytest.mark.parametrize("activation", [Tensor.silu, Tensor.gelu, lambda x: x.gelu("tanh")])
+def test_a_gradient_computes_an_activations_gate_again(activation):
+    x, first, second = ones(64, 32), ones(32, 48).requires_grad_(), ones(48, 16).requires_grad_()
+    gradients = (activation(x @ first) @ second).square().sum().gradient(first, second)
+    texts = [str(item.ast) for item in Tensor.schedule(*gradients)]
+    assert sum("sigmoid" in text or "erf" in text for text in texts) == 2
+    assert max(text.count("load") for text in texts) == 3  # no factor is two stored values
+
+
+def test_a_weights_gradient_comes_before_the_backward_pass_goes_on():
+    widths = [8, 12, 20, 28, 36]
+    x, weights = ones(256, 8), [ones(*pair).requires_grad_() for pair in zip(widths, widths[1:])]
+    for weight in weights:
+        x = (x @ weight).tanh()
+    sizes = [item.bufs[0].size for item in Tensor.schedule(*x.sum().gradient(*weights))]
+    assert sizes.index(28 * 36) < sizes.index(20 * 28) < sizes.index(8 * 12)

@@ -8,7 +8,7 @@ would repeat expensive work, or spoil a kernel's plan.
 import math
 import operator
 from collections import Counter
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from typing import NamedTuple
 from llgrad.ir.dtype import is_half
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, ravel, terms
-from llgrad.ir.ops import MOVEMENT, TRANSCENDENTAL, Op, Shape
+from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Shape
 from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find
@@ -34,6 +34,7 @@ COSTS = {
     Op.REDUCE: 100,
 }
 CHEAP = 8  # above this cost, a value is stored rather than computed twice
+GATE_COST = 32  # up to this, a gate is computed again by each kernel that has its argument
 SCALAR_COST = 16  # above this, it is stored rather than computed without vectors or threads
 
 # Larger kernels save memory traffic, but compile more slowly and recur less often.
@@ -231,6 +232,7 @@ class _Fusion:
         self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
         self.groups: list[Group] = []
         self.users = Counter(source for node in self.order for source in set(node.src))
+        self.arguments, self.gates = self._find_gates()
         self.costs = self._estimate_costs()
         self.sizes = {node: _sizes(node) for node in self.order}
 
@@ -262,6 +264,23 @@ class _Fusion:
             elif level and node.op is not Op.REDUCE and node.op not in _OWN_KERNEL:
                 nesting[node] = level
 
+    def _find_gates(self) -> tuple[dict[UOp, UOp], set[UOp]]:
+        """The x of each node that is a function of one array, and each g(x) in an f(x) * g(x).
+
+        That is the form of GELU and SiLU. Their gradients need x anyway, so to store g(x) would
+        only double what is read.
+        """
+        arguments, gates = dict[UOp, UOp](), set[UOp]()
+        for node in self.order:
+            if node.op not in ELEMENTWISE or is_widening(node) or node in self.required:
+                continue
+            sources = {x for x in node.src if x.op not in (Op.CONST, Op.VAR)}
+            if len(found := {arguments.get(x, x) for x in sources}) == 1:
+                (arguments[node],) = found
+                if node.op is Op.MUL and len(sources) == 2:
+                    gates.update(sources - found)
+        return arguments, gates
+
     def _estimate_costs(self) -> dict[UOp, int]:
         """What inlining each node would cost, if its sources are stored where that pays."""
         costs: dict[UOp, int] = {}
@@ -271,11 +290,15 @@ class _Fusion:
                 continue
             cost = COSTS.get(node.op, 1)
             for source in set(node.src):
-                reused = self.users[source] > 1 or _size(source.shape) < _size(node.shape)
+                is_shared = self.users[source] > 1 and not self._is_gate(source, costs)
+                reused = is_shared or _size(source.shape) < _size(node.shape)
                 stored = source in self.required or source.op in _OWN_KERNEL
                 cost += LOAD_COST if stored or (reused and costs[source] > CHEAP) else costs[source]
             costs[node] = cost
         return costs
+
+    def _is_gate(self, node: UOp, costs: Mapping[UOp, int]) -> bool:
+        return node in self.gates and CHEAP < costs[node] <= GATE_COST
 
     def _obstacle(self, node: UOp, uses: list[Use]) -> str:
         """Why a node can't be inlined, or nothing if it can."""
@@ -315,9 +338,15 @@ class _Fusion:
             # A window would test each mask many times, and couldn't be read in place.
             cheap = self.costs[node] <= CHEAP and not any(use.group.reductions for use in uses)
             return "" if cheap else "its masks would slow the kernel that reads it"
+        is_gate = self._is_gate(node, self.costs) and not repeated
+        if is_gate and all(self._reads_argument(node, use.group) for use in uses):
+            return ""
         # The same element in several loops along one row counts once: a plan can keep the row.
         once = not repeated and len({use[:2] for use in uses}) == 1
         return "" if once or self.costs[node] <= CHEAP else "it costs too much to compute again"
+
+    def _reads_argument(self, gate: UOp, group: Group) -> bool:
+        return self.arguments[gate] in {self.arguments.get(x, x) for x in group.inputs - {gate}}
 
     def _fits(self, node: UOp, group: Group) -> bool:
         """Whether a kernel has room for the arguments that computing and storing a node adds."""

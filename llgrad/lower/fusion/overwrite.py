@@ -1,11 +1,11 @@
-"""When a kernel may store its result over one of its inputs."""
+"""When a kernel may store its result over one of its inputs, and the order that saves memory."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, as_index, is_nonnegative
+from llgrad.ir.index import Index, as_index, high, is_nonnegative
 from llgrad.ir.ops import Op, Size, Storage
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
@@ -27,6 +27,8 @@ from llgrad.lower.kernel import (
 
 # How many kernels may move to save one copy. More would take longer to search.
 MAX_MOVED = 16
+# A kernel runs early if it adds at most this many bytes, or one part in so many of what it reads.
+FEW_BYTES, SHRINKING = 1 << 12, 4
 
 
 class Step(NamedTuple):
@@ -69,6 +71,37 @@ def readers_first(kernels: Sequence[Kernel]) -> list[Kernel]:
             else:
                 order[waiting.pop()] = None
     return [kernels[at] for at in order]
+
+
+def shrinking_first(
+    kernels: Sequence[Kernel], results: Collection[UOp], flags: Collection[UOp]
+) -> list[Kernel]:
+    """Run each kernel that takes little new memory as soon as it can, so that its inputs die early.
+
+    A weight's gradient and its update then come right after the layer's, and not after the whole
+    backward pass. `results` have their memory from the start. A kernel stays behind those that
+    compute the `flags`, and behind the other readers of any value that it might overwrite.
+    """
+    turns: list[int] = []  # each is the position of a kernel that stays, or -1
+    written: dict[UOp, int] = {}  # the latest turn in which each node is
+    read: dict[UOp, int] = {}
+    checked = max([at for at, x in enumerate(kernels) if set(x.writes) & set(flags)], default=-1)
+    for turn, (_, writes, reads, _) in enumerate(kernels):
+        added = sum(_bytes(node) for node in writes if node not in results)
+        taken = max([_bytes(node) for node in reads if node in written], default=0)
+        stays = turn <= checked or writes[0].op in (Op.UPDATE, Op.CONCAT)
+        if not stays and added <= max(FEW_BYTES, taken // SHRINKING):
+            sizes = set(map(_bytes, writes))
+            rivals = [read.get(node, -1) for node in reads if _bytes(node) in sizes]
+            turn = max([checked, *rivals, *[written.get(node, -1) for node in reads]])
+        turns.append(turn)
+        written.update(dict.fromkeys(writes, turn))
+        read.update({node: max(read.get(node, -1), turn) for node in reads})
+    return [kernels[at] for at in sorted(range(len(kernels)), key=turns.__getitem__)]
+
+
+def _bytes(node: UOp) -> int:
+    return high(numel(node.shape)) * node.dtype.itemsize
 
 
 def place_in_donors(
