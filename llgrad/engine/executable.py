@@ -177,8 +177,9 @@ class Executable(FrameLayout):
             failed = run(frame, [*self.constants, *scalars] if self.constants else scalars)
         finally:
             if temporaries:
-                for block, nbytes in zip(frame[len(buffers) :], temporaries):
-                    pool.give(block, nbytes)
+                # Backwards, so that the next call finds each block in the same slot.
+                for at in reversed(range(len(frame) - len(buffers))):
+                    pool.give(frame.pop(), temporaries[at])
         if failed >= 0:
             raise IndexError(self.steps[failed][1])
         counters.kernels_run += self.kernel_count

@@ -1,4 +1,4 @@
-"""The short way through a replay on small values: its guard, and then straight-line Python.
+"""The short way through a replay: its guard, and then straight-line Python.
 
 For `x * y + 1` on tensors, what follows the guard is, in effect:
 
@@ -7,7 +7,8 @@ For `x * y + 1` on tensors, what follows the guard is, in effect:
     run([a.block, b.block, node.buffer.block], scalars)
     return a new Tensor, on a new Cell, that holds node
 
-On ndarrays it is one native call, in which the device checks them and allocates the results.
+Large results come from the pool instead. That call matters too where kernels run in the background.
+On small ndarrays it is one native call, in which the device checks them and allocates the results.
 """
 
 import math
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from sys import getrefcount
 from typing import Any
 
+from llgrad.engine.buffer import buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.counters import counters
 from llgrad.engine.device import ArraySlot, Signature
@@ -48,7 +50,6 @@ def shortcut(replay: Replay) -> Shortcut | None:
         works = replay.arrays is not None and _on_arrays(replay, replay.arrays, last, rest)
     if not works:
         return None
-    rest.lines.append(f"{rest.constant(counters)}.kernels_run += {last.executable.kernel_count}")
     lines = script.checks + checks.lines, rest.lines + script.ending
     return script.source.function("function, args, keywords", *lines)
 
@@ -68,8 +69,6 @@ def _on_tensors(
     shapes = {slot: value.shape.traced for slot, value in zip(slots, plan.made)}
     forms = [(dtype, size, shapes[slot]) for slot, (dtype, size) in enumerate(executable.fresh)]
     forms += [(UINT8, nbytes, (nbytes,)) for nbytes in executable.temporaries]
-    if sum(size * dtype.itemsize for dtype, size, _ in forms) > MAX_SPARE_BYTES:
-        return False
 
     # Once the inputs are held, no other thread will store into them. None may be doing so now.
     stores, device = source.constant(overwrites), source.constant(executable.device)
@@ -79,21 +78,38 @@ def _on_tensors(
         checks.refuse_if(f"{buffer} is None or {buffer}.device is not {device}")
     checks.refuse_if(f"{stores}.begun != {ended}")
     buffers = [loaded.get(at) or source.constant(replay.registers[at]) for at in last.inputs]
-    nodes = _claim(source, Spares(executable.device, forms), len(forms), len(slots))
+    is_small = sum(size * dtype.itemsize for dtype, size, _ in forms) <= MAX_SPARE_BYTES
+    constants = executable.constants if is_small else []
     if last.floats or last.sizes:
         scalars = source.call(last.scalars_for, listed(script.numbers))
-        if executable.constants:
-            scalars = f"{source.constant(executable.constants)} + {scalars}"
+        scalars = f"{source.constant(constants)} + {scalars}" if constants else scalars
     else:
-        scalars = source.constant(executable.constants + last.scalars)
-    blocks = [f"{buffer}.block" for buffer in (*buffers, *[f"{node}.buffer" for node in nodes])]
-    source.refuse_if(f"{source.call(executable.runner, listed(blocks), scalars)} >= 0")
+        scalars = source.constant(constants + last.scalars)
+    if is_small:
+        nodes = _claim(source, Spares(executable.device, forms), len(forms), len(slots))
+        blocks = [f"{x}.block" for x in (*buffers, *[f"{node}.buffer" for node in nodes])]
+        source.refuse_if(f"{source.call(executable.runner, listed(blocks), scalars)} >= 0")
+        _count(source, last)
+    else:
+        made, run = source.variable(), source.call(executable.run, listed(buffers), scalars)
+        source.lines += [f"try: {made} = {run}", "except IndexError: return MISS"]
+        places = [executable.outputs.index(len(buffers) + slot) for slot in range(len(slots))]
+        nodes = [
+            source.let(source.call(buffer_node, f"{made}[{at}]", source.constant(shapes[slot])))
+            for slot, at in enumerate(places)
+        ]
     for name, slot in zip(script.made, slots):
         source.lines.append(f"{name} = {source.call(allocator(Cell))}")
         source.lines.append(
             f"{name}.value, {name}.device, {name}.grad = {nodes[slot]}, {device}, None"
         )
     return True
+
+
+def _count(source: Source, last: Segment) -> None:
+    source.lines.append(
+        f"{source.constant(counters)}.kernels_run += {last.executable.kernel_count}"
+    )
 
 
 def _claim(source: Source, spares: Spares, count: int, results: int) -> list[str]:
@@ -123,6 +139,7 @@ def _on_arrays(replay: Replay, ending: Ending, last: Segment, source: Source) ->
     source.constant(replay.registers)  # the kernels read these buffers
     made = source.let(source.call(direct, listed(script.arrays), listed(script.numbers)))
     source.refuse_if(f"{made} is None")
+    _count(source, last)
     for at, (name, result) in enumerate(zip(script.made, ending.results)):
         source.lines.append(f"{name} = {made}[{at}]{'[()]' if result.role is SCALAR else ''}")
     return True

@@ -172,3 +172,16 @@ def test_a_view_of_memory_outlasts_a_store():
     view = peek(state.uop)
     jit(lambda: state.assign(state + 1))()
     assert (view.tolist(), state.tolist()) == ([1], [2])
+
+
+def test_large_results_take_the_short_way_too_and_are_not_kept():
+    x, at = Tensor(np.arange(100_000, dtype=np.float32)), Tensor([1])
+    f = warm(lambda x, at: (x[at], (x + 1).contiguous().flip(0) * 2, x.reshape(10, -1) * 3), x, at)
+    pool = llgrad.Device[x.device].pool
+    before, (picked, flipped, rows) = pool.in_use, f(x, at)
+    assert f(x * 0, at)[1].numpy()[0] == 2
+    assert (picked.item(), flipped.numpy()[0], rows.numpy()[1, 0]) == (1, 200_000, 30_000)
+    del picked, flipped, rows
+    assert pool.in_use == before
+    with pytest.raises(IndexError):
+        f(x, Tensor([100_000]))

@@ -95,7 +95,9 @@ class _Group:
 
         # Where this work-item's rows, keys and columns are in a block. Rows come in vectors.
         self.item = new_coordinate("item", plan.items)
-        self.share, down = unravel(self.item, (plan.across, plan.down))
+        # Pairs of items read the same vectors in both products, as in `RegisterTiles`.
+        pair, down, odd = unravel(self.item, (plan.across // 2, plan.down, 2))
+        self.share = 2 * pair + odd
         self.rows = [(down + at * plan.down) * LANES for at in range(plan.vectors)]
         self.keys = [self.share + at * plan.across for at in range(plan.keys)]
         starts = range(0, _vectors(self.width), plan.across)

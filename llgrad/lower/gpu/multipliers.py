@@ -67,6 +67,8 @@ class RegisterTiles:
 
     Its rows and columns are short vectors spread over the tile, so that neighbouring items read
     neighbouring memory. With several `slices`, each set of items takes a share of the depth.
+    Each two items share their columns, and the next two their rows: NVIDIA's local memory serves
+    vectors twice as fast when pairs of items want the same one.
     """
 
     dtype: DType
@@ -90,7 +92,12 @@ class RegisterTiles:
         down, across = self.rows // self.item_rows, self.columns // self.item_columns
         high, wide = self._lanes(self.item_rows), self._lanes(self.item_columns)
         return RegisterLayout(
-            (Digit(self.slices, self.slab_rows), Digit(down, high), Digit(across, columns=wide)),
+            (
+                Digit(self.slices, self.slab_rows),
+                Digit(down // 2, 2 * high),
+                Digit(across, columns=wide),
+                Digit(2, high),
+            ),
             (
                 Digit(self.item_rows // high, self.slab_rows),
                 Digit(high, 1),
