@@ -1,5 +1,7 @@
 """How many kernels a program becomes."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -151,7 +153,7 @@ def test_a_gradient_computes_an_activations_gate_again(activation):
 
 def test_a_weights_gradient_comes_before_the_backward_pass_goes_on():
     widths = [8, 12, 20, 28, 36]
-    x, weights = ones(256, 8), [ones(*pair).requires_grad_() for pair in zip(widths, widths[1:])]
+    x, weights = ones(256, 8), [ones(*pair).requires_grad_() for pair in pairwise(widths)]
     for weight in weights:
         x = (x @ weight).tanh()
     sizes = [item.bufs[0].size for item in Tensor.schedule(*x.sum().gradient(*weights))]

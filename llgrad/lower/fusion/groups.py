@@ -279,6 +279,9 @@ class _Fusion:
                 (arguments[node],) = found
                 if node.op is Op.MUL and len(sources) == 2:
                     gates.update(sources - found)
+        for node in reversed(arguments):  # and the parts of each
+            if node in gates:
+                gates.update(x for x in node.src if x in arguments)
         return arguments, gates
 
     def _estimate_costs(self) -> dict[UOp, int]:
