@@ -70,7 +70,7 @@ class _Recorder(Recorder):
             lines.setdefault(node, line)
         return value
 
-    def repeat(self, frames: list[Frame]) -> None:
+    def repeat(self, frames: list[Frame], to_come: float = 0) -> None:
         """No loop is cut."""
         if self._on_turn is not None:
             self._on_turn(self)

@@ -17,6 +17,7 @@ from llgrad.frontend.loops import list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
 from llgrad.frontend.loops.inputs import LARGEST_SIZE, USUAL_SIZE
+from llgrad.frontend.loops.launches import has_products
 from llgrad.frontend.loops.routines import Routines
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
@@ -106,6 +107,7 @@ class _Exporting(Routines):
 
     def start(self, t: Any) -> Any:
         """The sizes are the routine's first words."""
+        t.may_launch = False
         words = [t.inputs.word("0", 0, INT64) for _ in self._sizes]
         atoms = [t.builder.atom(word, 1, LARGEST_SIZE, USUAL_SIZE) for word in words]
         self._array_words, self._atoms = [], dict(zip(atoms, self._sizes.values()))
@@ -163,7 +165,7 @@ class _Exporting(Routines):
         for position, at in enumerate([*self._array_words, *range(len(self._sizes))]):
             sources[at] = CParameter(position)
         has_loop = any(isinstance(x, Loop) and x.place for x in statements)
-        prefers_graph = t.prefers_graph or not has_loop
+        prefers_graph = has_products(t, routine) or not has_loop
         raise _Closed(ClosedRoutine(routine, sources, inputs, outputs, self._sizes, prefers_graph))
 
     def _write_output(self, t: LoopContext, value: Any) -> CArray:

@@ -13,6 +13,9 @@ MAX_TURNS = 12
 # But a graph fuses more, which pays if the average operation has this many elements. Tracing is
 # then allowed an operation for each few of those, or any number if it is small beside the work.
 LARGE, ELEMENTS_PER_OPERATION, HUGE = 1 << 15, 64, 1 << 18
+# That ends at this many operations, which take a tenth of a second or so to trace. A routine then
+# launches the kernels of a few turns again and again.
+MAX_OPERATIONS = 1024
 # On tensors or a GPU, a graph is faster for longer. It yields after this many operations or turns,
 # if nearly all of its operations are on small arrays.
 FINE_OPERATIONS, SMALL_ELEMENTS = 2048, 4096
@@ -66,8 +69,11 @@ class Pace:
         calls = self.operations * NUMPY_CALL_SECONDS + self._of_tensors * TENSOR_SECONDS
         return calls + self._elements * NUMPY_ELEMENT_SECONDS
 
-    def is_long(self, is_plain: bool) -> bool:
-        """Whether it is better not to write out all turns. `is_plain` is NumPy code on the CPU."""
+    def is_long(self, is_plain: bool, to_come: float = 0) -> bool:
+        """Whether it is better not to write out all turns.
+
+        `is_plain` is NumPy code on the CPU. `to_come` is how many more operations are expected.
+        """
         if not is_plain:
             is_long = self._turns > MAX_TURNS and max(self._turns, self._small) > FINE_OPERATIONS
             return is_long and self._small >= 0.9 * self.operations
@@ -75,7 +81,8 @@ class Pace:
             return False
         average = self._elements // max(self.operations, 1)
         is_brief = average >= LARGE and self.operations * ELEMENTS_PER_OPERATION < average
-        return not (len(self._counts) < MAX_TURNS and (is_brief or average >= HUGE))
+        is_large = len(self._counts) < MAX_TURNS and (is_brief or average >= HUGE)
+        return not is_large or self.operations + to_come > MAX_OPERATIONS
 
     def restart(self) -> None:
         self._pending = 0

@@ -327,11 +327,11 @@ class Recorder:
             if value.op is Op.UPDATE or (value in needed and high(numel(value.shape)) <= largest)
         ]
 
-    def repeat(self, frames: list[Frame]) -> None:
-        """A loop starts again."""
+    def repeat(self, frames: list[Frame], to_come: float = 0) -> None:
+        """A loop starts again. `to_come` is about how many operations its other turns have."""
         pace, program = self.pace, self.program
         pace.turn()
-        if pace.is_long(is_plain=program.device.name == Device.CPU and not self.has_tensors):
+        if pace.is_long(program.device.name == Device.CPU and not self.has_tensors, to_come):
             self.prefer_routine()
         if not self.options.needs_graph and (
             reason := pace.hopeless(program.runs, len(program.executables))

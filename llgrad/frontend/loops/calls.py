@@ -184,7 +184,6 @@ def adopt(t: LoopContext, value: Array) -> Any:
     """A new Array as a routine's value."""
     node, view = checked(t, value._cell.value), value._view
     if value._role is SCALAR:
-        t.note_work(node)
         return settled(value.dtype.type, t.expander.scalar(value.uop))
     is_writable = value._role is not READ_ONLY
     if view is None or (view.op is Op.PERMUTE and not view.src[0].src):
@@ -192,7 +191,6 @@ def adopt(t: LoopContext, value: Array) -> Any:
         return t.pending(NdArray(node=node, order=order, is_writable=is_writable))
     if is_writable and len(value._extents) < 2:
         return t.pending(NdArray(node=value.uop))
-    t.note_work(node)
     moved = _moved(t.expander.stored(node), view)
     return NdArray(moved, is_writable=is_writable, identity=SOME_VIEW)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+from llgrad.engine.device import Device
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.frames import NULL
 from llgrad.frontend.loops.front_inputs import FrontInputs
@@ -21,13 +22,10 @@ from llgrad.frontend.stops import Raised, Restart
 from llgrad.frontend.tracer.context import finding_at
 from llgrad.frontend.tracer.heap import Heap
 from llgrad.frontend.tracer.tracer import Tracer
-from llgrad.ir.graph import toposort
-from llgrad.ir.ops import Op, Size
-from llgrad.ir.shape import numel
+from llgrad.ir.ops import Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.control.arrays import Expander, graph_sources
+from llgrad.lower.control.arrays import Expander
 from llgrad.lower.control.builder import RoutineBuilder
-from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, View
 from llgrad.lower.control.routine import Loop, Statement
 from llgrad.ops.bounds import bounds
@@ -35,9 +33,6 @@ from llgrad.ops.movement import inverse
 
 F = TypeVar("F", bound=Callable[..., Any])
 Site = tuple[Hashable, ...]  # each frame's code, and the instruction that it is at
-
-# A product of matrices with more terms than this is faster as a graph's packed kernel.
-LARGE_PRODUCT = 1 << 20
 
 # As the tracer's own RULES, and tried before them. A function may have several. Each but one
 # gives DECLINED, or doesn't take the arguments.
@@ -87,6 +82,7 @@ class LoopLesson:
     is_peeled: bool = False  # its first turn changes the structure of a value
     overlaps: bool = False  # an array that it carries may be another
     obstacle: str = ""  # why it is unrolled
+    turns: int = 0  # in each iteration, once that is known
 
 
 @dataclass
@@ -99,7 +95,8 @@ class Lessons:
     tags: list[Any] = field(default_factory=list)  # a kind of number, or a constant in a tuple
     changing_loads: set[Site] = field(default_factory=set)  # of what their loop writes
     has_loops: bool = False
-    is_exact: bool = False
+    pinned: set[int] = field(default_factory=set)  # sizes with these values are constants
+    is_exact: bool = False  # all are
     has_sizes: bool = False  # whether an int or an extent is known only at run time
     stores_selections: bool = False  # whether `a[mask]` must be computed at once
 
@@ -129,7 +126,7 @@ class LoopContext(Tracer):
         super().__init__(recorder, home, heap)
         self.lessons = lessons
         self.builder = RoutineBuilder(bounds, self.finding)
-        self.inputs = Inputs(self.heap, self.builder)
+        self.inputs = Inputs(self.heap, self.builder, lessons.pinned)
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, Limit)
         self.regions = 0  # how many loops and branches on data are open
@@ -150,7 +147,7 @@ class LoopContext(Tracer):
         self.hoisted: list[tuple[Loop, Block, Site]] = []  # loads that stand before their loop
         self.has_selection = False
         self.is_doubtful = False  # whether it does some work more slowly than NumPy
-        self.prefers_graph = False  # whether it has work at which a graph is faster
+        self.may_launch = True  # whether a graph's kernels may do its array statements
         self._pending = weakref.WeakValueDictionary[int, NdArray]()
         self._numbers = itertools.count()
 
@@ -164,6 +161,11 @@ class LoopContext(Tracer):
     @property
     def may_bet(self) -> bool:
         return self.recorder.options.may_guess and not self.recorder.options.is_strict
+
+    @property
+    def launches(self) -> bool:
+        device = self.fronts.device or self.recorder.program.device
+        return self.may_launch and device.name == Device.CPU
 
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""
@@ -213,15 +215,8 @@ class LoopContext(Tracer):
         if array.view is None:
             order = array.order or range(len(array.shape))
             assert array.node is not None
-            self.note_work(array.node)
             array.view, array.node = self.expander.stored(array.node).permuted(inverse(order)), None
         return array.view
-
-    def note_work(self, root: UOp) -> None:
-        for node in toposort(root, sources=graph_sources):
-            if node.op is Op.REDUCE and (product := node.src[0]).op is Op.MUL:
-                counts = [usual(numel(x.shape)) for x in (product, *product.src)]
-                self.prefers_graph |= counts[0] > max(LARGE_PRODUCT, 8 * max(counts[1:]))
 
     def settle_arrays(self, block: Block | None = None, sources: tuple[Any, ...] = ()) -> None:
         """Compute pending arrays: all before a branch, or those that read a block before a write.
@@ -261,5 +256,4 @@ class LoopContext(Tracer):
         self.settle_arrays(view.block, sources)
         self.touch()
         self.writes.append(view.block)
-        self.note_work(node)
         self.expander.assign(view, node)

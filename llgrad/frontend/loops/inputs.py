@@ -27,7 +27,9 @@ USUAL_SIZE = 500  # what planning takes a size that changes to be, unless it is 
 
 
 class Inputs:
-    def __init__(self, heap: Heap, builder: RoutineBuilder) -> None:
+    def __init__(self, heap: Heap, builder: RoutineBuilder, pinned: set[int]) -> None:
+        """An int is a constant if its value is `pinned`."""
+        self._pinned = pinned
         self._heap, self._builder, self._tape, self._source = heap, builder, heap.tape, heap.source
         self.words: list[tuple[str, Any]] = []  # each as an expression of the guard, and its value
         self.pointees: dict[int, Any] = {}  # the ndarray for each word that is an address of one
@@ -72,7 +74,7 @@ class Inputs:
         tape = self._tape
         name, value = tape.names[place], tape.values[place]
         fitting = [x for x in RANGES if x[0] <= value <= x[1]]
-        if place in tape.specialized or not fitting:
+        if place in tape.specialized or not fitting or value in self._pinned:
             return plain(tape.proxy(place))  # type: ignore[no-any-return]
         for atom, other in self._places.items() if place not in self._numbers else ():
             if tape.values[other] == value and fitting[0] in RANGES[:2]:
@@ -91,6 +93,12 @@ class Inputs:
         if not all(atom in self._places for atom in atoms):
             return None
         return evaluate(size, {x: plain(self._tape.proxy(self._places[x])) for x in atoms})
+
+    def values_behind(self, sizes: list[Size]) -> dict[Index, int]:
+        """What the ints that some sizes come from are in this call, if all are inputs."""
+        atoms = {atom for size in sizes for atom in bounded_atoms(size)}
+        are_inputs = all(atom in self._places for atom in atoms)
+        return {x: self._tape.values[self._places[x]] for x in atoms} if are_inputs else {}
 
     # Arrays
 
@@ -127,6 +135,7 @@ class Inputs:
         if all(low(stride) >= 0 for stride in strides):
             last = total((n - 1) * stride for n, stride in zip(shape, strides))
             block.nbytes = (last + 1) * array.itemsize
+        block.has_gaps = not (array.flags.c_contiguous or array.flags.f_contiguous)
         for other, known in zip(self.arrays, self.blocks):
             if np.may_share_memory(array, other):
                 block.overlaps.append(known)

@@ -16,6 +16,7 @@ from llgrad.frontend.loops.flow import DeadEnd, Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
 from llgrad.frontend.loops.indexing import BAD_INDEX
 from llgrad.frontend.loops.iteration import Indexed
+from llgrad.frontend.loops.launches import turns_to_join
 from llgrad.frontend.loops.state import SLOT, State, States
 from llgrad.frontend.loops.values import Limit, Mixed, is_real
 from llgrad.frontend.stops import Break
@@ -150,7 +151,22 @@ class _Repetition:
                 return False
             entry = machine.states.capture(self.frame, self.header, self.frame.stack)
             first += 1
-        loop = builder.new_loop(None if count is None else count - first)
+        if count is None or (turns := self.lesson.turns) <= 1:
+            return self._repeat(entry, apart, first, None if count is None else count - first)
+        left = builder.greatest(count - first, 0)
+        self._repeat(entry, apart, first, left // turns, turns)
+        entry = machine.states.capture(self.frame, self.header, self.frame.stack)
+        start, rest = first + left // turns * turns, left % turns
+        if not isinstance(rest, int):
+            return self._repeat(entry, apart, start, rest)
+        return not rest or self._repeat(entry, apart, start, 1, rest)
+
+    def _repeat(
+        self, entry: State, apart: int, first: Size, count: "Size | None", turns: int = 1
+    ) -> bool:
+        """One loop, each of whose `count` iterations has some turns, from the `first` on."""
+        machine, builder = self.machine, self.t.builder
+        loop = builder.new_loop(count)
         loop.place = self.place
         carried, start = self._carry(loop, entry)
         earlier = list(self.paths.waiting)
@@ -158,7 +174,8 @@ class _Repetition:
         with builder.inside(loop.body, loop):
             machine.states.restore(start._replace(facts=builder.facts + start.facts), self.frame)
             last: Leaves = {}
-            if self._turn(loop.counter + first):
+            turn = first if count == 1 else loop.counter * turns + first
+            if all(self._turn(turn + k) for k in range(turns)):
                 last = self._hand_on(loop, start, carried)
             loop.nexts = loop.nexts or list(loop.carries)
         for leaf in carried.values():
@@ -168,6 +185,10 @@ class _Repetition:
             self.lesson.overlaps = True
             raise _Again
         self._require_constant_loads(loop)
+        if not self.lesson.turns:
+            self.lesson.turns = turns_to_join(self.t, loop)
+            if self.lesson.turns > 1:
+                raise _Again
         builder.emit(loop)
         for path in self.paths.waiting:
             path.floor = min(path.floor, loop.number)

@@ -20,6 +20,7 @@ from llgrad.frontend.loops import front_replay, integers, list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import complex_of
 from llgrad.frontend.loops.front_values import FrontArray
+from llgrad.frontend.loops.launches import has_products, with_launches
 from llgrad.frontend.loops.values import FRESH, Complex, Either, List, Mixed, NdArray, Scalar
 from llgrad.frontend.replay import BadIndex, Replay, Script, WrongGuess
 from llgrad.frontend.report import Finding
@@ -243,8 +244,10 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     for at in saved if inputs.has_sizes else ():  # one that has grown this much is judged again
         t.source.refuse_if(f"{names[at]}.nbytes > {max(8 * inputs.arrays[at].nbytes, 1 << 20)}")
     t.is_doubtful |= any(not x.is_locked for x in t.streams.values())
-    is_sure = copying < seconds / 4 and not (t.prefers_graph or t.is_doubtful)
-    compiled = front_replay.link(t, routine, *[partial(_written, x) for x in (routine.body, early)])
+    final = with_launches(t, routine)
+    prefers_graph = has_products(t, final)
+    is_sure = copying < seconds / 4 and not (prefers_graph or t.is_doubtful)
+    compiled = front_replay.link(t, final, *[partial(_written, x) for x in (routine.body, early)])
     script = Script(
         t.source,
         t.source.lines,
@@ -275,7 +278,7 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     arrays = [*inputs.arrays, *[value for _, value in t.generators]]
     numbers, objects = [value for _, value in inputs.words], list(rebuilder.found.values())
     arguments: tuple[Any, ...] = [], arrays, numbers, objects
-    return Compiled(replay, arguments, t.recorder.obstacle, prefers_graph=t.prefers_graph)
+    return Compiled(replay, arguments, t.recorder.obstacle, prefers_graph=prefers_graph)
 
 
 def _require_gain(t: LoopContext, routine: Routine, seconds: float) -> None:

@@ -35,6 +35,7 @@ class Cursor(Proxy):
     def __init__(self, t: Context, items: Iterator[Any], kind: type, recipe: Recipe) -> None:
         self._t, self._items, self._recipe = t, items, recipe
         self.kind, self.made, self._count, self._is_spent = kind, t.machine.mark, 0, False
+        self._operations = t.recorder.pace.operations  # before its first item
 
     def __iter__(self) -> "Cursor":
         return self
@@ -48,6 +49,11 @@ class Cursor(Proxy):
             raise
         self._count += 1
         return item
+
+    def to_come(self) -> float:
+        """About how many more operations a loop over it will trace, if its length is known."""
+        each = (self._t.recorder.pace.operations - self._operations) / max(self._count, 1)
+        return each * operator.length_hint(self._items) if type(self._items) in _SIZED else 0
 
     def recipe(self) -> tuple[Any, ...] | None:
         return self._recipe(None if self._is_spent else self._count)
@@ -77,6 +83,7 @@ def _pull(t: Context, iterator: Any) -> Iterator[Any]:
 
 
 _END = object()
+_SIZED = type(iter(range(0))), type(iter(()))  # iterators whose length is a machine's int
 
 
 def _list_cursor(t: Context, function: Any, items: Any) -> Cursor:

@@ -111,7 +111,8 @@ class Tracer(Context):
         is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
         if is_slow and not (options.is_strict or options.needs_graph):
             raise GiveUp("it is a long loop with little work on arrays")
-        self.recorder.repeat(machine.frames)
+        cursors = [x for y in machine.frames for x in y.stack if type(x) is iterators.Cursor]
+        self.recorder.repeat(machine.frames, max([x.to_come() for x in cursors], default=0))
 
     def call(
         self,

@@ -1,4 +1,4 @@
-"""A compiled routine, and the host's half of a call: memory on request, and signal handlers."""
+"""A compiled routine, and the host's half of a call: memory, launches and signal handlers."""
 
 import ctypes
 import os
@@ -28,11 +28,10 @@ from llgrad.llvm.routines.statements import HEADER_WORDS, STATUS, RoutineText
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.control.plans import Processor, plan
 from llgrad.lower.control.printer import format_routine
-from llgrad.lower.control.routine import OUT_OF_MEMORY, Routine
+from llgrad.lower.control.routine import OUT_OF_MEMORY, POOLED_BYTES, Launch, Routine
 from llgrad.lower.work import Work
 from llgrad.settings import settings
 
-POOLED_BYTES = 1 << 16  # a smaller array comes from NumPy, which is quicker to ask
 _HOST_ERROR = -1  # a status
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Record = ctypes.c_int64 * 2
@@ -51,7 +50,7 @@ class NativeRoutine:
         if settings.debug >= 2:
             print(format_routine(routine), file=sys.stderr)
         text = RoutineText(routine, target)
-        self.source, self._reasons = text.text, text.reasons
+        self.source, self._reasons, self._launches = text.text, text.reasons, text.launches
         self._new_frame = ctypes.c_int64 * text.words
         self._seconds = planned - start, perf_counter() - planned
         self._library, self._device = _load(self.name, text.text, target), device
@@ -64,7 +63,7 @@ class NativeRoutine:
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
         frame = self._new_frame()
-        address, call = ctypes.addressof(frame), _Call(frame, self._device, poll)
+        address, call = ctypes.addressof(frame), _Call(frame, self._device, poll, self._launches)
         self._pack(frame, 0, 0, _HOST, poll is not None, self._pool, *inputs)
         _calls[address], start = call, perf_counter() if observers else 0
         try:
@@ -123,9 +122,12 @@ class _Lent:
 
 
 class _Call:
-    __slots__ = ("_device", "_poll", "_thread", "errors", "frame", "memory")
+    __slots__ = ("_device", "_launches", "_poll", "_thread", "errors", "frame", "memory")
 
-    def __init__(self, frame: Any, device: Device, poll: Callable[[], object] | None) -> None:
+    def __init__(
+        self, frame: Any, device: Device, poll: Callable[[], object] | None, launches: list[Launch]
+    ) -> None:
+        self._launches = launches
         self.frame, self._device, self._poll, self._thread = frame, device, poll, get_ident()
         self.memory: dict[int, NDArray[np.uint8]] = {}  # by its address
         self.errors: list[BaseException] = []
@@ -133,6 +135,10 @@ class _Call:
     def poll(self) -> None:
         if self._poll is not None and get_ident() == self._thread:
             self._poll()
+
+    def launch(self, number: int, words: int) -> None:
+        self._launches[number].function(words)
+        self.poll()
 
     def grow(self, record: Any, nbytes: int, keeps: bool) -> None:
         old = self.memory.pop(record[0], None)
@@ -153,7 +159,12 @@ _calls: dict[int, _Call] = {}  # by the address of the frame
 def _serve(frame: int, record: int, nbytes: int, keeps: int) -> None:
     call = _calls[frame]
     try:
-        call.grow(_Record.from_address(record), nbytes, bool(keeps)) if record else call.poll()
+        if not record:
+            call.poll()
+        elif nbytes < 0:
+            call.launch(-1 - nbytes, record)
+        else:
+            call.grow(_Record.from_address(record), nbytes, bool(keeps))
     except BaseException as error:
         call.errors.append(error)
         call.frame[STATUS] = _HOST_ERROR

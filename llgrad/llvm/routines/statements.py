@@ -21,7 +21,8 @@ from llgrad.lower.control import routine as ir
 from llgrad.lower.control.memory import Block, origins
 
 # The header: why the routine has stopped, `void host(frame, record, bytes, keep)`, whether to call
-# that with no record for the sake of signals, and the thread pool.
+# that with no record for the sake of signals, and the thread pool. To ask for launch k, the record
+# is that launch's words, and the bytes are -1 - k.
 STATUS, HOST, POLLS, POOL, HEADER_WORDS = range(5)
 RECORD_WORDS = 4
 _LINE_WORDS = 16  # keeps the records of different threads on different cache lines
@@ -62,6 +63,7 @@ class RoutineText:
         self.functions: list[str] = []
         self.externals: set[str] = set()
         self.reasons: list[Any] = []
+        self.launches: list[ir.Launch] = []
         self.routine, self.classes = routine, _alias_classes(routine.blocks)
         first_output = HEADER_WORDS + len(routine.inputs)
         main = _Writer(self, routine.body, "%frame", first_output + len(routine.outputs))
@@ -145,6 +147,8 @@ class _Writer(ValueWriter):
                     given = ", ".join([self.with_type(y, y) for y in arguments])
                     call = f"call {value_type(value.dtype)} {self.name(function)}({given})"
                     self.names[value] = self.emit(call)
+                case ir.Launch():
+                    self._call_host(x)
                 case ir.Loop(cycles=None):
                     self._loop(x, self.name(x.start), "" if x.stop is None else self.name(x.stop))
                 case ir.Loop():
@@ -164,6 +168,18 @@ class _Writer(ValueWriter):
         else:
             self.store(node)
         self.tag = ""
+
+    def _call_host(self, launch: ir.Launch) -> None:
+        count = len(launch.arguments)
+        words = self.on_stack(f"[{count + len(launch.results)} x i64]", "zeroinitializer")
+        for word, value in enumerate(launch.arguments):
+            self.write_word(words, word, self.name(value), value)
+        self._whole.launches.append(launch)
+        host, number = self.fetch("ptr", self.word("%frame", HOST)), -len(self._whole.launches)
+        self.lines.append(f"call void {host}(ptr %frame, ptr {words}, i64 {number}, i64 0)")
+        self._leave_if_stopped()
+        for word, value in enumerate(launch.results, count):
+            self.read_word(words, word, value)
 
     # Branches
 

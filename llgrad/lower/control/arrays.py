@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.graph import toposort
@@ -31,6 +32,9 @@ from llgrad.lower.indexing import Element, moved, pieces
 UNROLLED_ELEMENTS = 12
 MAX_SORTED = 128  # elements in a line. Its time is quadratic, but has no branches
 CHEAP = 5  # fewer simple operations cost less than a trip to memory
+# A statement of this many elements may be faster as a graph's kernels. A product of matrices with
+# this many terms is, since they are packed.
+LARGE_STATEMENT, LARGE_PRODUCT = 1 << 15, 1 << 20
 _EXPENSIVE = TRANSCENDENTAL | {Op.CONCAT, Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
 _STORED = (Op.SCAN, Op.UPDATE, Op.ARGSORT)  # one element of these takes all the others
 _SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own values
@@ -39,6 +43,11 @@ _SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own valu
 def as_leaf(scalar: UOp) -> UOp:
     """One of the routine's values, as a node of a tensor-stage graph."""
     return scalar if scalar.op is Op.CONST else UOp(Op.DETACH, scalar.dtype, (scalar,), _SCALAR)
+
+
+def is_scalar(node: UOp) -> bool:
+    """Whether `as_leaf` has made it."""
+    return node.arg is _SCALAR
 
 
 def graph_sources(node: UOp) -> tuple[UOp, ...]:
@@ -58,6 +67,38 @@ def memory_order(view: View) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
+def largest_count(node: UOp) -> int:
+    """The most elements that one of a graph's operations is likely to have."""
+    parts = toposort(node, sources=graph_sources)
+    return max([usual(numel(x.shape)) for x in parts if graph_sources(x) or x is node])
+
+
+@dataclass(eq=False)
+class Assignment:
+    """What some statements do together: a view gets the elements of a node."""
+
+    view: View
+    node: UOp
+
+    @cached_property
+    def elements(self) -> int:
+        return largest_count(self.node)
+
+    @property
+    def is_large(self) -> bool:
+        return self.elements >= LARGE_STATEMENT
+
+    @property
+    def has_product(self) -> bool:
+        """Whether it multiplies large matrices."""
+        for node in toposort(self.node, sources=graph_sources) if self.is_large else ():
+            if node.op is Op.REDUCE and (product := node.src[0]).op is Op.MUL:
+                counts = [usual(numel(x.shape)) for x in (product, *product.src)]
+                if counts[0] > max(LARGE_PRODUCT, 8 * max(counts[1:])):
+                    return True
+        return False
+
+
 class Expander:
     def __init__(
         self, builder: RoutineBuilder, constant: Callable[[UOp], View], limit: type[BaseException]
@@ -66,6 +107,7 @@ class Expander:
         self._builder, self._constant, self._limit = builder, constant, limit
         self._leaves: dict[View, UOp] = {}
         self.views: dict[UOp, View] = {}
+        self.assignments: dict[Statement, Assignment] = {}  # the one that a statement is part of
         self._ready: dict[UOp, View | UOp] = {}  # computed ahead, for the current statement
         self._siblings: dict[UOp, list[UOp]] = {}  # its reductions that can share a loop
 
@@ -76,6 +118,10 @@ class Expander:
             self._leaves[view], self.views[node] = node, view
         return self._leaves[view]
 
+    def memory(self, node: UOp) -> View | None:
+        """Where a leaf's elements are, unless it is a number."""
+        return self.views.get(node) if node.buffer is None else self._constant(node)
+
     def reads(self, node: UOp, block: Block) -> bool:
         views = [self.views.get(x) for x in toposort(node, sources=graph_sources)]
         blocks = dict.fromkeys(view.block for view in views if view is not None)
@@ -85,17 +131,28 @@ class Expander:
 
     def scalar(self, node: UOp) -> UOp:
         """The value of a node that has one element."""
+        if largest_count(node) >= LARGE_STATEMENT:
+            return self._builder.load(self.stored(node).element((0,) * len(node.shape)))
         self._ready = {}
         return self._single(node)
 
     def stored(self, node: UOp) -> View:
         """New memory, in row-major order, that holds a node."""
-        self._ready = {}
-        return self._stored(node)
+        self._ready, first = {}, len(self._builder.body)
+        self._note(first, view := self._stored(node), node)
+        return view
 
     def assign(self, view: View, node: UOp) -> None:
         """As if all of the node were computed first. It has the view's shape and dtype."""
-        self._ready, builder = {}, self._builder
+        self._ready, first = {}, len(self._builder.body)
+        self._assign(view, node)
+        self._note(first, view, node)
+
+    def _note(self, first: int, view: View, node: UOp) -> None:
+        self.assignments.update(dict.fromkeys(self._builder.body[first:], Assignment(view, node)))
+
+    def _assign(self, view: View, node: UOp) -> None:
+        builder = self._builder
         if node.op is Op.UPDATE and self.views.get(node.src[0]) == view:
             apart = [
                 self.read(self._stored(x)) if self.reads(x, view.block) else x for x in node.src[1:]

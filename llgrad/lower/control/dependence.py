@@ -10,6 +10,7 @@ from llgrad.lower.control.routine import (
     Call,
     Jump,
     Label,
+    Launch,
     Loop,
     Reserve,
     Store,
@@ -24,6 +25,8 @@ def obstacle(loop: Loop) -> str | None:
     """Why iterations depend on each other, apart from any values that the loop carries."""
     statements = list(walk(loop.body))
     labels = {x for x in statements if isinstance(x, Label)}
+    if any(isinstance(x, Launch) for x in statements):
+        return "its array statements run as kernels, with their own vectors and threads"
     if loop.stop is None or any(isinstance(x, Jump) and x.label not in labels for x in statements):
         return "it ends on a condition"
     if any(isinstance(x, Call) for x in statements):

@@ -21,6 +21,7 @@ class Block:
     is_unknown: bool = False  # a carry that must be taken for any earlier block
     apart: "list[Block]" = field(default_factory=list)  # earlier ones that it is known not to be
     nbytes: "Size | None" = None  # if all of its memory is known to lie after its pointer
+    has_gaps: bool = False  # whether some of that isn't its own
 
     @property
     def number(self) -> int:

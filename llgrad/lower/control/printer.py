@@ -60,6 +60,8 @@ class _Printer(ValueListing):
                 return f"label{self._labels[x]}({self.define(x.parameters)})"
             case ir.Allocate():
                 return f"{self.define([x.block.pointer])} = allocate {names[0]}"
+            case ir.Launch():
+                return f"{self.define(x.results) or '()'} = kernels {', '.join(names)}"
             case ir.Call():
                 return f"{self.define([x.value])} = call {', '.join(names)}"
         return f"reserve {', '.join(names)}"

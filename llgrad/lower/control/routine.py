@@ -7,7 +7,7 @@ hand values to the parameters of their labels.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, TypeAlias
@@ -21,6 +21,8 @@ from llgrad.lower.control.facts import Facts, usual
 from llgrad.lower.control.memory import Block, Element
 
 STACK_BYTES = 1024
+# From this size on, memory comes from the device's pool, and is aligned. NumPy is quicker to ask.
+POOLED_BYTES = 1 << 16
 USUAL_VALUE = 24  # what planning takes a value from memory to be, such as a sparse row's length
 OUT_OF_MEMORY = "there is no memory for an array"  # the reason of a failed allocation
 
@@ -117,6 +119,16 @@ class Call:
 
 
 @dataclass(eq=False)
+class Launch:
+    """The host runs kernels, which may use any memory. Only a routine that is about to be linked
+    for the CPU has one."""
+
+    function: Callable[[int], None]  # takes the address of a word for each argument and result
+    arguments: list[UOp]
+    results: list[UOp]
+
+
+@dataclass(eq=False)
 class Loop:
     """Afterwards its carries have their last values. With no `stop`, only a jump ends it."""
 
@@ -148,7 +160,7 @@ class Loop:
         return int(self.counter.arg.newest)
 
 
-Statement: TypeAlias = Access | Check | Label | Jump | Allocate | Reserve | Call | Loop
+Statement: TypeAlias = Access | Check | Label | Jump | Allocate | Reserve | Call | Launch | Loop
 
 
 @dataclass(eq=False)
@@ -182,6 +194,8 @@ def operands(statement: Statement) -> list[UOp]:
             return [header.pointer, as_index(nbytes)]
         case Call(_, function, arguments):
             return [function, *arguments]
+        case Launch(_, arguments):
+            return arguments
         case Loop():
             bounds = as_index(statement.start), as_index(statement.stop or 0)
             return [*bounds, *([] if statement.cycles is None else [statement.cycles])]
