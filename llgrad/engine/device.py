@@ -37,6 +37,7 @@ class Renderer(ABC):
     has_float64 = True
     scatters_in_order = False  # one value at a time; long float32 sums then go through float64
     folds_pairs = False  # whether it reduces by ARGEXTREME; otherwise argmax takes two passes
+    looks_up = False  # whether it has plans for RANGE_SORT, RANKED, NTH and BISECT
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
         """Whether `lower` wants attention of this shape as one kernel, reducing by SOFTMAX."""

@@ -137,6 +137,11 @@ class Op(IntEnum):
     RANGE_REDUCE = auto()  # (value, ranges), an Op: the value combined over those ranges
     RANGE_SCAN = auto()  # (value, range), an Op: the value combined up to this point of the range
     RANGE_ARGSORT = auto()  # (value, range): which point of the range sorts to this point
+    RANGE_SORT = auto()  # (value, range): the value that sorts to this point
+    # Terms of a reduction that also combines by the same operation, and looks a query up.
+    RANKED = auto()  # (key, rank): the key of that rank, from 0
+    NTH = auto()  # (bool, count): the position of the true one that has so many before it
+    BISECT = auto()  # (ascending key, key), LT or LE: for how many of the first that holds
     KERNEL = auto()  # (ranges, stores), the numbers of the ranges that must run in order
 
     # Loop stage. A shape is () or (lanes,).
@@ -145,6 +150,8 @@ class Op(IntEnum):
     LANES = auto()  # the values: a constant vector of integers or bools
     STACK = auto()  # (scalars): a vector
     SHUFFLE = auto()  # (one vector, or two alike), lanes of their concatenation; an int picks one
+    LANE_BITS = auto()  # (vector of bools): an int64 whose bits are the lanes, from the lowest
+    BIT_LENGTH = auto()  # (int64 scalar): 64, less its leading zeros
     RARE = auto()  # (condition, x, y): WHERE, but x is computed only if some lane needs it
     BLOCK = auto()  # (statements)
     FOR = auto()  # (counter, start, stop, block, carries, first values, next values), the step

@@ -37,7 +37,8 @@ _COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT")
 _STAGES = {
     "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
     "kernel": _COMMON
-    | _ops("RANGE LOAD STORE RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT ARGEXTREME SOFTMAX KERNEL"),
+    | _ops("RANGE LOAD STORE RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT ARGEXTREME SOFTMAX KERNEL")
+    | _ops("RANGE_SORT RANKED NTH BISECT"),
     "loop": _COMMON | _ops("COUNTER COORDINATE LOAD STORE") | {op for op in Op if op >= Op.SCRATCH},
 }
 _MEMORY = _ops("PARAM SCRATCH TABLE")
@@ -47,6 +48,7 @@ _KEEPS_DTYPE = _ops(
     "RESHAPE EXPAND PERMUTE SLICE PAD WINDOW CONCAT GATHER UPDATE REDUCE SCAN CHECK CONTIGUOUS "
     "DETACH LEAF CUSTOM LOAD RANGE_REDUCE RANGE_SCAN STACK SHUFFLE"
 )
+_OWN_COMBINERS = _ops("ARGEXTREME SOFTMAX RANKED NTH BISECT")
 _FLOAT_ONLY = TRANSCENDENTAL | _ops("DIV SQRT")
 _REAL = _ops("ABS REAL IMAG")
 _BINARY = {op for op in Op if Op.ADD <= op <= Op.NE} | _ops("ATAN2 POW COMPLEX")
@@ -55,12 +57,13 @@ _BINARY = {op for op in Op if Op.ADD <= op <= Op.NE} | _ops("ATAN2 POW COMPLEX")
 _ARITIES = {
     **dict.fromkeys(ELEMENTWISE | _ops("RANGE NONNEGATIVE RESHAPE EXPAND PERMUTE SLICE WINDOW"), 1),
     **dict.fromkeys(_ops("REDUCE SCAN ARGSORT CONTIGUOUS DETACH LEAF RESULT PHASE"), 1),
+    **dict.fromkeys(_ops("LANE_BITS BIT_LENGTH"), 1),
     **dict.fromkeys(_MEMORY | _ops("CONST VAR SIZE COUNTER COORDINATE BUFFER IOTA"), 0),
     **dict.fromkeys(_ops("LANES CARRY BARRIER"), 0),
     **dict.fromkeys(
         _BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK RANGE_SCAN RANGE_ARGSORT"), 2
     ),
-    **dict.fromkeys(_ops("IF PREFETCH ADDRESS ARGEXTREME"), 2),
+    **dict.fromkeys(_ops("IF PREFETCH ADDRESS ARGEXTREME RANGE_SORT RANKED NTH BISECT"), 2),
     **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
     Op.STORE: 4,
 }
@@ -152,7 +155,7 @@ def _elementwise(node: UOp) -> None:
 
 
 def _index(node: UOp) -> None:
-    indices = node.src[1:] if node.op is Op.CLAMP else node.src
+    indices = node.src[1:] if node.op in (Op.CLAMP, Op.BOUNDED) else node.src
     _require(all(isinstance(x, Index) for x in indices), node, "the sources must be indices")
     _require(all(x.dtype == INT64 and not x.shape for x in node.src), node, "int64 scalars only")
 
@@ -209,7 +212,7 @@ def _update(node: UOp) -> None:
 
 def _combines(combine: Op, node: UOp) -> bool:
     term = node.src[0].op
-    return combine is term if term in (Op.ARGEXTREME, Op.SOFTMAX) else combine in COMBINERS
+    return combine is term if term in _OWN_COMBINERS else combine in COMBINERS
 
 
 def _reduction(node: UOp) -> None:
@@ -249,7 +252,7 @@ def _fold(node: UOp) -> None:
     distinct = all(axis.op is Op.RANGE for axis in axes) and 0 < len(axes) == len(set(axes))
     _require(distinct, node, "distinct ranges must follow the value")
     _require(
-        node.op is Op.RANGE_ARGSORT or _combines(node.arg, node),
+        node.op in (Op.RANGE_ARGSORT, Op.RANGE_SORT) or _combines(node.arg, node),
         node,
         "not a way to combine values",
     )
@@ -363,7 +366,7 @@ _CHECKS: dict[Op, Callable[[UOp], None]] = {
     **dict.fromkeys(_ops("RESHAPE EXPAND PERMUTE SLICE PAD"), _movement),
     **dict.fromkeys(_ops("REDUCE SCAN"), _reduction),
     **dict.fromkeys(_ops("LOAD STORE PREFETCH ADDRESS"), _access),
-    **dict.fromkeys(_ops("RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT"), _fold),
+    **dict.fromkeys(_ops("RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT RANGE_SORT"), _fold),
     **dict.fromkeys(_ops("STACK SHUFFLE"), _vector),
     Op.CONCAT: _concat,
     Op.GATHER: _gather,

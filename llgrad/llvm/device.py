@@ -23,7 +23,6 @@ from llgrad.engine.device import (
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.index import Index, evaluate
-from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool, roofline
 from llgrad.llvm.entry import Entry
@@ -34,6 +33,7 @@ from llgrad.llvm.render import render, uses_streaming_stores
 from llgrad.llvm.target import CPUTarget, describe_target
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Choices
+from llgrad.lower.cpu.sort import find_sort, is_short
 from llgrad.settings import settings
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class LlvmRenderer(Renderer):
     parallel_rows = PARALLEL_ROWS
     scatters_in_order = True
     folds_pairs = True
+    looks_up = True
 
     def __init__(self, target: CPUTarget) -> None:
         self.target = target
@@ -63,7 +64,7 @@ class LlvmRenderer(Renderer):
         return LlvmRenderer(replace(self.target, has_streaming_stores=False))
 
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
-        return not any(node.op is Op.RANGE_ARGSORT for node in nodes)
+        return (sort := find_sort(nodes)) is None or not is_short(sort)
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         return build_program(kernel, self.target, choices)

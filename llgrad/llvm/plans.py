@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -15,14 +16,24 @@ from llgrad.lower.attention import find_attention
 from llgrad.lower.attention_gradient import find_attention_gradient
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
+from llgrad.lower.cpu.lines import Processor
 from llgrad.lower.cpu.packed import packed_phase
-from llgrad.lower.cpu.sort import add_balanced_sort
+from llgrad.lower.cpu.search import add_bisection, add_positions
+from llgrad.lower.cpu.selection import add_selection
+from llgrad.lower.cpu.sort import Rows, add_network, add_sort, find_sort, is_short
 from llgrad.lower.kernel import axes_of, find, kernel, level, points, stores_of
 from llgrad.lower.loops.nest import run_nest, start_phase
-from llgrad.lower.loops.sort import Sorting, find_rank
 from llgrad.lower.loops.tile import Stepping
 from llgrad.lower.partials import Phases, peel, precompute, split_fold, split_long_sums, splittable
-from llgrad.lower.ranges import Blocks, block, replace_ranges, replaced_axes, split, unused_numbers
+from llgrad.lower.ranges import (
+    Blocks,
+    block,
+    merge_ranges,
+    replace_ranges,
+    replaced_axes,
+    split,
+    unused_numbers,
+)
 
 # Whatever decides the order of a sum is the same for any number of threads.
 PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks
@@ -34,13 +45,20 @@ STRIP_ROWS = 4  # read side by side to sum columns: as many streams as a prefetc
 COLUMN_BLOCKS = 16
 SHORTEST_STRIP = 16384  # bytes of each row for one task
 SQUARE = 1024  # a transpose works on blocks this many bytes on a side
-SORTING = Sorting(block=1 << 14, least_block=1 << 10, segment=256, chains=2)  # a block fits in L2
 
 
 def build_program(ast: UOp, target: CPUTarget, choices: Choices | None = None) -> UOp:
     phases = Phases(ast, choices)
-    if rank := find_rank(ast):
-        add_balanced_sort(ast, rank, SORTING, phases)
+    processor = Processor(target.vector_bytes, target.vector_registers, target.threads)
+    nodes = toposort(ast)
+    folds = {node.arg: node for node in find(Op.RANGE_REDUCE, nodes)}
+    if sort := find_sort(nodes):
+        add = add_network if is_short(sort) else add_selection if Op.RANKED in folds else add_sort
+        add(Rows(merge_ranges(ast), processor, phases))
+    elif Op.NTH in folds:
+        add_positions(ast, folds[Op.NTH], phases)
+    elif Op.BISECT in folds:
+        add_bisection(ast, folds[Op.BISECT], processor, phases)
     elif parts := find_attention(ast):
         phases.phases.append(attention_phase(parts, target, phases.choose))
     elif gradient := find_attention_gradient(ast):

@@ -201,6 +201,16 @@ class FunctionWriter(Listing):
         kind = value_type(node.dtype, node.shape)
         return self.emit(f"bitcast {self.typed(node.src[0], node.shape)} to {kind}")
 
+    def lane_bits(self, node: UOp) -> str:
+        (mask,) = node.src
+        kind = f"i{lane_count(mask)}"
+        bits = self.emit(f"bitcast {self.typed(mask, mask.shape)} to {kind}")
+        return bits if kind == "i64" else self.emit(f"zext {kind} {bits} to i64")
+
+    def bit_length(self, node: UOp) -> str:
+        zeros = self.emit(f"call i64 @llvm.ctlz({self.typed(node.src[0], ())}, i1 false)")
+        return self.emit(f"sub i64 64, {zeros}")
+
     def stack(self, node: UOp) -> str:
         if len(set(node.src)) == 1:
             return self.operand(node.src[0], node.shape)
@@ -413,6 +423,8 @@ _PRINTERS: dict[Op, Callable[[FunctionWriter, UOp], str]] = {
     Op.WHERE: FunctionWriter.where,
     Op.CAST: FunctionWriter.cast,
     Op.BITCAST: FunctionWriter.bitcast,
+    Op.LANE_BITS: FunctionWriter.lane_bits,
+    Op.BIT_LENGTH: FunctionWriter.bit_length,
     Op.STACK: FunctionWriter.stack,
     Op.SHUFFLE: FunctionWriter.shuffle,
     Op.LOAD: FunctionWriter.load,

@@ -23,6 +23,7 @@ class Backend(Protocol):
     parallel_rows: int
     scatters_in_order: bool
     folds_pairs: bool
+    looks_up: bool
 
     def fuses_attention(self, shape: AttentionShape) -> bool: ...
 

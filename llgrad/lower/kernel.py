@@ -96,7 +96,9 @@ def arguments(ast: UOp) -> dict[int, UOp]:
 def kernel_name(ast: UOp) -> str:
     """A short description: the kind of kernel, its extents, and those of its reductions."""
     nodes = toposort(ast)
-    kinds = {Op.RANGE_ARGSORT: "sort", Op.RANGE_SCAN: "scan", Op.RANGE_REDUCE: "reduce"}
+    kinds = dict.fromkeys((Op.RANGE_ARGSORT, Op.RANGE_SORT), "sort")
+    kinds |= {Op.RANKED: "select", Op.NTH: "nonzero", Op.BISECT: "search"}
+    kinds |= {Op.RANGE_SCAN: "scan", Op.RANGE_REDUCE: "reduce"}
     kind = next((name for op, name in kinds.items() if find(op, nodes)), "map")
     shapes = [axes_of(binder) for binder in (ast, *find(Op.RANGE_REDUCE, nodes))]
     return "_".join(

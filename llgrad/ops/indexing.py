@@ -16,14 +16,12 @@ from llgrad.ops.elementwise import widen
 from llgrad.ops.movement import (
     coordinate,
     expand,
-    flatten,
     iota,
-    narrow,
     reshape,
     take_region,
     unsqueeze,
 )
-from llgrad.ops.reductions import combining, reduce_all, scan, size_as
+from llgrad.ops.reductions import combining, reduce_all, size_as
 from llgrad.ops.wrappers import check
 
 REDUCERS = {"sum": Op.ADD, "prod": Op.MUL, "mean": Op.ADD, "amax": Op.MAX, "amin": Op.MIN}
@@ -124,6 +122,11 @@ def along_axis(index: UOp, axis: int) -> tuple[UOp, ...]:
     return tuple([index if other == axis else coordinate(index.shape, other) for other in others])
 
 
+def take_last(x: UOp, index: UOp) -> UOp:
+    """An element of each row. The valid `index` broadcasts against the axes before the last."""
+    return gather(x, (*[coordinate(x.shape[:-1], axis) for axis in range(len(x.shape) - 1)], index))
+
+
 def select_along(shape: Shape, index: UOp, axis: int) -> Selection:
     """The elements that PyTorch's gather and scatter reach. Negative indices are errors."""
     if len(index.shape) != len(shape) or any(
@@ -169,14 +172,6 @@ def one_hot(index: UOp, classes: int) -> UOp:
     index, valid = validate(index, classes, wrap=False)
     hot = unsqueeze(index, len(index.shape)).eq(iota((classes,)))
     return check(hot, valid, f"a class is out of range for {classes} classes")
-
-
-def true_positions(mask: UOp, count: int) -> UOp:
-    """The flat positions of a mask's true elements, of which there are `count`."""
-    mask = flatten(mask)
-    # The false elements all land in one spare place at the end.
-    places = mask.where(scan(mask.cast(INT64), Op.ADD, 0) - 1, count)
-    return narrow(update(full((count + 1,), 0, INT64), places, iota(mask.shape)), 0, 0, count)
 
 
 def unravel(positions: UOp, shape: Shape) -> list[UOp]:

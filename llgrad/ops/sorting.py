@@ -1,17 +1,44 @@
-"""Stable sorting. NaN is the greatest value, and the two zeros are equal."""
+"""Sorting and selection. NaN is the greatest value.
 
-from llgrad.ir.dtype import BOOL, INT64, SIGNED, UINT8, UINT32, UNSIGNED, is_float, limits
+An order is stable, and takes the two zeros for equal. Among values alone, -0.0 comes first.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from llgrad.ir.dtype import (
+    BOOL,
+    INT32,
+    INT64,
+    SIGNED,
+    UINT8,
+    UINT32,
+    UNSIGNED,
+    DType,
+    is_float,
+    limits,
+)
+from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import GRAD, UOp
+from llgrad.lower.backend import Backend
+from llgrad.lower.composite import Composite, Labels
+from llgrad.lower.cpu.sort import NETWORK
+from llgrad.lower.kernel import fold
 from llgrad.ops.axes import is_negative
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_nan
-from llgrad.ops.indexing import along_axis, gather
+from llgrad.ops.indexing import along_axis, gather, take_last
 from llgrad.ops.movement import iota, move_axis, narrow, pad, reshape, squeeze, unsqueeze
-from llgrad.ops.reductions import reduce
-from llgrad.ops.wrappers import detach
+from llgrad.ops.reductions import reduce, size_as
+from llgrad.ops.searching import true_positions
+from llgrad.ops.wrappers import contiguous, detach
 
 LEAST_BLOCK = 16  # keys: with smaller blocks, selecting costs more than sorting the whole row
+FEW_RANKS = 12  # more are taken from the sorted row, which threads can share
+# Rows of at least this many keys are partitioned by selection, if that is around few positions.
+LONG_ROW, FEW_PIVOTS = 512, 3
 
 
 def sort_keys(x: UOp) -> UOp:
@@ -28,12 +55,135 @@ def sort_keys(x: UOp) -> UOp:
     return is_nan(x).where(top - 1, signed).bitcast(unsigned) ^ top
 
 
+def _encoded(x: UOp) -> UOp:
+    """Signed integers of 32 or 64 bits, in the order of `x`. Only NaNs share one."""
+    signed = SIGNED[x.dtype.itemsize]
+    key = x.cast(INT32) if x.dtype == BOOL else _recoded(x.bitcast(signed), x.dtype)
+    key = is_nan(x).where(limits(signed)[1], key) if is_float(x.dtype) else key
+    return key.cast(INT32) if signed.itemsize < 4 else key
+
+
+def _decoded(key: UOp, dtype: DType) -> UOp:
+    if dtype == BOOL:
+        return key.ne(0)
+    return _recoded(key.cast(SIGNED[dtype.itemsize]), dtype).bitcast(dtype)
+
+
+def _recoded(bits: UOp, dtype: DType) -> UOp:
+    """From a value's bits to its key, or back."""
+    least, greatest = limits(bits.dtype)
+    if is_float(dtype):
+        return (bits < 0).where(bits ^ greatest, bits)
+    return bits ^ least if dtype.kind == "u" else bits
+
+
+def _order_of_values(x: UOp) -> UOp:
+    bits = SIGNED[x.dtype.itemsize]
+    key = _encoded(detach(x)).cast(bits)
+    return _order((key ^ limits(bits)[0]).bitcast(UNSIGNED[bits.itemsize]))
+
+
+@dataclass(frozen=True)
+class Sorted(Composite):
+    """The values of each row in order, or of each column."""
+
+    axes: str = "n"  # or "nm"
+
+    @property
+    def labels(self) -> Labels:
+        return Labels((self.axes,), (self.axes,))
+
+    def expand(self, operands: Sequence[UOp], result: int) -> UOp:
+        (x,), last = operands, len(operands[0].shape) - 1
+        axis = last + 1 - len(self.axes)
+        order = move_axis(_order_of_values(move_axis(x, axis, last)), last, axis)
+        return gather(x, along_axis(order, axis))
+
+    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
+        return backend.looks_up
+
+    def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
+        key = _encoded(operands[0])
+        return [_decoded(UOp(Op.RANGE_SORT, key.dtype, (key, axes["n"])), operands[0].dtype)]
+
+
+@dataclass(frozen=True)
+class Ranked(Composite):
+    """The value of a row that has a given rank."""
+
+    labels = Labels(("n", ""), ("",))
+
+    def expand(self, operands: Sequence[UOp], result: int) -> UOp:
+        x, ranks = operands
+        return take_last(x, take_last(_order_of_values(x), ranks))
+
+    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
+        return backend.looks_up
+
+    def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
+        key = _encoded(operands[0])
+        term = UOp(Op.RANKED, key.dtype, (key, operands[1]))
+        return [_decoded(fold(Op.RANKED, term, [axes["n"]]), operands[0].dtype)]
+
+
+def _apply(composite: Composite, *operands: UOp) -> UOp:
+    """A gradient needs the order, so the values then come from that too."""
+    has_gradient = operands[0].flags & GRAD
+    return composite.expand(operands, 0) if has_gradient else composite.result(operands, 0)
+
+
+def as_rows(x: UOp, axis: int) -> UOp:
+    """With an axis last. Long rows are copied together, which beats reading each across memory."""
+    rows = move_axis(x, axis, len(x.shape) - 1)
+    is_strided = numel(x.shape[axis + 1 :]) != 1 and high(x.shape[axis]) > NETWORK
+    return contiguous(rows) if is_strided else rows
+
+
+def sort_values(x: UOp, axis: int) -> UOp:
+    shape = x.shape
+    if 0 in shape or shape[axis] == 1:
+        return x
+    if high(shape[axis]) <= NETWORK and high(columns := numel(shape[axis + 1 :])) > 1:
+        return reshape(_apply(Sorted("nm"), reshape(x, (*shape[: axis + 1], columns))), shape)
+    return move_axis(_apply(Sorted(), as_rows(x, axis)), len(shape) - 1, axis)
+
+
+def ranked(rows: UOp, ranks: UOp) -> UOp:
+    """The values with some int64 ranks, which broadcast against the axes before the last."""
+    extra = ranks.shape[: max(len(ranks.shape) + 1 - len(rows.shape), 0)]
+    if high(numel(extra)) > FEW_RANKS or rows.shape[-1] == 1:
+        return take_last(sort_values(rows, len(rows.shape) - 1), ranks)
+    return _apply(Ranked(), rows, ranks)
+
+
+def is_worth_selecting(x: UOp, pivots: Sequence[object]) -> bool:
+    return high(x.shape[-1]) >= LONG_ROW and len(pivots) <= FEW_PIVOTS and 0 not in x.shape
+
+
+def partition_order(keys: UOp, pivots: Sequence[UOp]) -> UOp:
+    """An order of each row in which the keys of some ranks are where a sort would put them.
+
+    The keys between those keep their order. Each group of a row gets a mask, and the order is the
+    positions in all of the masks in turn.
+    """
+    *rows, length = keys.shape
+    groups = full((), 0, UINT8)
+    for rank in pivots:
+        pivot = unsqueeze(ranked(keys, rank), len(rows))
+        groups += (keys >= pivot).cast(UINT8) + (keys > pivot).cast(UINT8)
+    numbers = iota((2 * len(pivots) + 1, 1)).cast(UINT8)
+    masks = unsqueeze(contiguous(groups), len(rows)).eq(numbers)
+    positions = reshape(true_positions(masks, numel(keys.shape)), keys.shape)
+    narrow_type = UINT32 if high(numel(masks.shape)) < 1 << 32 else INT64  # divides in vectors
+    return (positions.cast(narrow_type) % size_as(length, narrow_type)).cast(INT64)
+
+
 def argsort(x: UOp, axis: int, descending: bool = False, count: int | None = None) -> UOp:
     """The positions of the elements in order, or only of the first `count`."""
     if not x.shape:
         return full((), 0, INT64)
     keys, last = sort_keys(detach(x)), len(x.shape) - 1
-    keys = move_axis(~keys if descending else keys, axis, last)
+    keys = as_rows(~keys if descending else keys, axis)
     return move_axis(_order(keys) if count is None else _least(keys, count), last, axis)
 
 
@@ -49,7 +199,10 @@ def _least(keys: UOp, count: int) -> UOp:
     *rows, length = keys.shape
     last = len(rows)
     if not isinstance(length, int) or not 0 < count * LEAST_BLOCK**2 <= length or 0 in rows:
-        return narrow(_order(keys), last, 0, count)
+        if not (0 < 4 * count <= high(length) and is_worth_selecting(keys, [count])):
+            return narrow(_order(keys), last, 0, count)
+        order = partition_order(keys, [full((), count - 1, INT64)])
+        return _in_order(keys, narrow(order, last, 0, count), count)
     size = 1 << (length // count).bit_length() // 2  # so that the two sorts are about as long
     keys = pad(keys, [*[(0, 0)] * last, (0, -length % size)], fill=limits(keys.dtype)[1])
     minima = reduce(reshape(keys, (*rows, -(-length // size), size)), Op.MIN, (last + 1,))
@@ -57,6 +210,12 @@ def _least(keys: UOp, count: int) -> UOp:
     # In their old order, so that equal keys keep theirs.
     blocks = gather(blocks, along_axis(_order(blocks.cast(UINT32)), last))
     positions = reshape(unsqueeze(blocks, last + 1) * size + iota((size,)), (*rows, count * size))
+    return _in_order(keys, positions, count)
+
+
+def _in_order(keys: UOp, positions: UOp, count: int) -> UOp:
+    """The first of some positions in each row, in the order of their keys."""
+    last = len(keys.shape) - 1
     order = _order(gather(keys, along_axis(positions, last)))
     return gather(positions, along_axis(narrow(order, last, 0, count), last))
 

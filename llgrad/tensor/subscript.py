@@ -11,6 +11,7 @@ from llgrad.ir.ops import Region, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.ops import indexing, movement
 from llgrad.ops.axes import as_extent, as_number, as_offset, is_int_proxy, static
+from llgrad.ops.searching import true_positions
 
 Item: TypeAlias = int | slice | EllipsisType | UOp | None
 
@@ -34,7 +35,7 @@ class Subscript(NamedTuple):
         known: set[int] = set()
         for axis, array in self.arrays.items():
             if array.dtype == BOOL:
-                positions = indexing.true_positions(array, count_true(array))
+                positions = true_positions(array, count_true(array))
                 axes = range(axis, axis + len(array.shape))
                 indices[axis : axes.stop] = indexing.unravel(positions, array.shape)
                 known.update(axes)

@@ -1,109 +1,248 @@
-"""The merge sort for a CPU, where a row's length is known: every merge is of two equal runs.
+"""Plans that sort rows on a CPU, for their values, their order, or the values of some ranks.
 
-Then the first half of a merge can be taken from the front, and the second from the back, without
-reaching the end of either run. So no step tests a bound, and as the runs are in order, only keys
-are compared. The first runs have whichever length, up to NETWORK, needs the least padding.
+Short rows go through a network, with a row in each lane. Others are merged in vectors. If they are
+few, each is cut into runs for the threads, and a further phase merges each doubling.
 """
 
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from llgrad.ir.dtype import INT64
-from llgrad.ir.index import as_value, ceil_div, high, new_coordinate, product, unravel
+from llgrad.ir.dtype import INT32, INT64, SIGNED, DType
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, as_value, ceil_div, greatest, high, least, new_coordinate
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import TRUE, UOp
+from llgrad.lower.cpu.lines import (
+    ZERO,
+    Processor,
+    along,
+    at_point,
+    bit_length,
+    count_points,
+    give,
+    share_out,
+    sweep,
+    value_at,
+)
+from llgrad.lower.cpu.merging import Memory, Unit, merge, skip, sort_units
+from llgrad.lower.cpu.networks import exchanged
+from llgrad.lower.kernel import axes_of, stores_of
+from llgrad.lower.loops.access import Position
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.sort import NETWORK, Cut, Records, Sink, Sorter, Sorting, search
-from llgrad.lower.machine import bare
+from llgrad.lower.loops.sort import Record, choose, comparisons
+from llgrad.lower.loops.tile import Plan, Tile
+from llgrad.lower.loops.vectors import power_of_two_above, ramp
 from llgrad.lower.partials import Phases
 
-
-def add_balanced_sort(ast: UOp, rank: UOp, plan: Sorting, phases: Phases) -> None:
-    sorter = Sorter(ast, rank, plan)
-    if isinstance(sorter.axis.extent, int):
-        sorter = _BalancedSorter(ast, rank, plan)
-    sorter.add_to(phases)
+NETWORK = 32  # records in a row, at most, for a network: its code grows faster than the row
+TASK_RECORDS = 1 << 12  # fewer take less time than a thread takes to start
+SCRATCH_RECORDS = 1 << 16  # a longer row is sorted in a workspace, which threads don't reuse
+_MASK_BITS = 64
 
 
-class _Chain(NamedTuple):
-    """A merge that is under way: where its next record goes, and those that compete for that."""
-
-    target: Size
-    direction: int
-    left: UOp
-    right: UOp
+def find_sort(nodes: Sequence[UOp]) -> UOp | None:
+    sorts = (Op.RANGE_SORT, Op.RANGE_ARGSORT)
+    return next((x for x in nodes if x.op in sorts or x.arg is Op.RANKED), None)
 
 
-class _BalancedSorter(Sorter):
-    def __init__(self, ast: UOp, rank: UOp, plan: Sorting) -> None:
-        super().__init__(ast, rank, plan)
-        length = high(self.axis.extent)
-        doublings = ((length - 1) // NETWORK).bit_length()
-        self.run = -(-length >> doublings)
-        self.padded = self.run << doublings
-        self.sorted = self.run * min(1 << doublings, plan.block // NETWORK)
-        self.block = self.sorted * max(min(plan.least_block // self.sorted, high(self.rows)), 1)
-
-    def _sort_blocks(self, builder: Builder, sink: Sink) -> Size:
-        block, run, each = self.block, self.run, partial(self._each, builder)
-        tasks = ceil_div(self.rows * self.padded, block)
-        first = new_coordinate("task", high(tasks)) * block
-        source = self._scratch(builder)
-        each(block, lambda at: source.store(at, self._read(builder, first + at)))
-        each(block // run, lambda number: source.sort(number * run, run))
-        for step in range((self.sorted // run).bit_length() - 1):
-            target = source._replace(base=block - source.base)
-            _merge_runs(source, target, run << step)
-            source = target
-        each(block, lambda at: sink(first + at, source.load(at)))
-        return tasks
-
-    def _merge_rows(self, builder: Builder, memory: list[UOp], step: int, sink: Sink) -> Size:
-        """A task gives two parts of a merge, at the same distance from its two ends."""
-        width, length = self.sorted << step, self.sorted // 4
-        shape = (self.rows * (self.padded // (2 * width)), width // length)
-        pair, part = unravel(new_coordinate("task", high(product(shape))), shape)
-        source = Records(builder, memory, pair * 2 * width, 2 * width)
-        begin, middle, end = (_value(width * runs) for runs in range(3))
-        cuts = [Cut(at, begin, middle, end) for at in (part * length, 2 * width - part * length)]
-        chains = []
-        for cut, left, back in zip(cuts, search(source, cuts, width.bit_length()), (0, 1)):
-            offset = _value(source.base - back)
-            heads = left + offset, cut.right(0, left) + offset
-            chains.append(_Chain(source.base + cut.start - back, 1 - 2 * back, *heads))
-        _advance(source, chains, length, sink)
-        return product(shape)
+def is_short(sort: UOp) -> bool:
+    length = sort.src[1].src[0]
+    return isinstance(length, Index) and not length.src and length.low == length.high <= NETWORK
 
 
-def _value(size: Size) -> UOp:
-    return as_value(size).cast(INT64)
+class Rows:
+    """A kernel's rows, as records that are read from its keys and written through its stores."""
+
+    def __init__(self, ast: UOp, processor: Processor, phases: Phases) -> None:
+        node = find_sort(toposort(ast))
+        assert node is not None and isinstance(node.src[1], Index)
+        self.node, self.axis, self.stores = node, node.src[1], stores_of(ast)
+        self.processor, self.phases = processor, phases
+        self.key = node.src[0].src[0] if node.arg is Op.RANKED else node.src[0]
+        self.rank = node.src[0].src[1] if node.arg is Op.RANKED else None
+        others = [axis for axis in axes_of(ast) if axis is not self.axis]
+        self.axes = [axis for axis in others if self.rank is None or axis in self.key.ranges]
+        self.queries = [axis for axis in others if axis not in self.axes]
+        self.count, self.length = count_points(self.axes), self.axis.extent
+        self._position_bits = high(self.length).bit_length()
+        words = self._words()
+        lanes = processor.vector_bytes // words[0].itemsize
+        vectors = min(processor.registers // (2 * len(words)), _MASK_BITS // lanes, 8)
+        self.unit = Unit(words, lanes, vectors)
+        self.units = ceil_div(self.length, self.unit.size)
+
+    def _words(self) -> list[DType]:
+        """A key and its position share a word if they fit."""
+        if self.node.op is not Op.RANGE_ARGSORT:
+            return [self.key.dtype]
+        bits = 8 * self.key.dtype.itemsize + self._position_bits
+        return [INT32] if bits < 32 else [INT64] if bits < 64 else [INT64, INT64]
+
+    def record(self, key: UOp, position: UOp) -> Record:
+        if self.node.op is not Op.RANGE_ARGSORT:
+            return [key]
+        word, *more = self.unit.words
+        if not more:
+            return [key.cast(word) << self._position_bits | position.cast(word)]
+        top = 1 << 8 * key.dtype.itemsize - 1
+        return [(key ^ top).bitcast(SIGNED[key.dtype.itemsize]).cast(word), position.cast(word)]
+
+    def result(self, record: Record) -> UOp:
+        if self.node.op is not Op.RANGE_ARGSORT:
+            return record[0]
+        return (record[-1] & (1 << self._position_bits) - 1).cast(INT64)
+
+    def read(self, tile: Tile, start: Size, count: Size, target: Memory) -> None:
+        """Copy some of a row's records, and pad them to whole units."""
+        lanes, word = self.unit.lanes, self.unit.words[-1]
+
+        def copy(at: Position, _: list[UOp]) -> None:
+            key = value_at(along(tile, self.axis, at, start), self.key, lanes)
+            record = self.record(key, as_value(start + at.start).cast(word) + ramp(lanes, 1, word))
+            is_whole = at.mask is TRUE
+            target.store(at.start, record if is_whole else choose(at.mask, record, pad), lanes)
+
+        pad, end = self.unit.padding, ceil_div(count, self.unit.size) * self.unit.size
+        sweep(tile.builder, count, lanes, copy)
+        padded = ceil_div(count, lanes) * lanes
+        tile.builder.loop(padded, end, lanes, lambda at, _: target.store(at, pad, lanes))
+
+    def write(self, tile: Tile, start: Size, count: Size, source: Memory) -> None:
+        def copy(at: Position, _: list[UOp]) -> None:
+            value = self.result(source.load(at.start, at.lanes))
+            give(along(tile, self.axis, at, start), self.node, value, self.stores)
+
+        sweep(tile.builder, count, self.unit.lanes, copy)
+
+    def sort(
+        self, tile: Tile, here: Memory, spare: Size, start: Size, most: Size, run: Size = 0
+    ) -> None:
+        """Sort up to `most` units of a row, from the record at `start`."""
+        unit = self.unit
+        length = greatest(least(most * unit.size, self.length - start), 0)
+
+        def fill(number: Size) -> None:
+            first = number * unit.tile
+            self.read(tile, start + first, least(unit.tile, length - first), here.moved(first))
+
+        count, depth = as_value(ceil_div(length, unit.size)), bit_length(as_value(most - 1))
+        sort_units(unit, here, as_value(spare), count, depth, as_value(run), fill)
+
+    def add_phase(self, records: Size, body: Callable[[Tile, Memory], None]) -> None:
+        """A phase in which a task has whole rows. Each gets memory for that many records."""
+        is_small, words = high(records) <= 2 * SCRATCH_RECORDS, self.unit.words
+        memory = [] if is_small else [self.phases.workspace(x, self.count * records) for x in words]
+        builder = Builder(memory)
+        memory = memory or [builder.scratch(word, high(records)) for word in words]
+
+        def row(number: Size) -> None:
+            base = ZERO if is_small else as_value(number * records)
+            body(at_point(Tile(builder, Plan()), self.axes, number), Memory(builder, memory, base))
+
+        each = TASK_RECORDS // high(self.length)
+        self.phases.phases.append(share_out(builder, self.count, each, row))
 
 
-def _merge_runs(source: Records, target: Records, width: int) -> None:
-    def merge(begin: Size, _: list[UOp]) -> None:
-        first = source.base + begin
-        ends = [_value(first + at) for at in (0, width, width - 1, 2 * width - 1)]
-        chains = [_Chain(begin, 1, *ends[:2]), _Chain(begin + 2 * width - 1, -1, *ends[2:])]
-        _advance(source, chains, width, target.store)
+def add_sort(rows: Rows) -> None:
+    threads, count = rows.processor.threads, high(rows.count)
+    runs = power_of_two_above(threads) if count % threads and count < 2 * threads else 1
+    while runs > 1 and high(rows.length) < runs * TASK_RECORDS:
+        runs //= 2
+    if runs > 1:
+        return _add_shared_sort(rows, runs)
+    size = rows.units * rows.unit.size
 
-    source.builder.loop(0, source.size, 2 * width, merge)
+    def sort(tile: Tile, here: Memory) -> None:
+        rows.sort(tile, here, size, 0, rows.units)
+        rows.write(tile, 0, rows.length, here)
+
+    rows.add_phase(2 * size, sort)
 
 
-def _advance(source: Records, chains: Sequence[_Chain], length: int, sink: Sink) -> None:
-    """Take `length` records in each chain, side by side so as to hide their latency."""
-    builder, (keys, *others) = source.builder, source.words
+def _add_shared_sort(rows: Rows, runs: int) -> None:
+    """In every phase, a task gives one of the `runs` parts of a row."""
+    unit, phases, tasks = rows.unit, rows.phases, rows.count * runs
+    size, units = rows.units * unit.size, ceil_div(rows.units, runs)
+    workspace = [phases.workspace(word, rows.count * 2 * size) for word in unit.words]
+    task = new_coordinate("task", high(tasks))
+    row, part = task // runs, task % runs
+    start = part * units * unit.size
+    length = greatest(least(units * unit.size, rows.length - start), 0)
 
-    def take(step: Size, heads: list[UOp]) -> list[UOp]:
-        following = []
-        for chain, left, right in zip(chains, heads[::2], heads[1::2]):
-            a, b = builder.load(keys, left), builder.load(keys, right)
-            is_left = a <= b if chain.direction > 0 else b < a
-            place, move = is_left.where(left, right), Op.ADD if chain.direction > 0 else Op.SUB
-            record = [is_left.where(a, b), *[builder.load(words, place) for words in others]]
-            sink(chain.target + step * chain.direction, record)
-            following.append(bare(move, left, is_left.cast(INT64)))
-            following.append(bare(move, right, (~is_left).cast(INT64)))
-        return following
+    def add_level(level: int) -> None:
+        builder = Builder(workspace)
+        tile = at_point(Tile(builder, Plan()), rows.axes, row)
+        source, target = (
+            Memory(builder, workspace, as_value((2 * row + at % 2) * size))
+            for at in (level - 1, level)
+        )
 
-    builder.loop(0, length, 1, take, [head for chain in chains for head in chain[2:]])
+        def merge_part() -> None:
+            run, width = part // (1 << level), units * unit.size * (1 << level - 1)
+            begin, middle, end = (as_value(least((2 * run + k) * width, size)) for k in range(3))
+            ends = skip(source, begin, middle, end, as_value(start) - begin)
+            if 1 << level < runs:
+                steps = ceil_div(length, unit.size)
+                merge(unit, source, ends, steps, target.moved(start), as_value(run))
+                return
+            piece = Memory(builder, [builder.scratch(word, unit.tile) for word in unit.words], ZERO)
+
+            def finish(first: Size, ends: list[UOp]) -> list[UOp]:
+                count = least(unit.tile, length - first)
+                ends = merge(unit, source, ends, ceil_div(count, unit.size), piece, ZERO)
+                rows.write(tile, start + first, count, piece)
+                return ends
+
+            builder.loop(0, length, unit.tile, finish, ends)
+
+        if level:
+            builder.when(as_value(length) > 0, merge_part)
+        else:
+            rows.sort(tile, target.moved(start), size, start, units, part)
+        phases.phases.append(builder.phase(tasks))
+
+    for level in range(runs.bit_length()):
+        add_level(level)
+
+
+def add_network(rows: Rows) -> None:
+    builder, length, outer = Builder(), high(rows.length), rows.axes[:-1]
+
+    def sort(tile: Tile) -> None:
+        tile = tile.at(rows.axis, [Position(at) for at in range(length)])
+        tile.evaluate(rows.key)
+        point = dict.fromkeys(tile.positions, 0)
+        keys = [tile.value(rows.key, point | {rows.axis: at}) for at in range(length)]
+        records = [rows.record(key, as_value(at)) for at, key in enumerate(keys)]
+        for a, b in comparisons(length):
+            records[a], records[b] = exchanged(records[a], records[b])
+        results = [*map(rows.result, records)]
+        if (rank := rows.rank) is None:
+            tile.define(rows.node, lambda point: results[point[rows.axis]])
+            return tile.write(rows.stores)
+
+        def pick(inner: Tile, _: list[UOp]) -> None:
+            wanted, value = value_at(inner, rank).cast(results[0].dtype), results[0]
+            for at in range(1, length):
+                value = (wanted >= at).where(results[at], value)
+            give(inner, rows.node, value, rows.stores)
+
+        for value in results:
+            builder.require(value)
+        tile.nest(rows.queries, {}, (), pick)
+
+    if not rows.axes:
+        sort(Tile(builder, Plan()))
+        return rows.phases.phases.append(builder.phase(1))
+    across = rows.axes[-1]
+    lanes = min(rows.unit.lanes, power_of_two_above(high(across.extent)))
+    width = min(4 * TASK_RECORDS // length // lanes * lanes, high(across.extent))
+    blocks = ceil_div(across.extent, width)
+
+    def block(number: Size) -> None:
+        tile = at_point(Tile(builder, Plan()), outer, number // blocks)
+        first = number % blocks * width
+        count = across.extent if blocks == 1 else least(width, across.extent - first)
+        sweep(builder, count, lanes, lambda at, _: sort(along(tile, across, at, first)))
+
+    each = 4 * TASK_RECORDS // (length * width)
+    rows.phases.phases.append(share_out(builder, count_points(outer) * blocks, each, block))

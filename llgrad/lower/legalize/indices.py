@@ -89,6 +89,8 @@ def _expand(index: UOp, dtype: DType) -> UOp:
         return _polynomial(index, dtype)
     if index.op in _LEAVES:
         return UOp(Op.CAST, dtype, (index,))
+    if index.op is Op.BOUNDED:
+        return index.src[0].cast(dtype)
     first, second = index.src
     if index.op is Op.CLAMP:
         last = _expand(second, INT64) - 1

@@ -31,7 +31,7 @@ from llgrad.lower.loops.vectors import power_of_two_above
 from llgrad.lower.machine import bare
 from llgrad.lower.partials import Phases
 
-Record: TypeAlias = list[UOp]  # unsigned words, the most significant first
+Record: TypeAlias = list[UOp]  # words, the most significant first
 Sink: TypeAlias = Callable[[Size, Record], None]  # takes the record for a position
 
 NETWORK = 8  # records that are sorted in registers before any merge
@@ -116,7 +116,7 @@ class Sorter:
         key = tile.value(self.rank.src[0], dict.fromkeys(tile.positions, 0)).cast(self.words[0])
         position = as_value(flat % self.padded).cast(self.words[-1])
         record = [key, position] if self.words[1:] else [key << self.position_bits | position]
-        return _choose(exists, record, self._padding())
+        return choose(exists, record, self._padding())
 
     def _finish(self, builder: Builder, flat: Size, record: Record) -> None:
         tile, exists = self._tile(builder, flat)
@@ -210,11 +210,10 @@ class Records(NamedTuple):
     def sort(self, start: Size, count: int) -> None:
         """Sort a few records in registers."""
         records = [self.load(start + at) for at in range(count)]
-        for a, b in _network(power_of_two_above(count)):
-            if b < count:
-                pair = records[a], records[b]
-                keep = _precedes(*pair)
-                records[a], records[b] = _choose(keep, *pair), _choose(keep, *pair[::-1])
+        for a, b in comparisons(count):
+            pair = records[a], records[b]
+            keep = precedes(*pair)
+            records[a], records[b] = choose(keep, *pair), choose(keep, *pair[::-1])
         for at, record in enumerate(records):
             self.store(start + at, record)
 
@@ -253,7 +252,7 @@ def search(source: Records, cuts: Sequence[Cut], steps: Size) -> list[UOp]:
         following = []
         for lower, upper, cut in zip(bounds[::2], bounds[1::2], cuts):
             guess = (lower + upper) >> 1
-            taken = _precedes(source.read(guess), source.read(cut.right(-1, guess)))
+            taken = precedes(source.read(guess), source.read(cut.right(-1, guess)))
             taken &= guess < upper
             following += [taken.where(guess + 1, lower), taken.where(upper, guess)]
         return following
@@ -273,7 +272,7 @@ def _merge(source: Records, cuts: Sequence[Cut], steps: Size, length: Size, sink
         for left, cut in zip(lefts, cuts):
             right = cut.right(step, left)
             a, b = source.read(left), source.read(right)
-            taken = (right >= cut.end) | ((left < cut.middle) & _precedes(a, b))
+            taken = (right >= cut.end) | ((left < cut.middle) & precedes(a, b))
             # Arithmetic, since a compiler may turn a selection into a branch.
             sink(cut.start + step, [y ^ ((x ^ y) & -taken.cast(x.dtype)) for x, y in zip(a, b)])
             following.append(left + taken.cast(left.dtype))
@@ -282,19 +281,19 @@ def _merge(source: Records, cuts: Sequence[Cut], steps: Size, length: Size, sink
     source.builder.loop(0, length, 1, advance, search(source, cuts, steps))
 
 
-def _precedes(first: Record, second: Record) -> UOp:
+def precedes(first: Record, second: Record) -> UOp:
     if not first[1:]:
         return first[0] < second[0]
     return (first[0] < second[0]) | (first[0].eq(second[0]) & (first[1] < second[1]))
 
 
-def _choose(condition: UOp, yes: Record, no: Record) -> Record:
+def choose(condition: UOp, yes: Record, no: Record) -> Record:
     return [condition.where(a, b) for a, b in zip(yes, no)]
 
 
-def _network(size: int) -> Iterator[tuple[int, int]]:
-    """The comparisons of Batcher's odd-even merge sort, for a power of two."""
-    for width in (1 << bit for bit in range(size.bit_length() - 1)):
+def comparisons(size: int) -> Iterator[tuple[int, int]]:
+    """Those of Batcher's odd-even merge sort."""
+    for width in (1 << bit for bit in range((size - 1).bit_length())):
         for gap in (width >> bit for bit in range(width.bit_length())):
             for at in range(size - gap):
                 within = at // (2 * width) == (at + gap) // (2 * width)

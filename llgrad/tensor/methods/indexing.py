@@ -16,6 +16,7 @@ from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.creation import full
 from llgrad.ops.movement import reshape, stack
 from llgrad.ops.reductions import reduce_all
+from llgrad.ops.searching import true_positions
 from llgrad.tensor import view as views
 from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.subscript import Item, Subscript, subscript
@@ -123,7 +124,7 @@ class Indexing(TensorBase):
     def nonzero(self) -> Self:
         """The indices of each element that isn't zero, one element to a row."""
         mask = self.uop.cast(BOOL)
-        positions = indexing.true_positions(mask, count := self._count_true(mask))
+        positions = true_positions(mask, count := self._count_true(mask))
         if not mask.shape:
             return self._new(full((count, 0), 0, INT64))
         return self._new(stack(indexing.unravel(positions, mask.shape), 1))

@@ -1,0 +1,172 @@
+"""A merge sort in whole vectors, with no branch on the data.
+
+Records are signed words. They are counted in *units*, which fill half of the registers. A network
+sorts each unit, and then neighbouring runs are merged, depth first so as to stay in the caches.
+
+The second run of each pair is in falling order. What is left of a pair then rises and falls, so its
+least records are at its two ends, and a merge needs no test for the end of a run. A falling run is
+the complement of a rising one. So runs are numbered, and each sorts the complements of its records
+if its number has an odd count of ones.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from llgrad.ir.dtype import DType, limits
+from llgrad.ir.index import Index, as_value
+from llgrad.ir.ops import Op, Size
+from llgrad.ir.uop import UOp, const
+from llgrad.lower.cpu.lines import bit_length, lane_bits, trusted
+from llgrad.lower.cpu.networks import bitonic_merge, bitonic_sort
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.loops.sort import Record, choose, precedes
+from llgrad.lower.machine import bare
+
+TILE_LEVELS = 5  # units are merged breadth first up to this level, where they still fit in L1
+
+# Takes the number of a tile, and fills that tile with records.
+Filler = Callable[[Size], None]
+
+
+class Unit(NamedTuple):
+    words: Sequence[DType]  # of a record: all are alike
+    lanes: int
+    vectors: int
+
+    @property
+    def size(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def tile(self) -> int:
+        return self.size << TILE_LEVELS
+
+    @property
+    def padding(self) -> Record:
+        return [const(limits(word)[1], word) for word in self.words]
+
+
+class Memory(NamedTuple):
+    """Records from `base` on, with an array for each word."""
+
+    builder: Builder
+    words: Sequence[UOp]
+    base: UOp
+
+    def moved(self, offset: "UOp | Size") -> "Memory":
+        return self._replace(base=self._index(offset))
+
+    def load(self, offset: "UOp | Size", lanes: int = 1) -> Record:
+        return [self.builder.load(words, self._index(offset), lanes) for words in self.words]
+
+    def store(self, offset: "UOp | Size", record: Record, lanes: int = 1) -> None:
+        for words, word in zip(self.words, record):
+            self.builder.store(words, self._index(offset), word, lanes)
+
+    def _index(self, offset: "UOp | Size") -> UOp:
+        value = as_value(offset) if isinstance(offset, int | Index) else offset
+        return bare(Op.ADD, self.base, value)
+
+
+def sort_units(
+    unit: Unit, here: Memory, spare: UOp, count: UOp, depth: UOp, run: UOp, fill: Filler | None
+) -> None:
+    """Sort `count` units into run number `run`, in `depth` levels of merges.
+
+    Every other level goes through the memory that is `spare` records further on.
+    """
+    builder, first = here.builder, bare(Op.SHL, run, depth)
+    tiles = (count + ((1 << TILE_LEVELS) - 1)) >> TILE_LEVELS
+
+    def home(level: UOp) -> Memory:
+        return here.moved(((depth - level) & 1) * spare)
+
+    def sort_tile(number: Size, _: list[UOp]) -> None:
+        start, following = as_value(number) << TILE_LEVELS, as_value(number + 1)
+        stop = (following << TILE_LEVELS).apply(Op.MIN, count)
+
+        def sort_unit(step: Size, _: list[UOp]) -> None:
+            at = start + as_value(step)
+            vectors = _load(unit, here.moved(at * unit.size))
+            vectors = bitonic_sort(_flipped(vectors, _parity(first + at)))
+            _store(unit, home(at.like(0)).moved(at * unit.size), _flipped(vectors, first + at))
+
+        def merge_level(step: Size, _: list[UOp]) -> None:
+            below, level = as_value(step), as_value(step + 1)
+            earliest = bare(Op.SHR, start, level)
+
+            def merge_pair(step: Size, _: list[UOp]) -> None:
+                pair = earliest + as_value(step)
+                begin, end = bare(Op.SHL, pair, level), bare(Op.SHL, pair + 1, level)
+                ends = [begin * unit.size, end.apply(Op.MIN, count) * unit.size]
+                target = home(level).moved(ends[0])
+                steps, merged = end.apply(Op.MIN, count) - begin, bare(Op.SHR, first, level) + pair
+                merge(unit, home(below), ends, trusted(steps), target, merged)
+
+            builder.loop(0, trusted(bare(Op.SHR, stop - 1, level) - earliest + 1), 1, merge_pair)
+
+        if fill is not None:
+            fill(number)
+        builder.loop(0, trusted(stop - start), 1, sort_unit)
+        complete = (bit_length(following & -following) + (TILE_LEVELS - 1)).apply(Op.MIN, depth)
+        builder.loop(0, trusted(following.eq(tiles).where(depth, complete)), 1, merge_level)
+
+    builder.loop(0, trusted(tiles), 1, sort_tile)
+
+
+def merge(
+    unit: Unit, source: Memory, ends: Sequence[UOp], steps: Size, target: Memory, run: UOp
+) -> list[UOp]:
+    """Move the least `steps` units from between two ends to a run. Gives the new ends."""
+
+    def advance(step: Size, ends: list[UOp]) -> list[UOp]:
+        front, back = ends[0], ends[1] - unit.size
+        pairs = [*zip(_load(unit, source.moved(front)), _load(unit, source.moved(back)))]
+        is_front = [precedes(*pair) for pair in pairs]
+        least = bitonic_merge([choose(mask, *pair) for mask, pair in zip(is_front, pairs)])
+        # Among equal records the mask may have gaps, so its last lane counts.
+        bits = [lane_bits(mask) << at * unit.lanes for at, mask in enumerate(is_front)]
+        taken = source.builder.emit(bit_length(reduce(or_, bits)))
+        _store(unit, target.moved(step * unit.size), _flipped(least, run))
+        return [front + taken, back + taken]
+
+    return source.builder.loop(0, steps, 1, advance, ends)
+
+
+def skip(source: Memory, begin: UOp, middle: UOp, end: UOp, count: UOp) -> list[UOp]:
+    """The ends of what is left of a pair of runs without its `count` least records."""
+
+    def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
+        lower, upper = bounds
+        guess = (lower + upper) >> 1
+        places = [x.apply(Op.MIN, end - 1) for x in (begin + guess, end - count + guess)]
+        is_taken = precedes(*map(source.load, places)) & (guess < upper)
+        return [is_taken.where(guess + 1, lower), is_taken.where(upper, guess)]
+
+    bounds = [(count - (end - middle)).apply(Op.MAX, 0), count.apply(Op.MIN, middle - begin)]
+    taken = source.builder.loop(0, trusted(bit_length(bounds[1])), 1, bisect, bounds)[0]
+    return [begin + taken, end - count + taken]
+
+
+def _load(unit: Unit, memory: Memory) -> list[Record]:
+    return [memory.load(at, unit.lanes) for at in range(0, unit.size, unit.lanes)]
+
+
+def _store(unit: Unit, memory: Memory, vectors: list[Record]) -> None:
+    for at, record in enumerate(vectors):
+        memory.store(at * unit.lanes, record, unit.lanes)
+
+
+def _flipped(vectors: list[Record], number: UOp) -> list[Record]:
+    """The complements, if a number is odd."""
+    ones = (-(number & 1)).cast(vectors[0][0].dtype)
+    return [[word ^ ones for word in record] for record in vectors]
+
+
+def _parity(number: UOp) -> UOp:
+    """In its lowest bit."""
+    for shift in (32, 16, 8, 4, 2, 1):
+        number ^= number >> shift
+    return number
