@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from llgrad import dtypes, nn
     from llgrad.engine import Device, clear_caches, stats
-    from llgrad.frontend.grad import grad, value_and_grad
     from llgrad.frontend.jit import jit
+    from llgrad.frontend.transforms.derivatives import (
+        grad,
+        hessian,
+        jacobian,
+        jvp,
+        value_and_grad,
+        vjp,
+    )
+    from llgrad.frontend.transforms.mapping import vmap
     from llgrad.ir.uop import UOp
     from llgrad.tensor import Function, Tensor, no_grad
     from llgrad.workbench.explain import explain
@@ -24,12 +32,17 @@ __all__ = [
     "explain",
     "export",
     "grad",
+    "hessian",
+    "jacobian",
     "jit",
+    "jvp",
     "nn",
     "no_grad",
     "profile",
     "stats",
     "value_and_grad",
+    "vjp",
+    "vmap",
 ]
 
 # Each name is imported on first use, so that a program loads only the layers that it needs.
@@ -42,12 +55,15 @@ _HOMES = {
     "clear_caches": "llgrad.engine",
     "explain": "llgrad.workbench.explain",
     "export": "llgrad.workbench.export",
-    "grad": "llgrad.frontend.grad",
     "jit": "llgrad.frontend.jit",
     "no_grad": "llgrad.tensor",
     "profile": "llgrad.workbench.profile",
     "stats": "llgrad.engine",
-    "value_and_grad": "llgrad.frontend.grad",
+    "vmap": "llgrad.frontend.transforms.mapping",
+    **dict.fromkeys(
+        ("grad", "hessian", "jacobian", "jvp", "value_and_grad", "vjp"),
+        "llgrad.frontend.transforms.derivatives",
+    ),
 }
 
 

@@ -14,7 +14,7 @@ from llgrad.engine.signals import entered_without_signals, wrap_handlers
 from llgrad.engine.snapshots import snapshot_shared
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, SHARED, UNCHECKED, UOp
+from llgrad.ir.uop import GRAD, MAPPED, SHARED, UNCHECKED, UOp
 
 # A longer chain of pending operations is computed at once. A higher cap fuses more; a lower
 # one bounds the nodes that unread values keep alive. pinning.py bounds their buffers.
@@ -55,6 +55,7 @@ class Trace(Protocol):
 
 class _Thread(threading.local):
     trace: Trace | None = None
+    batch: Any = None  # the innermost `OpenBatch`, while a function runs under `vmap`
 
     def __init__(self) -> None:
         # Cells that this thread has written and not yet computed, by id, in order.
@@ -89,6 +90,8 @@ class Cell:
         if trace := _traces and this_thread.trace:
             value = trace.admit(value)
             trace.adopt(self)
+        if batch := this_thread.batch:
+            batch.made.add(id(self))
         self.value = value
         self.device = device
         self.grad: Cell | None = None
@@ -99,10 +102,12 @@ class Cell:
 
     def write(self, value: UOp) -> None:
         """Take a new value of the same shape and dtype. A bad index in it raises first."""
+        if batch := this_thread.batch:
+            batch.note_write(self, value)
         if trace := _traces and this_thread.trace:
             self.value = trace.admit(value)
             return
-        if value.flags & UNCHECKED:
+        if value.flags & UNCHECKED and not value.flags & MAPPED:
             run_checks(value, self.device)
         self.value = value
         if value.flags & SHARED or value.depth > MAX_PENDING_DEPTH:
@@ -120,12 +125,27 @@ class Cell:
     def storable(self) -> UOp:
         """The value, as a node that can be given a buffer."""
         value = self.value
+        if value.flags & MAPPED:  # it is computed later, as part of the batch
+            snapshot_shared(value, self.device)
+            value.flags &= ~SHARED
+            return value
         elsewhere = value.buffer is not None and value.buffer.device is not self.device
         if value.op in _NUMBERS or value.flags & SHARED or elsewhere:
             if value.flags & SHARED and value.flags & GRAD:
                 snapshot_shared(value, self.device)
             value = self.value = UOp(Op.CONTIGUOUS, value.dtype, (value,))
         return value
+
+
+def require_value(node: UOp) -> None:
+    """Raise if a node stands for every example of a `vmap`, and so can't be read."""
+    if node.flags & MAPPED:
+        if batch := this_thread.batch:
+            batch.note_read(node)
+        raise RuntimeError(
+            "this array depends on an example of vmap, and has no value outside the function: "
+            "return it from there"
+        )
 
 
 def call_back(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

@@ -11,13 +11,13 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.func import Closure, close, pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UNCHECKED, UOp
+from llgrad.ir.uop import MAPPED, UNCHECKED, UOp
 
 
 def evaluate(nodes: list[UOp], device: Device) -> None:
-    """Give each node a buffer. None may be a CONST or a VAR."""
+    """Give each node a buffer. None may be a CONST or a VAR. One that is MAPPED stays pending."""
     with graph_lock:
-        roots = [node for node in nodes if node.buffer is None]
+        roots = [node for node in nodes if node.buffer is None and not node.flags & MAPPED]
         if not roots:
             return
         with Uninterrupted():  # a signal handler that reads a tensor would change the graph

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from llgrad.engine.buffer import Buffer, Loan, upload
-from llgrad.engine.cell import Cell, this_thread
+from llgrad.engine.cell import Cell, require_value, this_thread
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import peek, realize
 from llgrad.engine.shared import SharedCell
@@ -45,6 +45,7 @@ class LentCell(SharedCell):
 
 def look(cell: Cell) -> NDArray[Any] | None:
     """A cell's present elements, flat and read-only. None if the host can't see them."""
+    require_value(cell.value)
     if trace := this_thread.trace:
         return trace.show(cell, False)  # type: ignore[no-any-return]
     realize(cell)
@@ -58,6 +59,7 @@ def lend(cell: Cell, in_place: bool = False) -> NDArray[Any] | None:
     None if the host can't see it, or if autograd needs to know of every write to it.
     With `in_place`, the caller vouches that no other value is in that memory.
     """
+    require_value(cell.value)
     if cell.value.flags & GRAD:
         return None
     if trace := this_thread.trace:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.buffer import Loan
-from llgrad.engine.cell import Cell, take_written, this_thread
+from llgrad.engine.cell import Cell, require_value, take_written, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.items import ScheduleItem, schedule_items
@@ -45,6 +45,8 @@ def schedule(*cells: Cell) -> list[ScheduleItem]:
     """The kernels that `realize` would run for these cells alone."""
     if this_thread.trace:
         raise RuntimeError("a tensor has no schedule of its own inside a jitted function")
+    for cell in cells:
+        require_value(cell.value)
     return [
         item
         for device, group in _by_device(cells).items()
@@ -61,6 +63,7 @@ def _by_device(cells: Iterable[Cell]) -> dict[Device, list[Cell]]:
 
 def read(cell: Cell) -> NDArray[Any]:
     """A copy of a cell's value."""
+    require_value(cell.value)
     if (number := number_of(cell.value)) is not None:
         return np.array(number, cell.value.dtype)
     if trace := this_thread.trace:

@@ -42,6 +42,8 @@ class SharedCell(Cell):
     def write(self, value: UOp) -> None:
         if not self.writable:
             raise ValueError("can't write to a tensor that shares a read-only array")
+        if batch := this_thread.batch:
+            batch.note_write(self, value)
         self.rebind(value)
         if this_thread.trace:
             return

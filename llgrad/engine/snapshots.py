@@ -7,7 +7,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import SHARED, UOp
+from llgrad.ir.uop import MAPPED, SHARED, UOp
 
 
 def snapshot_shared(value: UOp, device: Device) -> None:
@@ -25,7 +25,7 @@ def snapshot_shared(value: UOp, device: Device) -> None:
 
 def _is_part(node: UOp) -> bool:
     """Whether a node picks some elements of shared memory, such as a batch of a data set."""
-    if node.op not in (Op.SLICE, Op.GATHER):
+    if node.op not in (Op.SLICE, Op.GATHER) or node.flags & MAPPED:
         return False
     whole = node.src[0]
     while whole.buffer is None and (whole.op in MOVEMENT or whole.op in TRANSPARENT):

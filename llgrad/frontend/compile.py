@@ -22,7 +22,7 @@ from llgrad.frontend.usage import Usage
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, plain
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import RELEASED, UOp
+from llgrad.ir.uop import MAPPED, RELEASED, UOp
 from llgrad.ops.axes import as_numbers
 from llgrad.tensor import Tensor
 from llgrad.tensor.modes import mode
@@ -129,6 +129,8 @@ class _Compiler:
         trace, heap, options = self.trace, self.t.heap, self.trace.options
         if trace.crossed:
             raise GiveUp("it differentiates through what was computed before")
+        if any(x.flags & MAPPED for x in (*self.values.values(), *self.roots.values())):
+            raise GiveUp("it keeps a value from inside a function under vmap")
         if any(cell.grad is not None for cell in self.made.values()):
             raise GiveUp("it returns a new tensor that has a gradient")
         for cell, value in self.values.items():

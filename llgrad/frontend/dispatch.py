@@ -31,9 +31,11 @@ _TIMING = Finding("the plain function was timed")
 
 
 class Dispatcher:
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self.function, self._given, self._home = function, options, home_of(function)
-        self.tally = Tally(str(getattr(function, "__qualname__", type(function).__name__)))
+    def __init__(self, function: Callable[..., Any], options: Options, users: Any = None) -> None:
+        """`users` is the user's own function, if `function` only calls that."""
+        users = function if users is None else users
+        self.function, self._given, self._home = function, options, home_of(users)
+        self.tally = Tally(str(getattr(users, "__qualname__", type(users).__name__)))
         self.clear()
         _dispatchers.add(self)
 
@@ -109,7 +111,9 @@ class Dispatcher:
         keys, is_futile = _keys(args, keywords), choice.outcome is Outcome.NOTHING
         is_known = replay or keys.exact in self._stretches or keys.any_ints in self._stretches
         shapes = None if is_known else keys
-        is_asked = bool(options.device or options.compile_options) and not is_futile
+        is_asked = (
+            bool(options.device or options.compile_options or options.is_forced) and not is_futile
+        )
         is_forced = options.is_strict or options.needs_graph or is_asked
         start = perf_counter()
         is_untried = replay is not None and not replay.pause and replay.timings < TIMINGS

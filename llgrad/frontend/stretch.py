@@ -304,9 +304,9 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
         )
     if t.recorder.caller.missed_groups():
         raise Restart
-    # Under `grad`, a Python float is a Tensor unless the function turns out to use NumPy.
+    # Under `grad`, a Python float is a Tensor if the function uses those, or fails without NumPy.
     is_numpy = t.recorder.is_committed or not options.needs_graph
-    if not (is_numpy or (t.names_numpy and not t.recorder.has_tensors)):
+    if not is_numpy and (t.recorder.has_tensors or (error and not t.names_numpy)):
         raise OfTensors
     compiled = tier.compile(t, result, before)
     compiled.replay.pause = pause

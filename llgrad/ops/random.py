@@ -42,9 +42,10 @@ _LARGEST_FLOAT32 = 2.0**128 - 2.0**104
 Words = tuple[UOp, UOp]
 
 
-def advance(state: UOp) -> UOp:
-    """The state after one draw. It is stored, so that every draw's kernel has the same form."""
-    return contiguous(state + iota((2,)).cast(UINT64))
+def advance(state: UOp, draws: UOp | None = None) -> UOp:
+    """The state after one draw, or more. It is stored, so that all draws' kernels are alike."""
+    step = iota((2,)) if draws is None else iota((2,)) * draws
+    return contiguous(state + step.cast(UINT64))
 
 
 def _threefry(key: Words, counter: Words) -> Words:

@@ -8,13 +8,14 @@ import numpy as np
 
 from llgrad.engine.buffer import upload
 from llgrad.engine.cache import clear_caches, on_clear
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import read
 from llgrad.ir.dtype import UINT64
 from llgrad.ir.uop import UOp
 from llgrad.ops.random import advance
+from llgrad.transforms.scope import example_number
 
 _seed = int.from_bytes(os.urandom(8))
 _cells: dict[Device, Cell] = {}
@@ -30,11 +31,12 @@ def state_cell(device: Device) -> Cell:
 
 
 def draw(device: Device, build: Callable[[UOp], UOp]) -> UOp:
-    """`build` of the current state, which no other draw gets."""
+    """`build` of the current state, which no other draw gets. Nor does another example."""
     with graph_lock:
         cell = state_cell(device)
-        values = build(cell.value)
-        cell.write(advance(cell.value))
+        number, count = example_number() if this_thread.batch else (None, None)
+        values = build(cell.value if number is None else advance(cell.value, number))
+        cell.write(advance(cell.value, count))
     return values
 
 

@@ -20,7 +20,7 @@ from llgrad.frontend.graph.sizes import SizeTape
 from llgrad.ir.dtype import FLOAT32, DType, convert
 from llgrad.ir.func import Closure, close
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import MAPPED, UOp
 from llgrad.lower.fusion.overwrite import Step
 
 # For each node, a borrowed buffer to store it in, and whether that has gaps which must be kept.
@@ -110,6 +110,7 @@ class TraceProgram:
         """Give each node a buffer."""
         with graph_lock:
             roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
+            roots = [node for node in roots if not node.flags & MAPPED]
             if not roots:
                 return
             graph = close(roots)

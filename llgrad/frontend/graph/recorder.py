@@ -37,7 +37,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, SHARED, TRACKED, UNCHECKED, UOp, specialized
+from llgrad.ir.uop import GRAD, MAPPED, SHARED, TRACKED, UNCHECKED, UOp, specialized
 from llgrad.numpy.casts import numpy_error
 from llgrad.ops.wrappers import Custom, check
 
@@ -52,6 +52,7 @@ class Options:
     device: str | None = None  # of NumPy code
     compile_options: CompileOptions | None = None
     is_strict: bool = False
+    is_forced: bool = False  # whether the plain function is too slow to be worth timing
     # Whether the call must stay one graph, as under `grad`. An opaque call is then made at once.
     needs_graph: bool = False
     has_effects: bool = True  # not under `explain` and `export`
@@ -143,7 +144,7 @@ class Recorder:
             self.extents.require_several(value.shape)
         self.pace.count(value, self.is_in_numpy)
         if self.is_in_numpy:
-            if value.flags & UNCHECKED:
+            if value.flags & UNCHECKED and not value.flags & MAPPED:
                 self._note_check(value)
             if value.depth > MAX_PENDING_DEPTH and not self.has_tensors:
                 self.compute([value])

@@ -23,7 +23,14 @@ from llgrad.frontend.loops import (
     python_random,  # noqa: F401  (it registers its rules)
     sequences,  # noqa: F401  (it registers its rules)
 )
-from llgrad.frontend.loops.context import DECLINED, LOOP_RULES, Lessons, LoopContext, takes
+from llgrad.frontend.loops.context import (
+    DECLINED,
+    LOOP_RULES,
+    Lessons,
+    LoopContext,
+    loop_rule,
+    takes,
+)
 from llgrad.frontend.loops.operands import LoopRecorder, as_weak
 from llgrad.frontend.loops.repetition import LoopMachine
 from llgrad.frontend.loops.state import LoopHeap, States
@@ -31,6 +38,8 @@ from llgrad.frontend.loops.values import Limit, Scalar, Value, is_ndarray
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, name_of
 from llgrad.frontend.tracer.library import is_numpys
+from llgrad.frontend.transforms.batches import map_batch
+from llgrad.frontend.transforms.tapes import linearize, pull, push
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import map_leaves
 
@@ -104,6 +113,11 @@ class LoopTracer(LoopContext):
         if isinstance(args[0], Value):
             raise Limit(f"{name_of(function)} of a value that a loop computes", reads=True)
         return DECLINED
+
+
+@loop_rule(linearize, push, pull, map_batch)
+def _transform(t: LoopContext, first: Any, second: Any) -> Any:
+    raise GiveUp("a derivative and vmap need a graph")
 
 
 def _is_foreign(number: Any, other: Any) -> bool:

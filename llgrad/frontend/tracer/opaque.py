@@ -22,18 +22,21 @@ from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import prepare_call
 from llgrad.frontend.stops import Break, Raised, Restart
 from llgrad.frontend.tracer.attributes import FlagsProxy, FlatProxy
-from llgrad.frontend.tracer.context import Context
+from llgrad.frontend.tracer.context import Context, natively
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.frontend.tracer.library import build, lift
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import host_call, leaves
 from llgrad.tensor.modes import no_grad
+from llgrad.transforms.scope import open_batches
 
 
 def call_opaque(
     t: Context, reason: str, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
     recorder, heap = t.recorder, t.heap
+    for batch in open_batches():  # it may give each example something else, as a random draw does
+        natively(batch.refuse, f"it isn't compiled: {reason}")
     if recorder.caller.missed_groups():
         raise Restart
     recorder.reading, recorder.is_committed = reason, True

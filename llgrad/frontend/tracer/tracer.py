@@ -17,8 +17,6 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cell import Cell
-from llgrad.frontend.differentiate import differentiate
-from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.bytecode import decode
 from llgrad.frontend.interpreter.frames import Frame, bind
@@ -51,7 +49,6 @@ from llgrad.frontend.tracer.opaque import call_opaque
 from llgrad.ir.uop import GRAD
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import leaves, map_leaves
-from llgrad.numpy.operands import as_array
 from llgrad.tensor import Function, Tensor, modes
 from llgrad.tensor.front import Front
 
@@ -75,6 +72,7 @@ _POLYNOMIALS = {
         "polyutils",
     )
 }
+_OVER_LEAVES = {f"llgrad.frontend.transforms.{x}" for x in ("derivatives", "mapping", "trees")}
 _SCALARS = (*SIMPLE, slice, np.generic, np.dtype)
 
 
@@ -106,6 +104,8 @@ class Tracer(Context):
         return is_range or is_entered(function, self._home, args)
 
     def repeat(self) -> None:
+        if self.machine.frames[-1].scope.get("__name__") in _OVER_LEAVES:
+            return  # a loop over the leaves of a tree is no place to cut, nor a routine's
         options, machine = self.recorder.options, self.machine
         operations = self.recorder.pace.operations
         is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
@@ -280,42 +280,6 @@ def _start_exception(t: Context, error: Any, /, *args: Any) -> None:
     if t.heap.is_outside(error):
         raise Break("a change to an exception")
     error.args = args
-
-
-# Gradients
-
-
-@rule(differentiate)
-def _differentiate(t: Context, function: Any, options: Any, args: Any, keywords: Any) -> Any:
-    argnums, with_value = t.concrete(options)
-    places = (argnums,) if isinstance(argnums, int) else argnums
-    chosen = {place % len(args) for place in places if -len(args) <= place < len(args)}
-    args = [t.copy(x, partial(library.lift, t)) if at in chosen else x for at, x in enumerate(args)]
-    given = [leaf for at in chosen for leaf in _all_leaves(args[at])]
-    is_own = any(isinstance(x, Array) and not t.is_proxy(x) for x in given)
-
-    def adopt(value: Any) -> Any:
-        if is_own and isinstance(value, Array):
-            t.arrays[id(value)] = value
-        return value
-
-    def as_front(value: Any) -> Any:
-        if t.recorder.has_tensors and not isinstance(value, np.generic):
-            return Tensor(plain(value))
-        return as_array(value if is_number(value) else library.lift(t, value))
-
-    def call(*args: Any) -> Any:
-        args = tuple([map_leaves(adopt, x) if at in chosen else x for at, x in enumerate(args)])
-        result = t.call(function, args, t.heap.view(keywords))
-        is_host = not t.recorder.has_tensors and issubclass(t.type_of(result), _HOST_FLOATS)
-        return as_front(result) if is_host and not isinstance(result, Array) else result
-
-    t.uses_numpy |= any(isinstance(x, Array | np.generic) for x in given)
-    arguments: Any = call, (argnums, with_value), args, {}, as_front
-    return map_leaves(adopt, library.build(t, differentiate, arguments, {}, is_numpy=False))
-
-
-_HOST_FLOATS = (float, np.floating, np.ndarray)
 
 
 def _all_leaves(tree: Any) -> list[Any]:

@@ -1,0 +1,323 @@
+"""Derivatives of functions, with JAX's conventions."""
+
+from __future__ import annotations  # or a trace would evaluate those of the inner functions
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.transforms.batches import map_batch
+from llgrad.frontend.transforms.calls import Transform, require_callable, run
+from llgrad.frontend.transforms.mapping import move_axis
+from llgrad.frontend.transforms.tapes import linearize, pull, push, push_forward
+from llgrad.frontend.transforms.trees import (
+    describe,
+    is_container,
+    leaves,
+    map_prefix,
+    map_tree,
+    with_leaves,
+)
+from llgrad.numpy.base import Array
+from llgrad.numpy.creation import eye
+from llgrad.tensor import Tensor
+
+Argnums = int | Sequence[int]
+
+
+def grad(
+    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the gradient of `function`, whose result is one real number.
+
+    `argnums` picks one positional argument, or several for a tuple of gradients. Such an argument
+    is a float array, tensor or number, or tuples, lists and dicts of them, and its gradient has the
+    same structure. With `has_aux`, `function` gives a pair, and the result is `(gradient, aux)`.
+    No tensor's `grad` changes. The result can be differentiated again.
+
+    >>> import numpy as np
+    >>> grad(lambda x: (x * x).sum())(np.arange(3.0))
+    array([0., 2., 4.])
+    """
+    return Transform(function, _gradient, (_checked(argnums), bool(has_aux), False))
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """As `grad`, but giving `(value, gradient)`, or with `has_aux`, `((value, aux), gradient)`.
+
+    >>> import numpy as np
+    >>> value_and_grad(lambda x: (x * x).sum())(np.arange(3.0))
+    (np.float64(5.0), array([0., 2., 4.]))
+    """
+    return Transform(function, _gradient, (_checked(argnums), bool(has_aux), True))
+
+
+def jacobian(
+    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the derivative of each element of the result by each of an argument.
+
+    Its shape is the result's followed by the argument's. `argnums` and `has_aux` are as for `grad`.
+    If the result is a tree, each leaf holds a tree like the argument's. It uses forward mode unless
+    the result has fewer elements than the arguments.
+
+    >>> import numpy as np
+    >>> jacobian(lambda x: x * x[0])(np.array([2.0, 3.0]))
+    array([[4., 0.],
+           [3., 2.]])
+    """
+    return Transform(function, _jacobian, (_checked(argnums), bool(has_aux)))
+
+
+def hessian(
+    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The `jacobian` of the `jacobian`: for a scalar result, forward mode over reverse mode.
+
+    >>> import numpy as np
+    >>> hessian(lambda x: x[0] * x[1] ** 2)(np.array([2.0, 3.0]))
+    array([[0., 6.],
+           [6., 4.]])
+    """
+    return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)
+
+
+def jvp(
+    function: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    has_aux: bool = False,
+) -> tuple[Any, ...]:
+    """`function(*primals)`, and its derivative in the direction of `tangents`: forward mode.
+
+    Both are tuples, with a tree for each argument. With `has_aux`, `function` gives a pair, and the
+    result is `(value, tangent, aux)`.
+
+    >>> import numpy as np
+    >>> jvp(np.sin, (0.0,), (2.0,))
+    (np.float64(0.0), np.float64(2.0))
+    """
+    require_callable(function)
+    if not (isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))):
+        raise TypeError(
+            "jvp takes its primals and its tangents as tuples, such as jvp(f, (x,), (v,)), not as "
+            f"{type(primals).__name__} and {type(tangents).__name__}"
+        )
+    if len(primals) != len(tangents):
+        raise ValueError(f"jvp has {len(primals)} primals, but {len(tangents)} tangents")
+    return run(None, _jvp, function, (bool(has_aux),), (*primals, *tangents), {})  # type: ignore[no-any-return]
+
+
+def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`function(*primals)`, and its pullback: reverse mode.
+
+    The pullback takes a cotangent like the result, and gives a tuple with one for each primal. It
+    can be called any number of times. With `has_aux`, `function` gives a pair, and the result is
+    `(value, pullback, aux)`.
+
+    >>> import numpy as np
+    >>> value, pullback = vjp(np.square, np.array([1.0, 2.0]))
+    >>> pullback(np.array([1.0, 10.0]))
+    (array([ 2., 40.]),)
+    """
+    require_callable(function)
+    value, aux, tape, forms = run(None, _vjp, function, (bool(has_aux),), primals, {})
+
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        return run(None, _pullback, function, forms, (tape, cotangent), {})  # type: ignore[no-any-return]
+
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def _checked(argnums: Any) -> int | tuple[int, ...]:
+    places = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
+    if not all(isinstance(place, (int, np.integer)) for place in places):
+        raise TypeError(f"argnums is an int or a sequence of ints, not {argnums!r}")
+    return tuple(map(operator.index, places)) if places is argnums else operator.index(argnums)
+
+
+# From trees to flat lists, and back
+
+
+def _flattened(
+    function: Any, argnums: Any, has_aux: bool, args: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Any, ...]:
+    """The function on a flat list, the chosen arguments by their places, and what makes trees of
+    its outputs. Those are the result's leaves, and the aux's arrays of floats."""
+    places = (argnums,) if isinstance(argnums, int) else argnums
+    if not all(-len(args) <= place < len(args) for place in places):
+        raise TypeError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
+    chosen = {place % len(args): args[place] for place in places}
+    returned: list[Any] = []
+
+    def flat(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        given = with_leaves(chosen, inputs)
+        result = function(*[given.get(at, x) for at, x in enumerate(args)], **keywords)
+        if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise TypeError(f"with has_aux, the function gives a pair, not {describe(result)}")
+        value, aux = result if has_aux else (result, None)
+        returned.append((map_tree(_blank, value), aux))
+        return leaves(value), [x for x in leaves(aux) if _may_have_gradient(x)]
+
+    def trees(outputs: list[Any], others: list[Any]) -> tuple[Any, Any]:
+        form, aux = returned.pop()
+        remaining = others[::-1]
+        aux = map_tree(lambda x: remaining.pop() if _may_have_gradient(x) else x, aux)
+        return with_leaves(form, outputs), aux
+
+    return flat, chosen, trees
+
+
+def _blank(leaf: Any) -> int:
+    return 0
+
+
+def _may_have_gradient(leaf: Any) -> bool:
+    is_array = type(leaf) is np.ndarray or isinstance(leaf, (np.inexact, Tensor, Array))
+    return is_array and (leaf.dtype.kind in "fc" or leaf.dtype.name == "bfloat16")
+
+
+def _by_argument(chosen: dict[int, Any], argnums: Any, count: int, found: list[Any]) -> Any:
+    """Something for each chosen leaf, in the structure that `argnums` asks for."""
+    trees = with_leaves(chosen, found)
+    if isinstance(argnums, int):
+        return trees[argnums % count]
+    return tuple([trees[place % count] for place in argnums])
+
+
+def _seeds(values: Any, given: Any, name: str) -> list[Any]:
+    """The leaves of `given`, in the order of those of `values`."""
+    seeds, problem = [], f"the {name}s must have the structure of their values"
+
+    def add(value: Any, seed: Any) -> None:
+        if is_container(seed) or (value is None) != (seed is None):
+            expected = "None" if value is None else "an array or a number"
+            raise ValueError(f"{problem}: {expected} doesn't match {describe(seed)}")
+        if value is not None:
+            seeds.append(seed)
+
+    map_prefix(add, values, given, problem)
+    return seeds
+
+
+# The bodies
+
+
+def _gradient(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
+    argnums, has_aux, with_value = options
+    flat, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
+    outputs, others, tape = linearize(flat, leaves(chosen))
+    value, aux = trees(outputs, others)
+    is_tree = value is None or is_container(value)
+    if is_tree or math.prod(value.shape) != 1 or value.dtype.kind not in "fV":
+        what = describe(value) if is_tree else f"{value.dtype} of shape {value.shape}"
+        raise TypeError(f"a gradient needs a function that gives one float, not {what}")
+    gradient = _by_argument(chosen, argnums, len(args), pull(tape, [1.0]))
+    if with_value:
+        return ((value, aux) if has_aux else value), gradient
+    return (gradient, aux) if has_aux else gradient
+
+
+def _jvp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
+    (has_aux,), count = options, len(args) // 2
+    primals, tangents = args[:count], _seeds(args[:count], args[count:], "tangent")
+    flat, chosen, trees = _flattened(function, tuple(range(count)), has_aux, primals, {})
+    outputs, others, found = push_forward(flat, leaves(chosen), tangents)
+    value, aux = trees(outputs, others)
+    tangent = with_leaves(value, found)
+    return (value, tangent, aux) if has_aux else (value, tangent)
+
+
+def _vjp(function: Any, options: Any, /, *primals: Any) -> tuple[Any, ...]:
+    flat, chosen, trees = _flattened(function, tuple(range(len(primals))), options[0], primals, {})
+    outputs, others, tape = linearize(flat, leaves(chosen))
+    value, aux = trees(outputs, others)
+    return value, aux, tape, map_tree(_blank, (value, primals))
+
+
+def _pullback(function: Any, forms: Any, tape: Any, cotangent: Any, /) -> Any:
+    value, primals = forms
+    return with_leaves(primals, pull(tape, _seeds(value, cotangent, "cotangent")))
+
+
+def _jacobian(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
+    argnums, has_aux = options
+    flat, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
+    primals: list[Any] = []
+
+    def noting(inputs: list[Any]) -> Any:
+        primals.extend(inputs)  # in which numbers have become arrays
+        return flat(inputs)
+
+    results, others, tape = linearize(noting, leaves(chosen))
+    value, aux = trees(results, others)
+    if _is_forward(primals, results):
+        columns = [_unit_responses(push, tape, primals, at) for at in range(len(primals))]
+        rows = [
+            [_last(column[at], y, x) for column, x in zip(columns, primals)]
+            for at, y in enumerate(results)
+        ]
+    else:
+        found = [_unit_responses(pull, tape, results, at) for at in range(len(results))]
+        rows = [
+            [_first(block, y, x) for block, x in zip(row, primals)]
+            for row, y in zip(found, results)
+        ]
+    blocks = with_leaves(value, [_by_argument(chosen, argnums, len(args), row) for row in rows])
+    return (blocks, aux) if has_aux else blocks
+
+
+def _is_forward(primals: list[Any], results: list[Any]) -> bool:
+    for result in results:
+        if result.dtype.kind in "biu":
+            raise TypeError(f"a Jacobian needs a function that gives floats, not {result.dtype}")
+    takes_complex, gives_complex = [
+        any(x.dtype.kind == "c" for x in arrays) for arrays in (primals, results)
+    ]
+    if takes_complex and gives_complex:
+        raise TypeError(
+            "a function from complex numbers to complex numbers has no one Jacobian unless it is "
+            "holomorphic: take the real and the imaginary part of its result"
+        )
+    if takes_complex or gives_complex:
+        return gives_complex
+    return _elements(primals) <= _elements(results)
+
+
+def _elements(arrays: list[Any]) -> int:
+    return sum([math.prod(x.shape) for x in arrays])
+
+
+def _unit_responses(apply: Any, tape: Any, arrays: list[Any], at: int) -> list[Any]:
+    """`push` or `pull` of a 1 in each element of one array, stacked unless it is a scalar."""
+
+    def respond(unit: list[Any]) -> tuple[list[Any], list[Any]]:
+        return apply(tape, [None] * at + unit + [None] * (len(arrays) - at - 1)), []
+
+    x = arrays[at]
+    if not x.shape:
+        return respond([1.0])[0]
+    size = math.prod(x.shape)
+    units: Any
+    if isinstance(x, (Tensor, Array)):
+        units = (Tensor.eye if isinstance(x, Tensor) else eye)(size, dtype=x.dtype, device=x.device)
+    else:
+        units = np.eye(size, dtype=x.dtype)
+    return map_batch(respond, [units.reshape((size, *x.shape))])[0]
+
+
+def _last(block: Any, y: Any, x: Any) -> Any:
+    """A block of the Jacobian of y by x, from tangents of y."""
+    return move_axis(block, 0, -1).reshape((*y.shape, *x.shape)) if x.shape else block
+
+
+def _first(block: Any, y: Any, x: Any) -> Any:
+    """The same from cotangents of x, in the dtype that forward mode would give."""
+    if block.dtype != y.dtype and block.dtype.kind != "c":
+        block = block.cast(y.dtype) if isinstance(block, Tensor) else block.astype(y.dtype)
+    return block.reshape((*y.shape, *x.shape)) if y.shape else block

@@ -1,0 +1,50 @@
+"""Tensors and Arrays, as the primitives take and give them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
+from llgrad.ir.uop import UOp
+from llgrad.numpy.base import SCALAR, fresh, result
+from llgrad.numpy.operands import as_array
+from llgrad.tensor import Tensor
+from llgrad.tensor.front import Front
+
+Maker = Callable[[UOp], Any]
+
+
+def maker(model: Any, has_axes: bool = False) -> Maker:
+    """What makes a node into a new Tensor, ndarray's proxy or scalar, as `model` is one."""
+    device = model._cell.device
+    if isinstance(model, Tensor):
+        return partial(_tensor, device=device)
+    return partial(result if model._role is SCALAR and not has_axes else fresh, device=device)
+
+
+def _tensor(node: UOp, device: Device) -> Tensor:
+    return Tensor._of(Cell(node, device))
+
+
+def require_numeric(value: Any) -> None:
+    if not isinstance(value, np.ndarray | np.number | np.bool_ | int | float | complex):
+        raise TypeError(
+            "a transform works on arrays, tensors and numbers, in tuples, lists and dicts, not on "
+            f"{type(value).__name__}"
+        )
+
+
+def as_fronts(values: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
+    """A number or an ndarray becomes what the first front is, or a Tensor if there is none."""
+    model = next((x for x in (*values, *others) if isinstance(x, Front)), None)
+
+    def converted(value: Any) -> Any:
+        require_numeric(value)
+        if model is None or isinstance(model, Tensor):
+            return Tensor(value, device=None if model is None else model.device)
+        return as_array(value, model._cell.device)
+
+    return [x if isinstance(x, Front) else converted(x) for x in values]

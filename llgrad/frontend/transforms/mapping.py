@@ -1,0 +1,107 @@
+"""`vmap`: a function of one example, applied to a batch."""
+
+from __future__ import annotations  # or a trace would evaluate those of the inner functions
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.transforms.batches import map_batch
+from llgrad.frontend.transforms.calls import MAY_BREAK, Transform
+from llgrad.frontend.transforms.trees import leaves, map_prefix, map_tree
+from llgrad.numpy.base import Array
+from llgrad.tensor import Tensor
+
+_INPUTS = "in_axes must be an int, None, or a tuple with an entry for each positional argument"
+_OUTPUTS = "out_axes must be an int, None, or have the structure of the result"
+
+
+def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """A function that applies `function` to each item along an axis, and stacks the results.
+
+    `in_axes` gives that axis for the positional arguments: one int for all, or a tuple with an
+    entry for each. None passes an argument whole. An entry may be a tree, to match an argument that
+    is one. Keyword arguments are mapped along axis 0. `out_axes` says in the same way where the
+    results get the new axis, with None for one that is the same for every item.
+
+    >>> import numpy as np
+    >>> vmap(np.dot, in_axes=(0, None))(np.arange(6.0).reshape(3, 2), np.ones(2))
+    array([1., 5., 9.])
+    """
+    for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
+        if not all(isinstance(x, (int, np.integer)) and type(x) is not bool for x in leaves(axes)):
+            raise TypeError(f"{name} must hold only ints and None, not {axes!r}")
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    return Transform(function, _mapped, map_tree(int, (in_axes, out_axes)))
+
+
+def move_axis(x: Any, source: int, destination: int) -> Any:
+    rank = x.ndim
+    if source % rank == destination % rank:
+        return x
+    order = [axis for axis in range(rank) if axis != source % rank]
+    order.insert(destination % rank, source % rank)
+    return x.permute(order) if isinstance(x, Tensor) else x.transpose(order)
+
+
+def _mapped(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
+    in_axes, out_axes = options
+    batched: list[Any] = []
+    returned: list[Any] = []
+
+    def arguments(change: Callable[[Any, int], Any]) -> Any:
+        """With each mapped array changed. Any other argument is the same object."""
+
+        def part(axis: int | None, tree: Any) -> Any:
+            return tree if axis is None else map_tree(lambda x: change(x, axis), tree)
+
+        return map_prefix(part, in_axes, args, _INPUTS), part(0, keywords)
+
+    def flat(examples: list[Any]) -> tuple[list[Any], list[Any]]:
+        remaining = examples[::-1]
+        given, named = arguments(lambda x, axis: remaining.pop())
+        stacked: list[Any] = []
+        shared: list[Any] = []
+
+        def add(axis: int | None, tree: Any) -> Any:
+            (shared if axis is None else stacked).extend(leaves(tree))
+            return map_tree(lambda x: 0, tree)
+
+        returned.append(map_prefix(add, out_axes, function(*given, **named), _OUTPUTS))
+        return stacked, shared
+
+    arguments(lambda x, axis: batched.append(_axis_first(x, axis)))
+    sizes = [x.shape[0] for x in batched]
+    if not sizes:
+        raise ValueError("vmap needs an array to map over, but in_axes picks none")
+    if any(size != sizes[0] for size in sizes):
+        raise ValueError(f"the axes that vmap maps over must have one size, not {sizes}")
+    stacked, shared = [found[::-1] for found in map_batch(flat, batched)]
+
+    def filled(axis: int | None, form: Any) -> Any:
+        return map_tree(
+            lambda _: shared.pop() if axis is None else _placed(stacked.pop(), axis), form
+        )
+
+    return map_prefix(filled, out_axes, returned[0], _OUTPUTS)
+
+
+MAY_BREAK.add(_mapped)
+
+
+def _axis_first(x: Any, axis: int) -> Any:
+    if not isinstance(x, (np.ndarray, Tensor, Array)):
+        raise ValueError(
+            f"vmap can't map over axis {axis} of {type(x).__name__}, which is no array. To pass an "
+            "argument whole, give it by position, with None in in_axes"
+        )
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"vmap can't map over axis {axis} of an array of shape {x.shape}")
+    return move_axis(x, axis, 0)
+
+
+def _placed(x: Any, axis: int) -> Any:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"out_axes is {axis}, but the stacked result has shape {x.shape}")
+    return move_axis(x, 0, axis)
