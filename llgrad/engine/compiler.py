@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from llgrad.engine import disk_cache
 from llgrad.engine.builders import Submit, builders, deferred
@@ -13,8 +14,10 @@ from llgrad.engine.device import Renderer
 from llgrad.engine.events import observers, report
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
+from llgrad.ir.dtype import INT64
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import Grid, Op
+from llgrad.ir.index import Index, as_index
+from llgrad.ir.ops import Grid, Op, Size, Variable
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import kernel_name
@@ -73,7 +76,7 @@ def _request(
     variant = _variant(renderer, plan)
     key, choices = f"{variant}\n{ast}", Choices(plan)
     if (entry := disk_cache.load(key)) is not None:
-        method_cache[ast, variant] = stored = _decode(entry, ast, renderer, choices)
+        method_cache[ast, variant] = stored = _decode(entry, ast, renderer)
         return lambda: stored
     compiled = _start(ast, renderer, choices, submit)
 
@@ -118,25 +121,26 @@ def _start(ast: UOp, renderer: Renderer, choices: Choices, submit: Submit) -> Ca
 def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) -> Program:
     areas = [node for node in toposort(loops) if node.op is Op.SCRATCH]
     scratch = max((x.arg.offset + x.arg.length * x.dtype.itemsize for x in areas), default=0)
-    return Program(ast, source, target, binary, _grids(loops), loops.arg.nbytes, scratch)
-
-
-def _grids(loops: UOp) -> tuple[Grid, ...]:
-    return tuple([phase.arg for phase in loops.src])
+    grids = tuple([phase.arg for phase in loops.src])
+    return Program(ast, source, target, binary, grids, loops.arg.nbytes, scratch)
 
 
 def _encode(program: Program) -> bytes:
-    fixed = all(isinstance(x, int) for x in (*[x.tasks for x in program.grids], *program.needs))
-    header = [program.src, program.grids if fixed else None, program.workspace, program.scratch]
-    return json.dumps(header).encode() + b"\n" + program.binary
+    header = [program.src, program.grids, program.needs, program.scratch]
+    as_list = lambda index: [index.op, index.src, index.arg]  # of what depends on run-time sizes
+    return json.dumps(header, default=as_list).encode() + b"\n" + program.binary
 
 
-def _decode(entry: bytes, ast: UOp, renderer: Renderer, choices: Choices) -> Program:
+def _decode(entry: bytes, ast: UOp, renderer: Renderer) -> Program:
     header, _, binary = entry.partition(b"\n")
-    source, fixed, workspace, scratch = json.loads(header)
-    if fixed is None:  # what depends on run-time sizes is an expression
-        loops = renderer.lower(ast, choices)
-        grids, workspace = _grids(loops), loops.arg.nbytes
-    else:
-        grids = tuple(Grid(*grid) for grid in fixed)
-    return Program(ast, source, renderer.key, binary, grids, tuple(workspace), scratch)
+    source, phases, needs, scratch = json.loads(header)
+    grids = tuple([Grid(_size(tasks), items) for tasks, items in phases])
+    return Program(ast, source, renderer.key, binary, grids, tuple(map(_size, needs)), scratch)
+
+
+def _size(encoded: Any) -> Size:
+    if isinstance(encoded, int):
+        return encoded
+    op, sources, arg = encoded
+    arg = Variable(*arg) if op == Op.SIZE else arg and tuple(map(tuple, arg))
+    return Index(Op(op), INT64, tuple([as_index(_size(x)) for x in sources]), arg)

@@ -14,7 +14,7 @@ from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
-from llgrad.lower.backend import AttentionShape
+from llgrad.lower.backend import AttentionShape, Registers
 from llgrad.lower.choices import Choices
 from llgrad.lower.complex import split_complex
 from llgrad.settings import settings
@@ -35,6 +35,7 @@ class Renderer(ABC):
     parallel_rows: int  # fewer rows than this can't keep the device busy
     builders = 1  # threads that may be in `compile` at once
     has_float64 = True
+    registers: Registers | None = None  # unless its device's `link` runs procedures
     scatters_in_order = False  # one value at a time; long float32 sums then go through float64
     folds_pairs = False  # whether it reduces by ARGEXTREME; otherwise argmax takes two passes
     looks_up = False  # whether it has plans for RANGE_SORT, RANKED, NTH and BISECT

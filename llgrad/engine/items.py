@@ -21,7 +21,7 @@ from llgrad.ir.func import close
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.kernel import arguments, kernel_name, stores_of
+from llgrad.lower.kernel import arguments, count_results, kernel_name
 
 
 class Argument(NamedTuple):
@@ -60,7 +60,7 @@ class ScheduleItem:
         return f"<ScheduleItem {kernel_name(self.ast)}>"
 
     def __str__(self) -> str:
-        outputs = len(stores_of(self.ast))
+        outputs = count_results(self.ast)
         lines = [
             f"p{slot}: {'writes' if slot < outputs else 'reads'} {argument}"
             for slot, argument in enumerate(self.bufs)
@@ -120,7 +120,7 @@ class ExecItem:
         """Run the kernel. The tensors whose values it stores are then realized."""
         device = _check_arguments(self.prg, self.bufs)
         buffers = [argument for argument in self.bufs if isinstance(argument, Buffer)]
-        outputs = buffers[: max(len(stores_of(self.prg.ast)), 1)]
+        outputs = buffers[: max(count_results(self.prg.ast), 1)]
         with graph_lock, Uninterrupted():
             _check_state(outputs, buffers[len(outputs) :])
             self._launch(device, buffers)

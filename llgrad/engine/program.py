@@ -9,6 +9,7 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Grid, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import kernel_name, points
+from llgrad.lower.procedure import find_call
 
 
 @dataclass(eq=False, repr=False)
@@ -36,6 +37,8 @@ class Program:
     @cached_property
     def points(self) -> int:
         """A rough measure of its work: how many points all its nests of loops have."""
+        if call := find_call(self.ast):  # whose work may grow as a factorization's does
+            return int(max([memory.arg.size for memory in call.memories]) ** 1.5)
         return sum(map(points, {node.ranges for node in toposort(self.ast)}))
 
     def __repr__(self) -> str:

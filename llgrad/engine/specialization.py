@@ -15,12 +15,13 @@ from llgrad.engine.device import Renderer
 from llgrad.ir.dtype import INT64
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import new_size
-from llgrad.ir.ops import Op, Variable
+from llgrad.ir.ops import Op, Size, Variable
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.fusion.groups import MAX_ARGUMENTS
 from llgrad.lower.fusion.kernelize import Kernel
-from llgrad.lower.kernel import axes_of, find, points
+from llgrad.lower.kernel import axes_of, find, param, points
+from llgrad.lower.procedure import LoopProcedure, ProcedureCall, find_call
 from llgrad.lower.sharing import SHORT, Kind, Lifted, fill, outline
 
 # This many variants are compiled with their numbers, which makes slightly better code.
@@ -37,6 +38,7 @@ EXTENT_CLASSES = (SHORT, 1 << 8, 1 << 12, 1 << 16, *[1 << bits for bits in range
 # So is its workspace, which with several such extents could be thousands of times too large.
 SMALL_WORKSPACE, WORKSPACE_SLACK = 1 << 24, 64  # elements; times the real size
 NEAR, FAR = 1 << 24, 1 << 62  # bounds on other sizes; a near one leaves indices narrow
+LONGEST_ARGUMENT, FEW_ELEMENTS = 1 << 31, 256  # of a procedure's extent; of each of its arrays
 
 Numbers = tuple["UOp | int", ...]
 
@@ -94,6 +96,9 @@ def _keeps_shapes(pattern: _Pattern, lifted: Sequence[Lifted]) -> bool:
 
 
 def _generalize(kernel: Kernel, renderer: Renderer) -> _Found:
+    if call := find_call(kernel.ast):
+        is_able = renderer.plans_run_time_extents(())
+        return _Found(None, (), (), _for_any_long_extents(kernel, call) if is_able else None)
     shape, lifted = outline(kernel.ast)
     parts = find_contraction(kernel.ast)
     is_large = parts is not None and points([*axes_of(kernel.ast), *parts.k]) >= LARGE_CONTRACTION
@@ -120,6 +125,34 @@ def _generalize(kernel: Kernel, renderer: Renderer) -> _Found:
         return exact
     seen.general.append(numbers)
     return exact._replace(general=general, pattern=pattern)
+
+
+def _for_any_long_extents(kernel: Kernel, call: ProcedureCall) -> Kernel:
+    """A routine is slow to compile, and gains little from knowing its batch or a long extent."""
+    procedure, scalars, sizes = call.procedure, [*kernel.scalars], dict[tuple[int, int], Size]()
+    if not isinstance(procedure, LoopProcedure):
+        return kernel
+
+    def lifted(extent: Size, longest_exact: int) -> Size:
+        if not isinstance(extent, int) or not longest_exact < extent <= LONGEST_ARGUMENT:
+            return extent
+        if (key := (extent, longest_exact)) not in sizes:
+            slot = len(kernel.writes) + len(kernel.reads) + len(scalars)
+            sizes[key] = new_size(slot, longest_exact + 1, LONGEST_ARGUMENT)
+            scalars.append(const(extent, INT64))
+        return sizes[key]
+
+    shapes, labels = [], (*procedure.labels.operands, *procedure.labels.results)
+    for shape, own in zip(call.shapes, labels):
+        limits = [1] * (len(shape) - len(own)) + [procedure.longest_exact] * len(own)
+        shapes.append(tuple(map(lifted, shape, limits)))
+    # Only a call on few elements keeps the GIL.
+    is_large = any(x.arg.size > FEW_ELEMENTS for x in call.memories)
+    memories = [
+        param(x.arg.slot, x.dtype, FAR if is_large else FEW_ELEMENTS) for x in call.memories
+    ]
+    ast = ProcedureCall(procedure, memories, shapes).kernel()
+    return kernel._replace(ast=ast, scalars=tuple(scalars))
 
 
 def _workspace(ast: UOp) -> int:

@@ -132,6 +132,7 @@ class Op(IntEnum):
     PARAM = auto()  # Param: memory
     LOAD = auto()  # (memory, index, mask), Access: 0 where the mask is false
     STORE = auto()  # (memory, index, mask, value), Access
+    CALL = auto()  # (memories, extents), a procedure, and later its routine: a whole kernel
 
     # Kernel stage.
     RANGE_REDUCE = auto()  # (value, ranges), an Op: the value combined over those ranges

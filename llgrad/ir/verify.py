@@ -33,7 +33,7 @@ def _ops(names: str) -> frozenset[Op]:
 
 
 _COMMON = ELEMENTWISE | (INDICES - _ops("RANGE COUNTER COORDINATE"))
-_COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT")
+_COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT CALL")
 _STAGES = {
     "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
     "kernel": _COMMON
@@ -43,7 +43,7 @@ _STAGES = {
 }
 _MEMORY = _ops("PARAM SCRATCH TABLE")
 _PINNED = _ops("LOAD INSTRUCTION")
-_VALUELESS = _ops("STORE KERNEL BLOCK FOR IF PREFETCH BARRIER PHASE PROGRAM")
+_VALUELESS = _ops("STORE CALL KERNEL BLOCK FOR IF PREFETCH BARRIER PHASE PROGRAM")
 _KEEPS_DTYPE = _ops(
     "RESHAPE EXPAND PERMUTE SLICE PAD WINDOW CONCAT GATHER UPDATE REDUCE SCAN CHECK CONTIGUOUS "
     "DETACH LEAF CUSTOM LOAD RANGE_REDUCE RANGE_SCAN STACK SHUFFLE"
@@ -261,7 +261,8 @@ def _fold(node: UOp) -> None:
 def _kernel(node: UOp) -> None:
     axes = [source for source in node.src if source.op is Op.RANGE]
     stores = node.src[len(axes) :]
-    _require(all(x.op is Op.STORE for x in stores), node, "a kernel is ranges, and then stores")
+    is_plain = all(x.op is Op.STORE for x in stores) or [x.op for x in node.src] == [Op.CALL]
+    _require(is_plain, node, "a kernel is ranges, and then stores")
     numbers = {axis.arg for axis in axes}
     _require(len(numbers) == len(axes), node, "two ranges have one number")
     _require(numbers.issuperset(node.arg), node, "a serial range is not the kernel's")

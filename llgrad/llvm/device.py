@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,20 +21,23 @@ from llgrad.engine.device import (
     Runner,
     Signature,
 )
+from llgrad.engine.host_steps import is_hosts, link_host_procedure, link_in_parts
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.index import Index, evaluate
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool, roofline
 from llgrad.llvm.entry import Entry
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
-from llgrad.llvm.render import render, uses_streaming_stores
+from llgrad.llvm.render import ROUTINE_PHASE, render, uses_streaming_stores
 from llgrad.llvm.target import CPUTarget, describe_target
-from llgrad.lower.backend import AttentionShape
+from llgrad.lower.backend import AttentionShape, Registers
 from llgrad.lower.choices import Choices
 from llgrad.lower.cpu.sort import find_sort, is_short
+from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.settings import settings
 
 if TYPE_CHECKING:
@@ -53,6 +57,7 @@ class LlvmRenderer(Renderer):
     def __init__(self, target: CPUTarget) -> None:
         self.target = target
         self.key = f"{loader.object_key(target)} {target}"
+        self.registers = Registers(target.vector_bytes, target.vector_registers)
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
@@ -67,19 +72,31 @@ class LlvmRenderer(Renderer):
         return (sort := find_sort(nodes)) is None or not is_short(sort)
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
+        if (call := find_call(kernel)) and isinstance(call.procedure, LoopProcedure):
+            return _steps().plan_step(call, self.target, self.registers)  # type: ignore[no-any-return]
         return build_program(kernel, self.target, choices)
 
     def finish(self, program: UOp) -> UOp:
         return finish(program, self.target)
 
     def render(self, program: UOp) -> str:
+        if calls := [x for phase in program.src for x in phase.src[0].src if x.op is Op.CALL]:
+            return _steps().render_step(calls[0], self.target)  # type: ignore[no-any-return]
         return render(program, self.target)
 
     def compile(self, source: str) -> bytes:
+        if ROUTINE_PHASE in source:
+            return loader.compile_with_optimizer(source, self.target)
         return loader.compile_object(source, self.target)
 
     def assembly(self, source: str) -> str:
-        return loader.assembly(source, self.target)
+        return loader.assembly(source, self.target, ROUTINE_PHASE in source)
+
+
+def _steps() -> Any:
+    from llgrad.llvm.routines import steps  # most programs never need it
+
+    return steps
 
 
 class Cpu(Device):
@@ -112,20 +129,15 @@ class Cpu(Device):
         # NumPy's memory isn't aligned for those.
         if any(isinstance(x, Call) and uses_streaming_stores(x.program.src) for x in steps):
             return None
+        if any(map(is_hosts, steps)):
+            return None
         return _Linked(self.target, steps, blocks).direct(scalars, signature)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
-        starts = _slice_starts(steps)
-        ends = [*starts[1:], len(steps)]
-        runners = [_Linked(self.target, steps[a:b], blocks).runner() for a, b in zip(starts, ends)]
-
-        def run_slices(memory: list[HostBlock], scalars: Sequence[int]) -> int:
-            for start, run in zip(starts, runners):
-                if (failed := run(memory, scalars)) >= 0:
-                    return start + failed
-            return -1
-
-        return run_slices if len(runners) > 1 else runners[0]
+        native = lambda part: _Linked(self.target, part, blocks).runner()
+        return link_in_parts(
+            steps, native, partial(link_host_procedure, self), _slice_starts(steps)
+        )
 
     def link_routine(self, routine: "Routine") -> CompiledRoutine:
         from llgrad.llvm.routines.native import NativeRoutine  # most programs never need it
@@ -172,6 +184,8 @@ class _Linked:
             else:
                 libraries.append(library := _loaded(step.program, target))
                 words = tuple([pool.Word(first + slot, 0) for slot in step.slots])
+                if ROUTINE_PHASE in step.program.src:
+                    words += (pool.Word(0, pool.pool_address(target)),)
                 for phase, (tasks, _) in enumerate(step.program.grids):
                     count = (0, tasks) if isinstance(tasks, int) else (next(varying), 0)
                     address = library.address(f"phase{phase}")

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -65,11 +65,23 @@ def compile_unoptimized(source: str, target: CPUTarget) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def compile_for_linker(source: str, target: CPUTarget, with_optimizer: bool = False) -> bytes:
-    """Like `compile_object`, but position-independent on every platform."""
+def compile_for_linker(
+    source: str, target: CPUTarget, with_optimizer: bool = False, routines: Sequence[str] = ()
+) -> bytes:
+    """Like `compile_object`, but position-independent on every platform.
+
+    The `routines` are further modules. They go through the optimizer, and become private parts.
+    """
     with _parsed(source, target, OPTIMIZED) as (shared, module):
         if with_optimizer:
             _optimize(shared, module)
+        for text in routines:
+            part = llvm.parse_assembly(_machine(target, OPTIMIZED)[1] + text, module._context)
+            _optimize(shared, part)
+            names = [x.name for x in part.functions if x.name.startswith("llgrad.")]
+            module.link_in(part)
+            for name in names:
+                module.get_function(name).linkage = "private"
         machine = llvm.Target.from_triple(target.triple).create_target_machine(
             target.cpu, target.features, opt=OPTIMIZED, reloc="pic", codemodel="small"
         )

@@ -42,6 +42,10 @@ done:
 """
 
 
+# The head of the one phase of a procedure's routine, which routines/steps.py prints.
+ROUTINE_PHASE = "define void @phase0(ptr %args, i64 %first, i64 %last, ptr %unused) #0"
+
+
 def uses_streaming_stores(source: str) -> bool:
     return _STREAMING in source
 

@@ -32,6 +32,7 @@ from llgrad.llvm.render import render
 from llgrad.llvm.target import CPUTarget, describe_other_machine, describe_target
 from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import find, stores_of
+from llgrad.lower.procedure import HostProcedure, find_call
 from llgrad.settings import settings
 
 NO_MEMORY, BAD_INDEX, BAD_SIZE = 1, 2, 3  # what the function returns
@@ -115,7 +116,8 @@ def compile_standalone(versions: Sequence[Version], target: CPUTarget) -> bytes:
         ]
     parts += [f"define i32 @{signature.name}({parameters}) #0 {{", *calls]
     parts.append(f"try{len(versions)}:\nret i32 {BAD_SIZE}\n}}\n")
-    return compile_for_linker("\n".join([kernels.source(), *parts]), target)
+    source = "\n".join([kernels.source(), *parts])
+    return compile_for_linker(source, target, routines=[*kernels.routines.values()])
 
 
 def _parameters(signature: CSignature) -> str:
@@ -131,13 +133,19 @@ class _Kernels:
         self._target = target
         self._phases: list[UOp] = []
         self._programs: dict[UOp, Program] = {}
+        self.routines: dict[int, str] = {}  # a module for each phase that is a procedure's
         # The number of each program's first phase: for aligned outputs, and for any.
         self.first_phases: dict[Program, tuple[int, int]] = {}
 
     def add(self, ast: UOp, plan: Mapping[str, Value]) -> Program:
         if ast not in self._programs:
-            loops = LlvmRenderer(self._target).lower(ast, Choices(plan))
-            aligned = unaligned = self._append(loops)
+            if (call := find_call(ast)) and isinstance(call.procedure, HostProcedure):
+                raise ValueError(f"can't export {call.procedure.name}, which runs in Python")
+            loops = (renderer := LlvmRenderer(self._target)).lower(ast, Choices(plan))
+            if call:
+                aligned = unaligned = self._append_routine(renderer.render(loops))
+            else:
+                aligned = unaligned = self._append(loops)
             if any(store.arg.streaming for store in find(Op.STORE, toposort(loops))):
                 cached = replace(self._target, has_streaming_stores=False)
                 unaligned = self._append(LlvmRenderer(cached).lower(ast, Choices(plan)))
@@ -149,10 +157,17 @@ class _Kernels:
         self._phases += loops.src
         return len(self._phases) - len(loops.src)
 
+    def _append_routine(self, source: str) -> int:
+        """These are numbered down from -1."""
+        number = -1 - len(self.routines)
+        self.routines[number] = source.replace("@phase0", f"@llgrad.phase{number}")
+        return number
+
     def source(self) -> str:
         """Nothing is visible to the linker, or has a name that C could have."""
         text = render(UOp(Op.PROGRAM, VOID, tuple(self._phases), Workspace()), self._target)
         text = text.replace("define void @phase", "define private void @phase")
+        text += "".join([f"\ndeclare void @phase{x}(ptr, i64, i64, ptr)" for x in self.routines])
         text = re.sub(r"(32|64)(?=, !nontemporal)", str(STREAMING_ALIGNMENT), text)
         return re.sub(r"@(?=phase|constant|rare)", "@llgrad.", text)
 

@@ -19,7 +19,15 @@ class AttentionShape(NamedTuple):
     in_halves: bool = False  # the operands are widened from halves, and the result is rounded
 
 
+class Registers(NamedTuple):
+    """What a procedure's loops are tiled for."""
+
+    nbytes: int = 0  # of a vector, or 0 if each work-item computes with scalars
+    number: int = 32
+
+
 class Backend(Protocol):
+    registers: Registers | None  # None if it runs no procedures
     parallel_rows: int
     scatters_in_order: bool
     folds_pairs: bool

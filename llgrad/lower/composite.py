@@ -40,6 +40,8 @@ class Output(NamedTuple):
 class Composite(ABC):
     """An operation's definition. A subclass is a frozen dataclass, whose fields are settings."""
 
+    is_procedure = False  # see procedure.py
+
     @property
     @abstractmethod
     def labels(self) -> Labels: ...
@@ -142,6 +144,8 @@ def expand_composites(roots: Sequence[UOp], backend: Backend) -> dict[UOp, UOp]:
 def keeps_kernel(
     composite: Composite, operands: Sequence[UOp], used: Collection[int], backend: Backend
 ) -> bool:
+    if composite.is_procedure:
+        return composite.has_kernel(operands, used, backend)
     batch, extents = composite.domain(operands)
     has_ranges = 0 not in batch and all(low(n) > 0 and high(n) > 1 for n in extents.values())
     return has_ranges and composite.has_kernel(operands, used, backend)

@@ -10,6 +10,7 @@ from llgrad.ir.index import Index, as_index, high, plain, ravel
 from llgrad.ir.ops import Access, Op, Param, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRUE, UOp
+from llgrad.lower.procedure import find_call
 
 
 def param(slot: int, dtype: DType, size: int) -> UOp:
@@ -54,6 +55,12 @@ def stores_of(ast: UOp) -> tuple[UOp, ...]:
     return tuple([node for node in ast.src if node.op is Op.STORE])
 
 
+def count_results(ast: UOp) -> int:
+    """How many of a kernel's first arguments it writes."""
+    call = find_call(ast)
+    return len(call.memories) - call.operand_count if call else len(stores_of(ast))
+
+
 def serial_axes(ast: UOp) -> tuple[Index, ...]:
     """The ranges along which points may store to the same place, and so must run in order."""
     return tuple([axis for axis in axes_of(ast) if axis.arg in ast.arg])
@@ -95,6 +102,8 @@ def arguments(ast: UOp) -> dict[int, UOp]:
 
 def kernel_name(ast: UOp) -> str:
     """A short description: the kind of kernel, its extents, and those of its reductions."""
+    if call := find_call(ast):
+        return call.name
     nodes = toposort(ast)
     kinds = dict.fromkeys((Op.RANGE_ARGSORT, Op.RANGE_SORT), "sort")
     kinds |= {Op.RANKED: "select", Op.NTH: "nonzero", Op.BISECT: "search"}

@@ -11,6 +11,7 @@ from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.groups import COSTS
 from llgrad.lower.kernel import axes_of
+from llgrad.lower.procedure import find_call
 
 _ARITHMETIC = ELEMENTWISE - {Op.CAST, Op.BITCAST} | {Op.RANGE_SCAN, Op.SOFTMAX}
 _COMPLEX_COSTS = {
@@ -54,5 +55,9 @@ def count_work(ast: UOp, sizes: Mapping[int, int] | None = None) -> Work:
             memory = node.src[0]
             count = touched.get((node.op, memory), 0) + points(node.ranges)
             touched[node.op, memory] = min(count, memory.arg.size)
+    if call := find_call(ast):  # whose operations aren't known
+        for memory, shape in zip(call.memories, call.shapes):
+            counts = [high(n) if sizes is None else evaluate(n, sizes) for n in shape]
+            touched[Op.CALL, memory] = math.prod(counts)
     nbytes = sum(count * memory.dtype.itemsize for (_, memory), count in touched.items())
     return Work(operations, nbytes, any(real_dtype(node.dtype) == FLOAT64 for node in nodes))

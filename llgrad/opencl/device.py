@@ -23,11 +23,14 @@ from llgrad.engine.device import (
     Runner,
     Timer,
 )
+from llgrad.engine.host_steps import is_hosts, link_host_procedure, link_in_parts
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
 from llgrad.ir.uop import UOp
+from llgrad.lower.backend import Registers
 from llgrad.lower.choices import Choices
 from llgrad.lower.fusion.chaining import AttentionShape
+from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool
 from llgrad.opencl.hopper import RetargetingError
@@ -44,6 +47,7 @@ MOST_BUILDERS = 8  # threads: more would wait for kernels to be lowered, and eac
 
 class OpenClRenderer(Renderer):
     parallel_rows = PARALLEL_ROWS
+    registers = Registers()
 
     def __init__(self, target: Target, context: Any) -> None:
         self.target, self.key = target, f"opencl {target}"
@@ -121,8 +125,19 @@ class OpenCl(Device):
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         self._load_together([step.program for step in steps if isinstance(step, Call)])
+        return link_in_parts(steps, partial(self._link_kernels, blocks), self._link_procedure)
+
+    def _link_kernels(self, blocks: int, steps: Sequence[Call | Require]) -> Runner:
         with self._queue:
             return Linked(self._queue, steps, blocks, self._load).run
+
+    def _link_procedure(self, step: Call) -> Runner:
+        from llgrad.opencl.routines import link_loop_procedure  # most programs never need it
+
+        call = find_call(step.program.ast)
+        if call and isinstance(call.procedure, LoopProcedure):
+            return link_loop_procedure(self, call, step)
+        return link_host_procedure(self, step)
 
     def link_routine(self, routine: Any) -> CompiledRoutine:
         from llgrad.opencl.routines import DeviceRoutine  # most programs never need it
@@ -134,6 +149,8 @@ class OpenCl(Device):
             queue.finish()
 
     def link_timed(self, calls: Sequence[Call], blocks: int) -> Timer:
+        if any(map(is_hosts, calls)):
+            return super().link_timed(calls, blocks)
         with self._queue:
             linked = Linked(self._timed_queue, calls, blocks, self._load)
 

@@ -19,14 +19,18 @@ from llgrad.engine import disk_cache
 from llgrad.engine.buffer import Buffer, upload
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.counters import counters
-from llgrad.engine.device import Abandoned, Device, RoutineResults
+from llgrad.engine.device import Abandoned, Call, Device, RoutineResults, Runner
 from llgrad.engine.events import observers, transfer
 from llgrad.engine.memory import address_of
 from llgrad.engine.native import keep_for_ever
 from llgrad.ir.dtype import POINTER, UINT8
+from llgrad.ir.index import evaluate
+from llgrad.ir.shape import numel
 from llgrad.lower.control.offload import Offloader, Request
 from llgrad.lower.control.printer import format_routine
+from llgrad.lower.control.procedures import step_routine
 from llgrad.lower.control.routine import Routine
+from llgrad.lower.procedure import ProcedureCall
 from llgrad.opencl.driver import Queue
 from llgrad.opencl.render import preamble
 from llgrad.opencl.routine_text import LoopText
@@ -83,6 +87,25 @@ class DeviceRoutine:
         found = {x: call.mirrors.get(x) for x in [results.outputs[k] for k in self.split.results]}
         stale = [(x, y.buffer) for x, y in found.items() if y and not (y.source or y.on_host)]
         return results._replace(resident=stale)
+
+
+def link_loop_procedure(device: Any, call: ProcedureCall, step: Call) -> Runner:
+    """A step of a schedule, as a routine whose inputs are the frame's blocks."""
+    if (known := step.program.loaded.get(device.name)) is None:
+        routine, sources, _ = step_routine(call, device.renderer.registers)
+        known = step.program.loaded[device.name] = device.link_routine(routine), sources
+    compiled, sources = known
+
+    def run(blocks: list[Any], scalars: Sequence[int]) -> int:
+        frame = [*blocks, *scalars]
+        given = [frame[slot] for slot in step.slots]
+        for memory, shape in dict(zip(call.memories, call.shapes)).items():
+            size = evaluate(numel(shape), given)
+            given[memory.arg.slot] = Buffer(device, memory.dtype, size, given[memory.arg.slot])
+        compiled([given[x.arg.slot] for x in sources], None)
+        return -1
+
+    return run
 
 
 def _load(source: str, device: Any) -> Any:

@@ -27,6 +27,7 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.control.arrays import Expander
 from llgrad.lower.control.builder import RoutineBuilder
 from llgrad.lower.control.memory import Block, View
+from llgrad.lower.control.procedures import Inliner
 from llgrad.lower.control.routine import Loop, Statement
 from llgrad.ops.bounds import bounds
 from llgrad.ops.movement import inverse
@@ -129,6 +130,8 @@ class LoopContext(Tracer):
         self.inputs = Inputs(self.heap, self.builder, lessons.pinned)
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, Limit)
+        backend = lambda: (self.fronts.device or recorder.program.device).renderer
+        recorder.inline = Inliner(self.builder, self.expander, backend, Limit).inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
         self.prologue: list[Statement] = []

@@ -18,6 +18,7 @@ from llgrad.lower.control.arrays import MAX_SORTED, graph_sources
 from llgrad.lower.control.builder import GREATEST
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, Layout, row_major, whole
+from llgrad.lower.procedure import is_procedure
 from llgrad.numpy.base import SCALAR, WRITABLE, Array
 from llgrad.numpy.operands import DTYPES
 from llgrad.tensor import Tensor
@@ -105,7 +106,8 @@ class FrontInputs:
         t = self._t
         is_on_gpu = self.device and self.device.name != Device.CPU and t.open_loops
         for node in toposort(root, sources=graph_sources):
-            if node.op is Op.COMPOSITE or (node.shape and node.dtype not in DTYPES):
+            is_attention = node.op is Op.COMPOSITE and not is_procedure(node)
+            if is_attention or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
             if node.op is Op.ARGSORT and high(node.shape[-1]) > MAX_SORTED:
                 raise GiveUp("it sorts a tensor that may be long")

@@ -192,6 +192,7 @@ class LoopRecorder(Recorder):
 
     extent: Callable[[Index], Any]
     inspect: Callable[[UOp], None] | None = None  # sees each graph
+    inline: Callable[[UOp], UOp]  # gives the same value with no composites
 
     def __init__(self, options: Options) -> None:
         super().__init__(options, [])
@@ -202,7 +203,7 @@ class LoopRecorder(Recorder):
             raise Limit("a compiled loop can't hold a complex array")
         if self.inspect:
             self.inspect(value)
-        return value
+        return self.inline(value)
 
     def number(self, size: Index) -> int:
         return self.extent(size)  # type: ignore[no-any-return]

@@ -33,6 +33,8 @@ def obstacle(loop: Loop) -> str | None:
         return "it draws random numbers"
     if any(isinstance(x, Reserve) and _outside(x.header, loop) for x in statements):
         return "it grows a list"
+    if loop.is_independent is not None:
+        return None if loop.is_independent else "the library runs it in order"
     accesses = {(x.element, type(x), x.facts): x for x in statements if isinstance(x, Access)}
     shared = [x for x in accesses.values() if _outside(x.element.layout.block, loop)]
     for store in [x for x in shared if isinstance(x, Store)]:
@@ -55,7 +57,7 @@ def _never_meet(store: Access, other: Access, loop: Loop) -> bool:
     if not may_overlap(layout.block, block):
         return True
     is_fixed = all(newest(size) < loop.number for size in (layout.offset, *layout.strides))
-    if layout != other.element.layout or not is_fixed:
+    if layout != other.element.layout or not is_fixed or max(store.lanes, other.lanes) > 1:
         return False
     axes = list(zip(store.element.subscripts, other.element.subscripts))
     if any(a is b and _moves_evenly(a, loop) for a, b in axes):

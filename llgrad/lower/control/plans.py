@@ -126,6 +126,8 @@ class _Planner:
         """One register of its widest data, and several where each step must wait for the last."""
         statements = list(walk([loop]))
         nodes = [x.value for x in statements if isinstance(x, Access)]
+        if any(node.shape for node in nodes):
+            return []  # a procedure has written its own vectors
         computed = toposort(*[value for x in statements[1:] for value in values_of(x)], *loop.nexts)
         nodes += [x for x in computed if is_float(x.dtype)]
         size = max([x.dtype.itemsize for x in nodes if x.dtype != POINTER], default=8)

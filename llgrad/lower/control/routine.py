@@ -144,6 +144,7 @@ class Loop:
     place: Any = None  # in the user's code, unless it is part of an array statement
     cycles: UOp | None = None  # about what an iteration takes, if they may run on several threads
     guess: float = USUAL_VALUE  # at its `trips`, if it has no `stop`
+    is_independent: bool | None = None  # whether its iterations are, if the library has said so
 
     @property
     def trips(self) -> float:

@@ -20,6 +20,7 @@ from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Shape
 from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find
+from llgrad.lower.procedure import is_procedure
 
 # Costs are in simple operations for each element.
 LOAD_COST = 2
@@ -227,6 +228,9 @@ class _Fusion:
         updates = [node for node in reversed(self.order) if node.op is Op.UPDATE]
         self.first_update = {owner(node.src[0]): self.position[node] for node in updates}
         self.barriers = {owner(node) for node in self.order if node.op is Op.CONTIGUOUS}
+        self.barriers.update(
+            owner(x) for node in filter(is_procedure, self.order) for x in node.src
+        )
         self.barriers.update(self._too_nested())
         self.required.update(self.first_update, self.barriers)
         self.uses: dict[UOp, dict[Use, None]] = {node: {} for node in self.order}
@@ -241,7 +245,9 @@ class _Fusion:
             uses = list(self.uses.pop(node))
             if node.op in (Op.PARAM, Op.RESULT) or 0 in node.shape:
                 continue
-            if node.op is Op.COMPOSITE:
+            if is_procedure(node):
+                self.groups.append(Group(node, (), reason="it is a step of its own"))
+            elif node.op is Op.COMPOSITE:
                 batch, extents = node.arg.composite.domain(node.src)
                 self._start(node, (*batch, *extents.values()), 0, "it has a kernel of its own")
             elif node in self.required:

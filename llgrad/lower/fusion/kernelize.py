@@ -24,6 +24,7 @@ from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
 from llgrad.lower.fusion.groups import Group, owner
 from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
+from llgrad.lower.procedure import ProcedureCall, is_procedure
 from llgrad.lower.ranges import simplify_ranges
 
 
@@ -80,7 +81,8 @@ class _Builder:
         if root.op is Op.UPDATE and 0 in root.src[1].shape:
             return Kernel(kernel((), ()), (root,), (), ())
         if root.op is Op.COMPOSITE:
-            return Kernel.numbered(self._composite(), self.writes, list(self.reads))
+            ast = self._call() if is_procedure(root) else self._composite()
+            return Kernel.numbered(ast, self.writes, list(self.reads))
         axes, output = only_ranges(group.indices), param_for(0, root)
         *positions, value = [unwind(self.value(element)) for element in group.values()]
         serial: Sequence[Index] = ()
@@ -102,6 +104,16 @@ class _Builder:
             stores.append(store(param_for(slot, element.node), index, self.values[element]))
         ast = simplify_ranges(kernel(axes, stores, serial))
         return Kernel.numbered(ast, self.writes, list(self.reads))
+
+    def _call(self) -> UOp:
+        root = self.group.root
+        memories = [self._read(owner(operand)) for operand in root.src]
+        memories += [param_for(slot, node) for slot, node in enumerate(self.writes)]
+        shapes = [node.shape for node in (*root.src, *self.writes)]
+        return ProcedureCall(root.arg.composite, memories, shapes).kernel()
+
+    def _read(self, node: UOp) -> UOp:
+        return self.reads.setdefault(node, param_for(len(self.writes) + len(self.reads), node))
 
     def _composite(self) -> UOp:
         """Its ranges stay as they are, for a plan to tell them apart. A store may lack some."""
@@ -128,9 +140,7 @@ class _Builder:
             return const(0, node.dtype)
         memory = owner(node)
         if memory.op is Op.PARAM or (memory in self.stored and memory not in self.writes):
-            slot = len(self.writes) + len(self.reads)
-            source = self.reads.setdefault(memory, param_for(slot, memory))
-            place = ravel(indices, node.shape)
+            source, place = self._read(memory), ravel(indices, node.shape)
             # A bias under padding needs no mask, and with one it would differ from lane to lane.
             is_broadcast = not mask.ranges <= free_ranges(place)
             is_safe = is_broadcast and inside(place, numel(node.shape)) is TRUE

@@ -1,0 +1,137 @@
+"""A procedure's loops: within another routine, or as the routine of one step of a schedule."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from llgrad.ir.dtype import INT64, POINTER
+from llgrad.ir.graph import substitute, toposort
+from llgrad.ir.index import Index, as_index, plain
+from llgrad.ir.ops import Op, Shape, Size
+from llgrad.ir.uop import UOp
+from llgrad.lower.backend import Backend, Registers
+from llgrad.lower.composite import Composite, expansion, operands_of
+from llgrad.lower.control.arrays import Expander, graph_sources
+from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
+from llgrad.lower.control.memory import Layout, View, row_major, whole
+from llgrad.lower.control.routine import Check, Load, Routine, Statement, without_dead_code
+from llgrad.lower.control.writer import LoopArray, LoopWriter
+from llgrad.lower.kernel import find
+from llgrad.lower.procedure import HostProcedure, LoopProcedure, ProcedureCall
+
+# What planning takes an extent that is an argument to be. How many threads run is decided later.
+USUAL_EXTENT, USUAL_BATCH = 1000, 1 << 16
+
+
+def write_procedure(
+    builder: RoutineBuilder, registers: Registers, procedure: LoopProcedure, views: Sequence[View]
+) -> None:
+    """Emit the loops for a whole batch. The views are of the operands, and then of the results."""
+    writer, labels = LoopWriter(builder, registers), procedure.labels
+    ranks = [len(x.shape) - len(own) for x, own in zip(views, (*labels.operands, *labels.results))]
+    batch = views[-1].shape[: ranks[-1]]
+
+    def item(view: View, rank: int, point: Shape) -> LoopArray:
+        at = [0 if n == 1 else i for i, n in zip(point[len(point) - rank :], view.shape)]
+        first = view.element(at).subscripts
+        return LoopArray(writer, View(view.layout, view.shape[rank:], first, view.steps[rank:]))
+
+    def enter(point: Shape) -> None:
+        if len(point) == len(batch):
+            procedure.loops(writer, *[item(x, rank, point) for x, rank in zip(views, ranks)])
+        else:
+            for index in writer.each(batch[len(point)], unrolled=1):
+                enter((*point, index))
+
+    enter(())
+
+
+class Inliner:
+    """Takes the composites out of a routine's array statements."""
+
+    def __init__(
+        self,
+        builder: RoutineBuilder,
+        expander: Expander,
+        backend: Callable[[], Backend],
+        limit: type[BaseException],
+    ) -> None:
+        """`limit` is raised for one that a routine can't hold."""
+        self._builder, self._expander, self._backend, self._limit = (
+            builder,
+            expander,
+            backend,
+            limit,
+        )
+        self._plain: set[UOp] = set()  # nodes that have none below them
+        self._results: dict[tuple[Composite, tuple[UOp, ...]], list[View]] = {}
+        self._end: tuple[list[Statement], int] = [], 0  # of the statements that computed those
+
+    def inlined(self, root: UOp) -> UOp:
+        """The same value. Each procedure in it is computed now, and any other is expanded."""
+        new: dict[UOp, UOp] = {}
+        for node in toposort(root, sources=self._sources):
+            if node.op is Op.COMPOSITE:
+                new[node] = self._value(node, tuple([new.get(x, x) for x in operands_of(node)]))
+            elif not new.keys().isdisjoint(self._sources(node)):
+                new[node] = node.replace(tuple([new.get(x, x) for x in node.src]))
+            self._plain.add(new.get(node, node))
+        return new.get(root, root)
+
+    def _sources(self, node: UOp) -> tuple[UOp, ...]:
+        if node.op is Op.COMPOSITE:
+            return operands_of(node)
+        return () if node in self._plain else graph_sources(node)
+
+    def _value(self, node: UOp, operands: tuple[UOp, ...]) -> UOp:
+        (composite, at), backend, builder = node.arg, self._backend(), self._builder
+        if isinstance(composite, HostProcedure):
+            raise self._limit(f"a compiled loop can't call {composite.name}")
+        if not (composite.is_procedure and composite.has_kernel(operands, [at], backend)):
+            return self.inlined(expansion(node, operands))
+        body, count = self._end
+        if body is not builder.body or not all(type(x) in (Load, Check) for x in body[count:]):
+            self._results.clear()  # an operand may have changed
+        if (key := (composite, operands)) not in self._results:
+            views, places = [*map(self._view, operands)], range(len(composite.labels.results))
+            results = [composite.result(operands, k) for k in places]
+            self._results[key] = [builder.allocate(x.dtype, x.shape) for x in results]
+            write_procedure(
+                builder, backend.registers or Registers(), composite, views + self._results[key]
+            )
+            self._end = builder.body, len(builder.body)
+        return self._expander.read(self._results[key][at])
+
+    def _view(self, node: UOp) -> View:
+        if node.op is Op.PERMUTE and node.buffer is None:
+            return self._view(node.src[0]).permuted(node.arg)
+        return self._expander.memory(node) or self._expander.stored(node)
+
+
+class StepRoutine(NamedTuple):
+    """The routine of a kernel that is a call."""
+
+    routine: Routine
+    sources: list[UOp]  # the kernel's PARAM or SIZE for each input
+    atoms: dict[UOp, UOp]  # for each of those SIZEs, what stands for it in the routine
+
+    def in_kernel(self, size: Size) -> Size:
+        """One of the routine's sizes that depends only on its inputs, in the kernel's terms."""
+        return plain(substitute(as_index(size), {y: x for x, y in self.atoms.items()}))
+
+
+def step_routine(call: ProcedureCall, registers: Registers) -> StepRoutine:
+    assert isinstance(call.procedure, LoopProcedure)
+    builder = RoutineBuilder(lambda node: (LEAST, GREATEST), lambda reason: (reason,))
+    blocks = {x: builder.block(builder.input(POINTER)) for x in dict.fromkeys(call.memories)}
+    atoms: dict[UOp, UOp] = {}
+    for size in find(Op.SIZE, toposort(*[as_index(n) for shape in call.shapes for n in shape])):
+        assert isinstance(size, Index)
+        usual = USUAL_BATCH if size in call.batch else USUAL_EXTENT
+        atoms[size] = builder.atom(builder.input(INT64), size.low, size.high, usual)
+    views = []
+    for memory, given in zip(call.memories, call.shapes):
+        shape = tuple([plain(substitute(as_index(n), atoms)) for n in given])
+        views.append(whole(Layout(blocks[memory], memory.dtype, 0, row_major(shape)), shape))
+    write_procedure(builder, registers, call.procedure, views)
+    routine = without_dead_code(Routine(builder.inputs, builder.body, [], builder.blocks, []))
+    return StepRoutine(routine, [*blocks, *atoms], atoms)
