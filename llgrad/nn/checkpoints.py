@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,13 +12,15 @@ import numpy as np
 
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
-from llgrad.ir.dtype import bfloat16
+from llgrad.ir.dtype import bfloat16, complex_dtype
 from llgrad.nn.files import replacing
 from llgrad.tensor import Tensor
 
 # The version covers the keys and the meaning of optimizer state and random state.
 _VERSION_KEY, _VERSION = "llgrad.format", "1"
-_STORED_DTYPES = frozenset("BOOL I8 I16 I32 I64 U8 U16 U32 U64 F16 BF16 F32 F64".split())  # noqa: SIM905
+# Safetensors has no complex128. A file of format 2 lists tensors that are stored as their pairs.
+_COMPLEX_KEY, _COMPLEX_VERSION = "llgrad.complex", "2"
+_STORED_DTYPES = frozenset("BOOL I8 I16 I32 I64 U8 U16 U32 U64 F16 BF16 F32 F64 C64".split())  # noqa: SIM905
 
 # What files that are mistaken for safetensors start with.
 _LOOKALIKES = {
@@ -34,8 +37,8 @@ _JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 def is_number(value: object) -> bool:
     """Whether a value is saved as a tensor with no axes."""
     if isinstance(value, np.generic):
-        return value.dtype.kind in "biuf"
-    return type(value) in (bool, int, float)
+        return value.dtype.kind in "biufc"
+    return type(value) in (bool, int, float, complex)
 
 
 def as_tensor(name: str, number: Any) -> Tensor:
@@ -69,11 +72,14 @@ def safe_save(
     if "__metadata__" in tensors:
         raise ValueError("safetensors reserves the name '__metadata__'")
     header = {**(metadata or {}), _VERSION_KEY: _VERSION}
+    if paired := [name for name, tensor in tensors.items() if tensor.is_complex()]:
+        header |= {_VERSION_KEY: _COMPLEX_VERSION, _COMPLEX_KEY: json.dumps(paired)}
     for key, text in header.items():
         if not isinstance(key, str) or not isinstance(text, str):
             raise TypeError(f"metadata maps strings to strings, not {key!r} to {text!r}")
     with graph_lock, Uninterrupted():  # lazy copies, all of one moment, even if training goes on
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    tensors |= {name: tensors[name].view_as_real() for name in paired}
     arrays = {name: np.asarray(tensor.numpy(), order="C") for name, tensor in tensors.items()}
     with replacing(Path(fn).expanduser()) as temporary:
         try:
@@ -115,8 +121,8 @@ def _read(path: Path, names: list[str] | None, device: str | None) -> dict[str, 
     start = _start(path)
     try:
         with safe_open(path, framework="numpy") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
-            if version != _VERSION:
+            header = file.metadata() or {}
+            if (version := header.get(_VERSION_KEY, _VERSION)) not in (_VERSION, _COMPLEX_VERSION):
                 raise ValueError(f"{path} has format {version!r}: it needs a newer llgrad")
             present = dict.fromkeys(file.keys())
             names = list(present) if names is None else names
@@ -128,12 +134,30 @@ def _read(path: Path, names: list[str] | None, device: str | None) -> dict[str, 
                     raise TypeError(f"{name!r} in {path} has the unsupported dtype {stored}")
                 if stored == "BF16":
                     bfloat16()  # teaches NumPy the name
-            return {name: Tensor(file.get_tensor(name), device=device) for name in names}
+            paired = _paired(path, header) if version == _COMPLEX_VERSION else []
+            arrays = ((name, file.get_tensor(name)) for name in names)
+            return {
+                name: Tensor(_as_complex(path, name, x) if name in paired else x, device=device)
+                for name, x in arrays
+            }
     except SafetensorError as error:
         for magic, kind in _LOOKALIKES.items():
             if start.lstrip().lower().startswith(magic.lower()):
                 raise ValueError(f"{path} is not a safetensors file, but {kind}") from None
         raise _Unrecognized(f"{path} is truncated, or not a safetensors file: {error}") from None
+
+
+def _paired(path: Path, header: Mapping[str, str]) -> list[Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(names := json.loads(header.get(_COMPLEX_KEY, "")), list):
+            return names
+    raise ValueError(f"{path} has format {_COMPLEX_VERSION}, but no list of its complex tensors")
+
+
+def _as_complex(path: Path, name: str, pairs: Any) -> Any:
+    if pairs.shape[-1:] != (2,) or pairs.dtype.char not in "fd":
+        raise ValueError(f"{name!r} in {path} is listed as complex, but holds no pairs of floats")
+    return pairs.view(complex_dtype(pairs.dtype))[..., 0]
 
 
 def _shards(index: Path) -> dict[Path, list[str]]:

@@ -11,7 +11,15 @@ import numpy as np
 from llgrad.engine.cell import Cell, call_back
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
-from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float, is_half
+from llgrad.ir.dtype import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    is_half,
+    is_inexact,
+    real_dtype,
+)
 from llgrad.ir.uop import UOp
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.leaf import is_leaf
@@ -78,7 +86,7 @@ class Optimizer(ABC):
         super().__setattr__("params", trained)
         if not self.params:
             raise ValueError("an optimizer needs at least one floating-point tensor to train")
-        wide = any(param.dtype == FLOAT64 for param in self.params)
+        wide = any(real_dtype(param.dtype) == FLOAT64 for param in self.params)
         self._lr = Tensor(np.zeros(1, FLOAT64 if wide else FLOAT32), device=self.params[0].device)
         self.lr = lr
         self._slots: dict[str, list[Tensor]] = {}  # by name, a tensor for each parameter
@@ -134,9 +142,10 @@ class Optimizer(ABC):
             lr = self._lr.to_(self.params[0].device).reshape(()).contiguous()
             for number, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
                 if grad is not None:
-                    weight = param.detach().cast(_working_dtype(param))
+                    weight, grad = _reals(param.detach()).cast(_working_dtype(param)), _reals(grad)
                     change = self._change(number, weight, _like(grad, weight), _like(lr, weight))
-                    param.assign((weight - change).cast(param.dtype))
+                    new = weight - change
+                    param.assign(new.view_as_complex() if param.is_complex() else new)
         return [*self.params, *self._saved().values()]
 
     def _begin(self, updated: list[bool]) -> None:  # noqa: B027
@@ -149,7 +158,7 @@ class Optimizer(ABC):
     def _add_slot(self, name: str) -> None:
         if name not in self._slots:
             self._slots[name] = [
-                Tensor(np.zeros(param.shape, _working_dtype(param)), device=param.device)
+                Tensor(np.zeros(_reals(param).shape, _working_dtype(param)), device=param.device)
                 for param in self.params
             ]
 
@@ -357,7 +366,7 @@ def _distinct(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _is_trainable(param: Tensor) -> bool:
-    return is_float(param.dtype) and not isinstance(param, Statistic)
+    return is_inexact(param.dtype) and not isinstance(param, Statistic)
 
 
 def _require_mode(params: list[Tensor]) -> None:
@@ -372,7 +381,12 @@ def _require_mode(params: list[Tensor]) -> None:
 
 def _working_dtype(param: Tensor) -> DType:
     # In 16 bits, eps and most squared gradients would round to zero.
-    return FLOAT32 if is_half(param.dtype) else param.dtype
+    return FLOAT32 if is_half(param.dtype) else real_dtype(param.dtype)
+
+
+def _reals(x: Tensor) -> Tensor:
+    """As in PyTorch, a complex number is trained as two real ones."""
+    return x.view_as_real() if x.is_complex() else x
 
 
 def _like(value: Tensor, model: Tensor) -> Tensor:

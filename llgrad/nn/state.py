@@ -11,12 +11,13 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.shared import SharedCell
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.transformed import Forwarding
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import INT64
 from llgrad.nn.checkpoints import as_tensor, is_number, safe_load, safe_save
 from llgrad.nn.optim import Optimizer
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.base import device_of
 from llgrad.tensor.generator import state_cell
+from llgrad.tensor.promotion import rank
 
 __all__ = [
     "get_parameters",
@@ -167,6 +168,6 @@ def _fitted(name: str, value: object, target: Tensor) -> Tensor:
         raise ValueError(f"the model's {name!r} shares a read-only array")
     if value.shape != target.shape:
         raise ValueError(f"{name!r} has shape {value.shape}, but the model's has {target.shape}")
-    if is_float(value.dtype) and not is_float(target.dtype):
+    if rank(value.dtype) > max(rank(target.dtype), rank(INT64)):
         raise TypeError(f"{name!r} has dtype {value.dtype}, but the model's has {target.dtype}")
     return value.to(target.device).cast(target.dtype).clone()

@@ -1,7 +1,5 @@
 """What the ufuncs compute for complex operands, where that differs from their real formulas."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from llgrad.ir.dtype import DType, is_complex
@@ -34,10 +32,6 @@ def _reciprocal(z: UOp) -> UOp:
     return complex_of(is_wide.where(1, ratio) / below, -is_wide.where(ratio, 1) / below)
 
 
-def by_parts(function: Callable[[UOp], UOp], z: UOp) -> UOp:
-    return complex_of(function(z.real), function(z.imag))
-
-
 _COMPLEX: dict[np.ufunc, Formula] = {
     np.less: lambda a, b: _precedes(Op.LT, a, b),
     np.less_equal: lambda a, b: _precedes(Op.LE, a, b),
@@ -49,12 +43,11 @@ _COMPLEX: dict[np.ufunc, Formula] = {
     np.fmin: _extreme(is_greatest=False, keeps_nan=False),
     np.conjugate: UOp.conj,
     np.reciprocal: _reciprocal,
-    np.rint: lambda z: by_parts(FORMULAS[np.rint], z),
 }
 _UNCHANGED = """add subtract multiply divide negative positive square absolute sign power
     sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh
     arccosh arctanh equal not_equal isnan isinf isfinite logical_and logical_or logical_xor
-    logical_not float_power"""
+    logical_not float_power rint"""
 _COMPLEX |= {ufunc: FORMULAS[ufunc] for ufunc in map(vars(np).__getitem__, _UNCHANGED.split())}
 
 

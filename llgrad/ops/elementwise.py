@@ -38,8 +38,10 @@ def combine(op: Op, a: UOp, b: UOp) -> UOp:
 
 
 def bitcast(x: UOp, dtype: DType) -> UOp:
-    if dtype != x.dtype and (dtype.itemsize != x.dtype.itemsize or BOOL in (dtype, x.dtype)):
-        raise TypeError(f"can't bitcast {x.dtype} to {dtype}: use numbers of one size")
+    if dtype != x.dtype and (
+        dtype.itemsize != x.dtype.itemsize or {*"bc"} & {dtype.kind, x.dtype.kind}
+    ):
+        raise TypeError(f"can't bitcast {x.dtype} to {dtype}: use real numbers of one size")
     return detach(x).bitcast(dtype)
 
 
@@ -70,6 +72,8 @@ def squared_size(x: UOp) -> UOp:
 
 def rounded(op: Op, x: UOp) -> UOp:
     """FLOOR, CEIL, TRUNC or ROUND."""
+    if is_complex(x.dtype) and op is Op.ROUND:
+        return complex_of(x.real.apply(op), x.imag.apply(op))
     return x if x.dtype.kind in "biu" else x.apply(op)
 
 
@@ -183,7 +187,9 @@ def power(base: UOp, exponent: UOp) -> UOp:
         return base | ~exponent
     if is_complex(base.dtype):
         n = number_of(exponent)
-        return _POWERS[n.real](base) if n in (2, 0.5, -1) else base.apply(Op.POW, exponent)
+        if n in (2, 0.5, -1):
+            return _POWERS[n.real](base)
+        return base.apply(Op.POW, exponent if n is None else base.like(n))
     if not is_float(base.dtype):
         return _integer_power(base, exponent)
     exponent = specialized(exponent)

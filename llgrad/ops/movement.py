@@ -6,7 +6,7 @@ from llgrad.ir.dtype import INT64, Scalar
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region, Shape, Size, Window
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import UOp, complex_of, const
 from llgrad.ops.axes import Axes, is_negative, static, with_extent
 
 PADDING_MODES = ("constant", "reflect", "replicate", "circular")
@@ -161,6 +161,16 @@ def stack(pieces: Sequence[UOp], axis: int) -> UOp:
         if piece.shape != pieces[0].shape:
             raise ValueError(f"can't stack shapes {pieces[0].shape} and {piece.shape}")
     return concat([unsqueeze(piece, axis) for piece in pieces], axis)
+
+
+def as_pairs(z: UOp) -> UOp:
+    """The parts of complex numbers, along a new last axis."""
+    return stack([z.real, z.imag], len(z.shape))
+
+
+def from_pairs(x: UOp) -> UOp:
+    parts = [narrow(x, len(x.shape) - 1, at, 1) for at in (0, 1)]
+    return complex_of(*[reshape(part, x.shape[:-1]) for part in parts])
 
 
 def pad(x: UOp, widths: Sequence[tuple[int, int]], mode: str = "constant", fill: Scalar = 0) -> UOp:

@@ -1,6 +1,6 @@
 """Reductions, scans and what is built from them. Reduced axes stay, with extent 1."""
 
-from llgrad.ir.dtype import BOOL, INT64, DType, is_float, real_dtype
+from llgrad.ir.dtype import BOOL, INT64, DType, is_complex, is_float, real_dtype
 from llgrad.ir.index import as_value, nonnegative
 from llgrad.ir.ops import Op, Reduction, Shape, Size
 from llgrad.ir.shape import numel
@@ -111,6 +111,8 @@ def deviation(x: UOp, axes: Axes, correction: float = 0) -> UOp:
 @widened
 def normalize(x: UOp, axes: Axes, epsilon: float) -> UOp:
     """(x - mean) / sqrt(variance + epsilon), as in layer, batch and group normalization."""
+    if is_complex(x.dtype):
+        raise TypeError("normalization is not defined for complex numbers")
     scale = rsqrt(variance(x, axes) + epsilon)
     return with_gradient((x - mean(x, axes)) * scale, (x, scale), _normalize_gradient, axes)
 

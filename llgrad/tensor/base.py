@@ -11,6 +11,7 @@ from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import (
+    COMPLEX64,
     FLOAT32,
     INT32,
     INT64,
@@ -39,7 +40,7 @@ DTypeLike: TypeAlias = DType | type | str
 DeviceLike: TypeAlias = Device | str | None
 
 # The names that `dtypes` has for other types than NumPy's of that name.
-_NAMED = {"float": FLOAT32, "int": INT32, "long": INT64}
+_NAMED = {"float": FLOAT32, "int": INT32, "long": INT64, "cfloat": COMPLEX64}
 
 
 def dtype_of(spelling: DTypeLike) -> DType:

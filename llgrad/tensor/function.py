@@ -4,7 +4,7 @@ from typing import Any
 
 from llgrad.engine.cell import Cell, call_back
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import FLOAT32, is_float
+from llgrad.ir.dtype import FLOAT32, is_complex, is_inexact
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp, const
 from llgrad.ops.creation import zeros_like
@@ -85,13 +85,13 @@ class _Call:
             return with_gradient(x, (junction,), _arrive, self, place, kind=RuleKind.OUTPUT)
 
         return [
-            _tensor(tracked(x, k) if is_float(x.dtype) else x, at)
+            _tensor(tracked(x, k) if is_inexact(x.dtype) else x, at)
             for k, (x, at) in enumerate(self.outputs)
         ]
 
 
 def _arrive(node: UOp, gradient: UOp, call: _Call, place: int) -> tuple[UOp]:
-    earlier = call.arrived.get(place)
+    earlier, gradient = call.arrived.get(place), gradient.conj()  # PyTorch's convention
     call.arrived[place] = gradient if earlier is None else earlier + gradient
     return (const(0, FLOAT32),)
 
@@ -131,4 +131,5 @@ def _checked(name: str, gradient: Any, argument: UOp) -> UOp:
         raise ValueError(
             f"{name}.backward gave shape {gradient.shape} for an argument of shape {argument.shape}"
         )
-    return gradient.uop.cast(argument.dtype)
+    node = gradient.uop.conj()
+    return (node if is_complex(argument.dtype) else node.real).cast(argument.dtype)

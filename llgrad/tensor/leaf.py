@@ -3,7 +3,7 @@
 import weakref
 
 from llgrad.engine.cell import Cell
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import is_inexact
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import TRACKED, UOp
 from llgrad.ops.wrappers import detach, pass_through, with_gradient
@@ -37,8 +37,10 @@ def is_leaf(cell: Cell) -> bool:
 
 def make_leaf(cell: Cell) -> None:
     value = cell.value
-    if not is_float(value.dtype):
-        raise TypeError(f"only floats can require a gradient, not {value.dtype}")
+    if not is_inexact(value.dtype):
+        raise TypeError(
+            f"only floats and complex numbers can require a gradient, not {value.dtype}"
+        )
     cell.rebind(UOp(Op.LEAF, value.dtype, (detach(value),), Marker(cell)))
 
 

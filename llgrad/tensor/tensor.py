@@ -6,6 +6,7 @@ from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.methods.arithmetic import Arithmetic
 from llgrad.tensor.methods.autograd import Autograd
 from llgrad.tensor.methods.casts import Casts
+from llgrad.tensor.methods.complexes import Complexes
 from llgrad.tensor.methods.creation import Creation
 from llgrad.tensor.methods.data import Data
 from llgrad.tensor.methods.devices import Devices
@@ -23,6 +24,7 @@ class Tensor(
     Data,
     Devices,
     Casts,
+    Complexes,
     Arithmetic,
     Functions,
     Movement,

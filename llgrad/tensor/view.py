@@ -32,7 +32,9 @@ _REPLAY: dict[Op, Callable[[UOp, Any], UOp]] = {
     Op.DETACH: lambda x, arg: x,
     Op.REAL: lambda x, arg: x.real,
     Op.IMAG: lambda x, arg: x.imag,
-    Op.PARAM: lambda x, arg: _as_pairs(x) if is_complex(x.dtype) else _from_pairs(x),
+    Op.PARAM: lambda x, arg: (
+        movement.as_pairs(x) if is_complex(x.dtype) else movement.from_pairs(x)
+    ),
 }
 _PARTS = (Op.REAL, Op.IMAG)
 
@@ -59,15 +61,6 @@ def reinterpreted(view: UOp, dtype: DType) -> UOp:
 
 def is_retyped(view: UOp) -> bool:
     return view.dtype is not VOID
-
-
-def _as_pairs(z: UOp) -> UOp:
-    return movement.stack([z.real, z.imag], len(z.shape))
-
-
-def _from_pairs(x: UOp) -> UOp:
-    parts = [movement.narrow(x, len(x.shape) - 1, at, 1) for at in (0, 1)]
-    return complex_of(*[movement.reshape(part, x.shape[:-1]) for part in parts])
 
 
 def is_whole(view: UOp) -> bool:

@@ -52,7 +52,7 @@ def _composite(node: UOp, tangents: Tangents) -> UOp | None:
 # A rule that gives None leaves the node to its reverse rule.
 JVP_RULES: dict[Op, Callable[[UOp, Tangents], UOp | None]] = {
     **dict.fromkeys(PARTIALS, _elementwise),
-    **dict.fromkeys(MOVEMENT, _linear),
+    **dict.fromkeys((*MOVEMENT, Op.COMPLEX, Op.REAL, Op.IMAG), _linear),
     **dict.fromkeys((Op.WHERE, Op.CAST, Op.CONCAT, Op.GATHER, Op.CHECK, Op.CONTIGUOUS), _linear),
     **dict.fromkeys((Op.REDUCE, Op.SCAN, Op.UPDATE), _linear_if_adding),
     Op.COMPOSITE: _composite,
@@ -86,6 +86,8 @@ def _is_zero(node: UOp) -> bool:
     """A tangent that is known to be 0 is dropped, so that no infinite slope makes it NaN."""
     while node.op in (Op.EXPAND, Op.RESHAPE, Op.CAST):
         node = node.src[0]
+    if node.op is Op.COMPLEX:
+        return all(map(_is_zero, node.src))
     return node.op is Op.CONST and node.arg == 0
 
 

@@ -12,7 +12,7 @@ from functools import reduce as fold
 from operator import mul
 
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD, UOp, number_of
 from llgrad.ops.creation import zeros_like
 from llgrad.ops.elementwise import is_infinite, power, rsqrt, sign, widen
 from llgrad.ops.wrappers import with_gradient
@@ -24,7 +24,7 @@ Rule = Callable[[UOp, UOp], Gradients]
 # d(result)/dx, from x and the result y, times the gradient g.
 _UNARY: dict[Op, Callable[[UOp, UOp, UOp], UOp]] = {
     Op.NEG: lambda x, y, g: -g,
-    Op.ABS: lambda x, y, g: g * sign(x),
+    Op.ABS: lambda x, y, g: g * sign(x) if x.dtype == y.dtype else g.cast(x.dtype) * sign(x).conj(),
     Op.SQRT: lambda x, y, g: g / (y * 2),
     Op.EXP: lambda x, y, g: g * y,
     Op.EXP2: lambda x, y, g: g * y * math.log(2),
@@ -43,7 +43,7 @@ _UNARY: dict[Op, Callable[[UOp, UOp, UOp], UOp]] = {
     Op.COSH: lambda x, y, g: g * x.apply(Op.SINH),
     Op.TANH: lambda x, y, g: g * (1 - y * y),
     Op.ASINH: lambda x, y, g: g * rsqrt(x * x + 1),
-    Op.ACOSH: lambda x, y, g: g * rsqrt(x * x - 1),
+    Op.ACOSH: lambda x, y, g: g * (rsqrt(x - 1) * rsqrt(x + 1)),
     Op.ATANH: lambda x, y, g: g / (1 - x * x),
     Op.SIGMOID: lambda x, y, g: g * ((1 - y) * y),
     Op.ERF: lambda x, y, g: g * ((-(x * x)).apply(Op.EXP) * (2 / math.sqrt(math.pi))),
@@ -52,7 +52,8 @@ _UNARY: dict[Op, Callable[[UOp, UOp, UOp], UOp]] = {
 
 
 def _unary(node: UOp, g: UOp) -> Gradients:
-    return (_UNARY[node.op](widen(node.src[0]), widen(node), widen(g)).cast(g.dtype),)
+    (x,) = node.src
+    return (_UNARY[node.op](widen(x), widen(node), widen(g)).cast(x.dtype),)
 
 
 def _choice(node: UOp, g: UOp) -> Gradients:
@@ -65,10 +66,10 @@ def _choice(node: UOp, g: UOp) -> Gradients:
 
 def _power(node: UOp, g: UOp) -> Gradients:
     base, exponent = node.src
-    if exponent.op is Op.CONST:
-        if exponent.arg == 0:
+    if exponent.op is not Op.VAR and (number := number_of(exponent)) is not None:
+        if number == 0:
             return zeros_like(g), None
-        return g * (exponent * power(base, base.like(exponent.arg - 1))), None
+        return g * (exponent * power(base, base.like(number - 1))), None
     by_base = g * _power_term(exponent, base, exponent - 1, 0)
     if not exponent.flags & GRAD:
         return by_base, None
@@ -79,7 +80,7 @@ def _power_term(c: UOp, x: UOp, y: UOp, logs: int, raised: UOp | None = None) ->
     """c * x**y * log(x)**logs, in which 0 * inf is 0. Derivatives of x**y are sums of these."""
     raised = raised or x.apply(Op.POW, y)
     value = fold(mul, [x.apply(Op.LOG)] * logs, c * raised)
-    vanishes = c.eq(0) | ((x.eq(0) & (y >= 0)) if logs else raised.eq(0) & is_infinite(c))
+    vanishes = c.eq(0) | ((x.eq(0) & (y.real >= 0)) if logs else raised.eq(0) & is_infinite(c))
     return with_gradient(vanishes.where(0, value), (c, x, y), _power_term_gradient, logs)
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import reduce as fold
 from operator import add
 
-from llgrad.ir.dtype import INT64
+from llgrad.ir.dtype import INT64, is_complex
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import TRUE, UOp, complex_of
 from llgrad.ops import movement
 from llgrad.ops.axes import Axes, static, with_extent
 from llgrad.ops.creation import zeros_like
@@ -93,7 +93,7 @@ def _factors(x: UOp) -> tuple[tuple[UOp, Op], ...]:
 def _divisors(x: UOp) -> tuple[UOp, UOp]:
     """Which factors are 0 or infinite, and the factors with 1 or -1 in place of those."""
     is_end = x.eq(0) | is_infinite(x)
-    return is_end, is_end.where((x < 0).where(-1, x.like(1)), x)
+    return is_end, is_end.where((x.real < 0).where(-1, x.like(1)), x)
 
 
 def _differentiated_as(value: UOp, formula: Callable[[], UOp]) -> UOp:
@@ -139,8 +139,10 @@ def _reduce(node: UOp, g: UOp) -> Gradients:
         return (expand(g, x.shape),)
     if combine is Op.MUL:
         is_end, divisor = _divisors(x)
-        ends = is_end.where(1, x.like(0))
-        scale = (total(ends, axes) > ends).where(abs(node), 1)  # 0 or inf if another factor is
+        ends = is_end.where(1, x.real.like(0))
+        scale = (total(ends, axes) > ends).where(
+            abs(node).cast(x.dtype), 1
+        )  # 0 or inf if another factor is
         others = reduce(divisor, Op.MUL, axes) / divisor * scale
         return (g * _differentiated_as(others, lambda: _others_by_scans(x, axes)),)
     chosen = x.eq(node) | is_nan(x)
@@ -194,6 +196,11 @@ def _update(node: UOp, g: UOp) -> Gradients:
     return old_chosen.where(share, 0), None, chosen.where(picked(share), 0)
 
 
+def _cast(node: UOp, g: UOp) -> Gradients:
+    dtype = node.src[0].dtype
+    return ((g if is_complex(dtype) else g.real).cast(dtype),)
+
+
 def _slice(node: UOp, g: UOp) -> Gradients:
     return (movement.place_region(g, node.arg._replace(shape=node.src[0].shape)),)
 
@@ -205,7 +212,11 @@ def _pad(node: UOp, g: UOp) -> Gradients:
 VJP_RULES: dict[Op, Rule] = {
     **PARTIALS,
     Op.WHERE: lambda node, g: (None, node.src[0].where(g, 0), node.src[0].where(0, g)),
-    Op.CAST: lambda node, g: (g.cast(node.src[0].dtype),),
+    Op.CAST: _cast,
+    # As in JAX, a gradient g changes a real result by real(g * dz), with no conjugate.
+    Op.COMPLEX: lambda node, g: (g.real, -g.imag),
+    Op.REAL: lambda node, g: (complex_of(g, g.like(0)),),
+    Op.IMAG: lambda node, g: (complex_of(g.like(0), -g),),
     Op.RESHAPE: lambda node, g: (reshape(g, node.src[0].shape),),
     Op.EXPAND: lambda node, g: (g,),
     Op.PERMUTE: lambda node, g: (movement.permute(g, movement.inverse(node.arg)),),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llgrad.frontend.report import Finding
-from llgrad.ir.dtype import DType, is_half
+from llgrad.ir.dtype import DType, is_half, real_dtype
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Shape
 from llgrad.llvm.standalone import BAD_INDEX, BAD_SIZE, NO_MEMORY
@@ -111,6 +111,7 @@ def _as_comment(finding: Finding) -> str:
 
 
 def _c_type(dtype: DType) -> str:
-    if is_half(dtype):
+    """A complex array is passed as its parts, which alternate as in C's and C++'s own types."""
+    if is_half(dtype := real_dtype(dtype)):
         return "uint16_t"
     return {"float32": "float", "float64": "double", "bool": "bool"}.get(dtype.name, f"{dtype}_t")

@@ -20,8 +20,8 @@ from llgrad.tensor.promotion import as_node, fits, floating, rank, result_type
 T = TypeVar("T", bound=TensorBase)
 Binary = Callable[[UOp, UOp], UOp]
 
-_OPERANDS = (TensorBase, int, float, np.generic, np.ndarray)
-_KINDS = {"numbers": "iufV", "integers": "iu", "bools and integers": "biu"}
+_OPERANDS = (TensorBase, int, float, complex, np.generic, np.ndarray)
+_KINDS = {"numbers": "iufVc", "integers": "iu", "bools and integers": "biu"}
 
 
 def _only(kinds: str, op: Op) -> Binary:

@@ -4,6 +4,7 @@ from typing import Self
 
 from llgrad.engine.cell import Cell
 from llgrad.engine.signals import Uninterrupted
+from llgrad.ir.dtype import is_complex
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, RELEASED, UOp
 from llgrad.ops.creation import full, zeros_like
@@ -87,6 +88,10 @@ class Autograd(TensorBase):
             )
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"a result of shape {self.shape} needs a gradient to start from")
+        if gradient is None and is_complex(self.dtype):
+            raise RuntimeError(
+                "a complex result needs a gradient to start from, or take its `real`"
+            )
         seed = full(self._extents, 1, self.dtype) if gradient is None else self._matching(gradient)
 
         def is_target(node: UOp) -> bool:
@@ -95,12 +100,13 @@ class Autograd(TensorBase):
 
         lacks = mode.lacks
         with recording(create_graph):
-            found = gradients([(self.uop, seed)], is_target)
+            # The rules are plain transposes, and PyTorch's gradients are the conjugates of those.
+            found = gradients([(self.uop, seed.conj())], is_target)
         terms: dict[Cell, list[UOp]] = {}  # a leaf has a node for each value that it has held
         for node, term in found.items():
             terms.setdefault(node.arg.cell(), []).append(term)
             note_mode(node, mode.lacks > lacks, is_added=only is None and mode.lacks > lacks)
-        totals = {cell: add_up(parts) for cell, parts in terms.items()}
+        totals = {cell: add_up(parts).conj() for cell, parts in terms.items()}
         return totals if create_graph else {cell: detach(total) for cell, total in totals.items()}
 
     def backward(

@@ -2,7 +2,17 @@
 
 from typing import Self
 
-from llgrad.ir.dtype import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, bfloat16
+from llgrad.ir.dtype import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    bfloat16,
+)
 from llgrad.ops import elementwise
 from llgrad.tensor.base import DTypeLike, TensorBase, dtype_of
 
@@ -28,6 +38,12 @@ class Casts(TensorBase):
 
     def double(self) -> Self:
         return self.cast(FLOAT64)
+
+    def cfloat(self) -> Self:
+        return self.cast(COMPLEX64)
+
+    def cdouble(self) -> Self:
+        return self.cast(COMPLEX128)
 
     def int(self) -> Self:
         return self.cast(INT32)

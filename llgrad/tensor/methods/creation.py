@@ -10,11 +10,19 @@ from numpy.typing import NDArray
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.realize import share
-from llgrad.ir.dtype import FLOAT32, INT64, DType, Scalar, as_dtype, is_float, is_half
+from llgrad.ir.dtype import (
+    COMPLEX64,
+    FLOAT32,
+    INT64,
+    DType,
+    Scalar,
+    as_dtype,
+    is_complex,
+)
 from llgrad.ir.uop import UOp, const
 from llgrad.ops import creation
 from llgrad.ops.axes import as_numbers, extents, is_int_proxy
-from llgrad.ops.movement import iota
+from llgrad.ops.movement import expand, iota
 from llgrad.ops.wrappers import detach
 from llgrad.tensor import dlpack
 from llgrad.tensor import view as views
@@ -32,6 +40,8 @@ def _number(value: Any) -> Scalar:
 
 def _constant(value: Scalar, dtype: DTypeLike | None) -> UOp:
     chosen = result_type([value]) if dtype is None else dtype_of(dtype)
+    if isinstance(value, complex) and not is_complex(chosen):
+        raise TypeError(f"{chosen} can't hold the complex number {value}")
     if not fits(value, chosen):
         raise OverflowError(f"{value} doesn't fit in {chosen}")
     return const(value, chosen)
@@ -44,7 +54,7 @@ def _first_element(data: Any) -> Any:
 
 
 def _to_array(data: Any, dtype: DType | None) -> NDArray[Any]:
-    """Python floats give float32. What already has a dtype keeps it."""
+    """Python's numbers give single precision. What already has a dtype keeps it."""
     if isinstance(data, bytes | bytearray):
         return np.frombuffer(data, np.uint8 if dtype is None else dtype)
     array = np.asarray(data)
@@ -52,9 +62,9 @@ def _to_array(data: Any, dtype: DType | None) -> NDArray[Any]:
         return array
     if dtype is not None and dtype.kind in "iu" and array.dtype.kind in "iufO":
         return np.asarray(data, dtype)  # exact, and refuses what doesn't fit
-    if dtype is None and array.dtype == np.float64 and not hasattr(_first_element(data), "dtype"):
+    if dtype is None and array.dtype.char in "dD" and not hasattr(_first_element(data), "dtype"):
         with np.errstate(over="ignore"):
-            return array.astype(FLOAT32)
+            return array.astype(COMPLEX64 if is_complex(array.dtype) else FLOAT32)
     return array
 
 
@@ -77,7 +87,7 @@ class Creation(TensorBase):
             node = detach(data.uop)
         else:
             array = _to_array(data, wanted)
-            if wanted is not None and is_float(wanted) and not is_half(wanted):
+            if wanted is not None and wanted.char in "fd" and not is_complex(array.dtype):
                 as_dtype(array.dtype)
                 with np.errstate(over="ignore"):
                     array = array.astype(wanted, copy=False)
@@ -102,7 +112,7 @@ class Creation(TensorBase):
         view = views.from_strides(array.shape, [stride // size for stride in array.strides])
         rising = array[tuple([slice(None, None, -1 if s < 0 else 1) for s in array.strides])]
         span = 1 + sum((n - 1) * s for n, s in zip(rising.shape, rising.strides)) // size
-        flat = as_strided(rising.view(f"u{size}"), (span,), (size,)).view(array.dtype)
+        flat = as_strided(rising.view(f"V{size}"), (span,), (size,)).view(array.dtype)
         return cls._of(share(flat), view)
 
     @classmethod
@@ -128,7 +138,7 @@ class Creation(TensorBase):
         requires_grad: bool | None = None,
     ) -> Self:
         value = _constant(_number(fill_value), dtype)
-        node = creation.full(extents((shape,)), value.arg, value.dtype)
+        node = expand(value, creation.checked(extents((shape,))))
         return cls._create(node, device, requires_grad)
 
     @classmethod

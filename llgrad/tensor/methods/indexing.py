@@ -76,6 +76,9 @@ class Indexing(TensorBase):
             target._write(indexing.fit(values, found.view.shape))
         elif numel(values.shape) == 1 and (mask := found.lone_mask()) is not None:
             target._write(mask.where(reshape(values, ()), target.uop))
+        elif views.is_retyped(found.view):
+            (copy := self._new(self.uop))[key] = value
+            self._write(copy.uop)
         else:
             selection = found.select(self._count_true)
             places = views.positions(found.view, self._cell.value.shape)

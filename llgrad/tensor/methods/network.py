@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from llgrad.ir.dtype import is_complex
 from llgrad.ir.uop import UOp
 from llgrad.ops import pooling
 from llgrad.ops.attention import attend
@@ -223,6 +224,8 @@ class Network(Random):
         A bool mask is true where attention is allowed. A row that allows nothing gives zeros.
         """
         q, k, v = self._promoted(key, value, to_float=True)
+        if is_complex(q.dtype):
+            raise TypeError("attention is not defined for complex numbers")
         mask = None if attn_mask is None else self._node(attn_mask)
         given = (q, k, v, mask, scale, is_causal, enable_gqa, self._cell.device.renderer)
         dropped = lambda state: attend(*given, (state, dropout_p))

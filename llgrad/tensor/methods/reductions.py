@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from llgrad.ir.dtype import BOOL, is_float
+from llgrad.ir.dtype import BOOL, is_inexact
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.ops import contraction, reductions, sorting
@@ -64,7 +64,7 @@ class Reductions(TensorBase):
     def _floats_as(self, dtype: DTypeLike | None) -> UOp:
         if dtype is None:
             return self._floats()
-        if not is_float(wanted := dtype_of(dtype)):
+        if not is_inexact(wanted := dtype_of(dtype)):
             raise TypeError(f"the result must be a float, not {wanted}")
         return self.uop.cast(wanted)
 
