@@ -165,7 +165,7 @@ class _Exporting(Routines):
         for position, at in enumerate([*self._array_words, *range(len(self._sizes))]):
             sources[at] = CParameter(position)
         has_loop = any(isinstance(x, Loop) and x.place for x in statements)
-        prefers_graph = has_products(t, routine) or not has_loop
+        prefers_graph = has_products(t, routine.body) or not has_loop
         raise _Closed(ClosedRoutine(routine, sources, inputs, outputs, self._sizes, prefers_graph))
 
     def _write_output(self, t: LoopContext, value: Any) -> CArray:

@@ -357,7 +357,7 @@ def _on_tensors(t: LoopContext, function: Any, args: Arguments, keywords: Keywor
         def as_array(x: Any) -> Any:
             if type(x) is not Tensor:
                 return x
-            if x._cell.value.flags & TRACKED:
+            if x._cell.value.flags & TRACKED and not t.builder.needs_gradient:
                 raise GiveUp(NEEDS_GRADIENT)
             t.fronts.place(x._cell.device)
             marks.append(marks_of(x))

@@ -75,9 +75,9 @@ def _assignments(t: LoopContext, body: list[Statement]) -> list[Assignment]:
     return [*dict.fromkeys(known[x] for x in walk(body) if x in known and type(x) is not Allocate)]
 
 
-def has_products(t: LoopContext, routine: Routine) -> bool:
+def has_products(t: LoopContext, body: list[Statement]) -> bool:
     """Whether its own loops multiply large matrices, which a graph does faster."""
-    return any(x.has_product for x in _assignments(t, routine.body))
+    return any(x.has_product for x in _assignments(t, body))
 
 
 def _pin_sizes(t: LoopContext, routine: Routine) -> None:

@@ -97,7 +97,7 @@ class _Repetition:
         t, machine, paths, lesson, frame = self.t, self.machine, self.paths, self.lesson, self.frame
         builder, depth = t.builder, len(machine.frames)
         entry, others = machine.states.capture(frame, self.header, frame.stack), paths.waiting
-        length, apart = len(builder.body), len(builder.apart)
+        latest, apart = builder.body[-1:], len(builder.apart)
         listed, writes = len(t.listed), len(t.writes)
         paths.open_loops.append(self.header)
         t.open_loops.append(builder.temporary(POINTER).arg.number)
@@ -116,6 +116,9 @@ class _Repetition:
                         lesson.is_unrolled, lesson.obstacle, paths.waiting = True, stop.reason, []
                     else:
                         raise
+                length = (
+                    builder.body.index(latest[0]) + 1 if latest else 0
+                )  # a pullback may add some
                 del builder.body[length:], builder.apart[apart:], machine.frames[depth:]
                 del t.listed[listed:], t.writes[writes:]
                 machine.states.restore(entry, frame)

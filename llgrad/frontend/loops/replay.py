@@ -245,7 +245,7 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
         t.source.refuse_if(f"{names[at]}.nbytes > {max(8 * inputs.arrays[at].nbytes, 1 << 20)}")
     t.is_doubtful |= any(not x.is_locked for x in t.streams.values())
     final = with_launches(t, routine)
-    prefers_graph = has_products(t, final)
+    prefers_graph = has_products(t, final.body)
     is_sure = copying < seconds / 4 and not (prefers_graph or t.is_doubtful)
     compiled = front_replay.link(t, final, *[partial(_written, x) for x in (routine.body, early)])
     script = Script(

@@ -47,6 +47,7 @@ class Routines(Tier):
         statements = list(walk(t.builder.body))
         has_loop = any(isinstance(x, Loop) and x.place for x in statements)
         has_loop |= self.has_met_loop and any(isinstance(x, Jump) for x in statements)
-        if not (has_loop or self._lessons.has_loops or self.options.is_strict):
+        is_asked = self.options.is_strict or self.options.needs_routine
+        if not (has_loop or self._lessons.has_loops or is_asked):
             raise Failure(self.where or Finding("its items don't come from a range or an array"))
         return compile_routine(t, result, settings)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.dtype import FLOAT32, FLOAT64, is_float
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, ravel, unravel
-from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Param, Shape, Size
+from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, TRANSPARENT, Op, Param, Shape, Size
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
+from llgrad.ir.uop import FALSE, GRAD, TRUE, UOp, const, identity
 from llgrad.lower.control.builder import RoutineBuilder, select
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.facts import usual
@@ -37,12 +37,13 @@ CHEAP = 5  # fewer simple operations cost less than a trip to memory
 LARGE_STATEMENT, LARGE_PRODUCT = 1 << 15, 1 << 20
 _EXPENSIVE = TRANSCENDENTAL | {Op.CONCAT, Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
 _STORED = (Op.SCAN, Op.UPDATE, Op.ARGSORT)  # one element of these takes all the others
-_SCALAR = "scalar"  # the `arg` of a DETACH around one of the routine's own values
+_SCALAR = "scalar"  # the `arg` of a node around one of the routine's own values
 
 
 def as_leaf(scalar: UOp) -> UOp:
     """One of the routine's values, as a node of a tensor-stage graph."""
-    return scalar if scalar.op is Op.CONST else UOp(Op.DETACH, scalar.dtype, (scalar,), _SCALAR)
+    op = Op.CONTIGUOUS if scalar.flags & GRAD else Op.DETACH
+    return scalar if scalar.op is Op.CONST else UOp(op, scalar.dtype, (scalar,), _SCALAR)
 
 
 def is_scalar(node: UOp) -> bool:
@@ -53,6 +54,18 @@ def is_scalar(node: UOp) -> bool:
 def graph_sources(node: UOp) -> tuple[UOp, ...]:
     is_leaf = node.arg is _SCALAR or node.buffer is not None or isinstance(node, Index)
     return () if is_leaf else node.src
+
+
+def _is_elementwise_rule(custom: UOp) -> bool:
+    """Whether each element of its value depends on just that of each input."""
+    value, *inputs = custom.src
+    follows = set(inputs)
+    for node in toposort(value, sources=lambda x: () if x in inputs else graph_sources(x)):
+        if node not in inputs and not follows.isdisjoint(graph_sources(node)):
+            if node.op not in ELEMENTWISE | TRANSPARENT | {Op.EXPAND}:
+                return False
+            follows.add(node)
+    return True
 
 
 def is_expensive(node: UOp) -> bool:
@@ -105,7 +118,7 @@ class Expander:
     ) -> None:
         """`constant` gives a buffer's memory. `limit` is raised for an operation with no loops."""
         self._builder, self._constant, self._limit = builder, constant, limit
-        self._leaves: dict[View, UOp] = {}
+        self._leaves: dict[tuple[View, bool], UOp] = {}
         self.views: dict[UOp, View] = {}
         self.assignments: dict[Statement, Assignment] = {}  # the one that a statement is part of
         self._ready: dict[UOp, View | UOp] = {}  # computed ahead, for the current statement
@@ -113,10 +126,12 @@ class Expander:
 
     def read(self, view: View) -> UOp:
         """The node for whatever a view holds when the node is computed."""
-        if view not in self._leaves:
-            node = UOp(Op.PARAM, view.dtype, (), Param(len(self._leaves), 1, view.shape))
-            self._leaves[view], self.views[node] = node, view
-        return self._leaves[view]
+        key = view, (needs_gradient := self._builder.needs_gradient and is_float(view.dtype))
+        if key not in self._leaves:
+            param = Param(len(self._leaves), 1, view.shape, needs_gradient)
+            self._leaves[key] = node = UOp(Op.PARAM, view.dtype, (), param)
+            self.views[node] = view
+        return self._leaves[key]
 
     def memory(self, node: UOp) -> View | None:
         """Where a leaf's elements are, unless it is a number."""
@@ -202,7 +217,12 @@ class Expander:
                 continue
             if node.op is Op.RESHAPE and self._needs_division(node):
                 self._ready[node.src[0]] = self._stored(node.src[0])
-            spreads = node.op in ELEMENTWISE or node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER)
+            spreads = node.op in ELEMENTWISE or node.op in (
+                Op.CUSTOM,
+                Op.EXPAND,
+                Op.WINDOW,
+                Op.GATHER,
+            )
             for source in graph_sources(node):
                 repeats = spreads and numel(source.shape) != numel(node.shape)
                 pending.append((source, is_repeated or repeats))
@@ -376,8 +396,15 @@ class Expander:
             values = Reducer(builder, self._value, group, mask).values(indices, memo)
             memo.update({Element(x, indices, mask): value for x, value in zip(group, values)})
             return memo[element]
-        if op in (Op.CONTIGUOUS, Op.DETACH, Op.CHECK):
-            return self._value(Element(node.src[0], indices, mask), memo)
+        if op is Op.CUSTOM and _is_elementwise_rule(node):
+            sources = tuple([self._value(element.of(source), memo) for source in node.src])
+            return UOp(op, node.dtype, sources, node.arg)
+        # Any other rule only does better what the derivatives of its value's operations do.
+        is_redundant = op is Op.CUSTOM and node.src[0].flags & GRAD
+        if op in (Op.CONTIGUOUS, Op.DETACH, Op.CHECK) or is_redundant:
+            value = self._value(Element(node.src[0], indices, mask), memo)
+            stops = op is Op.DETACH and value.flags & GRAD
+            return UOp(op, value.dtype, (value,)) if stops else value
         raise self._limit(f"a compiled loop can't do {op.name.lower()}")
 
     def _position(self, value: UOp, extent: Size) -> Size:

@@ -95,6 +95,11 @@ class RoutineBuilder:
         """A temporary for a statement that goes among earlier ones, after one with this number."""
         return self._tracked(temporary(number, dtype, serial=1 + next(self._numbers)))
 
+    def take_numbers(self, count: int) -> int:
+        """The first of some numbers in a row, which come after all that are in use."""
+        self._numbers = itertools.count((first := next(self._numbers)) + count)
+        return first
+
     def _tracked(self, node: UOp) -> UOp:
         if not (self.needs_gradient and is_float(node.dtype)):
             return node
@@ -113,6 +118,12 @@ class RoutineBuilder:
             bounds = Bounds(newest(node), len(self._atoms), bottom, top, guess)
             self._atoms[key] = Index(Op.BOUNDED, INT64, (node,), bounds)
         return self._atoms[key]
+
+    def rebuilt(self, node: UOp, sources: tuple[UOp, ...]) -> UOp:
+        """The same operation on other values. An atom keeps its bounds."""
+        if node.op is not Op.BOUNDED or sources == node.src:
+            return node.replace(sources)
+        return self.atom(sources[0], node.arg.low, node.arg.high, node.arg.usual)
 
     def size(self, node: UOp) -> Size:
         """An integer as an index. A uint64 counts as the int64 with the same bits."""
