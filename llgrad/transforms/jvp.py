@@ -28,7 +28,7 @@ def _elementwise(node: UOp, tangents: Tangents) -> UOp | None:
         return None
     rule = PARTIALS[node.op]
     terms = [rule(node, t)[at] for at, t in enumerate(tangents) if t is not None]
-    kept = [term for term in terms if term is not None and not _is_zero(term)]
+    kept = [term for term in terms if term is not None and not is_zero(term)]
     return reduce(add, kept) if kept else zeros_like(node)
 
 
@@ -69,7 +69,7 @@ def tangents_of(roots: Sequence[UOp], seeds: Mapping[UOp, UOp]) -> list[UOp]:
         rule = JVP_RULES.get(node.op)
         tangent = rule(node, [found.get(source) for source in node.src]) if rule else None
         tangent = tangent or _by_transposing(node, found, primals)
-        if tangent is not None and not _is_zero(tangent):
+        if tangent is not None and not is_zero(tangent):
             found[node] = expand(tangent, node.shape)
     return [found.get(root) or zeros_like(root) for root in roots]
 
@@ -82,12 +82,12 @@ def _inputs(node: UOp) -> list[UOp]:
     return differentiable_sources(node.src[1] if _is_output(node) else node)
 
 
-def _is_zero(node: UOp) -> bool:
+def is_zero(node: UOp) -> bool:
     """A tangent that is known to be 0 is dropped, so that no infinite slope makes it NaN."""
     while node.op in (Op.EXPAND, Op.RESHAPE, Op.CAST):
         node = node.src[0]
     if node.op is Op.COMPLEX:
-        return all(map(_is_zero, node.src))
+        return all(map(is_zero, node.src))
     return node.op is Op.CONST and node.arg == 0
 
 
@@ -96,7 +96,7 @@ def _by_transposing(node: UOp, found: Mapping[UOp, UOp], primals: Container[UOp]
     probe = tap(zeros_like(node))
     with recording(True):
         terms = walk_back([(node, probe)], set(_inputs(node)).__contains__)
-    seeds = [(term, found[x]) for x, term in terms.items() if x in found and not _is_zero(term)]
+    seeds = [(term, found[x]) for x, term in terms.items() if x in found and not is_zero(term)]
     if _is_output(node) and not all(_reaches(term, probe, primals) for term, _ in seeds):
         raise RuntimeError(
             "forward mode needs a Function's backward to compute each gradient from the incoming "
