@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from llgrad.ir.dtype import VOID, DType, is_inexact
+from llgrad.ir.dtype import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, VOID, DType, is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, plain, ravel
 from llgrad.ir.ops import Access, Op, Param, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.lower.procedure import find_call
+
+WIDER = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}  # for a long sum that can't be blocked
 
 
 def param(slot: int, dtype: DType, size: int) -> UOp:

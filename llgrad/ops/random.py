@@ -16,9 +16,11 @@ from llgrad.ir.dtype import (
     UINT32,
     UINT64,
     DType,
+    is_complex,
     is_float,
     is_integer,
     limits,
+    real_dtype,
 )
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Shape
@@ -28,7 +30,7 @@ from llgrad.ops.axes import static
 from llgrad.ops.creation import checked, full
 from llgrad.ops.elementwise import widen
 from llgrad.ops.indexing import along_axis, gather
-from llgrad.ops.movement import iota, narrow, reshape
+from llgrad.ops.movement import from_pairs, iota, narrow, reshape
 from llgrad.ops.reductions import reduce, reduce_all, scan
 from llgrad.ops.sorting import argsort
 from llgrad.ops.wrappers import check, contiguous, detach
@@ -107,7 +109,9 @@ def _require_float(dtype: DType) -> None:
 
 
 def uniform(state: UOp, shape: Shape, dtype: DType, start: float, stop: float) -> UOp:
-    """In [start, stop)."""
+    """In [start, stop), as is each part of a complex number."""
+    if is_complex(dtype):
+        return from_pairs(uniform(state, (*shape, 2), real_dtype(dtype), start, stop))
     _require_float(dtype)
     if not 0 <= stop - start < (math.inf if dtype == FLOAT64 else _LARGEST_FLOAT32):
         raise ValueError(f"can't draw {dtype} values uniformly from {start} to {stop}")
@@ -117,7 +121,10 @@ def uniform(state: UOp, shape: Shape, dtype: DType, start: float, stop: float) -
 
 
 def normal(state: UOp, shape: Shape, dtype: DType, mean: float, deviation: float) -> UOp:
-    """By the Box-Muller transform."""
+    """By the Box-Muller transform. The parts of a complex number share its variance."""
+    if is_complex(dtype):
+        parts = normal(state, (*shape, 2), real_dtype(dtype), 0, deviation * math.sqrt(0.5))
+        return from_pairs(parts) + mean
     _require_float(dtype)
     if not deviation >= 0:
         raise ValueError(f"a standard deviation can't be {deviation}")

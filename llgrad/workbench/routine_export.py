@@ -24,6 +24,7 @@ from llgrad.frontend.loops.values import (
     List,
     NdArray,
     Value,
+    is_complex_number,
     is_ndarray,
     is_real,
     options_of,
@@ -32,7 +33,7 @@ from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.stretch import Failure, entering, home_of, trace_as
 from llgrad.frontend.tracer.heap import Path
-from llgrad.ir.dtype import INT64, POINTER, UINT64, DType
+from llgrad.ir.dtype import INT64, POINTER, UINT64, DType, complex_dtype
 from llgrad.ir.index import Index, greatest, least, low, new_size, product, terms, total
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import UOp
@@ -181,10 +182,12 @@ class _Exporting(Routines):
         """Where its type depends on data, the one that NumPy would promote them all to."""
         if type(value) is List:
             self._refuse(f"it returns a {value.kind.__name__} that a loop fills. Fill an array")
+        if is_complex_number(value):
+            return complex_dtype(self._dtype_of_number(t, value.real))
         for option in options_of(value):
             if not is_real(option):
                 kind = option.kind if isinstance(option, Value) else type(option)
-                self._refuse(f"its result may hold a {kind.__name__}, which is no array or real")
+                self._refuse(f"its result may hold a {kind.__name__}, which is no array or number")
         numbers = [lift(t, option) for option in options_of(value)]
         dtype = np.result_type(*[x.kind() if x.kind in PYTHON_DTYPES else x.kind for x in numbers])
         is_wide = any(x.kind is int and x.node.dtype == UINT64 for x in numbers)

@@ -14,6 +14,10 @@ def data(*shape, seed=0, dtype=float):
     return (np.random.default_rng(seed).normal(size=shape) * 4).astype(dtype)
 
 
+def waves(*shape, seed=0, dtype=complex):
+    return (data(*shape, seed=seed) + 1j * data(*shape, seed=seed + 100)).astype(dtype) / 4
+
+
 def leaves(value):
     if isinstance(value, dict):
         return [type(value), *leaves(list(value.items()))]
@@ -28,7 +32,7 @@ def assert_same(got, want):
     got, want = leaves(got), leaves(want)
     assert [type(x) for x in got] == [type(x) for x in want]
     for ours, theirs in zip(got, want):
-        if isinstance(theirs, np.ndarray | np.generic | float):
+        if isinstance(theirs, np.ndarray | np.generic | float | complex):
             tolerance = 1e-4 if np.asarray(theirs).real.itemsize < 8 else 1e-10
             if np.asarray(theirs).dtype.kind in "fc":
                 np.testing.assert_allclose(ours, theirs, tolerance, tolerance, strict=True)

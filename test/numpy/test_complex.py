@@ -6,14 +6,10 @@ import numpy as np
 import pytest
 
 from llgrad import jit
-from test.frontend.both_ways import agrees, data, replays
+from test.frontend.both_ways import agrees, data, replays, waves
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 DTYPES = (np.complex64, np.complex128)
-
-
-def waves(*shape, seed=0, dtype=complex):
-    return (data(*shape, seed=seed) + 1j * data(*shape, seed=seed + 100)).astype(dtype) / 4
 
 
 def grid(parts, dtype):

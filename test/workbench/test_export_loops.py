@@ -262,3 +262,18 @@ def test_what_cannot_be_exported(tmp_path, function, message):
     with pytest.raises(ValueError, match=f"can't export.*{message}"):
         export(function, floats(20), path=tmp_path / "f")
     assert not (tmp_path / "f.o").exists() and TOTAL == 0
+
+
+def horner(z, coefficients):
+    total = 0j
+    for k in range(len(coefficients)):
+        total = total * z[0] + coefficients[k]
+        z[1:] *= 1j
+    return total
+
+
+@needs_gcc
+@pytest.mark.parametrize("function", [horner, lambda z, x: np.exp(z[:, None] * x).sum(1)])
+def test_complex_arrays_are_passed_as_pairs(exported, function):
+    z = floats(9) * 0.5j + 0.1
+    agrees(exported(function, z, floats(30), sizes=[None, {0: "n"}]), function, [z, floats(20)], 20)

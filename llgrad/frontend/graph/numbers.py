@@ -52,7 +52,9 @@ class Tape:
 
     def proxy(self, place: int) -> Any:
         kind = type(self.values[place])
-        return (Float if kind is float else WeakComplex if kind is complex else Scalar)(self, place)
+        return (Float if kind is float else ComplexNumber if kind is complex else Scalar)(
+            self, place
+        )
 
     def place(self, number: Any) -> int:
         if is_number(number):
@@ -245,7 +247,7 @@ class Float(Number):
     __slots__ = ()
 
 
-class WeakComplex(Number):
+class ComplexNumber(Number):
     __slots__ = ()
 
 
@@ -259,4 +261,4 @@ class Scalar(Number):
         return self._value.dtype  # type: ignore[no-any-return]
 
 
-DEFAULTS[Float], DEFAULTS[WeakComplex] = FLOAT32, COMPLEX64  # they promote as Python's own do
+DEFAULTS[Float], DEFAULTS[ComplexNumber] = FLOAT32, COMPLEX64  # they promote as Python's own do

@@ -16,12 +16,14 @@ from llgrad.frontend.loops.iteration import Flat, as_range
 from llgrad.frontend.loops.scalars import ARITHMETIC, COMPARISONS, apply_ufunc, as_index, is_dynamic
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
+    Complex,
     Limit,
     List,
     Mixed,
     NdArray,
     Scalar,
     Value,
+    is_complex_number,
     is_ndarray,
     is_real,
     options_of,
@@ -38,9 +40,9 @@ from llgrad.numpy.formulas import FORMULAS
 from llgrad.numpy.host_calls import leaves
 from llgrad.ops.movement import inverse, iota
 
-_ALWAYS_VIEWS = """asanyarray asarray atleast_1d atleast_2d atleast_3d broadcast_to expand_dims flip
-    fliplr flipud matrix_transpose moveaxis real rollaxis rot90 sliding_window_view squeeze swapaxes
-    transpose split array_split hsplit vsplit dsplit unstack T mT"""
+_ALWAYS_VIEWS = """asanyarray asarray atleast_1d atleast_2d atleast_3d broadcast_to expand_dims
+    flip fliplr flipud imag matrix_transpose moveaxis real rollaxis rot90 sliding_window_view
+    squeeze swapaxes transpose split array_split hsplit vsplit dsplit unstack view T mT"""
 _SHARING = dict.fromkeys(_ALWAYS_VIEWS.split(), "always")
 _SHARING |= dict.fromkeys(("ravel", "ascontiguousarray"), "if flat")
 _BROADCASTING = ("where", "clip", "isclose", "allclose", "copyto", "cross", "vdot", "average")
@@ -55,7 +57,8 @@ def _alignment(name: str, is_elementwise: bool = False) -> calls.Alignment | Non
 
 
 def _is_operand(value: Any) -> bool:
-    return is_ndarray(value) or is_real(value) or type(value) in (Mixed, List, list, tuple)
+    is_number = is_real(value) or is_complex_number(value)
+    return is_ndarray(value) or is_number or type(value) in (Mixed, List, list, tuple)
 
 
 def _operator(function: Any, name: str) -> None:
@@ -170,6 +173,8 @@ def _only_element(t: LoopContext, value: Any) -> Any:
 
 
 def _item(t: LoopContext, value: Any) -> Any:
+    if is_complex_number(value):
+        return t.call(complex, (value,))
     x = lift(t, value)
     if x.kind in PYTHON_DTYPES:
         raise Break("item() of a Python number")
@@ -186,7 +191,7 @@ def _conversion(function: Any) -> None:
         return t.call(function, (_only_element(t, args[0]),))
 
 
-for _converter in (bool, operator.truth, operator.not_, int, float, operator.index):
+for _converter in (bool, operator.truth, operator.not_, int, float, complex, operator.index):
     _conversion(_converter)
 
 
@@ -219,7 +224,7 @@ def _attribute(t: LoopContext, value: Any, name: Any, /, *default: Any) -> Any:
         return Flat(value)
     if name in ARRAY_METHODS:
         return MethodType(getattr(np.ndarray, name), value)
-    if name in ("T", "mT", "real"):
+    if name in ("T", "mT", "real", "imag"):
         return calls.call(t, operator.attrgetter(name), (value,), sharing="always")
     if name in ("dtype", "itemsize"):
         return getattr(array.dtype, name, array.dtype)
@@ -230,6 +235,13 @@ def _attribute(t: LoopContext, value: Any, name: Any, /, *default: Any) -> Any:
     if name == "shape":
         return tuple(map(t.integer, array.shape))
     return len(array.shape) if name == "ndim" else t.integer(product(array.shape))
+
+
+@loop_rule(setattr)
+def _set_part(t: LoopContext, array: Any, name: Any, value: Any, /) -> Any:
+    if not (is_ndarray(array) and name in ("real", "imag")):
+        return DECLINED
+    return t.call(operator.setitem, (t.call(getattr, (array, name)), ..., value))
 
 
 def _scalar_attribute(t: LoopContext, value: Any, name: str) -> Any:
@@ -260,4 +272,4 @@ def _call_scalar_method(t: LoopContext, name: str, value: Any, *args: Any, **key
 
 @loop_rule(np.isscalar)
 def _is_scalar(t: LoopContext, value: Any, /) -> Any:
-    return type(value) is Scalar if type(value) in (Scalar, NdArray) else DECLINED
+    return type(value) is not NdArray if type(value) in (Scalar, Complex, NdArray) else DECLINED

@@ -7,18 +7,21 @@ import numpy as np
 
 from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
+from llgrad.frontend.loops import complexes
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import Mismatch, for_each_option, lift
 from llgrad.frontend.loops.operands import as_front, as_weak, storage_order
 from llgrad.frontend.loops.scalars import as_dtype
 from llgrad.frontend.loops.values import (
     SOME_VIEW,
+    Complex,
     Limit,
     List,
     Mixed,
     NdArray,
     Scalar,
     dtype_of,
+    is_complex_number,
     is_ndarray,
     is_real,
     settled,
@@ -26,10 +29,10 @@ from llgrad.frontend.loops.values import (
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.kinds import is_atom, is_fixed
 from llgrad.frontend.tracer.library import build
-from llgrad.ir.dtype import BOOL
+from llgrad.ir.dtype import BOOL, DType, complex_dtype, is_complex, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op, Region, Shape, Size
-from llgrad.ir.uop import UNCHECKED, UOp
+from llgrad.ir.uop import UNCHECKED, UOp, complex_of
 from llgrad.lower.control.arrays import as_leaf, graph_sources
 from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array, result
@@ -121,11 +124,15 @@ class _Call:
             return self._t.call(np.array, (value,))
         if id(value) in self._t.constants:
             raise Limit("it uses an array that a routine can't hold")
-        is_known = is_ndarray(value) or is_real(value) or type(value) is Mixed
+        is_known = (
+            is_ndarray(value) or is_real(value) or is_complex_number(value) or type(value) is Mixed
+        )
         return value if is_known else self._t.concrete(value)
 
     def _number(self, value: Any, others: list[Any], is_weak: bool) -> Any:
         t = self._t
+        if type(value) is Complex or (is_number(value) and is_complex_number(value)):
+            return _complex_operand(t, value, others, is_weak)
         if type(value) is Mixed:
             value = _one_kind(t, value, others, is_weak)
         if type(value) is not Scalar and not is_number(value):
@@ -184,7 +191,7 @@ def adopt(t: LoopContext, value: Array) -> Any:
     """A new Array as a routine's value."""
     node, view = checked(t, value._cell.value), value._view
     if value._role is SCALAR:
-        return settled(value.dtype.type, t.expander.scalar(value.uop))
+        return complexes.from_node(t.expander.scalar(value.uop))
     is_writable = value._role is not READ_ONLY
     if view is None or (view.op is Op.PERMUTE and not view.src[0].src):
         order = None if view is None else inverse(view.arg)
@@ -207,6 +214,14 @@ def checked(t: LoopContext, node: UOp) -> UOp:
     return new.get(node, node)
 
 
+def _complex_operand(t: LoopContext, z: Any, others: list[Any], is_weak: bool) -> Any:
+    real = _one_kind(t, z.real, others, is_weak) if type(z.real) is Mixed else z.real
+    if (kind := lift(t, real).kind) is float:
+        return as_weak(t, Complex(real, z.imag))
+    parts = complexes.as_node(t, z, complex_dtype(dtype_of(kind))).src
+    return result(complex_of(*map(as_leaf, parts)), t.recorder.program.device)
+
+
 def _one_kind(t: LoopContext, mixed: Mixed, others: list[Any], is_weak: bool) -> Any:
     """A NumPy scalar that does as well as any of the options, beside these other operands."""
     kinds = [t.array(x).dtype for x in others if is_ndarray(x) and t.array(x).dtype != BOOL]
@@ -214,7 +229,7 @@ def _one_kind(t: LoopContext, mixed: Mixed, others: list[Any], is_weak: bool) ->
         kinds = [dtype_of(lift(t, x).kind) for x in others if is_real(x)] if not kinds else []
     numbers = [lift(t, x).kind for x in mixed.options.values() if is_real(x)]
     examples = [kind() if is_weak and kind in (int, float) else dtype_of(kind) for kind in numbers]
-    dtypes = {np.result_type(example, *kinds) for example in examples}
+    dtypes = {real_dtype(np.result_type(example, *kinds)) for example in examples}
     if len(dtypes) != 1:
         raise Mismatch("an array's dtype depends on data")
     (dtype,) = dtypes
@@ -269,6 +284,20 @@ def _has_gaps(t: LoopContext, view: View) -> bool:
     return any(proves(n - 2) and (proves(a - b - 1) or proves(b - a - 1)) for n, a, b in axes)
 
 
+def _reinterpreted(view: View, dtype: DType) -> View:
+    """Complex elements with a new last axis for their parts, or such pairs as complex again."""
+    if not is_complex(dtype):
+        real = view.part(0)
+        return real._replace(
+            shape=(*view.shape, 2), steps=(*real.steps, (*[0] * len(view.first), 1))
+        )
+    *strides, last = view.strides
+    if last != 1 or any(x % 2 != 0 for x in (view.offset, *strides)):
+        raise Limit("it views floats as complex numbers, and they may not lie in pairs")
+    layout = Layout(view.block, dtype, view.offset // 2, tuple([x // 2 for x in strides]))
+    return whole(layout, view.shape[:-1])
+
+
 def _moved(view: View, steps: UOp | None) -> View:
     """What an Array's view shows of its cell, which is `view`."""
     if steps is None or not steps.src:
@@ -281,6 +310,10 @@ def _moved(view: View, steps: UOp | None) -> View:
 
     if steps.op is Op.PERMUTE:
         return view.permuted(arg)
+    if steps.op in (Op.REAL, Op.IMAG):
+        return view.part(int(steps.op is Op.IMAG))
+    if steps.op is Op.PARAM:
+        return _reinterpreted(view, steps.dtype)
     if steps.op is Op.SLICE:
         moves = tuple([scaled(axis, by) for axis, by in enumerate(arg.steps)])
         return View(view.layout, arg.shape, view.element(arg.starts).subscripts, moves)

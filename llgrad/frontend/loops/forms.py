@@ -183,8 +183,8 @@ def is_same_leaf(a: Any, b: Any) -> bool:
     return a == b if type(a) is Structure else is_atom(a) and same(a, b)
 
 
-def complex_of(real: Any, imag: Any) -> Any:
-    return complex(real, imag) if type(real) is float else np.complex128(real, imag)
+def complex_number(real: Any, imag: Any) -> Any:
+    return Complex(real, imag).kind(complex(real, imag))
 
 
 def is_younger(t: LoopContext, value: Any, number: float) -> bool:

@@ -8,7 +8,7 @@ from llgrad.frontend.loops.front_values import FrontArray, Species, marks_of, sc
 from llgrad.frontend.loops.values import NdArray, Scalar
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.heap import Path
-from llgrad.ir.dtype import POINTER
+from llgrad.ir.dtype import POINTER, is_complex
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op
@@ -36,7 +36,11 @@ def _describe(front: Any) -> tuple[Any, int]:
     if view is None:
         return (role, marks_of(front), None), 0
     offset, strides = views.layout(view) or (0, None)
-    return (role, marks_of(front), (view.shape, strides, views.is_detached(view))), offset
+    return (
+        role,
+        marks_of(front),
+        (view.shape, strides, views.is_detached(view), view.dtype),
+    ), offset
 
 
 class FrontInputs:
@@ -68,11 +72,9 @@ class FrontInputs:
         if cell.value.flags & TRACKED:
             raise GiveUp(NEEDS_GRADIENT)
         (role, marks, shown), offset = described = _describe(front)
-        if (
-            cell.value.dtype.kind == "c"
-            or front.dtype not in DTYPES
-            or (shown and (shown[1] is None or shown[2]))
-        ):
+        if is_complex(cell.value.dtype):
+            raise GiveUp("it uses complex tensors")
+        if front.dtype not in DTYPES or (shown and (shown[1] is None or shown[2])):
             raise GiveUp("it uses a bfloat16 tensor, or a view that is detached or has no strides")
         description, start = source.unpack(source.call(_describe, name), 2)
         source.refuse_if(f"{description} != {source.constant(described[0])}")
@@ -81,7 +83,7 @@ class FrontInputs:
         own = heap.fetch(f"{name}._cell", cell)
         source.refuse_if(f"{own} is not {heap.cells.setdefault(cell, own)}")
         source.refuse_if(f"{(value := source.let(f'{own}.value'))}.flags & {TRACKED}")
-        source.require_is(f"{value}.dtype", front.dtype)
+        source.require_is(f"{value}.dtype", cell.value.dtype)
         source.require_is(f"type({own})", type(cell))
         source.require_is(f"{own}.device", device := self.place(cell.device))
         if role is SCALAR:
@@ -109,6 +111,8 @@ class FrontInputs:
             is_attention = node.op is Op.COMPOSITE and not is_procedure(node)
             if is_attention or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
+            if is_complex(node.dtype):
+                raise GiveUp("it uses complex tensors")
             if node.op is Op.ARGSORT and high(node.shape[-1]) > MAX_SORTED:
                 raise GiveUp("it sorts a tensor that may be long")
             if node.op is Op.REDUCE and not t.recorder.options.needs_routine:

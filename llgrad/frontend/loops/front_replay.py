@@ -75,6 +75,8 @@ def _front(
             )
         cell = made[Cell, pointer] = Cell(node, device)
     view = views.whole(cell.value.shape)
+    if dtype != cell.value.dtype:
+        view = views.reinterpreted(movement.flatten(view), dtype)
     if not is_dense or shape != view.shape:
         reaches = [(n - 1) * stride for n, stride in zip(shape, strides)]
         first, span = offset + sum(x for x in reaches if x < 0), 1 + sum(map(abs, reaches))

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from llgrad.frontend.loops import calls
+from llgrad.frontend.loops import calls, complexes
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import lift
 from llgrad.frontend.loops.numpy_stand_ins import selected
@@ -14,15 +14,16 @@ from llgrad.frontend.loops.values import (
     Mixed,
     NdArray,
     Scalar,
+    is_complex_number,
     is_ndarray,
     is_real,
     options_of,
 )
 from llgrad.frontend.stops import Break
-from llgrad.ir.dtype import BOOL, INT64, UINT64
+from llgrad.ir.dtype import BOOL, INT64, UINT64, is_complex, real_dtype
 from llgrad.ir.index import ceil_div, high, low
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp, both
+from llgrad.ir.uop import TRUE, UOp, both, complex_of
 from llgrad.lower.control.arrays import as_leaf
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.facts import with_fact
@@ -191,7 +192,9 @@ def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
     if is_element:
         hoisted = _hoisted(t, t.view(array), view) if view.dtype.kind in "iu" else None
         node = t.builder.load(view.element(())) if hoisted is None else hoisted
-        return Scalar(view.dtype.type, node)
+        return (
+            complexes.from_node(node) if is_complex(view.dtype) else Scalar(view.dtype.type, node)
+        )
     return NdArray(view, is_writable=array.is_writable, identity=SOME_VIEW)
 
 
@@ -205,14 +208,18 @@ def _set(t: LoopContext, container: Any, key: Any, value: Any, /) -> Any:
         operands = (*_advanced(t, array, key), value)
         return calls.call(t, operator.setitem, operands, aligns=calls.align_mask)
     view, is_element = found
+    if is_complex_number(value) and is_complex(view.dtype):
+        node = complex_of(*map(as_leaf, complexes.as_node(t, value, view.dtype).src))
+        return t.write(view, expand(node, view.shape))
     if is_real(value) or type(value) is Mixed:
-        node = as_element(t, value, view.dtype)
-        return t.write(view, expand(as_leaf(node), view.shape))
+        node = as_leaf(as_element(t, value, real_dtype(view.dtype))).cast(view.dtype)
+        return t.write(view, expand(node, view.shape))
     if type(value) is NdArray and value.view == view:
         return None  # `a[key] += b` has already written through the view
     if is_element:
         raise Limit("a sequence for one element")
     items = t.heap.view(value) if type(value) in (tuple, list) else ()
     if items and view.shape == (len(items),) and all(is_real(x) or type(x) is Mixed for x in items):
-        value = [Scalar(view.dtype.type, as_element(t, x, view.dtype)) for x in items]
+        dtype = real_dtype(view.dtype)
+        value = [Scalar(dtype.type, as_element(t, x, dtype)) for x in items]
     return calls.call(t, operator.setitem, (NdArray(view), ..., value), aligns=calls.align_axes)

@@ -8,7 +8,7 @@ import numpy as np
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.numbers import plain
-from llgrad.frontend.loops.values import Limit, NdArray, Scalar, dtype_of
+from llgrad.frontend.loops.values import NdArray, Scalar, dtype_of
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.heap import Heap
 from llgrad.ir.dtype import INT64, POINTER, DType
@@ -106,8 +106,6 @@ class Inputs:
         if id(array) not in self._proxies:
             if reason := unfitness(array) or (not array.flags.aligned and "an unaligned array"):
                 raise Break(f"it uses {reason}")
-            if array.dtype.kind == "c":
-                raise Limit("a compiled loop can't hold a complex array")
             if id(array) not in self._heap.paths:
                 raise Break("it uses an array that can't be found again")
             self._proxies[id(array)] = NdArray(

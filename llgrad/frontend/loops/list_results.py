@@ -86,7 +86,7 @@ class Decoder(NamedTuple):
         width = 2 if part.kind is complex else part.details
         columns = [self._column((*path, k), rows, count) for k in range(width)]
         if part.kind is complex:
-            return list(map(forms.complex_of, *columns))
+            return list(map(forms.complex_number, *columns))
         return [tuple.__new__(part.kind, x) for x in (zip(*columns) if width else [()] * count)]
 
     def _field(self, rows: Any, word: int, dtype: DType, shape: tuple[int, ...]) -> Any:

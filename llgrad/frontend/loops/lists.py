@@ -27,7 +27,7 @@ from llgrad.frontend.tracer.iterators import items_of
 from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
 from llgrad.ir.index import product
 from llgrad.ir.ops import Size
-from llgrad.ir.uop import FALSE
+from llgrad.ir.uop import FALSE, complex_of
 from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.facts import with_fact
 from llgrad.lower.control.memory import Block, Element, Layout, View, row_major, whole
@@ -102,15 +102,17 @@ def fields_of(t: LoopContext, kind: ItemType) -> tuple[dict[Any, list[tuple[int,
             fields[path] = list(enumerate(forms.dtypes_of(t, part), words))
             words += len(fields[path])
         elif part.kind is np.ndarray:
+            words += words % 2 * (part.details[0].itemsize > WORD)
             fields[path] = [(words, part.details[0])]
             words += -(-product(part.details[1]) * part.details[0].itemsize // WORD)
-    return fields, max(words, 1)
+    is_wide = any(dtype.itemsize > WORD for found in fields.values() for _, dtype in found)
+    return fields, max(words + words % 2 * is_wide, 1)  # which keeps a complex128 aligned
 
 
 def _rows(t: LoopContext, items: List, word: int, dtype: DType, shape: Any = ()) -> View:
     """One field of all of the items."""
-    row, each = fields_of(t, items.type)[1] * WORD // dtype.itemsize, WORD // dtype.itemsize
-    offset = header_size(t, items, START) * row + word * each
+    row = fields_of(t, items.type)[1] * WORD // dtype.itemsize
+    offset = header_size(t, items, START) * row + word * WORD // dtype.itemsize
     layout = Layout(_data(t, items), dtype, offset, (row, *row_major(shape)))
     return whole(layout, (length(t, items), *shape))
 
@@ -365,15 +367,17 @@ def _as_array(t: LoopContext, items: Any, /, dtype: Any = None) -> Any:
         return DECLINED
     parts, fields = items.type.parts, fields_of(t, items.type)[0]
     is_complex = any(type(x) is Structure and x.kind is complex for x in parts.values())
-    if not parts or is_complex or any(len(path) > 1 for path in parts):
+    if not parts or any(len(path) > 1 for path in parts):
         raise Limit("an array of this list")
     columns = [column(t, items, parts[path], fields[path]) for path in fields]
     is_like_empty = len(parts) == len(columns[0].shape) == 1  # which has one axis, of float64
+    if is_complex:
+        columns = [t.pending(NdArray(node=complex_of(*[x.node for x in columns if x.node])))]
     if not is_like_empty or (dtype is None and columns[0].dtype != FLOAT64):
         t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
     if dtype is not None:
         columns = [t.call(_converted, (x, dtype)) for x in columns]
-    return columns[0] if len(parts) == 1 else t.call(np.stack, (tuple(columns), 1))
+    return columns[0] if len(parts) == 1 or is_complex else t.call(np.stack, (tuple(columns), 1))
 
 
 def _converted(column: Any, dtype: Any) -> Any:

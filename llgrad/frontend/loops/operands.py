@@ -10,16 +10,16 @@ from llgrad.engine.cell import Cell
 from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.graph.recorder import Options, Recorder
-from llgrad.frontend.loops import integers, scalars
+from llgrad.frontend.loops import complexes, integers, scalars
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
 from llgrad.frontend.loops.front_values import inner
-from llgrad.frontend.loops.values import Limit, NdArray, Scalar
-from llgrad.ir.dtype import FLOAT32, INT64, DType
+from llgrad.frontend.loops.values import Complex, Limit, NdArray, Scalar
+from llgrad.ir.dtype import COMPLEX64, FLOAT32, INT64, DType, complex_dtype, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp, both
+from llgrad.ir.uop import TRUE, UOp, both, complex_of
 from llgrad.lower.control.arrays import as_leaf, graph_sources, is_expensive, memory_order
 from llgrad.lower.control.builder import either, negation
 from llgrad.lower.control.facts import usual
@@ -44,7 +44,7 @@ class Weak:
         return self._scalar.kind  # for isinstance
 
     def as_node(self, dtype: DType) -> UOp:
-        return as_leaf(scalars.as_dtype(self._t, self._scalar, dtype))
+        return as_leaf(scalars.as_dtype(self._t, self._scalar, real_dtype(dtype))).cast(dtype)
 
     def known(self) -> Any:
         """Its value, for which alone the trace then holds."""
@@ -57,7 +57,7 @@ class Weak:
         raise Limit(f"{self._t.recorder.reading or 'NumPy'} needs a number that a loop computes")
 
     def _arithmetic(self, name: str, other: Any, is_reversed: bool) -> Any:
-        t, other = self._t, other._scalar if type(other) in (WeakInt, WeakFloat) else other
+        t, other = self._t, other._scalar if issubclass(type(other), Weak) else other
         if isinstance(other, Array):
             return NotImplemented
         pair = (other, self._scalar) if is_reversed else (self._scalar, other)
@@ -114,6 +114,14 @@ class WeakFloat(Weak):
     __slots__ = ()
 
 
+class WeakComplex(Weak):
+    __slots__ = ()
+
+    def as_node(self, dtype: DType) -> UOp:
+        parts = complexes.as_node(self._t, self._scalar, complex_dtype(dtype)).src
+        return complex_of(*map(as_leaf, parts)).cast(dtype)
+
+
 class WeakInt(Weak):
     __slots__ = ()
 
@@ -126,10 +134,12 @@ class WeakInt(Weak):
         return int(self.known())
 
 
-DEFAULTS[WeakFloat], DEFAULTS[WeakInt] = FLOAT32, INT64
+DEFAULTS.update({WeakFloat: FLOAT32, WeakInt: INT64, WeakComplex: COMPLEX64})
 
 
 def as_weak(t: LoopContext, value: Any, number: Any = None) -> Any:
+    if type(value) is Complex:
+        return WeakComplex(t, value)  # type: ignore[arg-type]
     if type(value) is not Scalar:
         return value
     return (WeakInt if value.kind is int else WeakFloat)(t, value, number)
@@ -199,8 +209,6 @@ class LoopRecorder(Recorder):
         self.caller = _NoCaller(self.program, [], self.extents)
 
     def admit(self, value: UOp) -> UOp:
-        if any(x.dtype.kind == "c" for x in toposort(value, sources=graph_sources)):
-            raise Limit("a compiled loop can't hold a complex array")
         if self.inspect:
             self.inspect(value)
         return self.inline(value)

@@ -18,7 +18,7 @@ from llgrad.frontend.graph.arrays import COPIED_BYTES
 from llgrad.frontend.graph.spans import Memory
 from llgrad.frontend.loops import front_replay, integers, list_results
 from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.forms import complex_of
+from llgrad.frontend.loops.forms import complex_number
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.launches import has_products, with_launches
 from llgrad.frontend.loops.values import FRESH, Complex, Either, List, Mixed, NdArray, Scalar
@@ -182,7 +182,9 @@ class LoopRebuilder(Rebuilder):
         if kind is FrontArray and id(value) not in t.heap.twins:
             return front_replay.rebuilt(t, self, value)
         if kind is Complex:
-            return source.let(source.call(complex_of, self.name(value.real), self.name(value.imag)))
+            return source.let(
+                source.call(complex_number, self.name(value.real), self.name(value.imag))
+            )
         if kind is List:
             decode, numbers = list_results.decoder(t, value)
             return source.let(source.call(decode, self.names[1], *map(self.output, numbers)))

@@ -110,7 +110,7 @@ class Complex(Value):
     @property
     def kind(self) -> type:  # type: ignore[override]
         part = self.real.kind if isinstance(self.real, Value) else type(self.real)
-        return complex if part is float else np.complex128
+        return complex if part is float else np.complex128 if part is np.float64 else np.complex64
 
 
 @dataclass(eq=False)
@@ -157,7 +157,7 @@ def is_real(value: Any) -> bool:
 
 
 def is_complex_number(value: Any) -> bool:
-    return type(value._value if is_number(value) else value) in (Complex, complex, np.complex128)
+    return type(value._value if is_number(value) else value) in (Complex, *COMPLEXES)
 
 
 def is_ndarray(value: Any) -> bool:

@@ -18,6 +18,7 @@ def _times(z: Pair, factor: float) -> Pair:
 _RULES: dict[Op, Callable[..., Pair | UOp]] = {
     Op.REAL: lambda z: z[0],
     Op.IMAG: lambda z: z[1],
+    Op.DETACH: lambda z: (z[0].apply(Op.DETACH), z[1].apply(Op.DETACH)),
     Op.NEG: lambda z: (-z[0], -z[1]),
     Op.ABS: arithmetic.modulus,
     Op.ADD: lambda a, b: (a[0] + b[0], a[1] + b[1]),
@@ -53,18 +54,17 @@ _RULES: dict[Op, Callable[..., Pair | UOp]] = {
 
 
 def on_parts(node: UOp) -> UOp:
-    """An elementwise node in real arithmetic. Its complex sources must be COMPLEX nodes.
+    """An elementwise node in real arithmetic. A complex result is a COMPLEX of its parts.
 
-    A complex result is one too, and any other node stays as it is.
+    Its complex sources must be such nodes, or elementwise ones on those. A node that has nothing to
+    do with complex numbers stays as it is.
     """
-    source = node.src[-1]
-    if node.op is Op.COMPLEX or not (is_complex(node.dtype) or is_complex(source.dtype)):
+    if node.op is Op.COMPLEX or not any(is_complex(x.dtype) for x in (node, *node.src[:1])):
         return node
+    operands = [on_parts(x).src if is_complex(x.dtype) else x for x in node.src]
     if node.op is not Op.CAST:
-        value = _RULES[node.op](*[x.src if is_complex(x.dtype) else x for x in node.src])
+        value = _RULES[node.op](*operands)
         return value if isinstance(value, UOp) else complex_of(*value)
-    if node.dtype == BOOL:
-        return source.src[0].ne(0) | source.src[1].ne(0)
-    part = real_dtype(node.dtype)
-    parts = source.src if is_complex(source.dtype) else (source, const(0, part))
-    return complex_of(*[x.cast(part) for x in parts])
+    (x,), part = operands, real_dtype(node.dtype)
+    real, imag = (x, const(0, part)) if isinstance(x, UOp) else x
+    return real.ne(0) | imag.ne(0) if part == BOOL else complex_of(real.cast(part), imag.cast(part))

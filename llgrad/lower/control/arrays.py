@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from llgrad.ir.dtype import FLOAT32, FLOAT64, is_float
+from llgrad.ir.dtype import is_complex, is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, ravel, unravel
 from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, TRANSPARENT, Op, Param, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, GRAD, TRUE, UOp, const, identity
+from llgrad.lower.complex import on_parts
 from llgrad.lower.control.builder import RoutineBuilder, select
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.facts import usual
@@ -27,6 +28,7 @@ from llgrad.lower.control.reductions import (
 )
 from llgrad.lower.control.routine import Loop, Statement, walk
 from llgrad.lower.indexing import Element, moved, pieces
+from llgrad.lower.kernel import WIDER
 
 # Up to this many elements are written out with no loop, so that they stay in registers.
 UNROLLED_ELEMENTS = 12
@@ -59,6 +61,8 @@ def graph_sources(node: UOp) -> tuple[UOp, ...]:
 def _is_elementwise_rule(custom: UOp) -> bool:
     """Whether each element of its value depends on just that of each input."""
     value, *inputs = custom.src
+    if any(is_complex(x.dtype) for x in custom.src):  # a routine has only their parts
+        return False
     follows = set(inputs)
     for node in toposort(value, sources=lambda x: () if x in inputs else graph_sources(x)):
         if node not in inputs and not follows.isdisjoint(graph_sources(node)):
@@ -126,7 +130,7 @@ class Expander:
 
     def read(self, view: View) -> UOp:
         """The node for whatever a view holds when the node is computed."""
-        key = view, (needs_gradient := self._builder.needs_gradient and is_float(view.dtype))
+        key = view, (needs_gradient := self._builder.needs_gradient and is_inexact(view.dtype))
         if key not in self._leaves:
             param = Param(len(self._leaves), 1, view.shape, needs_gradient)
             self._leaves[key] = node = UOp(Op.PARAM, view.dtype, (), param)
@@ -318,7 +322,7 @@ class Expander:
 
     def _scan(self, view: View, scan: UOp) -> None:
         builder, combine, (axis,) = self._builder, scan.arg.combine, scan.arg.axes
-        wide = FLOAT64 if scan.dtype == FLOAT32 and combine is Op.ADD else scan.dtype
+        wide = WIDER.get(scan.dtype, scan.dtype) if combine is Op.ADD else scan.dtype
 
         def line(point: Callable[[Size], Shape]) -> None:
             def step(k: Size, carried: list[UOp]) -> list[UOp]:
@@ -359,7 +363,7 @@ class Expander:
 
     def _value(self, element: Element, memo: Memo) -> UOp:
         if element not in memo:
-            memo[element] = self._compute(element, memo)
+            memo[element] = on_parts(self._compute(element, memo))
         return memo[element]
 
     def _compute(self, element: Element, memo: Memo) -> UOp:
@@ -394,7 +398,9 @@ class Expander:
         if op is Op.REDUCE:
             group = self._siblings.get(node, [node])
             values = Reducer(builder, self._value, group, mask).values(indices, memo)
-            memo.update({Element(x, indices, mask): value for x, value in zip(group, values)})
+            memo.update(
+                {Element(x, indices, mask): value for x, value in zip(group, map(on_parts, values))}
+            )
             return memo[element]
         if op is Op.CUSTOM and _is_elementwise_rule(node):
             sources = tuple([self._value(element.of(source), memo) for source in node.src])

@@ -14,13 +14,15 @@ from llgrad.ir.dtype import (
     POINTER,
     UINT64,
     DType,
+    is_complex,
     is_float,
     is_integer,
     limits,
 )
 from llgrad.ir.index import Index, as_index, as_value, high, least, low, plain, product, terms
 from llgrad.ir.ops import Bounds, Op, Shape, Size
-from llgrad.ir.uop import FALSE, TRUE, UOp, const
+from llgrad.ir.uop import FALSE, TRUE, UOp, complex_of, const
+from llgrad.lower.complex import on_parts
 from llgrad.lower.control.facts import Facts, proves, usual, with_fact
 from llgrad.lower.control.memory import Block, Element, Layout, View, may_overlap, row_major, whole
 from llgrad.lower.control.routine import (
@@ -255,6 +257,9 @@ class RoutineBuilder:
         return whole(Layout(block, dtype, 0, row_major(shape)), shape)
 
     def load(self, element: Element, mask: UOp = TRUE) -> UOp:
+        """No statement is complex: such an element is a COMPLEX of two loads."""
+        if is_complex(element.layout.dtype):
+            return complex_of(*[self.load(element.part(at), mask) for at in (0, 1)])
         if (element, mask) not in self._loaded:
             value = self._loaded[element, mask] = self.temporary(element.layout.dtype)
             self.emit(Load(value, element, as_index(element.position), self.facts, mask))
@@ -274,7 +279,11 @@ class RoutineBuilder:
         return None
 
     def store(self, element: Element, value: UOp) -> None:
-        self.emit(Store(value, element, as_index(element.position), self.facts))
+        if is_complex(value.dtype):
+            for at, part in enumerate(on_parts(value).src):
+                self.store(element.part(at), part)
+        else:
+            self.emit(Store(value, element, as_index(element.position), self.facts))
 
     # Loops
 
@@ -303,9 +312,27 @@ class RoutineBuilder:
         """Run `body` for each counter value, and give the last carried values."""
         if isinstance(count, int) and count <= 1:
             return list(body(0, list(firsts)) or ()) if count == 1 else list(firsts)
+        if any(is_complex(x.dtype) for x in firsts):
+            return self._loop_on_parts(count, body, firsts, folds)
         loop = self.new_loop(count)
         loop.carries, loop.firsts = [self.temporary(x.dtype) for x in firsts], list(firsts)
         with self.inside(loop.body, loop):
             loop.nexts, loop.folds = list(body(loop.counter, list(loop.carries)) or ()), folds
         self.emit(loop)
         return list(loop.carries)
+
+    def _loop_on_parts(
+        self, count: Size, body: Body, firsts: Sequence[UOp], folds: Sequence[Op]
+    ) -> list[UOp]:
+        """A complex sum is two real ones. A product isn't, so it keeps its order."""
+
+        def split(values: Sequence[UOp]) -> list[UOp]:
+            return [y for x in values for y in (on_parts(x).src if is_complex(x.dtype) else (x,))]
+
+        def joined(parts: Sequence[UOp]) -> list[UOp]:
+            take = iter(parts).__next__
+            return [complex_of(take(), take()) if is_complex(x.dtype) else take() for x in firsts]
+
+        ops = [op for op, x in zip(folds, firsts) for _ in split([x]) if Op.MUL not in folds]
+        step: Body = lambda k, parts: split(body(k, joined(parts)) or ())
+        return joined(self.loop(count, step, split(firsts), ops))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from llgrad.ir.dtype import DType
+from llgrad.ir.dtype import DType, real_dtype
 from llgrad.ir.index import product, recombine, total
 from llgrad.ir.ops import Shape, Size
 from llgrad.ir.uop import UOp
@@ -61,6 +61,12 @@ class Layout(NamedTuple):
     offset: Size
     strides: Shape  # in elements
 
+    @property
+    def parts(self) -> "Layout":
+        """Of complex elements: the same memory as floats, with a last subscript for the part."""
+        strides = (*[2 * stride for stride in self.strides], 1)
+        return Layout(self.block, real_dtype(self.dtype), 2 * self.offset, strides)
+
 
 class Element(NamedTuple):
     layout: Layout
@@ -69,6 +75,9 @@ class Element(NamedTuple):
     @property
     def position(self) -> Size:
         return recombine(self.layout.offset + _dot(self.subscripts, self.layout.strides))
+
+    def part(self, at: int) -> "Element":
+        return Element(self.layout.parts, (*self.subscripts, at))
 
 
 class View(NamedTuple):
@@ -98,6 +107,11 @@ class View(NamedTuple):
     def element(self, indices: Sequence[Size]) -> Element:
         moves = [_dot(indices, [step[k] for step in self.steps]) for k in range(len(self.first))]
         return Element(self.layout, tuple([x + y for x, y in zip(self.first, moves)]))
+
+    def part(self, at: int) -> "View":
+        """The real parts of complex elements, or with 1 the imaginary ones."""
+        steps = tuple([(*step, 0) for step in self.steps])
+        return View(self.layout.parts, self.shape, (*self.first, at), steps)
 
     def permuted(self, order: Sequence[int]) -> "View":
         shape, steps = [self.shape[k] for k in order], [self.steps[k] for k in order]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from llgrad.ir.dtype import FLOAT32, FLOAT64, DType, is_float
+from llgrad.ir.dtype import DType, is_float
 from llgrad.ir.index import ceil_div, high, least, low, plain, stride
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.shape import numel
@@ -15,6 +15,7 @@ from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import View
 from llgrad.lower.control.routine import Load, Statement, walk
 from llgrad.lower.indexing import Element
+from llgrad.lower.kernel import WIDER
 
 UNROLLED_EXTENT = 4  # an axis up to this long has no loop
 SHORT_SUM = 2048  # a float32 sum that may be longer is kept in float64
@@ -37,8 +38,9 @@ def with_index(indices: Shape, axis: int, index: Size) -> Shape:
 
 def _total_dtype(node: UOp) -> DType:
     is_long = any(high(node.src[0].shape[axis]) > SHORT_SUM for axis in node.arg.axes)
-    is_widened = is_long and node.dtype == FLOAT32 and node.arg.combine is Op.ADD
-    return FLOAT64 if is_widened else node.dtype
+    return (
+        WIDER.get(node.dtype, node.dtype) if is_long and node.arg.combine is Op.ADD else node.dtype
+    )
 
 
 def _combine(op: Op, total: UOp, term: UOp) -> UOp:

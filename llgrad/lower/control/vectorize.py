@@ -192,6 +192,8 @@ class _Vectorizer(Masker):
         super().__init__()
         self._loop, self._lanes, counter = loop, lanes, loop.counter.src[0]
         self.values[counter] = counter + ramp(lanes, 1, INT64)
+        # Of a store to every other element: its value and mask, and its first and last statements.
+        self._last_store: tuple[Access, UOp, UOp, int, Statement] | None = None
         self._numbers = iter(range(_OWN_NUMBERS, 2 * _OWN_NUMBERS))
 
     def _other(self, x: Statement, mask: UOp, out: list[Statement], exits: Arrivals) -> UOp:
@@ -225,7 +227,7 @@ class _Vectorizer(Masker):
         if is_load and slope == 0:
             out.append(replace(access, mask=TRUE if mask in self._occupied else any_lane(mask)))
             return
-        value = access.value
+        value, first_new = access.value, len(out)
         value = in_lanes(value, lanes) if is_load else self._wide(value)
         if slope == 1:
             out.append(replace(access, value=value, index=as_index(start), mask=mask, lanes=lanes))
@@ -233,6 +235,10 @@ class _Vectorizer(Masker):
             stored, first = value if is_load else self._reversed(value), as_index(start - lanes + 1)
             mask, value = self._reversed(mask), self._reversed(value)
             out.append(replace(access, value=stored, index=first, mask=mask, lanes=lanes))
+        elif slope == 2 and is_load and mask is TRUE:
+            value = self._every_other(access, start, out)
+        elif slope == 2 and not is_load and self._interleave(access, value, mask, out):
+            return
         elif mask is TRUE:
             parts = []
             for k in range(lanes):
@@ -245,6 +251,39 @@ class _Vectorizer(Masker):
             out.append(replace(access, value=value, index=places, mask=splat(mask, lanes)))
         if is_load:
             self.values[access.value] = value
+        elif slope == 2:
+            self._last_store = access, value, mask, first_new, out[-1]
+
+    def _every_other(self, load: Access, start: Size, out: list[Statement]) -> UOp:
+        """From two whole vectors, of which the second ends at the last element that is wanted."""
+        lanes = self._lanes
+        halves = [
+            in_lanes(temporary(next(self._numbers), load.value.dtype), lanes) for _ in range(2)
+        ]
+        for half, first in zip(halves, (start, start + lanes - 1)):
+            out.append(replace(load, value=half, index=as_index(first), lanes=lanes))
+        return shuffle(halves, [at + (at >= lanes) for at in range(0, 2 * lanes, 2)])
+
+    def _interleave(self, store: Access, value: UOp, mask: UOp, out: list[Statement]) -> bool:
+        """If the latest store was to the elements just before these, make both whole vectors."""
+        if self._last_store is None:
+            return False
+        (other, before, other_mask, at, last), lanes = self._last_store, self._lanes
+        is_beside = other.element.layout == store.element.layout and other_mask is mask
+        if not (
+            is_beside and out and out[-1] is last and plain(store.index) - plain(other.index) == 1
+        ):
+            return False
+        del out[at:]
+        for first in (0, lanes):
+            places = range(first, first + lanes)
+            mixed = shuffle([before, value], [k // 2 + k % 2 * lanes for k in places])
+            kept, index = (
+                shuffle([mask], [k // 2 for k in places]),
+                as_index(plain(other.index) + first),
+            )
+            out.append(replace(other, value=mixed, index=index, mask=kept, lanes=lanes))
+        return True
 
     def _wide(self, node: UOp) -> UOp:
         return splat(self.value(node), self._lanes)

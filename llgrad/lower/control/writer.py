@@ -102,7 +102,7 @@ class LoopArray:
         if self.held is not None:
             value = self.held.values[element.position]
         else:
-            value = _joined([self.writer.builder.load(part) for part in _in_parts(element)])
+            value = self.writer.builder.load(element)
         return value.conj() if self.is_conjugated else value
 
     def __setitem__(self, key: Any, value: UOp | float) -> None:
@@ -133,11 +133,7 @@ class LoopArray:
 
 
 def _in_parts(element: Element) -> list[Element]:
-    (block, dtype, offset, strides), subscripts = element
-    if not is_complex(dtype):
-        return [element]
-    layout = Layout(block, real_dtype(dtype), 2 * offset, (*[2 * x for x in strides], 1))
-    return [Element(layout, (*subscripts, part)) for part in (0, 1)]
+    return [element.part(0), element.part(1)] if is_complex(element.layout.dtype) else [element]
 
 
 def _joined(parts: Sequence[UOp]) -> UOp:

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 
-from llgrad.ir.dtype import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
 from llgrad.ir.index import Index, high, new_coordinate, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, identity
-from llgrad.lower.kernel import find, level, stores_of
+from llgrad.lower.kernel import WIDER, find, level, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.loops.vectors import splat
-
-WIDER = {FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}  # for a running sum
 
 
 def start_phase(ast: UOp, task_axes: Sequence[Index], plan: Plan) -> tuple[Tile, Size]:

@@ -1,0 +1,115 @@
+"""Complex arrays, elements and array statements in compiled loops."""
+
+import cmath
+
+import numpy as np
+import pytest
+
+import llgrad.numpy as xp
+from llgrad import Tensor, jit
+from test.frontend.both_ways import agrees, assert_same, data, fronts_agree, waves
+
+
+def elements(z, x):
+    out, total = np.empty_like(z), 0
+    for i in range(len(z)):
+        w = z[i] * z[i - 1].conjugate() / (x[i] + 9j) - z[i] ** 3
+        out[i] = w if w.real > 0 and w != z[i] else -w
+        if i % 7 == 0:
+            out[i // 2] = x[i]
+        total += w * abs(w)
+    return out, total, z[3].item()
+
+
+def statements(z, x):
+    a, y = np.outer(z[:6], z[6:12]) / 9, np.zeros(6, z.dtype)
+    for i in range(len(z)):
+        y = a @ y / (1 + np.linalg.norm(y)) + np.exp(1j * x[i]) * z[i]
+        y[1:] -= np.vdot(y, y).real / 99 + y.prod() / 99 + y.cumsum()[:-1] / 9
+    return y, y.sum()
+
+
+def parts(z, x):
+    out = np.zeros(len(z), z.dtype)
+    for i in range(len(z)):
+        out.real[i], z.imag[i] = z.imag[i], x[i]
+        z.view(x.dtype)[2 * i] += 1
+        out[i:].imag += x[: 2 * 3].view(z.dtype).sum().imag
+    return out, out.imag, z.real[2:]
+
+
+def functions(z, x):
+    found = []
+    for w in z:
+        size, angle = cmath.polar(w)
+        c = cmath.sqrt(w) + cmath.exp(1j * angle) + cmath.rect(size, 2) ** 1.5 + cmath.log(w, 3)
+        found.append(c + complex(np.tanh(w) * np.angle(w)) ** -2 * cmath.isfinite(w))
+    return np.array(found), found
+
+
+def in_a_routine(function, *args, **options):
+    jitted = jit(function, strict=True, **options)
+    for _ in range(2):
+        ours, theirs = ([np.copy(x) if np.ndim(x) else x for x in args] for _ in range(2))
+        assert_same((jitted(*ours), ours), (function(*theirs), theirs))
+    assert jitted.report().loops and not jitted.report().plain
+    return jitted.report().loops
+
+
+@pytest.mark.parametrize("function", [elements, statements, parts, functions])
+def test_double_precision(function):
+    in_a_routine(function, waves(41), data(41))
+
+
+@pytest.mark.parametrize("function", [elements, statements, parts])
+def test_single_precision(function):
+    in_a_routine(function, waves(41, dtype="F"), data(41, dtype="f"))
+
+
+def scaled(z, c, mask):
+    for i in range(len(z)):
+        w = z[i] * c
+        z[i] = w / (z[i] + 3) if mask[i] else w
+
+
+def test_a_loop_over_elements_is_vectorized_and_keeps_numpys_bits():
+    z, mask, jitted = waves(1001), data(1001) > 0, jit(scaled, strict=True)
+    want = z.copy()
+    for c in waves(5).tolist():
+        jitted(z, c, mask), scaled(want, c, mask)
+    assert z.tobytes() == want.tobytes()
+    assert jitted.report().loops[0].lanes > 1 and jitted.report().replayed >= 2
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda c: 1 / c,
+        lambda c: cmath.log(c),
+        lambda c: c**-1.5,
+        lambda c: c < 1,
+        lambda c: float(c),
+    ],
+)
+def test_errors_are_pythons(step):
+    agrees(lambda x: [step(complex(k - 30, 0)) for k in range(len(x))], data(41), calls=1)
+
+
+def test_lists_of_complex_arrays():
+    in_a_routine(lambda z: np.array([z[:3] * w for w in z if w.real > 0]), waves(41))
+
+
+def rotated(z):
+    for k in range(50):
+        z = z * (1j / (k + 1)) + z.conj() * z.real / 9
+    return z, z.imag
+
+
+@pytest.mark.xfail
+@pytest.mark.parametrize("front", [Tensor, xp.asarray])
+def test_tensors_and_arrays(front):
+    assert fronts_agree(rotated, lambda: (front(waves(5)),), strict=True).loops
+
+
+def test_on_opencl(gpu):
+    in_a_routine(scaled, waves(1001), 2j, data(1001) > 0, device=gpu.name)
