@@ -13,6 +13,7 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType
+from llgrad.ir.ops import Transform
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape, Registers
 from llgrad.lower.choices import Choices
@@ -46,6 +47,10 @@ class Renderer(ABC):
 
     def trains_attention(self, shape: AttentionShape) -> bool:
         """The same, with dropout and the rows' statistics, and with one kernel for the gradient."""
+        return False
+
+    def fuses_fourier(self, transform: Transform, dtype: DType, lines: int) -> bool:
+        """Whether one kernel should transform this many lines of this dtype, by RANGE_FOURIER."""
         return False
 
     def for_any_alignment(self) -> "Renderer":

@@ -143,6 +143,7 @@ class Op(IntEnum):
     RANKED = auto()  # (key, rank): the key of that rank, from 0
     NTH = auto()  # (bool, count): the position of the true one that has so many before it
     BISECT = auto()  # (ascending key, key), LT or LE: for how many of the first that holds
+    RANGE_FOURIER = auto()  # (value, its range, the result's), Transform: one point of the result
     KERNEL = auto()  # (ranges, stores), the numbers of the ranges that must run in order
 
     # Loop stage. A shape is () or (lanes,).
@@ -246,6 +247,24 @@ class Update(NamedTuple):
 class Reduction(NamedTuple):
     combine: Op
     axes: tuple[int, ...]  # ascending
+
+
+class Transform(NamedTuple):
+    """y[k] = scale * the sum of x[j] * exp(sign * 2j*pi * j*k / length).
+
+    If x is real, y stops at k = length // 2. If y is, x stops there, and the rest is its conjugate.
+    """
+
+    length: int
+    sign: int = -1
+    scale: float = 1.0
+    real: str = ""  # "input" or "output", if one is
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """Of x and of y."""
+        whole, half = self.length, self.length // 2 + 1
+        return half if self.real == "output" else whole, half if self.real == "input" else whole
 
 
 class Param(NamedTuple):

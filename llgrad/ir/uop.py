@@ -98,6 +98,8 @@ class UOp:
             shape = infer_shape(op, src, self.arg)
             if op is _FOLD:
                 ranges = ranges.difference(src[1:])
+            elif op is _FOURIER:
+                ranges = ranges - {src[1]}
             elif op in TRANSPARENT:
                 tracked = 0 if op is Op.DETACH else GRAD | flags & RELEASED
                 flags = src[0].flags & ~TRACKED | tracked | flags & MAPPED
@@ -268,6 +270,7 @@ class UOp:
 _CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.RANGE_REDUCE
 _EXAMPLE = Op.EXAMPLE
 _CARRY, _PARAM = Op.CARRY, Op.PARAM
+_FOURIER = Op.RANGE_FOURIER
 
 
 @singledispatch

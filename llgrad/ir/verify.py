@@ -37,6 +37,7 @@ _COMMON |= _ops("CONST VAR PARAM NONNEGATIVE RESULT CALL")
 _STAGES = {
     "tensor": _COMMON | {op for op in Op if Op.BUFFER <= op <= Op.SOFTMAX},
     "kernel": _COMMON
+    | {Op.RANGE_FOURIER}
     | _ops("RANGE LOAD STORE RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT ARGEXTREME SOFTMAX KERNEL")
     | _ops("RANGE_SORT RANKED NTH BISECT"),
     "loop": _COMMON | _ops("COUNTER COORDINATE LOAD STORE") | {op for op in Op if op >= Op.SCRATCH},
@@ -64,7 +65,7 @@ _ARITIES = {
         _BINARY | _ops("QUOTIENT REMAINDER LEAST CLAMP PAD CHECK RANGE_SCAN RANGE_ARGSORT"), 2
     ),
     **dict.fromkeys(_ops("IF PREFETCH ADDRESS ARGEXTREME RANGE_SORT RANKED NTH BISECT"), 2),
-    **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE"), 3),
+    **dict.fromkeys(_ops("WHERE FMA UPDATE LOAD RARE RANGE_FOURIER"), 3),
     Op.STORE: 4,
 }
 

@@ -24,11 +24,13 @@ from llgrad.engine.device import (
 from llgrad.engine.host_steps import is_hosts, link_host_procedure, link_in_parts
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
+from llgrad.ir.dtype import DType
 from llgrad.ir.index import Index, evaluate
-from llgrad.ir.ops import Op
+from llgrad.ir.ops import Op, Transform
 from llgrad.ir.uop import UOp
 from llgrad.llvm import attention, loader, pool, roofline
 from llgrad.llvm.entry import Entry
+from llgrad.llvm.fourier import fits_one_kernel
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
@@ -64,6 +66,9 @@ class LlvmRenderer(Renderer):
 
     def trains_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worth_training(shape, self.target)
+
+    def fuses_fourier(self, transform: Transform, dtype: DType, lines: int) -> bool:
+        return fits_one_kernel(transform, dtype, lines, self.target)
 
     def for_any_alignment(self) -> Renderer:
         return LlvmRenderer(replace(self.target, has_streaming_stores=False))

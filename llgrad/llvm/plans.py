@@ -8,6 +8,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.attention import attention_gradient_phase, attention_phase
 from llgrad.llvm.contractions import plan_contraction
+from llgrad.llvm.fourier import plan_fourier
 from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import CPUTarget
@@ -16,11 +17,13 @@ from llgrad.lower.attention import find_attention
 from llgrad.lower.attention_gradient import find_attention_gradient
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
+from llgrad.lower.cpu.fourier import fourier_phase
 from llgrad.lower.cpu.lines import Processor
 from llgrad.lower.cpu.packed import packed_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
 from llgrad.lower.cpu.selection import add_selection
 from llgrad.lower.cpu.sort import Rows, add_network, add_sort, find_sort, is_short
+from llgrad.lower.fourier import find_fourier
 from llgrad.lower.kernel import axes_of, find, kernel, level, points, stores_of
 from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.tile import Stepping
@@ -59,6 +62,8 @@ def build_program(ast: UOp, target: CPUTarget, choices: Choices | None = None) -
         add_positions(ast, folds[Op.NTH], phases)
     elif Op.BISECT in folds:
         add_bisection(ast, folds[Op.BISECT], processor, phases)
+    elif line := find_fourier(ast):
+        phases.phases.append(fourier_phase(line, plan_fourier(line, target, phases.choose)))
     elif parts := find_attention(ast):
         phases.phases.append(attention_phase(parts, target, phases.choose))
     elif gradient := find_attention_gradient(ast):

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from llgrad.ir.dtype import DType
+from llgrad.ir.ops import Transform
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
 
@@ -36,6 +37,8 @@ class Backend(Protocol):
     def fuses_attention(self, shape: AttentionShape) -> bool: ...
 
     def trains_attention(self, shape: AttentionShape) -> bool: ...
+
+    def fuses_fourier(self, transform: Transform, dtype: DType, lines: int) -> bool: ...
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp: ...
 

@@ -51,6 +51,9 @@ def count_work(ast: UOp, sizes: Mapping[int, int] | None = None) -> Work:
             operations += points(node.ranges) * (2 if node.op is Op.FMA else 1)
         elif node.op is Op.RANGE_REDUCE:
             operations += points(node.ranges.union(axes_of(node)))
+        elif node.op is Op.RANGE_FOURIER:  # the customary count
+            count = points(node.ranges - {node.src[2]}) * node.arg.length
+            operations += round(count * math.log2(node.arg.length) * (2.5 if node.arg.real else 5))
         elif node.op in (Op.LOAD, Op.STORE):
             memory = node.src[0]
             count = touched.get((node.op, memory), 0) + points(node.ranges)

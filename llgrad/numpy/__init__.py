@@ -8,7 +8,7 @@ import typing as _typing
 
 import numpy as _np
 
-from llgrad.numpy import linalg, methods, standard
+from llgrad.numpy import fft, linalg, methods, standard
 from llgrad.numpy.base import Array
 from llgrad.numpy.standard import (
     argsort,
@@ -56,6 +56,7 @@ __all__ = [
     "broadcast_arrays",
     "clip",
     "count_nonzero",
+    "fft",
     "finfo",
     "from_dlpack",
     "linalg",

@@ -26,9 +26,12 @@ from llgrad.engine.device import (
 from llgrad.engine.host_steps import is_hosts, link_host_procedure, link_in_parts
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
+from llgrad.ir.dtype import DType
+from llgrad.ir.ops import Transform
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Registers
 from llgrad.lower.choices import Choices
+from llgrad.lower.fourier import LONGEST_BUTTERFLY
 from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.opencl import attention, driver, roofline
@@ -57,6 +60,9 @@ class OpenClRenderer(Renderer):
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worthwhile(shape, self.target)
+
+    def fuses_fourier(self, transform: Transform, dtype: DType, lines: int) -> bool:
+        return transform.length <= LONGEST_BUTTERFLY and not transform.real
 
     def trains_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worth_training(shape, self.target)

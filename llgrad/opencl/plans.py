@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices
+from llgrad.lower.fourier import as_butterflies, find_fourier
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.partials import Phases
 from llgrad.opencl.attention import plan_attention
@@ -29,6 +30,8 @@ STRATEGIES: list[Callable[[UOp, Target, Phases], bool]] = [
 
 def build_program(ast: UOp, target: Target, choices: Choices | None = None) -> UOp:
     phases = Phases(ast, choices)
+    if parts := find_fourier(ast):
+        ast = as_butterflies(parts)
     for strategy in STRATEGIES if stores_of(ast) else ():
         if strategy(ast, target, phases):
             break

@@ -160,7 +160,7 @@ def ndtri(x: UOp) -> UOp:
 # The gamma function
 
 
-def _sin_pi(x: UOp) -> UOp:
+def sin_pi(x: UOp) -> UOp:
     """sin(pi*x), for |x| up to 1/2."""
     angle = x * math.pi
     square = angle * angle
@@ -173,7 +173,7 @@ def _fraction(x: UOp) -> UOp:
 
 
 def _cot_pi(x: UOp) -> UOp:
-    return _sin_pi(0.5 - abs(_fraction(x))) / _sin_pi(_fraction(x))
+    return sin_pi(0.5 - abs(_fraction(x))) / sin_pi(_fraction(x))
 
 
 def _series(x: UOp, weight: Callable[[int], float]) -> UOp:
@@ -198,7 +198,7 @@ def gammaln(x: UOp) -> UOp:
     value = (size < _ASYMPTOTIC).where(value, stirling)
     # Only a pole gives the logarithm an unusual argument, which is slow.
     is_reflected = x <= -0.5
-    sine = is_reflected.where(abs(size * _sin_pi(_fraction(x))), 1)
+    sine = is_reflected.where(abs(size * sin_pi(_fraction(x))), 1)
     reflected = sine.eq(0).where(math.inf, (math.pi / sine).apply(Op.LOG) - value)
     value = is_small.where(value - logarithm, is_reflected.where(reflected, value))
     return size.eq(math.inf).where(x, value)
@@ -219,7 +219,7 @@ def gamma(x: UOp) -> UOp:
     first = is_near.where(product, root * (-far).apply(Op.EXP) * _ROOT_TAU)
     first = first * is_near.where(exponent, _stirling_rest(far)).apply(Op.EXP)
     second = is_near.where(1, root)
-    sine = _sin_pi(_fraction(x))
+    sine = sin_pi(_fraction(x))
     sine = _fraction(x.apply(Op.ROUND) * 0.5).eq(0).where(sine, -sine)
     reflected = math.pi / ((x < 0).where(sine, 1) * at_least(size, 1)) / first / second
     reflected = sine.eq(0).where(math.nan, reflected)

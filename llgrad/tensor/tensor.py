@@ -16,6 +16,7 @@ from llgrad.tensor.methods.losses import Losses
 from llgrad.tensor.methods.movement import Movement
 from llgrad.tensor.methods.network import Network
 from llgrad.tensor.methods.reductions import Reductions
+from llgrad.tensor.methods.spectra import Spectra
 from llgrad.tensor.modes import training
 
 
@@ -33,6 +34,7 @@ class Tensor(
     Autograd,
     Network,
     Losses,
+    Spectra,
 ):
     """A lazy array with gradients. Nothing is computed until a value is read or realized.
 

@@ -68,6 +68,7 @@ _ON_NUMBERS |= {id(x) for x in (range, *vars(math).values()) if x not in (math.p
 _UNARY = {id(x) for x in (abs, pow, divmod, round, operator.neg, operator.pos, operator.invert)}
 # The modules whose methods only build graph, but for those named, and some others that do.
 _BUILDERS = "arithmetic casts creation functions indexing losses movement network reductions"
+_BUILDERS += " spectra"
 _METHODS = {f"llgrad.tensor.methods.{name}" for name in _BUILDERS.split()}
 _EFFECTS, _OTHERS = ("from_numpy", "from_dlpack", "__iter__"), ("clone", "numel", "to", "cpu")
 _MAY_COPY = ("reshape", "view", "flatten", "unflatten")

@@ -1,0 +1,184 @@
+"""Fourier transforms of lines in scratch memory, with a line in each lane of a vector.
+
+A point is a vector of real parts and one of imaginary parts, so butterflies need no shuffles. The
+passes work in place and depth first, by decimation in frequency. A table undoes the digit reversal
+as the results are read. A real line is a complex one of half the length.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from llgrad.ir.dtype import INT32, INT64, DType
+from llgrad.ir.index import Index, as_value
+from llgrad.ir.ops import Op, Size, Transform
+from llgrad.ir.uop import UOp, const
+from llgrad.lower.fourier import Pair, butterfly, complex_length, roots, unfolded
+from llgrad.lower.loops.builder import Builder
+from llgrad.lower.machine import bare
+
+PADDED_SPANS = 16  # points that are a multiple of this apart would crowd a few sets of a cache
+
+Place: TypeAlias = "Size | UOp"  # of a point: an index of a vector, or a value that counts elements
+Constants: TypeAlias = Callable[[Size], Pair]
+# Called in each butterfly of the last pass, with its number and the count of them.
+Meanwhile: TypeAlias = Callable[[Size, int], None]
+
+
+def repeat(builder: Builder, count: Size, body: Callable[[Size], object]) -> None:
+    def step(at: Size, _: object) -> None:
+        body(at)
+
+    builder.loop(0, count, 1, step)
+
+
+def _table(values: Any, dtype: DType) -> UOp:
+    return UOp(Op.TABLE, dtype, (), tuple(np.asarray(values, dtype).ravel().tolist()))
+
+
+class ScratchLines:
+    """Room for some `vectors` of lines. If the radices' product exceeds the complex length, the
+    transform is Bluestein's convolution of that length."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        transform: Transform,
+        radices: Sequence[int],
+        dtype: DType,
+        lanes: int,
+        vectors: int,
+    ) -> None:
+        self.builder, self._transform, self._radices = builder, transform, radices
+        self._dtype, self._lanes = dtype, lanes
+        self._length, self._padded = complex_length(transform), math.prod(radices)
+        self._is_convolved = self._padded != self._length
+        self._span = self._padded // radices[0]  # of each block that the first pass makes
+        self._gap = int(self._span % PADDED_SPANS == 0)  # points between those blocks
+        self._size = 2 * (self._padded + radices[0] * self._gap + 1)
+        self._memory = builder.scratch(dtype, vectors * self._size * lanes)
+        # Where the passes leave each point. A real line's transform has one more.
+        self._order = np.arange(self._padded).reshape(radices).T.ravel()
+        points = np.arange(self._length + 1)
+        points[:-1] = points[:-1] if self._is_convolved else self._order
+        self._results = _table(self.place(2 * points, 0) * lanes, INT32)
+
+    def place(self, number: Any, vector: Size) -> Any:
+        """The index of a line's nth real number, before the transform."""
+        return number + number // (2 * self._span) * (2 * self._gap) + vector * self._size
+
+    def put(self, place: Size, value: UOp) -> None:
+        self.builder.store(self._memory, place * self._lanes, value, self._lanes)
+
+    def get(self, point: Size, vector: Size) -> Pair:
+        """A point of the result."""
+        scale = self._transform.scale * (0.5 if self._transform.real == "input" else 1)
+        return self._load(self._result(point, vector)).scaled(scale)
+
+    def transform(self, vector: Size, meanwhile: Meanwhile) -> None:
+        real, last, zero = self._transform.real, self._length, const(0, self._dtype)
+        if real == "output":
+            for end in (0, last):
+                self.put(self.place(2 * end, vector) + 1, zero)
+            self._unfold(lambda point: self.place(2 * point, vector))
+        if self._is_convolved:
+            repeat(
+                self.builder,
+                -last % self._span,
+                lambda j: self._store([self.place(2 * (last + j), vector)], [Pair(zero, zero)]),
+            )
+        self._descend(0, vector * self._size, 0, meanwhile)
+        if real == "input":
+            self._store([self._result(last, vector)], [self._load(self._result(0, vector))])
+            self._unfold(lambda point: self._result(point, vector))
+
+    def _result(self, point: Size, vector: Size) -> UOp:
+        found = self.builder.load(self._results, point).cast(INT64)
+        return bare(Op.ADD, found, as_value(vector * self._size * self._lanes))
+
+    def _indices(self, at: Place) -> list[Place]:
+        if isinstance(at, int | Index):
+            return [at * self._lanes, (at + 1) * self._lanes]
+        return [at, bare(Op.ADD, at, self._lanes)]
+
+    def _load(self, at: Place) -> Pair:
+        return Pair(*[self.builder.load(self._memory, x, self._lanes) for x in self._indices(at)])
+
+    def _store(self, places: Sequence[Place], values: Sequence[Pair]) -> None:
+        for at, z in zip(places, values):
+            for index, part in zip(self._indices(at), (z.re, z.im)):
+                self.builder.store(self._memory, index, part, self._lanes)
+
+    def _constants(self, values: Any) -> Constants:
+        table = _table(np.stack([values.real, values.imag], -1), self._dtype)
+        return lambda at: Pair(*[self.builder.load(table, 2 * at + part) for part in (0, 1)])
+
+    def _unfold(self, place: Callable[[Size], Place]) -> None:
+        (length, sign, _, real), count = self._transform, self._length // 2 + 1
+        root = self._constants(roots(sign * np.arange(count), length))
+
+        def step(k: Size) -> None:
+            a, b = place(k), place(self._length - k)
+            self._store([a, b], unfolded(self._load(a), self._load(b), root(k), real))
+
+        repeat(self.builder, count, step)
+
+    def _descend(self, depth: int, base: Size, block: Size, meanwhile: Meanwhile) -> None:
+        """The passes from `depth` on, over one block, which is at `base`.
+
+        A convolution multiplies at the leaves, and undoes each pass on the way back. Its first pass
+        skips the padding, and applies the chirp.
+        """
+        radix, span = self._radices[depth], math.prod(self._radices[depth + 1 :])
+        sign, step = self._transform.sign, 2 * (span + (0 if depth else self._gap))
+        starts = [base + q * step for q in range(radix)]
+        if span == 1:
+            meanwhile(block, self._padded // radix)
+            y = butterfly([*map(self._load, starts)], sign)
+            if self._is_convolved:
+                spectrum = self._spectrum()
+                y = butterfly([z * spectrum(block * radix + q) for q, z in enumerate(y)], -sign)
+            return self._store(starts, y)
+        turns = np.outer(np.arange(span), np.arange(1, radix))
+        root = self._constants(roots(sign * turns, radix * span))
+        used, chirp = radix, None
+        if self._is_convolved and not depth:
+            used = -(-self._length // span)
+            chirp = self._constants(np.pad(self._chirp(), (0, -self._length % span)))
+
+        def chirped(j: Size, x: Sequence[Pair]) -> list[Pair]:
+            return [z * chirp(q * span + j) if chirp else z for q, z in enumerate(x[:used])]
+
+        def turned(j: Size, x: Sequence[Pair], is_forward: bool) -> list[Pair]:
+            factors = [root(j * (radix - 1) + q) for q in range(radix - 1)]
+            return [x[0], *[z * (w if is_forward else w.conj()) for z, w in zip(x[1:], factors)]]
+
+        def forward(j: Size) -> None:
+            places, zero = [start + 2 * j for start in starts], const(0, self._dtype)
+            x = chirped(j, [*map(self._load, places[:used])]) + [Pair(zero, zero)] * (radix - used)
+            self._store(places, turned(j, butterfly(x, sign), True))
+
+        def backward(j: Size) -> None:
+            places = [start + 2 * j for start in starts]
+            x = turned(j, [*map(self._load, places)], False)
+            self._store(places, chirped(j, butterfly(x, -sign)))
+
+        def deeper(q: Size) -> None:
+            self._descend(depth + 1, base + q * step, block * radix + q, meanwhile)
+
+        repeat(self.builder, span, forward)
+        repeat(self.builder, radix, deeper)
+        if self._is_convolved:
+            repeat(self.builder, span, backward)
+
+    def _chirp(self) -> Any:
+        squares = np.arange(self._length, dtype=np.int64) ** 2
+        return roots(self._transform.sign * squares, 2 * self._length)
+
+    def _spectrum(self) -> Constants:
+        """Of the chirp's conjugate, in the passes' order. That is even, so no sign matters."""
+        chirp, gap = self._chirp(), np.zeros(self._padded - 2 * self._length + 1)
+        spectrum = np.fft.fft(np.concatenate([chirp, gap, chirp[:0:-1]]).conj(), norm="forward")
+        return self._constants(spectrum[np.argsort(self._order)])
