@@ -13,7 +13,7 @@ from llgrad.engine.pinning import PINNED_BYTES, watch
 from llgrad.engine.signals import entered_without_signals, wrap_handlers
 from llgrad.engine.snapshots import snapshot_shared
 from llgrad.ir.index import Index
-from llgrad.ir.ops import Op
+from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import GRAD, MAPPED, SHARED, UNCHECKED, UOp
 
 # A longer chain of pending operations is computed at once. A higher cap fuses more; a lower
@@ -48,6 +48,9 @@ class Trace(Protocol):
 
     def number(self, size: Index) -> int:
         """What stands in for the value of a run-time size."""
+
+    def measure(self, mask: UOp, device: Device) -> "Size | None":
+        """How many of a mask's elements are true, unless that must be read as other values are."""
 
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         """Call a function that may read or change the user's objects."""

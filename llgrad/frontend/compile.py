@@ -14,13 +14,12 @@ from llgrad.frontend.graph.program import Segment
 from llgrad.frontend.graph.recorder import GradRole, role
 from llgrad.frontend.graph.spans import guard_layouts, guard_sharing
 from llgrad.frontend.replay import Replay, Script
-from llgrad.frontend.stops import GiveUp, NeedsShapes, Restart
+from llgrad.frontend.stops import GiveUp, Restart
 from llgrad.frontend.tracer.context import Context
 from llgrad.frontend.tracer.library import raises_on_float_errors
 from llgrad.frontend.tracer.rebuild import Rebuilder
 from llgrad.frontend.usage import Usage
-from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, plain
+from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import MAPPED, RELEASED, UOp
 from llgrad.ops.axes import as_numbers
@@ -82,7 +81,8 @@ class _Compiler:
         self._guard(settings)
         layouts = self._guard_arrays(arrays)
 
-        usage = Usage([*map(tape.position, trace.extents.places)]) if trace.extents else None
+        places = trace.extents.places
+        usage = Usage([*map(tape.position, places)]) if places else None
         numbers = [(tape.names[place], tape.values[place]) for place in tape.passed]
         script = Script(
             t.source,
@@ -179,9 +179,14 @@ class _Compiler:
         with trace.paused():
             last, registers = program.conclude(nodes, device, {*own.values()}, spare, targets, kept)
         self.registers.update(zip(roots, registers))
-        if trace.tape.sizes:
-            self._require_plans(last)
+        for segment in (*self._segments, last) if trace.tape.sizes else ():
+            self._require_plans(segment)
         return last
+
+    @property
+    def _segments(self) -> list[Segment]:
+        """Those before the last."""
+        return [step for step in self.trace.program.steps if isinstance(step, Segment)]
 
     def _require_plans(self, last: Segment) -> None:
         """Plans are made for the upper bounds of the run-time extents. That must cost little."""
@@ -194,9 +199,6 @@ class _Compiler:
             largest = max(trace.tape.elements(x.shape) * x.dtype.itemsize for x in values)
             if sum(x for x in program.needs if type(x) is int) > max(SLACK * largest, SPARE_BYTES):
                 trace.refuse_sizes()
-            for node in toposort(kernel.ast) if trace.extents else ():
-                if node.op is Op.RANGE_ARGSORT and isinstance(plain(node.src[1].src[0]), Index):
-                    raise NeedsShapes  # a sort shares out its work by its length
 
     def _require_room(self, last: Segment) -> None:
         if any(isinstance(n, Index) for value in self.values.values() for n in value.shape):
@@ -233,6 +235,7 @@ class _Compiler:
             return None
         filled = {trace.program.register(x.buffer): places[c] for c, x in trace.inputs.items()}
         registers = last.inputs if last else []
+        read = dict.fromkeys([*registers, *[at for x in self._segments for at in x.inputs]])
         overwritten = [registers[slot] for slot in last.executable.overwritten] if last else []
         roots = {cell: at for at, cell in enumerate(self.results)}
         shapes = {x: trace.tape.for_replay(as_numbers(x.shape)) for x in self.values.values()}
@@ -241,7 +244,7 @@ class _Compiler:
             for cell, x in self.values.items()
         }
         return CellPlan(
-            [(at, filled[at]) for at in registers if at in filled],
+            [(at, filled[at]) for at in read if at in filled],
             [(at, filled[at]) for at in overwritten if at in filled],
             [new[cell] for cell in self.made.values()],
             [(places[c], new[c], role(c, x) is GradRole.LEAF) for c, x in trace.values.items()],

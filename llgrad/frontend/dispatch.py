@@ -13,7 +13,7 @@ from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
 from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.graph.recorder import Options
-from llgrad.frontend.policy import TIMINGS, Outcome, Policy
+from llgrad.frontend.policy import BRIEF_SECONDS, TIMINGS, Outcome, Policy
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding, Tally
 from llgrad.frontend.run import Run, Stretches, find, keep
@@ -75,6 +75,8 @@ class Dispatcher:
                 return self._choose(args, keywords, replay, found)
             if replay.usage:  # it is never the latest, which would hide those for exact shapes
                 return self._call_sized(args, keywords, replay, found)
+            if replay.counts:
+                return self._compiled(args, keywords, replay, found)[1]
             self._latest = replay
         try:
             result = replay.run(*found)
@@ -87,9 +89,11 @@ class Dispatcher:
             return result
         return again(args, keywords)
 
-    def _find(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    def _find(self, args: Any, keywords: Any, counts: bool = False) -> tuple[Any, Any]:
         for key in _keys(args, keywords):
-            replay, found = find(self._stretches.get(key) or [], self.function, args, keywords)
+            replay, found = find(
+                self._stretches.get(key) or [], (self.function, args, keywords), counts
+            )
             if replay is not None:
                 return replay, found
         return None, None
@@ -127,7 +131,9 @@ class Dispatcher:
         choice.note_compiled(seconds := perf_counter() - start, outcome)
         if replay is not None:
             replay.timings += 1
-            replay.is_trusted = is_forced or choice.vouches_for(seconds, replay.plain_seconds)
+            is_brief = seconds < BRIEF_SECONDS and not replay.counts
+            is_better = is_brief or choice.vouches_for(seconds, replay.plain_seconds)
+            replay.is_trusted = is_forced or is_better
         return result
 
     def _compiled(
@@ -136,6 +142,9 @@ class Dispatcher:
         tally, is_traced = self.tally, replay is None
         again: Callable[..., Any]
         try:
+            if replay is not None and replay.counts:
+                replay, found = self._find(args, keywords, counts=True)
+                is_traced = replay is None
             if replay is None:
                 replay, found = self._trace(args, keywords, is_exact)
             if replay.pause:
@@ -149,7 +158,8 @@ class Dispatcher:
             if is_traced:
                 tally.note("traced")
             tally.replayed += not is_traced
-            return Outcome.TENSORS if replay.has_tensors else Outcome.WHOLE, result
+            outcome = Outcome.PARTS if replay.counts else Outcome.WHOLE  # each count ends a part
+            return Outcome.TENSORS if replay.has_tensors else outcome, result
         return outcome, again(args, keywords)
 
     def _trace(self, args: Any, keywords: Any, is_exact: bool) -> tuple[Replay, Any]:

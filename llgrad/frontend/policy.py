@@ -82,4 +82,4 @@ class Policy:
 
     def vouches_for(self, seconds: float, estimate: float) -> bool:
         """Whether a replay that took this long is clearly better than the plain function."""
-        return seconds < max(BRIEF_SECONDS, min(self._plain, default=estimate / CLEAR_WIN))
+        return seconds < min(self._plain, default=estimate / CLEAR_WIN)

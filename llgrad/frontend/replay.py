@@ -1,7 +1,7 @@
 """Running a compiled trace on what its guard has fetched."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,10 +12,11 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.arrays import Ending
 from llgrad.frontend.graph.cells import CellPlan
-from llgrad.frontend.graph.program import Guess, Segment
+from llgrad.frontend.graph.counts import in_stages
+from llgrad.frontend.graph.program import Count, Guess, Segment
 from llgrad.frontend.graph.spans import Span
 from llgrad.frontend.report import Finding
-from llgrad.frontend.source import Source, listed
+from llgrad.frontend.source import MISS, Source, listed
 from llgrad.frontend.usage import Usage
 
 
@@ -48,7 +49,7 @@ class Replay:
     device: Device
     spans: list[tuple[int, Span]]  # each with its register
     registers: list[Any]  # with the constants in place
-    steps: list[Segment | Guess]
+    steps: list[Segment | Guess | Count]
     last: Segment | None
     arrays: Ending | None
     cells: CellPlan | None
@@ -70,11 +71,46 @@ class Replay:
     def guard(self) -> Callable[[Any, Any, Any], Any]:
         """Takes a function, its arguments and its keywords. Gives those of `run`, or MISS."""
         script = self.script
-        found = ", ".join(
-            map(listed, (script.cells, script.arrays, script.numbers, script.objects))
-        )
+        if self.counts:
+            return lambda *call: next(self._stages(*call), MISS)
         checks = script.checks + script.layouts
-        return script.source.function("function, args, keywords", checks, [f"return {found}"])
+        return script.source.function(_CALL, checks, [f"return {self._found(script.objects)}"])
+
+    def _found(self, objects: list[str]) -> str:
+        script = self.script
+        return ", ".join(map(listed, (script.cells, script.arrays, script.numbers, objects)))
+
+    @cached_property
+    def counts(self) -> list[Count]:
+        """With any of these, `guard` only says that `counted` is worth a try."""
+        return [step for step in self.steps if isinstance(step, Count)]
+
+    @cached_property
+    def _stages(self) -> Callable[..., Generator[Any, int, Any]]:
+        """The guard as a generator, which is sent each count. It ends early for a miss."""
+        script, names = self.script, [step.name for step in self.counts]
+        (first, *later), waiting = in_stages(script.checks, names)
+        lines = [f"{' = '.join(waiting)} = None", *first, *script.layouts]
+        for name, stage in zip(names, later):
+            lines += [f"{name} = yield {self._found([])}", *stage]
+        return script.source.function(_CALL, lines, [f"yield {self._found(script.objects)}"])
+
+    def counted(self, function: Any, args: Any, keywords: Any) -> Any:
+        """As `guard`, but it runs the steps before the last, and gives their registers too."""
+        stages = self._stages(function, args, keywords)
+        try:
+            found = next(stages)
+            registers = self._registers(found[1])
+            if self.cells:
+                with graph_lock:
+                    self.cells.load(found[0], registers)
+            for step in self.steps:
+                if isinstance(step, Count):
+                    found = stages.send(int(registers[step.register].numpy()[0]))
+                _take(step, registers, found[2])
+        except StopIteration:
+            return MISS
+        return *found, registers
 
     @cached_property
     def _used_spans(self) -> list[tuple[int, Span]]:
@@ -110,19 +146,15 @@ class Replay:
 
     def begin(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
         """Run the steps before the last, which change nothing. Gives the registers."""
+        registers = self._registers(arrays)
+        for step in self.steps:
+            _take(step, registers, numbers)
+        return registers
+
+    def _registers(self, arrays: list[Any]) -> list[Any]:
         registers = self.registers.copy()
         for at, span in self._used_spans:
             registers[at] = span.buffer(arrays, self.device)
-        for step in self.steps:
-            if isinstance(step, Segment):
-                try:
-                    step.run(registers, numbers)
-                except IndexError as error:
-                    raise BadIndex from error
-            elif registers[step.register].numpy().tobytes() != step.expected:
-                raise WrongGuess
-            for at in step.spent:
-                registers[at] = None
         return registers
 
     def _finish(
@@ -139,4 +171,17 @@ class Replay:
         return self.arrays.run(registers, arrays, numbers) + made if self.arrays else made
 
 
+def _take(step: Segment | Guess | Count, registers: list[Any], numbers: list[Any]) -> None:
+    if isinstance(step, Segment):
+        try:
+            step.run(registers, numbers)
+        except IndexError as error:
+            raise BadIndex from error
+    elif isinstance(step, Guess) and registers[step.register].numpy().tobytes() != step.expected:
+        raise WrongGuess
+    for at in step.spent:
+        registers[at] = None
+
+
 _UNLOCKED = nullcontext()
+_CALL = "function, args, keywords"

@@ -48,10 +48,14 @@ _METHODS = (MethodType, BuiltinFunctionType)
 Stretches = LRUCache[Hashable, list[Replay]]
 
 
-def find(replays: list[Replay], function: Any, args: Any, keywords: Any) -> tuple[Any, Any]:
-    """The replay whose guard passes, and what that gives. It moves to the front."""
+def find(replays: list[Replay], call: tuple[Any, Any, Any], counts: bool) -> tuple[Any, Any]:
+    """The replay whose guard passes, and what that gives. It moves to the front.
+
+    A `call` is a function, its arguments and its keywords. With `counts`, kernels may run.
+    """
     for replay in replays:
-        if replay.uses > 0 and (found := replay.guard(function, args, keywords)) is not MISS:
+        guard = replay.counted if counts and replay.counts else replay.guard
+        if replay.uses > 0 and (found := guard(*call)) is not MISS:
             replay.uses -= 1
             if replay is not replays[0] and replay.uses == math.inf:
                 replays[:] = replay, *[other for other in replays if other is not replay]
@@ -136,7 +140,7 @@ class Run:
         except WrongGuess:
             self._options.may_guess, self._stretches[site] = False, []
             raise GiveUp("a value that it reads from an array has changed") from None
-        price = SIZED_REPLAY if replay.usage else REPLAY
+        price = SIZED_REPLAY if replay.usage or replay.counts else REPLAY
         self._loss = max(self._loss + price - replay.plain_seconds, -ALLOWANCE)
         return result
 
@@ -145,7 +149,7 @@ class Run:
         return self.has_lost
 
     def _stretch_at(self, site: Hashable, frames: list[Frame]) -> tuple[Replay, Any]:
-        replay, found = find(self._stretches.get(site) or [], None, frames, None)
+        replay, found = find(self._stretches.get(site) or [], (None, frames, None), counts=True)
         if replay is None:
             self._loss += TRACE
             self.traces += 1

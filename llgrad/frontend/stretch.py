@@ -149,6 +149,7 @@ class Tier(ABC):
         self.stop: tuple[int, Break] | None = None  # the mark of an instruction that breaks halfway
         self.where: Finding | None = None  # inside that
         self.is_exact = False  # whether it does without run-time sizes
+        self.counts = True  # whether masks may give it some all the same
 
     def make_exact(self) -> None:
         self.is_exact, self.stop, self.where = True, None, None
@@ -176,7 +177,7 @@ class Graphs(Tier):
         self._may_yield, self.ends_in_loop = may_yield, False
 
     def new_tracer(self) -> Tracer:
-        t = Tracer(Recorder(self.options, self.groups, not self.is_exact), self.home)
+        t = Tracer(Recorder(self.options, self.groups, not self.is_exact, self.counts), self.home)
         t.recorder.may_yield = self._may_yield
         return t
 
@@ -238,6 +239,10 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
             if (extents := t.recorder.extents).drop_pinned():
                 tier.stop = tier.where = None
                 return None
+            if extents.are_counts:
+                extents.drop_all()
+                tier.counts, tier.stop, tier.where = False, None, None
+                return None
             raise _SizesFailed(extents, error.args[0] if type(error) is Failure else None) from None
 
     def attempt(t: Tracer) -> Compiled | None:
@@ -282,7 +287,7 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
         is_planned = tier.stop is not None and stop is tier.stop[1]
         pause = (is_planned and tier.where) or finding_at(machine.frames, stop.reason)
         known = options.shapes.breaks if options.shapes else set()
-        if not tier.has_sizes(t):
+        if not tier.has_sizes(t) or t.recorder.extents.are_counts:  # or it would break sooner
             known.add((type(tier), pause))
         is_new = (type(tier), pause) not in known
         if options.is_strict or options.needs_graph or not machine.mark or is_new:

@@ -12,7 +12,6 @@ from llgrad.engine.memory import MemoryPool
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.memory import ALIGNMENT, HostBlock
 from llgrad.llvm.target import CPUTarget, describe_target
-from llgrad.lower.loops.sort import Sorting
 
 __all__ = ["TUNING", "vary"]
 
@@ -22,7 +21,10 @@ TUNING = {
     "llgrad.llvm.plans.SUM_BLOCK": (64, 128),
     "llgrad.llvm.plans.STRIP_ROWS": (2, 4),
     "llgrad.llvm.plans.SQUARE": (64, 256),
-    "llgrad.llvm.plans.SORTING": (Sorting(64, 32, 8, 2), Sorting(256, 64, 16, 1)),
+    "llgrad.lower.cpu.sort.TASK_RECORDS": (16, 64),
+    "llgrad.lower.cpu.sort.SCRATCH_RECORDS": (0,),
+    "llgrad.lower.cpu.merging.TILE_LEVELS": (1, 2),
+    "llgrad.lower.cpu.selection.SAMPLED_BITS": (2,),
     "llgrad.llvm.nests.WORTH_UNROLLING": (0,),
     "llgrad.llvm.nests.REPEATS": (2,),
     "llgrad.llvm.nests.LONGEST_SUM": (4, 16),

@@ -6,6 +6,9 @@ from llgrad.ir.dtype import SIGNED, DType
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import Operand, UOp
 
+# Rows up to this long are sorted side by side, by a network whose code grows faster than they do.
+NETWORK = 32
+
 
 class TargetFeatures(NamedTuple):
     """What a backend tells the rewrites about its target."""

@@ -34,10 +34,11 @@ class Array(Front):
     """A lazy array that behaves as NumPy's. Make one with `asarray`, `zeros` and the like."""
 
     __module__ = "llgrad.numpy"
-    __slots__ = ("_role", "_selection")
+    __slots__ = ("_origins", "_role", "_selection")
 
     _role: Role
     _selection: "tuple[Array, Array]"  # for masked.py
+    _origins: frozenset[UOp]
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make an Array with llgrad.numpy.asarray, zeros, arange or the like")

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cell import this_thread
-from llgrad.ir.dtype import FLOAT64, INT64, is_float
+from llgrad.ir.dtype import FLOAT64, INT64, is_complex
+from llgrad.ir.index import high
 from llgrad.ir.ops import Op
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import implements
@@ -16,29 +18,26 @@ from llgrad.ops.bounds import bounds
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_infinite, is_nan, quotient_or_zero
 from llgrad.ops.indexing import gather, update
-from llgrad.ops.movement import flatten, iota, narrow
+from llgrad.ops.movement import flatten, iota, narrow, reshape
 from llgrad.ops.reductions import reduce_all
-from llgrad.ops.wrappers import check, detach, pass_through, with_gradient
+from llgrad.ops.searching import Bisection, bisect
+from llgrad.ops.sorting import sort_keys
+from llgrad.ops.wrappers import check, contiguous, detach, pass_through, with_gradient
 
-
-def _less(a: UOp, b: UOp) -> UOp:
-    """The order of a sort, in which NaN is greatest."""
-    return ~((b <= a) | is_nan(a)) if is_float(a.dtype) else a < b
+# With fewer edges or values, or with many more edges than values, a search is written out, and
+# fuses. Otherwise it has a kernel that gains from the values' order, after a pass over the edges.
+MANY_EDGES, EDGES_PER_VALUE = 64, 8
 
 
 def _search(edges: UOp, x: UOp, right: bool) -> UOp:
-    """How many edges come before each value. Every value takes the same number of steps."""
-
-    def precedes(place: UOp) -> UOp:
-        edge = gather(detach(edges), (place,))
-        return ~_less(detach(x), edge) if right else _less(edge, detach(x))
-
-    (count,), place = integers(edges.shape), full(x.shape, 0, INT64)
-    if not count:
-        return place
-    while half := count // 2:
-        place, count = precedes(place + half).where(place + half, place), count - half
-    return place + precedes(place).cast(INT64)
+    """How many edges come before each value."""
+    (count,), many = map(high, edges.shape), high(numel(x.shape))
+    if is_complex(x.dtype):
+        raise Unsupported("complex numbers")
+    if min(count, many) < MANY_EDGES or count > EDGES_PER_VALUE * many:
+        return bisect(detach(edges), detach(x), right)
+    keys = contiguous(sort_keys(detach(edges))), flatten(sort_keys(detach(x)))
+    return reshape(Bisection(right).result(keys, 0), x.shape)
 
 
 @implements(np.searchsorted)

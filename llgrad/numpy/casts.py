@@ -21,6 +21,7 @@ from llgrad.lower.machine import bare_cast
 from llgrad.numpy.base import SCALAR, Array, result
 from llgrad.ops.bounds import bounds
 from llgrad.ops.elementwise import is_nan, widen
+from llgrad.ops.quantiles import BAD_QUANTILE
 from llgrad.ops.reductions import EMPTY_REDUCTION
 from llgrad.ops.wrappers import check
 
@@ -37,7 +38,8 @@ class _DoesNotFit(ValueError, OverflowError):
 
 def numpy_error(error: BaseException) -> BaseException:
     """The exception that NumPy raises in place of the IndexError of a failed check."""
-    for message, kind in ((EMPTY_REDUCTION, ValueError), (DOES_NOT_FIT, _DoesNotFit)):
+    bad_values = [(message, ValueError) for message in (EMPTY_REDUCTION, BAD_QUANTILE)]
+    for message, kind in (*bad_values, (DOES_NOT_FIT, _DoesNotFit)):
         if error.args == (message,):
             return kind(message)
     return error

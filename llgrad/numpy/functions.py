@@ -24,6 +24,7 @@ from llgrad.numpy.operands import (
     one_axis,
     operands,
 )
+from llgrad.numpy.selections import nonzero
 from llgrad.numpy.shapes import broadcast_to
 from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import elementwise
@@ -33,9 +34,11 @@ SINC_POWERS = {4: 10, 8: 18}  # of its derivatives' Taylor series on (-1, 1), by
 
 
 @implements(np.where)
-def where(condition: Any, /, *branches: Any) -> Array:
+def where(condition: Any, /, *branches: Any) -> Any:
+    if not branches:
+        return nonzero(condition)
     if len(branches) != 2:
-        raise Unsupported("a shape that depends on data")
+        raise Unsupported("one branch")
     values, device = operands((condition, *branches))
     dtype = common_dtype(values[1:])
     chosen = map_elements(UOp.where, values, (BOOL, dtype, dtype), device)

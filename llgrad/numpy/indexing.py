@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.cache import LRUCache
+from llgrad.engine.cell import this_thread
 from llgrad.ir.dtype import BOOL, INT64
-from llgrad.ir.ops import Op
+from llgrad.ir.index import low
+from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import (
@@ -27,9 +29,8 @@ from llgrad.numpy.casts import as_element, convert
 from llgrad.numpy.creation import asarray
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.formulas import COMBINERS
-from llgrad.numpy.host_calls import host_call
 from llgrad.numpy.layout import KNOWN_VIEWS, common_order
-from llgrad.numpy.masked import DEPENDS_ON_DATA, Masked, masked, snapshot, spread
+from llgrad.numpy.masked import Masked, masked, positions_of, snapshot, spread
 from llgrad.numpy.operands import (
     arrays,
     as_array,
@@ -45,6 +46,7 @@ from llgrad.ops import indexing
 from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.movement import expand, flatten, permute, reshape
 from llgrad.ops.reductions import size_as
+from llgrad.ops.searching import count_true, true_positions
 from llgrad.tensor import view as views
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.subscript import Subscript, subscript
@@ -107,19 +109,16 @@ def _locate(array: Array, items: list[Any]) -> Subscript:
     return found._replace(in_front=places[-1] - places[0] >= len(places))
 
 
-def _select(array: Array, items: list[Any]) -> tuple[Subscript, indexing.Selection]:
-    if any(map(_is_mask, items)):
-        _locate(array, items)  # checks the masks' shapes
-        parts = [
-            host_call(DEPENDS_ON_DATA, np.nonzero, (x,)) if _is_mask(x) else (x,) for x in items
-        ]
-        items = [item for part in parts for item in part]
-    found = _locate(array, items)
-    return found, found.select(_no_count)
-
-
-def _no_count(mask: UOp) -> int:
-    raise AssertionError("masks have become integer indices")
+def _select(
+    array: Array, items: list[Any], count: "Size | None" = None
+) -> tuple[Subscript, indexing.Selection]:
+    """With a `count`, a mask is taken to have so many true elements, which is checked."""
+    found, device = _locate(array, items), array._cell.device
+    if count is None:
+        return found, found.select(lambda mask: positions_of(mask, device))
+    (mask,) = found.arrays.values()
+    selection = found.select(lambda mask: true_positions(mask, count))
+    return found, selection._replace(valid=count_true(mask).eq(size_as(count, INT64)))
 
 
 def _leading_mask(array: Array, items: list[Any]) -> Array | None:
@@ -164,7 +163,9 @@ def _with_integers(items: list[Any]) -> tuple[Any, ...]:
 
 def _gathered_order(array: Array, found: Subscript, rank: int) -> tuple[int, ...] | None:
     """NumPy stores the index arrays' axes outermost, and keeps the order of the others."""
-    carried = [axis for axis in range(len(found.view.shape)) if axis not in found.arrays]
+    widths = {axis: len(x.shape) if x.dtype == BOOL else 1 for axis, x in found.arrays.items()}
+    indexed = {axis + k for axis, width in widths.items() for k in range(width)}
+    carried = [axis for axis in range(len(found.view.shape)) if axis not in indexed]
     before, own = 0 if found.in_front else min(found.arrays), rank - len(carried)
     order = common_order([over(array._cell, found.view)]) or range(len(found.view.shape))
     places = [carried.index(axis) for axis in order if axis in carried]
@@ -236,13 +237,17 @@ def _scatter(array: Array, items: list[Any], values: UOp, combine: Any) -> None:
     if views.is_retyped(array._layout()):
         _scatter(copy := fresh(array.uop, array._cell.device), items, values, combine)
         return array._write(copy.uop)
-    found, selection = _select(array, items)
+    # Under `jit`, values for each element of a mask say how many those are.
+    has_rows = _leading_mask(array, items) is not None and this_thread.trace is not None
+    has_rows = has_rows and len(values.shape) == array.ndim - items[0].ndim + 1
+    count = values.shape[0] if has_rows and low(values.shape[0]) > 1 else None
+    found, selection = _select(array, items, count)
     old = array._cell.value
     places = indexing.gather(views.positions(found.view, old.shape), selection.indices)
     if len(values.shape) > len(places.shape) and (combine is not None or not places.shape):
         raise Unsupported("too many axes of values")
     values = indexing.fit(values, places.shape)
-    unique = numel(places.shape) == 1
+    unique = numel(places.shape) == 1 or all(x.dtype == BOOL for x in found.arrays.values())
     array._store(selection.checked(indexing.update(old, places, values, combine, unique)))
 
 

@@ -4,23 +4,37 @@ A Masked array holds all of the elements, and the mask over their leading axes. 
 its cell compacts it into an ordinary Array.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import DType
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import ELEMENTWISE
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.numpy.base import WRITABLE, Array, fresh, over, result
-from llgrad.numpy.host_calls import host_call
+from llgrad.numpy.host_calls import host_call, read_integer
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.operands import constant
-from llgrad.ops.movement import permute, reshape
+from llgrad.ops.indexing import take_rows
+from llgrad.ops.movement import expand, permute, reshape
+from llgrad.ops.searching import count_true, true_positions
 from llgrad.ops.wrappers import detach
 
 DEPENDS_ON_DATA = "indexing by a mask, whose result's shape depends on data"
+
+
+def positions_of(mask: UOp, device: Device) -> UOp:
+    """The flat positions of a mask's true elements. Under `jit`, their count is a run-time size."""
+    if (trace := this_thread.trace) is None:
+        return true_positions(mask, read_integer(DEPENDS_ON_DATA, count_true(mask), device))
+    if (count := trace.measure(mask, device)) is None:
+        return host_call(DEPENDS_ON_DATA, np.flatnonzero, (fresh(mask, device),)).uop  # type: ignore[no-any-return]
+    return true_positions(mask, count)
 
 
 def compact(array: Any) -> None:
@@ -28,13 +42,30 @@ def compact(array: Any) -> None:
     if type(array) is not Masked:
         return
     values, mask = array._selection
-    if values.uop.flags & GRAD:
-        found = values[host_call(DEPENDS_ON_DATA, np.nonzero, (mask,))]
-    else:
-        found = host_call(DEPENDS_ON_DATA, operator.getitem, (values, mask))
+    device = values._cell.device
+    node = _selected(values.uop, array._origins, mask.ndim, positions_of(mask.uop, device))
     array.__class__ = Array  # type: ignore[assignment]
-    array._cell, array._view = found._cell, found._view
-    del array._selection
+    array._cell, array._view = fresh(node, device)._cell, None
+    del array._selection, array._origins
+
+
+def _selected(root: UOp, origins: frozenset[UOp], rank: int, positions: UOp) -> UOp:
+    """Elementwise work since the `origins` is done on the selected elements alone."""
+
+    def sources(node: UOp) -> tuple[UOp, ...]:
+        is_open = node.op in ELEMENTWISE and node.buffer is None and node not in origins
+        return node.src if is_open and node.shape == root.shape else ()
+
+    new: dict[UOp, UOp] = {}
+    for node in toposort(root, sources=sources):
+        if sources(node):
+            new[node] = node.replace(tuple([new[source] for source in node.src]))
+        elif len(node.shape) <= len(root.shape) - rank:
+            new[node] = node
+        else:
+            rows = (numel(root.shape[:rank]), *root.shape[rank:])
+            new[node] = take_rows(reshape(expand(node, root.shape), rows), positions)
+    return new[root]
 
 
 def _compacting(name: str) -> Any:
@@ -60,10 +91,11 @@ class Masked(Array):
         return values.ndim - mask.ndim + 1
 
 
-def masked(values: Array, mask: Array) -> Array:
-    """Nothing may write to either of these afterwards."""
+def masked(values: Array, mask: Array, origins: frozenset[UOp] | None = None) -> Array:
+    """Nothing may write to either array afterwards. `origins` are the nodes that were indexed."""
     array = object.__new__(Masked)
     array._selection, array._role = (values, mask), WRITABLE
+    array._origins = origins or frozenset([values.uop])
     return array
 
 
@@ -128,4 +160,5 @@ def _map_masked(
         if type(operand) is Array and (node := operand.uop).flags & GRAD:
             # An element that is left out may have an infinite slope, which 0 would turn to NaN.
             whole[place] = fresh(spread(mask, rank).where(node, detach(node)), device)
-    return masked(map_elements(build, whole, dtypes, device), mask)
+    origins = frozenset[UOp]().union(*[x._origins for x in operands if type(x) is Masked])
+    return masked(map_elements(build, whole, dtypes, device), mask, origins)

@@ -16,7 +16,9 @@ from llgrad.numpy import (
     functions,
     indexing,
     products,  # noqa: F401  (it registers its functions)
+    quantiles,  # noqa: F401  (it registers its functions)
     reductions,
+    selections,
     shapes,
     sorting,
     special,  # noqa: F401  (it registers its functions)
@@ -133,8 +135,8 @@ def _fill(a: Array, value: Any) -> None:
     indexing.setitem(a, ..., value)
 
 
-_AS_FUNCTIONS = """all any argmax argmin argsort cumprod cumsum diagonal dot max mean min prod
-    ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
+_AS_FUNCTIONS = """all any argmax argmin argpartition argsort cumprod cumsum diagonal dot max mean
+    min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 _METHODS: dict[str, Callable[..., Any] | None] = {
     **{name: IMPLEMENTATIONS[getattr(np, name)] for name in _AS_FUNCTIONS.split()},
     "__getitem__": indexing.getitem,
@@ -144,14 +146,18 @@ _METHODS: dict[str, Callable[..., Any] | None] = {
     "__deepcopy__": lambda a, memo: _copy(a, "K"),
     "astype": creation.astype,
     "clip": functions.clip,
+    "compress": lambda a, condition, *args, **options: selections.compress(
+        condition, a, *args, **options
+    ),
     "conj": _conjugate,
     "conjugate": _conjugate,
     "copy": _copy,
     "fill": _fill,
     "flatten": shapes.flatten,
+    "partition": sorting.in_place(sorting.partition, 1),
     "reshape": _packing(shapes.reshape),
     "setflags": _set_flags,
-    "sort": sorting.sort_in_place,
+    "sort": sorting.in_place(sorting.sort, 0),
     "transpose": _packing(shapes.transpose),
     "view": shapes.view,
 }

@@ -88,7 +88,7 @@ def as_array(value: Any, device: Device | None = None) -> Array:
         return result(const(value.item(), supported(value.dtype)), device)
     if kind not in (list, tuple, range):
         raise Unsupported(f"an operand of type {kind.__name__}")
-    if _is_literal(value):
+    if is_literal(value):
         host = np.array(value)
         supported(host.dtype)
         return copy_of(host, device)
@@ -97,12 +97,12 @@ def as_array(value: Any, device: Device | None = None) -> Array:
     return fresh(stack([item.uop.cast(dtype) for item in items], 0), device_of(items))
 
 
-def _is_literal(items: Iterable[Any]) -> bool:
+def is_literal(items: Iterable[Any]) -> bool:
     """Whether nested sequences hold only numbers that are known now."""
     kinds = set(map(type, items)) - {*_NUMBERS, range}
     if not all(kind in (list, tuple) or issubclass(kind, np.generic) for kind in kinds):
         return False
-    return not kinds or all(_is_literal(item) for item in items if type(item) in (list, tuple))
+    return not kinds or all(is_literal(item) for item in items if type(item) in (list, tuple))
 
 
 def arrays(*values: Any, device: Device | None = None) -> list[Array]:

@@ -49,7 +49,7 @@ def store(value: Array, out: Any) -> Array:
     if both_masked and common_mask((target, value)) is not None:
         if target._selection[0].shape != value._selection[0].shape:
             raise Unsupported("out= of another shape")
-        target._selection = value._selection
+        target._selection, target._origins = value._selection, value._origins
     else:
         target._write(expand(value.uop, target._extents))
     return target  # type: ignore[no-any-return]

@@ -58,6 +58,8 @@ def _interval(node: UOp, sources: list[Interval]) -> Interval | None:
         return 0, high(numel(node.shape)) - 1
     if op is Op.ARGSORT:
         return 0, high(node.shape[-1]) - 1
+    if op is Op.COMPOSITE and hasattr(composite := node.arg.composite, "greatest"):
+        return 0, composite.greatest(node.src)
     if op in _SELECTING or (op is Op.CAST and node.dtype.kind != "b"):
         return sources[0]
     if op is Op.REDUCE and node.arg.combine is Op.ADD:

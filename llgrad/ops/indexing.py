@@ -4,8 +4,8 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from llgrad.ir.dtype import INT64, UINT64, is_float, is_integer
-from llgrad.ir.index import low
+from llgrad.ir.dtype import INT64, UINT32, UINT64, is_float, is_integer
+from llgrad.ir.index import high, low
 from llgrad.ir.ops import Op, Region, Shape, Size, Update
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import TRUE, UOp, both, identity
@@ -127,6 +127,11 @@ def take_last(x: UOp, index: UOp) -> UOp:
     return gather(x, (*[coordinate(x.shape[:-1], axis) for axis in range(len(x.shape) - 1)], index))
 
 
+def take_rows(x: UOp, index: UOp) -> UOp:
+    """`x[index]`, for a valid index."""
+    return select(x.shape, [index, *[None] * (len(x.shape) - 1)], known=[0]).read(x)
+
+
 def select_along(shape: Shape, index: UOp, axis: int) -> Selection:
     """The elements that PyTorch's gather and scatter reach. Negative indices are errors."""
     if len(index.shape) != len(shape) or any(
@@ -176,12 +181,13 @@ def one_hot(index: UOp, classes: int) -> UOp:
 
 def unravel(positions: UOp, shape: Shape) -> list[UOp]:
     """The index along each axis for valid flat positions."""
-    indices = []
+    is_narrow = len(shape) > 1 and high(numel(shape)) < 1 << 32  # so that vectors divide
+    positions, indices = positions.cast(UINT32) if is_narrow else positions, []
     for extent in reversed(shape[1:]):
-        size = size_as(extent, INT64)
+        size = size_as(extent, positions.dtype)
         indices.append(positions % size)
         positions = positions // size
-    return [positions, *reversed(indices)]
+    return [index.cast(INT64) for index in (positions, *reversed(indices))]
 
 
 def fit(value: UOp, shape: Shape) -> UOp:

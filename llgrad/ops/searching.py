@@ -51,6 +51,9 @@ class Bisection(Composite):
     def dtype(self, operands: Sequence[UOp], result: int) -> DType:
         return INT64
 
+    def greatest(self, operands: Sequence[UOp]) -> int:
+        return high(operands[0].shape[-1])
+
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         return bisect(operands[0], operands[1], self.right)
 
@@ -70,6 +73,9 @@ class TruePositions(Composite):
 
     def dtype(self, operands: Sequence[UOp], result: int) -> DType:
         return INT64
+
+    def greatest(self, operands: Sequence[UOp]) -> int:
+        return high(operands[0].shape[-1]) - 1
 
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         mask, last = operands[0], len(operands[0].shape) - 1

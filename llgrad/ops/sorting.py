@@ -24,14 +24,14 @@ from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.lower.backend import Backend
 from llgrad.lower.composite import Composite, Labels
-from llgrad.lower.cpu.sort import NETWORK
 from llgrad.lower.kernel import fold
-from llgrad.ops.axes import is_negative
+from llgrad.lower.machine import NETWORK
+from llgrad.ops.axes import Axes, is_negative
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_nan
-from llgrad.ops.indexing import along_axis, gather, take_last
-from llgrad.ops.movement import iota, move_axis, narrow, pad, reshape, squeeze, unsqueeze
-from llgrad.ops.reductions import reduce, size_as
+from llgrad.ops.indexing import along_axis, gather, take_last, unravel
+from llgrad.ops.movement import iota, move_axis, narrow, pad, permute, reshape, squeeze, unsqueeze
+from llgrad.ops.reductions import reduce
 from llgrad.ops.searching import true_positions
 from llgrad.ops.wrappers import contiguous, detach
 
@@ -39,6 +39,7 @@ LEAST_BLOCK = 16  # keys: with smaller blocks, selecting costs more than sorting
 FEW_RANKS = 12  # more are taken from the sorted row, which threads can share
 # Rows of at least this many keys are partitioned by selection, if that is around few positions.
 LONG_ROW, FEW_PIVOTS = 512, 3
+LONG_VALUES = 1 << 13  # values sort faster than their order does, so they need a longer row
 
 
 def sort_keys(x: UOp) -> UOp:
@@ -132,11 +133,14 @@ def _apply(composite: Composite, *operands: UOp) -> UOp:
     return composite.expand(operands, 0) if has_gradient else composite.result(operands, 0)
 
 
-def as_rows(x: UOp, axis: int) -> UOp:
-    """With an axis last. Long rows are copied together, which beats reading each across memory."""
-    rows = move_axis(x, axis, len(x.shape) - 1)
-    is_strided = numel(x.shape[axis + 1 :]) != 1 and high(x.shape[axis]) > NETWORK
-    return contiguous(rows) if is_strided else rows
+def as_rows(x: UOp, axes: Axes) -> UOp:
+    """With some axes last, as one. Long rows are copied, which beats reading across memory."""
+    others = [axis for axis in range(len(x.shape)) if axis not in axes]
+    length = numel(tuple([x.shape[axis] for axis in axes]))
+    rows = permute(x, (*others, *axes))
+    is_strided = any(axis > axes[-1] and x.shape[axis] != 1 for axis in others)
+    rows = contiguous(rows) if is_strided and high(length) > NETWORK else rows
+    return reshape(rows, (*rows.shape[: len(others)], length))
 
 
 def sort_values(x: UOp, axis: int) -> UOp:
@@ -145,7 +149,7 @@ def sort_values(x: UOp, axis: int) -> UOp:
         return x
     if high(shape[axis]) <= NETWORK and high(columns := numel(shape[axis + 1 :])) > 1:
         return reshape(_apply(Sorted("nm"), reshape(x, (*shape[: axis + 1], columns))), shape)
-    return move_axis(_apply(Sorted(), as_rows(x, axis)), len(shape) - 1, axis)
+    return move_axis(_apply(Sorted(), as_rows(x, (axis,))), len(shape) - 1, axis)
 
 
 def ranked(rows: UOp, ranks: UOp) -> UOp:
@@ -156,8 +160,8 @@ def ranked(rows: UOp, ranks: UOp) -> UOp:
     return _apply(Ranked(), rows, ranks)
 
 
-def is_worth_selecting(x: UOp, pivots: Sequence[object]) -> bool:
-    return high(x.shape[-1]) >= LONG_ROW and len(pivots) <= FEW_PIVOTS and 0 not in x.shape
+def is_worth_selecting(x: UOp, axis: int, pivots: int) -> bool:
+    return high(x.shape[axis]) >= LONG_ROW and pivots <= FEW_PIVOTS and 0 not in x.shape
 
 
 def partition_order(keys: UOp, pivots: Sequence[UOp]) -> UOp:
@@ -174,8 +178,7 @@ def partition_order(keys: UOp, pivots: Sequence[UOp]) -> UOp:
     numbers = iota((2 * len(pivots) + 1, 1)).cast(UINT8)
     masks = unsqueeze(contiguous(groups), len(rows)).eq(numbers)
     positions = reshape(true_positions(masks, numel(keys.shape)), keys.shape)
-    narrow_type = UINT32 if high(numel(masks.shape)) < 1 << 32 else INT64  # divides in vectors
-    return (positions.cast(narrow_type) % size_as(length, narrow_type)).cast(INT64)
+    return unravel(positions, (numel(masks.shape[:-1]), length))[1]
 
 
 def argsort(x: UOp, axis: int, descending: bool = False, count: int | None = None) -> UOp:
@@ -183,7 +186,7 @@ def argsort(x: UOp, axis: int, descending: bool = False, count: int | None = Non
     if not x.shape:
         return full((), 0, INT64)
     keys, last = sort_keys(detach(x)), len(x.shape) - 1
-    keys = as_rows(~keys if descending else keys, axis)
+    keys = as_rows(~keys if descending else keys, (axis,))
     return move_axis(_order(keys) if count is None else _least(keys, count), last, axis)
 
 
@@ -199,7 +202,7 @@ def _least(keys: UOp, count: int) -> UOp:
     *rows, length = keys.shape
     last = len(rows)
     if not isinstance(length, int) or not 0 < count * LEAST_BLOCK**2 <= length or 0 in rows:
-        if not (0 < 4 * count <= high(length) and is_worth_selecting(keys, [count])):
+        if not (0 < 4 * count <= high(length) and is_worth_selecting(keys, last, 1)):
             return narrow(_order(keys), last, 0, count)
         order = partition_order(keys, [full((), count - 1, INT64)])
         return _in_order(keys, narrow(order, last, 0, count), count)

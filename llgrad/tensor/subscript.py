@@ -11,7 +11,6 @@ from llgrad.ir.ops import Region, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.ops import indexing, movement
 from llgrad.ops.axes import as_extent, as_number, as_offset, is_int_proxy, static
-from llgrad.ops.searching import true_positions
 
 Item: TypeAlias = int | slice | EllipsisType | UOp | None
 
@@ -29,13 +28,13 @@ class Subscript(NamedTuple):
         rest = len(self.view.shape) - axis - len(mask.shape)
         return movement.reshape(mask, mask.shape + (1,) * rest)
 
-    def select(self, count_true: Callable[[UOp], int]) -> indexing.Selection:
-        """The elements of the view that the arrays pick. A mask's count has to be computed."""
+    def select(self, positions_of: Callable[[UOp], UOp]) -> indexing.Selection:
+        """The elements of the view that the arrays pick. `positions_of` gives a mask's."""
         indices: list[UOp | None] = [None] * len(self.view.shape)
         known: set[int] = set()
         for axis, array in self.arrays.items():
             if array.dtype == BOOL:
-                positions = true_positions(array, count_true(array))
+                positions = positions_of(array)
                 axes = range(axis, axis + len(array.shape))
                 indices[axis : axes.stop] = indexing.unravel(positions, array.shape)
                 known.update(axes)

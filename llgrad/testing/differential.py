@@ -111,6 +111,9 @@ class _Lazy:
     def number(self, size: UOp) -> NoReturn:
         raise AssertionError("no size is left to run time under this trace")
 
+    def measure(self, mask: UOp, device: Any) -> None:
+        """No count is a run-time size."""
+
     def interpret(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         return function(*args, **keywords)
 

@@ -88,6 +88,7 @@ def scaled(x):
 
 
 ON_ARRAYS = {
+    "sort": lambda x: (np.sort(x[:, 0]), np.argsort(x, 0), np.median(x, 0)),
     "broadcast": lambda x: x * 2 + TABLE,
     "products": lambda x: (x.T @ x, x @ x.T),
     "views": lambda x: (x[1:], x.T * 2, x[::-1]),
@@ -112,7 +113,6 @@ ON_TENSORS = {
 NEED_VALUES = {
     "choice": lambda x: x * (1.0, 2.0, 3.0)[len(x) % 3],
     "step": lambda x: x[::2] + 1,
-    "sort": lambda x: np.sort(x[:, 0]),
     "text": lambda x: (f"{x.shape}", x + 1),
     "host call": lambda x: x[:, 0] * np.hanning(len(x)),
     "reshape": lambda x: x.reshape(-1, 4) + 1,

@@ -126,10 +126,10 @@ def test_strict_names_the_line_and_changes_nothing():
     @jit(strict=True)
     def f(x):
         x += 1
-        return np.unique(x)
+        return np.i0(x)
 
     x, line = np.zeros(2), f.__wrapped__.__code__.co_firstlineno + 3
-    with pytest.raises(RuntimeError, match=rf"unique.* \(.*test_numpy_host_calls.py:{line}\)"):
+    with pytest.raises(RuntimeError, match=rf"i0.* \(.*test_numpy_host_calls.py:{line}\)"):
         f(x)
     assert not x.any()
 

@@ -37,8 +37,8 @@ def test_an_observer_can_refuse_a_host_call_before_anything_runs():
         raise LookupError(reason)
 
     a, before = xp.arange(3) * 17, stats().kernels_run
-    with intercepted(refuse), pytest.raises(LookupError, match="np.median"):
-        np.median(a)
+    with intercepted(refuse), pytest.raises(LookupError, match="np.trim_zeros"):
+        np.trim_zeros(a)
     assert stats().kernels_run == before
 
 
@@ -105,7 +105,7 @@ def test_gradients_flow_through_writes_and_masks():
     np.testing.assert_array_equal(gradient(np.linalg.norm(x[x < 0][::-1]), tensor), [0, 0, -1])
 
 
-@pytest.mark.parametrize("use", [np.median, np.fft.fft, lambda x: x.copy().partition(1)])
+@pytest.mark.parametrize("use", [np.trim_zeros, np.i0, lambda x: x.copy().put(1, 2)])
 def test_a_gradient_is_never_lost_silently(use):
     _, x = leaf([3.0, 1.0, 2.0])
     with pytest.raises(RuntimeError, match="gradient can't flow"):

@@ -55,10 +55,10 @@ class CellPlan:
         """Run the last segment, and make the changes. Gives the new cells."""
         if not (self.written or self.grads or self.history):
             with graph_lock:
-                self._load(cells, registers)
+                self.load(cells, registers)
             return self._apply(last, cells, registers, [], numbers)
         with graph_lock, Uninterrupted():
-            self._load(cells, registers)
+            self.load(cells, registers)
             history = [_snapshot(cells[at]) for at in self.history.cells] if self.history else []
             if self.written or self.grads:  # one call at a time, so that no update is lost
                 overwrites.begun += 1
@@ -69,7 +69,7 @@ class CellPlan:
                     overwrites.ended += 1
         return self._apply(last, cells, registers, history, numbers)
 
-    def _load(self, cells: list[Cell], registers: list[Any]) -> None:
+    def load(self, cells: list[Cell], registers: list[Any]) -> None:
         """Hold `graph_lock`, or another thread may be storing into an input."""
         for register, place in self.inputs:
             cell = cells[place]

@@ -72,9 +72,10 @@ class _Symbol(NamedTuple):
 class Extents:
     """Those of one trace. An input is a cell, or the id of an ndarray."""
 
-    def __init__(self, tape: SizeTape, log: ShapeLog | None = None) -> None:
-        """Without a `log`, every shape is exact."""
-        self._tape, self._log = tape, log
+    def __init__(self, tape: SizeTape, log: ShapeLog | None, seen: dict[Hashable, Any]) -> None:
+        """Without a `log`, every shape is exact. What is learned about masks goes into `seen`."""
+        self._tape, self._log, self._seen = tape, log, seen
+        self._counts: set[int] = set()  # the places of those of masks
         self._inputs: dict[Hashable, tuple[str, list[_Axis]]] = {}
         self._exact: set[Hashable] = set()
         self._sized: set[Hashable] = set()
@@ -86,7 +87,19 @@ class Extents:
     @property
     def places(self) -> list[int]:
         """Those of the run-time extents and ints, on the tape."""
-        return list(self._followers)
+        return [place for place in self._followers if place not in self._counts]
+
+    @property
+    def are_counts(self) -> bool:
+        """Whether masks have given it run-time sizes, and nothing else has."""
+        return 0 < len(self._counts) == len(self._followers)
+
+    def may_count(self, site: Hashable) -> bool:
+        return bool(self._seen.setdefault((site, _Axis), _Axis()).tries > 0)
+
+    def follow_count(self, place: int, site: Hashable) -> None:
+        self._counts.add(place)
+        self._followers[place] = [self._seen[site, _Axis]]
 
     def __bool__(self) -> bool:
         return bool(self._followers)
@@ -187,7 +200,7 @@ class Extents:
         return bool(needed)
 
     def drop_all(self) -> None:
-        """The function gets further with exact shapes."""
-        for axes in () if self._is_unusual else self._followers.values():
-            for axis in axes:
+        """The function gets further with exact shapes, or else with no counts."""
+        for place in () if self._is_unusual else self.places or self._counts:
+            for axis in self._followers[place]:
                 axis.tries -= 1

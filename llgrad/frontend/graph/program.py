@@ -16,7 +16,7 @@ from llgrad.engine.options import CompileOptions
 from llgrad.engine.ownership import Ownership, ownership_of
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.signals import guard_removals
-from llgrad.frontend.graph.sizes import SizeTape
+from llgrad.frontend.graph.sizes import SizeTape, has_sizes
 from llgrad.ir.dtype import FLOAT32, DType, convert
 from llgrad.ir.func import Closure, close
 from llgrad.ir.ops import Op
@@ -63,6 +63,14 @@ class Guess(NamedTuple):
     spent: list[int]
 
 
+class Count(NamedTuple):
+    """A register holds the value of one of the guard's variables."""
+
+    register: int
+    name: str
+    spent: list[int]
+
+
 def _float_bits(value: float, dtype: DType) -> int:
     if dtype is FLOAT32 and -3e38 < value < 3e38:
         bits: int = _SINGLE_BITS.unpack(_SINGLE.pack(value))[0]
@@ -75,7 +83,7 @@ class TraceProgram:
 
     def __init__(self, device: Device, tape: SizeTape, options: CompileOptions | None) -> None:
         self.device, self._tape, self._options = device, tape, options
-        self.steps: list[Segment | Guess] = []
+        self.steps: list[Segment | Guess | Count] = []
         self.constants: dict[int, Buffer] = {}
         self.executables: set[Executable] = set()
         self.runs = self.kernels = self.count = 0  # the last is of registers
@@ -106,23 +114,24 @@ class TraceProgram:
         """Have each replay check that a buffer holds what it does now."""
         self.steps.append(Guess(self.register(buffer), buffer.numpy().tobytes(), []))
 
-    def compute(self, roots: list[UOp]) -> None:
+    def compute(self, roots: list[UOp], device: Device | None = None) -> None:
         """Give each node a buffer."""
+        device = device or self.device
         with graph_lock:
             roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
             roots = [node for node in roots if not node.flags & MAPPED]
             if not roots:
                 return
-            graph = close(roots)
-            schedule, _ = self._schedule(graph, ownership_of(graph), self.device, (), (), {})
-        inputs = [buffer.on(self.device) for buffer in graph.buffers]
+            graph, is_sized = close(roots), bool(self._tape.sizes) and has_sizes(roots)
+            schedule, _ = self._schedule(graph, ownership_of(graph), device, (), (), {})
+        inputs = [buffer.on(device) for buffer in graph.buffers]
         segment = self._segment(graph, schedule, inputs, False)
         sizes = [size % 2**64 for size in self._tape.size_values()]
         results = segment.executable.run(inputs, sizes + segment.scalars)
         with graph_lock:
             settle(graph, schedule, results)
         segment.outputs = [self.register(buffer, False) for buffer in results]
-        if segment.floats or not self.varying.isdisjoint(segment.inputs):
+        if segment.floats or is_sized or not self.varying.isdisjoint(segment.inputs):
             self.varying.update(segment.outputs)
         self.steps.append(segment)
         self.runs += 1
@@ -220,9 +229,9 @@ class TraceProgram:
 
         Segments are dropped if only the trace needed them, to read a constant.
         """
-        later, steps = set(kept), list[Segment | Guess]()
+        later, steps = set(kept), list[Segment | Guess | Count]()
         for step in reversed(self.steps):
-            if isinstance(step, Guess):
+            if not isinstance(step, Segment):
                 used = {step.register}
             elif _may_raise(step) or not later.isdisjoint(step.outputs):
                 used = {*step.inputs, *step.outputs}

@@ -23,6 +23,7 @@ from llgrad.engine.options import CompileOptions
 from llgrad.engine.realize import realize
 from llgrad.engine.signals import finalizer, guard_removals
 from llgrad.frontend.graph.caller import Caller
+from llgrad.frontend.graph.counts import Counts
 from llgrad.frontend.graph.extents import Extents, ShapeLog
 from llgrad.frontend.graph.pacing import Pace
 from llgrad.frontend.graph.program import TraceProgram
@@ -35,7 +36,7 @@ from llgrad.frontend.stops import Break, GiveUp, NeedsRoutine, NeedsShapes, Rais
 from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
-from llgrad.ir.ops import MOVEMENT, Op
+from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, MAPPED, SHARED, TRACKED, UNCHECKED, UOp, specialized
 from llgrad.numpy.casts import numpy_error
@@ -99,14 +100,19 @@ class Recorder:
     """The engine's `Trace`."""
 
     def __init__(
-        self, options: Options, groups: list[list[Any]], takes_shapes: bool = False
+        self,
+        options: Options,
+        groups: list[list[Any]],
+        takes_shapes: bool = False,
+        counts: bool = False,
     ) -> None:
         self.options, self.source = options, Source()
         self.tape = SizeTape(self.source, options.takes_sizes)
         device = Device.default if options.device is None else Device[options.device]
         self.program = TraceProgram(device, self.tape, options.compile_options)
         takes_shapes &= options.takes_sizes and not (options.needs_graph or options.compile_options)
-        self.extents = Extents(self.tape, options.shapes if takes_shapes else None)
+        self.extents = Extents(self.tape, options.shapes if takes_shapes else None, options.seen)
+        self.counts = Counts(counts and options.takes_sizes and not options.compile_options)
         self.caller, self.pace = (
             Caller(self.program, groups, self.extents),
             Pace(self.tape.elements),
@@ -129,6 +135,7 @@ class Recorder:
         self.reading = ""  # what needs a value, if one is needed now
         self.guessed_bytes = 0  # up to this size, any value that is read now may be guessed
         self.tracer: Any = None  # takes a function, its arguments and its keywords
+        self.site: Callable[[], Hashable] = tuple  # gives the place that the trace has reached
         self._made: dict[int, weakref.ref[Cell]] = {}
         self._largest = 0
 
@@ -180,6 +187,9 @@ class Recorder:
 
     def number(self, size: Index) -> int:
         return self.tape.number(size)
+
+    def measure(self, mask: UOp, device: Device) -> "Size | None":
+        return self.counts.measure(self, mask, device)
 
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         try:
@@ -244,7 +254,7 @@ class Recorder:
     def admits_int(self, number: Any) -> bool:
         """Whether NumPy's operations may take an int as a run-time size."""
         is_able = self.program.device.renderer.plans_run_time_extents(())
-        return is_able and self.extents.admits(number)
+        return (is_able or self.extents.are_counts) and self.extents.admits(number)
 
     def refuse_sizes(self) -> NoReturn:
         """Start again with fewer run-time sizes: first without those of the inputs' shapes."""
@@ -263,6 +273,15 @@ class Recorder:
         for part in parts:
             specialized(part)
         return True
+
+    def is_settled(self, node: UOp) -> bool:
+        """Whether no argument has a part in a value, so that reading it breaks nothing."""
+        parts = toposort(node, sources=pending_sources)
+        if any(x.op is Op.VAR or type(x.buffer) is Placeholder for x in parts) or has_sizes([node]):
+            return False
+        is_guessed = self.options.may_guess and not self.options.is_strict
+        is_small = high(numel(node.shape)) <= GUESSED_ELEMENTS
+        return self.comes_from_captured_arrays(node, GUESSED_ELEMENTS * (is_guessed and is_small))
 
     def is_predictable(self, node: UOp) -> bool:
         """Whether a value that is read will probably be the same in the next call.
@@ -359,13 +378,22 @@ class Recorder:
         self.compute(roots)
         self.pace.restart()
 
+    def compute_ahead(self, roots: list[UOp], device: Device) -> None:
+        """Compute what a count needs. It may have run-time sizes itself."""
+        self._compute([*roots, *self._worth_storing(roots[0])], device)
+        self.pace.restart()
+
     def compute(self, roots: list[UOp]) -> None:
-        checks, self.checks = ([], self.checks) if self.has_tensors else (self.checks, [])
-        if self.tape.sizes and has_sizes([*roots, *checks]):  # only the last segment takes those
+        """For Python to read, or a loop to carry."""
+        if self.tape.sizes and has_sizes([*roots, *([] if self.has_tensors else self.checks)]):
             self.refuse_sizes()
+        self._compute(roots, None)
+
+    def _compute(self, roots: list[UOp], device: Device | None) -> None:
+        checks, self.checks = ([], self.checks) if self.has_tensors else (self.checks, [])
         try:
             with self.paused():
-                self.program.compute([*roots, *checks])
+                self.program.compute([*roots, *checks], device)
         except IndexError as error:
             if self.options.needs_graph:
                 raise numpy_error(error) from None

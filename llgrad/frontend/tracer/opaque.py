@@ -20,7 +20,7 @@ from llgrad.engine.cell import Cell
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import prepare_call
-from llgrad.frontend.stops import Break, Raised, Restart
+from llgrad.frontend.stops import Break, NeedsShapes, Raised, Restart
 from llgrad.frontend.tracer.attributes import FlagsProxy, FlatProxy
 from llgrad.frontend.tracer.context import Context, natively
 from llgrad.frontend.tracer.kinds import is_atom
@@ -39,6 +39,8 @@ def call_opaque(
         natively(batch.refuse, f"it isn't compiled: {reason}")
     if recorder.caller.missed_groups():
         raise Restart
+    if recorder.extents:  # the trace can't be made again once it has made this call
+        raise NeedsShapes
     recorder.reading, recorder.is_committed = reason, True
     recorder.refuse()
     recorder.caller.release(partial(_read, t) if recorder.options.has_effects else None)

@@ -33,7 +33,7 @@ from llgrad.frontend.tracer.heap import container_base, slot_value
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom, is_fixed, is_mutable
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array
-from llgrad.numpy.masked import Masked
+from llgrad.numpy.masked import Masked, compact
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 from llgrad.tensor.view import is_fixed as is_fixed_view
@@ -145,6 +145,10 @@ class Rebuilder:
     def _array(self, array: Any) -> str:
         if (original := self._t.recorder.caller.originals.get(id(array))) is not None:
             return self.name(original)
+        if type(array) is Masked and self._t.recorder.counts.is_worth(
+            self._t.recorder, array._selection[1].uop
+        ):
+            compact(array)
         if type(array) is Masked:
             return self.source.let("{}[{}]".format(*map(self.name, array._selection)))
         self.arrays[name := self.source.variable()] = array

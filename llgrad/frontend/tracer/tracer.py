@@ -98,6 +98,7 @@ class Tracer(Context):
         super().__init__(recorder, heap)
         self._home = home
         recorder.tracer = self.call
+        recorder.site = lambda: tuple([(x.code, x.begun) for x in self.machine.frames])
 
     def enters(self, function: FunctionType, args: Sequence[Any]) -> bool:
         is_range = function.__qualname__ == "prange.__new__"  # Numba's, which gives a range

@@ -31,9 +31,9 @@ from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.sort import Record, choose, comparisons
 from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.loops.vectors import power_of_two_above, ramp
+from llgrad.lower.machine import NETWORK
 from llgrad.lower.partials import Phases
 
-NETWORK = 32  # records in a row, at most, for a network: its code grows faster than the row
 TASK_RECORDS = 1 << 12  # fewer take less time than a thread takes to start
 SCRATCH_RECORDS = 1 << 16  # a longer row is sorted in a workspace, which threads don't reuse
 _MASK_BITS = 64
@@ -235,7 +235,7 @@ def add_network(rows: Rows) -> None:
         return rows.phases.phases.append(builder.phase(1))
     across = rows.axes[-1]
     lanes = min(rows.unit.lanes, power_of_two_above(high(across.extent)))
-    width = min(4 * TASK_RECORDS // length // lanes * lanes, high(across.extent))
+    width = min(max(4 * TASK_RECORDS // length // lanes, 1) * lanes, high(across.extent))
     blocks = ceil_div(across.extent, width)
 
     def block(number: Size) -> None:

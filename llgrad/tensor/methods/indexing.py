@@ -5,18 +5,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.realize import read
 from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.ops import Op
-from llgrad.ir.shape import numel
+from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import UOp
 from llgrad.ops import indexing
 from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.creation import full
-from llgrad.ops.movement import reshape, stack
+from llgrad.ops.distinct import distinct
+from llgrad.ops.movement import expand, flatten, reshape, stack
 from llgrad.ops.reductions import reduce_all
-from llgrad.ops.searching import true_positions
+from llgrad.ops.searching import count_true, true_positions
+from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
 from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.subscript import Item, Subscript, subscript
@@ -49,8 +51,10 @@ class Indexing(TensorBase):
     def _compute(self, scalar: UOp) -> int:
         return int(read(Cell(scalar, self._cell.device)))
 
-    def _count_true(self, mask: UOp) -> int:
-        return self._compute(reduce_all(mask.cast(INT64), Op.ADD))
+    def _positions(self, mask: UOp) -> UOp:
+        """Those of its true elements. Under `jit`, their count is a run-time size."""
+        count = trace.measure(mask, self._cell.device) if (trace := this_thread.trace) else None
+        return true_positions(mask, self._compute(count_true(mask)) if count is None else count)
 
     def __getitem__(self, key: Any) -> Self:
         """Integers, slices, None and `...` give a view. Integer tensors and masks give a copy."""
@@ -59,7 +63,7 @@ class Indexing(TensorBase):
         found = self._subscript(key)
         if not found.arrays:
             return self._alias(found.view)
-        selection = found.select(self._count_true)
+        selection = found.select(self._positions)
         return self._new(selection.read(views.read(found.view, self._cell.value)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -80,7 +84,7 @@ class Indexing(TensorBase):
             (copy := self._new(self.uop))[key] = value
             self._write(copy.uop)
         else:
-            selection = found.select(self._count_true)
+            selection = found.select(self._positions)
             places = views.positions(found.view, self._cell.value.shape)
             places = indexing.gather(places, selection.indices)
             values = indexing.fit(values, places.shape)
@@ -127,7 +131,28 @@ class Indexing(TensorBase):
     def nonzero(self) -> Self:
         """The indices of each element that isn't zero, one element to a row."""
         mask = self.uop.cast(BOOL)
-        positions = true_positions(mask, count := self._count_true(mask))
+        positions = self._positions(mask)
         if not mask.shape:
-            return self._new(full((count, 0), 0, INT64))
+            return self._new(full((positions.shape[0], 0), 0, INT64))
         return self._new(stack(indexing.unravel(positions, mask.shape), 1))
+
+    def masked_select(self, mask: TensorBase) -> Self:
+        """The elements where `mask` is true, as a vector. The two broadcast against each other."""
+        if (chosen := self._node(mask)).dtype != BOOL:
+            raise TypeError(f"a mask must hold bools, not {chosen.dtype}")
+        shape = broadcast(self._extents, chosen.shape)
+        positions = self._positions(expand(chosen, shape))
+        return self._new(indexing.gather(flatten(expand(self.uop, shape)), [positions]))
+
+    def unique(
+        self, sorted_: bool = True, return_inverse: bool = False, return_counts: bool = False
+    ) -> Any:
+        """The distinct values in order, as in `x.unique(return_counts=True)`. NaNs all differ.
+
+        It can also give which of them each element is, and how often each occurs.
+        """
+        x = self.uop
+        found = distinct(flatten(detach(x)), self._positions, return_inverse, equal_nan=False)
+        others = [reshape(found.inverse, x.shape)] * return_inverse + [found.counts] * return_counts
+        results = tuple(map(self._new, (found.values, *others)))
+        return results if others else results[0]

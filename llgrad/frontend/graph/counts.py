@@ -1,0 +1,90 @@
+"""How many elements a mask selects, as a run-time size.
+
+A replay runs its kernels up to the count, reads it, and goes on with its guard: the lines that
+depend on the count wait until then. Counts of 0 and 1 broadcast and squeeze, so each has its own
+trace. If a trace turns out to need a count's value, it is made again with a break at that mask.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from llgrad.engine.device import Device
+from llgrad.frontend.graph.pacing import LARGE
+from llgrad.frontend.graph.program import Count
+from llgrad.ir.index import high
+from llgrad.ir.ops import MOVEMENT, Op, Size
+from llgrad.ir.shape import numel
+from llgrad.ir.uop import MAPPED, UOp
+from llgrad.ops.searching import count_true
+
+if TYPE_CHECKING:
+    from llgrad.frontend.graph.recorder import Recorder
+
+MAX_COUNTS = 32  # in one trace. Each ends a native call, and may cost two more traces
+WORTH_COUNTING = LARGE  # elements, which NumPy selects in about the time of another native call
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+class Counts:
+    """Those of one trace."""
+
+    def __init__(self, is_allowed: bool) -> None:
+        self._is_allowed = is_allowed
+        self._sizes: dict[UOp, Size] = {}  # by mask
+        self._places: dict[Size, int] = {}  # on the tape, of those that are sizes
+        self._sites: list[Any] = []
+
+    def may_count(self, trace: "Recorder", mask: UOp) -> bool:
+        is_able = self._is_allowed and len(self._sites) < MAX_COUNTS and not trace.is_committed
+        if not is_able or mask.flags & MAPPED or trace.is_settled(mask):
+            return False
+        return trace.extents.may_count(trace.site())
+
+    def is_worth(self, trace: "Recorder", mask: UOp) -> bool:
+        """Whether to select a result with kernels, where NumPy could do that after them."""
+        is_large = trace.tape.elements(mask.shape) >= WORTH_COUNTING
+        return mask in self._sizes or (is_large and self.may_count(trace, mask))
+
+    def measure(self, trace: "Recorder", mask: UOp, device: Device) -> "Size | None":
+        if mask in self._sizes or not self.may_count(trace, mask):
+            return self._sizes.get(mask)
+        tape, site = trace.tape, trace.site()
+        is_small = max(tape.elements(mask.shape), trace.caller.largest) < LARGE
+        if is_small and not trace.has_tensors and (trace.options.is_strict or site in self._sites):
+            trace.prefer_routine()
+        self._sites.append(site)
+        count = UOp(Op.CONTIGUOUS, (total := count_true(mask)).dtype, (total,))
+        trace.compute_ahead([count] if mask.op in MOVEMENT else [count, mask], device)
+        value, name = int(count.buffer.numpy()[0]), tape.source.variable()
+        trace.program.steps.append(Count(trace.program.register(count.buffer), name, []))
+        trace.extents.follow_count(place := tape.input(name, value)._place, site)
+        self._sizes[mask] = size = self._size(trace, place, high(numel(mask.shape)))
+        return size
+
+    def _size(self, trace: "Recorder", place: int, most: int) -> Size:
+        """Equal counts are taken to stay equal, since one mask is often computed twice."""
+        tape = trace.tape
+        name, value = tape.names[place], tape.values[place]
+        if value < 2:
+            tape.source.refuse_if(f"{name} != {value}")
+            return int(value)
+        for size, other in self._places.items():
+            if tape.values[other] == value and high(size) == most:
+                tape.source.refuse_if(f"{name} != {tape.names[other]}")
+                return size
+        self._places[size := tape.input_extent(place, 2, most)] = place
+        return size
+
+
+def in_stages(lines: Sequence[str], counts: Sequence[str]) -> tuple[list[list[str]], list[str]]:
+    """A guard's lines, by how many of the counts they need. Also gives the variables that wait."""
+    stages: list[list[str]] = [[] for _ in range(1 + len(counts))]
+    needs = {name: at for at, name in enumerate(counts, 1)}
+    for line in lines:
+        stage = max([needs.get(name, 0) for name in _VARIABLE.findall(line)], default=0)
+        stages[stage].append(line)
+        targets, is_assignment, _ = line.partition(" = ")
+        if stage and is_assignment:
+            needs.update(dict.fromkeys(_VARIABLE.findall(targets), stage))
+    return stages, [*needs]

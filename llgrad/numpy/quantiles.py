@@ -1,0 +1,102 @@
+"""Medians, percentiles and quantiles."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llgrad.ir.dtype import FLOAT64, DType, is_float
+from llgrad.ir.uop import UOp
+from llgrad.numpy.base import Array, Unsupported, fresh
+from llgrad.numpy.dispatch import deliver, implements
+from llgrad.numpy.masked import compact
+from llgrad.numpy.operands import as_array, is_literal, some_axes, supported
+from llgrad.numpy.reductions import reduced
+from llgrad.numpy.sorting import ordered
+from llgrad.ops import quantiles
+from llgrad.ops.axes import Axes
+from llgrad.ops.movement import reshape
+from llgrad.ops.sorting import as_rows
+from llgrad.tensor.promotion import DEFAULTS
+
+# Before 2.4, NumPy rounds a Python number to the array's dtype before it finds a rank.
+_NARROWS_Q = np.lib.NumpyVersion(np.__version__) < "2.4.0"
+
+
+def _reduce(build: Callable[[UOp], UOp], a: Array, axis: Any, out: Any, keepdims: Any) -> Array:
+    """`build` takes rows."""
+
+    def along(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
+        return reshape(build(as_rows(x, axes)), _kept(x, axes))
+
+    return reduced(along, a, axis, keepdims, out)
+
+
+def _kept(x: UOp, axes: Axes) -> Any:
+    return tuple([1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
+
+
+def _sample(a: Any) -> Array:
+    compact(a := ordered(a))
+    if not a.ndim or not all(a.shape):
+        raise Unsupported("no axes, or no elements")
+    return a  # type: ignore[no-any-return]
+
+
+def _median(
+    skip_nan: bool,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: Any = False,
+    keepdims: Any = False,
+) -> Array:
+    a = _sample(a)
+    dtype = a.dtype if is_float(a.dtype) else FLOAT64
+    return _reduce(lambda rows: quantiles.median(rows, dtype, skip_nan), a, axis, out, keepdims)
+
+
+def _quantile(
+    function: Any,
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: Any = False,
+    method: Any = "linear",
+    keepdims: Any = False,
+) -> Array:
+    a = _sample(a)
+    given, is_percent = as_array(q, a._cell.device), "percentile" in function.__name__
+    # NumPy gives the dtype, and checks the method and any numbers that are known now.
+    is_weak, is_known = type(q) in DEFAULTS, is_literal([q])
+    example = (
+        q if is_known else q.__class__(0) if is_weak else np.zeros(given.ndim * (1,), given.dtype)
+    )
+    dtype: DType = supported(function(np.zeros(2, a.dtype), example, method=method).dtype)
+    if given.ndim > 1 or not given.size or given.dtype.kind not in "iuf":
+        raise Unsupported("these quantiles")
+    is_whole = not (is_float(given.dtype) or is_percent)
+    node = given.uop.cast(given.dtype if is_float(given.dtype) else FLOAT64)
+    if _NARROWS_Q and is_weak and is_float(a.dtype):
+        node = node.cast(a.dtype)
+    node = node / 100 if is_percent else node
+    build = partial(
+        quantiles.quantile,
+        q=node if is_known else quantiles.checked(node),
+        method="lower" if is_whole and method == "linear" else method,
+        dtype=dtype,
+        skip_nan=function.__name__.startswith("nan"),
+    )
+    if not given.ndim:
+        return _reduce(build, a, axis, out, keepdims)
+    found = build(as_rows(a.uop, axes := some_axes(axis, a.ndim)))
+    found = reshape(found, (*node.shape, *_kept(a.uop, axes))) if keepdims else found
+    return deliver(fresh(found, a._cell.device), out)
+
+
+implements(np.median)(partial(_median, False))
+implements(np.nanmedian)(partial(_median, True))
+for _function in (np.percentile, np.quantile, np.nanpercentile, np.nanquantile):
+    implements(_function)(partial(_quantile, _function))
