@@ -33,6 +33,7 @@ SHORTEST_STEP = FMA_LATENCY + 1  # a tile with no sum to spare stalls at every h
 LOAD_CYCLES = 1 / 8  # beside the products: of two tiles that are bound alike, the squarer wins
 PANEL_CYCLES = 1 / 24  # for each byte that comes from the L2 cache
 STREAM_CYCLES = 1 / 32  # beside the products, for each byte that is read in place from afar
+RUN_CYCLES = 60  # to begin each run of those, before the processor has learned to fetch it ahead
 FAR_CYCLES = 1 / 12  # with nothing beside, for each byte that is packed or transposed beyond L2
 SHORT_LINE_CYCLES = 8  # to copy a vector that is masked and unaligned, where a whole one takes 3
 LEFT_COPY_CYCLES = 1  # for each element
@@ -99,7 +100,7 @@ class Way:
         return task.cycles + self._other_cycles / threads
 
     def block_k(self) -> int:
-        if self._streams_right():
+        if self.streams_right():
             return max(ROWS_IN_PLACE, self.target.vector_registers)
         room = self._panel_room()
         narrow = max(min(self.n, NARROW_PANEL_BYTES // self.itemsize), self.lanes)
@@ -113,7 +114,7 @@ class Way:
 
     def _tasks(self, tile: RegisterTile, block_k: int, threads: int) -> Iterator[Task]:
         rows, width = tile[0], self.lanes * tile[1]
-        if self._streams_right():
+        if self.streams_right():
             widest = self.target.l1_bytes * 4 // self.itemsize // (self.m + block_k)
         else:
             widest = self._panel_room() // count_blocks(self._k_extents, block_k, self.lanes)[1]
@@ -125,6 +126,7 @@ class Way:
             count_n, n = count_blocks(self._n_extents, block_n, width)
             across = self._row_step(tile, n)
             right = n * (stream if self.in_place else self._pack_cycles)
+            right += RUN_CYCLES * (self.streams_right() and count_n > 1)
             tallest = self.m if block_k >= self.k else HELD_SUMS_BYTES // self.itemsize // block_n
             for block_m in _sizes(self.m, tallest, rows):
                 if block_m not in heights:
@@ -138,7 +140,8 @@ class Way:
     def _panel_room(self) -> int:
         return min(self.target.l2_bytes // PANEL_PART, LARGEST_PANEL) // self.itemsize
 
-    def _streams_right(self) -> bool:
+    def streams_right(self) -> bool:
+        """Whether the right factor is read in place, from beyond the L2 cache."""
         return self.in_place and self.k * self.n > self._panel_room()
 
     def _register_tiles(self) -> list[RegisterTile]:

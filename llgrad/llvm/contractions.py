@@ -15,7 +15,7 @@ from llgrad.lower.cpu.packed import Packing
 
 UNROLL_K = 2
 PREFETCH_LINES = 8  # of a panel
-PREFETCH_BYTES = 128  # along a row that is read in place
+PREFETCH_BYTES = 128  # along a row that is read in place, and twice that from afar
 FAR_LEFT = 8  # a left factor this many times the L2 cache is fetched ahead
 
 # Instructions in a cycle of a plain nest, if one factor is thin: in the L1 cache, and beyond it.
@@ -72,6 +72,7 @@ def _packing(way: Way, choose: Chooser) -> Packing:
     block_k = choose("block_k", block_k, around(block_k, way.lanes, way.k))
     task = _choose_task(way, block_k, choose)
     ahead = PREFETCH_BYTES // way.itemsize if way.in_place else _steps_ahead(way, task)
+    ahead *= 1 + way.streams_right()
     is_far = way.batch * way.m * way.k * way.itemsize > way.target.l2_bytes * FAR_LEFT
     is_large = way.batch * way.m * way.n * way.itemsize > CACHE_SHARE
     return Packing(
