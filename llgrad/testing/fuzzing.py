@@ -15,10 +15,16 @@ from llgrad.testing.generator import generate
 from llgrad.testing.loop_generator import generate_loops
 from llgrad.testing.programs import FuzzProgram, shrink
 from llgrad.testing.python_generator import generate_python
+from llgrad.testing.transform_generator import generate_transforms
 
 HANG_SECONDS = 120  # for one program: a driver can take seconds to build each kernel
 SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
-GENERATORS = {"arrays": generate, "python": generate_python, "loops": generate_loops}
+GENERATORS = {
+    "arrays": generate,
+    "python": generate_python,
+    "loops": generate_loops,
+    "transforms": generate_transforms,
+}
 
 
 class Mismatch(NamedTuple):

@@ -301,3 +301,7 @@ def _differentiate(w: Writer, x: str) -> None:
     targets = dict.fromkeys([w.pick(leaves), w.pick(leaves)])
     for leaf in targets:
         w.let(f"({x} * {weights}).sum().gradient({leaf}, create_graph={w.chance(0.15)})[0]")
+
+
+# Those that make sense in a function that is transformed as a whole.
+transformable_steps = Steps([x for x in _step if x not in (_identity, _diverge, _differentiate)])

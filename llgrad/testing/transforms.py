@@ -18,6 +18,7 @@ def check_transforms(
     f: Callable[..., Any],
     *arrays: Array,
     convert: Callable[[Array], Any] = Tensor,
+    read: Callable[[Tensor], Array] = Tensor.numpy,
     rtol: float = 1e-9,
     seed: int = 0,
 ) -> None:
@@ -25,12 +26,13 @@ def check_transforms(
 
     `vmap` must match a loop, `jvp` must be the transpose of `vjp`, the Hessian must be symmetric,
     and `vmap` and `grad` must compose in both orders. The batch holds each array's elements in
-    other orders. `convert` makes `f`'s operands, as `np.array` does for a NumPy function. Errors
-    may be `rtol` of the largest value. Derivatives are checked only where they are finite.
+    other orders. `convert` makes `f`'s operands, as `np.array` does for a NumPy function. `read`
+    gives a Tensor's values: `interpret` compiles nothing, and so is much quicker. Errors may be
+    `rtol` of the largest value. Derivatives are checked only where they are finite.
 
     >>> check_transforms(lambda a, b: (a @ b).tanh(), np.eye(2), np.array([0.5, -1.0]))
     """
-    trial = _Trial(f, convert, rtol, np.random.default_rng(seed))
+    trial = _Trial(f, convert, read, rtol, seed)
     with np.errstate(all="ignore"):
         results = trial.check_batch(arrays)
         if any(map(_is_inexact, arrays)) and any(map(_is_inexact, results)):
@@ -41,13 +43,13 @@ def _is_inexact(x: Any) -> bool:
     return x.dtype.kind not in "biu"
 
 
-def _host(tree: Any) -> list[Array]:
-    return [np.array(x.numpy() if isinstance(x, Tensor) else x) for x in leaves(tree)]
-
-
 class _Trial:
-    def __init__(self, f: Any, convert: Any, rtol: float, random: np.random.Generator) -> None:
-        self.f, self.convert, self.rtol, self.random = f, convert, rtol, random
+    def __init__(self, f: Any, convert: Any, read: Any, rtol: float, seed: int) -> None:
+        self.f, self.convert, self.read, self.rtol = f, convert, read, rtol
+        self.random = np.random.default_rng(seed)
+
+    def host(self, tree: Any) -> list[Array]:
+        return [np.array(self.read(x) if isinstance(x, Tensor) else x) for x in leaves(tree)]
 
     def operands(self, arrays: Sequence[Array]) -> list[Any]:
         return [self.convert(np.array(x)) for x in arrays]
@@ -77,8 +79,8 @@ class _Trial:
     def check_batch(self, arrays: Sequence[Array]) -> list[Array]:
         """Gives the results for the arrays themselves."""
         axes, batched, examples = self.batch(arrays)
-        looped = [_host(self.f(*self.operands(x))) for x in examples]
-        found = _host(vmap(self.on_copies, axes)(*self.operands(batched)))
+        looped = [self.host(self.f(*self.operands(x))) for x in examples]
+        found = self.host(vmap(self.on_copies, axes)(*self.operands(batched)))
         self.require_close(f"vmap with in_axes={axes}", found, [*map(np.stack, zip(*looped))])
         return looped[0]
 
@@ -97,10 +99,10 @@ class _Trial:
             return sum([(x.real if x.dtype.kind == "c" else x).sum() for x in terms])
 
         def along(g: Any, direction: list[Array]) -> list[Array]:
-            return _host(jvp(g, self.operands(point), self.operands(direction))[1])
+            return self.host(jvp(g, self.operands(point), self.operands(direction))[1])
 
         u, v, every = self.noise(point), self.noise(point), tuple(range(len(point)))
-        pulled = _host(vjp(f, *self.operands(point))[1](self.operands(weights)))
+        pulled = self.host(vjp(f, *self.operands(point))[1](self.operands(weights)))
         self.require_equal_dots("jvp and vjp", (along(f, u), weights), (pulled, u))
         slope = grad(loss, every)
         self.require_equal_dots(
@@ -108,15 +110,15 @@ class _Trial:
         )
 
         axes, batched, examples = self.batch(point)
-        looped = [*zip(*[_host(slope(*self.operands(x))) for x in examples])]
+        looped = [*zip(*[self.host(slope(*self.operands(x))) for x in examples])]
         if all(np.isfinite(x).all() for xs in looped for x in xs):
-            found = _host(vmap(slope, axes)(*self.operands(batched)))
+            found = self.host(vmap(slope, axes)(*self.operands(batched)))
             self.require_close("vmap of grad", found, [*map(np.stack, looped)])
             total = grad(lambda *xs: vmap(loss, axes)(*xs).sum(), every)
             joined = [
                 np.sum(xs, 0) if at is None else np.stack(xs, at) for xs, at in zip(looped, axes)
             ]
-            self.require_close("grad of vmap", _host(total(*self.operands(batched))), joined)
+            self.require_close("grad of vmap", self.host(total(*self.operands(batched))), joined)
 
     def require_close(self, what: str, found: list[Array], expected: list[Array]) -> None:
         for at, (x, y) in enumerate(zip(found, expected, strict=True)):

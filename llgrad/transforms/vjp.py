@@ -27,9 +27,11 @@ Seeds = Sequence[tuple[UOp, UOp]]  # nodes, each with its gradient
 
 
 def differentiable_sources(node: UOp) -> list[UOp]:
-    op = node.op
-    sources = () if op is Op.LEAF else node.src[1:] if op is Op.CUSTOM else node.src
-    return [x for x in (operands_of(node) if op is Op.COMPOSITE else sources) if x.flags & GRAD]
+    op, src = node.op, node.src
+    if op is Op.LEAF or not node.flags & GRAD:
+        return []
+    sources = src[1:] if op is Op.CUSTOM else operands_of(node) if op is Op.COMPOSITE else src
+    return [source for source in sources if source.flags & GRAD]
 
 
 def tap(x: UOp) -> UOp:

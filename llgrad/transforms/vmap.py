@@ -48,7 +48,7 @@ class Batch:
                     raise NotImplementedError(f"vmap has no rule for the operation {node.op}")
                 sources = [Source(found.get(x, x), x in found) for x in node.src]
                 found[node] = VMAP_RULES[node.op](node, sources, self)
-        return [found.get(root) or self.repeated(root) for root in roots]
+        return [found[root] if root in found else self.repeated(root) for root in roots]
 
     def repeated(self, x: UOp) -> UOp:
         return expand(x, (self.size, *x.shape))

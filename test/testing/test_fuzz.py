@@ -35,6 +35,8 @@ stress = pytest.mark.stress
         ("arrays", "CPU", 0, 50),
         ("python", "CPU", 0, 100),
         ("loops", "CPU", 0, 60),
+        ("transforms", "CPU", 0, 25),
+        pytest.param("transforms", "CPU", 25, 225, marks=stress),
         pytest.param("loops", "CPU", 60, 400, marks=stress),
         pytest.param("python", "CPU", 100, 800, marks=stress),
         pytest.param("arrays", "CPU", 50, 1200, marks=stress),

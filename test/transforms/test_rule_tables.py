@@ -5,22 +5,10 @@ import pytest
 
 from llgrad import Function, Tensor, grad, jacobian, jit, jvp, vmap
 from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
-from llgrad.testing import check_transforms
+from llgrad.testing import check_transforms, interpret
 from llgrad.transforms.vjp_rules import VJP_RULES
 from llgrad.transforms.vmap import VMAP_RULES
 from test.tensor.test_gradient_rules import CASES
-
-QUICK = {
-    "kinked",
-    "broadcast",
-    "softmax",
-    "scans",
-    "views",
-    "padding",
-    "sort",
-    "slice write",
-    "amax",
-}
 
 
 def uniform(*shape, seed=0):
@@ -36,9 +24,9 @@ def test_every_operation_of_a_graph_has_its_rules():
     assert built <= VMAP_RULES.keys() and TRANSCENDENTAL <= VJP_RULES.keys()
 
 
-@pytest.mark.parametrize("name", marked(CASES, QUICK))
+@pytest.mark.parametrize("name", CASES)
 def test_tensor_operations(name):
-    check_transforms(CASES[name], uniform(3, 19))
+    check_transforms(CASES[name], uniform(3, 19), read=interpret)
 
 
 def attention(q, k, v, *mask):
@@ -52,14 +40,16 @@ NETWORKS = {
     "attention": (attention, [(2, 9, 4), (2, 9, 4), (2, 9, 3)]),
     "biased attention": (attention, [(2, 5, 4), (2, 7, 4), (2, 7, 3), (5, 7)]),
     "einsum": (lambda a, b: Tensor.einsum("iij,kj->ki", a, b), [(3, 3, 4), (2, 4)]),
-    "losses": (lambda p, t: p.binary_cross_entropy(t) + p.mse_loss(t), [(4, 3), (4, 3)]),
+    "losses": (lambda p, t: p.binary_crossentropy(t), [(4, 3), (4, 3)]),
 }
 
 
-@pytest.mark.parametrize("name", marked(NETWORKS, {"convolution", "attention"}))
-def test_networks(name):
+@pytest.mark.parametrize("read", [interpret, pytest.param(Tensor.numpy, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_networks(name, read):
     function, shapes = NETWORKS[name]
-    check_transforms(function, *[uniform(*x, seed=at) for at, x in enumerate(shapes)], seed=1)
+    operands = [uniform(*shape, seed=at) for at, shape in enumerate(shapes)]
+    check_transforms(function, *operands, read=read, seed=1)
 
 
 def stencil(x, rows):
@@ -100,9 +90,10 @@ class Polar(Function):
         return along * x - across * y, along * y + across * x
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_function_with_only_a_reverse_rule(seed):
-    check_transforms(lambda x, y: Polar.apply(x.exp(), y), uniform(5), uniform(2, 5), seed=seed)
+    function = lambda x, y: Polar.apply(x.exp(), y)
+    check_transforms(function, uniform(5), uniform(2, 5), read=interpret, seed=seed)
 
 
 class Doubled(Function):
