@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -205,10 +205,18 @@ class Dispatcher:
             self.clear()
             self._options = replace(options, shapes=self._shapes)
             return self.call
+        if self._options.needs_graph and error.args:  # a routine's, and there is no plain function
+            return self._written_out.call
         if self._options.needs_graph:
             raise numpy_error(error.__cause__ or error) from None
         # The plain function makes the earlier writes, and raises the user's own error.
         return partial(self._plain, finding=error.args[0] if error.args else None)
+
+    @cached_property
+    def _written_out(self) -> "Dispatcher":
+        other = Dispatcher(self.function, replace(self._given, may_loop=False))
+        other._home, other.tally = self._home, self.tally
+        return other
 
     def _fall_back(self, finding: Finding, has_raised: bool, args: Any, keywords: Any) -> Any:
         options = self._options

@@ -1,9 +1,12 @@
 """Whether a stretch becomes a graph of kernels, or a routine with the user's own loops.
 
-A graph comes first. It fuses more, and serves tensors and gradients, but it writes out every turn
+A graph comes first. It fuses more, and serves `backward`, but it writes out every turn
 of a loop, and can't branch on data. Once that shows, the stretch is traced as a routine. If that
 falls short too, whichever gets further is kept.
 """
+
+from contextlib import suppress
+from dataclasses import replace
 
 from llgrad.engine.device import Device
 from llgrad.frontend.compile import Compiled
@@ -15,7 +18,7 @@ from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
 
 def may_loop(options: Options) -> bool:
     device = Device.default if options.device is None else Device[options.device]
-    return device.has_routines and not (options.needs_graph or options.compile_options)
+    return device.has_routines and options.may_loop and not options.compile_options
 
 
 def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
@@ -26,6 +29,8 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
         pass
     from llgrad.frontend.loops.routines import Routines
 
+    if options.needs_graph:
+        return _as_a_whole(start, options, home)
     routines, routine = Routines(options, home), None
     try:
         routine = trace_as(routines, start)
@@ -45,6 +50,20 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     if routine is None and routines.where is not None:
         graph.replay.pause = routines.where  # what the graph meets there is only a consequence
     return routine or graph
+
+
+def _as_a_whole(start: Start, options: Options, home: str) -> Compiled:
+    """A derivative's call can't be made in stretches. A graph can always write it out."""
+    from llgrad.frontend.loops.routines import Routines
+
+    with suppress(Failure):
+        whole = replace(options, needs_graph=False, needs_routine=True)
+        replay = (routine := trace_as(Routines(whole, home), start)).replay
+        if not (replay.pause or replay.has_tensors or routine.prefers_graph):
+            return routine
+    graph = trace_as(Graphs(options, home), start)
+    options.may_loop = graph.obstacle is None  # or else each call is traced, and would try again
+    return graph
 
 
 def _with_obstacle(failure: Failure, obstacle: Finding | None, is_cause: bool) -> Failure:

@@ -40,7 +40,8 @@ class Pace:
         self._count = count
         self.operations = self._elements = self._turns = 0
         self._tiny = self._small = self._of_tensors = 0  # how many of the operations are
-        self.has_gradient = False
+        self.has_gradient = False  # for `backward`, which a routine can't do
+        self.is_transforming = False  # whether `grad` or the like is at work, which it can
         self._sizes: set[int] = set()  # of the operations
         self._counts: set[int] = set()  # of those, at the end of each turn
         self._pending = 0  # operations since something was computed
@@ -56,7 +57,7 @@ class Pace:
         self._tiny += elements <= FEW_ELEMENTS
         self._small += elements <= SMALL_ELEMENTS
         self._of_tensors += not is_numpy
-        self.has_gradient |= bool(value.flags & TRACKED)
+        self.has_gradient |= bool(value.flags & TRACKED) and not self.is_transforming
 
     def turn(self) -> None:
         """A loop starts again."""

@@ -57,7 +57,8 @@ class Options:
     # Whether the call must stay one graph, as under `grad`. An opaque call is then made at once.
     needs_graph: bool = False
     has_effects: bool = True  # not under `explain` and `export`
-    needs_routine: bool = False  # whether it is strict, and a graph would break
+    needs_routine: bool = False  # whether a graph would break, and the call must stay whole
+    may_loop: bool = True  # whether to try a routine
     may_guess: bool = True
     takes_sizes: bool = True
     copies_views: bool = True
@@ -249,6 +250,7 @@ class Recorder:
         """What `reading` names can't be replayed."""
         if not self.options.needs_graph:
             raise Break(self.reading, reads)
+        self.prefer_routine()
         self.obstacle = self.obstacle or self.reading
 
     def admits_int(self, number: Any) -> bool:
@@ -363,7 +365,7 @@ class Recorder:
             self._cut()
 
     def prefer_routine(self) -> None:
-        if self.may_yield and not self.pace.has_gradient:
+        if self.may_yield and not (self.pace.has_gradient or self.is_committed):
             raise NeedsRoutine
 
     def _cut(self) -> None:

@@ -4,7 +4,8 @@ import inspect
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -151,6 +152,8 @@ class LoopContext(Tracer):
         self.has_selection = False
         self.is_doubtful = False  # whether it does some work more slowly than NumPy
         self.may_launch = True  # whether a graph's kernels may do its array statements
+        self.transformed: Any = None  # the tape of the innermost call that is being differentiated
+        self.obligations: list[Callable[[list[Statement]], None]] = []  # of its finished body
         self._pending = weakref.WeakValueDictionary[int, NdArray]()
         self._numbers = itertools.count()
 
@@ -168,7 +171,7 @@ class LoopContext(Tracer):
     @property
     def launches(self) -> bool:
         device = self.fronts.device or self.recorder.program.device
-        return self.may_launch and device.name == Device.CPU
+        return self.may_launch and device.name == Device.CPU and not self.builder.needs_gradient
 
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""
@@ -194,6 +197,20 @@ class LoopContext(Tracer):
         if id(value) in self.list_sites:
             self.lessons.lists[self.list_sites[id(value)][0]] = ItemType()
             raise Restart
+
+    @contextmanager
+    def repeating(self, loop: Loop) -> Iterator[None]:
+        """The statements meanwhile are the body of a loop that is none of the user's."""
+        self.settle_arrays()
+        self.regions += 1
+        self.open_loops.append(loop.number)
+        try:
+            with self.builder.inside(loop.body):
+                yield
+        finally:
+            self.regions -= 1
+            self.open_loops.pop()
+            self._pending.clear()
 
     # Arrays
 

@@ -50,4 +50,6 @@ class Routines(Tier):
         is_asked = self.options.is_strict or self.options.needs_routine
         if not (has_loop or self._lessons.has_loops or is_asked):
             raise Failure(self.where or Finding("its items don't come from a range or an array"))
+        for obligation in t.obligations:
+            obligation(t.builder.body)
         return compile_routine(t, result, settings)

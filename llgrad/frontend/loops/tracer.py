@@ -14,8 +14,10 @@ from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import load_cell, load_global
 from llgrad.frontend.loops import (
     arrays,
+    batches,  # noqa: F401  (it registers its rules)
     calls,
     complexes,  # noqa: F401  (it registers its rules)
+    derivatives,  # noqa: F401  (it registers its rules)
     front_calls,
     indexing,  # noqa: F401  (it registers its rules)
     lists,
@@ -28,7 +30,6 @@ from llgrad.frontend.loops.context import (
     LOOP_RULES,
     Lessons,
     LoopContext,
-    loop_rule,
     takes,
 )
 from llgrad.frontend.loops.operands import LoopRecorder, as_weak
@@ -38,8 +39,6 @@ from llgrad.frontend.loops.values import Limit, Scalar, Value, is_ndarray
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, name_of
 from llgrad.frontend.tracer.library import is_numpys
-from llgrad.frontend.transforms.batches import map_batch
-from llgrad.frontend.transforms.tapes import linearize, pull, push
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import map_leaves
 
@@ -113,11 +112,6 @@ class LoopTracer(LoopContext):
         if isinstance(args[0], Value):
             raise Limit(f"{name_of(function)} of a value that a loop computes", reads=True)
         return DECLINED
-
-
-@loop_rule(linearize, push, pull, map_batch)
-def _transform(t: LoopContext, first: Any, second: Any) -> Any:
-    raise GiveUp("a derivative and vmap need a graph")
 
 
 def _is_foreign(number: Any, other: Any) -> bool:

@@ -41,8 +41,9 @@ def call_opaque(
         raise Restart
     if recorder.extents:  # the trace can't be made again once it has made this call
         raise NeedsShapes
-    recorder.reading, recorder.is_committed = reason, True
+    recorder.reading = reason
     recorder.refuse()
+    recorder.is_committed = True
     recorder.caller.release(partial(_read, t) if recorder.options.has_effects else None)
     waiting = _make_changes(t) if recorder.options.has_effects else []
     loan = _Loan(t, [*args, *keywords.values()])

@@ -55,7 +55,12 @@ class _Fronts:
 
 
 def _built(t: Context, function: Any) -> Any:
-    return build(t, function, (), {}, is_numpy=False)
+    pace = t.recorder.pace
+    outer, pace.is_transforming = pace.is_transforming, True
+    try:
+        return build(t, function, (), {}, is_numpy=False)
+    finally:
+        pace.is_transforming = outer
 
 
 class TracedTape(Proxy):
@@ -96,7 +101,7 @@ def _applying(primitive: Any) -> None:
             residuals = _built(t, lambda: fronts.of(tape.residuals))
             real = t.heap.fix(tape.pullback).bind(*residuals)
         else:
-            raise Break("a pullback that was made from tensors, outside the trace")
+            raise Break("a pullback that was made from tensors or from a loop, outside the trace")
         given = t.heap.view(seeds)
         return fronts.adopt(_built(t, lambda: primitive(real, [*map(fronts.lifted, given)])))
 
@@ -109,7 +114,8 @@ _applying(tapes.pull)
 def _map_batch(t: Context, function: Any, batched: Any) -> Any:
     """If one trace of the function can't serve all the examples, it is called for each.
 
-    That is left to Python by a break, unless the graph must stay whole.
+    A routine does that in a loop. Failing that, it is left to Python by a break, unless the graph
+    must stay whole.
     """
     options = t.recorder.options
     site = _map_batch, tuple([(frame.code, frame.at) for frame in t.machine.frames])
@@ -120,9 +126,9 @@ def _map_batch(t: Context, function: Any, batched: Any) -> Any:
     batch, is_numpy = OpenBatch(arrays[0]._extents[0]), all(map(t.is_proxy, arrays))
 
     def call(examples: list[Any]) -> batches.Results:
-        before = _effects(t)
+        before = effects_of(t)
         stacked, shared = t.call(function, (fronts.adopt(examples),))
-        if is_numpy and (batch.writes_outside or _effects(t) != before):
+        if is_numpy and (batch.writes_outside or effects_of(t) != before):
             batch.refuse("it changes something that the examples share")
         return fronts.of(stacked), shared
 
@@ -131,6 +137,8 @@ def _map_batch(t: Context, function: Any, batched: Any) -> Any:
         if batch.has_refused:  # and the function has caught that
             _built(t, lambda: batch.refuse("it catches an error that only vmap raises"))
     except (Break, Raised):
+        if batch.has_refused:
+            t.recorder.prefer_routine()
         may_loop = options.needs_graph and options.has_effects and not t.recorder.is_committed
         if not (batch.has_refused and may_loop):
             raise
@@ -139,7 +147,7 @@ def _map_batch(t: Context, function: Any, batched: Any) -> Any:
     return fronts.adopt(stacked), shared
 
 
-def _effects(t: Context) -> list[Any]:
+def effects_of(t: Context) -> list[Any]:
     """Something that differs once the trace has changed an outside object or ndarray."""
     logged = [(id(entry), id(entry[-1])) for entry in t.heap.log]
     return [*logged, *[cell.value for cell in t.recorder.caller.written()]]

@@ -19,7 +19,7 @@ from llgrad.frontend.stops import OfTensors
 from llgrad.frontend.tracer import transforms  # noqa: F401  (it registers its rules)
 from llgrad.frontend.tracer.context import Context, rule
 from llgrad.frontend.transformed import Transformed, unwrapped
-from llgrad.frontend.transforms.tapes import Tape
+from llgrad.frontend.transforms.tapes import HostTape, Tape
 from llgrad.frontend.transforms.trees import leaves
 from llgrad.tensor.front import Front
 
@@ -32,7 +32,8 @@ Body = Callable[..., Any]
 # The bodies that work on ndarrays too, if slowly, so that their trace may break.
 MAY_BREAK: set[Body] = set()
 
-_DECISIVE = (np.ndarray, Front, Tape)  # as the first argument, these say whether there is a graph
+# As the first argument, these say whether the call needs a trace.
+_DECISIVE = (np.ndarray, Front, Tape, HostTape)
 
 # By the body and the function's code: the latest dispatcher, and the transform that uses it.
 _latest = LRUCache[Hashable, tuple[Dispatcher, Callable[[], Any]]](MAX_FUNCTIONS)

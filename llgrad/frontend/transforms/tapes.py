@@ -5,6 +5,7 @@ A tangent or a cotangent is None for zeros, a Python number that fills the shape
 just that shape. It is cast to the dtype of what it belongs to.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -85,12 +86,17 @@ class Port(NamedTuple):
         node: UOp = value.uop
         if value._cell.device is not self.device:
             raise ValueError(f"a {name} is on {value.device}, and its value on {self.device.name}")
-        if node.shape != self.shape:
-            given, needed = as_numbers(node.shape), as_numbers(self.shape)
-            raise ValueError(f"a {name} of shape {given} doesn't fit a value of shape {needed}")
-        if node.dtype.kind == "c" and self.dtype.kind != "c":
-            raise TypeError(f"a {name} of {node.dtype} doesn't fit a value of {self.dtype}")
+        require_fit(name, node, self)
         return expand(node.cast(self.dtype), self.shape)
+
+
+def require_fit(name: str, seed: Any, value: Any) -> None:
+    """Each has a `shape` and a `dtype`."""
+    if seed.shape != value.shape:
+        given, needed = as_numbers(seed.shape), as_numbers(value.shape)
+        raise ValueError(f"a {name} of shape {given} doesn't fit a value of shape {needed}")
+    if seed.dtype.kind == "c" and value.dtype.kind != "c":
+        raise TypeError(f"a {name} of {seed.dtype} doesn't fit a value of {value.dtype}")
 
 
 def record(function: Flat, primals: list[Any]) -> tuple[list[Any], list[Any], "Tape"]:
@@ -157,6 +163,13 @@ class Tape:
         linear, residuals = parts
         kept = _made(self.inputs[:1] * len(residuals), residuals, self.is_seen(()))
         return Pullback(linear, self.inputs, self.outputs), kept
+
+
+class HostTape(ABC):
+    """A tape that a routine has filled. It is pulled at once, with ndarrays and numbers."""
+
+    @abstractmethod
+    def pull(self, cotangents: Sequence[Any]) -> list[Any]: ...
 
 
 class Pullback:

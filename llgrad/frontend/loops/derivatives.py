@@ -1,0 +1,243 @@
+"""The primitives of differentiation in a routine. They transform a call's statements."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.front_values import is_front
+from llgrad.frontend.loops.launches import has_products
+from llgrad.frontend.loops.ports import Port, port_of
+from llgrad.frontend.loops.stored_tapes import StoredSweep, stored_sweep
+from llgrad.frontend.loops.values import Limit, Value, is_real, options_of
+from llgrad.frontend.stops import GiveUp
+from llgrad.frontend.transforms import derivatives, tapes, trees
+from llgrad.ir.uop import TRUE
+from llgrad.lower.control import routine as ir
+from llgrad.lower.control.memory import Block, View, may_overlap, origins
+from llgrad.transforms.loops.copies import Copier
+from llgrad.transforms.loops.forward import push_forward
+from llgrad.transforms.loops.region import NoDerivative, Region
+from llgrad.transforms.loops.reverse import Pullback
+from llgrad.transforms.mode import recording
+
+
+class RoutineTape(Value):
+    """One call of a function, between two statements that mark it and do nothing."""
+
+    kind = StoredSweep
+
+    def __init__(self, t: LoopContext, function: Any, primals: Any) -> None:
+        self._t, builder = t, t.builder
+        t.settle_arrays()
+        self.inputs, self._given = _stored(t, primals)
+        if not all(port.has_derivative for port in self.inputs):
+            raise Limit("a derivative by something other than float32 or float64")
+        self._body, self._outer = builder.body, t.transformed
+        self._start, first = _mark(t), builder.take_numbers(1)
+        t.transformed, builder.needs_gradient = self, True
+        try:
+            with recording(True):
+                inputs = [x.value(t, view, True) for x, view in zip(self.inputs, self._given)]
+                outputs, self.others = t.call(function, (inputs,))
+                self.outputs, self.results = _stored(t, outputs)
+                t.settle_arrays()
+        finally:
+            t.transformed, builder.needs_gradient = self._outer, self._outer is not None
+        if any(x.dtype.kind in "fcV" and not x.has_derivative for x in self.outputs):
+            raise Limit("a derivative of something other than float32 or float64")
+        self._end, self._numbers = _mark(t), range(first, builder.take_numbers(0))
+        self._statements = self._body[self._place]
+        if has_products(t, self._statements):
+            raise Limit("a derivative of a loop that multiplies large matrices")
+        for statement in ir.walk(self._statements):  # which a kernel can no longer stand for
+            t.expander.assignments.pop(statement, None)
+
+    @property
+    def _place(self) -> slice:
+        return slice(self._body.index(self._start) + 1, self._body.index(self._end))
+
+    def _region(self, copier: Copier | None = None) -> Region:
+        inputs, outputs = ([x.block for x in views] for views in (self._given, self.results))
+        if copier is None:
+            return Region(self._t.builder, self._statements, self._numbers[0], inputs, outputs)
+        body, outputs = [*map(copier.statement, self._statements)], [*map(copier.block, outputs)]
+        return Region(self._t.builder, body, copier.number, inputs, outputs)
+
+    @contextmanager
+    def _rewriting(self) -> Iterator[None]:
+        """What is emitted meanwhile takes the place of the call's statements."""
+        t, builder = self._t, self._t.builder
+        if self._outer is not None and not any(x is self._outer for x in _open(t)):
+            raise Limit("a pullback is used outside the transform that it was made in")
+        with builder.inside(new := list[ir.Statement]()):
+            builder.facts = ()
+            yield
+        self._body[self._place] = new
+
+    def values(self) -> list[Any]:
+        return [port.value(self._t, view) for port, view in zip(self.outputs, self.results)]
+
+    # Forward mode
+
+    def push_in_place(self, tangents: list[View]) -> list[Any]:
+        """The tangents were stored before the call, which then runs only once."""
+        with self._rewriting():
+            shadows = push_forward(self._region(), _pairs(self._given, tangents))
+        return self._tangents([shadows.get(x.block.pointer) for x in self.results])
+
+    def push(self, seeds: Sequence[Any]) -> list[Any]:
+        """The call's statements run again, so they must have no effects."""
+        t, statements = self._t, list(ir.walk(self._statements))
+        accesses = [(x, x.element.layout.block) for x in statements if isinstance(x, ir.Access)]
+        outer = [(x, y) for x, block in accesses for y in origins(block) if self._is_outer(y)]
+        writes = [y for x, y in outer if isinstance(x, ir.Store) and y is not t.list_memory]
+        headers = [x.header for x in statements if isinstance(x, ir.Reserve)]
+        writes += [y for header in headers for y in origins(header) if self._is_outer(y)]
+        if writes or any(isinstance(x, ir.Call) for x in statements):
+            raise Limit("a Jacobian of a loop that draws numbers or writes to outer arrays")
+        tangents = [port.stored(t, seed) for port, seed in zip(self.inputs, seeds)]
+        copier = Copier(t.builder, self._numbers)
+        self._rely_on([block for _, block in outer if block is not t.list_memory])
+        shadows = push_forward(self._region(copier), _pairs(self._given, tangents))
+        return self._tangents([shadows.get(copier.block(x.block).pointer) for x in self.results])
+
+    def _is_outer(self, block: Block) -> bool:
+        return block.number < self._numbers[0]
+
+    def _tangents(self, shadows: list[Block | None]) -> list[Any]:
+        views = [
+            port.stored(self._t, None) if shadow is None else _in_block(view, shadow)
+            for port, view, shadow in zip(self.outputs, self.results, shadows)
+        ]
+        return [port.value(self._t, view) for port, view in zip(self.outputs, views)]
+
+    # Reverse mode
+
+    @cached_property
+    def _pullback(self) -> Pullback:
+        with self._rewriting():
+            return Pullback(self._region())
+
+    def pull(self, seeds: Sequence[Any]) -> list[Any]:
+        t, pullback = self._t, self._pullback
+        cotangents = [port.stored(t, seed) for port, seed in zip(self.outputs, seeds)]
+        gradients = [port.stored(t, None) for port in self.inputs]
+        self._rely_on(pullback.tape.reloaded)
+        shadows = _pairs([*self.results, *self._given], [*cotangents, *gradients])
+        pullback(shadows, pullback.tape.open())
+        return [port.value(t, view) for port, view in zip(self.inputs, gradients)]
+
+    def recipe(self) -> tuple[Any, ...] | None:
+        try:
+            pullback = self._pullback
+        except NoDerivative:
+            return None
+        self._rely_on(pullback.tape.reloaded)
+        self._t.obligations[-1](self._t.builder.body)
+        blocks = [x.block for x in (*self.results, *self._given)]
+        return stored_sweep(self._t, pullback, self.outputs, self.inputs, blocks)
+
+    def _rely_on(self, blocks: list[Block]) -> None:
+        """What follows reads these again, and must find what the call did."""
+        self._t.obligations.append(partial(_require_unchanged, self._end, _mark(self._t), blocks))
+
+
+def _open(t: LoopContext) -> Iterator[RoutineTape]:
+    tape = t.transformed
+    while tape is not None:
+        yield tape
+        tape = tape._outer
+
+
+def _mark(t: LoopContext) -> ir.Check:
+    t.builder.emit(mark := ir.Check(TRUE, t.finding("")))
+    return mark
+
+
+def _stored(t: LoopContext, values: Any) -> tuple[list[Port], list[View]]:
+    ports, views = [], []
+    for value in t.heap.view(values):
+        port, node = port_of(t, value)
+        ports.append(port)
+        views.append(t.expander.stored(node))
+    return ports, views
+
+
+def _pairs(views: list[View], shadows: list[View]) -> dict[Block, Block]:
+    return {view.block: shadow.block for view, shadow in zip(views, shadows)}
+
+
+def _in_block(view: View, block: Block) -> View:
+    return view._replace(layout=view.layout._replace(block=block))
+
+
+def _require_unchanged(
+    first: ir.Check, last: ir.Check, blocks: list[Block], body: list[ir.Statement]
+) -> None:
+    """No store comes between two marks, in any order in which the statements can run."""
+    between: list[ir.Statement] = []
+    for x in ir.walk(body):
+        if between or x is first:
+            between.append(x)
+            inner = list(ir.walk([x])) if isinstance(x, ir.Loop) else [x]
+            if last in inner:
+                between += inner
+                break
+    else:
+        return  # it was in a pass over a loop that has been dropped
+    written = {x.element.layout.block for x in between if isinstance(x, ir.Store)}
+    if any(may_overlap(x, y) for x in written for y in set(blocks)):
+        raise GiveUp("it changes an array between a call and that call's derivative")
+
+
+def _primitive(function: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
+    """Registers a rule, whose failure leaves the call to a graph."""
+
+    def register(implementation: Callable[..., Any]) -> None:
+        @loop_rule(function)
+        def apply(t: LoopContext, *args: Any) -> Any:
+            t.touch()
+            try:
+                return implementation(t, *args)
+            except NoDerivative as reason:
+                raise Limit(str(reason)) from None
+
+    return register
+
+
+@_primitive(tapes.linearize)
+def _linearize(t: LoopContext, function: Any, primals: Any) -> tuple[Any, ...]:
+    tape = RoutineTape(t, function, primals)
+    return tape.values(), tape.others, tape
+
+
+@_primitive(tapes.push_forward)
+def _push_forward(t: LoopContext, function: Any, primals: Any, seeds: Any) -> tuple[Any, ...]:
+    ports = [port_of(t, x)[0] for x in t.heap.view(primals)]
+    tangents = [port.stored(t, seed) for port, seed in zip(ports, t.heap.view(seeds))]
+    found = (tape := RoutineTape(t, function, primals)).push_in_place(tangents)
+    return tape.values(), tape.others, found
+
+
+@_primitive(tapes.push)
+def _push(t: LoopContext, tape: Any, seeds: Any) -> list[Any]:
+    return _own(tape).push(t.heap.view(seeds))
+
+
+@_primitive(tapes.pull)
+def _pull(t: LoopContext, tape: Any, seeds: Any) -> list[Any]:
+    return _own(tape).pull(t.heap.view(seeds))
+
+
+@loop_rule(trees.is_container, derivatives._may_have_gradient)
+def _of_a_leaf(t: LoopContext, value: Any) -> Any:
+    """These ask for a type, which for a total that starts as 0 depends on data."""
+    return False if all(is_real(x) or is_front(x) for x in options_of(value)) else DECLINED
+
+
+def _own(tape: Any) -> RoutineTape:
+    if type(tape) is not RoutineTape:
+        raise Limit("a pullback from outside the function")
+    return tape
