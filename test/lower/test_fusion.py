@@ -158,3 +158,13 @@ def test_a_weights_gradient_comes_before_the_backward_pass_goes_on():
         x = (x @ weight).tanh()
     sizes = [item.bufs[0].size for item in Tensor.schedule(*x.sum().gradient(*weights))]
     assert sizes.index(28 * 36) < sizes.index(20 * 28) < sizes.index(8 * 12)
+
+
+def test_a_sum_that_selects_one_term_picks_it():
+    values = np.random.default_rng(0).standard_normal((5, 200)).astype(np.float32)
+    values[:, 1], values[2, 199] = np.nan, -0.0
+    labels = np.array([[-1], [0], [199], [200], [77]])
+    picked = (Tensor.arange(200) == Tensor(labels)).where(Tensor(values) * 2, 0).sum(1)
+    assert "range_reduce" not in str(picked.schedule()[-1].ast)
+    expected = np.where(np.arange(200) == labels, values * 2, 0).sum(1)
+    assert picked.numpy().tobytes() == expected.tobytes()

@@ -228,7 +228,7 @@ def test_warps_exchange_values_directly_where_there_is_ptx(dtype):
 
 def test_a_sum_that_reads_no_row_leaves_the_rows_to_be_read_along():
     logits = Tensor(np.zeros((512, 3001), np.float32), device="OPENCL", requires_grad=True)
-    loss = logits.sparse_categorical_crossentropy(Tensor(np.zeros(512, int), device="OPENCL"))
+    loss = logits.log_softmax(-1).mean()
     plan = layout.Layout(loss.gradient(logits)[0].schedule()[-1].ast, HOPPER)
     assert plan.folds and plan.rest and not plan.is_across
 

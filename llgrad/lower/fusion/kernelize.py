@@ -25,7 +25,9 @@ from llgrad.lower.fusion.groups import Group, owner
 from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
 from llgrad.lower.procedure import ProcedureCall, is_procedure
-from llgrad.lower.ranges import simplify_ranges
+from llgrad.lower.ranges import Replacement, replace_ranges, simplify_ranges
+
+LEAST_PICKED = 128  # terms: fewer are added in about the time that it takes to pick one out
 
 
 class Kernel(NamedTuple):
@@ -151,7 +153,7 @@ class _Builder:
             if 0 in node.src[0].shape:
                 return identity(node.arg.combine, node.dtype)
             inner, axes = reduced(element)
-            return fold(node.arg.combine, (yield self.value(inner)), axes)
+            return _fold_or_pick(node.arg.combine, (yield self.value(inner)), axes)
         if op in (Op.PAD, Op.CONCAT):
             return (yield from self._choose(element))
         result: UOp
@@ -185,6 +187,20 @@ class _Builder:
                 else:
                     result = condition.where(value, result)
         return result
+
+
+def _fold_or_pick(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
+    """A reduction. A sum of `where(position == label, x, 0)` is only the x at that label."""
+    is_selection = value.op is Op.WHERE and value.src[0].op is Op.EQ
+    if combine is Op.ADD and len(axes) == 1 and is_selection and value.src[2] is value.like(0):
+        (axis,), (position, label), term = axes, value.src[0].src, value.src[1]
+        is_one_hot = position is as_value(axis) and axis not in label.ranges
+        # An inner reduction may go along the same range.
+        is_simple = not find(Op.RANGE_REDUCE, toposort(value))
+        if is_one_hot and is_simple and low(axis.extent) >= LEAST_PICKED:
+            picked = replace_ranges(term, {axis: Replacement(clamp(label, axis.extent), ())})
+            return ((label >= 0) & (label < as_value(axis.extent))).where(picked + 0, 0)
+    return fold(combine, value, axes)
 
 
 def _along_axis(root: UOp, value: UOp, indices: Sequence[Size]) -> UOp:
