@@ -39,7 +39,7 @@ class Block(NamedTuple):
 WARPGROUP_BLOCKS = [Block(128, 128), Block(128, 64), Block(64, 64)]
 WARP_BLOCKS = [Block(64, 64), Block(64, 32), Block(64, 16)]
 REGISTER_TILES = [
-    RegisterTiles(FLOAT32, 64, 64, 16, 4, 8),
+    RegisterTiles(FLOAT32, 64, 64, 16, 8, 4),
     RegisterTiles(FLOAT32, 64, 64, 16, 4, 4),
     RegisterTiles(FLOAT32, 32, 32, 16, 4, 4),
     RegisterTiles(FLOAT32, 32, 32, 16, 2, 2),

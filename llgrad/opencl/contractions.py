@@ -25,6 +25,7 @@ from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import TensorCores, has_tensor_cores
 from llgrad.opencl.tile_costs import (
+    LONG_SUM_SHAPE,
     MATRIX_RATES,
     MATRIX_SHAPES,
     REGISTER_RATES,
@@ -140,14 +141,17 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
     """Every plan that fits the device, with its estimated time."""
     parts = problem.parts
     dtype, itemsize = parts.left.dtype, parts.fold.dtype.itemsize
+    batch, m, n, k = map(points, (parts.batch, parts.m, parts.n, parts.k))
     multipliers: list[Multiplier]
     if is_half(dtype):
         multipliers = [MatrixTiles(dtype, *shape, TensorCores()) for shape in MATRIX_SHAPES]
         rates = MATRIX_RATES
     else:
-        multipliers = [RegisterTiles(dtype, *shape) for shape in REGISTER_SHAPES]
+        in_vectors = min(problem.left.lanes, problem.right.lanes) == most_lanes(dtype)
+        is_long = in_vectors and k >= SHORT_SUM and target.has_inline_ptx
+        shapes = [LONG_SUM_SHAPE] * is_long + REGISTER_SHAPES
+        multipliers = [RegisterTiles(dtype, *shape) for shape in shapes]
         rates = REGISTER_RATES
-    batch, m, n, k = map(points, (parts.batch, parts.m, parts.n, parts.k))
     cheap = 0 if is_half(dtype) else k * (m + n) // (PARTIAL_PART * m * n)
     fewest = max(-(-k // LONGEST_SUM), min(k // SHORT_SUM, cheap))
     for multiplier in multipliers:

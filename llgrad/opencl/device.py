@@ -42,6 +42,7 @@ from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
 from llgrad.opencl.target import Target, describe_target
+from llgrad.opencl.transfers import Transfers
 from llgrad.settings import settings
 
 JUST_BUILT = 512  # programs that wait to be loaded, so that they needn't be built again
@@ -115,6 +116,7 @@ class OpenCl(Device):
         self._queue = driver.Queue(cl.CommandQueue(self._context))
         self._serials = itertools.count()
         self.renderer = OpenClRenderer(self.target, self._context)
+        self.transfers = Transfers(1 if hardware.host_unified_memory else self.renderer.builders)
         self.pool = make_pool(hardware, self._allocate)
         on_clear(self.pool.clear)
 
@@ -122,12 +124,12 @@ class OpenCl(Device):
         if array.size:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             with self._queue as queue:
-                self._cl.enqueue_copy(queue, block.memory, data)
+                self.transfers.copy(queue, block.memory, data, True)
 
     def copy_out(self, block: Allocation, array: NDArray[Any]) -> None:
         if array.size:
             with self._queue as queue:
-                self._cl.enqueue_copy(queue, array.reshape(-1).view(np.uint8), block.memory)
+                self.transfers.copy(queue, block.memory, array.reshape(-1).view(np.uint8), False)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
         self._load_together([step.program for step in steps if isinstance(step, Call)])

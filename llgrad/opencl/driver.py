@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from llgrad.opencl import hopper
+from llgrad.opencl.entries import from_binary
 from llgrad.opencl.target import Target
 
 _FORKED = (
@@ -58,16 +59,22 @@ class Queue:
         self._launches = 0
         self._milestone: Any = None
 
-    def pace(self, launches: int, last: Any) -> None:
-        """Count launches, given the last one's event, and wait if the host is far ahead."""
+    def submit(self, launches: int) -> None:
+        """Start the launches that have just been queued, and wait if the host is far ahead."""
         self._launches += launches
+        earlier = None
         if self._launches >= LAUNCHES_AHEAD:
-            earlier, self._milestone, self._launches = self._milestone, last, 0
-            if earlier is not None:
-                earlier.wait()
+            import pyopencl as cl
+
+            earlier, self._milestone = self._milestone, cl.enqueue_marker(self._queue)
+            self._launches = 0
+        self._queue.flush()
+        if earlier is not None:
+            earlier.wait()
 
     def __enter__(self) -> Any:
-        _require_same_process()
+        if _is_forked:
+            raise RuntimeError(_FORKED)
         self._lock.acquire()
         return self._queue
 
@@ -105,10 +112,7 @@ def _build(context: Any, code: str | bytes, target: Target) -> Any:
     options = ["-cl-std=CL1.2", "-w"]
     if target.has_exact_division:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    if isinstance(code, str):
-        program = cl.Program(context, code)
-    else:
-        program = cl.Program(context, context.devices, [code])
+    program = cl.Program(context, code) if isinstance(code, str) else from_binary(context, code)
     with _silence:
         return program.build(options, cache_dir=False)
 

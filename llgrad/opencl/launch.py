@@ -13,6 +13,7 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.index import evaluate
 from llgrad.ir.ops import Grid
 from llgrad.opencl import driver
+from llgrad.opencl.entries import launcher, word_setter
 from llgrad.opencl.render import parameter_slots
 
 
@@ -23,8 +24,7 @@ class Allocation(NamedTuple):
 
 class _Launch(NamedTuple):
     kernel: Any
-    everyone: tuple[int] | None  # how many work-items, unless that depends on run-time sizes
-    group: tuple[int]
+    quick: Callable[[], int] | None  # queues it, unless its size is known only at run time
     grid: Grid
     slots: tuple[int, ...]
 
@@ -47,7 +47,6 @@ class Linked:
         import pyopencl as cl
 
         self._cl, self._queue, self._blocks = cl, queue, blocks
-        self._enqueue = cl.enqueue_nd_range_kernel
         self._actions: list[_Launch | _Check] = []
         self._users: dict[int, list[tuple[Any, int]]] = defaultdict(list)  # of each slot
         self._held: dict[int, int] = {}  # the serial or the scalar that they were last given
@@ -60,16 +59,21 @@ class Linked:
             for phase, (grid, used) in enumerate(zip(program.grids, parameter_slots(program.src))):
                 kernel = cl.Kernel(load(program), f"phase{phase}")
                 for number, slot in enumerate(used):
-                    self._users[slots[slot]].append((kernel.set_arg, number))
-                fixed = isinstance(grid.tasks, int) and grid.tasks > 0
-                everyone = (evaluate(grid.tasks, []) * grid.items,) if fixed else None
-                self._actions.append(_Launch(kernel, everyone, (grid.items,), grid, slots))
+                    setter = kernel.set_arg if slots[slot] < blocks else word_setter(kernel)
+                    self._users[slots[slot]].append((setter, number))
+                quick = None
+                if isinstance(grid.tasks, int) and grid.tasks > 0:
+                    with queue as raw:
+                        quick = launcher(raw, kernel, grid.tasks * grid.items, grid.items)
+                self._actions.append(_Launch(kernel, quick, grid, slots))
 
-    def run(self, blocks: list[Allocation], scalars: Sequence[int]) -> int:
+    def run(
+        self, blocks: list[Allocation], scalars: Sequence[int], events: list[Any] | None = None
+    ) -> int:
+        """`events` gets one for each launch."""
         frame = [block.serial for block in blocks]
         frame += scalars
         with self._queue as queue:
-            enqueue, last = self._enqueue, None
             with Uninterrupted():  # a signal handler could run these kernels on other arguments
                 if frame != self._frame:
                     self._set_arguments(frame, blocks)
@@ -77,21 +81,27 @@ class Linked:
                     if isinstance(action, _Check):
                         if not self._is_true(queue, blocks[action.slot]):
                             return action.position
-                    elif everyone := action.everyone or _count_items(action, frame):
-                        last = enqueue(queue, action.kernel, everyone, action.group)
-            queue.flush()
-            self._queue.pace(len(self._actions), last)
+                    elif events is not None:
+                        events += self._enqueue(queue, action, frame)
+                    elif action.quick is None or action.quick():  # pyopencl then raises the error
+                        self._enqueue(queue, action, frame)
+            self._queue.submit(len(self._actions))
         return -1
 
     def time(self, blocks: list[Allocation], scalars: Sequence[int]) -> float:
         """Run, and give the seconds that the kernels took. The queue must record them."""
         events: list[Any] = []
         with self._queue as queue:
-            enqueue = self._cl.enqueue_nd_range_kernel
-            self._enqueue = lambda *launch: events.append(enqueue(*launch))
-            self.run(blocks, scalars)
+            self.run(blocks, scalars, events)
             queue.finish()
         return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9)
+
+    def _enqueue(self, queue: Any, launch: _Launch, frame: list[int]) -> list[Any]:
+        """Gives its event, unless it has no work."""
+        words, (tasks, items) = [frame[slot] for slot in launch.slots], launch.grid
+        if (count := evaluate(tasks, [word - (word >> 63 << 64) for word in words])) <= 0:  # signed
+            return []
+        return [self._cl.enqueue_nd_range_kernel(queue, launch.kernel, (count * items,), (items,))]
 
     def _set_arguments(self, frame: list[int], blocks: list[Allocation]) -> None:
         held, self._frame = self._held, None
@@ -109,9 +119,3 @@ class Linked:
         flag = np.empty(1, np.uint8)
         self._cl.enqueue_copy(queue, flag, block.memory)
         return bool(flag[0])
-
-
-def _count_items(launch: _Launch, frame: list[int]) -> tuple[int] | None:
-    words = [frame[slot] for slot in launch.slots]
-    tasks = evaluate(launch.grid.tasks, [word - (word >> 63 << 64) for word in words])  # signed
-    return (tasks * launch.grid.items,) if tasks > 0 else None

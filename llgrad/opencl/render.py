@@ -54,7 +54,7 @@ def parameter_slots(source: str) -> list[list[int]]:
 
 def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
     is_hopper = any(HIDDEN in node.arg.text for node in find(Op.INSTRUCTION, toposort(phase)))
-    function = FunctionText(tables, SWIZZLE_BYTES if is_hopper else ALIGNMENT)
+    function = FunctionText(tables, SWIZZLE_BYTES if is_hopper else ALIGNMENT, is_hopper)
     function.steps(linearize(phase))
     parameters = [
         f"global {memory_type(node.dtype)}* p{slot}" if node.op is Op.PARAM else f"ulong p{slot}"
@@ -68,7 +68,10 @@ def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
 
 
 class FunctionText:
-    def __init__(self, tables: dict[UOp, str], most_alignment: int) -> None:
+    def __init__(
+        self, tables: dict[UOp, str], most_alignment: int, is_rolled: bool = False
+    ) -> None:
+        self.is_rolled = is_rolled  # unrolled warpgroup products take many seconds to assemble
         self.most_alignment = most_alignment  # of local memory, where it divides an area's size
         self.names: dict[UOp, Lanes] = {node: [name] for node, name in tables.items()}
         self.multiples: dict[UOp, int] = {}  # what each integer is always a multiple of
@@ -276,6 +279,8 @@ class FunctionText:
             self.line(f"if ({begin} < {end}) {{")
             self.steps(nest.entry)
         kind = value_type(start.dtype)
+        if self.is_rolled:
+            self.line("#pragma unroll 1")
         self.line(f"for ({kind} {name} = {begin}; {name} < {end}; {name} += {step}) {{")
         self.steps(nest.body)
         self.advance(carries, rest[2 * count :])

@@ -32,11 +32,13 @@ from llgrad.lower.control.procedures import step_routine
 from llgrad.lower.control.routine import Routine
 from llgrad.lower.procedure import ProcedureCall
 from llgrad.opencl.driver import Queue
+from llgrad.opencl.entries import word_setter
 from llgrad.opencl.render import preamble
 from llgrad.opencl.routine_text import LoopText
 from llgrad.settings import settings
 
-GROUP_ITEMS = 64  # few enough for any kernel's registers
+# A GPU takes longer to start many small groups than their items take for a few statements.
+FEWEST_ITEMS, MOST_ITEMS = 64, 256
 LAUNCH_ITEMS, LAUNCH_SCRATCH = 1 << 26, 1 << 27  # the most work-items and bytes of one launch
 SMALL_BYTES = 1 << 14  # such a block is copied whole in about the time of one element
 _EMPTY = 1  # the address of an ndarray with no elements, which is then no other's
@@ -62,6 +64,8 @@ class DeviceRoutine:
         program = _load(self.source, device) if code else None
         with queue:
             self.kernels = [cl.Kernel(program, f"loop{at}") for at in range(len(self.texts))]
+        largest = cl.kernel_work_group_info.WORK_GROUP_SIZE, device.renderer.context.devices[0]
+        self.groups = [min(x.get_work_group_info(*largest), MOST_ITEMS) for x in self.kernels]
         self._host = Device[Device.CPU].link_routine(routine)
         self.name, self.addresses, self._host.loops = self._host.name, list[int](), self.loops
 
@@ -241,18 +245,21 @@ class _Invocation:
         for mirror in changed:
             mirror.on_host = False
         most = min(total, LAUNCH_ITEMS, max(LAUNCH_SCRATCH // (text.scratch_bytes or 1), 1))
-        scratch = Buffer(self._device, UINT8, most * text.scratch_bytes)
-        group = min(GROUP_ITEMS, self._device.target.max_items)
+        nbytes = most * text.scratch_bytes
+        scratch = Buffer(self._device, UINT8, nbytes) if nbytes else self._status
+        group, set_word = routine.groups[number], word_setter(kernel)
+        group = group if most >= self._device.target.capacity else min(group, FEWEST_ITEMS)
         for first in range(0, total, most):
             count = min(most, total - first)
             with routine.queue as queue:
                 for at, x in enumerate([status, scratch.allocate().memory, first, count, *given]):
-                    is_word = type(x) is int
-                    kernel.set_arg(at, x.to_bytes(8, sys.byteorder, signed=True) if is_word else x)
+                    if type(x) is int:
+                        set_word(at, x.to_bytes(8, sys.byteorder, signed=True))
+                    else:
+                        kernel.set_arg(at, x)
                 everyone = -(-count // group) * group
-                event = cl.enqueue_nd_range_kernel(queue, kernel, (everyone,), (group,))
-                queue.flush()
-                routine.queue.pace(1, event)
+                cl.enqueue_nd_range_kernel(queue, kernel, (everyone,), (group,))
+                routine.queue.submit(1)
             counters.kernels_run += 1
             if text.reasons and (failed := self._status.numpy()[0]):
                 raise Abandoned(text.reasons[failed - 1])

@@ -153,3 +153,10 @@ def test_plans_keep_to_a_small_device(dtype, monkeypatch):
     areas = [node for node in toposort(program) if node.op is Op.SCRATCH]
     assert max(area.arg.length * area.dtype.itemsize for area in areas) <= target.local_bytes
     assert program.src[0].arg.items <= target.max_items
+
+
+@pytest.mark.parametrize(("k", "items"), [(4096, 256), (4095, 128), (128, 128)])
+def test_the_largest_tile_is_for_long_sums_of_whole_vectors(monkeypatch, k, items):
+    monkeypatch.setattr(contractions, "REGISTER_SHAPES", REGISTER_SHAPES)
+    x = Tensor(np.empty((4096, k), np.float32), device="CPU")
+    assert planned(x @ x.T, HOPPER).src[0].arg.items == items

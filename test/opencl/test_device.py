@@ -15,7 +15,7 @@ import pytest
 import llgrad
 from llgrad import Device, Tensor, dtypes
 from llgrad.cli import main
-from llgrad.opencl import driver
+from llgrad.opencl import driver, transfers
 from llgrad.opencl.device import OpenClRenderer
 
 
@@ -40,6 +40,28 @@ def test_values_survive_a_round_trip(dtype, shape):
     assert (x.device, x.cpu().device) == ("OPENCL", "CPU")
     np.testing.assert_array_equal(x.cpu().numpy(), array, strict=True)
     np.testing.assert_array_equal(Tensor(array, device="OPENCL").numpy(), array, strict=True)
+
+
+@pytest.mark.parametrize("nbytes", [4096, 6 * 1024, 9001])
+def test_a_large_copy_passes_through_pinned_pieces(gpu, monkeypatch, nbytes):
+    monkeypatch.setattr(transfers, "PIECE_BYTES", 1024)
+    monkeypatch.setattr(gpu, "transfers", transfers.Transfers(3))
+    array = np.random.default_rng(0).integers(0, 256, nbytes, np.uint8)
+    np.testing.assert_array_equal(Tensor(array, device="OPENCL").realize().numpy(), array)
+    assert len(gpu.transfers._pieces) == min(3, nbytes // 2048)
+
+
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_kernels_are_queued_with_no_event_where_the_driver_can_be_called(monkeypatch, is_direct):
+    import pyopencl as cl
+
+    queued, enqueue = [], cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *x: queued.append(enqueue(*x)))
+    if not is_direct:
+        monkeypatch.setattr("llgrad.opencl.entries.find_entry", lambda *_: None)
+    llgrad.clear_caches()
+    assert (Tensor([1.0, 2.0], device="OPENCL") + 1).tolist() == [2, 3]
+    assert len(queued) == (not is_direct or sys.platform == "win32")
 
 
 def test_empty_results():

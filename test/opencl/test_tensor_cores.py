@@ -304,6 +304,7 @@ def context_of(monkeypatch):
             return SimpleNamespace(build=build)
 
         monkeypatch.setattr(cl, "Program", program)
+        monkeypatch.setattr("llgrad.opencl.entries.find_entry", lambda *_: None)
         return SimpleNamespace(devices=[])
 
     return install
