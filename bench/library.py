@@ -24,6 +24,14 @@ def complex_chain(xp, a, b):
     return xp.exp(1j * xp.abs(a)) * xp.conj(b) + a * b
 
 
+def complex_multiply(xp, a, b):
+    return a * b + a
+
+
+def complex_power(xp, a):
+    return xp.log(a) * xp.sqrt(a) / a
+
+
 def complex_product(xp, a, b):
     return a @ b
 
@@ -101,6 +109,11 @@ YARDSTICK = [
 
 # Other shapes and dtypes, which have no target of their own.
 OTHERS = [
+    row("complex_chain/single", "complex64", (1 << 20,), (1 << 20,)),
+    row("complex_multiply", "complex128", (1 << 20,), (1 << 20,)),
+    row("complex_power", "complex128", (1 << 18,)),
+    row("complex_product/single", "complex64", (512, 512), (512, 512)),
+    row("complex_product/vector", "complex128", (2000, 2000), (2000,)),
     row("sort/float32", "float32", (2_000_000,)),
     row("sort/rows", "float64", (2000, 1000)),
     row("median/long", "float64", (2_000_001,)),
