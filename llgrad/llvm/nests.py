@@ -12,12 +12,11 @@ from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser, by_default
-from llgrad.lower.fusion.groups import CHEAP
+from llgrad.lower.fusion.groups import CHEAP, cost_of
 from llgrad.lower.kernel import address, axes_of, find, level, points, serial_axes, stores_of
 from llgrad.lower.loops.access import WIDEST_SHUFFLED_STRIDE
 from llgrad.lower.loops.tile import Plan, Stepping
 from llgrad.lower.loops.vectors import power_of_two_above
-from llgrad.lower.work import cost_of
 
 # Costs are in simple instructions.
 UNROLLED_COST = 96  # of a loop's body: more hides more latency, and takes longer to compile

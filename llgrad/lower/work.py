@@ -4,30 +4,15 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from llgrad.ir.dtype import FLOAT64, is_complex, real_dtype
+from llgrad.ir.dtype import FLOAT64, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, evaluate, high
-from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
+from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion.groups import COSTS
 from llgrad.lower.kernel import axes_of
 from llgrad.lower.procedure import find_call
 
 _ARITHMETIC = ELEMENTWISE - {Op.CAST, Op.BITCAST} | {Op.RANGE_SCAN, Op.SOFTMAX}
-_COMPLEX_COSTS = {
-    **dict.fromkeys(TRANSCENDENTAL, 128),
-    **dict.fromkeys((Op.DIV, Op.SQRT, Op.ABS), 24),
-    **dict.fromkeys((Op.ADD, Op.SUB, Op.NEG, Op.WHERE), 2),
-    **dict.fromkeys((Op.REAL, Op.IMAG), 0),
-    Op.MUL: 4,
-}
-
-
-def cost_of(node: UOp) -> int:
-    """In simple operations for each element."""
-    usual = 0 if node.op is Op.COMPLEX else COSTS.get(node.op, 1)
-    has_parts = node.src and is_complex(node.src[-1].dtype)
-    return _COMPLEX_COSTS.get(node.op, usual) if has_parts else usual
 
 
 class Work(NamedTuple):

@@ -17,12 +17,12 @@ from llgrad.ir.index import Index, free_ranges, high, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser, around, by_default
+from llgrad.lower.fusion.groups import cost_of
 from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.gpu.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, level, points
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import power_of_two_above
-from llgrad.lower.work import cost_of
 from llgrad.opencl.target import Target
 
 GROUP_ITEMS = 128  # unless a row needs more: small groups balance better, large ones start faster

@@ -100,12 +100,11 @@ def test_lists_of_complex_arrays():
 
 
 def rotated(z):
-    for k in range(50):
+    for k in range(500):
         z = z * (1j / (k + 1)) + z.conj() * z.real / 9
     return z, z.imag
 
 
-@pytest.mark.xfail
 @pytest.mark.parametrize("front", [Tensor, xp.asarray])
 def test_tensors_and_arrays(front):
     assert fronts_agree(rotated, lambda: (front(waves(5)),), strict=True).loops
@@ -113,3 +112,24 @@ def test_tensors_and_arrays(front):
 
 def test_on_opencl(gpu):
     in_a_routine(scaled, waves(1001), 2j, data(1001) > 0, device=gpu.name)
+
+
+def escaping(c):
+    rows, columns = np.mgrid[: len(c), : len(c[0])]
+    counts, c = np.zeros(c.shape, int), c.copy()
+    rows.shape = columns.shape = c.shape = c.size
+    z = np.zeros_like(c)
+    for turn in range(30):
+        z = z * z + c
+        is_out = abs(z) > 2
+        counts[rows[is_out], columns[is_out]] = turn
+        if turn % 2:  # which must make the mask's positions be found again
+            is_out[::5] = True
+        kept = c[is_out]
+        np.logical_not(is_out, is_out)
+        z, c, rows, columns = z[is_out], c[is_out], rows[is_out], columns[is_out]
+    return counts, z, kept
+
+
+def test_arrays_that_shrink():
+    in_a_routine(escaping, waves(9, 11) / 2)

@@ -244,6 +244,19 @@ def _set_part(t: LoopContext, array: Any, name: Any, value: Any, /) -> Any:
     return t.call(operator.setitem, (t.call(getattr, (array, name)), ..., value))
 
 
+@loop_rule(setattr)
+def _set_shape(t: LoopContext, array: Any, name: Any, shape: Any, /) -> Any:
+    """Of an array that the routine has made, and on every path."""
+    is_own = type(array) is NdArray and type(array.identity) is int and array.identity < 0
+    if not is_own or name != "shape" or t.regions:
+        return DECLINED
+    if (view := call_method(t, "reshape", (array, shape), {}).view) is None:
+        raise Limit("a new shape that needs a copy")
+    t.touch()
+    array.view = view
+    return None
+
+
 def _scalar_attribute(t: LoopContext, value: Any, name: str) -> Any:
     if type(value) is not Scalar:
         return t.call(getattr, (value, name))

@@ -32,12 +32,14 @@ from llgrad.frontend.loops.values import (
     FRESH,
     PYTHON_DTYPES,
     SOME_VIEW,
+    Complex,
     Limit,
     List,
     Mixed,
     NdArray,
     Scalar,
     dtype_of,
+    is_complex_number,
     is_ndarray,
     is_real,
     options_of,
@@ -63,12 +65,14 @@ _OPERATORS = {
     for own in (f"__{name}__", f"__i{name}__")
     if hasattr(operator, own)
 }
-_ON_NUMBERS = {id(x) for x in (bool, int, float, operator.truth, operator.not_, operator.index)}
+_ON_NUMBERS = {
+    id(x) for x in (bool, int, float, complex, operator.truth, operator.not_, operator.index)
+}
 _ON_NUMBERS |= {id(x) for x in (range, *vars(math).values()) if x not in (math.prod, math.fsum)}
 _UNARY = {id(x) for x in (abs, pow, divmod, round, operator.neg, operator.pos, operator.invert)}
 # The modules whose methods only build graph, but for those named, and some others that do.
-_BUILDERS = "arithmetic casts creation functions indexing losses movement network reductions"
-_BUILDERS += " spectra"
+_BUILDERS = """arithmetic casts complexes creation functions indexing losses movement network
+    reductions spectra"""
 _METHODS = {f"llgrad.tensor.methods.{name}" for name in _BUILDERS.split()}
 _EFFECTS, _OTHERS = ("from_numpy", "from_dlpack", "__iter__"), ("clone", "numel", "to", "cpu")
 _MAY_COPY = ("reshape", "view", "flatten", "unflatten")
@@ -112,7 +116,7 @@ def call(t: LoopContext, function: Any, args: Arguments, keywords: Keywords) -> 
         return _operate(t, *_OPERATORS[key], *args) if key in _OPERATORS else DECLINED
     if key in _OPERATORS or key in _ON_NUMBERS or key in _UNARY or is_extreme:
         options = [x for arg in args for x in options_of(arg) if not is_front(x)]
-        if not all(is_real(x) or is_ndarray(x) for x in options) or (
+        if not all(is_real(x) or is_complex_number(x) or is_ndarray(x) for x in options) or (
             is_extreme and any(t.type_of(x) not in PYTHON_DTYPES for x in options)
         ):
             raise Limit(f"{name_of(function)} of an Array and another type")
@@ -151,9 +155,9 @@ def _attribute(t: LoopContext, value: Any, name: Any) -> Any:
         return t.call(getattr, (value.array, name))
     if type(member := lookup(t, Tensor, name)) is FunctionType:
         return MethodType(member, value)
-    if name not in ("T", "requires_grad"):
+    if name not in ("T", "real", "imag", "requires_grad"):
         raise Limit(f"Tensor.{name}")
-    return name == "T" and _on_tensors(t, member.fget, (value,), {})
+    return name != "requires_grad" and _on_tensors(t, member.fget, (value,), {})
 
 
 def _items(t: LoopContext, function: Any, value: FrontArray) -> Indexed:
@@ -259,6 +263,8 @@ def _on_arrays(
     def wrap(x: Any) -> Any:
         if type(x) is Mixed:
             return for_each_option(t, wrap, x)
+        if is_complex_number(x) and t.type_of(x) is not complex:
+            raise Limit("a complex scalar that is an Array")
         if is_real(x) and t.type_of(x) not in PYTHON_DTYPES:
             node = lift(t, x).node
             return Scalar(scalar_kind(node.dtype, device), node)
@@ -285,7 +291,8 @@ def _as_number(t: LoopContext, function: Any, value: FrontArray) -> Any:
 def _operate(t: LoopContext, own: str, reflected: str, a: Any, b: Any) -> Any:
     is_in_place = own[3:-2] in (*ARITHMETIC, "matmul") and own[2] == "i"
     if not _is_tensor(a):
-        if not all(is_real(x) or (is_ndarray(x) and not is_in_place) for x in options_of(a)):
+        is_number: Any = lambda x: is_real(x) or is_complex_number(x)
+        if not all(is_number(x) or (is_ndarray(x) and not is_in_place) for x in options_of(a)):
             raise Limit("an operator on a Tensor and another type")
         own, a, b = reflected, b, a
     if type(b) is Mixed and a.array.dtype.kind == "f" and "pow" not in own:
@@ -338,6 +345,8 @@ def _on_tensors(t: LoopContext, function: Any, args: Arguments, keywords: Keywor
 
     def unwrap(x: Any) -> Any:
         """To a Tensor's methods, NumPy's scalars are as Python's."""
+        if type(x) is Complex:
+            return t.call(complex, (x,))
         is_numpy = is_real(x) and not isinstance(x, np.generic) and function is not Tensor
         if is_numpy and (kind := t.type_of(x)) not in PYTHON_DTYPES:
             return t.call({"b": bool, "f": float}.get(dtype_of(kind).kind, int), (x,))

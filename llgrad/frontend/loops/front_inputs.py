@@ -72,8 +72,8 @@ class FrontInputs:
         if cell.value.flags & TRACKED:
             raise GiveUp(NEEDS_GRADIENT)
         (role, marks, shown), offset = described = _describe(front)
-        if is_complex(cell.value.dtype):
-            raise GiveUp("it uses complex tensors")
+        if role is SCALAR and is_complex(front.dtype):
+            raise GiveUp("it uses a complex scalar that is an Array")
         if front.dtype not in DTYPES or (shown and (shown[1] is None or shown[2])):
             raise GiveUp("it uses a bfloat16 tensor, or a view that is detached or has no strides")
         description, start = source.unpack(source.call(_describe, name), 2)
@@ -111,8 +111,6 @@ class FrontInputs:
             is_attention = node.op is Op.COMPOSITE and not is_procedure(node)
             if is_attention or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
-            if is_complex(node.dtype):
-                raise GiveUp("it uses complex tensors")
             if node.op is Op.ARGSORT and high(node.shape[-1]) > MAX_SORTED:
                 raise GiveUp("it sorts a tensor that may be long")
             if node.op is Op.REDUCE and not t.recorder.options.needs_routine:

@@ -3,10 +3,15 @@
 import operator
 from typing import Any
 
-from llgrad.frontend.loops import calls, complexes
+import numpy as np
+
+from llgrad.frontend.loops import (
+    calls,
+    complexes,
+    numpy_stand_ins,  # noqa: F401  (it registers its rules)
+)
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import lift
-from llgrad.frontend.loops.numpy_stand_ins import selected
 from llgrad.frontend.loops.scalars import as_element, as_index, is_integer
 from llgrad.frontend.loops.values import (
     SOME_VIEW,
@@ -28,6 +33,8 @@ from llgrad.lower.control.arrays import as_leaf
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.facts import with_fact
 from llgrad.lower.control.memory import View, whole
+from llgrad.lower.control.routine import Jump, Store, walk
+from llgrad.ops.indexing import gather
 from llgrad.ops.movement import expand
 
 BAD_INDEX = "an index is out of range"
@@ -177,6 +184,49 @@ def _hoisted(t: LoopContext, array: View, view: View) -> UOp | None:
     return t.builder.value(t.builder.within(t.builder.size(found[0]), -_MODEST, _MODEST, _LARGE))
 
 
+def _selected(t: LoopContext, array: NdArray, mask: NdArray) -> Any:
+    """`array[mask]`, whose length is known only at run time."""
+    if len(mask.shape) > len(array.shape):
+        raise Break("too many indices for an array")
+    for pair in zip(array.shape, mask.shape):
+        for a, b in (pair, pair[::-1]):
+            t.builder.check(t.builder.at_most(a, b), "a mask doesn't fit its array")
+    positions = _true_positions(t, mask)
+    if len(mask.shape) < len(array.shape):
+        return t.call(operator.getitem, (array, positions))
+    source, *indices = [t.expander.read(t.view(x)) for x in (array, *positions)]
+    return t.pending(NdArray(node=gather(source, indices)))  # they need no checks
+
+
+def _true_positions(t: LoopContext, mask: NdArray) -> Any:
+    """Those found earlier, if every path has found them, and nothing has changed the mask since."""
+    view, builder = t.view(mask), t.builder
+    positions, known, last = mask.positions or (None,) * 3
+    if known == view and last in builder.body:
+        at = builder.body.index(last) + 1
+        since, skips = (
+            builder.body[at:],
+            [x for x in walk(builder.body[:at]) if isinstance(x, Jump)],
+        )
+        written = [x.element.layout.block for x in walk(since) if isinstance(x, Store)]
+        is_changed = any(builder.may_overlap(block, view.block) for block in written)
+        if not (is_changed or any(jump.label in since for jump in skips)):
+            return positions
+    for axis in (positions := t.call(np.nonzero, (mask,))):
+        t.view(axis)
+    mask.positions = positions, view, builder.body[-1]
+    return positions
+
+
+def _alignment(t: LoopContext, array: NdArray, key: Any) -> calls.Alignment:
+    """With integers for each axis, those arrays and the values broadcast together."""
+    items = key if type(key) is tuple else ()
+    are_integers = all(is_ndarray(x) and t.array(x).dtype != BOOL for x in items)
+    if not (items[1:] and are_integers and len(items) == len(array.shape)):
+        return calls.align_mask
+    return lambda arrays: [[(at + 1, k) for at, k in x] for x in calls.align_axes(arrays[1:])]
+
+
 @loop_rule(operator.getitem)
 def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
     if not is_ndarray(container):
@@ -185,9 +235,11 @@ def _get(t: LoopContext, container: Any, key: Any, /) -> Any:
     if is_ndarray(key) and t.array(key).dtype == BOOL:
         t.has_selection = True
         if t.lessons.stores_selections and t.array(key).shape:
-            return t.call(selected, (container, key))
+            return _selected(t, array, t.array(key))
     if (found := basic(t, array, key)) is None:
-        return calls.call(t, operator.getitem, _advanced(t, array, key), aligns=calls.align_mask)
+        return calls.call(
+            t, operator.getitem, _advanced(t, array, key), aligns=_alignment(t, array, key)
+        )
     view, is_element = found
     if is_element:
         hoisted = _hoisted(t, t.view(array), view) if view.dtype.kind in "iu" else None
@@ -206,7 +258,7 @@ def _set(t: LoopContext, container: Any, key: Any, value: Any, /) -> Any:
         raise Break("a write to a read-only array")
     if (found := basic(t, array, key)) is None:
         operands = (*_advanced(t, array, key), value)
-        return calls.call(t, operator.setitem, operands, aligns=calls.align_mask)
+        return calls.call(t, operator.setitem, operands, aligns=_alignment(t, array, key))
     view, is_element = found
     if is_complex_number(value) and is_complex(view.dtype):
         node = complex_of(*map(as_leaf, complexes.as_node(t, value, view.dtype).src))

@@ -83,6 +83,7 @@ class NdArray(Value):
     identity: Any = FRESH  # or SOME_VIEW, or the place among the caller's arrays; maybe a Scalar
     masked: Array | None = None  # for `a[mask]`, which is always pending
     spent_at: Any = None  # where what it reads was overwritten, on the bet that it was dead
+    positions: Any = None  # of a mask's true elements, with its view and the statement after which
     kind = np.ndarray
 
     @property

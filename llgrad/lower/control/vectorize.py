@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 from llgrad.ir.dtype import BOOL, INT64, POINTER
 from llgrad.ir.graph import toposort
@@ -187,13 +188,21 @@ class Masker:
         raise NotVectorizable
 
 
+class _Unpaired(NamedTuple):
+    """An access to every other element, such as the real parts of complex numbers."""
+
+    access: Access
+    value: UOp  # in lanes
+    mask: UOp
+    statements: list[Statement]  # that do it alone
+
+
 class _Vectorizer(Masker):
     def __init__(self, loop: Loop, lanes: int) -> None:
         super().__init__()
         self._loop, self._lanes, counter = loop, lanes, loop.counter.src[0]
         self.values[counter] = counter + ramp(lanes, 1, INT64)
-        # Of a store to every other element: its value and mask, and its first and last statements.
-        self._last_store: tuple[Access, UOp, UOp, int, Statement] | None = None
+        self._unpaired: _Unpaired | None = None
         self._numbers = iter(range(_OWN_NUMBERS, 2 * _OWN_NUMBERS))
 
     def _other(self, x: Statement, mask: UOp, out: list[Statement], exits: Arrivals) -> UOp:
@@ -235,9 +244,7 @@ class _Vectorizer(Masker):
             stored, first = value if is_load else self._reversed(value), as_index(start - lanes + 1)
             mask, value = self._reversed(mask), self._reversed(value)
             out.append(replace(access, value=stored, index=first, mask=mask, lanes=lanes))
-        elif slope == 2 and is_load and mask is TRUE:
-            value = self._every_other(access, start, out)
-        elif slope == 2 and not is_load and self._interleave(access, value, mask, out):
+        elif slope == 2 and (mask is TRUE or not is_load) and self._pair(access, value, mask, out):
             return
         elif mask is TRUE:
             parts = []
@@ -251,38 +258,33 @@ class _Vectorizer(Masker):
             out.append(replace(access, value=value, index=places, mask=splat(mask, lanes)))
         if is_load:
             self.values[access.value] = value
-        elif slope == 2:
-            self._last_store = access, value, mask, first_new, out[-1]
+        if slope == 2:
+            self._unpaired = _Unpaired(access, value, mask, out[first_new:])
 
-    def _every_other(self, load: Access, start: Size, out: list[Statement]) -> UOp:
-        """From two whole vectors, of which the second ends at the last element that is wanted."""
-        lanes = self._lanes
-        halves = [
-            in_lanes(temporary(next(self._numbers), load.value.dtype), lanes) for _ in range(2)
-        ]
-        for half, first in zip(halves, (start, start + lanes - 1)):
-            out.append(replace(load, value=half, index=as_index(first), lanes=lanes))
-        return shuffle(halves, [at + (at >= lanes) for at in range(0, 2 * lanes, 2)])
-
-    def _interleave(self, store: Access, value: UOp, mask: UOp, out: list[Statement]) -> bool:
-        """If the latest store was to the elements just before these, make both whole vectors."""
-        if self._last_store is None:
+    def _pair(self, second: Access, value: UOp, mask: UOp, out: list[Statement]) -> bool:
+        """If the latest access was to the elements just before these, make both whole vectors."""
+        if self._unpaired is None:
             return False
-        (other, before, other_mask, at, last), lanes = self._last_store, self._lanes
-        is_beside = other.element.layout == store.element.layout and other_mask is mask
-        if not (
-            is_beside and out and out[-1] is last and plain(store.index) - plain(other.index) == 1
-        ):
+        (first, before, first_mask, statements), lanes = self._unpaired, self._lanes
+        is_alike = type(first) is type(second) and first.element.layout == second.element.layout
+        is_next = plain(second.index) - plain(first.index) == 1 and out[-1:] == statements[-1:]
+        if not (is_alike and is_next and first_mask is mask):
             return False
-        del out[at:]
-        for first in (0, lanes):
-            places = range(first, first + lanes)
-            mixed = shuffle([before, value], [k // 2 + k % 2 * lanes for k in places])
-            kept, index = (
+        del out[-len(statements) :]
+        halves = []
+        for start in (0, lanes):
+            places = range(start, start + lanes)
+            if isinstance(first, Load):
+                halves.append(in_lanes(temporary(next(self._numbers), value.dtype), lanes))
+            else:
+                halves.append(shuffle([before, value], [k // 2 + k % 2 * lanes for k in places]))
+            index, kept = (
+                as_index(plain(first.index) + start),
                 shuffle([mask], [k // 2 for k in places]),
-                as_index(plain(other.index) + first),
             )
-            out.append(replace(other, value=mixed, index=index, mask=kept, lanes=lanes))
+            out.append(replace(first, value=halves[-1], index=index, mask=kept, lanes=lanes))
+        for part, load in enumerate((first, second) if isinstance(first, Load) else ()):
+            self.values[load.value] = shuffle(halves, range(part, 2 * lanes, 2))
         return True
 
     def _wide(self, node: UOp) -> UOp:

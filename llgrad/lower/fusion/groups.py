@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from llgrad.ir.dtype import is_half
+from llgrad.ir.dtype import is_complex, is_half
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, ravel, terms
 from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Op, Shape
@@ -33,6 +33,13 @@ COSTS = {
     Op.PAD: 2,
     Op.ARGEXTREME: 4,
     Op.REDUCE: 100,
+}
+_COMPLEX_COSTS = {
+    **dict.fromkeys(TRANSCENDENTAL, 128),
+    **dict.fromkeys((Op.DIV, Op.SQRT, Op.ABS), 24),
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.NEG, Op.WHERE), 2),
+    **dict.fromkeys((Op.REAL, Op.IMAG), 0),
+    Op.MUL: 4,
 }
 CHEAP = 8  # above this cost, a value is stored rather than computed twice
 GATE_COST = 32  # up to this, a gate is computed again by each kernel that has its argument
@@ -153,6 +160,13 @@ class Use(NamedTuple):
         if self.element is None or self.element.mask is not TRUE:
             return False
         return self.loops == tuple([Loop(axis, None) for axis in axes])
+
+
+def cost_of(node: UOp) -> int:
+    """In simple operations for each element."""
+    usual = 0 if node.op is Op.COMPLEX else COSTS.get(node.op, 1)
+    has_parts = node.src and is_complex(node.src[-1].dtype)
+    return _COMPLEX_COSTS.get(node.op, usual) if has_parts else usual
 
 
 def owner(node: UOp) -> UOp:
@@ -297,7 +311,7 @@ class _Fusion:
             if node.op in _LEAVES or 0 in node.shape:
                 costs[node] = LOAD_COST if node.op is Op.PARAM else 0
                 continue
-            cost = COSTS.get(node.op, 1)
+            cost = cost_of(node)
             for source in set(node.src):
                 is_shared = self.users[source] > 1 and not self._is_gate(source, costs)
                 reused = is_shared or _size(source.shape) < _size(node.shape)
