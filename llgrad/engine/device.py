@@ -238,6 +238,10 @@ class Device(metaclass=_Devices):
         """A block's bytes without a copy, if they are in the host's memory."""
         return None
 
+    def as_owner(self, array: NDArray[Any]) -> NDArray[Any]:
+        """In place of a dense array over one of its blocks, one that NumPy takes for the owner."""
+        return array
+
     def borrow(self, array: NDArray[Any]) -> Any:
         """A block over a contiguous array's own memory."""
         raise ValueError(f"{self.name} can't share memory with the host")

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, TypeVar
 
+from llgrad.engine.unseen import unseen
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -80,6 +82,7 @@ class Uninterrupted:
         """Whether it has put handlers off, and so can `allow` them."""
         return bool(self._thread)
 
+    @unseen
     def allow(self, call: Callable[[], T], at_once: bool = True) -> T:
         """Let handlers run during one call. With `at_once`, those that are waiting run first."""
         if not self._thread:

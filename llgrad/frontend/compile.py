@@ -29,7 +29,6 @@ from llgrad.tensor.modes import mode
 # Some memory has room for the largest run-time sizes. Above this many bytes, it may be
 # only so many times the size of the largest value.
 SPARE_BYTES, SLACK = 1 << 28, 16
-_OF_OWNERS = {"base", "owndata", "resize"}  # the attributes that show who owns an array's memory
 
 
 class Compiled(NamedTuple):
@@ -223,8 +222,6 @@ class _Compiler:
             *program.constants,
             *[self.registers[x] for x in self.values.values()],
         }
-        if any(not _OF_OWNERS.isdisjoint(x.code.source.co_names) for x in self.t.machine.frames):
-            owned = set()  # a copy owns its memory, as the plain function's array does
         results = [*self.rebuilder.arrays.values()]
         return plan_ending(caller, stores, results, register, owned, self.trace.tape)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
+from llgrad.engine.unseen import unseen
 from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.policy import BRIEF_SECONDS, TIMINGS, Outcome, Policy
@@ -30,6 +31,7 @@ _SLOWER = Finding("the plain function was timed, and is faster")
 _TIMING = Finding("the plain function was timed")
 
 
+@unseen
 class Dispatcher:
     def __init__(self, function: Callable[..., Any], options: Options, users: Any = None) -> None:
         """`users` is the user's own function, if `function` only calls that."""

@@ -8,6 +8,7 @@ from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.options import CompileOptions
 from llgrad.engine.signals import guard_removals
+from llgrad.engine.unseen import unseen
 from llgrad.frontend.dispatch import Dispatcher
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.report import Report
@@ -104,6 +105,7 @@ class Jitted(Transformed, Generic[P, R]):
         if options.compile_options:
             compile_options_of[self] = compile_options
 
+    @unseen
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if this_thread.trace or _IS_DISABLED:
             return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]

@@ -17,6 +17,7 @@ import numpy as np
 
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.signals import Uninterrupted
+from llgrad.engine.unseen import unseen
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.pacing import MAX_TURNS
 from llgrad.frontend.graph.recorder import Options
@@ -43,6 +44,7 @@ MAX_TRACES = 32
 ALLOWANCE, TRACE, REPLAY, STEP = 0.05, 3e-3, 6e-5, 1.5e-6
 SIZED_REPLAY = 2e-4  # of a graph with run-time extents, whose results and buffers are worked out
 
+_RESIZES = "it resizes an array"
 _METHODS = (MethodType, BuiltinFunctionType)
 
 Stretches = LRUCache[Hashable, list[Replay]]
@@ -68,6 +70,7 @@ def keep(stretches: Stretches, key: Hashable, replay: Replay) -> None:
     stretches[key] = [replay, *others] if replay.uses == math.inf else [*others, replay]
 
 
+@unseen
 class Run:
     """The machine's `Objects`, between stretches."""
 
@@ -192,7 +195,10 @@ class Run:
             raise GiveUp(f"it calls {function.__name__}")
         name = getattr(function, "__name__", "") if type(function) in _METHODS else ""
         if name == "resize" and type(function.__self__) is np.ndarray:  # it counts references
-            raise GiveUp("it resizes an array")
+            raise GiveUp(_RESIZES)
+        if function is getattr and type(args[0]) is np.ndarray and not tail and args[1] == "resize":
+            machine.frames[-1].unload()  # CPython may only borrow the variable's
+            raise GiveUp(_RESIZES)
         # No handler covers the call that leaves a `with` block, so nothing may stop before it.
         is_exit = name == "__exit__"
         may_begin = machine.steps != self._first_step and not is_exit

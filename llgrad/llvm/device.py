@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from llgrad.llvm import attention, loader, pool, roofline
 from llgrad.llvm.entry import Entry
 from llgrad.llvm.fourier import fits_one_kernel
 from llgrad.llvm.memory import HostBlock, allocate
+from llgrad.llvm.owners import owner_maker
 from llgrad.llvm.passes import finish
 from llgrad.llvm.plans import PARALLEL_ROWS, build_program
 from llgrad.llvm.render import ROUTINE_PHASE, render, uses_streaming_stores
@@ -124,6 +125,13 @@ class Cpu(Device):
 
     def host_view(self, block: HostBlock) -> NDArray[Any]:
         return block.bytes
+
+    def as_owner(self, array: NDArray[Any]) -> NDArray[Any]:
+        return self._make_owner(array, array.nbytes)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _make_owner(self) -> Any:
+        return owner_maker(self.target)
 
     def borrow(self, array: NDArray[Any]) -> HostBlock:
         return HostBlock(array.reshape(-1).view(np.uint8), array.nbytes, 1)

@@ -118,7 +118,7 @@ class Entry:
         words = (
             *(self._address(self._items), self._address(self._call), 8 * len(self._call)),
             *(self._nbytes, results, not self._is_brief, self._address([*map(id, outcomes)])),
-            *(id(None), id(_ADDRESS), id(np.ndarray), _new_array_function()),
+            *(id(None), id(_ADDRESS), id(np.ndarray), new_array_function()),
             pool.native_function("sequence.ll", "run_sequence", target),
         )
         table = _Table(struct.pack(f"{len(words)}q", *words))
@@ -127,7 +127,7 @@ class Entry:
 
 
 @cache
-def _new_array_function() -> int:
+def new_array_function() -> int:
     unwrap = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p)
     capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     numpy_api = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)

@@ -32,7 +32,7 @@ from llgrad.frontend.loops.values import (
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.stretch import Failure, entering, home_of, trace_as
-from llgrad.frontend.tracer.heap import Path
+from llgrad.frontend.tracer.reader import Path
 from llgrad.ir.dtype import INT64, POINTER, UINT64, DType, complex_dtype
 from llgrad.ir.index import Index, greatest, least, low, new_size, product, terms, total
 from llgrad.ir.ops import Op, Shape, Size

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import llgrad
 from llgrad import Tensor, explain, grad, jit, nn, no_grad
 from llgrad import numpy as xp
 from llgrad.engine.cell import Cell, this_thread
@@ -104,11 +105,45 @@ def test_an_array_from_before_a_break_owns_its_memory(size):
         y, z = x * 2, x + 1
         rest = z[1:]
         print(end="")
-        y.resize(size + 5, refcheck=counts)
+        y.resize(size + 5)
         return y, z.base, z.flags.owndata, rest.base is z
 
-    counts = sys.version_info < (3, 14)  # later, NumPy counts even the reference on the stack
     assert agrees(f, data(2, size), calls=3) == "parts"
+
+
+def smoothed(x):
+    y = np.zeros_like(x)
+    for i in range(1, len(x)):
+        y[i] = y[i - 1] / 2 + x[i]
+    return y
+
+
+@pytest.mark.parametrize("function", [lambda x: x * 2, smoothed])
+def test_a_large_result_owns_its_memory(function):
+    jitted, x = jit(function, strict=True), data(300, 100)
+    jitted(x)
+    held, y = llgrad.stats().bytes_in_use, jitted(x)
+    assert y.flags.owndata and y.base is None and llgrad.stats().bytes_in_use > held
+    y.flags.writeable = False
+    y.flags.writeable = True
+    for size in (40_000, 50_000, 7):
+        y.resize(size, refcheck=False)
+        np.testing.assert_allclose(y[:7], function(x)[0, :7])
+        assert not y[30_000:].any()
+    del y
+    assert llgrad.stats().bytes_in_use == held
+
+
+def test_two_names_for_a_view_that_data_chose_are_one_object():
+    def f(a):
+        best = other = third = a[:2]
+        for i in range(30):
+            if a[i] > best[0]:
+                best = other = a[i : i + 2]
+                third = a[i : i + 2]
+        return best, other, third
+
+    assert agrees(f, data(40)) == "replayed"
 
 
 def test_flat():
@@ -297,19 +332,24 @@ def test_an_instructions_error_has_cpythons_words(misuse, before):
     agrees(scope["f"], data(2), 1, calls=2)
 
 
-@pytest.mark.parametrize("level", [1, 2, 3])
-def test_a_warning_names_the_line_that_its_level_asks_for(level):
-    def helper(x):
-        x = x * 2
-        warnings.warn("careful", stacklevel=level)
-        return x + 1
+def warns(x, level):
+    x = x * 2
+    warnings.warn("careful", stacklevel=level)
+    return x + 1
 
-    f = lambda x: helper(x) + 1
+
+def warns_in_python(x, level):
+    return warns(x, level) if locals() else None
+
+
+@pytest.mark.parametrize("level", [1, 2, 3, 4])
+@pytest.mark.parametrize("f", [warns, lambda x, level: warns(x, level) + 1, warns_in_python])
+def test_a_warning_names_the_line_that_its_level_asks_for(f, level):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for function in (f, jit(f)):
-            function(data(2))
-    assert len(caught) == 2 and len({(x.filename, x.lineno) for x in caught}) == 1
+        for function in (f, *[jit(f)] * 8):
+            function(data(2), level)
+    assert len(caught) == 9 and len({(x.filename, x.lineno) for x in caught}) == 1
 
 
 def test_a_numpy_scalars_text_follows_the_print_options():

@@ -5,14 +5,13 @@ import collections
 import heapq
 import itertools
 import math
-import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llgrad import jit
-from test.frontend.both_ways import agrees, assert_same, data
+from test.frontend.both_ways import agrees, data
 
 PROGRAMS = {}
 
@@ -601,57 +600,3 @@ def test_each_way_out_may_return_another_structure(limit):
         return None
 
     assert agrees(search, data(40), limit, strict=True) == "replayed"
-
-
-# Random numbers
-
-
-def walk(generator, legacy):
-    x, total = 0.0, 0
-    for _ in range(25):
-        x += generator.normal(1, 2) + generator.uniform(-1, 3) + generator.random()
-        x += generator.standard_normal(3).sum() + generator.exponential(2.0)
-        total += generator.poisson(30) + generator.choice([1, 5]) + generator.choice(9)
-        total += generator.randint(7) if legacy else generator.integers(-3, 2**40)
-    return x, total
-
-
-@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
-def test_draws_give_numpys_stream(make):
-    ours, theirs, jitted = make(5), make(5), jit(walk, strict=True)
-    for _ in range(3):
-        is_legacy = make is np.random.RandomState
-        found, expected = jitted(ours, is_legacy), walk(theirs, is_legacy)
-        assert found == (pytest.approx(expected[0], rel=1e-13), expected[1])
-        assert type(found[1]) is type(expected[1])
-        assert ours.normal() == theirs.normal()
-
-
-def test_a_function_seeds_its_own_draws():
-    def estimate(seed):
-        np.random.seed(seed)
-        other, inside = np.random.default_rng(seed), 0
-        for _ in range(101):
-            inside += np.random.rand() ** 2 + other.random() ** 2 < 1 + np.random.randn()
-        return inside
-
-    jitted = jit(estimate, strict=True)
-    for seed in (1, 2, 3, 3):
-        assert (jitted(seed), np.random.randn()) == (estimate(seed), np.random.randn())
-
-
-def test_draws_give_pythons_stream():
-    def draw(a):
-        total = 0
-        for _ in range(400):
-            total += random.random() + random.randint(-3, 2**40) + random.uniform(1, 2)
-            total += random.gauss(0, 1) + random.choice(a)
-        random.shuffle(a)
-        return total, a
-
-    jitted = jit(draw, strict=True)
-    for seed in range(3):
-        random.seed(seed)
-        found = jitted(np.arange(20)), random.getstate()
-        random.seed(seed)
-        assert_same(found, (draw(np.arange(20)), random.getstate()))

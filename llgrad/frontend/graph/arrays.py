@@ -47,7 +47,8 @@ def elements(buffer: Buffer, copy: bool = False) -> NDArray[Any]:
         return buffer.numpy()
     if copy or (buffer.nbytes <= COPIED_BYTES and not buffer.borrowed):
         return np.frombuffer(memory, buffer.dtype, buffer.size).copy()
-    return np.asarray(Memory(buffer, address_of(memory), buffer.size, buffer.dtype, True))
+    lent = np.asarray(Memory(buffer, address_of(memory), buffer.size, buffer.dtype, True))
+    return lent if buffer.borrowed else buffer.device.as_owner(lent)
 
 
 @dataclass(slots=True, eq=False)

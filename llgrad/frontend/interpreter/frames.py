@@ -24,6 +24,14 @@ class Frame:
     def line(self) -> int:
         return self.code.instructions[self.begun].line
 
+    def unload(self) -> None:
+        """Go back before the latest instruction's operand was loaded, if that is a variable."""
+        earlier, load = (self.code.instructions[self.begun - back] for back in (2, 1))
+        is_whole = load.op == "load" and load.offset != earlier.offset  # and no half of a pair
+        if is_whole and self.stack[-1] is self.slots[load.arg]:
+            self.stack.pop()
+            self.begun -= 1
+
     def catch(self, error: BaseException) -> bool:
         """Go to the handler for the latest instruction, if there is one."""
         if (handler := self.code.handler(self.begun)) is None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CellType, FunctionType, TracebackType
 from typing import Any, Protocol
 
+from llgrad.engine.unseen import unseen
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.bytecode import VERSION, Apply, Jump
 from llgrad.frontend.interpreter.frames import NULL, Frame, Unread
@@ -84,6 +85,7 @@ class Generator:
         return not self.is_finished and self.frame.code.needs_closing(self.frame.begun)
 
 
+@unseen
 class Machine:
     instructions: dict[str, Any]  # its methods, by name
 

@@ -1,7 +1,6 @@
 """Runs a machine's operations as CPython would, on real objects."""
 
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -15,7 +14,6 @@ from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 
 # Each would see the variable that `prepare_call` adds, or must change the frame itself.
 NEED_THE_FRAME = {id(x) for x in (locals, vars, dir, eval, exec, breakpoint)}
-_OWN = ("llgrad.frontend", "llgrad.engine")
 
 
 def prepare_call(
@@ -55,8 +53,6 @@ def warn_from(
         prepare_call(frame, warnings.warn, (message, category, 1, *rest), options)()
         return
     own = 2  # this frame, and the one that stands for the innermost
-    while str(sys._getframe(own).f_globals.get("__name__")).startswith(_OWN):
-        own += 1
     warnings.warn(message, category, own + stacklevel - len(frames), *rest, **options)
 
 

@@ -13,6 +13,7 @@ from operator import call
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from llgrad.engine.unseen import unseen
 from llgrad.frontend.interpreter.bytecode import VERSION
 from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.native import with_traceback
@@ -22,6 +23,7 @@ _WITHOUT_SIGNALS = 2  # a RESUME as after a `yield from`
 _NEED_BOOL = ("POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE", "UNARY_NOT") if VERSION >= 13 else ()
 
 
+@unseen
 def hand_back(
     frames: list[Frame], error: BaseException | None = None, allow: Callable[[Any], Any] = call
 ) -> Any:
@@ -63,6 +65,7 @@ def real_generator(frame: Frame, is_started: bool) -> Any:
     return generator
 
 
+@unseen
 def _enter(frames: list[Frame], function: FunctionType) -> Any:
     """The function takes the innermost frame's place. Its prologue replaces every argument."""
     code = function.__code__

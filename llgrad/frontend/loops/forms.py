@@ -18,6 +18,7 @@ from llgrad.frontend.loops import integers
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.values import (
+    FRESH,
     REAL_DTYPES,
     SOME_VIEW,
     Complex,
@@ -109,6 +110,8 @@ def leaves_of(t: LoopContext, value: Any, path: Path = ()) -> Leaves:
     elif is_ndarray(value):
         array, view = t.array(value), t.view(value)
         structure = Structure(np.ndarray, (view.dtype, len(view.shape), array.is_writable))
+        if array.identity is SOME_VIEW:  # a number of its own shows where two names are for it
+            array.identity = FRESH - 1 - t.builder.temporary(INT64).arg.number
         sizes = view.offset, *view.shape, *view.strides
         parts = [view.block, array.identity, *map(t.integer, sizes)]
     else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llgrad.engine.device import Abandoned
+from llgrad.engine.device import Abandoned, Device
 from llgrad.engine.memory import address_of
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.compile import Compiled, guard_modes
@@ -21,7 +21,16 @@ from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import complex_number
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.launches import has_products, with_launches
-from llgrad.frontend.loops.values import FRESH, Complex, Either, List, Mixed, NdArray, Scalar
+from llgrad.frontend.loops.values import (
+    FRESH,
+    SOME_VIEW,
+    Complex,
+    Either,
+    List,
+    Mixed,
+    NdArray,
+    Scalar,
+)
 from llgrad.frontend.replay import BadIndex, Replay, Script, WrongGuess
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import GiveUp, Restart
@@ -117,7 +126,7 @@ class Results(NamedTuple):
 
     memory: dict[int, Any]
     arrays: list[Any]
-    made: dict[int, Any]
+    made: dict[Any, Any]
 
     def array(
         self,
@@ -129,8 +138,18 @@ class Results(NamedTuple):
         shape: Any,
         strides: Any,
     ) -> Any:
-        if identity >= 0 or (identity == FRESH and pointer in self.made):
-            return self.arrays[identity] if identity >= 0 else self.made[pointer]
+        if identity >= 0:
+            return self.arrays[identity]
+        key = pointer if identity == FRESH else (identity, pointer, offset, shape, strides)
+        if identity == SOME_VIEW or key not in self.made:
+            array = self._over(dtype, pointer, offset, shape, strides)
+            if identity == FRESH and is_alone:
+                is_small = array.nbytes <= COPIED_BYTES
+                array = array.copy("K") if is_small else Device[Device.CPU].as_owner(array)
+            self.made[key] = array
+        return self.made[key]
+
+    def _over(self, dtype: DType, pointer: int, offset: int, shape: Any, strides: Any) -> Any:
         size = dtype.itemsize
         if 0 in shape:
             return np.empty(shape, dtype)
@@ -139,11 +158,7 @@ class Results(NamedTuple):
             owner = next(x for x in given if address_of(x) == pointer)
             first = np.asarray(Memory(owner, pointer + offset * size, 1, dtype, True))
             return np.lib.stride_tricks.as_strided(first, shape, [x * size for x in strides])
-        array = np.ndarray(shape, dtype, memory, offset * size, [x * size for x in strides])
-        if identity == FRESH:
-            array = array.copy("K") if is_alone and array.nbytes <= COPIED_BYTES else array
-            self.made[pointer] = array
-        return array
+        return np.ndarray(shape, dtype, memory, offset * size, [x * size for x in strides])
 
 
 def _read_only(array: Any) -> Any:

@@ -17,9 +17,10 @@ from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.values import Limit, Value
-from llgrad.frontend.tracer.heap import Heap, Path, container_base, slot_value
+from llgrad.frontend.tracer.heap import Heap, container_base, slot_value
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom
+from llgrad.frontend.tracer.reader import Path
 from llgrad.frontend.tracer.rebuild import slots_of
 from llgrad.lower.control.facts import Facts
 

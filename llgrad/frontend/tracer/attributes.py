@@ -170,7 +170,7 @@ class FlatProxy(Proxy):
 
 
 def require_own_memory(t: Context, array: Any, name: str) -> None:
-    """After a break, an array that the trace has made is a view of llgrad's memory."""
+    """A trace doesn't know which of its arrays NumPy would have made as views."""
     if name in ("base", "owndata", "resize") and t.is_proxy(array):
         raise GiveUp(f"it uses the {name} of an array that it has made")
 
