@@ -166,13 +166,15 @@ def _sine_ratio(t: UOp, order: int = 0) -> UOp:
     """sin(t) / t, or its derivative of some order."""
     if order == 0:
         return with_gradient(t.eq(0).where(1, t.apply(Op.SIN) / t), (t,), _sine_ratio_gradient, 0)
-    value, series = t.like(0), t.like(0)
-    for n in range(order + 1):  # the nth derivative of t * value = sin(t)
+    value = t.apply(Op.SIN) * (1 / t)
+    for n in range(1, order + 1):  # the nth derivative of t * value = sin(t)
         wave = t.apply(Op.COS if n % 2 else Op.SIN)
-        value = ((wave if n % 4 < 2 else -wave) - value * n) * (1 / t)
-    for k in reversed(range(order % 2, SINC_POWERS[t.dtype.itemsize], 2)):  # near 0, that cancels
-        sign = (-1) ** ((k + order) // 2)
-        series = series * (t * t) + sign / (math.factorial(k) * (k + order + 1))
+        value = ((wave if n % 4 < 2 else -wave) - (value * n if n > 1 else value)) * (1 / t)
+    powers = range(order % 2, SINC_POWERS[t.dtype.itemsize], 2)  # near 0, that cancels
+    terms = [(-1) ** ((k + order) // 2) / (math.factorial(k) * (k + order + 1)) for k in powers]
+    series = t.like(terms.pop())
+    while terms:
+        series = series.apply(Op.FMA, t * t, terms.pop())
     value = (abs(t) < 1).where(series * t if order % 2 else series, value)
     return with_gradient(value, (t,), _sine_ratio_gradient, order)
 

@@ -109,6 +109,11 @@ def test_aux(front):
         assert not getattr(aux["twice"], "requires_grad", False)
 
 
+def test_a_float_becomes_what_the_other_arguments_are(front):
+    found = grad(lambda k, x: (x * k).sum())(2.0, front(X))
+    assert found.item() == 3.5 and type(found) is type(front(X).sum())
+
+
 def test_python_floats_are_float64():
     for found in (*jvp(lambda x: x * x, (0.1,), (0.05,)), hessian(lambda x: x**3 / 60)(0.1)):
         assert type(found) is np.float64 and found == pytest.approx(0.01, 1e-14)

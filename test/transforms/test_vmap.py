@@ -126,6 +126,12 @@ def test_numpy_code_that_one_trace_cannot_serve_is_a_loop(make):
     assert_allclose(grad(lambda x: mapped(x).sum())(A[0]), expected)
 
 
+def test_the_report_names_the_cause_of_a_loop():
+    mapped = vmap(lambda x: x if x[0] > 0 else -x)
+    mapped(A[0])
+    assert "needs a value in Python" in str(mapped.report())
+
+
 def test_an_argument_that_is_written_and_also_passed_whole():
     def function(x, every):
         x += every[0]

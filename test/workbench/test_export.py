@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from llgrad import Tensor, export, jit, nn
+from llgrad import Tensor, export, grad, hessian, jit, nn, vmap
 from llgrad.llvm import standalone, traffic
 
 needs_gcc = pytest.mark.skipif(shutil.which("gcc") is None, reason="gcc links the objects")
@@ -78,6 +78,8 @@ def slow(*values):
         (lambda x: (x - x.mean(0), x.sum() / x.shape[0]), 1),
         (lambda x: (x, x.T, y := x + 1, y, x.reshape(-1)), 1),
         (lambda x: x[1:] - x[:-1], 2),
+        (vmap(grad(lambda x: x.softmax()[0])), 1),
+        slow(vmap(hessian(lambda x: x.softmax()[0])), 1),
         slow(lambda x: (x @ x.T).softmax() @ x, 1),
         slow(lambda x: x.cumsum(0).cat(x), 1),
         slow(lambda x: (x.max(0), x.var(0, correction=0), x[-1], x > 0), 1),

@@ -28,7 +28,7 @@ from llgrad.frontend.source import listed, nans
 from llgrad.frontend.stops import GiveUp, StopEarlier
 from llgrad.frontend.tracer.attributes import set_settings, settings
 from llgrad.frontend.tracer.constants import outlive
-from llgrad.frontend.tracer.context import Context, Proxy
+from llgrad.frontend.tracer.context import RULES, Context, Proxy
 from llgrad.frontend.tracer.heap import container_base, slot_value
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom, is_fixed, is_mutable
 from llgrad.ir.uop import UOp
@@ -110,7 +110,9 @@ class Rebuilder:
         if is_atom(value) and not t.source.nans.issuperset(map(id, nans(value))):
             if kind not in (tuple, frozenset):  # each call computes a NaN that equals no other
                 return source.let(f"-(-{source.constant(value)})")
-        elif is_atom(value) or is_fixed(value) or issubclass(kind, Enum | Code):
+        elif (
+            is_atom(value) or is_fixed(value) or issubclass(kind, Enum | Code) or id(value) in RULES
+        ):
             return source.constant(value)
         if t.is_proxy(value):
             return self._array(value)

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.engine.cell import this_thread
 from llgrad.frontend.transforms.batches import map_batch
 from llgrad.frontend.transforms.calls import Transform, require_callable, run
+from llgrad.frontend.transforms.fronts import as_fronts
 from llgrad.frontend.transforms.mapping import move_axis
 from llgrad.frontend.transforms.tapes import linearize, pull, push, push_forward
 from llgrad.frontend.transforms.trees import (
@@ -24,6 +26,7 @@ from llgrad.frontend.transforms.trees import (
 from llgrad.numpy.base import Array
 from llgrad.numpy.creation import eye
 from llgrad.tensor import Tensor
+from llgrad.tensor.front import Front
 
 Argnums = int | Sequence[int]
 
@@ -153,6 +156,8 @@ def _flattened(
     if not all(-len(args) <= place < len(args) for place in places):
         raise TypeError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
     chosen = {place % len(args): args[place] for place in places}
+    if not this_thread.trace and not all(isinstance(x, Front) for x in leaves(chosen)):
+        chosen = with_leaves(chosen, as_fronts(leaves(chosen), leaves((args, keywords))))
     returned: list[Any] = []
 
     def flat(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
