@@ -25,6 +25,13 @@ _NUMBERS = (Op.CONST, Op.VAR)
 class Trace(Protocol):
     """Records the cells that the current thread reads and writes while a function is traced."""
 
+    @property
+    def may_abandon(self) -> bool:
+        """Whether the plain function runs after a failed check. If not, the check raises."""
+
+    def require_checks(self, checks: list[UOp]) -> None:
+        """Have some CHECKs run, even if nothing uses their values."""
+
     def admit(self, value: UOp) -> UOp:
         """A cell is about to take a value. Gives the node for it to hold."""
 

@@ -21,6 +21,7 @@ from llgrad.lower.machine import bare_cast
 from llgrad.numpy.base import SCALAR, Array, result
 from llgrad.ops.bounds import bounds
 from llgrad.ops.elementwise import is_nan, widen
+from llgrad.ops.failures import ERRORS
 from llgrad.ops.quantiles import BAD_QUANTILE
 from llgrad.ops.reductions import EMPTY_REDUCTION
 from llgrad.ops.wrappers import check
@@ -39,7 +40,7 @@ class _DoesNotFit(ValueError, OverflowError):
 def numpy_error(error: BaseException) -> BaseException:
     """The exception that NumPy raises in place of the IndexError of a failed check."""
     bad_values = [(message, ValueError) for message in (EMPTY_REDUCTION, BAD_QUANTILE)]
-    for message, kind in (*bad_values, (DOES_NOT_FIT, _DoesNotFit)):
+    for message, kind in (ERRORS | dict(bad_values) | {DOES_NOT_FIT: _DoesNotFit}).items():
         if error.args == (message,):
             return kind(message)
     return error

@@ -1,15 +1,17 @@
-"""The Array API's linalg extension. Products and norms are compiled; NumPy runs the rest."""
+"""The Array API's linalg extension, and the rest of `np.linalg` that is compiled."""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from llgrad.numpy import host_steps, solvers  # noqa: F401  (they register their functions)
 from llgrad.numpy.standard import on_arrays
 
 __all__ = [  # noqa: F822
-    "cholesky", "cross", "det", "diagonal", "eigh", "eigvalsh", "inv", "matmul", "matrix_norm",
-    "matrix_power", "matrix_rank", "matrix_transpose", "outer", "pinv", "qr", "slogdet", "solve",
-    "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
+    "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "lstsq",
+    "matmul", "matrix_norm", "matrix_power", "matrix_rank", "matrix_transpose", "multi_dot",
+    "outer", "pinv", "qr", "slogdet", "solve", "svd", "svdvals", "tensordot", "trace", "vecdot",
+    "vector_norm",
 ]  # fmt: skip
 
 globals().update({name: on_arrays(getattr(np.linalg, name)) for name in __all__})

@@ -26,26 +26,18 @@ from llgrad.numpy.operands import (
 from llgrad.numpy.reductions import reduced
 from llgrad.numpy.shapes import diagonal, ravel
 from llgrad.numpy.ufuncs import apply, store
-from llgrad.ops import contraction, reductions
+from llgrad.ops import contraction, linalg, reductions
 from llgrad.ops.axes import Axes
 from llgrad.ops.elementwise import safe_root, squared_size, widen
 from llgrad.ops.movement import (
-    concat,
-    coordinate,
     expand,
     flatten,
     flip,
     move_axis,
-    narrow,
     pad,
-    permute,
     window,
 )
 from llgrad.ops.wrappers import pass_through, with_gradient
-
-# `a.T @ a` is symmetric, so each of a few strips of rows starts at the diagonal. More strips skip
-# more, but each is a kernel to compile, which only a product this wide and this large repays.
-STRIPS, STRIP_ROWS, STRIPPED_PRODUCTS = 4, 24, 1 << 26
 
 
 def _promoted(*values: Any) -> tuple[list[UOp], Device]:
@@ -54,33 +46,10 @@ def _promoted(*values: Any) -> tuple[list[UOp], Device]:
     return [a.uop.cast(dtype) for a in given], given[0]._cell.device
 
 
-def _is_gram(x: UOp, y: UOp, device: Device) -> bool:
-    if len(x.shape) != 2 or y.shape != x.shape[::-1] or device.name != Device.CPU:
-        return False
-    rows, depth = x.shape
-    if type(rows) is not int or type(depth) is not int or (x.flags | y.flags) & GRAD:
-        return False
-    is_large = rows >= STRIPS * STRIP_ROWS and rows * rows * depth >= STRIPPED_PRODUCTS
-    return is_large and depth >= rows and (permute(x, (1, 0)) is y or permute(y, (1, 0)) is x)
-
-
-def _symmetric(x: UOp, y: UOp) -> UOp:
-    size, _ = integers(x.shape)
-    height, strips = -(-size // (8 * STRIPS)) * 8, []
-    for start in range(0, size, height):
-        rows = narrow(x, 0, start, min(height, size - start))
-        strip = contraction.matmul(rows, narrow(y, 1, start, size - start))
-        strips.append(pad(strip, [(0, 0), (start, 0)]))
-    upper = concat(strips, 0)
-    is_upper = coordinate(upper.shape, 0) <= coordinate(upper.shape, 1)
-    return is_upper.where(upper, permute(upper, (1, 0)))
-
-
 @implements(np.matmul, np.linalg.matmul)
 def matmul(a: Any, b: Any, /, out: Any = None) -> Array:
     (x, y), device = _promoted(a, b)
-    node = _symmetric(x, y) if _is_gram(x, y, device) else contraction.matmul(x, y)
-    product = result(node, device)
+    product = result(linalg.product(x, y), device)
     (out,) = out if type(out) is tuple else (out,)
     if out is not None and out.shape != product.shape:
         raise Unsupported("out= of another shape")

@@ -14,19 +14,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from llgrad.ir.dtype import INT32, INT64, DType, is_complex, real_dtype
-from llgrad.ir.index import high
+from llgrad.ir.graph import toposort
+from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, complex_of
 from llgrad.lower.backend import Backend
 from llgrad.lower.composite import Labels, operands_of
+from llgrad.lower.kernel import find
 from llgrad.lower.linalg import dense
 from llgrad.lower.linalg.products import gram
 from llgrad.lower.procedure import LoopProcedure
+from llgrad.ops.axes import as_number, static
 from llgrad.ops.contraction import matmul
-from llgrad.ops.creation import eye
+from llgrad.ops.creation import eye, full
 from llgrad.ops.indexing import gather
-from llgrad.ops.movement import coordinate, is_pending, move_axis, reshape, squeeze, triangle
-from llgrad.ops.reductions import reduce, total
+from llgrad.ops.movement import coordinate, iota, is_pending, move_axis, reshape, squeeze, triangle
+from llgrad.ops.reductions import reduce, size_as, total
 from llgrad.ops.wrappers import detach, with_gradient
 
 if TYPE_CHECKING:
@@ -72,8 +75,26 @@ def in_conjugates(rule: Callable[[Any, UOp, UOp], UOp]) -> Callable[[Any, UOp, U
     return wraps(rule)(lambda self, node, gradient: [rule(self, node, gradient.conj()).conj()])
 
 
+def with_known_order(a: UOp) -> UOp:
+    """A small matrix gets code for its own order, even if a trace's other extents may change."""
+    order = a.shape[-1]
+    is_size = isinstance(order, Index) and find(Op.SIZE, toposort(order))
+    if is_size and as_number(order) <= dense.SMALL:
+        static(order)  # the trace then starts again
+    return a
+
+
 class _OnMatrices(LoopProcedure):
     longest_exact = dense.SMALL
+
+    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
+        return super().has_kernel(operands, used, backend) and 0 not in operands[0].shape
+
+    def expand(self, operands: Sequence[UOp], result: int) -> UOp:
+        """For matrices with no elements, whose margin is 1."""
+        if 0 not in operands[0].shape:
+            return super().expand(operands, result)
+        return full(self.shape(operands, result), 1, self.dtype(operands, result))
 
 
 # Triangular solves
@@ -213,6 +234,12 @@ class LUSolve(_OnMatrices):
         y = solve_triangular(lu, y, lower=True, transposes=True, unit=True)
         to_lower = matmul(y, transposed(matmul(_factors(lu)[1], x)))
         return -(triangle(to_upper, 0, True) + triangle(to_lower, -1, False)), None, to_b
+
+
+def are_pivots(pivots: UOp) -> UOp:
+    """Whether each is one that `factor_lu` could give."""
+    given = pivots.cast(INT64)
+    return (iota(pivots.shape) <= given) & (given < size_as(pivots.shape[0], INT64))
 
 
 def solve_lu(lu: UOp, pivots: UOp, b: UOp, transposes: bool = False) -> UOp:

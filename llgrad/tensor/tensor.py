@@ -12,6 +12,7 @@ from llgrad.tensor.methods.data import Data
 from llgrad.tensor.methods.devices import Devices
 from llgrad.tensor.methods.functions import Functions
 from llgrad.tensor.methods.indexing import Indexing
+from llgrad.tensor.methods.linalg import LinearAlgebra
 from llgrad.tensor.methods.losses import Losses
 from llgrad.tensor.methods.movement import Movement
 from llgrad.tensor.methods.network import Network
@@ -31,6 +32,7 @@ class Tensor(
     Movement,
     Indexing,
     Reductions,
+    LinearAlgebra,
     Autograd,
     Network,
     Losses,

@@ -87,6 +87,11 @@ def _interpreted(
 class _Lazy:
     """A trace that only keeps graphs pending. Under it, `jit` calls the plain function."""
 
+    may_abandon = False
+
+    def require_checks(self, checks: list[UOp]) -> None:
+        """They run with their values."""
+
     def admit(self, value: UOp) -> UOp:
         return value
 

@@ -15,6 +15,7 @@ from llgrad.lower.composite import expansion, operands_of
 from llgrad.tensor import Tensor
 from llgrad.testing.estimates import EITHER_ZERO, UNKNOWN, Array, Estimate, float_limits
 from llgrad.testing.pointwise import function_of, pointwise
+from llgrad.testing.procedures import has_reference, reference
 
 # Combines an array's elements in some groups, with a ufunc.
 Fold = Callable[[Any, Array], Array]
@@ -64,6 +65,8 @@ class Interpreter:
             return pointwise(op, node.dtype, src)
         if op is Op.CHECK and not src[1].value:
             raise IndexError(node.arg)
+        if has_reference(node):
+            return reference(node, src)
         if op in TRANSPARENT or op in (Op.CHECK, Op.CONTIGUOUS, Op.COMPOSITE):
             return src[0]
         if op in MOVEMENT or op is Op.CONCAT:
@@ -82,7 +85,7 @@ class Interpreter:
     def _with_rounded_weights(self, cast: UOp, x: Estimate) -> Estimate:
         """If attention's result is rounded to halves, tensor cores round its weights too."""
         total = cast.src[0]
-        while total.op in (Op.RESHAPE, Op.COMPOSITE) and _sources(total):
+        while total.op in (Op.RESHAPE, Op.COMPOSITE) and len(_sources(total)) == 1:
             (total,) = _sources(total)
         if total.op is not Op.REDUCE or not _sources(total) or total.src[0].op is not Op.MUL:
             return x
@@ -109,6 +112,8 @@ class Interpreter:
 def _sources(node: UOp) -> tuple[UOp, ...]:
     if node.buffer is not None:
         return ()
+    if has_reference(node):
+        return operands_of(node)
     if node.op is Op.COMPOSITE:
         return (expansion(node, operands_of(node)),)
     return node.src[:1] if node.op in TRANSPARENT else node.src

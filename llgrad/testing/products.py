@@ -1,4 +1,4 @@
-"""The steps of random programs that multiply: contractions, and the layers of networks."""
+"""The steps of random programs that multiply: contractions, solves, and networks' layers."""
 
 import math
 
@@ -88,6 +88,21 @@ def _einsum(w: Writer, x: str) -> str:
     w.random.shuffle(result)
     y = w.fresh([sizes[letter] for letter in second], w[x].dtype.name)
     return f'Tensor.einsum("{letters},{"".join(second)}->{"".join(result)}", {x}, {y})'
+
+
+@steps(2)
+def _solve(w: Writer, x: str) -> str:
+    """Of matrices that are far from singular, but need pivoting."""
+    dtype = "float64" if w.dtype == "float64" else "float32"
+    n = w.pick([1, 2, 3, 5, w.extent(math.isqrt(w.largest)) or 1])
+    batch = [w.extent(w.largest // n**2) or 1] * w.chance(0.5)
+    shift = f"Tensor.eye({n}, dtype={dtype!r}).flip(0) * {4 * n}"
+    a = w.let(f"{w.fresh([*batch, n, n], dtype, 'normal')}.tanh() + {shift}")
+    b = w.fresh([*batch * w.chance(0.7), n, w.pick([1, 2, 9])], dtype, "normal")
+    factor, upper = f"({a} @ {a}.transpose(-1, -2)).cholesky(upper=", w.chance(0.5)
+    forms = [f"{a}.solve({b})", f"{a}.inverse()", f"{a}.slogdet()[1]", f"{factor}{upper})"]
+    forms += [f"{b}.cholesky_solve({factor}{upper}), {upper})"]
+    return w.pick([*forms, f"{a}.flip(-1).solve_triangular({b}, upper={upper})"])
 
 
 # Networks

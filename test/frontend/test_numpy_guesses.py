@@ -18,7 +18,7 @@ def stream(x):
 
 
 def unproject(x):
-    return x[:, :2] @ np.linalg.inv(MATRIX)
+    return x[:, :2] @ np.linalg.tensorinv(MATRIX, 1)
 
 
 def totals(x, labels):

@@ -45,8 +45,7 @@ def through_plain(x):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: np.linalg.solve(x @ x.T, x[0]) + 1,
-        lambda x: np.fft.ifft(np.fft.fft(x * 2)).real + x,
+        lambda x: np.linalg.tensorsolve(x @ x.T, x[0]) + 1,
         lambda x: (x[x > 0], np.unique(x.round()), x.tolist(), int(x.sum())),
         through_handles,
     ],
@@ -231,9 +230,8 @@ def test_a_gradient_passes_branches_and_loops():
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: np.linalg.det(x),
+        lambda x: np.linalg.cond(x),
         lambda x: float(x.sum()) * x.sum(),
-        lambda x: np.abs(np.fft.fft(x)).sum(),
         lambda x: np.random.default_rng(0).normal(x).sum() + x.sum(),
     ],
 )

@@ -275,7 +275,9 @@ def test_opencl(gpu):
         return np.ones(3) + x.sum(), x[::2]
 
     replays(f, data(9), 0.5, device="OPENCL")
-    assert agrees(lambda x: np.linalg.inv(x + 1) * 2, data(3, 3), device="OPENCL") == "parts"
+    assert (
+        agrees(lambda x: np.linalg.tensorinv(x + 1, 1) * 2, data(3, 3), device="OPENCL") == "parts"
+    )
 
 
 def test_small_calls_hold_no_references_and_check_their_arguments():

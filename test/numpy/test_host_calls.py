@@ -20,7 +20,7 @@ from support.against_numpy import host_calls
     ("use", "reason"),
     [
         (lambda a: bool(a[0, 0]), "bool()"),
-        (np.linalg.det, "np.linalg.det"),
+        (np.linalg.cond, "np.linalg.cond"),
         (lambda a: a.sum(where=True), "ndarray.sum with where="),
         (lambda a: a * Fraction(1), "np.multiply (an operand of type Fraction)"),
         (np.asarray, "conversion to an ndarray"),

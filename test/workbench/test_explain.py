@@ -80,8 +80,8 @@ def test_a_numpy_function():
     assert any("np.sqrt" in line.text for kernel in kernels for line in kernel.lines)
     assert any("x.sum()" in line.text for kernel in kernels for line in kernel.lines)
     assert x.tolist() == list(range(9)) and total == 0
-    with pytest.raises(RuntimeError, match="can't read a value.*svd"):
-        explain(np.linalg.svd, np.eye(3))
+    with pytest.raises(RuntimeError, match="can't read a value.*cond"):
+        explain(np.linalg.cond, np.eye(3))
 
 
 def test_a_bad_index_leaves_later_kernels_untimed():

@@ -322,6 +322,22 @@ class Recorder:
             flag = UOp(Op.CONTIGUOUS, value.src[1].dtype, value.src[1:])
             self.checks.append(check(flag, flag, value.arg))
 
+    @property
+    def may_abandon(self) -> bool:
+        return not self.options.needs_graph
+
+    def require_checks(self, checks: list[UOp]) -> None:
+        """What follows from constants alone is computed now, so that no replay does."""
+        parts = toposort(*checks, sources=pending_sources)
+        leaves = [x for x in parts if not pending_sources(x) and x.op not in (Op.CONST, Op.IOTA)]
+        is_fixed = all(x.buffer and not self.program.varies(x.buffer) for x in leaves)
+        if is_fixed and not has_sizes(checks):
+            with self.paused():
+                evaluate(checks, self.program.device)
+        for node in checks:
+            if node.flags & UNCHECKED and not node.flags & MAPPED:
+                self._note_check(node)
+
     def fold(self, cells: list[Cell]) -> None:
         """Compute constants now, so that no replay does."""
         nodes = [cell.value for cell in cells if cell.value.shape and cell.value.buffer is None]

@@ -6,16 +6,13 @@ import numpy as np
 
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.scalars import is_dynamic
-from llgrad.frontend.loops.stand_ins import Test, require, stands_in
+from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import is_ndarray
 from llgrad.ir.index import high, product
 from llgrad.lower.control.arrays import MAX_SORTED
 from llgrad.lower.control.facts import usual
 
-# Past these sizes NumPy's vector sort, and LAPACK, gain more than a call from Python costs.
-MAX_ELEMENTS, MAX_ORDER = 2048, 32
-# A pivot this small beside its matrix may be zero in LAPACK's order of operations.
-TINY_PIVOT = 1e-13
+MAX_ELEMENTS = 2048  # past this, NumPy's vector sort gains more than a call from Python costs
 
 
 def _rank(t: LoopContext, a: Any) -> int | None:
@@ -134,80 +131,3 @@ def _order(a: Any, kind: Any = None) -> Any:
 @stands_in(_is_long_line, np.sort)
 def _sorted(a: Any, kind: Any = None) -> Any:
     return a[_order(a)]
-
-
-# Small matrices. Like NumPy, these compute in float64.
-
-
-def _are_small(*ranks: tuple[int, ...]) -> Test:
-    def test(t: LoopContext, *arrays: Any) -> bool:
-        if len(arrays) != len(ranks) or not all(_rank(t, x) in y for x, y in zip(arrays, ranks)):
-            return False
-        (rows, columns), dtypes = t.array(arrays[0]).shape, [t.array(x).dtype for x in arrays]
-        is_known = all(x.kind in "iu" or x in (np.float32, np.float64) for x in dtypes)
-        return is_known and rows == columns and (type(rows) is not int or 0 < rows <= MAX_ORDER)
-
-    return test
-
-
-def _as_result(result: Any, *operands: Any) -> Any:
-    return result.astype(np.float32) if all(x.dtype == np.float32 for x in operands) else result
-
-
-def _eliminate(a: Any, b: Any) -> tuple[Any, Any, float]:
-    """Gauss's method with partial pivoting. Gives U, the new right side, and the sign."""
-    n, sign = len(a), 1.0
-    require(0 < n <= MAX_ORDER and len(b) == n)
-    a, b = np.array(a, np.float64, order="C"), np.array(b, np.float64, order="C")
-    least = TINY_PIVOT * np.abs(a).max()
-    for k in range(n):
-        best = k
-        for i in range(k + 1, n):
-            best = i if abs(a[i, k]) > abs(a[best, k]) else best
-        require(abs(a[best, k]) > least)
-        if best != k:
-            a[k], a[best] = a[best].copy(), a[k].copy()
-            b[k], b[best] = b[best].copy(), b[k].copy()
-            sign = -sign
-        for i in range(k + 1, n):
-            factor = a[i, k] / a[k, k]
-            a[i, k:] -= factor * a[k, k:]
-            b[i] -= factor * b[k]
-    return a, b, sign
-
-
-@stands_in(_are_small((2,), (1, 2)), np.linalg.solve)
-def _solve(a: Any, b: Any) -> Any:
-    upper, x, _ = _eliminate(a, b)
-    for i in range(len(a) - 1, -1, -1):
-        x[i] = (x[i] - upper[i, i + 1 :] @ x[i + 1 :]) / upper[i, i]
-    return _as_result(x, a, b)
-
-
-@stands_in(_are_small((2,)), np.linalg.inv)
-def _inverse(a: Any) -> Any:
-    identity = np.zeros(a.shape, a.dtype)
-    for k in range(len(a)):
-        identity[k, k] = 1
-    return _solve(a, identity)
-
-
-@stands_in(_are_small((2,)), np.linalg.det)
-def _determinant(a: Any) -> Any:
-    upper, _, result = _eliminate(a, a[0])
-    for k in range(len(a)):
-        result *= upper[k, k]
-    return _as_result(np.float64(result), a)
-
-
-@stands_in(_are_small((2,)), np.linalg.cholesky)
-def _cholesky(a: Any) -> Any:
-    require(len(a) <= MAX_ORDER)
-    lower = np.zeros(a.shape)
-    for i in range(len(a)):
-        for j in range(i):
-            lower[i, j] = (a[i, j] - lower[i, :j] @ lower[j, :j]) / lower[j, j]
-        square = a[i, i] - lower[i, :i] @ lower[i, :i]
-        require(square > TINY_PIVOT * abs(a[i, i]))
-        lower[i, i] = np.sqrt(square)
-    return _as_result(lower, a)

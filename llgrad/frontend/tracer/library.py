@@ -14,7 +14,7 @@ from llgrad.frontend.graph.sizes import Int
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.tracer import constants
-from llgrad.frontend.tracer.context import Context, natively, rule
+from llgrad.frontend.tracer.context import Context, F, natively, rule
 from llgrad.frontend.tracer.kinds import DISPATCHER, is_atom, is_fixed, name_of
 from llgrad.ir.uop import UOp
 from llgrad.numpy import dispatch
@@ -84,6 +84,12 @@ def is_numpys(function: Any) -> bool:
     is_scalar_type = kind is type and issubclass(function, np.number | np.bool_)
     is_listed = id(function) in CREATORS or id(function) in _PURE
     return is_scalar_type or is_listed or scipy_name(function) is not None
+
+
+def numpy_function(function: F) -> F:
+    """Have the tracer take one of its own functions for one of NumPy's."""
+    _PURE.add(id(function))
+    return function
 
 
 def raises_on_float_errors() -> bool:

@@ -34,6 +34,7 @@ from llgrad.frontend.tracer.library import (
     length,
     on_arrays,
 )
+from llgrad.frontend.tracer.sparse import is_compressed
 from llgrad.numpy.base import SCALAR, Array
 from llgrad.tensor import Tensor
 
@@ -129,6 +130,8 @@ def _binary(name: str, in_place: bool = False) -> None:
         elif first is not second and first in second.__mro__:
             is_own = lookup(t, second, reflected) is not lookup(t, first, reflected)
             tries = tries[::-1] if is_own or name in _REFLECTIONS else tries
+        elif name == "matmul" and first is np.ndarray and is_compressed(second):
+            del tries[0]  # NumPy defers to it
         tries = [(f"__i{name}__", a, b)] * in_place + tries
         if in_place and first in (list, deque):  # a sequence's own operators come last
             tries.sort(key=lambda x: x[0] != reflected)

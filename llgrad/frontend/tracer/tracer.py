@@ -30,6 +30,7 @@ from llgrad.frontend.tracer import (
     iterators,
     library,
     operators,
+    sparse,
     standard,  # noqa: F401  (it registers its rules)
 )
 from llgrad.frontend.tracer.attributes import bound, lookup
@@ -177,6 +178,8 @@ class Tracer(Context):
         is_polynomial = function.__module__ in _POLYNOMIALS
         if library.is_numpys(function) or (is_polynomial and all(map(is_atom, args))):
             return library.call_numpy(self, function, args, keywords)
+        if not keywords and (other := sparse.stand_in(self, function, args)):
+            return self.call(other, args, keywords, tail)
         is_needed = source in (Origin.NUMPY, Origin.INSTALLED) and self._has_gradient(
             args, keywords
         )

@@ -6,7 +6,7 @@ from that workspace, so nothing can fail.
 
 from collections.abc import Iterator
 
-from llgrad.ir.dtype import VOID
+from llgrad.ir.dtype import POINTER, VOID
 from llgrad.ir.index import least, total
 from llgrad.ir.ops import Grid, Op, Size, Workspace
 from llgrad.ir.uop import UOp
@@ -18,6 +18,7 @@ from llgrad.lower.backend import Registers
 from llgrad.lower.control.plans import Processor, plan
 from llgrad.lower.control.procedures import step_routine
 from llgrad.lower.control.routine import Allocate, Loop, Statement, is_small, newest
+from llgrad.lower.kernel import param
 from llgrad.lower.procedure import ProcedureCall
 
 # The word before the frame points to what is left of the workspace.
@@ -58,7 +59,8 @@ def plan_step(call: ProcedureCall, target: CPUTarget, registers: Registers) -> U
     step = step_routine(call, registers)
     plan(step.routine, Processor(target.vector_bytes, target.threads))
     nbytes = step.in_kernel(total(_allocations(step.routine.body, target.threads)))
-    block = UOp(Op.BLOCK, VOID, (UOp(Op.CALL, VOID, tuple(step.sources), step.routine),))
+    words = tuple([param(x.arg.slot, POINTER, 0) if x.op is Op.PARAM else x for x in step.sources])
+    block = UOp(Op.BLOCK, VOID, (UOp(Op.CALL, VOID, words, step.routine),))
     phase = UOp(Op.PHASE, VOID, (block,), Grid(1))
     return UOp(Op.PROGRAM, VOID, (phase,), Workspace((nbytes + ALIGNMENT,)))
 

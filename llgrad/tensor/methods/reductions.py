@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64, is_complex, is_float, is_inexact
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.ops import contraction, quantiles, reductions, sorting
+from llgrad.ops import contraction, linalg, quantiles, reductions, sorting
 from llgrad.ops.axes import Axes, AxesLike, as_number, resolve_axes
 from llgrad.ops.indexing import take_last
 from llgrad.ops.movement import reshape, squeeze, unsqueeze
@@ -275,7 +275,7 @@ class Reductions(TensorBase):
         """
         a, b = self._promoted(other)
         wanted = a.dtype if dtype is None else dtype_of(dtype)
-        return self._new(contraction.matmul(a.cast(wanted), b.cast(wanted)))
+        return self._new(linalg.product(a.cast(wanted), b.cast(wanted)))
 
     dot = __matmul__ = matmul
 

@@ -1,0 +1,163 @@
+"""Linear algebra on the last two axes, with the arguments and results of `torch.linalg`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from llgrad.ir.dtype import is_half
+from llgrad.ir.uop import UOp
+from llgrad.ops import decompositions, linalg
+from llgrad.ops.axes import static
+from llgrad.ops.creation import eye
+from llgrad.ops.failures import DIVERGED, INDEFINITE, SINGULAR, Condition, checked
+from llgrad.ops.movement import expand, squeeze, unsqueeze
+from llgrad.ops.wrappers import pass_through, with_gradient
+from llgrad.tensor.base import Operand, TensorBase
+
+
+def _matrix(a: UOp, is_square: bool = True) -> UOp:
+    if is_half(a.dtype):
+        raise TypeError(f"linear algebra needs at least float32, not {a.dtype.name}")
+    if len(a.shape) < 2 or (is_square and a.shape[-1] != a.shape[-2]):
+        raise ValueError(f"expected {'square ' * is_square}matrices, not shape {a.shape}")
+    return linalg.with_known_order(a) if is_square else a
+
+
+def _hermitian(a: UOp) -> UOp:
+    """Only one triangle is read, but as in PyTorch, both share the gradient."""
+    return with_gradient(a, ((a + linalg.adjoint(a)) * 0.5,), pass_through)
+
+
+def _as_columns(b: UOp, a: UOp) -> tuple[UOp, bool]:
+    """Also gives whether the right side is a vector, or a batch of them."""
+    are_vectors = len(b.shape) == 1 or b.shape == a.shape[:-1]
+    columns = unsqueeze(b, len(b.shape)) if are_vectors else b
+    if columns.shape[-2:-1] != a.shape[-1:]:
+        raise ValueError(f"a right side of shape {b.shape} doesn't fit matrices {a.shape}")
+    return columns, are_vectors
+
+
+def _as_given(x: UOp, are_vectors: bool) -> UOp:
+    return squeeze(x, (len(x.shape) - 1,)) if are_vectors else x
+
+
+class LinearAlgebra(TensorBase):
+    def _checked(self, values: Sequence[UOp], condition: Condition) -> tuple[Self, ...]:
+        return tuple(map(self._new, checked(values, [condition], self._cell.device)))
+
+    def _system(self, b: Operand) -> tuple[UOp, UOp, bool]:
+        a, side = self._promoted(b, to_float=True)
+        return _matrix(a), *_as_columns(side, _matrix(a))
+
+    def cholesky(self, upper: bool = False) -> Self:
+        """The triangular L with `L @ L.conj().T == self`, or with `upper` its conjugate transpose.
+
+        Raises `np.linalg.LinAlgError` unless each matrix is positive definite.
+
+        Example: `Tensor([[4.0, 2.0], [2.0, 2.0]]).cholesky()` is [[2, 0], [1, 1]].
+        """
+        factor, margin = linalg.cholesky(_hermitian(_matrix(self._floats())), upper)
+        return self._checked([factor], (margin > 0, INDEFINITE))[0]
+
+    def solve(self, b: Operand) -> Self:
+        """The x with `self @ x == b`. `b` holds vectors or matrices, and batches broadcast.
+
+        Raises `np.linalg.LinAlgError` if a matrix is singular.
+
+        Example: `Tensor([[2.0, 0.0], [0.0, 4.0]]).solve(Tensor([1.0, 1.0]))` is [0.5, 0.25].
+        """
+        a, side, are_vectors = self._system(b)
+        x = _as_given(linalg.solve(a, side), are_vectors)
+        return self._checked([x], (linalg.factor_lu(a)[2] > 0, SINGULAR))[0]
+
+    def solve_triangular(self, b: Operand, *, upper: bool, unitriangular: bool = False) -> Self:
+        """As `solve`, from one triangle. With `unitriangular`, the diagonal is taken to be ones.
+
+        Example: `a.cholesky().solve_triangular(b, upper=False)`.
+        """
+        a, side, are_vectors = self._system(b)
+        x = linalg.solve_triangular(a, side, not upper, unit=bool(unitriangular))
+        return self._new(_as_given(x, are_vectors))
+
+    def cholesky_solve(self, factor: Operand, upper: bool = False) -> Self:
+        """The x with `a @ x == self`, given the `factor` that `a.cholesky(upper)` gives.
+
+        Example: `b.cholesky_solve(a.cholesky())`.
+        """
+        b, a = self._promoted(factor, to_float=True)
+        side, are_vectors = _as_columns(b, a := _matrix(a))
+        return self._new(_as_given(linalg.solve_cholesky(a, side, not upper), are_vectors))
+
+    def inverse(self) -> Self:
+        """The inverse of each matrix. Raises `np.linalg.LinAlgError` if one is singular."""
+        a = _matrix(self._floats())
+        return self._checked([linalg.inverse(a)], (linalg.factor_lu(a)[2] > 0, SINGULAR))[0]
+
+    def det(self) -> Self:
+        """The determinant of each matrix."""
+        return self._new(linalg.determinant(_matrix(self._floats())))
+
+    def slogdet(self) -> tuple[Self, Self]:
+        """The sign of each determinant, and the logarithm of its magnitude."""
+        sign, logarithm = linalg.slogdet(_matrix(self._floats()))
+        return self._new(sign), self._new(logarithm)
+
+    def matrix_power(self, n: int) -> Self:
+        """The product of `n` copies of each matrix, or of its inverse if `n` is negative."""
+        a = _matrix((self.inverse() if (n := operator.index(n)) < 0 else self).uop)
+        unit = expand(eye(a.shape[-1], a.shape[-1], a.dtype), a.shape)
+        return self._new(linalg.power(a, abs(n)) if n else unit)
+
+    # NumPy computes these, on the host.
+
+    def _decomposed(self, results: Sequence[UOp]) -> tuple[Self, ...]:
+        if 0 in self.shape:
+            raise ValueError(f"can't decompose shape {self.shape}, which has no elements")
+        return self._checked(results[:-1], (results[-1], DIVERGED))
+
+    def eigh(self, upper: bool = False) -> tuple[Self, ...]:
+        """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns.
+
+        It reads the lower triangle, or the `upper` one. Example: `values, vectors = a.eigh()`.
+        """
+        a = _hermitian(_matrix(self._floats()))
+        return self._decomposed(decompositions.Eigh(bool(upper))(a))
+
+    def eigvalsh(self, upper: bool = False) -> Self:
+        """The eigenvalues that `eigh` gives."""
+        a = _hermitian(_matrix(self._floats()))
+        return self._decomposed(decompositions.eigenvalues(a, bool(upper)))[0]
+
+    def svd(self, full_matrices: bool = True) -> tuple[Self, ...]:
+        """The singular value decomposition. With `full_matrices`, both bases are square.
+
+        Example: after `u, s, vh = a.svd(full_matrices=False)`, `u * s @ vh` is `a`.
+        """
+        a = _matrix(self._floats(), is_square=False)
+        return self._decomposed(decompositions.SVD(bool(full_matrices))(a))
+
+    def svdvals(self) -> Self:
+        """The singular values, in descending order."""
+        a = _matrix(self._floats(), is_square=False)
+        return self._decomposed(decompositions.singular_values(a))[0]
+
+    def qr(self, mode: str = "reduced") -> tuple[Self, ...]:
+        """Orthonormal columns, and an upper triangle. With "complete", the first is square.
+
+        Example: after `q, r = a.qr()`, `q @ r` is `a`.
+        """
+        if mode not in ("reduced", "complete"):
+            raise ValueError(f'mode is "reduced" or "complete", not {mode!r}')
+        return self._decomposed(decompositions.QR(mode)(_matrix(self._floats(), is_square=False)))
+
+    def pinv(self, rtol: float | None = None) -> Self:
+        """The pseudo-inverse. Singular values below `rtol` times the largest count as zero.
+
+        Example: `a.pinv() @ b` solves a least-squares problem.
+        """
+        a = _matrix(self._floats(), is_square=False)
+        usual = float(np.finfo(a.dtype).eps) * max(map(static, a.shape[-2:]))
+        step = decompositions.PseudoInverse(usual if rtol is None else float(rtol))
+        return self._decomposed(step(a))[0]
