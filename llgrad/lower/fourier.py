@@ -30,6 +30,11 @@ class FourierParts(NamedTuple):
     store: UOp
 
 
+def transform_of(node: UOp) -> Transform | None:
+    """What a node of a tensor graph computes, if that is a Fourier transform."""
+    return getattr(node.arg.composite, "transform", None) if node.op is Op.COMPOSITE else None
+
+
 def find_fourier(ast: UOp) -> FourierParts | None:
     stores = stores_of(ast)
     if not stores or (node := stores[0].src[3]).op is not Op.RANGE_FOURIER:
@@ -87,6 +92,17 @@ def roots(numerators: Any, denominator: int) -> NDArray[Any]:
     return np.asarray(
         (np.cos(angle) + 1j * np.sin(angle)) * np.array([1, 1j, -1, -1j])[quarters % 4]
     )
+
+
+def chirp(length: int, sign: int) -> NDArray[Any]:
+    """For Bluestein's method: j*k = (j*j + k*k - (k - j)**2) / 2 makes the sum a convolution."""
+    return roots(sign * np.arange(length, dtype=np.int64) ** 2, 2 * length)
+
+
+def chirp_spectrum(length: int, sign: int, padded: int) -> NDArray[Any]:
+    """Of what the line is convolved with, over `padded`. That is even, so any sign gives this."""
+    factors, gap = chirp(length, -sign), np.zeros(padded - 2 * length + 1)
+    return np.fft.fft(np.concatenate([factors, gap, factors[:0:-1]]), norm="forward")
 
 
 @cache

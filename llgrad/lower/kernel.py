@@ -109,7 +109,7 @@ def kernel_name(ast: UOp) -> str:
     nodes = toposort(ast)
     kinds = dict.fromkeys((Op.RANGE_ARGSORT, Op.RANGE_SORT), "sort")
     kinds |= {Op.RANKED: "select", Op.NTH: "nonzero", Op.BISECT: "search"}
-    kinds |= {Op.RANGE_SCAN: "scan", Op.RANGE_REDUCE: "reduce"}
+    kinds |= {Op.RANGE_SCAN: "scan", Op.RANGE_REDUCE: "reduce", Op.RANGE_FOURIER: "fft"}
     kind = next((name for op, name in kinds.items() if find(op, nodes)), "map")
     shapes = [axes_of(binder) for binder in (ast, *find(Op.RANGE_REDUCE, nodes))]
     return "_".join(

@@ -225,7 +225,7 @@ def _split(x: UOp, axis: int, transform: Transform, rows: int) -> UOp:
 
 
 def _convolved(x: UOp, axis: int, transform: Transform) -> UOp:
-    """j*k = (j*j + k*k - (k - j)**2) / 2, which makes the sum a convolution with a chirp."""
+    """Bluestein's method, with the chirp and its spectrum as part of the graph."""
     length, sign, scale, _ = transform
     padded, j = convolution_length(length), coordinate(x.shape, axis)
     chirp = contiguous(_root(j * j % (2 * length), 2 * length, sign, x.dtype).node)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llgrad.numpy as xp
-from llgrad import jit
+from llgrad import grad, hessian, jit, jvp, vmap
 from test.frontend.both_ways import agrees, data, replays
 
 KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
@@ -108,3 +108,54 @@ def test_a_changing_number_of_lines_is_one_trace():
         x = data(lines, 8)
         np.testing.assert_allclose(f(x), 2 * x + np.fft.fft(x).real, atol=1e-12)
     assert f.report().traces <= 4
+
+
+def smoothing(kinds, n, axis, steps=40):
+    forward, back = (getattr(np.fft, kind) for kind in kinds.split())
+
+    def f(u):
+        for _ in range(steps):
+            u = back(forward(u, axis=axis) * (0.9 + 0.1j), n, axis).real + 0.1 * np.sin(u)
+        return u
+
+    return f
+
+
+@pytest.mark.parametrize(
+    ("kinds", "shape", "axis"),
+    [("rfft irfft", (96,), 0), ("ihfft hfft", (2, 15, 3), 1), ("fft ifft", (5, 37), 1)],
+)
+def test_in_a_routine(kinds, shape, axis):
+    jitted = jit(f := smoothing(kinds, shape[axis], axis), strict=True)
+    np.testing.assert_allclose(jitted(x := data(*shape)), f(x), atol=1e-11)
+    assert "a loop, in order" in str(jitted.report())
+
+
+def test_a_routine_launches_the_kernel_of_a_large_one():
+    jitted = jit(f := smoothing("rfft irfft", 64, 1), strict=True)
+    np.testing.assert_allclose(jitted(x := data(256, 64)), f(x), atol=1e-11)
+    assert "run as kernels" in str(jitted.report())
+
+
+@pytest.mark.stress
+def test_in_a_routine_on_opencl(gpu):
+    jitted = jit(f := smoothing("rfft irfft", 32, 1, 400), strict=True, device=gpu.name)
+    np.testing.assert_allclose(jitted(x := data(40, 32)), f(x), atol=1e-9)
+    assert "a loop" in str(jitted.report())
+
+
+def test_the_gradient_of_a_routine():
+    step, x, direction = smoothing("rfft irfft", 8, 0), data(8), data(8, seed=1) * 1e-6
+    f = lambda x: (step(x) ** 2).sum()
+    assert grad(f)(x) @ direction == pytest.approx((f(x + direction) - f(x - direction)) / 2, 1e-6)
+
+
+@pytest.mark.parametrize("n", [5, 6])
+def test_transforms_compose(n):
+    f = lambda x: np.fft.irfft(np.fft.rfft(x, axis=0) * [1j, 2], n, axis=0)[:, 0] + x[:, 1]
+    basis = np.eye(2 * n).reshape(2 * n, n, 2)
+    matrix, x = np.array([f(x) for x in basis]), data(n, 2)
+    np.testing.assert_allclose(vmap(f)(basis), matrix, atol=1e-14)
+    np.testing.assert_allclose(jvp(f, (x,), (x,))[1], f(x), atol=1e-13)
+    found = hessian(lambda x: (f(x) ** 2).sum() / 2)(x)
+    np.testing.assert_allclose(found.reshape(2 * n, -1), matrix @ matrix.T, atol=1e-13)

@@ -130,7 +130,7 @@ class LoopContext(Tracer):
         self.builder = RoutineBuilder(bounds, self.finding)
         self.inputs = Inputs(self.heap, self.builder, lessons.pinned)
         self.fronts = FrontInputs(self)
-        self.expander = Expander(self.builder, self.inputs.constant, Limit)
+        self.expander = Expander(self.builder, self.inputs.constant, self.inputs.table, Limit)
         backend = lambda: (self.fronts.device or recorder.program.device).renderer
         recorder.inline = Inliner(self.builder, self.expander, backend, Limit).inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open

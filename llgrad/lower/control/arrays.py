@@ -4,18 +4,31 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from llgrad.ir.dtype import is_complex, is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, ravel, unravel
-from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, TRANSPARENT, Op, Param, Shape, Size
+from llgrad.ir.ops import (
+    ELEMENTWISE,
+    MOVEMENT,
+    TRANSCENDENTAL,
+    TRANSPARENT,
+    Op,
+    Param,
+    Shape,
+    Size,
+    Transform,
+)
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, GRAD, TRUE, UOp, const, identity
+from llgrad.lower.backend import Registers
 from llgrad.lower.complex import on_parts
 from llgrad.lower.control.builder import RoutineBuilder, select
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.facts import usual
-from llgrad.lower.control.memory import Block, View, row_major
+from llgrad.lower.control.fourier import FourierLoops
+from llgrad.lower.control.memory import Block, Layout, View, row_major, whole
 from llgrad.lower.control.reductions import (
     UNROLLED_EXTENT,
     Memo,
@@ -27,6 +40,8 @@ from llgrad.lower.control.reductions import (
     with_index,
 )
 from llgrad.lower.control.routine import Loop, Statement, walk
+from llgrad.lower.control.writer import LoopWriter
+from llgrad.lower.fourier import transform_of
 from llgrad.lower.indexing import Element, moved, pieces
 from llgrad.lower.kernel import WIDER
 
@@ -37,8 +52,10 @@ CHEAP = 5  # fewer simple operations cost less than a trip to memory
 # A statement of this many elements may be faster as a graph's kernels. A product of matrices with
 # this many terms is, since they are packed.
 LARGE_STATEMENT, LARGE_PRODUCT = 1 << 15, 1 << 20
+FOURIER_WEIGHT = 16  # each element of a transform counts as this many
 _EXPENSIVE = TRANSCENDENTAL | {Op.CONCAT, Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
-_STORED = (Op.SCAN, Op.UPDATE, Op.ARGSORT)  # one element of these takes all the others
+_EXPENSIVE |= {Op.COMPOSITE}  # which is a Fourier transform: any other has been inlined
+_STORED = (Op.SCAN, Op.UPDATE, Op.ARGSORT, Op.COMPOSITE)  # one element takes all the others
 _SCALAR = "scalar"  # the `arg` of a node around one of the routine's own values
 
 
@@ -87,7 +104,8 @@ def memory_order(view: View) -> list[int]:
 def largest_count(node: UOp) -> int:
     """The most elements that one of a graph's operations is likely to have."""
     parts = toposort(node, sources=graph_sources)
-    return max([usual(numel(x.shape)) for x in parts if graph_sources(x) or x is node])
+    parts = [x for x in parts if graph_sources(x) or x is node]
+    return max([usual(numel(x.shape)) * (FOURIER_WEIGHT if transform_of(x) else 1) for x in parts])
 
 
 @dataclass(eq=False)
@@ -118,9 +136,15 @@ class Assignment:
 
 class Expander:
     def __init__(
-        self, builder: RoutineBuilder, constant: Callable[[UOp], View], limit: type[BaseException]
+        self,
+        builder: RoutineBuilder,
+        constant: Callable[[UOp], View],
+        table: Callable[[Any], View],
+        limit: type[BaseException],
     ) -> None:
-        """`constant` gives a buffer's memory. `limit` is raised for an operation with no loops."""
+        """`constant` gives a buffer's memory, and `table` an ndarray's. `limit` is raised for an
+        operation with no loops."""
+        self._table = table
         self._builder, self._constant, self._limit = builder, constant, limit
         self._leaves: dict[tuple[View, bool], UOp] = {}
         self.views: dict[UOp, View] = {}
@@ -198,6 +222,8 @@ class Expander:
         if node.op is Op.UPDATE:
             self._scatter(view := self._stored(node.src[0]), node)
             return view
+        if transform := transform_of(node):
+            return self._transformed(node, transform)
         if node.op in _STORED:
             self._prepare(node.src[0])
         else:
@@ -205,6 +231,17 @@ class Expander:
         view = self._builder.allocate(node.dtype, node.shape)
         {Op.SCAN: self._scan, Op.ARGSORT: self._sort}.get(node.op, self._fill)(view, node)
         return view
+
+    def _transformed(self, node: UOp, transform: Transform) -> View:
+        x, y = self._stored(node.src[0]), self._builder.allocate(node.dtype, node.shape)
+        axis, (given, found) = len(y.shape) - 1 - node.arg.composite.inner, transform.extents
+        outer, inner = numel(y.shape[:axis]), numel(y.shape[axis + 1 :])
+        views = [
+            whole(Layout(view.block, view.dtype, 0, row_major(shape)), shape)
+            for view, shape in ((x, (outer, inner, given)), (y, (outer, found, inner)))
+        ]
+        FourierLoops(LoopWriter(self._builder, Registers()), self._table, *views).write(transform)
+        return y
 
     def _prepare(self, root: UOp, is_repeated: bool = False) -> None:
         """Store what can't be computed an element at a time, or would be again for each use."""

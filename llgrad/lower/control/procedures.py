@@ -15,6 +15,7 @@ from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
 from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.lower.control.routine import Check, Load, Routine, Statement, without_dead_code
 from llgrad.lower.control.writer import LoopArray, LoopWriter
+from llgrad.lower.fourier import transform_of
 from llgrad.lower.kernel import find
 from llgrad.lower.procedure import HostProcedure, LoopProcedure, ProcedureCall
 
@@ -67,7 +68,7 @@ class Inliner:
         self._end: tuple[list[Statement], int] = [], 0  # of the statements that computed those
 
     def inlined(self, root: UOp) -> UOp:
-        """The same value. Each procedure in it is computed now, and any other is expanded."""
+        """The same value. Each procedure in it is computed now, and most others expand."""
         new: dict[UOp, UOp] = {}
         for node in toposort(root, sources=self._sources):
             if node.op is Op.COMPOSITE:
@@ -86,6 +87,8 @@ class Inliner:
         (composite, at), backend, builder = node.arg, self._backend(), self._builder
         if isinstance(composite, HostProcedure):
             raise self._limit(f"a compiled loop can't call {composite.name}")
+        if transform_of(node):  # its statement has loops of its own, or launches its kernel
+            return node.replace(operands)
         if not (composite.is_procedure and composite.has_kernel(operands, [at], backend)):
             return self.inlined(expansion(node, operands))
         body, count = self._end

@@ -15,7 +15,15 @@ from llgrad.ir.dtype import INT32, INT64, DType
 from llgrad.ir.index import Index, as_value
 from llgrad.ir.ops import Op, Size, Transform
 from llgrad.ir.uop import UOp, const
-from llgrad.lower.fourier import Pair, butterfly, complex_length, roots, unfolded
+from llgrad.lower.fourier import (
+    Pair,
+    butterfly,
+    chirp,
+    chirp_spectrum,
+    complex_length,
+    roots,
+    unfolded,
+)
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.machine import bare
 
@@ -138,18 +146,19 @@ class ScratchLines:
             meanwhile(block, self._padded // radix)
             y = butterfly([*map(self._load, starts)], sign)
             if self._is_convolved:
-                spectrum = self._spectrum()
+                ordered = chirp_spectrum(self._length, sign, self._padded)[np.argsort(self._order)]
+                spectrum = self._constants(ordered)
                 y = butterfly([z * spectrum(block * radix + q) for q, z in enumerate(y)], -sign)
             return self._store(starts, y)
         turns = np.outer(np.arange(span), np.arange(1, radix))
         root = self._constants(roots(sign * turns, radix * span))
-        used, chirp = radix, None
+        used, factor = radix, None
         if self._is_convolved and not depth:
             used = -(-self._length // span)
-            chirp = self._constants(np.pad(self._chirp(), (0, -self._length % span)))
+            factor = self._constants(np.pad(chirp(self._length, sign), (0, -self._length % span)))
 
         def chirped(j: Size, x: Sequence[Pair]) -> list[Pair]:
-            return [z * chirp(q * span + j) if chirp else z for q, z in enumerate(x[:used])]
+            return [z * factor(q * span + j) if factor else z for q, z in enumerate(x[:used])]
 
         def turned(j: Size, x: Sequence[Pair], is_forward: bool) -> list[Pair]:
             factors = [root(j * (radix - 1) + q) for q in range(radix - 1)]
@@ -172,13 +181,3 @@ class ScratchLines:
         repeat(self.builder, radix, deeper)
         if self._is_convolved:
             repeat(self.builder, span, backward)
-
-    def _chirp(self) -> Any:
-        squares = np.arange(self._length, dtype=np.int64) ** 2
-        return roots(self._transform.sign * squares, 2 * self._length)
-
-    def _spectrum(self) -> Constants:
-        """Of the chirp's conjugate, in the passes' order. That is even, so no sign matters."""
-        chirp, gap = self._chirp(), np.zeros(self._padded - 2 * self._length + 1)
-        spectrum = np.fft.fft(np.concatenate([chirp, gap, chirp[:0:-1]]).conj(), norm="forward")
-        return self._constants(spectrum[np.argsort(self._order)])
