@@ -30,15 +30,24 @@ class Event(NamedTuple):
     nbytes: int
     is_double: bool
     loops: tuple[Any, ...] = ()  # how each of a routine's runs
+    origin: str = ""  # the lines that a kernel comes from, where a front knows them
 
 
 observers: list[Callable[[Event], None]] = []
 
 
 def report(
-    kind: str, name: str, device: str, start: float, seconds: float, work: Work, *loops: Any
+    kind: str,
+    name: str,
+    device: str,
+    start: float,
+    seconds: float,
+    work: Work,
+    *loops: Any,
+    origin: str = "",
 ) -> None:
-    event = Event(kind, name, device, threading.get_native_id(), start, seconds, *work, loops)
+    thread = threading.get_native_id()
+    event = Event(kind, name, device, thread, start, seconds, *work, loops, origin)
     for observer in observers.copy():
         observer(event)
 
@@ -56,9 +65,17 @@ def transfer(kind: str, device: Device, nbytes: int) -> Iterator[None]:
 class ObservedSteps:
     """Runs steps one at a time, and reports each kernel."""
 
-    def __init__(self, device: Device, steps: Sequence[Call | Require], blocks: int) -> None:
+    def __init__(
+        self,
+        device: Device,
+        steps: Sequence[Call | Require],
+        blocks: int,
+        origins: Sequence[str] = (),
+    ) -> None:
+        """`origins` has one for each `Call`, or none."""
+        remaining = iter(origins)
         self._steps = [
-            _ObservedCall(device, step, blocks).run
+            _ObservedCall(device, step, blocks, next(remaining, "")).run
             if isinstance(step, Call)
             else device.link([step], blocks)
             for step in steps
@@ -70,9 +87,9 @@ class ObservedSteps:
 
 
 class _ObservedCall:
-    def __init__(self, device: Device, call: Call, blocks: int) -> None:
+    def __init__(self, device: Device, call: Call, blocks: int, origin: str) -> None:
         self._device, self._ast, self._name = device.name, call.program.ast, call.program.name
-        self._kind = "backward" if call.backward else "forward"
+        self._kind, self._origin = "backward" if call.backward else "forward", origin
         self._timer, self._work = device.link_timed([call], blocks), count_work(self._ast)
         sizes = [slot for slot, node in arguments(self._ast).items() if node.op is Op.SIZE]
         self._sizes = {slot: call.slots[slot] - blocks for slot in sizes}
@@ -82,7 +99,7 @@ class _ObservedCall:
         start, work = time.perf_counter() - seconds, self._work
         if self._sizes:
             work = count_work(self._ast, {slot: scalars[at] for slot, at in self._sizes.items()})
-        report(self._kind, self._name, self._device, start, seconds, work)
+        report(self._kind, self._name, self._device, start, seconds, work, origin=self._origin)
         return -1
 
 

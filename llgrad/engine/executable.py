@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device, Require
 from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.program import Program
-from llgrad.ir.dtype import DType, Scalar
+from llgrad.ir.dtype import UINT8, DType, Scalar
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import as_index, evaluate, high, plain
 from llgrad.ir.ops import Op, Size
@@ -147,6 +147,7 @@ class Executable(FrameLayout):
         super().__init__(inputs, steps, outputs, programs)
         self.device, self.kernel_count = device, len(programs)
         self.runner = device.link(self.steps, self.blocks)
+        self.origins: Sequence[str] = ()  # each kernel's lines, if set before the first profile
         needs = (*self._counts, *[nbytes for uses in self.needs for nbytes in uses])
         # Other plans may touch all of a buffer, which so has room for the largest sizes.
         self._is_sized = device.renderer.plans_run_time_extents(()) and not all(
@@ -155,7 +156,7 @@ class Executable(FrameLayout):
 
     @cached_property
     def _observed(self) -> ObservedSteps:
-        return ObservedSteps(self.device, self.steps, self.blocks)
+        return ObservedSteps(self.device, self.steps, self.blocks, self.origins)
 
     def run(self, inputs: list[Buffer], scalars: Sequence[int] = ()) -> list[Buffer]:
         """The outputs' buffers. One that overwrote an input is that input's own `Buffer`."""
@@ -187,6 +188,16 @@ class Executable(FrameLayout):
         for slot in self.outputs:
             results.append(buffers[slot])
         return results
+
+    def run_on(self, blocks: list[Any], scalars: Sequence[int]) -> None:
+        """As `run`, on the caller's own blocks: one for each input, and then each of `fresh`."""
+        sizes = self._sized(scalars)[1] if self._is_sized else self.temporaries
+        temporaries = [Buffer(self.device, UINT8, nbytes) for nbytes in sizes]
+        run = self._observed.run if observers else self.runner
+        failed = run([*blocks, *map(Buffer.allocate, temporaries)], [*self.constants, *scalars])
+        if failed >= 0:
+            raise IndexError(self.steps[failed][1])
+        counters.kernels_run += self.kernel_count
 
 
 def _in_graph(size: Size, kernel: Kernel) -> Size:

@@ -1,6 +1,8 @@
 """`explain`: the kernels, or the routine, that a function becomes."""
 
+import importlib
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +30,10 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
 
     The function is traced as `jit` would, and its kernels or its loops are timed on copies of their
     inputs. For each loop, the report says why it is or isn't vectorized and threaded.
+    A PyTorch module, or a function of PyTorch's tensors, goes to `llgrad.torch.explain`.
     """
+    if _is_for_pytorch(function, *args, *keywords.values()):
+        return importlib.import_module("llgrad.torch").explain(function, *args, **keywords)  # type: ignore[no-any-return]
     call, name = call_of(function, args, keywords), name_of(function)
     needs_routine, pause = forecast(call)
     on_turn = partial(_refuse_long_loops, name, pause) if pause else None
@@ -48,6 +53,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
     job, stages = walk_graph_passes(captured.schedule)
     kernels = report_kernels(captured, job)
     return Explanation(name, captured.schedule.device.name, kernels, stages, None, pause)
+
+
+def _is_for_pytorch(*given: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and any(isinstance(x, torch.Tensor | torch.nn.Module) for x in given)
 
 
 def _refuse_long_loops(name: str, pause: Finding, trace: Recorder) -> None:

@@ -1,7 +1,7 @@
 """What `explain` finds out about each kernel of a function."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from llgrad.engine.program import Program
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.trial import Trial
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import TRANSPARENT, Op
+from llgrad.ir.ops import Op
 from llgrad.ir.printer import format_graph
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choice, Choices, Value
@@ -24,7 +24,7 @@ from llgrad.lower.kernel import kernel_name
 from llgrad.lower.pipeline import GRAPH_PASSES, KERNEL_PASSES, GraphJob, KernelJob, Pass
 from llgrad.lower.work import Work, count_work
 from llgrad.workbench.capture import Capture
-from llgrad.workbench.lines import Line
+from llgrad.workbench.lines import Line, kernel_lines
 
 T = TypeVar("T")
 
@@ -71,27 +71,22 @@ def report_kernels(captured: Capture, job: GraphJob) -> list[KernelReport]:
     """Compile each kernel afresh, and time it on copies of the inputs."""
     schedule, graph = captured.schedule, captured.graph
     device, steps = schedule.device, [step for step in schedule.steps if isinstance(step, Step)]
-    origins: dict[UOp, set[Line]] = {}
-    for node, home in zip(graph.nodes, schedule.homes):
-        moves_nothing = node.op in (Op.RESHAPE, Op.CONTIGUOUS, Op.CHECK, *TRANSPARENT)
-        if (line := captured.lines.get(node)) and node.buffer is None and not moves_nothing:
-            origins.setdefault(home, set()).add(line)
+    origins = kernel_lines(graph, schedule, captured.lines)
     reasons, programs = _reasons(captured, job), []
     reports: list[KernelReport] = []
     compiled: dict[UOp, tuple[Choices, list[Stage], float, Program]] = {}
-    for step, plan in zip(steps, captured.options.known_plans(schedule)):
+    for step, lines, plan in zip(steps, origins, captured.options.known_plans(schedule)):
         ast, writes = step.kernel.ast, step.kernel.writes
         if ast not in compiled:
             compiled[ast] = _compile(ast, device.renderer, plan)
         choices, stages, seconds, program = compiled[ast]
         programs.append(program)
         reads = {*step.kernel.reads, *step.donors.values()}
-        members = _members(writes, reads)
         reports.append(
             KernelReport(
                 program.name,
                 step.backward,
-                sorted({line for node in members for line in origins.get(node, ())}),
+                lines,
                 reasons.get(writes[0], "it copies a value that must outlive an update"),
                 [at for at, x in enumerate(steps[: len(reports)]) if reads & {*x.kernel.writes}],
                 choices.made,
@@ -108,11 +103,6 @@ def report_kernels(captured: Capture, job: GraphJob) -> list[KernelReport]:
         sample = kernel.sampler(kernel.program)
         report.seconds = min(sample() for _ in range(SAMPLES))
     return reports
-
-
-def _members(writes: Sequence[UOp], reads: set[UOp]) -> list[UOp]:
-    nodes = toposort(*writes, sources=lambda node: () if node in reads else node.src)
-    return [node for node in nodes if node not in reads]
 
 
 def walk_graph_passes(schedule: Schedule) -> tuple[GraphJob, list[Stage]]:

@@ -13,7 +13,8 @@ from llgrad.workbench.roofline import share_of_roofline
 from llgrad.workbench.text import billions, html_table, milliseconds, percent, printable, table
 
 _KERNELS = ("forward", "backward")
-_HEADER = ["name", "kind", "device", "count", "total ms", "each ms", "GFLOP/s", "GB/s", "roofline"]
+_HEADER = ["name", "kind", "device", "from", "count", "total ms", "each ms"]
+_HEADER += ["GFLOP/s", "GB/s", "roofline"]
 
 
 def profile() -> "Profile":
@@ -73,7 +74,11 @@ class Profile:
     def _tables(self) -> list[tuple[list[list[str]], int]]:
         """The rows of each, and how many of its columns hold words."""
         loops = sorted({loop for event in self.events for loop in event.loops})
-        return [(self._rows(), 3), *([(loop_rows(loops), LOOP_COLUMNS)] if loops else [])]
+        rows = self._rows()
+        if not any(event.origin for event in self.events):
+            rows = [row[:3] + row[4:] for row in rows]
+        words = rows[0].index("count")
+        return [(rows, words), *([(loop_rows(loops), LOOP_COLUMNS)] if loops else [])]
 
     def _rows(self) -> list[list[str]]:
         """Kernels and routines with the slowest first, then a total for each kind of event."""
@@ -81,7 +86,7 @@ class Profile:
         for event in self.events:
             totals[event.kind, event.device].append(event)
             if event.kind in (*_KERNELS, "routine"):
-                work = event.operations, event.nbytes, event.loops
+                work = event.operations, event.nbytes, event.loops, event.origin
                 kernels[event.name, event.kind, event.device, work].append(event)
         slowest = sorted(kernels.values(), key=_seconds, reverse=True)
         return [
@@ -94,7 +99,8 @@ class Profile:
 def _details(event: Event) -> dict[str, Any]:
     if event.kind == "routine":
         return {"loops": [str(loop) for loop in event.loops]}
-    return {"operations": event.operations, "bytes": event.nbytes}
+    origin = {"from": event.origin} if event.origin else {}
+    return {"operations": event.operations, "bytes": event.nbytes, **origin}
 
 
 def _track(event: Event) -> str:
@@ -108,8 +114,9 @@ def _seconds(events: list[Event]) -> float:
 def _row(name: str, events: list[Event], with_roofline: bool) -> list[str]:
     first, seconds = events[0], _seconds(events)
     work = Work(sum(x.operations for x in events), sum(x.nbytes for x in events), first.is_double)
+    origin = printable(first.origin) if with_roofline else ""
     return [
-        *(printable(name), first.kind, first.device, str(len(events))),
+        *(printable(name), first.kind, first.device, origin, str(len(events))),
         *(milliseconds(seconds), milliseconds(seconds / len(events))),
         *(billions(work.operations, seconds), billions(work.nbytes, seconds)),
         percent(share_of_roofline(work, seconds, first.device) if with_roofline else None),

@@ -1,0 +1,189 @@
+"""Cuts a graph of ATen operations into segments, between the operations that PyTorch must run.
+
+The result is a graph again, which calls both. A view that leaves a segment isn't stored: PyTorch
+takes it of its base, so it costs no copy, and shares memory as it would have.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from llgrad.torch.coverage import ledger
+from llgrad.torch.layouts import Count, Layout, conform, described, parts
+from llgrad.torch.segment import Segment
+from llgrad.torch.sizes import Expression, Symbol, compute
+from llgrad.torch.translation import WRITE, Refusals, is_tensor_valued, symbols_in
+
+_ATEN = torch.ops.aten
+_USUAL_SIZE = 8  # stands for one that depends on data, while rules are tried
+_KNOWN_TO_HOLD = _ATEN._assert_tensor_metadata.default  # tracing has checked it
+
+
+def partition(module: GraphModule, is_backward: bool) -> GraphModule:
+    return _Partition(module, is_backward).result()
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target is _ATEN._unsafe_view.default
+
+
+def _base(node: Node, inside: Callable[[Node], bool] = lambda node: True) -> Node:
+    """The node whose memory a view shares, as far back as the views are `inside`."""
+    while inside(node) and _is_view(node):
+        node = node.args[0]
+    return node
+
+
+class _Partition:
+    def __init__(self, module: GraphModule, is_backward: bool) -> None:
+        self._module, self._is_backward = module, is_backward
+        self._graph = Graph()
+        self._made: dict[Node, Node] = {}  # from the old graph to the new
+        self._counts: dict[Expression, Node] = {}
+        self._hints: dict[Symbol, int] = {}  # a likely value of each symbol that is known so far
+        self._refusals = Refusals(self._hints)
+        self._pending: dict[Node, None] = {}  # the segment that is being gathered
+
+    def result(self) -> GraphModule:
+        nodes = self._module.graph.nodes
+        for node in nodes:
+            if node.op == "placeholder":
+                self._made[node] = self._graph.placeholder(node.name)
+        for node in nodes:
+            if node.op == "placeholder":
+                self._receive(node, self._made[node], is_trusted=not self._is_backward)
+            elif node.op == "get_attr":
+                self._made[node] = self._copy(node)
+            elif node.op == "output":
+                self._flush()
+                self._copy(node)
+            elif node.target is not _KNOWN_TO_HOLD and not self._is_known_count(node):
+                self._add(node)
+        return GraphModule(self._module, self._graph)
+
+    def _add(self, node: Node) -> None:
+        inputs, pending = node.all_input_nodes, self._pending
+        if node.target is operator.getitem:
+            if inputs[0] in pending:
+                pending[node] = None
+            else:
+                self._receive(node, self._copy(node), is_trusted=_is_view(node))
+        elif not any(map(is_tensor_valued, (node, *inputs))) and (inputs or not node.is_impure()):
+            self._receive(
+                node, self._copy(node)
+            )  # arithmetic on Python's numbers, or a check of it
+        elif reason := self._obstacle(node):
+            self._flush()
+            ledger.note(f"{node.target}: {reason}", node)
+            self._receive(node, self._copy(node), _is_view(node) or node.is_impure(False))
+        else:
+            if pending and next(reversed(pending)).target is WRITE and node.target is not WRITE:
+                self._flush()  # a segment writes to its inputs last
+            self._pending[node] = None
+            for item in node.users if isinstance(described(node), list) else ():
+                self._pending[item] = None
+
+    def _obstacle(self, node: Node) -> str:
+        """Why PyTorch must run an operation, or nothing."""
+        if not symbols_in(node) <= self._hints.keys():
+            return "a size depends on data"
+        if reason := self._refusals.of(node):
+            return reason
+        results = [x for x in parts(described(node)) if isinstance(x, Layout)]
+        if node.target is WRITE:
+            is_input = node.args[0].op == "placeholder" and results[0].is_dense(self._hints)
+            return "" if is_input else "it writes to a tensor with gaps"
+        if _is_view(node) or all(x.offset == 0 and x.is_dense(self._hints) for x in results):
+            return ""
+        return "its result has gaps or an offset"
+
+    def _is_known_count(self, node: Node) -> bool:
+        count = described(node)
+        is_pure = node.op == "call_function" and not node.is_impure()
+        return is_pure and isinstance(count, Count) and count.symbols <= self._hints.keys()
+
+    def _receive(self, node: Node, new: Node, is_trusted: bool = True) -> None:
+        """Take a value that comes from PyTorch, and the symbols that it is the first to show.
+
+        Only the strides that Dynamo guards, and those of views, are sure to be as they were traced.
+        """
+        found, example = described(node), node.meta.get("val")
+        if isinstance(found, Count):
+            self._define(found.expression, example, lambda: new)
+        elif isinstance(found, Layout) and found.shape:
+            for method, expressions in ("size", found.shape), ("stride", found.strides):
+                for axis, expression in enumerate(expressions):
+                    read = lambda: self._graph.call_method(method, (new, axis))  # noqa: B023
+                    if type(expression) is not int:
+                        self._define(expression, getattr(example, method)(axis), read)
+            is_checked = not (is_trusted or found.obstacle) and found.symbols <= self._hints.keys()
+            if is_checked and found.is_dense(self._hints):
+                order = found.order(self._hints)
+                is_plain = order == tuple(sorted(order))
+                new = self._graph.call_function(conform, (new, None if is_plain else order))
+        self._made[node] = new
+
+    def _define(self, expression: Expression, example: Any, read: Callable[[], Node]) -> None:
+        if getattr(expression, "is_Symbol", False) and expression not in self._hints:
+            hint = example.node.hint
+            self._hints[expression] = _USUAL_SIZE if hint is None else hint
+            self._counts[expression] = read()
+
+    def _copy(self, node: Node) -> Node:
+        return self._graph.node_copy(node, self._value)
+
+    def _value(self, node: Node) -> Any:
+        """A node of the old graph in the new. Views and sizes are computed when first wanted."""
+        if node not in self._made:
+            found = described(node)
+            is_count = isinstance(found, Count)
+            self._made[node] = self._count(found.expression) if is_count else self._copy(node)
+        return self._made[node]
+
+    def _count(self, expression: Expression) -> Any:
+        if type(expression) is not int and expression not in self._counts:
+            symbols = list(expression.free_symbols)
+
+            def count(*values: int) -> Any:
+                return compute(expression, dict(zip(symbols, values)))
+
+            given = tuple([self._counts[symbol] for symbol in symbols])
+            self._counts[expression] = self._graph.call_function(count, given)
+        return self._counts.get(expression, expression)
+
+    def _flush(self) -> None:
+        """End the segment, and call it."""
+        inside, self._pending = self._pending, {}
+        writes = [node for node in inside if node.target is WRITE]
+        leaving = [x for x in inside if any(self._is_reader(y, inside) for y in x.users)]
+        bases = dict.fromkeys(_base(node, inside.__contains__) for node in leaving)
+        outputs = [node for node in bases if node in inside and node.target is not WRITE]
+        if not outputs and not writes:
+            return
+        read = dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)
+        inputs = [node for node in read if not isinstance(described(node), Count)]
+        symbols = sorted(set[Symbol]().union(*map(symbols_in, inside)), key=str)
+        viewed = {_base(node) for node in inputs if _is_view(node)}
+        segment = Segment([*inside], inputs, symbols, outputs, viewed, self._is_backward)
+        given = (*map(self._count, symbols), *map(self._argument, inputs))
+        call = self._graph.call_function(segment.run, given)
+        for at, node in enumerate(outputs):
+            self._made[node] = self._graph.call_function(operator.getitem, (call, at))
+        for node in writes:
+            self._made[node] = self._made[node.args[0]]
+
+    def _is_reader(self, user: Node, inside: dict[Node, None]) -> bool:
+        """Whether a node outside the segment needs its inputs' values."""
+        return not (user in inside or user.target is _KNOWN_TO_HOLD or self._is_known_count(user))
+
+    def _argument(self, node: Node) -> Node:
+        """A segment takes a float that changes as a tensor."""
+        if described(node) is not float:
+            return self._value(node)
+        options = {"dtype": torch.float64, "device": "cpu"}
+        return self._graph.call_function(torch.scalar_tensor, (self._value(node),), options)

@@ -1,0 +1,115 @@
+"""PyTorch's symbolic sizes, which are SymPy's expressions, as run-time sizes."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from llgrad.ir.index import Index, evaluate, new_size
+from llgrad.ir.ops import Shape, Size
+
+Expression: TypeAlias = Any  # an int, or SymPy's
+Symbol: TypeAlias = Any
+
+# Plans are made for the top of a class of sizes, which is about this many times the first size if
+# there are one, two or more. More compiles less often; less makes tasks that fit better.
+HEADROOM = (4, 2, 1)
+LONG_AXIS = 1 << 12  # a class that ends below this starts at 2
+LONG_CLASS = 16  # the ratio of the ends of any other
+LARGEST = 1 << 40  # greater numbers are no extents, and their products could overflow
+
+
+class NeedsValues(Exception):
+    """A graph can be built only for the values of some symbols, which are the arguments."""
+
+
+def symbols_of(expressions: Iterable[Expression]) -> set[Symbol]:
+    return {symbol for x in expressions if type(x) is not int for symbol in x.free_symbols}
+
+
+def compute(
+    expression: Expression,
+    known: Mapping[Symbol, Size],
+    is_negative: Callable[[Any], bool] = lambda number: number < 0,
+) -> Any:
+    """An expression's value. It is an `Index` if it depends on a symbol that is one."""
+    if type(expression) is int or expression.is_Integer:
+        return int(expression)
+    if expression.is_Symbol:
+        return known[expression]
+    kind = type(expression).__name__
+    if kind not in ("Add", "Mul", "Pow", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Min", "Max"):
+        return _substitute(expression, known)
+    if any(x.is_number and not x.is_Integer for x in expression.args):
+        return _substitute(expression, known)
+    parts = [compute(x, known, is_negative) for x in expression.args]
+    if kind in ("Add", "Mul"):
+        return sum(parts) if kind == "Add" else math.prod(parts)
+    if kind in ("Min", "Max"):
+        best = parts[0]
+        for part in parts[1:]:
+            best = part if is_negative(part - best if kind == "Min" else best - part) else best
+        return best
+    first, second = parts
+    if is_negative(second - 1) or (kind == "Pow" and isinstance(second, Index)):
+        return _substitute(expression, known)
+    if kind == "Pow":
+        return math.prod([first] * second)
+    return first // second if kind.endswith("Div") else first % second
+
+
+def _substitute(expression: Expression, known: Mapping[Symbol, Size]) -> int:
+    values = {symbol: known[symbol] for symbol in expression.free_symbols}
+    if varying := [symbol for symbol, value in values.items() if isinstance(value, Index)]:
+        raise NeedsValues(*varying)
+    return int(expression.subs(values))
+
+
+class Sizes:
+    """The symbols of one call, and the conditions under which its graph serves other calls.
+
+    A symbol is a run-time size within a class, unless it is `fixed`. So are 0 and 1, which
+    broadcast and squeeze.
+    """
+
+    def __init__(self, values: Mapping[Symbol, int], fixed: Collection[Symbol]) -> None:
+        self.given, self.values = values, list(values.values())  # by symbol, and by slot
+        self.varying = {x for x, value in values.items() if x not in fixed and 1 < value < LARGEST}
+        headroom = HEADROOM[min(len(self.varying), len(HEADROOM)) - 1]
+        self._known: dict[Symbol, Size] = dict(values)
+        self._bounds: list[tuple[int, int]] = []
+        for slot, (symbol, value) in enumerate(values.items()):
+            bounds = value, value
+            if symbol in self.varying:
+                top = (1 << (value - 1).bit_length()) * headroom
+                bounds = 2 if top <= LONG_AXIS else top // LONG_CLASS, top
+                self._known[symbol] = new_size(slot, *bounds)
+            self._bounds.append(bounds)
+        self._guards: set[Size] = set()  # none may be negative
+        self._computed: dict[Expression, Size] = {}
+
+    def of(self, expression: Expression) -> Size:
+        if type(expression) is int:
+            return expression
+        if expression not in self._computed:
+            self._computed[expression] = compute(expression, self._known, self.is_negative)
+        return self._computed[expression]
+
+    def shape(self, expressions: Sequence[Expression]) -> Shape:
+        """An extent that is known only at run time is at least 2."""
+        shape = tuple(map(self.of, expressions))
+        for expression, extent in zip(expressions, shape):
+            if isinstance(extent, Index) and self.is_negative(extent - 2):
+                raise NeedsValues(*expression.free_symbols)
+        return shape
+
+    def is_negative(self, size: Size) -> bool:
+        """In this call. The graph then serves only those with the same answer."""
+        is_negative = evaluate(size, self.values) < 0
+        if isinstance(size, Index) and size.low < 0 <= size.high:
+            self._guards.add(-1 - size if is_negative else size)
+        return is_negative
+
+    def admits(self, values: list[int]) -> bool:
+        """Whether the graph serves a call with these values of the symbols."""
+        inside = all(low <= value <= high for value, (low, high) in zip(values, self._bounds))
+        return inside and all(evaluate(guard, values) >= 0 for guard in self._guards)

@@ -1,0 +1,171 @@
+"""From ATen operations to a closed graph, by the table of rules."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+from llgrad.engine.buffer import Buffer, buffer_node
+from llgrad.engine.device import Device
+from llgrad.ir.dtype import FLOAT64, UINT64, DType
+from llgrad.ir.func import Closure, close
+from llgrad.ir.index import high
+from llgrad.ir.ops import Op, Shape, Size
+from llgrad.ir.uop import BACKWARD, UOp
+from llgrad.ops.creation import full
+from llgrad.ops.movement import expand, permute, reshape
+from llgrad.torch.layouts import Count, Layout, described, parts, strided
+from llgrad.torch.rules import Operation, RunTimeFloat, find_rule
+from llgrad.torch.sizes import NeedsValues, Sizes, Symbol, symbols_of
+
+WRITE = torch.ops.aten.copy_.default  # how a functional graph changes one of its inputs
+
+# With these, a rule or a graph builder declines its arguments. PyTorch then has the last word.
+_REFUSALS = (ValueError, TypeError, IndexError, OverflowError)
+
+
+class Declined(Exception):
+    """The arguments are a node, and why its rule can't build it."""
+
+
+def is_tensor_valued(node: Node) -> bool:
+    return any(isinstance(x, Layout) for x in parts(described(node)))
+
+
+def _around(node: Node) -> list[Layout | Count]:
+    """An operation's operands and results."""
+    return [x for other in (node, *node.all_input_nodes) for x in parts(described(other))]
+
+
+def symbols_in(node: Node) -> set[Symbol]:
+    return set[Symbol]().union(*[x.symbols for x in _around(node)])
+
+
+class Translation:
+    """Some operations as tensor-stage nodes, on inputs that have no memory yet."""
+
+    def __init__(
+        self, values: Mapping[Symbol, int], fixed: Collection[Symbol], is_backward: bool = False
+    ) -> None:
+        self.values, self.sizes = values, Sizes(values, fixed)
+        self.built: dict[Node, Any] = {}  # a UOp for each, or a list of them
+        self.inputs: dict[Buffer, Node] = {}
+        self.states: list[Buffer] = []  # of the generator, one for each draw
+        self._flags = BACKWARD if is_backward else 0
+
+    @classmethod
+    def of(
+        cls, nodes: Sequence[Node], values: Mapping[Symbol, int], exact: bool, is_backward: bool
+    ) -> "Translation":
+        """With as many run-time sizes as the rules allow, unless it is to be `exact`."""
+        fixed = set(values) if exact else set()
+        while True:
+            translation = cls(values, fixed, is_backward)
+            try:
+                for node in nodes:
+                    translation.add(node)
+            except NeedsValues as needed:
+                fixed.update(needed.args)
+            else:
+                return translation
+
+    def add(self, node: Node) -> None:
+        try:
+            self.built[node] = self._build(node)
+        except _REFUSALS as error:
+            # The first axis is most often a batch, whose extent no rule needs.
+            inner = [n for x in _around(node) if isinstance(x, Layout) for n in x.shape[1:]]
+            for symbols in symbols_of(inner), symbols_in(node):
+                if varying := symbols & self.sizes.varying:
+                    raise NeedsValues(*varying) from None
+            raise Declined(node, str(error)) from error
+
+    def close(self, results: Sequence[Node]) -> Closure:
+        """Each result has its axes in the order that they have in PyTorch's memory."""
+        stored = [permute(self.built[x], described(x).order(self.values)) for x in results]
+        return close([UOp(Op.DETACH, x.dtype, (x,)) for x in stored])
+
+    def _build(self, node: Node) -> Any:
+        if node.target is operator.getitem:
+            return self.built[node.args[0]][node.args[1]]
+        found = described(node)
+        layouts = found if isinstance(found, list) else [found]
+        results = [x and (x.dtype, self.sizes.shape(x.shape)) for x in layouts]
+        if all(x is None or 0 in x[1] for x in results):
+            made = [None] * len(results)
+        else:
+            rule, (dtype, shape) = find_rule(node.target), next(filter(None, results))
+            assert rule is not None
+            operation = Operation(node, dtype, shape, self.sizes, self._draw)
+            made = rule(operation, *map_arg(_arguments(node), self._value))
+            made = made if isinstance(found, list) else [made]
+        fitted = [wanted and _fitted(x, *wanted) for x, wanted in zip(made, results, strict=True)]
+        return fitted if isinstance(found, list) else fitted[0]
+
+    def _value(self, node: Node) -> Any:
+        if node not in self.built:
+            self.built[node] = self._input(node, described(node))
+        return self.built[node]
+
+    def _input(self, node: Node, found: Any) -> Any:
+        if isinstance(found, Count):
+            return self.sizes.of(found.expression)
+        if found is float:
+            return RunTimeFloat(reshape(self._memory(node, FLOAT64)(1), ()))
+        if not isinstance(found, Layout):
+            raise TypeError("an argument is neither a tensor nor a number")
+        if 0 in (shape := self.sizes.shape(found.shape)):
+            return full(shape, 0, found.dtype)
+        strides = tuple(map(self.sizes.of, found.strides))
+        return strided(self._memory(node, found.dtype), shape, strides, found.order(self.values))
+
+    def _memory(self, node: Node, dtype: DType) -> Callable[[Size], UOp]:
+        def flat(length: Size) -> UOp:
+            self.inputs[buffer := Buffer(Device[Device.CPU], dtype, high(length))] = node
+            return buffer_node(buffer, (length,), self._flags)
+
+        return flat
+
+    def _draw(self) -> UOp:
+        self.states.append(Buffer(Device[Device.CPU], UINT64, 2))
+        return buffer_node(self.states[-1], (2,))
+
+
+def _arguments(node: Node) -> list[Any]:
+    """All of them, in the order of the operation's schema."""
+    rest = node.target._schema.arguments[len(node.args) :]
+    return [*node.args, *[node.kwargs.get(x.name, x.default_value) for x in rest]]
+
+
+def _fitted(x: UOp | None, dtype: DType, shape: Shape) -> UOp:
+    """A rule leaves the last rounding, axes of extent 1 and broadcasting to this."""
+    if x is None or 0 in shape:
+        return full(shape, 0, dtype)
+    is_alike = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
+    return (reshape if is_alike else expand)(x.cast(dtype), shape)
+
+
+class Refusals:
+    """Finds out which operations can't be built, by trying each kind on likely sizes."""
+
+    def __init__(self, hints: Mapping[Symbol, int]) -> None:
+        self._hints = hints
+        self._known: dict[tuple[Any, str], str] = {}
+
+    def of(self, node: Node) -> str:
+        """Why PyTorch must run an operation, or nothing."""
+        layouts = [x for x in _around(node) if isinstance(x, Layout)]
+        if obstacle := next((x.obstacle for x in layouts if x.obstacle), ""):
+            return obstacle
+        if find_rule(node.target) is None or not is_tensor_valued(node):
+            return "llgrad has no rule for it"
+        key = node.target, repr((map_arg((node.args, node.kwargs), described), described(node)))
+        if key not in self._known:
+            try:
+                Translation(self._hints, self._hints).add(node)
+                self._known[key] = ""
+            except Declined as declined:
+                self._known[key] = declined.args[1]
+        return self._known[key]
