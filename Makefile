@@ -35,8 +35,10 @@ stress: $(VENV)/.has-test $(VENV)/.has-ecosystem
 	$(PYTEST) -m stress $(APART) $(ARGS)
 	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor test/opencl
 
-test-torch: $(VENV)/.has-test $(VENV)/.has-torch
-	$(PYTEST) -n 2 test/torch_oracle $(ARGS)
+# Under pytest's logging, torch.compile writes out every graph. With ARGS='-m stress', all of OpInfo
+# and the pretrained models, which download 2 GB.
+test-torch: $(VENV)/.has-test $(VENV)/.has-torch $(VENV)/.has-references
+	$(PYTEST) -n 2 -p no:logging test/torch_oracle $(ARGS)
 
 # With ARGS='-m stress', the full-size models instead, which download 600 MB.
 test-examples: $(VENV)/.has-test $(VENV)/.has-torch $(VENV)/.has-examples $(VENV)/.has-references

@@ -26,7 +26,7 @@ class Case(NamedTuple):
     variant: str = ""  # empty for the yardstick's own shape
     dtype: str = "float32"
     transposed: tuple[int, ...] = ()  # the inputs that are stored with their last two axes swapped
-    settings: tuple[tuple[str, int | Shape], ...] = ()  # the workload's keyword arguments
+    settings: tuple[tuple[str, int | str | Shape], ...] = ()  # the workload's keyword arguments
     parameters: int = 0  # that a model reads at each call
     is_program: bool = False  # whether the workload is a function of plain NumPy
     arguments: Callable[[], Sequence[Any]] | None = None  # makes them, in place of `inputs`
@@ -43,7 +43,7 @@ class Case(NamedTuple):
     @property
     def is_model(self) -> bool:
         """Whether the workload is a function of `bench.models`, which makes its own weights."""
-        return self.workload.startswith(("resnet", "yolo", "gpt"))
+        return self.workload.startswith(("resnet", "yolo", "gpt", "transformers"))
 
     @property
     def has_state(self) -> bool:

@@ -36,8 +36,8 @@ class Harness:
     library: Library
     call: Callable[[], Array] | None = None
 
-    def open(self, name: str, device: str) -> str:
-        self.library = open_library(name, device)
+    def open(self, name: str, device: str, suite: str = "") -> str:
+        self.library = open_library(name, device, suite)
         return self.library.version
 
     def solve(self, case: Case, device: str, folder: Path) -> int:

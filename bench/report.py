@@ -9,10 +9,11 @@ from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.library import YARDSTICK
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS
+from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS, TORCH
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
 MIN_COLD_RATIOS = {"CPU": 3, "OPENCL": 2}  # of torch.compile's first call of a model to llgrad's
+MIN_BACKEND_RATIO = 10  # the same, with llgrad as its backend
 
 
 class Target(NamedTuple):
@@ -62,6 +63,7 @@ TARGETS = {
             "contractions", tuple(x.label for x in CONTRACTIONS), 0.7, 1.1, suite="contractions"
         ),
         Target("models", tuple(x.label for x in MODELS), minimum=1.15, suite="models"),
+        Target("PyTorch's models", tuple(x.label for x in TORCH), 1.0, 1.3, suite="torch"),
         Target("chain to dense, as plain NumPy", _CORE, minimum=0, mean=1.3, ours=_NUMPY),
         Target("tiny, as plain NumPy, against Numba", ("tiny",), 0.2, None, ("numba",), _NUMPY),
         Target("programs", _PROGRAMS, 0.8, 5, ("numpy",), _NUMPY, "programs"),
@@ -223,7 +225,8 @@ def _footprints(results: Record) -> str:
     """Each model's peak memory and first call, in a process that has run nothing else."""
     libraries = [x for x in OURS + CPU_PEERS if any(_peak(row, x) for row in results["rows"])]
 
-    wanted = MIN_COLD_RATIOS[results["device"]]
+    is_backend = results.get("suite") == "torch"
+    wanted = MIN_BACKEND_RATIO if is_backend else MIN_COLD_RATIOS[results["device"]]
 
     def line(row: Record) -> list[str]:
         peaks = {name: _peak(row, name) for name in libraries}

@@ -54,7 +54,9 @@ class _Lane:
         self.options, self._stack = options, stack
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="llgrad-bench-")))
         # Only for models is it worth waiting for torch.compile to start from nothing.
-        self.is_cold = options.suite in ("models", "networks") and INDUCTOR_CACHE not in os.environ
+        self.is_cold = (
+            options.suite in ("models", "networks", "torch") and INDUCTOR_CACHE not in os.environ
+        )
         self.reference, self._is_used = self.start(None), False
         self.workers = {name: self.start(name) for name in names}
 
@@ -68,7 +70,7 @@ class _Lane:
             environment["DEV"] = options.device
         if self.is_cold:
             environment[INDUCTOR_CACHE] = cache
-        opening = (library, options.device) if library else None
+        opening = (library, options.device, options.suite) if library else None
         module = "bench.npbench.harness" if options.suite == "npbench" else "bench.harness"
         worker = Worker(STEADY_MALLOC | environment, opening, module, options.timeout)
         self._stack.callback(worker.close)

@@ -25,11 +25,11 @@ class Worker:
     def __init__(
         self,
         environment: Mapping[str, str],
-        opening: tuple[str, str] | None,
+        opening: tuple[str, ...] | None,
         module: str = "bench.harness",
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
-        """`opening` is the library to open and its device. It is imported in the background."""
+        """`opening` has the arguments of the harness's `open`, which runs in the background."""
         self._environment = {**os.environ, **environment}
         self._opening, self._module, self._timeout = opening, module, timeout
         self._start()

@@ -32,13 +32,15 @@ SUITE_LIBRARIES = {
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
     "models": ("llgrad", "torch", "torch.compile"),
     "networks": ("llgrad", "torch", "torch.compile"),
+    "torch": ("llgrad", "torch", "torch.compile"),
     "programs": ("llgrad-numpy", "numpy"),
     "loops": ("llgrad-numpy", "numba"),
     "npbench": ("llgrad", "numpy"),
 }
 
 
-def open_library(name: str, device: str) -> "Library":
-    module, cls = _CLASSES[name]
+def open_library(name: str, device: str, suite: str = "") -> "Library":
+    is_backend = (name, suite) == ("llgrad", "torch")
+    module, cls = ("backend", "LlgradBackend") if is_backend else _CLASSES[name]
     library: Library = getattr(import_module(f"{__name__}.{module}"), cls)(device)
     return library

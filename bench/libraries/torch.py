@@ -1,6 +1,7 @@
 """PyTorch, eager and compiled, in true float32. Beside OpenCL it runs on CUDA."""
 
 import os
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from bench.libraries.base import (
     EPSILON,
     GPT_RATE,
     SGD_RATE,
+    TUNING_RATE,
     Array,
     Formulas,
     Function,
@@ -165,6 +167,18 @@ class Torch(Formulas):
         for cache, array in zip(model.cache, seeded.gpt2_cache()):
             cache.copy_(torch.from_numpy(array))
         return decoding(self.inference(model))
+
+    def _from_transformers(self, name: str) -> tuple[torch.nn.Module, Function]:
+        load = import_module("bench.models.transformers").load  # only one suite needs the package
+        return load(name, getattr(torch, self.precision), self.device)
+
+    def transformers(self, name: str) -> Function:
+        return torch.no_grad()(self.compile(self._from_transformers(name)[1]))
+
+    def transformers_step(self, name: str) -> Function:
+        model, forward = self._from_transformers(name)
+        optimizer = torch.optim.SGD(model.train().parameters(), TUNING_RATE)
+        return self.training_step(forward, optimizer)
 
 
 class TorchCompile(Torch):

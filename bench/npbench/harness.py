@@ -19,7 +19,7 @@ Results = dict[str, np.ndarray]  # what a call returned, and its array arguments
 
 
 class ProgramHarness(Harness):
-    def open(self, name: str, device: str) -> str:
+    def open(self, name: str, device: str, suite: str) -> str:
         self.package = next(library for library, versions in VERSIONS.items() if name in versions)
         self.version = VERSIONS[self.package][name]
         self.options = {} if device == "CPU" else {"device": device}

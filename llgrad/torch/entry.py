@@ -16,12 +16,10 @@ from llgrad.torch.rules import find_rule
 
 # Beyond those that lead to the core operations, PyTorch's decompositions of these are used.
 _DECOMPOSED = """
-    _adaptive_avg_pool2d_backward _batch_norm_no_update _batch_norm_with_update_functional
-    adaptive_max_pool2d adaptive_max_pool3d addmv batch_norm_backward dist grid_sampler_2d
-    linalg_vector_norm native_batch_norm permute_copy replication_pad1d_backward
-    replication_pad2d_backward replication_pad3d_backward unbind_copy upsample_bicubic2d
-    upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d
+    _batch_norm_no_update _batch_norm_with_update_functional adaptive_max_pool2d adaptive_max_pool3d
+    batch_norm_backward dist grid_sampler_2d linalg_vector_norm narrow_copy native_batch_norm
+    permute_copy unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_linear1d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
 
 

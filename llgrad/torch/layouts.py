@@ -51,6 +51,13 @@ class Layout(NamedTuple):
         )
         return 0 in extents or strides == _row_major(extents)
 
+    def without_gaps(self, values: Mapping[Symbol, int]) -> "Layout":
+        if self.is_dense(values):
+            return self
+        order = self.order(values)
+        strides = _row_major(tuple([self.shape[axis] for axis in order]))
+        return self._replace(strides=tuple([strides[at] for at in inverse(order)]))
+
 
 class Count(NamedTuple):
     """An int that may depend on symbols."""
@@ -89,8 +96,9 @@ def _describe(value: Any) -> Any:
 
 
 def _expression(size: Any) -> Expression:
-    expression = size if isinstance(size, int) else size.node.expr
-    return int(expression) if isinstance(size, int) or expression.is_Integer else expression
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else size.node.expr
 
 
 def _obstacle(tensor: Any) -> str:
@@ -142,3 +150,8 @@ def conform(tensor: Any, order: tuple[int, ...] | None) -> Any:
         return tensor.contiguous()
     ordered = tensor.permute(order)
     return tensor if ordered.is_contiguous() else ordered.contiguous().permute(inverse(order))
+
+
+def spread_out(tensor: Any, strides: Sequence[int]) -> Any:
+    """A copy with strides that leave gaps."""
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

@@ -12,12 +12,17 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from llgrad.torch.coverage import ledger
-from llgrad.torch.layouts import Count, Layout, conform, described, parts
+from llgrad.torch.layouts import Count, Layout, conform, described, parts, spread_out
 from llgrad.torch.segment import Segment
 from llgrad.torch.sizes import Expression, Symbol, compute
 from llgrad.torch.translation import WRITE, Refusals, is_tensor_valued, symbols_in
 
 _ATEN = torch.ops.aten
+_UNDECLARED_VIEWS = (
+    _ATEN._unsafe_view.default,
+    _ATEN.unsafe_split.Tensor,
+    _ATEN.unsafe_split_with_sizes.default,
+)
 _USUAL_SIZE = 8  # stands for one that depends on data, while rules are tried
 _KNOWN_TO_HOLD = _ATEN._assert_tensor_metadata.default  # tracing has checked it
 
@@ -29,7 +34,7 @@ def partition(module: GraphModule, is_backward: bool) -> GraphModule:
 def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])
-    return getattr(node.target, "is_view", False) or node.target is _ATEN._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
 
 
 def _base(node: Node, inside: Callable[[Node], bool] = lambda node: True) -> Node:
@@ -48,6 +53,7 @@ class _Partition:
         self._hints: dict[Symbol, int] = {}  # a likely value of each symbol that is known so far
         self._refusals = Refusals(self._hints)
         self._pending: dict[Node, None] = {}  # the segment that is being gathered
+        self._has_as_strided = any("as_strided" in str(x.target) for x in module.graph.nodes)
 
     def result(self) -> GraphModule:
         nodes = self._module.graph.nodes
@@ -100,7 +106,7 @@ class _Partition:
             return "" if is_input else "it writes to a tensor with gaps"
         if _is_view(node) or all(x.offset == 0 and x.is_dense(self._hints) for x in results):
             return ""
-        return "its result has gaps or an offset"
+        return "as_strided may read the gaps in its result" if self._has_as_strided else ""
 
     def _is_known_count(self, node: Node) -> bool:
         count = described(node)
@@ -173,7 +179,11 @@ class _Partition:
         given = (*map(self._count, symbols), *map(self._argument, inputs))
         call = self._graph.call_function(segment.run, given)
         for at, node in enumerate(outputs):
-            self._made[node] = self._graph.call_function(operator.getitem, (call, at))
+            new = self._graph.call_function(operator.getitem, (call, at))
+            if not described(node).is_dense(self._hints):
+                strides = [*map(self._count, described(node).strides)]
+                new = self._graph.call_function(spread_out, (new, strides))
+            self._made[node] = new
         for node in writes:
             self._made[node] = self._made[node.args[0]]
 

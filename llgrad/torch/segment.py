@@ -197,7 +197,8 @@ class Variant:
     @cached_property
     def _distinct_layouts(self) -> tuple[list[Any], list[int]]:
         places: dict[Any, int] = {}
-        found = [places.setdefault(described(node), len(places)) for node in self._results]
+        layouts = [described(node).without_gaps(self.translation.values) for node in self._results]
+        found = [places.setdefault(layout, len(places)) for layout in layouts]
         return list(places), found
 
     def lines(self) -> dict[UOp, Line | None]:

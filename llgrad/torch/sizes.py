@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from llgrad.engine.specialization import NEAR
 from llgrad.ir.index import Index, evaluate, new_size
 from llgrad.ir.ops import Shape, Size
 
@@ -11,11 +12,10 @@ Expression: TypeAlias = Any  # an int, or SymPy's
 Symbol: TypeAlias = Any
 
 # Plans are made for the top of a class of sizes, which is about this many times the first size if
-# there are one, two or more. More compiles less often; less makes tasks that fit better.
-HEADROOM = (4, 2, 1)
+# there is one, or several. More compiles less often; less makes tasks that fit better.
+HEADROOM = (4, 2)
 LONG_AXIS = 1 << 12  # a class that ends below this starts at 2
 LONG_CLASS = 16  # the ratio of the ends of any other
-LARGEST = 1 << 40  # greater numbers are no extents, and their products could overflow
 
 
 class NeedsValues(Exception):
@@ -67,21 +67,27 @@ def _substitute(expression: Expression, known: Mapping[Symbol, Size]) -> int:
 class Sizes:
     """The symbols of one call, and the conditions under which its graph serves other calls.
 
-    A symbol is a run-time size within a class, unless it is `fixed`. So are 0 and 1, which
-    broadcast and squeeze.
+    A symbol is a run-time size within a class, unless it is `fixed`. So are those `in_shapes` that
+    are 0 or 1, since they broadcast and squeeze.
     """
 
-    def __init__(self, values: Mapping[Symbol, int], fixed: Collection[Symbol]) -> None:
+    def __init__(
+        self, values: Mapping[Symbol, int], fixed: Collection[Symbol], in_shapes: Collection[Symbol]
+    ) -> None:
         self.given, self.values = values, list(values.values())  # by symbol, and by slot
-        self.varying = {x for x, value in values.items() if x not in fixed and 1 < value < LARGEST}
-        headroom = HEADROOM[min(len(self.varying), len(HEADROOM)) - 1]
+        free = {symbol: value for symbol, value in values.items() if symbol not in fixed}
+        extents = {symbol for symbol, value in free.items() if symbol in in_shapes and value > 1}
+        self.varying = extents | {
+            x for x, n in free.items() if x not in in_shapes and abs(n) < NEAR
+        }
         self._known: dict[Symbol, Size] = dict(values)
         self._bounds: list[tuple[int, int]] = []
         for slot, (symbol, value) in enumerate(values.items()):
-            bounds = value, value
-            if symbol in self.varying:
-                top = (1 << (value - 1).bit_length()) * headroom
+            bounds = (-NEAR, NEAR) if symbol in self.varying else (value, value)
+            if symbol in extents:
+                top = (1 << (value - 1).bit_length()) * HEADROOM[len(extents) > 1]
                 bounds = 2 if top <= LONG_AXIS else top // LONG_CLASS, top
+            if symbol in self.varying:
                 self._known[symbol] = new_size(slot, *bounds)
             self._bounds.append(bounds)
         self._guards: set[Size] = set()  # none may be negative

@@ -1,7 +1,7 @@
 """From ATen operations to a closed graph, by the table of rules."""
 
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,10 +46,8 @@ def symbols_in(node: Node) -> set[Symbol]:
 class Translation:
     """Some operations as tensor-stage nodes, on inputs that have no memory yet."""
 
-    def __init__(
-        self, values: Mapping[Symbol, int], fixed: Collection[Symbol], is_backward: bool = False
-    ) -> None:
-        self.values, self.sizes = values, Sizes(values, fixed)
+    def __init__(self, sizes: Sizes, is_backward: bool = False) -> None:
+        self.values, self.sizes = sizes.given, sizes
         self.built: dict[Node, Any] = {}  # a UOp for each, or a list of them
         self.inputs: dict[Buffer, Node] = {}
         self.states: list[Buffer] = []  # of the generator, one for each draw
@@ -61,8 +59,10 @@ class Translation:
     ) -> "Translation":
         """With as many run-time sizes as the rules allow, unless it is to be `exact`."""
         fixed = set(values) if exact else set()
+        layouts = [x for node in nodes if values for x in _around(node) if isinstance(x, Layout)]
+        in_shapes = set[Symbol]().union(*[layout.symbols for layout in layouts])
         while True:
-            translation = cls(values, fixed, is_backward)
+            translation = cls(Sizes(values, fixed, in_shapes), is_backward)
             try:
                 for node in nodes:
                     translation.add(node)
@@ -164,7 +164,7 @@ class Refusals:
         key = node.target, repr((map_arg((node.args, node.kwargs), described), described(node)))
         if key not in self._known:
             try:
-                Translation(self._hints, self._hints).add(node)
+                Translation(Sizes(self._hints, self._hints, ())).add(node)
                 self._known[key] = ""
             except Declined as declined:
                 self._known[key] = declined.args[1]

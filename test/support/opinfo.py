@@ -18,6 +18,7 @@ _UNREPEATABLE += ("cauchy", "exponential", "geometric", "rrelu", "fractional", "
 _UNREPEATABLE += ("scaled_dot_product", "multi_head_attention", "max_unpool")
 # These are PyTorch's to run, or can't be traced.
 _ELSEWHERE = ("linalg.", "fft.", "sparse", "jiterator", "signal.", "masked.", "special.", "torch.")
+_ELSEWHERE += ("to_sparse",)
 _DEPENDS_ON_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,

@@ -105,7 +105,7 @@ def _scatter(
     return indexing.scatter(*given, how, include_self)
 
 
-rule("scatter_add")(lambda op, *args: _scatter(op, *args, how="sum"))
+rule("scatter_add")(lambda op, x, dim, index, source: _scatter(op, x, dim, index, source, "sum"))
 
 
 @rule("scatter.src scatter.value scatter.reduce scatter.value_reduce")

@@ -68,7 +68,7 @@ def _average_pool(rank: int, op: Operation, x: UOp, *settings: Any) -> UOp:
     if divisor is None:
         return pooling.average_pool(x, slides, padding if counts_padding else 0)
     windows = slide(widen(x), slides)
-    return squeeze(total(windows, taps := tap_axes(windows, rank)), taps) / divisor
+    return squeeze(total(windows, taps := tap_axes(windows, rank)), taps) / static(divisor)
 
 
 def _adaptive_pool(op: Operation, x: UOp, sizes: Sequence[int]) -> UOp:

@@ -7,7 +7,7 @@ from typing import Any
 from llgrad.ir.dtype import BOOL, INT64, is_float, is_integer
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.ops import activations, elementwise
+from llgrad.ops import activations, elementwise, special
 from llgrad.ops.reductions import reduce_all
 from llgrad.ops.wrappers import check
 from llgrad.tensor.promotion import result_type
@@ -62,6 +62,11 @@ _ON_OPERANDS: dict[str, Op | Callable[..., UOp]] = {
     "pow": elementwise.power,
     "maximum clamp_min": partial(elementwise.combine, Op.MAX),
     "minimum clamp_max": partial(elementwise.combine, Op.MIN),
+    "erfc": special.erfc,
+    "erfinv": special.erfinv,
+    "lgamma": special.gammaln,
+    "fmax": lambda a, b: ((a >= b) | elementwise.is_nan(b)).where(a, b),
+    "fmin": lambda a, b: ((a <= b) | elementwise.is_nan(b)).where(a, b),
     "lerp": elementwise.lerp,
     "relu": activations.relu,
     "silu": activations.silu,
@@ -127,7 +132,7 @@ def _where(op: Operation, condition: UOp, a: Any, b: Any) -> UOp:
 rule("masked_fill")(lambda op, x, mask, value: _where(op, mask, value, x))
 
 
-@rule("_to_copy")
+@rule("_to_copy convert_element_type")
 def convert(op: Operation, x: Any, *options: Any) -> UOp:
     """A float that doesn't fit a narrow integer wraps around."""
     is_narrow = is_integer(op.dtype) and op.dtype.itemsize < 4

@@ -11,13 +11,13 @@ from llgrad.ir.ops import Region, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
 from llgrad.ops import movement
-from llgrad.ops.axes import resolve_axes, resolve_axis, with_extent
-from llgrad.ops.elementwise import bitcast
+from llgrad.ops.axes import resolve_axes, resolve_axis, static, with_extent
+from llgrad.ops.elementwise import bitcast, widen
 from llgrad.ops.indexing import update
 from llgrad.ops.movement import expand, iota, narrow, reshape
 from llgrad.torch.layouts import described, strided
 from llgrad.torch.rules.pointwise import convert
-from llgrad.torch.rules.table import Operation, operand, rule
+from llgrad.torch.rules.table import Operation, operand, pull_back, rule
 
 # Creation. Memory that PyTorch would leave undefined holds zeros.
 
@@ -48,14 +48,13 @@ rule("arange")(lambda op, end, *_: _arange(op, 0, end))
 rule("alias clone detach lift_fresh lift_fresh_copy")(lambda op, x, *_: x)
 rule("copy copy_")(lambda op, old, new, *_: expand(convert(op, new), op.shape))
 rule("expand")(lambda op, x, *_: expand(x, op.shape))
-rule("view _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")(
+rule("view view_copy _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze")(
     lambda op, x, *_: reshape(x, op.shape)
 )
 rule("view.dtype")(lambda op, x, dtype: bitcast(x, op.dtype))
-rule("t")(lambda op, x: _transpose(op, x, 0, -1))
 rule("flip")(lambda op, x, dims: movement.flip(x, resolve_axes(dims, len(x.shape))))
-rule("triu")(lambda op, x, diagonal: movement.triangle(x, operand(diagonal, INT64), True))
-rule("tril")(lambda op, x, diagonal: movement.triangle(x, operand(diagonal, INT64), False))
+rule("triu")(lambda op, x, diagonal: movement.triangle(x, static(diagonal), True))
+rule("tril")(lambda op, x, diagonal: movement.triangle(x, static(diagonal), False))
 
 
 def axis_of(x: UOp, dim: int) -> int:
@@ -71,6 +70,9 @@ def _permute(op: Operation, x: UOp, dims: Sequence[int]) -> UOp:
 def _transpose(op: Operation, x: UOp, first: int, second: int) -> UOp:
     swap = {axis_of(x, first): second, axis_of(x, second): first}
     return _permute(op, x, [swap.get(axis, axis) for axis in range(len(x.shape))])
+
+
+rule("t")(lambda op, x: _transpose(op, x, 0, -1))
 
 
 def _region(op: Operation, whole: Shape, dim: int, start: Any, length: Size, step: int) -> Region:
@@ -191,6 +193,12 @@ def _pad(mode: str, op: Operation, x: UOp, widths: Sequence[int], fill: Any = 0)
     return movement.pad(x, [(0, 0)] * (len(x.shape) - len(pairs)) + pairs[::-1], mode, fill)
 
 
+def _pad_gradient(mode: str, op: Operation, g: UOp, x: UOp, widths: Sequence[int]) -> UOp | None:
+    return pull_back(lambda x: _pad(mode, op, widen(x), widths), [x], g)[0]
+
+
 rule("constant_pad_nd")(partial(_pad, "constant"))
-rule("reflection_pad1d reflection_pad2d reflection_pad3d")(partial(_pad, "reflect"))
-rule("replication_pad1d replication_pad2d replication_pad3d")(partial(_pad, "replicate"))
+for _name, _mode in ("reflection", "reflect"), ("replication", "replicate"):
+    for _rank in (1, 2, 3):
+        rule(f"{_name}_pad{_rank}d")(partial(_pad, _mode))
+        rule(f"{_name}_pad{_rank}d_backward")(partial(_pad_gradient, _mode))

@@ -69,7 +69,7 @@ def rule(names: str) -> Callable[[R], R]:
 
 def find_rule(target: Any) -> Rule | None:
     namespace, _, name = str(target).partition(".")
-    if namespace != "aten":
+    if namespace != "aten" and name != "convert_element_type.default":
         return None
     plain, _, overload = name.partition(".")
     return _rules.get(name) or (_rules.get(plain) if overload in _PLAIN else None)
