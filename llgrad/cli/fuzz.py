@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from llgrad.testing.fuzzing import Counterexample, Worker
 
 DEFAULT_SECONDS = 60
-KINDS = ("arrays", "python", "loops", "transforms", "all")
+KINDS = ("arrays", "python", "loops", "transforms", "derivatives", "all")
 MAX_JOBS = 256
 PROGRESS_SECONDS = 10  # between lines, where there is no terminal for a bar
 

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from random import Random
 from typing import Any, NamedTuple
 
+from llgrad.testing.derivative_generator import generate_derivatives
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.generator import generate
 from llgrad.testing.loop_generator import generate_loops
@@ -23,6 +24,7 @@ GENERATORS = {
     "arrays": generate,
     "python": generate_python,
     "loops": generate_loops,
+    "derivatives": generate_derivatives,
     "transforms": generate_transforms,
 }
 

@@ -19,7 +19,7 @@ DTYPES = ("float64", "float64", "float64", "int64", "int64", "float32", "int32",
 LAYOUTS = ("", "", "", "[::-1]", ".repeat(2)[::2]")
 
 _HOLE = re.compile(r"\$(\w)")
-_TEXT = {
+LOOPS = {
     # A vector, a matrix, a small constant, and a scalar variable
     "A": "a | a | b | b | c",
     "M": "m | m | w | m.T",
@@ -81,7 +81,6 @@ _TEXT = {
     "B": r"""if $c:\n    $b | if $c:\n    $b\nelse:\n    $b | if $c:\n    $X
         | if $c:\n    $b\nelif $c:\n    $b\n    $X""",
 }
-_TEMPLATES = {name: re.split(r"\s+\| ", text) for name, text in _TEXT.items()}
 # What a name becomes once an expression is deep enough
 _SHALLOW = {"e": "$x", "v": "$P", "i": "$I", "c": "$I > $k"}
 _HELPERS = """\
@@ -94,20 +93,21 @@ def put(array, at, x):
     array[at] = x"""
 
 
-class _Writer:
-    def __init__(self, random: Random) -> None:
+class LoopWriter:
+    def __init__(self, random: Random, templates: dict[str, str]) -> None:
         self._random, self._counters = random, list[str]()
+        self._all = {name: re.split(r"\s+\| ", text) for name, text in templates.items()}
         # A program has only some of each kind, or else nearly every loop would have a dependence.
         self._options = {
             name: random.choices(options, k=random.choice([2, 4, 30]))
-            for name, options in _TEMPLATES.items()
+            for name, options in self._all.items()
         }
 
     def expand(self, template: str, depth: int = 3) -> str:
         def fill(hole: re.Match[str]) -> str:
             if (name := hole[1]) == "I":
                 return self._random.choice([*self._counters, *self._counters[-1:]] or ["0"])
-            options = _TEMPLATES[name] if name in "AMkV" else self._options[name]
+            options = self._all[name] if name in "AMkV" else self._options[name]
             if name in _SHALLOW and (depth <= 0 or (name in "ev" and self._random.random() < 0.4)):
                 options = [_SHALLOW[name]]
             text = self.expand(self._random.choice(options), depth - 1)
@@ -140,7 +140,7 @@ class _Writer:
 
 
 def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
-    writer, dtype = _Writer(random), random.choice(DTYPES)
+    writer, dtype = LoopWriter(random, LOOPS), random.choice(DTYPES)
     function = [f"s, t, u, p = {random.choice(['0', '0.0', 'a[0]'])}, 1.0, a[-1], 1"]
     function += ["c, w = b + 1, np.ones_like(m)"]
     for _ in range(random.choice([1, 1, 2])):

@@ -36,6 +36,8 @@ stress = pytest.mark.stress
         ("python", "CPU", 0, 100),
         ("loops", "CPU", 0, 60),
         ("transforms", "CPU", 0, 25),
+        ("derivatives", "CPU", 0, 8),
+        pytest.param("derivatives", "CPU", 8, 60, marks=stress),
         pytest.param("transforms", "CPU", 25, 225, marks=stress),
         pytest.param("loops", "CPU", 60, 400, marks=stress),
         pytest.param("python", "CPU", 100, 800, marks=stress),
