@@ -52,14 +52,20 @@ def walk_back(
     seeds: Seeds, is_target: Callable[[UOp], bool], constants: Container[UOp] = ()
 ) -> dict[UOp, UOp]:
     """Apply the rules, from the roots to the targets. No target lies behind the `constants`."""
+    targets: set[UOp] = set()
+    below: dict[UOp, list[UOp]] = {}
 
     def sources(node: UOp) -> list[UOp]:
-        return [] if is_target(node) or node in constants else differentiable_sources(node)
+        if is_target(node):
+            targets.add(node)
+        elif node not in constants:
+            return below.setdefault(node, differentiable_sources(node))
+        return []
 
     order = toposort(*[root for root, _ in seeds], sources=sources)
-    useful: set[UOp] = set()
+    useful = targets.copy()
     for node in order:
-        if is_target(node) or not useful.isdisjoint(differentiable_sources(node)):
+        if not useful.isdisjoint(below.get(node, ())):
             useful.add(node)
     terms: dict[UOp, list[UOp]] = {}
     for root, seed in seeds:
@@ -70,7 +76,7 @@ def walk_back(
         if node not in terms:
             continue
         gradient = add_up(terms.pop(node))
-        if is_target(node):
+        if node in targets:
             found[node] = gradient
             continue
         rule = _composite if node.op is Op.COMPOSITE else VJP_RULES.get(node.op, _missing)

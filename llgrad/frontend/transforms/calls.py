@@ -5,7 +5,7 @@ is traced, so it goes through `jit`'s machinery, and later calls are replays.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from llgrad.frontend.stops import OfTensors
 from llgrad.frontend.tracer import transforms  # noqa: F401  (it registers its rules)
 from llgrad.frontend.tracer.context import Context, rule
 from llgrad.frontend.transformed import Transformed, unwrapped
-from llgrad.frontend.transforms.tapes import HostTape, Tape
-from llgrad.frontend.transforms.trees import leaves
+from llgrad.frontend.transforms.tapes import Tape
+from llgrad.frontend.transforms.trees import CONTAINERS
 from llgrad.tensor.front import Front
 
 # The traces of this many functions are kept for a transform that is made anew for each call.
@@ -33,7 +33,7 @@ Body = Callable[..., Any]
 MAY_BREAK: set[Body] = set()
 
 # As the first argument, these say whether the call needs a trace.
-_DECISIVE = (np.ndarray, Front, Tape, HostTape)
+_ARRAYS = (np.ndarray, Front, Tape)  # a tape that isn't stored holds a graph
 
 # By the body and the function's code: the latest dispatcher, and the transform that uses it.
 _latest = LRUCache[Hashable, tuple[Dispatcher, Callable[[], Any]]](MAX_FUNCTIONS)
@@ -72,7 +72,7 @@ def run(
     args: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
-    if not (this_thread.trace or _has_graphs(args, keywords)):
+    if not (this_thread.trace or _has_graph((*args, keywords) if keywords else args)):
         dispatcher = getattr(owner, "_dispatcher", None) or _dispatcher_for(owner, body, function)
         try:
             return dispatcher.call((function, options, *args), keywords)
@@ -87,10 +87,16 @@ def _run(t: Context, _: Any, body: Body, function: Any, options: Any, args: Any,
     return t.call(body, (function, options, *args), t.heap.view(named))
 
 
-def _has_graphs(args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-    if args and isinstance(args[0], _DECISIVE):
-        return not isinstance(args[0], np.ndarray)
-    return any(isinstance(leaf, Front) for leaf in leaves((args, keywords)))
+def _has_graph(values: Iterable[Any]) -> bool | None:
+    """Whether the first array in some trees is a Tensor or an Array. None if they have none."""
+    for value in values:
+        if isinstance(value, _ARRAYS):
+            return not isinstance(value, np.ndarray)
+        if isinstance(value, CONTAINERS):
+            found = _has_graph(value.values() if isinstance(value, dict) else value)
+            if found is not None:
+                return found
+    return None
 
 
 def _dispatcher_for(owner: Transform | None, body: Body, function: Any) -> Dispatcher:

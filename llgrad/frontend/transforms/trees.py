@@ -4,21 +4,23 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+CONTAINERS = (tuple, list, dict)
+
 
 def is_container(tree: Any) -> bool:
-    return issubclass(type(tree), (tuple, list, dict))
+    return issubclass(type(tree), CONTAINERS)
 
 
 def leaves(tree: Any) -> list[Any]:
     if not is_container(tree):
         return [] if tree is None else [tree]
-    return [leaf for key in _keys(tree) for leaf in leaves(tree[key])]
+    return [leaf for item in _items(tree) for leaf in leaves(item)]
 
 
 def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
     if not is_container(tree):
         return None if tree is None else function(tree)
-    return _like(tree, [map_tree(function, tree[key]) for key in _keys(tree)])
+    return _like(tree, [map_tree(function, item) for item in _items(tree)])
 
 
 def with_leaves(tree: Any, new: list[Any]) -> Any:
@@ -51,6 +53,10 @@ def describe(tree: Any) -> str:
 
 def _keys(container: Any) -> list[Any]:
     return list(container if isinstance(container, dict) else range(len(container)))
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
 
 def _like(container: Any, items: list[Any]) -> Any:
