@@ -1,6 +1,6 @@
 """Compiled steps with their memory planned, which run in one call to the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device, Require
 from llgrad.engine.events import ObservedSteps, observers
+from llgrad.engine.host_steps import is_hosts
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import UINT8, DType, Scalar
 from llgrad.ir.graph import substitute, toposort
@@ -158,8 +159,24 @@ class Executable(FrameLayout):
     def _observed(self) -> ObservedSteps:
         return ObservedSteps(self.device, self.steps, self.blocks, self.origins)
 
-    def run(self, inputs: list[Buffer], scalars: Sequence[int] = ()) -> list[Buffer]:
-        """The outputs' buffers. One that overwrote an input is that input's own `Buffer`."""
+    @cached_property
+    def late_outputs(self) -> frozenset[int]:
+        """The slots of the new outputs that nothing writes while a step may yet fail."""
+        steps, first = self.steps, self.blocks - len(self.temporaries) - len(self.fresh)
+        may_fail = [at for at, x in enumerate(steps) if isinstance(x, Require) or is_hosts(x)]
+        early = [x.slots for x in steps[: max(may_fail, default=-1) + 1] if isinstance(x, Call)]
+        return frozenset(range(first, first + len(self.fresh))).difference(*early)
+
+    def run(
+        self,
+        inputs: list[Buffer],
+        scalars: Sequence[int] = (),
+        spent: Mapping[int, Buffer] | None = None,
+    ) -> list[Buffer]:
+        """The outputs' buffers. One that overwrote an input is that input's own `Buffer`.
+
+        `spent` has buffers to fill again, if they fit, for some of the `late_outputs`.
+        """
         # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
         device, buffers, frame = self.device, inputs.copy(), []
         pool, fresh, temporaries = device.pool, self.fresh, self.temporaries
@@ -168,9 +185,14 @@ class Executable(FrameLayout):
         for buffer in inputs:
             frame.append(buffer.allocate() if buffer.block is None else buffer.block)
         for dtype, size in fresh:
-            buffers.append(buffer := Buffer(device, dtype, size))
-            buffer.block = block = pool.take(size * dtype.itemsize)
-            frame.append(block)
+            old = spent.get(len(frame)) if spent else None
+            if old is not None and (old.device, old.dtype, old.size) == (device, dtype, size):
+                buffer = old
+            else:
+                buffer = Buffer(device, dtype, size)
+                buffer.block = pool.take(size * dtype.itemsize)
+            buffers.append(buffer)
+            frame.append(buffer.block)
         try:
             for nbytes in temporaries:
                 frame.append(pool.take(nbytes))

@@ -87,6 +87,20 @@ class CellPlan:
             if not alone or registers[register].borrowed:
                 registers[register] = copy_buffer(registers[register])
 
+    def _old_grads(self, last: Segment, cells: list[Cell]) -> dict[int, Buffer]:
+        """The memory of gradients that nothing else can see, by the slots of their successors.
+
+        A step then needs room for one set of gradients, and not for two.
+        """
+        slots, found = dict(zip(last.outputs, last.executable.outputs)), {}
+        for place, new in self.grads:
+            if new is None or new < len(cells) or place >= len(cells):
+                continue
+            slot, owner = slots.get(self.made[new - len(cells)].register), cells[place]
+            if slot in last.executable.late_outputs and _has_private_grad(owner):
+                found[slot] = owner.grad.value.buffer  # type: ignore[union-attr]
+        return found
+
     def _apply(
         self,
         last: Segment | None,
@@ -96,7 +110,7 @@ class CellPlan:
         numbers: list[Any],
     ) -> list[Cell]:
         if last:
-            last.run(registers, numbers)
+            last.run(registers, numbers, self._old_grads(last, cells) if self.grads else None)
 
         def node_for(value: Value) -> UOp:
             register, extents, root, flags = value
@@ -135,6 +149,15 @@ class CellPlan:
 
 
 _new_cell = allocator(Cell)
+
+
+def _has_private_grad(cell: Any) -> bool:
+    # Each count includes the argument itself.
+    if type(cell.grad) is not Cell or getrefcount(cell.grad) > 2 or cell.grad.value.buffer is None:
+        return False
+    old = cell.grad
+    is_alone = getrefcount(old.value) == 2 and getrefcount(old.value.buffer) == 2
+    return is_alone and not (getweakrefcount(old.value) or old.value.buffer.borrowed)
 
 
 def copy_buffer(buffer: Buffer) -> Buffer:

@@ -48,9 +48,14 @@ class Segment:
             scalars[slot] = _float_bits(numbers[position], dtype)
         return [numbers[at] % 2**64 for at in self.sizes] + scalars if self.sizes else scalars
 
-    def run(self, registers: list[Any], numbers: Sequence[Any]) -> None:
+    def run(
+        self,
+        registers: list[Any],
+        numbers: Sequence[Any],
+        spent: Mapping[int, Buffer] | None = None,
+    ) -> None:
         scalars = self.scalars_for(numbers) if numbers else self.scalars
-        made = self.executable.run([*map(registers.__getitem__, self.inputs)], scalars)
+        made = self.executable.run([*map(registers.__getitem__, self.inputs)], scalars, spent)
         for at, buffer in zip(self.outputs, made):
             registers[at] = buffer
 
