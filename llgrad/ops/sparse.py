@@ -1,17 +1,17 @@
 """Products with a sparse matrix in compressed rows: its values, their columns, and where each row
 starts among those.
 
-Each procedure also gives whether the columns and the starts were all in range. Those that aren't
-are clamped, so nothing is read or written out of bounds.
+Each procedure also gives whether the columns and the starts were all in range. Threads may meet at
+that flag, but they all store the same. Nothing is read or written out of bounds.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from llgrad.ir.dtype import BOOL, INT64, UINT64, DType
+from llgrad.ir.dtype import BOOL, INT64, DType
 from llgrad.ir.ops import Shape, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.composite import Labels
@@ -22,25 +22,15 @@ if TYPE_CHECKING:
     from llgrad.lower.control.writer import LoopArray, LoopWriter
 
 
-class _Row(NamedTuple):
-    """The entries of one row, and whether its ends were in range and in order."""
+Checked = Callable[[UOp, Size], Size]  # gives an integer as an index into an extent
 
-    values: LoopArray
-    columns: LoopArray
-    is_valid: UOp
 
-    @classmethod
-    def of(cls, w: LoopWriter, matrix: Sequence[LoopArray], i: Size) -> _Row:
-        values, columns, starts = matrix
-        first, last = starts[i].cast(INT64), starts[i + 1].cast(INT64)
-        entries = slice(*[w.index(x, values.shape[0] + 1) for x in (first, last)])
-        is_valid = (first >= 0) & (first <= last) & (last <= w.value(values.shape[0]))
-        return cls(values[entries], columns[entries], is_valid)
-
-    def column(self, w: LoopWriter, at: Size, width: Size) -> tuple[Size, UOp]:
-        """An entry's column, and whether that was in range."""
-        given = self.columns[at].cast(INT64)
-        return w.index(given, width), given.cast(UINT64) < w.value(width).cast(UINT64)
+def _row(matrix: Sequence[LoopArray], i: Size, index: Checked) -> tuple[LoopArray, LoopArray]:
+    """The values and the columns of its entries."""
+    values, columns, starts = matrix
+    end = index(starts[i + 1], values.shape[0] + 1)
+    entries = slice(index(starts[i], end + 1), end)
+    return values[entries], columns[entries]
 
 
 class _OnRows(LoopProcedure):
@@ -55,12 +45,6 @@ class _OnRows(LoopProcedure):
         return batch, {"m": extents["s"] - 1, **extents}
 
 
-def _report(w: LoopWriter, is_valid: UOp, flag: LoopArray) -> None:
-    """Threads may meet here, but they all store the same."""
-    with w.when(~is_valid):
-        flag[()] = False
-
-
 @dataclass(frozen=True)
 class SparseProduct(_OnRows):
     """`a @ x`. Each sum keeps the order of its row's entries."""
@@ -71,7 +55,8 @@ class SparseProduct(_OnRows):
         *matrix, x, y, flag = arrays
         flag[()] = True
         for i in w.each(y.shape[0], unrolled=1):
-            _report(w, _multiply_row(w, _Row.of(w, matrix, i), x, y[i]), flag)
+            with w.validating(flag) as index:
+                _multiply_row(w, *_row(matrix, i, index), index, x, y[i])
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None]:
         *matrix, x = node.src
@@ -83,25 +68,23 @@ class SparseProduct(_OnRows):
         )
 
 
-def _multiply_row(w: LoopWriter, row: _Row, x: LoopArray, y: LoopArray) -> UOp:
+def _multiply_row(
+    w: LoopWriter, values: LoopArray, columns: LoopArray, index: Checked, x: LoopArray, y: LoopArray
+) -> None:
     """A few columns have their sums in registers, and more in the result itself."""
     height, width = x.shape
     held = width if isinstance(width, int) and width <= _OnRows.longest_exact else 0
     for c in w.each(held, width):
         y[c] = 0
 
-    def step(at: Size, carried: list[UOp]) -> list[UOp]:
-        (j, is_inside), value = row.column(w, at, height), row.values[at]
+    def step(at: Size, sums: list[UOp]) -> list[UOp]:
+        j, value = index(columns[at], height), values[at]
         for c in w.each(held, width):
             y[c] += value * x[j, c]
-        return [carried[0] & is_inside, *[z + value * x[j, c] for c, z in enumerate(carried[1:])]]
+        return [total + value * x[j, c] for c, total in enumerate(sums)]
 
-    is_valid, *sums = w.carry(
-        row.values.shape[0], step, [row.is_valid, *[const(0, y.dtype)] * held]
-    )
-    for c, total in enumerate(sums):
+    for c, total in enumerate(w.carry(values.shape[0], step, [const(0, y.dtype)] * held)):
         y[c] = total
-    return is_valid
 
 
 @dataclass(frozen=True)
@@ -122,14 +105,13 @@ class TransposedProduct(_OnRows):
         for j in w.each(y.shape[0], unrolled=1):
             for c in w.each(y.shape[1]):
                 y[j, c] = 0
-        for i in w.range(x.shape[0], unrolled=1):
-            row = _Row.of(w, matrix, i)
-            _report(w, row.is_valid, flag)
-            for at in w.range(row.values.shape[0]):
-                (j, is_inside), value = row.column(w, at, y.shape[0]), row.values[at]
-                _report(w, is_inside, flag)
-                for c in w.each(y.shape[1]):
-                    y[j, c] += value * x[i, c]
+        with w.validating(flag) as index:
+            for i in w.range(x.shape[0], unrolled=1):
+                values, columns = _row(matrix, i, index)
+                for at in w.range(values.shape[0]):
+                    j, value = index(columns[at], y.shape[0]), values[at]
+                    for c in w.each(y.shape[1]):
+                        y[j, c] += value * x[i, c]
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None]:
         return None, None, None, SparseProduct().result((*node.src[:3], gradient), 0)
@@ -145,14 +127,12 @@ class SparseDiagonal(_OnRows):
         *matrix, y, flag = arrays
         flag[()] = True
         for i in w.each(y.shape[0], unrolled=1):
-            row = _Row.of(w, matrix, i)
-            _report(w, row.is_valid, flag)
-            y[i] = _entry(w, row, i)
+            with w.validating(flag) as index:
+                y[i] = _entry(w, *_row(matrix, i, index), i)
 
 
-def _entry(w: LoopWriter, row: _Row, column: Size) -> UOp:
+def _entry(w: LoopWriter, values: LoopArray, columns: LoopArray, column: Size) -> UOp:
     def step(at: Size, totals: list[UOp]) -> list[UOp]:
-        is_there = row.columns[at].cast(INT64).eq(w.value(column))
-        return [totals[0] + is_there.where(row.values[at], 0)]
+        return [totals[0] + columns[at].cast(INT64).eq(w.value(column)).where(values[at], 0)]
 
-    return w.carry(row.values.shape[0], step, [const(0, row.values.dtype)])[0]
+    return w.carry(values.shape[0], step, [const(0, values.dtype)])[0]

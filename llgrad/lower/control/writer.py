@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
-from llgrad.ir.dtype import INT64, POINTER, DType, is_complex, real_dtype
+from llgrad.ir.dtype import INT64, POINTER, UINT64, DType, is_complex, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, ceil_div, high
 from llgrad.ir.ops import ELEMENTWISE, Op, Shape, Size
@@ -248,6 +248,25 @@ class LoopWriter:
         self.depth += 1
         yield
         self.depth, builder.facts = self.depth - 1, facts
+        self._arrive(end)
+
+    @contextmanager
+    def validating(self, flag: LoopArray) -> Iterator[Callable[[UOp, Size], Size]]:
+        """Gives a function like `index` that checks. If it fails, the block ends, and the flag
+        becomes false. A branch that is never taken costs less than clamping."""
+        builder, failed, end = self.builder, Label(), Label()
+
+        def index(value: UOp, extent: Size) -> Size:
+            wide = value.cast(INT64)
+            builder.emit(Jump(self.value(extent).cast(UINT64) <= wide.cast(UINT64), failed))
+            return builder.atom(wide, 0, max(high(extent) - 1, 0))
+
+        self.depth += 1
+        yield index
+        builder.emit(Jump(TRUE, end))
+        builder.emit(failed)
+        flag[()] = False
+        self.depth -= 1
         self._arrive(end)
 
     def _arrive(self, label: Label) -> None:

@@ -57,7 +57,7 @@ def solve_triangular(w: LoopWriter, t: LoopArray, x: LoopArray, lower: bool, uni
     if _is_small(w, x.shape[0]) or x.shape[1] == 1:
         _substitute(w, t, x, unit)
     else:
-        _substitute_in_blocks(w, Multiplier(w, x.dtype, *x.shape), t, x, unit)
+        _substitute_in_blocks(w, Multiplier(w, t, x), t, x, unit)
 
 
 def _substitute(w: LoopWriter, t: LoopArray, x: LoopArray, unit: bool) -> None:
@@ -93,7 +93,7 @@ def cholesky(w: LoopWriter, a: LoopArray) -> None:
     n = a.shape[0]
     if _is_small(w, n):
         return _cholesky_by_rows(w, a)
-    products = Multiplier(w, a.dtype, n, n)
+    products = Multiplier(w, a, a)
     for start, end, half in _panels(w, n):
         _cholesky_by_rows(w, a[start:end, start:end])
         panel = slice(start, start + PANEL)  # only a whole one has rows below it
@@ -130,7 +130,7 @@ def factor_lu(w: LoopWriter, a: LoopArray, pivots: LoopArray) -> None:
     n = a.shape[0]
     if _is_small(w, n):
         return _eliminate(w, a, pivots, 0)
-    products, columns = Multiplier(w, a.dtype, n, n), w.empty(a.dtype, (PANEL, n))
+    products, columns = Multiplier(w, a, a), w.empty(a.dtype, (PANEL, n))
     for start, end, half in _panels(w, n):
         panel = columns.T[start:, : end - start]
         _copy_panel(w, panel, a[start:, start:end])

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from llgrad.ir.dtype import DType, is_complex, real_dtype
+from llgrad.ir.dtype import is_complex, real_dtype
 from llgrad.ir.index import ceil_div, least
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, complex_of, const
@@ -37,9 +37,10 @@ def minus_dot(w: LoopWriter, first: UOp, a: LoopArray, b: LoopArray) -> UOp:
 
 
 class Multiplier:
-    """Has the memory for products whose right factor is at most `depth` by `columns`."""
+    """Has the memory for products of any parts of two matrices."""
 
-    def __init__(self, w: LoopWriter, dtype: DType, depth: Size, columns: Size) -> None:
+    def __init__(self, w: LoopWriter, a: LoopArray, b: LoopArray) -> None:
+        dtype = self._dtype = a.dtype
         self._w, self._parts = w, 1 + is_complex(dtype)
         self._lanes = max(w.registers.nbytes // real_dtype(dtype).itemsize, 1)
         self._vectors = w.registers.number // 8  # across a tile
@@ -48,8 +49,10 @@ class Multiplier:
         # A GPU has no cache to block for, and wants a task for each tile.
         strip_bytes = DEPTH_BYTES * self._width * self._parts
         self._strips = BLOCK_BYTES // strip_bytes if self._lanes > 1 else 1
-        shape = ceil_div(columns, self._width), least(depth, self._depth), self._parts, self._width
-        self._panel = w.empty(dtype, shape)
+        self._panel = self._new_panel(*b.shape, self._parts, self._width)
+        # The left factor is copied too, if each of a tile's columns would take a cache line.
+        stays = a.has_contiguous_rows or self._lanes == 1
+        self._bands = None if stays else self._new_panel(*a.T.shape, 1, TILE_ROWS)
 
     def add(
         self, c: LoopArray, a: LoopArray, b: LoopArray, negated: bool = False, lower: bool = False
@@ -59,41 +62,48 @@ class Multiplier:
         tiles = ceil_div(height, TILE_ROWS)
         for first in w.range(0, b.shape[0], self._depth, unrolled=1):
             terms = slice(first, least(first + self._depth, b.shape[0]))
-            self._pack(b[terms], negated)
+            self._pack(self._panel, b[terms], negated)
+            if self._bands is not None:
+                self._pack(self._bands, a.T[terms])
             for task in w.each(ceil_div(width, block) * tiles, unrolled=1):
                 top, left = task % tiles * TILE_ROWS, task // tiles * block
                 rows = slice(top, least(top + TILE_ROWS, height))
                 right = least(left + block, least(width, top + TILE_ROWS) if lower else width)
-                band = self._along_rows(a[rows, terms])
+                band = a[rows, terms]
+                if self._bands is not None:
+                    band = self._bands[task % tiles, : band.shape[1], 0].T
                 for j in w.range(left, right, self._width, unrolled=1):
                     tile = c[rows, j : least(j + self._width, width)]
                     sums = self._multiply(band, self._panel[j // self._width].as_real())
                     self._add_tile(tile, sums, top - j if lower else self._width)
 
-    def _pack(self, b: LoopArray, negated: bool) -> None:
-        w, (depth, width) = self._w, b.shape
-        for first in w.each(0, width, self._width, unrolled=1):
-            strip, count = self._panel[first // self._width], least(self._width, width - first)
-            for k in w.range(depth, unrolled=1):
-                for j in w.each(count, unrolled=1):
-                    value = strip[k, 0, j] = -b[k, first + j] if negated else b[k, first + j]
-                    if self._parts > 1:
-                        strip[k, 1, j] = complex_of(-value.imag, value.real)
-            for j in w.range(count, self._width, unrolled=1):
-                for k in w.range(depth, unrolled=1):
-                    for part in range(self._parts):
-                        strip[k, part, j] = 0
+    def _new_panel(self, depth: Size, columns: Size, parts: int, width: int) -> LoopArray:
+        """Strips of `width` columns. A spare row keeps them out of each other's cache sets."""
+        shape = ceil_div(columns, width), least(depth, self._depth) + 1, parts, width
+        return self._w.empty(self._dtype, shape)
 
-    def _along_rows(self, band: LoopArray) -> LoopArray:
-        """A copy, if each of its columns would take a cache line of its own."""
-        if band.has_contiguous_rows or self._lanes == 1:
-            return band
-        memory = self._w.empty(band.dtype, (TILE_ROWS, self._depth))
-        copy: LoopArray = memory[: band.shape[0], : band.shape[1]]
-        for k in self._w.range(band.shape[1], unrolled=1):
-            for i in range(TILE_ROWS):
-                copy[least(i, band.shape[0] - 1), k] = band[least(i, band.shape[0] - 1), k]
-        return copy
+    def _pack(self, panel: LoopArray, b: LoopArray, negated: bool = False) -> None:
+        """It is read in the order of its memory. The last strip is filled up with zeros."""
+        w, (depth, columns), (*_, parts, width) = self._w, b.shape, panel.shape
+
+        def put(strip: Size, k: Size, j: Size, value: UOp) -> None:
+            value = panel[strip, k, 0, j] = -value if negated else value
+            if parts == 2:
+                panel[strip, k, 1, j] = complex_of(-value.imag, value.real)
+
+        whole, by_rows = columns // width, b.has_contiguous_rows
+        for outer in w.each(depth if by_rows else whole, unrolled=1):
+            for inner in w.range(whole if by_rows else depth, unrolled=1):
+                strip, k = (inner, outer) if by_rows else (outer, inner)
+                for j in w.each(width, unrolled=1 if by_rows else 8):
+                    put(strip, k, j, b[k, strip * width + j])
+        for strip in w.range(whole, ceil_div(columns, width), unrolled=1):
+            for k in w.range(depth, unrolled=1):
+                for j in w.range(width, unrolled=1):
+                    is_inside = w.value(strip * width + j) < w.value(columns)
+                    put(
+                        strip, k, j, is_inside.where(b[k, least(strip * width + j, columns - 1)], 0)
+                    )
 
     def _multiply(self, band: LoopArray, strip: LoopArray) -> list[UOp]:
         """A tile's vectors, by rows. Rows past the end repeat the last one."""
@@ -129,11 +139,11 @@ class Multiplier:
 
 def gram(w: LoopWriter, a: LoopArray, c: LoopArray) -> None:
     """`c = a @ a.T`. One triangle is computed, and the other is its mirror image."""
-    n, depth = a.shape
+    n = a.shape[0]
     for i in w.each(n):
         for j in w.each(i + 1):
             c[i, j] = 0
-    Multiplier(w, a.dtype, depth, n).add(c, a, a.T, lower=True)
+    Multiplier(w, a, a.T).add(c, a, a.T, lower=True)
     for i in w.each(n):
         for j in w.each(i + 1, n):
             c[i, j] = c[j, i]
