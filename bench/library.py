@@ -48,6 +48,10 @@ def inverse(xp, a):
     return xp.linalg.inv(a)
 
 
+def gram(xp, a):
+    return a.T @ a
+
+
 def sort(xp, x):
     return xp.sort(x)
 
@@ -114,6 +118,11 @@ OTHERS = [
     row("complex_power", "complex128", (1 << 18,)),
     row("complex_product/single", "complex64", (512, 512), (512, 512)),
     row("complex_product/vector", "complex128", (2000, 2000), (2000,)),
+    row("cholesky/24x24", "float64", (2000, 24, 24), make=definite),
+    row("solve/16x16", "float64", (5000, 16, 16), (5000, 16, 1), make=regular),
+    row("solve/complex", "complex128", (200, 200), (200, 400), make=regular),
+    row("inverse/large", "float64", (1000, 1000), make=regular),
+    row("gram", "float64", (2000, 1000)),
     row("sort/float32", "float32", (2_000_000,)),
     row("sort/rows", "float64", (2000, 1000)),
     row("median/long", "float64", (2_000_001,)),

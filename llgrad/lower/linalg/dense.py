@@ -200,7 +200,12 @@ def lu_margin(w: LoopWriter, lu: LoopArray) -> UOp:
         terms = w.fold(Op.ADD, dtype, k, lambda j: _magnitude(lu[k, j]) * _magnitude(lu[j, k]))
         return _share(_magnitude(lu[k, k]), terms)
 
-    return w.fold(Op.MIN, dtype, lu.shape[0], share)
+    (n, _), is_small = lu.shape, _is_small(w, lu.shape[0])
+    if not is_small:  # a loop that carries nothing can be threaded
+        shares = w.empty(dtype, (n,))
+        for k in w.each(n):
+            shares[k] = share(k)
+    return w.fold(Op.MIN, dtype, n, share if is_small else shares.__getitem__)
 
 
 def solve_lu(
