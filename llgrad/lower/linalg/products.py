@@ -40,7 +40,7 @@ class Multiplier:
     """Has the memory for products of any parts of two matrices."""
 
     def __init__(self, w: LoopWriter, a: LoopArray, b: LoopArray) -> None:
-        dtype = self._dtype = a.dtype
+        dtype = a.dtype
         self._w, self._parts = w, 1 + is_complex(dtype)
         self._lanes = max(w.registers.nbytes // real_dtype(dtype).itemsize, 1)
         self._vectors = w.registers.number // 8  # across a tile
@@ -49,10 +49,10 @@ class Multiplier:
         # A GPU has no cache to block for, and wants a task for each tile.
         strip_bytes = DEPTH_BYTES * self._width * self._parts
         self._strips = BLOCK_BYTES // strip_bytes if self._lanes > 1 else 1
-        self._panel = self._new_panel(*b.shape, self._parts, self._width)
+        self._panel = self._new_panel(b, self._parts, self._width)
         # The left factor is copied too, if each of a tile's columns would take a cache line.
         stays = a.has_contiguous_rows or self._lanes == 1
-        self._bands = None if stays else self._new_panel(*a.T.shape, 1, TILE_ROWS)
+        self._bands = None if stays else self._new_panel(a.T, 1, TILE_ROWS)
 
     def add(
         self, c: LoopArray, a: LoopArray, b: LoopArray, negated: bool = False, lower: bool = False
@@ -77,10 +77,10 @@ class Multiplier:
                     sums = self._multiply(band, self._panel[j // self._width].as_real())
                     self._add_tile(tile, sums, top - j if lower else self._width)
 
-    def _new_panel(self, depth: Size, columns: Size, parts: int, width: int) -> LoopArray:
+    def _new_panel(self, b: LoopArray, parts: int, width: int) -> LoopArray:
         """Strips of `width` columns. A spare row keeps them out of each other's cache sets."""
-        shape = ceil_div(columns, width), least(depth, self._depth) + 1, parts, width
-        return self._w.empty(self._dtype, shape)
+        shape = ceil_div(b.shape[1], width), least(b.shape[0], self._depth) + 1, parts, width
+        return self._w.empty(b.dtype, shape)
 
     def _pack(self, panel: LoopArray, b: LoopArray, negated: bool = False) -> None:
         """It is read in the order of its memory. The last strip is filled up with zeros."""
