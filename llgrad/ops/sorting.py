@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 from llgrad.ir.dtype import (
     BOOL,
-    INT32,
     INT64,
     SIGNED,
     UINT8,
     UINT32,
     UNSIGNED,
-    DType,
     is_float,
     limits,
 )
@@ -25,6 +23,7 @@ from llgrad.ir.uop import GRAD, UOp
 from llgrad.lower.backend import Backend
 from llgrad.lower.composite import Composite, Labels
 from llgrad.lower.kernel import fold
+from llgrad.lower.keys import encoded
 from llgrad.lower.machine import NETWORK
 from llgrad.ops.axes import Axes, is_negative
 from llgrad.ops.creation import full
@@ -56,31 +55,9 @@ def sort_keys(x: UOp) -> UOp:
     return is_nan(x).where(top - 1, signed).bitcast(unsigned) ^ top
 
 
-def _encoded(x: UOp) -> UOp:
-    """Signed integers of 32 or 64 bits, in the order of `x`. Only NaNs share one."""
-    signed = SIGNED[x.dtype.itemsize]
-    key = x.cast(INT32) if x.dtype == BOOL else _recoded(x.bitcast(signed), x.dtype)
-    key = is_nan(x).where(limits(signed)[1], key) if is_float(x.dtype) else key
-    return key.cast(INT32) if signed.itemsize < 4 else key
-
-
-def _decoded(key: UOp, dtype: DType) -> UOp:
-    if dtype == BOOL:
-        return key.ne(0)
-    return _recoded(key.cast(SIGNED[dtype.itemsize]), dtype).bitcast(dtype)
-
-
-def _recoded(bits: UOp, dtype: DType) -> UOp:
-    """From a value's bits to its key, or back."""
-    least, greatest = limits(bits.dtype)
-    if is_float(dtype):
-        return (bits < 0).where(bits ^ greatest, bits)
-    return bits ^ least if dtype.kind == "u" else bits
-
-
 def _order_of_values(x: UOp) -> UOp:
     bits = SIGNED[x.dtype.itemsize]
-    key = _encoded(detach(x)).cast(bits)
+    key = encoded(detach(x)).cast(bits)
     return _order((key ^ limits(bits)[0]).bitcast(UNSIGNED[bits.itemsize]))
 
 
@@ -104,8 +81,7 @@ class Sorted(Composite):
         return backend.looks_up
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
-        key = _encoded(operands[0])
-        return [_decoded(UOp(Op.RANGE_SORT, key.dtype, (key, axes["n"])), operands[0].dtype)]
+        return [UOp(Op.RANGE_SORT, operands[0].dtype, (operands[0], axes["n"]))]
 
 
 @dataclass(frozen=True)
@@ -122,9 +98,7 @@ class Ranked(Composite):
         return backend.looks_up
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
-        key = _encoded(operands[0])
-        term = UOp(Op.RANKED, key.dtype, (key, operands[1]))
-        return [_decoded(fold(Op.RANKED, term, [axes["n"]]), operands[0].dtype)]
+        return [fold(Op.RANKED, UOp(Op.RANKED, operands[0].dtype, (*operands,)), [axes["n"]])]
 
 
 def _apply(composite: Composite, *operands: UOp) -> UOp:

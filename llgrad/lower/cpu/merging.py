@@ -1,7 +1,8 @@
 """A merge sort in whole vectors, with no branch on the data.
 
-Records are signed words. They are counted in *units*, which fill half of the registers. A network
-sorts each unit, and then neighbouring runs are merged, depth first so as to stay in the caches.
+Records are signed words, or a float64 that is neither NaN nor -0.0. They are counted in *units*,
+which fill half of the registers. A network sorts each unit, and then neighbouring runs are merged,
+depth first so as to stay in the caches.
 
 The second run of each pair is in falling order. What is left of a pair then rises and falls, so its
 least records are at its two ends, and a merge needs no test for the end of a run. A falling run is
@@ -14,7 +15,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from llgrad.ir.dtype import DType, limits
+from llgrad.ir.dtype import DType, is_float, limits
 from llgrad.ir.index import Index, as_value
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
@@ -22,12 +23,12 @@ from llgrad.lower.cpu.lines import bit_length, lane_bits, trusted
 from llgrad.lower.cpu.networks import bitonic_merge, bitonic_sort
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.sort import Record, choose, precedes
-from llgrad.lower.machine import bare
+from llgrad.lower.machine import bare, bits
 
 TILE_LEVELS = 5  # units are merged breadth first up to this level, where they still fit in L1
 
-# Takes the number of a tile, and fills that tile with records.
-Filler = Callable[[Size], None]
+# Takes a tile's number and some carried values. It fills the tile, and gives their next values.
+Filler = Callable[[Size, list[UOp]], list[UOp]]
 
 
 class Unit(NamedTuple):
@@ -71,8 +72,15 @@ class Memory(NamedTuple):
 
 
 def sort_units(
-    unit: Unit, here: Memory, spare: UOp, count: UOp, depth: UOp, run: UOp, fill: Filler | None
-) -> None:
+    unit: Unit,
+    here: Memory,
+    spare: UOp,
+    count: UOp,
+    depth: UOp,
+    run: UOp,
+    fill: Filler,
+    carried: list[UOp],
+) -> list[UOp]:
     """Sort `count` units into run number `run`, in `depth` levels of merges.
 
     Every other level goes through the memory that is `spare` records further on.
@@ -83,7 +91,7 @@ def sort_units(
     def home(level: UOp) -> Memory:
         return here.moved(((depth - level) & 1) * spare)
 
-    def sort_tile(number: Size, _: list[UOp]) -> None:
+    def sort_tile(number: Size, carried: list[UOp]) -> list[UOp]:
         start, following = as_value(number) << TILE_LEVELS, as_value(number + 1)
         stop = (following << TILE_LEVELS).apply(Op.MIN, count)
 
@@ -107,13 +115,13 @@ def sort_units(
 
             builder.loop(0, trusted(bare(Op.SHR, stop - 1, level) - earliest + 1), 1, merge_pair)
 
-        if fill is not None:
-            fill(number)
+        carried = fill(number, carried)
         builder.loop(0, trusted(stop - start), 1, sort_unit)
         complete = (bit_length(following & -following) + (TILE_LEVELS - 1)).apply(Op.MIN, depth)
         builder.loop(0, trusted(following.eq(tiles).where(depth, complete)), 1, merge_level)
+        return carried
 
-    builder.loop(0, trusted(tiles), 1, sort_tile)
+    return builder.loop(0, trusted(tiles), 1, sort_tile, carried)
 
 
 def merge(
@@ -127,8 +135,8 @@ def merge(
         is_front = [precedes(*pair) for pair in pairs]
         least = bitonic_merge([choose(mask, *pair) for mask, pair in zip(is_front, pairs)])
         # Among equal records the mask may have gaps, so its last lane counts.
-        bits = [lane_bits(mask) << at * unit.lanes for at, mask in enumerate(is_front)]
-        taken = source.builder.emit(bit_length(reduce(or_, bits)))
+        lanes = [lane_bits(mask) << at * unit.lanes for at, mask in enumerate(is_front)]
+        taken = source.builder.emit(bit_length(reduce(or_, lanes)))
         _store(unit, target.moved(step * unit.size), _flipped(least, run))
         return [front + taken, back + taken]
 
@@ -160,8 +168,10 @@ def _store(unit: Unit, memory: Memory, vectors: list[Record]) -> None:
 
 
 def _flipped(vectors: list[Record], number: UOp) -> list[Record]:
-    """The complements, if a number is odd."""
-    ones = (-(number & 1)).cast(vectors[0][0].dtype)
+    """The complements, or the negatives of floats, if a number is odd."""
+    if is_float(dtype := vectors[0][0].dtype):
+        return [[(bits(word) ^ number << 63).bitcast(dtype)] for (word,) in vectors]
+    ones = (-(number & 1)).cast(dtype)
     return [[word ^ ones for word in record] for record in vectors]
 
 

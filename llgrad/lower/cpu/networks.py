@@ -2,15 +2,22 @@
 
 from collections.abc import Sequence
 
+from llgrad.ir.dtype import is_float
 from llgrad.ir.ops import Op
 from llgrad.lower.loops.sort import Record, choose, precedes
 from llgrad.lower.loops.vectors import lanes_of, shuffle
+from llgrad.lower.machine import at_least, at_most
 
 
 def exchanged(a: Record, b: Record) -> tuple[Record, Record]:
     """The lesser and the greater of two records, lane by lane."""
+    if is_float(a[0].dtype):
+        return [at_most(a[0], b[0])], [at_least(a[0], b[0])]
     if not a[1:]:
-        return [a[0].apply(Op.MIN, b[0])], [a[0].apply(Op.MAX, b[0])]
+        lesser = a[0].apply(Op.MIN, b[0])
+        # Intel has one port for the extremes of 64 bytes of integers, and two for their logic.
+        is_widest = lanes_of(lesser) * lesser.dtype.itemsize == 64
+        return [lesser], [a[0] ^ b[0] ^ lesser if is_widest else a[0].apply(Op.MAX, b[0])]
     is_first = precedes(a, b)
     return choose(is_first, a, b), choose(is_first, b, a)
 

@@ -44,8 +44,8 @@ def add_selection(rows: Rows) -> None:
         def pick(inner: Tile, _: list[UOp]) -> None:
             assert rows.rank is not None
             rank = as_value(clamp(value_at(inner, rows.rank), rows.length))
-            value = bracket.find(rank) if bracket else here.load(rank)[0]
-            give(inner, rows.node, value, rows.stores)
+            record = [bracket.find(rank)] if bracket else here.load(rank)
+            give(inner, rows.node, rows.result(record), rows.stores)
 
         if not is_sampled:
             rows.sort(tile, here, size, 0, rows.units)
@@ -92,7 +92,7 @@ class _Bracket:
             here.store(stored + at, unit.padding, unit.lanes)
         count = (stored + (unit.size - 1)) // unit.size
         depth = bit_length((count - 1).apply(Op.MAX, 0))
-        sort_units(unit, here, self._spare, count, depth, ZERO, None)
+        sort_units(unit, here, self._spare, count, depth, ZERO, lambda *_: [], [])
         margin = bare_cast(stored.cast(FLOAT64).apply(Op.SQRT) * MARGIN, INT64) + 1
         for at, end in enumerate(limits(unit.words[0])):
             place = bare(Op.SHR, rank, shift) + (margin if at else -margin)

@@ -4,13 +4,15 @@ Short rows go through a network, with a row in each lane. Others are merged in v
 few, each is cut into runs for the threads, and a further phase merges each doubling.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from operator import add
 
-from llgrad.ir.dtype import INT32, INT64, SIGNED, DType
+from llgrad.ir.dtype import FLOAT64, INT32, INT64, SIGNED, DType
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_value, ceil_div, greatest, high, least, new_coordinate
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.cpu.lines import (
     ZERO,
     Processor,
@@ -26,12 +28,13 @@ from llgrad.lower.cpu.lines import (
 from llgrad.lower.cpu.merging import Memory, Unit, merge, skip, sort_units
 from llgrad.lower.cpu.networks import exchanged
 from llgrad.lower.kernel import axes_of, stores_of
+from llgrad.lower.keys import decoded, encoded
 from llgrad.lower.loops.access import Position
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.sort import Record, choose, comparisons
 from llgrad.lower.loops.tile import Plan, Tile
-from llgrad.lower.loops.vectors import power_of_two_above, ramp
-from llgrad.lower.machine import NETWORK
+from llgrad.lower.loops.vectors import combine_all, combine_lanes, power_of_two_above, ramp, splat
+from llgrad.lower.machine import NETWORK, bits
 from llgrad.lower.partials import Phases
 
 TASK_RECORDS = 1 << 12  # fewer take less time than a thread takes to start
@@ -57,7 +60,11 @@ class Rows:
         assert node is not None and isinstance(node.src[1], Index)
         self.node, self.axis, self.stores = node, node.src[1], stores_of(ast)
         self.processor, self.phases = processor, phases
-        self.key = node.src[0].src[0] if node.arg is Op.RANKED else node.src[0]
+        value = node.src[0].src[0] if node.arg is Op.RANKED else node.src[0]
+        # Processors order float64 sooner than int64. NaNs and signs are then counted on the way.
+        is_merged = node.op is Op.RANGE_SORT and not is_short(node)
+        self.is_float = is_merged and value.dtype == FLOAT64
+        self.key = value if self.is_float or node.op is Op.RANGE_ARGSORT else encoded(value)
         self.rank = node.src[0].src[1] if node.arg is Op.RANKED else None
         others = [axis for axis in axes_of(ast) if axis is not self.axis]
         self.axes = [axis for axis in others if self.rank is None or axis in self.key.ranges]
@@ -79,7 +86,7 @@ class Rows:
 
     def record(self, key: UOp, position: UOp) -> Record:
         if self.node.op is not Op.RANGE_ARGSORT:
-            return [key]
+            return [key.ne(key).where(math.inf, key + 0.0) if self.is_float else key]
         word, *more = self.unit.words
         if not more:
             return [key.cast(word) << self._position_bits | position.cast(word)]
@@ -88,44 +95,58 @@ class Rows:
 
     def result(self, record: Record) -> UOp:
         if self.node.op is not Op.RANGE_ARGSORT:
-            return record[0]
+            return record[0] if self.is_float else decoded(record[0], self.node.dtype)
         return (record[-1] & (1 << self._position_bits) - 1).cast(INT64)
 
-    def read(self, tile: Tile, start: Size, count: Size, target: Memory) -> None:
-        """Copy some of a row's records, and pad them to whole units."""
-        lanes, word = self.unit.lanes, self.unit.words[-1]
+    def read(self, tile: Tile, start: Size, count: Size, target: Memory) -> list[UOp]:
+        """Copy some of a row's records, and pad them to whole units.
 
-        def copy(at: Position, _: list[UOp]) -> None:
+        Of floats, it gives how many had a sign, and how many were NaN.
+        """
+        lanes, word = self.unit.lanes, SIGNED[self.unit.words[-1].itemsize]
+
+        def copy(at: Position, counts: list[UOp]) -> list[UOp]:
             key = value_at(along(tile, self.axis, at, start), self.key, lanes)
             record = self.record(key, as_value(start + at.start).cast(word) + ramp(lanes, 1, word))
             is_whole = at.mask is TRUE
             target.store(at.start, record if is_whole else choose(at.mask, record, pad), lanes)
+            signs = [(bits(key) < 0) & key.eq(key), key.ne(key)] if counts else []
+            return [n + both(at.mask, x).cast(INT64) for n, x in zip(counts, signs)]
 
         pad, end = self.unit.padding, ceil_div(count, self.unit.size) * self.unit.size
-        sweep(tile.builder, count, lanes, copy)
+        counts = sweep(tile.builder, count, lanes, copy, [splat(ZERO, lanes)] * 2 * self.is_float)
         padded = ceil_div(count, lanes) * lanes
         tile.builder.loop(padded, end, lanes, lambda at, _: target.store(at, pad, lanes))
+        return [combine_lanes(Op.ADD, x) for x in counts]
 
-    def write(self, tile: Tile, start: Size, count: Size, source: Memory) -> None:
+    def write(self, tile: Tile, start: Size, count: Size, source: Memory, tally: list[UOp]) -> None:
+        """`tally` has the counts that `read` gave, for the whole row."""
+
         def copy(at: Position, _: list[UOp]) -> None:
             value = self.result(source.load(at.start, at.lanes))
+            if tally:
+                place = as_value(start + at.start) + ramp(at.lanes, 1, INT64)
+                value = (place < tally[0]).where(-abs(value), value)
+                value = (place < as_value(self.length) - tally[1]).where(value, math.nan)
             give(along(tile, self.axis, at, start), self.node, value, self.stores)
 
         sweep(tile.builder, count, self.unit.lanes, copy)
 
     def sort(
         self, tile: Tile, here: Memory, spare: Size, start: Size, most: Size, run: Size = 0
-    ) -> None:
-        """Sort up to `most` units of a row, from the record at `start`."""
+    ) -> list[UOp]:
+        """Sort up to `most` units of a row, from the record at `start`. Gives their tally."""
         unit = self.unit
         length = greatest(least(most * unit.size, self.length - start), 0)
 
-        def fill(number: Size) -> None:
+        def fill(number: Size, tally: list[UOp]) -> list[UOp]:
             first = number * unit.tile
-            self.read(tile, start + first, least(unit.tile, length - first), here.moved(first))
+            count = least(unit.tile, length - first)
+            return [*map(add, tally, self.read(tile, start + first, count, here.moved(first)))]
 
         count, depth = as_value(ceil_div(length, unit.size)), bit_length(as_value(most - 1))
-        sort_units(unit, here, as_value(spare), count, depth, as_value(run), fill)
+        zeros = [ZERO] * 2 * self.is_float
+        return sort_units(unit, here, as_value(spare), count, depth, as_value(run), fill, zeros)
 
     def add_phase(self, records: Size, body: Callable[[Tile, Memory], None]) -> None:
         """A phase in which a task has whole rows. Each gets memory for that many records."""
@@ -152,8 +173,7 @@ def add_sort(rows: Rows) -> None:
     size = rows.units * rows.unit.size
 
     def sort(tile: Tile, here: Memory) -> None:
-        rows.sort(tile, here, size, 0, rows.units)
-        rows.write(tile, 0, rows.length, here)
+        rows.write(tile, 0, rows.length, here, rows.sort(tile, here, size, 0, rows.units))
 
     rows.add_phase(2 * size, sort)
 
@@ -163,6 +183,7 @@ def _add_shared_sort(rows: Rows, runs: int) -> None:
     unit, phases, tasks = rows.unit, rows.phases, rows.count * runs
     size, units = rows.units * unit.size, ceil_div(rows.units, runs)
     workspace = [phases.workspace(word, rows.count * 2 * size) for word in unit.words]
+    tallies = [phases.workspace(INT64, tasks) for _ in range(2 * rows.is_float)]
     task = new_coordinate("task", high(tasks))
     row, part = task // runs, task % runs
     start = part * units * unit.size
@@ -186,10 +207,13 @@ def _add_shared_sort(rows: Rows, runs: int) -> None:
                 return
             piece = Memory(builder, [builder.scratch(word, unit.tile) for word in unit.words], ZERO)
 
+            loads = [[builder.load(x, row * runs + at) for at in range(runs)] for x in tallies]
+            tally = [combine_all(Op.ADD, counts) for counts in loads]
+
             def finish(first: Size, ends: list[UOp]) -> list[UOp]:
                 count = least(unit.tile, length - first)
                 ends = merge(unit, source, ends, ceil_div(count, unit.size), piece, ZERO)
-                rows.write(tile, start + first, count, piece)
+                rows.write(tile, start + first, count, piece, tally)
                 return ends
 
             builder.loop(0, length, unit.tile, finish, ends)
@@ -197,7 +221,9 @@ def _add_shared_sort(rows: Rows, runs: int) -> None:
         if level:
             builder.when(as_value(length) > 0, merge_part)
         else:
-            rows.sort(tile, target.moved(start), size, start, units, part)
+            tally = rows.sort(tile, target.moved(start), size, start, units, part)
+            for memory, count in zip(tallies, tally):
+                builder.store(memory, task, count)
         phases.phases.append(builder.phase(tasks))
 
     for level in range(runs.bit_length()):
@@ -215,19 +241,16 @@ def add_network(rows: Rows) -> None:
         records = [rows.record(key, as_value(at)) for at, key in enumerate(keys)]
         for a, b in comparisons(length):
             records[a], records[b] = exchanged(records[a], records[b])
-        results = [*map(rows.result, records)]
         if (rank := rows.rank) is None:
-            tile.define(rows.node, lambda point: results[point[rows.axis]])
+            tile.define(rows.node, lambda point: rows.result(records[point[rows.axis]]))
             return tile.write(rows.stores)
 
         def pick(inner: Tile, _: list[UOp]) -> None:
-            wanted, value = value_at(inner, rank).cast(results[0].dtype), results[0]
+            wanted, found = value_at(inner, rank).cast(rows.key.dtype), records[0]
             for at in range(1, length):
-                value = (wanted >= at).where(results[at], value)
-            give(inner, rows.node, value, rows.stores)
+                found = choose(wanted >= at, records[at], found)
+            give(inner, rows.node, rows.result(found), rows.stores)
 
-        for value in results:
-            builder.require(value)
         tile.nest(rows.queries, {}, (), pick)
 
     if not rows.axes:
