@@ -154,7 +154,7 @@ class Op(IntEnum):
     SHUFFLE = auto()  # (one vector, or two alike), lanes of their concatenation; an int picks one
     LANE_BITS = auto()  # (vector of bools): an int64 whose bits are the lanes, from the lowest
     BIT_LENGTH = auto()  # (int64 scalar): 64, less its leading zeros
-    RARE = auto()  # (condition, x, y): WHERE, but x is computed only if some lane needs it
+    RARE = auto()  # (condition, x, y), if that is often: WHERE, computing x if a lane needs it
     BLOCK = auto()  # (statements)
     FOR = auto()  # (counter, start, stop, block, carries, first values, next values), the step
     CARRY = auto()  # Carry: a value that one iteration of a FOR hands to the next

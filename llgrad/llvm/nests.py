@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from llgrad.ir.dtype import is_complex, is_inexact, real_dtype
+from llgrad.ir.dtype import FLOAT32, FLOAT64, is_complex, is_inexact, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, plain, stride
-from llgrad.ir.ops import ELEMENTWISE, Op
+from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser, by_default
@@ -31,6 +31,7 @@ SHORT_AXIS = 4  # a range this short is unrolled whole, which makes its masks an
 MARGINS_FROM = 6  # vectors in a row, from which those at its ends get code of their own
 LONG_STREAM = 1024  # points: a prefetcher follows a page at a time
 REPEATS = 8  # of a strided load, from which copying it to a better layout pays
+WORTH_A_BRANCH = 32  # beside so much work, a test of whether any lane needs it costs little
 LONGEST_SUM = 256  # additions into one accumulator
 
 
@@ -61,6 +62,21 @@ def _margins(nodes: Sequence[UOp], axis: Index, lanes: int) -> tuple[int, int]:
             if failing <= 2 * lanes:
                 ends[step < 0] = max(ends[step < 0], failing)
     return ends[0], ends[1]
+
+
+def _lazy_branches(ast: UOp) -> dict[UOp, int]:
+    """The WHEREs of which one source alone needs expensive work, as under a sparse mask."""
+    nodes, found = toposort(ast), {}
+    if sum(cost_of(x) for x in nodes if x.op in TRANSCENDENTAL) < WORTH_A_BRANCH:
+        return {}
+    for node in [x for x in find(Op.WHERE, nodes) if x.dtype in (FLOAT32, FLOAT64)]:
+        for at in (2, 1):
+            others = node.src[:at] + node.src[at + 1 :]
+            needed = set(toposort(ast, sources=lambda x: others if x is node else x.src))  # noqa: B023
+            own = [x for x in level(node.src[at]) if x not in needed and x.op in TRANSCENDENTAL]
+            if sum(map(cost_of, own)) >= WORTH_A_BRANCH:
+                found[node] = at
+    return found
 
 
 def _is_near(load: UOp, axis: Index) -> bool:
@@ -308,6 +324,7 @@ class NestPlanner:
         for fold, across in self._vector_axes(top, vector):
             plan.fold_steps.setdefault(fold, self._fold_steps(fold, across, 1 if vector else rows))
         plan.kept = self._kept(top, plan)
+        plan.lazy = {} if plan.kept else _lazy_branches(ast or self.ast)
         if vector is not None and self.cost >= WORTH_UNROLLING:
             plan.margins[vector] = _margins(toposort(*top), vector, steps[vector].lanes)
         return plan

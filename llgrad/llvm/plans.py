@@ -19,6 +19,7 @@ from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.cpu.fourier import fourier_phase
 from llgrad.lower.cpu.lines import Processor
+from llgrad.lower.cpu.masks import add_mask_reduction, find_mask
 from llgrad.lower.cpu.packed import packed_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
 from llgrad.lower.cpu.selection import add_selection
@@ -55,13 +56,15 @@ def build_program(ast: UOp, target: CPUTarget, choices: Choices | None = None) -
     processor = Processor(target.vector_bytes, target.vector_registers, target.threads)
     nodes = toposort(ast)
     folds = {node.arg: node for node in find(Op.RANGE_REDUCE, nodes)}
-    if sort := find_sort(nodes):
+    if (sort := find_sort(nodes)) is not None:
         add = add_network if is_short(sort) else add_selection if Op.RANKED in folds else add_sort
         add(Rows(merge_ranges(ast), processor, phases))
     elif Op.NTH in folds:
-        add_positions(ast, folds[Op.NTH], phases)
+        add_positions(ast, folds[Op.NTH], processor, phases)
     elif Op.BISECT in folds:
         add_bisection(ast, folds[Op.BISECT], processor, phases)
+    elif mask := find_mask(ast, nodes):
+        add_mask_reduction(ast, *mask, processor, phases)
     elif line := find_fourier(ast):
         phases.phases.append(fourier_phase(line, plan_fourier(line, target, phases.choose)))
     elif parts := find_attention(ast):

@@ -336,9 +336,11 @@ class FunctionWriter(Listing):
         needed = self.names[condition]
         if condition.shape:
             needed = self.emit(f"call i1 @llvm.vector.reduce.or({flags})")
-        after = self.branch(needed, f", {UNLIKELY}")
+        after = self.branch(needed, "" if node.arg else f", {UNLIKELY}")
+        self.steps(nest.body if node.arg else [])
+        unusual = self.operand(node.src[1], node.shape) if node.arg else self.outline(nest)
         kind = value_type(node.dtype, node.shape)
-        mixed = self.emit(f"select {flags}, {kind} {self.outline(nest)}, {kind} {usual}")
+        mixed = self.emit(f"select {flags}, {kind} {unusual}, {kind} {usual}")
         last = self.block
         self.join(after)
         self.names[node] = self.emit(f"phi {kind} [{usual}, %{before}], [{mixed}, %{last}]")

@@ -18,6 +18,7 @@ class TargetFeatures(NamedTuple):
     has_half_conversion: bool = False  # between float16 and float32
     has_cheap_select: bool = False  # WHERE costs no more than a bitwise operation
     has_vector_division: bool = False  # of integers
+    has_remainder: bool = False  # of floats, with no call of the C library
     narrow_indices: bool = False  # compute an index in int32 where its bounds allow
 
 

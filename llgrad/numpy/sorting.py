@@ -94,7 +94,7 @@ def _partition_order(x: UOp, axis: int, kth: Any, kind: Any) -> UOp | None:
         return None
     size = size_as(x.shape[axis], INT64)
     ranks = [(k < 0).where(k + size, k) for k in (constant(k, INT64) for k in places)]
-    order = sorting.partition_order(sorting.as_rows(sorting.sort_keys(x), (axis,)), ranks)
+    order = sorting.partition_order(sorting.as_rows(x, (axis,)), ranks)
     return move_axis(order, len(x.shape) - 1, axis)
 
 

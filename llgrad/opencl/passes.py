@@ -19,6 +19,7 @@ ABILITIES = TargetFeatures(
     has_rounding=True,
     has_cheap_select=True,
     has_vector_division=True,
+    has_remainder=True,
     narrow_indices=True,
 )
 

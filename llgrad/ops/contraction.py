@@ -1,13 +1,13 @@
 """Matrix products and einsum. Each step is a sum directly over a product of two operands."""
 
-import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
-from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from llgrad.ir.index import high
+import numpy as np
+
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp
@@ -16,6 +16,9 @@ from llgrad.ops.elementwise import combine, widen
 from llgrad.ops.movement import diagonal, permute, reshape, squeeze, unsqueeze
 from llgrad.ops.reductions import total
 
+SEARCHED_OPERANDS = 5  # every order of up to so many is tried, which takes a few milliseconds
+USUAL_EXTENT = 256  # what a run-time extent counts as
+_MOST_LABELS = 52  # that NumPy takes
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -47,7 +50,7 @@ class _Operand(NamedTuple):
 
 
 def einsum(formula: str, nodes: Sequence[UOp]) -> UOp:
-    """Contracts two operands at a time, always the pair that costs least."""
+    """Contracts two operands at a time, in an order that costs little."""
     inputs, output = _parse(formula, nodes)
     extents: dict[str, Size] = {}
     for node, labels in zip(nodes, inputs):
@@ -64,16 +67,26 @@ def einsum(formula: str, nodes: Sequence[UOp]) -> UOp:
         others = (operand.labels for k, operand in enumerate(operands) if k not in excluded)
         return set(output).union(*others)
 
-    def cost(pair: tuple[int, int]) -> int:
-        labels = {*operands[pair[0]].labels, *operands[pair[1]].labels}
-        return math.prod(high(extents[label]) for label in labels)
-
     operands = [_sum_out(operand, needed(k)) for k, operand in enumerate(operands)]
-    while len(operands) > 1:
-        i, j = min(combinations(range(len(operands)), 2), key=cost)
-        operands[i] = _contract_pair(operands[i], operands[j], needed(i, j), output)
-        del operands[j]
+    for i, j in map(sorted, _pairs(operands, output)):
+        operands.append(_contract_pair(operands[i], operands[j], needed(i, j), output))
+        del operands[j], operands[i]
     return _arrange(operands[0], output).cast(nodes[0].dtype)
+
+
+def _pairs(operands: Sequence[_Operand], output: Sequence[str]) -> list[tuple[int, int]]:
+    """The places of the operands to contract at each step. Their result then comes last."""
+    labels = [*dict.fromkeys(label for x in operands for label in x.labels)]
+    if len(operands) < 3 or len(labels) > _MOST_LABELS:
+        return [(0, 1)] * (len(operands) - 1)
+    arguments: list[Any] = []
+    for node, own in operands:
+        shape = [max(n, 1) if isinstance(n, int) else min(n.high, USUAL_EXTENT) for n in node.shape]
+        arguments += np.broadcast_to(False, shape), [*map(labels.index, own)]
+    search = "optimal" if len(operands) <= SEARCHED_OPERANDS else "greedy", sys.maxsize
+    steps = np.einsum_path(*arguments, [*map(labels.index, output)], optimize=search)[0][1:]
+    # With nothing to sum over, NumPy takes all at once.
+    return steps if len(steps) == len(operands) - 1 else [(0, 1)] * (len(operands) - 1)
 
 
 def _parse(formula: str, nodes: Sequence[UOp]) -> tuple[list[tuple[str, ...]], tuple[str, ...]]:

@@ -16,9 +16,10 @@ from llgrad.ops.elementwise import is_nan
 from llgrad.ops.indexing import take_last
 from llgrad.ops.movement import flatten, iota, reshape, unsqueeze
 from llgrad.ops.reductions import reduce_all, scan, size_as
+from llgrad.ops.wrappers import contiguous
 
 
-def _less(a: UOp, b: UOp) -> UOp:
+def less(a: UOp, b: UOp) -> UOp:
     """The order of a sort, in which NaN is greatest."""
     return ~((b <= a) | is_nan(a)) if is_float(a.dtype) else a < b
 
@@ -28,7 +29,7 @@ def bisect(edges: UOp, x: UOp, right: bool) -> UOp:
 
     def precedes(place: UOp) -> UOp:
         edge = take_last(edges, place)
-        return ~_less(x, edge) if right else _less(edge, x)
+        return ~less(x, edge) if right else less(edge, x)
 
     count, place = edges.shape[-1], full(x.shape, 0, INT64)
     if count == 0:
@@ -100,4 +101,6 @@ def true_positions(mask: UOp, count: Size) -> UOp:
         return iota((count,))
     if count == 1:
         return reshape(reduce_all(mask.where(iota(mask.shape), 0), Op.MAX), (1,))
-    return TruePositions().result((flatten(mask), iota((count,))), 0)
+    return TruePositions().result(
+        (contiguous(flatten(mask)) if mask.shape[1:] else mask, iota((count,))), 0
+    )

@@ -31,7 +31,7 @@ from llgrad.ops.elementwise import is_nan
 from llgrad.ops.indexing import along_axis, gather, take_last, unravel
 from llgrad.ops.movement import iota, move_axis, narrow, pad, permute, reshape, squeeze, unsqueeze
 from llgrad.ops.reductions import reduce
-from llgrad.ops.searching import true_positions
+from llgrad.ops.searching import less, true_positions
 from llgrad.ops.wrappers import contiguous, detach
 
 LEAST_BLOCK = 16  # keys: with smaller blocks, selecting costs more than sorting the whole row
@@ -145,10 +145,10 @@ def partition_order(keys: UOp, pivots: Sequence[UOp]) -> UOp:
     positions in all of the masks in turn.
     """
     *rows, length = keys.shape
-    groups = full((), 0, UINT8)
+    groups, keys = full((), 0, UINT8), detach(keys)
     for rank in pivots:
         pivot = unsqueeze(ranked(keys, rank), len(rows))
-        groups += (keys >= pivot).cast(UINT8) + (keys > pivot).cast(UINT8)
+        groups += (~less(keys, pivot)).cast(UINT8) + less(pivot, keys).cast(UINT8)
     numbers = iota((2 * len(pivots) + 1, 1)).cast(UINT8)
     masks = unsqueeze(contiguous(groups), len(rows)).eq(numbers)
     positions = reshape(true_positions(masks, numel(keys.shape)), keys.shape)

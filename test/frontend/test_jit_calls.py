@@ -137,7 +137,7 @@ def test_results_alias_as_they_do_without_jit():
         assert (x.tolist(), copy.tolist(), y.tolist()) == ([1, 12], [1, 2], [12, 3])
 
 
-@pytest.mark.parametrize("read", [Tensor.item, Tensor.numpy, bool, float, lambda x: x[x > 0]])
+@pytest.mark.parametrize("read", [Tensor.item, Tensor.numpy, bool, float])
 def test_a_value_can_be_read(read):
     def f(x):
         return read(x[:1] + 1), x * 2

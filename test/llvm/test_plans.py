@@ -5,7 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import llgrad.numpy as xp
 from llgrad import Tensor
+from llgrad.ir.graph import toposort
+from llgrad.ir.ops import Op
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.plans import build_program
 from llgrad.llvm.target import describe_target
@@ -241,3 +244,66 @@ def test_a_product_with_a_factor_that_is_broadcast_along_the_sum(dtype):
     b = (np.arange(33).reshape(1, 33) % 3).astype(dtype)
     product = Tensor(a).T @ Tensor(b).expand(24, 33)
     np.testing.assert_array_equal(product.numpy(), a.T @ np.broadcast_to(b, (24, 33)))
+
+
+def result_of(f, device, *arrays):
+    return np.array(f(*[xp.asarray(array, device=device) for array in arrays]))
+
+
+ORDERINGS = {
+    "sort": (np.sort, (20_011,), np.float64),
+    "sort of rows": (np.sort, (5, 301), np.int32),
+    "order": (lambda x: np.argsort(x, stable=True), (2, 4001), np.float32),
+    "median": (np.median, (70_001,), np.float32),
+    "median of a stack": (lambda x: np.median(x, 0), (6, 101), np.float64),
+    "partition": (lambda x: np.sort(np.partition(x, 70)[:70]), (3001,), np.float64),
+    "positions": (lambda x: np.flatnonzero(x > 900), (70_001,), np.float64),
+    "search": (lambda x: np.searchsorted(np.arange(-99.0, 300), x), (3001,), np.float64),
+}
+
+
+@pytest.mark.parametrize("name", ORDERINGS)
+def test_ordering(name, device):
+    f, shape, dtype = ORDERINGS[name]
+    x = np.random.default_rng(0).integers(-999, 999, shape).astype(dtype)
+    np.testing.assert_array_equal(result_of(f, device, x), f(x))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((300_001,), np.bool_), ((3, 9001), np.float64)])
+@pytest.mark.parametrize("f", [np.argmax, np.any, np.count_nonzero])
+def test_a_long_mask_is_read_by_blocks(f, shape, dtype, device):
+    x = np.zeros(shape, dtype)
+    assert "lane bits" in paths(Tensor(x, device=device).any(-1), device.target)
+    for place in (None, -1, 8999, 8192, 70, 0):
+        x[..., place or 0] = place is not None
+        reduce = lambda x: f(x > 0, axis=-1)
+        np.testing.assert_array_equal(result_of(reduce, device, x), reduce(x))
+
+
+def test_expensive_work_under_a_mask_is_skipped(device):
+    x = np.random.default_rng(0).random(1001)
+    tensor = Tensor(x, device=device)
+    result = (tensor > 0.97).where(tensor.tan() ** 1.3, tensor)
+    assert "lazy" in paths(result, device.target)
+    np.testing.assert_allclose(result.numpy(), np.where(x > 0.97, np.tan(x) ** 1.3, x), 1e-14)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_are_exact(dtype, device):
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=(2, 4000)) * 10.0 ** random.integers(-9, 9, (2, 4000))).astype(dtype)
+    a[:1000] = b[:1000] * random.integers(-99, 99, 1000).astype(dtype)
+    a[-49:], b[-49:] = np.reshape(
+        np.meshgrid(*[[0, -0.0, np.inf, np.nan, 1e-44, 3e38, -1]] * 2), (2, -1)
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(result_of(np.fmod, device, a, b), np.fmod(a, b))
+
+
+def test_einsum_takes_the_cheapest_order():
+    shapes = (90, 2), (2, 80), (80, 3), (3, 70), (70,)
+    arrays = [whole_numbers(shape) for shape in shapes]
+    result = Tensor.einsum("ab,bc,cd,de,e->a", *map(Tensor, arrays))
+    products = [x for x in toposort(result.uop) if x.op is Op.MUL]
+    assert sum(np.prod(x.shape) for x in products) == 3 * 70 + 80 * 3 + 2 * 80 + 90 * 2
+    np.testing.assert_array_equal(result.numpy(), np.linalg.multi_dot(arrays))

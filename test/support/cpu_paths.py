@@ -26,6 +26,8 @@ def paths(tensor, target, wanted=None):
         "vectors": any(x.arg.lanes > 1 and x.src[0].op is Op.PARAM for x in loads),
         "scratch": any(x.src[0].op is Op.SCRATCH for x in stores),
         "streaming": any(x.arg.streaming for x in stores),
+        "lane bits": any(x.op is Op.LANE_BITS for x in nodes),
+        "lazy": any(x.op is Op.RARE and x.arg for x in nodes),
         "prefetch": any(x.op is Op.PREFETCH for x in nodes),
     }
     return (taken - {None}) | {name for name, is_taken in signs.items() if is_taken}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from llgrad.ir.dtype import INT64, UINT8, UINT16
 from llgrad.ir.index import Index, as_value, ceil_div, high, least, new_coordinate, product, unravel
 from llgrad.ir.ops import Bounds, Op, Size
-from llgrad.ir.uop import TRUE, UOp, const
+from llgrad.ir.uop import UOp, both, const
 from llgrad.lower.loops.access import Position
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Tile
@@ -79,7 +79,7 @@ def append_positions(builder: Builder, found: UOp, count: UOp, mask: UOp, at: Po
 
     `found` is memory of uint16, with room for BYTE more.
     """
-    bits = lane_bits(mask if at.mask is TRUE else mask & at.mask)
+    bits = lane_bits(both(mask, at.mask))
     for first in range(0, lanes_of(mask), BYTE):
         byte = bits >> first & (1 << BYTE) - 1
         positions = builder.load(_POSITIONS, byte * BYTE, BYTE)

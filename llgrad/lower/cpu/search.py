@@ -1,8 +1,6 @@
 """Plans that find places on a CPU: those of a mask's true elements, and of keys among edges."""
 
-from collections.abc import Callable
-
-from llgrad.ir.dtype import INT64, UINT8, UINT16, limits
+from llgrad.ir.dtype import INT64, UINT16, limits
 from llgrad.ir.index import as_value, ceil_div, high, least
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, const
@@ -21,6 +19,7 @@ from llgrad.lower.cpu.lines import (
     trusted,
     value_at,
 )
+from llgrad.lower.cpu.masks import Mask
 from llgrad.lower.kernel import axes_of, stores_of
 from llgrad.lower.loops.access import Position
 from llgrad.lower.loops.builder import Builder
@@ -28,8 +27,7 @@ from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.loops.vectors import combine_lanes, splat
 from llgrad.lower.partials import Phases
 
-MASK_LANES = 32
-MASK_BLOCK = 128 * MASK_LANES  # so that the count in a lane fits a byte
+MASK_BLOCK = 4096  # elements whose positions are gathered in scratch
 MASK_TASK = 1 << 16  # elements, at least
 MOST_TASKS = 64  # each adds up the counts of those before it
 
@@ -38,58 +36,44 @@ CHAINS = 8  # searches that run side by side, to hide the latency of their loads
 QUERY_TASK = 8  # blocks
 
 
-def add_positions(ast: UOp, node: UOp, phases: Phases) -> None:
+def add_positions(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> None:
     """Tasks count their parts of the mask, and then each writes its positions after the others'."""
-    mask, (axis,), (result,) = node.src[0].src[0], axes_of(node), axes_of(ast)
+    (axis,), (result,), output = axes_of(node), axes_of(ast), stores_of(ast)[0].src[0]
+    mask = Mask.of(node.src[0].src[0], axis, processor)
     each = ceil_div(axis.extent, MOST_TASKS * MASK_TASK) * MASK_TASK
     tasks = least(ceil_div(axis.extent, each), MOST_TASKS)
-    counts = phases.workspace(INT64, high(tasks))
+    counts, counter, builder = phases.workspace(INT64, high(tasks)), Builder(), Builder()
+    found = builder.scratch(UINT16, MASK_BLOCK + BYTE)
 
-    def blocks(builder: Builder, task: Size, visit: Callable[..., UOp], first: UOp) -> UOp:
-        def block(at: Size, totals: list[UOp]) -> list[UOp]:
-            start = task * each + at
-            return [visit(start, least(MASK_BLOCK, axis.extent - start), totals[0])]
-
+    def count(task: Size) -> None:
         length = least(each, axis.extent - task * each)
-        return builder.loop(0, length, MASK_BLOCK, block, [first])[0]
+        counter.store(counts, task, mask.total(Tile(counter, Plan()), task * each, length))
 
-    def lanes(builder: Builder, at: Position, start: Size) -> UOp:
-        return value_at(along(Tile(builder, Plan()), axis, at, start), mask, MASK_LANES)
-
-    def count_block(start: Size, length: Size, total: UOp) -> UOp:
-        def add(at: Position, sums: list[UOp]) -> list[UOp]:
-            found = lanes(counter, at, start)
-            return [sums[0] + (found if at.mask is TRUE else found & at.mask).cast(UINT8)]
-
-        (sums,) = sweep(counter, length, MASK_LANES, add, [splat(const(0, UINT8), MASK_LANES)])
-        return total + combine_lanes(Op.ADD, sums.cast(UINT16)).cast(INT64)
-
-    def write_block(start: Size, length: Size, written: UOp) -> UOp:
-        def look(at: Position, count: list[UOp]) -> list[UOp]:
-            return [append_positions(writer, found, count[0], lanes(writer, at, start), at)]
+    def write_block(start: Size, written: list[UOp]) -> list[UOp]:
+        def look(at: Position, seen: list[UOp]) -> list[UOp]:
+            lanes = mask.at(Tile(builder, Plan()), start, at)
+            return [append_positions(builder, found, seen[0], lanes, at)]
 
         def copy(width: int, at: Size) -> None:
-            positions = writer.load(found, at, width).cast(INT64) + as_value(start)
-            writer.store(stores_of(ast)[0].src[0], written + as_value(at), positions, width)
+            positions = builder.load(found, at, width).cast(INT64) + as_value(start)
+            builder.store(output, written[0] + as_value(at), positions, width)
 
+        (seen,) = sweep(builder, least(MASK_BLOCK, axis.extent - start), mask.lanes, look, [ZERO])
         # Another thread may have changed the mask since it was counted.
-        (seen,) = sweep(writer, length, MASK_LANES, look, [ZERO])
-        room = (as_value(result.extent) - written).apply(Op.MAX, 0)
-        count = trusted(seen.apply(Op.MIN, room), MASK_BLOCK + 1)
-        writer.loop(0, count // BYTE * BYTE, BYTE, lambda at, _: copy(BYTE, at))
-        writer.loop(count // BYTE * BYTE, count, 1, lambda at, _: copy(1, at))
-        return written + as_value(count)
+        room = (as_value(result.extent) - written[0]).apply(Op.MAX, 0)
+        taken = trusted(seen.apply(Op.MIN, room), MASK_BLOCK + 1)
+        builder.loop(0, taken // BYTE * BYTE, BYTE, lambda at, _: copy(BYTE, at))
+        builder.loop(taken // BYTE * BYTE, taken, 1, lambda at, _: copy(1, at))
+        return [written[0] + as_value(taken)]
 
     def write(task: Size) -> None:
-        add = lambda at, total: [total[0] + writer.load(counts, at)]
-        blocks(writer, task, write_block, writer.loop(0, task, 1, add, [ZERO])[0])
+        add = lambda at, total: [total[0] + builder.load(counts, at)]
+        before, stop = builder.loop(0, task, 1, add, [ZERO]), least((task + 1) * each, axis.extent)
+        builder.loop(task * each, stop, MASK_BLOCK, write_block, before)
 
-    counter, writer = Builder(), Builder()
-    found = writer.scratch(UINT16, MASK_BLOCK + BYTE)
     if high(tasks) > 1:
-        count = lambda task: counter.store(counts, task, blocks(counter, task, count_block, ZERO))
         phases.phases.append(share_out(counter, tasks, 1, count))
-    phases.phases.append(share_out(writer, tasks, 1, write))
+    phases.phases.append(share_out(builder, tasks, 1, write))
 
 
 def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> None:

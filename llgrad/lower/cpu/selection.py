@@ -8,7 +8,7 @@ selection", 1975). If the rank isn't among those, the next bracket is the whole 
 from llgrad.ir.dtype import FLOAT64, INT64, UINT16, limits
 from llgrad.ir.index import as_value, clamp, high, least
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp, const
+from llgrad.ir.uop import UOp, both, const
 from llgrad.lower.cpu.lines import (
     BYTE,
     ZERO,
@@ -124,8 +124,7 @@ class _Bracket:
                 builder.store(keys, at.start, key, BYTE)
                 is_below = key < lower
                 count = append_positions(builder, found, counts[1], ~(is_below | (key > upper)), at)
-                is_below = is_below if at.mask is TRUE else is_below & at.mask
-                return [counts[0] + is_below.cast(dtype), count]
+                return [counts[0] + both(is_below, at.mask).cast(dtype), count]
 
             def keep(at: Size, _: list[UOp]) -> None:
                 key = builder.load(keys, builder.load(found, at).cast(INT64))

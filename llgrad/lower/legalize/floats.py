@@ -11,6 +11,7 @@ from llgrad.lower.machine import (
     TargetFeatures,
     at_least,
     at_most,
+    bare,
     bare_cast,
     nan_where,
     sign_bit,
@@ -49,6 +50,24 @@ def floor_divide(node: UOp, a: UOp, b: UOp) -> UOp:
     return b.eq(0).where(a / b, near.eq(0).where(sign_bit(a / b).bitcast(a.dtype), whole))
 
 
+@floats.rule(Pat(Op.FMOD, _A, _B, name="node", dtype=is_float))
+def remainder_by_division(node: UOp, a: UOp, b: UOp, context: TargetFeatures) -> UOp | None:
+    """The rounded quotient is right or one too large. Either way, an FMA's remainder is exact."""
+    if node.arg == BARE or context.has_remainder or not context.has_fma:
+        return None
+    x, y = abs(a), abs(b)
+    quotient = (x / y).apply(Op.TRUNC)
+    rest = (-quotient).apply(Op.FMA, y, x)
+    is_exact = (quotient < _whole_from(a)) & (y < math.inf)
+    usual = with_sign((rest < 0).where(rest + y, rest), a)
+    return UOp(Op.RARE, a.dtype, (~is_exact, bare(Op.FMOD, a, b), usual))
+
+
+def _whole_from(x: UOp) -> float:
+    """The floats from here on have no fraction."""
+    return float(2 ** (23 if x.dtype.itemsize == 4 else 52))
+
+
 @floats.rule(Pat((Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND), _A, name="node"))
 def round_by_adding(node: UOp, a: UOp, context: TargetFeatures) -> UOp | None:
     if context.has_rounding:
@@ -57,7 +76,7 @@ def round_by_adding(node: UOp, a: UOp, context: TargetFeatures) -> UOp | None:
         return -(-a).apply(Op.FLOOR)
     if node.op is Op.TRUNC:
         return with_sign(abs(a).apply(Op.FLOOR), a)
-    whole = 2.0 ** (23 if a.dtype.itemsize == 4 else 52)  # floats from here on have no fraction
+    whole = _whole_from(a)
     nearest = (abs(a) < whole).where(with_sign(abs(a) + whole - whole, a), a)
     return nearest if node.op is Op.ROUND else nearest - (nearest > a).cast(a.dtype)
 

@@ -53,6 +53,8 @@ class Plan:
     steps: dict[Index, Stepping] = field(default_factory=dict)
     fold_steps: dict[UOp, dict[Index, Stepping]] = field(default_factory=dict)
     kept: frozenset[UOp] = frozenset()  # the first loop to compute one stores its row in scratch
+    # Some WHEREs, and which of their sources is computed only if a lane needs it.
+    lazy: dict[UOp, int] = field(default_factory=dict)
     streaming: bool = False  # stores bypass the caches where they can
     # For a long range: (where its stores start, elements in a line). Their loop steps from a line.
     anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
@@ -233,7 +235,12 @@ class Tile:
             return access.first_lane(self, node, point)
         if node.src and isinstance(node.src[0], Index) and self.vector_axis(node) is not None:
             return access.use_index(self, node, point)
-        return conditions.apply(node.replace(tuple([self.value(x, point) for x in node.src])))
+        new = conditions.apply(node.replace(tuple([self.value(x, point) for x in node.src])))
+        if node in self.plan.lazy and new.op is Op.WHERE and new.src[0].op is not Op.CONST:
+            wanted, yes, no = new.src
+            sources = (wanted, yes, no) if self.plan.lazy[node] == 1 else (~wanted, no, yes)
+            return UOp(Op.RARE, new.dtype, sources, True)
+        return new
 
     def _invariant_folds(self, roots: Sequence[UOp], varying: frozenset[Index]) -> list[UOp]:
         """The FOLDs that needn't wait for a loop over the `varying` ranges."""
