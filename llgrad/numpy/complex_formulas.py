@@ -5,19 +5,14 @@ import numpy as np
 from llgrad.ir.dtype import DType, is_complex
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, complex_of
+from llgrad.numpy.complex_order import precedes
 from llgrad.numpy.formulas import FORMULAS, Formula
 from llgrad.ops.elementwise import is_nan
 
 
-def _precedes(op: Op, a: UOp, b: UOp) -> UOp:
-    """LT or LE: by the real parts, and then by the imaginary ones."""
-    by_real = (a.real < b.real) & ~is_nan(a.imag) & ~is_nan(b.imag)
-    return by_real | (a.real.eq(b.real) & a.imag.apply(op, b.imag))
-
-
 def _extreme(is_greatest: bool, keeps_nan: bool) -> Formula:
     def build(a: UOp, b: UOp) -> UOp:
-        wins = _precedes(Op.LE, b, a) if is_greatest else _precedes(Op.LE, a, b)
+        wins = precedes(Op.LE, b, a) if is_greatest else precedes(Op.LE, a, b)
         return (wins | is_nan(a if keeps_nan else b)).where(a, b)
 
     return build
@@ -33,10 +28,10 @@ def _reciprocal(z: UOp) -> UOp:
 
 
 _COMPLEX: dict[np.ufunc, Formula] = {
-    np.less: lambda a, b: _precedes(Op.LT, a, b),
-    np.less_equal: lambda a, b: _precedes(Op.LE, a, b),
-    np.greater: lambda a, b: _precedes(Op.LT, b, a),
-    np.greater_equal: lambda a, b: _precedes(Op.LE, b, a),
+    np.less: lambda a, b: precedes(Op.LT, a, b),
+    np.less_equal: lambda a, b: precedes(Op.LE, a, b),
+    np.greater: lambda a, b: precedes(Op.LT, b, a),
+    np.greater_equal: lambda a, b: precedes(Op.LE, b, a),
     np.maximum: _extreme(is_greatest=True, keeps_nan=True),
     np.minimum: _extreme(is_greatest=False, keeps_nan=True),
     np.fmax: _extreme(is_greatest=True, keeps_nan=False),

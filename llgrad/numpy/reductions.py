@@ -19,6 +19,7 @@ from llgrad.ir.dtype import (
 )
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp, identity
+from llgrad.numpy import complex_order
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
 from llgrad.numpy.casts import convert
 from llgrad.numpy.dispatch import deliver, implements
@@ -89,6 +90,8 @@ def _total(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
 
 def _extreme(op: Op, skip_nan: bool = False) -> Callable[..., Array]:
     def build(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
+        if is_complex(x.dtype) and counted is None:
+            return complex_order.extreme(x, op, axes)
         if counted is None or reductions.count(x, axes) == 0:
             return reductions.extreme(x, op, axes)
         node = reductions.extreme(counted.where(x, identity(op, x.dtype)), op, axes)
@@ -182,7 +185,8 @@ def _position(op: Op) -> Callable[..., Array]:
     def position(a: Any, axis: Any = None, out: Any = None, *, keepdims: Any = False) -> Array:
         a = as_array(a)
         axes = some_axes(None if axis is None else one_axis(axis, a.ndim), a.ndim)
-        node = expand(reductions.arg_extreme(a.uop, op, axes), _kept(a, axes))
+        find = complex_order.position if is_complex(a.dtype) else reductions.arg_extreme
+        node = expand(find(a.uop, op, axes), _kept(a, axes))
         return deliver(result(node if keepdims else squeeze(node, axes), a._cell.device), out)
 
     return position

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llgrad.ir.dtype import DType, is_float
+from llgrad.ir.dtype import DType, is_complex, is_float
 
 Array = NDArray[Any]
 
@@ -33,12 +33,23 @@ class Estimate(NamedTuple):
     def admits(self, actual: Array) -> Array:
         """Which elements of an array of the same shape and dtype are right."""
         radius = self.radius
+        if is_complex(actual.dtype):
+            real, imag = (Estimate(x, self.slack) for x in (self.value.real, self.value.imag))
+            return real.admits(actual.real) & imag.admits(actual.imag)
         if not is_float(actual.dtype):
             return np.asarray((actual == self.value) | (radius > 0))
         with np.errstate(all="ignore"):
             x, y = actual.astype(np.float64), self.value.astype(np.float64)
             same = ((x == y) & (np.signbit(x) == np.signbit(y))) | (np.isnan(x) & np.isnan(y))
             return np.asarray(same | (radius == UNKNOWN) | ((radius > 0) & (abs(x - y) <= radius)))
+
+
+def paired(real: Array, imag: Array) -> Array:
+    """`real + 1j * imag`, without what arithmetic does to zeros and infinities."""
+    shape = np.broadcast_shapes(real.shape, imag.shape)
+    z = np.empty(shape, np.result_type(real, imag, np.complex64))
+    z.real, z.imag = real, imag
+    return z
 
 
 def float_limits(dtype: DType) -> tuple[float, float, float]:

@@ -17,19 +17,24 @@ from llgrad.testing.writer import Steps, Unsuitable, Writer
 
 SIZES = (60, 600, 600, 600, 5000, 5000, 5000, 40_000)  # elements of a program's largest tensor
 NUMPY_SHARE = 0.12  # of programs
+COMPLEX_SHARE = 0.12  # of those, and of the others
 PLAIN_SHARE, JITTED_SHARE = 0.65, 0.2  # of the others; the rest run with changing extents
 
 _step = Steps(products.steps)
 
 
 def generate(random: Random, device: str | None = None) -> FuzzProgram:
-    if random.random() < NUMPY_SHARE:
-        return generate_numpy(random, random.choice(SIZES), device)
+    if (place := random.random()) < NUMPY_SHARE:
+        is_complex = place < NUMPY_SHARE * COMPLEX_SHARE
+        return generate_numpy(random, random.choice(SIZES), device, is_complex)
+    is_complex = 1 - place < (1 - NUMPY_SHARE) * COMPLEX_SHARE
     style = random.random()
     varies, jitted = PLAIN_SHARE < style < 1 - JITTED_SHARE, style >= 1 - JITTED_SHARE
     with nothing_computed():
         w = Writer(random, random.choice(SIZES), varies, moves=varies or jitted)
-        w.write(_step)
+        if is_complex:
+            w.use_complex_numbers()
+        w.write(_complex_step if is_complex else _step)
         _finish(w)
     plan = random.randrange(1, 1_000_000) if w.chance(0.8) else 0
     program = FuzzProgram(tuple(w.inputs), tuple(w.body), (w.n,), jitted, plan, device)
@@ -299,9 +304,27 @@ def _differentiate(w: Writer, x: str) -> None:
     leaves = [leaf for leaf in leaves if w.mentions(leaf)]
     weights = w.input(f"Tensor({w.sample(w[x].shape, w[x].dtype.name, 'whole')})")
     targets = dict.fromkeys([w.pick(leaves), w.pick(leaves)])
+    total = f"({x} * {weights}).sum(){'.imag' * w[x].is_complex()}"
     for leaf in targets:
-        w.let(f"({x} * {weights}).sum().gradient({leaf}, create_graph={w.chance(0.15)})[0]")
+        w.let(f"{total}.gradient({leaf}, create_graph={w.chance(0.15)})[0]")
 
 
 # Those that make sense in a function that is transformed as a whole.
 transformable_steps = Steps([x for x in _step if x not in (_identity, _diverge, _differentiate)])
+
+# Complex numbers
+
+_complex_step = Steps(_step)
+
+
+@_complex_step(8)
+def _take_apart(w: Writer, x: str) -> str:
+    if not w[x].is_complex():
+        return w.pick([f"Tensor.complex({x}, {w.partner(w[x].shape, x)})", f"{x} * (1 - 2j)"])
+    swapped = "view_as_real().flip(-1).view_as_complex()"
+    return f"{x}.{w.word(f'real imag conj() conj() abs() angle() view_as_real() {swapped}')}"
+
+
+@_complex_step(4)
+def _elementary(w: Writer, x: str) -> str:
+    return f"{x}.{w.word('exp log sqrt sin cos tanh cosh asin acosh atanh reciprocal square')}()"

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from llgrad.ir.dtype import FLOAT64, is_float
+from llgrad.ir.dtype import FLOAT64, is_complex, is_float
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSPARENT, Op, Region
 from llgrad.ir.uop import UOp
 from llgrad.lower.composite import expansion, operands_of
 from llgrad.tensor import Tensor
+from llgrad.testing.complexes import combined
 from llgrad.testing.estimates import EITHER_ZERO, UNKNOWN, Array, Estimate, float_limits
 from llgrad.testing.pointwise import function_of, pointwise
 from llgrad.testing.procedures import has_reference, reference
@@ -221,6 +222,8 @@ def _grain_of(x: Array) -> float:
 def _combine(combine: Op, x: Estimate, fold: Fold, grain: float) -> Estimate:
     """A reduction, a scan or a scatter, with the slack of combining in any order."""
     ufunc, dtype = function_of(combine), x.value.dtype
+    if is_complex(dtype):
+        return combined(combine, x, fold, lambda y: _combine(combine, y, fold, _grain_of(y.value)))
     widest = np.zeros(()) if x.slack is None else np.maximum(fold(np.maximum, x.slack), 0)
     if not is_float(dtype):
         return Estimate.within(fold(ufunc, x.value), widest)

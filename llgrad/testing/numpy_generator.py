@@ -1,12 +1,14 @@
 """Random NumPy programs, whose oracle is NumPy itself. Every step is exact in any order."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 import numpy as np
 
+from llgrad.testing.complexes import SMALL_WHOLE
 from llgrad.testing.conditions import under_test
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.programs import FuzzProgram, indent
@@ -79,25 +81,42 @@ class _NumpyWriter(Writer):
         return arguments
 
     def scalar(self, x: str) -> str:
+        if self[x].dtype.kind == "c" and self.chance(0.5):
+            return self.word("1j (-1j) (2-3j) np.complex64(1+2j) np.complex128(-2j)")
         return self.word("0 1 2 3 7 (-1) (-3) 0.5 2.0 True np.float32(3) np.int8(2) np.int64(5)")
 
     def is_telling(self, array: Any) -> bool:
+        if array.dtype.kind == "c" and not _is_small_and_whole(array):
+            return False
         return bool(array.size <= 2 * self.largest and array.dtype.name in self.dtypes)
 
 
-def generate_numpy(random: Random, largest: int, device: str | None) -> FuzzProgram:
+def generate_numpy(
+    random: Random, largest: int, device: str | None, is_complex: bool = False
+) -> FuzzProgram:
     w = _NumpyWriter(random, largest, varies=False, moves=False)
+    if is_complex:
+        w.use_complex_numbers()
+        w.kind = "whole"
     w.differentiates = False
-    with np.errstate(all="ignore"):
-        w.write(_step)
+    discarding = warnings.catch_warnings(action="error", category=np.exceptions.ComplexWarning)
+    with np.errstate(all="ignore"), discarding:
+        w.write(_complex_step if is_complex else _step)
     made = [line.partition(" ")[0] for line in w.body if line.partition(" ")[0] in w.names]
     results = [f"yield {x}" for x in made if len(w.mentions(x)) == 1 or w.chance(0.3)]
     return NumpyProgram(tuple(w.inputs), (*w.body, *results), (0,), w.chance(0.6), 0, device)
 
 
+def _is_small_and_whole(z: np.ndarray[Any, Any]) -> bool:
+    """A product of such complex numbers is exact, with or without FMA."""
+    return bool(((np.rint(z) == z) & (abs(z) <= SMALL_WHOLE)).all())
+
+
 def _require_exact_sums(x: np.ndarray[Any, Any], scale: float = 1) -> None:
     """Skip floats unless they are whole numbers that can't add up to an inexact one."""
-    if x.dtype.kind == "f":
+    if x.dtype.kind == "c":
+        _require_exact_sums(abs(x.real) + abs(x.imag), scale)
+    elif x.dtype.kind == "f":
         finite = abs(x[np.isfinite(x)].astype(np.float64))
         if (finite % 1).any() or finite.sum() * scale * np.finfo(x.dtype).eps > 1:
             raise Unsuitable
@@ -114,6 +133,8 @@ def _arithmetic(w: Writer, x: str) -> str:
 def _function(w: Writer, x: str) -> str:
     y = w.partner(w[x].shape, x)
     unary = "abs negative sign square floor ceil rint isnan isfinite logical_not invert"
+    if w[x].dtype.kind == "c":
+        unary = "negative square rint isnan isinf isfinite logical_not"
     options = [
         f"np.{w.word(unary)}({x})",
         f"np.{w.word('maximum minimum fmax fmod logical_and')}({x}, {y})",
@@ -213,3 +234,22 @@ def _write(w: Writer, x: str) -> None:
         f"np.multiply({x}, 2, out={x})",
     ]
     w.do(w.pick(options))
+
+
+_complex_step = Steps(_step)
+
+
+@_complex_step(10)
+def _take_apart(w: Writer, x: str) -> str:
+    if w[x].dtype.kind != "c":
+        return f"{x} * {w.word('1j (1-2j) np.complex64(1j)')}"
+    pairs = f'copy().view("{w[x].real.dtype}")'
+    return f"{x}.{w.pick(['real', 'imag', 'conj()', 'conj()', pairs])}"
+
+
+@_complex_step(4)
+def _write_part(w: Writer, x: str) -> None:
+    if not isinstance(w[x], np.ndarray) or w[x].dtype.kind != "c":
+        raise Unsuitable
+    value = w.pick(["2", f"{w.partner(w[x].shape, x)}.{w.word('real imag')}"])
+    w.do(f"{x}.{w.word('real imag')}{w.pick(['', '[...]'])} {w.word('= += -=')} {value}")

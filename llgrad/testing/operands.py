@@ -99,7 +99,10 @@ def _required_arguments(f: Callable[..., Any]) -> int | None:
 
 
 def _confine(array: Array, domain: tuple[float, float] | None) -> Array:
-    if domain is not None:
+    if array.dtype.kind == "c":
+        _confine(array.real, domain)
+        _confine(array.imag, domain)
+    elif domain is not None:
         outside = ~((array >= domain[0]) & (array <= domain[1]))
         seed = int(np.isfinite(array).sum() + (array > 0).sum())  # so that operands differ
         array[outside] = np.random.default_rng(seed).uniform(*domain, int(outside.sum()))

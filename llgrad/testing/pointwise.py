@@ -7,8 +7,9 @@ from functools import reduce
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, DType, is_float, is_half
+from llgrad.ir.dtype import BOOL, FLOAT32, FLOAT64, DType, is_complex, is_float, is_half
 from llgrad.ir.ops import COMPARISONS, TRANSCENDENTAL, Op
+from llgrad.testing import complexes
 from llgrad.testing.estimates import EITHER_ZERO, UNKNOWN, Array, Estimate, float_limits
 
 TRANSCENDENTAL_ULPS = 16  # the loosest bound that OpenCL sets on a function that llgrad uses
@@ -40,6 +41,8 @@ def pointwise(op: Op, dtype: DType, operands: Sequence[Estimate]) -> Estimate:
     """An elementwise operation whose result has `dtype`."""
     if op is Op.WHERE:
         return _select(*operands)
+    if is_complex(dtype) or is_complex(operands[0].value.dtype):
+        return complexes.pointwise(op, dtype, operands, pointwise, function_of)
     value = np.asarray(_value(op, dtype, [x.value for x in operands]))
     slack = _own_slack(op, value, [x.value for x in operands])
     if any(x.slack is not None for x in operands):

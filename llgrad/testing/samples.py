@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import DType, as_dtype, is_float
+from llgrad.ir.dtype import DType, as_dtype, is_complex, is_float, real_dtype
 from llgrad.ops.axes import integers
-from llgrad.testing.estimates import Array, float_limits
+from llgrad.testing.estimates import Array, float_limits, paired
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = ("int32", "int64", "int8", "int16", "uint8", "uint16", "uint32", "uint64")
-DTYPES = (*FLOATS, *INTEGERS, "bool")
+DTYPES = (*FLOATS, *INTEGERS, "bool")  # the real ones
+COMPLEXES = ("complex64", "complex128")
 KINDS = ("whole", "normal", "spiked", "awkward")
 
 SPIKES = 3  # few, so that they leave most results of a reduction alone
@@ -29,6 +30,9 @@ def sample_array(
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(KINDS)}")
     dtype, shape, random = as_dtype(dtype), integers((shape,)), np.random.default_rng(seed)
+    if is_complex(dtype):
+        seeds = random.integers(0, 2**32, 2).tolist()
+        return paired(*[sample_array(shape, real_dtype(dtype), kind, each) for each in seeds])
     if dtype.kind == "b":
         return np.asarray(random.random(shape) < 0.5)
     if kind == "normal":
@@ -54,6 +58,9 @@ def awkward_values(dtype: DType) -> Array:
     """A dtype's extremes, and the values at which operations have special cases."""
     if dtype.kind == "b":
         return np.array([False, True])
+    if is_complex(dtype):
+        parts = awkward_values(real_dtype(dtype))
+        return paired(parts[:, None], parts).reshape(-1)
     if not is_float(dtype):
         info = np.iinfo(dtype)
         values = [0, 1, 2, info.bits - 1, info.bits, info.max // 2 + 1, info.max - 1, info.max]

@@ -24,7 +24,12 @@ Shape = tuple[int, ...]
 
 # On and beside the widths of vectors and tiles, where loops get tails. Simplest first.
 _EXTENTS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 100, 127, 257, 1000, 4099)
-_FAMILIES = {"bool": ("bool",), "integer": samples.INTEGERS, "float": samples.FLOATS}
+_FAMILIES = {
+    "bool": ("bool",),
+    "integer": samples.INTEGERS,
+    "float": samples.FLOATS,
+    "complex": samples.COMPLEXES,
+}
 
 
 def shapes(
@@ -68,7 +73,7 @@ def broadcastable_shapes(count: int, **limits: int) -> st.SearchStrategy[tuple[S
 
 
 def dtypes(*families: str) -> st.SearchStrategy[DType]:
-    """The dtypes of some of "bool", "integer" and "float", or else all that llgrad has."""
+    """The dtypes of some of "bool", "integer", "float" and "complex", or else the real ones."""
     if unknown := [family for family in families if family not in _FAMILIES]:
         raise ValueError(f"unknown family {unknown[0]!r}: choose from {', '.join(_FAMILIES)}")
     names = [name for family in families for name in _FAMILIES[family]] or samples.DTYPES

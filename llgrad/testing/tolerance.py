@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import FLOAT64, DType, is_float
-from llgrad.testing.estimates import UNKNOWN, Array, Estimate, float_limits
+from llgrad.ir.dtype import FLOAT64, DType, is_complex, is_float
+from llgrad.testing.estimates import UNKNOWN, Array, Estimate, float_limits, paired
 
 Reference = Callable[..., Any]
 
@@ -32,6 +32,8 @@ def _reduction_length(arrays: Sequence[Array], result: Array) -> float:
 
 
 def _is_huge(array: Array) -> bool:
+    if is_complex(array.dtype):
+        return _is_huge(_pairs(array))
     if not is_float(array.dtype):
         return False
     sizes = abs(array[np.isfinite(array)].astype(FLOAT64))
@@ -42,6 +44,15 @@ def is_close(
     actual: Array, expected: Array, reference: Reference, arrays: list[Array], ulps: float
 ) -> Array:
     """Which elements are near the reference in their own precision, or near it in float64."""
+    if any(split := [is_complex(x.dtype) for x in arrays]):
+
+        def of_pairs(*operands: Array) -> Any:
+            return reference(
+                *[paired(x[..., 0], x[..., 1]) if z else x for x, z in zip(operands, split)]
+            )
+
+        real = [_pairs(x) if z else x for x, z in zip(arrays, split)]
+        return is_close(actual, expected, of_pairs, real, ulps)
     if "c" in (actual.dtype.kind, expected.dtype.kind):
         in_pairs: Reference = lambda *operands: _pairs(np.asarray(reference(*operands)))
         parts = is_close(_pairs(actual), _pairs(expected), in_pairs, arrays, ulps)

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import is_complex, is_float
 from llgrad.testing.interpreter import Interpreter
 from llgrad.testing.programs import IMPORTS
-from llgrad.testing.samples import DTYPES, FLOATS
+from llgrad.testing.samples import COMPLEXES, DTYPES, FLOATS
 
 T = TypeVar("T")
 
@@ -64,6 +64,10 @@ class Writer:
 
     def __getitem__(self, name: str) -> Any:
         return self.scope[name]
+
+    def use_complex_numbers(self) -> None:
+        self.dtype, self.dtypes = self.pick(COMPLEXES), (*self.dtypes, *COMPLEXES * 4)
+        self.differentiates = self.chance(0.3)
 
     def write(self, steps: Steps) -> None:
         while not self.names:
@@ -125,6 +129,8 @@ class Writer:
 
     def scalar(self, x: str) -> str:
         """A number, which may change from one run or call to the next."""
+        if is_complex(self[x].dtype):
+            return self.word("0 1 2 (-1) 0.5 k 1j (-1j) (2-3j) (0.5+0.1j) (k*1j) (n%5+2j) 0j inf")
         if is_float(self[x].dtype):
             return self.word("0 1 2 (-1) 3 0.5 0.25 0.1 k k (n%5) 0.0 (-0.0) 2 3 4 inf nan")
         return self.word("0 1 2 3 4 7 8 (-1) (-3) 31 64 100 (n%5) (n%5)")
@@ -163,7 +169,7 @@ class Writer:
         dtype, kind = dtype or self.dtype, kind or self.pick([self.kind, "whole"])
         transposed = len(shape) > 1 and self.chance(0.2)
         stored = [*shape[:-2], shape[-1], shape[-2]] if transposed else shape
-        learns = self.differentiates and dtype in FLOATS and self.chance(0.7)
+        learns = self.differentiates and dtype in FLOATS + COMPLEXES and self.chance(0.7)
         options = ", requires_grad=True" * learns
         name = self.input(self.wrap(self.sample(stored, dtype, kind) + options))
         return self.let(name + self.turn) if transposed else name
@@ -229,7 +235,7 @@ class Writer:
     def _run(self, statement: str) -> None:
         try:
             exec(statement, self.scope)
-        except (IndexError, OverflowError, RuntimeError, TypeError, ValueError) as refusal:
+        except (IndexError, OverflowError, RuntimeError, TypeError, ValueError, Warning) as refusal:
             raise Unsuitable from refusal
 
     def is_telling(self, tensor: Any) -> bool:

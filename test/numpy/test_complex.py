@@ -156,6 +156,16 @@ def test_products(m, k, n, dtype):
     replays(lambda a, b: a @ b + 1j, a, b, calls=2, strict=True)
 
 
+@pytest.mark.parametrize("parts", [[0, 1, np.inf], [1, 2, np.nan]])
+def test_extremes_are_in_numpys_order(parts):
+    def function(z):
+        return z.max(), z.min(0), z.max(1), z.argmax(), z.argmin(1), z.T.argmax(1)
+
+    z = np.random.default_rng(0).permutation(grid(parts, complex)).reshape(12, 3)
+    for got, want in zip(jit(function, strict=True)(z), function(z)):
+        np.testing.assert_array_equal([got.real, got.imag], [want.real, want.imag], strict=True)
+
+
 @pytest.mark.parametrize("kind", [complex, np.complex128, np.complex64])
 def test_a_number_that_changes_is_an_argument(kind):
     function = lambda z, c: (z * (c * 2 + 1) + c.imag - abs(c), c.conjugate() * z.real)

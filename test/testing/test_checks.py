@@ -79,6 +79,13 @@ def test_complex_results_are_compared():
     check_op(np.fft.fft, np.fft.fft, shapes=[(8,)], convert=np.asarray, examples=30)
 
 
+def test_complex_operands_are_drawn(no_shrinking):
+    options = {"dtypes": strategies.dtypes("complex"), "shapes": [(5,)], "domain": (-3, 3)}
+    check_op(Tensor.exp, np.exp, examples=FEW, **options)
+    with pytest.raises(AssertionError):
+        check_op(lambda z: z.exp().conj(), np.exp, **options)
+
+
 def test_a_sum_in_another_order_passes():
     check_op(lambda x: np.cumsum(np.append(x.dtype.type(0), x))[-1], np.sum, convert=np.asarray)
 

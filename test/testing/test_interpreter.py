@@ -53,6 +53,12 @@ def test_exact_values_are_compared_by_their_bits():
     assert admits(x, [1 + 2**-23, -0.0, inf, nan]) == [False] * 4
 
 
+def test_complex_slack_holds_for_each_part():
+    z = Tensor(np.array([1 + 2j, 0.1 + 0.3j], np.complex64))
+    assert admits(z * z, [-3 + 4j, -0.08 + 0.06j]) == [True, True]
+    assert admits(z * z, [-3 + 4.000001j, -0.0801 + 0.06j]) == [False, False]
+
+
 def test_slack_follows_cancellation():
     small = Tensor([1e-3] * 2).exp() - 1
     assert admits(small, [np.expm1(1e-3) + 2e-7, np.expm1(1e-3) + 2e-5]) == [True, False]

@@ -166,17 +166,17 @@ class Reductions(TensorBase):
 
     def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted[Self]:
         """The values and their old positions. Equal values keep their order; NaN is greatest."""
-        values, order = sorting.sort(self.uop, self._axis(dim), descending)
+        values, order = sorting.sort(self._ordered(), self._axis(dim), descending)
         return Sorted(self._new(values), self._new(order))
 
     def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Self:
-        return self._new(sorting.argsort(self.uop, self._axis(dim), descending))
+        return self._new(sorting.argsort(self._ordered(), self._axis(dim), descending))
 
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
     ) -> Sorted[Self]:
         """The `k` greatest or least values and their positions, in order even if not `sorted_`."""
-        values, order = sorting.sort(self.uop, self._axis(dim), largest, operator.index(k))
+        values, order = sorting.sort(self._ordered(), self._axis(dim), largest, operator.index(k))
         return Sorted(self._new(values), self._new(order))
 
     def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> Sorted[Self]:
@@ -222,6 +222,11 @@ class Reductions(TensorBase):
     ) -> Self:
         """As `quantile`, of the values that aren't NaN."""
         return self._quantile(q, dim, keepdim, interpolation, skip_nan=True)
+
+    def _ordered(self) -> UOp:
+        if is_complex(self.dtype):
+            raise TypeError(f"can't sort {self.dtype}: complex numbers have no order")
+        return self.uop
 
     def _rows(self, dim: int | None, name: str) -> UOp:
         x = reshape(self.uop, self._extents or (1,))
