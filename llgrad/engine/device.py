@@ -165,7 +165,10 @@ class CompiledRoutine(Protocol):
         """The name, the seconds and the resulting text of each pass. The last gives assembly."""
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
-        """`poll` is called now and then on this thread. If it raises, so does the routine."""
+        """`poll` is called now and then on this thread. If it raises, so does the routine.
+
+        Once it has given True, so does each `Listen`.
+        """
 
 
 class _Devices(ABCMeta):

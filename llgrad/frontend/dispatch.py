@@ -73,7 +73,7 @@ class Dispatcher:
             return self.function(*args, **keywords)
         else:
             replay, found = self._find(args, keywords)
-            if replay is None or replay.pause or not replay.is_trusted:
+            if replay is None or replay.may_pause or not replay.is_trusted:
                 return self._choose(args, keywords, replay, found)
             if replay.usage:  # it is never the latest, which would hide those for exact shapes
                 return self._call_sized(args, keywords, replay, found)
@@ -122,7 +122,7 @@ class Dispatcher:
         )
         is_forced = options.is_strict or options.needs_graph or is_asked
         start = perf_counter()
-        is_untried = replay is not None and not replay.pause and replay.timings < TIMINGS
+        is_untried = replay is not None and not replay.may_pause and replay.timings < TIMINGS
         if not (is_forced or is_untried or choice.compiles(shapes, self.tally.replayed)):
             finding = None if is_futile else _SLOWER if choice.has_compared else _TIMING
             result = self._plain(args, keywords, finding)
@@ -149,7 +149,7 @@ class Dispatcher:
                 is_traced = replay is None
             if replay is None:
                 replay, found = self._trace(args, keywords, is_exact)
-            if replay.pause:
+            if replay.may_pause:
                 return self._in_parts(replay, found, is_traced)
             result = replay.run(*found)
         except Failure as failure:
@@ -157,9 +157,7 @@ class Dispatcher:
         except (BadIndex, WrongGuess) as error:
             outcome, again = Outcome.PARTS, self._after(error)
         else:
-            if is_traced:
-                tally.note("traced")
-            tally.replayed += not is_traced
+            tally.note_whole(is_traced)
             outcome = Outcome.PARTS if replay.counts else Outcome.WHOLE  # each count ends a part
             return Outcome.TENSORS if replay.has_tensors else outcome, result
         return outcome, again(args, keywords)
@@ -194,6 +192,8 @@ class Dispatcher:
                 tally.kernels, tally.loops = run.kernels, tuple(run.loops)
             if run.breaks:  # or else its first replay has stopped
                 tally.note("parts" if run.kernels else "plain", run.breaks, run.failure)
+        if not run.breaks:  # it has taken none of its exits
+            tally.note_whole(is_traced)
         return Outcome.PARTS if run.kernels and not run.has_lost else Outcome.NOTHING, result
 
     def _plain(self, args: Any, keywords: Any, finding: Finding | None = None) -> Any:

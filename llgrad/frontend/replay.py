@@ -29,6 +29,15 @@ class WrongGuess(Exception):
     """A `Guess` failed. Nothing has been changed either."""
 
 
+class Exit(NamedTuple):
+    """How a replay has ended."""
+
+    value: Any  # the call's result, or the frames at a break
+    pause: Finding | None
+    plain_seconds: float  # a rough estimate of what it has saved
+    error: BaseException | None = None  # from a signal's handler, to be raised there
+
+
 class Script(NamedTuple):
     """The Python of a replay. The lists after the lines are of variables."""
 
@@ -62,10 +71,15 @@ class Replay:
     usage: Usage | None = None  # of a graph that does
     loops: tuple[Any, ...] = ()  # how each of a routine's runs
     pause: Finding | None = None  # the break that it ends at. It then gives frames
+    has_exits: bool = False  # whether data may choose another. It then gives an `Exit`
     is_trusted: bool = False  # whether it is known to beat the plain function
     timings: int = 0  # how often it has been timed for that
     uses: float = math.inf  # how many more times it may be found
     shortcut: Any = field(default=...)  # until it is needed; then None if there is none
+
+    @property
+    def may_pause(self) -> bool:
+        return self.has_exits or self.pause is not None
 
     @cached_property
     def guard(self) -> Callable[[Any, Any, Any], Any]:

@@ -70,6 +70,11 @@ class Tally:
         if fallback is not None:
             self.note_fallback(fallback)
 
+    def note_whole(self, is_traced: bool) -> None:
+        if is_traced:
+            self.note("traced")
+        self.replayed += not is_traced
+
     def note_fallback(self, finding: Finding) -> None:
         self._add(self._fallbacks, finding, "Python runs")
 

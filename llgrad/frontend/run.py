@@ -26,7 +26,7 @@ from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Machine
 from llgrad.frontend.interpreter.native import NEED_THE_FRAME, prepare_call, warn_from
 from llgrad.frontend.interpreter.resume import hand_back
-from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
+from llgrad.frontend.replay import BadIndex, Exit, Replay, WrongGuess
 from llgrad.frontend.report import Finding
 from llgrad.frontend.source import MISS
 from llgrad.frontend.stops import Break, GiveUp, Raised
@@ -95,7 +95,7 @@ class Run:
     def _finish(self, first: Replay, found: Any) -> Any:
         frames, error = self._machine.frames, None
         try:
-            result = self._replay(first, found)
+            result = self._replay(first, found).value
             while frames:
                 result = self._advance()
             return result
@@ -123,7 +123,7 @@ class Run:
         try:
             return machine.run()
         except Break:
-            machine.frames[-1].at = machine.frames[-1].begun
+            machine.frames[-1].at, machine.stop = machine.frames[-1].begun, None
         if self._is_losing():
             raise GiveUp("it does little work on arrays between its breaks")
         frames = machine.frames
@@ -132,7 +132,7 @@ class Run:
         )
         try:
             replay, found = self._signals.allow(partial(self._stretch_at, site, frames))
-            result = self._replay(replay, found)
+            result, _, seconds, _ = self._replay(replay, found)
         except Failure as failure:
             self.failure = failure.args[0]
             raise GiveUp(self.failure.reason) from None
@@ -144,7 +144,7 @@ class Run:
             self._options.may_guess, self._stretches[site] = False, []
             raise GiveUp("a value that it reads from an array has changed") from None
         price = SIZED_REPLAY if replay.usage or replay.counts else REPLAY
-        self._loss = max(self._loss + price - replay.plain_seconds, -ALLOWANCE)
+        self._loss = max(self._loss + price - seconds, -ALLOWANCE)
         return result
 
     def _is_losing(self) -> bool:
@@ -163,8 +163,8 @@ class Run:
                 keep(self._stretches, site, replay)
         return replay, found
 
-    def _replay(self, replay: Replay, found: Any) -> Any:
-        """Move the frames to the end of a stretch. Gives the call's result, if none is left."""
+    def _replay(self, replay: Replay, found: Any) -> Exit:
+        """Move the frames to the end of a stretch. The value is the call's, if none is left."""
         cells, arrays, numbers, objects, *done = found
         done = done or [self._signals.allow(partial(replay.begin, arrays, numbers))]
         result = replay.run(cells, arrays, numbers, objects, *done)
@@ -172,16 +172,20 @@ class Run:
             values.clear()
         self.kernels += replay.kernels
         self.loops.update(dict.fromkeys(replay.loops))
-        self._machine.frames[:] = result if replay.pause else ()
-        if replay.pause is None:
-            return result
-        self.breaks[replay.pause] = None
-        return None
+        end: Exit = result if replay.has_exits else Exit(result, replay.pause, replay.plain_seconds)
+        self._machine.frames[:] = end.value if end.pause else ()
+        if end.pause:
+            self.breaks[end.pause], end = None, end._replace(value=None)
+        if end.error is not None:
+            raise Raised(end.error)
+        return end
 
     def repeat(self) -> None:
         machine = self._machine
         if self._is_losing():
             machine.stop = machine.steps + 1, GiveUp("it is a long loop with little work on arrays")
+        elif (machine.frames[-1].code, machine.frames[-1].at) in self._options.resumed_loops:
+            machine.stop = machine.steps + 1, Break("")
 
     def call(
         self,

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+FORMATTING = "formatting"  # the reason of a break at the text of a number or an array
+
 
 class Break(BaseException):
     """The current instruction must run on real objects."""

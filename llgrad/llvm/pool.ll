@@ -62,8 +62,9 @@ declare i32 @clock_gettime(i32, ptr)
 declare void @$SPIN_HINT()
 
 ; Runs all the tasks and returns true, or returns false at once if another caller has the pool.
+; If the wait for the workers is long, %idle is called on %args now and then, unless it is null.
 define i1 @try_launch(ptr %pool, ptr %kernel, ptr %args, i64 %tasks,
-                      ptr %scratch, ptr %shared, i64 %stride) nounwind {
+                      ptr %scratch, ptr %shared, i64 %stride, ptr %idle) nounwind {
 entry:
   %busy.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
   %busy = atomicrmw xchg ptr %busy.at, i64 1 acquire
@@ -119,7 +120,7 @@ join:
   br label %wait
 
 wait:
-  %spins = phi i64 [ 0, %join ], [ %spins.next, %keep_waiting ]
+  %spins = phi i64 [ 0, %join ], [ %spins.next, %keep_waiting ], [ 0, %be_idle ]
   %pending = load atomic i64, ptr %pending.at acquire, align 8
   %done = icmp eq i64 %pending, 0
   br i1 %done, label %finish, label %keep_waiting
@@ -127,6 +128,13 @@ wait:
 keep_waiting:
   %spins.next = add i64 %spins, 1
   call i1 @relax(i64 %spins.next)
+  %is_long = icmp eq i64 %spins.next, $SPINS_PER_IDLE
+  %has_idle = icmp ne ptr %idle, null
+  %is_due = and i1 %is_long, %has_idle
+  br i1 %is_due, label %be_idle, label %wait
+
+be_idle:
+  call void %idle(ptr %args)
   br label %wait
 
 finish:

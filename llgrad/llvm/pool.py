@@ -32,6 +32,7 @@ SPIN_NANOSECONDS = 500_000
 # Yielding is a system call: more often notices work later, less often starves a thread that
 # shares the core.
 SPINS_PER_YIELD = 256
+SPINS_PER_IDLE = 1 << 18  # some 10 ms, after which a routine that waits looks for signals
 # How many sleepers each thread wakes. More delay its own tasks; fewer make a deeper tree.
 WAKE_FAN_OUT = 4
 # Beyond this many tasks a thread, neighbours are claimed together. More balance the load
@@ -203,6 +204,7 @@ def _pool(target: CPUTarget) -> _Pool:
             SPIN_HINT=target.spin_hint or "llvm.donothing",
             SPIN_NANOSECONDS=SPIN_NANOSECONDS,
             SPINS_PER_YIELD=SPINS_PER_YIELD,
+            SPINS_PER_IDLE=SPINS_PER_IDLE,
             WAKE_FAN_OUT=WAKE_FAN_OUT,
             CHUNKS_PER_THREAD=CHUNKS_PER_THREAD,
             CLOCK=time.CLOCK_MONOTONIC,

@@ -94,7 +94,7 @@ on_pool:
   %stride = load i64, ptr %stride.at
   %try_launch = load ptr, ptr %pool
   %ran = call i1 %try_launch(ptr %pool, ptr %kernel, ptr %args, i64 %operand,
-                             ptr %scratch, ptr %shared, i64 %stride)
+                             ptr %scratch, ptr %shared, i64 %stride, ptr null)
   br i1 %ran, label %step_done, label %on_caller
 
 not_on_pool:

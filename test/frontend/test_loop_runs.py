@@ -3,6 +3,7 @@
 import math
 import signal
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -142,9 +143,20 @@ def rows_forever(a, x):
         a[i] = y
 
 
-@pytest.mark.parametrize("function", [forever, rows_forever])
+def one_row_forever(a, x):
+    """A worker takes the last rows, and the caller is left waiting for it."""
+    for i in range(len(a)):
+        y = x if i == len(a) // 2 else 2.0
+        for _ in range(100_000):
+            a[i] = math.sqrt(a[i] + 1)
+        while y != 2:
+            y = y * (1 - y) * 3.9
+        a[i] += y
+
+
+@pytest.mark.parametrize("function", [forever, rows_forever, one_row_forever])
 def test_a_signal_stops_a_loop(function):
-    f, a = jit(function, strict=True), np.zeros(4096)
+    f, a = jit(function, strict=True), np.zeros(4096 if function is rows_forever else 128)
     f(a, 2.0)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -162,9 +174,14 @@ def test_a_flag_that_another_thread_sets_ends_a_loop():
         while not state.is_done:
             a += 1
 
-    state = SimpleNamespace(is_done=False)
-    threading.Timer(0.3, vars(state).update, [{"is_done": True}]).start()
-    jit(spin)(state, a := np.zeros(3))
+    def stop():
+        while not a[0]:
+            time.sleep(0.01)
+        state.is_done = True
+
+    state, a = SimpleNamespace(is_done=False), np.zeros(3)
+    threading.Thread(target=stop, daemon=True).start()
+    jit(spin)(state, a)
     assert a[0] > 0
 
 

@@ -50,6 +50,7 @@ class Generator:
         self.made = machine.mark
         self.is_started = self.is_finished = False
         self.resumed = 0  # how often
+        self.may_be_unfinished = False  # if a routine's loop has run it, and data can end that
 
     def __iter__(self) -> "Generator":
         return self

@@ -96,6 +96,10 @@ class Lessons:
     careful_writes: set[Site] = field(default_factory=set)  # whose source is used afterwards
     tags: list[Any] = field(default_factory=list)  # a kind of number, or a constant in a tuple
     changing_loads: set[Site] = field(default_factory=set)  # of what their loop writes
+    exits: dict[Site, str] = field(default_factory=dict)  # with what needs Python there
+    driven: set[Hashable] = field(default_factory=set)  # the code of generators that have loops
+    bets_on_branches: bool = True
+    listens: bool = False  # whether a loop is inside a `try` statement
     has_loops: bool = False
     pinned: set[int] = field(default_factory=set)  # sizes with these values are constants
     is_exact: bool = False  # all are

@@ -15,11 +15,12 @@ from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import Generator, Machine
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.loops import forms
-from llgrad.frontend.loops.context import LoopContext
+from llgrad.frontend.loops.context import LoopContext, Site
+from llgrad.frontend.loops.exits import UNREACHED, Exits
 from llgrad.frontend.loops.forms import MISFIT, Mismatch
 from llgrad.frontend.loops.state import OBJECT, STACK, State, States, difference
 from llgrad.frontend.loops.values import Either, Limit, Mixed, Scalar
-from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.stops import Break, Raised, Restart
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.uop import FALSE, TRUE, UOp, both
 from llgrad.lower.control.builder import either, negation
@@ -52,6 +53,7 @@ class Paths:
         self.frame = frame
         self.waiting: list[Path] = []
         self.open_loops: list[int] = []  # their headers
+        self.has_loop = False  # whether some have been through one
 
 
 class Flow(Machine):
@@ -59,8 +61,31 @@ class Flow(Machine):
         super().__init__(t, [])
         self.t, self.states = t, states
         self.paths: Paths | None = None
-        self._consumers: dict[Frame, tuple[list[Any], Callable[[Any, Any], Any]]] = {}
+        self.exits = Exits(t)
+        self._consumers: dict[Frame, tuple[Generator, list[Any], Callable[..., Any]]] = {}
         self.spent = 0  # the steps within regions, which `steps` leaves out
+
+    def run_nested(self, frame: Frame) -> Any:
+        self.exits.nested += 1
+        try:
+            return super().run_nested(frame)
+        finally:
+            self.exits.nested -= 1
+
+    def run(self, floor: int = 0, is_nested: bool = False) -> Any:
+        """A loop may have no way out but its side exits."""
+        try:
+            return super().run(floor, is_nested)
+        except DeadEnd:
+            if is_nested or not self.exits.are_allowed:
+                raise
+            if self.t.bets and self.t.lessons.bets_on_branches:
+                self.t.lessons.bets_on_branches = False
+                raise Restart from None
+            if not self.exits.found:
+                raise
+        self.frames.clear()
+        return UNREACHED
 
     # Regions: from where paths part to where only one is left
 
@@ -104,14 +129,19 @@ class Flow(Machine):
 
     def proceed(self, paths: Paths, end: Order | None) -> None:
         """Run the current path for as long as no other can come first."""
-        frame, frames, depth = paths.frame, self.frames, len(self.frames)
+        frame, frames, depth, lessons = paths.frame, self.frames, len(self.frames), self.t.lessons
         try:
             while True:
                 op, arg, *_ = frame.code.instructions[frame.at]
                 if op == "leave":
                     break
                 frame.begun, frame.at, self.steps = frame.at, frame.at + 1, self.steps + 1
+                if lessons.exits and (reason := lessons.exits.get(self.t.site)):
+                    raise (DeadEnd if self.exits.leave(reason) else Limit)(reason)
                 if self.instructions[op](self, frame, arg):
+                    if frame.code not in lessons.driven:
+                        lessons.driven.add(frame.code)
+                        raise Restart
                     raise Limit("a generator has a loop or a branch that depends on data")
                 if len(frames) > depth:
                     frame.stack.append(self.run(depth, is_nested=True))
@@ -127,16 +157,26 @@ class Flow(Machine):
                 self.t.builder.check(FALSE, RAISES)
             else:
                 self.t.note_break()
-                if not self._may_bet(paths, end, stop):
+                if not self._leave_out(paths, end, stop, self.t.site[:depth]):
                     raise
-                self.t.bets.add(self.t.finding(stop.reason))
-                self.t.builder.check(FALSE, stop.reason)
             del frames[depth:]
 
-    def _may_bet(self, paths: Paths, end: Order | None, stop: Break) -> bool:
-        """Whether to take it that a branch within a loop, with a `print` say, is never taken."""
-        is_branch = bool(self.t.open_loops) and any(x.order <= (end or LAST) for x in paths.waiting)
-        return is_branch and self.t.may_bet and not isinstance(stop, Mismatch)
+    def _leave_out(self, paths: Paths, end: Order | None, stop: Break, site: Site) -> bool:
+        """Whether a loop can be compiled without the current path, which has a `print`, say.
+
+        At first a branch is taken never to run. If it does, it becomes a side exit.
+        """
+        t, is_branch = self.t, any(x.order <= (end or LAST) for x in paths.waiting)
+        if isinstance(stop, Mismatch) or not (is_branch if t.open_loops else paths.has_loop):
+            return False
+        if t.open_loops and t.may_bet and t.lessons.bets_on_branches:
+            t.bets.add(t.finding(stop.reason))
+            t.builder.check(FALSE, stop.reason)
+            return True
+        if site in t.lessons.exits or t.recorder.options.is_strict or not self.exits.are_possible:
+            return False
+        t.lessons.exits[site] = stop.reason
+        raise Restart
 
     def _order(self, paths: Paths, at: int) -> Order:
         code, is_backward = paths.frame.code, at <= paths.frame.begun
@@ -273,7 +313,7 @@ class Flow(Machine):
         generator.resumed += 1
         generator.send = _refuse  # type: ignore[method-assign]
         generator.frame.stack.append(None)
-        self._consumers[generator.frame] = (result := [first]), step
+        self._consumers[generator.frame] = generator, (result := [first]), step
         self.states.roots.append(result)
         try:
             self.run_nested(generator.frame)
@@ -284,13 +324,14 @@ class Flow(Machine):
     def suspend(self, frame: Frame, _: None) -> bool:
         if frame not in self._consumers:
             return True
-        (result, step), instructions = self._consumers[frame], frame.code.instructions
+        (generator, result, step), instructions = self._consumers[frame], frame.code.instructions
         result[0], goes_on = step(result[0], self._top(frame, 1)[0])
         frame.stack[-1] = None
         if goes_on is not True:
             if frame.code.needs_closing(frame.begun) or all(x.op != "leave" for x in instructions):
                 raise Limit("it leaves a generator unfinished")
             end = [x.op for x in instructions].index("leave")
+            generator.may_be_unfinished = True
             if goes_on is False:
                 frame.at = end
                 return False

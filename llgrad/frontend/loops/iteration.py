@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -21,6 +22,7 @@ from llgrad.ir.index import ceil_div, high, low, unravel
 from llgrad.ir.ops import Size
 
 FAR = 2**61  # the ends of a range are within this, so that its length can't overflow
+RANGE_ITERATOR: Any = type(iter(range(0)))
 _TOO_FAR = "a range is too long"
 
 
@@ -63,11 +65,18 @@ class Indexed(Cursor):
         self.count, self.item, self.has_item, self.parts = count, item, has_item, list[Indexed]()
         again = lambda taken: None if recipe is None or taken == -1 else (_advanced, taken, *recipe)
         super().__init__(t, self._in_order(t), kind, again)
+        self._start = recipe
+        self.position: Size | None = None  # how many items a loop has taken, while that is open
+
+    def recipe(self) -> tuple[Any, ...] | None:
+        if self.position is None or self._start is None:
+            return super().recipe() if self.position is None else None
+        return _advanced, self._t.integer(self.position), *self._start  # type: ignore[attr-defined]
 
     def _in_order(self, t: LoopContext) -> Iterator[Any]:
         while True:
             at, count = self._count, self.count
-            if at < 0 or (count is None and self.has_item is not None):
+            if at < 0 or self.position is not None or (count is None and self.has_item is not None):
                 raise Limit("it takes an item from an iterator that a loop uses")
             if count is not None and not t.builder.proves(count - at - 1):
                 if t.builder.proves(at - count):
@@ -90,9 +99,22 @@ class Indexed(Cursor):
 
 def _advanced(taken: int | None, function: Any, *args: Any) -> Any:
     iterator = function(*args)
-    for _ in itertools.islice(iterator, taken):
-        pass
+    if type(iterator) is RANGE_ITERATOR and taken is not None:
+        iterator.__setstate__(taken)
+    else:
+        deque(itertools.islice(iterator, taken), 0)
     return iterator
+
+
+def remaining(iterator: Any) -> range:
+    """What a range's iterator has left. Before Python 3.12, it counts from the range's start."""
+    _, (numbers,), taken = iterator.__reduce__()
+    return numbers[taken:]  # type: ignore[no-any-return]
+
+
+def move_to(iterator: Any, start: int) -> None:
+    left = remaining(iterator)
+    iterator.__setstate__((iterator.__reduce__()[2] or 0) + (start - left.start) // left.step)
 
 
 def as_range(t: LoopContext, *args: Any) -> Range:
@@ -111,7 +133,7 @@ def _range(t: LoopContext, *args: Any) -> Any:
     return as_range(t, *args) if is_varying and len(args) <= 3 else DECLINED
 
 
-def _range_item(t: LoopContext, numbers: Range, k: Size) -> Any:
+def range_item(t: LoopContext, numbers: Range, k: Size) -> Any:
     size, ends = numbers.start + numbers.step * k, (numbers.start, numbers.stop)
     if max(-low(size), high(size)) > 2 * FAR:  # its terms are large, though their sum isn't
         size = t.builder.atom(t.builder.value(size), min(map(low, ends)), max(map(high, ends)))
@@ -130,7 +152,7 @@ def _sequence(t: LoopContext, value: Any) -> tuple[Size, Callable[[Size], Any]] 
     if type(value) is range and max(map(abs, (value.start, value.stop, value.step))) <= FAR:
         value = as_range(t, value.start, value.stop, value.step)
     if type(value) is Range:
-        return value.count, lambda k: _range_item(t, value, k)
+        return value.count, lambda k: range_item(t, value, k)
     if type(value) is Flat and not value.is_used:
         t.view(value.array)
         value.is_used, points = True, _points(t, t.call(getattr, (value.array, "shape")))
@@ -242,5 +264,5 @@ def _count(t: LoopContext, start: Any = 0, step: Any = 1) -> Any:
     if not (type(start) is type(step) is int and abs(start) <= FAR and 0 < abs(step) < 64):
         return DECLINED
     numbers = as_range(t, start, FAR if step > 0 else -FAR, step)
-    item = lambda k: _range_item(t, numbers, k)
+    item = lambda k: range_item(t, numbers, k)
     return Indexed(t, numbers.count, item, itertools.count, (itertools.count, start, step))

@@ -8,18 +8,22 @@ import math
 from collections import Counter
 from typing import Any
 
+from llgrad.frontend.interpreter import bytecode
 from llgrad.frontend.interpreter.bytecode import VERSION
 from llgrad.frontend.interpreter.frames import Frame
+from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import LoopContext, LoopLesson, Site
+from llgrad.frontend.loops.exits import resumed
 from llgrad.frontend.loops.flow import DeadEnd, Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
+from llgrad.frontend.loops.generators import drive
 from llgrad.frontend.loops.indexing import BAD_INDEX
-from llgrad.frontend.loops.iteration import Indexed
+from llgrad.frontend.loops.iteration import RANGE_ITERATOR, Indexed
 from llgrad.frontend.loops.launches import turns_to_join
 from llgrad.frontend.loops.state import SLOT, State, States
 from llgrad.frontend.loops.values import Limit, Mixed, is_real
-from llgrad.frontend.stops import Break
+from llgrad.frontend.stops import Break, Restart
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.ops import Size
 from llgrad.lower.control.builder import negation
@@ -50,6 +54,9 @@ class LoopMachine(Flow):
         op, jump, *_ = frame.code.instructions[frame.at]
         items = self._top(frame, jump.option)[0] if op == "advance" else None
         lesson = self.t.lessons.loops.setdefault(site, LoopLesson())
+        is_resumed = (frame.code, header) in self.t.recorder.options.resumed_loops
+        if is_resumed and type(items) is RANGE_ITERATOR and self.exits.are_allowed:
+            items = frame.stack[-jump.option] = resumed(self.t, items)
         if op == "advance" and type(items) is not Indexed:
             return
         if items is not None and items.taken < 0:
@@ -69,14 +76,28 @@ class LoopMachine(Flow):
         with self.region(frame) as paths:
             _Repetition(self, paths, header, items, lesson).compile(may_unroll)
 
+    def advance(self, frame: Frame, jump: bytecode.Jump) -> None:
+        items = self._top(frame, jump.option)[0]
+        is_new = type(items) is Generator and not items.is_started
+        if (
+            is_new
+            and items.frame.code in self.t.lessons.driven
+            and frame.begun - 1 in frame.code.loops
+        ):
+            return drive(self, frame, items, jump)
+        return super().advance(frame, jump)
+
     def _require_interruptible(self) -> None:
-        """Ctrl-C abandons a routine, so no handler within the function would see it."""
-        for frame in self.frames:
+        """Ctrl-C abandons a routine. For a `try` statement to see it, the loops need exits."""
+        for frame in () if self.t.lessons.listens else self.frames:
             at = frame.begun
             while (handler := frame.code.handler(at)) is not None:
                 ops = [x.op for x in frame.code.instructions[handler.target :][:2]]
                 if ops[0] == "catch" and ops[1] != "exit_with":
-                    raise Limit("a loop is inside a try statement")
+                    if not self.exits.are_allowed:
+                        raise Limit("a loop is inside a try statement")
+                    self.t.lessons.listens = True
+                    raise Restart
                 at = handler.target
 
 
@@ -90,7 +111,7 @@ class _Repetition:
         (_, file, line), code = self.t.finding(""), self.frame.code
         if items is None and file == code.source.co_filename:  # its test may be at its end
             line = min(line, code.instructions[code.loops[header]].line or line)
-        self.place = file, line
+        self.place = (file, line) if file else (code.source.co_filename, self.frame.line)
 
     def compile(self, may_unroll: bool) -> None:
         """Afterwards the current path is the one that the loop's last item leads to."""
@@ -98,7 +119,8 @@ class _Repetition:
         builder, depth = t.builder, len(machine.frames)
         entry, others = machine.states.capture(frame, self.header, frame.stack), paths.waiting
         latest, apart = builder.body[-1:], len(builder.apart)
-        listed, writes = len(t.listed), len(t.writes)
+        listed, writes, exits = len(t.listed), len(t.writes), len(machine.exits.found)
+        machine.exits.loops.append((frame.code, self.header))
         paths.open_loops.append(self.header)
         t.open_loops.append(builder.temporary(POINTER).arg.number)
         try:
@@ -116,11 +138,10 @@ class _Repetition:
                         lesson.is_unrolled, lesson.obstacle, paths.waiting = True, stop.reason, []
                     else:
                         raise
-                length = (
-                    builder.body.index(latest[0]) + 1 if latest else 0
-                )  # a pullback may add some
+                # A pullback may have added statements before the latest.
+                length = builder.body.index(latest[0]) + 1 if latest else 0
                 del builder.body[length:], builder.apart[apart:], machine.frames[depth:]
-                del t.listed[listed:], t.writes[writes:]
+                del t.listed[listed:], t.writes[writes:], machine.exits.found[exits:]
                 machine.states.restore(entry, frame)
                 frame.begun, frame.at = self.header, self.header + 1
                 if lesson.is_unrolled and may_unroll:
@@ -129,7 +150,10 @@ class _Repetition:
             paths.waiting = others + paths.waiting
             paths.open_loops.pop()
             t.open_loops.pop()
-        t.lessons.has_loops = True
+            machine.exits.loops.pop()
+            if self.items is not None:
+                self.items.position = None
+        t.lessons.has_loops = paths.has_loop = True
         if self.items is not None:
             self.items.spend()
         if not ends:
@@ -170,7 +194,7 @@ class _Repetition:
         """One loop, each of whose `count` iterations has some turns, from the `first` on."""
         machine, builder = self.machine, self.t.builder
         loop = builder.new_loop(count)
-        loop.place = self.place
+        loop.place, exits, changes = self.place, len(machine.exits.found), len(self.t.heap.log)
         carried, start = self._carry(loop, entry)
         earlier = list(self.paths.waiting)
         self.paths.waiting = []
@@ -187,6 +211,8 @@ class _Repetition:
         if any(may_overlap(*pair) for pair in builder.apart[apart:]) and not self.lesson.overlaps:
             self.lesson.overlaps = True
             raise _Again
+        if len(machine.exits.found) > exits and len(self.t.heap.log) > changes:
+            raise _Again  # an exit must make the changes of the earlier turns too
         self._require_constant_loads(loop)
         if not self.lesson.turns:
             self.lesson.turns = turns_to_join(self.t, loop)
@@ -215,7 +241,11 @@ class _Repetition:
         machine, frame, items = self.machine, self.frame, self.items
         frame.begun, frame.at = self.header, self.header + 1
         if items is not None:
-            frame.begun, frame.at = frame.at, frame.at + 1
+            items.position = k
+        if self.t.lessons.listens and (items is None or len(machine.exits.loops) == 1):
+            machine.exits.listen()  # an inner `for` loop will end by itself, and may be vectorized
+        if items is not None:
+            frame.begun, frame.at, items.position = frame.at, frame.at + 1, k + 1
             if items.has_item is not None:
                 target = frame.code.instructions[frame.begun].arg.target
                 machine.depart(self.paths, negation(items.has_item(k)), target, self._left())

@@ -6,43 +6,32 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from llgrad.engine.device import Abandoned, Device
-from llgrad.engine.memory import address_of
+from llgrad.engine.device import Abandoned
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.compile import Compiled, guard_modes
-from llgrad.frontend.graph.arrays import COPIED_BYTES
-from llgrad.frontend.graph.spans import Memory
-from llgrad.frontend.loops import front_replay, integers, list_results
+from llgrad.frontend.loops import front_replay, list_results
 from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.forms import complex_number
-from llgrad.frontend.loops.front_values import FrontArray
+from llgrad.frontend.loops.exits import UNREACHED, SideExit
+from llgrad.frontend.loops.iteration import move_to
 from llgrad.frontend.loops.launches import has_products, with_launches
-from llgrad.frontend.loops.values import (
-    FRESH,
-    SOME_VIEW,
-    Complex,
-    Either,
-    List,
-    Mixed,
-    NdArray,
-    Scalar,
-)
-from llgrad.frontend.replay import BadIndex, Replay, Script, WrongGuess
+from llgrad.frontend.loops.results import LoopRebuilder, Results
+from llgrad.frontend.replay import BadIndex, Exit, Replay, Script, WrongGuess
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import GiveUp, Restart
-from llgrad.frontend.tracer.rebuild import Rebuilder
-from llgrad.ir.dtype import DType
-from llgrad.ir.ops import Size
-from llgrad.ir.uop import UOp
+from llgrad.ir.dtype import INT64, POINTER
+from llgrad.ir.index import Index
+from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, origins
 from llgrad.lower.control.routine import (
     OUT_OF_MEMORY,
     Check,
+    Jump,
+    Label,
     Loop,
     Routine,
     Statement,
@@ -64,6 +53,7 @@ class RoutineReplay(Replay):
     saved: list[int] = field(default_factory=list)  # places among the arrays
     streams: list[Any] = field(default_factory=list)  # of random numbers
     bets: frozenset[Finding] = frozenset()  # if one of these checks fails, it is traced again
+    listens: bool = False  # whether what a signal's handler raises waits for an exit
 
     def begin(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
         with (signals := Uninterrupted()):
@@ -79,7 +69,10 @@ class RoutineReplay(Replay):
     ) -> Any:
         with (signals := Uninterrupted()):
             done = registers or self._perform(arrays, numbers, signals)
-            return self._end(*done, *objects)
+            outcome = self._end(*done, *objects)
+            if self.has_exits and type(outcome) is not Exit:
+                outcome = Exit(outcome, self.pause, self.plain_seconds)
+            return outcome._replace(error=done[1].postponed.pop()) if done[1].postponed else outcome
 
     def _perform(self, arrays: list[Any], numbers: list[Any], signals: Uninterrupted) -> list[Any]:
         if not self.streams:
@@ -92,7 +85,8 @@ class RoutineReplay(Replay):
         self, arrays: list[Any], numbers: list[Any], signals: Uninterrupted, drawings: list[Any]
     ) -> list[Any]:
         copies = [arrays[at].copy("K") for at in self.saved] if self.saved else []
-        poll = partial(_run_handlers, signals, drawings) if signals.is_main else None
+        postponed: list[BaseException] = []
+        poll = partial(self._poll, signals, drawings, postponed) if signals.is_main else None
         try:
             results = self.routine(numbers, poll)
             if drawings and not all(drawing.finish() for drawing in drawings):
@@ -104,154 +98,56 @@ class RoutineReplay(Replay):
                 drawing.undo()
             if not isinstance(error, Abandoned):
                 raise
+            if postponed:
+                raise postponed.pop() from None
             is_bet = not self.bets.isdisjoint(error.args)
             raise (WrongGuess() if is_bet else BadIndex(*error.args)) from None
-        return [results.outputs, Results(results.memory, arrays, {})]
+        return [results.outputs, Results(results.memory, arrays, {}, postponed)]
 
-
-def _run_handlers(signals: Uninterrupted, drawings: list[Any]) -> None:
-    """A handler may draw numbers too."""
-    locks = [x.lock for x in drawings if x.lock is not None]
-    for lock in locks:
-        lock.release()
-    try:
-        signals.allow(tuple)
-    finally:
+    def _poll(self, signals: Uninterrupted, drawings: list[Any], postponed: list[Any]) -> bool:
+        """Run signal handlers, which may draw numbers too. A second exception never waits."""
+        locks = [x.lock for x in drawings if x.lock is not None]
         for lock in locks:
-            lock.acquire()
+            lock.release()
+        try:
+            signals.allow(tuple)
+        except BaseException as error:
+            if postponed or not self.listens:
+                raise
+            postponed.append(error)
+        finally:
+            for lock in locks:
+                lock.acquire()
+        return bool(postponed)
 
 
-class Results(NamedTuple):
-    """Makes the ndarrays that a routine gives."""
-
-    memory: dict[int, Any]
-    arrays: list[Any]
-    made: dict[Any, Any]
-
-    def array(
-        self,
-        dtype: DType,
-        is_alone: bool,
-        pointer: int,
-        identity: int,
-        offset: int,
-        shape: Any,
-        strides: Any,
-    ) -> Any:
-        if identity >= 0:
-            return self.arrays[identity]
-        key = pointer if identity == FRESH else (identity, pointer, offset, shape, strides)
-        if identity == SOME_VIEW or key not in self.made:
-            array = self._over(dtype, pointer, offset, shape, strides)
-            if identity == FRESH and is_alone:
-                is_small = array.nbytes <= COPIED_BYTES
-                array = array.copy("K") if is_small else Device[Device.CPU].as_owner(array)
-            self.made[key] = array
-        return self.made[key]
-
-    def _over(self, dtype: DType, pointer: int, offset: int, shape: Any, strides: Any) -> Any:
-        size = dtype.itemsize
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        if (memory := self.memory.get(pointer)) is None:
-            given = [x for x in self.arrays if type(x) is np.ndarray and x.size]
-            owner = next(x for x in given if address_of(x) == pointer)
-            first = np.asarray(Memory(owner, pointer + offset * size, 1, dtype, True))
-            return np.lib.stride_tricks.as_strided(first, shape, [x * size for x in strides])
-        return np.ndarray(shape, dtype, memory, offset * size, [x * size for x in strides])
-
-
-def _read_only(array: Any) -> Any:
-    if array.flags.writeable:
-        array.flags.writeable = False
-    return array
-
-
-class LoopRebuilder(Rebuilder):
-    """Its lines also take the routine's `outputs`, and its `Results`."""
-
-    def __init__(self, t: LoopContext) -> None:
-        super().__init__(t)
-        self.t, self.outputs, self.blocks = t, dict[UOp, int](), list[Block]()
-        self.names = self.source.variable(), self.source.variable()
-        self._alone: list[tuple[str, Block]] = []
-
-    def output(self, value: UOp | Size) -> str:
-        if isinstance(value, int):
-            return str(value)
-        return f"{self.names[0]}[{self.outputs.setdefault(value, len(self.outputs))}]"
-
-    def _make(self, value: Any) -> str:
-        t, source, kind = self.t, self.source, type(value)
-        if kind is Scalar:
-            return source.let(self._number(value))
-        if kind is Mixed:
-            cases = []
-            for code, option in value.options.items():
-                with t.builder.only_if(value.tag.eq(code)):
-                    made = self._number(option) if type(option) is Scalar else self.name(option)
-                cases.append(f"{made} if {self.output(value.tag)} == {code} else ")
-            return source.let("".join(cases) + "None")
-        if kind is Either:
-            return source.let(f"{self.name(tuple(value.options))}[{self.output(value.tag)}]")
-        if kind is FrontArray and id(value) not in t.heap.twins:
-            return front_replay.rebuilt(t, self, value)
-        if kind is Complex:
-            return source.let(
-                source.call(complex_number, self.name(value.real), self.name(value.imag))
-            )
-        if kind is List:
-            decode, numbers = list_results.decoder(t, value)
-            return source.let(source.call(decode, self.names[1], *map(self.output, numbers)))
-        return self._view(value) if kind is NdArray else super()._make(value)
-
-    def _number(self, x: Scalar) -> str:
-        node = integers.exact(self.t, x) if x.kind is int else x.node
-        return self.source.call(x.kind, self.output(node))
-
-    def _view(self, array: NdArray) -> str:
-        t, source, view = self.t, self.source, self.t.view(array)
-        if type(array.identity) is int and array.identity >= 0:
-            return self.name(t.inputs.arrays[array.identity])
-        for at, block in enumerate(t.inputs.blocks):
-            if block in origins(view.block) and type(t.inputs.arrays[at]) is not np.ndarray:
-                raise GiveUp("it returns or keeps a view of a memmap")
-        self.blocks.append(view.block)
-        self._alone.append((is_alone := source.variable(), view.block))
-        sizes = [[f"{self.output(n)}, " for n in x] for x in (view.shape, view.strides)]
-        shape, strides = (f"({''.join(x)})" for x in sizes)
-        parts = [source.constant(view.dtype), is_alone, self.output(view.block.pointer)]
-        parts += [self.name(array.identity), self.output(view.offset), shape, strides]
-        made = f"{self.names[1]}.array({', '.join(parts)})"
-        return source.let(made if array.is_writable else source.call(_read_only, made))
-
-    def note_sharing(self) -> None:
-        """A small result gets memory of its own, unless another result is a view of it."""
-        found = [origin for block in self.blocks for origin in origins(block)]
-        for name, block in self._alone:
-            self.source.namespace[name] = all(found.count(x) == 1 for x in origins(block))
-
-
-def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> Compiled:
+def compile_routine(
+    t: LoopContext, result: Any, settings: tuple[bool, Any], exits: list[SideExit]
+) -> Compiled:
     inputs, builder, device = t.inputs, t.builder, t.recorder.program.device
     t.drop_dead_arrays()
-    rebuilder = LoopRebuilder(t)
-    rebuilder.finish(result)
-    rebuilder.note_sharing()
-    list_results.require_own_items(t, rebuilder.blocks)
+    main = LoopRebuilder(t)
+    if result is not UNREACHED:
+        main.finish(result)
+    rebuilders = [main, *[x.rebuilder for x in exits]]
+    for rebuilder in rebuilders:
+        rebuilder.note_sharing()
+        list_results.require_own_items(t, rebuilder.blocks)
     if t.heap.has_learned:
         raise Restart
-    kept = [origin for block in rebuilder.blocks for origin in origins(block)]
+    if exits and t.fronts.device:
+        raise GiveUp("it uses tensors, and a loop that Python must take over")
+    kept = [origin for x in rebuilders for block in x.blocks for origin in origins(block)]
+    outputs = _join(t, main, exits) if exits else [*main.outputs]
     body = [*t.prologue, *builder.body]
-    routine = without_dead_code(
-        Routine(builder.inputs, body, [*rebuilder.outputs], builder.blocks, kept)
-    )
+    routine = without_dead_code(Routine(builder.inputs, body, outputs, builder.blocks, kept))
     written = _written(routine.body, inputs.blocks)
     inputs.guard_writes(written)
     t.heap.require_no_aliases()
     guard_modes(t, settings)
     last = max([at + 1 for at, x in enumerate(routine.body) if _may_fail([x])], default=0)
-    is_late = t.heap.log or not all(x.is_locked for x in t.streams.values())
+    is_late = any(entry[0] is not move_to for entry in t.heap.log)
+    is_late |= not all(x.is_locked for x in t.streams.values())
     early = routine.body if is_late else routine.body[:last]
     saved = _written(early, inputs.blocks)
     seconds = _plain_seconds(routine.body, STATEMENT_SECONDS)
@@ -265,16 +161,17 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
     prefers_graph = has_products(t, final.body)
     is_sure = copying < seconds / 4 and not (prefers_graph or t.is_doubtful)
     compiled = front_replay.link(t, final, *[partial(_written, x) for x in (routine.body, early)])
+    found = {name: value for x in rebuilders for name, value in x.found.items()}
     script = Script(
         t.source,
         t.source.lines,
         [],
-        [*rebuilder.source.lines, f"return {rebuilder.result}"],
+        [*_exit_lines(t, main, exits, copying), *main.source.lines, f"return {main.result}"],
         [],
         names + [name for name, _ in t.generators],
         [expression for expression, _ in inputs.words],
-        list(rebuilder.found),
-        list(rebuilder.names),
+        list(found),
+        list(main.names),
     )
     streams = enumerate(t.streams.values(), len(names))
     replay = RoutineReplay(
@@ -291,11 +188,50 @@ def compile_routine(t: LoopContext, result: Any, settings: tuple[bool, Any]) -> 
         saved=saved,
         streams=[replace(x, place=at, memory=None) for at, x in streams],
         bets=frozenset(t.bets),
+        has_exits=bool(exits),
+        listens=bool(exits) and t.lessons.listens,
     )  # fmt: skip
     arrays = [*inputs.arrays, *[value for _, value in t.generators]]
-    numbers, objects = [value for _, value in inputs.words], list(rebuilder.found.values())
+    numbers, objects = [value for _, value in inputs.words], list(found.values())
     arguments: tuple[Any, ...] = [], arrays, numbers, objects
     return Compiled(replay, arguments, t.recorder.obstacle, prefers_graph=prefers_graph)
+
+
+def _join(t: LoopContext, main: LoopRebuilder, exits: list[SideExit]) -> list[UOp]:
+    """Bring all ways out to one label. Gives the outputs: each way's, and then its number."""
+    builder, label = t.builder, Label()
+    builder.emit(last := Jump(TRUE, label))
+    ways = [(last, main), *[(x.jump, x.rebuilder) for x in exits]]
+    given = [(way, value) for way, (_, x) in enumerate(ways) for value in x.outputs]
+    null = t.inputs.word("0", 0, POINTER)
+    for way, (jump, _) in enumerate(ways):
+        for own, value in given:
+            blank = null if value.dtype == POINTER else const(0, value.dtype)
+            value = builder.value(value) if isinstance(value, Index) else value
+            jump.values.append(value if own == way else blank)
+        jump.label = label
+        jump.values.append(const(way, INT64))
+    label.parameters = [builder.temporary(value.dtype) for value in last.values]
+    builder.emit(label)
+    return list(label.parameters)
+
+
+def _exit_lines(
+    t: LoopContext, main: LoopRebuilder, exits: list[SideExit], copying: float
+) -> list[str]:
+    """The ending for each side exit. What Python would have taken follows from the counters."""
+    (outputs, results), first, lines = main.names, len(main.outputs), list[str]()
+    for way, (_, rebuilder, finding, turns) in enumerate(exits, 1):
+        each = [(x, _plain_seconds(loop.body, STATEMENT_SECONDS)) for loop, x in turns]
+        seconds = "".join([f"({counter} + 0.5) * {cost} + " for counter, cost in each])
+        parts = rebuilder.result, t.source.constant(finding), f"{seconds}{-copying}"
+        lines.append(f"if {outputs}[-1] == {way}:")
+        lines.append(f"  {', '.join(rebuilder.names)} = {outputs}[{first}:], {results}")
+        lines += [
+            f"  {x}" for x in (*rebuilder.source.lines, f"return {t.source.call(Exit, *parts)}")
+        ]
+        first += len(rebuilder.outputs)
+    return lines
 
 
 def _require_gain(t: LoopContext, routine: Routine, seconds: float) -> None:

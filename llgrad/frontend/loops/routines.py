@@ -10,7 +10,7 @@ from llgrad.frontend.loops.replay import compile_routine
 from llgrad.frontend.loops.tracer import LoopTracer
 from llgrad.frontend.loops.values import Limit
 from llgrad.frontend.report import Finding
-from llgrad.frontend.stops import Break
+from llgrad.frontend.stops import FORMATTING, Break
 from llgrad.frontend.stretch import Failure, Tier, is_in_loop
 from llgrad.lower.control.routine import Jump, Loop, walk
 
@@ -23,6 +23,7 @@ class Routines(Tier):
         super().__init__(options, home)
         self._lessons = Lessons()
         self.is_limited = False  # whether it has stopped where a graph might go on
+        self._is_text = False  # whether at the text of a number, which is no reason to specialize
 
     @property
     def has_met_loop(self) -> bool:
@@ -33,13 +34,15 @@ class Routines(Tier):
         self._lessons, self.is_limited = Lessons(is_exact=True), False
 
     def new_tracer(self) -> LoopTracer:
+        self._is_text = False
         return LoopTracer(LoopRecorder(self.options), self.home, self._lessons)
 
     def has_sizes(self, t: Any) -> bool:
-        return self._lessons.has_sizes
+        return self._lessons.has_sizes and not self._is_text
 
     def note_break(self, t: Any, stop: Break) -> None:
         t.note_break()
+        self._is_text = stop.reason == FORMATTING
         self.is_limited |= isinstance(stop, Limit) or is_in_loop(t.machine.frames)
 
     def compile(self, t: Any, result: Any, settings: tuple[bool, Any]) -> Compiled:
@@ -52,4 +55,4 @@ class Routines(Tier):
             raise Failure(self.where or Finding("its items don't come from a range or an array"))
         for obligation in t.obligations:
             obligation(t.builder.body)
-        return compile_routine(t, result, settings)
+        return compile_routine(t, result, settings, t.machine.exits.found)

@@ -56,6 +56,11 @@ class LoopHeap(Heap):
             self.written[place] = holder, method, key, named, first
         super().write(holder, method, key, value, *named)
 
+    def begin_field(self, holder: Any, key: Any, value: Any) -> None:
+        """A field that only the tracer knows of. Its key is the function that sets it."""
+        self._fields[id(holder)][key] = value
+        self.written[FIELD, id(holder), key] = holder, key, key, (), value
+
     def _read_front(self, path: Path) -> Any:
         return self.add_twin(path, self._t.fronts.read(path))
 

@@ -14,7 +14,7 @@ from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.graph.sizes import Int
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import MISSING
-from llgrad.frontend.stops import Break
+from llgrad.frontend.stops import FORMATTING, Break
 from llgrad.frontend.tracer import aliases, polyfills
 from llgrad.frontend.tracer.attributes import (
     FlagsProxy,
@@ -81,7 +81,7 @@ def as_text(
 
     def leaf(value: Any) -> Any:
         if is_array(value) or (is_number(value) and value._place not in t.tape.specialized):
-            raise Break("formatting", reads=True)
+            raise Break(FORMATTING, reads=True)
         return t.concrete(value)
 
     args, keywords = t.copy((tuple(args), dict(keywords)), leaf)

@@ -24,7 +24,7 @@ from llgrad.engine.native import keep_for_ever
 from llgrad.ir.dtype import POINTER, UINT8
 from llgrad.ir.uop import UOp
 from llgrad.llvm import loader, pool
-from llgrad.llvm.routines.statements import HEADER_WORDS, STATUS, RoutineText
+from llgrad.llvm.routines.statements import HAS_RAISED, HEADER_WORDS, POLLS, STATUS, RoutineText
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.control.plans import Processor, plan
 from llgrad.lower.control.printer import format_routine
@@ -133,8 +133,8 @@ class _Call:
         self.errors: list[BaseException] = []
 
     def poll(self) -> None:
-        if self._poll is not None and get_ident() == self._thread:
-            self._poll()
+        if self._poll is not None and get_ident() == self._thread and self._poll():
+            self.frame[POLLS] = HAS_RAISED
 
     def launch(self, number: int, words: int) -> None:
         self._launches[number].function(words)

@@ -24,6 +24,7 @@ from llgrad.lower.control.memory import Block, origins
 # that with no record for the sake of signals, and the thread pool. To ask for launch k, the record
 # is that launch's words, and the bytes are -1 - k.
 STATUS, HOST, POLLS, POOL, HEADER_WORDS = range(5)
+HAS_RAISED = 2  # the word for polls, once the host has an exception waiting
 RECORD_WORDS = 4
 _LINE_WORDS = 16  # keeps the records of different threads on different cache lines
 # Signals are looked for after about this many statements, which take some tens of milliseconds.
@@ -48,6 +49,13 @@ look:
   %status = load atomic i64, ptr %frame monotonic, align 8
   %stops = icmp ne i64 %status, 0
   ret i1 %stops
+}}
+
+define private void @idle(ptr %args) cold noinline nounwind optnone {{
+entry:
+  %frame = load ptr, ptr %args
+  %stops = call i1 @poll(ptr %frame)
+  ret void
 }}
 """
 
@@ -143,6 +151,10 @@ class _Writer(ValueWriter):
                     self.names[block.pointer] = self._allocate(block, nbytes)
                 case ir.Reserve(header, nbytes):
                     self._reserve(self.name(header.pointer), nbytes, keeps=True)
+                case ir.Listen(value):
+                    at = self.word("%frame", POLLS)
+                    polls = self.emit(f"load atomic i64, ptr {at} monotonic, align 8")
+                    self.names[value] = self.integer("icmp eq", polls, HAS_RAISED)
                 case ir.Call(value, function, arguments):
                     given = ", ".join([self.with_type(y, y) for y in arguments])
                     call = f"call {value_type(value.dtype)} {self.name(function)}({given})"
@@ -320,7 +332,7 @@ class _Writer(ValueWriter):
         pool, done = self.fetch("ptr", self.word("%frame", POOL)), self.fresh("done")
         alone = self.branch(integer("icmp sgt", tasks, 1))
         others = self.word(own, private)
-        rest = f"ptr {args}, i64 {tasks}, ptr {own}, ptr {others}, i64 {8 * private}"
+        rest = f"ptr {args}, i64 {tasks}, ptr {own}, ptr {others}, i64 {8 * private}, ptr @idle"
         has_run = self.emit(f"call i1 {self.fetch('ptr', pool)}(ptr {pool}, ptr {kernel}, {rest})")
         self.lines.append(f"br i1 {has_run}, label %{done}, label %{alone}")
         self.start(alone)

@@ -85,6 +85,10 @@ class RoutineBuilder:
         self._hoisted: dict[Loop, dict[Element, UOp]] = {}
         self._loaded: dict[tuple[Element, UOp], UOp] = {}  # since the latest store or label
 
+    @property
+    def open_loops(self) -> list[Loop]:
+        return [loop for loop, _ in self._open]
+
     def emit(self, statement: Statement) -> None:
         if not isinstance(statement, Load | Check):
             self._loaded.clear()

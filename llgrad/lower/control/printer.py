@@ -62,6 +62,8 @@ class _Printer(ValueListing):
                 return f"{self.define([x.block.pointer])} = allocate {names[0]}"
             case ir.Launch():
                 return f"{self.define(x.results) or '()'} = kernels {', '.join(names)}"
+            case ir.Listen():
+                return f"{self.define([x.value])} = listen"
             case ir.Call():
                 return f"{self.define([x.value])} = call {', '.join(names)}"
         return f"reserve {', '.join(names)}"

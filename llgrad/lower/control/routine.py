@@ -118,6 +118,10 @@ class Call:
     arguments: list[UOp]
 
 
+class Listen(Call):
+    """Of no function. Its value is whether the host has an exception waiting for an exit."""
+
+
 @dataclass(eq=False)
 class Launch:
     """The host runs kernels, which may use any memory. Only a routine that is about to be linked
