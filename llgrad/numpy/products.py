@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT64, is_inexact, real_dtype
-from llgrad.ir.uop import GRAD, TRUE, UOp
+from llgrad.ir.uop import TRUE, UOp
 from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.formulas import FORMULAS
@@ -37,7 +37,8 @@ from llgrad.ops.movement import (
     pad,
     window,
 )
-from llgrad.ops.wrappers import pass_through, with_gradient
+from llgrad.ops.wrappers import with_gradient
+from llgrad.transforms.mode import mode
 
 
 def _promoted(*values: Any) -> tuple[list[UOp], Device]:
@@ -188,13 +189,18 @@ def _raised(sizes: Array, exponent: float) -> Array:
     """A power within a norm. As in PyTorch, no gradient passes through 0 or infinity."""
 
     def build(x: UOp) -> UOp:
-        power, by = FORMULAS[np.power], x.like(exponent)
-        if not x.flags & GRAD or exponent == 1:
-            return power(x, by)
-        inside = (x.eq(0) | x.eq(math.inf)).where(1, x)
-        return with_gradient(power(x, by), (power(inside, by),), pass_through)
+        value = FORMULAS[np.power](x, x.like(exponent))
+        return value if exponent == 1 else with_gradient(value, (x,), _raised_gradient, exponent)
 
     return map_elements(build, (sizes,), (sizes.dtype,), device_of((sizes,)))
+
+
+def _raised_gradient(node: UOp, gradient: UOp, exponent: float) -> tuple[UOp]:
+    x = node.src[1]
+    is_end = x.eq(0) | x.eq(math.inf)
+    inside = is_end.where(1, x) if mode.records else x  # or a second derivative would be NaN
+    slope = FORMULAS[np.power](inside, x.like(exponent - 1))
+    return (is_end.where(0, gradient * exponent * slope),)
 
 
 @implements(np.linalg.vector_norm)

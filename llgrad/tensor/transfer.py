@@ -6,11 +6,12 @@ from llgrad.engine.device import Device
 from llgrad.engine.realize import read
 from llgrad.ir.uop import UOp
 from llgrad.ops.wrappers import detach, with_gradient
+from llgrad.transforms.vmap import on_every_example
 
 
 def transfer(node: UOp, source: Device, target: Device) -> UOp:
     """A copy on another device, made at once. Its gradient is copied back."""
-    copy = upload(read(Cell(detach(node), source)), target)
+    copy = on_every_example(lambda x: upload(read(Cell(x, source)), target), detach(node))
     return with_gradient(copy, (node,), transfer_back, source, target)
 
 

@@ -9,6 +9,7 @@ from llgrad.frontend.transforms.derivatives import grad, jvp, vjp
 from llgrad.frontend.transforms.mapping import vmap
 from llgrad.frontend.transforms.trees import leaves
 from llgrad.tensor import Tensor
+from llgrad.tensor.front import Front
 from llgrad.testing.estimates import Array
 
 EXAMPLES = 3  # in a batch
@@ -18,7 +19,7 @@ def check_transforms(
     f: Callable[..., Any],
     *arrays: Array,
     convert: Callable[[Array], Any] = Tensor,
-    read: Callable[[Tensor], Array] = Tensor.numpy,
+    read: Callable[[Any], Array] = np.asarray,
     rtol: float = 1e-9,
     seed: int = 0,
 ) -> None:
@@ -27,7 +28,7 @@ def check_transforms(
     `vmap` must match a loop, `jvp` must be the transpose of `vjp`, the Hessian must be symmetric,
     and `vmap` and `grad` must compose in both orders. The batch holds each array's elements in
     other orders. `convert` makes `f`'s operands, as `np.array` does for a NumPy function. `read`
-    gives a Tensor's values: `interpret` compiles nothing, and so is much quicker. Errors may be
+    gives a result's values: `interpret` compiles nothing, and so is much quicker. Errors may be
     `rtol` of the largest value. Derivatives are checked only where they are finite.
 
     >>> check_transforms(lambda a, b: (a @ b).tanh(), np.eye(2), np.array([0.5, -1.0]))
@@ -49,7 +50,7 @@ class _Trial:
         self.random = np.random.default_rng(seed)
 
     def host(self, tree: Any) -> list[Array]:
-        return [np.array(self.read(x) if isinstance(x, Tensor) else x) for x in leaves(tree)]
+        return [np.array(self.read(x) if isinstance(x, Front) else x) for x in leaves(tree)]
 
     def operands(self, arrays: Sequence[Array]) -> list[Any]:
         return [self.convert(np.array(x)) for x in arrays]

@@ -6,7 +6,9 @@ first axis, and the rule gives the node in that form. Whatever is the same for e
 as it is, so a product of a matrix and a batch of vectors becomes a product of two matrices.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from llgrad.ir.dtype import INT64
@@ -21,12 +23,14 @@ from llgrad.ops.reductions import reduce_all, size_as, sum_to
 from llgrad.ops.wrappers import Custom, RuleKind, detach, with_gradient
 from llgrad.transforms.partials import Gradients
 
+_serials = itertools.count()
+
 
 class Batch:
     """One use of `vmap`: the `arg` of its EXAMPLE nodes."""
 
     def __init__(self, size: Size) -> None:
-        self.size = size
+        self.size, self.serial = size, next(_serials)  # a later one is nested in an earlier one
 
     def example(self, x: UOp) -> UOp:
         """The node for any one item along the first axis of `x`."""
@@ -52,6 +56,15 @@ class Batch:
 
     def repeated(self, x: UOp) -> UOp:
         return expand(x, (self.size, *x.shape))
+
+
+def on_every_example(function: Callable[[UOp], UOp], x: UOp) -> UOp:
+    """Apply a function that needs values, and that treats each element alike, to whole batches."""
+    if not x.flags & MAPPED:
+        return function(x)
+    batches = [node.arg for node in toposort(x, sources=_mapped) if node.op is Op.EXAMPLE]
+    batch: Batch = max(batches, key=attrgetter("serial"))
+    return batch.example(on_every_example(function, *batch.of([x])))
 
 
 class Source(NamedTuple):

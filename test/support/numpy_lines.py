@@ -34,7 +34,12 @@ def lines(text):
 
 
 def run(line, **options):
-    """The line's last expression, if it ends in one, is its result."""
+    function, operands = as_function(line)
+    check(function, *operands, **options)
+
+
+def as_function(line):
+    """Also gives its operands. The line's last expression, if it ends in one, is its result."""
     *statements, last = line.split("; ")
     try:
         compile(last, "", "eval")
@@ -44,4 +49,4 @@ def run(line, **options):
     names = [name for name in OPERANDS if name in compile(line, "", "exec").co_names]
     scope = dict(SCOPE)
     exec(f"def function({', '.join(names)}): {'; '.join([*statements, last])}", scope)
-    check(scope["function"], *[OPERANDS[name] for name in names], **options)
+    return scope["function"], [OPERANDS[name] for name in names]

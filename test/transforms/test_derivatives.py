@@ -191,6 +191,8 @@ def test_explain_and_pickle():
 def test_on_opencl(gpu):
     x, v = (Tensor(a.astype(np.float32), device=gpu.name) for a in (X, V))
     assert_allclose(vmap(jacobian(products))(x[None]).numpy(), [JACOBIAN])
+    crossing = lambda x: products(x.to("CPU")).to(gpu.name)[:2]
+    assert_allclose(vmap(jacobian(crossing))(x[None]).numpy(), [JACOBIAN[:2]])
     on_device = jit(lambda x, v: jvp(grad(cubic), (x,), (v,))[1], device=gpu.name)
     assert_allclose(on_device(x.numpy(), v.numpy()), HESSIAN @ V)
 

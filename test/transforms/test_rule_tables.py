@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 
+import llgrad.numpy as xp
 from llgrad import Function, Tensor, grad, jacobian, jit, jvp, vmap
+from llgrad.frontend.transforms.trees import leaves
 from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
 from llgrad.testing import check_transforms, interpret
 from llgrad.transforms.vjp_rules import VJP_RULES
 from llgrad.transforms.vmap import VMAP_RULES
+from support.numpy_lines import as_function, lines
+from test.numpy.test_expressions import COMPILED
 from test.tensor.test_gradient_rules import CASES
 
 
@@ -74,6 +78,28 @@ NUMPY = {
 @pytest.mark.parametrize("name", marked(NUMPY, {"writes"}))
 def test_numpy_functions(name):
     check_transforms(NUMPY[name], uniform(4, 5), np.array([3, 0, 2]), convert=np.array)
+
+
+LIBRARY = lines("""
+    np.linalg.cholesky(a @ a.T) ## np.linalg.solve(b[:, :3], a) ## np.linalg.inv(b[:, 1:])
+    np.linalg.slogdet(b[:, :3])[1] ## np.linalg.eigh(a @ a.T)[1] ** 2 ## np.linalg.svd(a)[1]
+    np.linalg.qr(b.T)[1] ## np.median(a, 0) ## np.percentile(b, 30) ## np.partition(a, 1)[:, 1]
+    np.fft.fft(a, 7) ## np.fft.irfft2(np.fft.rfft2(a) * b[:, :3]) ## abs(np.exp(a + 1j * b) @ v)
+""")
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("line", [x for x in LIBRARY + COMPILED if "t += 1" not in x])
+def test_every_compiled_numpy_function(line):
+    """An item of a vector is a scalar, so the lines that write to a 0-d array are left out."""
+    function, operands = as_function(line)
+
+    def results(_, *arrays):
+        return [x for x in leaves([function(*arrays), arrays]) if isinstance(x, xp.Array)]
+
+    read = np.asarray if "fft" in line or "1j" in line else lambda x: interpret(x.uop)
+    operands = map(np.array, (0, *operands))
+    check_transforms(results, *operands, convert=xp.array, read=read, rtol=1e-5)
 
 
 class Polar(Function):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.constants import lambda2nu
 
 import llgrad.numpy as xp
 from llgrad import Tensor, explain, grad, jit, nn, vmap
@@ -124,6 +125,10 @@ def test_numpy_code_that_one_trace_cannot_serve_is_a_loop(make):
     plain, mapped = make(), vmap(make())
     expected = grad(lambda x: sum(plain(row).sum() for row in x))(A[0])
     assert_allclose(grad(lambda x: mapped(x).sum())(A[0]), expected)
+
+
+def test_a_library_function_in_python_is_entered():
+    assert_allclose(whole(vmap(lambda x: lambda2nu(x)))(A[1]), lambda2nu(A[1]))
 
 
 def test_the_report_names_the_cause_of_a_loop():

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.engine.cell import Cell
+from llgrad.engine.cell import Cell, this_thread
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.bytecode import decode
 from llgrad.frontend.interpreter.frames import Frame, bind
@@ -47,7 +47,7 @@ from llgrad.frontend.tracer.kinds import (
     uses_llgrad,
 )
 from llgrad.frontend.tracer.opaque import call_opaque
-from llgrad.ir.uop import GRAD
+from llgrad.ir.uop import GRAD, MAPPED
 from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import leaves, map_leaves
 from llgrad.tensor import Function, Tensor, modes
@@ -180,7 +180,7 @@ class Tracer(Context):
             return library.call_numpy(self, function, args, keywords)
         if not keywords and (other := sparse.stand_in(self, function, args)):
             return self.call(other, args, keywords, tail)
-        is_needed = source in (Origin.NUMPY, Origin.INSTALLED) and self._has_gradient(
+        is_needed = source in (Origin.NUMPY, Origin.INSTALLED) and self._is_transformed(
             args, keywords
         )
         is_polynomial |= source is Origin.NUMPY and function.__qualname__.startswith("poly1d.")
@@ -198,12 +198,12 @@ class Tracer(Context):
             raise GiveUp("it recurses too deeply")
         return frame if tail else self.machine.run_nested(frame)
 
-    def _has_gradient(self, args: Any, keywords: Any) -> bool:
-        """Whether a gradient would end at a call with these arguments, unless it is entered."""
-        given = (
-            _all_leaves((*args, *keywords.values())) if self.recorder.options.needs_graph else ()
-        )
-        return any(isinstance(x, Array) and x.uop.flags & GRAD for x in given)
+    def _is_transformed(self, args: Any, keywords: Any) -> bool:
+        """Whether a gradient or a batch would end at a call with these, unless it is entered."""
+        if not (self.recorder.options.needs_graph or this_thread.batch):
+            return False
+        given = _all_leaves((*args, *keywords.values()))
+        return any(isinstance(x, Array) and x.uop.flags & (GRAD | MAPPED) for x in given)
 
     def _call_silenced(self, function: Any, args: Any, keywords: Any) -> Any:
         closure = dict(zip(_SILENCED.co_freevars, function.__closure__))
