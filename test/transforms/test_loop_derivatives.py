@@ -9,6 +9,7 @@ import llgrad
 from llgrad import Tensor, grad, hessian, jacobian, jit, jvp, value_and_grad, vjp, vmap
 from llgrad.engine.counters import counters
 from llgrad.lower.control.routine import Allocate, Reserve, walk
+from llgrad.settings import settings
 
 RNG = np.random.default_rng(0)
 X, DATA, MATRIX = RNG.uniform(0.5, 1.5, 4), RNG.normal(size=40), RNG.normal(size=(20, 20)) / 5
@@ -125,8 +126,24 @@ def scattered(p):
     return np.sort(bins)[1] + sum(stack)
 
 
+def spectral(p):
+    u, k = DATA[:16] * p[0], np.fft.rfftfreq(16)
+    for _ in range(20):
+        u = np.fft.irfft(np.fft.rfft(u + 0.01 * u * u) * np.exp(1j * k * p[1] - k))
+    return u[3]
+
+
+def library(p):
+    from scipy import special
+
+    y = p
+    for x in DATA[:20]:
+        y = special.ndtr(y + x) + special.gammaln(1 + p) + np.median(y) / 4 + np.sort(y)[::-1] / 9
+    return special.logsumexp(y)
+
+
 PROGRAMS = [recurrence, ode, newton, exits, guarded_root, swapped, three_alive, in_place]
-PROGRAMS += [recurrent, kalman, with_rules, scattered]
+PROGRAMS += [recurrent, kalman, with_rules, scattered, spectral]
 
 
 def differences(function, x, step=1e-6):
@@ -231,6 +248,44 @@ def test_vmap(function):
     mapped, batch = vmap(function), RNG.uniform(0.5, 1.5, (37, 4))
     assert_close(mapped(batch), [function(x) for x in batch])
     assert_looped(mapped)
+
+
+def test_vmap_threads_examples_that_have_lists():
+    mapped = vmap(grad(ode))
+    assert_close(mapped(np.tile(X, (2000, 1))), [grad(ode)(X)] * 2000)
+    assert mapped.report().loops[-1].is_threaded == (settings.threads > 1)
+
+
+def test_complex_numbers():
+    def orbit(c, turns=50):
+        z = c * 0
+        for _ in range(turns):
+            z = 0.3 * z * z + c + 0.1 * z.conjugate()
+        return z
+
+    def by_parts(p):
+        return np.array([(z := orbit(p[0] + 1j * p[1])).real, z.imag])
+
+    c, seed, slopes = np.complex128(0.2, 0.1), 1 + 2j, differences(by_parts, np.array([0.2, 0.1]))
+    tangent, (x, y) = slopes @ [1, 2], [1, -2] @ slopes
+    both = jit(lambda c: (jvp(orbit, (c,), (seed,))[1], *vjp(orbit, c)[1](seed)), strict=True)
+    assert_close(both(c), (complex(*tangent), complex(x, -y)))
+    assert_close(vjp(orbit, np.array([c]))[1](np.array([seed]))[0], [complex(x, -y)])
+    assert_looped(both)
+
+
+def test_trees_with_many_leaves():
+    def filtered(params):
+        s = 0
+        for x in DATA:
+            s = np.sin(s + sum(params.values()) * x) / 2
+        return np.array([s, 2 * s]), {"count": 3, "last": s, "params": params}
+
+    derivative, params = jacobian(filtered, has_aux=True), {str(k): k / 50 for k in range(12)}
+    slopes, aux = derivative(params)
+    assert_close(slopes["3"], differences(lambda x: filtered({"": x[0]})[0], np.array([1.32]))[:, 0])
+    assert_close(aux["last"], filtered(params)[1]["last"])
+    assert_looped(derivative)
 
 
 def test_gradient_of_vmap():

@@ -10,9 +10,10 @@ from llgrad.frontend.loops.front_values import is_front
 from llgrad.frontend.loops.launches import has_products
 from llgrad.frontend.loops.ports import Port, port_of
 from llgrad.frontend.loops.stored_tapes import StoredSweep, stored_sweep
-from llgrad.frontend.loops.values import Limit, Value, is_real, options_of
+from llgrad.frontend.loops.values import Complex, Limit, Value, is_real, options_of
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.transforms import derivatives, tapes, trees
+from llgrad.ir.dtype import is_complex
 from llgrad.ir.uop import TRUE
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.memory import Block, View, may_overlap, origins
@@ -33,7 +34,7 @@ class RoutineTape(Value):
         t.settle_arrays()
         self.inputs, self._given = _stored(t, primals)
         if not all(port.has_derivative for port in self.inputs):
-            raise Limit("a derivative by something other than float32 or float64")
+            raise Limit("a derivative by an integer or a half")
         self._body, self._outer = builder.body, t.transformed
         self._start, first = _mark(t), builder.take_numbers(1)
         t.transformed, builder.needs_gradient = self, True
@@ -46,7 +47,7 @@ class RoutineTape(Value):
         finally:
             t.transformed, builder.needs_gradient = self._outer, self._outer is not None
         if any(x.dtype.kind in "fcV" and not x.has_derivative for x in self.outputs):
-            raise Limit("a derivative of something other than float32 or float64")
+            raise Limit("a derivative of a half")
         self._end, self._numbers = _mark(t), range(first, builder.take_numbers(0))
         self._statements = self._body[self._place]
         if has_products(t, self._statements):
@@ -125,8 +126,10 @@ class RoutineTape(Value):
         cotangents = [port.stored(t, seed) for port, seed in zip(self.outputs, seeds)]
         gradients = [port.stored(t, None) for port in self.inputs]
         self._rely_on(pullback.tape.reloaded)
+        _conjugate(t, cotangents)
         shadows = _pairs([*self.results, *self._given], [*cotangents, *gradients])
         pullback(shadows, pullback.tape.open())
+        _conjugate(t, gradients)
         return [port.value(t, view) for port, view in zip(self.inputs, gradients)]
 
     def recipe(self) -> tuple[Any, ...] | None:
@@ -163,6 +166,13 @@ def _stored(t: LoopContext, values: Any) -> tuple[list[Port], list[View]]:
         ports.append(port)
         views.append(t.expander.stored(node))
     return ports, views
+
+
+def _conjugate(t: LoopContext, views: list[View]) -> None:
+    """A complex cotangent is the conjugate of the pair of real ones that a routine works with."""
+    for view in views:
+        if is_complex(view.dtype):
+            t.expander.assign(view, t.expander.read(view).conj())
 
 
 def _pairs(views: list[View], shadows: list[View]) -> dict[Block, Block]:
@@ -234,7 +244,8 @@ def _pull(t: LoopContext, tape: Any, seeds: Any) -> list[Any]:
 @loop_rule(trees.is_container, derivatives._may_have_gradient)
 def _of_a_leaf(t: LoopContext, value: Any) -> Any:
     """These ask for a type, which for a total that starts as 0 depends on data."""
-    return False if all(is_real(x) or is_front(x) for x in options_of(value)) else DECLINED
+    is_leaf = all(is_real(x) or is_front(x) or type(x) is Complex for x in options_of(value))
+    return False if is_leaf else DECLINED
 
 
 def _own(tape: Any) -> RoutineTape:

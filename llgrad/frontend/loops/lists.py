@@ -91,7 +91,9 @@ def length(t: LoopContext, items: List) -> Size:
 def _data(t: LoopContext, items: List) -> Block:
     if t.list_memory is None:
         t.list_memory = t.builder.block(t.inputs.word("0", 0, POINTER))
-    return t.builder.block(t.builder.load(header_word(items, DATA, POINTER)), t.list_memory)
+    block = t.builder.block(t.builder.load(header_word(items, DATA, POINTER)), t.list_memory)
+    block.header = items.header
+    return block
 
 
 def fields_of(t: LoopContext, kind: ItemType) -> tuple[dict[Any, list[tuple[int, DType]]], int]:

@@ -1,5 +1,6 @@
 """The arrays and numbers that go into and out of a transformed call, each in memory of its own."""
 
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from llgrad.frontend.loops.operands import as_front
 from llgrad.frontend.loops.scalars import as_element
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
+    Complex,
     Limit,
     NdArray,
     Scalar,
@@ -19,13 +21,14 @@ from llgrad.frontend.loops.values import (
     is_real,
     options_of,
 )
-from llgrad.ir.dtype import FLOAT32, FLOAT64, DType
+from llgrad.ir.dtype import FLOAT32, FLOAT64, DType, is_complex, real_dtype
 from llgrad.ir.index import product
 from llgrad.ir.ops import Shape
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import UOp
 from llgrad.lower.control.arrays import as_leaf
 from llgrad.lower.control.memory import View
 from llgrad.numpy.operands import DTYPES
+from llgrad.ops.creation import full
 from llgrad.ops.movement import expand
 
 _MISFIT = "a tangent or a cotangent doesn't have its value's shape"
@@ -40,16 +43,20 @@ class Port(NamedTuple):
     def value(self, t: LoopContext, view: View, is_copy: bool = False) -> Any:
         """What the trace gets for memory of this shape."""
         if self.kind is not None and not view.shape:
-            return Scalar(self.kind, t.builder.load(view.element(())))
+            number = t.call(operator.getitem, (NdArray(view), ()))
+            return Scalar(self.kind, number.node) if type(number) is Scalar else number
         array = t.pending(NdArray(node=t.expander.read(view))) if is_copy else NdArray(view)
         return array if self.species is None else FrontArray(array, self.species)
 
     def stored(self, t: LoopContext, seed: Any) -> View:
         """New memory that holds a tangent or a cotangent."""
-        if seed is None or t.type_of(seed) in PYTHON_DTYPES:
-            number = const(0, self.dtype) if seed is None else as_element(t, seed, self.dtype)
-            return t.expander.stored(expand(as_leaf(number), self.shape))
+        if seed is None or type(seed) in PYTHON_DTYPES:
+            return t.expander.stored(full(self.shape, seed or 0, self.dtype))
         given, node = port_of(t, seed)
+        if is_complex(given.dtype) and not is_complex(self.dtype):
+            raise Limit("a complex tangent or cotangent of a real value")
+        if t.type_of(seed) in PYTHON_DTYPES:
+            return t.expander.stored(expand(node.cast(self.dtype), self.shape))
         if len(given.shape) != len(self.shape):
             raise Limit(_MISFIT)
         for a, b in zip(given.shape, self.shape):
@@ -61,7 +68,7 @@ class Port(NamedTuple):
 
     @property
     def has_derivative(self) -> bool:
-        return self.dtype in (FLOAT32, FLOAT64)
+        return real_dtype(self.dtype) in (FLOAT32, FLOAT64)
 
 
 def port_of(t: LoopContext, value: Any) -> tuple[Port, UOp]:
@@ -72,6 +79,9 @@ def port_of(t: LoopContext, value: Any) -> tuple[Port, UOp]:
         port, node = Port(array.shape, array.dtype, None, species), as_front(t, array).uop
     elif type(value) is Scalar and is_front(value):
         port, node = Port((), value.node.dtype, value.kind, None), as_leaf(value.node)
+    elif isinstance(value, Complex | complex | np.complexfloating):
+        port, node = port_of(t, t.call(np.array, (value,)))
+        port = port._replace(kind=port.dtype.type)
     elif is_front(value) or not all(map(is_real, options_of(value))):
         raise Limit("a transform of something other than an array or a real number")
     else:

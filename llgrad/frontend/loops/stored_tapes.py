@@ -42,11 +42,12 @@ class StoredSweep(HostTape):
             if type(cotangent) not in (int, float):
                 require_numeric(cotangent)
                 require_fit("cotangent", np.asarray(cotangent), seed)
-            seed[...] = cotangent
+            seed[...] = np.conj(cotangent)
         gradients = [np.zeros(shape, x.dtype) for x, shape in zip(inputs, shapes[len(outputs) :])]
         words = [*self._residuals, *seeds, *gradients]
         routine([address_of(x) if type(x) is np.ndarray else x for x in words], None)
-        return [x if port.kind is None else x[()] for x, port in zip(gradients, inputs)]
+        found = [np.conj(x, out=x) for x in gradients]
+        return [x if port.kind is None else x[()] for x, port in zip(found, inputs)]
 
 
 def stored_sweep(

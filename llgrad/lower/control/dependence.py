@@ -45,6 +45,8 @@ def obstacle(loop: Loop) -> str | None:
 
 def _outside(block: Block, loop: Loop) -> list[Block]:
     """The origins of a block that aren't an iteration's own."""
+    if block.header is not None and not _outside(block.header, loop):
+        return []
     return [origin for origin in origins(block) if origin.number < loop.number]
 
 

@@ -22,6 +22,7 @@ class Block:
     apart: "list[Block]" = field(default_factory=list)  # earlier ones that it is known not to be
     nbytes: "Size | None" = None  # if all of its memory is known to lie after its pointer
     has_gaps: bool = False  # whether some of that isn't its own
+    header: "Block | None" = None  # of the list whose items it holds
 
     @property
     def number(self) -> int:

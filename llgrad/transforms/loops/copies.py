@@ -53,6 +53,7 @@ class Copier:
         if old not in self._blocks:
             new = self._blocks[old] = self._builder.block(self._value(old.pointer))
             new.label = old.label and (self, old.label)
+            new.header = old.header and self.block(old.header)
             new.nbytes = old.nbytes and self._size(old.nbytes)
             new.sources, new.apart = [*map(self.block, old.sources)], [*map(self.block, old.apart)]
         return self._blocks[old]

@@ -76,6 +76,10 @@ class Region:
         if any(isinstance(x, ir.Call) and x.value in self.active for x in self.statements):
             raise NoDerivative("a random draw depends on what is differentiated")
         accesses = [x for x in self.statements if isinstance(x, ir.Access)]
+        has_vectors = any(x.value.shape and pointer_of(x) in self.active for x in accesses)
+        loops = [x for x in self.statements if isinstance(x, ir.Loop)]
+        if has_vectors or any(x.start != 0 or x.step != 1 for x in loops):
+            raise NoDerivative("it has a library routine that is already planned")
         used = self._outer_origins(accesses)
         for written in self._outer_origins(filter(self.is_active_store, accesses)):
             if any(self.may_overlap(written, x) for x in used if x is not written):

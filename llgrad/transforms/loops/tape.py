@@ -243,7 +243,8 @@ class Tape:
         body = self._body(scope, loop.number)
         stored = temporaries(*[x.value for x in ir.walk(body) if isinstance(x, ir.Store)])
         is_ordered = not set(loop.carries).isdisjoint(stored)  # as a product's partial results are
-        out.append(replace(loop, body=body, folds=() if is_ordered else loop.folds))
+        folds = () if is_ordered else loop.folds
+        out.append(replace(loop, body=body, folds=folds, is_independent=None))
         for inner, load in self._copies[scope]:
             out += self._copied(inner, load, scope)
 
