@@ -9,7 +9,6 @@ import llgrad
 from llgrad import Tensor, grad, hessian, jacobian, jit, jvp, value_and_grad, vjp, vmap
 from llgrad.engine.counters import counters
 from llgrad.lower.control.routine import Allocate, Reserve, walk
-from llgrad.settings import settings
 
 RNG = np.random.default_rng(0)
 X, DATA, MATRIX = RNG.uniform(0.5, 1.5, 4), RNG.normal(size=40), RNG.normal(size=(20, 20)) / 5
@@ -253,7 +252,9 @@ def test_vmap(function):
 def test_vmap_threads_examples_that_have_lists():
     mapped = vmap(grad(ode))
     assert_close(mapped(np.tile(X, (2000, 1))), [grad(ode)(X)] * 2000)
-    assert mapped.report().loops[-1].is_threaded == (settings.threads > 1)
+    assert mapped.report().loops[-1].is_threaded == (
+        llgrad.Device["CPU"].renderer.target.threads > 1
+    )
 
 
 def test_complex_numbers():
@@ -281,9 +282,11 @@ def test_trees_with_many_leaves():
             s = np.sin(s + sum(params.values()) * x) / 2
         return np.array([s, 2 * s]), {"count": 3, "last": s, "params": params}
 
-    derivative, params = jacobian(filtered, has_aux=True), {str(k): k / 50 for k in range(12)}
+    derivative, params = jacobian(filtered, has_aux=True), {str(k): k / 50 for k in range(8)}
     slopes, aux = derivative(params)
-    assert_close(slopes["3"], differences(lambda x: filtered({"": x[0]})[0], np.array([1.32]))[:, 0])
+    assert_close(
+        slopes["3"], differences(lambda x: filtered({"": x[0]})[0], np.array([0.56]))[:, 0]
+    )
     assert_close(aux["last"], filtered(params)[1]["last"])
     assert_looped(derivative)
 

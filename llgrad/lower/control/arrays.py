@@ -80,8 +80,10 @@ def _is_elementwise_rule(custom: UOp) -> bool:
     value, *inputs = custom.src
     if any(is_complex(x.dtype) for x in custom.src):  # a routine has only their parts
         return False
-    follows = set(inputs)
+    follows, behind = set(inputs), set(toposort(*inputs, sources=graph_sources))
     for node in toposort(value, sources=lambda x: () if x in inputs else graph_sources(x)):
+        if node.flags & GRAD and not graph_sources(node) and node not in behind:
+            return False  # statements have computed it, as for a factorization
         if node not in inputs and not follows.isdisjoint(graph_sources(node)):
             if node.op not in ELEMENTWISE | TRANSPARENT | {Op.EXPAND}:
                 return False
