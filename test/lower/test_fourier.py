@@ -73,6 +73,18 @@ def test_on_opencl(gpu, kind, shape, dtype, axis, lengths):
     check(gpu.name, kind, shape, dtype, axis, lengths)
 
 
+@pytest.mark.parametrize("kind", ["rfft", "irfft"])
+def test_columns_in_and_rows_out_with_a_spare_lane(kind):
+    x = signal(kind, (3, 6, 3), "f8")
+    y = getattr(Tensor(x).permute(2, 0, 1), kind)().numpy()
+    assert error(y, kind, x.transpose(2, 0, 1)) < 4
+
+
+def test_lines_that_are_all_alike():
+    y = Tensor.ones(4, 9).fft(axis=0).numpy()
+    np.testing.assert_array_equal(y, np.fft.fft(np.ones((4, 9)), axis=0))
+
+
 def test_a_line_never_depends_on_its_neighbours():
     x = signal("rfft", (9, 64), "f8")
     clean = Tensor(x).rfft().numpy()

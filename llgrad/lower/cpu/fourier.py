@@ -21,12 +21,13 @@ from llgrad.ir.index import (
     low,
     new_coordinate,
     new_range,
+    nonnegative,
     product,
     stride,
     unravel,
 )
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import TRUE, UOp
+from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.cpu.fourier_passes import ScratchLines, repeat
 from llgrad.lower.fourier import FourierParts
 from llgrad.lower.kernel import address, find, level, load, param
@@ -89,7 +90,8 @@ def fourier_phase(parts: FourierParts, plan: FourierPlan) -> UOp:
 class _Bundle:
     """The lines that are in scratch at one time, and their copies in and out.
 
-    The last bundle overlaps the one before it, or repeats its last line. Both give the same bits.
+    The last bundle overlaps the one before it, and gives the same bits there. If there are too few
+    lines for that, its spare lanes are never stored.
     """
 
     def __init__(
@@ -172,7 +174,7 @@ class _Bundle:
                 self._prefetch_columns([statement], k, at * each + part)
                 values = [z.node if each == 1 else (z.re, z.im)[part] for z in points]
                 tile = columns.fix({k: at * each + part})
-                tile.define(statement.src[3], lambda p, x=values: x[p[across] if across else 0])  # type: ignore[misc]
+                tile.define(statement.src[3], lambda p, x=values: x[p.get(across, 0)])  # type: ignore[misc]
                 tile.write([statement])
 
         repeat(self._builder, high(k.extent) // each, copy)
@@ -182,15 +184,16 @@ class _Bundle:
         lanes, rows = self._plan.lanes, self._rows(vector).fix({self._parts.k: 0})
         width = 1 + is_complex(memory.dtype)
         count, memory = high(self._parts.k.extent) * width, _real_memory(memory)
+        lines = [nonnegative(self._count - 1 - vector * lanes - lane) for lane in range(lanes)]
         rows.evaluate(index)
         origins = [rows.value(index, point) for point in rows.points([*rows.positions])]
 
         def copy(start: Size, used: int) -> None:
             points = [self._lines.get(start // 2 + at, vector) for at in range(used // 2)]
             columns = [part for z in points for part in (z.re, z.im)]
-            for origin, row in zip(origins, transpose((columns * lanes)[:lanes])):
+            for origin, exists, row in zip(origins, lines, transpose((columns * lanes)[:lanes])):
                 at = as_index(origin * width + start)  # type: ignore[arg-type]
-                self._builder.store(memory, at, row, lanes, first_lanes(used, lanes))
+                self._builder.store(memory, at, row, lanes, both(exists, first_lanes(used, lanes)))
 
         repeat(self._builder, count // lanes, lambda at: copy(at * lanes, lanes))
         if count % lanes:
