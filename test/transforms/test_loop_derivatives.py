@@ -282,10 +282,10 @@ def test_trees_with_many_leaves():
             s = np.sin(s + sum(params.values()) * x) / 2
         return np.array([s, 2 * s]), {"count": 3, "last": s, "params": params}
 
-    derivative, params = jacobian(filtered, has_aux=True), {str(k): k / 50 for k in range(8)}
+    derivative, params = jacobian(filtered, has_aux=True), {str(k): k / 50 for k in range(12)}
     slopes, aux = derivative(params)
     assert_close(
-        slopes["3"], differences(lambda x: filtered({"": x[0]})[0], np.array([0.56]))[:, 0]
+        slopes["3"], differences(lambda x: filtered({"": x[0]})[0], np.array([1.32]))[:, 0]
     )
     assert_close(aux["last"], filtered(params)[1]["last"])
     assert_looped(derivative)

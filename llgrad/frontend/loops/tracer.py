@@ -49,6 +49,10 @@ _READS = (getattr, load_global, load_cell)
 
 
 class _Machine(LoopMachine):
+    def loop(self, frame: Frame, unused: None) -> None:
+        if not self.t.is_over_leaves:
+            super().loop(frame, unused)
+
     def build(self, frame: Frame, how: Any) -> None:
         super().build(frame, how)
         if how[0] is list:

@@ -105,9 +105,14 @@ class Tracer(Context):
         is_range = function.__qualname__ == "prange.__new__"  # Numba's, which gives a range
         return is_range or is_entered(function, self._home, args)
 
+    @property
+    def is_over_leaves(self) -> bool:
+        """A transform's loop over the leaves of a tree is no place to cut, nor a routine's."""
+        return self.machine.frames[-1].scope.get("__name__") in _OVER_LEAVES
+
     def repeat(self) -> None:
-        if self.machine.frames[-1].scope.get("__name__") in _OVER_LEAVES:
-            return  # a loop over the leaves of a tree is no place to cut, nor a routine's
+        if self.is_over_leaves:
+            return
         options, machine = self.recorder.options, self.machine
         operations = self.recorder.pace.operations
         is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
