@@ -10,7 +10,7 @@ import numpy as np
 from llgrad.ir.dtype import DType, as_dtype
 from llgrad.testing import samples
 from llgrad.testing.estimates import Array
-from llgrad.testing.generator import generate
+from llgrad.testing.fuzzing import GENERATORS
 from llgrad.testing.programs import FuzzProgram
 
 try:
@@ -119,9 +119,11 @@ def arrays(
     return build()
 
 
-def programs(device: str | None = None) -> st.SearchStrategy[FuzzProgram]:
-    """Whole random programs, as `llgrad fuzz` runs. One prints as a script.
+def programs(device: str | None = None, kind: str = "arrays") -> st.SearchStrategy[FuzzProgram]:
+    """Whole random programs, as `llgrad fuzz --kind` runs. One prints as a script.
 
     Its `check()` raises AssertionError if llgrad gets it wrong, with a shrunk script in a note.
     """
-    return st.integers(0, 2**32).map(lambda seed: generate(Random(seed), device))
+    if kind not in GENERATORS:
+        raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(GENERATORS)}")
+    return st.integers(0, 2**32).map(lambda seed: GENERATORS[kind](Random(seed), device))

@@ -193,6 +193,8 @@ def test_on_opencl(gpu):
     assert_allclose(vmap(jacobian(products))(x[None]).numpy(), [JACOBIAN])
     crossing = lambda x: products(x.to("CPU")).to(gpu.name)[:2]
     assert_allclose(vmap(jacobian(crossing))(x[None]).numpy(), [JACOBIAN[:2]])
+    pullback = jit(vjp, device=gpu.name)(products, x.numpy())[1]
+    assert_allclose(pullback(v.numpy())[0], V @ JACOBIAN)
     on_device = jit(lambda x, v: jvp(grad(cubic), (x,), (v,))[1], device=gpu.name)
     assert_allclose(on_device(x.numpy(), v.numpy()), HESSIAN @ V)
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
 
 import llgrad.numpy as xp
 from llgrad import Function, Tensor, grad, jacobian, jit, jvp, vmap
 from llgrad.frontend.transforms.trees import leaves
 from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
-from llgrad.testing import check_transforms, interpret
+from llgrad.testing import check_transforms, interpret, strategies
 from llgrad.transforms.vjp_rules import VJP_RULES
 from llgrad.transforms.vmap import VMAP_RULES
 from support.numpy_lines import as_function, lines
@@ -100,6 +101,13 @@ def test_every_compiled_numpy_function(line):
     read = np.asarray if "fft" in line or "1j" in line else lambda x: interpret(x.uop)
     operands = map(np.array, (0, *operands))
     check_transforms(results, *operands, convert=xp.array, read=read, rtol=1e-5)
+
+
+@settings(max_examples=3, derandomize=True)
+@given(strategies.programs(kind="transforms"))
+def test_a_strategy_draws_such_programs(program):
+    assert "check_transforms(" in repr(program)
+    program.check()
 
 
 class Polar(Function):

@@ -132,8 +132,8 @@ def test_a_library_function_in_python_is_entered():
 
 
 def test_the_report_names_the_cause_of_a_loop():
-    mapped = vmap(lambda x: x if x[0] > 0 else -x)
-    mapped(A[0])
+    mapped = vmap(lambda x: np.linalg.eigvals(np.diag(x)))
+    assert_allclose(mapped(A[0]), A[0])
     assert "needs a value in Python" in str(mapped.report())
 
 
@@ -220,6 +220,11 @@ def test_the_kernels_are_those_of_a_batch_written_by_hand(function, shapes):
         ("vmap(Tensor.sin, 0, None)(Tensor(A))", ValueError, "differs between"),
         ("vmap(np.sin, 0, (0, 0))(A)", ValueError, "structure of the result"),
         ("vmap(lambda x: 'text')(A)", TypeError, "not on str"),
+        (
+            "vmap(lambda x: dict.fromkeys(str(x), x))(np.array([12, 21]))",
+            ValueError,
+            "one structure",
+        ),
         ("vmap(lambda x: x[x > 0])(A)", ValueError, "same shape"),
     ],
 )

@@ -97,7 +97,7 @@ def _applying(primitive: Any) -> None:
         if type(tape) is TracedTape:
             fronts, real = tape.fronts, tape.tape
         elif type(tape) is tapes.StoredTape:
-            fronts = _Fronts(t, tape.residuals)
+            fronts = _Fronts(t, [*tape.residuals, *t.heap.view(seeds)])
             residuals = _built(t, lambda: fronts.of(tape.residuals))
             real = t.heap.fix(tape.pullback).bind(*residuals)
         else:

@@ -16,6 +16,7 @@ from llgrad.transforms.scope import OpenBatch
 Results = tuple[list[Any], list[Any]]
 Mapped = Callable[[list[Any]], Results]
 
+UNALIKE = "under vmap, the results for all examples must have one structure"
 _DIFFERS = "out_axes is None for a result that differs between the examples"
 
 
@@ -41,7 +42,7 @@ def loop_over(function: Mapped, batched: list[Any]) -> Results:
     if not results:
         raise ValueError("vmap must call this function for each example, and there is none")
     if len({len(stacked) for stacked, _ in results}) > 1:
-        raise ValueError("under vmap, the results for all examples must have one structure")
+        raise ValueError(UNALIKE)
     for first, *others in zip(*[shared for _, shared in results]):
         if not all(x is first or np.array_equal(x, first, equal_nan=True) for x in others):
             raise ValueError(_DIFFERS)
@@ -72,7 +73,9 @@ def vectorize(function: Mapped, batched: list[Any], batch: OpenBatch) -> Results
     found = batch.of([*roots, *values])
     for (front, _), value in zip(written, found[len(roots) :]):
         front._write(value)
-    return [maker(x, has_axes=True)(node) for x, node in zip(stacked, found)], shared
+    return [
+        maker(x, has_axes=True)(node, x._cell.device) for x, node in zip(stacked, found)
+    ], shared
 
 
 def _example(front: Any, node: UOp) -> Any:

@@ -32,7 +32,6 @@ Body = Callable[..., Any]
 # The bodies that work on ndarrays too, if slowly, so that their trace may break.
 MAY_BREAK: set[Body] = set()
 
-# As the first argument, these say whether the call needs a trace.
 _ARRAYS = (np.ndarray, Front, Tape)  # a tape that isn't stored holds a graph
 
 # By the body and the function's code: the latest dispatcher, and the transform that uses it.

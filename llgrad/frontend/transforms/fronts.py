@@ -1,7 +1,6 @@
 """Tensors and Arrays, as the primitives take and give them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,14 @@ from llgrad.numpy.operands import as_array
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 
-Maker = Callable[[UOp], Any]
+Maker = Callable[[UOp, Device], Any]
 
 
 def maker(model: Any, has_axes: bool = False) -> Maker:
     """What makes a node into a new Tensor, ndarray's proxy or scalar, as `model` is one."""
-    device = model._cell.device
     if isinstance(model, Tensor):
-        return partial(_tensor, device=device)
-    return partial(result if model._role is SCALAR and not has_axes else fresh, device=device)
+        return _tensor
+    return result if model._role is SCALAR and not has_axes else fresh
 
 
 def _tensor(node: UOp, device: Device) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.frontend.transforms.batches import map_batch
+from llgrad.frontend.transforms.batches import UNALIKE, map_batch
 from llgrad.frontend.transforms.calls import MAY_BREAK, Transform
-from llgrad.frontend.transforms.trees import leaves, map_prefix, map_tree
+from llgrad.frontend.transforms.trees import are_alike, leaves, map_prefix, map_tree
 from llgrad.numpy.base import Array
 from llgrad.tensor import Tensor
 
@@ -78,6 +78,8 @@ def _mapped(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
     if any(size != sizes[0] for size in sizes):
         raise ValueError(f"the axes that vmap maps over must have one size, not {sizes}")
     stacked, shared = [found[::-1] for found in map_batch(flat, batched)]
+    if not all(are_alike(form, returned[0]) for form in returned[1:]):
+        raise ValueError(UNALIKE)
 
     def filled(axis: int | None, form: Any) -> Any:
         return map_tree(

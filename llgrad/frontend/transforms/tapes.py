@@ -70,11 +70,14 @@ class Port(NamedTuple):
     shape: Shape
     dtype: DType
     device: Device
-    make: Maker
+    maker: Maker
 
     @classmethod
     def of(cls, front: Any) -> "Port":
         return cls(front._extents, front.dtype, front._cell.device, maker(front))
+
+    def make(self, node: UOp) -> Any:
+        return self.maker(node, self.device)
 
     def seed(self, value: Any, name: str) -> UOp:
         """The node for its tangent or cotangent."""
@@ -189,11 +192,16 @@ class StoredTape(NamedTuple):
     residuals: tuple[Any, ...]
 
     def pull(self, cotangents: Sequence[Any]) -> list[Any]:
-        pullback = self.pullback
-        seeds = [port.seed(x, "cotangent") for port, x in zip(pullback.outputs, cotangents)]
+        inputs, outputs = self.pullback.inputs, self.pullback.outputs
+        front = next((x for x in (*self.residuals, *cotangents) if isinstance(x, Front)), None)
+        if front is not None:  # NumPy code may be pulled on another device than it ran on
+            inputs, outputs = (
+                [port._replace(device=front._cell.device) for port in ports]
+                for ports in (inputs, outputs)
+            )
+        seeds = [port.seed(x, "cotangent") for port, x in zip(outputs, cotangents)]
         kept = [
-            x if isinstance(x, Front) else as_array(x, pullback.inputs[0].device)
-            for x in self.residuals
+            x if isinstance(x, Front) else as_array(x, inputs[0].device) for x in self.residuals
         ]
-        found = pullback.linear.apply([*seeds, *[x.uop for x in kept]])
-        return _made(pullback.inputs, found, mode.records)
+        found = self.pullback.linear.apply([*seeds, *[x.uop for x in kept]])
+        return _made(inputs, found, mode.records)

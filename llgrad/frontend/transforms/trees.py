@@ -44,6 +44,14 @@ def map_prefix(function: Callable[[Any, Any], Any], prefix: Any, tree: Any, prob
     return _like(tree, [found[key] for key in _keys(tree)])
 
 
+def are_alike(first: Any, second: Any) -> bool:
+    """Whether two trees have their leaves in the same places, and in the same order."""
+    if not (is_container(first) and is_container(second)):
+        return type(first) is type(second)
+    keys = _keys(first)
+    return keys == _keys(second) and all(are_alike(first[key], second[key]) for key in keys)
+
+
 def describe(tree: Any) -> str:
     if isinstance(tree, dict):
         return f"a dict with the keys {list(tree)}"
