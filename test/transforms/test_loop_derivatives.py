@@ -181,7 +181,7 @@ def test_tangent(function):
     assert_looped(along)
 
 
-@pytest.mark.parametrize("function", [recurrence, ode, newton, three_alive])
+@pytest.mark.parametrize("function", [recurrence, ode, newton, swapped])
 def test_hessian(function):
     second = hessian(function)
     assert_close(second(X), differences(grad(function), X))

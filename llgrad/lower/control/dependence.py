@@ -4,7 +4,7 @@ from llgrad.ir.graph import substitute
 from llgrad.ir.index import Index, plain, stride
 from llgrad.ir.ops import Op, Size
 from llgrad.lower.control.facts import Facts, bounded_atoms, proves, with_fact
-from llgrad.lower.control.memory import Block, may_overlap, origins
+from llgrad.lower.control.memory import Block, Layout, may_overlap, origins
 from llgrad.lower.control.routine import (
     Access,
     Call,
@@ -36,11 +36,24 @@ def obstacle(loop: Loop) -> str | None:
     if loop.is_independent is not None:
         return None if loop.is_independent else "the library runs it in order"
     accesses = {(x.element, type(x), x.facts): x for x in statements if isinstance(x, Access)}
-    shared = [x for x in accesses.values() if _outside(x.element.layout.block, loop)]
+    by_layout: dict[Layout, list[Access]] = {}
+    for access in accesses.values():
+        by_layout.setdefault(access.element.layout, []).append(access)
+    groups = [group for layout, group in by_layout.items() if _outside(layout.block, loop)]
+    shared = [x for group in groups for x in _representatives(group, loop)]
     for store in [x for x in shared if isinstance(x, Store)]:
         if not all(_never_meet(store, other, loop) for other in shared):
             return "one iteration may write what another uses"
     return None
+
+
+def _representatives(group: list[Access], loop: Loop) -> list[Access]:
+    """Where each iteration keeps to its own row of an array, one access can stand for all."""
+    columns = [set(axis) for axis in zip(*[x.element.subscripts for x in group])]
+    has_own_row = any(len(axis) == 1 and _moves_evenly(axis.pop(), loop) for axis in columns)
+    if not has_own_row or any(x.lanes > 1 for x in group):
+        return group
+    return [max(group, key=lambda x: isinstance(x, Store))]
 
 
 def _outside(block: Block, loop: Loop) -> list[Block]:
