@@ -15,12 +15,11 @@ from llgrad.engine.events import observers, report
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import INT64
-from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index
 from llgrad.ir.ops import Grid, Op, Size, Variable
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, Value
-from llgrad.lower.kernel import kernel_name
+from llgrad.lower.kernel import kernel_name, scratch_bytes
 from llgrad.lower.pipeline import KERNEL_PASSES, KernelJob
 from llgrad.lower.work import Work
 from llgrad.settings import settings
@@ -119,10 +118,8 @@ def _start(ast: UOp, renderer: Renderer, choices: Choices, submit: Submit) -> Ca
 
 
 def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) -> Program:
-    areas = [node for node in toposort(loops) if node.op is Op.SCRATCH]
-    scratch = max((x.arg.offset + x.arg.length * x.dtype.itemsize for x in areas), default=0)
     grids = tuple([phase.arg for phase in loops.src])
-    return Program(ast, source, target, binary, grids, loops.arg.nbytes, scratch)
+    return Program(ast, source, target, binary, grids, loops.arg.nbytes, scratch_bytes(loops))
 
 
 def _encode(program: Program) -> bytes:

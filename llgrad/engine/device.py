@@ -41,6 +41,11 @@ class Renderer(ABC):
     folds_pairs = False  # whether it reduces by ARGEXTREME; otherwise argmax takes two passes
     looks_up = False  # whether it has plans for RANGE_SORT, RANKED, NTH and BISECT
 
+    @property
+    def host(self) -> "Renderer":
+        """The CPU's, whose kernels a routine calls."""
+        return Device[Device.CPU].renderer
+
     def fuses_attention(self, shape: AttentionShape) -> bool:
         """Whether `lower` wants attention of this shape as one kernel, reducing by SOFTMAX."""
         return False

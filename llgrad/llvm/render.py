@@ -18,7 +18,7 @@ from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
 from llgrad.lower.machine import BARE, lane_count
 
-__all__ = ["FunctionWriter", "ModuleParts", "render"]
+__all__ = ["FunctionWriter", "ModuleParts", "render", "render_task"]
 
 FEW_TRIPS = 5  # a tail this short can't repay strength reduction, so its counter is hidden too
 
@@ -40,7 +40,15 @@ done:
 {fence}  ret void
 }}
 """
-
+_TASK = """\
+define private i64 @NAME(i64 %task, ptr %scratch, {words}) #0 noinline {{
+  %args = alloca [{count} x i64]
+{stores}  %end = add i64 %task, 1
+  call void {phase}(ptr %args, i64 %task, i64 %end, ptr %scratch)
+  ret i64 0
+}}
+"""
+_WORD = "  %w{at} = getelementptr i64, ptr %args, i64 {at}\n  store {word}, ptr %w{at}\n"
 
 # The head of the one phase of a procedure's routine, which routines/steps.py prints.
 ROUTINE_PHASE = "define void @phase0(ptr %args, i64 %first, i64 %last, ptr %unused) #0"
@@ -73,6 +81,16 @@ class ModuleParts(NamedTuple):
             _METADATA,
         ]
         return "\n".join(parts)
+
+
+def render_task(phase: UOp, kinds: list[str], module: ModuleParts) -> str:
+    """The name of a function that runs one task, from its number, its scratch and the arguments."""
+    text = _phase("NAME", phase, module).replace("define", "define private", 1)
+    name = module.branches.setdefault(text, f"@rare{len(module.branches)}")
+    words = [f"{kind} %a{at}" for at, kind in enumerate(kinds)]
+    stores = "".join([_WORD.format(at=at, word=word) for at, word in enumerate(words)])
+    text = _TASK.format(words=", ".join(words), count=len(words), stores=stores, phase=name)
+    return module.branches.setdefault(text, f"@rare{len(module.branches)}")
 
 
 def _phase(name: str, phase: UOp, module: ModuleParts) -> str:

@@ -34,6 +34,9 @@ class Backend(Protocol):
     folds_pairs: bool
     looks_up: bool
 
+    @property
+    def host(self) -> "Backend": ...
+
     def fuses_attention(self, shape: AttentionShape) -> bool: ...
 
     def trains_attention(self, shape: AttentionShape) -> bool: ...

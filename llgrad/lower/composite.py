@@ -41,6 +41,8 @@ class Composite(ABC):
     """An operation's definition. A subclass is a frozen dataclass, whose fields are settings."""
 
     is_procedure = False  # see procedure.py
+    looks_up = False  # whether it has a kernel on a backend that does, along the label `n`
+    is_search = False  # whether that reads only a few elements of a row
 
     @property
     @abstractmethod
@@ -61,7 +63,7 @@ class Composite(ABC):
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
         """Whether `kernel` should compute the results, of which a graph needs those in `used`."""
-        return False
+        return self.looks_up and backend.looks_up
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
         """The results as kernel-stage values, from the operands as such, at a range per label."""

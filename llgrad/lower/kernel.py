@@ -102,6 +102,11 @@ def arguments(ast: UOp) -> dict[int, UOp]:
     return {n.arg.slot: n for n in toposort(ast) if n.op in (Op.PARAM, Op.VAR, Op.SIZE)}
 
 
+def scratch_bytes(loops: UOp) -> int:
+    areas = find(Op.SCRATCH, toposort(loops))
+    return max((x.arg.offset + x.arg.length * x.dtype.itemsize for x in areas), default=0)
+
+
 def kernel_name(ast: UOp) -> str:
     """A short description: the kind of kernel, its extents, and those of its reductions."""
     if call := find_call(ast):

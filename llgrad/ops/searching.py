@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from llgrad.ir.dtype import INT32, INT64, DType, is_float
-from llgrad.ir.index import Index, as_value, high
+from llgrad.ir.index import Index, as_value, high, low
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
@@ -39,7 +39,8 @@ def bisect(edges: UOp, x: UOp, right: bool) -> UOp:
         half = left.like(most // 2) if isinstance(count, int) else left >> 1
         place = precedes(place + half).where(place + half, place)
         left, most = left - half, most - most // 2
-    return place + precedes(place).cast(INT64)
+    place += precedes(place).cast(INT64)
+    return place if low(count) else place.apply(Op.MIN, size_as(count, INT64))
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Bisection(Composite):
 
     right: bool
     labels = Labels(("n", ""), ("",))
+    looks_up = is_search = True
 
     def dtype(self, operands: Sequence[UOp], result: int) -> DType:
         return INT64
@@ -57,9 +59,6 @@ class Bisection(Composite):
 
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         return bisect(operands[0], operands[1], self.right)
-
-    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
-        return backend.looks_up
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
         term = UOp(Op.BISECT, INT64, tuple(operands), Op.LE if self.right else Op.LT)
@@ -71,6 +70,7 @@ class TruePositions(Composite):
     """Those of a row of bools. The second operand has only to be as long as they are many."""
 
     labels = Labels(("n", "k"), ("k",))
+    looks_up = True
 
     def dtype(self, operands: Sequence[UOp], result: int) -> DType:
         return INT64

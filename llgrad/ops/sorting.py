@@ -3,7 +3,7 @@
 An order is stable, and takes the two zeros for equal. Among values alone, -0.0 comes first.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from llgrad.ir.dtype import (
@@ -20,7 +20,6 @@ from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.lower.backend import Backend
 from llgrad.lower.composite import Composite, Labels
 from llgrad.lower.kernel import fold
 from llgrad.lower.keys import encoded
@@ -66,6 +65,7 @@ class Sorted(Composite):
     """The values of each row in order, or of each column."""
 
     axes: str = "n"  # or "nm"
+    looks_up = True
 
     @property
     def labels(self) -> Labels:
@@ -77,9 +77,6 @@ class Sorted(Composite):
         order = move_axis(_order_of_values(move_axis(x, axis, last)), last, axis)
         return gather(x, along_axis(order, axis))
 
-    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
-        return backend.looks_up
-
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
         return [UOp(Op.RANGE_SORT, operands[0].dtype, (operands[0], axes["n"]))]
 
@@ -89,13 +86,11 @@ class Ranked(Composite):
     """The value of a row that has a given rank."""
 
     labels = Labels(("n", ""), ("",))
+    looks_up = True
 
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         x, ranks = operands
         return take_last(x, take_last(_order_of_values(x), ranks))
-
-    def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
-        return backend.looks_up
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
         return [fold(Op.RANKED, UOp(Op.RANKED, operands[0].dtype, (*operands,)), [axes["n"]])]

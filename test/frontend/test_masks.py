@@ -115,3 +115,26 @@ def test_tensors():
         np.testing.assert_array_equal(counts.numpy(), np.unique(x.round(), return_counts=True)[1])
         np.testing.assert_allclose(weight.grad.numpy(), (x > 0) * 2 * x**2 / (x > 0).sum())
     assert step.report().replayed >= 2 and not step.report().parts
+
+
+IN_LOOPS = {
+    "sort": lambda row: np.sort(row)[::7].sum() + np.argsort(row)[:3].sum(),
+    "quantiles": lambda row: np.median(np.append(row, 1)) + np.percentile(np.append(row, 0), 30),
+    "unique": lambda row: (
+        np.unique(np.floor(row * 5), return_counts=True)[1].std() if len(row) else 0
+    ),
+    "selected": lambda row: np.cumsum(row[row > 0]).sum() + np.flatnonzero(row > 2).sum(),
+}
+
+
+@pytest.mark.parametrize("name", IN_LOOPS)
+def test_a_loop_calls_the_kernels(name):
+    def function(x):
+        found = np.zeros(200)
+        for at in range(200):
+            found[at] = IN_LOOPS[name](x[: at * at // 8])
+        return found
+
+    jitted, x = jit(function, strict=True), RANDOM.normal(size=5000)
+    np.testing.assert_allclose(jitted(x), function(x), atol=1e-9)
+    assert "a loop" in str(jitted.report())

@@ -31,14 +31,19 @@ from llgrad.frontend.tracer.kinds import is_atom, is_fixed
 from llgrad.frontend.tracer.library import build
 from llgrad.ir.dtype import BOOL, DType, complex_dtype, is_complex, real_dtype
 from llgrad.ir.graph import toposort
+from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region, Shape, Size
+from llgrad.ir.shape import numel
 from llgrad.ir.uop import UNCHECKED, UOp, complex_of
 from llgrad.lower.control.arrays import as_leaf, graph_sources
+from llgrad.lower.control.builder import MAX_EXTENT
+from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array, result
 from llgrad.numpy.host_calls import leaves, map_leaves
 from llgrad.numpy.masked import Masked
 from llgrad.ops.movement import inverse
+from llgrad.ops.searching import count_true
 
 # Takes the shapes of the arrays among the arguments. Gives groups of (array, axis) that must match.
 Alignment = Callable[[list[NdArray]], list[list[tuple[int, int]]]]
@@ -116,6 +121,8 @@ class _Call:
 
         args, keywords = map_leaves(convert, given)
         outcome = build(t, function, args, keywords, is_numpy=True)
+        if any(type(x.masked) is not Masked for x in self._masked.values()):
+            raise Break("it needs the elements that a mask selects")
         self._write_back(tuple(originals.values()))
         return map_leaves(self._result, outcome)
 
@@ -200,6 +207,15 @@ def adopt(t: LoopContext, value: Array) -> Any:
         return t.pending(NdArray(node=value.uop))
     moved = _moved(t.expander.stored(node), view)
     return NdArray(moved, is_writable=is_writable, identity=SOME_VIEW)
+
+
+def count_of(t: LoopContext, mask: UOp) -> Size:
+    """How many elements of a mask are true."""
+    total, size = t.recorder.admit(count_true(mask)), numel(mask.shape)
+    count = t.expander.scalar(checked(t, total))
+    atom = t.builder.atom(count, 0, min(high(size), MAX_EXTENT), usual(size) // 2)
+    t.builder.assume(t.builder.at_most(atom, size))
+    return atom
 
 
 def checked(t: LoopContext, node: UOp) -> UOp:

@@ -10,13 +10,13 @@ from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.heap import Path
 from llgrad.ir.dtype import POINTER, is_complex
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import high
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRACKED, UOp
-from llgrad.lower.control.arrays import MAX_SORTED, graph_sources
+from llgrad.lower.control.arrays import graph_sources
 from llgrad.lower.control.builder import GREATEST
 from llgrad.lower.control.facts import usual
+from llgrad.lower.control.kernels import is_long, looks_up
 from llgrad.lower.control.memory import Block, Layout, row_major, whole
 from llgrad.lower.procedure import is_procedure
 from llgrad.numpy.base import SCALAR, WRITABLE, Array
@@ -108,10 +108,10 @@ class FrontInputs:
         t = self._t
         is_on_gpu = self.device and self.device.name != Device.CPU and t.open_loops
         for node in toposort(root, sources=graph_sources):
-            is_attention = node.op is Op.COMPOSITE and not is_procedure(node)
-            if is_attention or (node.shape and node.dtype not in DTYPES):
+            is_own = node.op is Op.COMPOSITE and not (is_procedure(node) or looks_up(node))
+            if is_own or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
-            if node.op is Op.ARGSORT and high(node.shape[-1]) > MAX_SORTED:
+            if is_long(node) and self.device is not Device[Device.CPU]:
                 raise GiveUp("it sorts a tensor that may be long")
             if node.op is Op.REDUCE and not t.recorder.options.needs_routine:
                 terms, *sizes = [usual(numel(x.shape)) for x in (node.src[0], *node.src[0].src)]

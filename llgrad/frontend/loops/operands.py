@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from llgrad.engine.cell import Cell
+from llgrad.engine.device import Device
 from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.graph.recorder import Options, Recorder
@@ -201,6 +202,7 @@ class LoopRecorder(Recorder):
     """The graphs that it sees are single array statements. Only a constant one can be read."""
 
     extent: Callable[[Index], Any]
+    count: Callable[[UOp], Size]  # of a mask's true elements
     inspect: Callable[[UOp], None] | None = None  # sees each graph
     inline: Callable[[UOp], UOp]  # gives the same value with no composites
 
@@ -215,6 +217,9 @@ class LoopRecorder(Recorder):
 
     def number(self, size: Index) -> int:
         return self.extent(size)  # type: ignore[no-any-return]
+
+    def measure(self, mask: UOp, device: Device) -> "Size | None":
+        return None if self._is_constant(mask) else self.count(mask)
 
     def is_predictable(self, node: UOp) -> bool:
         return False

@@ -4,6 +4,7 @@ import operator
 import random
 from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -25,6 +26,7 @@ from llgrad.frontend.loops import (
     python_random,  # noqa: F401  (it registers its rules)
     sequences,  # noqa: F401  (it registers its rules)
 )
+from llgrad.frontend.loops.calls import count_of
 from llgrad.frontend.loops.context import (
     DECLINED,
     LOOP_RULES,
@@ -66,6 +68,7 @@ class LoopTracer(LoopContext):
         super().__init__(recorder, home, lessons, heap := LoopHeap(recorder, self))
         self.machine = _Machine(self, States(self, heap))
         recorder.extent = lambda size: as_weak(self, self.integer(size))
+        recorder.count = partial(count_of, self)
 
     def enters(self, function: FunctionType, args: Sequence[Any]) -> bool:
         return function.__globals__ is vars(random) or super().enters(function, args)

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from llgrad.ir.dtype import BOOL, POINTER
+from llgrad.ir.dtype import BOOL, POINTER, VOID
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import as_index
-from llgrad.ir.ops import TRANSCENDENTAL, Op, Size
+from llgrad.ir.ops import TRANSCENDENTAL, Op, Size, Workspace
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import UOp
-from llgrad.llvm.passes import features_of
-from llgrad.llvm.render import FunctionWriter, ModuleParts
+from llgrad.llvm.passes import features_of, finish
+from llgrad.llvm.render import FunctionWriter, ModuleParts, render_task
 from llgrad.llvm.syntax import memory_type, value_type
 from llgrad.llvm.target import CPUTarget
+from llgrad.lower.control.kernels import Phase
 from llgrad.lower.control.vectorize import without_indices
 from llgrad.lower.legalize import legalization
 from llgrad.lower.linearize import Nest, Steps
 from llgrad.lower.machine import BARE, TargetFeatures
 from llgrad.lower.math import transcendentals
 
+_OWN_WAY = TRANSCENDENTAL | {Op.RANGE_REDUCE, Op.CAST, Op.CALL}  # not printed as in a kernel
 _in_lanes = Rules()
 
 
@@ -51,8 +53,10 @@ class ValueWriter(FunctionWriter):
     def name(self, value: UOp | Size) -> str:
         node = self.legal[as_index(value) if isinstance(value, int) else value]
         for step in self._steps(node, set()):
-            if isinstance(step, Nest) or step.op not in (*TRANSCENDENTAL, Op.RANGE_REDUCE, Op.CAST):
+            if isinstance(step, Nest) or step.op not in _OWN_WAY:
                 self.steps([step])
+            elif step.op is Op.CALL:
+                self.names[step] = self._task(step.arg)
             elif step.op is Op.CAST:  # a lane that is masked off may not fit
                 name, kind = self.cast(step), value_type(step.dtype, step.shape)
                 self.names[step] = self.emit(f"freeze {kind} {name}") if step.arg == BARE else name
@@ -77,6 +81,11 @@ class ValueWriter(FunctionWriter):
                 steps.append(node if branch is None else Nest(node, branch, []))
                 listed.add(node)
         return steps
+
+    def _task(self, phase: Phase) -> str:
+        program = UOp(Op.PROGRAM, VOID, (phase.node,), Workspace())
+        (finished,) = finish(program, self.module.target).src
+        return render_task(finished, [*map(value_type, phase.dtypes)], self.module)
 
     def _library_call(self, node: UOp) -> str:
         kind = value_type(node.dtype)

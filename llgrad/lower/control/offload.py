@@ -90,7 +90,9 @@ class Offloader:
 
     def _stored(self, body: list[Any]) -> set[Block]:
         stores = [x for x in walk(body) if isinstance(x, ir.Store)]
-        return {y for x in stores for y in origins(x.element.layout.block)}
+        given = [y for x in walk(body) for y in _memories(x)]
+        stored = {y for x in stores for y in origins(x.element.layout.block)}
+        return stored.union(*[self._origins[pointer] for pointer in given])
 
     def _used(self, loops: list[Loop]) -> set[Block]:
         return {y for loop in loops for x in _captured(loop) for y in self._origins.get(x, ())}
@@ -103,6 +105,8 @@ class Offloader:
     def _obstacle(self, loop: Loop) -> str | None:
         if reason := obstacle(loop):
             return reason
+        if any(map(_memories, walk(loop.body))):
+            return "it sorts or selects"
         if loop.carries:
             return "each iteration needs a value from the one before"
         statements = list(walk(loop.body))
@@ -171,6 +175,8 @@ class Offloader:
             elif isinstance(x, ir.Allocate) and x.block in self._mirrored:
                 new += [x, *self._request(Request.NEW, x.block.pointer, x.nbytes or 0, +is_fetched)]
             elif is_fetched or not isinstance(x, ir.Access):
+                for pointer in filter(self._is_mirrored, () if is_fetched else _memories(x)):
+                    new += self._request(Request.FETCH, pointer, 1)
                 new.append(x)
             elif self._is_mirrored(pointer := x.element.layout.block.pointer):
                 size = const(x.value.dtype.itemsize, INT64)
@@ -194,6 +200,13 @@ class Offloader:
         for pointer in filter(self._is_mirrored, captured if is_alone and not is_fetched else ()):
             new += self._request(Request.FETCH, pointer, int(pointer in written))
         return [*new, replace(loop, body=self._rewrite(loop.body, is_alone))]
+
+
+def _memories(x: Statement) -> list[UOp]:
+    """The pointers that a statement hands to one of the CPU's kernels."""
+    if isinstance(x, ir.Call) and x.function.op is Op.CALL:
+        return [value for value in x.arguments if value.dtype == POINTER]
+    return []
 
 
 def _captured(loop: Loop) -> list[UOp]:

@@ -179,6 +179,8 @@ class _Planner:
                 is_masked = isinstance(x, Store) and x.mask is not TRUE
                 each = MASKED_STORE if is_masked else STORE if isinstance(x, Store) else LOAD
                 cycles += each * self._registers(x.value)
+            elif isinstance(x, Call) and x.function.op is Op.CALL:
+                cycles += x.function.arg.cycles
             elif isinstance(x, Jump | Call):
                 cycles += 10 if isinstance(x, Call) else BRANCH * (x.condition is not TRUE)
         changing = set()

@@ -1,7 +1,7 @@
 """A procedure's loops: within another routine, or as the routine of one step of a schedule."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.graph import substitute, toposort
@@ -9,11 +9,23 @@ from llgrad.ir.index import Index, as_index, plain
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend, Registers
-from llgrad.lower.composite import Composite, expansion, operands_of
+from llgrad.lower.composite import expansion, operands_of
 from llgrad.lower.control.arrays import Expander, graph_sources
 from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
+from llgrad.lower.control.kernels import call_kernel, is_worth_calling, row_length
 from llgrad.lower.control.memory import Layout, View, row_major, whole
-from llgrad.lower.control.routine import Check, Load, Routine, Statement, without_dead_code
+from llgrad.lower.control.routine import (
+    Access,
+    Allocate,
+    Call,
+    Check,
+    Loop,
+    Routine,
+    Statement,
+    Store,
+    walk,
+    without_dead_code,
+)
 from llgrad.lower.control.writer import LoopArray, LoopWriter
 from llgrad.lower.fourier import transform_of
 from llgrad.lower.kernel import find
@@ -64,15 +76,18 @@ class Inliner:
             limit,
         )
         self._plain: set[UOp] = set()  # nodes that have none below them
-        self._results: dict[tuple[Composite, tuple[UOp, ...]], list[View]] = {}
-        self._end: tuple[list[Statement], int] = [], 0  # of the statements that computed those
+        self._results: dict[tuple[Any, tuple[UOp, ...]], list[View]] = {}
+        self._end: tuple[list[Statement], int] = [], 0  # of the statements when those last held
 
     def inlined(self, root: UOp) -> UOp:
-        """The same value. Each procedure in it is computed now, and most others expand."""
+        """The same value. Its procedures and long sorts are computed now. Most others expand."""
         new: dict[UOp, UOp] = {}
         for node in toposort(root, sources=self._sources):
             if node.op is Op.COMPOSITE:
                 new[node] = self._value(node, tuple([new.get(x, x) for x in operands_of(node)]))
+            elif node.op is Op.ARGSORT and self._sources(node):
+                sort = node.replace(tuple([new.get(x, x) for x in node.src]))
+                new[node] = self._called(sort) if self._is_called(sort) else sort
             elif not new.keys().isdisjoint(self._sources(node)):
                 new[node] = node.replace(tuple([new.get(x, x) for x in node.src]))
             self._plain.add(new.get(node, node))
@@ -89,20 +104,42 @@ class Inliner:
             raise self._limit(f"a compiled loop can't call {composite.name}")
         if transform_of(node):  # its statement has loops of its own, or launches its kernel
             return node.replace(operands)
+        if composite.looks_up and not (composite.is_search or composite.labels.results[at]):
+            builder.check(builder.at_most(1, row_length(node)), "it selects from an empty row")
+        if composite.looks_up and self._is_called(node.replace(operands)):
+            return self._called(node.replace(operands))
         if not (composite.is_procedure and composite.has_kernel(operands, [at], backend)):
             return self.inlined(expansion(node, operands))
-        body, count = self._end
-        if body is not builder.body or not all(type(x) in (Load, Check) for x in body[count:]):
-            self._results.clear()  # an operand may have changed
-        if (key := (composite, operands)) not in self._results:
+        if not self._has_results(key := (composite, operands)):
             views, places = [*map(self._view, operands)], range(len(composite.labels.results))
             results = [composite.result(operands, k) for k in places]
             self._results[key] = [builder.allocate(x.dtype, x.shape) for x in results]
             write_procedure(
                 builder, backend.registers or Registers(), composite, views + self._results[key]
             )
-            self._end = builder.body, len(builder.body)
         return self._expander.read(self._results[key][at])
+
+    def _is_called(self, node: UOp) -> bool:
+        is_able = not self._builder.needs_gradient and node.buffer is None
+        return is_able and is_worth_calling(node, self._backend().host)
+
+    def _called(self, node: UOp) -> UOp:
+        if not self._has_results(key := (node.arg, node.src)):
+            host = self._backend().host
+            self._results[key] = [call_kernel(self._builder, self._expander, host, node)]
+        return self._expander.read(self._results[key][0])
+
+    def _has_results(self, key: tuple[Any, tuple[UOp, ...]]) -> bool:
+        """All are forgotten once anything older than the latest statements may have changed."""
+        (body, count), builder = self._end, self._builder
+        since = list(walk(body[count:]))
+        made = {x.block for x in since if isinstance(x, Allocate)}
+        written = {x.element.layout.block for x in since if isinstance(x, Store)}
+        is_plain = all(isinstance(x, Access | Check | Allocate | Loop | Call) for x in body[count:])
+        if body is not builder.body or not is_plain or not written <= made:
+            self._results.clear()
+        self._end = builder.body, len(builder.body)
+        return key in self._results
 
     def _view(self, node: UOp) -> View:
         if node.op is Op.PERMUTE and node.buffer is None:
