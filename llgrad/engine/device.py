@@ -165,6 +165,9 @@ class CompiledRoutine(Protocol):
     addresses: list[int]  # the places of the inputs that are pointers
     loops: "list[LoopPlan]"
     source: str
+    # If it needs no memory and no launch, what takes its inputs and gives its outputs with less
+    # Python, or None for a failed check. Signal handlers run as they would in any other call.
+    brief_call: Callable[..., tuple[Any, ...] | None] | None = None
 
     def stages(self) -> list[tuple[str, float, str]]:
         """The name, the seconds and the resulting text of each pass. The last gives assembly."""

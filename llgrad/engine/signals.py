@@ -23,7 +23,7 @@ _SEARCHED_WORDS = 256  # the main thread's id is among the first fields of the r
 _SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
 _SIGNALS = sorted(_signal.valid_signals())
 
-_run_handlers = ctypes.PYFUNCTYPE(ctypes.c_int)(("PyErr_CheckSignals", ctypes.pythonapi))
+run_handlers = ctypes.PYFUNCTYPE(ctypes.c_int)(("PyErr_CheckSignals", ctypes.pythonapi))
 _add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
     ("Py_AddPendingCall", ctypes.pythonapi)
 )
@@ -75,7 +75,7 @@ class Uninterrupted:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._thread:
             _main_thread[0] = self._thread
-            _run_handlers()
+            run_handlers()
 
     @property
     def is_main(self) -> bool:
@@ -90,7 +90,7 @@ class Uninterrupted:
         try:
             _main_thread[0] = self._thread
             if at_once:
-                _run_handlers()
+                run_handlers()
             return call()
         finally:
             _main_thread[0] = 0

@@ -49,6 +49,8 @@ _programs: LRUCache[tuple[str, str], Any] = LRUCache(256)
 class DeviceRoutine:
     """Its pointer inputs are ndarrays and Buffers. Any number of threads may call it at once."""
 
+    brief_call: Any = None
+
     def __init__(self, routine: Routine, device: Any, queue: Queue) -> None:
         self.device, self.queue, target = device, queue, device.renderer.target
         self._given, start = replace(routine, inputs=[*routine.inputs]), perf_counter()

@@ -35,6 +35,7 @@ from llgrad.llvm.standalone import (
 )
 from llgrad.numpy.base import over
 from llgrad.numpy.host_calls import map_leaves
+from llgrad.numpy.operands import DTYPES
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 from llgrad.workbench.calls import call_of, forecast
@@ -93,7 +94,7 @@ def _compile(
     """As kernels or as a routine: first the one that `jit` would choose, and then the other."""
     call, given = call_of(function, examples, {}), _inputs(examples)
     shapes, _ = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
-    if any(map(unfitness, given)):  # only ndarrays can be a routine's
+    if any(unfitness(x) if isinstance(x, np.ndarray) else x.dtype not in DTYPES for x in given):
         return _as_kernels(function, examples, sizes, name, target)
     options = Options(Device.CPU, call.options.compile_options)
     needs_routine = forecast(call._replace(options=options)).needs_routine

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
+from llgrad.engine.realize import realize
 from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.loops import list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
+from llgrad.frontend.loops.front_values import FrontArray, Species, inner
 from llgrad.frontend.loops.inputs import LARGEST_SIZE, USUAL_SIZE
 from llgrad.frontend.loops.launches import has_products
 from llgrad.frontend.loops.routines import Routines
@@ -42,6 +45,8 @@ from llgrad.lower.control.memory import Layout, origins, row_major, whole
 from llgrad.lower.control.routine import Loop, Routine, Store, walk, without_dead_code
 from llgrad.numpy.host_calls import map_leaves
 from llgrad.numpy.operands import DTYPES
+from llgrad.tensor import Tensor
+from llgrad.tensor.front import Front
 from llgrad.workbench.capture import contents
 from llgrad.workbench.header import CArray
 
@@ -78,7 +83,7 @@ class _Closed(BaseException):
 def close_routine(
     function: Callable[..., Any], examples: tuple[Any, ...], shapes: Sequence[Sequence[int | str]]
 ) -> ClosedRoutine | Refusal:
-    """`shapes` has one for each ndarray among the examples, with names for run-time extents."""
+    """`shapes` has one for each input among the examples, with names for run-time extents."""
     tier = _Exporting(function, examples, shapes)
     try:
         trace_as(tier, tier.start)
@@ -93,11 +98,17 @@ def _named(shape: Sequence[int | str], sizes: dict[str, Index]) -> Shape:
     return tuple([sizes[n] if isinstance(n, str) else n for n in shape])
 
 
+def _elements(t: LoopContext, cell: Cell) -> Any:
+    with t.recorder.paused():
+        realize(cell)
+        return cell.storable().buffer.numpy()
+
+
 class _Exporting(Routines):
     def __init__(
         self, function: Any, examples: tuple[Any, ...], shapes: Sequence[Sequence[int | str]]
     ) -> None:
-        super().__init__(Options(Device.CPU), home_of(function))
+        super().__init__(Options(Device.CPU, needs_routine=True), home_of(function))
         self._function, self._examples, self._shapes = function, examples, shapes
         names = dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, str))
         self._sizes = {name: new_size(slot, 1, LARGEST_SIZE) for slot, name in enumerate(names)}
@@ -108,24 +119,28 @@ class _Exporting(Routines):
 
     def start(self, t: Any) -> Any:
         """The sizes are the routine's first words."""
-        t.may_launch = False
+        t.may_launch = t.fronts.keeps_gradients = False
         words = [t.inputs.word("0", 0, INT64) for _ in self._sizes]
         atoms = [t.builder.atom(word, 1, LARGEST_SIZE, USUAL_SIZE) for word in words]
         self._array_words, self._atoms = [], dict(zip(atoms, self._sizes.values()))
         named, shapes = dict(zip(self._sizes, atoms)), iter(self._shapes)
 
         def placeholder(leaf: Any) -> Any:
-            if not isinstance(leaf, np.ndarray):
+            if not isinstance(leaf, np.ndarray | Front):
                 return leaf
             shape = _named(next(shapes), named)
             proxy, empty = self._parameter(t, DTYPES[leaf.dtype], shape), np.empty(0, leaf.dtype)
             proxy.identity = len(t.inputs.arrays)
             t.inputs.arrays.append(empty)
             t.inputs.blocks.append(t.view(proxy).block)
-            t.heap.add_twin(Path(t.source.variable(), proxy.identity, empty), proxy)
+            twin: Any = proxy
+            if isinstance(leaf, Tensor):
+                twin = FrontArray(proxy, Species(Tensor, t.fronts.place(Device[Device.CPU])))
+            t.heap.add_twin(Path(t.source.variable(), proxy.identity, empty), twin)
             return empty
 
-        args = map_leaves(placeholder, self._examples)
+        with t.recorder.paused():
+            args = map_leaves(placeholder, self._examples)
         return entering(self._function, args, {}, t, takes_floats=False)
 
     def _parameter(self, t: LoopContext, dtype: DType, shape: Shape) -> NdArray:
@@ -141,11 +156,11 @@ class _Exporting(Routines):
         raise GiveUp(reason)
 
     def compile(self, t: Any, result: Any, settings: tuple[bool, Any]) -> NoReturn:
-        if t.fronts.device:
-            raise GiveUp("it uses tensors")
+        if t.fronts.device not in (None, Device[Device.CPU]):
+            raise GiveUp(f"it computes on {t.fronts.device.name}")
         if t.streams:
             self._refuse("it draws random numbers. Pass them in as an array")
-        outputs = [self._write_output(t, leaf) for leaf in [*contents(t, result)]]
+        outputs = [self._write_output(t, inner(leaf)) for leaf in [*contents(t, result)]]
         list_results.require_own_items(t, [])
         builder, count = t.builder, len(self._shapes)
         body = [*t.prologue, *builder.body]
@@ -154,7 +169,8 @@ class _Exporting(Routines):
         stores = {x.element.layout.block for x in statements if isinstance(x, Store)}
         written = {origin for block in stores for origin in origins(block)}
         kept = contents(t, t.heap.replacements())
-        if written & {*t.inputs.blocks[count:]} or any(isinstance(x, Value) for x in kept):
+        captured = {*t.inputs.blocks[count:], *t.fronts.blocks.values()}
+        if written & captured or any(isinstance(x, Value) for x in kept):
             self._refuse("it changes a captured array or number. Pass an array in, or return it")
         inputs = [
             CArray(array.dtype, _named(shape, self._sizes), block in written)
@@ -163,6 +179,7 @@ class _Exporting(Routines):
         if not (outputs or any(x.is_written for x in inputs)):
             self._refuse("it returns no array or number, and writes to no argument")
         sources = [t.inputs.pointees.get(at, value) for at, (_, value) in enumerate(t.inputs.words)]
+        sources = [_elements(t, x) if isinstance(x, Cell) else x for x in sources]
         for position, at in enumerate([*self._array_words, *range(len(self._sizes))]):
             sources[at] = CParameter(position)
         has_loop = any(isinstance(x, Loop) and x.place for x in statements)

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 import pytest
 
-from llgrad import jit
+from llgrad import Tensor, jit
 from llgrad.frontend.graph import pacing
 from llgrad.frontend.loops import launches
 from llgrad.lower.control import arrays
@@ -110,6 +110,21 @@ def test_overlapping_arguments_keep_their_meaning(pick, all_is_large):
     ours, theirs = data(N + 1, N), data(N + 1, N)
     jit(in_place, strict=True)(*pick(ours)), in_place(*pick(theirs))
     assert_same(ours, theirs)
+
+
+def test_a_long_loop_of_tensors_launches_kernels_too():
+    def relax(x, matrix):
+        for _ in range(2000):
+            x[1:] = (matrix @ x)[1:].tanh()
+        return x.sum(1)
+
+    x, matrix = data(104, 104, dtype=np.float32), np.eye(104, dtype=np.float32)[::-1] * 2
+    jitted = jit(relax)
+    found = jitted(Tensor(x), Tensor(matrix)).numpy()
+    for _ in range(50):  # by when it has settled
+        x[1:] = np.tanh(matrix @ x)[1:]
+    np.testing.assert_allclose(found, x.sum(1), 1e-3, 1e-3)
+    assert launches_kernels(jitted)
 
 
 def diffuse(u, steps):

@@ -13,7 +13,7 @@ import llgrad
 from llgrad import jit
 from llgrad.frontend.loops.routines import Routines
 from llgrad.llvm.routines import native
-from test.frontend.both_ways import agrees, data, replays
+from test.frontend.both_ways import agrees, assert_same, data, replays
 from test.frontend.watching import no_compiling
 
 # Errors come with the earlier writes made
@@ -147,7 +147,7 @@ def one_row_forever(a, x):
     """A worker takes the last rows, and the caller is left waiting for it."""
     for i in range(len(a)):
         y = x if i == len(a) // 2 else 2.0
-        for _ in range(100_000):
+        for _ in range(10_000):
             a[i] = math.sqrt(a[i] + 1)
         while y != 2:
             y = y * (1 - y) * 3.9
@@ -157,7 +157,8 @@ def one_row_forever(a, x):
 @pytest.mark.parametrize("function", [forever, rows_forever, one_row_forever])
 def test_a_signal_stops_a_loop(function):
     f, a = jit(function, strict=True), np.zeros(4096 if function is rows_forever else 128)
-    f(a, 2.0)
+    for _ in range(5):  # which gives it a shortcut
+        f(a, 2.0)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -229,6 +230,23 @@ def test_a_fault_of_the_routine_compiler_is_reported(monkeypatch):
     np.testing.assert_array_equal((jitted := jit(f))(np.ones(3)), f(np.ones(3)))
     (fault,) = (report := jitted.report()).faults
     assert report.traced == 1 and "ZeroDivisionError" in fault.reason and fault.reason in report
+
+
+def test_a_routine_with_nothing_to_undo_takes_a_shortcut(monkeypatch):
+    def find(a, x):
+        at = 0
+        while a[at] != x:
+            at += 1
+        return at, a[at:]
+
+    f, a = jit(find, strict=True), np.arange(30.0)
+    for _ in range(5):
+        f(a, 3.0)
+    with monkeypatch.context() as patch:
+        patch.delattr(native.NativeRoutine, "__call__")
+        assert_same(f(a, 7.0), find(a, 7.0))
+    with pytest.raises(IndexError):
+        f(a, 0.5)
 
 
 def test_a_warm_disk_cache_compiles_nothing():

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from llgrad import Tensor, export
+from llgrad import Tensor, export, nn, no_grad
 from llgrad.llvm.standalone import BAD_INDEX, BAD_SIZE, target_named
 from test.workbench.test_export import floats, guarded, needs_gcc
 
@@ -40,6 +40,29 @@ def test_loops_take_any_size_on_any_number_of_threads(exported, tmp_path):
         check = lambda n, m: agrees(native, time_warp, [floats(n), floats(m)], n, m)
         list(threads.map(check, (1, 37, 90), (1, 5, 70)))
     assert native(*[floats(1)] * 4, 0, 1) == native(*[floats(1)] * 4, 1, -1) == BAD_SIZE
+
+
+def test_loops_over_tensors_are_exported(exported, tmp_path):
+    layer = nn.Linear(4, 4)
+
+    def settled(xs, h):
+        for x in xs:
+            h = (layer(h) + x).tanh()
+        while h.abs().max() > 0.01:
+            h = h / 2
+        xs[0] = h
+        return h, h.sum()
+
+    def on_arrays(xs, h):
+        results = settled(tensor := Tensor(xs), Tensor(h))
+        xs[:] = tensor.numpy()
+        return tuple([x.numpy() for x in results])
+
+    examples = [Tensor(floats(*shape).astype(np.float32)) for shape in ((20, 4), (4,))]
+    native = exported(settled, *examples, sizes=[{0: "n"}, None])
+    for n in (1, 45):
+        with no_grad():
+            agrees(native, on_arrays, [floats(*x).astype(np.float32) for x in ((n, 4), (4,))], n)
 
 
 WEIGHTS, STEPS = floats(4, 6)[::-1, ::2], (3, 1, 4, 1, 5)

@@ -17,7 +17,7 @@ LARGE, ELEMENTS_PER_OPERATION, HUGE = 1 << 15, 64, 1 << 18
 # launches the kernels of a few turns again and again.
 MAX_OPERATIONS = 1024
 # On tensors or a GPU, a graph is faster for longer. It yields after this many operations or turns,
-# if nearly all of its operations are on small arrays.
+# if nearly all of its operations are on small arrays, or on the CPU if many more are to come.
 FINE_OPERATIONS, SMALL_ELEMENTS = 2048, 4096
 # A loop whose pieces keep differing, as a triangular one's do, spends its time being scheduled.
 MAX_DISTINCT_SEGMENTS = 32
@@ -77,7 +77,8 @@ class Pace:
         """
         if not is_plain:
             is_long = self._turns > MAX_TURNS and max(self._turns, self._small) > FINE_OPERATIONS
-            return is_long and self._small >= 0.9 * self.operations
+            is_endless = self._turns > MAX_TURNS and to_come > 2 * FINE_OPERATIONS
+            return is_endless or (is_long and self._small >= 0.9 * self.operations)
         if self._turns <= MAX_TURNS and self._pending < SEGMENT_OPERATIONS:
             return False
         average = self._elements // max(self.operations, 1)

@@ -370,7 +370,8 @@ class Recorder:
         """A loop starts again. `to_come` is about how many operations its other turns have."""
         pace, program = self.pace, self.program
         pace.turn()
-        if pace.is_long(program.device.name == Device.CPU and not self.has_tensors, to_come):
+        is_on_cpu = (next(iter(self.inputs), None) or program).device.name == Device.CPU
+        if pace.is_long(is_on_cpu and not self.has_tensors, to_come if is_on_cpu else 0):
             self.prefer_routine()
         if not self.options.needs_graph and (
             reason := pace.hopeless(program.runs, len(program.executables))

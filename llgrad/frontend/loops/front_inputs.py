@@ -27,6 +27,7 @@ from llgrad.tensor import view as views
 # With more terms than these, a graph's kernel is faster: for a product that uses its operands
 # several times or a reduction on a GPU, and for any product.
 MANY_TERMS, MOST_TERMS = 1 << 15, 1 << 18
+LONG_LOOP = 100  # turns, past which a routine launches such kernels rather than write them all out
 NEEDS_GRADIENT = "it uses a tensor that needs a gradient"
 
 
@@ -48,6 +49,7 @@ class FrontInputs:
         """`t` is the LoopContext."""
         self._t = t
         self.device: Device | None = None  # of all its Tensors and Arrays, if it has any
+        self.keeps_gradients = True  # an export has none
         self.fronts: list[FrontArray] = []
         self.blocks: dict[Cell, Block] = {}
         self.results: list[Block] = []  # of those that outlive the routine
@@ -69,7 +71,7 @@ class FrontInputs:
         if type(front) not in (Tensor, Array) or getattr(front, "__dict__", None):
             raise GiveUp("it uses a subclass of Tensor or Array, or one with attributes")
         cell, source, heap = front._cell, t.source, t.heap
-        if cell.value.flags & TRACKED:
+        if cell.value.flags & TRACKED and self.keeps_gradients:
             raise GiveUp(NEEDS_GRADIENT)
         (role, marks, shown), offset = described = _describe(front)
         if role is SCALAR and is_complex(front.dtype):
@@ -95,6 +97,7 @@ class FrontInputs:
             least = 2 if device.name == Device.CPU else GREATEST
             shape = t.inputs.sizes(f"{value}.shape", front.shape, (key, "shape"), least)
             layout = Layout(self.blocks[cell], front.dtype, 0, row_major(shape))
+            layout.block.nbytes = numel(shape) * front.dtype.itemsize
         else:
             (first,) = t.inputs.sizes(f"({start},)", (offset,), (key, "offset"), 0)
             shape, layout = front.shape, Layout(self.blocks[cell], front.dtype, first, shown[1])
@@ -107,13 +110,15 @@ class FrontInputs:
         """A network is faster as a graph, even one that is cut at each turn of a loop."""
         t = self._t
         is_on_gpu = self.device and self.device.name != Device.CPU and t.open_loops
+        repeats = any(x.stop is not None and x.trips > LONG_LOOP for x in t.builder.open_loops)
+        is_wanted = t.recorder.options.needs_routine or (repeats and t.launches)
         for node in toposort(root, sources=graph_sources):
             is_own = node.op is Op.COMPOSITE and not (is_procedure(node) or looks_up(node))
             if is_own or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
             if is_long(node) and self.device is not Device[Device.CPU]:
                 raise GiveUp("it sorts a tensor that may be long")
-            if node.op is Op.REDUCE and not t.recorder.options.needs_routine:
+            if node.op is Op.REDUCE and not is_wanted:
                 terms, *sizes = [usual(numel(x.shape)) for x in (node.src[0], *node.src[0].src)]
                 is_product = node.src[0].op is Op.MUL and usual(numel(node.shape)) > 1
                 is_slow = is_on_gpu or (is_product and terms > 2 * max(sizes))

@@ -127,6 +127,8 @@ def link(
 class _OnCells:
     """Some of its inputs are cells. One is written in place only if nothing else can see that."""
 
+    brief_call: Any = None
+
     def __init__(
         self,
         routine: CompiledRoutine,

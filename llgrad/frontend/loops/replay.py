@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.engine.device import Abandoned
+from llgrad.engine.counters import counters
+from llgrad.engine.device import Abandoned, CompiledRoutine
+from llgrad.engine.events import observers
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.compile import Compiled, guard_modes
 from llgrad.frontend.loops import front_replay, list_results
@@ -21,6 +24,8 @@ from llgrad.frontend.loops.launches import has_products, with_launches
 from llgrad.frontend.loops.results import LoopRebuilder, Results
 from llgrad.frontend.replay import BadIndex, Exit, Replay, Script, WrongGuess
 from llgrad.frontend.report import Finding
+from llgrad.frontend.shortcut import Shortcut
+from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp, Restart
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.index import Index
@@ -191,10 +196,27 @@ def compile_routine(
         has_exits=bool(exits),
         listens=bool(exits) and t.lessons.listens,
     )  # fmt: skip
+    is_simple = not (saved or exits or t.heap.log or t.streams)
+    replay.shortcut = _shortcut(script, compiled) if is_simple else None
     arrays = [*inputs.arrays, *[value for _, value in t.generators]]
     numbers, objects = [value for _, value in inputs.words], list(found.values())
     arguments: tuple[Any, ...] = [], arrays, numbers, objects
     return Compiled(replay, arguments, t.recorder.obstacle, prefers_graph=prefers_graph)
+
+
+def _shortcut(script: Script, routine: CompiledRoutine) -> Shortcut | None:
+    """For a routine with nothing to undo: its guard, its call and its ending in one function."""
+    if routine.brief_call is None:
+        return None
+    source, (outputs, results) = script.source.branch(), script.made
+    source.refuse_if(source.constant(observers))
+    source.lines.append(f"{outputs} = {source.call(routine.brief_call, *script.numbers)}")
+    source.refuse_if(f"{outputs} is None")
+    source.lines.append(f"{source.constant(counters)}.kernels_run += 1")
+    if any(re.search(rf"\b{results}\b", line) for line in script.ending):
+        made = source.call(Results, "{}", listed(script.arrays), "{}", "[]")
+        source.lines.append(f"{results} = {made}")
+    return source.function("function, args, keywords", script.checks, source.lines + script.ending)
 
 
 def _join(t: LoopContext, main: LoopRebuilder, exits: list[SideExit]) -> list[UOp]:

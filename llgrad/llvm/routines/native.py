@@ -21,6 +21,7 @@ from llgrad.engine.device import Abandoned, Device, RoutineResults
 from llgrad.engine.events import observers, report
 from llgrad.engine.memory import address_of
 from llgrad.engine.native import keep_for_ever
+from llgrad.engine.signals import entered_without_signals, run_handlers
 from llgrad.ir.dtype import POINTER, UINT8
 from llgrad.ir.uop import UOp
 from llgrad.llvm import loader, pool
@@ -34,6 +35,7 @@ from llgrad.settings import settings
 
 _HOST_ERROR = -1  # a status
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Host = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 2, *[ctypes.c_int64] * 2)
 _Record = ctypes.c_int64 * 2
 
 _libraries: LRUCache[str, loader.Library] = LRUCache(256)  # by source
@@ -60,6 +62,7 @@ class NativeRoutine:
         self._pack = struct.Struct(f"={HEADER_WORDS}Q{_format(routine.inputs)}").pack_into
         self._unpack = struct.Struct(f"={_format(routine.outputs)}").unpack_from
         self._first_output = 8 * (HEADER_WORDS + len(routine.inputs))
+        self.brief_call = None if text.needs_host else self._brief_call
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
         frame = self._new_frame()
@@ -80,6 +83,16 @@ class NativeRoutine:
             reason = self._reasons[status - 1]
             raise MemoryError(reason[0]) if reason[0] == OUT_OF_MEMORY else Abandoned(reason)
         return RoutineResults(self._unpack(frame, self._first_output), call.memory)
+
+    def _brief_call(self, *inputs: Any) -> tuple[Any, ...] | None:
+        frame = self._new_frame()
+        self._pack(frame, 0, 0, _LISTENER, 1, self._pool, *inputs)
+        self._entry(frame)
+        if not frame[STATUS]:
+            return self._unpack(frame, self._first_output)
+        if (address := ctypes.addressof(frame)) in _raised:
+            raise _raised.pop(address)
+        return None
 
     def stages(self) -> list[tuple[str, float, str]]:
         texts, start = [*map(format_routine, self._forms), self.source], perf_counter()
@@ -170,6 +183,22 @@ def _serve(frame: int, record: int, nbytes: int, keeps: int) -> None:
         call.frame[STATUS] = _HOST_ERROR
 
 
-_host = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 2, *[ctypes.c_int64] * 2)(_serve)
-keep_for_ever(_host)
-_HOST = ctypes.cast(_host, ctypes.c_void_p).value
+_raised: dict[int, BaseException] = {}  # by the address of a brief call's frame
+
+
+@entered_without_signals
+def _listen(frame: int, *_: int) -> None:
+    """The host of a routine that only polls. Nothing has put signal handlers off."""
+    try:
+        run_handlers()
+    except BaseException as error:
+        _raised[frame] = error
+        _Record.from_address(frame)[STATUS] = _HOST_ERROR
+
+
+def _address(host: Callable[..., None]) -> int | None:
+    keep_for_ever(native := _Host(host))
+    return ctypes.cast(native, ctypes.c_void_p).value
+
+
+_HOST, _LISTENER = _address(_serve), _address(_listen)

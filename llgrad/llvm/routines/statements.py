@@ -72,6 +72,7 @@ class RoutineText:
         self.externals: set[str] = set()
         self.reasons: list[Any] = []
         self.launches: list[ir.Launch] = []
+        self.needs_host = False  # for more than polls
         self.routine, self.classes = routine, _alias_classes(routine.blocks)
         first_output = HEADER_WORDS + len(routine.inputs)
         main = _Writer(self, routine.body, "%frame", first_output + len(routine.outputs))
@@ -181,13 +182,17 @@ class _Writer(ValueWriter):
             self.store(node)
         self.tag = ""
 
+    def _host(self) -> str:
+        self._whole.needs_host = True
+        return self.fetch("ptr", self.word("%frame", HOST))
+
     def _call_host(self, launch: ir.Launch) -> None:
         count = len(launch.arguments)
         words = self.on_stack(f"[{count + len(launch.results)} x i64]", "zeroinitializer")
         for word, value in enumerate(launch.arguments):
             self.write_word(words, word, self.name(value), value)
         self._whole.launches.append(launch)
-        host, number = self.fetch("ptr", self.word("%frame", HOST)), -len(self._whole.launches)
+        host, number = self._host(), -len(self._whole.launches)
         self.lines.append(f"call void {host}(ptr %frame, ptr {words}, i64 {number}, i64 0)")
         self._leave_if_stopped()
         for word, value in enumerate(launch.results, count):
@@ -254,7 +259,7 @@ class _Writer(ValueWriter):
         needed = self.integer("smax", self.name(nbytes), 1)
         lacks = self.integer("icmp slt", self.fetch("i64", self.word(record, 1)), needed)
         after = self.branch(lacks, f", {UNLIKELY}")
-        host = self.fetch("ptr", self.word("%frame", HOST))
+        host = self._host()
         self.lines.append(f"call void {host}(ptr %frame, ptr {record}, i64 {needed}, i64 {+keeps})")
         self._leave_if_stopped()
         self.join(after)
