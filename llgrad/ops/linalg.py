@@ -112,8 +112,7 @@ class TriangularSolve(_OnMatrices):
 
     def loops(self, w: LoopWriter, /, *arrays: LoopArray) -> None:
         t, b, result = arrays
-        with w.cached(result) as x:
-            w.copy(x, b)
+        for x in dense.right_sides(w, b, result):
             lower = self.lower != self.transposes
             dense.solve_triangular(w, t.T if self.transposes else t, x, lower, self.unit)
 
@@ -220,8 +219,7 @@ class LUSolve(_OnMatrices):
 
     def loops(self, w: LoopWriter, /, *arrays: LoopArray) -> None:
         lu, pivots, b, result = arrays
-        with w.cached(result) as x:
-            w.copy(x, b)
+        for x in dense.right_sides(w, b, result):
             dense.solve_lu(w, lu, pivots, x, self.transposes)
 
     def gradient(self, node: UOp, gradient: UOp) -> Gradients:

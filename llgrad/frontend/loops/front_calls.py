@@ -71,7 +71,7 @@ _ON_NUMBERS = {
 _ON_NUMBERS |= {id(x) for x in (range, *vars(math).values()) if x not in (math.prod, math.fsum)}
 _UNARY = {id(x) for x in (abs, pow, divmod, round, operator.neg, operator.pos, operator.invert)}
 # The modules whose methods only build graph, but for those named, and some others that do.
-_BUILDERS = """arithmetic casts complexes creation functions indexing losses movement network
+_BUILDERS = """arithmetic casts complexes creation functions indexing linalg losses movement network
     reductions spectra"""
 _METHODS = {f"llgrad.tensor.methods.{name}" for name in _BUILDERS.split()}
 _EFFECTS, _OTHERS = ("from_numpy", "from_dlpack", "__iter__"), ("clone", "numel", "to", "cpu")

@@ -68,6 +68,10 @@ class LoopArray:
     def has_contiguous_rows(self) -> bool:
         return self.view.strides[-1] in (1, -1)
 
+    @property
+    def fits_registers(self) -> bool:
+        return all(isinstance(extent, int) and extent <= UNROLLED for extent in self.shape)
+
     def conj(self) -> LoopArray:
         """To read from."""
         return replace(self, is_conjugated=not self.is_conjugated)
@@ -185,7 +189,7 @@ class LoopWriter:
     @contextmanager
     def cached(self, array: LoopArray) -> Iterator[LoopArray]:
         """A copy in registers of an array that is small enough, which is stored afterwards."""
-        if array.held is not None or not all(map(is_unrolled, array.shape)):
+        if array.held is not None or not array.fits_registers:
             yield array
             return
         layout = Layout(Block(const(0, POINTER)), array.dtype, 0, row_major(array.shape))
@@ -303,7 +307,3 @@ class LoopWriter:
         """The sum, the maximum or the like of some terms."""
         step = lambda k, totals: [totals[0].apply(op, term(k))]
         return self.carry(count, step, [identity(op, dtype)], [op])[0]
-
-
-def is_unrolled(extent: Size) -> bool:
-    return isinstance(extent, int) and extent <= UNROLLED

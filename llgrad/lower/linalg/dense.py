@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from llgrad.ir.dtype import INT64, is_complex, real_dtype
-from llgrad.ir.index import least
+from llgrad.ir.index import high, least
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.linalg.products import Multiplier, fma, minus_dot
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 SMALL = 32  # up to this order, products would cost more than they save
 PANEL = 8  # columns, a power of two. Wider panels need fewer products, and are slower themselves
+UNROLLED_ELEMENTS = 16  # of the right sides that get no loop. More would be slow to compile
 
 
 def _is_small(w: LoopWriter, order: Size) -> bool:
@@ -50,6 +51,18 @@ def _magnitude(x: UOp) -> UOp:
 # Triangular solves
 
 
+def right_sides(w: LoopWriter, b: LoopArray, x: LoopArray) -> Iterator[LoopArray]:
+    """`x` with the elements of `b`: all at once, or one column at a time in registers."""
+    if not x[:, :1].fits_registers:
+        w.copy(x, b)
+        yield x
+        return
+    for j in w.each(x.shape[1], unrolled=UNROLLED_ELEMENTS // high(x.shape[0])):
+        with w.cached(x[:, j : j + 1]) as column:
+            w.copy(column, b[:, j : j + 1])
+            yield column
+
+
 def solve_triangular(w: LoopWriter, t: LoopArray, x: LoopArray, lower: bool, unit: bool) -> None:
     """`x = inv(t) @ x`. With `unit`, the diagonal is taken to be ones."""
     if not lower:
@@ -64,7 +77,7 @@ def _substitute(w: LoopWriter, t: LoopArray, x: LoopArray, unit: bool) -> None:
     """Forward substitution: along the rows of `t` or down its columns, as its memory runs."""
     n = x.shape[0]
     by_rows = t.has_contiguous_rows or _is_small(w, n)
-    for j in w.each(x.shape[1], unrolled=1 if x.held is None else SMALL):
+    for j in w.each(x.shape[1], unrolled=1):
         with w.cached(x[:, j]) as column:
             for i in w.range(n):
                 rest = minus_dot(w, column[i], t[i, :i], column[:i]) if by_rows else column[i]
