@@ -18,11 +18,17 @@ from llgrad.frontend.graph.spans import Span
 from llgrad.frontend.report import Finding
 from llgrad.frontend.source import MISS, Source, listed
 from llgrad.frontend.usage import Usage
+from llgrad.ops.failures import BAD_SPARSE
 
 
 class BadIndex(Exception):
     """The kernels met an index that is out of range, or a routine failed a check, whose `Finding`
     is then the argument. Nothing has been changed."""
+
+
+def failure(reason: str = "", *finding: Finding) -> Exception:
+    """For a failed check. SciPy must not get a corrupt matrix, on which it might crash."""
+    return ValueError(reason) if reason == BAD_SPARSE else BadIndex(*finding)
 
 
 class WrongGuess(Exception):
@@ -181,7 +187,7 @@ class Replay:
             elif self.last:
                 self.last.run(registers, numbers)
         except IndexError as error:
-            raise BadIndex from error
+            raise failure(*error.args[:1]) from error
         return self.arrays.run(registers, arrays, numbers) + made if self.arrays else made
 
 
@@ -190,7 +196,7 @@ def _take(step: Segment | Guess | Count, registers: list[Any], numbers: list[Any
         try:
             step.run(registers, numbers)
         except IndexError as error:
-            raise BadIndex from error
+            raise failure(*error.args[:1]) from error
     elif isinstance(step, Guess) and registers[step.register].numpy().tobytes() != step.expected:
         raise WrongGuess
     for at in step.spent:

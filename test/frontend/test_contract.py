@@ -489,7 +489,7 @@ def a_library_object_that_holds_a_written_array(jit, x):
     f(x), f(x), f(x)
 
 
-@numpy_only("bbb")
+@numpy_only("trr")
 def a_sparse_matrix(jit, x):
     matrix = pytest.importorskip("scipy.sparse").csr_array(np.tri(3))
     f = jit(lambda x: (matrix @ (x * 2)) * x + 1)

@@ -70,3 +70,20 @@ def test_derivatives_and_batches_of_the_dense_side():
     a, x = matrix(40, 30), data(2, 30)
     assert_allclose(grad(lambda x: np.sum((a @ x) ** 2))(x[0]), 2 * a.T @ (a @ x[0]))
     assert_allclose(vmap(lambda x: a @ x)(x), x @ a.T)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("indices", 1 << 30), ("indices", -5), ("indptr", 1 << 30)]
+)
+def test_a_bad_index_raises(field, value):
+    def twice(a, x):
+        for _ in range(20):
+            x = a @ x / 9
+        return x
+
+    for function in (jit(lambda a, x: a @ x), jit(lambda a, x: x @ a), jit(twice)):
+        a, x = matrix(30, 30), data(30)
+        function(a, x)
+        getattr(a, field)[7] = value
+        with pytest.raises(ValueError, match="out of range"):
+            function(a, x)

@@ -192,6 +192,25 @@ def test_a_decomposition_keeps_the_graph_whole(function):
     replays(function, normal(2, 5, 3), calls=3)
 
 
+def test_a_loop_may_call_the_host(gpu):
+    def lowest(stack):
+        total = la.svdvals(stack[0])[0]
+        for k in range(2, len(stack)):
+            total += la.eigvalsh(stack[k, : k % 3 + 1, : k % 3 + 1])[0]
+        return total
+
+    def after(a, x):
+        total, scale = 0.0, la.svdvals(a)[0]
+        for k in range(len(x)):
+            total += x[k] * scale
+        return total
+
+    function, stack = jit(lowest, strict=True), normal(40, 3, 3)
+    assert_allclose(function(stack), lowest(stack))
+    assert function.report().loops
+    assert agrees(after, stack[0], normal(3000), device=gpu.name, calls=2) == "parts"
+
+
 def test_host_steps_that_fail_or_guess_wrong():
     fit, roots = jit(lambda a: la.lstsq(a, a[:, 0])[1]), jit(lambda a: la.eigvals(a[:2]) * 2)
     for a in (np.eye(3, 2), np.eye(3, 2), np.ones((3, 2)), np.array([[0, 1.0], [-1, 0], [0, 0]])):

@@ -30,6 +30,7 @@ from llgrad.lower.control.builder import RoutineBuilder
 from llgrad.lower.control.memory import Block, View
 from llgrad.lower.control.procedures import Inliner
 from llgrad.lower.control.routine import Loop, Statement
+from llgrad.lower.procedure import HostProcedure
 from llgrad.ops.bounds import bounds
 from llgrad.ops.movement import inverse
 
@@ -136,7 +137,7 @@ class LoopContext(Tracer):
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, self.inputs.table, Limit)
         backend = lambda: (self.fronts.device or recorder.program.device).renderer
-        recorder.inline = Inliner(self.builder, self.expander, backend, Limit).inlined  # type: ignore[attr-defined]
+        recorder.inline = Inliner(self.builder, self.expander, backend, self._allow_host).inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
         self.prologue: list[Statement] = []
@@ -155,6 +156,7 @@ class LoopContext(Tracer):
         self.hoisted: list[tuple[Loop, Block, Site]] = []  # loads that stand before their loop
         self.has_selection = False
         self.is_doubtful = False  # whether it does some work more slowly than NumPy
+        self.calls_host = False  # whether Python computes one of its statements
         self.may_launch = True  # whether a graph's kernels may do its array statements
         self.transformed: Any = None  # the tape of the innermost call that is being differentiated
         self.obligations: list[Callable[[list[Statement]], None]] = []  # of its finished body
@@ -176,6 +178,11 @@ class LoopContext(Tracer):
     def launches(self) -> bool:
         device = self.fronts.device or self.recorder.program.device
         return self.may_launch and device.name == Device.CPU and not self.builder.needs_gradient
+
+    def _allow_host(self, procedure: HostProcedure) -> None:
+        if not self.launches:
+            raise Limit(f"this loop can't call {procedure.name}, which runs in Python")
+        self.calls_host = self.is_doubtful = True
 
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""

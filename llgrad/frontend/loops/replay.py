@@ -22,7 +22,7 @@ from llgrad.frontend.loops.exits import UNREACHED, SideExit
 from llgrad.frontend.loops.iteration import move_to
 from llgrad.frontend.loops.launches import has_products, with_launches
 from llgrad.frontend.loops.results import LoopRebuilder, Results
-from llgrad.frontend.replay import BadIndex, Exit, Replay, Script, WrongGuess
+from llgrad.frontend.replay import Exit, Replay, Script, WrongGuess, failure
 from llgrad.frontend.report import Finding
 from llgrad.frontend.shortcut import Shortcut
 from llgrad.frontend.source import listed
@@ -106,7 +106,8 @@ class RoutineReplay(Replay):
             if postponed:
                 raise postponed.pop() from None
             is_bet = not self.bets.isdisjoint(error.args)
-            raise (WrongGuess() if is_bet else BadIndex(*error.args)) from None
+            reason = error.args[0][0] if error.args else ""
+            raise (WrongGuess() if is_bet else failure(reason, *error.args)) from None
         return [results.outputs, Results(results.memory, arrays, {}, postponed)]
 
     def _poll(self, signals: Uninterrupted, drawings: list[Any], postponed: list[Any]) -> bool:
@@ -130,6 +131,8 @@ def compile_routine(
     t: LoopContext, result: Any, settings: tuple[bool, Any], exits: list[SideExit]
 ) -> Compiled:
     inputs, builder, device = t.inputs, t.builder, t.recorder.program.device
+    if t.calls_host and not t.launches:
+        raise GiveUp("it calls NumPy on the host, and uses tensors on another device")
     t.drop_dead_arrays()
     main = LoopRebuilder(t)
     if result is not UNREACHED:

@@ -51,7 +51,8 @@ class Routines(Tier):
         has_loop = any(isinstance(x, Loop) and x.place for x in statements)
         has_loop |= self.has_met_loop and any(isinstance(x, Jump) for x in statements)
         is_asked = self.options.is_strict or self.options.needs_routine
-        if not (has_loop or self._lessons.has_loops or is_asked):
+        is_before_loop = self._lessons.has_loops or (self.is_limited and not self.has_met_loop)
+        if not (has_loop or is_before_loop or is_asked):
             raise Failure(self.where or Finding("its items don't come from a range or an array"))
         for obligation in t.obligations:
             obligation(t.builder.body)

@@ -1,15 +1,20 @@
 """A procedure's loops: within another routine, or as the routine of one step of a schedule."""
 
+import ctypes
+import itertools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.index import Index, as_index, plain
+from llgrad.ir.index import Index, as_index, as_value, plain
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend, Registers
-from llgrad.lower.composite import expansion, operands_of
+from llgrad.lower.composite import Composite, expansion, operands_of
 from llgrad.lower.control.arrays import Expander, graph_sources
 from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
 from llgrad.lower.control.kernels import call_kernel, is_worth_calling, row_length
@@ -19,6 +24,7 @@ from llgrad.lower.control.routine import (
     Allocate,
     Call,
     Check,
+    Launch,
     Loop,
     Routine,
     Statement,
@@ -33,6 +39,7 @@ from llgrad.lower.procedure import HostProcedure, LoopProcedure, ProcedureCall
 
 # What planning takes an extent that is an argument to be. How many threads run is decided later.
 USUAL_EXTENT, USUAL_BATCH = 1000, 1 << 16
+_PLAIN = (Access, Check, Allocate, Loop, Call, Launch)  # a launch here writes only its own results
 
 
 def write_procedure(
@@ -58,6 +65,28 @@ def write_procedure(
     enter(())
 
 
+def _host_call(procedure: HostProcedure, views: Sequence[View]) -> Launch:
+    """Each view is all of a block. The host gets its address, and then its extents."""
+    words = [x for view in views for x in (view.block.pointer, *map(as_value, view.shape))]
+    kinds, count = [(x.dtype, len(x.shape)) for x in views], len(procedure.labels.operands)
+    read = (ctypes.c_int64 * len(words)).from_address
+
+    def run(address: int) -> None:
+        given, arrays = iter(read(address)[:]), []
+        for dtype, rank in kinds:
+            pointer, *shape = itertools.islice(given, 1 + rank)
+            face = {
+                "version": 3,
+                "shape": (*shape,),
+                "typestr": dtype.str,
+                "data": (pointer, False),
+            }
+            arrays.append(np.asarray(SimpleNamespace(__array_interface__=face)))
+        procedure.run(arrays[:count], arrays[count:])
+
+    return Launch(run, words, [])
+
+
 class Inliner:
     """Takes the composites out of a routine's array statements."""
 
@@ -66,15 +95,11 @@ class Inliner:
         builder: RoutineBuilder,
         expander: Expander,
         backend: Callable[[], Backend],
-        limit: type[BaseException],
+        allow_host: Callable[[HostProcedure], None],
     ) -> None:
-        """`limit` is raised for one that a routine can't hold."""
-        self._builder, self._expander, self._backend, self._limit = (
-            builder,
-            expander,
-            backend,
-            limit,
-        )
+        """`allow_host` raises if this routine can't call Python."""
+        self._builder, self._expander = builder, expander
+        self._backend, self._allow_host = backend, allow_host
         self._plain: set[UOp] = set()  # nodes that have none below them
         self._results: dict[tuple[Any, tuple[UOp, ...]], list[View]] = {}
         self._end: tuple[list[Statement], int] = [], 0  # of the statements when those last held
@@ -100,8 +125,6 @@ class Inliner:
 
     def _value(self, node: UOp, operands: tuple[UOp, ...]) -> UOp:
         (composite, at), backend, builder = node.arg, self._backend(), self._builder
-        if isinstance(composite, HostProcedure):
-            raise self._limit(f"a compiled loop can't call {composite.name}")
         if transform_of(node):  # its statement has loops of its own, or launches its kernel
             return node.replace(operands)
         if composite.looks_up and not (composite.is_search or composite.labels.results[at]):
@@ -111,13 +134,22 @@ class Inliner:
         if not (composite.is_procedure and composite.has_kernel(operands, [at], backend)):
             return self.inlined(expansion(node, operands))
         if not self._has_results(key := (composite, operands)):
-            views, places = [*map(self._view, operands)], range(len(composite.labels.results))
-            results = [composite.result(operands, k) for k in places]
-            self._results[key] = [builder.allocate(x.dtype, x.shape) for x in results]
-            write_procedure(
-                builder, backend.registers or Registers(), composite, views + self._results[key]
-            )
+            self._results[key] = self._compute(composite, operands)
         return self._expander.read(self._results[key][at])
+
+    def _compute(self, procedure: Composite, operands: tuple[UOp, ...]) -> list[View]:
+        builder, places = self._builder, range(len(procedure.labels.results))
+        is_hosts = isinstance(procedure, HostProcedure)
+        views = [*map(self._expander.stored if is_hosts else self._view, operands)]
+        nodes = [procedure.result(operands, at) for at in places]
+        results = [builder.allocate(node.dtype, node.shape) for node in nodes]
+        if isinstance(procedure, HostProcedure):
+            self._allow_host(procedure)
+            builder.emit(_host_call(procedure, views + results))
+        elif isinstance(procedure, LoopProcedure):
+            registers = self._backend().registers or Registers()
+            write_procedure(builder, registers, procedure, views + results)
+        return results
 
     def _is_called(self, node: UOp) -> bool:
         is_able = not self._builder.needs_gradient and node.buffer is None
@@ -135,7 +167,7 @@ class Inliner:
         since = list(walk(body[count:]))
         made = {x.block for x in since if isinstance(x, Allocate)}
         written = {x.element.layout.block for x in since if isinstance(x, Store)}
-        is_plain = all(isinstance(x, Access | Check | Allocate | Loop | Call) for x in body[count:])
+        is_plain = all(isinstance(x, _PLAIN) for x in body[count:])
         if body is not builder.body or not is_plain or not written <= made:
             self._results.clear()
         self._end = builder.body, len(builder.body)

@@ -124,8 +124,8 @@ class Listen(Call):
 
 @dataclass(eq=False)
 class Launch:
-    """The host runs kernels, which may use any memory. Only a routine that is about to be linked
-    for the CPU has one."""
+    """The host runs kernels or a procedure, which may use any memory. Only a routine for the CPU
+    has one."""
 
     function: Callable[[int], None]  # takes the address of a word for each argument and result
     arguments: list[UOp]
