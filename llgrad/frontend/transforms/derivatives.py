@@ -26,7 +26,6 @@ from llgrad.frontend.transforms.trees import (
 from llgrad.numpy.base import Array
 from llgrad.numpy.creation import eye
 from llgrad.tensor import Tensor
-from llgrad.tensor.front import Front
 
 Argnums = int | Sequence[int]
 
@@ -150,14 +149,15 @@ def _checked(argnums: Any) -> int | tuple[int, ...]:
 def _flattened(
     function: Any, argnums: Any, has_aux: bool, args: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """The function on a flat list, the chosen arguments by their places, and what makes trees of
-    its outputs. Those are the result's leaves, and the aux's arrays of floats."""
+    """The function on a flat list, that list, the chosen arguments by their places, and what makes
+    trees of the outputs. Those are the result's leaves, and the aux's arrays of floats."""
     places = (argnums,) if isinstance(argnums, int) else argnums
-    if not all(-len(args) <= place < len(args) for place in places):
-        raise TypeError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
-    chosen = {place % len(args): args[place] for place in places}
-    if not this_thread.trace and not all(isinstance(x, Front) for x in leaves(chosen)):
-        chosen = with_leaves(chosen, as_fronts(leaves(chosen), leaves((args, keywords))))
+    chosen = {}
+    for place in places:
+        if not -len(args) <= place < len(args):
+            raise TypeError(f"argnums is {argnums}, but there are {len(args)} positional arguments")
+        chosen[place % len(args)] = args[place]
+    primals = leaves(chosen) if this_thread.trace else as_fronts(leaves(chosen), (args, keywords))
     returned: list[Any] = []
 
     def flat(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -171,11 +171,11 @@ def _flattened(
 
     def trees(outputs: list[Any], others: list[Any]) -> tuple[Any, Any]:
         form, aux = returned.pop()
-        remaining = others[::-1]
-        aux = map_tree(lambda x: remaining.pop() if _may_have_gradient(x) else x, aux)
+        if remaining := others[::-1]:
+            aux = map_tree(lambda x: remaining.pop() if _may_have_gradient(x) else x, aux)
         return with_leaves(form, outputs), aux
 
-    return flat, chosen, trees
+    return flat, primals, chosen, trees
 
 
 def _blank(leaf: Any) -> int:
@@ -215,8 +215,8 @@ def _seeds(values: Any, given: Any, name: str) -> list[Any]:
 
 def _gradient(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
     argnums, has_aux, with_value = options
-    flat, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
-    outputs, others, tape = linearize(flat, leaves(chosen))
+    flat, primals, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
+    outputs, others, tape = linearize(flat, primals)
     value, aux = trees(outputs, others)
     is_tree = value is None or is_container(value)
     if is_tree or math.prod(value.shape) != 1 or value.dtype.kind not in "fV":
@@ -230,19 +230,19 @@ def _gradient(function: Any, options: Any, /, *args: Any, **keywords: Any) -> An
 
 def _jvp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
     (has_aux,), count = options, len(args) // 2
-    primals, tangents = args[:count], _seeds(args[:count], args[count:], "tangent")
-    flat, chosen, trees = _flattened(function, tuple(range(count)), has_aux, primals, {})
-    outputs, others, found = push_forward(flat, leaves(chosen), tangents)
+    given, tangents = args[:count], _seeds(args[:count], args[count:], "tangent")
+    flat, primals, _, trees = _flattened(function, tuple(range(count)), has_aux, given, {})
+    outputs, others, found = push_forward(flat, primals, tangents)
     value, aux = trees(outputs, others)
     tangent = with_leaves(value, found)
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
-def _vjp(function: Any, options: Any, /, *primals: Any) -> tuple[Any, ...]:
-    flat, chosen, trees = _flattened(function, tuple(range(len(primals))), options[0], primals, {})
-    outputs, others, tape = linearize(flat, leaves(chosen))
+def _vjp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
+    flat, primals, _, trees = _flattened(function, tuple(range(len(args))), options[0], args, {})
+    outputs, others, tape = linearize(flat, primals)
     value, aux = trees(outputs, others)
-    return value, aux, tape, map_tree(_blank, (value, primals))
+    return value, aux, tape, map_tree(_blank, (value, args))
 
 
 def _pullback(function: Any, forms: Any, tape: Any, cotangent: Any, /) -> Any:
@@ -252,14 +252,14 @@ def _pullback(function: Any, forms: Any, tape: Any, cotangent: Any, /) -> Any:
 
 def _jacobian(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
     argnums, has_aux = options
-    flat, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
+    flat, given, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
     primals: list[Any] = []
 
     def noting(inputs: list[Any]) -> Any:
         primals.extend(inputs)  # in which numbers have become arrays
         return flat(inputs)
 
-    results, others, tape = linearize(noting, leaves(chosen))
+    results, others, tape = linearize(noting, given)
     value, aux = trees(results, others)
     if _is_forward(primals, results):
         columns = [_unit_responses(push, tape, primals, at) for at in range(len(primals))]

@@ -1,12 +1,13 @@
 """Tensors and Arrays, as the primitives take and give them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
+from llgrad.frontend.transforms.trees import leaves
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import SCALAR, fresh, result
 from llgrad.numpy.operands import as_array
@@ -35,14 +36,20 @@ def require_numeric(value: Any) -> None:
         )
 
 
-def as_fronts(values: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
-    """A number or an ndarray becomes what the first front is, or a Tensor if there is none."""
-    model = next((x for x in (*values, *others) if isinstance(x, Front)), None)
+def as_fronts(values: list[Any], others: Any) -> list[Any]:
+    """A number or an ndarray becomes what the first front is, here or in the tree `others`.
 
-    def converted(value: Any) -> Any:
-        require_numeric(value)
-        if model is None or isinstance(model, Tensor):
-            return Tensor(value, device=None if model is None else model.device)
-        return as_array(value, model._cell.device)
+    If there is none, it becomes a Tensor.
+    """
+    for value in values:
+        if not isinstance(value, Front):
+            model = next((x for x in leaves((values, others)) if isinstance(x, Front)), None)
+            return [x if isinstance(x, Front) else _like(model, x) for x in values]
+    return values
 
-    return [x if isinstance(x, Front) else converted(x) for x in values]
+
+def _like(model: Any, value: Any) -> Any:
+    require_numeric(value)
+    if model is None or isinstance(model, Tensor):
+        return Tensor(value, device=None if model is None else model.device)
+    return as_array(value, model._cell.device)

@@ -37,7 +37,7 @@ def linearize(function: Flat, primals: list[Any]) -> tuple[list[Any], list[Any],
 
     The first list has the outputs. The second has further arrays, which aren't differentiated.
     """
-    fronts = as_fronts(primals)
+    fronts = as_fronts(primals, None)
 
     def on_fronts(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
         outputs, others = function(inputs)
@@ -113,7 +113,8 @@ def record(function: Flat, primals: list[Any]) -> tuple[list[Any], list[Any], "T
         roots = [result.uop for result in results]
         extras = [other.uop for other in others]
     tape = Tape(inputs, taps, [*map(Port.of, results)], roots)
-    others = _made([*map(Port.of, others)], extras, _is_nested(extras, taps))
+    if others:
+        others = _made([*map(Port.of, others)], extras, _is_nested(extras, taps))
     return _made(tape.outputs, roots, tape.is_seen(())), others, tape
 
 

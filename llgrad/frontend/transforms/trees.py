@@ -25,6 +25,8 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def with_leaves(tree: Any, new: list[Any]) -> Any:
     """A tree of the same structure, with the first of these leaves in place of its own."""
+    if tree is not None and not is_container(tree):
+        return new[0]
     remaining = new[::-1]
     return map_tree(lambda _: remaining.pop(), tree)
 
