@@ -87,6 +87,13 @@ def test_a_bad_index_in_one_example_raises():
             np.asarray(vmap(lambda x, at: x[at])(front(A[0]), front([0, 4, 1])))
 
 
+def test_a_bad_index_raises_even_if_nothing_uses_its_element():
+    mapped = vmap(vmap(lambda x, at: (x[at], x)[1]))
+    assert_array_equal(whole(mapped)(A, np.zeros((2, 3), int)), A)
+    with pytest.raises(IndexError):
+        mapped(A, np.arange(6).reshape(2, 3))
+
+
 def accumulating():
     total = np.zeros(4)
     return lambda x: np.add(total, x, out=total) * 1
@@ -132,9 +139,9 @@ def test_a_library_function_in_python_is_entered():
 
 
 def test_the_report_names_the_cause_of_a_loop():
-    mapped = vmap(lambda x: np.linalg.eigvals(np.diag(x)))
-    assert_allclose(mapped(A[0]), A[0])
-    assert "needs a value in Python" in str(mapped.report())
+    mapped = vmap(lambda x: len(str(x[0])))
+    assert mapped(A[0]).tolist() == [4, 4, 3]
+    assert "formatting" in str(mapped.report())
 
 
 def test_an_argument_that_is_written_and_also_passed_whole():

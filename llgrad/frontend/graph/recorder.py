@@ -124,6 +124,7 @@ class Recorder:
         self.values: dict[Cell, UOp] = {}  # the changes
         self.grads: dict[Cell, Cell | None] = {}
         self.checks: list[UOp] = []  # of NumPy's indices, which haven't run yet
+        self.mapped_checks: list[UOp] = []  # those that wait for the end of a `vmap`
         self.crossed: list[bool] = []  # not empty if a gradient went into an input's history
         self.arguments: set[int] = set()  # the ids of the call's own ndarrays
         # The cells of arrays that NumPy has made from constants, and of what follows from those.
@@ -153,8 +154,8 @@ class Recorder:
             self.extents.require_several(value.shape)
         self.pace.count(value, self.is_in_numpy)
         if self.is_in_numpy:
-            if value.flags & UNCHECKED and not value.flags & MAPPED:
-                self._note_check(value)
+            if value.flags & UNCHECKED:
+                self.note_check(value)
             if value.depth > MAX_PENDING_DEPTH and not self.has_tensors:
                 self.compute([value])
                 self.pace.restart()
@@ -315,13 +316,14 @@ class Recorder:
 
     # Computing
 
-    def _note_check(self, value: UOp) -> None:
+    def note_check(self, value: UOp) -> None:
         """NumPy raises for a bad index at once, even if nothing uses the result."""
         while value.op in MOVEMENT or value.op is Op.CAST:
             value = value.src[0]
         if value.op is Op.CHECK:
             flag = UOp(Op.CONTIGUOUS, value.src[1].dtype, value.src[1:])
-            self.checks.append(check(flag, flag, value.arg))
+            waiting = self.mapped_checks if value.flags & MAPPED else self.checks
+            waiting.append(check(flag, flag, value.arg))
 
     @property
     def may_abandon(self) -> bool:
@@ -336,8 +338,8 @@ class Recorder:
             with self.paused():
                 evaluate(checks, self.program.device)
         for node in checks:
-            if node.flags & UNCHECKED and not node.flags & MAPPED:
-                self._note_check(node)
+            if node.flags & UNCHECKED:
+                self.note_check(node)
 
     def fold(self, cells: list[Cell]) -> None:
         """Compute constants now, so that no replay does."""

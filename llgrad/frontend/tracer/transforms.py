@@ -144,6 +144,9 @@ def _map_batch(t: Context, function: Any, batched: Any) -> Any:
             raise
         options.seen[site] = True
         raise Restart from None
+    checks, t.recorder.mapped_checks = t.recorder.mapped_checks, []
+    for check in batch.of(checks):
+        t.recorder.note_check(check)
     return fronts.adopt(stacked), shared
 
 
