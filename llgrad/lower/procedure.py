@@ -37,6 +37,10 @@ class Procedure(Composite):
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
         return backend.registers is not None
 
+    def is_blocked(self, shape: Sequence[int]) -> bool:
+        """Whether, for such a first operand, the loops are too much to differentiate one by one."""
+        return False
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()

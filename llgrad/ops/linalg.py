@@ -87,6 +87,9 @@ def with_known_order(a: UOp) -> UOp:
 class _OnMatrices(LoopProcedure):
     longest_exact = dense.SMALL
 
+    def is_blocked(self, shape: Sequence[int]) -> bool:
+        return shape[-1] > dense.SMALL
+
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
         return super().has_kernel(operands, used, backend) and 0 not in operands[0].shape
 

@@ -89,6 +89,19 @@ def test_batching_and_hessians():
     assert_allclose(hessian(lambda a: la.slogdet(a)[1])(a[0]), expected, atol=1e-12)
 
 
+@stress
+@pytest.mark.parametrize("order", [3, 20, 40])
+def test_a_loop_of_solves(order):
+    def last(a, x):
+        for _ in range(30):
+            x = np.tanh(la.solve(a, x) * order)
+        return x.sum()
+
+    a, x, direction = regular(order), normal(order), normal(order, order, seed=1)
+    expected = slope(lambda a: last(a, x), a, direction)
+    assert_allclose(np.sum(grad(last)(a, x) * direction), expected, 1e-5, 1e-8)
+
+
 def test_tensors():
     a = Tensor(DEFINITE, requires_grad=True)
     (a.cholesky().flatten()[::4].log().sum() * 2).backward()

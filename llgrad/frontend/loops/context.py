@@ -27,10 +27,11 @@ from llgrad.ir.ops import Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.control.arrays import Expander
 from llgrad.lower.control.builder import RoutineBuilder
+from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, View
 from llgrad.lower.control.procedures import Inliner
 from llgrad.lower.control.routine import Loop, Statement
-from llgrad.lower.procedure import HostProcedure
+from llgrad.lower.procedure import HostProcedure, Procedure
 from llgrad.ops.bounds import bounds
 from llgrad.ops.movement import inverse
 
@@ -137,7 +138,7 @@ class LoopContext(Tracer):
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, self.inputs.table, Limit)
         backend = lambda: (self.fronts.device or recorder.program.device).renderer
-        recorder.inline = Inliner(self.builder, self.expander, backend, self._allow_host).inlined  # type: ignore[attr-defined]
+        recorder.inline = Inliner(self.builder, self.expander, backend, self._admit).inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
         self.prologue: list[Statement] = []
@@ -179,10 +180,13 @@ class LoopContext(Tracer):
         device = self.fronts.device or self.recorder.program.device
         return self.may_launch and device.name == Device.CPU and not self.builder.needs_gradient
 
-    def _allow_host(self, procedure: HostProcedure) -> None:
-        if not self.launches:
-            raise Limit(f"this loop can't call {procedure.name}, which runs in Python")
-        self.calls_host = self.is_doubtful = True
+    def _admit(self, procedure: Procedure, operands: Sequence[UOp]) -> None:
+        if isinstance(procedure, HostProcedure):
+            if not self.launches:
+                raise Limit(f"this loop can't call {procedure.name}, which runs in Python")
+            self.calls_host = self.is_doubtful = True
+        elif self.builder.needs_gradient and procedure.is_blocked([*map(usual, operands[0].shape)]):
+            raise Limit(f"at this size, {procedure.name} is differentiated only in a graph")
 
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""

@@ -14,7 +14,7 @@ from llgrad.ir.index import Index, as_index, as_value, plain
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend, Registers
-from llgrad.lower.composite import Composite, expansion, operands_of
+from llgrad.lower.composite import expansion, operands_of
 from llgrad.lower.control.arrays import Expander, graph_sources
 from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
 from llgrad.lower.control.kernels import call_kernel, is_worth_calling, row_length
@@ -35,7 +35,7 @@ from llgrad.lower.control.routine import (
 from llgrad.lower.control.writer import LoopArray, LoopWriter
 from llgrad.lower.fourier import transform_of
 from llgrad.lower.kernel import find
-from llgrad.lower.procedure import HostProcedure, LoopProcedure, ProcedureCall
+from llgrad.lower.procedure import HostProcedure, LoopProcedure, Procedure, ProcedureCall
 
 # What planning takes an extent that is an argument to be. How many threads run is decided later.
 USUAL_EXTENT, USUAL_BATCH = 1000, 1 << 16
@@ -95,11 +95,11 @@ class Inliner:
         builder: RoutineBuilder,
         expander: Expander,
         backend: Callable[[], Backend],
-        allow_host: Callable[[HostProcedure], None],
+        admit: Callable[[Procedure, Sequence[UOp]], None],
     ) -> None:
-        """`allow_host` raises if this routine can't call Python."""
+        """`admit` raises if this routine can't hold a procedure with these operands."""
         self._builder, self._expander = builder, expander
-        self._backend, self._allow_host = backend, allow_host
+        self._backend, self._admit = backend, admit
         self._plain: set[UOp] = set()  # nodes that have none below them
         self._results: dict[tuple[Any, tuple[UOp, ...]], list[View]] = {}
         self._end: tuple[list[Statement], int] = [], 0  # of the statements when those last held
@@ -137,14 +137,14 @@ class Inliner:
             self._results[key] = self._compute(composite, operands)
         return self._expander.read(self._results[key][at])
 
-    def _compute(self, procedure: Composite, operands: tuple[UOp, ...]) -> list[View]:
+    def _compute(self, procedure: Procedure, operands: tuple[UOp, ...]) -> list[View]:
+        self._admit(procedure, operands)
         builder, places = self._builder, range(len(procedure.labels.results))
         is_hosts = isinstance(procedure, HostProcedure)
         views = [*map(self._expander.stored if is_hosts else self._view, operands)]
         nodes = [procedure.result(operands, at) for at in places]
         results = [builder.allocate(node.dtype, node.shape) for node in nodes]
         if isinstance(procedure, HostProcedure):
-            self._allow_host(procedure)
             builder.emit(_host_call(procedure, views + results))
         elif isinstance(procedure, LoopProcedure):
             registers = self._backend().registers or Registers()
