@@ -244,7 +244,8 @@ def _footprints(results: Record) -> str:
 
     header = ["model", *(f"{name}, MB" for name in libraries), "no more memory"]
     header += ["llgrad, cold s", "torch.compile, cold s", f"{wanted}x sooner"]
-    return table(header, [line(row) for row in results["rows"]]) if libraries else ""
+    models = [row for row in results["rows"] if any(_peak(row, name) for name in libraries)]
+    return table(header, list(map(line, models))) if models else ""
 
 
 def _peak(row: Record, library: str) -> int | None:
