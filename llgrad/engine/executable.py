@@ -21,6 +21,8 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step
 
+BRIEF_LIFE = 16  # steps: a value that lives longer, as for a backward pass, gets a tighter block
+
 
 class Check(NamedTuple):
     """Raise IndexError unless a stored bool is true."""
@@ -93,10 +95,11 @@ class FrameLayout:
         last_use = {node: at for at, nodes in enumerate(touched) for node in nodes}
         fixed, free = len(slots), set[int]()
 
-        def take(need: Size) -> int:
+        def take(need: Size, life: int = 0) -> int:
             # The nearest in size: a small value mustn't keep a large one out of its block.
             sizes, nbytes = self.temporaries, high(need)
-            fitting = [at for at in free if nbytes // 2 <= sizes[at] <= 2 * nbytes]
+            most = 2 * nbytes if life <= BRIEF_LIFE else nbytes + nbytes // 4
+            fitting = [at for at in free if nbytes // 2 <= sizes[at] <= most]
             at = min(fitting, key=lambda at: abs(sizes[at] - nbytes), default=len(sizes))
             free.discard(at)
             sizes[at : at + 1] = [max(sizes[at : at + 1] + [nbytes])]
@@ -107,7 +110,7 @@ class FrameLayout:
         for at, (step, nodes) in enumerate(zip(steps, touched)):
             for node in nodes:
                 if node not in slots:
-                    slots[node] = take(numel(node.shape) * node.dtype.itemsize)
+                    slots[node] = take(numel(node.shape) * node.dtype.itemsize, last_use[node] - at)
             program, workspace = None, []
             if isinstance(step, Step):
                 program = next(programs)

@@ -13,6 +13,7 @@ from llgrad.lower.contraction import Contraction, find_contraction
 from llgrad.lower.gpu.copiers import Reading
 from llgrad.lower.gpu.flat import count, vector_width
 from llgrad.lower.gpu.multipliers import MatrixTiles, Multiplier, RegisterTiles
+from llgrad.lower.gpu.packing import is_windowed
 from llgrad.lower.gpu.persistent import Persistence
 from llgrad.lower.gpu.tiled import Tiling
 from llgrad.lower.indexing import only_ranges
@@ -147,8 +148,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
         multipliers = [MatrixTiles(dtype, *shape, TensorCores()) for shape in MATRIX_SHAPES]
         rates = MATRIX_RATES
     else:
-        in_vectors = min(problem.left.lanes, problem.right.lanes) == most_lanes(dtype)
-        is_long = in_vectors and k >= SHORT_SUM and target.has_inline_ptx
+        is_long = k >= SHORT_SUM and target.has_inline_ptx and _is_cheap_to_read(problem)
         shapes = [LONG_SUM_SHAPE] * is_long + REGISTER_SHAPES
         multipliers = [RegisterTiles(dtype, *shape) for shape in shapes]
         rates = REGISTER_RATES
@@ -163,6 +163,13 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
         for splits in dict.fromkeys(max(x, fewest) for x in wanted):
             split = plan._replace(span=-(-steps // splits))
             yield nanoseconds(usage(split, tiles, steps, itemsize, target), rates), split
+
+
+def _is_cheap_to_read(problem: Problem) -> bool:
+    """Whether the factors are plain matrices, at least one of which is read in whole vectors."""
+    parts, lanes = problem.parts, max(problem.left.lanes, problem.right.lanes)
+    are_plain = all(x.op is Op.LOAD and not is_windowed(x) for x in (parts.left, parts.right))
+    return are_plain and lanes == most_lanes(parts.left.dtype)
 
 
 def _fitted(problem: Problem, multiplier: Multiplier, target: Target) -> Tiling | None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -36,6 +37,7 @@ from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool
+from llgrad.opencl.helpers import MOST_HELPERS, Helpers
 from llgrad.opencl.hopper import RetargetingError
 from llgrad.opencl.launch import Allocation, Linked
 from llgrad.opencl.passes import finish
@@ -52,6 +54,7 @@ MOST_BUILDERS = 8  # threads: more would wait for kernels to be lowered, and eac
 class OpenClRenderer(Renderer):
     parallel_rows = PARALLEL_ROWS
     registers = Registers()
+    helpers: Helpers | None = None
 
     def __init__(self, target: Target, context: Any) -> None:
         self.target, self.key = target, f"opencl {target}"
@@ -81,7 +84,8 @@ class OpenClRenderer(Renderer):
         if "kernel " not in source:
             return b""
         try:
-            built = driver.build(self.context, source, self.target)
+            with self.helpers.ahead_of(source) if self.helpers else nullcontext():
+                built = driver.build(self.context, source, self.target)
         except RetargetingError as error:
             simpler = OpenClRenderer(replace(self.target, has_warpgroups=False), self.context)
             simpler.key = self.key
@@ -116,6 +120,8 @@ class OpenCl(Device):
         self._queue = driver.Queue(cl.CommandQueue(self._context))
         self._serials = itertools.count()
         self.renderer = OpenClRenderer(self.target, self._context)
+        if self.target.has_inline_ptx and os.environ.get("CUDA_CACHE_DISABLE", "0") == "0":
+            self.renderer.helpers = Helpers(name, min(self.renderer.builders // 2, MOST_HELPERS))
         self.transfers = Transfers(1 if hardware.host_unified_memory else self.renderer.builders)
         self.pool = make_pool(hardware, self._allocate)
         on_clear(self.pool.clear)

@@ -49,7 +49,7 @@ REGISTER_SHAPES = [
     RegisterShape(32, 16, 64, 4, 4, 8),
     RegisterShape(16, 16, 64, 4, 4, 16),
 ]
-# It fills one of NVIDIA's compute units, so no other group hides its epilogue or scalar loads.
+# It fills one of NVIDIA's compute units, so no other group hides its epilogue or its waits.
 LONG_SUM_SHAPE = RegisterShape(256, 128, 8, 16, 8, 1)
 MATRIX_SHAPES = [
     MatrixShape(128, 128, 64, 64, 64),

@@ -158,5 +158,5 @@ def test_plans_keep_to_a_small_device(dtype, monkeypatch):
 @pytest.mark.parametrize(("k", "items"), [(4096, 256), (4095, 128), (128, 128)])
 def test_the_largest_tile_is_for_long_sums_of_whole_vectors(monkeypatch, k, items):
     monkeypatch.setattr(contractions, "REGISTER_SHAPES", REGISTER_SHAPES)
-    x = Tensor(np.empty((4096, k), np.float32), device="CPU")
-    assert planned(x @ x.T, HOPPER).src[0].arg.items == items
+    x, y = (Tensor(np.empty((4096, k), np.float32), device="CPU") for _ in range(2))
+    assert planned(x @ y.T, HOPPER).src[0].arg.items == items

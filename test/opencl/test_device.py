@@ -15,7 +15,7 @@ import pytest
 import llgrad
 from llgrad import Device, Tensor, dtypes
 from llgrad.cli import main
-from llgrad.opencl import driver, transfers
+from llgrad.opencl import driver, helpers, transfers
 from llgrad.opencl.device import OpenClRenderer
 
 
@@ -134,6 +134,18 @@ def test_a_schedules_kernels_are_built_together_and_then_loaded_together(gpu, mo
         assert ((x * x | x).contiguous() - x).tolist() == [(k * k | k) - k for k in range(23)]
         llgrad.clear_caches()
     assert built == [str, str, bytes, bytes] and warnings.filters == filters
+
+
+@pytest.mark.parametrize("device", ["OPENCL", "OPENCL:99"])
+def test_a_backlog_starts_a_helper_that_ends_with_it_and_may_fail(gpu, monkeypatch, device):
+    monkeypatch.setattr(helpers, "BACKLOG", 1)
+    monkeypatch.setattr(gpu.renderer, "helpers", team := helpers.Helpers(device, 1))
+    with team.ahead_of("another thread's"):
+        assert not team._all
+        assert gpu.renderer.compile("kernel void phase0(global int* x) { x[0] = 7; }")
+        (helper,) = team._all
+        assert team._idle == [helper] * (device == "OPENCL")
+    assert helper.poll() is not None and not team._all
 
 
 def test_a_build_that_fails_in_another_thread_raises_in_the_caller(gpu, monkeypatch):

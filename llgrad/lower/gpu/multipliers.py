@@ -120,20 +120,19 @@ class RegisterTiles:
         row, column = self.layout.corner(item)
         part, row = row // self.slab_rows, row % self.slab_rows
         columns = [column + x for _, x in self.layout.offsets()[: self.item_columns : wide]]
-        share = self.depth // self.slices
+        share, totals, width = self.depth // self.slices, registers(sums), self.item_columns
+        # To and fro along the rows, so that each FMA has an operand of the one before.
+        order = [(i, j) for i in range(self.item_rows) for j in range(width)[:: -1 if i % 2 else 1]]
         for step in range(share):
             k = part * share + step
-            lefts = [
-                builder.load(left.memory, left.at(row + first, k), high)
-                for first in range(0, self.rows, self.slab_rows)
-            ]
-            rights = [builder.load(right.memory, right.at(x, k), wide) for x in columns]
-            pairs = [(lane(a, at), b) for a in lefts for at in range(high) for b in rights]
-            sums = [
-                builder.emit(a.apply(Op.FMA, b, total) if is_float(self.dtype) else a * b + total)
-                for (a, b), total in zip(pairs, sums)
-            ]
-        return list(sums)
+            rows = range(0, self.rows, self.slab_rows)
+            lefts = registers([builder.load(left.memory, left.at(row + x, k), high) for x in rows])
+            rights = registers([builder.load(right.memory, right.at(x, k), wide) for x in columns])
+            for i, j in order:
+                a, b, total = lefts[i], rights[j], totals[i * width + j]
+                total = a.apply(Op.FMA, b, total) if is_float(self.dtype) else a * b + total
+                totals[i * width + j] = builder.emit(total)
+        return [stack(totals[at : at + wide]) for at in range(0, len(totals), wide)]
 
     def _lanes(self, count: int) -> int:
         return min(count, 4, WIDEST_ACCESS // self.dtype.itemsize)

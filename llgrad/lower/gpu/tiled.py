@@ -34,14 +34,15 @@ from llgrad.lower.gpu.copiers import Factor, ItemCopier, PanelSource, Reading, T
 from llgrad.lower.gpu.flat import at_lanes, count, place, write_lanes
 from llgrad.lower.gpu.instructions import WarpInstructions
 from llgrad.lower.gpu.layouts import Panel, PanelShape
-from llgrad.lower.gpu.multipliers import Multiplier, registers
+from llgrad.lower.gpu.multipliers import Multiplier, RegisterTiles, registers
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import combine_all, lane, stack
 from llgrad.lower.partials import Phases
 
-SLAB_PADDING = 8  # elements, which put neighbouring rows in different banks
+# Elements, which put the rows of neighbouring items in different banks. With FMA those are 4 apart.
+SLAB_PADDING, FMA_SLAB_PADDING = 8, 4
 
 
 class Tiling(NamedTuple):
@@ -67,7 +68,8 @@ class Tiling(NamedTuple):
 
     @property
     def slab_pitch(self) -> int:
-        return self.multiplier.columns + SLAB_PADDING
+        is_fma = isinstance(self.multiplier, RegisterTiles)
+        return self.multiplier.columns + (FMA_SLAB_PADDING if is_fma else SLAB_PADDING)
 
     @property
     def slab_length(self) -> int:
