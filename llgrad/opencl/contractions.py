@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from llgrad.ir.dtype import is_half
+from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.graph import substitute
 from llgrad.ir.index import ceil_div, high, low, new_range
 from llgrad.ir.ops import Op, Size
@@ -166,10 +166,10 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
 
 
 def _is_cheap_to_read(problem: Problem) -> bool:
-    """Whether the factors are plain matrices, at least one of which is read in whole vectors."""
+    """Whether the factors are plain float32 matrices, and one is read in whole vectors."""
     parts, lanes = problem.parts, max(problem.left.lanes, problem.right.lanes)
     are_plain = all(x.op is Op.LOAD and not is_windowed(x) for x in (parts.left, parts.right))
-    return are_plain and lanes == most_lanes(parts.left.dtype)
+    return are_plain and parts.left.dtype == FLOAT32 and lanes == most_lanes(FLOAT32)
 
 
 def _fitted(problem: Problem, multiplier: Multiplier, target: Target) -> Tiling | None:
