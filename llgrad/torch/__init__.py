@@ -7,7 +7,7 @@
 | `rules` | the table from ATen operations to graph builders |
 | `partition` | cuts a graph into segments, between the operations that PyTorch must run |
 | `translation` | a segment as a `Func`, by the rules |
-| `segment` | compiles that, and runs it on the tensors' own memory |
+| `segment`, `memory` | compiles that, and runs it on the tensors' own memory |
 | `coverage`, `inspection` | `report` and `explain` |
 """
 

@@ -16,26 +16,20 @@ from llgrad.engine.ownership import Ownership
 from llgrad.engine.schedule import Schedule, make_schedule
 from llgrad.ir.func import Closure
 from llgrad.ir.graph import toposort
+from llgrad.ir.index import evaluate
 from llgrad.ir.uop import UOp
+from llgrad.lower.fusion.overwrite import Step
 from llgrad.torch.coverage import ledger, place_of
 from llgrad.torch.layouts import Count, conform, described
+from llgrad.torch.memory import Address, new_tensor
 from llgrad.torch.sizes import Symbol, compute
 from llgrad.torch.translation import WRITE, Declined, Translation
 from llgrad.workbench.lines import Line, kernel_lines, short_form
 
 MAX_VARIANTS = 64  # of a segment that are kept, each for a class of sizes or for exact ones
 
-_CPU, _address_of, _empty = torch.device("cpu"), torch.Tensor.data_ptr, torch.empty_strided
-
 # Each is told of a call before it runs: the segment, the values of its symbols, and its inputs.
 listeners: list[Callable[["Segment", dict[Symbol, int], Sequence[Any]], None]] = []
-
-
-class _Address(int):
-    """A tensor's memory, as a block of a frame."""
-
-    __slots__ = ()
-    address = int.real
 
 
 @dataclass(eq=False)
@@ -98,9 +92,12 @@ class Variant:
         self._segment = segment
         self._results = results = [*segment.writes, *segment.outputs]
         with graph_lock:
-            self.translation = Translation.of(segment.nodes, values, exact, segment.is_backward)
+            self.translation = Translation.of(segment.nodes, values, exact)
             self.graph = graph = self.translation.close(results)
             self.schedule, slots = self._plan(graph)
+        for at, step in enumerate(self.schedule.steps):
+            if isinstance(step, Step):
+                self.schedule.steps[at] = step._replace(backward=segment.is_backward)
         is_in_place = any(slot < len(graph.buffers) for slot in self._homes(self.schedule).values())
         schedule = self.schedule
         self.executable = schedule.executable_on_borrowed if is_in_place else schedule.executable
@@ -120,6 +117,9 @@ class Variant:
         fresh = range(len(wanted), len(wanted) + len(self.executable.fresh))
         self._fresh = [firsts[slot] for slot in fresh]
         self._copies = [(at, firsts[x]) for at, x in enumerate(self._slots) if firsts[x] != at]
+
+        of, layouts = self.translation.sizes.of, [described(x).without_gaps(values) for x in results]
+        self._forms = [((*map(of, x.shape),), (*map(of, x.strides),), x.torch_dtype) for x in layouts]
         self._latest: tuple[list[int] | None, list[Any]] = None, []
 
     def _plan(self, graph: Closure) -> tuple[Schedule, list[int]]:
@@ -150,7 +150,7 @@ class Variant:
         """For each of a schedule's outputs that overwrites an input, which input that is."""
         slots = {node: slot for slot, node in enumerate(schedule.inputs)}
         for step in schedule.steps:
-            donors = getattr(step, "donors", {})
+            donors = step.donors if isinstance(step, Step) else {}
             slots |= {new: slots[old] for new, old in donors.items() if old in slots}
         return {at: slots[node] for at, node in enumerate(schedule.outputs) if node in slots}
 
@@ -158,17 +158,16 @@ class Variant:
         known, layouts = self._latest
         if known != numbers:
             known, layouts = self._latest = numbers, self._layouts(numbers)
-        addresses = [*map(_address_of, tensors)]
+        addresses = [*map(torch.Tensor.data_ptr, tensors)]
         if draws := len(self.translation.states):
-            seeds = torch.empty(draws, 2, dtype=torch.int64, device=_CPU).random_()
+            seeds = torch.empty(draws, 2, dtype=torch.int64, device="cpu").random_()
             addresses += range(seeds.data_ptr(), seeds.data_ptr() + 16 * draws, 16)
         addresses += [buffer.block.address for buffer in self._constants]
-        frame = [*map(_Address, map(addresses.__getitem__, self._picks))]
+        frame = [*map(Address, map(addresses.__getitem__, self._picks))]
         results = [tensors[at] for at in self._targets] + [None] * len(self._segment.outputs)
         for at in self._fresh:
-            shape, strides, dtype = layouts[at]
-            results[at] = tensor = _empty(shape, strides, dtype=dtype, device=_CPU)
-            frame.append(_Address(tensor.data_ptr()))
+            results[at] = tensor = new_tensor(*layouts[at])
+            frame.append(Address(tensor.data_ptr()))
         if observers and not self.executable.origins:
             lines = kernel_lines(self.graph, self.schedule, self.lines())
             self.executable.origins = [*map(short_form, lines)]
@@ -183,23 +182,11 @@ class Variant:
 
     def _layouts(self, numbers: list[int]) -> list[Any]:
         """The shape, the strides and the dtype of each result."""
-        values = dict(zip(self._segment.symbols, numbers))
-        distinct, places = self._distinct_layouts
-        found = [
-            (
-                *[[compute(n, values) for n in sizes] for sizes in (x.shape, x.strides)],
-                x.torch_dtype,
-            )
-            for x in distinct
-        ]
-        return [found[at] for at in places]
-
-    @cached_property
-    def _distinct_layouts(self) -> tuple[list[Any], list[int]]:
-        places: dict[Any, int] = {}
-        layouts = [described(node).without_gaps(self.translation.values) for node in self._results]
-        found = [places.setdefault(layout, len(places)) for layout in layouts]
-        return list(places), found
+        found = {
+            form: ([evaluate(n, numbers) for n in form[0]], [evaluate(n, numbers) for n in form[1]])
+            for form in set(self._forms)
+        }
+        return [(*found[form], form[2]) for form in self._forms]
 
     def lines(self) -> dict[UOp, Line | None]:
         """The model's line that each node was first built for."""

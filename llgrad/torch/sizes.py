@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from llgrad.engine.specialization import NEAR
-from llgrad.ir.index import Index, evaluate, new_size
+from llgrad.ir.index import Index, evaluate, high, low, new_size
 from llgrad.ir.ops import Shape, Size
 
 Expression: TypeAlias = Any  # an int, or SymPy's
@@ -20,6 +20,10 @@ LONG_CLASS = 16  # the ratio of the ends of any other
 
 class NeedsValues(Exception):
     """A graph can be built only for the values of some symbols, which are the arguments."""
+
+
+class NeedsTie(Exception):
+    """A graph may need two symbols to keep their distance. The arguments are their values."""
 
 
 def symbols_of(expressions: Iterable[Expression]) -> set[Symbol]:
@@ -68,28 +72,39 @@ class Sizes:
     """The symbols of one call, and the conditions under which its graph serves other calls.
 
     A symbol is a run-time size within a class, unless it is `fixed`. So are those `in_shapes` that
-    are 0 or 1, since they broadcast and squeeze.
+    are 0 or 1, since they broadcast and squeeze. PyTorch often has several symbols for one extent,
+    such as one for each tensor of a cache. So equal ones share a size, as do those in `ties`, which
+    keep their distance from it.
     """
 
     def __init__(
-        self, values: Mapping[Symbol, int], fixed: Collection[Symbol], in_shapes: Collection[Symbol]
+        self,
+        values: Mapping[Symbol, int],
+        fixed: Collection[Symbol],
+        in_shapes: Collection[Symbol] = (),
+        ties: Sequence[tuple[int, int]] = (),
     ) -> None:
         self.given, self.values = values, list(values.values())  # by symbol, and by slot
         free = {symbol: value for symbol, value in values.items() if symbol not in fixed}
         extents = {symbol for symbol, value in free.items() if symbol in in_shapes and value > 1}
-        self.varying = extents | {
-            x for x, n in free.items() if x not in in_shapes and abs(n) < NEAR
-        }
+        others = {x for x, value in free.items() if x not in in_shapes and abs(value) < NEAR}
+        self.varying, self.ties = extents | others, ties
+        leaders = {values[symbol]: values[symbol] for symbol in extents}  # all by their values
+        for pair in ties:
+            least, other = sorted(leaders.get(value, 0) for value in pair)
+            leaders = {value: least if x == other and least else x for value, x in leaders.items()}
+        headroom = HEADROOM[len(set(leaders.values())) > 1]
+        slots = {values[symbol]: slot for slot, symbol in enumerate(values) if symbol in extents}
+
         self._known: dict[Symbol, Size] = dict(values)
-        self._bounds: list[tuple[int, int]] = []
         for slot, (symbol, value) in enumerate(values.items()):
-            bounds = (-NEAR, NEAR) if symbol in self.varying else (value, value)
             if symbol in extents:
-                top = (1 << (value - 1).bit_length()) * HEADROOM[len(extents) > 1]
-                bounds = 2 if top <= LONG_AXIS else top // LONG_CLASS, top
-            if symbol in self.varying:
-                self._known[symbol] = new_size(slot, *bounds)
-            self._bounds.append(bounds)
+                top = (1 << ((leader := leaders[value]) - 1).bit_length()) * headroom
+                size = new_size(slots[leader], 2 if top <= LONG_AXIS else top // LONG_CLASS, top)
+                self._known[symbol] = size + (value - leader)
+            elif symbol in others:
+                self._known[symbol] = new_size(slot, -NEAR, NEAR)
+        self._forms = list(self._known.values())  # by slot
         self._guards: set[Size] = set()  # none may be negative
         self._computed: dict[Expression, Size] = {}
 
@@ -117,5 +132,20 @@ class Sizes:
 
     def admits(self, values: list[int]) -> bool:
         """Whether the graph serves a call with these values of the symbols."""
-        inside = all(low <= value <= high for value, (low, high) in zip(values, self._bounds))
-        return inside and all(evaluate(guard, values) >= 0 for guard in self._guards)
+        expected = {x: evaluate(x, values) for x in set(self._forms)}
+        return (
+            [*map(expected.__getitem__, self._forms)] == values
+            and all(low(x) <= value <= high(x) for x, value in expected.items())
+            and all(evaluate(guard, values) >= 0 for guard in self._guards)
+        )
+
+    def coincidence(self, extents: Iterable[Expression]) -> tuple[int, int] | None:
+        """The values of two symbols, a tie between which would make two of these extents one."""
+        seen: dict[int, tuple[Size, Symbol]] = {}
+        for extent in extents:
+            if len(symbols := symbols_of([extent]) & self.varying) == 1:
+                size, symbol = self.of(extent), symbols.pop()
+                other, its_symbol = seen.setdefault(evaluate(size, self.values), (size, symbol))
+                if other != size:
+                    return self.given[symbol], self.given[its_symbol]
+        return None

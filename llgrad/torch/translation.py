@@ -13,12 +13,12 @@ from llgrad.ir.dtype import FLOAT64, UINT64, DType
 from llgrad.ir.func import Closure, close
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Shape, Size
-from llgrad.ir.uop import BACKWARD, UOp
+from llgrad.ir.uop import UOp
 from llgrad.ops.creation import full
 from llgrad.ops.movement import expand, permute, reshape
 from llgrad.torch.layouts import Count, Layout, described, parts, strided
 from llgrad.torch.rules import Operation, RunTimeFloat, find_rule
-from llgrad.torch.sizes import NeedsValues, Sizes, Symbol, symbols_of
+from llgrad.torch.sizes import NeedsTie, NeedsValues, Sizes, Symbol, symbols_of
 
 WRITE = torch.ops.aten.copy_.default  # how a functional graph changes one of its inputs
 
@@ -46,28 +46,29 @@ def symbols_in(node: Node) -> set[Symbol]:
 class Translation:
     """Some operations as tensor-stage nodes, on inputs that have no memory yet."""
 
-    def __init__(self, sizes: Sizes, is_backward: bool = False) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         self.values, self.sizes = sizes.given, sizes
         self.built: dict[Node, Any] = {}  # a UOp for each, or a list of them
         self.inputs: dict[Buffer, Node] = {}
         self.states: list[Buffer] = []  # of the generator, one for each draw
-        self._flags = BACKWARD if is_backward else 0
 
     @classmethod
     def of(
-        cls, nodes: Sequence[Node], values: Mapping[Symbol, int], exact: bool, is_backward: bool
+        cls, nodes: Sequence[Node], values: Mapping[Symbol, int], exact: bool
     ) -> "Translation":
         """With as many run-time sizes as the rules allow, unless it is to be `exact`."""
-        fixed = set(values) if exact else set()
+        fixed, ties = set(values) if exact else set(), list[tuple[int, int]]()
         layouts = [x for node in nodes if values for x in _around(node) if isinstance(x, Layout)]
         in_shapes = set[Symbol]().union(*[layout.symbols for layout in layouts])
         while True:
-            translation = cls(Sizes(values, fixed, in_shapes), is_backward)
+            translation = cls(Sizes(values, fixed, in_shapes, ties))
             try:
                 for node in nodes:
                     translation.add(node)
             except NeedsValues as needed:
-                fixed.update(needed.args)
+                fixed.update(x for x in values if values[x] in map(values.get, needed.args))
+            except NeedsTie as tie:
+                ties.append(tie.args)
             else:
                 return translation
 
@@ -75,9 +76,12 @@ class Translation:
         try:
             self.built[node] = self._build(node)
         except _REFUSALS as error:
+            shapes = [x.shape for x in _around(node) if isinstance(x, Layout)]
+            tie = self.sizes.coincidence(n for shape in shapes for n in shape)
+            if tie and tie not in self.sizes.ties:
+                raise NeedsTie(*tie) from None
             # The first axis is most often a batch, whose extent no rule needs.
-            inner = [n for x in _around(node) if isinstance(x, Layout) for n in x.shape[1:]]
-            for symbols in symbols_of(inner), symbols_in(node):
+            for symbols in symbols_of(n for shape in shapes for n in shape[1:]), symbols_in(node):
                 if varying := symbols & self.sizes.varying:
                     raise NeedsValues(*varying) from None
             raise Declined(node, str(error)) from error
@@ -124,7 +128,7 @@ class Translation:
     def _memory(self, node: Node, dtype: DType) -> Callable[[Size], UOp]:
         def flat(length: Size) -> UOp:
             self.inputs[buffer := Buffer(Device[Device.CPU], dtype, high(length))] = node
-            return buffer_node(buffer, (length,), self._flags)
+            return buffer_node(buffer, (length,))
 
         return flat
 
@@ -164,7 +168,7 @@ class Refusals:
         key = node.target, repr((map_arg((node.args, node.kwargs), described), described(node)))
         if key not in self._known:
             try:
-                Translation(Sizes(self._hints, self._hints, ())).add(node)
+                Translation(Sizes(self._hints, self._hints)).add(node)
                 self._known[key] = ""
             except Declined as declined:
                 self._known[key] = declined.args[1]

@@ -226,6 +226,8 @@ def _attention_operands(q: UOp, k: UOp, v: UOp, *rest: Any) -> tuple[ScaledAtten
     dropout, is_causal, mask, scale = rest
     if dropout:
         raise ValueError("this operation has no dropout on a CPU")
+    if k.shape != v.shape or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        raise ValueError(f"query {q.shape}, key {k.shape} and value {v.shape} don't fit")
     operands = [_grouped(x, k) for x in (q, k, v)]
     operands.append(operands[0].like(1 / math.sqrt(static(q.shape[3])) if scale is None else scale))
     if mask is not None:

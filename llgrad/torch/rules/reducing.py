@@ -6,18 +6,23 @@ from functools import partial
 from typing import Any
 
 from llgrad.ir.dtype import BOOL, FLOAT64, INT64
-from llgrad.ir.ops import Op
+from llgrad.ir.index import high
+from llgrad.ir.ops import ELEMENTWISE, Op, Size
 from llgrad.ir.uop import UOp
+from llgrad.lower.fusion.groups import owner
 from llgrad.ops import reductions, sorting
 from llgrad.ops.axes import Axes, resolve_axes, static
 from llgrad.ops.contraction import matmul
 from llgrad.ops.elementwise import power, widen
 from llgrad.ops.indexing import gather
-from llgrad.ops.movement import iota, unsqueeze
+from llgrad.ops.movement import iota, permute, unsqueeze
 from llgrad.ops.reductions import reduce, total
+from llgrad.ops.wrappers import contiguous
 from llgrad.torch.rules.pointwise import convert, scaled
 from llgrad.torch.rules.shapes import axis_of
 from llgrad.torch.rules.table import Operation, rule
+
+MANY_USES = 64  # of each element of a factor, beside which storing it costs little
 
 Dims = int | Sequence[int] | None
 
@@ -102,8 +107,21 @@ rule("sort.stable")(lambda op, x, stable, *args: _sort(op, x, *args))
 # Products
 
 
+def _factor(x: UOp, uses: Size) -> UOp:
+    """A factor whose elements are each used this often. If it is computed or has its axes
+    shuffled, and so has no plain strides, it is stored first.
+    """
+    if x.op is Op.PERMUTE:
+        return permute(_factor(x.src[0], uses), x.arg)
+    source = owner(x).op
+    is_plain = source not in ELEMENTWISE and source is not Op.PERMUTE
+    return x if is_plain or high(uses) < MANY_USES else contiguous(x)
+
+
 @rule("mm bmm mv dot")
 def _product(op: Operation, a: UOp, b: UOp) -> UOp:
+    if min(len(a.shape), len(b.shape)) > 1:
+        a, b = _factor(a, b.shape[-1]), _factor(b, a.shape[-2])
     return matmul(widen(a), widen(b))
 
 

@@ -1,0 +1,35 @@
+"""Tensors as the memory of kernels."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from llgrad.engine.buffer import Buffer, Loan, buffer_node
+from llgrad.engine.device import Device
+from llgrad.ir.dtype import UINT8
+
+# A result of this many bytes comes from llgrad's pool. PyTorch would take new pages for it at most
+# calls, and their faults can cost more than the kernel. A smaller one is quicker for PyTorch to make.
+POOLED_BYTES = 1 << 20
+
+_CPU = torch.device("cpu")
+
+
+class Address(int):
+    """A tensor's `data_ptr`, as a block of a frame."""
+
+    __slots__ = ()
+    address = int.real
+
+
+def new_tensor(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+    """Its strides leave no gaps, and its memory is aligned as the device's own."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) < POOLED_BYTES:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+    buffer = Buffer(Device[Device.CPU], UINT8, nbytes)
+    buffer.allocate()
+    memory = torch.from_numpy(Loan(buffer_node(buffer, (nbytes,)), True).elements())
+    # Not a view of that tensor, since autograd would forbid writes to it.
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(memory.untyped_storage(), 0, shape, strides)
