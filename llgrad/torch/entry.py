@@ -1,26 +1,18 @@
 """The function that Dynamo calls with each graph that it captures."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from llgrad.torch.attention import keep_attention_whole
 from llgrad.torch.coverage import ledger
+from llgrad.torch.decompositions import decompositions
 from llgrad.torch.partition import partition
-from llgrad.torch.rules import find_rule
-
-# Beyond those that lead to the core operations, PyTorch's decompositions of these are used.
-_DECOMPOSED = """
-    _batch_norm_no_update _batch_norm_with_update_functional adaptive_max_pool2d adaptive_max_pool3d
-    batch_norm_backward dist grid_sampler_2d linalg_vector_norm narrow_copy native_batch_norm
-    permute_copy unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_linear1d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
-"""
 
 
 def backend(
@@ -43,10 +35,11 @@ def backend(
     if devices and "cpu" not in devices:  # decompositions would only slow it
         ledger.note(f"a graph on {', '.join(sorted(devices))}")
         return module.forward  # type: ignore[no-any-return]
+    keep_attention_whole(module)
     return aot_autograd(  # type: ignore[no-any-return]
         fw_compiler=partial(_compile, is_backward=False),
         bw_compiler=partial(_compile, is_backward=True),
-        decompositions=_decompositions(),
+        decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
@@ -58,10 +51,3 @@ backend.reset = ledger.clear  # type: ignore[attr-defined]  # for `torch.compile
 def _compile(module: GraphModule, example_inputs: Sequence[Any], is_backward: bool) -> Any:
     ledger.graphs += 1
     return make_boxed_func(partition(module, is_backward).forward)
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    further = [getattr(torch.ops.aten, name) for name in _DECOMPOSED.split()]
-    table = dict(torch.export.default_decompositions().items()) | get_decompositions(further)
-    return {target: function for target, function in table.items() if not find_rule(target)}

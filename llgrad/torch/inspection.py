@@ -11,9 +11,9 @@ import torch
 from llgrad.engine.device import Device
 from llgrad.engine.options import CompileOptions
 from llgrad.torch.entry import backend
-from llgrad.torch.segment import Segment, Variant, listeners
-from llgrad.torch.sizes import Symbol
+from llgrad.torch.segment import Segment, listeners
 from llgrad.torch.translation import Declined
+from llgrad.torch.variant import Variant
 
 if TYPE_CHECKING:  # these load the whole front end, which a model's first call needn't wait for
     from llgrad.workbench.explain import Explanation
@@ -33,9 +33,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
     kernels: list[KernelReport] = []
     stages: list[Stage] = []
 
-    def listen(segment: Segment, values: dict[Symbol, int], tensors: Sequence[Any]) -> None:
+    def listen(segment: Segment, numbers: list[int], tensors: Sequence[Any]) -> None:
         with suppress(Declined):
-            found, passes = _report(segment, Variant(segment, values, exact=True), tensors)
+            found, passes = _report(segment, segment.compile(numbers, exact=True), tensors)
             first = len(kernels)
             kernels.extend(replace(x, after=[first + at for at in x.after]) for x in found)
             stages[:] = [*map(_joined, stages, passes)] or passes
@@ -60,7 +60,7 @@ def _report(
     from llgrad.workbench.capture import Capture
     from llgrad.workbench.kernels import report_kernels, walk_graph_passes
 
-    given, graph = dict(zip(segment.inputs, tensors)), variant.graph
+    given, graph = dict(zip(segment.ports.inputs, tensors)), variant.graph
     for buffer, node in variant.translation.inputs.items():
         memory = given[node].detach().as_strided([buffer.size], [1])
         buffer.device.copy_in(buffer.allocate(), memory.view(torch.uint8).numpy())
@@ -68,6 +68,7 @@ def _report(
         state.device.copy_in(state.allocate(), np.zeros(state.size, state.dtype))
     results = [graph.nodes[at] for at in graph.func.results]
     schedule_of = lambda func: variant.schedule
-    captured = Capture(graph, schedule_of, CompileOptions(), results, [], [], {}, variant.lines())
+    lines = variant.translation.lines()
+    captured = Capture(graph, schedule_of, CompileOptions(), results, [], [], {}, lines)
     job, stages = walk_graph_passes(variant.schedule)
     return report_kernels(captured, job), stages

@@ -1,5 +1,6 @@
 """What PyTorch's tracing found out about each value, and tensors of any strides as nodes."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ from llgrad.torch.sizes import Expression, Symbol, compute, symbols_of
 
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 _NAMES = {getattr(torch, name): name for name in _DTYPES.split()}
+_UNDECLARED_VIEWS = (
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default,
+)
 
 
 class Layout(NamedTuple):
@@ -107,6 +113,13 @@ def _obstacle(tensor: Any) -> str:
     if tensor.dtype not in _NAMES:
         return f"a tensor holds {tensor.dtype}"
     return "a tensor is a negated view" if tensor.is_neg() else ""
+
+
+def is_view(node: Node) -> bool:
+    """Whether a value shares the memory of its operation's first argument."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
 
 
 def parts(description: Any) -> Iterator[Layout | Count]:

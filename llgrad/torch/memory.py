@@ -1,17 +1,17 @@
 """Tensors as the memory of kernels."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from llgrad.engine.buffer import Buffer, Loan, buffer_node
+from llgrad.engine.buffer import Buffer, Loan, buffer_node, upload
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import UINT8
+from llgrad.ir.dtype import UINT8, as_dtype
+from llgrad.ir.uop import UOp
 
 # A result of this many bytes comes from llgrad's pool. PyTorch would take new pages for it at most
-# calls, and their faults can cost more than the kernel. A smaller one is quicker for PyTorch to make.
+# calls, and their faults can cost more than the kernel. PyTorch makes a smaller one sooner.
 POOLED_BYTES = 1 << 20
 
 _CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ class Address(int):
     address = int.real
 
 
-def new_tensor(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+def new_tensor(shape: Any, strides: Any, dtype: Any) -> Any:
     """Its strides leave no gaps, and its memory is aligned as the device's own."""
     if (nbytes := math.prod(shape) * dtype.itemsize) < POOLED_BYTES:
         return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
@@ -32,4 +32,12 @@ def new_tensor(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
     buffer.allocate()
     memory = torch.from_numpy(Loan(buffer_node(buffer, (nbytes,)), True).elements())
     # Not a view of that tensor, since autograd would forbid writes to it.
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(memory.untyped_storage(), 0, shape, strides)
+    tensor = torch.empty(0, dtype=dtype, device=_CPU)
+    return tensor.set_(memory.untyped_storage(), 0, shape, strides)
+
+
+def upload_tensor(tensor: Any) -> UOp:
+    """A copy of a tensor."""
+    dtype = as_dtype(str(tensor.dtype).removeprefix("torch."))
+    raw = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    return upload(raw.view(dtype).reshape(tensor.shape), Device[Device.CPU])

@@ -12,34 +12,23 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from llgrad.torch.coverage import ledger
-from llgrad.torch.layouts import Count, Layout, conform, described, parts, spread_out
+from llgrad.torch.layouts import Count, Layout, conform, described, is_view, parts, spread_out
 from llgrad.torch.segment import Segment
 from llgrad.torch.sizes import Expression, Symbol, compute
 from llgrad.torch.translation import WRITE, Refusals, is_tensor_valued, symbols_in
+from llgrad.torch.variant import Ports
 
-_ATEN = torch.ops.aten
-_UNDECLARED_VIEWS = (
-    _ATEN._unsafe_view.default,
-    _ATEN.unsafe_split.Tensor,
-    _ATEN.unsafe_split_with_sizes.default,
-)
 _USUAL_SIZE = 8  # stands for one that depends on data, while rules are tried
-_KNOWN_TO_HOLD = _ATEN._assert_tensor_metadata.default  # tracing has checked it
+_KNOWN_TO_HOLD = torch.ops.aten._assert_tensor_metadata.default  # tracing has checked it
 
 
 def partition(module: GraphModule, is_backward: bool) -> GraphModule:
     return _Partition(module, is_backward).result()
 
 
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.args[0])
-    return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
-
-
 def _base(node: Node, inside: Callable[[Node], bool] = lambda node: True) -> Node:
     """The node whose memory a view shares, as far back as the views are `inside`."""
-    while inside(node) and _is_view(node):
+    while inside(node) and is_view(node):
         node = node.args[0]
     return node
 
@@ -78,7 +67,7 @@ class _Partition:
             if inputs[0] in pending:
                 pending[node] = None
             else:
-                self._receive(node, self._copy(node), is_trusted=_is_view(node))
+                self._receive(node, self._copy(node), is_trusted=is_view(node))
         elif not any(map(is_tensor_valued, (node, *inputs))) and (inputs or not node.is_impure()):
             self._receive(
                 node, self._copy(node)
@@ -86,7 +75,7 @@ class _Partition:
         elif reason := self._obstacle(node):
             self._flush()
             ledger.note(f"{node.target}: {reason}", node)
-            self._receive(node, self._copy(node), _is_view(node) or node.is_impure(False))
+            self._receive(node, self._copy(node), is_view(node) or node.is_impure(False))
         else:
             if pending and next(reversed(pending)).target is WRITE and node.target is not WRITE:
                 self._flush()  # a segment writes to its inputs last
@@ -104,7 +93,7 @@ class _Partition:
         if node.target is WRITE:
             is_input = node.args[0].op == "placeholder" and results[0].is_dense(self._hints)
             return "" if is_input else "it writes to a tensor with gaps"
-        if _is_view(node) or all(x.offset == 0 and x.is_dense(self._hints) for x in results):
+        if is_view(node) or all(x.offset == 0 and x.is_dense(self._hints) for x in results):
             return ""
         return "as_strided may read the gaps in its result" if self._has_as_strided else ""
 
@@ -174,8 +163,9 @@ class _Partition:
         read = dict.fromkeys(x for node in inside for x in node.all_input_nodes if x not in inside)
         inputs = [node for node in read if not isinstance(described(node), Count)]
         symbols = sorted(set[Symbol]().union(*map(symbols_in, inside)), key=str)
-        viewed = {_base(node) for node in inputs if _is_view(node)}
-        segment = Segment([*inside], inputs, symbols, outputs, viewed, self._is_backward)
+        viewed = {_base(node) for node in inputs if is_view(node)}
+        ports = Ports(inputs, writes, outputs, viewed)
+        segment = Segment([*inside], symbols, ports, self._is_backward)
         given = (*map(self._count, symbols), *map(self._argument, inputs))
         call = self._graph.call_function(segment.run, given)
         for at, node in enumerate(outputs):

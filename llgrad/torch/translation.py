@@ -11,14 +11,17 @@ from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT64, UINT64, DType
 from llgrad.ir.func import Closure, close
+from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import UOp
 from llgrad.ops.creation import full
 from llgrad.ops.movement import expand, permute, reshape
+from llgrad.torch.coverage import place_of
 from llgrad.torch.layouts import Count, Layout, described, parts, strided
 from llgrad.torch.rules import Operation, RunTimeFloat, find_rule
 from llgrad.torch.sizes import NeedsTie, NeedsValues, Sizes, Symbol, symbols_of
+from llgrad.workbench.lines import Line
 
 WRITE = torch.ops.aten.copy_.default  # how a functional graph changes one of its inputs
 
@@ -47,15 +50,13 @@ class Translation:
     """Some operations as tensor-stage nodes, on inputs that have no memory yet."""
 
     def __init__(self, sizes: Sizes) -> None:
-        self.values, self.sizes = sizes.given, sizes
+        self.sizes = sizes
         self.built: dict[Node, Any] = {}  # a UOp for each, or a list of them
         self.inputs: dict[Buffer, Node] = {}
         self.states: list[Buffer] = []  # of the generator, one for each draw
 
     @classmethod
-    def of(
-        cls, nodes: Sequence[Node], values: Mapping[Symbol, int], exact: bool
-    ) -> "Translation":
+    def of(cls, nodes: Sequence[Node], values: Mapping[Symbol, int], exact: bool) -> "Translation":
         """With as many run-time sizes as the rules allow, unless it is to be `exact`."""
         fixed, ties = set(values) if exact else set(), list[tuple[int, int]]()
         layouts = [x for node in nodes if values for x in _around(node) if isinstance(x, Layout)]
@@ -88,8 +89,19 @@ class Translation:
 
     def close(self, results: Sequence[Node]) -> Closure:
         """Each result has its axes in the order that they have in PyTorch's memory."""
-        stored = [permute(self.built[x], described(x).order(self.values)) for x in results]
+        stored = [permute(self.built[x], described(x).order(self.sizes.given)) for x in results]
         return close([UOp(Op.DETACH, x.dtype, (x,)) for x in stored])
+
+    def lines(self) -> dict[UOp, Line | None]:
+        """The model's line that each node was first built for."""
+        lines: dict[UOp, Line | None] = {}
+        inputs = set(self.inputs.values())
+        for node, built in self.built.items():
+            roots = [x for x in (built if isinstance(built, list) else [built]) if type(x) is UOp]
+            place = None if node in inputs else place_of(node)
+            for value in toposort(*roots, sources=lambda x: () if x in lines else x.src):
+                lines.setdefault(value, place and Line(*place))
+        return lines
 
     def _build(self, node: Node) -> Any:
         if node.target is operator.getitem:
@@ -123,7 +135,9 @@ class Translation:
         if 0 in (shape := self.sizes.shape(found.shape)):
             return full(shape, 0, found.dtype)
         strides = tuple(map(self.sizes.of, found.strides))
-        return strided(self._memory(node, found.dtype), shape, strides, found.order(self.values))
+        return strided(
+            self._memory(node, found.dtype), shape, strides, found.order(self.sizes.given)
+        )
 
     def _memory(self, node: Node, dtype: DType) -> Callable[[Size], UOp]:
         def flat(length: Size) -> UOp:

@@ -2,7 +2,7 @@
 
 import linecache
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -51,14 +51,20 @@ def kernel_lines(
         moves_nothing = node.op in (Op.RESHAPE, Op.CONTIGUOUS, Op.CHECK, *TRANSPARENT)
         if (line := lines.get(node)) and node.buffer is None and not moves_nothing:
             origins.setdefault(home, set()).add(line)
-    members = [_members(step) for step in schedule.steps if isinstance(step, Step)]
-    return [sorted({line for x in nodes for line in origins.get(x, ())}) for nodes in members]
+    kernels = [step.kernel for step in schedule.steps if isinstance(step, Step)]
+    stored = {node for kernel in kernels for node in kernel.writes}
+    found: list[list[Line]] = []
+    readers: dict[UOp, list[Line]] = {}
+    for _, writes, reads, _ in reversed(kernels):
+        own = sorted({line for x in _members(writes, stored) for line in origins.get(x, ())})
+        found.append(own or readers.get(writes[0], []))  # an early part of a composite has none
+        readers |= dict.fromkeys(reads, found[-1])
+    return found[::-1]
 
 
-def _members(step: Step) -> list[UOp]:
-    reads = {*step.kernel.reads, *step.donors.values()}
-    nodes = toposort(*step.kernel.writes, sources=lambda node: () if node in reads else node.src)
-    return [node for node in nodes if node not in reads]
+def _members(writes: Sequence[UOp], stored: Container[UOp]) -> list[UOp]:
+    """The nodes that a kernel computes."""
+    return toposort(*writes, sources=lambda node: [x for x in node.src if x not in stored])
 
 
 def short_form(lines: Sequence[Line]) -> str:

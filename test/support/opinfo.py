@@ -73,7 +73,19 @@ def _evaluate(function, tensors):
     return results, []
 
 
-def check_sample(name, sample, dtype):
+def _compiled(call, tensors, dynamic):
+    """As one node, which AOTAutograd traces through. Dynamo would stop at many of these."""
+    if dynamic:
+        torch.compiler.reset()
+        whole = torch.compiler.allow_in_graph(call)
+        return torch.compile(lambda *xs: whole(*xs), backend=llgrad.torch.backend, dynamic=True)
+    graph = torch.fx.Graph()
+    given = tuple(graph.placeholder(f"x{at}") for at in range(len(tensors)))
+    graph.output(graph.call_function(call, given))
+    return llgrad.torch.backend(torch.fx.GraphModule(torch.nn.Module(), graph), tensors)
+
+
+def check_sample(name, sample, dtype, dynamic=False):
     """Gives the ATen operations that it has, and the report. None if it can't be one graph."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
@@ -87,21 +99,15 @@ def check_sample(name, sample, dtype):
     def copies():
         return [x if x.requires_grad else x.clone() if x.is_contiguous() else x for x in tensors]
 
-    # One node, which AOTAutograd traces through. Dynamo would stop at many of these functions.
-    graph = torch.fx.Graph()
-    given = tuple(graph.placeholder(f"x{at}") for at in range(len(tensors)))
-    graph.output(graph.call_function(call, given))
-    module = torch.fx.GraphModule(torch.nn.Module(), graph)
     llgrad.torch.backend.reset()
     with _quietly():
         with Dispatched() as dispatched:
             _evaluate(call, copies())
         expected = _evaluate(call, copies())
         try:
-            compiled = llgrad.torch.backend(module, tensors)
+            found = _evaluate(_compiled(call, tensors, dynamic), copies())
         except _DEPENDS_ON_DATA:
             return None
-        found = _evaluate(compiled, copies())
     for x, y in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         is_float = isinstance(y, torch.Tensor) and y.is_floating_point()
         tolerance = max(TOLERANCES.get(t, 0) for t in (dtype, y.dtype)) if is_float else 0

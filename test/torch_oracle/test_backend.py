@@ -168,10 +168,26 @@ def test_sizes_that_depend_on_data():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 def test_dtypes(dtype):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True, dtype=dtype)
-    x = torch.randn(2, 20, 8, dtype=dtype)
-    tolerance = 16 * torch.finfo(dtype).eps
-    assert_close(compiled(layer)(x), layer(x), rtol=tolerance, atol=tolerance)
+    f = lambda x: F.layer_norm(F.scaled_dot_product_attention(x, x, x) @ x.mT, [20]).exp()
+    x = torch.randn(1, 2, 20, 8, dtype=dtype) / 2
+    tolerance = 32 * torch.finfo(dtype).eps
+    assert_close(compiled(f)(x), f(x), rtol=tolerance, atol=tolerance)
+    assert_all_compiled()
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+@torch.no_grad()
+def test_the_fused_layers_of_inference(options):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options).eval()
+    padding, later = torch.arange(6) >= torch.tensor([[6], [4]]), torch.ones(6, 6).triu(1).bool()
+
+    def f(x):
+        if options:
+            return layer(x, later, padding), layer.self_attn(x, x, x, average_attn_weights=False)
+        return layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x, padding)
+
+    x = torch.randn(2, 6, 8)
+    assert_close(compiled(f)(x), f(x))
     assert_all_compiled()
 
 
@@ -195,6 +211,46 @@ def test_random_values_follow_the_seed():
     assert_close(moments, expected, rtol=0, atol=0.08)
     assert_close(torch.autograd.grad(first[-1].sum(), x)[0], first[-1])
     assert_all_compiled()
+
+
+@pytest.mark.parametrize("keys", [6, 40])
+def test_attention_with_dropout_stays_whole(keys):
+    """With the identity for values, the result is the weights that were kept."""
+    q, k = (torch.randn(2, heads, keys, 8, requires_grad=True) for heads in (4, 2))
+    v = torch.eye(keys, 8).expand(2, 2, keys, 8).clone().requires_grad_()
+    mask = (torch.rand(2, 1, keys, keys) < 0.8) | torch.eye(keys, dtype=torch.bool)
+    f = lambda p: F.scaled_dot_product_attention(q, k, v, mask, p, enable_gqa=True)
+    y, plain = compiled(f)(0.25), f(0.0)
+    kept = y != 0
+    assert 0.65 < kept.sum() / (plain != 0).sum() < 0.85
+    assert_close(y, expected := plain * kept / 0.75)
+    gradients = [torch.autograd.grad(z.square().sum(), (q, k)) for z in (y, expected)]
+    assert_close(*gradients)
+    with llgrad.profile() as profile:
+        compiled(f)(0.25).sum().backward()
+    assert keys < 8 or sum(event.kind != "compile" for event in profile.events) <= 8
+    assert_all_compiled()
+
+
+def test_attention_with_dropout_runs_outside_a_segment():
+    def f(q, state):
+        y = torch.ops.llgrad.attention(q, q, q, 0.5, True, None, None, state)[0]
+        return y.sin()
+
+    q, state = torch.randn(1, 2, 20, 4, requires_grad=True), torch.tensor([5, 6])
+    results = [g(q, state) for g in (f, compiled(f))]
+    assert_close(*[(y, torch.autograd.grad(y.sum(), q)) for y in results])
+
+
+def test_large_results_are_ordinary_tensors():
+    x = torch.randn(600, 600, requires_grad=True)
+    fast, before = compiled(lambda x: x.t() * 2), llgrad.stats().bytes_in_use
+    y, other = fast(x), fast(-x)
+    y.add_(1).sum().backward()
+    assert_close((y, other, x.grad), (x.t() * 2 + 1, x.t() * -2, x * 0 + 2))
+    assert llgrad.stats().bytes_in_use >= before + 2 * x.nbytes
+    y = other = x.grad = None
+    assert llgrad.stats().bytes_in_use <= before
 
 
 @pytest.mark.parametrize(

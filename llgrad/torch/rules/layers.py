@@ -1,4 +1,4 @@
-"""Rules for convolution, pooling, the norms and attention, forward and backward."""
+"""Rules for convolution, pooling and the norms, forward and backward."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,12 @@ from llgrad.ir.dtype import INT64
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp
 from llgrad.ops import pooling
-from llgrad.ops.attention import ScaledAttention, ScaledAttentionGradient
 from llgrad.ops.axes import Axes, static, with_extent
 from llgrad.ops.convolution import convolve, convolve_transposed
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import rsqrt, widen
 from llgrad.ops.indexing import gather, update
-from llgrad.ops.movement import coordinate, expand, iota, reshape, squeeze
+from llgrad.ops.movement import coordinate, iota, reshape, squeeze
 from llgrad.ops.reductions import count, mean, size_as, sum_to, total, variance
 from llgrad.ops.windows import Slides, per_axis, slide, tap_axes
 from llgrad.torch.rules.table import Operation, pull_back, rule
@@ -211,41 +210,3 @@ def _batch_norm_gradient(op: Operation, g: UOp, x: UOp, *rest: Any) -> Results:
         elements = size_as(count(x, axes), x.dtype)
         g = g - by_bias / elements - (x - center) * (by_weight * scale / elements)
     return [g * _times(scale, _spread(weight, scale.shape, x)), by_weight, by_bias]
-
-
-# Attention, on (batch, heads, positions, features). Each head of the keys may serve several of the
-# queries', so all operands get an axis for those.
-
-
-def _grouped(x: UOp, key: UOp) -> UOp:
-    (batch, heads, *rest), groups = x.shape, key.shape[1]
-    return reshape(widen(x), (batch, groups, heads // groups, *rest))
-
-
-def _attention_operands(q: UOp, k: UOp, v: UOp, *rest: Any) -> tuple[ScaledAttention, list[UOp]]:
-    dropout, is_causal, mask, scale = rest
-    if dropout:
-        raise ValueError("this operation has no dropout on a CPU")
-    if k.shape != v.shape or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
-        raise ValueError(f"query {q.shape}, key {k.shape} and value {v.shape} don't fit")
-    operands = [_grouped(x, k) for x in (q, k, v)]
-    operands.append(operands[0].like(1 / math.sqrt(static(q.shape[3])) if scale is None else scale))
-    if mask is not None:
-        operands.append(_grouped(expand(mask, (*q.shape[:3], k.shape[2])), k))
-    return ScaledAttention(is_causal, mask is not None, False, False), operands
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(op: Operation, q: UOp, *rest: Any) -> Results:
-    attention, operands = _attention_operands(q, *rest)
-    sums, row_max, share = (attention.result(operands, at) for at in range(3))
-    return reshape(sums, op.shape), reshape(row_max - share.apply(Op.LOG), q.shape[:3])
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _attention_gradient(op: Operation, g: UOp, q: UOp, k: UOp, v: UOp, *rest: Any) -> Results:
-    attention, operands = _attention_operands(q, k, v, *rest[2:])
-    g, sums, logsumexp = (_grouped(x, k) for x in (g, *rest[:2]))
-    saved = logsumexp, full(logsumexp.shape, 1, g.dtype), squeeze(total(g * sums, (4,)), (4,))
-    found = ScaledAttentionGradient(attention)(*operands, g, *saved)
-    return [reshape(sum_to(y, x.shape), z.shape) for y, x, z in zip(found, operands, (q, k, v))]

@@ -132,7 +132,7 @@ def _where(op: Operation, condition: UOp, a: Any, b: Any) -> UOp:
 rule("masked_fill")(lambda op, x, mask, value: _where(op, mask, value, x))
 
 
-@rule("_to_copy convert_element_type")
+@rule("_to_copy prims.convert_element_type")
 def convert(op: Operation, x: Any, *options: Any) -> UOp:
     """A float that doesn't fit a narrow integer wraps around."""
     is_narrow = is_integer(op.dtype) and op.dtype.itemsize < 4

@@ -15,7 +15,7 @@ from llgrad.ops.axes import resolve_axes, resolve_axis, static, with_extent
 from llgrad.ops.elementwise import bitcast, widen
 from llgrad.ops.indexing import update
 from llgrad.ops.movement import expand, iota, narrow, reshape
-from llgrad.torch.layouts import described, strided
+from llgrad.torch.layouts import described, is_view, strided
 from llgrad.torch.rules.pointwise import convert
 from llgrad.torch.rules.table import Operation, operand, pull_back, rule
 
@@ -144,9 +144,9 @@ def _unfold(op: Operation, x: UOp, dim: int, size: int, step: int) -> UOp:
 def _as_strided(op: Operation, x: UOp, shape: Any, strides: Any, offset: Any) -> UOp:
     """Only of a tensor that is known to be all of its memory."""
     source, values = op.node.args[0], op.sizes.given
-    layout, is_input = described(source), source.op == "placeholder"
-    is_view = getattr(source.target, "is_view", False) or "getitem" in source.name
-    if not layout.is_dense(values) or (offset is not None and (is_input or is_view)):
+    layout = described(source)
+    starts_memory = layout.offset == 0 and source.op != "placeholder" and not is_view(source)
+    if not layout.is_dense(values) or not (offset is None or starts_memory):
         raise ValueError("it may reach memory outside its operand")
     flat, offset = movement.flatten(movement.permute(x, layout.order(values))), offset or 0
 

@@ -58,7 +58,10 @@ DEFAULTS[RunTimeFloat] = FLOAT32  # it promotes as a Python float does
 
 
 def rule(names: str) -> Callable[[R], R]:
-    """Enter a function in the table under some names, such as "relu" or "max.dim"."""
+    """Enter a function in the table under some names, such as "relu" or "max.dim".
+
+    Those that aren't ATen's start with their namespace.
+    """
 
     def enter(function: R) -> R:
         _rules.update(dict.fromkeys(names.split(), function))
@@ -68,10 +71,8 @@ def rule(names: str) -> Callable[[R], R]:
 
 
 def find_rule(target: Any) -> Rule | None:
-    namespace, _, name = str(target).partition(".")
-    if namespace != "aten" and name != "convert_element_type.default":
-        return None
-    plain, _, overload = name.partition(".")
+    name = str(target).removeprefix("aten.")
+    plain, _, overload = name.rpartition(".")
     return _rules.get(name) or (_rules.get(plain) if overload in _PLAIN else None)
 
 
