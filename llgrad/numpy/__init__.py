@@ -15,6 +15,7 @@ from llgrad.numpy.standard import (
     broadcast_arrays,
     clip,
     count_nonzero,
+    expm1,
     finfo,
     from_dlpack,
     meshgrid,
@@ -35,7 +36,7 @@ _FUNCTIONS = """
     abs acos acosh add all any arange argmax argmin array asarray asin asinh astype atan atan2
     atanh bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
     broadcast_to can_cast ceil concat conj copysign cos cosh cumulative_prod
-    cumulative_sum diff divide empty empty_like equal exp expand_dims expm1 eye flip floor
+    cumulative_sum diff divide empty empty_like equal exp expand_dims eye flip floor
     floor_divide full full_like greater greater_equal hypot iinfo imag isfinite isinf isnan less
     less_equal linspace log log10 log1p log2 logaddexp logical_and logical_not logical_or
     logical_xor matmul matrix_transpose max maximum mean min minimum moveaxis multiply negative
@@ -56,6 +57,7 @@ __all__ = [
     "broadcast_arrays",
     "clip",
     "count_nonzero",
+    "expm1",
     "fft",
     "finfo",
     "from_dlpack",

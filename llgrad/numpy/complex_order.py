@@ -43,3 +43,7 @@ def argsort(z: UOp, axis: int) -> UOp:
         step = sorting.argsort(gather(key, along_axis(order, axis)), axis)
         order = gather(order, along_axis(step, axis))
     return order
+
+
+def sort(z: UOp, axis: int) -> UOp:
+    return gather(z, along_axis(argsort(z, axis), axis))

@@ -1,7 +1,6 @@
 """The Array API's fft extension, and NumPy's transforms of two axes. All of it is compiled."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +15,12 @@ __all__ = [  # noqa: F822
 
 
 def _with_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function, ("__name__", "__doc__"), ())
     def frequencies(n: int, /, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Any:
         if dtype is not None and np.dtype(dtype).kind != "f":
             raise ValueError(f"frequencies need a real floating-point dtype, not {np.dtype(dtype)}")
         return function(n, d, device=device).astype(dtype, copy=False)
 
+    frequencies.__name__, frequencies.__doc__ = function.__name__, function.__doc__
     return frequencies
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from llgrad.ir.dtype import INT64, is_complex, is_float
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
+from llgrad.numpy import complex_order
 from llgrad.numpy.base import Array, Unsupported, fresh, writable
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import named_order
@@ -50,6 +51,9 @@ def sort(
     a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: bool = False
 ) -> Array:
     """Only the signs of zeros can show whether values were sorted stably."""
+    if is_complex((a := as_array(a)).dtype) and not descending:
+        _is_stable(kind, stable)
+        return _rearranged(a, axis, complex_order.sort)
     a = ordered(a)
     if (_is_stable(kind, stable) and is_float(a.dtype)) or descending:
         return _rearranged(a, axis, lambda x, along: sorting.sort(x, along, descending)[0])
@@ -71,6 +75,8 @@ def argsort(
     a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: bool = False
 ) -> Array:
     _is_stable(kind, stable)
+    if is_complex((a := as_array(a)).dtype) and not descending:
+        return fresh(complex_order.argsort(*along_one(a, axis)), a._cell.device)
     x, along = along_one(a := ordered(a), axis)
     return fresh(sorting.argsort(x, along, descending), a._cell.device)
 

@@ -59,6 +59,13 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     return on_arrays(np.clip)(x, min, max)  # type: ignore[no-any-return]
 
 
+def expm1(x: Any, /) -> Array:
+    """At complex zeros, infinities and NaN, NumPy's results are not the standard's."""
+    if (x := on_arrays(np.asarray)(x)).dtype.kind != "c":
+        return on_arrays(np.expm1)(x)  # type: ignore[no-any-return]
+    return on_arrays(np.where)(np.isfinite(x) & (x != 0), np.expm1(x), np.exp(x) - 1)  # type: ignore[no-any-return]
+
+
 def count_nonzero(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Array:
     """How many elements aren't 0. Without an axis, NumPy before 2.3 would give a Python int."""
     axis = tuple(range(np.ndim(x))) if axis is None else axis

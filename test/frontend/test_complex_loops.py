@@ -66,6 +66,15 @@ def test_single_precision(function):
     in_a_routine(function, waves(41, dtype="F"), data(41, dtype="f"))
 
 
+def test_a_complex_number_made_from_a_float_argument():
+    def turned(z, dt):
+        for _ in range(200):
+            z = z * np.exp(1j * dt * abs(z) ** 2)
+        return z
+
+    in_a_routine(turned, waves(41), 1e-4)
+
+
 def scaled(z, c, mask):
     for i in range(len(z)):
         w = z[i] * c

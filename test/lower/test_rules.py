@@ -144,7 +144,6 @@ def spellings():
     x = Tensor(sample_array([6, 7], "float32"))
     yield (x[:, :, None] * x.T * 2).permute(2, 0, 1).sum(2) * x[0, 0].expand(6, 6)
     yield x.argmax(1)
-    yield Tensor.complex(x, x + 1).imag * 2
     x[1:] = x[:-1] * 2
     yield x
 

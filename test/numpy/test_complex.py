@@ -157,9 +157,10 @@ def test_products(m, k, n, dtype):
 
 
 @pytest.mark.parametrize("parts", [[0, 1, np.inf], [1, 2, np.nan]])
-def test_extremes_are_in_numpys_order(parts):
+def test_extremes_and_sorts_are_in_numpys_order(parts):
     def function(z):
-        return z.max(), z.min(0), z.max(1), z.argmax(), z.argmin(1), z.T.argmax(1)
+        found = z.max(), z.min(0), z.max(1), z.argmax(), z.argmin(1), z.T.argmax(1)
+        return *found, np.sort(z, 0), np.argsort(z, None, kind="stable")
 
     z = np.random.default_rng(0).permutation(grid(parts, complex)).reshape(12, 3)
     for got, want in zip(jit(function, strict=True)(z), function(z)):
@@ -181,7 +182,6 @@ def test_a_number_that_changes_is_an_argument(kind):
     "function",
     [
         np.floor,
-        np.sort,
         np.median,
         lambda z: z.clip(-1, 1),
         lambda z: z.astype(float),

@@ -110,7 +110,7 @@ class Complex(Value):
 
     @property
     def kind(self) -> type:  # type: ignore[override]
-        part = self.real.kind if isinstance(self.real, Value) else type(self.real)
+        part = self.real.kind if isinstance(self.real, Value) else self.real.__class__
         return complex if part is float else np.complex128 if part is np.float64 else np.complex64
 
 

@@ -20,13 +20,6 @@ def merge_reshapes(node: UOp) -> UOp:
     return x if x.shape == node.shape and x.op is not Op.PARAM else node
 
 
-@movement.rule(Pat((Op.REAL, Op.IMAG), Pat(Op.COMPLEX, name="z"), name="node"))
-def take_part(node: UOp, z: UOp) -> UOp | None:
-    """real(complex(x, y)) = x, so that nothing computes y."""
-    part = z.real if node.op is Op.REAL else z.imag
-    return part if owner(part).src else None  # a result must not become an input
-
-
 @movement.rule(Pat(ELEMENTWISE, name="node"))
 def broadcast_implicitly(node: UOp) -> UOp | None:
     """f(expand(x), y) = f(x, y), where y alone gives the shape. Otherwise, for the result of a

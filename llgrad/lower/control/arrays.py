@@ -42,6 +42,7 @@ from llgrad.lower.control.reductions import (
 from llgrad.lower.control.routine import Loop, Statement, walk
 from llgrad.lower.control.writer import LoopWriter
 from llgrad.lower.fourier import transform_of
+from llgrad.lower.fusion.groups import cost_of
 from llgrad.lower.indexing import Element, moved, pieces
 from llgrad.lower.kernel import WIDER
 
@@ -94,7 +95,8 @@ def _is_elementwise_rule(custom: UOp) -> bool:
 def is_expensive(node: UOp) -> bool:
     """Whether storing it is better than computing it twice."""
     parts = [x for x in toposort(node, sources=graph_sources) if x.src and x.src[0].shape]
-    return sum(CHEAP if x.op in _EXPENSIVE else x.op in ELEMENTWISE for x in parts) >= CHEAP
+    costs = [CHEAP if x.op in _EXPENSIVE else cost_of(x) * (x.op in ELEMENTWISE) for x in parts]
+    return sum(costs) >= CHEAP
 
 
 def memory_order(view: View) -> list[int]:
