@@ -1,6 +1,6 @@
 """Plans for kernels whose points depend on their order: sorts, scans and scatters."""
 
-from llgrad.ir.dtype import FLOAT32, FLOAT64
+from llgrad.ir.dtype import COMPLEX64, FLOAT32
 from llgrad.ir.index import high, stride
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
@@ -15,7 +15,7 @@ from llgrad.lower.gpu.scan import (
     split_scan,
 )
 from llgrad.lower.gpu.scatter import Scatter, Scattering
-from llgrad.lower.kernel import address, axes_of, points, serial_axes, stores_of
+from llgrad.lower.kernel import WIDER, address, axes_of, points, serial_axes, stores_of
 from llgrad.lower.loops.sort import BANKS, Sorting, add_sort, find_rank, record_words
 from llgrad.lower.loops.vectors import power_of_two_above
 from llgrad.lower.partials import Phases
@@ -67,8 +67,8 @@ def _plan_radix_sort(ast: UOp, rank: UOp, target: Target, phases: Phases) -> boo
 def plan_scan(ast: UOp, target: Target, phases: Phases) -> bool:
     if (prefix := find_prefix(ast)) is None:
         return False
-    if prefix.arg is Op.ADD and prefix.dtype == FLOAT32 and target.has_float64:
-        return plan_scan(accumulate_in(ast, prefix, FLOAT64), target, phases)
+    if prefix.arg is Op.ADD and prefix.dtype in (FLOAT32, COMPLEX64) and target.has_float64:
+        return plan_scan(accumulate_in(ast, prefix, WIDER[prefix.dtype]), target, phases)
     axis = scanned_axis(prefix)
     length = high(axis.extent)
     rows = points(axes_of(ast)) // length

@@ -1,7 +1,7 @@
 """Passes values between the work-items of a subgroup, without local memory."""
 
-from llgrad.ir.dtype import BOOL, FLOAT32, UINT32, UINT64, UNSIGNED
-from llgrad.ir.uop import UOp
+from llgrad.ir.dtype import BOOL, FLOAT32, UINT32, UINT64, UNSIGNED, is_complex
+from llgrad.ir.uop import UOp, complex_of
 from llgrad.lower.gpu.group import GroupPlan
 from llgrad.lower.loops.builder import Builder
 from llgrad.opencl.target import Target
@@ -20,6 +20,8 @@ def exchange(builder: Builder, value: UOp, distance: int) -> UOp:
     if dtype in (FLOAT32, UINT32):
         text = f"shfl.sync.bfly.b32 %0, %1, {distance}, 31, -1;"
         return builder.instruction(text, [value], dtype)
+    if is_complex(dtype):
+        return complex_of(*[exchange(builder, x, distance) for x in (value.real, value.imag)])
     if dtype == BOOL:
         return exchange(builder, value.cast(UINT32), distance).ne(0)
     bits = value.bitcast(UNSIGNED[dtype.itemsize])

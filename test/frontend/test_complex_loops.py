@@ -123,6 +123,12 @@ def test_on_opencl(gpu):
     in_a_routine(scaled, waves(1001), 2j, data(1001) > 0, device=gpu.name)
 
 
+def test_reductions_and_products_on_opencl(gpu):
+    z, function = waves(3, 700, dtype="F"), lambda z: (z.sum(1), z @ z.conj().T)
+    for got, want in zip(function(xp.asarray(z, device=gpu.name)), function(z)):
+        np.testing.assert_allclose(np.asarray(got), want, atol=1e-3, strict=True)
+
+
 def escaping(c):
     rows, columns = np.mgrid[: len(c), : len(c[0])]
     counts, c = np.zeros(c.shape, int), c.copy()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
-from llgrad.ir.dtype import UNSIGNED, DType, is_float
+from llgrad.ir.dtype import UNSIGNED, DType, is_complex, is_float
 from llgrad.ir.index import (
     Index,
     ceil_div,
@@ -236,7 +236,8 @@ def combine_team(builder: Builder, plan: GroupPlan, team: Team, combine: Op, val
             theirs = stack([plan.exchange(builder, part, team.stride) for part in parts])
             value, team = value.apply(combine, theirs), Team(team.size // 2, team.stride * 2)
     lanes, item = lanes_of(value), new_coordinate("item", plan.items)
-    bits = UNSIGNED[value.dtype.itemsize]  # so that there are few kinds of area
+    # Bits are passed, so that there are few kinds of area.
+    bits = value.dtype if is_complex(value.dtype) else UNSIGNED[value.dtype.itemsize]
     while team.size > 1:
         area = plan.areas.get((bits, lanes))
         if area is not None or builder.loop_depth:

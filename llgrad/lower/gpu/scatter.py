@@ -7,7 +7,7 @@ there, and hands what is left to the next phase, which so has one entry for each
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llgrad.ir.dtype import INT64, UINT16, UINT32, UINT64, DType, is_float
+from llgrad.ir.dtype import INT64, UINT16, UINT32, UINT64, DType, is_complex, is_inexact
 from llgrad.ir.index import (
     Index,
     as_index,
@@ -162,7 +162,9 @@ class Scatter:
 
 def _neutral(combine: Op, dtype: DType) -> UOp:
     """An identity that keeps even the sign of a zero."""
-    return const(-0.0, dtype) if combine is Op.ADD and is_float(dtype) else identity(combine, dtype)
+    if combine is Op.ADD and is_inexact(dtype):
+        return const(complex(-0.0, -0.0) if is_complex(dtype) else -0.0, dtype)
+    return identity(combine, dtype)
 
 
 def _moves(atoms: Sequence[Index], axes: Sequence[Index]) -> bool:
