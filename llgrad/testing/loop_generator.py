@@ -81,6 +81,12 @@ LOOPS = {
     "B": r"""if $c:\n    $b | if $c:\n    $b\nelse:\n    $b | if $c:\n    $X
         | if $c:\n    $b\nelif $c:\n    $b\n    $X""",
 }
+# Generators, `try` statements and host steps, which programs with derivatives do without
+_MORE = {
+    "L": r"""for $N in picked(at): | for $N in (y for y in range(n) if $A[y] > 0):""",
+    "B": r"""try:\n    $b\nexcept ZeroDivisionError:\n    s = 2 | if $I == 4:\n    print($V)\n    $X
+        | if $I % 7 == 3:\n    print($e)""",
+}
 # What a name becomes once an expression is deep enough
 _SHALLOW = {"e": "$x", "v": "$P", "i": "$I", "c": "$I > $k"}
 _HELPERS = """\
@@ -89,6 +95,10 @@ def bounded(x):
     if x > 3:
         return 3
     return x
+def picked(at):
+    for k in range(len(at)):
+        if at[k] % 3:
+            yield k
 def put(array, at, x):
     array[at] = x"""
 
@@ -140,7 +150,8 @@ class LoopWriter:
 
 
 def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
-    writer, dtype = LoopWriter(random, LOOPS), random.choice(DTYPES)
+    templates = LOOPS | {name: f"{LOOPS[name]} | {more}" for name, more in _MORE.items()}
+    writer, dtype = LoopWriter(random, templates), random.choice(DTYPES)
     function = [f"s, t, u, p = {random.choice(['0', '0.0', 'a[0]'])}, 1.0, a[-1], 1"]
     function += ["c, w = b + 1, np.ones_like(m)"]
     for _ in range(random.choice([1, 1, 2])):

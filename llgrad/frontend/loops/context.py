@@ -76,6 +76,10 @@ def _arity(rule: Any) -> tuple[int, float]:
     return sum(x.default is x.empty for x in places), math.inf if is_open else len(places)
 
 
+class DeadEnd(Limit):
+    """The current path goes no further: all ways on from it have jumped elsewhere, or raise."""
+
+
 @dataclass
 class LoopLesson:
     """What earlier passes over a loop have found."""

@@ -15,7 +15,7 @@ from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import Generator, Machine
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.loops import forms
-from llgrad.frontend.loops.context import LoopContext, Site
+from llgrad.frontend.loops.context import DeadEnd, LoopContext, Site
 from llgrad.frontend.loops.exits import UNREACHED, Exits
 from llgrad.frontend.loops.forms import MISFIT, Mismatch
 from llgrad.frontend.loops.state import OBJECT, STACK, State, States, difference
@@ -30,10 +30,6 @@ from llgrad.lower.control.routine import Check, Jump, Label
 Order = tuple[float, ...]  # when a path's turn comes
 LAST: Order = (math.inf,)
 RAISES = "it raises an exception"
-
-
-class DeadEnd(Limit):
-    """The current path goes no further: all ways on from it have jumped elsewhere, or raise."""
 
 
 @dataclass(eq=False)

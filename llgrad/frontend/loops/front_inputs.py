@@ -7,7 +7,7 @@ from llgrad.engine.device import Device
 from llgrad.frontend.loops.front_values import FrontArray, Species, marks_of, scalar_kind
 from llgrad.frontend.loops.values import NdArray, Scalar
 from llgrad.frontend.stops import GiveUp
-from llgrad.frontend.tracer.heap import Path
+from llgrad.frontend.tracer.reader import Path
 from llgrad.ir.dtype import POINTER, is_complex
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op

@@ -8,7 +8,8 @@ from typing import Any
 from llgrad.frontend.interpreter.bytecode import VERSION, Jump
 from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.machine import Generator
-from llgrad.frontend.loops.flow import DeadEnd, Flow, Path, Paths
+from llgrad.frontend.loops.context import DeadEnd
+from llgrad.frontend.loops.flow import Flow, Path, Paths
 from llgrad.frontend.loops.values import Limit
 from llgrad.ir.dtype import POINTER
 from llgrad.lower.control.routine import walk

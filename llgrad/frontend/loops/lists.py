@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.loops import forms
-from llgrad.frontend.loops.context import DECLINED, Listed, LoopContext, loop_rule
-from llgrad.frontend.loops.flow import DeadEnd
+from llgrad.frontend.loops.context import DECLINED, DeadEnd, Listed, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import Form, Structure
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.indexing import position, sliced

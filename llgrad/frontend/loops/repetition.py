@@ -13,9 +13,9 @@ from llgrad.frontend.interpreter.bytecode import VERSION
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.loops import forms
-from llgrad.frontend.loops.context import LoopContext, LoopLesson, Site
+from llgrad.frontend.loops.context import DeadEnd, LoopContext, LoopLesson, Site
 from llgrad.frontend.loops.exits import resumed
-from llgrad.frontend.loops.flow import DeadEnd, Flow, Paths
+from llgrad.frontend.loops.flow import Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
 from llgrad.frontend.loops.generators import drive
 from llgrad.frontend.loops.indexing import BAD_INDEX

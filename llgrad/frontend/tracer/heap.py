@@ -20,7 +20,6 @@ from llgrad.frontend.source import same
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.kinds import is_atom, is_fixed
 from llgrad.frontend.tracer.reader import VARIES, Reader
-from llgrad.frontend.tracer.reader import Path as Path
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 
