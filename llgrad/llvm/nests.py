@@ -74,7 +74,10 @@ def _lazy_branches(ast: UOp) -> dict[UOp, int]:
             others = node.src[:at] + node.src[at + 1 :]
             needed = set(toposort(ast, sources=lambda x: others if x is node else x.src))  # noqa: B023
             own = [x for x in level(node.src[at]) if x not in needed and x.op in TRANSCENDENTAL]
-            if sum(map(cost_of, own)) >= WORTH_A_BRANCH:
+            # Nothing leaves a branch, so work that a loop does only once would be repeated.
+            if sum(map(cost_of, own)) >= WORTH_A_BRANCH and all(
+                x.ranges == node.ranges for x in own
+            ):
                 found[node] = at
     return found
 

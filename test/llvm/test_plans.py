@@ -288,6 +288,12 @@ def test_expensive_work_under_a_mask_is_skipped(device):
     np.testing.assert_allclose(result.numpy(), np.where(x > 0.97, np.tan(x) ** 1.3, x), 1e-14)
 
 
+def test_work_that_is_the_same_for_every_element_stays_out_of_a_branch(device):
+    tensor = Tensor(np.ones(1001), device=device)
+    result = (tensor > 0.97).where(tensor * tensor[0].tan() ** 1.3, tensor)
+    assert "lazy" not in paths(result, device.target)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_remainders_are_exact(dtype, device):
     random = np.random.default_rng(0)
