@@ -32,7 +32,7 @@ test-pythons: $(foreach version,$(PYTHONS),$(VENV)/python$(version)/.has-llgrad)
 	done
 
 stress: $(VENV)/.has-test $(VENV)/.has-ecosystem
-	$(PYTEST) -m stress $(APART) $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m stress $(APART) $(ARGS)
 	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor test/opencl
 
 # Under pytest's logging, torch.compile writes out every graph. With ARGS='-m stress', all of OpInfo

@@ -236,12 +236,14 @@ def test_the_users_own_opencl_kernels_still_work(start):
 
 @stress
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_memory_levels_off_over_5000_distinct_kernels(start):
+def test_memory_levels_off_once_the_caches_are_full(start):
     script = """
         import itertools
-        from llgrad.engine import disk_cache
+        from llgrad.engine import cache, disk_cache
 
         disk_cache.MAX_BYTES = 0
+        for each in cache._caches.values():
+            each.capacity //= 4
         x = Tensor([1.5, 2.5])
         names = "floor ceil trunc round sqrt square neg abs reciprocal".split()
         chains = itertools.product(names, repeat=4)
@@ -255,8 +257,8 @@ def test_memory_levels_off_over_5000_distinct_kernels(start):
             with open("/proc/self/statm") as pages, open("/proc/self/maps") as mappings:
                 return int(pages.read().split()[1]), len(mappings.readlines())
 
-        empty, full, last = map(usage_after, (10, 3000, 2000))
-        assert llgrad.stats().kernels_compiled >= 5000
+        empty, full, last = map(usage_after, (10, 750, 500))
+        assert llgrad.stats().kernels_compiled >= 1250
         for before, middle, after in zip(empty, full, last):
             assert after - middle < (middle - before) / 8, (empty, full, last)
     """

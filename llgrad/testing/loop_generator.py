@@ -13,6 +13,7 @@ from llgrad.testing.programs import FuzzProgram
 from llgrad.testing.python_generator import PythonProgram
 
 CALLS = 4
+ALIASED = 0.15  # the share of calls whose arguments overlap, or have a bad index
 DEPTH = 3  # of blocks
 LENGTHS = (1, 5, 9, 16, 17, 24, 35)
 DTYPES = ("float64", "float64", "float64", "int64", "int64", "float32", "int32", "uint8")
@@ -171,7 +172,7 @@ def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
         n = random.choice(LENGTHS) if random.random() < 0.25 else n
         body.append(f"n, a, b = {n}, new({n}){first}, new({n}){second}")
         body.append(f"m, at = {matrix}, data.integers({random.choice([0, 0, 0, -n])}, n, n)")
-        if random.random() < 0.15:
+        if random.random() < ALIASED:
             aliases = ["b = a", "b = a[::-1]", "b = m[0]", "a = m[:, -1]", "at[-1] = n"]
             body.append(random.choice([*aliases, "a, b = (x := new(n + 1))[1:], x[:-1]"]))
         body += [

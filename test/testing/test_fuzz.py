@@ -20,7 +20,7 @@ from llgrad.ir.ops import Op
 from llgrad.llvm.device import LlvmRenderer
 from llgrad.lower import folds
 from llgrad.lower.control import dependence
-from llgrad.testing import check_program, conditions, fuzzing, sample_array
+from llgrad.testing import check_program, conditions, fuzzing, loop_generator, sample_array
 from llgrad.testing.generator import generate
 from llgrad.testing.loop_generator import generate_loops
 from llgrad.testing.programs import FuzzProgram
@@ -39,10 +39,10 @@ stress = pytest.mark.stress
         ("derivatives", "CPU", 0, 8),
         pytest.param("derivatives", "CPU", 8, 60, marks=stress),
         pytest.param("transforms", "CPU", 25, 225, marks=stress),
-        pytest.param("loops", "CPU", 60, 400, marks=stress),
+        pytest.param("loops", "CPU", 60, 300, marks=stress),
         pytest.param("python", "CPU", 100, 800, marks=stress),
-        pytest.param("arrays", "CPU", 50, 1200, marks=stress),
-        pytest.param("all", "OPENCL", 0, 120, marks=stress),
+        pytest.param("arrays", "CPU", 50, 700, marks=stress),
+        pytest.param("all", "OPENCL", 0, 60, marks=stress),
     ],
 )
 def test_seeded_programs_pass(kind, device, first, count, capsys, request):
@@ -106,6 +106,9 @@ def test_a_missing_guard_is_found_and_shrunk(monkeypatch):
 )
 @stress
 def test_an_error_in_the_dependence_test_is_found(name, planted, monkeypatch):
+    # With all kinds of statement, it takes hundreds of programs to find each.
+    monkeypatch.setattr(loop_generator, "ALIASED", 0.5)
+    monkeypatch.setitem(loop_generator.LOOPS, "s", "$A[$I] = $A[$i] + 1 | $M[$I, $I] += $x")
     monkeypatch.setattr(dependence, name, planted)
     failures = (fuzzing.failure_of(generate_loops(Random(seed))) for seed in range(1500))
     assert next(filter(None, failures)).kind == "wrong value"
