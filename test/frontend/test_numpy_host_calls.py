@@ -231,7 +231,7 @@ def test_a_gradient_passes_branches_and_loops():
     "f",
     [
         lambda x: np.linalg.cond(x),
-        lambda x: float(x.sum()) * x.sum(),
+        lambda x: float(str(float(x.sum()))) * x.sum(),
         lambda x: np.random.default_rng(0).normal(x).sum() + x.sum(),
     ],
 )
