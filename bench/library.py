@@ -16,6 +16,14 @@ def fft(xp, x):
     return xp.fft.fft(x)
 
 
+def rfft(xp, x):
+    return xp.fft.rfft(x)
+
+
+def fft2(xp, x):
+    return xp.fft.fft2(x)
+
+
 def real_filter(xp, image, response):
     return xp.fft.irfft2(xp.fft.rfft2(image) * response, s=image.shape)
 
@@ -113,6 +121,14 @@ YARDSTICK = [
 
 # Other shapes and dtypes, which have no target of their own.
 OTHERS = [
+    row("fft/single", "complex64", (2048, 1024)),
+    row("fft/short", "complex64", (8192, 64)),
+    row("fft/cached", "complex128", (1 << 16,)),
+    row("fft/million", "complex128", (1_000_000,)),
+    row("fft/long_prime", "complex128", (100_003,)),
+    row("rfft/rows", "float32", (2048, 1024)),
+    row("rfft/long", "float64", (1 << 20,)),
+    row("fft2", "complex128", (1024, 1024)),
     row("complex_chain/single", "complex64", (1 << 20,), (1 << 20,)),
     row("complex_multiply", "complex128", (1 << 20,), (1 << 20,)),
     row("complex_power", "complex128", (1 << 18,)),

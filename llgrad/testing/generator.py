@@ -13,11 +13,12 @@ from llgrad.testing.differential import nothing_computed
 from llgrad.testing.numpy_generator import generate_numpy
 from llgrad.testing.programs import FuzzProgram
 from llgrad.testing.samples import DTYPES
-from llgrad.testing.writer import Steps, Unsuitable, Writer
+from llgrad.testing.writer import WORK, Steps, Unsuitable, Writer
 
 SIZES = (60, 600, 600, 600, 5000, 5000, 5000, 40_000)  # elements of a program's largest tensor
 NUMPY_SHARE = 0.12  # of programs
 COMPLEX_SHARE = 0.12  # of those, and of the others
+LONGEST_TRANSFORM = 4099  # the interpreter takes the square of it
 PLAIN_SHARE, JITTED_SHARE = 0.65, 0.2  # of the others; the rest run with changing extents
 
 _step = Steps(products.steps)
@@ -328,3 +329,14 @@ def _take_apart(w: Writer, x: str) -> str:
 @_complex_step(4)
 def _elementary(w: Writer, x: str) -> str:
     return f"{x}.{w.word('exp log sqrt sin cos tanh cosh asin acosh atanh reciprocal square')}()"
+
+
+@_complex_step(8)
+def _fourier(w: Writer, x: str) -> str:
+    axis, kind = w.axis(x), w.word("fft fft ifft rfft irfft hfft ihfft")
+    if not w[x].ndim or w[x].shape[axis] > LONGEST_TRANSFORM:
+        raise Unsuitable
+    room = WORK * w.largest * w[x].shape[axis] // max(w[x].numel(), 1)
+    length = w.pick([None, None, w.extent(min(room, LONGEST_TRANSFORM))])
+    operand = f"{x}.real" if kind in ("rfft", "ihfft") and w[x].is_complex() else x
+    return f"{operand}.{kind}({length}, {axis}, {w.pick([None, 'ortho', 'forward'])!r})"

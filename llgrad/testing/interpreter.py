@@ -12,9 +12,11 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSPARENT, Op, Region
 from llgrad.ir.uop import UOp
 from llgrad.lower.composite import expansion, operands_of
+from llgrad.lower.fourier import transform_of
 from llgrad.tensor import Tensor
 from llgrad.testing.complexes import combined
 from llgrad.testing.estimates import EITHER_ZERO, UNKNOWN, Array, Estimate, float_limits
+from llgrad.testing.fourier import transformed
 from llgrad.testing.pointwise import function_of, pointwise
 from llgrad.testing.procedures import has_reference, reference
 
@@ -66,6 +68,8 @@ class Interpreter:
             return pointwise(op, node.dtype, src)
         if op is Op.CHECK and not src[1].value:
             raise IndexError(node.arg)
+        if transform_of(node):
+            return transformed(node, src[0])
         if has_reference(node):
             return reference(node, src)
         if op in TRANSPARENT or op in (Op.CHECK, Op.CONTIGUOUS, Op.COMPOSITE):

@@ -253,3 +253,18 @@ def _write_part(w: Writer, x: str) -> None:
         raise Unsuitable
     value = w.pick(["2", f"{w.partner(w[x].shape, x)}.{w.word('real imag')}"])
     w.do(f"{x}.{w.word('real imag')}{w.pick(['', '[...]'])} {w.word('= += -=')} {value}")
+
+
+@_complex_step(4)
+def _convolve(w: Writer, x: str) -> str:
+    """With a shifted impulse, so that the result rounds to whole numbers."""
+    axis, kind = w.axis(x), "fft" if w[x].dtype.kind == "c" else w.word("fft rfft")
+    if not (w[x].ndim and w[x].size and _is_small_and_whole(w[x])) or w[x].dtype == np.float16:
+        raise Unsuitable
+    n, before = (
+        w[x].shape[axis] + w.pick([0, 0, 1, 5]),
+        ", None" * (w[x].ndim - 1 - axis % w[x].ndim),
+    )
+    impulse = f'np.fft.{kind}(np.array([0, 1], "float32"), {n})[:{before}]'
+    back = f"np.fft.i{kind}(np.fft.{kind}({x}, {n}, {axis}) * {impulse}, {n}, {axis})"
+    return f"np.rint({back}.real) + 0"  # which has no negative zero
