@@ -117,7 +117,7 @@ class Interpreter:
 def _sources(node: UOp) -> tuple[UOp, ...]:
     if node.buffer is not None:
         return ()
-    if has_reference(node):
+    if has_reference(node) or transform_of(node):
         return operands_of(node)
     if node.op is Op.COMPOSITE:
         return (expansion(node, operands_of(node)),)
