@@ -144,8 +144,10 @@ def test_in_a_routine_on_opencl(gpu):
     assert "a loop" in str(jitted.report())
 
 
-def test_the_gradient_of_a_routine():
-    step, x, direction = smoothing("rfft irfft", 8, 0), data(8), data(8, seed=1) * 1e-6
+@pytest.mark.parametrize(("kinds", "n"), [("rfft irfft", 32), ("fft ifft", 37)])
+def test_the_gradient_of_a_routine(kinds, n):
+    """Its transforms are the routine's own loops, and no call of a kernel."""
+    step, x, direction = smoothing(kinds, n, 0), data(n), data(n, seed=1) * 1e-6
     f = lambda x: (step(x) ** 2).sum()
     assert grad(f)(x) @ direction == pytest.approx((f(x + direction) - f(x - direction)) / 2, 1e-6)
 

@@ -1,4 +1,4 @@
-"""Sorts and selections within a routine, which calls the kernels that a graph has for them.
+"""Sorts, selections and FFTs within a routine, which calls the kernels that a graph has for them.
 
 A kernel gets copies of its operands, so that it shares no memory with other statements.
 """
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from llgrad.ir.dtype import INT64, POINTER, UINT8, DType
+from llgrad.ir.dtype import INT64, POINTER, UINT8, DType, is_complex
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, as_index, high, low, new_size, plain, product
 from llgrad.ir.ops import Op, Param, Size
@@ -15,17 +15,21 @@ from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend
 from llgrad.lower.choices import Choices
+from llgrad.lower.complex import split_complex
+from llgrad.lower.composite import keeps_kernel
 from llgrad.lower.control.arrays import MAX_SORTED, Expander
 from llgrad.lower.control.builder import MAX_EXTENT, RoutineBuilder
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import View
 from llgrad.lower.control.routine import Call, Loop
+from llgrad.lower.fourier import transform_of
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import scratch_bytes
 from llgrad.lower.pipeline import lower_graph
 
 ELEMENT_CYCLES = 8.0  # for planning: about what one phase takes for each element
 MANY_ELEMENTS = 1024  # with fewer, loops compile sooner and do as well
+LAUNCHED_TRANSFORM = 12_000  # real numbers: from here a launch, which fuses, repays its start
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class _Planned(NamedTuple):
 @lru_cache(32)  # a loop's body is traced several times
 def _plan(root: UOp, backend: Backend) -> _Planned:
     (kernel,) = lower_graph([root], backend).kernels
-    return _Planned(kernel, backend.plan(kernel.ast, Choices()))
+    return _Planned(kernel, split_complex(backend.plan(kernel.ast, Choices())))
 
 
 def looks_up(node: UOp) -> bool:
@@ -72,6 +76,9 @@ def is_long(node: UOp) -> bool:
 
 
 def is_worth_calling(node: UOp, backend: Backend) -> bool:
+    if transform_of(node):
+        is_small = usual(numel(node.shape)) * (1 + is_complex(node.dtype)) < LAUNCHED_TRANSFORM
+        return is_small and keeps_kernel(node.arg.composite, node.src, [0], backend)
     length, copied = row_length(node), usual(numel(node.src[0].shape))
     if 0 in node.shape or high(length) < 2:
         return False

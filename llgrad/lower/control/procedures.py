@@ -125,8 +125,11 @@ class Inliner:
 
     def _value(self, node: UOp, operands: tuple[UOp, ...]) -> UOp:
         (composite, at), backend, builder = node.arg, self._backend(), self._builder
-        if transform_of(node):  # its statement has loops of its own, or launches its kernel
-            return node.replace(operands)
+        if transform_of(node):
+            # If not called, it has loops of its own in its statement, which may become a launch.
+            node = node.replace(operands)
+            is_called = backend is backend.host and self._is_called(node)
+            return self._called(node) if is_called else node
         if composite.looks_up and not (composite.is_search or composite.labels.results[at]):
             builder.check(builder.at_most(1, row_length(node)), "it selects from an empty row")
         if composite.looks_up and self._is_called(node.replace(operands)):
