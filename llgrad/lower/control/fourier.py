@@ -6,6 +6,7 @@ different lines. One loop makes all the passes of each radix.
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from llgrad.ir.dtype import real_dtype
 from llgrad.ir.index import unravel
 from llgrad.ir.ops import Size, Transform
 from llgrad.ir.uop import const
-from llgrad.lower.control.memory import View
+from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.lower.control.writer import LoopArray, LoopWriter
 from llgrad.lower.fourier import (
     Pair,
@@ -35,6 +36,18 @@ Points = Callable[[Size, Size], Pair]  # by the position in a line, and the line
 @lru_cache(4)  # a loop's body is traced several times, and a long table is slow to make
 def _circle(length: int, sign: int) -> Any:
     return roots(sign * np.arange(length), length).astype(complex)
+
+
+@dataclass(frozen=True)
+class _Planes:
+    real: LoopArray
+    imag: LoopArray
+
+    def __getitem__(self, key: Any) -> Pair:
+        return Pair(self.real[key], self.imag[key])
+
+    def __setitem__(self, key: Any, z: Pair) -> None:
+        self.real[key], self.imag[key] = z.re, z.im
 
 
 class FourierLoops:
@@ -102,37 +115,38 @@ class FourierLoops:
 
     def _passes(self, source: Points, count: int, length: int, sign: int) -> Points:
         """The transform of `count` points, and then zeros."""
-        w, lines, size = self._w, self._lines, length * self._lines
-        buffers = w.empty(self._dtype, (2, 2, size))
+        w, lines = self._w, self._lines
+        blocks = [w.empty(self._dtype, (2, length, lines)).view.block for _ in range(2)]
 
-        def get(side: Size, at: Size) -> Pair:
-            return Pair(buffers[side, 0, at], buffers[side, 1, at])
+        def buffer(passes: Size, *shape: Size) -> _Planes:
+            """What holds the lines after some passes. Its shape keeps proofs about it short."""
+            start, strides = passes % 2 * length * lines, row_major(shape)
+            layouts = [Layout(block, self._dtype, start, strides) for block in blocks]
+            return _Planes(*[LoopArray(w, whole(layout, shape)) for layout in layouts])
 
-        def put(side: Size, at: Size, z: Pair) -> None:
-            buffers[side, 0, at], buffers[side, 1, at] = z.re, z.im
-
+        x = buffer(0, length, lines)
         for j, line in self._points(count):
-            put(0, j * lines + line, source(j, line))
-        for at in self._each((length - count) * lines):
-            put(0, count * lines + at, Pair(self._zero, self._zero))
+            x[j, line] = source(j, line)
+        for j, line in self._points(length - count):
+            x[count + j, line] = Pair(self._zero, self._zero)
         radices, done, passes = Counter(prime_factors(length)), 1, 0
         radices[4], radices[2] = divmod(radices[2], 2)
         root = self._constants(_circle(length, sign))
         for radix, repeats in sorted((+radices).items()):
-            sizes = [done * radix**turn for turn in range(repeats)]
+            steps = [done * radix**turn for turn in range(repeats)]
             for turn in w.range(repeats, unrolled=1):
-                side = (passes + turn) % 2
-                step = self._chosen(sizes, turn)
-                width = step * lines
-                for j in self._each(self._chosen([length // radix // n for n in sizes], turn)):
+                step = self._chosen(steps, turn)
+                span = self._chosen([length // radix // n for n in steps], turn)
+                x = buffer(passes + turn, radix, span, step * lines)
+                y = buffer(passes + turn + 1, span, radix, step * lines)
+                for j in self._each(span):
                     factors = [root(j * k * step) for k in range(1, radix)]
-                    for at in self._each(width):
-                        x = [get(side, j * width + at + q * (size // radix)) for q in range(radix)]
-                        for k, z in enumerate(butterfly(x, sign)):
-                            place = (j * radix + k) * width + at
-                            put(1 - side, place, z * factors[k - 1] if k else z)
+                    for at in self._each(step * lines):
+                        found = butterfly([x[q, j, at] for q in range(radix)], sign)
+                        for k, z in enumerate(found):
+                            y[j, k, at] = z * factors[k - 1] if k else z
             done, passes = done * radix**repeats, passes + repeats
-        return lambda k, line: get(passes % 2, k * lines + line)
+        return lambda k, line: buffer(passes, length, lines)[k, line]
 
     def _chosen(self, sizes: list[int], turn: Size) -> Size:
         if isinstance(turn, int):
