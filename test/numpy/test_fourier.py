@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llgrad.numpy as xp
-from llgrad import grad, hessian, jit, jvp, vmap
+from llgrad import Tensor, grad, hessian, jit, jvp, vmap
 from test.frontend.both_ways import agrees, data, replays
 
 KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
@@ -131,6 +131,17 @@ def test_in_a_routine(kinds, shape, axis):
     assert "a loop, in order" in str(jitted.report())
 
 
+def test_in_a_routine_on_tensors():
+    @jit
+    def f(t):
+        while t.abs().max() > 1e-6:
+            t = (t.rfft() * 0.5).irfft()
+        return t
+
+    np.testing.assert_allclose(f(Tensor([1.0, 0, 0, -1])).numpy() * 2**20, [1, 0, 0, -1], atol=1e-5)
+    assert "a loop, in order" in str(f.report())
+
+
 def test_a_routine_launches_the_kernel_of_a_large_one():
     jitted = jit(f := smoothing("rfft irfft", 64, 1), strict=True)
     np.testing.assert_allclose(jitted(x := data(256, 64)), f(x), atol=1e-11)
@@ -149,7 +160,10 @@ def test_the_gradient_of_a_routine(kinds, n):
     """Its transforms are the routine's own loops, and no call of a kernel."""
     step, x, direction = smoothing(kinds, n, 0), data(n), data(n, seed=1) * 1e-6
     f = lambda x: (step(x) ** 2).sum()
-    assert grad(f)(x) @ direction == pytest.approx((f(x + direction) - f(x - direction)) / 2, 1e-6)
+    assert (slopes := grad(f))(x) @ direction == pytest.approx(
+        (f(x + direction) - f(x - direction)) / 2, 1e-6
+    )
+    assert str(slopes.report()).count("a loop, in order") >= 1
 
 
 @pytest.mark.parametrize("n", [5, 6])

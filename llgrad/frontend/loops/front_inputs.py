@@ -18,6 +18,7 @@ from llgrad.lower.control.builder import GREATEST
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.kernels import is_long, looks_up
 from llgrad.lower.control.memory import Block, Layout, row_major, whole
+from llgrad.lower.fourier import transform_of
 from llgrad.lower.procedure import is_procedure
 from llgrad.numpy.base import SCALAR, WRITABLE, Array
 from llgrad.numpy.operands import DTYPES
@@ -113,7 +114,9 @@ class FrontInputs:
         repeats = any(x.stop is not None and x.trips > LONG_LOOP for x in t.builder.open_loops)
         is_wanted = t.recorder.options.needs_routine or (repeats and t.launches)
         for node in toposort(root, sources=graph_sources):
-            is_own = node.op is Op.COMPOSITE and not (is_procedure(node) or looks_up(node))
+            is_own = node.op is Op.COMPOSITE and not (
+                is_procedure(node) or looks_up(node) or transform_of(node)
+            )
             if is_own or (node.shape and node.dtype not in DTYPES):
                 raise GiveUp("it uses attention or bfloat16")
             if is_long(node) and self.device is not Device[Device.CPU]:

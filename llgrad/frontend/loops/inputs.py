@@ -9,7 +9,7 @@ from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.loops.values import NdArray, Scalar, dtype_of
-from llgrad.frontend.stops import Break
+from llgrad.frontend.stops import Break, Restart
 from llgrad.frontend.tracer.heap import Heap
 from llgrad.ir.dtype import INT64, POINTER, DType
 from llgrad.ir.index import Index, evaluate, high, low, product, terms, total
@@ -92,7 +92,11 @@ class Inputs:
         atoms = bounded_atoms(size)
         if not all(atom in self._places for atom in atoms):
             return None
-        return evaluate(size, {x: plain(self._tape.proxy(self._places[x])) for x in atoms})
+        values = {x: plain(self._tape.proxy(self._places[x])) for x in atoms}
+        if not self._pinned.issuperset(values.values()):  # or a loop's shapes would differ from it
+            self._pinned.update(values.values())
+            raise Restart
+        return evaluate(size, values)
 
     def values_behind(self, sizes: list[Size]) -> dict[Index, int]:
         """What the ints that some sizes come from are in this call, if all are inputs."""
