@@ -63,7 +63,10 @@ def vary(device: Cpu, random: Random | None) -> None:
             )
         streams = planned.has_streaming_stores and planned.l3_bytes < compiled.l3_bytes
         planned = replace(planned, has_streaming_stores=streams)
-        device.target = replace(device.target, threads=random.choice(THREADS))
+        threads = random.choice(THREADS)
+        if planned.threads > 1:  # a procedure's plan has memory for no more than that
+            threads = min(threads, planned.threads)
+        device.target = replace(device.target, threads=threads)
         device.renderer = LlvmRenderer(planned)
         # The loader keeps a machine for each target that it sees.
         device.renderer.compile = LlvmRenderer(compiled).compile  # type: ignore[method-assign]

@@ -55,6 +55,12 @@ def attention_whose_scores_have_another_dtype():
         yield products.cast(values).softmax(-1) @ whole(20, 4, dtype=values)
 
 
+@found(plan=125414)
+def a_threaded_procedure_with_no_workers():
+    factors = whole(70, 3, 3).tanh() + Tensor.eye(3) * 12
+    yield (factors @ factors.transpose(-1, -2)).cholesky()
+
+
 @pytest.mark.parametrize(("program", "lengths", "plan"), FOUND)
 def test_fault_stays_fixed(program, lengths, plan):
     for each in (plan, 0):

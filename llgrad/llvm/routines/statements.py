@@ -335,7 +335,8 @@ class _Writer(ValueWriter):
             self.write_word(args, word, self.names[value], value)
         own = self._record(private * self.module.target.threads)
         pool, done = self.fetch("ptr", self.word("%frame", POOL)), self.fresh("done")
-        alone = self.branch(integer("icmp sgt", tasks, 1))
+        has_pool = self.emit(f"icmp ne ptr {pool}, null")
+        alone = self.branch(self.emit(f"and i1 {has_pool}, {integer('icmp sgt', tasks, 1)}"))
         others = self.word(own, private)
         rest = f"ptr {args}, i64 {tasks}, ptr {own}, ptr {others}, i64 {8 * private}, ptr @idle"
         has_run = self.emit(f"call i1 {self.fetch('ptr', pool)}(ptr {pool}, ptr {kernel}, {rest})")
