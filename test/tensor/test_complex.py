@@ -7,6 +7,7 @@ import pytest
 
 from llgrad import Tensor, dtypes, jit
 from llgrad.nn.state import load_state_dict, safe_load, safe_save
+from llgrad.testing import check_program, sample_array
 
 
 def test_making_and_reading():
@@ -16,6 +17,13 @@ def test_making_and_reading():
     assert Tensor.full(2, 3j, dtype=complex).numpy().tolist() == [3j, 3j]
     assert Tensor.zeros(2, dtype="cfloat").pad((1, 0), value=1j).tolist() == [1j, 0, 0]
     assert pickle.loads(pickle.dumps(z.imag)).tolist() == [1, 0]
+
+
+def test_the_tail_of_a_strided_read_stays_in_bounds_with_wide_vectors():
+    def program():
+        yield Tensor(sample_array([100, 4], "complex128")).T.sum(0)
+
+    check_program(program, device="CPU", plan=724368)
 
 
 def test_a_part_is_a_view_also_of_shared_memory_and_under_jit():

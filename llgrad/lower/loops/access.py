@@ -7,7 +7,7 @@ stride along the vectorized range, or else are computed as a vector.
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from llgrad.ir.dtype import INT32, INT64, DType
+from llgrad.ir.dtype import INT32, INT64, DType, is_complex
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import (
     Index,
@@ -212,10 +212,13 @@ def _apart(mask: UOp) -> tuple[UOp, UOp]:
 
 
 def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int, mask: UOp) -> UOp:
-    if not (isinstance(step, int) and _is_shuffled(step)) or lanes <= WIDEST_SHUFFLED_STRIDE:
+    whole, along = _apart(mask)
+    # Two parts and a gap would get a mask that LLVM misreads: see `scalar_conditions_outermost`.
+    is_misread = is_complex(memory.dtype) and along is not TRUE and along.op is not Op.LANES
+    is_narrow = lanes <= WIDEST_SHUFFLED_STRIDE
+    if not (isinstance(step, int) and _is_shuffled(step)) or is_narrow or is_misread:
         elements = [builder.load(memory, first + step * x, 1, lane(mask, x)) for x in range(lanes)]
         return stack(elements)
-    whole, along = _apart(mask)
 
     def vector(start: int) -> UOp:
         places = range(start, start + lanes)
