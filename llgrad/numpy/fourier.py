@@ -33,10 +33,10 @@ def _transform(
     kind: str, x: Array, s: Sizes, axes: Axes, norm: Any, order: Axes | None = None
 ) -> Array:
     """The result's axes lie in memory in this `order`."""
-    node = _floats(x)
+    node, device = _floats(x), device_of((x,))
     if order is not None:
         node, axes = permute(node, order), tuple(map(order.index, axes))
-    return fresh(fourier.fourier(node, kind, s, axes, norm), device_of((x,)), order)
+    return fresh(fourier.fourier(node, kind, s, axes, norm, device), device, order)
 
 
 def _one_length(n: Any) -> Sizes:

@@ -2,15 +2,18 @@
 
 One along an axis is a composite. A backend's kernel takes the lengths that suit it. Any other
 expands into shorter ones: by halving a real line, by Cooley and Tukey's split in Stockham's
-self-sorting order, or by Bluestein's convolution if the length is a large prime.
+self-sorting order, or by Bluestein's convolution if it has a large prime factor.
 """
 
 import math
 import string
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from llgrad.engine.buffer import upload
+from llgrad.engine.cache import LRUCache
+from llgrad.engine.device import Device
 from llgrad.ir.dtype import INT32, DType, complex_dtype, is_complex, real_dtype
 from llgrad.ir.index import Index, high, low
 from llgrad.ir.ops import Op, Shape, Size, Transform
@@ -22,7 +25,11 @@ from llgrad.lower.fourier import (
     LONGEST_BUTTERFLY,
     Pair,
     butterfly,
+    chirp,
+    chirp_spectrum,
+    complex_length,
     convolution_length,
+    is_smooth,
     unfolded,
 )
 from llgrad.lower.machine import at_least, at_most
@@ -52,10 +59,14 @@ _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 
 # Twiddle factors are products of two small tables, if one can be this wide, which is whole vectors.
 _TABLE_WIDTHS = (32, 16, 40, 24, 8)
+TABULATED = 4096  # no kernel holds the convolution for a longer line
+_chirps: LRUCache[Hashable, list[UOp]] = LRUCache(4)  # each is three times the size of its line
 _INNER = string.ascii_letters.replace("jk", "")
 
 
-def fourier(x: UOp, kind: str, lengths: Sequence[int] | None, axes: Axes, norm: str | None) -> UOp:
+def fourier(
+    x: UOp, kind: str, lengths: Sequence[int] | None, axes: Axes, norm: str | None, device: Device
+) -> UOp:
     """One of KINDS along each axis, from the last to the first. The last has the real side.
 
     `x` is real or complex, of 32 or 64 bits a part. It is cropped or padded to fit the lengths.
@@ -68,7 +79,7 @@ def fourier(x: UOp, kind: str, lengths: Sequence[int] | None, axes: Axes, norm: 
     steps[-1] = steps[-1]._replace(real=real)
     pairs = list(zip(steps, axes))
     for transform, axis in pairs if real == "output" else reversed(pairs):
-        x = along(x, axis, transform)
+        x = along(x, axis, transform, device)
     return x
 
 
@@ -92,12 +103,16 @@ def scaling(norm: str | None, is_inverse: bool) -> float:
     return 1.0 - _NORMS[norm] if is_inverse else _NORMS[norm]
 
 
-def along(x: UOp, axis: int, transform: Transform) -> UOp:
+def along(x: UOp, axis: int, transform: Transform, device: Device | None = None) -> UOp:
+    """Given the `device`, a long convolution is expanded now, with constants for its tables."""
     count, results = transform.extents
     shape = with_extent(x.shape, axis, results)
     x = fitted(x if transform.real == "input" else x.cast(complex_dtype(x.dtype)), axis, count)
     if 0 in shape:
         return full(shape, 0, Fourier(transform).dtype([x], 0))
+    length = transform.length if transform.length % 2 else complex_length(transform)
+    if device and length > TABULATED and not is_smooth(length):
+        return _REDUCTIONS[transform.real](x, axis, transform, device)
     ones = tuple([at for at, extent in enumerate(shape) if extent == 1 and at != axis])
     x, axis = squeeze(x, ones), axis - sum(at < axis for at in ones)
     last = len(x.shape) - 1
@@ -158,7 +173,7 @@ class Fourier(Composite):
         length, last = transform.length, len(x.shape) - 1
         x = move_axis(x, last, axis := last - self.inner)
         if transform.real:
-            return (_from_real if transform.real == "input" else _to_real)(x, axis, transform)
+            return _REDUCTIONS[transform.real](x, axis, transform)
         if length <= LONGEST_BUTTERFLY:
             line = butterfly(
                 [Pair.of(narrow(x, axis, j, 1)) for j in range(length)], transform.sign
@@ -224,16 +239,22 @@ def _split(x: UOp, axis: int, transform: Transform, rows: int) -> UOp:
     return reshape(along(y, axis, transform._replace(length=length // rows)), x.shape)
 
 
-def _convolved(x: UOp, axis: int, transform: Transform) -> UOp:
-    """Bluestein's method, with the chirp and its spectrum as part of the graph."""
+def _convolved(x: UOp, axis: int, transform: Transform, device: Device | None = None) -> UOp:
+    """Bluestein's method. With no device to store them, its two tables are part of the graph."""
     length, sign, scale, _ = transform
     padded, j = convolution_length(length), coordinate(x.shape, axis)
-    chirp = contiguous(_root(j * j % (2 * length), 2 * length, sign, x.dtype).node)
-    tail = flip(narrow(chirp, axis, 1, length - 1), (axis,))
-    wrapped = concat([fitted(chirp, axis, padded - length + 1), tail], axis).conj()
-    spectrum = along(wrapped, axis, Transform(padded, -1, scale / padded))
-    y = along(along(x * chirp, axis, Transform(padded)) * spectrum, axis, Transform(padded, 1))
-    return narrow(y, axis, 0, length) * chirp
+    if device is None:
+        factors = contiguous(_root(j * j % (2 * length), 2 * length, sign, x.dtype).node)
+        tail = flip(narrow(factors, axis, 1, length - 1), (axis,))
+        wrapped = concat([fitted(factors, axis, padded - length + 1), tail], axis).conj()
+        spectrum = along(wrapped, axis, Transform(padded, -1, 1 / padded))
+    else:
+        if (tables := _chirps.get(key := (length, sign, x.dtype, device))) is None:
+            values = chirp(length, sign), chirp_spectrum(length, sign, padded)
+            tables = _chirps[key] = [upload(table.astype(x.dtype), device) for table in values]
+        factors, spectrum = (reshape(y, with_extent(j.shape, axis, y.shape[0])) for y in tables)
+    y = along(x * factors, axis, Transform(padded)) * spectrum
+    return narrow(along(y, axis, Transform(padded, 1, scale)), axis, 0, length) * factors
 
 
 def _unfolded(z: UOp, axis: int, transform: Transform, first: int) -> UOp:
@@ -248,14 +269,14 @@ def _with_real_ends(x: UOp, axis: int, length: int) -> UOp:
     return complex_of(x.real, _is_end(x, axis, length).where(0, x.imag))
 
 
-def _from_real(x: UOp, axis: int, transform: Transform) -> UOp:
+def _from_real(x: UOp, axis: int, transform: Transform, device: Device | None = None) -> UOp:
     length, sign, scale, _ = transform
     half = length // 2
     if length % 2:
-        y = narrow(along(x, axis, transform._replace(real="")), axis, 0, half + 1)
+        y = narrow(along(x, axis, transform._replace(real=""), device), axis, 0, half + 1)
         return _with_real_ends(y, axis, length)
     pairs = complex_of(*[narrow(x, axis, start, half, 2) for start in (0, 1)])
-    z = along(pairs, axis, Transform(half, sign, scale / 2))
+    z = along(pairs, axis, Transform(half, sign, scale / 2), device)
     total, rest = narrow(z, axis, 0, 1), _unfolded(narrow(z, axis, 1, half - 1), axis, transform, 1)
     first, last = (
         (x * 2).cast(z.dtype) for x in (total.real + total.imag, total.real - total.imag)
@@ -263,16 +284,19 @@ def _from_real(x: UOp, axis: int, transform: Transform) -> UOp:
     return concat([first, rest, last], axis)
 
 
-def _to_real(x: UOp, axis: int, transform: Transform) -> UOp:
+def _to_real(x: UOp, axis: int, transform: Transform, device: Device | None = None) -> UOp:
     length, sign, scale, _ = transform
     half, x = length // 2, _with_real_ends(x, axis, length)
     if length % 2:
         whole = concat([x, flip(narrow(x, axis, 1, half), (axis,)).conj()], axis)
-        return along(whole, axis, transform._replace(real="")).real
-    z = along(_unfolded(x, axis, transform, 0), axis, Transform(half, sign, scale))
+        return along(whole, axis, transform._replace(real=""), device).real
+    z = along(_unfolded(x, axis, transform, 0), axis, Transform(half, sign, scale), device)
     z = unsqueeze(z, axis + 1)
     is_even = coordinate(with_extent(z.shape, axis + 1, 2), axis + 1).eq(0)
     return reshape(is_even.where(z.real, z.imag), with_extent(x.shape, axis, length))
+
+
+_REDUCTIONS = {"": _convolved, "input": _from_real, "output": _to_real}
 
 
 # Cosine and sine transforms

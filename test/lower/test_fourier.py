@@ -3,11 +3,15 @@
 `python test/lower/test_fourier.py` prints the table in docs/accuracy.md.
 """
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from llgrad import Device, Tensor
 from llgrad.lower.fourier import find_fourier
+from llgrad.ops.fourier import Fourier
+from llgrad.testing import interpret
 
 
 def signal(kind, shape, dtype):
@@ -53,7 +57,7 @@ def check(device, kind, shape, dtype, axis, lengths, n=None):
         ("fft", (4096,), "f4", 0, [64, 64]),  # split, with tables of twiddle factors
         ("rfft", (2500,), "f8", 0, [25, 50]),
         ("irfft", (1251,), "f8", 0, [25, 50]),
-        ("fft", (4099,), "f8", 0, [96] * 6),  # a convolution of split transforms
+        ("fft", (4099,), "f8", 0, [96] * 4),  # a convolution of split transforms
     ],
 )
 def test_on_the_cpu(kind, shape, dtype, axis, lengths):
@@ -83,6 +87,13 @@ def test_columns_in_and_rows_out_with_a_spare_lane(kind):
 def test_lines_that_are_all_alike():
     y = Tensor.ones(4, 9).fft(axis=0).numpy()
     np.testing.assert_array_equal(y, np.fft.fft(np.ones((4, 9)), axis=0))
+
+
+@pytest.mark.parametrize("kind", ["ifft", "rfft", "hfft"])
+def test_the_interpreter_has_its_own_definition(kind):
+    x = signal(kind, (300, 2), "f4")
+    with mock.patch.object(Fourier, "expand", side_effect=AssertionError):
+        assert error(interpret(getattr(Tensor(x), kind)(axis=0)), kind, x, 0) < 1
 
 
 def test_a_line_never_depends_on_its_neighbours():

@@ -175,3 +175,11 @@ def test_transforms_compose(n):
     np.testing.assert_allclose(jvp(f, (x,), (x,))[1], f(x), atol=1e-13)
     found = hessian(lambda x: (f(x) ** 2).sum() / 2)(x)
     np.testing.assert_allclose(found.reshape(2 * n, -1), matrix @ matrix.T, atol=1e-13)
+
+
+@pytest.mark.stress
+def test_a_long_convolution_keeps_its_tables():
+    x = data(n := 8198)
+    replays(lambda x: np.fft.irfft(np.fft.rfft(x) * 1j), x, calls=2)
+    energy = grad(lambda x: (abs(np.fft.fft(x)) ** 2).sum())
+    np.testing.assert_allclose(energy(x), 2 * n * x, atol=1e-8)

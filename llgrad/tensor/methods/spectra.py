@@ -34,7 +34,7 @@ def _transform(x: T, kind: str, s: Sequence[int] | None, given: AxesLike, norm: 
     if not resolve_axes(given, x.ndim):
         raise ValueError(f"{kind} needs an axis to transform, but the shape is {x.shape}")
     axes = tuple(map(x._axis, integers((given,))))
-    return x._new(fourier(widen(x._floats()), kind, lengths, axes, norm))
+    return x._new(fourier(widen(x._floats()), kind, lengths, axes, norm, x._cell.device))
 
 
 def _of_one_axis(kind: str) -> Callable[..., T]:
