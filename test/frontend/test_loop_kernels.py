@@ -17,7 +17,7 @@ N = 24
 @pytest.fixture
 def all_is_large(monkeypatch):
     monkeypatch.setattr(arrays, "LARGE_STATEMENT", N)
-    monkeypatch.setattr(launches, "LAUNCH_ELEMENTS", N)
+    monkeypatch.setattr(launches, "LAUNCH_SIZE", N)
     monkeypatch.setattr(launches, "JOINED_TURNS", 3)
 
 

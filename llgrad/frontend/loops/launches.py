@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -44,9 +45,9 @@ from llgrad.lower.control.routine import (
 )
 from llgrad.numpy.operands import DTYPES
 
-# A launch takes some 20 µs, and is worth that for a run whose statements have this many elements
-# together. It needs many more to beat a loop that is threaded as a whole.
-LAUNCH_ELEMENTS, IN_PARALLEL = 1 << 17, 8
+# Kernels are faster than a routine's own loops for a statement of this many elements, or if they
+# spare a temporary of this many bytes. It takes several times more to beat a loop that is threaded.
+LAUNCH_SIZE, IN_PARALLEL = HUGE, 4
 # A loop that is one run gets up to this many turns in each iteration, so that those fuse too.
 JOINED_TURNS = 16
 MAX_STATEMENTS = 96  # of a run. More fuse little better, and take longer to schedule
@@ -110,7 +111,7 @@ def turns_to_join(t: LoopContext, loop: Loop) -> int:
     nodes = toposort(*[x.node for x in run.assignments], sources=graph_sources)
     operations = sum(x.op in ELEMENTWISE or x.op is Op.REDUCE for x in nodes) + len(run.assignments)
     turns = min(SEGMENT_OPERATIONS // operations, JOINED_TURNS, high(loop.stop))
-    return turns if turns * run.work >= LAUNCH_ELEMENTS else 1
+    return turns if run.pays(LAUNCH_SIZE, lambda _: False) else 1
 
 
 def _is_parallel(loop: Loop) -> bool:
@@ -128,6 +129,9 @@ def with_launches(t: LoopContext, routine: Routine) -> Routine:
         for value in _temporaries(values):
             users[value].add(user)
 
+    def is_used_outside(statements: set[Statement], value: UOp) -> bool:
+        return not users[value] <= statements
+
     def rewritten(body: list[Statement], least: int) -> Iterator[Statement]:
         units = _units(t, body)
         while units:
@@ -135,18 +139,18 @@ def with_launches(t: LoopContext, routine: Routine) -> Routine:
             length = run.length if run else 1
             statements = [x for unit in units[:length] for x in unit.statements]
             del units[:length]
-            if run and (run.work >= least or any(x.has_product for x in run.assignments)):
-                own = set(walk(statements))
-                yield from run.launched(lambda value: not users[value] <= own)  # noqa: B023
+            is_needed = partial(is_used_outside, set(walk(statements)))
+            if run and run.pays(least, is_needed):
+                yield from run.launched(is_needed)
             elif isinstance(loop := statements[0], Loop) and loop.place is not None:
                 is_large = any(x.is_large for x in _assignments(t, loop.body))
-                inner = IN_PARALLEL * LAUNCH_ELEMENTS if is_large and _is_parallel(loop) else least
+                inner = IN_PARALLEL * LAUNCH_SIZE if is_large and _is_parallel(loop) else least
                 yield replace(loop, body=[*rewritten(loop.body, inner)]) if is_large else loop
             else:
                 yield from statements
 
     with graph_lock, t.recorder.paused():
-        return replace(routine, body=[*rewritten(routine.body, LAUNCH_ELEMENTS)])
+        return replace(routine, body=[*rewritten(routine.body, LAUNCH_SIZE)])
 
 
 def _temporaries(values: list[UOp]) -> list[UOp]:
@@ -183,9 +187,11 @@ class _Run:
     def assignments(self) -> list[Assignment]:
         return [x for x in self._steps if isinstance(x, Assignment)]
 
-    @property
-    def work(self) -> int:
-        return sum(x.elements for x in self.assignments)
+    def pays(self, least: int, is_needed: Callable[[UOp], bool]) -> bool:
+        """`is_needed` says whether anything after the run uses a temporary."""
+        spared = [high(x.nbytes or 0) for x in self._allocations if not is_needed(x.block.pointer)]
+        is_huge = any(x.elements >= least or x.has_product for x in self.assignments)
+        return is_huge or max(spared, default=0) >= least
 
     def _take(self, unit: _Unit) -> bool:
         """Make it one of the steps, if it can be."""
@@ -255,7 +261,6 @@ class _Run:
         return True
 
     def launched(self, is_needed: Callable[[UOp], bool]) -> list[Statement]:
-        """`is_needed` says whether anything after the run uses a temporary."""
         device, arguments = self._t.recorder.program.device, dict[UOp, int]()
         word: Callable[[UOp], int] = lambda value: arguments.setdefault(value, len(arguments))
         regions = {place: Region.around(views) for place, views in self._views.items()}
