@@ -54,6 +54,7 @@ CONTRACTIONS = [
     _matmul("wide", 64, 64, 65_536),
     _matmul("deep", 64, 65_536, 64),
     _matmul("thin", 4096, 1024, 8),
+    _matmul("few_rows", 8, 4000, 10_000),
     _matmul("flat", 4, 1024, 4096),
     _matmul("outer", 2048, 16, 2048),
     _matmul("batched-4", 4, 4, 4, (65_536,)),
