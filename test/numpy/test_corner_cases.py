@@ -181,12 +181,12 @@ def test_as_numpy(line):
 
 
 @pytest.mark.parametrize("size", [96, 101])
-def test_a_large_matrix_times_its_transpose_is_computed_in_strips(size):
+def test_a_large_matrix_times_its_transpose_takes_one_triangle(size):
     host = np.random.default_rng(0).normal(size=(7500, size))
     a = xp.asarray(host)
     for x, y in [(host.T, a.T), (host.T.copy() + 1, a.T.copy() + 1)]:
         product = y @ y.T
-        assert product.uop.op is Op.WHERE
+        assert product.uop.op is Op.COMPOSITE
         found = np.array(product)
         np.testing.assert_allclose(found, x @ x.T, atol=1e-8)
         np.testing.assert_array_equal(found, found.T)
