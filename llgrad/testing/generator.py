@@ -223,6 +223,8 @@ def _sort(w: Writer, x: str) -> str:
     if w.chance(0.4):  # the width of the keys decides how they are held
         x = w.let(f'{x}.cast("{w.word("float64 int64 int8")}")')
     if w.chance(0.2):
+        return f"{x}.kthvalue({w.pick([1, 2, 5])}, {w.axis(x)})[0]"
+    if w.chance(0.2):
         return f"{x}.topk({w.pick([1, 2, 5])}, {w.axis(x)})[{w.pick([0, 1])}]"
     return f"{x}.sort({w.axis(x)}, descending={w.chance(0.3)})[{w.pick([0, 1])}]"
 

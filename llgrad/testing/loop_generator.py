@@ -48,7 +48,7 @@ LOOPS = {
         | np.count_nonzero($v) | $A[at[:$I]].sum() | max($A) | $A[$A > $x].sum()
         | any(y > $k for y in $A[:$I]) | $A[$i:$i].sum() | np.median($v) | np.sort($v)[$i]
         | np.flatnonzero($v).sum() | $A[$A > $k][-1] | $M.ravel()[$I * 2]
-        | $M.reshape(-1)[:$I].sum()""",
+        | $M.reshape(-1)[:$I].sum() | len(np.unique($A[:$I])) | np.sort($A[$I:])[::2].sum()""",
     # A whole vector, and a place for one
     "v": """$P | $P | $P | $P | ($v + $v) | ($v - $x) | ($v * $k) | abs($v) | $A[at] | $v[::-1]
         | np.maximum($v, $v) | np.where($v > $k, $v, $v) | ($v % 5) | ($M @ $A // 1 % 5) | $M.sum(0)

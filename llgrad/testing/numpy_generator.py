@@ -185,6 +185,23 @@ def _rearrange(w: Writer, x: str) -> str:
     return w.pick(options)
 
 
+@_step(3)
+def _select(w: Writer, x: str) -> str:
+    """Each adds 0, since equal zeros may come in any order."""
+    axis, rank = w.axis(x), w.pick([0, 1, 2, -1])
+    shares, method = w.pick([0.25, [0, 0.5]]), w.word("lower higher nearest inverted_cdf")
+    options = [
+        f"np.sort({x}, {axis}) + 0",
+        f"np.take(np.partition({x}, {rank}, {axis}), [{rank}], {axis}) + 0",
+        f"np.{w.word('median nanmedian')}({x}, {w.pick([axis, w.axes(x), None])}) + 0",
+        f"np.{w.word('quantile nanquantile')}({x}, {shares}, {axis}, method={method!r}) + 0",
+        f"np.{w.word('flatnonzero argwhere unique')}({x}) + 0",
+        f"np.unique({x}, True, True, True)[{w.pick([1, 2, 3])}]",
+        f"np.searchsorted(np.sort({x}, None), {w.pick(w.names)})",
+    ]
+    return w.pick(options)
+
+
 @_step(5)
 def _reduce(w: Writer, x: str) -> str:
     name = w.word("sum sum sum cumsum max min argmax argmin any all count_nonzero")

@@ -149,6 +149,7 @@ class _Exporting(Routines):
         return NdArray(whole(Layout(block, dtype, 0, row_major(shape)), shape))
 
     def note_break(self, t: Any, stop: Break) -> None:
+        t.note_break()
         raise GiveUp(stop.reason)
 
     def _refuse(self, reason: str) -> NoReturn:

@@ -109,6 +109,8 @@ ONE_SHAPE = [
     ("x.min((0, 2), keepdim=True)", "x.amin((0, 2), keepdim=True)"),
     ("x.layernorm((1, 2))", "F.layer_norm(x, (4, 5))"),
     ("x.sort(0, descending=True)[0]", "x.sort(dim=0, descending=True, stable=True)[0]"),
+    ("x.kthvalue(2, 1)[0]", "x.sort(dim=1, stable=True)[0][:, 1]"),
+    ("x.median(2)[0]", "x.sort(dim=2, stable=True)[0][..., 2]"),
     ("x.topk(2, 1)[0]", "x.sort(dim=1, descending=True, stable=True)[0][:, :2]"),
     *map(both, ("x.reshape(5, -1)", "x.permute(2, 0, 1).reshape(-1)", "x.unflatten(1, (2, -1))")),
     *map(both, ("x[:, :1].expand(2, -1, 6, 5)", "x.repeat(2, 1, 2, 1)", "x.flip(0, 2)")),

@@ -30,3 +30,16 @@ def test_a_loop_of_transforms(exported):
         return u
 
     agrees(exported(f, floats(32), name="steps"), f, [floats(32)])
+
+
+ORDERINGS = {
+    "kernels": lambda x: np.sort(x) - np.median(x),
+    "selection": lambda x: x - np.median(x[x > 0]) + np.unique(np.floor(x)).sum(),
+}
+
+
+@pytest.mark.parametrize("name", ORDERINGS)
+def test_sorts_and_selections_of_any_length(exported, name):
+    native = exported(f := ORDERINGS[name], floats(300), sizes=[{0: "n"}])
+    for length in (9, 5000):
+        agrees(native, f, [floats(length)], length)

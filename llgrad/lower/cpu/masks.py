@@ -33,7 +33,7 @@ from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.loops.vectors import combine_all, combine_lanes, splat
 from llgrad.lower.partials import Phases
 
-LONG_ROW = 1024  # elements. Shorter rows are better reduced side by side
+LONG_ROW = 128  # elements. Shorter rows are better reduced side by side
 STEPS = 128  # vectors in a block, so that the count in a lane fits a byte
 TASK_BYTES = 1 << 17  # of the widest operand, at least
 TASKS_PER_THREAD = 4

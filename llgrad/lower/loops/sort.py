@@ -5,7 +5,7 @@ records that sort last. A merge is cut into segments that are independent, becau
 search finds where each starts in the two runs (Odeh et al., "Merge Path", 2012).
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -43,9 +43,8 @@ class Sorting(NamedTuple):
     """A plan. Each number is a power of two."""
 
     block: int  # records that one task sorts in its scratch, at most
-    least_block: int  # a multiple of items * chains * segment, and of items * NETWORK
+    least_block: int  # a multiple of items * segment, and of items * NETWORK
     segment: int  # records that are merged after one search
-    chains: int = 1  # segments that a work-item merges side by side, to hide their latency
     items: int = 1
 
 
@@ -143,7 +142,7 @@ class Sorter:
             builder.barrier()
 
     def _sort_blocks(self, builder: Builder, sink: Sink) -> Size:
-        block, (_, _, segment, chains, _) = self.block, self.plan
+        block, segment = self.block, self.plan.segment
         tasks = ceil_div(self.rows * self.padded, block)
         first = new_coordinate("task", high(tasks)) * block
         scratch, each = self._scratch(builder), partial(self._each, builder)
@@ -157,14 +156,13 @@ class Sorter:
 
             def merge(part: Size, number: Size) -> None:
                 offset = clamp(as_value(number * length), segment)
-                starts = [(part * chains + at) * segment + offset for at in range(chains)]
-                cuts = [_cut(start, width, block) for start in starts]
-                _merge(source, cuts, step + run.bit_length(), length, target.store)
+                cut = _cut(part * segment + offset, width, block)
+                _merge(source, cut, step + run.bit_length(), length, target.store)
 
             def merge_part(part: Size) -> None:
                 builder.loop(0, segment // length, 1, lambda number, _: merge(part, number))
 
-            each(block // (chains * segment), merge_part)
+            each(block // segment, merge_part)
 
         each(block, lambda at: scratch.store(at, self._read(builder, first + at)))
         each(block // run, lambda number: scratch.sort(number * run, run))
@@ -175,15 +173,14 @@ class Sorter:
 
     def _merge_rows(self, builder: Builder, memory: list[UOp], step: int, sink: Sink) -> Size:
         """Merge pairs of runs. A task gives one part of the result."""
-        _, part, _, chains, items = self.plan
-        segment, shape = part // (items * chains), (self.rows, self.padded // part)
+        _, part, _, items = self.plan
+        segment, shape = part // items, (self.rows, self.padded // part)
         row, number = unravel(new_coordinate("task", high(product(shape))), shape)
         source = Records(builder, memory, row * self.padded, self.padded)
         width = const(self.sorted << step, INT32 if high(self.padded) < 1 << 29 else INT64)
         first, steps = number * part, (self.sorted << step).bit_length()
-        starts = [(self.item * chains + at) * segment for at in range(chains)]
-        cuts = [_cut(first + start, width, self.padded) for start in starts]
-        _merge(source, cuts, steps, segment, lambda at, record: sink(source.base + at, record))
+        cut = _cut(first + self.item * segment, width, self.padded)
+        _merge(source, cut, steps, segment, lambda at, record: sink(source.base + at, record))
         return product(shape)
 
 
@@ -245,40 +242,32 @@ def _cut(start: Size, width: UOp, size: Size) -> Cut:
     return Cut(start, begin, *[(begin + width * runs).apply(Op.MIN, total) for runs in (1, 2)])
 
 
-def search(source: Records, cuts: Sequence[Cut], steps: Size) -> list[UOp]:
-    """Where the first run has got to at each cut."""
+def _search(source: Records, cut: Cut, steps: Size) -> UOp:
+    """Where the first run has got to at a cut."""
 
     def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
-        following = []
-        for lower, upper, cut in zip(bounds[::2], bounds[1::2], cuts):
-            guess = (lower + upper) >> 1
-            taken = precedes(source.read(guess), source.read(cut.right(-1, guess)))
-            taken &= guess < upper
-            following += [taken.where(guess + 1, lower), taken.where(upper, guess)]
-        return following
+        lower, upper = bounds
+        guess = (lower + upper) >> 1
+        taken = precedes(source.read(guess), source.read(cut.right(-1, guess))) & (guess < upper)
+        return [taken.where(guess + 1, lower), taken.where(upper, guess)]
 
-    bounds = []
-    for cut in cuts:
-        bounds.append(cut.right(0, cut.end).apply(Op.MAX, cut.begin))
-        bounds.append(cut.right(0, cut.middle).apply(Op.MIN, cut.middle))
-    return source.builder.loop(0, steps, 1, bisect, bounds)[::2]
+    lower = cut.right(0, cut.end).apply(Op.MAX, cut.begin)
+    upper = cut.right(0, cut.middle).apply(Op.MIN, cut.middle)
+    return source.builder.loop(0, steps, 1, bisect, [lower, upper])[0]
 
 
-def _merge(source: Records, cuts: Sequence[Cut], steps: Size, length: Size, sink: Sink) -> None:
-    """Give the `length` records that follow each cut, which takes `steps` of a search to find."""
+def _merge(source: Records, cut: Cut, steps: Size, length: Size, sink: Sink) -> None:
+    """Give the `length` records that follow a cut, which takes `steps` of a search to find."""
 
-    def advance(step: Size, lefts: list[UOp]) -> list[UOp]:
-        following = []
-        for left, cut in zip(lefts, cuts):
-            right = cut.right(step, left)
-            a, b = source.read(left), source.read(right)
-            taken = (right >= cut.end) | ((left < cut.middle) & precedes(a, b))
-            # Arithmetic, since a compiler may turn a selection into a branch.
-            sink(cut.start + step, [y ^ ((x ^ y) & -taken.cast(x.dtype)) for x, y in zip(a, b)])
-            following.append(left + taken.cast(left.dtype))
-        return following
+    def advance(step: Size, carried: list[UOp]) -> list[UOp]:
+        right = cut.right(step, left := carried[0])
+        a, b = source.read(left), source.read(right)
+        taken = (right >= cut.end) | ((left < cut.middle) & precedes(a, b))
+        # Arithmetic, since a compiler may turn a selection into a branch.
+        sink(cut.start + step, [y ^ ((x ^ y) & -taken.cast(x.dtype)) for x, y in zip(a, b)])
+        return [left + taken.cast(left.dtype)]
 
-    source.builder.loop(0, length, 1, advance, search(source, cuts, steps))
+    source.builder.loop(0, length, 1, advance, [_search(source, cut, steps)])
 
 
 def precedes(first: Record, second: Record) -> UOp:
