@@ -521,6 +521,29 @@ def heaps_and_list_methods(a, b):
     return heap, out[::-2], sum(out[-3:])
 
 
+@program(integers(40, high=4), integers(30, high=4, seed=1))
+def table_of_lists(a, b):
+    table = [[0] * (len(b) + 1) for _ in range(len(a) + 1)]
+    for i in range(1, len(a) + 1):
+        row = table[i]
+        for j in range(1, len(row)):
+            is_same = a[i - 1] == b[j - 1]
+            row[j] = table[i - 1][j - 1] + 1 if is_same else max(table[i - 1][j], row[j - 1])
+    return table[-1][-1], table
+
+
+@program(integers(60, high=20))
+def rows_that_are_shared_swapped_and_ragged(places):
+    shared, groups = [[0.5] * 3] * 20, [[n] * (n % 3) for n in range(20)]
+    few = [[0] * 20 for _ in range(2)]
+    for step, at in enumerate(places):
+        shared[at][step % 3] += 1
+        groups[at].append(step)
+        groups[0], groups[at] = groups[at], groups[0]
+        few[step % 2][at] += len(groups[0])
+    return shared, groups, few
+
+
 # Library functions that are loops themselves
 
 

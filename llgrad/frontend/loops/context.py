@@ -153,6 +153,7 @@ class LoopContext(Tracer):
         # By the id of the outside list that they go to, and with whether that was empty.
         self.additions: dict[int, tuple[List, bool]] = {}
         self.list_memory: Block | None = None  # stands for the items of every list
+        self.header_memory: Block | None = None  # and for the header of each list in a list
         self.listed: list[Listed] = []
         self.keeps_listed_arrays = False
         self.generators: list[tuple[str, Any]] = []  # of random numbers, with the guard's names

@@ -9,8 +9,8 @@ from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import Mismatch, Structure
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.lists import DATA, END, START, WORD
-from llgrad.frontend.loops.values import FRESH, List
-from llgrad.ir.dtype import POINTER, DType
+from llgrad.frontend.loops.values import FRESH, ItemType, List
+from llgrad.ir.dtype import POINTER, UINT64, DType
 from llgrad.ir.index import low
 from llgrad.ir.ops import Size
 from llgrad.ir.uop import UOp
@@ -41,14 +41,18 @@ def require_own_items(t: LoopContext, returned: list[Block]) -> None:
 
 def decoder(t: LoopContext, items: List) -> "tuple[Decoder, list[UOp | Size]]":
     """What makes the real list, and the numbers that that takes."""
-    parts = dict(items.type.parts)
-    structures = [x for x in parts.values() if type(x) is Structure]
-    t.keeps_listed_arrays |= any(x.kind is np.ndarray for x in structures)
     address = t.builder.load(lists.header_word(items, DATA, POINTER))
     ends = [lists.header_size(t, items, word) for word in (START, END)]
-    fields, words = lists.fields_of(t, items.type)
-    numbers = [items.header.pointer, address, *ends]
-    return Decoder(items.kind, parts, fields, words, list(t.lessons.tags)), numbers
+    return _decoder(t, items.type, items.kind), [items.header.pointer, address, *ends]
+
+
+def _decoder(t: LoopContext, item_type: ItemType, kind: type) -> "Decoder":
+    parts = dict(item_type.parts)
+    for path, part in parts.items():
+        t.keeps_listed_arrays |= type(part) is Structure and part.kind is np.ndarray
+        if type(part) is Structure and part.kind is list:
+            parts[path] = _decoder(t, part.details[0].shared, part.details[1])
+    return Decoder(kind, parts, *lists.fields_of(t, item_type), list(t.lessons.tags))
 
 
 class Decoder(NamedTuple):
@@ -62,13 +66,17 @@ class Decoder(NamedTuple):
         if header not in results.made:
             rows = results.memory[address][start * self.words * WORD :] if end > start else None
             results.made[header] = self.kind(
-                self._column((), rows, end - start) if end > start else ()
+                self._column(results, (), rows, end - start) if end > start else ()
             )
         return results.made[header]
 
-    def _column(self, path: Any, rows: Any, count: int) -> list[Any]:
+    def _column(self, results: Any, path: Any, rows: Any, count: int) -> list[Any]:
         """One part of each item."""
         part = self.parts[path]
+        if type(part) is Decoder:
+            headers = self._field(rows, self.fields[path][0][0], UINT64, (count,)).tolist()
+            words = [results.memory[x][: 4 * WORD].view(UINT64).tolist() for x in headers]
+            return [part(results, x, y[DATA], y[START], y[END]) for x, y in zip(headers, words)]
         if type(part) is not Structure:
             registers = [self._field(rows, *x, (count,)).tolist() for x in self.fields[path]]
             if len(part.tags) == 1 and self.tags[part.tags[0]] in (int, float):
@@ -82,9 +90,9 @@ class Decoder(NamedTuple):
             field = self._field(rows, word, dtype, shape)
             return [field[k, ...].copy() for k in range(count)]
         if part.kind is FrontArray:
-            return list(map(part.details.copy_of, self._column((*path, 0), rows, count)))
+            return list(map(part.details.copy_of, self._column(results, (*path, 0), rows, count)))
         width = 2 if part.kind is complex else part.details
-        columns = [self._column((*path, k), rows, count) for k in range(width)]
+        columns = [self._column(results, (*path, k), rows, count) for k in range(width)]
         if part.kind is complex:
             return list(map(forms.complex_number, *columns))
         return [tuple.__new__(part.kind, x) for x in (zip(*columns) if width else [()] * count)]

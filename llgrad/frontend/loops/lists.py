@@ -7,6 +7,7 @@ memory: a header, and a row of words for each item. Its items must all have one 
 import operator
 from collections import deque
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -26,15 +27,17 @@ from llgrad.frontend.tracer.iterators import items_of
 from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
 from llgrad.ir.index import product
 from llgrad.ir.ops import Size
-from llgrad.ir.uop import FALSE, complex_of
+from llgrad.ir.uop import FALSE, UOp, complex_of
 from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.facts import with_fact
 from llgrad.lower.control.memory import Block, Element, Layout, View, row_major, whole
 from llgrad.lower.control.routine import Allocate, Reserve
 
-DATA, END, START = 0, 2, 3  # words of the header. The rows from START to END are in use
+DATA, ROOM, END, START = range(4)  # words of the header. The rows from START to END are in use
 WORD = 8
 MAX_WRITTEN_OUT = 256  # items of a new list that aren't all the same
+MAX_ROWS = 1 << 14  # lists that a loop makes for another. Each takes microseconds, and stays
+_MANY_ROWS = "a list holds very many lists"
 
 
 def note_new(t: LoopContext, items: Any) -> Any:
@@ -58,9 +61,40 @@ def _empty(t: LoopContext, site: Hashable, kind: type) -> List:
     header = t.builder.block(t.builder.temporary(POINTER))
     t.builder.emit(Allocate(header, None))
     made = List(header, t.lessons.lists.setdefault(site, ItemType()).shared, kind)
+    if made.type.is_nested:
+        made.header = _lasting_header(t, made)
     _set(t, made, START, 0)
     _set(t, made, END, 0)
     return made
+
+
+def _lasting_header(t: LoopContext, items: List) -> Block:
+    """One that the next turn doesn't use again: it is the memory of a list that starts afresh."""
+    builder, null = t.builder, t.inputs.word("0", 0, POINTER)
+    counts = [loop.stop for loop in builder.open_loops]
+    if counts[1:] or None in counts or builder.needs_gradient or not t.launches:
+        raise Limit("a list holds lists, and is no simple table")
+    for count in counts:
+        if (fits := builder.at_most(count or 0, MAX_ROWS)) is FALSE:
+            raise Limit(_MANY_ROWS)
+        builder.check(fits, _MANY_ROWS)
+
+    def forget_memory(items: List) -> None:
+        builder.store(header_word(items, DATA, POINTER), null)
+        _set(t, items, ROOM, 0)
+
+    forget_memory(items)
+    builder.emit(Reserve(items.header, 4 * WORD))
+    header = _nested_header(t, builder.load(header_word(items, DATA, POINTER)))
+    forget_memory(replace(items, header=header))
+    t.is_doubtful = True
+    return header
+
+
+def _nested_header(t: LoopContext, pointer: UOp) -> Block:
+    if t.header_memory is None:
+        t.header_memory = t.builder.block(t.inputs.word("0", 0, POINTER))
+    return t.builder.block(pointer, t.header_memory)
 
 
 # Memory
@@ -102,6 +136,8 @@ def fields_of(t: LoopContext, kind: ItemType) -> tuple[dict[Any, list[tuple[int,
         if type(part) is Form:
             fields[path] = list(enumerate(forms.dtypes_of(t, part), words))
             words += len(fields[path])
+        elif part.kind is list:
+            fields[path], words = [(words, POINTER)], words + 1
         elif part.kind is np.ndarray:
             words += words % 2 * (part.details[0].itemsize > WORD)
             fields[path] = [(words, part.details[0])]
@@ -126,7 +162,11 @@ def _item_view(rows: View, at: Size) -> View:
 
 
 def _leaves(t: LoopContext, value: Any, path: Any = ()) -> dict[Any, Any]:
-    """As `forms.leaves_of`, but an array is one leaf."""
+    """As `forms.leaves_of`, but an array or a list is one leaf."""
+    if type(value) is list:
+        t.note_changing(value)
+    if type(value) is List:
+        return {path: value}
     if is_ndarray(value):
         return {path: t.array(value)}
     if type(value) is FrontArray:
@@ -145,13 +185,28 @@ def _part(t: LoopContext, leaf: Any) -> Form | Structure:
         if None in shape or leaf.order:
             raise Limit("a list holds arrays of different shapes")
         return Structure(np.ndarray, (leaf.dtype, shape))
+    if type(leaf) is List and not leaf.type.is_nested:
+        leaf.type.is_nested = True
+        raise Restart
+    if type(leaf) is List:
+        return Structure(list, (leaf.type, leaf.kind))
     if type(leaf) is Structure and leaf.kind is list:
-        raise Limit("a list holds lists")
+        raise Limit("a list holds a named tuple with a list")
     return leaf if type(leaf) is Structure else forms.form_of(t, leaf).unbounded()
+
+
+def _holds(outer: ItemType, kind: ItemType) -> bool:
+    inner = [x.details[0] for x in outer.parts.values() if type(x) is Structure and x.kind is list]
+    return outer is kind or any(_holds(x.shared, kind) for x in inner)
 
 
 def _admit(t: LoopContext, kind: ItemType, leaves: dict[Any, Any]) -> None:
     parts = {path: _part(t, leaf) for path, leaf in leaves.items()}
+    for path, part in kind.parts.items():
+        if type(part) is Structure and part.kind is list:  # whose type may have been merged since
+            kind.parts[path] = Structure(list, (part.details[0].shared, part.details[1]))
+    if any(type(leaf) is List and _holds(leaf.type, kind) for leaf in leaves.values()):
+        raise Limit("a list holds lists of its own kind")
     forms.require_alike(kind.parts or parts, parts)
     has_grown = kind.is_read and not kind.parts
     for path, part in kind.parts.items():
@@ -172,6 +227,9 @@ def _write(t: LoopContext, items: List, at: Size, leaves: dict[Any, Any]) -> Non
             view = _item_view(_rows(t, items, *fields[0], items.type.parts[path].details[1]), at)
             t.write(view, t.expander.read(source._replace(shape=view.shape)))
             continue
+        if type(leaf) is List:
+            t.builder.store(_rows(t, items, *fields[0]).element([at]), leaf.header.pointer)
+            continue
         registers, needs = forms.pack(t, items.type.parts[path], leaf)
         t.builder.check(needs, forms.MISFIT)
         for field, register in zip(fields, registers):
@@ -189,6 +247,9 @@ def _read(t: LoopContext, items: List, at: Size) -> Any:
         if type(part := leaves[path]) is Form:
             registers = [t.builder.load(_rows(t, items, *field).element([at])) for field in fields]
             leaves[path] = forms.unpack(t, part, registers)
+        elif part.kind is list:
+            header = _nested_header(t, t.builder.load(_rows(t, items, *fields[0]).element([at])))
+            leaves[path] = List(header, part.details[0].shared, part.details[1])
         else:
             view = _item_view(_rows(t, items, *fields[0], part.details[1]), at)
             leaves[path] = NdArray(t.expander.stored(t.expander.read(view)))
@@ -367,8 +428,9 @@ def _as_array(t: LoopContext, items: Any, /, dtype: Any = None) -> Any:
     if type(items) is not List:
         return DECLINED
     parts, fields = items.type.parts, fields_of(t, items.type)[0]
-    is_complex = any(type(x) is Structure and x.kind is complex for x in parts.values())
-    if not parts or any(len(path) > 1 for path in parts):
+    kinds = {x.kind for x in parts.values() if type(x) is Structure}
+    is_complex = complex in kinds
+    if not parts or list in kinds or any(len(path) > 1 for path in parts):
         raise Limit("an array of this list")
     columns = [column(t, items, parts[path], fields[path]) for path in fields]
     is_like_empty = len(parts) == len(columns[0].shape) == 1  # which has one axis, of float64

@@ -67,7 +67,10 @@ def _item(t: LoopContext, items: Any, key: Any, /) -> Any:
     if (numbers := _numbers(t, items)) is not None:
         (kind, array), at = numbers, t.integer(as_index(t, key))
         return t.call(kind, (t.call(operator.getitem, (array, at)),))
-    if not 0 < len(choices := t.heap.view(items)) <= MAX_CHOICES:
+    choices = t.heap.view(items)
+    if any(type(x) in (list, List) for x in choices):
+        t.note_changing(items)
+    if not 0 < len(choices) <= MAX_CHOICES:
         t.note_changing(items)
         raise Limit(f"a subscript of a {type(items).__name__} depends on data")
     at = t.builder.value(position(t, as_index(t, key), len(choices)))

@@ -121,6 +121,7 @@ class ItemType:
     parts: dict[Any, Any] = field(default_factory=dict)  # the form or the structure at each path
     is_queue: bool = False  # whether items are taken from the front
     is_read: bool = False  # before any item was added
+    is_nested: bool = False  # whether such a list is an item of another
     merged_into: "ItemType | None" = None  # once one variable has held lists of both
 
     @property
