@@ -13,12 +13,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from llgrad import Device, Tensor, jit, nn, no_grad
-
-
-def linear(x, weight, dtype):
-    """A product in `dtype`. The cast carries the gradient back to the float32 weight."""
-    return x.cast(dtype) @ weight.cast(dtype).T
+from llgrad import Device, Tensor, autocast, jit, nn, no_grad
 
 
 def matrix(rows, columns):
@@ -26,23 +21,21 @@ def matrix(rows, columns):
 
 
 class Block:
-    def __init__(self, width, heads, dtype):
-        self.heads, self.dtype = heads, dtype
+    def __init__(self, width, heads):
+        self.heads = heads
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.mix = matrix(3 * width, width), matrix(width, width)
         self.up, self.down = matrix(4 * width, width), matrix(width, 4 * width)
 
     def attend(self, x):
         batch, length, width = x.shape
-        x = linear(x, self.qkv, self.dtype)
-        q, k, v = x.reshape(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        q, k, v = (x @ self.qkv.T).reshape(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
         x = q.scaled_dot_product_attention(k, v, is_causal=True)
-        return linear(x.transpose(1, 2).reshape(batch, length, width), self.mix, self.dtype)
+        return x.transpose(1, 2).reshape(batch, length, width) @ self.mix.T
 
     def __call__(self, x):
-        x = x + self.attend(self.norm1(x)).float()
-        wide = linear(self.norm2(x), self.up, self.dtype).gelu(approximate="tanh")
-        return x + linear(wide, self.down, self.dtype).float()
+        x = x + self.attend(self.norm1(x))
+        return x + (self.norm2(x) @ self.up.T).gelu(approximate="tanh") @ self.down.T
 
 
 class GPT:
@@ -51,15 +44,16 @@ class GPT:
     def __init__(self, vocabulary, context, width, heads, layers, dtype):
         self.context, self.dtype = context, dtype
         self.tokens, self.positions = matrix(vocabulary, width), matrix(context, width)
-        self.blocks = [Block(width, heads, dtype) for _ in range(layers)]
+        self.blocks = [Block(width, heads) for _ in range(layers)]
         self.norm = nn.LayerNorm(width)
 
     def __call__(self, tokens):
         """For tokens of shape (batch, context), the logits of the token that follows each."""
         x = self.tokens[tokens] + self.positions
-        for block in self.blocks:
-            x = block(x)
-        return linear(self.norm(x), self.tokens, self.dtype).float()
+        with autocast(dtype=self.dtype, enabled=self.dtype != "float32"):
+            for block in self.blocks:
+                x = block(x)
+            return (self.norm(x) @ self.tokens.T).float()
 
 
 def make_step(model, optimizer):

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from llgrad import dtypes, nn
     from llgrad.engine import Device, clear_caches, stats
     from llgrad.frontend.jit import jit
+    from llgrad.frontend.transforms.checkpoint import checkpoint
     from llgrad.frontend.transforms.derivatives import (
         grad,
         hessian,
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     )
     from llgrad.frontend.transforms.mapping import vmap
     from llgrad.ir.uop import UOp
-    from llgrad.tensor import Function, Tensor, no_grad
+    from llgrad.tensor import Function, Tensor, autocast, no_grad
     from llgrad.workbench.explain import explain
     from llgrad.workbench.export import export
     from llgrad.workbench.profile import profile
@@ -27,6 +28,8 @@ __all__ = [
     "Function",
     "Tensor",
     "UOp",
+    "autocast",
+    "checkpoint",
     "clear_caches",
     "dtypes",
     "explain",
@@ -52,6 +55,8 @@ _HOMES = {
     "Function": "llgrad.tensor",
     "Tensor": "llgrad.tensor",
     "UOp": "llgrad.ir.uop",
+    "autocast": "llgrad.tensor",
+    "checkpoint": "llgrad.frontend.transforms.checkpoint",
     "clear_caches": "llgrad.engine",
     "explain": "llgrad.workbench.explain",
     "export": "llgrad.workbench.export",

@@ -39,7 +39,7 @@ class Compiled(NamedTuple):
     prefers_graph: bool = False  # whether it is a routine, with work that a graph does faster
 
 
-def compile_trace(t: Context, result: Any, settings: tuple[bool, Any]) -> Compiled:
+def compile_trace(t: Context, result: Any, settings: tuple[bool, Any, Any]) -> Compiled:
     """`settings` are llgrad's modes as the trace began."""
     rebuilder = Rebuilder(t)
     rebuilder.finish(result)
@@ -66,7 +66,7 @@ class _Compiler:
         self.results = [x for x, value in self.values.items() if role(x, value) is GradRole.RESULT]
         self.registers: dict[UOp, int] = {}
 
-    def compile(self, settings: tuple[bool, Any]) -> Compiled:
+    def compile(self, settings: tuple[bool, Any, Any]) -> Compiled:
         t, trace, rebuilder = self.t, self.trace, self.rebuilder
         program, caller, tape = trace.program, trace.caller, trace.tape
         self._require_replayable()
@@ -249,7 +249,7 @@ class _Compiler:
             history,
         )
 
-    def _guard(self, settings: tuple[bool, Any]) -> None:
+    def _guard(self, settings: tuple[bool, Any, Any]) -> None:
         t, trace = self.t, self.trace
         t.heap.require_no_aliases()
         bases = {base: t.heap.cells[base] for base, _ in t.heap.copied if trace.values}
@@ -267,12 +267,13 @@ class _Compiler:
         return layouts.lines
 
 
-def guard_modes(t: Context, settings: tuple[bool, Any]) -> None:
+def guard_modes(t: Context, settings: tuple[bool, Any, Any]) -> None:
     """Those of llgrad and of NumPy, if the trace depends on them."""
     trace, source = t.recorder, t.source
     if trace.has_tensors or t.uses_settings:
-        records, training = settings
+        records, halves, training = settings
         source.require_is(f"{source.constant(mode)}.records", records)
+        source.refuse_if(f"{source.constant(mode)}.halves != {source.constant(halves)}")
         table = source.constant(vars(Tensor))
         if training is None:
             source.refuse_if(f"'training' in {table}")

@@ -165,7 +165,7 @@ class Tier(ABC):
     def note_break(self, t: Tracer, stop: Break) -> None: ...
 
     @abstractmethod
-    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any]) -> Compiled: ...
+    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any, Any]) -> Compiled: ...
 
 
 class Graphs(Tier):
@@ -190,7 +190,7 @@ class Graphs(Tier):
         if self.ends_in_loop or self.options.is_strict:
             t.recorder.prefer_routine()
 
-    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any]) -> Compiled:
+    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any, Any]) -> Compiled:
         return compile_trace(t, result, settings)
 
 

@@ -279,6 +279,17 @@ def as_text(node: object) -> str:
     raise NotImplementedError
 
 
+def made_after(mark: UOp) -> set[UOp]:
+    """The pending nodes that are newer than `mark`. There are none once that has been computed."""
+    found = set[UOp]()
+    for reference in reversed(list(_interned.values())):
+        if (node := reference()) is mark:
+            return found
+        if node is not None:
+            found.add(node)
+    return set()
+
+
 def _require_defined(node: UOp) -> None:
     """Refuse what complex numbers can't do, so that code for real ones never gives nonsense."""
     op = node.arg.combine if node.op in (Op.REDUCE, Op.SCAN, Op.UPDATE) else node.op

@@ -91,9 +91,8 @@ class Conv2d(_Convolution):
     _axes = 2
 
 
-class ConvTranspose2d:
-    """The adjoint of `Conv2d`. Its weight is (in_channels, out_channels / groups, *kernel_size)."""
-
+class _TransposedConvolution:
+    _axes: int
     padding_mode = _PADDING_MODE
 
     @spelled(_has_groups)
@@ -110,7 +109,7 @@ class ConvTranspose2d:
         bias: bool = True,
     ) -> None:
         _check_groups(in_channels, out_channels, groups)
-        self.kernel_size = per_axis("kernel_size", kernel_size, 2)
+        self.kernel_size = per_axis("kernel_size", kernel_size, self._axes)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         self.output_padding = output_padding
         shape = (in_channels, out_channels // groups, *self.kernel_size)
@@ -128,15 +127,35 @@ class ConvTranspose2d:
         )
 
 
-class Embedding:
-    """A table with a row for each integer from 0 to vocab_size - 1."""
+class ConvTranspose1d(_TransposedConvolution):
+    """The adjoint of `Conv1d`. Its weight is (in_channels, out_channels / groups, kernel_size)."""
 
-    padding_idx = IgnoredAttribute("mask the rows that the layer gives")
+    _axes = 1
+
+
+class ConvTranspose2d(_TransposedConvolution):
+    """The adjoint of `Conv2d`. Its weight is (in_channels, out_channels / groups, *kernel_size)."""
+
+    _axes = 2
+
+
+class Embedding:
+    """A table with a row for each integer from 0 to vocab_size - 1.
+
+    The row `padding_idx` starts as zeros, and gets no gradient.
+    """
+
+    padding_idx: int | None = None
     max_norm = IgnoredAttribute("scale the rows that the layer gives")
 
     @spelled()
-    def __init__(self, vocab_size: int, embed_size: int) -> None:
+    def __init__(self, vocab_size: int, embed_size: int, padding_idx: int | None = None) -> None:
         self.weight = Tensor.randn(vocab_size, embed_size)
+        if padding_idx is not None:
+            if not -vocab_size <= padding_idx < vocab_size:
+                raise ValueError(f"padding_idx {padding_idx} is not one of {vocab_size} rows")
+            self.padding_idx = padding_idx % vocab_size
+            self.weight[self.padding_idx] = 0
 
     def __call__(self, idx: Tensor) -> Tensor:
         if not is_integer(idx.dtype):
@@ -144,4 +163,7 @@ class Embedding:
         # Indexing would count a negative number from the end, and hide the mistake.
         width = self.weight.shape[1]
         rows = idx.reshape(idx.numel(), 1).expand(idx.numel(), width)
-        return self.weight.gather(0, rows).reshape(*idx.shape, width)
+        found = self.weight.gather(0, rows)
+        if self.padding_idx is not None and found.requires_grad:
+            found = (rows == self.padding_idx % self.weight.shape[0]).where(found.detach(), found)
+        return found.reshape(*idx.shape, width)

@@ -57,6 +57,8 @@ class BatchNorm:
     """
 
     training = IgnoredAttribute("call it inside `with Tensor.train():` or `Tensor.train(False)`")
+    _name = "batch norm"
+    _across: tuple[int, ...] = (0,)  # the axes that share statistics, besides those after channels
 
     @spelled(_has_momentum)
     def __init__(
@@ -82,11 +84,13 @@ class BatchNorm:
             scale = (self.running_var.cast(wide.dtype) + self.eps).rsqrt()
             result = x.batchnorm(self.weight, self.bias, self.running_mean, scale)
             return result._new(needing_mode(Tensor, result.uop))
-        axes = (0, *range(2, x.ndim))
+        axes = (*self._across, *range(2, x.ndim))
         count = math.prod(x.shape[axis] for axis in axes)
         if count == 1:
-            raise ValueError(f"batch norm needs more than one value a channel, not shape {x.shape}")
-        if self.track_running_stats and count:
+            raise ValueError(
+                f"{self._name} needs more than one value a channel, not shape {x.shape}"
+            )
+        if self.track_running_stats and x.numel():
             self._track(wide, axes, count)
         normalized = wide.layernorm(axes, self.eps)
         return _affine(normalized, self.weight, self.bias, x.ndim - 2).cast(x.dtype)
@@ -104,6 +108,59 @@ class BatchNorm:
 BatchNorm2d = BatchNorm
 
 
+class InstanceNorm(BatchNorm):
+    """Normalizes each channel of each item of (batch, channels, ...), as in `InstanceNorm(3)(x)`.
+
+    With `track_running_stats`, it keeps running means while `Tensor.training`, and otherwise uses
+    them, as `BatchNorm` does.
+    """
+
+    _name, _across = "instance norm", ()
+    _axes: int | None = None  # after the channels. If it is known, the batch is optional
+
+    @spelled()
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, bool(affine), track_running_stats, momentum)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._axes is None or x.ndim == self._axes + 2:
+            return super().__call__(x)
+        if x.ndim != self._axes + 1:
+            raise ValueError(f"expected {self._axes} axes after the channels, not shape {x.shape}")
+        return super().__call__(x.unsqueeze(0)).squeeze(0)
+
+    def _track(self, x: Tensor, axes: tuple[int, ...], count: int) -> None:
+        share = self.momentum or 0.0
+        with Uninterrupted(), no_grad():
+            for running, each in zip((self.running_var, self.running_mean), x.var_mean(axes)):
+                running.assign(running * (1 - share) + each.mean(0) * share)
+
+
+class InstanceNorm1d(InstanceNorm):
+    """`InstanceNorm` over ([batch,] channels, length)."""
+
+    _axes = 1
+
+
+class InstanceNorm2d(InstanceNorm):
+    """`InstanceNorm` over ([batch,] channels, height, width)."""
+
+    _axes = 2
+
+
+class InstanceNorm3d(InstanceNorm):
+    """`InstanceNorm` over ([batch,] channels, depth, height, width)."""
+
+    _axes = 3
+
+
 class LayerNorm:
     """Normalizes over the last axes, which have `normalized_shape`."""
 
@@ -113,10 +170,11 @@ class LayerNorm:
         normalized_shape: int | Sequence[int],
         eps: float = 1e-5,
         elementwise_affine: bool = True,
+        bias: bool = True,
     ) -> None:
         self.normalized_shape, self.eps = integers((normalized_shape,)), eps
         self.weight = _filled(self.normalized_shape, 1, elementwise_affine)
-        self.bias = _filled(self.normalized_shape, 0, elementwise_affine)
+        self.bias = _filled(self.normalized_shape, 0, elementwise_affine and bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         normalized = _widened(x).layernorm(_last_axes(x, self.normalized_shape), self.eps)

@@ -3,7 +3,8 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +28,9 @@ from llgrad.tensor.modes import is_mode_chosen
 from llgrad.tensor.spellings import spelled
 
 __all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer"]
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+Options = dict[str, Any]  # those of one group
 
 _NOT_A_LEAF = (
     "a parameter was computed from a tensor that requires a gradient, so it will get none of its "
@@ -71,25 +75,79 @@ class _Rate(Cell):
         call_back(setattr, self._owner, "lr", Tensor._of(self))
 
 
+class ParamGroup:
+    """Some of an optimizer's parameters, and their options: `group["lr"] = 0.1`."""
+
+    def __init__(self, optimizer: "Optimizer", number: int) -> None:
+        self._optimizer, self._number = optimizer, number
+
+    def keys(self) -> list[str]:
+        return ["params", "lr", *self._optimizer._options]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, name: str) -> Any:
+        optimizer, number = self._optimizer, self._number
+        if name == "params":
+            return [optimizer.params[at] for at in self._places()]
+        if name == "lr":
+            return optimizer._lr[number].clone()
+        self._require_option(name)
+        own = optimizer._overrides[number]
+        return own[name] if name in own else getattr(optimizer, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        optimizer = self._optimizer
+        if name == "lr":
+            with no_grad():
+                optimizer._lr[self._number] = _as_rate(value, optimizer._lr).reshape(())
+            return
+        self._require_option(name)
+        optimizer._overrides[self._number][name] = optimizer._options[name](name, value)
+        optimizer._fit_state()
+
+    def _require_option(self, name: str) -> None:
+        if name not in self._optimizer._options:
+            raise KeyError(
+                f"{name!r} is not one of a group's options: {', '.join(self.keys()[1:])}"
+            )
+
+    def _places(self) -> range:
+        return range(*self._optimizer._bounds[self._number : self._number + 2])
+
+
 class Optimizer(ABC):
     """Updates parameters from their gradients. One that has no gradient is left alone.
 
     Each argument of the constructor after `params` is an attribute, which can be set at any time.
+    `params` may also be groups, each a dict with its own options:
+    `AdamW([{"params": weights}, {"params": biases, "weight_decay": 0}], lr=1e-3)`.
     """
 
     params: list[Tensor]
     # What checks and converts each option that isn't a property.
     _options: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
 
-    def __init__(self, params: Iterable[Tensor], lr: float | Tensor) -> None:
-        trained = [param for param in _distinct("params", params) if _is_trainable(param)]
-        super().__setattr__("params", trained)
+    def __init__(self, params: Params, lr: float | Tensor) -> None:
+        groups = _groups(params)
+        super().__setattr__("params", [param for group in groups for param in group["params"]])
+        self._bounds = (0, *accumulate([len(group["params"]) for group in groups]))
+        self._overrides: list[dict[str, Any]] = [{} for _ in groups]
+        self._initial_lr: Tensor | None = None  # the rates before the first schedule
         if not self.params:
             raise ValueError("an optimizer needs at least one floating-point tensor to train")
         wide = any(real_dtype(param.dtype) == FLOAT64 for param in self.params)
-        self._lr = Tensor(np.zeros(1, FLOAT64 if wide else FLOAT32), device=self.params[0].device)
+        self._lr = Tensor(
+            np.zeros(len(groups), FLOAT64 if wide else FLOAT32), device=self.params[0].device
+        )
         self.lr = lr
         self._slots: dict[str, list[Tensor]] = {}  # by name, a tensor for each parameter
+        for group, given in zip(self.param_groups, groups):
+            for name, value in given.items():
+                if name != "params":
+                    group[name] = value
+        self._fit_state()
         for param in self.params:
             if not param._is_frozen:
                 param.requires_grad = True
@@ -104,10 +162,19 @@ class Optimizer(ABC):
             options = ", ".join(["lr", *self._options])
             raise AttributeError(f"can't set {name}: the options of {kind.__name__} are {options}")
         super().__setattr__(name, value)
+        if name in self._options and hasattr(self, "_slots"):
+            for own in self._overrides:
+                own.pop(name, None)
+            self._fit_state()
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:
+        """The groups. An option that is set on the optimizer itself is set for all of them."""
+        return [ParamGroup(self, number) for number in range(len(self._overrides))]
 
     @property
     def lr(self) -> Tensor:
-        """The learning rate as it is now, of shape (1,). A later change leaves this tensor alone.
+        """Each group's learning rate as it is now. A later change leaves this tensor alone.
 
         `optimizer.lr = 0.1` and `optimizer.lr.assign(tensor)` change it, and compile nothing.
         """
@@ -117,11 +184,8 @@ class Optimizer(ABC):
 
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
-        lr = self._lr
-        if not isinstance(value, Tensor):
-            value = Tensor(np.array(_nonnegative("lr", value), lr.dtype), device=lr.device)
         with no_grad():
-            lr.assign(_like(value, lr).reshape(1))
+            self._lr.assign(_as_rate(value, self._lr).reshape(-1))
 
     def zero_grad(self) -> None:
         """Drop every parameter's gradient."""
@@ -139,20 +203,31 @@ class Optimizer(ABC):
         with graph_lock, Uninterrupted(), no_grad():
             if any(grad is not None for grad in grads):
                 self._begin([grad is not None for grad in grads])
-            lr = self._lr.to_(self.params[0].device).reshape(()).contiguous()
-            for number, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
-                if grad is not None:
-                    weight, grad = _reals(param.detach()).cast(_working_dtype(param)), _reals(grad)
-                    change = self._change(number, weight, _like(grad, weight), _like(lr, weight))
-                    new = weight - change
-                    param.assign(new.view_as_complex() if param.is_complex() else new)
+            rates = self._lr.to_(self.params[0].device)
+            for group in self.param_groups:
+                lr = rates[group._number].contiguous()
+                options = {name: group[name] for name in self._options}
+                for number in group._places():
+                    if (grad := grads[number]) is not None:
+                        self._update(number, _reals(grad), lr, options)
         return [*self.params, *self._saved().values()]
+
+    def _update(self, number: int, grad: Tensor, lr: Tensor, options: Options) -> None:
+        param = self.params[number]
+        weight = _reals(param.detach()).cast(_working_dtype(param))
+        new = weight - self._change(number, weight, _like(grad, weight), _like(lr, weight), options)
+        param.assign(new.view_as_complex() if param.is_complex() else new)
+
+    def _fit_state(self) -> None:  # noqa: B027
+        """Add any state that the options now need."""
 
     def _begin(self, updated: list[bool]) -> None:  # noqa: B027
         """Do what the parameters of one step share."""
 
     @abstractmethod
-    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
+    def _change(
+        self, number: int, weight: Tensor, grad: Tensor, lr: Tensor, options: Options
+    ) -> Tensor:
         """Advance the state of parameter `number`, and give what to subtract from it."""
 
     def _add_slot(self, name: str) -> None:
@@ -187,7 +262,7 @@ class SGD(Optimizer):
     @spelled(_has_dampening)
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float | Tensor = 1e-3,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
@@ -195,22 +270,22 @@ class SGD(Optimizer):
     ) -> None:
         if nesterov and not momentum:
             raise ValueError("nesterov needs a momentum above 0")
-        self.weight_decay, self.nesterov = weight_decay, nesterov
+        self.momentum, self.weight_decay, self.nesterov = momentum, weight_decay, nesterov
         super().__init__(params, lr)
-        self.momentum = momentum
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "momentum" and value and hasattr(self, "_slots"):
+    def _fit_state(self) -> None:
+        if any(group["momentum"] for group in self.param_groups):
             self._add_slot("velocity")
 
-    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        grad = _decayed(grad, weight, self.weight_decay)
-        if not self.momentum:
+    def _change(
+        self, number: int, weight: Tensor, grad: Tensor, lr: Tensor, options: Options
+    ) -> Tensor:
+        grad = _decayed(grad, weight, options["weight_decay"])
+        if not options["momentum"]:
             return lr * grad
         velocity = self._slot("velocity", number, weight)
-        velocity.assign(self.momentum * velocity + grad)
-        return lr * (grad + self.momentum * velocity if self.nesterov else velocity)
+        velocity.assign(options["momentum"] * velocity + grad)
+        return lr * (grad + options["momentum"] * velocity if options["nesterov"] else velocity)
 
 
 class LARS(Optimizer):
@@ -227,7 +302,7 @@ class LARS(Optimizer):
     @spelled()
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float | Tensor,
         momentum: float = 0.9,
         weight_decay: float = 1e-4,
@@ -241,14 +316,16 @@ class LARS(Optimizer):
         super().__init__(params, lr)
         self._add_slot("velocity")
 
-    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        if id(self.params[number]) not in map(id, self.skip_list):
+    def _change(
+        self, number: int, weight: Tensor, grad: Tensor, lr: Tensor, options: Options
+    ) -> Tensor:
+        if id(self.params[number]) not in map(id, options["skip_list"]):
             size, slope = _norm(weight), _norm(grad)
-            trust = self.eta * size / (slope + self.weight_decay * size)
+            trust = options["eta"] * size / (slope + options["weight_decay"] * size)
             lr = lr * ((size == 0) | (slope == 0)).where(1.0, trust)
-            grad = _decayed(grad, weight, self.weight_decay)
+            grad = _decayed(grad, weight, options["weight_decay"])
         velocity = self._slot("velocity", number, weight)
-        return velocity.assign(self.momentum * velocity + lr * grad)
+        return velocity.assign(options["momentum"] * velocity + lr * grad)
 
 
 class _Adaptive(Optimizer):
@@ -258,7 +335,7 @@ class _Adaptive(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float | Tensor,
         b1: float,
         b2: float,
@@ -281,13 +358,14 @@ class _Adaptive(Optimizer):
         steps = self._steps.to_(self.params[0].device)
         steps.assign(steps + (1 if all(updated) else Tensor(updated, device=steps.device)))
 
-    def _direction(self, number: int, weight: Tensor, grad: Tensor) -> Tensor:
+    def _direction(self, number: int, weight: Tensor, grad: Tensor, options: Options) -> Tensor:
         """Adam's update, corrected for the means' start at zero."""
         m, v = self._slot("m", number, weight), self._slot("v", number, weight)
-        m.assign(self.b1 * m + (1 - self.b1) * grad)
-        v.assign(self.b2 * v + (1 - self.b2) * (grad * grad))
-        first, second = (_like(self._correction(b)[number], weight) for b in (self.b1, self.b2))
-        return m * first / ((v * second).sqrt() + self.eps)
+        b1, b2 = options["b1"], options["b2"]
+        m.assign(b1 * m + (1 - b1) * grad)
+        v.assign(b2 * v + (1 - b2) * (grad * grad))
+        first, second = (_like(self._correction(b)[number], weight) for b in (b1, b2))
+        return m * first / ((v * second).sqrt() + options["eps"])
 
     def _correction(self, decay: float) -> Tensor:
         """1 / (1 - decay**steps), by a formula that doesn't cancel in the first steps."""
@@ -301,7 +379,7 @@ class Adam(_Adaptive):
     @spelled()
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float | Tensor = 1e-3,
         b1: float = 0.9,
         b2: float = 0.999,
@@ -310,8 +388,11 @@ class Adam(_Adaptive):
     ) -> None:
         super().__init__(params, lr, b1, b2, eps, weight_decay)
 
-    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        return lr * self._direction(number, weight, _decayed(grad, weight, self.weight_decay))
+    def _change(
+        self, number: int, weight: Tensor, grad: Tensor, lr: Tensor, options: Options
+    ) -> Tensor:
+        grad = _decayed(grad, weight, options["weight_decay"])
+        return lr * self._direction(number, weight, grad, options)
 
 
 class AdamW(_Adaptive):
@@ -320,7 +401,7 @@ class AdamW(_Adaptive):
     @spelled()
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float | Tensor = 1e-3,
         b1: float = 0.9,
         b2: float = 0.999,
@@ -329,8 +410,11 @@ class AdamW(_Adaptive):
     ) -> None:
         super().__init__(params, lr, b1, b2, eps, weight_decay)
 
-    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        return lr * _decayed(self._direction(number, weight, grad), weight, self.weight_decay)
+    def _change(
+        self, number: int, weight: Tensor, grad: Tensor, lr: Tensor, options: Options
+    ) -> Tensor:
+        direction = self._direction(number, weight, grad, options)
+        return lr * _decayed(direction, weight, options["weight_decay"])
 
 
 class LAMB(_Adaptive):
@@ -339,7 +423,7 @@ class LAMB(_Adaptive):
     @spelled()
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float | Tensor = 1e-3,
         b1: float = 0.9,
         b2: float = 0.999,
@@ -348,13 +432,16 @@ class LAMB(_Adaptive):
     ) -> None:
         super().__init__(params, lr, b1, b2, eps, weight_decay)
 
-    def _change(self, number: int, weight: Tensor, grad: Tensor, lr: Tensor) -> Tensor:
-        update = _decayed(self._direction(number, weight, grad), weight, self.weight_decay)
+    def _change(
+        self, number: int, weight: Tensor, grad: Tensor, lr: Tensor, options: Options
+    ) -> Tensor:
+        direction = self._direction(number, weight, grad, options)
+        update = _decayed(direction, weight, options["weight_decay"])
         size, length = _norm(weight), _norm(update)
         return lr * ((size == 0) | (length == 0)).where(1.0, size / length) * update
 
 
-def _distinct(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+def _distinct(name: str, tensors: Any) -> list[Tensor]:
     advice = f"{name} must be a list of Tensors, such as get_parameters(model) gives"
     if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
         raise TypeError(f"{advice}, not a {type(tensors).__name__}")
@@ -363,6 +450,29 @@ def _distinct(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{advice}, but it holds a {type(tensor).__name__}")
     return found
+
+
+def _groups(params: Params) -> list[dict[str, Any]]:
+    """Each has the tensors to train as "params", and any options of its own."""
+    given: Any = (
+        params if isinstance(params, Tensor) or not isinstance(params, Iterable) else [*params]
+    )
+    is_grouped = isinstance(given, list) and given and all(isinstance(x, dict) for x in given)
+    groups = [dict(group) for group in given] if is_grouped else [{"params": given}]
+    for group in groups:
+        tensors = group.get("params")
+        tensors = [tensors] if is_grouped and isinstance(tensors, Tensor) else tensors
+        group["params"] = [*filter(_is_trainable, _distinct("params", tensors))]
+    every = [id(param) for group in groups for param in group["params"]]
+    if len(set(every)) < len(every):
+        raise ValueError("a parameter is in more than one group")
+    return groups
+
+
+def _as_rate(value: float | Tensor, model: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return _like(value, model)
+    return Tensor(np.array(_nonnegative("lr", value), model.dtype), device=model.device)
 
 
 def _is_trainable(param: Tensor) -> bool:

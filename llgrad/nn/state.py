@@ -13,9 +13,11 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.transformed import Forwarding
 from llgrad.ir.dtype import INT64
 from llgrad.nn.checkpoints import as_tensor, is_number, safe_load, safe_save
+from llgrad.nn.lr_scheduler import LRScheduler
 from llgrad.nn.optim import Optimizer
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.base import device_of
+from llgrad.tensor.dlpack import is_torchs
 from llgrad.tensor.generator import state_cell
 from llgrad.tensor.promotion import rank
 
@@ -82,7 +84,7 @@ def _walk(root: object, prefix: str) -> list[tuple[str, Tensor]]:
 
 
 def _children(obj: Any) -> Iterable[tuple[object, object]]:
-    if isinstance(obj, Optimizer):
+    if isinstance(obj, Optimizer | LRScheduler):
         return obj._saved().items()
     if isinstance(obj, Mapping):
         return obj.items()
@@ -146,6 +148,7 @@ def load_state_dict(
 
 def _number(name: str, value: Any, current: object) -> object:
     """It keeps the kind that it was saved with, since a float often starts out as 0."""
+    value = Tensor(value) if is_torchs(value) else value
     if not (is_number(value) or isinstance(value, Tensor | np.ndarray)):
         raise TypeError(f"{name!r} is a {type(value).__name__}, not a number")
     array = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
@@ -160,7 +163,9 @@ def _listed(names: list[str]) -> str:
 
 
 def _fitted(name: str, value: object, target: Tensor) -> Tensor:
-    if isinstance(value, np.ndarray) or is_number(value):
+    if is_torchs(value):
+        value = Tensor(value, device=target.device)
+    elif isinstance(value, np.ndarray) or is_number(value):
         value = Tensor(np.asarray(value), device=target.device)
     if not isinstance(value, Tensor):
         raise TypeError(f"{name!r} is a {type(value).__name__}, not a Tensor")

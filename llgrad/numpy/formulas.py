@@ -75,14 +75,6 @@ def _sign(x: UOp) -> UOp:
     return is_nan(x).where(x, elementwise.sign(x)) if is_float(x.dtype) else elementwise.sign(x)
 
 
-def _signbit(x: UOp) -> UOp:
-    return elementwise.bitcast(x, SIGNED[x.dtype.itemsize]) < 0
-
-
-def _copysign(a: UOp, b: UOp) -> UOp:
-    return _signbit(b).where(-abs(a), abs(a))
-
-
 def _hypot(a: UOp, b: UOp) -> UOp:
     """Scaled by a power of two, so that the squares neither overflow nor vanish."""
     x, y = abs(elementwise.widen(a)), abs(elementwise.widen(b))
@@ -131,7 +123,7 @@ def _heaviside(x: UOp, at_zero: UOp) -> UOp:
 def _nextafter(a: UOp, b: UOp) -> UOp:
     bits = elementwise.bitcast(a, SIGNED[a.dtype.itemsize])
     moved = (a < b).eq(a > 0).where(bits + 1, bits - 1).bitcast(a.dtype)
-    from_zero = _copysign(expand(bits.like(1), b.shape).bitcast(a.dtype), b)
+    from_zero = elementwise.copysign(expand(bits.like(1), b.shape).bitcast(a.dtype), b)
     value = (is_nan(a) | is_nan(b)).where(a + b, a.eq(b).where(b, a.eq(0).where(from_zero, moved)))
     return with_gradient(value, (a,), pass_through)
 
@@ -183,8 +175,8 @@ FORMULAS: dict[np.ufunc, Formula] = {
     np.cbrt: _cbrt,
     np.hypot: _hypot,
     np.sign: _sign,
-    np.signbit: _signbit,
-    np.copysign: _copysign,
+    np.signbit: elementwise.signbit,
+    np.copysign: elementwise.copysign,
     np.heaviside: _heaviside,
     np.nextafter: _nextafter,
     np.fmax: lambda a, b: ((a >= b) | is_nan(b)).where(a, b),

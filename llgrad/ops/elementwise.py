@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, ParamSpec
 
-from llgrad.ir.dtype import BOOL, FLOAT32, DType, is_complex, is_float, is_half
+from llgrad.ir.dtype import BOOL, FLOAT32, SIGNED, DType, is_complex, is_float, is_half
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp, complex_of, number_of, specialized
 from llgrad.ops.creation import full, zeros_like
@@ -84,6 +84,14 @@ def sign(x: UOp) -> UOp:
     if x.dtype.kind in "bu":
         return x.ne(0).cast(x.dtype)
     return with_gradient((x > 0).cast(x.dtype) - (x < 0).cast(x.dtype), (x,), _flat_gradient)
+
+
+def signbit(x: UOp) -> UOp:
+    return bitcast(x, SIGNED[x.dtype.itemsize]) < 0
+
+
+def copysign(a: UOp, b: UOp) -> UOp:
+    return signbit(b).where(-abs(a), abs(a))
 
 
 def _direction(z: UOp) -> UOp:

@@ -12,7 +12,7 @@ from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.device import Device
 from llgrad.engine.realize import realize
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import MAPPED, UOp
 from llgrad.ops.reductions import reduce_all
 from llgrad.ops.wrappers import check
 
@@ -32,9 +32,17 @@ ERRORS: dict[str, type[Exception]] = {
 Condition = tuple[UOp, str]  # bools that must all hold, and the message if they don't
 
 
+def _everywhere(holds: UOp) -> UOp:
+    """Whether all hold. Outside a trace, that is for every example of each open `vmap`."""
+    batch = None if this_thread.trace else this_thread.batch
+    while batch is not None and holds.flags & MAPPED:
+        (holds,), batch = batch.of([holds]), batch.outer
+    return reduce_all(holds, Op.MIN)
+
+
 def checked(values: Sequence[UOp], conditions: Sequence[Condition], device: Device) -> list[UOp]:
     """The same values, under the conditions. The first that fails decides the error."""
-    flags = [(reduce_all(holds, Op.MIN), message) for holds, message in conditions]
+    flags = [(_everywhere(holds), message) for holds, message in conditions]
     chains = [list(values)]
     for flag, message in flags:
         chains.append([check(value, flag, message) for value in chains[-1]])
@@ -42,6 +50,8 @@ def checked(values: Sequence[UOp], conditions: Sequence[Condition], device: Devi
         if trace := this_thread.trace:
             trace.require_checks([node for chain in chains[1:] for node in chain])
             return chains[-1]
+        if any(value.flags & MAPPED for value in values):  # those are computed after `vmap`
+            realize(*[Cell(check(flag, flag, message), device) for flag, message in flags])
         realize(*(cells := [Cell(value, device) for value in chains[-1]]))
     except IndexError as error:
         if error.args[0] not in ERRORS:

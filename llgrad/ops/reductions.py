@@ -1,21 +1,24 @@
 """Reductions, scans and what is built from them. Reduced axes stay, with extent 1."""
 
+import math
+
 from llgrad.ir.dtype import BOOL, INT64, DType, is_complex, is_float, real_dtype
 from llgrad.ir.index import as_value, nonnegative
 from llgrad.ir.ops import Op, Reduction, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
-from llgrad.ops.axes import Axes
+from llgrad.ops.axes import Axes, static
 from llgrad.ops.elementwise import (
     is_infinite,
     is_nan,
+    logaddexp,
     rsqrt,
     safe_root,
     squared_size,
     widen,
     widened,
 )
-from llgrad.ops.movement import iota, reshape
+from llgrad.ops.movement import iota, narrow, pad, reshape
 from llgrad.ops.wrappers import check, detach, with_gradient
 
 EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identity"
@@ -152,3 +155,33 @@ def logsumexp(x: UOp, axes: Axes) -> UOp:
     peak = reduce(detach(x), Op.MAX, axes)
     peak = is_infinite(peak).where(0, peak)
     return total((x - peak).apply(Op.EXP), axes).apply(Op.LOG) + peak
+
+
+@widened
+def logcumsumexp(x: UOp, axis: int) -> UOp:
+    """Each pass doubles the number of terms that an element has summed."""
+    length = static(x.shape[axis]) if x.shape else 0
+    for step in range(max(length - 1, 0).bit_length()):
+        widths = [(1 << step if k == axis else 0, 0) for k in range(len(x.shape))]
+        x = logaddexp(x, narrow(pad(x, widths, fill=-math.inf), axis, 0, length))
+    return x
+
+
+def vector_norm(x: UOp, axes: Axes, order: float) -> UOp:
+    """Its gradient is 0 where all the elements are."""
+    wide = widen(x)
+    if order == 2:
+        norm = safe_root(total(squared_size(wide), axes))
+    elif math.isinf(order):
+        norm = extreme(abs(wide), Op.MAX if order > 0 else Op.MIN, axes)
+    elif order in (0, 1):
+        norm = total(abs(wide) if order else wide.ne(0).cast(real_dtype(wide.dtype)), axes)
+    else:
+        norm = _power_of_size(total(_power_of_size(abs(wide), order), axes), 1 / order)
+    return norm.cast(real_dtype(x.dtype))
+
+
+def _power_of_size(x: UOp, exponent: float) -> UOp:
+    """With no gradient at 0, where the slope may be infinite."""
+    at_zero = 0 if exponent > 0 else math.inf
+    return x.eq(0).where(at_zero, x.eq(0).where(1, x).apply(Op.POW, exponent))

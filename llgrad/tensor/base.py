@@ -18,6 +18,7 @@ from llgrad.ir.dtype import (
     DType,
     Scalar,
     as_dtype,
+    is_float,
     is_inexact,
     is_integer,
     limits,
@@ -153,6 +154,23 @@ class TensorBase(Front):
     def _promoted(self, *others: Any, to_float: bool = False) -> list[UOp]:
         """This tensor's node and the others', all cast to the dtype of their result."""
         operands = [self.uop, *map(self._operand, others)]
+        dtype = floating(result_type(operands)) if to_float else result_type(operands)
+        return [as_node(operand, dtype) for operand in operands]
+
+    def _autocast(self, x: UOp, dtype: DType | None = None) -> UOp:
+        """Inside `autocast`, a float of up to 32 bits is cast to its half, or to `dtype`."""
+        half = mode.halves and mode.halves[self._cell.device.name != Device.CPU]
+        if not (half and is_float(x.dtype) and x.dtype.itemsize <= 4):
+            return x
+        return x.cast(as_dtype(half) if dtype is None else dtype)
+
+    def _factors(self, *others: Any, to_float: bool = False) -> list[UOp]:
+        """As `_promoted`, for the operands of a product."""
+        if not mode.halves:
+            return self._promoted(*others, to_float=to_float)
+        # A half mustn't go through float32 because another operand is one.
+        given = [self.uop, *map(self._operand, others)]
+        operands = [self._autocast(x) if isinstance(x, UOp) else x for x in given]
         dtype = floating(result_type(operands)) if to_float else result_type(operands)
         return [as_node(operand, dtype) for operand in operands]
 

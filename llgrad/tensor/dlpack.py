@@ -5,6 +5,7 @@ so those two fields of a capsule are edited here.
 """
 
 import ctypes
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -122,3 +123,13 @@ def receive(source: Any, device: Any, copy: bool | None) -> tuple[NDArray[Any], 
         raise BufferError(f"can't share this memory with {target.name}: it needs a copy")
     array = array.view(as_dtype("bfloat16")) if is_bfloat16 else array
     return array, target if copy or not can_share else None
+
+
+def is_torchs(value: Any) -> bool:
+    """Whether it is a PyTorch tensor. There can be none unless PyTorch has been imported."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def torch_values(tensor: Any) -> NDArray[Any]:
+    """A PyTorch tensor's values, wherever it is and whatever its history. They may be shared."""
+    return receive(tensor.detach().cpu().resolve_conj().resolve_neg(), None, None)[0]

@@ -6,6 +6,7 @@ its kind is above that of the other operands.
 
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from llgrad.ir.dtype import (
     INT64,
     DType,
     Scalar,
+    as_dtype,
     complex_dtype,
     is_complex,
     is_float,
+    is_half,
     is_inexact,
     limits,
     real_dtype,
@@ -67,6 +70,13 @@ def result_type(operands: Iterable[UOp | Scalar]) -> DType:
 
 def floating(dtype: DType) -> DType:
     return dtype if is_inexact(dtype) else FLOAT32
+
+
+def half_name(spelling: Any) -> str:
+    """The name of a dtype, which must be one of the halves."""
+    if not is_half(dtype := as_dtype(spelling)):
+        raise TypeError(f"mixed precision is in bfloat16 or float16, not {dtype.name}")
+    return dtype.name
 
 
 def accumulating(dtype: DType) -> DType:

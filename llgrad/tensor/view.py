@@ -205,8 +205,8 @@ def overlaps(view: UOp) -> bool:
     """Whether two elements may be one. Only expanding and windows can make them so."""
     if numel(view.shape) == 0 or all(s.op not in (Op.EXPAND, Op.WINDOW) for s in _steps(view)):
         return False
-    found = layout(view)
-    assert found is not None
+    if (found := layout(view)) is None:
+        return True
     reach = 0
     axes = [(abs(s), n) for s, n in zip(found[1], as_numbers(view.shape)) if n != 1]
     for stride, extent in sorted(axes, key=lambda axis: axis[0]):

@@ -13,6 +13,8 @@ UNCHOSEN = "unchosen"  # the `arg` of a DETACH around a layer that ran before `t
 
 class _Mode(threading.local):
     records = True
+    # Inside `autocast`: the dtype of products on the CPU and on other devices, by name, or "".
+    halves: tuple[str, str] | None = None
     lacks = 0  # how often a backward pass has come through `needing_mode`
 
 

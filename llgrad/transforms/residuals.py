@@ -5,7 +5,8 @@ The rest is a closed function of the cotangents and the residuals.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from llgrad.ir.dtype import DType, Scalar
 from llgrad.ir.func import Func, close
@@ -21,12 +22,25 @@ from llgrad.transforms.vjp import tap, walk_back
 _REPEATED = frozenset({Op.RESHAPE, Op.EXPAND, Op.PERMUTE, Op.WINDOW})
 
 
-class LinearMap(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """The nodes between some inputs and some results, with their rules for gradients."""
+
     func: Func
     constants: list[Scalar]
 
+    @classmethod
+    def of(cls, results: Sequence[UOp], inputs: Sequence[UOp]) -> "Subgraph":
+        """The results must reach no memory except through the inputs."""
+        new = {x: _parameter(slot, x) for slot, x in enumerate(inputs)}
+        for node in toposort(*results, sources=lambda x: () if x in new else x.src):
+            if node not in new:
+                new[node] = node.replace(tuple([new[source] for source in node.src]))
+        closed = close([new[x] for x in results], differentiable=True)
+        return cls(closed.func, [value for value, _ in closed.constants])
+
     def apply(self, arguments: Sequence[UOp]) -> list[UOp]:
-        """The gradients, from the cotangents and then the residuals."""
+        """The results, for other inputs."""
         nodes = self.func.apply(lambda slot, *_: arguments[slot], self.constants, _node)
         return [nodes[at] for at in self.func.results]
 
@@ -42,7 +56,7 @@ def _parameter(slot: int, like: UOp) -> UOp:
     return UOp(Op.PARAM, like.dtype, (), Param(slot, shape=like.shape))
 
 
-def split_pullback(roots: Sequence[UOp], taps: Sequence[UOp]) -> tuple[LinearMap, list[UOp]] | None:
+def split_pullback(roots: Sequence[UOp], taps: Sequence[UOp]) -> tuple[Subgraph, list[UOp]] | None:
     """None if what depends on the cotangents has a rule that holds nodes."""
     cotangents = [_parameter(slot, root) for slot, root in enumerate(roots)]
     with recording(True):  # the pullback may be differentiated in turn
@@ -59,18 +73,13 @@ def split_pullback(roots: Sequence[UOp], taps: Sequence[UOp]) -> tuple[LinearMap
     def is_residual(node: UOp) -> bool:
         return node in stored and (node.buffer is not None or node.op not in _REPEATED)
 
-    residuals: list[UOp] = []
-    new: dict[UOp, UOp] = {}
-    for node in toposort(*gradients, sources=lambda x: () if is_residual(x) else x.src):
-        if is_residual(node):
-            new[node] = _parameter(len(cotangents) + len(residuals), node)
-            residuals.append(node)
-        elif node.op is Op.CUSTOM and node.arg.kind is not RuleKind.PURE:
-            return None
-        else:
-            new[node] = node.replace(tuple([new[source] for source in node.src]))
-    closed = close([new[x] for x in gradients], differentiable=True)
-    return LinearMap(closed.func, [value for value, _ in closed.constants]), residuals
+    nodes = toposort(*gradients, sources=lambda x: () if is_residual(x) else x.src)
+    if any(
+        x.op is Op.CUSTOM and x.arg.kind is not RuleKind.PURE for x in nodes if not is_residual(x)
+    ):
+        return None
+    residuals = [*filter(is_residual, nodes)]
+    return Subgraph.of(gradients, [*cotangents, *residuals]), residuals
 
 
 def _sources(node: UOp) -> tuple[UOp, ...]:

@@ -96,7 +96,8 @@ def test_the_loss_follows_pytorch_on_opencl(gpu):
 def test_attention_and_products_are_in_bfloat16():
     block = tiny("bfloat16").blocks[0]
     x = Tensor.zeros(1, CONTEXT, WIDTH)
-    assert (block.attend(x).dtype, block(x).dtype) == (dtypes.bfloat16, dtypes.float32)
+    with train_gpt.autocast():
+        assert (block.attend(x).dtype, block(x).dtype) == (dtypes.bfloat16, dtypes.float32)
 
 
 def test_samples_match_pytorch_before_and_past_the_end_of_the_context():

@@ -239,7 +239,7 @@ def test_a_jitted_step_follows_its_options():
         (lambda: SGD([leaf(1)]), "weight_decay", -1, ValueError, "not negative"),
         (lambda: nn.BatchNorm(1), "training", True, AttributeError, "Tensor.train"),
         (lambda: nn.Conv2d(1, 1, 1), "padding_mode", "reflect", AttributeError, "x.pad"),
-        (lambda: nn.Embedding(1, 1), "padding_idx", 0, AttributeError, "mask"),
+        (lambda: nn.Embedding(1, 1), "max_norm", 1, AttributeError, "scale"),
         (lambda: leaf(1), "data", 5.0, AttributeError, "assign"),
     ],
 )

@@ -12,6 +12,10 @@ CASES = [
     ("Conv1d", (4, 6, 3), {"stride": 2, "groups": 2}, (2, 4, 9)),
     ("Conv2d", (4, 6, (3, 2), 2, 1), {}, (2, 4, 7, 6)),
     ("ConvTranspose2d", (4, 6, 3, 2, 1, 1), {"groups": 2}, (2, 4, 3, 5)),
+    ("ConvTranspose1d", (4, 6, 3, 2, 1, 1), {}, (2, 4, 5)),
+    ("InstanceNorm1d", (4,), {}, (4, 5)),
+    ("InstanceNorm2d", (4,), {"affine": True, "track_running_stats": True}, (3, 4, 2, 5)),
+    ("LayerNorm", (5,), {"bias": False}, (3, 5)),
     ("BatchNorm2d", (4,), {}, (3, 4, 2, 5)),
     ("BatchNorm2d", (4,), {"momentum": None, "affine": False}, (3, 4, 2, 5)),
     ("BatchNorm2d", (4,), {"track_running_stats": False}, (3, 4, 2, 5)),
@@ -35,7 +39,7 @@ def test_training_and_evaluation(name, arguments, options, shape):
         torch.nn.init.normal_(parameter)
     state = nn.state.get_state_dict(ours)
     assert state.keys() == theirs.state_dict().keys()
-    nn.state.load_state_dict(ours, {key: t.numpy() for key, t in theirs.state_dict().items()})
+    nn.state.load_state_dict(ours, theirs.state_dict())
     for key, _ in theirs.named_parameters():
         state[key].requires_grad = True
     for training in (True, True, False):

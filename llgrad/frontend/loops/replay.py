@@ -128,7 +128,7 @@ class RoutineReplay(Replay):
 
 
 def compile_routine(
-    t: LoopContext, result: Any, settings: tuple[bool, Any], exits: list[SideExit]
+    t: LoopContext, result: Any, settings: tuple[bool, Any, Any], exits: list[SideExit]
 ) -> Compiled:
     inputs, builder, device = t.inputs, t.builder, t.recorder.program.device
     if t.calls_host and not t.launches:

@@ -386,13 +386,13 @@ def _load_cell(t: Context, cell: Any) -> Any:
 # Changes
 
 
-def settings() -> tuple[bool, Any]:
+def settings() -> tuple[bool, Any, Any]:
     """The modes that llgrad's operations read."""
-    return mode.records, Tensor.training if is_mode_chosen(Tensor) else None
+    return mode.records, mode.halves, Tensor.training if is_mode_chosen(Tensor) else None
 
 
-def set_settings(records: bool, training: Any) -> None:
-    mode.records = records
+def set_settings(records: bool, halves: Any, training: Any) -> None:
+    mode.records, mode.halves = records, halves
     if training is not None:
         Tensor.training = training
     elif is_mode_chosen(Tensor):

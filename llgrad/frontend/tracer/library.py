@@ -49,7 +49,7 @@ _ARRAY_METHODS = """all any argmax argmin argpartition argsort astype choose cli
     __getitem__ __setitem__ __len__ __neg__ __abs__"""
 # These use a tensor's memory or the Python object, which no replay would.
 _TENSOR_EFFECTS = """from_numpy from_dlpack manual_seed schedule __array__ __dlpack__ __reduce__
-    __array_namespace__ resize setflags tofile dump"""
+    __array_namespace__ resize setflags tofile dump torch"""
 
 
 def _named(names: str) -> set[int]:

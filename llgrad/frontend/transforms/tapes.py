@@ -26,7 +26,7 @@ from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import note_mode
 from llgrad.transforms.jvp import tangents_of
 from llgrad.transforms.mode import mode, recording
-from llgrad.transforms.residuals import LinearMap, split_pullback
+from llgrad.transforms.residuals import Subgraph, split_pullback
 from llgrad.transforms.vjp import differentiable_sources, gradients, tap
 
 Flat = Callable[[list[Any]], tuple[list[Any], list[Any]]]
@@ -179,7 +179,7 @@ class HostTape(ABC):
 class Pullback:
     """What is left of a tape that outlives its trace. It holds no values."""
 
-    def __init__(self, linear: LinearMap, inputs: list[Port], outputs: list[Port]) -> None:
+    def __init__(self, linear: Subgraph, inputs: list[Port], outputs: list[Port]) -> None:
         self.linear, self.inputs, self.outputs = linear, inputs, outputs
 
     def bind(self, *residuals: Any) -> "StoredTape":

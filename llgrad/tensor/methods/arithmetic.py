@@ -44,6 +44,12 @@ def _power(base: UOp, exponent: UOp) -> UOp:
     return elementwise.power(base, exponent)
 
 
+def _copysign(a: UOp, b: UOp) -> UOp:
+    if not is_float(a.dtype):
+        raise TypeError(f"copysign is for real numbers, not {a.dtype}")
+    return elementwise.copysign(a, b)
+
+
 def _apply(
     build: Binary, tensor: TensorBase, other: Operand, to_float: bool, reverse: bool = False
 ) -> UOp:
@@ -179,6 +185,7 @@ class Arithmetic(TensorBase):
     lshift = _named(_left)
     rshift = _named(_right)
     logaddexp = _named(elementwise.logaddexp, to_float=True)
+    copysign = _named(_copysign, to_float=True)
     atan2 = _named(lambda y, x: y.apply(Op.ATAN2, x), to_float=True)
 
     def add(self, other: Operand, *, alpha: float = 1) -> Self:
@@ -197,6 +204,19 @@ class Arithmetic(TensorBase):
         if rounding_mode and result_type([self.uop, self._operand(other)]) == BOOL:
             raise TypeError("rounded division is for numbers, not bool")
         return self._new(_apply(builds[rounding_mode], self, other, rounding_mode is None))
+
+    def isclose(
+        self, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Self:
+        """Where `abs(self - other) <= atol + rtol * abs(other)`, or the two are equal."""
+        if rtol < 0 or atol < 0:
+            raise ValueError(f"rtol and atol can't be negative, but are {rtol} and {atol}")
+        a, b = self._promoted(other)
+        x, y = self._promoted(other, to_float=True)
+        gap = abs(x - y)
+        limit = as_node(atol, gap.dtype) + as_node(rtol, gap.dtype) * abs(y)
+        close = a.eq(b) | (elementwise.is_finite(gap) & (gap <= limit))
+        return self._new(close | (x.ne(x) & y.ne(y)) if equal_nan else close)
 
     def neg(self) -> Self:
         if self.dtype == BOOL:

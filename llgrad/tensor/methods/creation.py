@@ -57,7 +57,7 @@ def _to_array(data: Any, dtype: DType | None) -> NDArray[Any]:
     """Python's numbers give single precision. What already has a dtype keeps it."""
     if isinstance(data, bytes | bytearray):
         return np.frombuffer(data, np.uint8 if dtype is None else dtype)
-    array = np.asarray(data)
+    array = dlpack.torch_values(data) if dlpack.is_torchs(data) else np.asarray(data)
     if not isinstance(data, list | tuple | range):
         return array
     if dtype is not None and dtype.kind in "iu" and array.dtype.kind in "iufO":
@@ -76,7 +76,7 @@ class Creation(TensorBase):
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> None:
-        """Copy a number, nested lists, bytes, an array or a tensor."""
+        """Copy a number, nested lists, bytes, an array, or a tensor: ours or PyTorch's."""
         wanted = None if dtype is None else dtype_of(dtype)
         if isinstance(data, TensorBase) and device is None:
             device = data._cell.device

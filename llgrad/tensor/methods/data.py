@@ -1,5 +1,6 @@
 """Computing tensors, and reading them: as numbers, as other libraries' arrays, or as a pickle."""
 
+import importlib
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -65,6 +66,11 @@ class Data(TensorBase):
         if base is None or views.layout(self._view) is None:
             return read(Cell(detach(self.uop), self._cell.device))
         return exchange.window_on(base.reshape(-1), self).copy()
+
+    def torch(self) -> Any:
+        """A copy of the values, as a PyTorch tensor on the CPU with no history."""
+        capsule = dlpack.export(self.numpy(), False, True, None, None)
+        return importlib.import_module("torch").from_dlpack(capsule)
 
     def tolist(self) -> Any:
         array = self.numpy()

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.uop import UOp
 from llgrad.ops import losses
 from llgrad.tensor.base import Operand, TensorBase
@@ -14,6 +15,12 @@ def _has_weight(self: Any, /, *args: Any) -> bool:
 
 
 class Losses(TensorBase):
+    def _scores(self) -> UOp:
+        return self._autocast(self._floats(), FLOAT32)
+
+    def _with_target(self, Y: Operand) -> list[UOp]:
+        return [self._autocast(x, FLOAT32) for x in self._promoted(Y, to_float=True)]
+
     def _optional(self, operand: "Operand | None") -> UOp | None:
         return None if operand is None else self._node(operand)
 
@@ -30,7 +37,7 @@ class Losses(TensorBase):
         """Of logits (batch, classes, ...) or (classes,), against labels or probabilities."""
         options = reduction, self._optional(weight), ignore_index, label_smoothing
         axis = int(self.ndim > 1)
-        return self._new(losses.cross_entropy(self._floats(), self._node(Y), axis, *options))
+        return self._new(losses.cross_entropy(self._scores(), self._node(Y), axis, *options))
 
     def sparse_categorical_crossentropy(
         self,
@@ -42,7 +49,7 @@ class Losses(TensorBase):
         """Of logits (..., classes), against labels."""
         options = reduction, None, ignore_index, label_smoothing
         axis = self._axis(-1)
-        return self._new(losses.cross_entropy(self._floats(), self._node(Y), axis, *options))
+        return self._new(losses.cross_entropy(self._scores(), self._node(Y), axis, *options))
 
     @spelled(lambda self, *args: len(args) > 2 and isinstance(args[2], bool))
     def nll_loss(
@@ -54,23 +61,23 @@ class Losses(TensorBase):
     ) -> Self:
         """Of log-probabilities (batch, classes, ...) or (classes,), against labels."""
         options = int(self.ndim > 1), reduction, self._optional(weight), ignore_index
-        return self._new(losses.negative_log_likelihood(self._floats(), self._node(Y), *options))
+        return self._new(losses.negative_log_likelihood(self._scores(), self._node(Y), *options))
 
     @spelled(_has_weight)
     def binary_crossentropy(self, Y: Operand, reduction: str = "mean") -> Self:
         """Of probabilities. Each logarithm is at least -100."""
-        p, target = self._promoted(Y, to_float=True)
+        p, target = self._with_target(Y)
         return self._new(losses.binary_cross_entropy(p, target, reduction))
 
     @spelled(_has_weight)
     def binary_crossentropy_logits(
         self, Y: Operand, reduction: str = "mean", pos_weight: "Operand | None" = None
     ) -> Self:
-        x, target = self._promoted(Y, to_float=True)
+        x, target = self._with_target(Y)
         weight = self._optional(pos_weight)
         return self._new(losses.binary_cross_entropy_logits(x, target, reduction, weight))
 
     @spelled(_has_weight)
     def mse_loss(self, Y: Operand, reduction: str = "mean") -> Self:
-        x, target = self._promoted(Y, to_float=True)
+        x, target = self._with_target(Y)
         return self._new(losses.squared_error(x, target, reduction))

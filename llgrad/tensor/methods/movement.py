@@ -131,6 +131,31 @@ class Movement(TensorBase):
         size, step = integers((size, step))
         return self._alias(movement.window(self._layout(), self._real_axis(dim), size, step))
 
+    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+        """A diagonal of two axes, as a new last axis. A positive `offset` is above the main one."""
+        pair = self._real_axis(dim1), self._real_axis(dim2)
+        if pair[0] == pair[1]:
+            raise ValueError(f"a diagonal needs two different axes, not {dim1} and {dim2}")
+        order = (*[axis for axis in range(self.ndim) if axis not in pair], *pair)
+        view = movement.permute(self._layout(), order)
+        return self._alias(movement.diagonal(view, operator.index(offset)))
+
+    def meshgrid(self, *others: Any, indexing: str = "ij") -> tuple[Self, ...]:
+        """Each vector along its own axis of a grid: `rows, columns = Tensor.meshgrid(a, b)`.
+
+        `indexing="xy"` swaps the first two axes.
+        """
+        if indexing not in ("ij", "xy"):
+            raise ValueError(f'indexing must be "ij" or "xy", not {indexing!r}')
+        first, rest, _ = _spread(self, others, 0)
+        vectors, axes = (first, *rest), list(range(1 + len(rest)))
+        if any(x.ndim > 1 for x in vectors):
+            raise ValueError(f"meshgrid takes vectors, not shapes {[x.shape for x in vectors]}")
+        axes[:2] = axes[:2][::-1] if indexing == "xy" else axes[:2]
+        shape = [vectors[axis].numel() for axis in axes]
+        lines = [[n if k == axis else 1 for k, n in enumerate(shape)] for axis in axes]
+        return tuple([x.reshape(line).expand(shape) for x, line in zip(vectors, lines)])
+
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size with a smaller last piece."""
         axis = self._real_axis(dim)
@@ -214,6 +239,17 @@ class Movement(TensorBase):
         x, axis = (movement.flatten(self.uop), 0) if flat else (self.uop, self._axis(dim or 0))
         checked(with_extent(x.shape, axis, count := operator.index(repeats)))
         return self._new(movement.repeat_each(x, count, axis))
+
+    def diag(self, diagonal: int = 0) -> Self:
+        """A vector as a diagonal of a square matrix of zeros, or a copy of a matrix's diagonal."""
+        if self.ndim not in (1, 2):
+            raise ValueError(f"diag takes a vector or a matrix, not shape {self.shape}")
+        offset = operator.index(diagonal)
+        if self.ndim == 2:
+            return self._new(movement.diagonal(self.uop, offset))
+        columns = movement.pad(self.uop, [(max(offset, 0), max(-offset, 0))])
+        rows, places = (movement.coordinate(columns.shape * 2, axis) for axis in (0, 1))
+        return self._new((rows + offset).eq(places).where(columns, 0))
 
     def tril(self, diagonal: int = 0) -> Self:
         return self._new(movement.triangle(self.uop, operator.index(diagonal), upper=False))

@@ -6,18 +6,22 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from llgrad.ir.dtype import is_complex
+from llgrad.ir.dtype import is_complex, is_float
 from llgrad.ir.uop import UOp
 from llgrad.ops import pooling
 from llgrad.ops.attention import attend
 from llgrad.ops.axes import AxesLike, resolve_axes
 from llgrad.ops.contraction import matmul
 from llgrad.ops.convolution import convolve, convolve_transposed
+from llgrad.ops.creation import full, zeros_like
 from llgrad.ops.elementwise import widen
 from llgrad.ops.movement import reshape
+from llgrad.ops.recurrent import recur, step
 from llgrad.ops.windows import Padding, Sizes, per_axis
+from llgrad.ops.wrappers import detach
 from llgrad.tensor.base import TensorBase
 from llgrad.tensor.methods.random import Random
+from llgrad.tensor.modes import mode
 from llgrad.tensor.spellings import spelled
 
 T = TypeVar("T", bound=TensorBase)
@@ -103,7 +107,7 @@ class Network(Random):
     def _with_bias(
         self, weight: TensorBase, bias: TensorBase | None
     ) -> tuple[UOp, UOp, UOp | None]:
-        x, w, *rest = self._promoted(weight, *([] if bias is None else [bias]))
+        x, w, *rest = self._factors(weight, *([] if bias is None else [bias]))
         if x.dtype.kind == "b":
             raise TypeError("a weighted sum needs numbers, not bool")
         return x, w, rest[0] if rest else None
@@ -120,6 +124,20 @@ class Network(Random):
         x, w, b = self._with_bias(weight, bias)
         product = widen(x) * widen(w) if len(w.shape) == 1 else matmul(widen(x), widen(w))
         return self._new((product if b is None else product + widen(b)).cast(x.dtype))
+
+    def _recur(
+        self, cell: str, state: Sequence[TensorBase], weight: TensorBase, bias: TensorBase | None
+    ) -> list[Self]:
+        """A recurrent cell's state after one step on (rows, gates), or after each of several."""
+        if not is_float(self.dtype):
+            raise TypeError(f"a recurrent layer takes floats, not {self.dtype}")
+        x = widen(self.uop)
+        given = [self._node(y, x.dtype) for y in (weight, *state)]
+        given.append(full(x.shape[-1:], 0, x.dtype) if bias is None else self._node(bias, x.dtype))
+        x, w, *first, b = [y if mode.records else detach(y) for y in (x, *given)]
+        pair = first[0], first[-1] if first[1:] else zeros_like(first[0])
+        found = recur(cell, x, pair, w, b) if self.ndim == 3 else step(cell, x, pair, w, b)[0]
+        return [self._new(y.cast(self.dtype)) for y in found[: len(state)]]
 
     def batchnorm(
         self,
@@ -223,7 +241,7 @@ class Network(Random):
 
         A bool mask is true where attention is allowed. A row that allows nothing gives zeros.
         """
-        q, k, v = self._promoted(key, value, to_float=True)
+        q, k, v = self._factors(key, value, to_float=True)
         if is_complex(q.dtype):
             raise TypeError("attention is not defined for complex numbers")
         mask = None if attn_mask is None else self._node(attn_mask)

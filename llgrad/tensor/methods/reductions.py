@@ -10,8 +10,9 @@ from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.ops import contraction, linalg, quantiles, reductions, sorting
 from llgrad.ops.axes import Axes, AxesLike, as_number, resolve_axes
+from llgrad.ops.elementwise import clamp, is_nan, widen
 from llgrad.ops.indexing import take_last
-from llgrad.ops.movement import reshape, squeeze, unsqueeze
+from llgrad.ops.movement import coordinate, reshape, squeeze, unsqueeze
 from llgrad.ops.wrappers import detach, with_gradient
 from llgrad.tensor.base import DTypeLike, Operand, TensorBase, dtype_of
 from llgrad.tensor.promotion import accumulating, as_node, promote
@@ -142,6 +143,33 @@ class Reductions(TensorBase):
         build = lambda x, axes: reductions.deviation(x, axes, correction)
         return self._reduced(self._floats(), axis, keepdim, build)
 
+    @spelled(_has_unbiased)
+    def var_mean(
+        self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        """`var` and `mean`, as in `var, mean = x.var_mean(0)`."""
+        return self.var(axis, keepdim=keepdim, correction=correction), self.mean(axis, keepdim)
+
+    @spelled(_has_unbiased)
+    def std_mean(
+        self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        """`std` and `mean`, as in `std, mean = x.std_mean(0)`."""
+        return self.std(axis, keepdim=keepdim, correction=correction), self.mean(axis, keepdim)
+
+    def norm(self, p: float | str = 2, dim: AxesLike = None, keepdim: bool = False) -> Self:
+        """The `p`-norm of the elements along some axes, as in `x.norm(math.inf, dim=1)`."""
+        order = 2 if p == "fro" else float(p)
+        build = lambda x, axes: reductions.vector_norm(x, axes, order)
+        return self._reduced(self._floats(), dim, keepdim, build)
+
+    def normalize(self, p: float = 2.0, dim: AxesLike = 1, eps: float = 1e-12) -> Self:
+        """Divided by its `p`-norm along `dim`, or by `eps` if more: `x.normalize(dim=-1)`."""
+        wide = self._new(widen(x := self._floats()))
+        size = wide.norm(p, dim, keepdim=True).uop
+        divisor = clamp(size, as_node(eps, size.dtype), None)
+        return self._new((wide.uop / divisor.cast(wide.dtype)).cast(x.dtype))
+
     def logsumexp(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
         return self._reduced(self._floats(), axis, keepdim, reductions.logsumexp)
 
@@ -163,6 +191,25 @@ class Reductions(TensorBase):
 
     def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         return self._new(reductions.scan(self._summand(dtype), Op.MUL, self._axis(axis)))
+
+    def _running(self, op: Op, dim: int) -> Sorted[Self]:
+        x, axis = self._ordered(), self._axis(dim)
+        values = reductions.scan(x, op, axis)
+        places = coordinate(x.shape, axis) if x.shape else as_node(0, INT64)
+        places = (x.eq(values) | is_nan(x)).where(places, 0)
+        return Sorted(self._new(values), self._new(reductions.scan(places, Op.MAX, axis)))
+
+    def cummax(self, dim: int) -> Sorted[Self]:
+        """The greatest value so far and its latest position: `values, indices = x.cummax(0)`."""
+        return self._running(Op.MAX, dim)
+
+    def cummin(self, dim: int) -> Sorted[Self]:
+        """As `cummax`, for the least."""
+        return self._running(Op.MIN, dim)
+
+    def logcumsumexp(self, dim: int) -> Self:
+        """`x.exp().cumsum(dim).log()`, with no overflow or underflow."""
+        return self._new(reductions.logcumsumexp(self._floats(), self._axis(dim)))
 
     def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted[Self]:
         """The values and their old positions. Equal values keep their order; NaN is greatest."""
@@ -278,14 +325,14 @@ class Reductions(TensorBase):
 
         As for `sum`, the operands are first cast to `dtype` if that is given.
         """
-        a, b = self._promoted(other)
+        a, b = self._factors(other) if dtype is None else self._promoted(other)
         wanted = a.dtype if dtype is None else dtype_of(dtype)
         return self._new(linalg.product(a.cast(wanted), b.cast(wanted)))
 
     dot = __matmul__ = matmul
 
     def __rmatmul__(self, other: Operand) -> Self:
-        return self._new(contraction.matmul(*reversed(self._promoted(other))))
+        return self._new(contraction.matmul(*reversed(self._factors(other))))
 
     @classmethod
     def einsum(cls, formula: str, *operands: Any) -> Self:
@@ -296,5 +343,6 @@ class Reductions(TensorBase):
             raise TypeError("einsum takes a formula and then tensors")
         first: Self = operands[0]  # type: ignore[assignment]
         nodes = [first._node(operand) for operand in operands]
+        nodes = [*map(first._autocast, nodes)] if nodes[1:] else nodes
         dtype = reduce(promote, [node.dtype for node in nodes])
         return first._new(contraction.einsum(formula, [node.cast(dtype) for node in nodes]))
