@@ -9,7 +9,7 @@ from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.library import YARDSTICK
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS, TORCH
+from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS, RECURRENT, TORCH
 
 MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
 MIN_COLD_RATIOS = {"CPU": 3, "OPENCL": 2}  # of torch.compile's first call of a model to llgrad's
@@ -35,6 +35,7 @@ _KERNELS = tuple(name for name in _WORKLOADS if not name.endswith(("_step", "_gr
 _EAGER = {"peers": ("torch",), "ours": "llgrad-eager"}
 _PROGRAMS = tuple(case.label for case in PROGRAMS)
 _LIBRARY = tuple(case.label for case in YARDSTICK)
+_RECURRENT = tuple(case.label for case in RECURRENT)
 _PYTORCH = ("torch", "torch.compile")
 _NUMPY = "llgrad-numpy"
 _HALVES = ("bfloat16", "float16")
@@ -64,6 +65,7 @@ TARGETS = {
         ),
         Target("models", tuple(x.label for x in MODELS), minimum=1.15, suite="models"),
         Target("PyTorch's models", tuple(x.label for x in TORCH), 1.0, 1.3, suite="torch"),
+        Target("LSTM and GRU", _RECURRENT, 1.0, peers=("torch",), suite="recurrent"),
         Target("chain to dense, as plain NumPy", _CORE, minimum=0, mean=1.3, ours=_NUMPY),
         Target("tiny, as plain NumPy, against Numba", ("tiny",), 0.2, None, ("numba",), _NUMPY),
         Target("programs", _PROGRAMS, 0.8, 5, ("numpy",), _NUMPY, "programs"),

@@ -266,12 +266,33 @@ TORCH = [
     _transformers("resnet50", Input((8, 3, 224, 224)), classes=1000),
 ]
 
+
+def _recurrent(kind: str, variant: str, *sizes: int, trains: bool) -> Case:
+    """One layer's outputs, or with `trains`, the gradients of its input and its weights."""
+    steps, batch, inputs, hidden = sizes
+    gates = hidden * (4 if kind == "LSTM" else 3)
+    x, bias = Input((steps, batch, inputs)), Input((gates,), 0.1)
+    operands = x, weights(gates, inputs), weights(gates, hidden), bias, bias
+    flops = (6 if trains else 2) * steps * batch * gates * (inputs + hidden)
+    label, size = f"{kind.lower()}-{variant}{'-grad' * trains}", f"{in_words(x.shape)} to {hidden}"
+    settings = (("kind", kind), ("trains", trains))
+    return Case("recurrent", operands, size, flops, label, settings=settings)
+
+
+RECURRENT = [
+    _recurrent(kind, *case, trains=trains)
+    for kind in ("LSTM", "GRU")
+    for case in (("wide", 100, 32, 128, 256), ("long", 500, 8, 32, 64), ("one", 200, 1, 64, 128))
+    for trains in (False, True)
+]
+
 _OTHER_SUITES = {
     "contractions": CONTRACTIONS,
     "models": MODELS,
     "programs": PROGRAMS,
     "loops": LOOPS,
     "networks": NETWORKS,
+    "recurrent": RECURRENT,
     "torch": TORCH,
     "library": library.CASES,
     "field": FIELD,

@@ -58,6 +58,15 @@ class LlgradEager(TensorFormulas):
         by_q, by_k, by_v = result.gradient(q, k, v, gradient=slope)
         return by_q + by_k + by_v
 
+    def recurrent(self, *operands: Array, kind: str, trains: bool) -> Array:
+        x, *weights = leaves = [x.clone().requires_grad_(trains) for x in operands]
+        layer = getattr(llgrad.nn, kind)(x.shape[2], weights[1].shape[1])
+        layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0, layer.bias_hh_l0 = weights
+        output = layer(x)[0]
+        if not trains:
+            return output.contiguous()
+        return self.xp.cat([x.flatten() for x in output.square().sum().gradient(*leaves)])
+
     def training_step(self, model: Function, optimizer: Any) -> Function:
         def step(x: Array, labels: Array) -> Array:
             with llgrad.Tensor.train():

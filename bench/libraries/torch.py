@@ -93,6 +93,16 @@ class Torch(Formulas):
         by_q, by_k, by_v = torch.autograd.grad(result, leaves, slope)
         return by_q + by_k + by_v
 
+    def recurrent(self, *operands: Array, kind: str, trains: bool) -> Array:
+        x, *weights = leaves = [x.detach().requires_grad_(trains) for x in operands]
+        first = x.new_zeros(1, x.shape[1], weights[1].shape[1])
+        layer, state = (torch.lstm, (first, first)) if kind == "LSTM" else (torch.gru, first)
+        # This is what torch.nn's layers call.
+        output = layer(x, state, weights, True, 1, 0.0, trains, False, False)[0]
+        if not trains:
+            return output
+        return torch.cat([x.flatten() for x in torch.autograd.grad(output.square().sum(), leaves)])
+
     def attention(self, q: Array, k: Array, v: Array) -> Array:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 

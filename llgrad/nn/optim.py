@@ -361,11 +361,12 @@ class _Adaptive(Optimizer):
     def _direction(self, number: int, weight: Tensor, grad: Tensor, options: Options) -> Tensor:
         """Adam's update, corrected for the means' start at zero."""
         m, v = self._slot("m", number, weight), self._slot("v", number, weight)
-        b1, b2 = options["b1"], options["b2"]
+        b1, b2, eps = options["b1"], options["b2"], options["eps"]
         m.assign(b1 * m + (1 - b1) * grad)
         v.assign(b2 * v + (1 - b2) * (grad * grad))
         first, second = (_like(self._correction(b)[number], weight) for b in (b1, b2))
-        return m * first / ((v * second).sqrt() + options["eps"])
+        direction: Tensor = m * first / ((v * second).sqrt() + eps)
+        return direction
 
     def _correction(self, decay: float) -> Tensor:
         """1 / (1 - decay**steps), by a formula that doesn't cancel in the first steps."""

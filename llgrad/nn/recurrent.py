@@ -123,7 +123,7 @@ class _Sequence(_Recurrent):
                 steps = self._run(f"_l{layer}{reverse}", x.flip(0) if reverse else x, first)
                 outputs.append(steps[0].flip(0) if reverse else steps[0])
                 lasts.append([part[-1] for part in steps])
-            x = Tensor.cat(outputs, dim=2)
+            x = Tensor.cat(*outputs, dim=2)
         return x, [Tensor.stack(*parts) for parts in zip(*lasts)]
 
 

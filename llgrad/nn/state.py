@@ -76,11 +76,17 @@ def _walk(root: object, prefix: str) -> list[tuple[str, Tensor]]:
             stack.append((mark, obj.__wrapped__))
         elif isinstance(obj, Tensor):
             found.append((mark.removesuffix("."), obj))
-        elif id(obj) not in closed and not isinstance(obj, str | int | float):
+        elif not _is_setting(obj) and id(obj) not in closed:
             closed[id(obj)] = obj
             stack.append((len(found), obj))
             stack += reversed([(f"{mark}{name}.", child) for name, child in _children(obj)])
     return found
+
+
+def _is_setting(obj: object) -> bool:
+    """Such as a layer's sizes. A trace can't follow the identity of those."""
+    items = obj if type(obj) is tuple else (obj,)
+    return all(item is None or isinstance(item, str | int | float) for item in items)
 
 
 def _children(obj: Any) -> Iterable[tuple[object, object]]:

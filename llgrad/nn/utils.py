@@ -13,7 +13,7 @@ def _gradients(parameters: Tensor | Iterable[Tensor], name: str, limit: float) -
     if not limit >= 0:
         raise ValueError(f"{name} must be at least 0, not {limit}")
     given = [parameters] if isinstance(parameters, Tensor) else parameters
-    grads = [param.grad for param in {id(param): param for param in given}.values()]
+    grads = [param.grad for param in given]
     return [grad for grad in grads if grad is not None]
 
 
@@ -35,7 +35,7 @@ def clip_grad_norm_(
         return Tensor(0.0)
     with Uninterrupted(), no_grad():
         wide = [grad.float() if is_half(grad.dtype) else grad for grad in grads]
-        norm = Tensor.stack([x.norm(order).to(grads[0].device) for x in wide]).norm(order)
+        norm = Tensor.stack(*[x.norm(order).to(grads[0].device) for x in wide]).norm(order)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(f"the gradients' norm is {norm.item()}, so they can't be clipped")
         scale = (max_norm / (norm + 1e-6)).clamp(max_=1.0).contiguous()

@@ -4,7 +4,6 @@ An order lists the axes from the outermost to the innermost. None is row-major.
 """
 
 from collections.abc import Sequence
-from operator import index
 from typing import Any
 
 from llgrad.engine.cache import LRUCache
@@ -13,8 +12,7 @@ from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import WRITABLE, Array, Role, Unsupported, over
-from llgrad.ops.axes import Axes, as_number
-from llgrad.ops.movement import flatten, narrow, reshape
+from llgrad.ops.axes import Axes
 from llgrad.tensor import view as views
 
 # How many views are remembered. A function seldom has more, and each takes about a kilobyte.
@@ -45,18 +43,7 @@ def strided(
     dtype: DType | None = None,
 ) -> Array:
     """The Array with this placement in a cell. Strides may be negative, zero or overlapping."""
-    flat = flatten(views.whole(cell.value.shape))
-    if dtype is not None and dtype != cell.value.dtype:
-        flat = views.reinterpreted(flat, dtype)
-    offset, shape, strides = index(offset), tuple(map(index, shape)), tuple(map(index, strides))
-    if 0 in shape:
-        return over(cell, reshape(narrow(flat, 0, 0, 0), shape), role)
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
-    lowest, span = offset + sum(min(reach, 0) for reach in reaches), 1 + sum(map(abs, reaches))
-    if lowest < 0 or lowest + span > as_number(flat.shape[0]):
-        raise ValueError(f"shape {shape} with strides {tuple(strides)} reaches outside its memory")
-    view = views.read(views.from_strides(shape, strides), narrow(flat, 0, lowest, span))
-    return over(cell, view, role)
+    return over(cell, views.placed(cell.value, offset, shape, strides, dtype), role)
 
 
 def _may_be_reordered(array: Array) -> bool:

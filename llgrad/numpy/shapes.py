@@ -14,7 +14,7 @@ from llgrad.ir.shape import numel
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh, result
 from llgrad.numpy.creation import MAX_RANK, asarray, duplicate, full_like
 from llgrad.numpy.dispatch import implements
-from llgrad.numpy.layout import is_contiguous, placement, strided
+from llgrad.numpy.layout import is_contiguous, placement
 from llgrad.numpy.operands import (
     arrays,
     as_array,
@@ -139,11 +139,7 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Array:
     pair = normalize_axis_tuple((integer(axis1), integer(axis2)), a.ndim)
     a = transpose(a, [*[axis for axis in range(a.ndim) if axis not in pair], *pair])
     a = a[..., max(-offset, 0) :, max(offset, 0) :]
-    start, (*outer, down, across) = placement(a)
-    shape = (*a.shape[:-2], min(a.shape[-2:]))
-    found = strided(a._cell, start, shape, (*outer, down + across), dtype=a.dtype)._layout()
-    hidden = views.is_detached(a._layout())
-    return alias(a, views.detached(found) if hidden else found, READ_ONLY)
+    return alias(a, views.diagonal(a._layout(), a._cell.value, a.dtype), READ_ONLY)
 
 
 @implements(np.real)

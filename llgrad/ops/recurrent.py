@@ -33,6 +33,10 @@ def _at(x: UOp, axis: int, position: Size) -> UOp:
     return squeeze(narrow(x, len(x.shape) + axis, position, 1), (len(x.shape) + axis,))
 
 
+def _parts(state: UOp) -> list[UOp]:
+    return [_at(state, -3, part) for part in (0, 1)]
+
+
 def _stacked(parts: Sequence[UOp], axis: int, shape: Sequence[Size]) -> UOp:
     return stack([expand(x, (*shape,)) for x in parts], len(shape) + 1 + axis)
 
@@ -89,7 +93,7 @@ class Recurrence(_OverSteps):
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         inputs, first, weight, bias = operands
         shape = (*self.domain(operands)[0], *first.shape[-2:])
-        state: Sequence[UOp] = [_at(first, -3, part) for part in (0, 1)]
+        state: Sequence[UOp] = _parts(first)
         found = []
         for t in range(static(inputs.shape[-3])):
             state, gates = step(self.cell, _at(inputs, -3, t), state, weight, bias)
@@ -134,13 +138,12 @@ class RecurrenceGradient(_OverSteps):
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         slopes, first, weight, states, gates = operands
         shape = (*self.domain(operands)[0], *first.shape[-2:])
-        parts = lambda x: [_at(x, -3, part) for part in (0, 1)]
         later, found = [first.like(0)] * 2, []
         for t in reversed(range(static(gates.shape[-3]))):
             by_inputs, by_hidden, by_state = CELLS[self.cell].back(
-                [a + b for a, b in zip(parts(_at(slopes, -3, t)), later)],
-                parts(_at(states, -3, t - 1) if t else first),
-                parts(_at(states, -3, t)),
+                [a + b for a, b in zip(_parts(_at(slopes, -3, t)), later)],
+                _parts(_at(states, -3, t - 1) if t else first),
+                _parts(_at(states, -3, t)),
                 _by_gate(_at(gates, -3, t), self.cell),
             )
             later = [by_state[0] + matmul(_joined(by_hidden, shape), weight), by_state[1]]

@@ -10,6 +10,7 @@ complex elements. A further placeholder shows both along a new last axis, or pai
 
 import math
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any, TypeAlias
 
 from llgrad.ir.dtype import VOID, DType, is_complex, real_dtype
@@ -17,7 +18,7 @@ from llgrad.ir.ops import Op, Param, Shape
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRACKED, UOp, complex_of
 from llgrad.ops import movement
-from llgrad.ops.axes import as_numbers
+from llgrad.ops.axes import as_number, as_numbers
 from llgrad.ops.indexing import update
 from llgrad.ops.wrappers import detach
 
@@ -205,8 +206,8 @@ def overlaps(view: UOp) -> bool:
     """Whether two elements may be one. Only expanding and windows can make them so."""
     if numel(view.shape) == 0 or all(s.op not in (Op.EXPAND, Op.WINDOW) for s in _steps(view)):
         return False
-    if (found := layout(view)) is None:
-        return True
+    found = layout(view)
+    assert found is not None
     reach = 0
     axes = [(abs(s), n) for s, n in zip(found[1], as_numbers(view.shape)) if n != 1]
     for stride, extent in sorted(axes, key=lambda axis: axis[0]):
@@ -229,3 +230,34 @@ def from_strides(shape: tuple[int, ...], strides: Sequence[int]) -> UOp:
     view = movement.reshape(view, tuple([n if k in axes else 1 for k, n in enumerate(shape)]))
     view = movement.flip(view, tuple([axis for axis in axes if strides[axis] < 0]))
     return movement.expand(view, shape)
+
+
+def placed(
+    value: UOp,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: DType | None = None,
+) -> UOp:
+    """The view with this layout in a cell's value. Strides may be negative, zero or overlapping."""
+    flat = movement.flatten(whole(value.shape))
+    if dtype is not None and dtype != value.dtype:
+        flat = reinterpreted(flat, dtype)
+    offset, shape, strides = index(offset), tuple(map(index, shape)), tuple(map(index, strides))
+    if 0 in shape:
+        return movement.reshape(movement.narrow(flat, 0, 0, 0), shape)
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
+    lowest, span = offset + sum(min(reach, 0) for reach in reaches), 1 + sum(map(abs, reaches))
+    if lowest < 0 or lowest + span > as_number(flat.shape[0]):
+        raise ValueError(f"shape {shape} with strides {strides} reaches outside its memory")
+    return read(from_strides(shape, strides), movement.narrow(flat, 0, lowest, span))
+
+
+def diagonal(view: UOp, value: UOp, dtype: DType) -> UOp:
+    """The main diagonal of the last two axes, for a view of `value` whose elements have `dtype`."""
+    found = layout(view)
+    assert found is not None
+    start, (*outer, down, across) = found
+    *batch, rows, columns = as_numbers(view.shape)
+    line = placed(value, start, (*batch, min(rows, columns)), (*outer, down + across), dtype)
+    return detached(line) if is_detached(view) else line

@@ -55,7 +55,7 @@ class _Probe(Graphs):
         super().note_break(t, stop)
         raise _Known(Forecast(pause=finding_at(t.machine.frames, stop.reason)))
 
-    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any]) -> NoReturn:
+    def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any, Any]) -> NoReturn:
         raise _Known(Forecast())
 
 

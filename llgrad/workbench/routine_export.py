@@ -156,7 +156,7 @@ class _Exporting(Routines):
         self.has_refused = True
         raise GiveUp(reason)
 
-    def compile(self, t: Any, result: Any, settings: tuple[bool, Any]) -> NoReturn:
+    def compile(self, t: Any, result: Any, settings: tuple[bool, Any, Any]) -> NoReturn:
         if t.fronts.device not in (None, Device[Device.CPU]):
             raise GiveUp(f"it computes on {t.fronts.device.name}")
         if t.streams:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,8 @@ def test_values_and_gradients(name):
         return results
 
     jitted = llgrad.jit(lambda x: run(Tensor, x), strict=True)
-    for values in (TIES, EDGES):
+    # PyTorch's running mean turns an infinity into NaN.
+    for values in (TIES,) if name == "std_mean" else (TIES, EDGES):
         x = torch.tensor(values, dtype=torch.float64, requires_grad=True)
         found = jitted(mine := Tensor(x, requires_grad=True))
         assert_close(
@@ -93,3 +95,11 @@ def test_the_padding_row_gets_no_gradient():
     for result in (found := ours(Tensor(rows)), expected := theirs(rows)):
         result.exp().sum().backward()
     assert_close((found.torch(), ours.weight.grad.torch()), (expected, theirs.weight.grad))
+
+
+def test_eager_vmap_raises_for_a_singular_matrix():
+    matrices = torch.stack([torch.eye(2), torch.ones(2, 2)])
+    assert_close(llgrad.vmap(Tensor.inverse)(Tensor(matrices[:1])).torch(), matrices[:1])
+    for invert in (Tensor.inverse, lambda x: llgrad.vmap(Tensor.inverse)(x[None])):
+        with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+            llgrad.vmap(invert)(Tensor(matrices))

@@ -137,8 +137,8 @@ class Movement(TensorBase):
         if pair[0] == pair[1]:
             raise ValueError(f"a diagonal needs two different axes, not {dim1} and {dim2}")
         order = (*[axis for axis in range(self.ndim) if axis not in pair], *pair)
-        view = movement.permute(self._layout(), order)
-        return self._alias(movement.diagonal(view, operator.index(offset)))
+        corner = self.permute(order)[..., max(-offset, 0) :, max(offset, 0) :]  # type: ignore[index]
+        return self._alias(views.diagonal(corner._layout(), self._cell.value, self.dtype))
 
     def meshgrid(self, *others: Any, indexing: str = "ij") -> tuple[Self, ...]:
         """Each vector along its own axis of a grid: `rows, columns = Tensor.meshgrid(a, b)`.
