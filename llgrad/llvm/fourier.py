@@ -34,11 +34,9 @@ def _padded_length(transform: Transform) -> int:
 
 def fits_one_kernel(transform: Transform, dtype: DType, lines: int, target: CPUTarget) -> bool:
     length = complex_length(transform)
-    if length < 2 or (transform.real and transform.length % 2):
-        return False
     is_alone = 2 * lines <= target.vector_bytes // real_dtype(dtype).itemsize
     is_split = is_alone and is_smooth(length) and length > LONGEST_ALONE
-    return _padded_length(transform) <= LONGEST and not is_split
+    return 1 < _padded_length(transform) <= LONGEST and not is_split
 
 
 @cache

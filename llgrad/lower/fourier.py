@@ -60,7 +60,8 @@ def as_butterflies(parts: FourierParts) -> UOp:
 
 
 def complex_length(transform: Transform) -> int:
-    return transform.length // 2 if transform.real else transform.length
+    """A real line of even length is taken as a complex one of half that."""
+    return transform.length // (2 if transform.real and transform.length % 2 == 0 else 1)
 
 
 def prime_factors(n: int) -> list[int]:

@@ -60,6 +60,7 @@ _NORMS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
 # Twiddle factors are products of two small tables, if one can be this wide, which is whole vectors.
 _TABLE_WIDTHS = (32, 16, 40, 24, 8)
 TABULATED = 4096  # no kernel holds the convolution for a longer line
+FEWEST_INNER = 8  # with fewer lines side by side, each long one is transformed by itself
 _chirps: LRUCache[Hashable, list[UOp]] = LRUCache(4)  # each is three times the size of its line
 _INNER = string.ascii_letters.replace("jk", "")
 
@@ -110,8 +111,7 @@ def along(x: UOp, axis: int, transform: Transform, device: Device | None = None)
     x = fitted(x if transform.real == "input" else x.cast(complex_dtype(x.dtype)), axis, count)
     if 0 in shape:
         return full(shape, 0, Fourier(transform).dtype([x], 0))
-    length = transform.length if transform.length % 2 else complex_length(transform)
-    if device and length > TABULATED and not is_smooth(length):
+    if device and (length := complex_length(transform)) > TABULATED and not is_smooth(length):
         return _REDUCTIONS[transform.real](x, axis, transform, device)
     ones = tuple([at for at, extent in enumerate(shape) if extent == 1 and at != axis])
     x, axis = squeeze(x, ones), axis - sum(at < axis for at in ones)
@@ -171,7 +171,10 @@ class Fourier(Composite):
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         (x,), transform = operands, self.transform
         length, last = transform.length, len(x.shape) - 1
-        x = move_axis(x, last, axis := last - self.inner)
+        axis = last - self.inner
+        if length > TABULATED and 1 < high(numel(x.shape[axis:last])) < FEWEST_INNER:
+            return move_axis(along(x, last, transform), last, axis)
+        x = move_axis(x, last, axis)
         if transform.real:
             return _REDUCTIONS[transform.real](x, axis, transform)
         if length <= LONGEST_BUTTERFLY:

@@ -54,6 +54,8 @@ def check(device, kind, shape, dtype, axis, lengths, n=None):
         ("hfft", (38, 9), "f4", 0, [74]),
         ("ihfft", (30, 9), "f8", 0, [30]),
         ("rfft", (4, 15), "f8", 1, [15]),
+        ("ihfft", (37, 5), "f4", 0, [37]),
+        ("irfft", (5001, 2), "f8", 0, [50, 100]),  # two long lines, one after the other
         ("fft", (4096,), "f4", 0, [64, 64]),  # split, with tables of twiddle factors
         ("rfft", (2500,), "f8", 0, [25, 50]),
         ("irfft", (1251,), "f8", 0, [25, 50]),
@@ -94,6 +96,11 @@ def test_the_interpreter_has_its_own_definition(kind):
     x = signal(kind, (300, 2), "f4")
     with mock.patch.object(Fourier, "expand", side_effect=AssertionError):
         assert error(interpret(getattr(Tensor(x), kind)(axis=0)), kind, x, 0) < 1
+
+
+@pytest.mark.parametrize(("axis", "n"), [(0, 15), (1, 21), (1, 37)])
+def test_a_real_result_of_odd_length(axis, n):
+    check(Device.CPU, "irfft", (8, 11), "f8", axis, [n], n)
 
 
 def test_a_line_never_depends_on_its_neighbours():

@@ -155,15 +155,20 @@ def test_in_a_routine_on_opencl(gpu):
     assert "a loop" in str(jitted.report())
 
 
-@pytest.mark.parametrize(("kinds", "n"), [("rfft irfft", 32), ("fft ifft", 37)])
-def test_the_gradient_of_a_routine(kinds, n):
+@pytest.mark.parametrize(
+    ("kinds", "shape"),
+    [
+        ("rfft irfft", (1, 32)),
+        ("ihfft hfft", (2, 15, 3)),
+        pytest.param("fft ifft", (2, 37), marks=pytest.mark.stress),
+    ],
+)
+def test_the_gradient_of_a_routine(kinds, shape):
     """Its transforms are the routine's own loops, and no call of a kernel."""
-    step, x, direction = smoothing(kinds, n, 0), data(n), data(n, seed=1) * 1e-6
-    f = lambda x: (step(x) ** 2).sum()
-    assert (slopes := grad(f))(x) @ direction == pytest.approx(
-        (f(x + direction) - f(x - direction)) / 2, 1e-6
-    )
-    assert str(slopes.report()).count("a loop, in order") >= 1
+    step, x, change = smoothing(kinds, shape[1], 1), data(*shape), data(*shape, seed=1) * 1e-6
+    slopes = grad(f := lambda x: (step(x) ** 2).sum())
+    assert np.vdot(slopes(x), change) == pytest.approx((f(x + change) - f(x - change)) / 2, 1e-6)
+    assert "a loop, in order" in str(slopes.report())
 
 
 @pytest.mark.parametrize("n", [5, 6])

@@ -168,9 +168,9 @@ class _Bundle:
         statement, k, across = self._parts.store, self._parts.k, self._plan.across
         each, columns = 1 if is_complex(statement.src[0].dtype) else 2, self._columns()
 
-        def copy(at: Size) -> None:
+        def copy(at: Size, used: int = each) -> None:
             points = [self._lines.get(at, vector) for vector in range(self._plan.vectors)]
-            for part in range(each):
+            for part in range(used):
                 self._prefetch_columns([statement], k, at * each + part)
                 values = [z.node if each == 1 else (z.re, z.im)[part] for z in points]
                 tile = columns.fix({k: at * each + part})
@@ -178,6 +178,8 @@ class _Bundle:
                 tile.write([statement])
 
         repeat(self._builder, high(k.extent) // each, copy)
+        if high(k.extent) % each:
+            copy(high(k.extent) // each, 1)
 
     def _write_rows(self, vector: Size) -> None:
         memory, index = self._parts.store.src[:2]
@@ -189,7 +191,7 @@ class _Bundle:
         origins = [rows.value(index, point) for point in rows.points([*rows.positions])]
 
         def copy(start: Size, used: int) -> None:
-            points = [self._lines.get(start // 2 + at, vector) for at in range(used // 2)]
+            points = [self._lines.get(start // 2 + at, vector) for at in range(-(-used // 2))]
             columns = [part for z in points for part in (z.re, z.im)]
             for origin, exists, row in zip(origins, lines, transpose((columns * lanes)[:lanes])):
                 at = as_index(origin * width + start)  # type: ignore[arg-type]

@@ -2,7 +2,8 @@
 
 A point is a vector of real parts and one of imaginary parts, so butterflies need no shuffles. The
 passes work in place and depth first, by decimation in frequency. A table undoes the digit reversal
-as the results are read. A real line is a complex one of half the length.
+as the results are read. A real line is a complex one of half the length, or if that is odd,
+one with no imaginary parts.
 """
 
 import math
@@ -63,6 +64,7 @@ class ScratchLines:
         self._dtype, self._lanes = dtype, lanes
         self._length, self._padded = complex_length(transform), math.prod(radices)
         self._is_convolved = self._padded != self._length
+        self._is_halved = self._length != transform.length
         self._span = self._padded // radices[0]  # of each block that the first pass makes
         self._gap = int(self._span % PADDED_SPANS == 0)  # points between those blocks
         self._size = 2 * (self._padded + radices[0] * self._gap + 1)
@@ -81,13 +83,19 @@ class ScratchLines:
         self.builder.store(self._memory, place * self._lanes, value, self._lanes)
 
     def get(self, point: Size, vector: Size) -> Pair:
-        """A point of the result."""
-        scale = self._transform.scale * (0.5 if self._transform.real == "input" else 1)
-        return self._load(self._result(point, vector)).scaled(scale)
+        """A point of the result, or two neighbours if it is real."""
+        _, _, scale, real = self._transform
+        if real == "output" and not self._is_halved:
+            both = [self._load(self._result(2 * point + at, vector)).re for at in (0, 1)]
+            return Pair(*both).scaled(scale)
+        is_doubled = real == "input" and self._is_halved
+        return self._load(self._result(point, vector)).scaled(scale / 2 if is_doubled else scale)
 
     def transform(self, vector: Size, meanwhile: Meanwhile) -> None:
         real, last, zero = self._transform.real, self._length, const(0, self._dtype)
-        if real == "output":
+        if real and not self._is_halved:
+            self._complete(vector)
+        elif real == "output":
             for end in (0, last):
                 self.put(self.place(2 * end, vector) + 1, zero)
             self._unfold(lambda point: self.place(2 * point, vector))
@@ -98,9 +106,30 @@ class ScratchLines:
                 lambda j: self._store([self.place(2 * (last + j), vector)], [Pair(zero, zero)]),
             )
         self._descend(0, vector * self._size, 0, meanwhile)
-        if real == "input":
+        if real == "input" and not self._is_halved:
+            self.put(self.place(1, vector), zero)  # the sum, which stays in its place, is real
+        elif real == "input":
             self._store([self._result(last, vector)], [self._load(self._result(0, vector))])
             self._unfold(lambda point: self._result(point, vector))
+
+    def _complete(self, vector: Size) -> None:
+        """Make a whole complex line of a real one, or of half of its spectrum."""
+        length, zero = self._length, const(0, self._dtype)
+
+        def spread(step: Size) -> None:
+            j = length - 1 - step
+            x = self.builder.load(self._memory, self.place(j, vector) * self._lanes, self._lanes)
+            self._store([self.place(2 * j, vector)], [Pair(x, zero)])
+
+        def mirror(step: Size) -> None:
+            z = self._load(self.place(2 * (step + 1), vector))
+            self._store([self.place(2 * (length - 1 - step), vector)], [z.conj()])
+
+        if self._transform.real == "input":
+            repeat(self.builder, length, spread)
+        else:
+            self.put(self.place(1, vector), zero)
+            repeat(self.builder, length // 2, mirror)
 
     def _result(self, point: Size, vector: Size) -> UOp:
         found = self.builder.load(self._results, point).cast(INT64)
