@@ -126,14 +126,14 @@ class Dispatcher:
         if not (is_forced or is_untried or choice.compiles(shapes, self.tally.replayed)):
             finding = None if is_futile else _SLOWER if choice.has_compared else _TIMING
             result = self._plain(args, keywords, finding)
-            unexamined = choice.note_plain(perf_counter() - start)
+            unexamined = choice.note_plain(perf_counter() - start, bool(replay and replay.is_lone))
             self._unexamined = 0 if self._latest else unexamined
             return result
         outcome, result = self._compiled(args, keywords, replay, found)
-        choice.note_compiled(seconds := perf_counter() - start, outcome)
+        choice.note_compiled(seconds := perf_counter() - start, outcome, replay is not None)
         if replay is not None:
             replay.timings += 1
-            is_brief = seconds < BRIEF_SECONDS and not replay.counts
+            is_brief = seconds < BRIEF_SECONDS and not (replay.counts or replay.is_lone)
             is_better = is_brief or choice.vouches_for(seconds, replay.plain_seconds)
             replay.is_trusted = is_forced or is_better
         return result

@@ -14,6 +14,7 @@ TENSOR_PATIENCE = 64
 SHARE = 0.04
 # A replay that is this brief, or this far below the estimate for NumPy, needs no comparison.
 BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
+COLD_SECONDS = 1e-3  # a shorter plain call may be mostly cache misses, so it is timed twice
 TIMINGS = 2  # each new replay gets at least as many
 # After this many brief calls in a row have run in Python, as many more do, with no look at them.
 STREAK = 64
@@ -52,7 +53,7 @@ class Policy:
         patience = LONG_PATIENCE if compiled > LONG_SECONDS else PATIENCE
         if self._tries < patience and self.outcome is not Outcome.NOTHING:
             return True
-        if not self._plain:
+        if len(self._plain) < (2 if sum(self._plain) < COLD_SECONDS else 1):
             return False
         plain = min(self._plain)
         wins = compiled < plain and self.outcome is not Outcome.NOTHING
@@ -67,15 +68,18 @@ class Policy:
         self._credit -= loss
         return not wins
 
-    def note_compiled(self, seconds: float, outcome: Outcome) -> None:
+    def note_compiled(self, seconds: float, outcome: Outcome, is_replay: bool) -> None:
+        self._replays += is_replay and outcome is Outcome.WHOLE  # one that is timed saves nothing
         self._compiled.append(seconds)
         self._tries, self._streak, self.outcome = self._tries + 1, 0, outcome
 
-    def note_plain(self, seconds: float) -> int:
+    def note_plain(self, seconds: float, is_lone: bool = False) -> int:
         """Gives how many more calls should run in Python at once."""
         self._plain.append(seconds)
         self._streak += 1
-        if self._streak < STREAK or seconds > BRIEF_SECONDS or self.outcome is Outcome.WHOLE:
+        is_settled = self._streak >= STREAK and self.outcome is not Outcome.WHOLE
+        is_settled |= is_lone and self._streak > 1 and seconds < min(self._compiled, default=0)
+        if not is_settled or seconds > BRIEF_SECONDS:
             return 0
         self._credit += STREAK * SHARE * seconds
         return STREAK

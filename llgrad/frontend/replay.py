@@ -84,6 +84,11 @@ class Replay:
     shortcut: Any = field(default=...)  # until it is needed; then None if there is none
 
     @property
+    def is_lone(self) -> bool:
+        """Whether it is a graph of one large operation, which NumPy may do as fast."""
+        return bool(self.kernels) and not (self.plain_seconds or self.loops)
+
+    @property
     def may_pause(self) -> bool:
         return self.has_exits or self.pause is not None
 

@@ -87,3 +87,14 @@ def test_what_cant_be_compiled_is_not_tried_at_each_call(costs):
     for _ in range(1000):
         f(np.ones(2, object))
     assert (f.report().traces, f.report().plain) == (1, 1000)
+
+
+@pytest.mark.parametrize(
+    ("function", "way"), [(np.negative, "plain"), (lambda x: -x + 1, "replayed")]
+)
+def test_a_brief_call_is_compared_only_if_it_has_nothing_to_fuse(costs, function, way):
+    costs.update(compiled=4e-5, plain=2e-5)
+    f, x = jit(lambda x: function(x)), np.ones(1 << 16)
+    for _ in range(200):
+        f(x)
+    assert getattr(f.report(), way) > 180

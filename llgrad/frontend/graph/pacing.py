@@ -40,6 +40,7 @@ class Pace:
         self._count = count
         self.operations = self._elements = self._turns = 0
         self._tiny = self._small = self._of_tensors = 0  # how many of the operations are
+        self._inputs = 0  # which count as operations too
         self.has_gradient = False  # for `backward`, which a routine can't do
         self.is_transforming = False  # whether `grad` or the like is at work, which it can
         self._sizes: set[int] = set()  # of the operations
@@ -57,6 +58,7 @@ class Pace:
         self._tiny += elements <= FEW_ELEMENTS
         self._small += elements <= SMALL_ELEMENTS
         self._of_tensors += not is_numpy
+        self._inputs += value.op is Op.BUFFER
         self.has_gradient |= bool(value.flags & TRACKED) and not self.is_transforming
 
     def turn(self) -> None:
@@ -66,7 +68,9 @@ class Pace:
 
     @property
     def plain_seconds(self) -> float:
-        """A rough estimate of the plain function's time."""
+        """A rough estimate of the plain function's time, or 0 if it may well be the faster."""
+        if self.operations - self._inputs == 1 and self._elements >= LARGE * self.operations:
+            return 0  # there is nothing to fuse
         calls = self.operations * NUMPY_CALL_SECONDS + self._of_tensors * TENSOR_SECONDS
         return calls + self._elements * NUMPY_ELEMENT_SECONDS
 
