@@ -14,7 +14,7 @@ TENSOR_PATIENCE = 64
 SHARE = 0.04
 # A replay that is this brief, or this far below the estimate for NumPy, needs no comparison.
 BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
-COLD_SECONDS = 1e-3  # a shorter plain call may be mostly cache misses, so it is timed twice
+COLD_SECONDS = 0.1  # a shorter plain call may be mostly imports or cache misses: it is timed twice
 TIMINGS = 2  # each new replay gets at least as many
 # After this many brief calls in a row have run in Python, as many more do, with no look at them.
 STREAK = 64
@@ -35,6 +35,7 @@ class Policy:
     def __init__(self) -> None:
         self.outcome: Outcome | None = None  # the latest
         self._compiled, self._plain = deque[float](maxlen=2), deque[float](maxlen=2)  # seconds
+        self._best_plain: float | None = None  # since the latest two may both be disturbed
         self._tries = self._streak = 0
         self._credit = 0.0  # seconds that may go on the slower way
         self._replays = 0  # of the whole function, when this was last asked
@@ -76,6 +77,7 @@ class Policy:
     def note_plain(self, seconds: float, is_lone: bool = False) -> int:
         """Gives how many more calls should run in Python at once."""
         self._plain.append(seconds)
+        self._best_plain = min(seconds, self._best_plain or seconds)
         self._streak += 1
         is_settled = self._streak >= STREAK and self.outcome is not Outcome.WHOLE
         is_settled |= is_lone and self._streak > 1 and seconds < min(self._compiled, default=0)
@@ -86,4 +88,4 @@ class Policy:
 
     def vouches_for(self, seconds: float, estimate: float) -> bool:
         """Whether a replay that took this long is clearly better than the plain function."""
-        return seconds < min(self._plain, default=estimate / CLEAR_WIN)
+        return seconds < (self._best_plain or estimate / CLEAR_WIN)
