@@ -104,12 +104,15 @@ def _span(item: slice, extent: Size) -> tuple[Size, int, Size]:
     if item.start is item.stop is None and item.step == -1 and not isinstance(extent, int):
         return extent - 1, -1, extent
     count = as_number(extent)
-    if any(map(is_int_proxy, (item.start, item.stop, count))) and item.step in (None, 1):
+    step = 1 if item.step is None else operator.index(item.step)
+    if any(map(is_int_proxy, (item.start, item.stop, count))) and step > 0:
         start, stop = _bound(item.start, 0, count), _bound(item.stop, count, count)
         if stop <= start:
             return 0, 1, 0
-        length = as_extent(stop - start, high(extent))
-        return as_offset(start, high(extent) - low(length)), 1, length
+        number = stop - start if step == 1 else (stop - start + step - 1) // step
+        length = as_extent(number, -(-high(extent) // step))
+        reach = (low(length) - 1) * step + 1
+        return as_offset(start, high(extent) - reach), 1 if length == 1 else step, length
     taken = range(*item.indices(static(extent)))
     return taken.start if taken else 0, taken.step if len(taken) > 1 else 1, len(taken)
 

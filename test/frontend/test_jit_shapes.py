@@ -81,6 +81,12 @@ def smoothed(x):
     return u
 
 
+def striped(x):
+    x[::2] = 0
+    x[1::3] *= 2
+    return x[::2].sum()
+
+
 def scaled(x):
     x[0] = 1
     x *= 2
@@ -97,6 +103,8 @@ ON_ARRAYS = {
     "flat": lambda x: (x.T[:, 1:].ravel().cumsum(), x[: len(x) // 2] * 2),
     "extremes": lambda x: (x[1:].max(0), x.argmax(0), x[-1] + 1),
     "write": shifted,
+    "steps": lambda x: (x[::2] + 1, x[1::3], x[:-1:2, ::4].sum(0)),
+    "write by steps": striped,
     "new array": framed,
     "stencil": smoothed,
 }
@@ -112,7 +120,7 @@ ON_TENSORS = {
 
 NEED_VALUES = {
     "choice": lambda x: x * (1.0, 2.0, 3.0)[len(x) % 3],
-    "step": lambda x: x[::2] + 1,
+    "step": lambda x: x[::-2] + 1,
     "text": lambda x: (f"{x.shape}", x + 1),
     "host call": lambda x: x[:, 0] * np.hanning(len(x)),
     "reshape": lambda x: x.reshape(-1, 4) + 1,

@@ -70,7 +70,8 @@ ONE_TRACE = {
     "length": lambda x, n: x[:n] + 1,
 }
 OTHERS = {
-    "step": lambda x, n: x[:n:2].sum(0),
+    "step": lambda x, n: x[:n:2].sum(0) + x[n::3].sum(0),
+    "step back": lambda x, n: x[n::-2].sum(0),
     "branch": lambda x, n: x[0] + 1 if x[:n].shape[0] == 5 else x[1] + 1,
     "loop": lambda x, n: sum([x[k] for k in range(n % 4)], x[0]) + 1,
     "fixed partner": lambda x, n: (x[:n] + x[:5]).sum(0),
