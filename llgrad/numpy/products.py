@@ -221,6 +221,9 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any 
 @implements(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Array:
     count = len(some_axes(axis, (x := as_array(x)).ndim))
+    if x.ndim == 2 and axis is None and not keepdims and ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(x)
+        return values.sum() if ord == "nuc" else values[0 if ord == 2 else -1]  # type: ignore[no-any-return]
     if (ord is None and (axis is None or count in (1, 2))) or (count == 2 and ord == "fro"):
         ord = 2
     elif count != 1 or isinstance(ord, str):

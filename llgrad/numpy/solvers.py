@@ -157,14 +157,18 @@ def _multi_dot(factors: Any) -> Array:
 
 # SciPy's. These compute in the operands' own precision, and take one matrix at a time.
 
+_GENERAL, _HERMITIAN = (None, "gen", "general"), ("her", "hermitian")
+
 
 class _Operands:
     """A square matrix, and any right side."""
 
     def __init__(self, overwrites: Any, check_finite: Any, *values: Any) -> None:
         given = arrays(*values)
-        if overwrites or any(x.ndim > 2 or x.itemsize < 4 or not x.size for x in given):
-            raise Unsupported("overwriting, a batch, a narrow dtype or no elements")
+        if overwrites and not any(x.uop.flags & GRAD for x in given):  # SciPy is free not to
+            raise Unsupported("overwriting")
+        if any(x.ndim > 2 or x.itemsize < 4 or not x.size for x in given):
+            raise Unsupported("a batch, a narrow dtype or no elements")
         dtype, self.device = result_dtype(given), device_of(given)
         self.nodes = [x.uop.cast(dtype) for x in given]
         self.a = _square(self.nodes[0])
@@ -174,6 +178,11 @@ class _Operands:
     @property
     def b(self) -> UOp:
         return _as_columns(self.nodes[1], self.a.shape[0])
+
+    def is_unread(self, lower: Any) -> UOp:
+        """Where the other triangle is."""
+        row, column = (coordinate(self.a.shape, axis) for axis in (0, 1))
+        return row < column if lower else column < row
 
     def require(self, condition: Condition) -> None:
         self._conditions.append(condition)
@@ -232,9 +241,7 @@ def _cho_factor(
 ) -> Any:
     """As LAPACK does, it leaves the other triangle as it was."""
     x = _Operands(overwrite_a, check_finite, a)
-    row, column = (coordinate(x.a.shape, axis) for axis in (0, 1))
-    is_other = row < column if lower else column < row
-    return x.results(is_other.where(x.a, x.cholesky(lower)))[0], lower
+    return x.results(x.is_unread(lower).where(x.a, x.cholesky(lower)))[0], lower
 
 
 @implements("scipy.linalg.cho_solve")
@@ -270,15 +277,27 @@ def _lu_solve(
 
 @implements("scipy.linalg.solve")
 def _scipy_solve(
-    a: Any, b: Any, lower: Any = False, *, check_finite: Any = True, assume_a: Any = None
+    a: Any,
+    b: Any,
+    lower: Any = False,
+    overwrite_a: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+    assume_a: Any = None,
+    transposed: Any = False,
 ) -> Array:
-    x = _Operands(False, check_finite, a, b)
+    x = _Operands(overwrite_a or overwrite_b, check_finite, a, b)
+    if transposed and (x.a.dtype.kind == "c" or assume_a not in _GENERAL):
+        raise Unsupported("transposed=True, for a matrix that is complex or special")
     if assume_a in ("pos", "positive definite"):
         return x.solution(linalg.solve_cholesky(x.cholesky(lower), x.b, bool(lower)), False)
-    if assume_a not in (None, "gen", "general"):
+    matrix = x.a
+    if assume_a in ("sym", "symmetric") or (assume_a in _HERMITIAN and x.a.dtype.kind == "f"):
+        matrix = x.is_unread(lower).where(linalg.transposed(x.a), x.a)
+    elif assume_a not in _GENERAL:
         raise Unsupported(f"assume_a={assume_a!r}")
-    x.require(_is_regular(x.a, x.b))
-    return x.solution(linalg.solve(x.a, x.b), by_columns=False)
+    x.require(_is_regular(matrix, x.b))
+    return x.solution(linalg.solve(matrix, x.b, bool(transposed)), by_columns=False)
 
 
 @implements("scipy.linalg.inv")

@@ -111,7 +111,9 @@ def _logsumexp(
     )
     total = ones + rest
     is_near_one = (ones == 1) & (rest > -1)
-    size = np.where(is_near_one, 1, abs(total) if return_sign else total)
+    is_empty = (ones == 0) & (rest == 0)  # as for a state that can't be reached. It has no slope
+    size = np.where(is_near_one | is_empty, 1, abs(total) if return_sign else total)
     value = np.log1p(np.where(is_near_one, rest, 0)) + np.log(size) + peak
+    value = np.where(is_empty, -math.inf, value)
     results = [x if keepdims else x.squeeze(axis)[()] for x in (value, np.sign(total))]
     return tuple(results) if return_sign else results[0]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from llgrad.ir.dtype import BOOL, INT64, DType
 from llgrad.ir.ops import Shape, Size
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import GRAD, UOp, const
 from llgrad.lower.composite import Labels
 from llgrad.lower.procedure import LoopProcedure
 from llgrad.ops.axes import static
@@ -31,6 +31,12 @@ def _row(matrix: Sequence[LoopArray], i: Size, index: Checked) -> tuple[LoopArra
     end = index(starts[i + 1], values.shape[0] + 1)
     entries = slice(index(starts[i], end + 1), end)
     return values[entries], columns[entries]
+
+
+def _constant_matrix(node: UOp) -> Sequence[UOp]:
+    if node.src[0].flags & GRAD:
+        raise RuntimeError("a gradient can't flow into the values of a sparse matrix")
+    return node.src[:3]
 
 
 class _OnRows(LoopProcedure):
@@ -59,13 +65,8 @@ class SparseProduct(_OnRows):
                 _multiply_row(w, *_row(matrix, i, index), index, x, y[i])
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None]:
-        *matrix, x = node.src
-        return (
-            None,
-            None,
-            None,
-            TransposedProduct(static(x.shape[-2])).result((*matrix, gradient), 0),
-        )
+        transposed = TransposedProduct(static(node.src[3].shape[-2]))
+        return None, None, None, transposed.result((*_constant_matrix(node), gradient), 0)
 
 
 def _multiply_row(
@@ -114,7 +115,7 @@ class TransposedProduct(_OnRows):
                         y[j, c] += value * x[i, c]
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None]:
-        return None, None, None, SparseProduct().result((*node.src[:3], gradient), 0)
+        return None, None, None, SparseProduct().result((*_constant_matrix(node), gradient), 0)
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,9 @@ class SparseDiagonal(_OnRows):
         for i in w.each(y.shape[0], unrolled=1):
             with w.validating(flag) as index:
                 y[i] = _entry(w, *_row(matrix, i, index), i)
+
+    def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None]:
+        return [None for _ in _constant_matrix(node)]
 
 
 def _entry(w: LoopWriter, values: LoopArray, columns: LoopArray, column: Size) -> UOp:

@@ -5,16 +5,11 @@ No source need have a gradient. A CUSTOM node's first source is its value, and n
 
 from collections.abc import Container, Sequence
 
-from llgrad.ir.graph import substitute, toposort
-from llgrad.ir.ops import ELEMENTWISE, TRANSPARENT, Op
+from llgrad.ir.graph import substitute
 from llgrad.ir.uop import UOp
-from llgrad.ops.creation import zeros_like
-from llgrad.ops.wrappers import RuleKind
 from llgrad.transforms.jvp import is_zero, tangents_of
 from llgrad.transforms.mode import recording
 from llgrad.transforms.vjp import tap, walk_back
-
-_WITHIN_AN_ELEMENT = ELEMENTWISE | TRANSPARENT | {Op.CONST, Op.VAR}
 
 
 def node_tangent(node: UOp, tangents: Sequence[UOp | None]) -> UOp | None:
@@ -33,20 +28,6 @@ def node_gradients(node: UOp, gradient: UOp, wanted: Container[int]) -> list[UOp
         found = walk_back([(tapped, gradient)], set(tapped.src).__contains__)
     terms = [found.get(x) if at in wanted else None for at, x in enumerate(tapped.src)]
     return [term and _untapped(term, node, tapped, [gradient]) for term in terms]
-
-
-def has_elementwise_rule(node: UOp) -> bool:
-    """Whether each element of a CUSTOM node's gradient stays with that element of its inputs."""
-    if node.arg.kind is not RuleKind.PURE:
-        return False
-    given = {gradient := tap(zeros_like(node)), node, *node.src[1:]}
-    terms = [x for x in node.arg.rule(node, gradient, *node.arg.settings) if x is not None]
-    built = toposort(*terms, sources=lambda x: () if x in given else x.src)
-    return all(x in given or x.op in _WITHIN_AN_ELEMENT or _is_filled(x) for x in built)
-
-
-def _is_filled(node: UOp) -> bool:
-    return node.op in (Op.EXPAND, Op.RESHAPE) and set(node.src[0].shape) <= {1}
 
 
 def _tapped(node: UOp, places: Container[int]) -> UOp:

@@ -87,3 +87,27 @@ def test_a_bad_index_raises(field, value):
         getattr(a, field)[7] = value
         with pytest.raises(ValueError, match="out of range"):
             function(a, x)
+
+
+def test_a_differentiated_loop_holds_products():
+    a, x = matrix(9, 9) / 50, data(9)
+
+    def last(x):
+        for _ in range(40):
+            x = x + a @ x - a.T @ x
+        return x[0]
+
+    gradient, step = grad(last), np.eye(9) + (a - a.T).toarray()
+    assert_allclose(gradient(x), np.linalg.matrix_power(step, 40)[0])
+    assert gradient.report().loops
+
+
+def test_the_values_have_no_gradient():
+    a = matrix(9, 9)
+
+    def total(values):
+        a.data = values
+        return np.sum(a @ np.ones(9))
+
+    with pytest.raises(RuntimeError, match="values of a sparse matrix"):
+        grad(total)(a.data)

@@ -45,6 +45,9 @@ CASES = {
     "full svd": (lambda a: moduli(*la.svd(a[:4].T)), TALL),
     "qr": (lambda a: size(la.qr(a).Q @ la.qr(a).R ** 2 @ la.qr(a, "r")), TALL),
     "wide qr": (lambda a: moduli(*la.qr(a.T), *la.qr(a[:4], "complete")), TALL),
+    "norms": (lambda a: la.norm(a, 2) + 2 * la.norm(a, -2) + 4 * la.norm(a, "nuc"), TALL),
+    "symmetric": (lambda a: size(linalg.solve(+a, a[0] ** 2, True, True, assume_a="sym")), SQUARE),
+    "transposed": (lambda a: size(linalg.solve(a.real, a[0].real ** 2, transposed=True)), SQUARE),
     "pinv": (lambda a: size(la.pinv(a)) + size(la.pinv(a.T)), TALL),
     "lstsq": (lambda a: sum(map(size, la.lstsq(a, a[:, 0] ** 2))), TALL),
 }

@@ -6,8 +6,8 @@ import pytest
 
 from llgrad import Tensor
 from llgrad.ir.ops import Op
-from llgrad.ops import activations, elementwise, reductions
-from llgrad.transforms.single import has_elementwise_rule, node_gradients, node_tangent
+from llgrad.ops import elementwise
+from llgrad.transforms.single import node_gradients, node_tangent
 from llgrad.transforms.vjp import tap
 
 A, B = (Tensor([x], dtype="float64").uop for x in (2.0, 3.0))
@@ -33,9 +33,3 @@ def test_both_modes(node, slopes):
     for at in places:
         tangents = [B / B if other == at else None for other in range(len(slopes))]
         assert value(node_tangent(node, tangents)) == pytest.approx(slopes[at])
-
-
-def test_which_attached_rules_are_elementwise():
-    x = tap(Tensor([1.0, 2.0]).uop)
-    assert all(has_elementwise_rule(f(x)) for f in (activations.relu, elementwise.sign))
-    assert not has_elementwise_rule(reductions.softmax(x, (0,)))

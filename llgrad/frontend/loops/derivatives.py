@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
@@ -13,24 +13,33 @@ from llgrad.frontend.loops.stored_tapes import StoredSweep, stored_sweep
 from llgrad.frontend.loops.values import Complex, Limit, Value, is_real, options_of
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.transforms import derivatives, tapes, trees
-from llgrad.ir.dtype import is_complex
-from llgrad.ir.uop import TRUE
+from llgrad.ir.dtype import is_complex, is_inexact
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.control import routine as ir
+from llgrad.lower.control.builder import either, negation
 from llgrad.lower.control.memory import Block, View, may_overlap, origins
+from llgrad.ops.reductions import reduce_all
+from llgrad.transforms.loops.absences import present
 from llgrad.transforms.loops.copies import Copier
 from llgrad.transforms.loops.forward import push_forward
 from llgrad.transforms.loops.region import NoDerivative, Region
 from llgrad.transforms.loops.reverse import Pullback
 from llgrad.transforms.mode import recording
 
+_NAN = "a derivative is NaN"
+
 
 class RoutineTape(Value):
-    """One call of a function, between two statements that mark it and do nothing."""
+    """One call of a function, between two statements that mark it and do nothing.
+
+    It bets that no derivative is NaN. If one is, the next trace takes care of absent ones.
+    """
 
     kind = StoredSweep
 
     def __init__(self, t: LoopContext, function: Any, primals: Any) -> None:
-        self._t, builder = t, t.builder
+        self._t, builder, self._is_careful = t, t.builder, not t.may_bet
         t.settle_arrays()
         self.inputs, self._given = _stored(t, primals)
         if not all(port.has_derivative for port in self.inputs):
@@ -61,10 +70,11 @@ class RoutineTape(Value):
 
     def _region(self, copier: Copier | None = None) -> Region:
         inputs, outputs = ([x.block for x in views] for views in (self._given, self.results))
-        if copier is None:
-            return Region(self._t.builder, self._statements, self._numbers[0], inputs, outputs)
-        body, outputs = [*map(copier.statement, self._statements)], [*map(copier.block, outputs)]
-        return Region(self._t.builder, body, copier.number, inputs, outputs)
+        body, number = self._statements, self._numbers[0]
+        if copier is not None:
+            body, number = [*map(copier.statement, body)], copier.number
+            outputs = [*map(copier.block, outputs)]
+        return Region(self._t.builder, body, number, inputs, outputs, self._is_careful)
 
     @contextmanager
     def _rewriting(self) -> Iterator[None]:
@@ -79,6 +89,14 @@ class RoutineTape(Value):
 
     def values(self) -> list[Any]:
         return [port.value(self._t, view) for port, view in zip(self.outputs, self.results)]
+
+    def _derivatives(self, ports: list[Port], views: list[View]) -> list[Any]:
+        t = self._t
+        if not self._is_careful:
+            scalars = [x for x in self.results if not x.shape]  # if one is NaN, that is the cause
+            t.bets.add(t.finding(_NAN))
+            t.builder.check(either(negation(_has_nan(t, views)), _has_nan(t, scalars)), _NAN)
+        return [port.value(t, view) for port, view in zip(ports, views)]
 
     # Forward mode
 
@@ -99,6 +117,7 @@ class RoutineTape(Value):
         if writes or any(isinstance(x, ir.Call) for x in statements):
             raise Limit("a Jacobian of a loop that draws numbers or writes to outer arrays")
         tangents = [port.stored(t, seed) for port, seed in zip(self.inputs, seeds)]
+        _make_present(t, tangents)
         copier = Copier(t.builder, self._numbers)
         self._rely_on([block for _, block in outer if block is not t.list_memory])
         shadows = push_forward(self._region(copier), _pairs(self._given, tangents))
@@ -112,7 +131,7 @@ class RoutineTape(Value):
             port.stored(self._t, None) if shadow is None else _in_block(view, shadow)
             for port, view, shadow in zip(self.outputs, self.results, shadows)
         ]
-        return [port.value(self._t, view) for port, view in zip(self.outputs, views)]
+        return self._derivatives(self.outputs, views)
 
     # Reverse mode
 
@@ -127,12 +146,14 @@ class RoutineTape(Value):
         gradients = [port.stored(t, None) for port in self.inputs]
         self._rely_on(pullback.tape.reloaded)
         _conjugate(t, cotangents)
+        _make_present(t, cotangents)
         shadows = _pairs([*self.results, *self._given], [*cotangents, *gradients])
         pullback(shadows, pullback.tape.open())
         _conjugate(t, gradients)
-        return [port.value(t, view) for port, view in zip(self.inputs, gradients)]
+        return self._derivatives(self.inputs, gradients)
 
     def recipe(self) -> tuple[Any, ...] | None:
+        self._is_careful |= "_pullback" not in vars(self)  # a stored sweep can't be traced again
         try:
             pullback = self._pullback
         except NoDerivative:
@@ -173,6 +194,16 @@ def _conjugate(t: LoopContext, views: list[View]) -> None:
     for view in views:
         if is_complex(view.dtype):
             t.expander.assign(view, t.expander.read(view).conj())
+
+
+def _make_present(t: LoopContext, seeds: list[View]) -> None:
+    for view in [] if t.may_bet else seeds:
+        t.expander.assign(view, present(t.expander.read(view)))
+
+
+def _has_nan(t: LoopContext, views: list[View]) -> UOp:
+    nodes = [t.expander.read(view) for view in views if is_inexact(view.dtype)]
+    return reduce(either, [t.expander.scalar(reduce_all(x.ne(x), Op.MAX)) for x in nodes], FALSE)
 
 
 def _pairs(views: list[View], shadows: list[View]) -> dict[Block, Block]:
@@ -227,6 +258,7 @@ def _linearize(t: LoopContext, function: Any, primals: Any) -> tuple[Any, ...]:
 def _push_forward(t: LoopContext, function: Any, primals: Any, seeds: Any) -> tuple[Any, ...]:
     ports = [port_of(t, x)[0] for x in t.heap.view(primals)]
     tangents = [port.stored(t, seed) for port, seed in zip(ports, t.heap.view(seeds))]
+    _make_present(t, tangents)
     found = (tape := RoutineTape(t, function, primals)).push_in_place(tangents)
     return tape.values(), tape.others, found
 

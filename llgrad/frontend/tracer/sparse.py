@@ -13,7 +13,7 @@ import numpy as np
 from llgrad.frontend.tracer.context import Context, rule
 from llgrad.frontend.tracer.library import numpy_function
 from llgrad.ir.dtype import INT32, INT64
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, fresh
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.operands import arrays, device_of
@@ -105,8 +105,8 @@ def sparse_diagonal(data: Any, indices: Any, indptr: Any, shape: Any) -> Any:
 
 def _matrix(given: Sequence[Array], shape: Any, dtype: Any) -> list[UOp]:
     values, columns, starts = (x.uop for x in given)
-    if dtype.kind not in "fc" or dtype.itemsize < 4 or values.flags & GRAD:
-        raise Unsupported(f"dtype {dtype}, or values that need a gradient")
+    if dtype.kind not in "fc" or dtype.itemsize < 4:
+        raise Unsupported(f"dtype {dtype}")
     is_flat = all(x.ndim == 1 and x.size for x in given) and len(given[0]) == len(given[1])
     is_whole = is_flat and as_number(starts.shape[0]) == shape[0] + 1 and shape[0] and shape[1]
     if not is_whole or not {columns.dtype, starts.dtype} <= {INT32, INT64}:

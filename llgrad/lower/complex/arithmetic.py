@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, TypeAlias
 
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import GRAD, UOp
 from llgrad.lower.machine import at_least, bits
 from llgrad.lower.math.parts import fma
 
@@ -92,4 +92,7 @@ def scaled(z: Pair) -> Scaled:
 
 def modulus(z: Pair) -> UOp:
     w = scaled(z)
-    return is_infinite(z).where(math.inf, w.square.apply(Op.SQRT) * w.factor(-1))
+    root = w.square.apply(Op.SQRT)
+    if root.flags & GRAD:  # in a routine that is differentiated. The slope at 0 is 0
+        root = w.square.eq(0).where(0, w.square.eq(0).where(1, w.square).apply(Op.SQRT))
+    return is_infinite(z).where(math.inf, root * w.factor(-1))

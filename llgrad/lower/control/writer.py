@@ -262,16 +262,21 @@ class LoopWriter:
 
         def index(value: UOp, extent: Size) -> Size:
             wide = value.cast(INT64)
-            builder.emit(Jump(self.value(extent).cast(UINT64) <= wide.cast(UINT64), failed))
+            is_invalid = self.value(extent).cast(UINT64) <= wide.cast(UINT64)
+            if self._promises:
+                builder.emit(Jump(is_invalid, failed))
+            else:  # a tape would have to store each jump
+                builder.check(negation(is_invalid), "an index is out of range")
             return builder.atom(wide, 0, max(high(extent) - 1, 0))
 
         self.depth += 1
         yield index
-        builder.emit(Jump(TRUE, end))
-        builder.emit(failed)
-        flag[()] = False
+        if self._promises:
+            builder.emit(Jump(TRUE, end))
+            builder.emit(failed)
+            flag[()] = False
+            self._arrive(end)
         self.depth -= 1
-        self._arrive(end)
 
     def _arrive(self, label: Label) -> None:
         self.builder.emit(Jump(TRUE, label))

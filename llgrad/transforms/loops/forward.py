@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from llgrad.ir.dtype import is_float
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import UOp
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.memory import Block
 from llgrad.transforms.jvp import tangents_of
+from llgrad.transforms.loops.absences import careful_tangents
 from llgrad.transforms.loops.region import Region, pointer_of, with_companions, zeroed
 
 
@@ -20,7 +21,7 @@ def push_forward(region: Region, tangents: Mapping[Block, Block]) -> dict[UOp, B
     builder, shadows = region.builder, {x.pointer: y for x, y in tangents.items()}
     for pointer, dtypes in region.borrowed().items():
         nbytes = region.blocks[pointer].nbytes
-        shadows[pointer] = zeroed(builder, region.early_pointer(), nbytes, dtypes)
+        shadows[pointer] = zeroed(builder, region.early_pointer(), nbytes, map(region.zero, dtypes))
     forward = _Forward(region, shadows)
     body = with_companions(region.body, region.active.__contains__, forward.tangent, forward.extra)
     for statement in body:
@@ -55,10 +56,11 @@ class _Forward:
             x for x in dict.fromkeys(values) if is_float(x.dtype) and x in self._region.active
         ]
         seeds = {x: self._twin(x) for x in values if x.op is Op.CARRY}
-        return dict(zip(values, tangents_of(values, seeds)))
+        walk = careful_tangents if self._region.is_careful else tangents_of
+        return dict(zip(values, walk(values, seeds)))
 
     def tangent(self, value: UOp) -> UOp:
-        return self._tangents.get(value) or const(0, value.dtype)
+        return self._tangents.get(value) or self._region.zero(value.dtype)
 
     def extra(self, x: ir.Statement) -> list[ir.Statement]:
         region, shadows = self._region, self._shadows

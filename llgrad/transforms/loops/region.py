@@ -13,6 +13,7 @@ from llgrad.ir.uop import GRAD, UOp, const
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import RoutineBuilder
 from llgrad.lower.control.memory import Block, Element, Layout
+from llgrad.transforms.loops.absences import absent
 from llgrad.transforms.vjp import differentiable_sources
 
 UNROLLED_ZEROS = 16  # this many elements are cleared with no loop, so they can stay in registers
@@ -35,8 +36,13 @@ class Region:
         number: int,
         inputs: Sequence[Block],
         outputs: Sequence[Block],
+        is_careful: bool,
     ) -> None:
-        """Temporaries from `number` on are the region's own. `inputs` are from before it."""
+        """Temporaries from `number` on are the region's own. `inputs` are from before it.
+
+        If it `is_careful`, its derivatives are those of `absences.py`, which are slower.
+        """
+        self.is_careful = is_careful
         self.builder, self.body, self.number = builder, body, number
         self.statements, self.inputs, self.outputs = list(ir.walk(body)), inputs, outputs
         self.blocks = {block.pointer: block for block in builder.blocks}
@@ -89,6 +95,10 @@ class Region:
         pointers = set(map(pointer_of, accesses))
         return {x for pointer in pointers for x in self.origins(pointer) if self.is_outer(x)}
 
+    def zero(self, dtype: DType) -> UOp:
+        """The gradient or the tangent of a value that has none."""
+        return absent(dtype) if self.is_careful else const(0, dtype)
+
     def early_pointer(self) -> UOp:
         """A temporary for memory that is allocated just before the region."""
         return self.builder.inserted(self.number, POINTER)
@@ -135,20 +145,20 @@ def _tracked(*values: UOp) -> list[UOp]:
 
 
 def zeroed(
-    builder: RoutineBuilder, pointer: UOp, nbytes: Size | None, dtypes: Sequence[DType] = ()
+    builder: RoutineBuilder, pointer: UOp, nbytes: Size | None, zeros: Iterable[UOp] = ()
 ) -> Block:
-    """New memory that reads as zero in each of some dtypes. With no size, a list's header."""
+    """New memory that reads as each of some zeros. With no size, a list's header."""
     block = builder.block(pointer)
     block.nbytes = nbytes
     builder.emit(ir.Allocate(block, nbytes))
-    for dtype in dtypes:
-        _clear(builder, Layout(block, dtype, 0, (1,)), (nbytes or 0) // dtype.itemsize)
+    for zero in zeros:
+        _clear(builder, block, zero, (nbytes or 0) // zero.dtype.itemsize)
     return block
 
 
-def _clear(builder: RoutineBuilder, layout: Layout, count: Size) -> None:
+def _clear(builder: RoutineBuilder, block: Block, zero: UOp, count: Size) -> None:
     def clear(k: Size, _: object = None) -> None:
-        builder.store(Element(layout, (k,)), const(0, layout.dtype))
+        builder.store(Element(Layout(block, zero.dtype, 0, (1,)), (k,)), zero)
 
     if isinstance(count, int) and count <= UNROLLED_ZEROS:
         for k in range(count):

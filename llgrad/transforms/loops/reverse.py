@@ -14,12 +14,13 @@ from llgrad.ir.dtype import FLOAT32, FLOAT64, DType, is_float
 from llgrad.ir.graph import substitute
 from llgrad.ir.index import as_index, as_value, high
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import FALSE, TRUE, UOp, const
+from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import negation, select
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.memory import Block, Element
 from llgrad.lower.control.reductions import SHORT_SUM
+from llgrad.transforms.loops.absences import careful_gradients
 from llgrad.transforms.loops.region import Region, pointer_of
 from llgrad.transforms.loops.scopes import AT_START, Scope
 from llgrad.transforms.loops.shadows import Shadows
@@ -59,6 +60,7 @@ class _Reversal:
         """`beyond` has the gradients of the parameters of outer labels."""
         self._turn, self._scope, self._shadows, self._beyond = turn, turn.scope, shadows, beyond
         self._region, self._builder = turn.scope.region, turn.scope.region.builder
+        self._zero = self._region.zero
         self.gradients: dict[UOp, UOp] = {}
         self._outside: dict[UOp, UOp] = {}  # those from before the current condition was tested
         self.postponed: list[ir.Load] = []  # of one element in all turns, which the parent updates
@@ -96,7 +98,7 @@ class _Reversal:
 
     def _gradient(self, temporary: UOp) -> UOp:
         terms = [x[temporary] for x in (self._outside, self.gradients) if temporary in x]
-        return sum(terms[1:], terms[0]) if terms else const(0, temporary.dtype)
+        return sum(terms[1:], terms[0]) if terms else self._zero(temporary.dtype)
 
     def _take(self, temporary: UOp) -> UOp:
         gradient = self._gradient(temporary)
@@ -113,7 +115,8 @@ class _Reversal:
             return node.op is Op.CARRY or node not in self._region.active or is_earlier
 
         seeds = [(x, self.gradients.pop(x)) for x in list(self.gradients) if not stays(x)]
-        for value, gradient in walk_back(seeds, stays).items():
+        walk = careful_gradients if self._region.is_careful else walk_back
+        for value, gradient in walk(seeds, stays).items():
             self._add(value, gradient)
 
     def _only_if(self, condition: UOp, steps: list[Callable[[], None]]) -> None:
@@ -130,7 +133,7 @@ class _Reversal:
             undo()
         self._pass_down(AT_START)
         gained, self.gradients, self._outside = self.gradients, self._outside, {}
-        skip.values = [const(0, x.dtype) for x in gained]
+        skip.values = [self._zero(x.dtype) for x in gained]
         for value, gradient in zip(gained, self._bound(list(gained.values()), skip.label)):
             self._add(value, gradient)
         turn.known, turn.chosen = before
@@ -147,7 +150,7 @@ class _Reversal:
     def _statement(self, x: ir.Statement, place: int) -> None:
         if isinstance(x, ir.Store):
             element = self._shadows.element(self._turn, x)
-            self._add(x.value, self._exchange(element, x.mask, lambda _: const(0, x.value.dtype)))
+            self._add(x.value, self._exchange(element, x.mask, lambda _: self._zero(x.value.dtype)))
         elif isinstance(x, ir.Load):
             self._pass_down(place)
             if self._is_fixed(x, place):
@@ -200,7 +203,7 @@ class _Reversal:
             earlier = [body._take(x) for x in carries]
             if scope.exits:  # a turn that leaves by a jump hands nothing on
                 ends = scope.conditions[-1]
-                earlier = [x + select(ends, y.like(0), y) for x, y in zip(earlier, held)]
+                earlier = [x + select(ends, self._zero(y.dtype), y) for x, y in zip(earlier, held)]
             earlier = [*map(inner.value, earlier)]
             fixed = {x.value: x for x in body.postponed}
             terms = {x: y for x, y in body.gradients.items() if x in fixed or x not in scope.places}
@@ -216,7 +219,7 @@ class _Reversal:
         for value, term in terms.items():
             is_long = term.dtype == FLOAT32 and high(count) > SHORT_SUM
             total = totals[value] = self._new(FLOAT64 if is_long else term.dtype)
-            _carry(back, total, total.like(0), total + term.cast(total.dtype))
+            _carry(back, total, self._zero(total.dtype), total + term.cast(total.dtype))
         back.folds = () if is_ordered else [Op.ADD] * len(totals)
         _substitute(back, constant)
         builder.emit(back)

@@ -106,7 +106,8 @@ class Shadows:
             for number in self._numbers[origin] if origin in sizes and origin not in given else ():
                 is_read = origin not in self._borrowed or turn.scope.may_write(origin)
                 size, dtypes = turn.size(sizes[origin]), self._dtypes[origin] if is_read else ()
-                turn.shadows[number] = zeroed(builder, builder.temporary(POINTER), size, dtypes)
+                zeros = map(region.zero, dtypes)
+                turn.shadows[number] = zeroed(builder, builder.temporary(POINTER), size, zeros)
 
     def element(self, turn: Turn, access: ir.Access) -> Element:
         """The shadow of the element that a statement loads or stores."""

@@ -17,7 +17,7 @@ from llgrad.ir.dtype import INT64, POINTER, DType
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, as_index, as_value, product
 from llgrad.ir.ops import Shape, Size
-from llgrad.ir.uop import TRUE, UOp, both
+from llgrad.ir.uop import TRUE, UOp, both, const
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.memory import Block, Element, Layout, row_major
@@ -211,7 +211,7 @@ class Tape:
             table.memory = zeroed(builder, pointer(), None if table.rows else nbytes)
             self._data[table] = table.memory
         for scope in self._first_rows:
-            cursor = zeroed(builder, pointer(), INT64.itemsize, [INT64])
+            cursor = zeroed(builder, pointer(), INT64.itemsize, [const(0, INT64)])
             self._cursors[scope] = Element(Layout(cursor, INT64, 0, (1,)), (0,))
         for statement in self._body(self._root, self._region.number):
             builder.emit(statement)
