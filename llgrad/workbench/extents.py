@@ -101,7 +101,7 @@ class Extent:
     __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = refuse
     __hash__ = __array__ = __abs__ = __divmod__ = __rdivmod__ = __round__ = __invert__ = refuse
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __and__ = __rand__ = refuse
-    __or__ = __ror__ = __xor__ = __rxor__ = refuse
+    __or__ = __ror__ = __xor__ = __rxor__ = __str__ = __format__ = refuse
 
 
 DEFAULTS[Extent] = INT64  # it promotes as a Python int does

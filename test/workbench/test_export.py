@@ -204,11 +204,8 @@ def test_names_that_c_cannot_have_are_refused(tmp_path, name):
         (lambda x: x + 1, {"sizes": [{0: "n*/"}]}, "C identifier"),
         (lambda x: x + 1, {"sizes": [{1: "n"}]}, "axis 1"),
         (lambda x: x + 1, {"sizes": {0: "n"}}, "an entry for each"),
-        (lambda x: x if x.shape[0] > 10 else -x, {"sizes": [{0: "n"}]}, "needs the value of n"),
-        (lambda x: x * x.shape[0] ** 0.5, {"sizes": [{0: "n"}]}, "needs the value of n"),
-        (lambda x: x * (x.shape[0] in {3, 4}), {"sizes": [{0: "n"}]}, "needs the value of n"),
-        (lambda x: x / np.sqrt(x.shape[0]), {"sizes": [{0: "n"}]}, "needs the value of n"),
-        (lambda x: (x, 3.0), {}, "of type float"),
+        (lambda x: x * len(str(x.shape[0])), {"sizes": [{0: "n"}]}, "needs the value of n"),
+        (lambda x: (x, "text"), {}, "str"),
     ],
 )
 def test_what_cannot_be_exported(tmp_path, function, options, message):

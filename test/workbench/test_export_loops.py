@@ -65,6 +65,21 @@ def test_loops_over_tensors_are_exported(exported, tmp_path):
             agrees(native, on_arrays, [floats(*x).astype(np.float32) for x in ((n, 4), (4,))], n)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1 if x.shape[0] > 10 else -x,
+        lambda x: x * x.shape[0] ** 0.5,
+        lambda x: x * (x.shape[0] in {3, 4}),
+        lambda x: x / np.sqrt(x.shape[0]),
+    ],
+)
+def test_a_function_of_tensors_may_use_a_sizes_value(exported, function):
+    native = exported(function, Tensor.ones(20), sizes=[{0: "n"}])
+    for n in (3, 30):
+        agrees(native, lambda x: function(Tensor(x)).numpy(), [floats(n).astype(np.float32)], n)
+
+
 WEIGHTS, STEPS = floats(4, 6)[::-1, ::2], (3, 1, 4, 1, 5)
 
 
