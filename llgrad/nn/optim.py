@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -22,6 +22,7 @@ from llgrad.ir.dtype import (
     real_dtype,
 )
 from llgrad.ir.uop import UOp
+from llgrad.nn.options import ParamGroup, as_rate, distinct, flag, fraction, nonnegative
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.leaf import is_leaf
 from llgrad.tensor.modes import is_mode_chosen
@@ -43,24 +44,6 @@ _LACKS_MODE = (
 )
 
 
-def _nonnegative(name: str, value: float) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, not {value}")
-    return float(value)
-
-
-def _fraction(name: str, value: float) -> float:
-    if isinstance(value, tuple | list):
-        raise TypeError(f"{name} is one number: give PyTorch's betas as b1=..., b2=...")
-    if not 0 <= value < 1:
-        raise ValueError(f"{name} must be at least 0 and below 1, not {value}")
-    return float(value)
-
-
-def _flag(name: str, value: bool) -> bool:
-    return bool(value)
-
-
 class Statistic(Tensor):
     """Part of a model's state that optimizers leave alone, such as a running mean."""
 
@@ -73,48 +56,6 @@ class _Rate(Cell):
     def write(self, value: UOp) -> None:
         super().write(value)
         call_back(setattr, self._owner, "lr", Tensor._of(self))
-
-
-class ParamGroup:
-    """Some of an optimizer's parameters, and their options: `group["lr"] = 0.1`."""
-
-    def __init__(self, optimizer: "Optimizer", number: int) -> None:
-        self._optimizer, self._number = optimizer, number
-
-    def keys(self) -> list[str]:
-        return ["params", "lr", *self._optimizer._options]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def __getitem__(self, name: str) -> Any:
-        optimizer, number = self._optimizer, self._number
-        if name == "params":
-            return [optimizer.params[at] for at in self._places()]
-        if name == "lr":
-            return optimizer._lr[number].clone()
-        self._require_option(name)
-        own = optimizer._overrides[number]
-        return own[name] if name in own else getattr(optimizer, name)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        optimizer = self._optimizer
-        if name == "lr":
-            with no_grad():
-                optimizer._lr[self._number] = _as_rate(value, optimizer._lr).reshape(())
-            return
-        self._require_option(name)
-        optimizer._overrides[self._number][name] = optimizer._options[name](name, value)
-        optimizer._fit_state()
-
-    def _require_option(self, name: str) -> None:
-        if name not in self._optimizer._options:
-            raise KeyError(
-                f"{name!r} is not one of a group's options: {', '.join(self.keys()[1:])}"
-            )
-
-    def _places(self) -> range:
-        return range(*self._optimizer._bounds[self._number : self._number + 2])
 
 
 class Optimizer(ABC):
@@ -185,7 +126,7 @@ class Optimizer(ABC):
     @lr.setter
     def lr(self, value: float | Tensor) -> None:
         with no_grad():
-            self._lr.assign(_as_rate(value, self._lr).reshape(-1))
+            self._lr.assign(as_rate(value, self._lr).reshape(-1))
 
     def zero_grad(self) -> None:
         """Drop every parameter's gradient."""
@@ -257,7 +198,7 @@ def _has_dampening(self: Any, /, *args: Any) -> bool:
 class SGD(Optimizer):
     """Gradient descent, with momentum and weight decay in PyTorch's form."""
 
-    _options = {"momentum": _nonnegative, "weight_decay": _nonnegative, "nesterov": _flag}
+    _options = {"momentum": nonnegative, "weight_decay": nonnegative, "nesterov": flag}
 
     @spelled(_has_dampening)
     def __init__(
@@ -295,8 +236,8 @@ class LARS(Optimizer):
     """
 
     _options = {
-        **dict.fromkeys(["momentum", "weight_decay", "eta"], _nonnegative),
-        "skip_list": lambda name, tensors: (*_distinct(name, () if tensors is None else tensors),),
+        **dict.fromkeys(["momentum", "weight_decay", "eta"], nonnegative),
+        "skip_list": lambda name, tensors: (*distinct(name, () if tensors is None else tensors),),
     }
 
     @spelled()
@@ -331,7 +272,7 @@ class LARS(Optimizer):
 class _Adaptive(Optimizer):
     """Keeps running means of each gradient and of its square."""
 
-    _options = {"b1": _fraction, "b2": _fraction, "eps": _nonnegative, "weight_decay": _nonnegative}
+    _options = {"b1": fraction, "b2": fraction, "eps": nonnegative, "weight_decay": nonnegative}
 
     def __init__(
         self,
@@ -442,17 +383,6 @@ class LAMB(_Adaptive):
         return lr * ((size == 0) | (length == 0)).where(1.0, size / length) * update
 
 
-def _distinct(name: str, tensors: Any) -> list[Tensor]:
-    advice = f"{name} must be a list of Tensors, such as get_parameters(model) gives"
-    if isinstance(tensors, Tensor) or not isinstance(tensors, Iterable):
-        raise TypeError(f"{advice}, not a {type(tensors).__name__}")
-    found = list({id(tensor): tensor for tensor in tensors}.values())
-    for tensor in found:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{advice}, but it holds a {type(tensor).__name__}")
-    return found
-
-
 def _groups(params: Params) -> list[dict[str, Any]]:
     """Each has the tensors to train as "params", and any options of its own."""
     given: Any = (
@@ -463,17 +393,11 @@ def _groups(params: Params) -> list[dict[str, Any]]:
     for group in groups:
         tensors = group.get("params")
         tensors = [tensors] if is_grouped and isinstance(tensors, Tensor) else tensors
-        group["params"] = [*filter(_is_trainable, _distinct("params", tensors))]
+        group["params"] = [*filter(_is_trainable, distinct("params", tensors))]
     every = [id(param) for group in groups for param in group["params"]]
     if len(set(every)) < len(every):
         raise ValueError("a parameter is in more than one group")
     return groups
-
-
-def _as_rate(value: float | Tensor, model: Tensor) -> Tensor:
-    if isinstance(value, Tensor):
-        return _like(value, model)
-    return Tensor(np.array(_nonnegative("lr", value), model.dtype), device=model.device)
 
 
 def _is_trainable(param: Tensor) -> bool:

@@ -38,20 +38,13 @@ def recomputed(roots: Sequence[UOp], inside: Container[UOp]) -> dict[UOp, UOp]:
         nodes = toposort(*alike, sources=lambda x: () if is_input(x) else x.src)
         inputs = [*filter(is_input, nodes)]
         part = Subgraph.of(alike, inputs)
-        # The rule of a part with run-time sizes holds only within their trace.
-        kind = RuleKind.JUNCTION if any(map(_has_sizes, nodes)) else RuleKind.PURE
         # All the results' gradients meet in one vector, so that the part is computed only once.
         vector = full((sum([numel(x.shape) for x in alike]),), 0, dtype)
-        joined = with_gradient(vector, inputs, _gradient, part, kind=kind)
+        joined = with_gradient(vector, inputs, _gradient, part)
         values = part.apply([*map(detach, inputs)])
         for root, value, piece in zip(alike, values, _pieces(joined, alike)):
             found[root] = with_gradient(contiguous(value), (piece,), pass_through)
     return found
-
-
-def _has_sizes(node: UOp) -> bool:
-    starts = node.arg.starts if node.op in (Op.SLICE, Op.PAD) else ()
-    return any(isinstance(x, Index) for x in (node, *node.shape, *starts))
 
 
 def _pieces(vector: UOp, models: Sequence[UOp]) -> list[UOp]:

@@ -1,5 +1,8 @@
 """Activation checkpointing gives the plain call's results, in less memory."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -118,3 +121,17 @@ def test_changing_lengths_and_numbers():
         x, k = np.arange(length, dtype=np.float32), length / 8
         expected = k * np.cos(k * x) * (x > 0)
         np.testing.assert_allclose(slope(Tensor(x), k).numpy(), expected, atol=1e-5)
+
+
+def test_a_replay_for_a_new_length_has_a_gradient():
+    w = Tensor([1.5, 2.0], requires_grad=True)
+    run = jit(lambda x: checkpoint(lambda x: (x * w).sin()[1:], x))
+    for length in range(20, 26):
+        with only_replays() if length > 23 else nullcontext():
+            (slope,) = run(Tensor(np.ones((length, 2), np.float32))).sum().gradient(w)
+        np.testing.assert_allclose(slope.numpy(), (length - 1) * np.cos([1.5, 2]), 1e-5)
+
+
+def test_a_result_must_show_its_tensors():
+    with pytest.raises(TypeError, match="not SimpleNamespace"):
+        checkpoint(lambda x: SimpleNamespace(y=x.exp()), Tensor([1.0]))

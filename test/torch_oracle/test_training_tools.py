@@ -102,6 +102,20 @@ def test_options_of_groups():
         nn.optim.Adam([{"params": [a], "betas": (0.5, 0.5)}])
 
 
+def test_a_jitted_function_sets_any_rate_with_no_new_trace():
+    optimizer = nn.optim.SGD([{"params": [Tensor([1.0])]}, {"params": [Tensor([1.0])]}])
+
+    @llgrad.jit(strict=True)
+    def set_rates(rate):
+        optimizer.lr = rate
+        optimizer.param_groups[1]["lr"] = rate / 2
+
+    set_rates(0.1), set_rates(0.2)
+    with only_replays():
+        set_rates(0.5)
+    assert optimizer.lr.tolist() == [0.5, 0.25]
+
+
 @pytest.mark.parametrize(
     "clip",
     [

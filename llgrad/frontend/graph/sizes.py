@@ -18,7 +18,9 @@ from llgrad.ir.index import Index, as_value, evaluate, low, new_size, product, t
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
+from llgrad.ops.wrappers import Custom
 from llgrad.tensor.promotion import DEFAULTS, as_node
+from llgrad.transforms.residuals import Subgraph
 
 # One trace serves every slice of an axis up to this long. Past it, each doubling of the length
 # has a trace, since plans and buffers are made for the longest.
@@ -220,6 +222,10 @@ def has_sizes(roots: Sequence[UOp]) -> bool:
 def _bound(arg: Any, values: list[Any]) -> Any:
     if isinstance(arg, Index):
         return evaluate(arg, values)
+    if isinstance(arg, Subgraph):
+        return Subgraph(bind(arg.func, values), arg.constants)
+    if isinstance(arg, Custom):
+        return Custom(arg.rule, _bound(arg.settings, values), arg.kind)
     if not isinstance(arg, tuple):
         return plain(arg)
     parts = [_bound(part, values) for part in arg]

@@ -25,5 +25,10 @@ def checkpoint(
     """
     start = mark_start()
     result = function(*args, **keywords)
-    drop_activations(start, [x for x in leaves(result) if isinstance(x, Tensor)])
+    if not (tensors := [x for x in leaves(result) if isinstance(x, Tensor)]):
+        raise TypeError(
+            "checkpoint takes a function that gives a Tensor, or lists, tuples and dicts of them, "
+            f"not {type(result).__name__}"
+        )
+    drop_activations(start, tensors)
     return result
