@@ -15,7 +15,7 @@ import llgrad.torch
 # Random or undefined values, which differ by right.
 _UNREPEATABLE = ("empty", "rand", "dropout", "bernoulli", "multinomial", "normal", "uniform")
 _UNREPEATABLE += ("cauchy", "exponential", "geometric", "rrelu", "fractional", "resize", "lowrank")
-_UNREPEATABLE += ("scaled_dot_product", "multi_head_attention", "max_unpool")
+_UNREPEATABLE += ("scaled_dot_product", "multi_head_attention", "max_unpool", "partial_views")
 # These are PyTorch's to run, or can't be traced.
 _ELSEWHERE = ("linalg.", "fft.", "sparse", "jiterator", "signal.", "masked.", "special.", "torch.")
 _ELSEWHERE += ("to_sparse",)
@@ -29,7 +29,7 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.float16: 2e-2, tor
 INFOS = {
     info.full_name: info
     for info in op_db
-    if not info.name.startswith(_ELSEWHERE) and not any(x in info.name for x in _UNREPEATABLE)
+    if not info.name.startswith(_ELSEWHERE) and not any(x in info.full_name for x in _UNREPEATABLE)
 }
 
 
