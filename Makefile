@@ -31,7 +31,7 @@ test-pythons: $(foreach version,$(PYTHONS),$(VENV)/python$(version)/.has-llgrad)
 		$(VENV)/python$$version/bin/python -m pytest -n 2 $(BYTECODE) $(ARGS) || exit; \
 	done
 
-stress: $(VENV)/.has-test $(VENV)/.has-ecosystem
+stress: $(VENV)/.has-test $(VENV)/.has-ecosystem $(VENV)/.has-torch
 	$(PYTEST) -n 2 --dist worksteal -m stress $(APART) $(ARGS)
 	LLGRAD_DEVICE=OPENCL $(PYTEST) -n 2 test/tensor test/opencl
 

@@ -18,7 +18,7 @@ from llgrad.torch.sizes import Expression, Symbol, compute
 from llgrad.torch.translation import WRITE, Refusals, is_tensor_valued, symbols_in
 from llgrad.torch.variant import Ports
 
-_USUAL_SIZE = 8  # stands for one that depends on data, while rules are tried
+_USUAL_SIZE = 1009  # stands for one that depends on data, and is unlikely to equal another
 _KNOWN_TO_HOLD = torch.ops.aten._assert_tensor_metadata.default  # tracing has checked it
 
 
