@@ -157,14 +157,12 @@ def strided(
     return expand(reshape(x, tuple([n if k in axes else 1 for k, n in enumerate(shape)])), shape)
 
 
-def conform(tensor: Any, order: tuple[int, ...] | None) -> Any:
-    """A tensor that is dense, with its axes in this order in memory, or else a copy that is."""
-    if order is None:
-        return tensor.contiguous()
-    ordered = tensor.permute(order)
-    return tensor if ordered.is_contiguous() else ordered.contiguous().permute(inverse(order))
-
-
-def spread_out(tensor: Any, strides: Sequence[int]) -> Any:
-    """A copy with strides that leave gaps."""
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+def conform(tensor: Any, strides: tuple[int, ...]) -> Any:
+    """The tensor if it has these strides, and otherwise a copy that has."""
+    own = tensor.stride()
+    if own == strides or all(n < 2 or a == b for n, a, b in zip(tensor.shape, own, strides)):
+        return tensor
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    once = tuple([slice(None if stride else 1) for stride in strides])
+    copy[once] = tensor[once]
+    return copy

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from llgrad.torch.coverage import ledger
-from llgrad.torch.layouts import Count, Layout, conform, described, is_view, parts, spread_out
+from llgrad.torch.layouts import Count, Layout, conform, described, is_view, parts
 from llgrad.torch.segment import Segment
 from llgrad.torch.sizes import Expression, Symbol, compute
 from llgrad.torch.translation import WRITE, Refusals, is_tensor_valued, symbols_in
@@ -69,9 +69,7 @@ class _Partition:
             else:
                 self._receive(node, self._copy(node), is_trusted=is_view(node))
         elif not any(map(is_tensor_valued, (node, *inputs))) and (inputs or not node.is_impure()):
-            self._receive(
-                node, self._copy(node)
-            )  # arithmetic on Python's numbers, or a check of it
+            self._receive(node, self._copy(node))  # Python's arithmetic, or a check of it
         elif reason := self._obstacle(node):
             self._flush()
             ledger.note(f"{node.target}: {reason}", node)
@@ -108,26 +106,27 @@ class _Partition:
         Only the strides that Dynamo guards, and those of views, are sure to be as they were traced.
         """
         found, example = described(node), node.meta.get("val")
-        if isinstance(found, Count):
-            self._define(found.expression, example, lambda: new)
+        if isinstance(found, Count) and self._is_new(found.expression):
+            self._define(found.expression, example, new)
         elif isinstance(found, Layout) and found.shape:
             for method, expressions in ("size", found.shape), ("stride", found.strides):
                 for axis, expression in enumerate(expressions):
-                    read = lambda: self._graph.call_method(method, (new, axis))  # noqa: B023
-                    if type(expression) is not int:
-                        self._define(expression, getattr(example, method)(axis), read)
-            is_checked = not (is_trusted or found.obstacle) and found.symbols <= self._hints.keys()
-            if is_checked and found.is_dense(self._hints):
-                order = found.order(self._hints)
-                is_plain = order == tuple(sorted(order))
-                new = self._graph.call_function(conform, (new, None if is_plain else order))
+                    if self._is_new(expression):
+                        size = self._graph.call_method(method, (new, axis))
+                        self._define(expression, getattr(example, method)(axis), size)
+            if not (is_trusted or found.obstacle) and found.symbols <= self._hints.keys():
+                new = self._conformed(new, found)
         self._made[node] = new
 
-    def _define(self, expression: Expression, example: Any, read: Callable[[], Node]) -> None:
-        if getattr(expression, "is_Symbol", False) and expression not in self._hints:
-            hint = example.node.hint
-            self._hints[expression] = _USUAL_SIZE if hint is None else hint
-            self._counts[expression] = read()
+    def _conformed(self, new: Node, layout: Layout) -> Node:
+        return self._graph.call_function(conform, (new, tuple(map(self._count, layout.strides))))
+
+    def _is_new(self, expression: Expression) -> bool:
+        return getattr(expression, "is_Symbol", False) and expression not in self._hints
+
+    def _define(self, symbol: Symbol, example: Any, value: Node) -> None:
+        self._hints[symbol] = _USUAL_SIZE if example.node.hint is None else example.node.hint
+        self._counts[symbol] = value
 
     def _copy(self, node: Node) -> Node:
         return self._graph.node_copy(node, self._value)
@@ -170,10 +169,8 @@ class _Partition:
         call = self._graph.call_function(segment.run, given)
         for at, node in enumerate(outputs):
             new = self._graph.call_function(operator.getitem, (call, at))
-            if not described(node).is_dense(self._hints):
-                strides = [*map(self._count, described(node).strides)]
-                new = self._graph.call_function(spread_out, (new, strides))
-            self._made[node] = new
+            layout = described(node)
+            self._made[node] = new if layout.is_dense(self._hints) else self._conformed(new, layout)
         for node in writes:
             self._made[node] = self._made[node.args[0]]
 

@@ -72,4 +72,6 @@ class Segment:
         for node in self.nodes:
             args, keywords = map_arg((node.args, node.kwargs), value)
             made[node] = node.target(*args, **keywords)
-        return [conform(made[node], described(node).order(values)) for node in self.ports.outputs]
+        layouts = [described(node).without_gaps(values) for node in self.ports.outputs]
+        strides = [tuple([compute(n, values) for n in layout.strides]) for layout in layouts]
+        return [*map(conform, map(made.get, self.ports.outputs), strides)]

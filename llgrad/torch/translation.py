@@ -134,10 +134,8 @@ class Translation:
             raise TypeError("an argument is neither a tensor nor a number")
         if 0 in (shape := self.sizes.shape(found.shape)):
             return full(shape, 0, found.dtype)
-        strides = tuple(map(self.sizes.of, found.strides))
-        return strided(
-            self._memory(node, found.dtype), shape, strides, found.order(self.sizes.given)
-        )
+        strides, order = tuple(map(self.sizes.of, found.strides)), found.order(self.sizes.given)
+        return strided(self._memory(node, found.dtype), shape, strides, order)
 
     def _memory(self, node: Node, dtype: DType) -> Callable[[Size], UOp]:
         def flat(length: Size) -> UOp:

@@ -100,6 +100,25 @@ def test_writes_to_inputs(f):
     assert report().kernels and len(report().fallbacks) == (f is _around_pytorch)
 
 
+def test_saved_tensors_may_come_back_with_other_strides():
+    f = lambda x, w: (x[:, ::2] @ w.t()).sin() @ x[:1].expand(3, 8)
+    x, w = torch.randn(5, 8, requires_grad=True), torch.randn(3, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        y = compiled(f)(x, w)
+    assert_close(*[torch.autograd.grad(z.sum(), (x, w)) for z in (y, f(x, w))])
+    assert_all_compiled()
+
+
+def test_a_result_with_gaps_keeps_them():
+    def f(x):
+        y = (x * 2)[:, ::2].slice_scatter(x[:1, :3], end=1)
+        return torch.linalg.matrix_exp(y) + y
+
+    x = torch.randn(3, 6)
+    assert_close(compiled(f)(x), f(x))
+    assert len(report().fallbacks) == 1
+
+
 def test_a_cache_is_updated_in_place():
     def step(cache, position, row):
         return cache.index_copy_(0, position, row)[0] + 1
@@ -283,6 +302,8 @@ def test_the_report_names_what_pytorch_runs():
     assert "linalg_matrix_exp" in exponential.reason and "on meta" in moved.reason
     assert (exponential.file, exponential.line) == (__file__, f.__code__.co_firstlineno + 1)
     assert report().segments == 2 and "linalg_matrix_exp" in report()
+    torch.compiler.reset()
+    assert not report().fallbacks
 
 
 class _Block(nn.Module):

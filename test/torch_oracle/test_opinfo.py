@@ -10,13 +10,14 @@ from llgrad.torch.rules import find_rule
 from support.opinfo import INFOS, check_sample, samples
 
 # One for each family of rules. These must compile whole.
-QUICK = """
+_QUICK = """
     div.floor_rounding clamp to sum var max.reduction_with_dim cumsum topk addmm cat split
     diagonal_scatter unfold __getitem__ index_add scatter_reduce.mean index_copy
     nn.functional.conv_transpose1d nn.functional.max_pool2d nn.functional.avg_pool2d
     nn.functional.adaptive_avg_pool2d nn.functional.group_norm nn.functional.batch_norm
     nn.functional.nll_loss nn.functional.pad.reflect
-""".split()
+"""
+QUICK = _QUICK.split()
 OTHER_DTYPES = [torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.bool]
 
 
