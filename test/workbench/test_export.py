@@ -160,12 +160,20 @@ def test_a_size_that_may_be_squeezed_starts_at_two(tmp_path):
     [
         (lambda x: x + Tensor.ones(50, 6)[: x.shape[0]], 50),
         (lambda x: x if x.shape[0] < 20 else -x, 19),
-        (lambda x: x.sort(0)[0], 9),
     ],
 )
-def test_a_size_stops_where_the_function_or_its_plan_does(tmp_path, function, top):
+def test_a_size_stops_where_the_function_does(tmp_path, function, top):
     export(function, Tensor.zeros(9, 6), path=tmp_path / "f", sizes=[{0: "n"}])
     assert f" to {top} */" in (tmp_path / "f.h").read_text()
+
+
+@needs_gcc
+def test_a_sort_takes_any_length(exported):
+    native = exported(lambda x: x.sort(0)[0], Tensor.zeros(9, 6), sizes=[{0: "n"}])
+    for length in (2, 9, 10, 7001):
+        x, y = floats(length, 6), np.empty((length, 6), np.float32)
+        assert native(x, y, length) == 0
+        np.testing.assert_array_equal(y, np.sort(x, 0))
 
 
 @needs_gcc

@@ -213,6 +213,8 @@ def _true_positions(t: LoopContext, mask: NdArray) -> Any:
         if not (is_changed or any(jump.label in since for jump in skips)):
             return positions
     for axis in (positions := t.call(np.nonzero, (mask,))):
+        if axis.node in t.expander.views:  # nothing writes to them, so they need no copy
+            axis.view, axis.node = t.expander.views[axis.node], None
         t.view(axis)
     mask.positions = positions, view, builder.body[-1]
     return positions
