@@ -175,9 +175,10 @@ class Dispatcher:
         if replay.usage:
             replay.usage.trace_seconds = perf_counter() - began
         self.tally.kernels, self.tally.loops = replay.kernels, replay.loops
+        self.tally.written_out = replay.written_out
         if error is not None:
             replay.run(*found)
-            raise error
+            raise _with_cause(error, replay.written_out)
         if obstacle is None:
             keep(self._stretches, _keys(args, keywords).of(replay), replay)
         return replay, found
@@ -208,15 +209,32 @@ class Dispatcher:
             self._options = replace(options, shapes=self._shapes)
             return self.call
         if self._options.needs_graph and error.args:  # a routine's, and there is no plain function
-            return self._written_out.call
+            return partial(self._write_out, error.args[0])
         if self._options.needs_graph:
-            raise numpy_error(error.__cause__ or error) from None
+            own = numpy_error(error.__cause__ or error)
+            if self._given.reads_checks or not isinstance(own, np.linalg.LinAlgError):
+                raise own from None
+            return self._raising_at_once.call  # for the function's own `except`
         # The plain function makes the earlier writes, and raises the user's own error.
         return partial(self._plain, finding=error.args[0] if error.args else None)
 
+    def _write_out(self, finding: Finding, args: Any, keywords: Any) -> Any:
+        try:
+            return self._written_out.call(args, keywords)
+        except RuntimeError as error:
+            _with_cause(error, finding)
+            raise
+
     @cached_property
     def _written_out(self) -> "Dispatcher":
-        other = Dispatcher(self.function, replace(self._given, may_loop=False))
+        return self._variant(may_loop=False)
+
+    @cached_property
+    def _raising_at_once(self) -> "Dispatcher":
+        return self._variant(may_loop=False, reads_checks=True)
+
+    def _variant(self, **changes: Any) -> "Dispatcher":
+        other = Dispatcher(self.function, replace(self._given, **changes))
         other._home, other.tally = self._home, self.tally
         return other
 
@@ -233,6 +251,13 @@ class Dispatcher:
             if options.is_strict:
                 raise RuntimeError(refusal)
         return result
+
+
+def _with_cause(error: BaseException, finding: Finding | None) -> BaseException:
+    """A graph may refuse what a compiled loop would have taken, such as `math.exp`."""
+    if finding is not None and type(error) is RuntimeError:
+        error.add_note(f"Its loop is written out, because: {finding}")
+    return error
 
 
 class _Keys(NamedTuple):

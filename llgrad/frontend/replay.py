@@ -76,6 +76,7 @@ class Replay:
     takes_shapes: bool = False  # the same, for the shape of some array
     usage: Usage | None = None  # of a graph that does
     loops: tuple[Any, ...] = ()  # how each of a routine's runs
+    written_out: Finding | None = None  # what kept a derivative's loop from being compiled
     pause: Finding | None = None  # the break that it ends at. It then gives frames
     has_exits: bool = False  # whether data may choose another. It then gives an `Exit`
     is_trusted: bool = False  # whether it is known to beat the plain function

@@ -47,6 +47,7 @@ class Tally:
         self.replayed = self.plain = 0  # calls that are counted with no `note`
         self.traces = self.kernels = 0
         self.loops: tuple[Any, ...] = ()
+        self.written_out: Finding | None = None
         self.faults: dict[Finding, None] = {}
         self._calls = Counter[Way]()
         self._latest: tuple[Way | None, int] = None, 0  # and `replayed` at the time
@@ -101,6 +102,8 @@ class Tally:
         if self.kernels:
             lines.append(f"  the latest trace ran {_count(self.kernels, 'kernel')}")
         lines += [f"    a loop, {loop}" for loop in self.loops]
+        if self.written_out is not None:
+            lines.append(f"    a loop is written out: {self.written_out}")
         lines += [f"  a loop isn't compiled: {x}" for x in self.faults if x not in self._fallbacks]
         report = Report("\n".join(lines) if len(lines) > 1 else f"{self.name}: not called yet")
         report.traced, report.parts, report.plain = calls["traced"], calls["parts"], calls["plain"]

@@ -5,7 +5,6 @@ of a loop, and can't branch on data. Once that shows, the stretch is traced as a
 falls short too, whichever gets further is kept.
 """
 
-from contextlib import suppress
 from dataclasses import replace
 
 from llgrad.engine.device import Device
@@ -56,12 +55,16 @@ def _as_a_whole(start: Start, options: Options, home: str) -> Compiled:
     """A derivative's call can't be made in stretches. A graph can always write it out."""
     from llgrad.frontend.loops.routines import Routines
 
-    with suppress(Failure):
-        whole = replace(options, needs_graph=False, needs_routine=True)
-        replay = (routine := trace_as(Routines(whole, home), start)).replay
+    routines = Routines(replace(options, needs_graph=False, needs_routine=True), home)
+    try:
+        replay = (routine := trace_as(routines, start)).replay
         if not (replay.pause or replay.has_tensors or routine.prefers_graph):
             return routine
+        obstacle = replay.pause
+    except Failure as failure:
+        obstacle = failure.args[0]
     graph = trace_as(Graphs(options, home), start)
+    graph.replay.written_out = obstacle if routines.has_met_loop else None
     options.may_loop = graph.obstacle is None  # or else each call is traced, and would try again
     return graph
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.loops.replay import RoutineReplay
+from llgrad.frontend.replay import WrongGuess
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stretch import Failure
 from llgrad.frontend.tiers import trace_stretch
@@ -37,18 +38,22 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
     call, name = call_of(function, args, keywords), name_of(function)
     needs_routine, pause = forecast(call)
     on_turn = partial(_refuse_long_loops, name, pause) if pause else None
-    if needs_routine:
+    while needs_routine:
         try:
             replay, found, *_ = trace_stretch(*call)
         except Failure as failure:
             finding, has_raised = failure.args
             if not has_raised:  # or else `capture` raises the function's own error
                 raise RuntimeError(f"jit doesn't compile {name}: {finding}") from None
-        else:
-            if isinstance(replay, RoutineReplay):
-                routine = report_routine(replay, *found[1:3])
-                return Explanation(name, replay.device.name, [], [], routine, replay.pause)
+            break
+        if not isinstance(replay, RoutineReplay):
             pause = replay.pause
+            break
+        try:
+            routine = report_routine(replay, *found[1:3])
+            return Explanation(name, replay.device.name, [], [], routine, replay.pause)
+        except WrongGuess:  # as under `jit`, the next trace makes none
+            call.options.may_guess = False
     captured = capture(function, args, keywords, on_turn=on_turn)
     job, stages = walk_graph_passes(captured.schedule)
     kernels = report_kernels(captured, job)

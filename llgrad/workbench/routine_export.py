@@ -108,7 +108,7 @@ class _Exporting(Routines):
     def __init__(
         self, function: Any, examples: tuple[Any, ...], shapes: Sequence[Sequence[int | str]]
     ) -> None:
-        super().__init__(Options(Device.CPU, needs_routine=True), home_of(function))
+        super().__init__(Options(Device.CPU, needs_routine=True, is_final=True), home_of(function))
         self._function, self._examples, self._shapes = function, examples, shapes
         names = dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, str))
         self._sizes = {name: new_size(slot, 1, LARGEST_SIZE) for slot, name in enumerate(names)}

@@ -126,3 +126,17 @@ def test_the_likelihood_of_a_gaussian_process():
     assert_allclose(jit(loss, strict=True)(theta, x, y), loss(theta, x, y))
     expected = [slope(lambda t: loss(t, x, y), theta, unit) for unit in np.eye(2)]
     assert_allclose(grad(loss)(theta, x, y), expected, 1e-6)
+
+
+def test_a_differentiated_function_catches_its_own_error():
+    def jittered(x):
+        try:
+            return la.cholesky(np.diag(x)).sum()
+        except la.LinAlgError:
+            return la.cholesky(np.diag(x + 5)).sum()
+
+    gradient = grad(jittered)
+    for x, slopes in [([1, 4], [1 / 2, 1 / 4]), ([-1, 4], [1 / 4, 1 / 6])] * 2:
+        assert_allclose(gradient(np.array(x, float)), slopes)
+    with pytest.raises(la.LinAlgError):
+        gradient(np.array([-9.0, 1.0]))

@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from llgrad import grad, jit, jvp, vjp
+from llgrad import explain, grad, jit, jvp, vjp
 from test.transforms.test_loop_derivatives import DATA, X, assert_close, assert_looped, differences
+from test.workbench.conftest import exported  # noqa: F401  (a fixture)
+from test.workbench.test_export import needs_gcc
 
 GAPPED = np.where(DATA > 1, np.nan, DATA)
 
@@ -70,6 +72,14 @@ def test_a_stored_pullback_gives_none_either():
     assert_close(vjp(last_root_unused, X)[1](1.0)[0], differences(last_root_unused, X))
 
 
+@needs_gcc
+def test_explain_and_export_give_none_either(exported):  # noqa: F811
+    assert "a routine" in str(explain(grad(last_root_unused), X))
+    native, found = exported(grad(last_root_unused), X), np.zeros(4)
+    assert native(X, found) == 0
+    assert_close(found, differences(last_root_unused, X))
+
+
 def test_states_that_cannot_be_reached():
     logsumexp = pytest.importorskip("scipy.special").logsumexp
 
@@ -99,3 +109,26 @@ def test_a_cotangent_of_minus_zero_has_its_derivative():
 
     found = jit(lambda p: along(pulled, p, np.eye(4)[0]), strict=True)(X)
     assert_close(found, -differences(from_rest, X))
+
+
+@pytest.mark.parametrize("count", [3, 20])
+def test_equal_extremes_share_the_gradient(count):
+    def spread(x):
+        return sum((x + y).max() + 2 * (x * y).min() for y in DATA)
+
+    gradient = grad(spread)
+    assert_close(gradient(np.ones(count)), (len(DATA) + 2 * DATA.sum()) / count)
+    assert_looped(gradient)
+
+
+def test_the_cause_of_writing_out_a_loop_is_given():
+    def eigenvalues(p):
+        return sum(np.linalg.eigvalsh(np.diag(p * y))[0] for y in DATA[:14])
+
+    def logarithms(p):
+        return sum(math.log(p[0] - y) for y in DATA)
+
+    (gradient := grad(eigenvalues))(X)
+    assert "written out: " in gradient.report() and "eigh" in gradient.report()
+    with pytest.raises(RuntimeError, match="written out, because"):
+        grad(logarithms)(X / 2)

@@ -60,6 +60,8 @@ class Options:
     needs_routine: bool = False  # whether a graph would break, and the call must stay whole
     may_loop: bool = True  # whether to try a routine
     may_guess: bool = True
+    is_final: bool = False  # whether no other trace can take this one's place, as in an export
+    reads_checks: bool = False  # whether linear algebra raises at once, so that it can be caught
     takes_sizes: bool = True
     copies_views: bool = True
     keeps_constants: bool = True
@@ -337,6 +339,9 @@ class Recorder:
         if is_fixed and not has_sizes(checks):
             with self.paused():
                 evaluate(checks, self.program.device)
+        elif self.options.reads_checks and not any(x.flags & MAPPED for x in checks):
+            self.refuse()
+            self.compute(checks)
         for node in checks:
             if node.flags & UNCHECKED:
                 self.note_check(node)

@@ -34,6 +34,7 @@ from llgrad.lower.control.routine import Loop, Statement
 from llgrad.lower.procedure import HostProcedure, Procedure
 from llgrad.ops.bounds import bounds
 from llgrad.ops.movement import inverse
+from llgrad.transforms.loops.ties import sharing_ties
 
 F = TypeVar("F", bound=Callable[..., Any])
 Site = tuple[Hashable, ...]  # each frame's code, and the instruction that it is at
@@ -142,7 +143,8 @@ class LoopContext(Tracer):
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, self.inputs.table, Limit)
         backend = lambda: (self.fronts.device or recorder.program.device).renderer
-        recorder.inline = Inliner(self.builder, self.expander, backend, self._admit).inlined  # type: ignore[attr-defined]
+        inliner = Inliner(self.builder, self.expander, backend, self._admit, sharing_ties)
+        recorder.inline = inliner.inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
         self.prologue: list[Statement] = []

@@ -39,7 +39,7 @@ class RoutineTape(Value):
     kind = StoredSweep
 
     def __init__(self, t: LoopContext, function: Any, primals: Any) -> None:
-        self._t, builder, self._is_careful = t, t.builder, not t.may_bet
+        self._t, builder, self._is_careful = t, t.builder, _starts_careful(t)
         t.settle_arrays()
         self.inputs, self._given = _stored(t, primals)
         if not all(port.has_derivative for port in self.inputs):
@@ -196,8 +196,12 @@ def _conjugate(t: LoopContext, views: list[View]) -> None:
             t.expander.assign(view, t.expander.read(view).conj())
 
 
+def _starts_careful(t: LoopContext) -> bool:
+    return t.recorder.options.is_final or not t.may_bet
+
+
 def _make_present(t: LoopContext, seeds: list[View]) -> None:
-    for view in [] if t.may_bet else seeds:
+    for view in seeds if _starts_careful(t) else []:
         t.expander.assign(view, present(t.expander.read(view)))
 
 

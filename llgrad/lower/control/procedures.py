@@ -12,7 +12,7 @@ from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, as_index, as_value, plain
 from llgrad.ir.ops import Op, Shape, Size
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import GRAD, UOp
 from llgrad.lower.backend import Backend, Registers
 from llgrad.lower.composite import expansion, operands_of
 from llgrad.lower.control.arrays import Expander, graph_sources
@@ -96,10 +96,14 @@ class Inliner:
         expander: Expander,
         backend: Callable[[], Backend],
         admit: Callable[[Procedure, Sequence[UOp]], None],
+        with_rule: Callable[[UOp], UOp],
     ) -> None:
-        """`admit` raises if this routine can't hold a procedure with these operands."""
+        """`admit` raises if this routine can't hold a procedure with these operands.
+
+        `with_rule` gives a reduction the derivatives that it has in a graph.
+        """
         self._builder, self._expander = builder, expander
-        self._backend, self._admit = backend, admit
+        self._backend, self._admit, self._with_rule = backend, admit, with_rule
         self._plain: set[UOp] = set()  # nodes that have none below them
         self._results: dict[tuple[Any, tuple[UOp, ...]], list[View]] = {}
         self._end: tuple[list[Statement], int] = [], 0  # of the statements when those last held
@@ -113,6 +117,8 @@ class Inliner:
             elif node.op is Op.ARGSORT and self._sources(node):
                 sort = node.replace(tuple([new.get(x, x) for x in node.src]))
                 new[node] = self._called(sort) if self._is_called(sort) else sort
+            elif node.op is Op.REDUCE and node.flags & GRAD and self._sources(node):
+                new[node] = self._with_rule(node.replace(tuple([new.get(x, x) for x in node.src])))
             elif not new.keys().isdisjoint(self._sources(node)):
                 new[node] = node.replace(tuple([new.get(x, x) for x in node.src]))
             self._plain.add(new.get(node, node))
