@@ -72,7 +72,7 @@ def test_a_slow_replay_is_compared_too(costs, plain, strict, way):
 
 def test_a_new_length_is_traced_only_once_its_calls_would_repay_that(costs):
     costs.update(trace=1e-3, compiled=1e-6, plain=1e-5)
-    f = jit(lambda x: x[::2] * 2)  # the step needs the length's value
+    f = jit(lambda x: x[::-2] * 2)  # the step needs the length's value
     for n in range(1100, 1120):
         f(np.ones(n))
     assert f.report().traces == PATIENCE

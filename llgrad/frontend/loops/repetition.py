@@ -79,11 +79,8 @@ class LoopMachine(Flow):
     def advance(self, frame: Frame, jump: bytecode.Jump) -> None:
         items = self._top(frame, jump.option)[0]
         is_new = type(items) is Generator and not items.is_started
-        if (
-            is_new
-            and items.frame.code in self.t.lessons.driven
-            and frame.begun - 1 in frame.code.loops
-        ):
+        repeats = frame.begun - 1 in frame.code.loops
+        if is_new and repeats and items.frame.code in self.t.lessons.driven:
             return drive(self, frame, items, jump)
         return super().advance(frame, jump)
 
