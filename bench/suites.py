@@ -257,6 +257,7 @@ def _transformers(name: str, *inputs: Input, classes: int = 0) -> Case:
 TORCH = [
     _transformers("bert", _tokens(1, 128)),
     _transformers("minilm", _tokens(8, 64)),
+    _transformers("minilm", _tokens(1, 64))._replace(variant="minilm/batch-1"),
     _transformers("gpt2", _tokens(1, 256)),
     _transformers("smollm2", _tokens(1, 128)),
     _transformers("vit", Input((1, 3, 224, 224))),

@@ -16,6 +16,7 @@ _CLASSES = {
     "scipy": ("scipy", "SciPy"),
     "torch": ("torch", "Torch"),
     "torch.compile": ("torch", "TorchCompile"),
+    "onnxruntime": ("onnxruntime", "OnnxRuntime"),
     "jax": ("jax", "Jax"),
     "numba": ("numba", "Numba"),
     "numexpr": ("numexpr", "NumExpr"),
@@ -26,13 +27,13 @@ CPU_PEERS = tuple(name for name in _CLASSES if name not in OURS)
 GPU_PEERS = ("torch", "torch.compile")
 # What a suite times unless it is told otherwise, where that isn't everything.
 SUITE_LIBRARIES = {
-    "kernels": tuple(name for name in _CLASSES if name != "scipy"),
+    "kernels": tuple(name for name in _CLASSES if name not in ("scipy", "onnxruntime")),
     "library": ("llgrad-numpy", "numpy", "scipy", "torch", "jax"),
     "field": ("llgrad-numpy", "numpy"),
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
-    "models": ("llgrad", "torch", "torch.compile"),
+    "models": ("llgrad", "torch", "torch.compile", "onnxruntime"),
     "networks": ("llgrad", "torch", "torch.compile"),
-    "torch": ("llgrad", "torch", "torch.compile"),
+    "torch": ("llgrad", "torch", "torch.compile", "onnxruntime"),
     "programs": ("llgrad-numpy", "numpy"),
     "loops": ("llgrad-numpy", "numba"),
     "npbench": ("llgrad", "numpy"),

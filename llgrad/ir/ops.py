@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 Size: TypeAlias = "int | Index"
 Shape: TypeAlias = "tuple[Size, ...]"
 
+# The arg of a MUL of 3x3 windows and filters, whose sum may be computed by Winograd's method.
+WINOGRAD = "winograd"
+
 
 class Op(IntEnum):
     # Every stage: scalars.

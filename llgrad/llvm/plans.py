@@ -13,6 +13,7 @@ from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
 from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import plan_traffic, touched_bytes
+from llgrad.llvm.winograd import plan_winograd
 from llgrad.lower.attention import find_attention
 from llgrad.lower.attention_gradient import find_attention_gradient
 from llgrad.lower.choices import Choices, Chooser, around
@@ -24,6 +25,7 @@ from llgrad.lower.cpu.packed import packed_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
 from llgrad.lower.cpu.selection import add_selection
 from llgrad.lower.cpu.sort import Rows, add_network, add_sort, find_sort, is_short
+from llgrad.lower.cpu.winograd import add_winograd, find_convolution
 from llgrad.lower.fourier import find_fourier
 from llgrad.lower.kernel import axes_of, find, kernel, level, points, stores_of
 from llgrad.lower.loops.nest import run_nest, start_phase
@@ -80,7 +82,10 @@ def build_program(ast: UOp, target: CPUTarget, choices: Choices | None = None) -
 def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) -> None:
     planner = NestPlanner(ast, target)
     contraction = find_contraction(ast)
-    packed = None
+    packed, copy_planner = None, partial(plan_copy, target=target)
+    convolution = contraction and find_convolution(contraction)
+    if convolution and (tiling := plan_winograd(convolution, target, phases.choose)):
+        return add_winograd(ast, convolution, tiling, copy_planner, phases)
     if contraction and planner.cost >= TASK_COST // 16:
         packed = plan_contraction(ast, contraction, target, planner.cost, phases.choose)
         batch, m, n = contraction.batch, contraction.m, contraction.n
@@ -110,7 +115,6 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
             _add_phases(first, target, phases, may_split=False)
             return _add_phases(second, target, phases, may_split=len(folds) > 1)
     if packed is not None:
-        copy_planner = partial(plan_copy, target=target)
         phases.phases.append(packed_phase(ast, packed.contraction, packed.packing, copy_planner))
     elif joined := join_short_rows(planner):
         for part in joined:

@@ -12,9 +12,11 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llgrad.ir.dtype import is_half
-from llgrad.ir.ops import Op, Region, Size
+from llgrad.ir.dtype import FLOAT32, is_half
+from llgrad.ir.index import low
+from llgrad.ir.ops import WINOGRAD, Op, Region, Size
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.lower.fusion.groups import is_widening
 from llgrad.ops.axes import is_negative, static
 from llgrad.ops.contraction import contract
 from llgrad.ops.creation import full
@@ -29,6 +31,7 @@ from llgrad.ops.movement import (
     squeeze,
     window,
 )
+from llgrad.ops.reductions import total
 from llgrad.ops.windows import (
     Padding,
     Sizes,
@@ -42,6 +45,8 @@ from llgrad.ops.windows import (
     tap_axes,
 )
 from llgrad.ops.wrappers import with_gradient
+
+WINOGRAD_CHANNELS = 16  # in and out: with fewer, its transforms cost more than it saves
 
 Gradients = tuple[UOp | None, UOp | None]
 
@@ -131,7 +136,17 @@ def _correlate(image: UOp, weight: UOp, slides: Slides) -> UOp:
     rank, outputs = len(slides), len(weight.shape) - len(slides) - 2
     windows = _windows(image, outputs, slides)
     weight = reshape(weight, (*weight.shape[:-rank], *[1] * rank, *weight.shape[-rank:]))
-    return contract(windows, weight, (2 + outputs, *tap_axes(windows, rank)))
+    axes = (2 + outputs, *tap_axes(windows, rank))
+    if not _suits_winograd(image, weight, slides):
+        return contract(windows, weight, axes)
+    return squeeze(total(UOp(Op.MUL, FLOAT32, (windows, weight), WINOGRAD), axes), axes)
+
+
+def _suits_winograd(image: UOp, weight: UOp, slides: Slides) -> bool:
+    is_plain = [(x.size, x.stride, x.dilation) for x in slides] == [(3, 1, 1)] * 2
+    channels = min(low(weight.shape[1]), low(image.shape[2]))
+    is_single = image.dtype == weight.dtype == FLOAT32 and not is_widening(image)
+    return is_plain and is_single and channels >= WINOGRAD_CHANNELS
 
 
 def _response(image: UOp, weight: UOp, slides: Slides) -> UOp:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from llgrad.ir.dtype import FLOAT64, is_complex, is_float
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSPARENT, Op, Region
+from llgrad.ir.ops import ELEMENTWISE, MOVEMENT, TRANSPARENT, WINOGRAD, Op, Region
 from llgrad.ir.uop import UOp
 from llgrad.lower.composite import expansion, operands_of
 from llgrad.lower.fourier import transform_of
@@ -23,6 +23,7 @@ from llgrad.testing.procedures import has_reference, reference
 # Combines an array's elements in some groups, with a ufunc.
 Fold = Callable[[Any, Array], Array]
 
+WINOGRAD_GROWTH = 9  # a result is the sum of this many transformed products
 _GRAINS = (1, 16, 256)  # sums of multiples of their reciprocals can be exact in any order
 
 
@@ -111,7 +112,12 @@ class Interpreter:
         sizes = [abs(factor[np.isfinite(factor)]).max(initial=0) for factor in (first, second)]
         if np.isinf(sizes[0] * sizes[1]):
             x = Estimate.within(x.value, np.where(np.isinf(x.value), UNKNOWN, x.radius))
-        return _combine(node.arg.combine, x, _folding(node), _grain_of(first) * _grain_of(second))
+        grain = _grain_of(first) * _grain_of(second)
+        total = _combine(node.arg.combine, x, _folding(node), grain)
+        if node.src[0].arg != WINOGRAD:
+            return total
+        slack = _winograd_slack([self._known[x] for x in terms.src], node.arg.axes, grain)
+        return Estimate.within(total.value, total.radius + np.where(slack > 0, slack, 0))
 
 
 def _sources(node: UOp) -> tuple[UOp, ...]:
@@ -256,6 +262,18 @@ def _sum_slack(x: Estimate, wide: Array, fold: Fold, grain: Array) -> Array:
     count = fold(np.add, np.broadcast_to(1.0, wide.shape))
     slack = inherited + (count + 1) * (epsilon * size + 2 * smallest)
     return np.where(exact, 0, np.where(size + slack > largest, UNKNOWN, slack))
+
+
+def _winograd_slack(factors: Sequence[Estimate], axes: tuple[int, ...], grain: float) -> Array:
+    """Within a channel, each pixel of a window meets each tap, in terms that then cancel."""
+    epsilon = float_limits(factors[0].value.dtype)[0]
+    pixels, taps = (
+        (abs(x.value.astype(FLOAT64)) + x.radius).sum((-2, -1), keepdims=True) for x in factors
+    )
+    terms = np.nan_to_num(pixels * taps, posinf=0)
+    size = WINOGRAD_GROWTH * terms.sum(axes, keepdims=True)
+    is_exact = all(x.slack is None for x in factors) & (size * grain * epsilon <= 1)
+    return np.where(is_exact, 0, (terms.shape[axes[0]] + WINOGRAD_GROWTH) * epsilon * size)
 
 
 def _product_slack(x: Estimate, wide: Array, fold: Fold, grain: Array) -> Array:

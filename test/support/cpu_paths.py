@@ -12,6 +12,7 @@ DECISIONS = {
     "strip_rows": "strips",
     "square": "squares",
     "rows": "dot tiles",
+    "shares_filters": "winograd",
 }
 
 
