@@ -221,7 +221,17 @@ def weather_args(seed=0):
     return t, t - rng(seed + 1).uniform(0, 15, t.size)
 
 
+def diffusion(u, steps):
+    """Many explicit steps. Its first call shows that the trace doesn't grow with their count."""
+    for _ in range(steps):
+        new = u.copy()
+        new[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4
+        u = new
+    return u
+
+
 ARGUMENTS = {
+    "diffusion": lambda: (rng().random((600, 600)), 1000),
     "navier_stokes": lambda: (rng().normal(size=(256, 256)), 1e-3, 1e-3, 5),
     "kalman": kalman_args,
     "particle_filter": lambda: (rng().normal(size=100), 10_000, 0),

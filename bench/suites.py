@@ -179,6 +179,7 @@ FIELD = [
     _field("stack_and_detect", "12x256x256", "float32"),
     _field("sparse_cg", "40000 rows"),
     _field("wet_bulb", "1000000"),
+    _field("diffusion", "600x600, 1000 steps"),
 ]
 
 TOKENS = 8192  # in a transformer's batch
