@@ -132,17 +132,16 @@ def spectral(p):
     return u[3]
 
 
-def library(p):
-    from scipy import special
-
-    y = p
-    for x in DATA[:20]:
-        y = special.ndtr(y + x) + special.gammaln(1 + p) + np.median(y) / 4 + np.sort(y)[::-1] / 9
-    return special.logsumexp(y)
+def masked(p):
+    h = DATA * p[1]
+    for _ in range(100):
+        h = h + 0.3
+        h[h > 1] *= p[0] / 2
+    return h.sum()
 
 
 PROGRAMS = [recurrence, ode, newton, exits, guarded_root, swapped, three_alive, in_place]
-PROGRAMS += [recurrent, kalman, with_rules, scattered, spectral]
+PROGRAMS += [recurrent, kalman, with_rules, scattered, spectral, masked]
 
 
 def differences(function, x, step=1e-6):

@@ -169,7 +169,8 @@ class _Call:
         if type(value) is Masked:
             for part in value._selection:
                 checked(t, part.uop)
-            return self._masked.get(id(value)) or t.pending(NdArray(masked=value))
+            known = self._masked.get(id(value))
+            return t.pending(NdArray(masked=value)) if known is None else known
         if not isinstance(value, Array):
             if hasattr(value, "_scalar"):
                 return value._scalar
