@@ -19,7 +19,8 @@ Function = Callable[..., Array]
 RATE, VOLATILITY = 0.02, 0.3  # of the options
 ROOT_TWO_OVER_PI, CUBIC = 0.7978845608028654, 0.044715  # of the tanh form of the normal CDF
 EPSILON = 1e-5  # of layer and batch norm
-SGD_RATE, ADAM_RATE, GPT_RATE, TUNING_RATE = 0.1, 1e-3, 1e-4, 1e-4
+SGD_RATE, ADAM_RATE, GPT_RATE = 0.1, 1e-3, 1e-4
+TUNING_RATE = 1e-6  # at much more, a seeded ResNet-50's losses in float32 leave those in float64
 DECODED = 64  # positions after the prompt, which decoding goes through again and again
 
 
