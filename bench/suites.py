@@ -247,25 +247,26 @@ def _tokens(*shape: int) -> Input:
     return Input(shape, bounds=(1000, 30_000), integer=True)
 
 
-def _transformers(name: str, *inputs: Input, classes: int = 0) -> Case:
+def _transformers(name: str, gigaflops: float, *inputs: Input, classes: int = 0) -> Case:
     """A forward pass, or with a number of classes, a step of training."""
     labels = [_classes(classes, inputs[0].shape[0])] if classes else []
     workload, size = "transformers_step" if classes else "transformers", in_words(inputs[0].shape)
-    return Case(workload, (*inputs, *labels), size, variant=name, settings=(("name", name),))
+    settings = (("name", name),)
+    return Case(workload, (*inputs, *labels), size, int(gigaflops * 1e9), name, settings=settings)
 
 
 # Models as PyTorch's users have them. Here "llgrad" is the backend of `torch.compile`.
 TORCH = [
-    _transformers("bert", _tokens(1, 128)),
-    _transformers("minilm", _tokens(8, 64)),
-    _transformers("minilm", _tokens(1, 64))._replace(variant="minilm/batch-1"),
-    _transformers("gpt2", _tokens(1, 256)),
-    _transformers("smollm2", _tokens(1, 128)),
-    _transformers("vit", Input((1, 3, 224, 224))),
-    _transformers("resnet50", Input((4, 3, 224, 224))),
-    _transformers("whisper", Input((1, 80, 3000)), _tokens(1, 32)),
-    _transformers("bert-classifier", _tokens(4, 128), classes=2),
-    _transformers("resnet50", Input((8, 3, 224, 224)), classes=1000),
+    _transformers("bert", 22, _tokens(1, 128)),
+    _transformers("minilm", 11, _tokens(8, 64)),
+    _transformers("minilm", 1.4, _tokens(1, 64))._replace(variant="minilm/batch-1"),
+    _transformers("gpt2", 65, _tokens(1, 256)),
+    _transformers("smollm2", 35, _tokens(1, 128)),
+    _transformers("vit", 35, Input((1, 3, 224, 224))),
+    _transformers("resnet50", 33, Input((4, 3, 224, 224))),
+    _transformers("whisper", 41, Input((1, 80, 3000)), _tokens(1, 32)),
+    _transformers("bert-classifier", 268, _tokens(4, 128), classes=2),
+    _transformers("resnet50", 195, Input((8, 3, 224, 224)), classes=1000),
 ]
 
 
