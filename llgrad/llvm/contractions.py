@@ -17,6 +17,9 @@ UNROLL_K = 2
 PREFETCH_LINES = 8  # of a panel
 PREFETCH_BYTES = 128  # along a row that is read in place, and twice that from afar
 FAR_LEFT = 8  # a left factor this many times the L2 cache is fetched ahead
+# So is a matrix of this size that meets few columns. That is a layer's weight on a small batch, and
+# the other layers have pushed it out of the caches.
+COLD_BYTES, FEW_COLUMNS = 256 << 10, 128
 
 # Instructions in a cycle of a plain nest, if one factor is thin: in the L1 cache, and beyond it.
 NEAR_NEST_RATE, FAR_NEST_RATE = 2.5, 1.5
@@ -73,7 +76,6 @@ def _packing(way: Way, choose: Chooser) -> Packing:
     task = _choose_task(way, block_k, choose)
     ahead = PREFETCH_BYTES // way.itemsize if way.in_place else _steps_ahead(way, task)
     ahead *= 1 + way.streams_right()
-    is_far = way.batch * way.m * way.k * way.itemsize > way.target.l2_bytes * FAR_LEFT
     is_large = way.batch * way.m * way.n * way.itemsize > CACHE_SHARE
     return Packing(
         lanes=way.lanes,
@@ -86,7 +88,7 @@ def _packing(way: Way, choose: Chooser) -> Packing:
         in_place=way.in_place,
         prefetch=choose("prefetch", ahead, (0, ahead // 2, 2 * ahead)),
         unroll_k=choose("unroll", UNROLL_K, (1, 2, 4)),
-        rows_ahead=choose("rows_ahead", _rows_ahead(way, task) if is_far else 0, (0, task.rows)),
+        rows_ahead=choose("rows_ahead", _rows_ahead(way, task) * _is_far(way), (0, task.rows)),
         streaming=is_large and way.target.has_streaming_stores and way.stores_along_n,
     )
 
@@ -113,6 +115,14 @@ def _steps_ahead(way: Way, task: Task) -> int:
     if lines > 2 and len(way.parts.k) > 1:
         return 0
     return max(PREFETCH_LINES // lines, FMA_LATENCY)
+
+
+def _is_far(way: Way) -> bool:
+    """Whether the products would wait for the left factor."""
+    nbytes, parts = way.m * way.k * way.itemsize, way.parts
+    is_matrix = len(parts.m) == 1 and strides(parts.left, parts.k) == [1]
+    is_cold = is_matrix and nbytes >= COLD_BYTES and way.n <= FEW_COLUMNS
+    return is_cold or way.batch * nbytes > way.target.l2_bytes * FAR_LEFT
 
 
 def _rows_ahead(way: Way, task: Task) -> int:

@@ -73,6 +73,11 @@ def replace_ranges(root: UOp, changes: Mapping[Index, Replacement]) -> UOp:
     return new[root]
 
 
+def at_indices(value: UOp, indices: Mapping[Index, Size]) -> UOp:
+    """A value with indices in place of some of its free ranges."""
+    return replace_ranges(value, {axis: Replacement(at, ()) for axis, at in indices.items()})
+
+
 def replaced_axes(axis: Index, changes: Mapping[Index, Replacement]) -> tuple[Index, ...]:
     """The ranges that take the place of one, whose extent may depend on another that changes."""
     return axes_of(replace_ranges(kernel([axis], []), changes))

@@ -49,6 +49,7 @@ from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.ranges import (
     Replacement,
+    at_indices,
     block,
     merge_ranges,
     replace_ranges,
@@ -220,7 +221,7 @@ class _Packed:
     def _at_row(self, node: UOp, row: Size) -> UOp:
         axes = self.band.inner
         indices = unravel(row, tuple([axis.extent for axis in axes]))
-        return replace_ranges(node, {a: Replacement(i, ()) for a, i in zip(axes, indices)})
+        return at_indices(node, dict(zip(axes, indices)))
 
     def _multiply(self, tile: Tile, rows: _Rows, columns: _Columns) -> None:
         packing, row, column = self.packing, rows.first + rows.axis, columns.first + columns.axis
@@ -268,7 +269,7 @@ class _Packed:
             if stride(address(access), self.band.inner[-1]) == 1:
                 line = self._at_row(load(access.src[0], address(access)), rows.first)
                 for at in range(-(-share // trips)):
-                    yield replace_ranges(line, {self.n.inner[0]: Replacement(first + at, ())})
+                    yield at_indices(line, {self.n.inner[0]: first + at})
 
     def _copy(self, tile: Tile, axes: Sequence[Index], stores: Sequence[UOp]) -> None:
         ast = merge_ranges(kernel(axes, stores))

@@ -25,7 +25,7 @@ from llgrad.lower.loops.access import CACHE_LINE
 from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.partials import Phases
-from llgrad.lower.ranges import Replacement, merge_ranges, replace_ranges, split, unused_numbers
+from llgrad.lower.ranges import Replacement, at_indices, merge_ranges, replace_ranges, split, unused_numbers
 
 PLANES = 16
 LINE = CACHE_LINE // FLOAT32.itemsize  # channels that are transformed at a time
@@ -69,11 +69,7 @@ def find_convolution(parts: Contraction) -> Convolution | None:
 
 def _slides(image: UOp, axis: Index, tap: Index) -> bool:
     """Whether a value depends on two ranges only through their sum."""
-    return tap in image.ranges and _at(image, {axis: axis + tap, tap: 0}) is image
-
-
-def _at(node: UOp, indices: dict[Index, Size]) -> UOp:
-    return replace_ranges(node, {axis: Replacement(at, ()) for axis, at in indices.items()})
+    return tap in image.ranges and at_indices(image, {axis: axis + tap, tap: 0}) is image
 
 
 # The transforms along one axis. With the halves in the last, small integers stay exact.
@@ -220,7 +216,7 @@ class _Winograd:
         y, x = self._ranges(self.y.extent + 2, self.x.extent + 2)
         at = dict(zip((*given.pixels, *given.taps), (self.y.start + y, self.x.start + x, 0, 0)))
         at = {axis: change.value for axis, change in self.changes.items()} | at
-        pixel = replace_ranges(_at(given.parts.left, at), changes)
+        pixel = replace_ranges(at_indices(given.parts.left, at), changes)
         copy = store(patch, ravel((self.image.within, y, x, channel), shape), pixel)
 
         place = image, row, column = self._ranges(*self.tiling.block)
@@ -297,7 +293,7 @@ class _Winograd:
         # These addresses may be past the end, so computing one must not read memory.
         loads = [x for x in find(Op.LOAD, level(given.parts.right)) if given.taps[0] in x.ranges]
         loads = [load(x.src[0], address(x)) for x in loads if not find(Op.LOAD, level(x.src[1]))]
-        return [_at(x, at | {given.output: first + n}) for x in loads[:1] for n in range(share)]
+        return [at_indices(x, at | {given.output: first + n}) for x in loads[:1] for n in range(share)]
 
     def _finish(self, tile: Tile, products: UOp) -> None:
         """From the planes to a block's results, and through the epilogue."""
