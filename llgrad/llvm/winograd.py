@@ -25,6 +25,7 @@ from llgrad.lower.cpu.winograd import LINE, PLANES, Convolution, Tiling
 
 DEPTH = 128  # channels in a block: deeper adds to the stored products less often, from further off
 MOST_TILES = 128  # in a block, whose products then stay in the L2 cache
+LARGEST_BLOCK = 2 << 20  # bytes of transformed tiles in a thread's scratch
 TILE_CYCLES = 24  # to begin and end a register tile's sums
 IMAGE_CYCLES = 40  # to transform a vector of tiles,
 PIXEL_CYCLES = 5  # after this for each vector of pixels that is copied
@@ -60,6 +61,7 @@ class _Costs:
         self.tiles = images, -(-height // 2), -(-width // 2)
         filters = self.groups * self.channels * self.outputs / self.lanes
         self.direct = 9 * filters * self.outer * images * height * width * DIRECT_CYCLES
+        self.nbytes = PLANES * self.channels * FLOAT32.itemsize  # of a transformed tile or filter
         steps = strides(convolution.parts.right, (convolution.output, *convolution.parts.k))
         self.filter_cycles = FILTER_CYCLES * (1 if 1 in steps else 2)
         count = -(-self.channels // DEPTH)
@@ -68,7 +70,8 @@ class _Costs:
     def tilings(self, threads: int) -> Iterator[tuple[float, Tiling]]:
         for block in self._blocks():
             step, rows, vectors = min(self._register_tiles(math.prod(block)))
-            for shares_filters in (False, True):
+            fits = math.prod(block) <= max(LARGEST_BLOCK // self.nbytes, 1)
+            for shares_filters in (False, True) if fits else (False,):
                 tiling = Tiling(self.lanes, rows, vectors, block, self.depth, shares_filters)
                 yield self._cycles(tiling, step, threads), tiling
 
@@ -111,7 +114,7 @@ class _Costs:
         strip = self.channels * tiling.vectors * self.filter_cycles
         both = PLANES * self.channels * step / strips
         both += tiles * tiling.vectors * RESULT_CYCLES + images * 2 * down * width * ROW_CYCLES
-        nbytes = PLANES * self.channels * FLOAT32.itemsize  # of a transformed tile or filter
+        nbytes = self.nbytes
         if tiles * nbytes > self.target.l2_bytes // 2:
             both += tiles * nbytes * FAR_CYCLES / 8
         if tiling.shares_filters:

@@ -313,3 +313,10 @@ def test_einsum_takes_the_cheapest_order():
     products = [x for x in toposort(result.uop) if x.op is Op.MUL]
     assert sum(np.prod(x.shape) for x in products) == 3 * 70 + 80 * 3 + 2 * 80 + 90 * 2
     np.testing.assert_array_equal(result.numpy(), np.linalg.multi_dot(arrays))
+
+
+def test_a_weight_that_meets_few_columns_is_fetched_ahead():
+    device, choices = device_for(), Choices()
+    x, weight = (Tensor(whole_numbers((rows, 384)), device=device) for rows in (64, 1536))
+    build_program((weight @ x.T).schedule()[-1].ast, device.target, choices)
+    assert choices.made["rows_ahead"].value > 0

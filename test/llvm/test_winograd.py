@@ -10,6 +10,7 @@ from llgrad import Device, Tensor, explain, jit
 from llgrad.llvm import winograd
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.target import describe_target
+from llgrad.llvm.variants import vary
 from llgrad.testing.interpreter import Interpreter
 from support.cpu_paths import paths
 
@@ -20,6 +21,7 @@ def cpu(**changes):
     device = Cpu()
     device.target = replace(describe_target(None), **changes)
     device.renderer = LlvmRenderer(device.target)
+    vary(device, None)  # guard pages
     return device
 
 

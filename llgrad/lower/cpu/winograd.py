@@ -25,7 +25,14 @@ from llgrad.lower.loops.access import CACHE_LINE
 from llgrad.lower.loops.nest import run_nest, start_phase
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.partials import Phases
-from llgrad.lower.ranges import Replacement, at_indices, merge_ranges, replace_ranges, split, unused_numbers
+from llgrad.lower.ranges import (
+    Replacement,
+    at_indices,
+    merge_ranges,
+    replace_ranges,
+    split,
+    unused_numbers,
+)
 
 PLANES = 16
 LINE = CACHE_LINE // FLOAT32.itemsize  # channels that are transformed at a time
@@ -293,7 +300,9 @@ class _Winograd:
         # These addresses may be past the end, so computing one must not read memory.
         loads = [x for x in find(Op.LOAD, level(given.parts.right)) if given.taps[0] in x.ranges]
         loads = [load(x.src[0], address(x)) for x in loads if not find(Op.LOAD, level(x.src[1]))]
-        return [at_indices(x, at | {given.output: first + n}) for x in loads[:1] for n in range(share)]
+        return [
+            at_indices(x, at | {given.output: first + n}) for x in loads[:1] for n in range(share)
+        ]
 
     def _finish(self, tile: Tile, products: UOp) -> None:
         """From the planes to a block's results, and through the epilogue."""
