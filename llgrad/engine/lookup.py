@@ -13,6 +13,7 @@ from llgrad.engine.executable import Check
 from llgrad.engine.ownership import Ownership
 from llgrad.engine.schedule import Schedule, make_schedule
 from llgrad.engine.specialization import VARIANTS
+from llgrad.ir.dtype import exact_text
 from llgrad.ir.func import Closure
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
@@ -94,7 +95,7 @@ def _unshared(schedule: Schedule) -> Schedule:
 
 def _texts(graph: Closure, varying: tuple[int, ...]) -> tuple[str, ...]:
     # As text, because 0.0 equals -0.0 and NaN equals nothing.
-    texts = [repr(value) for value, _ in graph.constants]
+    texts = [exact_text(value) for value, _ in graph.constants]
     for at in varying:
         texts[at] = ""
     return tuple(texts)

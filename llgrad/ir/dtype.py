@@ -111,6 +111,11 @@ def convert(value: Scalar, dtype: DType) -> Scalar:
     return int((value - low) % (high - low + 1) + low)
 
 
+def exact_text(value: Scalar) -> str:
+    """As `repr`, but with the sign of a NaN."""
+    return "-nan" if value != value and math.copysign(1, value) < 0 else repr(value)
+
+
 # For each float narrower than Python's: significant bits, and the least and greatest exponent.
 _FORMATS = {"e": (11, -13, 16), "E": (8, -125, 128), "f": (24, -125, 128)}
 _SINGLE = struct.Struct("f")

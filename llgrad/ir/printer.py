@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llgrad.ir.dtype import VOID
+from llgrad.ir.dtype import VOID, exact_text
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, terms
 from llgrad.ir.ops import Op
@@ -43,7 +43,7 @@ class ValueListing:
             if node in names:
                 continue
             if node.op is Op.CONST:
-                names[node] = f"{node.arg!r}:{node.dtype.name}"
+                names[node] = f"{exact_text(node.arg)}:{node.dtype.name}"
             elif node.op is Op.RANGE:
                 names[node] = f"r{node.arg}<{names[node.src[0]]}>"
             elif node.op is Op.BOUNDED:

@@ -1,5 +1,6 @@
 """The one node type of every stage. Nodes are hash-consed, so equal structure means identity."""
 
+import struct
 import weakref
 from functools import partial, singledispatch
 from typing import Any, NoReturn, Self, TypeAlias
@@ -31,6 +32,7 @@ TRACKED = GRAD | RELEASED  # what a DETACH clears
 
 SEED, RELEASE = "seed", "release"  # the `arg` of a DETACH that sets a flag
 
+_bits = struct.Struct("d").pack
 _NO_RANGES: frozenset[Any] = frozenset()
 _interned: "dict[tuple[Any, ...], weakref.ref[UOp]]" = {}
 
@@ -69,7 +71,7 @@ class UOp:
 
     def __new__(cls, op: Op, dtype: DType, src: "tuple[UOp, ...]" = (), arg: Any = None) -> Self:
         # 0.0 equals -0.0 and NaN equals nothing, so floats go by their bits.
-        key = (op, dtype, src, arg.hex() if type(arg) is float else arg)
+        key = (op, dtype, src, _bits(arg) if type(arg) is float else arg)
         if (known := _interned.get(key)) is not None and (found := known()) is not None:
             return found  # type: ignore[return-value]
         node = object.__new__(cls)

@@ -31,6 +31,7 @@ from llgrad.tensor.promotion import DEFAULTS
 # How NumPy says that it wanted to write.
 _REFUSALS = ("read-only", "writeable", "writable", "output array is not acceptable")
 _NO_KEYWORDS: Mapping[str, Any] = {}
+LOST_GRADIENT = "a gradient can't flow through"
 
 
 def host_call(
@@ -130,7 +131,7 @@ class _Visit:
         return any(owner() is not None for owner in owners)
 
     def _lost_gradient(self) -> RuntimeError:
-        return RuntimeError(f"a gradient can't flow through {self.reason}, which runs in NumPy")
+        return RuntimeError(f"{LOST_GRADIENT} {self.reason}, which runs in NumPy")
 
     def _show(self, value: Any) -> Any:
         if not isinstance(value, Array):

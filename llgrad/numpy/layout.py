@@ -66,12 +66,23 @@ def common_order(arrays: Sequence[Array]) -> Axes | None:
             break
     else:
         return None
+    if _is_one_transpose(arrays):
+        return (1, 0)
     key = tuple([array._view or array._extents for array in arrays])
     if (known := _orders.get(key)) is None:
         known = (_vote(arrays),)
         if all(array._layout() in _placements for array in arrays):
             _orders[key] = known
     return known[0]
+
+
+def _is_one_transpose(arrays: Sequence[Array]) -> bool:
+    """Whether a matrix of a run-time size, stored by columns, settles the order for any size."""
+    view = max(arrays, key=lambda array: array.ndim)._view
+    if view is None or view.op is not Op.PERMUTE or view.src[0].src or view.arg != (1, 0):
+        return False
+    ignored = 0 if 1 in view.shape else 1  # a vector has a say only if it stretches the matrix
+    return not views.is_fixed(view) and all(x._view is view or x.ndim <= ignored for x in arrays)
 
 
 def _vote(arrays: Sequence[Array]) -> Axes | None:

@@ -55,6 +55,12 @@ def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
     return host_call(reason, original, operands)
 
 
+def _is_reciprocal(base: Array, exponent: Any) -> bool:
+    """NumPy takes an array's `** -1` for that, whose complex zeros have other signs."""
+    is_complex_array = base.dtype.kind == "c" and base._role is not SCALAR
+    return is_complex_array and type(exponent) is int and exponent == -1
+
+
 def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
     original = getattr(operator, f"__{name}__", divmod)
 
@@ -67,11 +73,15 @@ def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
             name == "pow" and self.dtype == BOOL
         ):
             return host_call(f"the operator {name}", original, pair)
+        if name == "pow" and not reverse and _is_reciprocal(self, other):
+            return np.reciprocal(self)
         return _operate(ufunc, original, *pair)
 
     def in_place(self: Array, other: Any) -> Any:
         if self._role is SCALAR:
             return forward(self, other)
+        if name == "pow" and _is_reciprocal(self, other):
+            return np.reciprocal(self, out=self)  # type: ignore[call-overload]
         return _operate(ufunc, getattr(operator, f"__i{name}__"), self, other, out=self)
 
     _install(f"__{name}__", forward)

@@ -300,6 +300,14 @@ def _scipy_solve(
     return x.solution(linalg.solve(matrix, x.b, bool(transposed)), by_columns=False)
 
 
+@implements("scipy.linalg.det")
+def _scipy_determinant(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Array:
+    x = _Operands(overwrite_a, check_finite, a)
+    if real_dtype(x.a.dtype) != FLOAT64:
+        raise Unsupported("single precision")
+    return x.results(linalg.determinant(x.a))[0][()]
+
+
 @implements("scipy.linalg.inv")
 def _scipy_inverse(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Array:
     x = _Operands(overwrite_a, check_finite, a)

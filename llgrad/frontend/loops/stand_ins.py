@@ -99,6 +99,30 @@ def _bit_length(n: int) -> int:
     return int(_bit_count(n))
 
 
+# Floats. The originals round only once, so these serve only where a derivative is taken.
+
+
+@stands_in(lambda t, items, /: t.builder.needs_gradient, math.fsum)
+def _fsum(items: Any) -> float:
+    """What each addition loses is summed too, by Knuth's two-sum."""
+    total = lost = 0.0
+    for item in items:
+        old, term = total, float(item)
+        total = old + term
+        part = total - old
+        lost += (old - (total - part)) + (term - part)
+    return total + lost if math.isfinite(total) else total
+
+
+@stands_in(lambda t, p, q, /: t.builder.needs_gradient, math.dist)
+def _dist(p: Any, q: Any) -> float:
+    require(len(p) == len(q))
+    length = 0.0
+    for a, b in zip(p, q):
+        length = math.hypot(length, float(a) - float(b))
+    return length
+
+
 # Tuples
 
 

@@ -49,7 +49,7 @@ from llgrad.frontend.tracer.kinds import (
 from llgrad.frontend.tracer.opaque import call_opaque
 from llgrad.ir.uop import GRAD, MAPPED
 from llgrad.numpy.base import Array
-from llgrad.numpy.host_calls import leaves, map_leaves
+from llgrad.numpy.host_calls import LOST_GRADIENT, leaves, map_leaves
 from llgrad.tensor import Function, Tensor, modes
 from llgrad.tensor.front import Front
 
@@ -98,6 +98,7 @@ class Tracer(Context):
     def __init__(self, recorder: Recorder, home: str, heap: Heap | None = None) -> None:
         super().__init__(recorder, heap)
         self._home = home
+        self._foreign: tuple[Frame, FunctionType] | None = None  # entered only for a transform
         recorder.tracer = self.call
         recorder.site = lambda: tuple([(x.code, x.begun) for x in self.machine.frames])
 
@@ -142,11 +143,30 @@ class Tracer(Context):
             if not self.recorder.options.needs_graph or len(self.machine.frames) != depth:
                 raise
             if stop.error is not None:
-                raise Raised(stop.error) from None
+                raise Raised(self._blamed(stop.error)) from None
             reason = stop.reason
         if taken != self.items_taken:  # which a second try would not get
             raise GiveUp(reason)
-        return call_opaque(self, reason, function, args, keywords)
+        try:
+            return call_opaque(self, reason, function, args, keywords)
+        except Raised as raised:
+            self._blamed(raised.error)
+            raise
+
+    def _outermost_foreign(self) -> FunctionType | None:
+        """The function of an installed package that the user has called, while it runs."""
+        if self._foreign is None or not any(x is self._foreign[0] for x in self.machine.frames):
+            return None
+        return self._foreign[1]
+
+    def _blamed(self, error: BaseException) -> BaseException:
+        """A gradient that is lost deep in a package is lost in the function that was called."""
+        function, frames = self._outermost_foreign(), self.machine.frames
+        is_lost = type(error) is RuntimeError and str(error).startswith(LOST_GRADIENT)
+        if is_lost and function and origin(frames[-1].scope.get("__name__")) is not Origin.USER:
+            name = f"{str(function.__module__).partition('._')[0]}.{function.__name__}"
+            error.args = (f"{LOST_GRADIENT} {name}, which llgrad doesn't compile",)
+        return error
 
     def _call(self, function: Any, args: Any, keywords: Mapping[str, Any], tail: bool) -> Any:
         kind, heap = type(function), self.heap
@@ -199,6 +219,8 @@ class Tracer(Context):
         if code.uses_scope and heap.is_outside(function):
             heap.require(function, "__globals__")
         frame = Frame(code, function.__globals__, slots, [])
+        if is_needed and not (self._outermost_foreign() or self.enters(function, args)):
+            self._foreign = frame, function
         if len(self.machine.frames) > MAX_FRAMES // 4 and not tail:
             raise GiveUp("it recurses too deeply")
         return frame if tail else self.machine.run_nested(frame)

@@ -1,0 +1,83 @@
+"""Corners of complex numbers, selections and SciPy that were once wrong, slow or unclear."""
+
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import llgrad.numpy as xp
+from llgrad import grad, jit
+
+RANDOM = np.random.default_rng(0)
+MATRIX = 2 * np.eye(3) + RANDOM.random((3, 3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_constant_nan_keeps_its_sign(dtype):
+    for value in (math.nan, -math.nan, math.nan):
+        expected = math.copysign(1, value)
+        assert bool(xp.signbit(xp.asarray(value, dtype=dtype))) == (expected < 0)
+        assert xp.copysign(xp.ones(3, dtype=dtype), value).tolist() == [expected] * 3
+
+
+def test_a_complex_power_of_minus_one_is_a_reciprocal():
+    def function(z):
+        other = z.copy()
+        other **= -1
+        return z**-1, other
+
+    z = np.array([0, 1j, -1, complex(-1, -0.0), complex(math.inf, 1)])
+    with np.errstate(all="ignore"):
+        expected = function(z)
+    for found, right in zip(jit(function, strict=True)(z), expected):
+        assert_array_equal(found.view(float), right.view(float))
+        assert_array_equal(np.signbit(found[1:].imag), np.signbit(right[1:].imag))
+
+
+def test_a_loop_takes_any_number_of_points():
+    def function(masks):
+        total = 0
+        for mask in masks:
+            total += (np.argwhere(mask) - np.arange(2)).sum() + np.argwhere(mask[0]).sum()
+        return total
+
+    masks = RANDOM.random((40, 3, 3)) < 0.2
+    assert {0, 1, 2} <= set(masks.sum((1, 2)))
+    jitted = jit(function, strict=True, device="CPU")
+    assert jitted(masks) == function(masks)
+    assert "run by NumPy" not in str(jitted.report())
+
+
+def test_scipys_determinant():
+    linalg = pytest.importorskip("scipy.linalg")
+    found, right = jit(lambda a: linalg.det(a), strict=True)(MATRIX), linalg.det(MATRIX)
+    assert type(found) is type(right) and found == pytest.approx(right)
+    assert_allclose(grad(lambda a: linalg.det(a))(MATRIX), right * np.linalg.inv(MATRIX).T)
+
+
+@pytest.mark.parametrize("name", ["expm", "eigh", "lstsq"])
+def test_a_lost_gradient_names_the_function_that_was_called(name):
+    function = getattr(pytest.importorskip("scipy.linalg"), name)
+    others = (np.ones(3),) if name == "lstsq" else ()
+    with pytest.raises(RuntimeError, match=f"can't flow through scipy.linalg.{name},"):
+        grad(lambda a: function(a, *others)[0].sum())(MATRIX)
+
+
+@pytest.mark.parametrize(
+    "term, slope",
+    [
+        (lambda x: math.fsum(x * x), [0, 6, 8]),
+        (lambda x: math.fsum([1e20, x[1], -1e20]) ** 2, [0, 6, 0]),
+        (lambda x: math.dist(x, np.zeros(3)), [0, 0.6, 0.8]),
+        (lambda x: math.dist((x[0], x[1]), (4, 0)), [-0.8, 0.6, 0]),
+    ],
+)
+def test_sums_and_distances_of_math_have_derivatives_in_loops(term, slope):
+    def function(x):
+        total = 0.0
+        for _ in range(40):
+            total += term(x)
+        return total / 40
+
+    assert_allclose(grad(function)(np.array([0.0, 3, 4])), slope)
