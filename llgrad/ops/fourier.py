@@ -308,14 +308,12 @@ _REDUCTIONS = {"": _convolved, "input": _from_real, "output": _to_real}
 def trigonometric(
     x: UOp, axis: int, is_sine: bool, kind: int, power: float, is_orthogonal: bool
 ) -> UOp:
-    """SciPy's DCT or DST of a type from 1 to 4, from a Fourier transform of twice the length.
+    """SciPy's DCT or DST of a type from 1 to 4, from a Fourier transform.
 
-    It is scaled by 1/that length to some `power`.
+    It is scaled by 1/its period, which is about twice its length, to some `power`.
     """
     n, k = static(x.shape[axis]), coordinate(x.shape, axis)
-    if (
-        is_sine and kind > 1
-    ):  # a cosine transform, reversed on one side and alternating on the other
+    if is_sine and kind > 1:  # a cosine transform, with one side reversed and one alternating
         is_even = (k & 1).eq(0)
         x = is_even.where(x, -x) if kind == 2 else flip(x, (axis,))
         y = trigonometric(x, axis, False, kind, power, is_orthogonal)
@@ -328,12 +326,33 @@ def trigonometric(
     if kind == 1 and is_sine:
         x = pad(x, [(int(at == axis), 0) for at in range(len(x.shape))])
         return narrow(along(x, axis, transform._replace(real="input")), axis, 1, n).imag * -2
-    if kind > 2:
-        root = _root(k, 4 * n, -1, x.dtype)
-        x = complex_of(x * root.re, x * root.im)
-    real = {1: "output", 2: "input", 3: "output", 4: ""}[kind]
-    y = narrow(along(x, axis, transform._replace(real=real)), axis, 0, n)
-    if kind % 2 == 0:
-        root = _root(2 * k + int(kind == 4), 8 * n, -1, x.dtype)
-        y = (y.real * root.re - y.imag * root.im) * 2
+    if kind == 1:
+        y = narrow(along(x, axis, transform._replace(real="output")), axis, 0, n)
+    elif kind == 4:
+        before, after = _root(k, 4 * n, -1, x.dtype), _root(2 * k + 1, 8 * n, -1, x.dtype)
+        y = narrow(along(complex_of(x * before.re, x * before.im), axis, transform), axis, 0, n)
+        y = (y.real * after.re - y.imag * after.im) * 2
+    else:
+        y = (_cosine_2 if kind == 2 else _cosine_3)(x, axis, n, transform.scale)
     return is_end.where(y * math.sqrt(0.5), y) if is_orthogonal and kind < 3 else y
+
+
+def _cosine_2(x: UOp, axis: int, n: int, scale: float) -> UOp:
+    """Makhoul's method: transform the even elements, followed by the odd ones backwards."""
+    evens, odds = narrow(x, axis, 0, (n + 1) // 2, 2), narrow(x, axis, 1, n // 2, 2)
+    shuffled = contiguous(concat([evens, flip(odds, (axis,))], axis))
+    z = along(shuffled, axis, Transform(n, -1, 2 * scale, "input"))
+    z = Pair.of(z) * _table(coordinate(z.shape, axis), 4 * n, -1, x.dtype)
+    return contiguous(concat([z.re, -flip(narrow(z.im, axis, 1, (n - 1) // 2), (axis,))], axis))
+
+
+def _cosine_3(x: UOp, axis: int, n: int, scale: float) -> UOp:
+    """The same steps, backwards."""
+    half = n // 2
+    mirrored = flip(fitted(narrow(x, axis, n - half, half), axis, half + 1), (axis,))
+    z = Pair(narrow(x, axis, 0, half + 1), -mirrored)
+    z = z * _table(coordinate(mirrored.shape, axis), 4 * n, 1, x.dtype)
+    y = along(z.node, axis, Transform(n, 1, scale, "output"))
+    evens, odds = (unsqueeze(narrow(v, axis, 0, n - half), axis + 1) for v in (y, flip(y, (axis,))))
+    both = reshape(concat([evens, odds], axis + 1), with_extent(x.shape, axis, 2 * (n - half)))
+    return narrow(both, axis, 0, n)
