@@ -64,7 +64,7 @@ def _interp(x: Any, xp: Any, fp: Any) -> Array:
     (count,) = integers(xp.shape)
     if count < 2 or fp.shape != xp.shape:
         raise Unsupported("fewer than two points, or lengths that differ")
-    place = (_search(xp, x, right=True) - 1).apply(Op.MAX, 0).apply(Op.MIN, count - 2)
+    place = _search(narrow(xp, 0, 1, count - 2), x, right=True)
     x0, x1, f0, f1 = (gather(table, (place + k,)) for table in (xp, fp) for k in (0, 1))
     slope = (f1 - f0) / (x1 - x0)
     value = slope * (x - x0) + f0

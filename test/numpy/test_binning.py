@@ -54,6 +54,16 @@ def test_values_at_and_beside_the_edges_of_a_histogram():
     check(lambda x: np.histogram(x, 37, (0.1, 0.7)), x)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+def test_sorted_queries_are_compared_with_the_few_edges_among_them(dtype):
+    random = np.random.default_rng(0)
+    edges, x = (
+        np.sort(random.uniform(n, 255 - n, k)).astype(dtype) for n, k in [(9, 150), (0, 1001)]
+    )
+    x[400:420] = x[:20]  # one block is out of order
+    check(lambda edges, x: (np.searchsorted(edges, x), edges.searchsorted(x, "right")), edges, x)
+
+
 def test_a_search_of_many_steps():
     random = np.random.default_rng(0)
     edges, x = np.sort(random.integers(0, 500, 1001)), random.integers(-5, 505, 300)

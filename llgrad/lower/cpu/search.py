@@ -14,6 +14,7 @@ from llgrad.lower.cpu.lines import (
     bit_length,
     count_points,
     give,
+    lane_bits,
     share_out,
     sweep,
     trusted,
@@ -34,6 +35,7 @@ MOST_TASKS = 64  # each adds up the counts of those before it
 QUERY_BLOCK = 128  # fewer have a narrower bracket if they are in order, but share its cost less
 CHAINS = 8  # searches that run side by side, to hide the latency of their loads
 QUERY_TASK = 8  # blocks
+FEW_EDGES = 24  # in a bracket: comparing vectors of queries with each then beats halving it
 
 
 def add_positions(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> None:
@@ -52,7 +54,8 @@ def add_positions(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
     def write_block(start: Size, written: list[UOp]) -> list[UOp]:
         def look(at: Position, seen: list[UOp]) -> list[UOp]:
             lanes = mask.at(Tile(builder, Plan()), start, at)
-            return [append_positions(builder, found, seen[0], lanes, at)]
+            append = lambda _, count: [append_positions(builder, found, count[0], lanes, at)]
+            return builder.loop(0, trusted(lane_bits(lanes).ne(0).cast(INT64), 2), 1, append, seen)
 
         def copy(width: int, at: Size) -> None:
             positions = builder.load(found, at, width).cast(INT64) + as_value(start)
@@ -83,6 +86,10 @@ def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
     keys, places = builder.scratch(dtype, QUERY_BLOCK), builder.scratch(INT64, QUERY_BLOCK)
     lanes = max(processor.vector_bytes // dtype.itemsize, CHAINS)
 
+    def precedes(tile: Tile, place: UOp, key: UOp) -> UOp:
+        point = tile.fix({axis: trusted(place, axis.extent)})
+        return value_at(point, edge).apply(node.src[0].arg, key)
+
     def search(tile: Tile, queries: list[UOp], first: UOp, count: UOp) -> list[UOp]:
         """Each answer is one of the `count` from `first` on."""
 
@@ -90,9 +97,7 @@ def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
             left, *found = state
             half = left >> 1
             for at, (key, place) in enumerate(zip(queries, found)):
-                point = tile.fix({axis: trusted(place + (half - 1), axis.extent)})
-                is_before = value_at(point, edge).apply(node.src[0].arg, key)
-                found[at] = is_before.where(place + half, place)
+                found[at] = precedes(tile, place + (half - 1), key).where(place + half, place)
             return [left - half, *found]
 
         state = [count, *[first] * len(queries)]
@@ -114,6 +119,17 @@ def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
             for at, place in enumerate(search(tile, some, lower, count)):
                 builder.store(places, first + at, place)
 
+        def count_some(first: Size, _: list[UOp]) -> None:
+            some = [builder.load(keys, first + at, lanes) for at in (0, lanes)]
+
+            def add(at: Size, sums: list[UOp]) -> list[UOp]:
+                place = lower + as_value(at)
+                return [n + precedes(tile, place, key).cast(dtype) for n, key in zip(sums, some)]
+
+            zeros = [splat(const(0, dtype), lanes)] * 2
+            for at, passed in enumerate(builder.loop(0, trusted(count - 1), 1, add, zeros)):
+                builder.store(places, first + at * lanes, passed.cast(INT64) + lower, lanes)
+
         def write(at: Position, _: list[UOp]) -> None:
             found = builder.load(places, at.start, lanes)
             give(along(tile, inner, at, start), node, found, stores_of(ast))
@@ -122,7 +138,8 @@ def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
         ends = [*map(combine_lanes, (Op.MIN, Op.MAX), sweep(builder, length, lanes, read, ends))]
         lower, upper = search(tile, ends, ZERO, as_value(axis.extent + 1))
         count = (upper - lower).apply(Op.MAX, 0) + 1
-        builder.loop(0, length, CHAINS, search_some)
+        builder.when(count <= FEW_EDGES, lambda: builder.loop(0, length, 2 * lanes, count_some))
+        builder.when(count > FEW_EDGES, lambda: builder.loop(0, length, CHAINS, search_some))
         sweep(builder, length, lanes, write)
 
     phases.phases.append(share_out(builder, count_points(outer) * blocks, QUERY_TASK, search_block))
