@@ -9,17 +9,21 @@ For `x * y + 1` on tensors, what follows the guard is, in effect:
 
 Large results come from the pool instead. That call matters too where kernels run in the background.
 On small ndarrays it is one native call, in which the device checks them and allocates the results.
+Large results are taken from the pool first, and passed to that call as further arguments.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from sys import getrefcount
 from typing import Any
 
-from llgrad.engine.buffer import buffer_node
+import numpy as np
+
+from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.counters import counters
-from llgrad.engine.device import ArraySlot, Signature
+from llgrad.engine.device import ArraySlot, Device, Signature
 from llgrad.engine.events import observers
 from llgrad.engine.locks import overwrites
 from llgrad.engine.native import allocator
@@ -133,16 +137,41 @@ def _on_arrays(replay: Replay, ending: Ending, last: Segment, source: Source) ->
         return False
     executable, script = last.executable, replay.script
     scalars = [*executable.constants, *last.scalars]
-    direct = replay.device.link_direct(executable.steps, executable.blocks, scalars, signature)
-    if direct is None:
-        return False
+    link = partial(replay.device.link_direct, executable.steps, executable.blocks, scalars)
+    arguments, results, pooled = signature.arguments, signature.results, []
+    if (direct := link(signature)) is None:
+        direct = link(signature._replace(arguments=arguments + results, results=[]))
+        if direct is None or len(arguments) != len(script.arrays):
+            return False
+        pooled = [source.let(source.call(_pooled(replay.device, x))) for x in results]
     source.constant(replay.registers)  # the kernels read these buffers
-    made = source.let(source.call(direct, listed(script.arrays), listed(script.numbers)))
+    made = source.let(source.call(direct, listed(script.arrays + pooled), listed(script.numbers)))
     source.refuse_if(f"{made} is None")
     _count(source, last)
     for at, (name, result) in enumerate(zip(script.made, ending.results)):
-        source.lines.append(f"{name} = {made}[{at}]{'[()]' if result.role is SCALAR else ''}")
+        array = pooled[at] if pooled else f"{made}[{at}]"
+        source.lines.append(f"{name} = {array}{'[()]' if result.role is SCALAR else ''}")
     return True
+
+
+class _Keeper(np.ndarray[Any, Any]):
+    """Keeps a block from the pool. A direct call takes only the plain ndarray that holds this."""
+
+    __slots__ = ("buffer",)
+
+
+def _pooled(device: Device, layout: ArraySlot) -> Callable[[], Any]:
+    """Makes an empty ndarray over a block of the pool."""
+    _, dtype, shape, strides, _ = layout
+    size = math.prod(shape)
+
+    def make() -> Any:
+        buffer = Buffer(device, dtype, size)
+        keeper = _Keeper(shape, dtype, device.host_view(buffer.allocate()), 0, strides)
+        keeper.buffer = buffer  # type: ignore[attr-defined]
+        return device.as_owner(keeper)
+
+    return make
 
 
 def _signature(replay: Replay, ending: Ending, last: Segment) -> Signature | None:

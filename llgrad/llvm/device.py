@@ -140,9 +140,10 @@ class Cpu(Device):
         self, steps: Sequence[Call | Require], blocks: int, scalars: list[int], signature: Signature
     ) -> DirectCall | None:
         # NumPy's memory isn't aligned for those.
-        if any(isinstance(x, Call) and uses_streaming_stores(x.program.src) for x in steps):
+        streams = any(isinstance(x, Call) and uses_streaming_stores(x.program.src) for x in steps)
+        if streams and signature.results:
             return None
-        if any(map(is_hosts, steps)):
+        if any(map(is_hosts, steps)) or len(_slice_starts(steps)) > 1:
             return None
         return _Linked(self.target, steps, blocks).direct(scalars, signature)
 

@@ -185,3 +185,21 @@ def test_large_results_take_the_short_way_too_and_are_not_kept():
     assert pool.in_use == before
     with pytest.raises(IndexError):
         f(x, Tensor([100_000]))
+
+
+def test_large_ndarrays_own_blocks_of_the_pool():
+    def f(x, at, scale):
+        return x * scale, x.T + 1, x[at, 0].sum()
+
+    x, at = np.arange(60_000.0).reshape(200, 300), np.array([1, 2])
+    jitted, pool = warm(f, x, at, 2.0), llgrad.Device["CPU"].pool
+    before, first, second = pool.in_use, jitted(x, at, 2.0), jitted(-x, at, 2.0)
+    assert "run" not in python_calls(jitted, x, at, 2.0)
+    for found, expected in zip(first + second, f(x, at, 2.0) + f(-x, at, 2.0)):
+        np.testing.assert_array_equal(found, expected, strict=True)
+        assert type(found) is type(expected) and found.strides == expected.strides
+        assert found.base is None
+    del first, second
+    assert pool.in_use == before
+    with pytest.raises(IndexError):
+        jitted(x, at + 200, 2.0)
