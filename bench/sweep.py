@@ -26,7 +26,7 @@ SHAPES = {
     "wide": ((4, 65536), (100, 24, 24)),
 }
 SECONDS = 0.01  # that each side of a call is repeated for
-WARM_UP = 8  # calls, after which `jit` has chosen between its kernels and NumPy
+WARM_UP = 10  # calls, after which `jit` has chosen between its kernels and NumPy
 
 # For each list of arguments, the functions that are called with it. Any other ufunc takes `a, b`.
 CALLS = {

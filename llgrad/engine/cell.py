@@ -59,6 +59,9 @@ class Trace(Protocol):
     def measure(self, mask: UOp, device: Device) -> "Size | None":
         """How many of a mask's elements are true, unless that must be read as other values are."""
 
+    def is_sparse(self, mask: UOp, device: Device) -> bool:
+        """Whether a mask can be measured, and selects so little that this is worth it."""
+
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         """Call a function that may read or change the user's objects."""
 

@@ -15,9 +15,12 @@ SHARE = 0.04
 # A replay that is this brief, or this far below the estimate for NumPy, needs no comparison.
 BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
 COLD_SECONDS = 0.1  # a shorter plain call may be mostly imports or cache misses: it is timed twice
+# NumPy takes new pages for the first large results, so a lone call below this is timed more often.
+LONE_SECONDS, LONE_TIMINGS = 1e-2, 4
 TIMINGS = 2  # each new replay gets at least as many
 # After this many brief calls in a row have run in Python, as many more do, with no look at them.
 STREAK = 64
+LONE_STREAK_SECONDS = 1e-3  # a look costs more after a large call, which has emptied the caches
 
 
 class Outcome(Enum):
@@ -37,6 +40,7 @@ class Policy:
         self._compiled, self._plain = deque[float](maxlen=2), deque[float](maxlen=2)  # seconds
         self._best_plain: float | None = None  # since the latest two may both be disturbed
         self._tries = self._streak = 0
+        self._lone_timings = 0
         self._credit = 0.0  # seconds that may go on the slower way
         self._replays = 0  # of the whole function, when this was last asked
         self._waited = LRUCache[Hashable, float](256)
@@ -57,6 +61,8 @@ class Policy:
         if len(self._plain) < (2 if sum(self._plain) < COLD_SECONDS else 1):
             return False
         plain = min(self._plain)
+        if 0 < self._lone_timings < LONE_TIMINGS and plain < LONE_SECONDS:
+            return False
         wins = compiled < plain and self.outcome is not Outcome.NOTHING
         self._credit += SHARE * min(compiled, plain) + (0 if wins else saved * plain)
         if new_shapes and self.outcome is Outcome.WHOLE and not wins:
@@ -79,9 +85,10 @@ class Policy:
         self._plain.append(seconds)
         self._best_plain = min(seconds, self._best_plain or seconds)
         self._streak += 1
+        self._lone_timings = self._lone_timings + 1 if is_lone else 0
         is_settled = self._streak >= STREAK and self.outcome is not Outcome.WHOLE
         is_settled |= is_lone and self._streak > 1 and seconds < min(self._compiled, default=0)
-        if not is_settled or seconds > BRIEF_SECONDS:
+        if not is_settled or seconds > (LONE_STREAK_SECONDS if is_lone else BRIEF_SECONDS):
             return 0
         self._credit += STREAK * SHARE * seconds
         return STREAK

@@ -5,6 +5,7 @@ its cell compacts it into an ordinary Array.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import DType
 from llgrad.ir.graph import toposort
-from llgrad.ir.ops import ELEMENTWISE
+from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD, MAPPED, UOp
 from llgrad.numpy.base import WRITABLE, Array, fresh, over, result
 from llgrad.numpy.host_calls import host_call, read_integer
 from llgrad.numpy.layout import common_order
@@ -49,14 +50,32 @@ def compact(array: Any) -> None:
     del array._selection, array._origins
 
 
+def compact_if_sparse(array: Any) -> None:
+    """Compact a Masked array if that saves expensive work on most of the elements."""
+    if type(array) is not Masked or (trace := this_thread.trace) is None:
+        return
+    values, mask = array._selection
+    sources = partial(_masked_sources, root := values.uop, array._origins)
+    is_expensive = any(
+        x.op in TRANSCENDENTAL and sources(x) for x in toposort(root, sources=sources)
+    )
+    if (
+        is_expensive
+        and not root.flags & (GRAD | MAPPED)
+        and trace.is_sparse(mask.uop, values._cell.device)
+    ):
+        compact(array)
+
+
+def _masked_sources(root: UOp, origins: frozenset[UOp], node: UOp) -> tuple[UOp, ...]:
+    """Those of a node that is elementwise work since the `origins`."""
+    is_open = node.op in ELEMENTWISE and node.buffer is None and node not in origins
+    return node.src if is_open and node.shape == root.shape else ()
+
+
 def _selected(root: UOp, origins: frozenset[UOp], rank: int, positions: UOp) -> UOp:
     """Elementwise work since the `origins` is done on the selected elements alone."""
-
-    def sources(node: UOp) -> tuple[UOp, ...]:
-        is_open = node.op in ELEMENTWISE and node.buffer is None and node not in origins
-        return node.src if is_open and node.shape == root.shape else ()
-
-    new: dict[UOp, UOp] = {}
+    sources, new = partial(_masked_sources, root, origins), dict[UOp, UOp]()
     for node in toposort(root, sources=sources):
         if sources(node):
             new[node] = node.replace(tuple([new[source] for source in node.src]))

@@ -25,7 +25,7 @@ from llgrad.numpy.casts import convert
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.formulas import COMBINERS
 from llgrad.numpy.layout import common_order
-from llgrad.numpy.masked import Masked, compact, spread
+from llgrad.numpy.masked import Masked, compact, compact_if_sparse, spread
 from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
 from llgrad.ops import reductions
 from llgrad.ops.axes import Axes, with_extent
@@ -41,10 +41,11 @@ Reducer = Callable[[UOp, Axes, UOp | None], UOp]
 def reduced(
     build: Reducer, a: Array, axis: Any, keepdims: Any, out: Any = None, skip_nan: bool = False
 ) -> Array:
-    """Reduce in the operand's memory order, and without compacting it if it is masked."""
+    """Reduce in the operand's memory order, and mostly without compacting it if it is masked."""
     axes, counted = some_axes(axis, a.ndim), None
     if type(keepdims) not in (bool, int):
         raise Unsupported(f"keepdims={keepdims!r}")
+    compact_if_sparse(a)
     if type(a) is Masked and 0 in axes and not keepdims:
         a, mask = a._selection
         axes = (*range(mask.ndim), *[axis + mask.ndim - 1 for axis in axes[1:]])

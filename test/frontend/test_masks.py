@@ -138,3 +138,16 @@ def test_a_loop_calls_the_kernels(name):
     jitted, x = jit(function, strict=True), RANDOM.normal(size=5000)
     np.testing.assert_allclose(jitted(x), function(x), atol=1e-9)
     assert "a loop" in str(jitted.report())
+
+
+@pytest.mark.parametrize(("share", "counts"), [(0.01, 1), (0.5, 0)])
+def test_expensive_work_under_a_sparse_mask_is_done_on_the_selection(share, counts):
+    def f(a, limit):
+        return np.exp(a[a < limit]).sum()
+
+    a, jitted = np.random.default_rng(0).random(1 << 17), jit(f, device="CPU")
+    for limit in (share, 0.9, a.min(), 0.02):
+        limit = np.array(limit)
+        assert jitted(a, limit) == pytest.approx(f(a, limit))
+    replay, _ = jitted._dispatcher._find((a, limit), {})
+    assert len(replay.steps) == 2 * counts and len(replay.counts) == counts

@@ -98,3 +98,14 @@ def test_a_brief_call_is_compared_only_if_it_has_nothing_to_fuse(costs, function
     for _ in range(200):
         f(x)
     assert getattr(f.report(), way) > 180
+
+
+def test_one_large_call_is_compared_once_numpy_has_warmed_up(costs):
+    costs.update(compiled=1e-4, plain=1e-3)
+    f, x = jit(lambda x: np.insert(x, 3, 0.0)), np.ones(1 << 18)
+    for _ in range(PATIENCE + 2):
+        f(x)
+    costs["plain"] = 5e-5
+    for _ in range(10):
+        f(x)
+    assert f.report().latest == "plain"

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from llgrad.engine.device import Device
 from llgrad.frontend.graph.pacing import LARGE
 from llgrad.frontend.graph.program import Count
+from llgrad.ir.func import pending_sources
+from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
 
 MAX_COUNTS = 32  # in one trace. Each ends a native call, and may cost two more traces
 WORTH_COUNTING = LARGE  # elements, which NumPy selects in about the time of another native call
+# Expensive work gains more than a count costs, if a mask this long selects at most one in so many.
+LONG_MASK, SPARSE = 4 * LARGE, 8
+MAX_PEEKED = 32  # nodes of a pending mask. To learn its density, they are compiled once more
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
@@ -45,6 +50,23 @@ class Counts:
         """Whether to select a result with kernels, where NumPy could do that after them."""
         is_large = trace.tape.elements(mask.shape) >= WORTH_COUNTING
         return mask in self._sizes or (is_large and self.may_count(trace, mask))
+
+    def is_sparse(self, trace: "Recorder", mask: UOp, device: Device) -> bool:
+        """By this call's mask. A replay with a denser one is only slower."""
+        elements = trace.tape.elements(mask.shape)
+        if device.name != Device.CPU or elements < LONG_MASK or not self.is_worth(trace, mask):
+            return False
+        if len(toposort(mask, sources=pending_sources)) > MAX_PEEKED:
+            return False
+        total = count_true(mask)
+        try:
+            with trace.paused():
+                count = trace.program.peek(UOp(Op.CONTIGUOUS, total.dtype, (total,)), device)
+        except IndexError:  # which the trace meets again
+            return False
+        is_sparse = bool(count.numpy()[0] * SPARSE <= elements)
+        trace.pace.has_sparse_mask |= is_sparse
+        return is_sparse
 
     def measure(self, trace: "Recorder", mask: UOp, device: Device) -> "Size | None":
         if mask in self._sizes or not self.may_count(trace, mask):

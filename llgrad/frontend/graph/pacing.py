@@ -41,6 +41,8 @@ class Pace:
         self.operations = self._elements = self._turns = 0
         self._tiny = self._small = self._of_tensors = 0  # how many of the operations are
         self._inputs = 0  # which count as operations too
+        self._calls = self._of_calls = 0  # those that have made operations, and how many they have
+        self.has_sparse_mask = False  # under which NumPy does far less than the operations suggest
         self.has_gradient = False  # for `backward`, which a routine can't do
         self.is_transforming = False  # whether `grad` or the like is at work, which it can
         self._sizes: set[int] = set()  # of the operations
@@ -61,6 +63,11 @@ class Pace:
         self._inputs += value.op is Op.BUFFER
         self.has_gradient |= bool(value.flags & TRACKED) and not self.is_transforming
 
+    def end_call(self) -> None:
+        """One of the library's functions has returned."""
+        self._calls += self.operations - self._inputs > self._of_calls
+        self._of_calls = self.operations - self._inputs
+
     def turn(self) -> None:
         """A loop starts again."""
         self._turns += 1
@@ -73,6 +80,12 @@ class Pace:
             return 0  # there is nothing to fuse
         calls = self.operations * NUMPY_CALL_SECONDS + self._of_tensors * TENSOR_SECONDS
         return calls + self._elements * NUMPY_ELEMENT_SECONDS
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether `plain_seconds` may be far too high, as for a single call on large ndarrays."""
+        is_one_call = self._calls <= 1 and self._of_tensors <= self._inputs
+        return self.has_sparse_mask or (is_one_call and max(self._sizes, default=0) >= LARGE)
 
     def is_long(self, is_plain: bool, to_come: float = 0) -> bool:
         """Whether it is better not to write out all turns.

@@ -141,6 +141,18 @@ class TraceProgram:
         self.steps.append(segment)
         self.runs += 1
 
+    def peek(self, node: UOp, device: Device) -> Buffer:
+        """A pending node's value in this call. It stays pending, and no step is added."""
+        with graph_lock:
+            graph = close([node])
+            ownership = ownership_of(graph)._replace(donated=(False,) * len(graph.buffers))
+            schedule, _ = self._schedule(graph, ownership, device, (), (), {})
+            executable = schedule.executable
+        words = [size % 2**64 for size in self._tape.size_values()]
+        words += [scalar_bits(*graph.constants[at]) for at in schedule.varying]
+        results = executable.run([buffer.on(device) for buffer in graph.buffers], words)
+        return results[dict(schedule.settled)[graph.func.results[0]]]
+
     def conclude(
         self,
         roots: list[UOp],

@@ -196,6 +196,9 @@ class Recorder:
     def measure(self, mask: UOp, device: Device) -> "Size | None":
         return self.counts.measure(self, mask, device)
 
+    def is_sparse(self, mask: UOp, device: Device) -> bool:
+        return self.counts.is_sparse(self, mask, device)
+
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         try:
             return self.tracer(function, args, keywords)

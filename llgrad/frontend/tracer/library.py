@@ -119,6 +119,8 @@ class _building:
 
     def __exit__(self, *exception: object) -> None:
         self._recorder.is_in_numpy = self._previous
+        if not self._previous:
+            self._recorder.pace.end_call()
 
 
 def build(t: Context, function: Any, args: Any, keywords: Any, is_numpy: bool) -> Any:
