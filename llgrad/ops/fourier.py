@@ -342,8 +342,8 @@ def _cosine_2(x: UOp, axis: int, n: int, scale: float) -> UOp:
     evens, odds = narrow(x, axis, 0, (n + 1) // 2, 2), narrow(x, axis, 1, n // 2, 2)
     shuffled = contiguous(concat([evens, flip(odds, (axis,))], axis))
     z = along(shuffled, axis, Transform(n, -1, 2 * scale, "input"))
-    z = Pair.of(z) * _table(coordinate(z.shape, axis), 4 * n, -1, x.dtype)
-    return contiguous(concat([z.re, -flip(narrow(z.im, axis, 1, (n - 1) // 2), (axis,))], axis))
+    y = Pair.of(z) * _table(coordinate(z.shape, axis), 4 * n, -1, x.dtype)
+    return contiguous(concat([y.re, -flip(narrow(y.im, axis, 1, (n - 1) // 2), (axis,))], axis))
 
 
 def _cosine_3(x: UOp, axis: int, n: int, scale: float) -> UOp:

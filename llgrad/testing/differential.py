@@ -119,6 +119,9 @@ class _Lazy:
     def measure(self, mask: UOp, device: Any) -> None:
         """No count is a run-time size."""
 
+    def is_sparse(self, mask: UOp, device: Any) -> bool:
+        return False
+
     def interpret(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         return function(*args, **keywords)
 
