@@ -108,7 +108,7 @@ class _Compiler:
             is_atomic=changes_memory and bool(t.heap.log),
             kernels=program.kernels,
             plain_seconds=trace.pace.plain_seconds,
-            is_doubtful=trace.pace.is_doubtful,
+            lone_seconds=trace.pace.lone_seconds,
             has_tensors=trace.has_tensors,
             takes_ints=tape.takes_ints,
             takes_shapes=usage is not None,

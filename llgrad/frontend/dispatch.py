@@ -134,7 +134,7 @@ class Dispatcher:
         if replay is not None:
             replay.timings += 1
             is_brief = seconds < BRIEF_SECONDS and not (replay.counts or replay.is_lone)
-            estimate = 0 if replay.is_lone else replay.plain_seconds
+            estimate = (replay.lone_seconds or 0) if replay.is_lone else replay.plain_seconds
             is_better = is_brief or choice.vouches_for(seconds, estimate)
             replay.is_trusted = is_forced or is_better
         return result

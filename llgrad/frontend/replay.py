@@ -74,7 +74,7 @@ class Replay:
     has_tensors: bool
     takes_ints: bool  # whether it holds for many values of some int
     takes_shapes: bool = False  # the same, for the shape of some array
-    is_doubtful: bool = False  # whether `plain_seconds` may be far too high
+    lone_seconds: float | None = None  # a lower estimate, if `plain_seconds` is in doubt
     usage: Usage | None = None  # of a graph that does
     loops: tuple[Any, ...] = ()  # how each of a routine's runs
     written_out: Finding | None = None  # what kept a derivative's loop from being compiled
@@ -88,9 +88,8 @@ class Replay:
     @property
     def is_lone(self) -> bool:
         """Whether it is a graph of one large operation, which NumPy may do as fast."""
-        return (
-            bool(self.kernels) and not self.loops and (self.is_doubtful or not self.plain_seconds)
-        )
+        is_in_doubt = self.lone_seconds is not None or not self.plain_seconds
+        return bool(self.kernels) and not self.loops and is_in_doubt
 
     @property
     def may_pause(self) -> bool:

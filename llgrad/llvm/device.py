@@ -143,7 +143,8 @@ class Cpu(Device):
         streams = any(isinstance(x, Call) and uses_streaming_stores(x.program.src) for x in steps)
         if streams and signature.results:
             return None
-        if any(map(is_hosts, steps)) or len(_slice_starts(steps)) > 1:
+        # With no results to make, it may be long enough to need a look for Ctrl-C on the way.
+        if any(map(is_hosts, steps)) or (not signature.results and _slice_starts(steps)[1:]):
             return None
         return _Linked(self.target, steps, blocks).direct(scalars, signature)
 

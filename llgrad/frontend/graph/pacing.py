@@ -28,6 +28,7 @@ OPERATIONS_PER_ELEMENT = 100
 FEW_ELEMENTS = 4
 # What NumPy takes to start an operation, and for each element, and what a lazy tensor takes.
 NUMPY_CALL_SECONDS, NUMPY_ELEMENT_SECONDS, TENSOR_SECONDS = 1e-6, 1e-9, 3e-5
+DOUBT = 20  # how many times faster than that it may copy or fill
 
 Site = tuple[tuple[Hashable, int], ...]  # each frame's code, and the instruction that it is at
 
@@ -76,16 +77,23 @@ class Pace:
     @property
     def plain_seconds(self) -> float:
         """A rough estimate of the plain function's time, or 0 if it may well be the faster."""
-        if self.operations - self._inputs == 1 and self._elements >= LARGE * self.operations:
-            return 0  # there is nothing to fuse
-        calls = self.operations * NUMPY_CALL_SECONDS + self._of_tensors * TENSOR_SECONDS
-        return calls + self._elements * NUMPY_ELEMENT_SECONDS
+        return 0 if self._has_nothing_to_fuse() else self._seconds()
 
     @property
-    def is_doubtful(self) -> bool:
-        """Whether `plain_seconds` may be far too high, as for a single call on large ndarrays."""
+    def lone_seconds(self) -> float | None:
+        """A much lower one, if that may be far too high, as for one call on large ndarrays."""
         is_one_call = self._calls <= 1 and self._of_tensors <= self._inputs
-        return self.has_sparse_mask or (is_one_call and max(self._sizes, default=0) >= LARGE)
+        is_lone = is_one_call and max(self._sizes, default=0) >= LARGE
+        if is_lone or self.has_sparse_mask or self._has_nothing_to_fuse():
+            return self._seconds() / DOUBT
+        return None
+
+    def _has_nothing_to_fuse(self) -> bool:
+        return self.operations - self._inputs == 1 and self._elements >= LARGE * self.operations
+
+    def _seconds(self) -> float:
+        calls = self.operations * NUMPY_CALL_SECONDS + self._of_tensors * TENSOR_SECONDS
+        return calls + self._elements * NUMPY_ELEMENT_SECONDS
 
     def is_long(self, is_plain: bool, to_come: float = 0) -> bool:
         """Whether it is better not to write out all turns.
