@@ -139,7 +139,7 @@ def test_a_program_agrees(function, args):
         lambda x, i: np.nanmax(x[i + 1 :]),
         lambda x, i: math.trunc(np.int64(i)),
         lambda x, i: math.floor(np.int64(i) + 2**60),
-        lambda x, i: np.nonzero(x.reshape(20, 3) > x[i]),
+        lambda x, i: np.stack(np.nonzero(x.reshape(20, 3) > x[i])),
         lambda x, i: np.array([complex(v, i) for v in x]),
         lambda x, i: np.array([i * k for k in range(60)], dtype=np.uint8),
         lambda x, i: np.array([(2**60 + k, 0.5) for k in range(i + 1)], dtype=np.int64),

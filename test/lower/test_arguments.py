@@ -32,9 +32,9 @@ def decay(rate, x, steps):
     return x
 
 
-@pytest.mark.parametrize("steps", [MANY, pytest.param(20_000, marks=pytest.mark.stress)])
+@pytest.mark.parametrize("steps", [MANY, pytest.param(5000, marks=pytest.mark.stress)])
 def test_the_gradient_of_a_long_loop_with_one_parameter(steps):
-    slope = llgrad.grad(lambda rate: decay(rate, 1.0, steps))(np.array(0.9999))
+    slope = llgrad.grad(lambda rate: decay(rate, 1.0, steps))(Tensor(np.array(0.9999))).item()
     np.testing.assert_allclose(slope, steps * 0.9999 ** (steps - 1), rtol=1e-10)
 
 

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import sys
+from fractions import Fraction
 from random import Random
 
 import numpy as np
@@ -30,8 +32,19 @@ LANES = 128
 TYPES = [as_dtype(name) for name in DTYPES]
 RULES = Rules(legalization, conditions)
 INTERPRETED = ELEMENTWISE | {Op.CONST, Op.BUFFER, Op.STACK, Op.RARE, Op.LANES}
+ON_REALS = ELEMENTWISE - {Op.COMPLEX, Op.REAL, Op.IMAG}  # complex values are split before this
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def fused(a, b, c, unfused):
+    """A remainder relies on the product not being rounded."""
+    if not np.isfinite([a, b, c]).all():
+        return unfused
+    exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+    if abs(exact) > sys.float_info.max or exact == float(unfused):
+        return unfused
+    return float(exact)
 
 
 class VectorInterpreter(Interpreter):
@@ -47,6 +60,10 @@ class VectorInterpreter(Interpreter):
         if node.op is Op.DIV and node.arg == BARE and not is_float(node.dtype):
             a, b = (x.value for x in src)
             return Estimate(np.asarray((a - np.fmod(a, b)) // b))
+        if node.op is Op.FMA and is_float(node.dtype):
+            found = super()._evaluate(node, src)
+            exact = np.vectorize(fused, [np.float64])(*[x.value for x in src], found.value)
+            return found._replace(value=exact.astype(node.dtype))
         if node.op is Op.BITCAST:  # a rule may build a NaN and then look at its bits
             return Estimate(src[0].value.view(node.dtype), src[0].slack)
         return super()._evaluate(node, src)
@@ -71,7 +88,7 @@ def operand(random, dtype, depth):
 def random_nodes(repeats):
     """Each well-formed operation on each dtype, with a target's features."""
     random = Random(0)
-    for op, dtype, _ in itertools.product(sorted(ELEMENTWISE), TYPES, range(repeats)):
+    for op, dtype, _ in itertools.product(sorted(ON_REALS), TYPES, range(repeats)):
         for result in TYPES if op in (Op.CAST, Op.BITCAST) else [dtype] * (1 + 9 * (dtype == BOOL)):
             dtypes = [BOOL, dtype, dtype] if op is Op.WHERE else [dtype] * _ARITIES[op]
             sources = tuple(operand(random, each, 1) for each in dtypes)
@@ -165,6 +182,8 @@ def test_every_rule_fires(idle_rules):
     rare = UOp(Op.RARE, BOOL, (flag, flag, ~flag))
     assert opencl_passes._RULES.apply(rare) is flag.where(flag, ~flag)
     opencl_passes.ptx.apply(flag.cast(as_dtype("float32")).cast(as_dtype("bfloat16")))
+    number = flag.cast(as_dtype("float32"))
+    legalization.apply(number.apply(Op.FMOD, 3), TargetFeatures(has_fma=True))
     for rules in (conditions, legalization):
         masked = load(param(0, np.int8), 0, mask=FALSE)
         assert rules.rewrite(masked, TargetFeatures()) is const(0, masked.dtype)
