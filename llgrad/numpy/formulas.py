@@ -45,6 +45,8 @@ def _power(base: UOp, exponent: UOp) -> UOp:
     exponent = specialized(exponent)
     if exponent.dtype.kind == "i" and (exact_bounds(exponent) or bounds(exponent))[0] < 0:
         raise Unsupported("an integer exponent that may be negative")
+    if base.dtype.kind == "c":  # a root or a square would have other special values
+        return base.apply(Op.POW, exponent)
     if is_float(base.dtype) and exponent.op is Op.CONST and exponent.arg == 4:
         square = elementwise.widen(base) * elementwise.widen(base)
         return (square * square).cast(base.dtype)

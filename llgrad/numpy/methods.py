@@ -55,10 +55,14 @@ def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
     return host_call(reason, original, operands)
 
 
-def _is_reciprocal(base: Array, exponent: Any) -> bool:
-    """NumPy takes an array's `** -1` for that, whose complex zeros have other signs."""
+_SHORT_POWERS = {(int, -1): np.reciprocal, (int, 2): np.square, (float, 0.5): np.sqrt}
+
+
+def _short_power(base: Array, exponent: Any) -> Any:
+    """The ufunc that NumPy takes for an array's `**`. For complex zeros it gives other signs."""
     is_complex_array = base.dtype.kind == "c" and base._role is not SCALAR
-    return is_complex_array and type(exponent) is int and exponent == -1
+    is_known = is_complex_array and type(exponent) in (int, float)
+    return _SHORT_POWERS.get((type(exponent), exponent)) if is_known else None
 
 
 def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
@@ -73,15 +77,15 @@ def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
             name == "pow" and self.dtype == BOOL
         ):
             return host_call(f"the operator {name}", original, pair)
-        if name == "pow" and not reverse and _is_reciprocal(self, other):
-            return np.reciprocal(self)
+        if name == "pow" and not reverse and (short := _short_power(self, other)):
+            return short(self)
         return _operate(ufunc, original, *pair)
 
     def in_place(self: Array, other: Any) -> Any:
         if self._role is SCALAR:
             return forward(self, other)
-        if name == "pow" and _is_reciprocal(self, other):
-            return np.reciprocal(self, out=self)  # type: ignore[call-overload]
+        if name == "pow" and (short := _short_power(self, other)):
+            return short(self, out=self)
         return _operate(ufunc, getattr(operator, f"__i{name}__"), self, other, out=self)
 
     _install(f"__{name}__", forward)

@@ -35,6 +35,18 @@ def test_a_complex_power_of_minus_one_is_a_reciprocal():
         assert_array_equal(np.signbit(found[1:].imag), np.signbit(right[1:].imag))
 
 
+def test_the_function_power_takes_no_short_cut():
+    def function(z):
+        return np.array([np.power(z, k) for k in (-1, 2, 0.5)])
+
+    z = np.array([0, complex(0, -0.0), complex(-0.0, 0), complex(0, math.inf)])
+    with np.errstate(all="ignore"):
+        right = function(z).view(float)
+    found = jit(function, strict=True)(z).view(float)
+    assert_array_equal(found, right)
+    assert_array_equal(np.signbit(found[right == 0]), np.signbit(right[right == 0]))
+
+
 def test_a_loop_takes_any_number_of_points():
     def function(masks):
         total = 0
