@@ -35,6 +35,7 @@ from llgrad.lower.partials import Phases
 
 LONG_ROW = 128  # elements. Shorter rows are better reduced side by side
 STEPS = 128  # vectors in a block, so that the count in a lane fits a byte
+RUN = 32  # blocks that a search which has ended passes over at once
 TASK_BYTES = 1 << 17  # of the widest operand, at least
 TASKS_PER_THREAD = 4
 SIMPLE = 32  # nodes of a condition. More have their own plan, since they fill the registers
@@ -102,8 +103,14 @@ class Mask(NamedTuple):
                 builder.when(place < known, lambda: builder.store(*shared, place))
             return [place]
 
+        def search_run(offset: Size, found: list[UOp]) -> list[UOp]:
+            size = (found[0] < end).where(0, as_value(least(run, length - offset)))
+            each = lambda at, best: search(offset + at, best)
+            return builder.loop(0, trusted(size, run + 1), self.block, each, found)
+
+        run = RUN * self.block
         at_once = look(start, least(self.lanes, length), [end])  # where many are true
-        return builder.loop(0, length, self.block, search, at_once)[0]
+        return builder.loop(0, length, run, search_run, at_once)[0]
 
 
 def find_mask(ast: UOp, nodes: Sequence[UOp]) -> tuple[UOp, UOp] | None:
