@@ -7,7 +7,7 @@ Phase N becomes `void @phaseN(ptr args, i64 begin, i64 end, ptr scratch)`, which
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from llgrad.ir.dtype import BOOL, is_float, is_half
+from llgrad.ir.dtype import BOOL, DType, is_float, is_half
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import TRUE, UOp
@@ -328,11 +328,24 @@ class FunctionWriter(Listing):
             value = f"{memory_type(dtype, (count,))} {self.permute(value, value, range(count))}"
             self.lines.append(f"store {value}, ptr {address}, {align}")
         else:
-            operands = f"ptr {align} {address}, {self.typed(mask, shape)}"
+            operands = f"ptr {align} {address}, {self.store_mask(mask, shape, dtype)}"
             self.lines.append(f"call void @llvm.masked.store({value}, {operands})")
         if after:
             self.join(after)
         return ""
+
+    def store_mask(self, mask: UOp, shape: Shape, dtype: DType) -> str:
+        """A mask that LLVM can't find to have one lane, where the store might also truncate."""
+        is_narrow = dtype.itemsize < 8 and memory_type(dtype).startswith("i")
+        has_several = mask.op is Op.LANES and sum(mask.arg) > 1
+        if has_several or not (is_narrow and self.module.target.has_mask_registers):
+            return self.typed(mask, shape)
+        bits, words, floats = (vector_of(kind, shape) for kind in ("i1", "i32", "float"))
+        wide = self.emit(f"sext {self.typed(mask, shape)} to {words}")
+        hidden = self.emit(f"bitcast {words} {wide} to {floats}")
+        hidden = self.emit(f"call {floats} @llvm.arithmetic.fence({floats} {hidden})")
+        wide = self.emit(f"bitcast {floats} {hidden} to {words}")
+        return f"{bits} {self.emit(f'icmp slt {words} {wide}, zeroinitializer')}"
 
     def prefetch(self, node: UOp) -> str:
         locality = 4 - node.arg if node.arg else 3  # LLVM counts from the farthest cache

@@ -144,7 +144,9 @@ def getitem(array: Array, key: Any) -> Array:
             return alias(array, view, WRITABLE if array._role is SCALAR else None)
         return result(views.read(view, array._cell.value), array._cell.device)
     (array, items), cell = _narrowed(array, _items(array, key)), array._cell
-    if (mask := _leading_mask(array, items)) is not None:
+    mask = _leading_mask(array, items)
+    # The other axes keep their order in memory, which only a gather does.
+    if mask is not None and (array.ndim - mask.ndim < 2 or common_order([array]) is None):
         return masked(snapshot(array), snapshot(mask))
     if all(x._role is SCALAR for x in items if isinstance(x, Array)):
         picks = [x for x in items if isinstance(x, Array | int)]

@@ -28,9 +28,10 @@ _TEMPLATES = LOOPS | {
     "z": """$v.sum() | $v.max() | np.tanh($v) @ $v | $A[:$I] @ np.cos($M[$i, :$I]) | $A[$I:].sum()
         | sum($A[y] for y in range($I)) | $M[:$I, $I:].sum() / n | $A[at[:$I]].sum() | np.std($v)
         | $A[$A > 0].sum() | np.sort($v)[$i] | np.prod(np.cos($v / 4)) | np.linalg.norm($v + 2)""",
-    "v": """$P | $P | fixed | ($v + $v) / 2 | np.sin($v * $x) | np.tanh($v) * $v | $A[at] | $v[::-1]
-        | np.maximum($v, fixed) | np.where($v > 0, $v, $v) | np.sin($M @ $v) | $M.mean(0)
-        | np.roll($A, 1) | np.cumsum($v) / n | np.pad($v, 1)[2:] | np.tanh($v @ $M) | $M.max(1)""",
+    "v": """$P | $P | fixed | (($v + $v) / 2) | np.sin($v * $x) | (np.tanh($v) * $v) | $A[at]
+        | np.maximum($v, fixed) | np.where($v > 0, $v, $v) | np.sin($M @ $v) | $M.mean(0) | $v[::-1]
+        | np.roll($A, 1) | (np.cumsum($v) / n) | np.pad($v, 1)[2:] | np.tanh($v @ $M)
+        | $M.max(1)""",
     "c": "$x > 0.3 | $x < -0.2 | $I % 2 == 0 | $I > $I | $I < n // 2 | $c and $c | $c or $c",
     "s": r"""$A[$i] = $e | $A[$i] += np.sin($e) / n | $M[$i, $i] = $e | $M[$I, $I] -= np.sin($x)
         | $V = $e | $V += np.sin($e) | $V = max($V, $x) | s, t = t, $e | $S | $S | $S""",

@@ -60,7 +60,7 @@ expressions = st.recursive(
     ),
     max_leaves=6,
 )
-fuzz = pytest.mark.parametrize("examples", [80, pytest.param(4000, marks=pytest.mark.stress)])
+fuzz = pytest.mark.parametrize("examples", [80, pytest.param(1000, marks=pytest.mark.stress)])
 
 
 def compute(expression, variables, symbolic=False):

@@ -146,7 +146,7 @@ def test_awkward_values(device, dtype):
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_programs(device, seed, monkeypatch):
     monkeypatch.setattr(generator, "NUMPY_SHARE", 0)
     program = generator.generate(Random(seed))

@@ -7,9 +7,15 @@ import sys
 import llvmlite.binding as llvm
 import pytest
 
+from llgrad.ir.dtype import BOOL, INT32
+from llgrad.ir.ops import Op
+from llgrad.ir.uop import UOp
 from llgrad.llvm import host, target
 from llgrad.llvm.loader import assembly
-from llgrad.llvm.target import describe_target
+from llgrad.llvm.passes import finish
+from llgrad.llvm.render import render
+from llgrad.llvm.target import describe_other_machine, describe_target
+from support.loop_programs import load, param, program, store
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
@@ -108,3 +114,14 @@ def test_cache_sizes(tmp_path):
         files = {"type": kind, "level": level, "size": size, "coherency_line_size": 64}
         write(tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{index}", files)
     assert host.cache_sizes(tmp_path) == (64, 48 << 10, 2 << 20, 0)
+
+
+@x86_only
+def test_a_masked_store_of_one_lane_keeps_its_width():
+    """LLVM 22 would store all 8 bytes of the int64 that is being narrowed."""
+    avx512 = describe_other_machine("x86-64-v4")
+    last = UOp(Op.LANES, BOOL, (), (False,) * 7 + (True,))
+    narrowed = load(param(1, "int64"), 0, 8).cast(INT32)
+    code = program(store(param(0, "int32"), 0, narrowed, 8, last))
+    text = assembly(render(finish(code, avx512), avx512), avx512)
+    assert "k1}" in text and "vpextrq" not in text

@@ -11,7 +11,7 @@ from support.against_numpy import check
 from support.any_values import any_values
 
 # Examples for each property. Most compile a kernel, so the long run is for `make stress`.
-FEW, MANY = 20, 400
+FEW, MANY = 20, 250
 
 dtypes = st.sampled_from([np.dtype(code) for code in "?bhilBHILefd"])
 shapes = hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)

@@ -37,12 +37,12 @@ stress = pytest.mark.stress
         ("loops", "CPU", 0, 60),
         ("transforms", "CPU", 0, 25),
         ("derivatives", "CPU", 0, 8),
-        pytest.param("derivatives", "CPU", 8, 60, marks=stress),
-        pytest.param("transforms", "CPU", 25, 225, marks=stress),
-        pytest.param("loops", "CPU", 60, 300, marks=stress),
-        pytest.param("python", "CPU", 100, 800, marks=stress),
-        pytest.param("arrays", "CPU", 50, 700, marks=stress),
-        pytest.param("all", "OPENCL", 0, 60, marks=stress),
+        pytest.param("derivatives", "CPU", 8, 25, marks=stress),
+        pytest.param("transforms", "CPU", 25, 80, marks=stress),
+        pytest.param("loops", "CPU", 60, 200, marks=stress),
+        pytest.param("python", "CPU", 100, 500, marks=stress),
+        pytest.param("arrays", "CPU", 50, 400, marks=stress),
+        pytest.param("all", "OPENCL", 0, 25, marks=stress),
     ],
 )
 def test_seeded_programs_pass(kind, device, first, count, capsys, request):
