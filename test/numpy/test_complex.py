@@ -51,6 +51,8 @@ def test_a_function_has_numpys_cuts_and_special_values(name, dtype):
         z = z[np.isfinite(abs(z)) | ~np.isfinite(z)]
     if name == "log1p":  # NumPy's rounds |1 + z|
         z = z[~(abs(z) < 0.3)]
+    if name == "arccosh":  # versions of NumPy differ here, as C's standards do
+        z = z[~((z.real == 0) & np.isnan(z.imag))]
     assert_close(jit(lambda z: function(z), strict=True)(z), function(z), z, 6)
 
 
