@@ -43,12 +43,17 @@ _UNARY: dict[Op, Callable[[UOp, UOp, UOp], UOp]] = {
     Op.COSH: lambda x, y, g: g * x.apply(Op.SINH),
     Op.TANH: lambda x, y, g: g * (1 - y * y),
     Op.ASINH: lambda x, y, g: g * rsqrt(x * x + 1),
-    Op.ACOSH: lambda x, y, g: g * (rsqrt(x - 1) * rsqrt(x + 1)),
+    Op.ACOSH: lambda x, y, g: g * _acosh_slope(x),
     Op.ATANH: lambda x, y, g: g / (1 - x * x),
     Op.SIGMOID: lambda x, y, g: g * ((1 - y) * y),
     Op.ERF: lambda x, y, g: g * ((-(x * x)).apply(Op.EXP) * (2 / math.sqrt(math.pi))),
     **dict.fromkeys((Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND), lambda x, y, g: zeros_like(g)),
 }
+
+
+def _acosh_slope(x: UOp) -> UOp:
+    """The root of the product would have the wrong sign to the left of the imaginary axis."""
+    return rsqrt(x - 1) * rsqrt(x + 1) if x.dtype.kind == "c" else rsqrt(x * x - 1)
 
 
 def _unary(node: UOp, g: UOp) -> Gradients:

@@ -48,6 +48,8 @@ def test_any_shape(case, shape):
 def test_shaped(case, make):
     if make is tied and "include_self=False" in case[0] and "'am" in case[0]:
         pytest.skip("PyTorch lets an excluded element take a share of a tie")
+    if make is tied and case[0].startswith(("x.kthvalue", "x.median")):
+        pytest.skip("any of the equal elements may be the one that is picked")
     check(case, make((3, 4, 5)))
 
 
