@@ -114,7 +114,7 @@ SCIPY_CALLS = {
     "a, v[:3]": "ndimage.convolve1d ndimage.correlate1d",
     "m": """ndimage.binary_closing ndimage.binary_dilation ndimage.binary_erosion
         ndimage.binary_fill_holes ndimage.binary_opening""",
-    "q": "linalg.cholesky linalg.cho_factor linalg.lu_factor linalg.inv",
+    "q": "linalg.cholesky linalg.cho_factor linalg.lu_factor linalg.inv linalg.det",
     "q, q": "linalg.solve linalg.solve_triangular",
     "(q, False), q": "linalg.cho_solve",
     "(q, np.arange(len(q))), q": "linalg.lu_solve",
