@@ -71,6 +71,7 @@ class _Planner:
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
         self.notes: dict[Any, LoopPlan] = {}
+        self._costs: dict[Loop, float] = {}  # each loop around one asks again
 
     def body(self, body: list[Statement], may_thread: bool) -> list[Statement]:
         planned: list[Statement] = []
@@ -165,9 +166,11 @@ class _Planner:
 
     def _own(self, loop: Loop) -> float:
         """An iteration, without the loops inside it."""
-        cycles = 0.5 + self._straight(loop.body, loop.nexts, loop.number)
-        chains = [_latency(x, set(loop.carries)) for x in loop.nexts]
-        return max([cycles, *chains])
+        if loop not in self._costs:
+            cycles = 0.5 + self._straight(loop.body, loop.nexts, loop.number)
+            chains = [_latency(x, set(loop.carries)) for x in loop.nexts]
+            self._costs[loop] = max([cycles, *chains])
+        return self._costs[loop]
 
     def _straight(self, body: list[Statement], more: list[UOp], first: int) -> float:
         cycles, roots = 0.0, list(more)

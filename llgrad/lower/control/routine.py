@@ -47,6 +47,8 @@ def newest(node: UOp | int) -> int:
     """The number of the latest temporary that a value depends on, or -1."""
     if isinstance(node, int):
         return -1
+    if node.op in (Op.CARRY, Op.BOUNDED):
+        return max(-1, int(node.arg[0]))
     nodes = toposort(node, sources=lambda x: () if x.op is Op.BOUNDED else x.src)
     return max([-1, *[x.arg[0] for x in nodes if x.op in (Op.CARRY, Op.BOUNDED)]])
 
