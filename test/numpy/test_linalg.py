@@ -145,6 +145,17 @@ def test_loops_with_orders_that_change():
     assert function.report().loops
 
 
+def test_a_loop_of_large_complex_solves():
+    def resolvents(a, b, points):
+        total = np.zeros_like(b)
+        for z in points:
+            total += la.solve(a * z + 50 * np.eye(len(a)), b)
+        return total
+
+    a, b, z = (normal(*shape, dtype=complex) for shape in [(200, 200), (200, 8), (32,)])
+    assert_allclose(jit(resolvents)(a, b, z / 4), resolvents(a, b, z / 4))
+
+
 def scipys(a, s, b):
     from scipy import linalg
 
