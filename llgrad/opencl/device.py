@@ -48,7 +48,11 @@ from llgrad.opencl.transfers import Transfers
 from llgrad.settings import settings
 
 JUST_BUILT = 512  # programs that wait to be loaded, so that they needn't be built again
-MOST_BUILDERS = 8  # threads: more would wait for kernels to be lowered, and each takes memory
+MOST_THREADS = 8  # to build or copy: more would wait for work, and each takes memory
+
+
+def _host_threads() -> int:
+    return min(settings.num_threads or os.cpu_count() or 1, MOST_THREADS)
 
 
 class OpenClRenderer(Renderer):
@@ -59,7 +63,7 @@ class OpenClRenderer(Renderer):
     def __init__(self, target: Target, context: Any) -> None:
         self.target, self.key = target, f"opencl {target}"
         self.context, self.has_float64 = context, target.has_float64
-        self.builders = min(settings.num_threads or os.cpu_count() or 1, MOST_BUILDERS)
+        self.builders = _host_threads() if target.has_concurrent_builds else 1
         self._built: LRUCache[bytes, Any] = LRUCache(JUST_BUILT)
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
@@ -122,7 +126,7 @@ class OpenCl(Device):
         self.renderer = OpenClRenderer(self.target, self._context)
         if self.target.has_inline_ptx and os.environ.get("CUDA_CACHE_DISABLE", "0") == "0":
             self.renderer.helpers = Helpers(name, min(self.renderer.builders // 2, MOST_HELPERS))
-        self.transfers = Transfers(1 if hardware.host_unified_memory else self.renderer.builders)
+        self.transfers = Transfers(1 if hardware.host_unified_memory else _host_threads())
         self.pool = make_pool(hardware, self._allocate)
         on_clear(self.pool.clear)
 

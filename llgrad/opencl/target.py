@@ -34,6 +34,11 @@ class Target:
     def has_inline_ptx(self) -> bool:
         return self.compute_capability >= (3, 0)
 
+    @property
+    def has_concurrent_builds(self) -> bool:
+        """The standard lets threads build at once, but that crashes Oclgrind. NVIDIA's is safe."""
+        return self.has_inline_ptx
+
 
 def describe_target(device: Any) -> Target:
     """The target for a `pyopencl.Device`."""

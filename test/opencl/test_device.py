@@ -17,6 +17,8 @@ from llgrad import Device, Tensor, dtypes
 from llgrad.cli import main
 from llgrad.opencl import driver, helpers, transfers
 from llgrad.opencl.device import OpenClRenderer
+from llgrad.opencl.target import Target
+from llgrad.settings import settings
 
 
 def test_names(gpu):
@@ -117,6 +119,14 @@ def test_a_kernel_is_built_once_and_then_comes_from_its_binary(gpu, monkeypatch)
         assert (x * x ^ x).tolist() == [k * k ^ k for k in range(19)]
         llgrad.clear_caches()
     assert built == [str, bytes]
+
+
+@pytest.mark.parametrize(("capability", "count"), [((0, 0), 1), ((9, 0), 4)])
+def test_only_a_driver_that_is_known_to_be_safe_gets_several_builds_at_once(
+    capability, count, monkeypatch
+):
+    monkeypatch.setattr(settings, "num_threads", 4)
+    assert OpenClRenderer(Target(compute_capability=capability), None).builders == count
 
 
 def test_a_schedules_kernels_are_built_together_and_then_loaded_together(gpu, monkeypatch):
