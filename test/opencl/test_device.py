@@ -18,7 +18,6 @@ from llgrad.cli import main
 from llgrad.opencl import driver, helpers, transfers
 from llgrad.opencl.device import OpenClRenderer
 from llgrad.opencl.target import Target
-from llgrad.settings import settings
 
 
 def test_names(gpu):
@@ -125,7 +124,7 @@ def test_a_kernel_is_built_once_and_then_comes_from_its_binary(gpu, monkeypatch)
 def test_only_a_driver_that_is_known_to_be_safe_gets_several_builds_at_once(
     capability, count, monkeypatch
 ):
-    monkeypatch.setattr(settings, "num_threads", 4)
+    monkeypatch.setattr("llgrad.opencl.device._host_threads", lambda: 4)
     assert OpenClRenderer(Target(compute_capability=capability), None).builders == count
 
 
