@@ -1,7 +1,8 @@
 """What keeps graphs consistent between threads, and across a fork."""
 
-import os
 import threading
+
+from llgrad.system import system
 
 # Held while a graph is read or settled, while kernels are lowered, and while inputs are
 # overwritten. Other kernels run without it.
@@ -10,11 +11,10 @@ graph_lock = threading.RLock()
 
 def hold_across_fork(*inner: "threading.RLock") -> None:
     """Make a fork take `graph_lock`, and then some re-entrant locks that are taken under it."""
-    if hasattr(os, "register_at_fork"):
-        for lock in (*inner, graph_lock):  # a fork takes the last one first
-            os.register_at_fork(
-                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-            )
+    for lock in (*inner, graph_lock):  # a fork takes the last one first
+        system.at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
 
 hold_across_fork()

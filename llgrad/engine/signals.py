@@ -7,7 +7,6 @@ at the end of a loop's body. This module relies on that, and on one field of CPy
 import _signal  # type: ignore[import-not-found]
 import ctypes
 import dis
-import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -15,12 +14,12 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from llgrad.engine.unseen import unseen
+from llgrad.system import system
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SEARCHED_WORDS = 256  # the main thread's id is among the first fields of the runtime
-_SIGACTION_BYTES = 512  # more than any system's `struct sigaction`
+_SEARCHED_BYTES = 2048  # the main thread's id is among the first fields of the runtime
 _SIGNALS = sorted(_signal.valid_signals())
 
 run_handlers = ctypes.PYFUNCTYPE(ctypes.c_int)(("PyErr_CheckSignals", ctypes.pythonapi))
@@ -41,7 +40,7 @@ def _handles_signals() -> bool:
 
 def _find_main_thread() -> "memoryview[int] | list[int]":
     """The word in which CPython keeps the id of the thread that runs signal handlers."""
-    runtime = (ctypes.c_ulong * _SEARCHED_WORDS).in_dll(ctypes.pythonapi, "_PyRuntime")
+    runtime = (ctypes.c_uint8 * _SEARCHED_BYTES).in_dll(ctypes.pythonapi, "_PyRuntime")
     words, main = memoryview(runtime).cast("B").cast("L"), threading.main_thread().ident
     for place in [place for place, word in enumerate(words) if word == main]:
         found, words[place] = words[place], 0
@@ -168,14 +167,7 @@ def wrap_handlers(around: Callable[..., object]) -> Callable[[], None]:
     return undo
 
 
-_sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *_: 0
-
-
 def _set_python_handler(number: int, handler: object) -> None:
     """As `signal.signal`, but what the system calls, and with which flags, stays as it is."""
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    _sigaction(number, None, action)
-    try:
+    with system.keeping_signal_action(number):
         _signal.signal(number, handler)
-    finally:
-        _sigaction(number, action, None)

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llgrad.engine.cache import on_clear
-from llgrad.engine.container import usable_memory
 from llgrad.engine.device import (
     Call,
     CompiledRoutine,
@@ -42,6 +41,7 @@ from llgrad.lower.choices import Choices
 from llgrad.lower.cpu.sort import find_sort, is_short
 from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.settings import settings
+from llgrad.system import system
 
 if TYPE_CHECKING:
     from llgrad.lower.control.routine import Routine
@@ -113,7 +113,7 @@ class Cpu(Device):
         self.target = describe_target(settings.cpu)
         self.description = f"{self.target.cpu}, {self.target.threads} threads"
         self.renderer = LlvmRenderer(self.target)
-        memory = usable_memory()
+        memory = system.memory
         self.pool = MemoryPool(allocate, memory // POOLED_PART, memory, memory)
         on_clear(self.pool.clear)
 

@@ -1,7 +1,6 @@
 """From LLVM IR to object code, and from object code to addresses that can be called."""
 
 import contextlib
-import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -11,6 +10,7 @@ import llvmlite.binding as llvm
 from llgrad.engine.locks import hold_across_fork
 from llgrad.engine.signals import finalizer
 from llgrad.llvm.target import CPUTarget
+from llgrad.system import system
 
 __all__ = [
     "Library",
@@ -68,23 +68,20 @@ def compile_unoptimized(source: str, target: CPUTarget) -> bytes:
 def compile_for_linker(
     source: str, target: CPUTarget, with_optimizer: bool = False, routines: Sequence[str] = ()
 ) -> bytes:
-    """Like `compile_object`, but position-independent on every platform.
+    """Like `compile_object`, but position-independent, and in the format of the system's linker.
 
     The `routines` are further modules. They go through the optimizer, and become private parts.
     """
-    with _parsed(source, target, OPTIMIZED) as (shared, module):
+    with _parsed(source, target, OPTIMIZED, for_linker=True) as (machine, module):
         if with_optimizer:
-            _optimize(shared, module)
+            _optimize(machine, module)
         for text in routines:
-            part = llvm.parse_assembly(_machine(target, OPTIMIZED)[1] + text, module._context)
-            _optimize(shared, part)
+            part = llvm.parse_assembly(_machine(target, OPTIMIZED, True)[1] + text, module._context)
+            _optimize(machine, part)
             names = [x.name for x in part.functions if x.name.startswith("llgrad.")]
             module.link_in(part)
             for name in names:
                 module.get_function(name).linkage = "private"
-        machine = llvm.Target.from_triple(target.triple).create_target_machine(
-            target.cpu, target.features, opt=OPTIMIZED, reloc="pic", codemodel="small"
-        )
         return bytes(machine.emit_object(module))
 
 
@@ -143,7 +140,7 @@ class _OrcLibrary(Library):
 class _McjitLibrary(Library):
     def __init__(self, obj: bytes, target: CPUTarget) -> None:
         # An engine takes ownership of its module and its machine, so neither can be shared.
-        module, machine = llvm.parse_assembly(""), _new_machine(target, UNOPTIMIZED)
+        module, machine = llvm.parse_assembly(""), _new_machine(target, UNOPTIMIZED, False)
         module.triple = machine.triple
         self._engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(obj))
@@ -160,23 +157,23 @@ class _McjitLibrary(Library):
 def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # Not every Python links libm. Where it has another name, it is part of the C library.
-    with contextlib.suppress(OSError):
-        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+    for name, address in system.link_c_library().items():
+        llvm.add_symbol(name, address)
 
 
-def _new_machine(target: CPUTarget, level: int) -> llvm.TargetMachine:
+def _new_machine(target: CPUTarget, level: int, is_small: bool) -> llvm.TargetMachine:
+    """Linkers and ORC take the small code model. MCJIT needs the large one, and ELF on Windows."""
     _initialize()
-    model = {"reloc": "pic", "codemodel": "small"} if target.is_x86_linux else {"jit": True}
+    model = {"reloc": "pic", "codemodel": "small"} if is_small else {"jit": True}
     return llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, opt=level, **model
     )
 
 
 @cache
-def _machine(target: CPUTarget, level: int) -> tuple[llvm.TargetMachine, str]:
+def _machine(target: CPUTarget, level: int, is_small: bool) -> tuple[llvm.TargetMachine, str]:
     """The shared machine for a target, and the header that its modules need."""
-    machine = _new_machine(target, level)
+    machine = _new_machine(target, level, is_small)
     # Without a line break, so that errors give the source's own line numbers.
     header = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
     return machine, header
@@ -184,11 +181,11 @@ def _machine(target: CPUTarget, level: int) -> tuple[llvm.TargetMachine, str]:
 
 @contextlib.contextmanager
 def _parsed(
-    source: str, target: CPUTarget, level: int
+    source: str, target: CPUTarget, level: int, for_linker: bool = False
 ) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with _lock, llvm.create_context() as context:
-        machine, header = _machine(target, level)
+        machine, header = _machine(target, level, for_linker or target.is_x86_linux)
         with llvm.parse_assembly(header + source, context) as module:
             module.verify()
             yield machine, module

@@ -1,13 +1,10 @@
 """Host memory for kernels: aligned, and on huge pages where it is large."""
 
-import contextlib
-import mmap
-
 import numpy as np
 from numpy.typing import NDArray
 
-from llgrad.engine.container import usable_memory
 from llgrad.engine.memory import address_of
+from llgrad.system import system
 
 __all__ = ["ALIGNMENT", "HostBlock", "allocate"]
 
@@ -31,20 +28,19 @@ def allocate(nbytes: int) -> HostBlock:
     """A block of `nbytes` bytes. A forked child gets its own copy."""
     if nbytes < 0:
         raise ValueError(f"can't allocate a negative number of bytes: {nbytes}")
-    if nbytes > usable_memory():
+    if nbytes > system.memory:
         # A system that overcommits would agree, and end the process when a kernel writes.
         raise MemoryError(
-            f"can't allocate {nbytes:,} bytes: this machine or container has {usable_memory():,}"
+            f"can't allocate {nbytes:,} bytes: this machine or container has {system.memory:,}"
         )
     # To the nearest page: one that is at least half used saves more in faults than it wastes.
     huge_bytes = (nbytes + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE
-    if not huge_bytes or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if not huge_bytes or not system.has_huge_pages:
         return HostBlock(np.empty(nbytes + ALIGNMENT, np.uint8), nbytes, ALIGNMENT)
     try:
-        mapping = mmap.mmap(-1, max(nbytes, huge_bytes) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        mapping = system.map_pages(max(nbytes, huge_bytes) + HUGE_PAGE)
     except OSError as error:
         raise MemoryError(f"can't allocate {nbytes:,} bytes: {error.strerror}") from None
     memory = np.frombuffer(mapping, np.uint8)
-    with contextlib.suppress(OSError):  # a system without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE, -memory.ctypes.data % HUGE_PAGE, huge_bytes)
+    system.use_huge_pages(mapping, -address_of(memory) % HUGE_PAGE, huge_bytes)
     return HostBlock(memory, nbytes, HUGE_PAGE)

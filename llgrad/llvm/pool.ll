@@ -6,6 +6,10 @@
 ; A thread claims a chunk before it reads the job. A launch can't end while a claimed chunk is
 ; unreported, so what the thread then reads is that chunk's job, however late the thread woke.
 ; The caller therefore waits only for chunks that are running, and never for a thread.
+;
+; The operating system's file in llgrad/system is appended to this one. It defines @start_thread,
+; @yield_core and @nanoseconds, and for a mutex and a condition variable @initialize, @lock,
+; @unlock, @sleep_on and @notify.
 
 ; Zero-filled at first. Padding keeps what different threads write on different 128-byte lines.
 %Pool = type {
@@ -42,23 +46,14 @@
   i64,            ; 2 whether it is asleep; changed only under the mutex
   ptr,            ; 3 the pool
   i64,            ; 4 its index
-  ptr,            ; 5 its pthread_t
+  ptr,            ; 5 its handle
   i64,            ; 6 whether it must restore its affinity
   [11 x i64],
-  [16 x i64],     ; 8 a pthread_mutex_t
-  [16 x i64],     ; 9 a pthread_cond_t
+  [16 x i64],     ; 8 a mutex
+  [16 x i64],     ; 9 a condition variable
   [16 x i64]      ; 10 the cpu_set_t to restore
 }
 
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_signal(ptr)
-declare i32 @sched_yield()
-declare i32 @clock_gettime(i32, ptr)
 declare void @$SPIN_HINT()
 
 ; Runs all the tasks and returns true, or returns false at once if another caller has the pool.
@@ -167,13 +162,11 @@ start:
   %index.at = getelementptr %Thread, ptr %thread, i32 0, i32 4
   store i64 %index, ptr %index.at
   %mutex = getelementptr %Thread, ptr %thread, i32 0, i32 8
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   %condition = getelementptr %Thread, ptr %thread, i32 0, i32 9
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call void @initialize(ptr %mutex, ptr %condition)
   %handle.at = getelementptr %Thread, ptr %thread, i32 0, i32 5
-  %error = call i32 @pthread_create(ptr %handle.at, ptr null, ptr @worker, ptr %thread)
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %exit, label %count
+  %has_started = call i1 @start_thread(ptr %handle.at, ptr @worker, ptr %thread)
+  br i1 %has_started, label %count, label %exit
 
 count:
   store i64 %index, ptr %started.at
@@ -194,7 +187,7 @@ entry:
   %index = load i64, ptr %index.at
   %mutex = getelementptr %Thread, ptr %thread, i32 0, i32 8
   %condition = getelementptr %Thread, ptr %thread, i32 0, i32 9
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   br label %check_woken
 
 check_woken:
@@ -203,11 +196,11 @@ check_woken:
   br i1 %woken, label %get_up, label %sleep
 
 sleep:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  call void @sleep_on(ptr %condition, ptr %mutex)
   br label %check_woken
 
 get_up:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   call void @restore_affinity(ptr %pool, ptr %thread)
   br label %run
 
@@ -233,7 +226,7 @@ check_time:
   br i1 %tired, label %lie_down, label %spin
 
 lie_down:
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   store atomic i64 1, ptr %asleep.at monotonic, align 8
   fence seq_cst
   %just_dealt = call i1 @has_chunks(ptr %thread)
@@ -363,7 +356,7 @@ entry:
 
 lock:
   %mutex = getelementptr %Thread, ptr %thread, i32 0, i32 8
-  call i32 @pthread_mutex_lock(ptr %mutex)
+  call void @lock(ptr %mutex)
   %asleep = load atomic i64, ptr %asleep.at monotonic, align 8
   %awake = icmp eq i64 %asleep, 0
   br i1 %awake, label %unlock, label %rouse
@@ -374,9 +367,9 @@ rouse:
   br label %unlock
 
 unlock:
-  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call void @unlock(ptr %mutex)
   %condition = getelementptr %Thread, ptr %thread, i32 0, i32 9
-  call i32 @pthread_cond_signal(ptr %condition)
+  call void @notify(ptr %condition)
   br label %exit
 
 exit:
@@ -470,20 +463,9 @@ entry:
   br i1 %due, label %yield, label %exit
 
 yield:
-  call i32 @sched_yield()
+  call void @yield_core()
   br label %exit
 
 exit:
   ret i1 %due
-}
-
-define internal i64 @nanoseconds() nounwind {
-  %time = alloca { i64, i64 }
-  call i32 @clock_gettime(i32 $CLOCK, ptr %time)
-  %seconds = load i64, ptr %time
-  %fraction.at = getelementptr { i64, i64 }, ptr %time, i32 0, i32 1
-  %fraction = load i64, ptr %fraction.at
-  %whole = mul i64 %seconds, 1000000000
-  %total = add i64 %whole, %fraction
-  ret i64 %total
 }

@@ -6,10 +6,8 @@ thread uses during the call. The native halves of this module are sequence.ll an
 """
 
 import ctypes
-import os
 import struct
 import threading
-import time
 from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -21,6 +19,7 @@ from llgrad.engine.native import keep_for_ever
 from llgrad.llvm.loader import Library, compile_unoptimized, load, object_key
 from llgrad.llvm.memory import HUGE_PAGE, allocate
 from llgrad.llvm.target import CPUTarget
+from llgrad.system import system
 
 __all__ = ["MAX_ARGUMENTS", "Launch", "Sequence", "StopUnless", "Word"]
 
@@ -169,23 +168,14 @@ class _Pool:
             skip = -block.address % _LINE
             self.address = block.address + skip
             self._words = block.bytes[skip:].view("uint64")
-            self._header = (launch, threads, *_placement_functions())
+            self._header = (launch, threads, *system.placement_functions())
             self._reset()
             keep_for_ever(self)  # workers are never joined
-            os.register_at_fork(after_in_child=self._reset)  # a child inherits no workers
+            system.at_fork(after_in_child=self._reset)  # a child inherits no workers
 
     def _reset(self) -> None:
         self._words[:] = 0
         self._words[: len(self._header)] = self._header
-
-
-def _placement_functions() -> list[int]:
-    """The addresses of the C functions that steer a thread to a core, if the system has them."""
-    library = ctypes.CDLL(None)
-    names = ("sched_getcpu", "pthread_getaffinity_np", "pthread_setaffinity_np")
-    if not all(hasattr(library, name) for name in names):
-        return []
-    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
 def pool_address(target: CPUTarget) -> int:
@@ -194,30 +184,32 @@ def pool_address(target: CPUTarget) -> int:
 
 
 def _pool(target: CPUTarget) -> _Pool:
-    if target.threads == 1 or os.name != "posix":
+    if target.threads == 1:
         return _NO_POOL
     if target.threads not in _pools:
         launch = native_function(
             "pool.ll",
             "try_launch",
             target,
+            system.thread_functions(),
             SPIN_HINT=target.spin_hint or "llvm.donothing",
             SPIN_NANOSECONDS=SPIN_NANOSECONDS,
             SPINS_PER_YIELD=SPINS_PER_YIELD,
             SPINS_PER_IDLE=SPINS_PER_IDLE,
             WAKE_FAN_OUT=WAKE_FAN_OUT,
             CHUNKS_PER_THREAD=CHUNKS_PER_THREAD,
-            CLOCK=time.CLOCK_MONOTONIC,
         )
         _pools.setdefault(target.threads, _Pool(target.threads, launch))
     return _pools[target.threads]
 
 
-def native_function(file: str, name: str, target: CPUTarget, **constants: object) -> int:
+def native_function(
+    file: str, name: str, target: CPUTarget, appendix: str = "", /, **constants: object
+) -> int:
     """The address of a function in one of this package's IR files. Any target's copy will do."""
     if name not in _functions:
         template = Template(Path(__file__).with_name(file).read_text(encoding="utf-8"))
-        source = template.substitute(constants, MAX_ARGUMENTS=MAX_ARGUMENTS)
+        source = template.substitute(constants, MAX_ARGUMENTS=MAX_ARGUMENTS) + appendix
         key = f"{object_key(target)}\n{source}"
         obj = disk_cache.load(key)
         if obj is None:

@@ -4,10 +4,8 @@ The function keeps nothing between calls. All that it needs besides its argument
 embedded data is one block from `malloc`.
 """
 
-import ctypes
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,6 +32,7 @@ from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import find, stores_of
 from llgrad.lower.procedure import HostProcedure, find_call
 from llgrad.settings import settings
+from llgrad.system import system
 
 NO_MEMORY, BAD_INDEX, BAD_SIZE = 1, 2, 3  # what the function returns
 # Large outputs bypass the caches if they are aligned to this, which is all that `malloc` promises.
@@ -59,10 +58,7 @@ def target_named(cpu: str | None) -> CPUTarget:
 
 def is_in_c_library(name: str) -> bool:
     """Whether a function of this name would replace one that a program may need."""
-    libraries = [ctypes.CDLL(None)]
-    with suppress(OSError):  # where it has another name, it is part of the C library
-        libraries.append(ctypes.CDLL("libm.so.6"))
-    return any(hasattr(library, name) for library in libraries)
+    return any(hasattr(library, name) for library in system.c_libraries)
 
 
 def require_room(embedded: int) -> None:

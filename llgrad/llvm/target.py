@@ -5,8 +5,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from llgrad.llvm import host
-from llgrad.settings import settings
+from llgrad.settings import MAX_THREADS, settings
+from llgrad.system import system
 
 __all__ = ["CPUTarget", "describe_other_machine", "describe_target"]
 
@@ -120,7 +120,7 @@ def _describe(triple: str, cpu: str, features: dict[str, bool]) -> CPUTarget:
     arm = _architecture(triple) == "aarch64"
     avx = x86 and "avx" in present
     avx512 = x86 and present >= _AVX512
-    caches = host.cache_sizes()
+    caches = system.cache_sizes()
     return CPUTarget(
         triple=triple,
         cpu=cpu,
@@ -137,7 +137,7 @@ def _describe(triple: str, cpu: str, features: dict[str, bool]) -> CPUTarget:
         l1_bytes=caches.l1 or CPUTarget.l1_bytes,
         l2_bytes=caches.l2 or CPUTarget.l2_bytes,
         l3_bytes=caches.l3 or caches.l2 or CPUTarget.l3_bytes,
-        threads=settings.num_threads or host.usable_cores(),
+        threads=settings.num_threads or min(system.cores, MAX_THREADS),
         streaming_fence="llvm.x86.sse.sfence" if x86 else "",
         spin_hint="llvm.x86.sse2.pause" if x86 else "",
     )

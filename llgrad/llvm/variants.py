@@ -1,7 +1,6 @@
 """Other processors, tunings and memory for the CPU to be tested with."""
 
 import contextlib
-import ctypes
 import mmap
 from dataclasses import replace
 from random import Random
@@ -12,6 +11,7 @@ from llgrad.engine.memory import MemoryPool
 from llgrad.llvm.device import Cpu, LlvmRenderer
 from llgrad.llvm.memory import ALIGNMENT, HostBlock
 from llgrad.llvm.target import CPUTarget, describe_target
+from llgrad.system import system
 
 __all__ = ["TUNING", "vary"]
 
@@ -75,8 +75,7 @@ def vary(device: Cpu, random: Random | None) -> None:
         device.renderer.compile = LlvmRenderer(compiled).compile  # type: ignore[method-assign]
         alignment = ALIGNMENT if streams else _WORD
         at_start = random.random() < 0.25
-    if hasattr(mmap, "PROT_READ"):
-        device.pool = _GuardedPool(alignment, at_start)
+    device.pool = _GuardedPool(alignment, at_start)
 
 
 def _runnable(host: CPUTarget) -> list[CPUTarget]:
@@ -93,8 +92,6 @@ class _GuardedPool(MemoryPool[HostBlock]):
     def __init__(self, alignment: int, at_start: bool) -> None:
         super().__init__(self._map, 0)
         self._alignment, self._at_start = alignment, at_start
-        self._protect = ctypes.CDLL(None, use_errno=True).mprotect
-        self._protect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
     def take(self, nbytes: int) -> HostBlock:
         alignment = ALIGNMENT if nbytes >= 1 << 20 else self._alignment
@@ -106,10 +103,9 @@ class _GuardedPool(MemoryPool[HostBlock]):
     def _map(self, nbytes: int) -> HostBlock:
         page = mmap.PAGESIZE
         end = page + -(-nbytes // page) * page
-        memory = np.frombuffer(mmap.mmap(-1, end + page, flags=mmap.MAP_PRIVATE), np.uint8)
+        memory = np.frombuffer(system.map_pages(end + page), np.uint8)
         memory[page:end] = POISON
         for offset in (0, end):
-            if self._protect(memory.ctypes.data + offset, page, 0):
-                raise OSError(ctypes.get_errno(), "can't protect a guard page")
+            system.guard_page(memory.ctypes.data + offset)
         start = page if self._at_start else end - nbytes
         return HostBlock(memory[start : start + nbytes], nbytes, 1)

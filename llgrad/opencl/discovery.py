@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from llgrad.engine.container import usable_memory
 from llgrad.engine.device import Device
 from llgrad.engine.memory import MemoryPool
 from llgrad.opencl import driver
 from llgrad.opencl.target import describe_target, is_gpu
+from llgrad.system import system
 
 POOLED_PART = 2  # the pool keeps at most one part in this many of the device's memory
 
@@ -84,7 +84,7 @@ def make_pool(device: Any, allocate: Callable[[int], Any]) -> MemoryPool[Any]:
 def _memory(device: Any) -> int:
     """A driver that uses the processor may report the host's memory, even in a container."""
     reported = int(device.global_mem_size)
-    return reported if is_gpu(device) else min(reported, usable_memory())
+    return reported if is_gpu(device) else min(reported, system.memory)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import sys
 import threading
 import warnings
@@ -12,6 +11,7 @@ from typing import Any
 from llgrad.opencl import hopper
 from llgrad.opencl.entries import from_binary
 from llgrad.opencl.target import Target
+from llgrad.system import system
 
 _FORKED = (
     "OpenCL can't be used in a process that was forked after its parent used it: start "
@@ -43,8 +43,8 @@ def _require_same_process() -> None:
         raise RuntimeError(_FORKED)
 
 
-if hasattr(os, "register_at_fork"):  # asking for the process's id would be a system call a launch
-    os.register_at_fork(after_in_child=_note_fork)
+# Asking for the process's id would be a system call at each launch.
+system.at_fork(after_in_child=_note_fork)
 
 
 class Queue:

@@ -17,6 +17,7 @@ from llgrad.llvm.loader import compile_object, load
 from llgrad.llvm.memory import ALIGNMENT
 from llgrad.llvm.pool import MAX_ARGUMENTS, SPIN_NANOSECONDS, Launch, Sequence, StopUnless, Word
 from llgrad.llvm.target import describe_target
+from llgrad.system import system
 
 TARGET = describe_target()
 
@@ -62,13 +63,13 @@ KERNELS = {
       atomicrmw sub ptr %q, i64 1 seq_cst
       br label %wait
     wait:
-      call i32 @sched_yield()
+      call void @yield_core()
       %absent = load atomic i64, ptr %q seq_cst, align 8
       %waiting = icmp sgt i64 %absent, 0
       br i1 %waiting, label %wait, label %met
     met:""",
 }
-SOURCE = "declare i32 @sched_yield()\n" + "\n".join(kernel(*item) for item in KERNELS.items())
+SOURCE = system.thread_functions() + "\n".join(kernel(*item) for item in KERNELS.items())
 LIBRARY = load(compile_object(SOURCE, TARGET), TARGET)
 PATIENCE = 30  # seconds before a hang counts as a failure
 

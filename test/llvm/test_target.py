@@ -1,8 +1,6 @@
-"""Describing the processor, its caches and the cores that may be used."""
+"""Describing the processor."""
 
-import os
 import platform
-import sys
 
 import llvmlite.binding as llvm
 import pytest
@@ -10,20 +8,16 @@ import pytest
 from llgrad.ir.dtype import BOOL, INT32
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.llvm import host, target
+from llgrad.llvm import target
 from llgrad.llvm.loader import assembly
 from llgrad.llvm.passes import finish
 from llgrad.llvm.render import render
 from llgrad.llvm.target import describe_other_machine, describe_target
 from support.loop_programs import load, param, program, store
 
-x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
+x86_only = pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason="names x86 processors"
+)
 
 
 def pretend_host_has(monkeypatch, features):
@@ -79,41 +73,6 @@ def test_other_architectures_get_nothing_of_x86():
     found = target._describe("arm64-apple-darwin", "apple-m1", {})
     assert (found.vector_bytes, found.vector_registers, found.has_fma) == (16, 32, True)
     assert not (found.spin_hint or found.streaming_fence or found.is_x86_linux)
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "cores"),
-    [
-        ("", {}, 8),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "1000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 8),
-        ("0::/", {"cpu.max": "100000 0"}, 8),
-        ("0::/", {"cpu.max": "nonsense"}, 8),
-        ("0::/a/b:c", {"a/cpu.max": "400000 100000", "a/b:c/cpu.max": "200000 100000"}, 2),
-        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
-        ("0::/not/mounted", {"cpu.max": "200000 100000"}, 2),
-        ("3:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": 150, "cpu/a/cpu.cfs_period_us": 100}, 2),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 8),
-        ("4:cpuset:/a", {"cpu/a/cpu.cfs_quota_us": 100, "cpu/a/cpu.cfs_period_us": 100}, 8),
-    ],
-)
-def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    write(tmp_path, {"proc/self/cgroup": groups})
-    write(tmp_path / "sys/fs/cgroup", files)
-    assert host.usable_cores(tmp_path) == cores
-
-
-@pytest.mark.skipif(sys.platform == "darwin", reason="reads sysfs")
-def test_cache_sizes(tmp_path):
-    assert host.cache_sizes(tmp_path) == (0, 0, 0, 0)
-    caches = [("Data", 1, "48K"), ("Instruction", 1, "32K"), ("Unified", 2, "2048K")]
-    for index, (kind, level, size) in enumerate(caches):
-        files = {"type": kind, "level": level, "size": size, "coherency_line_size": 64}
-        write(tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{index}", files)
-    assert host.cache_sizes(tmp_path) == (64, 48 << 10, 2 << 20, 0)
 
 
 @x86_only
