@@ -18,9 +18,9 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Shape, Variable
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import BACKWARD, GRAD, TRUE, UNCHECKED, UOp
-from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step, place_in_donors, shrinking_first
+from llgrad.lower.fusion.queries import owner
 from llgrad.lower.pipeline import lower_graph
 
 # Past this many, checks are joined. Until then, each may share a kernel with what it checks.

@@ -18,11 +18,11 @@ from llgrad.ir.index import new_size
 from llgrad.ir.ops import Op, Size, Variable
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.contraction import find_contraction
-from llgrad.lower.fusion.groups import MAX_ARGUMENTS
+from llgrad.lower.fusion.fuse import MAX_ARGUMENTS
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import axes_of, find, param, points
 from llgrad.lower.procedure import LoopProcedure, ProcedureCall, find_call
-from llgrad.lower.sharing import SHORT, Kind, Lifted, fill, outline
+from llgrad.lower.sharing import SHORT, ConstantKind, Lifted, fill, outline
 
 # This many variants are compiled with their numbers, which makes slightly better code.
 VARIANTS = 2
@@ -92,7 +92,7 @@ def generalized(kernels: Sequence[Kernel], renderer: Renderer) -> list[Kernel]:
 
 def _keeps_shapes(pattern: _Pattern, lifted: Sequence[Lifted]) -> bool:
     varying = {x.kind for x, leader in zip(lifted, pattern.leaders) if leader is not None}
-    return varying.isdisjoint((Kind.EXTENT, Kind.STRIDE))
+    return varying.isdisjoint((ConstantKind.EXTENT, ConstantKind.STRIDE))
 
 
 def _generalize(kernel: Kernel, renderer: Renderer) -> _Found:
@@ -168,7 +168,7 @@ def _relatives(
     """The earlier variants to share one kernel with, if there are enough."""
     known = [*seen.exact, *seen.general]
 
-    def changes(numbers: Numbers, *kinds: Kind) -> int:
+    def changes(numbers: Numbers, *kinds: ConstantKind) -> int:
         pairs = {
             (constant.value, old)
             for constant, old in zip(lifted, numbers)
@@ -176,12 +176,16 @@ def _relatives(
         }
         return sum(new != old for new, old in pairs)
 
-    alike = [numbers for numbers in known if not changes(numbers, Kind.EXTENT, Kind.STRIDE)]
+    alike = [
+        numbers
+        for numbers in known
+        if not changes(numbers, ConstantKind.EXTENT, ConstantKind.STRIDE)
+    ]
     if len(alike) >= VARIANTS:
         return alike
     if not known or not renderer.plans_run_time_extents(toposort(ast)):
         return []
-    near = [numbers for numbers in known if changes(numbers, Kind.EXTENT) <= 1]
+    near = [numbers for numbers in known if changes(numbers, ConstantKind.EXTENT) <= 1]
     evidence = sum(1 if _is_close(lifted, numbers) else 1 / 2 for numbers in near)
     if evidence >= (SHAPES // 2 if is_large else VARIANTS):
         return near
@@ -193,7 +197,7 @@ def _is_close(lifted: Sequence[Lifted], numbers: Numbers) -> bool:
     pairs = [
         (constant.value, old)
         for constant, old in zip(lifted, numbers)
-        if constant.kind is Kind.EXTENT
+        if constant.kind is ConstantKind.EXTENT
     ]
     return all(max(pair) < 2 * min(pair) for pair in cast(list[tuple[int, int]], pairs))
 
@@ -204,7 +208,7 @@ def _pattern(lifted: Sequence[Lifted], relatives: Sequence[Numbers]) -> _Pattern
     leaders: list[int | None] = []
     for at, column in enumerate(zip(model, *relatives)):
         # A capacity is no argument, so nothing is saved by tying it to another constant.
-        alone = lifted[at].kind is Kind.CAPACITY
+        alone = lifted[at].kind is ConstantKind.CAPACITY
         leaders.append(
             None if len(set(column)) == 1 else at if alone else first.setdefault(column, at)
         )
@@ -217,7 +221,7 @@ def _apply(pattern: _Pattern, kernel: Kernel, lifted: Sequence[Lifted]) -> Kerne
     for leader in dict.fromkeys(x for x in pattern.leaders if x is not None):
         kinds = {constant.kind for constant, x in zip(lifted, pattern.leaders) if x == leader}
         slot, value = len(kernel.writes) + len(kernel.reads) + len(scalars), lifted[leader].value
-        if Kind.CAPACITY in kinds:
+        if ConstantKind.CAPACITY in kinds:
             variables[leader] = FAR
         elif isinstance(value, UOp):
             variables[leader] = UOp(Op.VAR, value.dtype, (), Variable(slot))
@@ -232,9 +236,9 @@ def _apply(pattern: _Pattern, kernel: Kernel, lifted: Sequence[Lifted]) -> Kerne
     return kernel._replace(ast=fill(kernel.ast, lambda: next(fillings)), scalars=tuple(scalars))
 
 
-def _bounds(value: int, kinds: set[Kind]) -> tuple[int, int]:
-    if Kind.EXTENT in kinds:
+def _bounds(value: int, kinds: set[ConstantKind]) -> tuple[int, int]:
+    if ConstantKind.EXTENT in kinds:
         above = next(at for at, top in enumerate(EXTENT_CLASSES) if value <= top)
         return EXTENT_CLASSES[above - 1] + 1, EXTENT_CLASSES[above]
     bound = NEAR if abs(value) <= NEAR else FAR
-    return (SHORT + 1 if Kind.STRIDE in kinds else -bound), bound
+    return (SHORT + 1 if ConstantKind.STRIDE in kinds else -bound), bound

@@ -24,7 +24,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 COMPLEX64: DType = np.dtype(np.complex64)
 COMPLEX128: DType = np.dtype(np.complex128)
-VOID: DType = np.dtype("S0")  # of a statement, which has no value
+VOID: DType = np.dtype("S0")  # the dtype of a statement, which has no value
 POINTER: DType = np.dtype(object)  # an address, which a routine may carry round a loop
 
 SIGNED = {1: INT8, 2: INT16, 4: INT32, 8: INT64}  # by size in bytes
@@ -71,7 +71,7 @@ def is_inexact(dtype: DType) -> bool:
 
 
 def real_dtype(dtype: DType) -> DType:
-    """The dtype of a complex number's parts. Any other stays as it is."""
+    """The dtype of a complex number's parts. A real dtype is returned unchanged."""
     return dtype if dtype.kind != "c" else FLOAT32 if dtype.itemsize == 8 else FLOAT64
 
 
@@ -100,7 +100,7 @@ def limits(dtype: DType) -> tuple[Scalar, Scalar]:
 
 
 def convert(value: Scalar, dtype: DType) -> Scalar:
-    """`value` as a cast to `dtype` leaves it: floats round or saturate, and integers wrap."""
+    """Cast a Python scalar to `dtype`: floats round or saturate, and integers wrap."""
     if is_float(dtype):
         return _round(float(value), dtype)
     if dtype == BOOL:
@@ -112,7 +112,7 @@ def convert(value: Scalar, dtype: DType) -> Scalar:
 
 
 def exact_text(value: Scalar) -> str:
-    """As `repr`, but with the sign of a NaN."""
+    """The `repr` of a scalar, but with the sign of a NaN."""
     return "-nan" if value != value and math.copysign(1, value) < 0 else repr(value)
 
 

@@ -1,8 +1,7 @@
 """`Func`: a tensor graph that is closed over numbered parameters and constants.
 
-It holds no buffer, so it is what the engine compiles and keys its cache on, and what a replay
-keeps of a trace for the sake of gradients. `close` makes one of a graph, and `Func.apply` makes a
-graph of one.
+A `Func` holds no buffer, so the engine can use it as a cache key, and a replay can keep one to
+compute gradients later. `close` turns a graph into a `Func`, and `Func.apply` does the reverse.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +13,10 @@ from llgrad.ir.index import Index, high, new_size
 from llgrad.ir.ops import Op, Shape, Size, Variable
 from llgrad.ir.uop import UOp
 
-# An op, a dtype, an arg and flags, and then the sources. Each of those is an equation's position,
-# or a dtype in a tuple, which stands for the next constant. So does None among the starts of a
-# SLICE or a PAD. The arg of a PARAM is its number and a shape.
+# An equation is (op, dtype, arg, flags, *sources). A source is either the position of another
+# equation, or a one-element tuple of a dtype, which stands for the next lifted constant. A None
+# among the starts of a SLICE or a PAD also stands for the next constant. The arg of a PARAM is
+# (number, shape).
 Equation: TypeAlias = tuple[Any, ...]
 
 _CONST, _VAR, _PARAM, _SIZE = Op.CONST, Op.VAR, Op.PARAM, Op.SIZE
@@ -25,6 +25,8 @@ _FAR = 1 << 48  # beyond any offset
 
 
 class Func(NamedTuple):
+    """A graph as a flat list of equations, with its buffers and constants lifted out."""
+
     body: tuple[Equation, ...]  # sources first
     results: tuple[int, ...]  # positions in the body
 
@@ -37,10 +39,11 @@ class Func(NamedTuple):
         constants: Iterable[Scalar | Variable],
         make: Callable[[Op, DType, tuple[UOp, ...], Any, int], UOp] | None = None,
     ) -> list[UOp]:
-        """A node for each equation. A `Variable` among the constants is left to run time.
+        """Build a graph from the equations, and return the node of each.
 
-        `parameter` takes a number, a dtype, a shape and flags. `make` builds the other nodes from
-        their fields and flags, and may give simpler ones.
+        `parameter(number, dtype, shape, flags)` makes the node for a parameter. `constants` fills
+        the lifted constants in order, and a `Variable` among them becomes a run-time scalar.
+        `make(op, dtype, src, arg, flags)` builds every other node, and may return a simpler one.
         """
         nodes: list[UOp] = []
         given = iter(constants)
@@ -54,7 +57,8 @@ class Func(NamedTuple):
             if op is _SLICE or op is _PAD:
                 shape = nodes[sources[0]].shape if type(sources[0]) is int else ()
                 arg = arg._replace(starts=tuple(_starts(op, arg, shape, given)))
-            if op is _CUSTOM:  # one that has lost its rule may name a later equation, in vain
+            # One without its rule may list later equations, which it doesn't need.
+            if op is _CUSTOM:
                 sources = [x for x in sources if type(x) is not int or x < len(nodes)]
             src = tuple([nodes[x] if type(x) is int else _scalar(next(given), x) for x in sources])
             nodes.append(make(op, dtype, src, arg, flags) if make else UOp(op, dtype, src, arg))
@@ -66,6 +70,7 @@ def _scalar(value: Scalar | Variable, source: tuple[DType]) -> UOp:
 
 
 def _starts(op: Op, region: Any, shape: Shape, given: Iterator[Any]) -> Iterator[Size]:
+    """The starts of a SLICE or a PAD, with the lifted ones filled in from `given`."""
     for start, step, count, extent in zip(*region, shape):
         if start is not None or not isinstance(start := next(given), Variable):
             yield start
@@ -77,13 +82,13 @@ def _starts(op: Op, region: Any, shape: Shape, given: Iterator[Any]) -> Iterator
 
 
 class Closure(NamedTuple):
-    """A graph, as a `Func` and what that is applied to."""
+    """The result of `close`: a `Func`, with the buffers and constants that were lifted out."""
 
     func: Func
     nodes: list[UOp]  # one for each equation
     buffers: list[Any]  # one for each parameter
     constants: list[tuple[Scalar, DType]]  # each use of a number, and each offset, in order
-    # The constants that a VAR gave, with its arg. That is a trace's, and has a `value`.
+    # For each constant that came from a trace's VAR: its position, and that VAR's arg.
     variables: dict[int, Any]
     node_uses: list[int]  # how many references the graph itself holds to each node
     buffer_uses: list[int]
@@ -101,7 +106,10 @@ def _all_sources(node: UOp) -> tuple[UOp, ...]:
 
 
 def close(roots: Sequence[UOp], differentiable: bool = False) -> Closure:
-    """No root may be a CONST or a VAR. A `differentiable` one keeps its rules for gradients."""
+    """Turn the pending graph under `roots` into a `Func` and its arguments.
+
+    No root may be a CONST or a VAR. With `differentiable`, the `Func` keeps its gradient rules.
+    """
     order = toposort(*roots, sources=_all_sources if differentiable else pending_sources)
     nodes = [node for node in order if node.op is not _CONST and node.op is not _VAR]
     positions = {node: position for position, node in enumerate(nodes)}

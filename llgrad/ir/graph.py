@@ -46,7 +46,10 @@ def substitute(root: UOp, replacements: Mapping[Any, UOp]) -> UOp:
 
 
 def rebuild(roots: Iterable[UOp], change: Callable[[UOp, UOp], UOp]) -> dict[UOp, UOp]:
-    """What each node becomes: `change` of it, and of it on what its sources became."""
+    """Rebuild a graph from the leaves up, and map each old node to its new one.
+
+    `change(old, rebuilt)` returns the new node, where `rebuilt` is `old` on its new sources.
+    """
     new: dict[UOp, UOp] = {}
     for node in toposort(*roots):
         new[node] = change(node, node.replace(tuple([new[source] for source in node.src])))

@@ -1,7 +1,7 @@
 """Index arithmetic: polynomials in a normal form, with bounds.
 
-An index is a sum of terms, each an integer times a product of atoms. An atom is a range, a
-run-time size, a loop counter, or something that resists: a quotient, a remainder, a minimum or
+An index is a sum of terms, each an integer times a product of atoms. An atom is a range, a run-time
+size, a loop counter, or an expression that is no polynomial: a quotient, a remainder, a minimum or
 a value read from memory. Arithmetic gives a plain int whenever the result is constant.
 """
 
@@ -17,12 +17,13 @@ from llgrad.ir.uop import FALSE, TRUE, UOp, as_text, both
 
 Terms: TypeAlias = "dict[tuple[Index, ...], int]"  # a coefficient for each product of atoms
 
-_POLYNOMIAL, _REMAINDER, _CLAMP = Op.POLYNOMIAL, Op.REMAINDER, Op.CLAMP  # members are slow to find
+# Module globals are faster to look up than an enum's members.
+_POLYNOMIAL, _REMAINDER, _CLAMP = Op.POLYNOMIAL, Op.REMAINDER, Op.CLAMP
 _order = attrgetter("order")
 
 
 class Index(UOp):
-    """An integer that never wraps, from `low` to `high` inclusive."""
+    """An integer expression that never overflows, with inclusive bounds `low` and `high`."""
 
     __slots__ = ("_terms", "high", "low", "order")
 
@@ -167,24 +168,25 @@ def greatest(first: Size, second: Size) -> Size:
 
 
 def as_index(size: Size) -> Index:
-    """`size` as a node, to be another node's source."""
+    """`size` as an `Index` node, which another node can take as a source."""
     return Index(_POLYNOMIAL, INT64, (), ((size, 0),)) if isinstance(size, int) else size
 
 
 def plain(node: UOp) -> Size:
-    """The inverse of `as_index`."""
+    """The inverse of `as_index`: an int if the index is constant, and else the node."""
     assert isinstance(node, Index)
     return node.low if node.op is _POLYNOMIAL and not node.src else node
 
 
 def as_value(size: Size) -> UOp:
-    """`size` as an ordinary int64."""
+    """`size` as an ordinary int64 value, which elementwise operations can take."""
     if isinstance(size, int):
         return UOp(Op.CONST, INT64, (), size)
     return UOp(Op.CAST, INT64, (size,))
 
 
 def free_ranges(node: "UOp | int") -> frozenset[Index]:
+    """The ranges that a value depends on. Unlike `node.ranges`, a RANGE includes itself."""
     if isinstance(node, int):
         return frozenset()
     return node.ranges | {node} if isinstance(node, Index) and node.op is Op.RANGE else node.ranges
@@ -278,7 +280,7 @@ def stride(size: Size, axis: Index) -> "Size | None":
 
 
 def evaluate(size: Size, values: Mapping[Any, int] | list[int]) -> int:
-    """The value of an expression in run-time sizes, given by slot, or in BOUNDED values."""
+    """The value of an index, given its SIZEs' values by slot and its BOUNDED atoms' by node."""
     if isinstance(size, int):
         return size
     if size.op in (Op.SIZE, Op.BOUNDED):
@@ -315,7 +317,8 @@ def is_nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved."""
     if low(size) >= 0 or high(size) < 0:
         return low(size) >= 0
-    # Intervals forget that a range stays below its own run-time extent, so put that in.
+    # Interval bounds lose the fact that a range is below its own run-time extent. So put each
+    # atom's largest value into the negative terms, and bound the result.
     worst: Terms = {}
     for atoms, coefficient in terms(size).items():
         shrinks = coefficient < 0 and all(atom.low >= 0 for atom in atoms)
@@ -324,6 +327,7 @@ def is_nonnegative(size: Size) -> bool:
 
 
 def _last(atom: Index) -> Size:
+    """An atom's largest value as an expression, or else the atom itself."""
     return plain(atom.src[-1]) - 1 if atom.op in (Op.RANGE, Op.REMAINDER, Op.CLAMP) else atom
 
 
@@ -399,7 +403,10 @@ def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
 
 
 def _divide_by_sum(size: Size, divisor: Size) -> tuple[Size, Size]:
-    """Long division, as by `n - 1`, if that leaves a proper remainder."""
+    """`_divide` for a divisor of several terms, such as `n - 1`, by long division.
+
+    Returns (0, size) unless the remainder can be proved to lie in [0, divisor).
+    """
     parts = terms(divisor)
     if not parts or free_ranges(divisor):
         return 0, size
@@ -422,7 +429,7 @@ def _common_factor(size: Size, divisor: int) -> int:
 
 
 def recombine(size: Size) -> Size:
-    """Use (x // d)*d + x % d = x."""
+    """Simplify an index by the identity (x // d)*d + x % d = x."""
     for atoms, coefficient in terms(size).items():
         for atom in atoms:
             if atom.op is _REMAINDER:

@@ -118,17 +118,17 @@ class Op(IntEnum):
     COMPOSITE = auto()  # (operands, all results?), Output: one result of a named operation
     EXAMPLE = auto()  # (x), Batch: any one item along x's first axis. Only `vmap` can remove it
 
-    # Tensor and kernel stages. A reduction of it, which also combines by ARGEXTREME, is the
-    # first position of the extreme value, or of a NaN. Its further result is that value.
+    # Tensor and kernel stages. The term of an argmax or argmin. Reducing it by ARGEXTREME gives the
+    # first position of the extreme value, or of a NaN. The second result is that value.
     ARGEXTREME = auto()  # (ascending position from 0, value), MAX or MIN
 
-    # Tensor and kernel stages, for attention. A reduction of it, which also combines by
-    # SOFTMAX, is the sum of softmax(score) * value, with dropout's factor on each weight if there
-    # is one. Its further results are what it subtracts from the scores, and 1 / the powers' sum.
+    # Tensor and kernel stages. The term of attention. Reducing it by SOFTMAX gives the sum of
+    # softmax(score) * value, with each weight times dropout's factor if there is one. The further
+    # results are the maximum that is subtracted from the scores, and 1 / the sum of exponentials.
     SOFTMAX = auto()  # (score, value, factor?), whether scores that are all -inf give 0 and not NaN
 
-    # Every stage. Of a FOR, a carry's last value. Of a reduction, or a COMPOSITE that is its own
-    # kernel, a result after the first.
+    # Every stage. Selects one result of a node that has several: the last value of a FOR's carry,
+    # or a result after the first of a reduction or of a COMPOSITE with its own kernel.
     RESULT = auto()  # (node), which
 
     # Kernel and loop stages.
@@ -142,10 +142,10 @@ class Op(IntEnum):
     RANGE_SCAN = auto()  # (value, range), an Op: the value combined up to this point of the range
     RANGE_ARGSORT = auto()  # (value, range): which point of the range sorts to this point
     RANGE_SORT = auto()  # (value, range): the value that sorts to this point
-    # Terms of a reduction that also combines by the same operation, and looks a query up.
+    # Terms of lookups. Each is reduced by its own operation, and its second source is the query.
     RANKED = auto()  # (key, rank): the key of that rank, from 0
-    NTH = auto()  # (bool, count): the position of the true one that has so many before it
-    BISECT = auto()  # (ascending key, key), LT or LE: for how many of the first that holds
+    NTH = auto()  # (bool, count): the position of the true element with `count` before it
+    BISECT = auto()  # (sorted key, key), LT or LE: the number of sorted keys that compare so
     RANGE_FOURIER = auto()  # (value, its range, the result's), Transform: one point of the result
     KERNEL = auto()  # (ranges, stores), the numbers of the ranges that must run in order
 
@@ -156,8 +156,8 @@ class Op(IntEnum):
     STACK = auto()  # (scalars): a vector
     SHUFFLE = auto()  # (one vector, or two alike), lanes of their concatenation; an int picks one
     LANE_BITS = auto()  # (vector of bools): an int64 whose bits are the lanes, from the lowest
-    BIT_LENGTH = auto()  # (int64 scalar): 64, less its leading zeros
-    RARE = auto()  # (condition, x, y), if that is often: WHERE, computing x if a lane needs it
+    BIT_LENGTH = auto()  # (int64 scalar): 64 minus the number of leading zeros
+    RARE = auto()  # (condition, x, y), true if x is often needed: a WHERE with a lazy x
     BLOCK = auto()  # (statements)
     FOR = auto()  # (counter, start, stop, block, carries, first values, next values), the step
     CARRY = auto()  # Carry: a value that one iteration of a FOR hands to the next
@@ -197,20 +197,26 @@ TRANSPARENT = frozenset({Op.DETACH, Op.LEAF, Op.CUSTOM})
 
 
 class Variable(NamedTuple):
+    """The arg of a VAR, a SIZE or a COUNTER."""
+
     slot: int  # the argument that holds it, or a counter's number
     low: int = 0  # bounds, for an index; both can be reached
     high: int = 0
 
 
 class Bounds(NamedTuple):
+    """The arg of a BOUNDED."""
+
     newest: int  # the number of the latest temporary that the value depends on
-    serial: int  # tells apart the rest
+    serial: int  # distinguishes values whose other fields are equal
     low: int
     high: int
     usual: int  # a guess at the value, for planning
 
 
 class Coordinate(NamedTuple):
+    """The arg of a COORDINATE."""
+
     name: str  # "task", which is a work-group on a GPU, or "item" within that group
     extent: int  # at most
 
@@ -228,13 +234,18 @@ class Storage:
 
 
 class Region(NamedTuple):
+    """The arg of a SLICE or a PAD: a strided box, with an entry for each axis."""
+
     starts: Shape
     steps: tuple[int, ...]  # not 0
     shape: Shape  # of the result
 
 
 class Window(NamedTuple):
-    """result[..., i, ..., k] = x[..., i*stride + k*dilation, ...], where k is a new last axis."""
+    """The arg of a WINDOW, which adds a last axis k of sliding windows.
+
+    result[..., i, ..., k] = x[..., i*stride + k*dilation, ...]
+    """
 
     axis: int
     size: int
@@ -243,19 +254,26 @@ class Window(NamedTuple):
 
 
 class Update(NamedTuple):
+    """The arg of an UPDATE: how new values meet the old ones."""
+
     combine: Op | None = None  # None overwrites, and the last of equal positions wins
     unique: bool = False  # no two positions are equal
 
 
 class Reduction(NamedTuple):
+    """The arg of a REDUCE or a SCAN."""
+
     combine: Op
     axes: tuple[int, ...]  # ascending
 
 
 class Transform(NamedTuple):
-    """y[k] = scale * the sum of x[j] * exp(sign * 2j*pi * j*k / length).
+    """A discrete Fourier transform along one axis.
 
-    If x is real, y stops at k = length // 2. If y is, x stops there, and the rest is its conjugate.
+    y[k] = scale * the sum of x[j] * exp(sign * 2j*pi * j*k / length).
+
+    If x is real, y stops at k = length // 2. If y is real, x stops there, and its
+    other elements follow from conjugate symmetry.
     """
 
     length: int
@@ -265,24 +283,30 @@ class Transform(NamedTuple):
 
     @property
     def extents(self) -> tuple[int, int]:
-        """Of x and of y."""
+        """The lengths of the input and of the output."""
         whole, half = self.length, self.length // 2 + 1
         return half if self.real == "output" else whole, half if self.real == "input" else whole
 
 
 class Param(NamedTuple):
+    """The arg of a PARAM."""
+
     slot: int
     size: int = 0  # elements, at most
     shape: Shape = ()  # at the tensor stage, where it stands for a BUFFER
-    needs_gradient: bool = False  # as of a Carry
+    needs_gradient: bool = False  # in a routine that is being differentiated
 
 
 class Access(NamedTuple):
-    """A scalar index reaches `lanes` elements in a row. A vector index gives each lane its own."""
+    """The arg of a LOAD or a STORE.
+
+    With a scalar index it covers `lanes` consecutive elements. A vector index gives each lane its
+    own address.
+    """
 
     lanes: int = 1
-    pin: int = 0  # not 0: this load is a statement of a block, because the memory changes
-    streaming: bool = False  # a store past the caches, aligned to its size or to 64 bytes
+    pin: int = 0  # if not 0, the memory changes, so the load is a statement that can't move
+    streaming: bool = False  # a non-temporal store, aligned to its size or to 64 bytes
 
 
 class Scratch(NamedTuple):
@@ -298,12 +322,14 @@ class Assembly(NamedTuple):
 
     text: str
     lanes: int  # of the result, if there is one
-    pin: int  # tells apart the places where it runs
+    pin: int  # a unique number, which keeps equal instructions from being merged
     touches_memory: bool = False  # no load or store may move across it
     in_place: bool = False  # the result updates the first operands, which have no %n of their own
 
 
 class Carry(NamedTuple):
+    """The arg of a CARRY."""
+
     number: int
     shape: Shape
     serial: int = 0  # tells apart a routine's temporaries that have one number
@@ -311,6 +337,8 @@ class Carry(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """The arg of a PHASE: how many tasks it launches."""
+
     tasks: Size
     items: int = 1  # for each task
 

@@ -26,6 +26,8 @@ def format_graph(*roots: UOp) -> str:
 
 
 class ValueListing:
+    """The lines printed so far, and the name that each node has in them."""
+
     def __init__(self) -> None:
         self.names: dict[UOp, str] = {}
         self.lines: list[str] = []
@@ -37,7 +39,7 @@ class ValueListing:
         return self.names[node]
 
     def values(self, roots: Sequence[UOp], indent: str) -> list[str]:
-        """Write whatever some nodes need that has no name yet, and give their names."""
+        """Print the nodes that `roots` need and that have no name yet. Returns the roots' names."""
         names = self.names
         for node in toposort(*roots, sources=lambda node: () if node in names else node.src):
             if node in names:

@@ -85,7 +85,7 @@ class Rules:
         return add
 
     def apply(self, node: UOp, context: object = None) -> UOp:
-        """What the first rule that accepts `node` makes of it, or else `node`."""
+        """The result of the first rule that accepts `node`, or else `node` itself."""
         for pattern, function, takes_context in self._by_op.get(node.op, ()):
             bound: dict[str, Any] = {"context": context} if takes_context else {}
             if pattern.match(node, bound):
@@ -100,7 +100,7 @@ class Rules:
         return unwind(self._visit(root, done, context))
 
     def rewrite_all(self, roots: Iterable[UOp], context: object = None) -> dict[UOp, UOp]:
-        """As `rewrite`, for several roots. Gives what each of their nodes becomes."""
+        """As `rewrite`, for several roots. Returns a map from each old node to its new one."""
         done: dict[UOp, UOp] = {}
         for root in roots:
             unwind(self._visit(root, done, context))

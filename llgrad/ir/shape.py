@@ -13,14 +13,14 @@ _MAY_GROW = frozenset({Op.IOTA, Op.RESHAPE, Op.EXPAND, Op.PAD, Op.WINDOW, Op.CON
 
 
 class Shaped(Protocol):
-    """What the rules read of a node's source."""
+    """A source node, as far as the shape rules need it."""
 
     @property
     def shape(self) -> Shape: ...
 
 
 def limited(shape: Shape) -> Shape:
-    """`shape`, if it is one that a value can have."""
+    """Return `shape`, or raise ValueError if it has too many axes or elements."""
     if len(shape) > MAX_RANK:
         raise ValueError(f"a value can have at most {MAX_RANK} axes, not {len(shape)}")
     count = 1

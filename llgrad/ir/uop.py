@@ -38,9 +38,9 @@ _interned: "dict[tuple[Any, ...], weakref.ref[UOp]]" = {}
 
 
 class UOp:
-    """An operation on sources. Its value never changes.
+    """A node of the IR: an operation on source nodes. Its value never changes.
 
-    A tensor-stage node is a thunk: once computed, it holds its `buffer`, and lets go of its
+    A tensor-stage node is evaluated lazily. Once computed, it holds its `buffer`, and drops its
     sources unless a gradient needs them.
     """
 
@@ -65,7 +65,7 @@ class UOp:
     shape: Shape
     ranges: "frozenset[Any]"  # the RANGEs that the value depends on; a RANGE omits itself
     flags: int
-    depth: int  # of the longest chain that is still to be computed
+    depth: int  # the length of the longest chain of pending nodes that ends here
     buffer: Any
     evaluated: bool  # some kernel has computed it without storing it
 
@@ -82,6 +82,7 @@ class UOp:
         return node
 
     def _derive(self) -> None:
+        """Compute `shape`, `ranges`, `flags` and `depth` from the sources."""
         op, src = self.op, self.src
         shape: Shape = ()
         ranges, flags, depth = _NO_RANGES, 0, 0
@@ -98,7 +99,7 @@ class UOp:
                 depth = source.depth
         if not elementwise:
             shape = infer_shape(op, src, self.arg)
-            if op is _FOLD:
+            if op is _RANGE_REDUCE:
                 ranges = ranges.difference(src[1:])
             elif op is _FOURIER:
                 ranges = ranges - {src[1]}
@@ -183,7 +184,7 @@ class UOp:
 
     @property
     def imag(self) -> "UOp":
-        """Of a real node, a scalar 0."""
+        """The imaginary part, which for a real node is a scalar 0."""
         return self._part(Op.IMAG) if is_complex(self.dtype) else self.like(0)
 
     def _part(self, op: Op) -> "UOp":
@@ -268,8 +269,14 @@ class UOp:
         return self.like(other) <= self
 
 
-# Looking a member up is slow for the innermost loops.
-_CONST, _BUFFER, _CHECK, _RANGE, _FOLD = Op.CONST, Op.BUFFER, Op.CHECK, Op.RANGE, Op.RANGE_REDUCE
+# Module globals are faster to look up than an enum's members, and `_derive` is hot.
+_CONST, _BUFFER, _CHECK, _RANGE, _RANGE_REDUCE = (
+    Op.CONST,
+    Op.BUFFER,
+    Op.CHECK,
+    Op.RANGE,
+    Op.RANGE_REDUCE,
+)
 _EXAMPLE = Op.EXAMPLE
 _CARRY, _PARAM = Op.CARRY, Op.PARAM
 _FOURIER = Op.RANGE_FOURIER
@@ -282,7 +289,7 @@ def as_text(node: object) -> str:
 
 
 def made_after(mark: UOp) -> set[UOp]:
-    """The pending nodes that are newer than `mark`. There are none once that has been computed."""
+    """The pending nodes that were made after `mark`. Empty once `mark` has been computed."""
     found = set[UOp]()
     for reference in reversed(list(_interned.values())):
         if (node := reference()) is mark:
@@ -293,7 +300,7 @@ def made_after(mark: UOp) -> set[UOp]:
 
 
 def _require_defined(node: UOp) -> None:
-    """Refuse what complex numbers can't do, so that code for real ones never gives nonsense."""
+    """Raise TypeError for an operation that complex numbers don't support."""
     op = node.arg.combine if node.op in (Op.REDUCE, Op.SCAN, Op.UPDATE) else node.op
     if op is Op.CAST and node.dtype.kind not in "cb":
         raise TypeError(f"a cast to {node.dtype} would discard the imaginary part: use `.real`")
@@ -302,24 +309,27 @@ def _require_defined(node: UOp) -> None:
 
 
 def const(value: complex, dtype: DType) -> UOp:
-    """A complex one is a COMPLEX of two CONSTs."""
+    """A constant of `dtype`. A complex one is a COMPLEX of two CONSTs."""
     if dtype.kind == "c":
         return complex_of(const(value.real, part := real_dtype(dtype)), const(value.imag, part))
     return UOp(_CONST, dtype, (), convert(value, dtype))  # type: ignore[arg-type]
 
 
 def complex_of(real: UOp, imag: UOp) -> UOp:
-    """The parts have one dtype, float32 or float64, and broadcast."""
+    """A complex value from two parts of one dtype, float32 or float64, which broadcast."""
     return UOp(Op.COMPLEX, complex_dtype(real.dtype), (real, imag))
 
 
 def specialized(node: UOp) -> UOp:
-    """The CONST for a trace's run-time number, whose value matters. Any other node as it is."""
+    """Turn a trace's run-time number into a CONST, and specialize the trace to that value.
+
+    Any other node is returned unchanged.
+    """
     return const(node.arg.specialize(), node.dtype) if node.op is Op.VAR else node
 
 
 def number_of(node: UOp) -> Any:
-    """The Python number that a node is, or None. A trace's run-time number is specialized."""
+    """The Python number of a constant node, or None. A run-time number is specialized."""
     parts = node.src if node.op is Op.COMPLEX and node.buffer is None else (node,)
     if any(part.op not in (Op.CONST, Op.VAR) for part in parts):
         return None
@@ -328,7 +338,7 @@ def number_of(node: UOp) -> Any:
 
 
 def identity(combine: Op, dtype: DType) -> UOp:
-    """The result of combining no values."""
+    """The identity element of `combine`, which an empty reduction gives."""
     low, high = limits(real_dtype(dtype))
     return const({Op.ADD: 0, Op.MUL: 1, Op.MAX: low, Op.MIN: high}[combine], dtype)
 

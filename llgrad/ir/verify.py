@@ -248,7 +248,7 @@ def _access(node: UOp) -> None:
         _require(rest[1].dtype == memory.dtype, node, "the value's dtype must be the memory's")
 
 
-def _fold(node: UOp) -> None:
+def _range_reduction(node: UOp) -> None:
     axes = node.src[1:]
     distinct = all(axis.op is Op.RANGE for axis in axes) and 0 < len(axes) == len(set(axes))
     _require(distinct, node, "distinct ranges must follow the value")
@@ -317,7 +317,7 @@ def _conditional(node: UOp) -> None:
 
 
 class _Scopes:
-    """Follows a phase's statements in order, with the set of values that exist at each."""
+    """Checks that each loop variable and pinned load is used only within its scope."""
 
     def __init__(self) -> None:
         self.bound: set[UOp] = set()  # every loop and pinned load so far
@@ -368,7 +368,7 @@ _CHECKS: dict[Op, Callable[[UOp], None]] = {
     **dict.fromkeys(_ops("RESHAPE EXPAND PERMUTE SLICE PAD"), _movement),
     **dict.fromkeys(_ops("REDUCE SCAN"), _reduction),
     **dict.fromkeys(_ops("LOAD STORE PREFETCH ADDRESS"), _access),
-    **dict.fromkeys(_ops("RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT RANGE_SORT"), _fold),
+    **dict.fromkeys(_ops("RANGE_REDUCE RANGE_SCAN RANGE_ARGSORT RANGE_SORT"), _range_reduction),
     **dict.fromkeys(_ops("STACK SHUFFLE"), _vector),
     Op.CONCAT: _concat,
     Op.GATHER: _gather,

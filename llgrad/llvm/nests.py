@@ -12,7 +12,8 @@ from llgrad.ir.ops import ELEMENTWISE, TRANSCENDENTAL, Op
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser, by_default
-from llgrad.lower.fusion.groups import CHEAP, cost_of
+from llgrad.lower.fusion.costs import cost_of
+from llgrad.lower.fusion.fuse import CHEAP
 from llgrad.lower.kernel import address, axes_of, find, level, points, serial_axes, stores_of
 from llgrad.lower.loops.access import WIDEST_SHUFFLED_STRIDE
 from llgrad.lower.loops.tile import Plan, Stepping

@@ -1,4 +1,4 @@
-"""Takes an attention kernel apart, and holds the arithmetic of a softmax that sees keys in blocks.
+"""The parts of an attention kernel, and the arithmetic of an online softmax.
 
 For each query there are three running values: the greatest score so far, the sum of the weights
 relative to that maximum, and the weighted sum of values. When the maximum rises, both sums are
@@ -31,7 +31,9 @@ from llgrad.lower.ranges import Replacement, replace_ranges, unused_numbers
 
 
 class Attention(NamedTuple):
-    """result[row, column] = sum over key of softmax(score) * value, for each point of `batch`.
+    """The parts of an attention kernel, as a plan needs them.
+
+    result[row, column] = sum over key of softmax(score) * value, for each point of `batch`.
 
     The four ranges may have an extent of 1.
     """
@@ -43,25 +45,25 @@ class Attention(NamedTuple):
     column: Index
     left: UOp  # at (row, depth)
     right: UOp  # at (key, depth)
-    product: UOp  # stands for the sum of left * right, in `score`
+    product: UOp  # a placeholder for the sum of left * right, used in `score`
     score: UOp  # at (row, key)
     value: UOp  # at (key, column)
-    result: UOp  # stands for the weighted mean, in `stores`
+    result: UOp  # a placeholder for the weighted mean, used in `stores`
     stores: tuple[UOp, ...]
     empty_is_zero: bool  # where every score is -inf; otherwise that gives NaN
     # These come only to a backend that `trains_attention`.
-    dropout: UOp | None = None  # at (row, key): multiplies a weight once the total has it
+    dropout: UOp | None = None  # at (row, key): scales a weight after it is added to the total
     row_stores: tuple[UOp, ...] = ()  # of the `statistics`
 
     def numbers(self) -> Iterator[int]:
-        """Numbers for new ranges."""
+        """Unused numbers for new ranges."""
         return unused_numbers(self.column)
 
     def mean(self, weighted: UOp, total: UOp) -> UOp:
         return weighted * (1 / (total.eq(0).where(1, total) if self.empty_is_zero else total))
 
     def statistics(self, row_max: UOp, total: UOp) -> dict[UOp, UOp]:
-        """The fold's further results, from a row's greatest score and its weights' sum."""
+        """The values of the reduction's further results, by placeholder."""
         values = (finite_max(row_max), self.mean(total.like(1), total))
         return {
             placeholder(self.result, self.row, slot=-1 - at): x for at, x in enumerate(values, 1)
@@ -73,6 +75,7 @@ class Attention(NamedTuple):
 
 
 def find_attention(ast: UOp) -> Attention | None:
+    """Take a kernel apart if it is attention, with each group of ranges flattened to one."""
     outer = next((x for x in find(Op.RANGE_REDUCE, level(ast)) if x.arg is Op.SOFTMAX), None)
     if outer is None:
         return None
@@ -120,7 +123,7 @@ def find_attention(ast: UOp) -> Attention | None:
 
 
 def finite_max(row_max: UOp) -> UOp:
-    """What to subtract from the scores. Until one is above -inf, each weight must come out 0."""
+    """The row maximum to subtract from the scores: 0 if it is -inf, so that weights are 0."""
     return row_max.eq(-math.inf).where(0, row_max)
 
 
@@ -146,13 +149,16 @@ def placeholder(node: UOp, *axes: Index, slot: int = -1) -> UOp:
 
 
 def with_index_conditions(score: UOp) -> UOp:
-    """Compare positions as indices, which have bounds and so need fewer bits."""
+    """Rewrite comparisons of positions as conditions on indices.
+
+    Indices have bounds, so they need fewer bits.
+    """
     margins = {node: _margin(node) for node in toposort(score)}
     return substitute(score, {x: nonnegative(m) for x, m in margins.items() if m is not None})
 
 
 def margins(node: UOp, hidden: float = -math.inf) -> Iterator[Size]:
-    """Indices that are negative only where a node has the `hidden` value."""
+    """Indices such that `node` has the value `hidden` wherever one of them is negative."""
     for condition in find(Op.NONNEGATIVE, toposort(node)):
         if _assuming(node, condition, False) == hidden:
             yield plain(condition.src[0])
@@ -163,7 +169,10 @@ def margins(node: UOp, hidden: float = -math.inf) -> Iterator[Size]:
 def visible_range(
     indices: Iterable[Size], row: Index, key: Index, first_row: Size, last_row: Size
 ) -> tuple[Size, Size]:
-    """The start and stop of the keys outside which, for all these rows, an index is negative."""
+    """The start and stop of the keys that these rows can see.
+
+    Outside that range, one of the `indices` is negative for every row.
+    """
     start: Size = 0
     stop = key.extent
     for margin in indices:
@@ -187,7 +196,7 @@ def _margin(condition: UOp) -> "Size | None":
 
 
 def _as_size(value: UOp, depth: int) -> "Size | None":
-    """A short sum of positions and constants, too small to wrap around, as an index."""
+    """An int64 value as an index, if it is a short sum that can't overflow. Otherwise None."""
     if value.dtype != INT64 or value.op not in (Op.CONST, Op.CAST, Op.ADD, Op.SUB):
         return None
     if value.op is Op.CONST:
@@ -201,15 +210,15 @@ def _as_size(value: UOp, depth: int) -> "Size | None":
 
 
 def _assuming(root: UOp, condition: UOp, holds: bool) -> Scalar | None:
-    """The value of `root`, if that follows from a condition alone."""
+    """The constant value that `root` has if `condition` is `holds`, or None if it has none."""
     known: dict[UOp, Scalar | None] = {}
     for node in toposort(root):
         values = [known[source] for source in node.src]
-        known[node] = holds if node is condition else _fold(node, values)
+        known[node] = holds if node is condition else _fold_constant(node, values)
     return known[root]
 
 
-def _fold(node: UOp, values: Sequence[Scalar | None]) -> Scalar | None:
+def _fold_constant(node: UOp, values: Sequence[Scalar | None]) -> Scalar | None:
     op = node.op
     if op is Op.CONST:
         constant: Scalar = node.arg

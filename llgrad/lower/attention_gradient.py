@@ -1,4 +1,4 @@
-"""Takes apart the kernel of attention's gradient: five products around two elementwise values."""
+"""The parts of the kernel of attention's gradient: five products and two elementwise values."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from llgrad.lower.kernel import axes_of, find, level, stores_of
 
 
 class AttentionGradient(NamedTuple):
-    """For each point of `batch`, the stores are, in order:
+    """The parts of the kernel. For each point of `batch`, its stores are, in order:
 
     [row, depth] = sum over key of slope * right
     [key, depth] = sum over row of slope * left
@@ -27,14 +27,14 @@ class AttentionGradient(NamedTuple):
     right: UOp  # the keys, at (key, depth)
     incoming: UOp  # the result's gradient, at (row, column)
     value: UOp  # at (key, column)
-    products: tuple[UOp, UOp]  # stand for the sums of left * right and of incoming * value
+    products: tuple[UOp, UOp]  # placeholders for the sums of left * right and incoming * value
     weight: UOp  # at (row, key)
     slope: UOp  # the gradient of the first product, at (row, key)
     sums: tuple[UOp, ...]  # the reduction in each store, which may round it to a half
     stores: tuple[UOp, ...]
 
     def margins(self) -> list[Size]:
-        """Indices that are negative only where the weights and the slopes are 0."""
+        """Indices such that the weights and the slopes are 0 wherever one is negative."""
         return [x for x in margins(self.weight, 0) if x in set(margins(self.slope, 0))]
 
     def visible_keys(self, first_row: Size, last_row: Size) -> tuple[Size, Size]:
@@ -43,7 +43,10 @@ class AttentionGradient(NamedTuple):
 
 
 def is_attention_gradient(ast: UOp) -> bool:
-    """No other kernel has a first store that sums over one of the kernel's own ranges."""
+    """Whether a kernel is attention's gradient.
+
+    No other kernel has a first store that sums over one of the kernel's own ranges.
+    """
     stores = stores_of(ast)
     return len(stores) == 3 and not stores[0].ranges.issuperset(axes_of(ast)[-2:])
 

@@ -9,7 +9,7 @@ from llgrad.lower.choices import Choices
 
 
 class AttentionShape(NamedTuple):
-    """What a backend needs to know, to say whether one kernel beats three. Sizes are at most."""
+    """The sizes of an attention, as upper bounds. A backend decides from them whether to fuse."""
 
     dtype: DType
     batch: int
@@ -21,7 +21,7 @@ class AttentionShape(NamedTuple):
 
 
 class Registers(NamedTuple):
-    """What a procedure's loops are tiled for."""
+    """The register file that a procedure's loops are tiled for."""
 
     nbytes: int = 0  # of a vector, or 0 if each work-item computes with scalars
     number: int = 32

@@ -14,9 +14,10 @@ class Choice(NamedTuple):
 
 
 class Choices:
-    """Passed through a planner, it overrides the `wanted` decisions, and records all in `made`.
+    """Records a planner's decisions in `made`, and overrides those named in `wanted`.
 
-    What can be chosen depends on earlier choices. A wish that isn't on offer has no effect.
+    The options of a decision depend on earlier ones. A wanted value that is not among the options
+    is ignored.
     """
 
     def __init__(self, wanted: Mapping[str, Value] | None = None) -> None:
@@ -30,7 +31,7 @@ class Choices:
         return value
 
     def changes(self) -> dict[str, Value]:
-        """The wishes that made a difference."""
+        """The decisions that differ from their defaults."""
         return {name: x.value for name, x in self.made.items() if x.value != x.default}
 
 
@@ -39,7 +40,7 @@ class Chooser(Protocol):
 
 
 def by_default(name: str, default: T, others: Iterable[T]) -> T:
-    """A `Chooser` for decisions that aren't on offer."""
+    """A `Chooser` that always takes the default, and records nothing."""
     return default
 
 

@@ -1,8 +1,8 @@
-"""Named operations that stay whole until a graph is lowered.
+"""Composites: named operations that stay one node until a graph is lowered.
 
-A composite may have several results. Each is a COMPOSITE node on the same operands, so any walk or
-substitution treats it as it does other nodes. A node may also list all the results after its
-operands. Whatever computes it then leaves the others for a later schedule, if they are still held.
+A composite may have several results. Each is a COMPOSITE node on the same operands, so walks and
+substitutions need no special case. A node may also list all the results after its operands. A
+schedule that computes one of them then keeps the others too, if they are still referred to.
 """
 
 from abc import ABC, abstractmethod
@@ -41,8 +41,8 @@ class Composite(ABC):
     """An operation's definition. A subclass is a frozen dataclass, whose fields are settings."""
 
     is_procedure = False  # see procedure.py
-    looks_up = False  # whether it has a kernel on a backend that does, along the label `n`
-    is_search = False  # whether that reads only a few elements of a row
+    looks_up = False  # whether it is a lookup along the label `n`: see `Backend.looks_up`
+    is_search = False  # whether that lookup reads only a few elements of a row
 
     @property
     @abstractmethod
@@ -53,12 +53,14 @@ class Composite(ABC):
         """One result, from simpler operations."""
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None] | None:
-        """The operands' gradients, from one result's. None has the expansion differentiated."""
+        """The operands' gradients, from one result's. If None, the expansion is differentiated."""
         return None
 
     def tangent(self, node: UOp, tangents: Sequence[UOp | None]) -> UOp | None:
-        """One result's tangent, from the operands', where None is 0. None has the gradient
-        transposed."""
+        """One result's tangent, from the operands' tangents, in which None means 0.
+
+        If this returns None, the tangent is found by transposing the gradient.
+        """
         return None
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
@@ -66,14 +68,14 @@ class Composite(ABC):
         return self.looks_up and backend.looks_up
 
     def kernel(self, operands: Sequence[UOp], axes: Mapping[str, Index]) -> Sequence[UOp]:
-        """The results as kernel-stage values, from the operands as such, at a range per label."""
+        """The results as kernel-stage values, from kernel-stage operands and each label's range."""
         raise NotImplementedError
 
     def dtype(self, operands: Sequence[UOp], result: int) -> DType:
         return operands[0].dtype
 
     def __call__(self, *operands: UOp) -> list[UOp]:
-        """A node for each result, which lists them all."""
+        """Apply the operation. Returns a node for each result, each of which lists them all."""
         results = [self.result(operands, at) for at in range(len(self.labels.results))]
         return [node.replace((*operands, *results)) for node in results]
 
@@ -115,7 +117,9 @@ def expansion(node: UOp, operands: Sequence[UOp]) -> UOp:
 
 
 def expand_composites(roots: Sequence[UOp], backend: Backend) -> dict[UOp, UOp]:
-    """What nodes become, if any does change. An expansion may have composites in turn.
+    """Expand one level of composites, and return a map of the nodes that changed.
+
+    An expansion may contain further composites, so callers repeat this until the map is empty.
 
     A composite that keeps its kernel becomes its first result, with a RESULT for each other.
     """
@@ -146,6 +150,7 @@ def expand_composites(roots: Sequence[UOp], backend: Backend) -> dict[UOp, UOp]:
 def keeps_kernel(
     composite: Composite, operands: Sequence[UOp], used: Collection[int], backend: Backend
 ) -> bool:
+    """Whether a composite gets a kernel of its own, and so is not expanded."""
     if composite.is_procedure:
         return composite.has_kernel(operands, used, backend)
     batch, extents = composite.domain(operands)

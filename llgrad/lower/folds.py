@@ -1,6 +1,7 @@
-"""What a reduction carries from one point to the next: a value for each of its results.
+"""The state of a reduction: one running value for each of its results.
 
-One by ARGEXTREME has two: a position and the value there. One by SOFTMAX has plans of its own.
+A reduction by ARGEXTREME has two, a position and the value there. Those by SOFTMAX have plans of
+their own, and don't come here.
 """
 
 from collections.abc import Sequence
@@ -16,26 +17,26 @@ State: TypeAlias = Sequence[UOp]
 
 
 def results(node: UOp) -> State:
-    """The nodes that stand for a reduction's last state."""
+    """The nodes for a reduction's final state."""
     if node.arg is not Op.ARGEXTREME:
         return (node,)
     return node, UOp(Op.RESULT, term(node)[1].dtype, (node,), 1)
 
 
 def term(node: UOp) -> State:
-    """The state of one point by itself."""
+    """The state that one point contributes."""
     return node.src[0].src if node.arg is Op.ARGEXTREME else node.src[:1]
 
 
 def initial(node: UOp) -> State:
-    """The state of no points. If the worst value is also the best, position 0 has it."""
+    """The state before any point. Its position is 0, which is right if no value is better."""
     if node.arg is not Op.ARGEXTREME:
         return (identity(node.arg, node.dtype),)
     return const(0, node.dtype), identity(node.src[0].arg, term(node)[1].dtype)
 
 
 def combined(node: UOp, first: State, second: State, in_order: bool = False) -> State:
-    """The state of two parts together. `in_order` says that the second has the later points."""
+    """Merge the states of two parts. `in_order` says that the second has the later points."""
     if node.arg is not Op.ARGEXTREME:
         return (first[0].apply(node.arg, second[0]),)
 
@@ -50,7 +51,7 @@ def combined(node: UOp, first: State, second: State, in_order: bool = False) -> 
 
 
 def folded(node: UOp, state: State, axes: Sequence[Index]) -> State:
-    """A state combined over some ranges, in the way that a reduction combines."""
+    """Reduce a state over some ranges, with the operation of the reduction `node`."""
     if not axes:
         return state
     value = node.src[0].replace(tuple(state)) if node.arg is Op.ARGEXTREME else state[0]

@@ -15,12 +15,12 @@ from llgrad.ir.uop import UOp, complex_of
 from llgrad.lower.kernel import axes_of, kernel, stores_of
 from llgrad.lower.math.parts import fma
 
-# A prime's butterfly takes its square in operations, so a longer one would lose to a convolution.
+# The butterfly of a prime p takes p*p operations, so beyond this Bluestein's method is faster.
 LONGEST_BUTTERFLY = 32
 
 
 class FourierParts(NamedTuple):
-    """A kernel that stores a RANGE_FOURIER."""
+    """The parts of a kernel that stores a RANGE_FOURIER."""
 
     transform: Transform
     value: UOp
@@ -31,7 +31,7 @@ class FourierParts(NamedTuple):
 
 
 def transform_of(node: UOp) -> Transform | None:
-    """What a node of a tensor graph computes, if that is a Fourier transform."""
+    """The `Transform` of a tensor-stage node, or None if it is no Fourier transform."""
     return getattr(node.arg.composite, "transform", None) if node.op is Op.COMPOSITE else None
 
 
@@ -60,12 +60,12 @@ def as_butterflies(parts: FourierParts) -> UOp:
 
 
 def complex_length(transform: Transform) -> int:
-    """A real line of even length is taken as a complex one of half that."""
+    """The length of the complex transform that is run: half, for real lines of even length."""
     return transform.length // (2 if transform.real and transform.length % 2 == 0 else 1)
 
 
 def prime_factors(n: int) -> list[int]:
-    """Ascending."""
+    """The prime factors of `n` in ascending order, with repeats."""
     factors, p = list[int](), 2
     while p * p <= n:
         if n % p:
@@ -81,7 +81,7 @@ def is_smooth(n: int) -> bool:
 
 
 def convolution_length(n: int) -> int:
-    """For Bluestein's method: a fast length from 2*n - 1 on."""
+    """The padded length for Bluestein's method: a fast one of at least 2*n - 1."""
     return min(odd << (-(-(2 * n - 1) // odd) - 1).bit_length() for odd in (1, 3, 5, 7, 9, 15, 25))
 
 
@@ -96,12 +96,18 @@ def roots(numerators: Any, denominator: int) -> NDArray[Any]:
 
 
 def chirp(length: int, sign: int) -> NDArray[Any]:
-    """For Bluestein's method: j*k = (j*j + k*k - (k - j)**2) / 2 makes the sum a convolution."""
+    """The factors exp(sign * 1j*pi * j*j/length) of Bluestein's method.
+
+    The identity j*k = (j*j + k*k - (k - j)**2) / 2 turns the transform into a convolution.
+    """
     return roots(sign * np.arange(length, dtype=np.int64) ** 2, 2 * length)
 
 
 def chirp_spectrum(length: int, sign: int, padded: int) -> NDArray[Any]:
-    """Of what the line is convolved with, over `padded`. That is even, so any sign gives this."""
+    """The transform of the filter in Bluestein's convolution, divided by `padded`.
+
+    The filter is symmetric, so its transform is the same for either sign.
+    """
     factors, gap = chirp(length, -sign), np.zeros(padded - 2 * length + 1)
     return np.fft.fft(np.concatenate([factors, gap, factors[:0:-1]]), norm="forward")
 
@@ -148,8 +154,8 @@ class Pair:
     def plus(self, other: "Pair", factor: float) -> "Pair":
         return Pair(fma(other.re, factor, self.re), fma(other.im, factor, self.im))
 
-    def turned(self, root: complex) -> "Pair":
-        """Times a known root of unity."""
+    def rotated(self, root: complex) -> "Pair":
+        """This value times a constant root of unity."""
         if root.imag == 0:
             return self if root.real > 0 else Pair(-self.re, -self.im)
         if root.real == 0:
@@ -158,7 +164,7 @@ class Pair:
 
 
 def butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
-    """The transform of a few values, written out."""
+    """The Fourier transform of a few values, as straight-line code."""
     n = len(x)
     if n <= 2:
         return [x[0] + x[1], x[0] - x[1]] if n == 2 else list(x)
@@ -169,7 +175,7 @@ def butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
     columns = [butterfly(x[j::span], sign) for j in range(span)]
     rows = [
         butterfly(
-            [column[k].turned(_root(sign * j * k, n)) for j, column in enumerate(columns)], sign
+            [column[k].rotated(_root(sign * j * k, n)) for j, column in enumerate(columns)], sign
         )
         for k in range(radix)
     ]
@@ -187,15 +193,16 @@ def _prime_butterfly(x: Sequence[Pair], sign: int) -> list[Pair]:
             root = _root(sign * j * k % n, n)
             even = even.plus(sums[j], root.real)
             odd = odd.plus(differences[j], root.imag) if j > 1 else odd
-        y[k], y[-k] = even + odd.turned(1j), even - odd.turned(1j)
+        y[k], y[-k] = even + odd.rotated(1j), even - odd.rotated(1j)
     return y
 
 
 def unfolded(a: Pair, b: Pair, root: Pair, real: str) -> tuple[Pair, Pair]:
-    """Between a real line's transform and that of its neighbours taken as complex numbers.
+    """Convert between the transform of a real line and that of its half-length complex form.
 
-    From elements k and length/2 - k of either, this gives those of the other, doubled if that is
-    the real line's. `root` is exp(sign * 2j*pi * k/length).
+    The complex form takes each two neighbours as one number. From elements k and length/2 - k of
+    either transform, this gives the same elements of the other, doubled if that is the real line's.
+    `root` is exp(sign * 2j*pi * k/length).
     """
-    even, odd = a + b.conj(), ((a - b.conj()) * root).turned(-1j if real == "input" else 1j)
+    even, odd = a + b.conj(), ((a - b.conj()) * root).rotated(-1j if real == "input" else 1j)
     return even + odd, (even - odd).conj()

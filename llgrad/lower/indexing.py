@@ -33,8 +33,8 @@ class Element(NamedTuple):
 def fresh_ranges(extents: Iterable[Size], taken: Iterable[Index] = ()) -> Shape:
     """A range for each extent, with the least numbers that are free.
 
-    So a reduction along a row gets the very range that the output has along that row, and
-    what both compute there is one node.
+    A reduction along a row then gets the same range as the output has along that row, so a value
+    that both compute is one node.
     """
     used = {axis.arg for axis in taken}
     numbers = (number for number in itertools.count() if number not in used)
@@ -46,7 +46,7 @@ def only_ranges(indices: Iterable[Size]) -> tuple[Index, ...]:
 
 
 def reduced(element: Element) -> tuple[Element, tuple[Index, ...]]:
-    """What a REDUCE reads, and the ranges that it runs over."""
+    """The element that a REDUCE reads, and the new ranges that it reduces over."""
     node, indices, mask = element
     source, axes = node.src[0], node.arg.axes
     ranges = fresh_ranges([source.shape[axis] for axis in axes], element.ranges)
@@ -56,7 +56,7 @@ def reduced(element: Element) -> tuple[Element, tuple[Index, ...]]:
 
 
 def pieces(element: Element) -> Iterator[tuple[UOp, Element]]:
-    """For a PAD or a CONCAT: each source's element, and the condition for that being the one."""
+    """For a PAD or a CONCAT: each source's element, with the condition that selects it."""
     node, indices, mask = element
     if node.op is Op.PAD:
         condition, inner = TRUE, []
@@ -77,7 +77,7 @@ def pieces(element: Element) -> Iterator[tuple[UOp, Element]]:
 
 
 def moved(element: Element) -> Element:
-    """What a RESHAPE, EXPAND, PERMUTE, SLICE or WINDOW reads."""
+    """The source's element that an element of a RESHAPE, EXPAND, PERMUTE, SLICE or WINDOW reads."""
     node, indices, mask = element
     source, arg = node.src[0], node.arg
     if node.op is Op.EXPAND:

@@ -33,6 +33,7 @@ def store(memory: UOp, index: Size, value: UOp) -> UOp:
 
 
 def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
+    """Reduce a value over some ranges. With no ranges, there is no RANGE_REDUCE."""
     if not axes:
         return value.src[0] if combine is Op.ARGEXTREME else value
     return UOp(Op.RANGE_REDUCE, value.dtype, (value, *axes), combine)
@@ -64,7 +65,7 @@ def count_results(ast: UOp) -> int:
 
 
 def serial_axes(ast: UOp) -> tuple[Index, ...]:
-    """The ranges along which points may store to the same place, and so must run in order."""
+    """The ranges that must run in order, because their points may store to the same place."""
     return tuple([axis for axis in axes_of(ast) if axis.arg in ast.arg])
 
 
@@ -74,7 +75,7 @@ def address(access: UOp) -> Size:
 
 
 def points(axes: Iterable[Index]) -> int:
-    """At most how many points some ranges have."""
+    """An upper bound on the number of points that some ranges have."""
     return math.prod(high(axis.extent) for axis in axes)
 
 
@@ -84,12 +85,12 @@ def flat_index(axes: Sequence[Index]) -> Size:
 
 
 def padded_index(axes: Sequence[Index]) -> Size:
-    """The same, in memory that is laid out for each range's largest extent."""
+    """As `flat_index`, in memory that is laid out for each range's largest extent."""
     return ravel(axes, tuple([high(axis.extent) for axis in axes]))
 
 
 def level(*roots: UOp) -> list[UOp]:
-    """The nodes that `roots` evaluate themselves: a reduction counts, but not what it folds."""
+    """The nodes under `roots` that are outside any reduction, and those reductions themselves."""
     return toposort(*roots, sources=lambda node: () if node.op is Op.RANGE_REDUCE else node.src)
 
 

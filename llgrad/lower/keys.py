@@ -1,11 +1,11 @@
-"""Values as integers that are in the same order, and back. NaN is greatest, and -0.0 is below 0."""
+"""Sort keys: values as integers in the same order, and back. NaN is last, and -0.0 is below 0."""
 
 from llgrad.ir.dtype import BOOL, INT32, SIGNED, DType, is_float, limits
 from llgrad.ir.uop import UOp
 
 
 def encoded(x: UOp) -> UOp:
-    """Signed integers of 32 or 64 bits, in the order of `x`. Only NaNs share one."""
+    """The sort key of `x`, as an int32 or an int64. All NaNs have the same key."""
     signed = SIGNED[x.dtype.itemsize]
     key = x.cast(INT32) if x.dtype == BOOL else _recoded(x.bitcast(signed), x.dtype)
     key = x.ne(x).where(limits(signed)[1], key) if is_float(x.dtype) else key
@@ -13,6 +13,7 @@ def encoded(x: UOp) -> UOp:
 
 
 def decoded(key: UOp, dtype: DType) -> UOp:
+    """The value of `dtype` that has this key."""
     if dtype == BOOL:
         return key.ne(0)
     return _recoded(key.cast(SIGNED[dtype.itemsize]), dtype).bitcast(dtype)

@@ -1,4 +1,4 @@
-"""Gives each node of a legalized phase its place, so that a renderer only has to print.
+"""Orders the nodes of a legalized phase and assigns their scopes, so a renderer only has to print.
 
 A pure node goes just before its first use, in the outermost scope where its sources exist. It
 never leaves an IF or the lazy branch of a RARE, and a load never leaves the guard of a loop that
@@ -40,12 +40,14 @@ def linearize(phase: UOp) -> Steps:
 
 class _Scope(NamedTuple):
     steps: Steps
-    values: list[UOp]  # that go out of scope with it
+    values: list[UOp]  # those defined here, which go out of scope at its end
     floor: int  # the depth of the outermost scope to which a node may move from here
     load_floor: int
 
 
 class _Placer:
+    """Walks a phase's statements, and puts each value in the outermost scope that it may have."""
+
     def __init__(self) -> None:
         self.scopes = [_Scope([], [], 0, 0)]
         self.depths: dict[UOp, int] = {}  # of the values in scope
@@ -152,7 +154,7 @@ class _Placer:
 
 
 def _operands(node: UOp) -> tuple[UOp, ...]:
-    """What must exist before `node`."""
+    """The values that must be placed before `node`."""
     src = node.src
     if node.op in _ACCESSES:
         return (src[0], split_address(src[1])[0], *src[2:])

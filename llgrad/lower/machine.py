@@ -1,4 +1,4 @@
-"""The vocabulary below the loop stage: what a target can do, and its bare instructions."""
+"""Target features, and helpers that build single machine instructions for the rewrites."""
 
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ def lane_count(x: UOp) -> int:
 
 
 def spread(x: UOp, like: UOp) -> UOp:
-    """`x`, as a vector if `like` is one."""
+    """`x`, broadcast to a vector if `like` is one."""
     return x if x.shape == like.shape else UOp(Op.STACK, x.dtype, (x,) * lane_count(like))
 
 
@@ -68,9 +68,11 @@ def at_least(x: UOp, bound: Operand) -> UOp:
 
 
 def at_most(x: UOp, bound: Operand) -> UOp:
+    """The minimum in one instruction. If either is NaN, it is `x`."""
     return (x > bound).where(bound, x)
 
 
 def nan_where(condition: UOp, x: UOp) -> UOp:
+    """NaN where `condition` holds, and `x` elsewhere."""
     # A comparison's mask is itself a NaN, so this select becomes an OR.
     return condition.where(-1, bits(x)).bitcast(x.dtype)

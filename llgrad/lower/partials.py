@@ -42,7 +42,7 @@ class Phases:
         self.phases: list[UOp] = []
 
     def choose(self, name: str, default: T, others: Iterable[T]) -> T:
-        """Make a decision about the next phase. After the first, its number is in the name."""
+        """Make a decision for the next phase. Its name has the phase's number, unless that is 0."""
         phase = f"phase{len(self.phases)}." if self.phases else ""
         return self._choices.choose(phase + name, default, others)
 
@@ -60,7 +60,7 @@ class Phases:
 
 
 def splittable(ast: UOp) -> list[UOp]:
-    """The FOLDs that can be cut into blocks with no work done twice."""
+    """The reductions that can be cut into blocks with no work done twice."""
     axes = axes_of(ast)
     return [
         node
@@ -71,9 +71,10 @@ def splittable(ast: UOp) -> list[UOp]:
 
 
 def peel(ast: UOp, node: UOp, size: int) -> tuple[UOp, UOp]:
-    """The kernel, and the part of a reduction along one range that whole blocks of `size` cover.
+    """Split a reduction along one range into whole blocks of `size` and a remainder.
 
-    Blocks that are all alike need no tails, and can be reduced side by side.
+    Returns the new kernel, and the reduction over the whole blocks. Those need no tails, and can be
+    reduced side by side.
     """
     axis, *others = axes_of(node)
     if others or not isinstance(extent := axis.extent, int) or not 0 < extent % size < extent:
@@ -91,10 +92,10 @@ def peel(ast: UOp, node: UOp, size: int) -> tuple[UOp, UOp]:
 def split_fold(
     ast: UOp, node: UOp, size: int, phases: Phases, strip: int = 0, multiple: int = 1
 ) -> tuple[UOp, UOp]:
-    """Two kernels for one: the first reduces blocks of about `size` points of a reduction.
+    """Split a kernel in two: the first reduces blocks of about `size` points, the second the rest.
 
-    With `strip`, it takes that many points at a time along the whole of the kernel's last range,
-    and keeps its sums in memory. That reads a matrix in order while summing its columns.
+    With `strip`, the first takes that many points at a time along the whole of the kernel's last
+    range, and keeps its sums in memory. That reads a matrix in order while summing its columns.
     """
     numbers, axes = unused_numbers(ast), axes_of(ast)
     blocks = block(axes_of(node), size, numbers, strip or multiple)
@@ -127,7 +128,7 @@ def split_long_sums(ast: UOp, longest: int) -> UOp:
 
 
 def precompute(ast: UOp, node: UOp, axes: Sequence[Index], phases: Phases) -> tuple[UOp, UOp]:
-    """Two kernels for one: the first stores a value, laid out along its ranges in this order."""
+    """Split a kernel in two: one stores `node`, laid out along `axes`, and one loads it."""
     axes = [axis for axis in axes if axis in node.ranges]
     memory, index = phases.workspace_over(node.dtype, axes)
     first = merge_ranges(kernel(axes, [store(memory, index, node)]))

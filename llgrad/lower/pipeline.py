@@ -12,7 +12,8 @@ from llgrad.lower.choices import Choices
 from llgrad.lower.complex import split_complex
 from llgrad.lower.composite import expand_composites
 from llgrad.lower.fusion.chaining import chain_attention
-from llgrad.lower.fusion.groups import Group, fuse
+from llgrad.lower.fusion.fuse import fuse
+from llgrad.lower.fusion.groups import Group
 from llgrad.lower.fusion.kernelize import Kernel, kernelize
 from llgrad.lower.fusion.overwrite import readers_first
 from llgrad.lower.fusion.scatters import in_float64, is_long_scatter_sum
@@ -27,7 +28,7 @@ class Pass(NamedTuple, Generic[Job]):
 
 @dataclass
 class GraphJob:
-    """A graph over PARAMs, on its way to the kernels that store its roots."""
+    """The state of the graph passes: a graph over PARAMs, and the kernels that store its roots."""
 
     roots: list[UOp]
     backend: Backend
@@ -37,7 +38,7 @@ class GraphJob:
     _changes: list[Mapping[UOp, UOp]] = field(default_factory=list)
 
     def became(self, node: UOp) -> UOp:
-        """The node that now has the value of one of the original graph's."""
+        """The node that the passes so far have put in place of one of the original graph."""
         for changes in self._changes:
             node = changes.get(node, node)
         return node
@@ -50,9 +51,9 @@ class GraphJob:
 
 @dataclass
 class KernelJob:
-    """A KERNEL, on its way to a binary."""
+    """The state of the kernel passes, which take a KERNEL to a binary."""
 
-    graph: UOp  # and then the PROGRAM of its loops
+    graph: UOp  # the KERNEL, and after planning the PROGRAM
     backend: Backend
     choices: Choices
     source: str = ""
@@ -83,7 +84,7 @@ def _kernelize(job: GraphJob) -> None:
 
 
 def _widen_scatters(job: GraphJob) -> None:
-    # Only a kernel's indices show how many values meet, so fusion runs again.
+    # How many values meet in one element shows only in a kernel's indices, so fusion runs again.
     kernels = job.kernels if job.backend.scatters_in_order else []
     if long := {kernel.writes[0] for kernel in kernels if is_long_scatter_sum(kernel.ast)}:
         job.change(rebuild(job.roots, lambda old, new: in_float64(new) if old in long else new))
@@ -119,7 +120,7 @@ def _compile(job: KernelJob) -> None:
 GRAPH_PASSES: Sequence[Pass[GraphJob]] = (
     Pass("expand", _expand),  # composites become simpler operations, or keep their own kernels
     Pass("canonicalize", _canonicalize),  # one form for many spellings: canonical/
-    Pass("attention", _chain_attention),  # two contractions and a softmax become one fold
+    Pass("attention", _chain_attention),  # two contractions and a softmax become one kernel
     Pass("fuse", _fuse),  # which values are stored, and by which kernel
     Pass("kernelize", _kernelize),  # shapes become ranges and indices
     Pass("widen", _widen_scatters),  # long float32 sums by a scatter go through float64
@@ -137,6 +138,7 @@ KERNEL_PASSES: Sequence[Pass[KernelJob]] = (
 
 
 def lower_graph(roots: Sequence[UOp], backend: Backend) -> GraphJob:
+    """Run the graph passes. The result's `kernels` store the `roots`."""
     job = GraphJob(list(roots), backend)
     for step in GRAPH_PASSES:
         step.run(job)

@@ -48,7 +48,7 @@ def skip_masked_load(node: UOp) -> UOp | None:
 
 
 class Replacement(NamedTuple):
-    """What becomes of a range: an index, over the ranges that take its place in a binder."""
+    """What replaces a range: an index, and the ranges that a KERNEL or reduction binds instead."""
 
     value: Size
     axes: tuple[Index, ...]
@@ -79,7 +79,7 @@ def at_indices(value: UOp, indices: Mapping[Index, Size]) -> UOp:
 
 
 def replaced_axes(axis: Index, changes: Mapping[Index, Replacement]) -> tuple[Index, ...]:
-    """The ranges that take the place of one, whose extent may depend on another that changes."""
+    """The ranges that replace `axis`, with the changes applied to their extents too."""
     return axes_of(replace_ranges(kernel([axis], []), changes))
 
 
@@ -152,8 +152,8 @@ def merge_ranges(root: UOp) -> UOp:
     return root
 
 
-def _pinned(nodes: Sequence[UOp]) -> set[UOp]:
-    """The ranges that a scan or a sort runs along."""
+def _unsplittable(nodes: Sequence[UOp]) -> set[UOp]:
+    """The ranges that a scan or a sort runs along, which must not be split."""
     return {node.src[1] for node in nodes if node.op in (Op.RANGE_SCAN, Op.RANGE_ARGSORT)}
 
 
@@ -163,7 +163,11 @@ def _find_split(ast: UOp) -> dict[Index, Replacement]:
         if node.op in (Op.QUOTIENT, Op.REMAINDER) and not node.src[1].ranges:
             by = plain(node.src[1])
             for atoms, coefficient in terms(plain(node.src[0])).items():
-                if len(atoms) != 1 or atoms[0].op is not Op.RANGE or atoms[0] in _pinned(nodes):
+                if (
+                    len(atoms) != 1
+                    or atoms[0].op is not Op.RANGE
+                    or atoms[0] in _unsplittable(nodes)
+                ):
                     continue
                 extent, size = atoms[0].extent, by // math.gcd(coefficient, *terms(by).values())
                 count = extent // size
@@ -204,7 +208,7 @@ def _find_merge(root: UOp) -> dict[Index, Replacement]:
 
 
 def _moves_as_one(size: Size, outer: Index, inner: Index) -> bool:
-    """Whether a polynomial has the two ranges only as `outer*extent + inner`."""
+    """Whether two ranges occur in a polynomial only as `outer*extent + inner`."""
     steps: dict[Index, Size] = {outer: 0, inner: 0}
     for atoms, coefficient in terms(size).items():
         found = [atom for atom in atoms if atom in steps]

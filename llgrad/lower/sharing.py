@@ -15,7 +15,9 @@ SHORT = 4  # extents and strides up to here are unrolled or shuffled, so they ar
 _INDEX_SOURCE = {Op.LOAD: 1, Op.STORE: 1, Op.NONNEGATIVE: 0, Op.CAST: 0}
 
 
-class Kind(Enum):
+class ConstantKind(Enum):
+    """The role of a lifted constant in its kernel."""
+
     CONSTANT = auto()
     OFFSET = auto()
     STRIDE = auto()  # or any other positive size that no loop runs over
@@ -24,21 +26,24 @@ class Kind(Enum):
 
 
 class Lifted(NamedTuple):
-    kind: Kind
+    kind: ConstantKind
     value: "UOp | int"  # a CONST, for a constant
 
 
 class Outline(NamedTuple):
+    """A kernel's signature, and the constants that were lifted out of it."""
+
     key: Hashable  # equal for kernels that differ only in their lifted constants
     lifted: list[Lifted]
 
 
 def outline(ast: UOp) -> Outline:
+    """Lift the constants out of a kernel."""
     lifted: list[Lifted] = []
     names: dict[UOp, Hashable] = {}
     entries: list[Hashable] = []
 
-    def constant(kind: Kind, value: "UOp | int") -> Hashable:
+    def constant(kind: ConstantKind, value: "UOp | int") -> Hashable:
         lifted.append(Lifted(kind, value))
         return value.dtype if isinstance(value, UOp) else kind
 
@@ -50,16 +55,16 @@ def outline(ast: UOp) -> Outline:
             names[node] = node
             continue
         arg = (
-            (node.arg.slot, constant(Kind.CAPACITY, node.arg.size))
+            (node.arg.slot, constant(ConstantKind.CAPACITY, node.arg.size))
             if node.op is Op.PARAM
             else node.arg
         )
         sources: list[Hashable] = []
         for at, source in enumerate(node.src):
             kind = _kind(node, at)
-            if kind is Kind.OFFSET:
+            if kind is ConstantKind.OFFSET:
                 for atoms, k in _varying_terms(source):
-                    scale = (k > 0, constant(Kind.STRIDE, abs(k))) if abs(k) > SHORT else k
+                    scale = (k > 0, constant(ConstantKind.STRIDE, abs(k))) if abs(k) > SHORT else k
                     sources.append((scale, *[names[atom] for atom in atoms]))
             sources.append(constant(kind, _number(source)) if kind else names[source])
         names[node] = len(entries)
@@ -68,7 +73,7 @@ def outline(ast: UOp) -> Outline:
 
 
 def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
-    """The kernel with something new for each lifted constant, in the order of its outline."""
+    """Rebuild a kernel with `filling()` for each lifted constant, in the order of `outline`."""
     new: dict[UOp, UOp] = {}
 
     def size() -> Index | int:
@@ -82,7 +87,7 @@ def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
         sources: list[UOp] = []
         for at, source in enumerate(node.src):
             kind = _kind(node, at)
-            if kind is Kind.OFFSET:
+            if kind is ConstantKind.OFFSET:
                 parts = []
                 for atoms, k in _varying_terms(source):
                     scale = size() * (1 if k > 0 else -1) if abs(k) > SHORT else k
@@ -97,15 +102,18 @@ def fill(ast: UOp, filling: Callable[[], "UOp | int"]) -> UOp:
     return new[ast]
 
 
-def _kind(node: UOp, at: int) -> Kind | None:
-    """What kind of constant a source of a node is, if any. An offset's index has strides too."""
+def _kind(node: UOp, at: int) -> ConstantKind | None:
+    """The kind of constant that source `at` of a node is, or None.
+
+    An OFFSET is the constant term of an index, whose coefficients are lifted as strides.
+    """
     source = node.src[at]
     if not isinstance(source, Index):
-        return Kind.CONSTANT if source.op is Op.CONST and source.dtype != BOOL else None
+        return ConstantKind.CONSTANT if source.op is Op.CONST and source.dtype != BOOL else None
     if at == _INDEX_SOURCE.get(node.op):
-        return Kind.OFFSET
+        return ConstantKind.OFFSET
     if node.op in (Op.RANGE, Op.CLAMP) and not source.src and source.low == source.high > SHORT:
-        return Kind.EXTENT if node.op is Op.RANGE else Kind.STRIDE
+        return ConstantKind.EXTENT if node.op is Op.RANGE else ConstantKind.STRIDE
     return None
 
 

@@ -1,4 +1,4 @@
-"""How much a kernel has to do, whatever its plan."""
+"""Counts a kernel's arithmetic and memory traffic, independently of its plan."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
 
 def count_work(ast: UOp, sizes: Mapping[int, int] | None = None) -> Work:
-    """Without their values by slot, run-time sizes count at their largest."""
+    """Count a kernel's work. `sizes` gives run-time sizes by slot, or else their bounds count."""
 
     def points(axes: Iterable[Index]) -> int:
         return math.prod(

@@ -17,7 +17,7 @@ from llgrad.ir.index import Index, free_ranges, high, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser, around, by_default
-from llgrad.lower.fusion.groups import cost_of
+from llgrad.lower.fusion.costs import cost_of
 from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.gpu.group import Spread, Team, count_vectors
 from llgrad.lower.kernel import address, axes_of, find, level, points

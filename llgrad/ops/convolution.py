@@ -16,7 +16,7 @@ from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.index import low
 from llgrad.ir.ops import WINOGRAD, Op, Region, Size
 from llgrad.ir.uop import GRAD, UOp
-from llgrad.lower.fusion.groups import is_widening
+from llgrad.lower.fusion.queries import is_widening
 from llgrad.ops.axes import is_negative, static
 from llgrad.ops.contraction import contract
 from llgrad.ops.creation import full

@@ -18,8 +18,8 @@ from llgrad.ir.ops import Op
 from llgrad.ir.printer import format_graph
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choice, Choices, Value
-from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.overwrite import Step
+from llgrad.lower.fusion.queries import owner
 from llgrad.lower.kernel import kernel_name
 from llgrad.lower.pipeline import GRAPH_PASSES, KERNEL_PASSES, GraphJob, KernelJob, Pass
 from llgrad.lower.work import Work, count_work

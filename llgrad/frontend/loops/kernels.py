@@ -17,7 +17,7 @@ from llgrad.ir.dtype import UINT8
 from llgrad.ir.func import Closure, close
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.queries import owner
 
 REMEMBERED = 64  # blocks, by their addresses. Making one takes a few microseconds
 

@@ -1,4 +1,4 @@
-"""Sums that are contractions, but for a scale or a transposition between product and sum."""
+"""Exposes contractions that have a scale or a transposition between the product and the sum."""
 
 import math
 
@@ -8,9 +8,9 @@ from llgrad.ir.ops import Op, Reduction
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion.groups import is_contraction
+from llgrad.lower.fusion.queries import is_contraction
 
-MAX_SCALES = 8  # looked through, on the way from a sum to its product
+MAX_SCALES = 8  # the most scales searched between a sum and its product
 
 contractions = Rules()
 

@@ -1,4 +1,4 @@
-"""The position of a maximum or a minimum in one pass, for a backend that folds pairs."""
+"""Finds the position of a maximum or minimum in one pass, for a backend that has ARGEXTREME."""
 
 from llgrad.ir.dtype import INT32, is_float
 from llgrad.ir.index import as_value, high
@@ -7,7 +7,7 @@ from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import Backend
-from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.queries import owner
 
 extremes = Rules()
 

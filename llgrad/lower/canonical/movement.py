@@ -1,4 +1,4 @@
-"""Reshapes and broadcasts that say nothing."""
+"""Removes redundant reshapes and broadcasts."""
 
 from functools import reduce
 
@@ -6,7 +6,7 @@ from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.shape import broadcast
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.queries import owner
 
 movement = Rules()
 

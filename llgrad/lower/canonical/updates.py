@@ -1,4 +1,4 @@
-"""A write to most of a tensor as one pass over all of it, where that saves another pass."""
+"""Rewrites a write to most of a tensor as one pass over all of it, where that saves a pass."""
 
 import math
 
@@ -8,7 +8,7 @@ from llgrad.ir.ops import Op, Region
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
-from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.queries import owner
 
 MOST = 0.75  # of the elements
 SEARCH_DEPTH = 64  # how far back the new values are searched for a use of the old ones
@@ -18,7 +18,7 @@ updates = Rules()
 
 @updates.rule(Pat(Op.UPDATE, name="update"))
 def dense_form(update: UOp) -> UOp:
-    """A WHERE in place of an UPDATE of a box, or else that UPDATE.
+    """update(old, box, values) = where(inside the box, values, old), if the box is large.
 
     An UPDATE needs its old value in memory, and a temporary if the new values read other
     elements of the old. So a stencil, or a write into zeros, would go over memory twice.

@@ -42,7 +42,7 @@ from llgrad.lower.control.reductions import (
 from llgrad.lower.control.routine import Loop, Statement, walk
 from llgrad.lower.control.writer import LoopWriter
 from llgrad.lower.fourier import transform_of
-from llgrad.lower.fusion.groups import cost_of
+from llgrad.lower.fusion.costs import cost_of
 from llgrad.lower.indexing import Element, moved, pieces
 from llgrad.lower.kernel import WIDER
 

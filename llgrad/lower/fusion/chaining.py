@@ -1,6 +1,6 @@
-"""Finds attention in a tensor graph: a contraction, a softmax of it, and a sum weighted by that.
+"""Finds attention in a tensor graph: a contraction, its softmax, and a sum weighted by that.
 
-Where nothing else needs what lies between, the last two become one REDUCE by SOFTMAX. Fusion
+If nothing else needs the scores or the weights, the last two become one REDUCE by SOFTMAX. Fusion
 then keeps the first contraction in the same kernel, so the scores never reach memory.
 """
 
@@ -14,7 +14,7 @@ from llgrad.ir.graph import rebuild, toposort
 from llgrad.ir.ops import ELEMENTWISE, Op, Reduction
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape
-from llgrad.lower.fusion.groups import is_contraction, is_widening, varying
+from llgrad.lower.fusion.queries import is_contraction, is_widening, varying
 from llgrad.lower.fusion.softmax import (
     MOVES,
     POWERS,
@@ -30,7 +30,7 @@ from llgrad.lower.kernel import points
 __all__ = ["MAX_WIDTH", "AttentionShape", "chain_attention"]
 
 MAX_WIDTH = 256  # features of a query or a value: a task holds all of them
-MAX_SCORE_NODES = 64  # looked at, on the way from a softmax to its contraction
+MAX_SCORE_NODES = 64  # the most nodes searched between a softmax and its contraction
 
 _REARRANGING = (Op.RESHAPE, Op.PERMUTE)
 _SCALING = (Op.MUL, Op.DIV)
@@ -46,7 +46,7 @@ _EXPONENTS = {FLOAT32: (-103.972, 88.72283), FLOAT64: (-745.1332191019411, 709.7
 class _WeightedSum(NamedTuple):
     after: tuple[UOp, ...]  # the moves from the result down to the sum
     node: UOp  # the REDUCE
-    softmax: Softmax  # whose scores' moves start at the sum's products
+    softmax: Softmax  # the moves of its scores start at the sum's products
     values: UOp
 
 
@@ -60,7 +60,11 @@ class _Match(NamedTuple):
 def chain_attention(
     outputs: Sequence[UOp], accepts: Callable[[AttentionShape], bool]
 ) -> tuple[dict[UOp, UOp], set[UOp]]:
-    """What nodes become, and those that must be in the kernel of the REDUCE that they lead to."""
+    """Rewrite each attention that the backend `accepts` as a REDUCE by SOFTMAX.
+
+    Returns a map from old nodes to new ones, and the nodes that fusion must inline into those
+    reductions.
+    """
     order = toposort(*outputs)
     rounded = {_unmoved(x.src[0]) for x in order if x.op is Op.CAST and is_half(x.dtype)}
     found = {x: _trace(weighted, x in rounded) for x in order if (weighted := _weighted_sum(x))}
@@ -84,6 +88,7 @@ def chain_attention(
 
 
 def _chain(match: _Match, new: dict[UOp, UOp], inlined: set[UOp]) -> UOp:
+    """Build the REDUCE by SOFTMAX for a match, and add its parts to `inlined`."""
     after, node, softmax, values = match.weighted
     path: dict[UOp, UOp] = {}
     for part in match.path:
@@ -95,7 +100,7 @@ def _chain(match: _Match, new: dict[UOp, UOp], inlined: set[UOp]) -> UOp:
     scores = path[softmax.scores.node]
     if softmax.scale != 1:
         inlined.add(scores := scores * softmax.scale)
-    if not softmax.is_shifted:  # powers that overflow or vanish still must
+    if not softmax.is_shifted:  # exponentials must still overflow and underflow as written
         least, greatest = _EXPONENTS[scores.dtype]
         kept = (scores < least).where(-math.inf, scores)
         scores = (scores > greatest).where(math.nan, kept)
@@ -127,7 +132,7 @@ def _unmoved(node: UOp) -> UOp:
 
 
 def _reaches(node: UOp, *levels: Container[Op]) -> bool:
-    """Whether a chain of such operations starts here, but for moves and casts. It is quick."""
+    """A quick filter: whether a chain of these operations starts here, ignoring moves and casts."""
     while node.op in MOVES or node.op is Op.CAST:
         node = node.src[0]
     first, *rest = levels
@@ -192,7 +197,7 @@ def _trace(weighted: _WeightedSum, is_rounded: bool) -> _Match | None:
 
 
 def _explore(scores: Element) -> list[Element]:
-    """The elements that a score is made from, and that no other score shares."""
+    """The elements that a score is computed from, and that no other score uses."""
     found = [scores]
     for count, element in enumerate(found):
         node = element.node

@@ -1,7 +1,8 @@
-"""From a fused group of tensor-stage nodes to a KERNEL."""
+"""Turns each fused group of tensor-stage nodes into a KERNEL, in which shapes are ranges."""
 
 import math
 from collections.abc import Container, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from llgrad.ir.dtype import INT64
@@ -21,13 +22,14 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
-from llgrad.lower.fusion.groups import Group, owner
+from llgrad.lower.fusion.groups import Group
+from llgrad.lower.fusion.queries import owner
 from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
 from llgrad.lower.procedure import ProcedureCall, is_procedure
 from llgrad.lower.ranges import Replacement, replace_ranges, simplify_ranges
 
-LEAST_PICKED = 128  # terms: fewer are added in about the time that it takes to pick one out
+LEAST_PICKED = 128  # terms of a one-hot sum: fewer are as fast to add as to index
 
 
 class Kernel(NamedTuple):
@@ -39,7 +41,7 @@ class Kernel(NamedTuple):
     scalars: tuple[UOp, ...]  # a VAR or a SIZE of the whole graph, or a CONST
 
     def unnumbered(self) -> UOp:
-        """The KERNEL, with the whole graph's own scalars."""
+        """The KERNEL with the graph's own VARs and SIZEs in place of its numbered scalars."""
         first = len(self.writes) + len(self.reads)
         numbered = [node for node in toposort(self.ast) if node.op in (Op.VAR, Op.SIZE)]
         return substitute(self.ast, {n: self.scalars[n.arg.slot - first] for n in numbered})
@@ -72,6 +74,8 @@ def kernelize(groups: Sequence[Group]) -> list[Kernel]:
 
 
 class _Builder:
+    """Builds the KERNEL of one group, by evaluating each element that it stores."""
+
     def __init__(self, group: Group, stored: Container[UOp]) -> None:
         self.group, self.stored = group, stored
         self.writes = group.writes
@@ -118,7 +122,10 @@ class _Builder:
         return self.reads.setdefault(node, param_for(len(self.writes) + len(self.reads), node))
 
     def _composite(self) -> UOp:
-        """Its ranges stay as they are, for a plan to tell them apart. A store may lack some."""
+        """The KERNEL of a composite. A store may use only some of its ranges.
+
+        The ranges are not simplified, so that a plan can tell them apart.
+        """
         group, composite = self.group, self.group.root.arg.composite
         operands = [unwind(self.value(element)) for element in group.values()]
         values, stores = composite.kernel(operands, group.by_label), []
@@ -153,7 +160,7 @@ class _Builder:
             if 0 in node.src[0].shape:
                 return identity(node.arg.combine, node.dtype)
             inner, axes = reduced(element)
-            return _fold_or_pick(node.arg.combine, (yield self.value(inner)), axes)
+            return _reduce_or_index(node.arg.combine, (yield self.value(inner)), axes)
         if op in (Op.PAD, Op.CONCAT):
             return (yield from self._choose(element))
         result: UOp
@@ -174,6 +181,7 @@ class _Builder:
         return result
 
     def _choose(self, element: Element) -> Recursion[UOp]:
+        """The value of a PAD or a CONCAT: a chain of WHEREs over its pieces."""
         *others, (_, last) = pieces(element)
         result: UOp = yield self.value(last)
         for condition, piece in reversed(others):
@@ -189,8 +197,8 @@ class _Builder:
         return result
 
 
-def _fold_or_pick(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
-    """A reduction. A sum of `where(position == label, x, 0)` is only the x at that label."""
+def _reduce_or_index(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:
+    """Reduce a value. A sum of `where(position == label, x, 0)` becomes x at that label."""
     is_selection = value.op is Op.WHERE and value.src[0].op is Op.EQ
     if combine is Op.ADD and len(axes) == 1 and is_selection and value.src[2] is value.like(0):
         (axis,), (position, label), term = axes, value.src[0].src, value.src[1]
@@ -218,8 +226,13 @@ def _along_axis(root: UOp, value: UOp, indices: Sequence[Size]) -> UOp:
 
 
 def _distinguished(index: Size) -> set[Index]:
-    """The ranges whose value can be read back from `index`, like digits from a number."""
-    parts = sorted(((abs(k), atoms) for atoms, k in terms(index).items() if atoms), key=_first)
+    """The ranges that `index` determines, as a number determines its digits.
+
+    Points that differ along such a range never store to the same place.
+    """
+    parts = sorted(
+        ((abs(k), atoms) for atoms, k in terms(index).items() if atoms), key=itemgetter(0)
+    )
     spans = [high(term) - low(term) for term in (from_terms({atoms: k}) for k, atoms in parts)]
     digits = set()
     for at, (coefficient, atoms) in enumerate(parts):
@@ -228,7 +241,3 @@ def _distinguished(index: Size) -> set[Index]:
         if separate and len(atoms) == 1:
             digits.add(atoms[0])
     return digits
-
-
-def _first(pair: tuple[int, object]) -> int:
-    return pair[0]

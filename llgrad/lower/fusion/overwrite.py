@@ -1,4 +1,4 @@
-"""When a kernel may store its result over one of its inputs, and the order that saves memory."""
+"""Orders kernels to save memory, and decides which may store a result over one of their inputs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -9,8 +9,8 @@ from llgrad.ir.index import Index, as_index, high, is_nonnegative
 from llgrad.ir.ops import Op, Size, Storage
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion.groups import owner
 from llgrad.lower.fusion.kernelize import Kernel
+from llgrad.lower.fusion.queries import owner
 from llgrad.lower.indexing import fresh_ranges, only_ranges
 from llgrad.lower.kernel import (
     address,
@@ -27,13 +27,15 @@ from llgrad.lower.kernel import (
 
 # How many kernels may move to save one copy. More would take longer to search.
 MAX_MOVED = 16
-# A kernel runs early if it adds at most this many bytes, or one part in so many of what it reads.
+# A kernel runs early if it allocates at most FEW_BYTES, or 1/SHRINKING of its largest input.
 FEW_BYTES, SHRINKING = 1 << 12, 4
 
 
 class Step(NamedTuple):
+    """A kernel in a schedule, with the inputs that it overwrites."""
+
     kernel: Kernel
-    donors: dict[UOp, UOp]  # for a node that it writes, the one whose memory that takes over
+    donors: dict[UOp, UOp]  # maps a result to the node whose memory it takes over
     backward: bool = False  # whether it stores something that depends on a gradient
 
 
@@ -51,7 +53,7 @@ def readers_first(kernels: Sequence[Kernel]) -> list[Kernel]:
     order: dict[int, None] = {}
 
     def to_move(reader: int, waiting: list[int]) -> list[int]:
-        """It and the kernels that it still needs, unless one of those is `waiting`."""
+        """A reader and the unplaced kernels that it needs. Empty if those can't be moved."""
         found = [reader]
         for at in found:
             if at in waiting or len(found) + len(waiting) > MAX_MOVED:
@@ -82,8 +84,8 @@ def shrinking_first(
     backward pass. `results` have their memory from the start. A kernel stays behind those that
     compute the `flags`, and behind the other readers of any value that it might overwrite.
     """
-    turns: list[int] = []  # each is the position of a kernel that stays, or -1
-    written: dict[UOp, int] = {}  # the latest turn in which each node is
+    turns: list[int] = []  # for each kernel, the position of the one that it runs after, or -1
+    written: dict[UOp, int] = {}  # the latest turn in which each node is written
     read: dict[UOp, int] = {}
     checked = max([at for at, x in enumerate(kernels) if set(x.writes) & set(flags)], default=-1)
     for turn, (_, writes, reads, _) in enumerate(kernels):
@@ -129,6 +131,7 @@ def place_in_donors(
 
 
 def _choose_donors(current: Kernel, spare: list[UOp]) -> dict[UOp, UOp]:
+    """Match a kernel's results with the `spare` inputs that they can safely overwrite."""
     donors: dict[UOp, UOp] = {}
     if not spare or find(Op.RANGE_ARGSORT, level(current.ast)):
         return donors
@@ -158,6 +161,7 @@ def _may_overwrite(current: Kernel, node: UOp, target: UOp) -> bool:
 
 
 def _disjoint(first: Size, second: Size) -> bool:
+    """Whether two indices can be proved to differ at all points of their ranges."""
     # Give one side ranges of its own, since the two may be at different points.
     other = as_index(second)
     renamed = {
@@ -170,6 +174,7 @@ def _disjoint(first: Size, second: Size) -> bool:
 
 
 def _update(current: Kernel, old: UOp, spare: bool) -> Iterator[Step]:
+    """The steps of an UPDATE: in place if that is safe, else through a temporary or a copy."""
     result = current.writes[0]
     stores = stores_of(current.ast)
     if spare and (not stores or _may_overwrite(current, old, stores[0])):
@@ -201,5 +206,5 @@ def _through_temporary(current: Kernel, old: UOp) -> Iterator[Step]:
 
 
 def _temporary(model: UOp, size: Size) -> UOp:
-    """A node of its own, to name memory that holds no node of the graph."""
+    """A new node that names temporary memory."""
     return UOp(Op.BUFFER, model.dtype, (), Storage((size,)))

@@ -1,4 +1,4 @@
-"""Scatters that add so many float32 values to one element that doing so in order is inaccurate."""
+"""Finds scatters that add so many float32 values to one element that they need float64 sums."""
 
 from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.graph import toposort
@@ -7,8 +7,9 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
 
 LONGEST_SUM = 1024  # values for each element, on average, that may be added in order
-# Indices from memory may be uneven, so a lower average is enough. Below it, a wide copy of the
-# elements would cost more than the scatter. Wide rows add more slowly, so they need many indices.
+# Indices from memory may be skewed, so for them an average of DENSE values for each element is
+# enough. Below that, a float64 copy of the elements would cost more than the scatter. Scatters of
+# whole rows slow down more in float64, so they must also have MANY_INDICES.
 MANY_INDICES, DENSE = 1 << 14, 2
 
 

@@ -47,7 +47,7 @@ _GUARDED_SUM = Pat(Op.WHERE, _EMPTY, 1, _SUM)
 
 
 class Term(NamedTuple):
-    """An element of a node that computes something, and the moves that led to it."""
+    """An element of a computing node, with the reshapes and broadcasts that were skipped to it."""
 
     element: Element
     moves: tuple[UOp, ...] = ()  # outermost first, with an EXPAND for each implicit broadcast
@@ -69,7 +69,9 @@ class Term(NamedTuple):
         return Term.at(Element(node, self.element.indices), self.moves)
 
     def reduces(self, combine: Op, key: Index) -> "Term | None":
-        """What a REDUCE reads at `key`, if it combines along just such a range."""
+        """The term that this REDUCE reads at `key`, if it combines by `combine` along that axis
+        alone.
+        """
         node, indices, _ = self.element
         (found, (axis, *others)), (source,) = node.arg, node.src
         if found is not combine or others or source.shape[axis] != key.extent:
@@ -121,7 +123,10 @@ def normalized(powers: Term, total: Term, key: Index) -> Softmax | None:
 
 
 def _of_exponent(exponent: Term, scale: float, key: Index, known: _Bound) -> Softmax | None:
-    """`known` has a maximum if the total is 1 where that is -inf."""
+    """The softmax whose weights are exp(scale * exponent), normalized along `key`.
+
+    `known` binds "row_max" if the total is replaced by 1 where the row's maximum is -inf.
+    """
     difference, inner_scale = exponent, scale
     if scaled := _matched(exponent, _SCALED):
         factor = scaled["scale"].node.arg
@@ -144,7 +149,7 @@ def _is_shifted(bound: _Bound, key: Index) -> bool:
 
 
 def _matched(term: Term, patterns: Iterable[Pat], known: _Bound | None = None) -> _Bound:
-    """What the first pattern that fits binds, with what was known. Nothing, if none fits."""
+    """The bindings of the first pattern that matches, added to `known`. Empty if none does."""
     for pattern in patterns:
         if _fits(pattern, term, bound := dict(known or {})):
             return bound

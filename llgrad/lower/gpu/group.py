@@ -160,7 +160,7 @@ class GroupTile(Tile):
 
     def hoist(self, roots: Sequence[UOp], axes: Sequence[Index]) -> None:
         """Evaluate the FOLDs that don't depend on some ranges, before going along those."""
-        self.evaluate(*self._invariant_folds(roots, frozenset(axes)))
+        self.evaluate(*self._invariant_reductions(roots, frozenset(axes)))
 
     def fetch(self, roots: Sequence[UOp]) -> None:
         """Start the loads that `roots` need, so that they wait together."""
@@ -183,9 +183,9 @@ class GroupTile(Tile):
     def _scalar_masks(self) -> UOp:
         return self.exists([axis for axis, (at, *_) in self.positions.items() if at.lanes == 1])
 
-    def _fold(self, node: UOp) -> None:
+    def _reduce(self, node: UOp) -> None:
         if node not in self.plan.spreads:
-            return super()._fold(node)
+            return super()._reduce(node)
         body, combine, (axes, spread) = node.src[0], node.arg, self.plan.spreads[node]
         outer = self.vector_axis(node)
         lanes = self.positions[outer][0].lanes if outer else spread.lanes

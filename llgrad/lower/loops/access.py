@@ -40,7 +40,7 @@ from llgrad.lower.loops.vectors import (
 Point: TypeAlias = dict[Index, int]  # which of its positions each range has
 
 WIDEST_SHUFFLED_STRIDE = 4  # up to here, loading the gaps too beats loading lane by lane
-FEWEST_TRANSPOSED = 4  # columns: from here, transposing a whole square does too
+FEWEST_TRANSPOSED = 4  # from this many columns, transposing a square beats loading by lanes
 CACHE_LINE = 64  # bytes, at least
 
 
@@ -58,7 +58,7 @@ class StorePlan(Protocol):
 
 
 class Evaluator(Protocol):
-    """What these functions need of a `Tile`."""
+    """The part of `Tile` that this module uses."""
 
     builder: Builder
     positions: dict[Index, tuple[Position, ...]]
@@ -76,6 +76,7 @@ class Evaluator(Protocol):
 
 
 def first_lane(tile: Evaluator, index: Index, point: Point) -> UOp:
+    """The value of an index at the first lane of a point."""
     if index.op is Op.RANGE:
         return as_index(tile.positions[index][point[index]].start)
     sources = [tile.value(source, point) for source in index.src]
@@ -85,7 +86,7 @@ def first_lane(tile: Evaluator, index: Index, point: Point) -> UOp:
 
 
 def use_index(tile: Evaluator, node: UOp, point: Point) -> UOp:
-    """A CAST or a NONNEGATIVE of an index that varies across the lanes."""
+    """Evaluate a CAST or a NONNEGATIVE of an index that varies across the lanes."""
     index, axis = node.src[0], tile.vector_axis(node)
     assert isinstance(index, Index) and axis is not None
     if node.op is Op.CAST:
@@ -134,7 +135,7 @@ def _every_lane(tile: Evaluator, index: Index, axis: Index, point: Point) -> UOp
 
 
 def loader(tile: Evaluator, node: UOp) -> Callable[[Point], UOp]:
-    """What a LOAD gives at each point of a tile."""
+    """A function that evaluates a LOAD at a point of a tile, in the cheapest way for its stride."""
     builder, (memory, index, _) = tile.builder, node.src
     axis = tile.vector_axis(node)
     if axis is None:
@@ -167,7 +168,7 @@ def loader(tile: Evaluator, node: UOp) -> Callable[[Point], UOp]:
 
 
 def _nearby(index: Index, axis: Index, position: Position) -> list[int] | None:
-    """Where each lane's element is, if that is known now and all are within one vector."""
+    """Each lane's offset from the lowest address, if all are constant and within one vector."""
     if not isinstance(position.start, int) or find(Op.CLAMP, toposort(index)):
         return None
     places = [
@@ -193,7 +194,7 @@ def _permuted(mask: UOp, order: Sequence[int]) -> UOp:
 
 
 def permuted_mask(mask: UOp, order: Sequence[int]) -> UOp:
-    whole, along = _apart(mask)  # LLVM needs that: see `scalar_conditions_outermost`
+    whole, along = _split_mask(mask)  # LLVM needs that: see `scalar_conditions_outermost`
     return both(whole, _permuted(along, order))
 
 
@@ -201,18 +202,19 @@ def _is_shuffled(step: Size) -> bool:
     return isinstance(step, int) and 1 < step <= WIDEST_SHUFFLED_STRIDE
 
 
-def _apart(mask: UOp) -> tuple[UOp, UOp]:
-    """A mask as a condition for the whole vector, and one for each lane, with constants folded."""
+def _split_mask(mask: UOp) -> tuple[UOp, UOp]:
+    """Split a mask into a scalar condition and a per-lane one, with constants folded."""
     if not mask.shape:
         return mask, TRUE
     if mask.op is not Op.AND:
         return TRUE, mask
-    (whole, along), (whole_too, along_too) = map(_apart, mask.src)
+    (whole, along), (whole_too, along_too) = map(_split_mask, mask.src)
     return both(whole, whole_too), _conjunction(along, along_too)
 
 
 def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int, mask: UOp) -> UOp:
-    whole, along = _apart(mask)
+    """Load every `step`-th element, by shuffling whole vectors or else lane by lane."""
+    whole, along = _split_mask(mask)
     # Two parts and a gap would get a mask that LLVM misreads: see `scalar_conditions_outermost`.
     is_misread = is_complex(memory.dtype) and along is not TRUE and along.op is not Op.LANES
     is_narrow = lanes <= WIDEST_SHUFFLED_STRIDE
@@ -239,7 +241,7 @@ def _strided(builder: Builder, memory: UOp, first: Size, step: Size, lanes: int,
 
 
 def _transposer(tile: Evaluator, node: UOp, axis: Index) -> Callable[[Point], UOp] | None:
-    """Load squares along another range of the tile and turn them, if one is contiguous."""
+    """A loader that reads squares and transposes them, if another range is contiguous."""
     memory, index, condition = node.src
     lanes, step = tile.positions[axis][0].lanes, stride(address(node), axis)
     if step is None or condition is not TRUE:
@@ -293,7 +295,10 @@ def write(tile: Evaluator, node: UOp, point: Point) -> None:
 
 
 def _spares_other_lines(tile: Evaluator, node: UOp, axis: Index) -> bool:
-    """Whether whatever a STORE would write past its tail is padding, or has yet to be written."""
+    """Whether a STORE may ignore its tail mask, since it then hits only unused memory.
+
+    That is padding, or elements that are written later.
+    """
     lanes, nesting = tile.positions[axis][0].lanes, list(tile.positions)
     padded = -(-high(axis.extent) // lanes) * lanes
     return all(

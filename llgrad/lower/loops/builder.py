@@ -17,11 +17,13 @@ Body = Callable[[Size, list[UOp]], Sequence[UOp] | None]
 
 
 def plane_bytes(dtype: DType, length: int) -> int:
-    """The room that an area of scratch takes. A complex one has such a plane for each part."""
+    """The aligned size of a scratch area. A complex area has one such plane for each part."""
     return -(-length * dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
 
 class Builder:
+    """Emits the loop-stage statements of one phase, and allocates its scratch memory."""
+
     def __init__(self, written: Sequence[UOp] = ()) -> None:
         self._statements: list[UOp] = []
         self._numbers = itertools.count(1)
@@ -35,7 +37,7 @@ class Builder:
         return statement
 
     def require(self, value: UOp) -> None:
-        """Have a value computed by this point, if it isn't a statement that has run already."""
+        """Force a value to be computed here. A pinned load has run already."""
         if value.op is not Op.LOAD or not value.arg.pin:
             self.emit(value)
 

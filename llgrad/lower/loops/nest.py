@@ -12,7 +12,10 @@ from llgrad.lower.loops.vectors import splat
 
 
 def start_phase(ast: UOp, task_axes: Sequence[Index], plan: Plan) -> tuple[Tile, Size]:
-    """A tile at one task's point of some ranges, and the number of tasks."""
+    """Begin a phase with a task for each point of `task_axes`.
+
+    Returns a tile at the running task's point, and the number of tasks.
+    """
     shape = tuple([axis.extent for axis in task_axes])
     tasks = product(shape)
     tile = Tile(Builder([statement.src[0] for statement in stores_of(ast)]), plan)

@@ -40,7 +40,7 @@ PADDING = 1.25  # blocks shrink until a row grows by no more than this, at the p
 
 
 class Sorting(NamedTuple):
-    """A plan. Each number is a power of two."""
+    """The plan of a merge sort. Each number is a power of two."""
 
     block: int  # records that one task sorts in its scratch, at most
     least_block: int  # a multiple of items * segment, and of items * NETWORK
@@ -53,7 +53,7 @@ def find_rank(ast: UOp) -> UOp | None:
 
 
 def record_words(rank: UOp) -> list[DType]:
-    """How a key and its position are held: in one word if they fit."""
+    """The dtypes of the words that hold a key and its position: one word if they fit."""
     position_bits = high(rank.src[1].extent).bit_length()  # type: ignore[attr-defined]
     bits = 8 * rank.src[0].dtype.itemsize + position_bits
     if bits <= 64:
@@ -66,6 +66,8 @@ def add_sort(ast: UOp, rank: UOp, plan: Sorting, phases: Phases) -> None:
 
 
 class Sorter:
+    """Builds the phases that compute a kernel's RANGE_ARGSORT."""
+
     def __init__(self, ast: UOp, rank: UOp, plan: Sorting) -> None:
         self.stores, self.rank, self.plan = stores_of(ast), rank, plan
         (self.axis,) = [axis for axis in axes_of(ast) if axis is rank.src[1]]
@@ -74,7 +76,8 @@ class Sorter:
         self.words = record_words(rank)
         longest = high(self.axis.extent)
         self.position_bits = longest.bit_length()
-        self.sorted = min(power_of_two_above(longest), plan.block)  # in a row, by the first phase
+        # The length of the sorted runs after the first phase.
+        self.sorted = min(power_of_two_above(longest), plan.block)
         while self.sorted > plan.least_block and -longest % self.sorted > longest * (PADDING - 1):
             self.sorted //= 2
         self.block = max(self.sorted, plan.least_block)
@@ -101,7 +104,7 @@ class Sorter:
     # The kernel's own loads and stores, for a position in the padded rows
 
     def _tile(self, builder: Builder, flat: Size) -> tuple[Tile, UOp]:
-        """A tile at the nearest point that exists, and whether that is the very point."""
+        """A tile at a padded position, clamped into range, and whether it was in range."""
         row, position = flat // self.padded, flat % self.padded
         last_row, last = self.rows - 1, self.axis.extent - 1
         indices = unravel(least(row, last_row), tuple([axis.extent for axis in self.row_axes]))
@@ -129,7 +132,7 @@ class Sorter:
     # Phases
 
     def _scratch(self, builder: Builder) -> "Records":
-        """Room for two blocks."""
+        """Scratch memory for two blocks."""
         shared, size = self.plan.items > 1, 2 * self.block
         size += size // BANKS if shared else 0
         words = [builder.scratch(word, size, shared) for word in self.words]
@@ -185,19 +188,19 @@ class Sorter:
 
 
 class Records(NamedTuple):
-    """`size` records from `base`, with an array for each word."""
+    """An array of `size` records in memory from `base`, stored as one array for each word."""
 
     builder: Builder
     words: list[UOp]
     base: Size
     size: Size
-    has_gaps: bool = False  # which spread the work-items' segments over the banks
+    has_gaps: bool = False  # padding that spreads the work-items' segments over the banks
 
     def load(self, position: Size) -> Record:
         return [self.builder.load(words, self._index(position)) for words in self.words]
 
     def read(self, position: UOp) -> Record:
-        """The record at a computed position, or any if that is outside."""
+        """The record at a computed position, which is clamped into range."""
         return self.load(clamp(position.cast(INT64), self.size))
 
     def store(self, position: Size, record: Record) -> None:
@@ -228,13 +231,13 @@ class Cut(NamedTuple):
     end: UOp
 
     def right(self, step: Size, left: UOp) -> UOp:
-        """Where the second run has got to, given the first, `step` records after the cut."""
+        """The position in the second run, given that in the first, `step` records after the cut."""
         dtype = left.dtype
         return as_value(self.start).cast(dtype) + self.middle + as_value(step).cast(dtype) - left
 
 
 def _cut(start: Size, width: UOp, size: Size) -> Cut:
-    """A cut of `size` records that are in sorted runs of `width`."""
+    """The cut at `start`, among `size` records that are in sorted runs of `width`."""
     begin, total = (
         as_value(start).cast(width.dtype) & -(width * 2),
         as_value(size).cast(width.dtype),
@@ -243,7 +246,7 @@ def _cut(start: Size, width: UOp, size: Size) -> Cut:
 
 
 def _search(source: Records, cut: Cut, steps: Size) -> UOp:
-    """Where the first run has got to at a cut."""
+    """The position in the first run at a cut, by binary search."""
 
     def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
         lower, upper = bounds
@@ -257,7 +260,7 @@ def _search(source: Records, cut: Cut, steps: Size) -> UOp:
 
 
 def _merge(source: Records, cut: Cut, steps: Size, length: Size, sink: Sink) -> None:
-    """Give the `length` records that follow a cut, which takes `steps` of a search to find."""
+    """Send the `length` records after a cut to `sink`. Finding the cut takes `steps` steps."""
 
     def advance(step: Size, carried: list[UOp]) -> list[UOp]:
         right = cut.right(step, left := carried[0])
@@ -281,7 +284,7 @@ def choose(condition: UOp, yes: Record, no: Record) -> Record:
 
 
 def comparisons(size: int) -> Iterator[tuple[int, int]]:
-    """Those of Batcher's odd-even merge sort."""
+    """The pairs that Batcher's odd-even merge sort compares, in order."""
     for width in (1 << bit for bit in range((size - 1).bit_length())):
         for gap in (width >> bit for bit in range(width.bit_length())):
             for at in range(size - gap):

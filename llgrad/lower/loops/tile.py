@@ -52,20 +52,21 @@ class Plan:
 
     steps: dict[Index, Stepping] = field(default_factory=dict)
     fold_steps: dict[UOp, dict[Index, Stepping]] = field(default_factory=dict)
-    kept: frozenset[UOp] = frozenset()  # the first loop to compute one stores its row in scratch
+    # Values whose rows are saved in scratch by the first loop that computes them.
+    kept: frozenset[UOp] = frozenset()
     # Some WHEREs, and which of their sources is computed only if a lane needs it.
     lazy: dict[UOp, int] = field(default_factory=dict)
     streaming: bool = False  # stores bypass the caches where they can
-    # For a long range: (where its stores start, elements in a line). Their loop steps from a line.
+    # For a long range: (the index of its first store, the elements in a cache line). The loop peels
+    # its first points, so that whole steps start on a line.
     anchors: dict[Index, tuple[Size, int]] = field(default_factory=dict)
-    # For a range: the points at its two ends that whole steps avoid, as conditions fail there.
+    # For a range: how many points at each end are peeled off, because masks fail there.
     margins: dict[Index, tuple[int, int]] = field(default_factory=dict)
-    in_order: bool = (
-        False  # each unrolled step of a reduction ends before the next loads its values
-    )
+    # Each unrolled step of a reduction ends before the next loads its values.
+    in_order: bool = False
     overrun: bool = False  # a store to scratch may write past a tail, which saves a mask
     wide_scans: bool = False  # float32 running sums are kept in float64
-    longest_sum: int = UNBLOCKED  # additions in a row; an inner loop that needs more starts afresh
+    longest_sum: int = UNBLOCKED  # the most additions in a row; a longer sum is cut into blocks
     # For a reduction, or None for the stores: (LOAD, how far ahead, cache level).
     prefetches: dict[UOp | None, list[tuple[UOp, Size, int]]] = field(default_factory=dict)
 
@@ -75,6 +76,8 @@ TileBody = Callable[["Tile", list[UOp]], Sequence[UOp] | None]
 
 
 class Tile:
+    """The positions of the ranges in one scope, and the values evaluated at them so far."""
+
     def __init__(self, builder: Builder, plan: Plan) -> None:
         self.builder, self.plan = builder, plan
         self.positions: dict[Index, tuple[Position, ...]] = {}
@@ -116,7 +119,7 @@ class Tile:
         return self.value(node.src[2], point)
 
     def size(self, size: Size) -> Size:
-        """An index whose ranges all have one scalar position."""
+        """Evaluate an index whose ranges all have one scalar position."""
         if isinstance(size, int):
             return size
         assert all(self._is_single(axis) for axis in self._free(size))
@@ -124,16 +127,18 @@ class Tile:
         return plain(self.value(size, dict.fromkeys(self._free(size), 0)))
 
     def define(self, node: UOp, value: Callable[[Point], UOp]) -> None:
+        """Give a node its value at each point of the tile."""
         self._values[node] = {(*p.values(),): value(p) for p in self.points(self._free(node))}
 
     def evaluate(self, *roots: UOp) -> None:
+        """Emit the code that computes `roots` at every point of the tile."""
         for node in toposort(*roots, sources=self._operands):
             if node in self._values:
                 continue
             if node in self._saved:
                 self.define(node, partial(self.value, self._saved[node]))
             elif node.op is Op.RANGE_REDUCE:
-                self._fold(node)
+                self._reduce(node)
             elif node.op is Op.LOAD:
                 self.define(node, access.loader(self, node))
             else:
@@ -163,14 +168,17 @@ class Tile:
         """Run `body` over all points of some ranges, for it to evaluate `roots`."""
         if not axes:
             return list(body(self, list(carried)) or ())
-        self.evaluate(*self._invariant_folds(roots, frozenset(axes)))
+        self.evaluate(*self._invariant_reductions(roots, frozenset(axes)))
         inside: TileBody = lambda tile, values: tile.nest(axes[1:], steps, roots, body, values)
         return self.sweep(axes[0], steps.get(axes[0], Stepping()), inside, carried)
 
     def sweep(
         self, axis: Index, stepping: Stepping, body: TileBody, carried: Sequence[UOp] = ()
     ) -> list[UOp]:
-        """Run `body` along a range: in whole steps, and then on what is left."""
+        """Run `body` along a range, in whole steps and then on the tail.
+
+        Returns the carried values.
+        """
         lanes, unroll, joined, longest = stepping
         extent = self.size(axis.extent)
 
@@ -242,19 +250,20 @@ class Tile:
             return UOp(Op.RARE, new.dtype, sources, True)
         return new
 
-    def _invariant_folds(self, roots: Sequence[UOp], varying: frozenset[Index]) -> list[UOp]:
-        """The FOLDs that needn't wait for a loop over the `varying` ranges."""
+    def _invariant_reductions(self, roots: Sequence[UOp], varying: frozenset[Index]) -> list[UOp]:
+        """The reductions that can be hoisted out of the loops over the `varying` ranges."""
         found = []
         for node in find(Op.RANGE_REDUCE, level(*roots)):
             if node.ranges.isdisjoint(varying):
                 found.append(node)
             else:
-                found += self._invariant_folds(node.src[:1], varying.union(axes_of(node)))
+                found += self._invariant_reductions(node.src[:1], varying.union(axes_of(node)))
         return found
 
     # Reductions
 
-    def _fold(self, node: UOp) -> None:
+    def _reduce(self, node: UOp) -> None:
+        """Emit the loops of a RANGE_REDUCE, for all the points of the tile at once."""
         body, axes, combine = node.src[0], axes_of(node), node.arg
         steps = self.plan.fold_steps.get(node, {})
         outer = self.vector_axis(node)
@@ -269,12 +278,14 @@ class Tile:
         width, term = len(start), folds.term(node)
         fused = combine is Op.ADD and body.op is Op.MUL and is_inexact(body.dtype)
         fused = fused and body not in self.plan.kept
-        self.evaluate(*self._invariant_folds([body], frozenset(axes)))
+        self.evaluate(*self._invariant_reductions([body], frozenset(axes)))
         saves = self._plan_saves(body, axes)
 
         def accumulate(tile: Tile, sums: list[UOp]) -> list[UOp]:
             tile.prefetch(node)
-            for part in tile._apart([a for a in axes if a is not own and self.plan.in_order]):
+            for part in tile._single_points(
+                [a for a in axes if a is not own and self.plan.in_order]
+            ):
                 sums = add_steps(part, sums)
                 for total in sums if part is not tile else ():
                     self.builder.require(total)
@@ -313,7 +324,7 @@ class Tile:
         for kept, statement in saves.items():
             self._saved[kept] = load(statement.src[0], plain(statement.src[1]))
 
-    def _apart(self, axes: Sequence[Index]) -> Iterator["Tile"]:
+    def _single_points(self, axes: Sequence[Index]) -> Iterator["Tile"]:
         """A tile for each point of some unrolled ranges."""
         for point in self.points([axis for axis in axes if len(self.positions[axis]) > 1]):
             tile = self
@@ -359,7 +370,7 @@ class Tile:
 
 
 def _joined(node: UOp, chains: Sequence[folds.State], across_lanes: bool) -> folds.State:
-    """One state of a reduction, from those of its chains."""
+    """Combine the states of a reduction's independent accumulators, and optionally its lanes."""
     state = pairwise(partial(folds.combined, node), chains)
     while across_lanes and lanes_of(state[0]) > 1:
         lower, upper = zip(*map(halves, state))

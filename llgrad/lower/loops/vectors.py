@@ -1,4 +1,4 @@
-"""Small constructions on loop-stage vectors."""
+"""Helpers that build loop-stage vectors: masks, shuffles, horizontal sums and transposes."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -31,7 +31,7 @@ def constant_mask(active: Sequence[bool]) -> UOp:
 
 
 def active_lanes(mask: UOp, lanes: int) -> tuple[bool, ...] | None:
-    """Which lanes a mask keeps, if that is known now."""
+    """Which lanes a mask keeps, or None unless it is constant."""
     if mask.op is Op.CONST:
         return (mask is TRUE,) * lanes
     return tuple(mask.arg) if mask.op is Op.LANES else None

@@ -9,7 +9,7 @@ from llgrad.ir.dtype import BOOL, FLOAT64, INT64
 from llgrad.ir.index import high
 from llgrad.ir.ops import ELEMENTWISE, Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.fusion.groups import owner
+from llgrad.lower.fusion.queries import owner
 from llgrad.ops import reductions, sorting
 from llgrad.ops.axes import Axes, resolve_axes, static
 from llgrad.ops.contraction import matmul
