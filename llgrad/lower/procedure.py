@@ -38,11 +38,7 @@ class Procedure(Composite):
         return backend.registers is not None
 
     def is_blocked(self, shape: Sequence[int]) -> bool:
-        """Whether, for such a first operand, the loops are too much to be part of another routine.
-
-        They are too many to differentiate, and LLVM 22's loop strength reduction can recurse
-        without end on them.
-        """
+        """Whether, for such a first operand, the loops are too much to differentiate one by one."""
         return False
 
     @property

@@ -153,7 +153,7 @@ def test_a_loop_of_large_complex_solves():
         return total
 
     a, b, z = (normal(*shape, dtype=complex) for shape in [(200, 200), (200, 8), (32,)])
-    assert_allclose(jit(resolvents)(a, b, z / 4), resolvents(a, b, z / 4))
+    assert_allclose(jit(resolvents, strict=True)(a, b, z / 4), resolvents(a, b, z / 4))
 
 
 def scipys(a, s, b):

@@ -192,8 +192,8 @@ class LoopContext(Tracer):
             if not self.launches:
                 raise Limit(f"this loop can't call {procedure.name}, which runs in Python")
             self.calls_host = self.is_doubtful = True
-        elif procedure.is_blocked([*map(usual, operands[0].shape)]):
-            raise Limit(f"at this size, {procedure.name} is compiled only in a graph")
+        elif self.builder.needs_gradient and procedure.is_blocked([*map(usual, operands[0].shape)]):
+            raise Limit(f"at this size, {procedure.name} is differentiated only in a graph")
 
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""

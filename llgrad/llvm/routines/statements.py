@@ -296,7 +296,8 @@ class _Writer(ValueWriter):
         if has_strips:
             self._poll_if(self.integer("icmp slt", count, stop), again)
         if is_innermost and self._depth:
-            turns = self.integer("sub", count, start)
+            # Not from the counter: LLVM is slow on a value that depends on many loops' counters.
+            turns = self.integer("smax", self.integer("sub", stop, start), 0)
             self._spend(self.integer("mul", turns, max(weight // loop.step, 1)))
 
     def _spend(self, amount: object) -> str:
