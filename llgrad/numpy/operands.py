@@ -86,7 +86,9 @@ def as_array(value: Any, device: Device | None = None) -> Array:
         if hasattr(kind, "as_node"):  # the proxy that `jit` passes
             return result(constant(value, value.dtype), device)
         return result(const(value.item(), supported(value.dtype)), device)
-    if kind not in (list, tuple, range):
+    if kind not in (list, tuple, range) and not (
+        issubclass(kind, tuple) and hasattr(kind, "_fields")
+    ):
         raise Unsupported(f"an operand of type {kind.__name__}")
     if is_literal(value):
         host = np.array(value)

@@ -1,6 +1,5 @@
 """Medians, percentiles and quantiles."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from llgrad.ir.dtype import FLOAT64, DType, is_float
 from llgrad.ir.uop import UOp
-from llgrad.numpy.base import Array, Unsupported, fresh
+from llgrad.numpy.base import Array, Unsupported, arranged, result
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.masked import compact
 from llgrad.numpy.operands import as_array, is_literal, some_axes, supported
@@ -22,15 +21,6 @@ from llgrad.tensor.promotion import DEFAULTS
 
 # Before 2.4, NumPy rounds a Python number to the array's dtype before it finds a rank.
 _NARROWS_Q = np.lib.NumpyVersion(np.__version__) < "2.4.0"
-
-
-def _reduce(build: Callable[[UOp], UOp], a: Array, axis: Any, out: Any, keepdims: Any) -> Array:
-    """`build` takes rows."""
-
-    def along(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
-        return reshape(build(as_rows(x, axes)), _kept(x, axes))
-
-    return reduced(along, a, axis, keepdims, out)
 
 
 def _kept(x: UOp, axes: Axes) -> Any:
@@ -54,7 +44,11 @@ def _median(
 ) -> Array:
     a = _sample(a)
     dtype = a.dtype if is_float(a.dtype) else FLOAT64
-    return _reduce(lambda rows: quantiles.median(rows, dtype, skip_nan), a, axis, out, keepdims)
+
+    def along(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
+        return reshape(quantiles.median(as_rows(x, axes), dtype, skip_nan), _kept(x, axes))
+
+    return reduced(along, a, axis, keepdims, out)
 
 
 def _quantile(
@@ -82,18 +76,20 @@ def _quantile(
     if _NARROWS_Q and is_weak and is_float(a.dtype):
         node = node.cast(a.dtype)
     node = node / 100 if is_percent else node
-    build = partial(
-        quantiles.quantile,
+    axes, skip_nan = some_axes(axis, a.ndim), function.__name__.startswith("nan")
+    found = quantiles.quantile(
+        as_rows(a.uop, axes),
         q=node if is_known else quantiles.checked(node),
         method="lower" if is_whole and method == "linear" else method,
         dtype=dtype,
-        skip_nan=function.__name__.startswith("nan"),
+        skip_nan=skip_nan,
     )
-    if not given.ndim:
-        return _reduce(build, a, axis, out, keepdims)
-    found = build(as_rows(a.uop, axes := some_axes(axis, a.ndim)))
     found = reshape(found, (*node.shape, *_kept(a.uop, axes))) if keepdims else found
-    return deliver(fresh(found, a._cell.device), out)
+    if not given.ndim:
+        return deliver(result(found, a._cell.device), out)
+    rank = len(found.shape)  # NumPy's nan forms store each row's quantiles side by side
+    order = (*range(1, rank), 0) if skip_nan and rank > 1 else None
+    return deliver(arranged(found, a._cell.device, order), out)
 
 
 implements(np.median)(partial(_median, False))

@@ -37,7 +37,11 @@ def _flatnonzero(a: Any) -> Array:
 
 @implements(np.nonzero)
 def nonzero(a: Any) -> tuple[Array, ...]:
-    return tuple([fresh(index, a._cell.device) for a in arrays(a) for index in _indices(a)])
+    """As in NumPy, the results are the columns of one array."""
+    if len(indices := _indices(a := as_array(a))) == 1:
+        return (fresh(indices[0], a._cell.device),)
+    table = fresh(stack(indices, 1), a._cell.device)
+    return tuple([table[:, axis] for axis in range(a.ndim)])
 
 
 @implements(np.argwhere)

@@ -12,6 +12,7 @@ from llgrad.ir.dtype import FLOAT64, INT32, INT64, DType, real_dtype
 from llgrad.ir.index import high
 from llgrad.ir.ops import Size
 from llgrad.ir.uop import GRAD, UOp
+from llgrad.lower.linalg.dense import SLIMMEST
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.operands import arrays, as_array, device_of, integer
@@ -35,7 +36,8 @@ def can_ask_numpy(*nodes: UOp) -> bool:
 
 
 def _has_pivots(margin: UOp, message: str, *operands: UOp) -> Condition:
-    """A matrix that is singular but for rounding is left to NumPy, which may or may not raise."""
+    """A matrix that is singular but for rounding, or isn't finite, is left to NumPy. Its values,
+    and whether it raises, then depend on its LAPACK."""
     return margin > (DOUBTFUL[margin.dtype.itemsize] if can_ask_numpy(*operands) else 0), message
 
 
@@ -106,17 +108,29 @@ def _inverse(a: Any) -> Array:
     return fresh(checked([value], [_is_regular(matrix)], device)[0], device)
 
 
+def _of_pivots(a: UOp, device: Device, *results: tuple[UOp, float]) -> list[UOp]:
+    """Determinants, each with its value for a pivot of zero, which holds even beside a NaN.
+    Any other matrix that isn't finite is left to NumPy."""
+    if not can_ask_numpy(a):
+        return [value for value, _ in results]
+    margin = linalg.factor_lu(a)[2]
+    values = [margin.eq(0).where(if_singular, value) for value, if_singular in results]
+    return checked(values, [(margin.ne(SLIMMEST), NOT_FINITE)], device)
+
+
 @implements(np.linalg.det)
 def _determinant(a: Any) -> Array:
     (matrix,), dtype, device = _widened(a)
-    return result(linalg.determinant(_square(matrix)).cast(dtype), device)
+    value = linalg.determinant(matrix := _square(matrix)).cast(dtype)
+    return result(_of_pivots(matrix, device, (value, 0))[0], device)
 
 
 @implements(np.linalg.slogdet)
 def _slogdet(a: Any) -> Any:
     (matrix,), dtype, device = _widened(a)
-    sign, logarithm = linalg.slogdet(_square(matrix))
-    parts = sign.cast(dtype), logarithm.cast(real_dtype(dtype))
+    sign, logarithm = linalg.slogdet(matrix := _square(matrix))
+    sign, logarithm = sign.cast(dtype), logarithm.cast(real_dtype(dtype))
+    parts = _of_pivots(matrix, device, (sign, 0), (logarithm, -np.inf))
     return RESULTS.SlogdetResult(*[result(part, device) for part in parts])
 
 
@@ -305,7 +319,7 @@ def _scipy_determinant(a: Any, overwrite_a: Any = False, check_finite: Any = Tru
     x = _Operands(overwrite_a, check_finite, a)
     if real_dtype(x.a.dtype) != FLOAT64:
         raise Unsupported("single precision")
-    return x.results(linalg.determinant(x.a))[0][()]
+    return x.results(*_of_pivots(x.a, x.device, (linalg.determinant(x.a), 0)))[0][()]
 
 
 @implements("scipy.linalg.inv")

@@ -69,10 +69,13 @@ def _as_floats(*given: Any) -> list[Array]:
     return [as_array(x, device).astype(dtype, copy=False) for x in values]
 
 
+def _detached(x: Array) -> Array:
+    return map_elements(detach, (x,), (x.dtype,), device_of((x,)))
+
+
 def _peak(x: Array, axis: Any) -> Array:
     """The greatest values, by which the others are shifted. No result depends on that."""
-    peak = x.max(axis, keepdims=True)
-    return map_elements(detach, (peak,), (peak.dtype,), device_of((peak,)))
+    return _detached(x.max(axis, keepdims=True))
 
 
 def _finite_peak(x: Any, axis: Any) -> Any:
@@ -94,6 +97,16 @@ def _log_softmax(x: Any, axis: Any = None) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
+def _unshifted_sum(a: Any, weights: Any, peak: Any, axis: Any) -> tuple[Any, Any]:
+    """The sum of `weights * exp(a)`, with no exponential, and where that is right: where the sum
+    is infinite or NaN, or all of its terms vanish."""
+    info = np.finfo(a.dtype)
+    vanishes, overflows = math.log(info.smallest_subnormal) - math.log(2), math.log(info.max)
+    powers = np.where(a <= overflows, np.where(a > vanishes, info.eps, 0), a * math.inf)
+    total = _detached((weights * powers).sum(axis, keepdims=True))
+    return total, ~np.isfinite(total) | (peak <= vanishes)
+
+
 @implements("scipy.special.logsumexp")
 def _logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
@@ -103,6 +116,7 @@ def _logsumexp(
     a, *weights = map(np.atleast_1d, given)
     peak = _finite_peak(np.where(weights[0] == 0, -math.inf, a) if weights else a, axis)
     if weights:  # a term whose weight is 0 counts for nothing, even if it is NaN
+        unshifted, is_right = _unshifted_sum(a, weights[0], peak, axis)
         a = np.where((weights[0] == 0) & ~(a <= peak), -math.inf, a)
     is_peak = (a == peak).astype(a.dtype)
     ones, rest = (
@@ -115,5 +129,9 @@ def _logsumexp(
     size = np.where(is_near_one | is_empty, 1, abs(total) if return_sign else total)
     value = np.log1p(np.where(is_near_one, rest, 0)) + np.log(size) + peak
     value = np.where(is_empty, -math.inf, value)
+    if weights:  # SciPy takes a result that isn't finite from the plain formula
+        is_kept = np.isfinite(value) | ~is_right
+        total = np.where(is_kept, total, unshifted)
+        value = np.where(is_kept, value, np.log(abs(unshifted) if return_sign else unshifted))
     results = [x if keepdims else x.squeeze(axis)[()] for x in (value, np.sign(total))]
     return tuple(results) if return_sign else results[0]

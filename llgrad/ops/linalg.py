@@ -193,7 +193,7 @@ class LU(_OnMatrices):
         with w.cached(result) as lu:
             w.copy(lu, a)
             dense.factor_lu(w, lu, pivots)
-            margin[()] = dense.lu_margin(w, lu)
+            margin[()] = dense.lu_margin(w, a, lu)
 
     def gradient(self, node: UOp, gradient: UOp) -> Gradients:
         lower, upper = _factors(node)

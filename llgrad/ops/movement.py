@@ -104,6 +104,13 @@ def take_region(x: UOp, region: Region) -> UOp:
         starts = [a + b * step for a, b, step in zip(outer.starts, region.starts, outer.steps)]
         steps = [a * b for a, b in zip(outer.steps, region.steps)]
         region = Region(tuple(starts), tuple(steps), region.shape)
+    if is_pending(x, Op.CONCAT) and x.dtype.kind == "i" and set(region.steps) == {1}:
+        start: Size = 0  # a column of stacked indices needs none of the others
+        for piece in x.src:
+            corner = with_extent((0,) * len(x.shape), x.arg, start)
+            if (region.starts, region.shape) == (corner, piece.shape):
+                return piece
+            start += piece.shape[x.arg]
     return x if _is_whole(region, x.shape) else UOp(Op.SLICE, x.dtype, (x,), region)
 
 

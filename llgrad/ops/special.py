@@ -257,7 +257,8 @@ def polygamma(x: UOp, order: int) -> UOp:
     for _ in range(order):
         slope = [k * -math.pi * c for k, c in enumerate(cot)][1:]
         cot = [a + b for a, b in zip([*slope, 0, 0], [0, 0, *slope])]
-    reflected = horner(_cot_pi((x < 0).where(x, 0.5)), cot) - total
+    negative = (x < 0).where(x.eq(-math.inf).where(-1, x), 0.5)  # SciPy takes -inf for a pole
+    reflected = horner(_cot_pi(negative), cot) - total
     return (x < 0).where(reflected, total if order % 2 else -total)
 
 

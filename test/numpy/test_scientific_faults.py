@@ -1,6 +1,8 @@
 """Corners of complex numbers, selections and SciPy that were once wrong, slow or unclear."""
 
+import itertools
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import llgrad.numpy as xp
 from llgrad import grad, jit
+from test.frontend.both_ways import agrees, assert_same, outcome, replays
 
 RANDOM = np.random.default_rng(0)
 MATRIX = 2 * np.eye(3) + RANDOM.random((3, 3))
@@ -93,3 +96,66 @@ def test_sums_and_distances_of_math_have_derivatives_in_loops(term, slope):
         return total / 40
 
     assert_allclose(grad(function)(np.array([0.0, 3, 4])), slope)
+
+
+ENDS = [0.0, 1.0, -2.0, math.inf, -math.inf, math.nan]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="NumPy calls the C library's cpow")
+def test_complex_powers_of_infinities_and_nan():
+    def function(z):
+        return np.array([z**2.5, z**-0.5, z ** (1 - 2j), *(z ** z[:, None])])
+
+    z = np.array([complex(x, y) for x in ENDS for y in ENDS])
+    assert_allclose(jit(function, strict=True)(z).view(float), function(z).view(float), atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_logsumexp_with_terms_and_weights_that_are_not_finite(dtype):
+    pytest.importorskip("scipy", minversion="1.16")
+    from scipy.special import logsumexp
+
+    def function(a, b):
+        return logsumexp(a, 1, b), *logsumexp(a, 1, b, return_sign=True)
+
+    rows = np.array(list(itertools.product([*ENDS, 1000, -1000], repeat=4)), dtype)
+    replays(function, rows[:, :2], rows[:, 2:], strict=True, calls=2)
+
+
+def test_polygamma_at_poles_and_infinities():
+    special = pytest.importorskip("scipy.special")
+    function = lambda x: [special.polygamma(order, x) for order in range(4)]
+    replays(function, np.array([*ENDS, -1e300]), strict=True, calls=2)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: np.linalg.inv(a),
+        lambda a: np.linalg.det(a),
+        lambda a: np.array(np.linalg.slogdet(a)),
+        lambda a: np.linalg.cholesky(a),
+    ],
+)
+def test_a_matrix_that_is_not_finite_gives_what_numpy_gives(function):
+    jitted, regular = jit(function, strict=True), MATRIX @ MATRIX.T
+    for value, place, scale in itertools.product(ENDS[3:], np.ndindex(3, 3), (1, 0)):
+        a = regular * [scale, 1, 1]
+        a[place] = value
+        assert_same(outcome(jitted, [a]), outcome(function, [a]))
+    plain = jitted.report().plain
+    assert_same(jitted(regular), function(regular))
+    assert jitted.report().plain == plain
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_quantiles_and_positions_lie_in_memory_as_numpys_do(order):
+    def function(a):
+        forms = itertools.product((np.percentile, np.nanpercentile), (30, [10, 20]))
+        rows, *others = np.nonzero(a > 0.5)
+        return [f(a, q, axis=1) for f, q in forms], rows, others, rows.ravel(), a[rows, *others]
+
+    assert agrees(function, np.array(RANDOM.random((3, 4, 5)), order=order), calls=2) != "plain"

@@ -148,13 +148,33 @@ def power(z: Pair, exponent: Pair) -> Pair:
     if is_known and not imag.arg and abs(n.arg) < WHOLE_POWERS and not n.arg % 1:
         value = _whole_power(z, n)
     else:
-        value = exp(product(exponent, log(z)))
+        value = exp(_times_logarithm(exponent, z))
         if not is_known:
             is_whole = imag.eq(0) & (abs(n) < WHOLE_POWERS) & n.apply(Op.TRUNC).eq(n)
             value = choose(is_whole, _whole_power(z, n), value)
     of_zero = (n > 0).where(0, n.like(math.nan))
     value = choose(z[0].eq(0) & z[1].eq(0), (of_zero, of_zero), value)
     return choose(n.eq(0) & imag.eq(0), one, value)
+
+
+def _times_logarithm(a: Pair, z: Pair) -> Pair:
+    """As in C's products, an infinite factor gives an infinity even beside a NaN."""
+    b = log(z)
+    if all(part.op is Op.CONST and math.isfinite(part.arg) for part in a):
+        return product(a, (b[0], (b[0].eq(math.inf) & b[1].ne(b[1])).where(0, b[1])))
+    value = x, y = product(a, b)
+    real, imag = (
+        (part > 0).where(math.inf, (part < 0).where(-math.inf, part.like(math.nan)))
+        for part in product(_direction(a), _direction(b))
+    )
+    return choose(x.ne(x) & y.ne(y) & (is_infinite(a) | is_infinite(b)), (real, imag), value)
+
+
+def _direction(z: Pair) -> Pair:
+    """A finite number that points the same way. A part that is NaN counts as 0."""
+    x, y = (part.ne(part).where(0, part) for part in z)
+    across, up = (_is_finite(part).where(0, signed(part.like(1), part)) for part in (x, y))
+    return choose(is_infinite(z), (across, up), (x, y))
 
 
 def _whole_power(z: Pair, n: UOp) -> Pair:

@@ -7,6 +7,7 @@ panels does the recursion: see `_panels`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from llgrad.ir.index import high, least
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.linalg.products import Multiplier, fma, minus_dot
+from llgrad.lower.machine import at_least
 
 if TYPE_CHECKING:
     from llgrad.lower.control.writer import LoopArray, LoopWriter
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 SMALL = 32  # up to this order, products would cost more than they save
 PANEL = 8  # columns, a power of two. Wider panels need fewer products, and are slower themselves
 UNROLLED_ELEMENTS = 16  # of the right sides that get no loop. More would be slow to compile
+SLIMMEST = 2.0**-100  # a margin that is positive in any float, and below any rounding error
 
 
 def _is_small(w: LoopWriter, order: Size) -> bool:
@@ -131,8 +134,9 @@ def cholesky_margin(w: LoopWriter, a: LoopArray, factor: LoopArray) -> UOp:
 
 
 def _share(part: UOp, whole: UOp) -> UOp:
-    """A NaN says nothing about the other pivots, and so counts as 1."""
-    return part.eq(0).where(0, (part < whole).where(part / whole, 1))
+    """Any NaN or infinity in a matrix reaches a pivot. That is no failure, but has no margin."""
+    share = (part < whole).where(at_least(part / whole, SLIMMEST), 1)
+    return part.eq(0).where(0, (part < math.inf).where(share, SLIMMEST))
 
 
 # LU
@@ -205,8 +209,11 @@ def swap_rows(w: LoopWriter, a: LoopArray, k: Size, other: UOp) -> None:
             a[k, j], a[i, j] = a[i, j], a[k, j]
 
 
-def lu_margin(w: LoopWriter, lu: LoopArray) -> UOp:
-    """The least share that a pivot has, of the magnitudes of the terms that it is the sum of."""
+def lu_margin(w: LoopWriter, a: LoopArray, lu: LoopArray) -> UOp:
+    """The least share that a pivot has, of the magnitudes of the terms that it is the sum of.
+
+    It is 1 if the first row and column are all NaN, as for missing data. Any method then gives NaN.
+    """
     dtype = real_dtype(lu.dtype)
 
     def share(k: Size) -> UOp:
@@ -218,7 +225,9 @@ def lu_margin(w: LoopWriter, lu: LoopArray) -> UOp:
         shares = w.empty(dtype, (n,))
         for k in w.each(n):
             shares[k] = share(k)
-    return w.fold(Op.MIN, dtype, n, share if is_small else shares.__getitem__)
+    margin = w.fold(Op.MIN, dtype, n, share if is_small else shares.__getitem__)
+    has_number = lambda k: (a[0, k].eq(a[0, k]) | a[k, 0].eq(a[k, 0])).where(1, margin.like(0))
+    return w.fold(Op.MAX, dtype, n, has_number).eq(0).where(1, margin)
 
 
 def solve_lu(
