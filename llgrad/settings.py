@@ -22,6 +22,7 @@ class Settings:
     cpu: str | None = None  # LLGRAD_CPU: unset compiles for the host
     debug: int = 0  # LLGRAD_DEBUG: higher prints more
     disable_jit: bool = False  # LLGRAD_DISABLE_JIT: 1 runs every jitted function as plain Python
+    raise_faults: bool = False  # LLGRAD_RAISE_FAULTS: 1 raises the compiler's own errors
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
@@ -36,6 +37,7 @@ class Settings:
             cpu=environment.get("LLGRAD_CPU", "").strip().lower() or None,
             debug=_whole_number(environment, "LLGRAD_DEBUG", 0, 9) or cls.debug,
             disable_jit=bool(_whole_number(environment, "LLGRAD_DISABLE_JIT", 0, 1)),
+            raise_faults=bool(_whole_number(environment, "LLGRAD_RAISE_FAULTS", 0, 1)),
         )
 
 

@@ -35,12 +35,10 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="llgrad-test-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["LLGRAD_CACHE_DIR"] = cache.name
+    os.environ["LLGRAD_RAISE_FAULTS"] = "1"
 
 
 def pytest_sessionstart():
-    from llgrad.frontend.loops.routines import Routines
-
-    Routines.is_optional = False  # so that a fault of the compiler raises
     # Before collection, since a module may make tensors as it is imported.
     if on_opencl:
         from llgrad import Device

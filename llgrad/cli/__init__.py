@@ -7,7 +7,9 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module, metadata
+from importlib import import_module
+
+from llgrad import __version__
 
 __all__ = ["main"]
 
@@ -22,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"llgrad: {error}", file=sys.stderr)
         return 1
     parser = argparse.ArgumentParser(prog="llgrad", description="A JIT compiler for array code.")
-    parser.add_argument("--version", action="version", version=f"llgrad {_version()}")
+    parser.add_argument("--version", action="version", version=f"llgrad {__version__}")
     commands = parser.add_subparsers(
         title="commands", metavar="COMMAND", dest="command", required=True
     )
@@ -46,10 +48,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"llgrad {name}: {error}", file=sys.stderr)
         return 1
     return status
-
-
-def _version() -> str:
-    try:
-        return metadata.version("llgrad")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"

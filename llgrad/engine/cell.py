@@ -1,6 +1,5 @@
 """Cells: the one mutable thing. Values never change, so a write rebinds a cell."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ from llgrad.engine.locks import graph_lock
 from llgrad.engine.pinning import PINNED_BYTES, watch
 from llgrad.engine.signals import entered_without_signals, wrap_handlers
 from llgrad.engine.snapshots import snapshot_shared
+from llgrad.engine.thread import this_thread as this_thread
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import GRAD, MAPPED, SHARED, UNCHECKED, UOp
@@ -66,16 +66,6 @@ class Trace(Protocol):
         """Call a function that may read or change the user's objects."""
 
 
-class _Thread(threading.local):
-    trace: Trace | None = None
-    batch: Any = None  # the innermost `OpenBatch`, while a function runs under `vmap`
-
-    def __init__(self) -> None:
-        # Cells that this thread has written and not yet computed, by id, in order.
-        self.written: dict[int, weakref.ref[Cell]] = {}
-
-
-this_thread = _Thread()
 _traces: set["traced_by"] = set()  # on all threads
 
 

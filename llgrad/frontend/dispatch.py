@@ -12,6 +12,7 @@ import numpy as np
 from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
 from llgrad.engine.unseen import unseen
+from llgrad.frontend import faults
 from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.policy import BRIEF_SECONDS, TIMINGS, Outcome, Policy
@@ -54,7 +55,7 @@ class Dispatcher:
     def copy_options(self) -> Options:
         """What the next trace would start from, for one that must teach this nothing."""
         seen = {key: x.copy() if type(x) is set else x for key, x in self._options.seen.items()}
-        return replace(self._options, seen=seen, repeats={}, faults={})
+        return replace(self._options, seen=seen, repeats={}, faults=None)
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if quick := self._shortcut:
@@ -65,7 +66,7 @@ class Dispatcher:
         replay = self._latest
         if replay and (found := replay.guard(self.function, args, keywords)) is not MISS:
             if replay.shortcut is ...:  # for the second time in a row
-                replay.shortcut = shortcut(replay)
+                replay.shortcut = faults.attempt(partial(shortcut, replay), self._options)
             self._shortcut = replay.shortcut
         elif self._unexamined > 0:
             self._unexamined -= 1

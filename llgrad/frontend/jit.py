@@ -1,20 +1,24 @@
-"""`jit`: trace a function once, and then run only its kernels."""
+"""`jit`: trace a function once, and then run only its kernels.
 
-import weakref
+A library decorates its functions as it is imported, so the compiler is loaded only by a call.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from llgrad.engine.cell import this_thread
-from llgrad.engine.device import Device
-from llgrad.engine.options import CompileOptions
-from llgrad.engine.signals import guard_removals
+from llgrad.engine.thread import this_thread
 from llgrad.engine.unseen import unseen
-from llgrad.frontend.dispatch import Dispatcher
-from llgrad.frontend.graph.recorder import Options
-from llgrad.frontend.report import Report
 from llgrad.frontend.transformed import Forwarding, Transformed, is_model
-from llgrad.ir.rewrite import Rules
+from llgrad.lazy import load
 from llgrad.settings import settings
+
+if TYPE_CHECKING:
+    from llgrad.engine.options import CompileOptions
+    from llgrad.frontend.dispatch import Dispatcher
+    from llgrad.frontend.report import Report
+    from llgrad.ir.rewrite import Rules
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,11 +26,6 @@ R = TypeVar("R")
 Plans = Mapping[str, Mapping[str, int | str]]
 
 _IS_DISABLED = settings.disable_jit
-
-# For each jitted function that has options.
-compile_options_of: weakref.WeakKeyDictionary[Callable[..., Any], CompileOptions] = guard_removals(
-    weakref.WeakKeyDictionary()
-)
 
 
 @overload
@@ -38,7 +37,7 @@ def jit(
     tune: float = ...,
     rules: Rules | None = ...,
     plans: Plans = ...,
-) -> "Jitted[P, R]": ...
+) -> Jitted[P, R]: ...
 @overload
 def jit(
     *,
@@ -47,7 +46,7 @@ def jit(
     tune: float = ...,
     rules: Rules | None = ...,
     plans: Plans = ...,
-) -> Callable[[Callable[P, R]], "Jitted[P, R]"]: ...
+) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
 def jit(
     function: Any = ...,
     *,
@@ -72,15 +71,31 @@ def jit(
     >>> jit(lambda x: (x * x).sum())(np.arange(4.0))
     np.float64(14.0)
     """
-    if not isinstance(device, str | Device | None):
-        raise TypeError(f'a device is a name such as "CPU", not {device!r}')
-    name = device.name if isinstance(device, Device) else device
-    options = (CompileOptions(tune, rules, plans or {}), bool(strict), name)
+    options = (_compile_options(tune, rules, plans), bool(strict), _device_name(device))
 
     def decorate(function: Any) -> Any:
         return (JittedModel if is_model(function) else Jitted)(function, *options)
 
     return decorate if function is ... else decorate(function)
+
+
+def _compile_options(tune: float, rules: Rules | None, plans: Plans | None) -> Any:
+    if tune is False and rules is None and plans is None:
+        return None
+    from llgrad.engine.options import CompileOptions
+
+    options = CompileOptions(tune, rules, plans or {})
+    return None if options == CompileOptions() else options
+
+
+def _device_name(device: Any) -> str | None:
+    if device is None or isinstance(device, str):
+        return device
+    from llgrad.engine.device import Device
+
+    if not isinstance(device, Device):
+        raise TypeError(f'a device is a name such as "CPU", not {device!r}')
+    return device.name
 
 
 class Jitted(Transformed, Generic[P, R]):
@@ -91,36 +106,43 @@ class Jitted(Transformed, Generic[P, R]):
     def __init__(
         self,
         function: Callable[P, R],
-        compile_options: CompileOptions,
+        compile_options: CompileOptions | None,
         is_strict: bool,
         device: str | None,
     ) -> None:
         if not callable(function):
             raise TypeError(f"jit takes a function, not {type(function).__name__}")
         super().__init__(function, compile_options, is_strict, device)
-        options = Options(
-            device, None if compile_options == CompileOptions() else compile_options, is_strict
-        )
-        self._dispatcher = Dispatcher(function, options)
-        if options.compile_options:
-            compile_options_of[self] = compile_options
+        self._dispatcher: Dispatcher | None = None
 
     @unseen
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
         if this_thread.trace or _IS_DISABLED:
             return self.__wrapped__(*args, **keywords)  # type: ignore[no-any-return]
+        dispatcher = self._dispatcher or dispatcher_of(self)
         try:
-            return self._dispatcher.call(args, keywords)  # type: ignore[no-any-return]
+            return dispatcher.call(args, keywords)  # type: ignore[no-any-return]
         except BaseException:
             this_thread.trace = None  # a signal may have come just as a trace was resumed
             raise
 
     def report(self) -> Report:
         """How the calls so far have run: what was compiled, what wasn't, and why."""
-        return self._dispatcher.tally.report()
+        return dispatcher_of(self).tally.report()
 
 
 class JittedModel(Forwarding, Jitted[P, R]):
     """A callable object under `jit`."""
 
     __slots__ = ()
+
+
+def dispatcher_of(jitted: Jitted[..., Any]) -> Dispatcher:
+    """The first one to be made loads the front end."""
+    if jitted._dispatcher is None:
+        dispatch = load("llgrad.frontend.dispatch")
+        compile_options, is_strict, device = jitted._options
+        options = dispatch.Options(device, compile_options, is_strict)
+        new: Dispatcher = dispatch.Dispatcher(jitted.__wrapped__, options)
+        jitted._dispatcher = jitted._dispatcher or new  # another thread may have been first
+    return jitted._dispatcher

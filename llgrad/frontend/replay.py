@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.signals import Uninterrupted
-from llgrad.frontend.graph.arrays import Ending
+from llgrad.frontend.graph.arrays import COPIED_BYTES, Ending
 from llgrad.frontend.graph.cells import CellPlan
 from llgrad.frontend.graph.counts import in_stages
 from llgrad.frontend.graph.program import Count, Guess, Segment
@@ -155,6 +157,13 @@ class Replay:
     def _end(self) -> Callable[..., Any]:
         script = self.script
         return script.source.function(", ".join(script.made + script.objects), [], script.ending)
+
+    def prepare(self) -> None:
+        """Compile what a run would, while a fault can still leave the call to Python."""
+        self._end  # noqa: B018
+        made = self.last.executable.fresh if self.last and self.arrays else ()
+        if any(size * dtype.itemsize > COPIED_BYTES for dtype, size in made):
+            self.device.as_owner(np.empty(1))
 
     def run(
         self,

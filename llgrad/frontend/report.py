@@ -36,7 +36,7 @@ class Report(str):
     loops: tuple[Any, ...]  # how each of that call's compiled loops runs
     breaks: tuple[Finding, ...]  # what divided calls into stretches
     fallbacks: tuple[Finding, ...]  # why calls, or their ends, ran as plain Python
-    faults: tuple[Finding, ...]  # errors of llgrad's own, which kept a loop from being compiled
+    faults: tuple[Finding, ...]  # errors of llgrad's own, which the calls have gone on without
 
 
 class Tally:
@@ -104,7 +104,7 @@ class Tally:
         lines += [f"    a loop, {loop}" for loop in self.loops]
         if self.written_out is not None:
             lines.append(f"    a loop is written out: {self.written_out}")
-        lines += [f"  a loop isn't compiled: {x}" for x in self.faults if x not in self._fallbacks]
+        lines += [f"  worked around: {x}" for x in self.faults if x not in self._fallbacks]
         report = Report("\n".join(lines) if len(lines) > 1 else f"{self.name}: not called yet")
         report.traced, report.parts, report.plain = calls["traced"], calls["parts"], calls["plain"]
         report.replayed, report.traces, report.kernels = self.replayed, self.traces, self.kernels

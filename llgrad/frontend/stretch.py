@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from functools import partial
+from traceback import walk_tb
 from typing import Any, TypeVar
 
 from llgrad.engine.cell import traced_by
 from llgrad.engine.device import Device
 from llgrad.engine.signals import wrap_handlers
+from llgrad.frontend import faults
 from llgrad.frontend.compile import Compiled, compile_trace
 from llgrad.frontend.graph.extents import Extents
 from llgrad.frontend.graph.recorder import Options, Recorder
@@ -136,11 +138,14 @@ def _noting(interrupts: list[BaseException], handler: Callable[..., Any], *args:
         raise
 
 
+def _is_interrupt(error: Exception) -> bool:
+    return any(frame.f_code is _noting.__code__ for frame, _ in walk_tb(error.__traceback__))
+
+
 class Tier(ABC):
     """A way to compile a stretch, and what the next try at that needs from the start."""
 
     max_tries = 8
-    is_optional = False  # whether a call can go on without it, if it has a fault
     size_errors: tuple[type[BaseException], ...] = (Failure,)  # what a run-time size may cause
 
     def __init__(self, options: Options, home: str) -> None:
@@ -261,10 +266,11 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
         except RecursionError:
             raise Failure(finding_at(t.machine.frames, "it recurses too deeply")) from None
         except Exception as error:
-            if isinstance(error, Failure) or options.is_strict or not tier.is_optional:
+            is_of_sizes = isinstance(error, tier.size_errors) and tier.has_sizes(t)
+            is_expected = isinstance(error, Failure) or is_of_sizes or _is_interrupt(error)
+            if is_expected or not faults.is_forgiven(options):
                 raise
-            options.faults[fault := Finding(f"llgrad has a fault: {error!r}")] = None
-            raise Failure(fault) from None
+            raise Failure(faults.note(error, options)) from None
         return None
 
     try:
@@ -314,6 +320,7 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
     if not is_numpy and (t.recorder.has_tensors or (error and not t.names_numpy)):
         raise OfTensors
     compiled = tier.compile(t, result, before)
+    compiled.replay.prepare()
     compiled.replay.pause = pause
     if tier.where is not None:
         # No guard says why the instruction broke, and it may not again, as with a lazy property.

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from random import Random
 from typing import Any, NamedTuple
 
+from llgrad.frontend import faults
 from llgrad.testing.derivative_generator import generate_derivatives
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.generator import generate
@@ -128,6 +129,7 @@ class Worker:
 def _serve(connection: Connection, device: str | None, kind: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or it builds each kernel twice
+    faults.are_raised = True
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv()

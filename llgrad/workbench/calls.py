@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from llgrad.engine.cell import this_thread
 from llgrad.frontend.graph.recorder import Options
-from llgrad.frontend.jit import Jitted
+from llgrad.frontend.jit import Jitted, dispatcher_of
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, NeedsRoutine
 from llgrad.frontend.stretch import Failure, Graphs, Start, entering, home_of, trace_as
@@ -35,7 +35,7 @@ def call_of(
         args, function = (function.__self__, *args), function.__func__
     options = Options()
     if issubclass(type(function), Jitted):
-        dispatcher = object.__getattribute__(function, "_dispatcher")
+        dispatcher = dispatcher_of(function)
         function, options = dispatcher.function, dispatcher.copy_options()
     start = partial(entering, function, tuple(args), dict(keywords))
     return JitCall(start, options, home_of(function))

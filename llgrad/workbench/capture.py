@@ -19,7 +19,7 @@ from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.native import with_traceback
-from llgrad.frontend.jit import compile_options_of
+from llgrad.frontend.jit import Jitted
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.stretch import entering, home_of, tracing
 from llgrad.frontend.tracer.context import Proxy
@@ -144,10 +144,7 @@ def capture(
         )
     constants, (device,) = [value for value, _ in graph.constants], devices
     owner = getattr(function, "__func__", function)
-    options = next(
-        (options for jitted, options in compile_options_of.items() if jitted is owner),
-        CompileOptions(),
-    )
+    options = (issubclass(type(owner), Jitted) and owner._options[0]) or CompileOptions()
 
     @cache
     def schedule_of(func: Func) -> Schedule:

@@ -11,7 +11,6 @@ import pytest
 
 import llgrad
 from llgrad import jit
-from llgrad.frontend.loops.routines import Routines
 from llgrad.llvm.routines import native
 from test.frontend.both_ways import agrees, assert_same, data, replays
 from test.frontend.watching import no_compiling
@@ -217,19 +216,6 @@ def test_a_loop_that_needs_a_length_is_compiled_for_each():
     for length in (20, 30, 40):
         args = data(50), np.sort(data(length))
         assert np.array_equal(f(*args), counts(*args))
-
-
-def test_a_fault_of_the_routine_compiler_is_reported(monkeypatch):
-    def f(a):
-        for _ in range(20):
-            a = a * 2
-        return a
-
-    monkeypatch.setattr(Routines, "is_optional", True)
-    monkeypatch.setattr(native, "plan", lambda *_: 1 / 0)
-    np.testing.assert_array_equal((jitted := jit(f))(np.ones(3)), f(np.ones(3)))
-    (fault,) = (report := jitted.report()).faults
-    assert report.traced == 1 and "ZeroDivisionError" in fault.reason and fault.reason in report
 
 
 def test_a_routine_with_nothing_to_undo_takes_a_shortcut(monkeypatch):

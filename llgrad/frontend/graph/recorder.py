@@ -69,7 +69,7 @@ class Options:
     shapes: ShapeLog | None = None  # without one, each is exact
     repeats: dict[Hashable, float] = field(default_factory=dict)  # for each break, see stretch.py
     resumed_loops: set[Hashable] = field(default_factory=set)  # those that a routine may leave
-    faults: dict[Finding, None] = field(default_factory=dict)  # of the compiler, for the report
+    faults: dict[Finding, None] | None = None  # for a report. Without one, they are raised
 
 
 class GradRole(Enum):

@@ -17,7 +17,6 @@ from llgrad.lower.control.routine import Jump, Loop, walk
 
 class Routines(Tier):
     max_tries = 40  # each list may take a few
-    is_optional = True
 
     def __init__(self, options: Options, home: str) -> None:
         super().__init__(options, home)

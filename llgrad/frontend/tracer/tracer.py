@@ -32,6 +32,7 @@ from llgrad.frontend.tracer import (
     operators,
     sparse,
     standard,  # noqa: F401  (it registers its rules)
+    transforms,  # noqa: F401  (it registers its rules)
 )
 from llgrad.frontend.tracer.attributes import bound, lookup
 from llgrad.frontend.tracer.context import RULES, Context, natively, rule
@@ -73,7 +74,9 @@ _POLYNOMIALS = {
         "polyutils",
     )
 }
-_OVER_LEAVES = {f"llgrad.frontend.transforms.{x}" for x in ("derivatives", "mapping", "trees")}
+_OVER_LEAVES = {
+    f"llgrad.frontend.transforms.{x}" for x in ("derivatives", "mapping", "public", "trees")
+}
 _SCALARS = (*SIMPLE, slice, np.generic, np.dtype)
 
 

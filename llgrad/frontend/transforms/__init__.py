@@ -5,7 +5,8 @@ Only the primitives have rules, which are in `tracer/transforms.py`.
 
 | module | holds |
 |---|---|
-| `derivatives`, `mapping` | the public functions, on trees of arguments and results |
+| `public` | the public functions, which only check their arguments until a call is made |
+| `bodies`, `derivatives`, `mapping` | what they then do, on trees of arguments and results |
 | `trees` | nested tuples, lists and dicts, to and from flat lists |
 | `calls` | whether a call runs at once, or is traced and replayed |
 | `tapes`, `batches` | the primitives, on flat lists of Tensors or Arrays |

@@ -14,11 +14,9 @@ from llgrad.engine.cache import LRUCache
 from llgrad.engine.cell import this_thread
 from llgrad.frontend.dispatch import Dispatcher
 from llgrad.frontend.graph.recorder import Options
-from llgrad.frontend.report import Report
 from llgrad.frontend.stops import OfTensors
-from llgrad.frontend.tracer import transforms  # noqa: F401  (it registers its rules)
-from llgrad.frontend.tracer.context import Context, rule
-from llgrad.frontend.transformed import Transformed, unwrapped
+from llgrad.frontend.transformed import unwrapped
+from llgrad.frontend.transforms.bodies import BODIES, MAY_BREAK
 from llgrad.frontend.transforms.tapes import Tape
 from llgrad.frontend.transforms.trees import CONTAINERS
 from llgrad.tensor.front import Front
@@ -26,64 +24,28 @@ from llgrad.tensor.front import Front
 # The traces of this many functions are kept for a transform that is made anew for each call.
 MAX_FUNCTIONS = 64
 
-# What a transform does. It takes the function, a tuple of options, and then the call's arguments.
-Body = Callable[..., Any]
-
-# The bodies that work on ndarrays too, if slowly, so that their trace may break.
-MAY_BREAK: set[Body] = set()
-
 _ARRAYS = (np.ndarray, Front, Tape)  # a tape that isn't stored holds a graph
 
 # By the body and the function's code: the latest dispatcher, and the transform that uses it.
 _latest = LRUCache[Hashable, tuple[Dispatcher, Callable[[], Any]]](MAX_FUNCTIONS)
 
 
-class Transform(Transformed):
-    """What `grad`, `jacobian` and `vmap` give."""
-
-    __slots__ = ("_dispatcher",)
-
-    _dispatcher: Dispatcher
-
-    def __init__(self, function: Callable[..., Any], body: Body, options: tuple[Any, ...]) -> None:
-        require_callable(function)
-        super().__init__(function, body, options)
-
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        body, options = self._options
-        return run(self, body, self.__wrapped__, options, args, keywords)
-
-    def report(self) -> Report:
-        """How the calls on NumPy arrays have run, as for a jitted function."""
-        return _dispatcher_for(self, self._options[0], self.__wrapped__).tally.report()
-
-
-def require_callable(function: Any) -> None:
-    if not callable(function):
-        raise TypeError(f"a transform takes a function, not {type(function).__name__}")
-
-
-def run(
-    owner: Transform | None,
-    body: Body,
+def call(
+    owner: Any,
+    body: str,
     function: Callable[..., Any],
     options: tuple[Any, ...],
     args: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
+    """`owner` is the `Transform` that is being called, or None."""
     if not (this_thread.trace or _has_graph((*args, keywords) if keywords else args)):
-        dispatcher = getattr(owner, "_dispatcher", None) or _dispatcher_for(owner, body, function)
+        dispatcher = getattr(owner, "_dispatcher", None) or dispatcher_for(owner, body, function)
         try:
             return dispatcher.call((function, options, *args), keywords)
         except OfTensors:
             pass
-    return body(function, options, *args, **keywords)
-
-
-@rule(run)
-def _run(t: Context, _: Any, body: Body, function: Any, options: Any, args: Any, named: Any) -> Any:
-    """As one instruction, so that a break anywhere inside leaves the whole call to `run`."""
-    return t.call(body, (function, options, *args), t.heap.view(named))
+    return BODIES[body](function, options, *args, **keywords)
 
 
 def _has_graph(values: Iterable[Any]) -> bool | None:
@@ -98,19 +60,19 @@ def _has_graph(values: Iterable[Any]) -> bool | None:
     return None
 
 
-def _dispatcher_for(owner: Transform | None, body: Body, function: Any) -> Dispatcher:
+def dispatcher_for(owner: Any, body: str, function: Any) -> Dispatcher:
     """One that no living transform uses is taken over, as for `grad(f)(x)` in a loop.
 
     The function is an argument of its traces, so their guards tell two closures apart.
     """
     if owner is not None and hasattr(owner, "_dispatcher"):
-        return owner._dispatcher
+        return owner._dispatcher  # type: ignore[no-any-return]
     inner = unwrapped(function)
     key: Any = body, getattr(inner, "__code__", None) or getattr(inner, "__name__", type(inner))
     dispatcher, user = _latest.get(key) or (None, _nobody)
     if dispatcher is None or user() is not None:
         options = Options(is_forced=True, needs_graph=body not in MAY_BREAK)
-        dispatcher = Dispatcher(body, options, users=function)
+        dispatcher = Dispatcher(BODIES[body], options, users=function)
         _latest[key] = dispatcher, _nobody
     if owner is not None:
         owner._dispatcher, _latest[key] = dispatcher, (dispatcher, weakref.ref(owner))

@@ -1,17 +1,15 @@
-"""Derivatives of functions, with JAX's conventions."""
+"""What `grad`, `jvp`, `vjp` and `jacobian` do, on trees of arguments and results."""
 
 from __future__ import annotations  # or a trace would evaluate those of the inner functions
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from llgrad.engine.cell import this_thread
 from llgrad.frontend.transforms.batches import map_batch
-from llgrad.frontend.transforms.calls import Transform, require_callable, run
 from llgrad.frontend.transforms.fronts import as_fronts
 from llgrad.frontend.transforms.mapping import move_axis
 from llgrad.frontend.transforms.tapes import linearize, pull, push, push_forward
@@ -26,122 +24,6 @@ from llgrad.frontend.transforms.trees import (
 from llgrad.numpy.base import Array
 from llgrad.numpy.creation import eye
 from llgrad.tensor import Tensor
-
-Argnums = int | Sequence[int]
-
-
-def grad(
-    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """A function that gives the gradient of `function`, whose result is one real number.
-
-    `argnums` picks one positional argument, or several for a tuple of gradients. Such an argument
-    is a float array, tensor or number, or tuples, lists and dicts of them, and its gradient has the
-    same structure. With `has_aux`, `function` gives a pair, and the result is `(gradient, aux)`.
-    No tensor's `grad` changes. The result can be differentiated again.
-
-    >>> import numpy as np
-    >>> grad(lambda x: (x * x).sum())(np.arange(3.0))
-    array([0., 2., 4.])
-    """
-    return Transform(function, _gradient, (_checked(argnums), bool(has_aux), False))
-
-
-def value_and_grad(
-    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
-    """As `grad`, but giving `(value, gradient)`, or with `has_aux`, `((value, aux), gradient)`.
-
-    >>> import numpy as np
-    >>> value_and_grad(lambda x: (x * x).sum())(np.arange(3.0))
-    (np.float64(5.0), array([0., 2., 4.]))
-    """
-    return Transform(function, _gradient, (_checked(argnums), bool(has_aux), True))
-
-
-def jacobian(
-    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """A function that gives the derivative of each element of the result by each of an argument.
-
-    Its shape is the result's followed by the argument's. `argnums` and `has_aux` are as for `grad`.
-    If the result is a tree, each leaf holds a tree like the argument's. It uses forward mode unless
-    the result has fewer elements than the arguments.
-
-    >>> import numpy as np
-    >>> jacobian(lambda x: x * x[0])(np.array([2.0, 3.0]))
-    array([[4., 0.],
-           [3., 2.]])
-    """
-    return Transform(function, _jacobian, (_checked(argnums), bool(has_aux)))
-
-
-def hessian(
-    function: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False
-) -> Callable[..., Any]:
-    """The `jacobian` of the `jacobian`: for a scalar result, forward mode over reverse mode.
-
-    >>> import numpy as np
-    >>> hessian(lambda x: x[0] * x[1] ** 2)(np.array([2.0, 3.0]))
-    array([[0., 6.],
-           [6., 4.]])
-    """
-    return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)
-
-
-def jvp(
-    function: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
-    has_aux: bool = False,
-) -> tuple[Any, ...]:
-    """`function(*primals)`, and its derivative in the direction of `tangents`: forward mode.
-
-    Both are tuples, with a tree for each argument. With `has_aux`, `function` gives a pair, and the
-    result is `(value, tangent, aux)`.
-
-    >>> import numpy as np
-    >>> jvp(np.sin, (0.0,), (2.0,))
-    (np.float64(0.0), np.float64(2.0))
-    """
-    require_callable(function)
-    if not (isinstance(primals, (tuple, list)) and isinstance(tangents, (tuple, list))):
-        raise TypeError(
-            "jvp takes its primals and its tangents as tuples, such as jvp(f, (x,), (v,)), not as "
-            f"{type(primals).__name__} and {type(tangents).__name__}"
-        )
-    if len(primals) != len(tangents):
-        raise ValueError(f"jvp has {len(primals)} primals, but {len(tangents)} tangents")
-    return run(None, _jvp, function, (bool(has_aux),), (*primals, *tangents), {})  # type: ignore[no-any-return]
-
-
-def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`function(*primals)`, and its pullback: reverse mode.
-
-    The pullback takes a cotangent like the result, and gives a tuple with one for each primal. It
-    can be called any number of times. With `has_aux`, `function` gives a pair, and the result is
-    `(value, pullback, aux)`.
-
-    >>> import numpy as np
-    >>> value, pullback = vjp(np.square, np.array([1.0, 2.0]))
-    >>> pullback(np.array([1.0, 10.0]))
-    (array([ 2., 40.]),)
-    """
-    require_callable(function)
-    value, aux, tape, forms = run(None, _vjp, function, (bool(has_aux),), primals, {})
-
-    def pullback(cotangent: Any) -> tuple[Any, ...]:
-        return run(None, _pullback, function, forms, (tape, cotangent), {})  # type: ignore[no-any-return]
-
-    return (value, pullback, aux) if has_aux else (value, pullback)
-
-
-def _checked(argnums: Any) -> int | tuple[int, ...]:
-    places = argnums if isinstance(argnums, (tuple, list, range)) else [argnums]
-    if not all(isinstance(place, (int, np.integer)) for place in places):
-        raise TypeError(f"argnums is an int or a sequence of ints, not {argnums!r}")
-    return tuple(map(operator.index, places)) if places is argnums else operator.index(argnums)
-
 
 # From trees to flat lists, and back
 
@@ -213,7 +95,7 @@ def _seeds(values: Any, given: Any, name: str) -> list[Any]:
 # The bodies
 
 
-def _gradient(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
+def gradient(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
     argnums, has_aux, with_value = options
     flat, primals, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
     outputs, others, tape = linearize(flat, primals)
@@ -222,13 +104,13 @@ def _gradient(function: Any, options: Any, /, *args: Any, **keywords: Any) -> An
     if is_tree or math.prod(value.shape) != 1 or value.dtype.kind not in "fV":
         what = describe(value) if is_tree else f"{value.dtype} of shape {value.shape}"
         raise TypeError(f"a gradient needs a function that gives one float, not {what}")
-    gradient = _by_argument(chosen, argnums, len(args), pull(tape, [1.0]))
+    found = _by_argument(chosen, argnums, len(args), pull(tape, [1.0]))
     if with_value:
-        return ((value, aux) if has_aux else value), gradient
-    return (gradient, aux) if has_aux else gradient
+        return ((value, aux) if has_aux else value), found
+    return (found, aux) if has_aux else found
 
 
-def _jvp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
+def jvp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
     (has_aux,), count = options, len(args) // 2
     given, tangents = args[:count], _seeds(args[:count], args[count:], "tangent")
     flat, primals, _, trees = _flattened(function, tuple(range(count)), has_aux, given, {})
@@ -238,19 +120,19 @@ def _jvp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
-def _vjp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
+def vjp(function: Any, options: Any, /, *args: Any) -> tuple[Any, ...]:
     flat, primals, _, trees = _flattened(function, tuple(range(len(args))), options[0], args, {})
     outputs, others, tape = linearize(flat, primals)
     value, aux = trees(outputs, others)
     return value, aux, tape, map_tree(_blank, (value, args))
 
 
-def _pullback(function: Any, forms: Any, tape: Any, cotangent: Any, /) -> Any:
+def pullback(function: Any, forms: Any, tape: Any, cotangent: Any, /) -> Any:
     value, primals = forms
     return with_leaves(primals, pull(tape, _seeds(value, cotangent, "cotangent")))
 
 
-def _jacobian(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
+def jacobian(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
     argnums, has_aux = options
     flat, given, chosen, trees = _flattened(function, argnums, has_aux, args, keywords)
     primals: list[Any] = []

@@ -1,4 +1,4 @@
-"""`vmap`: a function of one example, applied to a batch."""
+"""What `vmap` does: a function of one example, applied to a batch."""
 
 from __future__ import annotations  # or a trace would evaluate those of the inner functions
 
@@ -8,32 +8,12 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.transforms.batches import UNALIKE, map_batch
-from llgrad.frontend.transforms.calls import MAY_BREAK, Transform
 from llgrad.frontend.transforms.trees import are_alike, leaves, map_prefix, map_tree
 from llgrad.numpy.base import Array
 from llgrad.tensor import Tensor
 
 _INPUTS = "in_axes must be an int, None, or a tuple with an entry for each positional argument"
 _OUTPUTS = "out_axes must be an int, None, or have the structure of the result"
-
-
-def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
-    """A function that applies `function` to each item along an axis, and stacks the results.
-
-    `in_axes` gives that axis for the positional arguments: one int for all, or a tuple with an
-    entry for each. None passes an argument whole. An entry may be a tree, to match an argument that
-    is one. Keyword arguments are mapped along axis 0. `out_axes` says in the same way where the
-    results get the new axis, with None for one that is the same for every item.
-
-    >>> import numpy as np
-    >>> vmap(np.dot, in_axes=(0, None))(np.arange(6.0).reshape(3, 2), np.ones(2))
-    array([1., 5., 9.])
-    """
-    for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
-        if not all(isinstance(x, (int, np.integer)) and type(x) is not bool for x in leaves(axes)):
-            raise TypeError(f"{name} must hold only ints and None, not {axes!r}")
-    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    return Transform(function, _mapped, map_tree(int, (in_axes, out_axes)))
 
 
 def move_axis(x: Any, source: int, destination: int) -> Any:
@@ -45,7 +25,7 @@ def move_axis(x: Any, source: int, destination: int) -> Any:
     return x.permute(order) if isinstance(x, Tensor) else x.transpose(order)
 
 
-def _mapped(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
+def mapped(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
     in_axes, out_axes = options
     batched: list[Any] = []
     returned: list[Any] = []
@@ -87,9 +67,6 @@ def _mapped(function: Any, options: Any, /, *args: Any, **keywords: Any) -> Any:
         )
 
     return map_prefix(filled, out_axes, returned[0], _OUTPUTS)
-
-
-MAY_BREAK.add(_mapped)
 
 
 def _axis_first(x: Any, axis: int) -> Any:
