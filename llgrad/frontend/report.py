@@ -104,7 +104,9 @@ class Tally:
         lines += [f"    a loop, {loop}" for loop in self.loops]
         if self.written_out is not None:
             lines.append(f"    a loop is written out: {self.written_out}")
-        lines += [f"  worked around: {x}" for x in self.faults if x not in self._fallbacks]
+        told = [x.reason for x in self._fallbacks]
+        untold = [x for x in self.faults if not any(y.endswith(x.reason) for y in told)]
+        lines += [f"  worked around: {fault}" for fault in untold]
         report = Report("\n".join(lines) if len(lines) > 1 else f"{self.name}: not called yet")
         report.traced, report.parts, report.plain = calls["traced"], calls["parts"], calls["plain"]
         report.replayed, report.traces, report.kernels = self.replayed, self.traces, self.kernels

@@ -35,7 +35,7 @@ def call_of(
         args, function = (function.__self__, *args), function.__func__
     options = Options()
     if issubclass(type(function), Jitted):
-        dispatcher = dispatcher_of(function)
+        dispatcher = dispatcher_of(function)  # type: ignore[arg-type]
         function, options = dispatcher.function, dispatcher.copy_options()
     start = partial(entering, function, tuple(args), dict(keywords))
     return JitCall(start, options, home_of(function))

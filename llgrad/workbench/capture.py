@@ -143,7 +143,7 @@ def capture(
             borrowed=tuple([x.borrowed and x not in own for x in graph.buffers]),
         )
     constants, (device,) = [value for value, _ in graph.constants], devices
-    owner = getattr(function, "__func__", function)
+    owner: Any = getattr(function, "__func__", function)
     options = (issubclass(type(owner), Jitted) and owner._options[0]) or CompileOptions()
 
     @cache
