@@ -1,11 +1,11 @@
 """Showing a cell's memory to another library, without a copy."""
 
-import sys
 import weakref
 from typing import Any
 
 from numpy.typing import NDArray
 
+from llgrad.cpython import getrefcount
 from llgrad.engine.buffer import Buffer, Loan, upload
 from llgrad.engine.cell import Cell, require_value, this_thread
 from llgrad.engine.locks import graph_lock
@@ -81,7 +81,7 @@ def lend(cell: Cell, in_place: bool = False) -> NDArray[Any] | None:
 
 def _begin_sharing(cell: Any, in_place: bool) -> UOp:
     # Whatever else holds the value must not see the borrower's writes.
-    alone = sys.getrefcount(cell.value) == 2 and sys.getrefcount(cell.value.buffer) == 2
+    alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 2
     node: UOp = cell.value
     shape: Any = node.shape
     if not in_place and (not alone or type(node.buffer) is not Buffer or node.buffer.borrowed):

@@ -2,15 +2,18 @@
 
 Blocks come back from finalizers, which can run in the middle of any method here, so there is
 no lock. A block changes hands in one deque operation, and the interpreter neither switches
-threads nor collects garbage within `+=` on an integer attribute.
+threads nor collects garbage within `+=` on an integer attribute. Without the GIL, each thread
+keeps its own part of the counts.
 """
 
-import ctypes
 import itertools
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, Generic, TypeVar
+
+from llgrad.cpython import HAS_GIL, KNOWS_LAYOUTS, OBJECT_HEADER, word_at
 
 __all__ = ["MemoryPool", "address_of"]
 
@@ -23,12 +26,9 @@ SMALLEST_BLOCK = 256
 SIZE_CLASS_BITS = 4
 
 
-_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
-
-
 def address_of(array: Any) -> int:
     """An ndarray's `ctypes.data`, in a tenth of the time. It is the first field in NumPy's ABI."""
-    return _word_at(id(array) + _HEADER_BYTES).value
+    return word_at(id(array) + OBJECT_HEADER).value if KNOWS_LAYOUTS else int(array.ctypes.data)
 
 
 class MemoryPool(Generic[Block]):
@@ -47,6 +47,7 @@ class MemoryPool(Generic[Block]):
     ) -> None:
         self.in_use = 0  # bytes requested and not yet given back
         self.kept = 0  # bytes waiting for reuse
+        self._parts: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0])  # by thread
         self._allocate = allocate
         self._limit, self._largest, self._capacity = limit, largest, capacity
         self._clock = itertools.count()
@@ -62,23 +63,29 @@ class MemoryPool(Generic[Block]):
         except IndexError:  # another thread took the block first
             entry = None
         if entry is None:
-            block = self._allocate_or_make_room(size)
+            block, reused = self._allocate_or_make_room(size), 0
         else:
-            block = entry[1]
-            self.kept -= size
-        self.in_use += nbytes
+            block, reused = entry[1], size
+        if HAS_GIL:
+            self.in_use += nbytes
+            self.kept -= reused
+        else:
+            self._count(nbytes, -reused)
         return block
 
     def give(self, block: Block, nbytes: int) -> None:
         """Return the block that `take(nbytes)` gave. Safe to call from `__del__`."""
-        self.in_use -= nbytes
         size = SMALLEST_BLOCK if nbytes <= SMALLEST_BLOCK else self._size_class(nbytes)
         if size > self._limit:
-            return
+            return self._count(-nbytes, 0)
         blocks = self._free.get(size)
         if blocks is None:
             blocks = self._free.setdefault(size, deque())
-        self.kept += size
+        if HAS_GIL:
+            self.in_use -= nbytes
+            self.kept += size
+        else:
+            self._count(-nbytes, size)
         blocks.append((next(self._clock), block))
         if self.kept > self._limit:
             self._shrink(self._limit)
@@ -86,6 +93,20 @@ class MemoryPool(Generic[Block]):
     def clear(self) -> None:
         """Free every block that is kept for reuse."""
         self._shrink(0)
+
+    def _count(self, in_use: int, kept: int) -> None:
+        """Add to the counts. `take` and `give` inline the first case."""
+        if HAS_GIL:
+            self.in_use += in_use
+            self.kept += kept
+            return
+        parts = self._parts
+        own = parts[get_ident()]
+        own[0] += in_use
+        own[1] += kept
+        # Another thread may store older totals afterwards, but it then looks again too.
+        while [self.in_use, self.kept] != (totals := [*map(sum, zip(*parts.copy().values()))]):
+            self.in_use, self.kept = totals
 
     def _size_class(self, nbytes: int) -> int:
         if nbytes > self._limit:  # never kept, so rounding could only make it fail
@@ -114,4 +135,4 @@ class MemoryPool(Generic[Block]):
                 self._free[size].popleft()
             except IndexError:  # another thread took the block first
                 continue
-            self.kept -= size
+            self._count(0, -size)

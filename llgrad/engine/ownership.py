@@ -1,8 +1,8 @@
 """What else can see a graph's values and memory. That decides what its kernels may overwrite."""
 
-import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from llgrad.cpython import references
 from llgrad.ir.func import Closure
 
 
@@ -16,7 +16,7 @@ class Ownership(NamedTuple):
 
 
 def ownership_of(graph: Closure) -> Ownership:
-    """As reference counts show it."""
+    """As reference counts show it. Memory that has no other reader is safe to overwrite."""
     nodes, buffers = graph.nodes, graph.buffers
     held = [count > uses for count, uses in zip(references(nodes), graph.node_uses)]
     alone = [count == uses for count, uses in zip(references(buffers), graph.buffer_uses)]
@@ -24,15 +24,3 @@ def ownership_of(graph: Closure) -> Ownership:
     donated = [x and not y for x, y in zip(alone, borrowed)] if any(borrowed) else alone
     evaluated = [node.evaluated and node.buffer is None for node in nodes]
     return Ownership(tuple(held), tuple(evaluated), tuple(donated), tuple(borrowed))
-
-
-def references(objects: list[Any]) -> list[int]:
-    """How many references each object has, besides the list's.
-
-    Values never change, so a count that shows no other reader is what makes it safe to store in
-    place. A new object in the same list shows what the interpreter itself adds.
-    """
-    objects.append(object())
-    *counts, baseline = map(sys.getrefcount, objects)
-    objects.pop()
-    return [count - baseline for count in counts]

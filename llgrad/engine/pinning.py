@@ -9,10 +9,10 @@ import weakref
 from collections import Counter, defaultdict
 from contextlib import suppress
 
+from llgrad.cpython import references
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.locks import graph_lock
-from llgrad.engine.ownership import references
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
 from llgrad.ir.shape import numel

@@ -48,7 +48,6 @@ class Spares:
 
 def is_free(nodes: str, place: int, node: str) -> str:
     """A test of `nodes[place]`, which is also in the variable `node`. It needs `getrefcount`."""
-    # Not `getrefcount(node)`: from Python 3.14, passing a variable only sometimes adds a reference.
     unshared = f"getrefcount({nodes}[{place}]) == 3 and getrefcount({node}.buffer) == 2"
     return f"{node}.__weakref__ is None and {unshared}"
 

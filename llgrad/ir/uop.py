@@ -2,9 +2,12 @@
 
 import struct
 import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
+from collections.abc import Callable
 from functools import partial, singledispatch
 from typing import Any, NoReturn, Self, TypeAlias
 
+from llgrad.cpython import HAS_GIL
 from llgrad.ir.dtype import (
     BOOL,
     DType,
@@ -35,6 +38,14 @@ SEED, RELEASE = "seed", "release"  # the `arg` of a DETACH that sets a flag
 _bits = struct.Struct("d").pack
 _NO_RANGES: frozenset[Any] = frozenset()
 _interned: "dict[tuple[Any, ...], weakref.ref[UOp]]" = {}
+
+
+def _forget_if_dead(key: tuple[Any, ...]) -> Callable[[Any], object]:
+    """A weak reference's callback, for an entry that another thread may replace before it runs.
+
+    It is all native, so that no signal handler runs in it.
+    """
+    return partial(next, map(_remove_dead_weakref, [_interned], [key]))
 
 
 class UOp:
@@ -78,8 +89,11 @@ class UOp:
         node.op, node.dtype, node.src, node.arg = op, dtype, src, arg
         node.buffer, node.evaluated = None, False
         node._derive()
-        _interned[key] = weakref.ref(node, partial(_interned.pop, key))
-        return node
+        forget = partial(_interned.pop, key) if HAS_GIL else _forget_if_dead(key)
+        # Another thread may have made the same node meanwhile, and then that one counts.
+        while (found := _interned.setdefault(key, weakref.ref(node, forget))()) is None:
+            _remove_dead_weakref(_interned, key)
+        return found  # type: ignore[return-value]
 
     def _derive(self) -> None:
         """Compute `shape`, `ranges`, `flags` and `depth` from the sources."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.cpython import BYTES_HEADER, KNOWS_LAYOUTS, OBJECT_HEADER
 from llgrad.engine.device import ArraySlot, DirectCall, Runner, Signature
 from llgrad.engine.native import FAST_CALL, builtin
 from llgrad.llvm import pool
@@ -114,6 +115,8 @@ class Entry:
         self._nbytes = start + -(-nbytes // ALIGNMENT) * ALIGNMENT
 
     def _function(self, results: int, outcomes: list[Any], target: CPUTarget) -> Any:
+        if not KNOWS_LAYOUTS:
+            return None
         self._add(_Kind.END, 0)
         words = (
             *(self._address(self._items), self._address(self._call), 8 * len(self._call)),
@@ -140,8 +143,8 @@ def _code(target: CPUTarget) -> int:
         "entry.ll",
         "enter",
         target,
-        HEADER_GAP=object.__basicsize__ - 8,
-        BYTES_HEADER=bytes.__basicsize__ - 1,
+        HEADER_GAP=OBJECT_HEADER - 8,
+        BYTES_HEADER=BYTES_HEADER,
         ALIGNMENT=ALIGNMENT,
         **{kind.name: kind.value for kind in _Kind},
     )

@@ -1,12 +1,12 @@
 """What every part of Tensor stands on: a cell, a view of it, and ways to make more tensors."""
 
-import sys
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad.cpython import getrefcount
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
@@ -120,7 +120,7 @@ class TensorBase(Front):
 
     def _collapse(self) -> None:
         """If nothing else can see the rest of the cell, keep only what the view shows."""
-        alone = self._view is not None and sys.getrefcount(self._cell) == 2  # ours and the call's
+        alone = self._view is not None and getrefcount(self._cell) == 2  # ours and the call's
         if alone and not self._cell.shared:
             base = self._cell.value
             if base.buffer is None and high(numel(self._extents)) <= high(numel(base.shape)):

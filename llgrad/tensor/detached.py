@@ -4,10 +4,10 @@ A view shares its base's cell, so `outputs.append(model(x).detach())` would keep
 graph. Each new detached view therefore looks at a few earlier ones, whose bases may have gone.
 """
 
-import sys
 import weakref
 from collections import deque
 
+from llgrad.cpython import getrefcount
 from llgrad.engine.cell import this_thread
 from llgrad.engine.pinning import watch
 from llgrad.ir.ops import Op
@@ -32,7 +32,7 @@ def note_view(tensor: Front) -> None:
         except IndexError:  # another thread has emptied it
             return
         if (earlier := reference()) is not None and _hides_history(earlier):
-            if sys.getrefcount(earlier._cell) == 2:  # the view's and the call's
+            if getrefcount(earlier._cell) == 2:  # the view's and the call's
                 _drop_history(earlier)
             else:
                 _waiting.append(reference)

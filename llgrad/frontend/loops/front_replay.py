@@ -1,11 +1,11 @@
 """Running a routine on the cells of Tensors and Arrays, or on another device than the CPU."""
 
 from collections.abc import Callable, Sequence
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
+from llgrad.cpython import getrefcount
 from llgrad.engine.buffer import Buffer, buffer_node, upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Abandoned, CompiledRoutine, Device, RoutineResults
