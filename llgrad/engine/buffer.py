@@ -49,7 +49,7 @@ class Buffer:
         return array
 
     def on(self, device: Device) -> "Buffer":
-        """This buffer, or a copy if it is on another device.
+        """This buffer if it is on `device`, and otherwise a copy there.
 
         A node that reads no buffer, such as an `arange`, is the same node on every device, and
         any of them may compute it first.
@@ -61,7 +61,7 @@ class Buffer:
         # Ctrl-C may have cut `__init__` short.
         if getattr(self, "borrowed", True) or self.block is None or is_finalizing():
             return
-        if is_finalized(self):  # by the cycle collector: another finalizer may yet read or keep it
+        if is_finalized(self):  # in a collected cycle: another finalizer may still read or keep it
             self._heir = Buffer(self.device, self.dtype, self.size)
             self._heir.block = self.block
         else:
@@ -72,9 +72,10 @@ class Buffer:
 
 
 class Loan:
-    """The base of NumPy's arrays over a node's memory.
+    """The base object of an ndarray that views a node's memory.
 
-    The engine reuses no memory whose node is held, and NumPy holds this as long as it needs to.
+    It holds the node for as long as NumPy holds the array, and the engine reuses no memory whose
+    node is held.
     """
 
     __slots__ = ("__array_interface__", "__weakref__", "node")

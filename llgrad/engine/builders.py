@@ -1,4 +1,4 @@
-"""Threads that wait for a driver's compiler, while the caller lowers the next kernel."""
+"""A pool of threads that run a driver's compiler while the caller lowers the next kernel."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ Submit: TypeAlias = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 def deferred(call: Callable[[], Any]) -> Callable[[], Any]:
-    """The `Submit` with no threads: whoever wants the result makes the call."""
+    """A `Submit` that uses no thread: the call is made when its result is asked for."""
     return call
 
 
 @contextmanager
 def builders(count: int) -> Iterator[Submit]:
-    """Up to `count` threads, none of which outlives the block."""
+    """Provide a `Submit` with up to `count` threads, none of which outlives the block."""
     if count <= 1:
         yield deferred
         return

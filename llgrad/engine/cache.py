@@ -14,7 +14,7 @@ __all__ = ["LRUCache", "clear_caches", "on_clear"]
 K = TypeVar("K")
 V = TypeVar("V")
 
-# Finding the oldest entries takes a sort, so a full cache drops one part in this many at once.
+# Finding the oldest entries takes a sort, so a full cache drops 1/EVICTED_PART of them at once.
 EVICTED_PART = 16
 
 _clock = itertools.count()

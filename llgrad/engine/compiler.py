@@ -29,7 +29,7 @@ method_cache: LRUCache[tuple[UOp, str], Program] = LRUCache(2048)
 
 
 class RefusedError(RuntimeError):
-    """A driver won't build a kernel's best code. `simpler` writes the next best, for that key."""
+    """A driver refused to compile a kernel. `simpler` is the renderer to try next."""
 
     def __init__(self, reason: str, simpler: Renderer) -> None:
         super().__init__(reason)
@@ -60,7 +60,7 @@ def get_programs(asts: Sequence[UOp], renderer: Renderer) -> list[Program]:
 
 
 def compile_program(ast: UOp, renderer: Renderer, choices: Choices) -> Program:
-    """Compile a kernel, past the caches."""
+    """Compile a kernel without consulting or filling the caches."""
     return _start(ast, renderer, choices, deferred)()
 
 
@@ -71,7 +71,10 @@ def _variant(renderer: Renderer, plan: Mapping[str, Value] | None) -> str:
 def _request(
     ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None, submit: Submit
 ) -> Callable[[], Program]:
-    """Start to compile a kernel, unless it is on disk. Its result fills the caches."""
+    """Load a kernel from disk, or start to compile it.
+
+    Returns a function that waits for the program, and puts it in the caches.
+    """
     variant = _variant(renderer, plan)
     key, choices = f"{variant}\n{ast}", Choices(plan)
     if (entry := disk_cache.load(key)) is not None:
@@ -92,7 +95,10 @@ def _request(
 
 
 def _start(ast: UOp, renderer: Renderer, choices: Choices, submit: Submit) -> Callable[[], Program]:
-    """Run the passes up to the source, and submit the last, which only calls the backend."""
+    """Run the passes up to the source, and submit the last one, which compiles it.
+
+    Returns a function that waits for the program.
+    """
     if settings.debug >= 2:
         print(ast, file=sys.stderr)
     start, job = time.perf_counter(), KernelJob(ast, renderer, choices)
@@ -124,7 +130,7 @@ def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) 
 
 def _encode(program: Program) -> bytes:
     header = [program.src, program.grids, program.needs, program.scratch]
-    as_list = lambda index: [index.op, index.src, index.arg]  # of what depends on run-time sizes
+    as_list = lambda index: [index.op, index.src, index.arg]  # for sizes that are expressions
     return json.dumps(header, default=as_list).encode() + b"\n" + program.binary
 
 

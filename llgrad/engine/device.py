@@ -36,14 +36,14 @@ class Renderer(ABC):
     parallel_rows: int  # fewer rows than this can't keep the device busy
     builders = 1  # threads that may be in `compile` at once
     has_float64 = True
-    registers: Registers | None = None  # unless its device's `link` runs procedures
+    registers: Registers | None = None  # None unless its device's `link` runs procedures
     scatters_in_order = False  # one value at a time; long float32 sums then go through float64
     folds_pairs = False  # whether it reduces by ARGEXTREME; otherwise argmax takes two passes
     looks_up = False  # whether it has plans for RANGE_SORT, RANKED, NTH and BISECT
 
     @property
     def host(self) -> "Renderer":
-        """The CPU's, whose kernels a routine calls."""
+        """The CPU's renderer, for kernels that a routine calls."""
         return Device[Device.CPU].renderer
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
@@ -51,7 +51,7 @@ class Renderer(ABC):
         return False
 
     def trains_attention(self, shape: AttentionShape) -> bool:
-        """The same, with dropout and the rows' statistics, and with one kernel for the gradient."""
+        """As `fuses_attention`, but with dropout, row statistics and a fused gradient."""
         return False
 
     def fuses_fourier(self, transform: Transform, dtype: DType, lines: int) -> bool:
@@ -92,7 +92,7 @@ class Renderer(ABC):
 
 
 class Call(NamedTuple):
-    """Run a program's phases. Its arguments are `slots` of the frame, in its own slots' order."""
+    """A step that runs a program. `slots` gives the frame's slot for each of its arguments."""
 
     program: Program
     slots: tuple[int, ...]
@@ -100,7 +100,7 @@ class Call(NamedTuple):
 
 
 class Require(NamedTuple):
-    """Stop, unless the bool in the block at `slot` is true."""
+    """A step that stops the sequence unless the bool in the block at `slot` is true."""
 
     slot: int
     message: str
@@ -114,7 +114,7 @@ Timer = Callable[[list[Any], Sequence[int]], float]
 
 
 class Roofline(NamedTuple):
-    """The most that a device can do in a second."""
+    """A device's peak rates, per second."""
 
     float32_operations: float
     float64_operations: float
@@ -136,7 +136,7 @@ class ArraySlot(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """How a frame is filled from ndarrays and floats."""
+    """Describes how a direct call fills a frame from ndarrays and floats."""
 
     arguments: list[ArraySlot]
     results: list[ArraySlot]
@@ -151,7 +151,7 @@ DirectCall = Callable[[list[Any], list[Any]], list[Any] | None]
 
 
 class Abandoned(Exception):
-    """A routine has failed one of its checks, whose reason is the argument."""
+    """Raised when a routine fails one of its checks. The argument is the reason."""
 
 
 class RoutineResults(NamedTuple):
@@ -165,17 +165,19 @@ class CompiledRoutine(Protocol):
     addresses: list[int]  # the places of the inputs that are pointers
     loops: "list[LoopPlan]"
     source: str
-    # If it needs no memory and no launch, what takes its inputs and gives its outputs with less
-    # Python, or None for a failed check. Signal handlers run as they would in any other call.
+    # A cheaper way to call a routine that allocates nothing and launches nothing. It takes the
+    # inputs, and returns the outputs, or None if a check fails. Signal handlers run as in any other
+    # call.
     brief_call: Callable[..., tuple[Any, ...] | None] | None = None
 
     def stages(self) -> list[tuple[str, float, str]]:
         """The name, the seconds and the resulting text of each pass. The last gives assembly."""
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
-        """`poll` is called now and then on this thread. If it raises, so does the routine.
+        """Run the routine.
 
-        Once it has given True, so does each `Listen`.
+        `poll` is called now and then on this thread. If it raises, so does the routine. Once it has
+        returned True, so does each `Listen`.
         """
 
 
@@ -219,7 +221,10 @@ class Device(metaclass=_Devices):
         """Prepare steps to run in order, on frames that start with this many blocks."""
 
     def link_timed(self, calls: Sequence[Call], blocks: int) -> Timer:
-        """As `link`, but to be timed. This uses the host's clock."""
+        """As `link`, but the result returns its run time.
+
+        By default that is by the host's clock.
+        """
         run = self.link(calls, blocks)
 
         def timer(frame: list[Any], scalars: Sequence[int]) -> float:
@@ -238,7 +243,7 @@ class Device(metaclass=_Devices):
     def link_direct(
         self, steps: Sequence[Call | Require], blocks: int, scalars: list[int], signature: Signature
     ) -> DirectCall | None:
-        """As `link`, with no Python between ndarrays and kernels. None where that won't pay."""
+        """As `link`, but the result takes ndarrays in one native call. None if that won't pay."""
         return None
 
     def link_routine(self, routine: "Routine") -> CompiledRoutine:
@@ -250,7 +255,7 @@ class Device(metaclass=_Devices):
         return None
 
     def as_owner(self, array: NDArray[Any]) -> NDArray[Any]:
-        """In place of a dense array over one of its blocks, one that NumPy takes for the owner."""
+        """Wrap a dense array over one of its blocks, so that NumPy sees it as owning its data."""
         return array
 
     def borrow(self, array: NDArray[Any]) -> Any:
@@ -273,7 +278,7 @@ def opened_devices() -> list[Device]:
 
 def _open(spelling: str) -> Device:
     name = spelling.strip().upper()
-    with graph_lock:  # which a fork waits for
+    with graph_lock:  # so that a fork never sees a half-opened device
         if name not in _opened:
             device = _backend(name.partition(":")[0]).open_device(name)
             _opened[name] = _opened.setdefault(device.name, device)

@@ -133,7 +133,10 @@ def _fingerprint() -> bytes:
 
 @lru_cache(maxsize=1)
 def _check_imports(modules: int) -> None:
-    """A module that was imported since the fingerprint was taken may be newer than it."""
+    """Raise OSError if the source has changed. This runs again after each new import.
+
+    A module that was imported since the fingerprint was taken may be newer than it.
+    """
     _unedited_sources()
 
 

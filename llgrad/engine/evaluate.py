@@ -1,4 +1,4 @@
-"""Computing tensor-stage nodes."""
+"""Computes pending tensor-stage nodes: finds their schedule, runs it, and stores the results."""
 
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
@@ -36,7 +36,7 @@ def evaluate(nodes: list[UOp], device: Device) -> None:
 
 
 def settle(graph: Closure, schedule: Schedule, results: list[Buffer]) -> None:
-    """Record in a graph's nodes what running its schedule gave."""
+    """Give a graph's nodes the buffers that its schedule has computed."""
     nodes = graph.nodes
     for position, output in schedule.settled:
         if nodes[position].buffer is None:  # another thread may have been first

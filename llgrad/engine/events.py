@@ -1,4 +1,4 @@
-"""Reports of each kernel, compile and transfer, for whoever is listening.
+"""Reports each kernel, compilation and transfer to observers, such as the profiler.
 
 Callers test `observers` first, so that there is no other cost while it is empty.
 """
@@ -29,7 +29,7 @@ class Event(NamedTuple):
     operations: int
     nbytes: int
     is_double: bool
-    loops: tuple[Any, ...] = ()  # how each of a routine's runs
+    loops: tuple[Any, ...] = ()  # the plan of each loop, for a routine
     origin: str = ""  # the lines that a kernel comes from, where a front knows them
 
 
@@ -72,7 +72,7 @@ class ObservedSteps:
         blocks: int,
         origins: Sequence[str] = (),
     ) -> None:
-        """`origins` has one for each `Call`, or none."""
+        """`origins` is empty, or has the source lines of each `Call`."""
         remaining = iter(origins)
         self._steps = [
             _ObservedCall(device, step, blocks, next(remaining, "")).run
@@ -82,7 +82,7 @@ class ObservedSteps:
         ]
 
     def run(self, blocks: list[Any], scalars: Sequence[int]) -> int:
-        """A `Runner`."""
+        """Run the steps, as a `Runner` does."""
         return next((at for at, run in enumerate(self._steps) if run(blocks, scalars) >= 0), -1)
 
 

@@ -10,7 +10,7 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device, Require
 from llgrad.engine.events import ObservedSteps, observers
-from llgrad.engine.host_steps import is_hosts
+from llgrad.engine.host_steps import runs_on_host
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import UINT8, DType, Scalar
 from llgrad.ir.graph import substitute, toposort
@@ -21,18 +21,18 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step
 
-BRIEF_LIFE = 16  # steps: a value that lives longer, as for a backward pass, gets a tighter block
+BRIEF_LIFE = 16  # steps; a value that lives longer only reuses a block of nearly its own size
 
 
 class Check(NamedTuple):
-    """Raise IndexError unless a stored bool is true."""
+    """A step of a schedule that raises IndexError unless a stored bool is true."""
 
     flag: UOp
     message: str
 
 
 def scalar_bits(value: Scalar, dtype: DType) -> int:
-    """A run-time scalar as a kernel receives it."""
+    """The bit pattern in which a kernel receives a run-time scalar."""
     return int.from_bytes(np.array(value, dtype).tobytes(), "little")
 
 
@@ -42,7 +42,10 @@ def elements(node: UOp) -> int:
 
 
 class FrameLayout:
-    """A frame holds a block for each input, new output and temporary, and then the scalars."""
+    """Assigns each value of a schedule to a slot of the frame that its kernels run on.
+
+    A frame holds a block for each input, new output and temporary, and then the scalars.
+    """
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class FrameLayout:
         first: dict[UOp, UOp],
         slots: dict[UOp, int],
     ) -> list[Call | Require]:
-        """Temporaries whose lives don't overlap share a block."""
+        """Turn the steps into calls on slots. Temporaries whose lives don't overlap share one."""
         touched = [[first.get(node, node) for node in _buffers(step)] for step in steps]
         last_use = {node: at for at, nodes in enumerate(touched) for node in nodes}
         fixed, free = len(slots), set[int]()
@@ -138,7 +141,7 @@ class FrameLayout:
 
 
 class Executable(FrameLayout):
-    """The steps, linked for a device."""
+    """A schedule's steps, compiled and linked for a device."""
 
     def __init__(
         self,
@@ -153,7 +156,8 @@ class Executable(FrameLayout):
         self.runner = device.link(self.steps, self.blocks)
         self.origins: Sequence[str] = ()  # each kernel's lines, if set before the first profile
         needs = (*self._counts, *[nbytes for uses in self.needs for nbytes in uses])
-        # Other plans may touch all of a buffer, which so has room for the largest sizes.
+        # On other backends a plan may touch all of a buffer, so it is allocated for the largest
+        # sizes.
         self._is_sized = device.renderer.plans_run_time_extents(()) and not all(
             isinstance(x, int) for x in needs
         )
@@ -164,9 +168,9 @@ class Executable(FrameLayout):
 
     @cached_property
     def late_outputs(self) -> frozenset[int]:
-        """The slots of the new outputs that nothing writes while a step may yet fail."""
+        """The slots of the new outputs that are written only after every step that can fail."""
         steps, first = self.steps, self.blocks - len(self.temporaries) - len(self.fresh)
-        may_fail = [at for at, x in enumerate(steps) if isinstance(x, Require) or is_hosts(x)]
+        may_fail = [at for at, x in enumerate(steps) if isinstance(x, Require) or runs_on_host(x)]
         early = [x.slots for x in steps[: max(may_fail, default=-1) + 1] if isinstance(x, Call)]
         return frozenset(range(first, first + len(self.fresh))).difference(*early)
 
@@ -176,9 +180,10 @@ class Executable(FrameLayout):
         scalars: Sequence[int] = (),
         spent: Mapping[int, Buffer] | None = None,
     ) -> list[Buffer]:
-        """The outputs' buffers. One that overwrote an input is that input's own `Buffer`.
+        """Run the steps, and return the outputs' buffers.
 
-        `spent` has buffers to fill again, if they fit, for some of the `late_outputs`.
+        An output that overwrote an input is that input's own `Buffer`. `spent` offers buffers to
+        reuse, if they fit, for some of the `late_outputs`.
         """
         # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
         device, buffers, frame = self.device, inputs.copy(), []
@@ -226,7 +231,7 @@ class Executable(FrameLayout):
 
 
 def _in_graph(size: Size, kernel: Kernel) -> Size:
-    """An expression in a kernel's run-time sizes, in those of the whole graph."""
+    """Translate an expression from a kernel's run-time sizes to those of the whole graph."""
     if isinstance(size, int):
         return size
     first = len(kernel.writes) + len(kernel.reads)

@@ -13,8 +13,8 @@ from llgrad.lower.procedure import HostProcedure, find_call
 Steps = Sequence[Call | Require]
 
 
-def is_hosts(step: Call | Require) -> bool:
-    """Whether a step is a procedure for which its device has no code of its own."""
+def runs_on_host(step: Call | Require) -> bool:
+    """Whether a step is a procedure that Python must run, since its device has no code for it."""
     return isinstance(step, Call) and not step.program.grids and bool(find_call(step.program.ast))
 
 
@@ -24,8 +24,13 @@ def link_in_parts(
     link_host: Callable[[Call], Runner],
     starts: Iterable[int] = (),
 ) -> Runner:
-    """Each of the host's steps is a part by itself. A part also begins at each of the `starts`."""
-    own = {at: step for at, step in enumerate(steps) if isinstance(step, Call) and is_hosts(step)}
+    """Link steps as native sequences, with the steps that run on the host between them.
+
+    A new sequence also begins at each of the `starts`.
+    """
+    own = {
+        at: step for at, step in enumerate(steps) if isinstance(step, Call) and runs_on_host(step)
+    }
     firsts = sorted({0, *starts, *own, *[at + 1 for at in own if steps[at + 1 :]]})
     runners = [
         link_host(own[first]) if first in own else link_native(steps[first:end])
@@ -42,7 +47,7 @@ def link_in_parts(
 
 
 def link_host_procedure(device: Device, step: Call) -> Runner:
-    """The function sees the blocks themselves if they are in the host's memory, or else copies."""
+    """Link a call of a Python function. It gets views of host memory, and copies of any other."""
     call = find_call(step.program.ast)
     assert call is not None and isinstance(call.procedure, HostProcedure)
     function, count = call.procedure.run, call.operand_count

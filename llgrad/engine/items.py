@@ -32,7 +32,7 @@ class Argument(NamedTuple):
 
 
 class Result(Buffer):
-    """A buffer that a schedule will fill, and what must happen then."""
+    """A buffer that a schedule's items will fill, with what to do once they have."""
 
     __slots__ = ("check", "donor", "nodes", "unwritten")
 

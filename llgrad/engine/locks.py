@@ -1,4 +1,4 @@
-"""What keeps graphs consistent between threads, and across a fork."""
+"""The lock that keeps graphs consistent between threads, and across a fork."""
 
 import threading
 
@@ -21,10 +21,10 @@ hold_across_fork()
 
 
 class _Overwrites:
-    """Counts the calls that store into memory which a cell still shows, under `graph_lock`.
+    """Counts the calls that store in place, under `graph_lock`, into memory that a cell holds.
 
-    A reader can do without the lock, which costs more than a small kernel does. It notes `ended`,
-    takes its references to buffers, and may use them if `begun` then equals that.
+    This lets a reader skip the lock, which costs more than a small kernel. It reads `ended`, takes
+    its references to buffers, and may use them if `begun` still equals that.
     """
 
     __slots__ = ("begun", "ended")
@@ -33,7 +33,7 @@ class _Overwrites:
         self.begun = self.ended = 0
 
     def wait(self) -> None:
-        """After this, no thread stores into a buffer that the caller already holds."""
+        """Wait until no thread is storing into a buffer that the caller already holds."""
         if self.begun != self.ended:
             with graph_lock:
                 pass

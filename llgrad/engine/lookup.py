@@ -1,7 +1,7 @@
-"""The cache of schedules, in which constants and offsets that keep changing become arguments.
+"""The schedule cache, in which constants and offsets that keep changing become arguments.
 
-This saves a loop from fusing its graph again, and so works on whole graphs of one shape. Where a
-new schedule is needed anyway, as for another shape, specialization.py saves compiling its kernels.
+It saves a loop from fusing its graph again, and works on whole graphs of one shape. Where a new
+schedule is needed anyway, as for another shape, specialization.py saves compiling its kernels.
 """
 
 from collections.abc import Callable
@@ -24,14 +24,14 @@ _FIELDS = [name for name in UOp.__slots__ if name != "__weakref__"]
 
 
 @dataclass(eq=False)
-class _Variants:
+class _Schedules:
     """The schedules of one `Func`, for different constants."""
 
     varying: tuple[int, ...] = ()
     by_constants: dict[tuple[str, ...], Schedule] = field(default_factory=dict)
 
 
-schedule_cache: LRUCache[tuple[object, ...], _Variants] = LRUCache(512)
+schedule_cache: LRUCache[tuple[object, ...], _Schedules] = LRUCache(512)
 
 
 def find_schedule(
@@ -46,7 +46,7 @@ def find_schedule(
     key = (device, graph.func, ownership, varying, first_slot)
     variants = schedule_cache.get(key)
     if variants is None:
-        variants = schedule_cache[key] = _Variants(varying)
+        variants = schedule_cache[key] = _Schedules(varying)
     texts = _texts(graph, variants.varying)
     if (schedule := variants.by_constants.get(texts)) is not None:
         return schedule
@@ -62,9 +62,10 @@ def find_schedule(
 
 
 def _unshared(schedule: Schedule) -> Schedule:
-    """The same, with copies of the nodes that a user's graph may have too, and of their readers.
+    """A schedule with private copies of the nodes that it could share with a user's graph.
 
-    A node that reads no parameter is hash-consed with the user's, and would come to hold a buffer.
+    A node that reads no parameter is hash-consed with the user's. Once the user computed it, the
+    cached schedule would keep its buffer alive.
     """
     kernels, copies = schedule.kernels, dict[UOp, UOp]()
     new: Callable[[UOp], UOp] = lambda node: copies.get(node, node)
@@ -94,6 +95,7 @@ def _unshared(schedule: Schedule) -> Schedule:
 
 
 def _texts(graph: Closure, varying: tuple[int, ...]) -> tuple[str, ...]:
+    """A graph's constants as a cache key, with the varying ones blanked out."""
     # As text, because 0.0 equals -0.0 and NaN equals nothing.
     texts = [exact_text(value) for value, _ in graph.constants]
     for at in varying:

@@ -1,4 +1,4 @@
-"""Native functions that Python calls as it does its built-ins, ten times faster than by ctypes."""
+"""Wraps native code as Python built-ins, whose calls are ten times faster than by ctypes."""
 
 import ctypes
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _new_function = ctypes.PYFUNCTYPE(
 
 
 def builtin(address: int, convention: int, self: object) -> Any:
-    """The code at `address`, which must never be unloaded, as a method of `self`."""
+    """A built-in method of `self` that runs the code at `address`, which must stay loaded."""
     return _new_function(_definition(address, convention), self, None)
 
 
@@ -27,7 +27,7 @@ def allocator(kind: type[T]) -> Callable[[], T]:
 
 
 def keep_for_ever(value: object) -> None:
-    """For what native code may use until the process ends, even after the interpreter has."""
+    """Leak a reference to an object that native code may use even after Python has exited."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 

@@ -1,4 +1,4 @@
-"""Compiling a schedule in a user's own way: with their rules, their plans, or tuned ones."""
+"""Compiles a schedule with a user's options: their rewrite rules, their plans, or autotuning."""
 
 import json
 import math
@@ -22,6 +22,7 @@ from llgrad.lower.fusion.overwrite import Step
 from llgrad.lower.kernel import kernel_name
 
 DEFAULT_BUDGET = 10.0  # seconds for each trace: about a hundred candidates on a CPU
+# The tuned plans must also be faster together, by this fraction and in this many timed pairs.
 # Kernels that win alone can lose together, as when one streams what the next would find cached.
 WHOLE_GAIN, WHOLE_WINS = 0.01, 9
 
@@ -59,7 +60,7 @@ class CompileOptions:
         return replace(schedule, steps=steps, _executable=None)
 
     def known_plans(self, schedule: Schedule) -> list[Plan]:
-        """For each kernel of a rewritten schedule: what an earlier tuning found, or the user's."""
+        """Each kernel's plan in a rewritten schedule: an earlier tuning's, or else the user's."""
         return self._stored(schedule) or self._given(schedule)
 
     def build(

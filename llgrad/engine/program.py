@@ -31,12 +31,12 @@ class Program:
 
     @property
     def workspace(self) -> tuple[int, ...]:
-        """The most that `needs` can be."""
+        """An upper bound on each of `needs`, in bytes."""
         return tuple(map(high, self.needs))
 
     @cached_property
     def points(self) -> int:
-        """A rough measure of its work: how many points all its nests of loops have."""
+        """A rough measure of the kernel's work: the total points of its loop nests."""
         if call := find_call(self.ast):  # whose work may grow as a factorization's does
             return int(max([memory.arg.size for memory in call.memories]) ** 1.5)
         return sum(map(points, {node.ranges for node in toposort(self.ast)}))

@@ -1,4 +1,4 @@
-"""What a front asks of the engine: to compute cells, and to read them."""
+"""The engine's entry points for the fronts: compute cells, and read them."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -23,7 +23,8 @@ from llgrad.lower.fusion.overwrite import Step, place_in_donors, shrinking_first
 from llgrad.lower.fusion.queries import owner
 from llgrad.lower.pipeline import lower_graph
 
-# Past this many, checks are joined. Until then, each may share a kernel with what it checks.
+# With more checks than this, those with one message are joined. Fewer stay apart, so that each can
+# share a kernel with what it checks.
 SEPARATE_CHECKS = 8
 
 # A value that a tensor still holds is stored, the second time that it is needed, if its chain
@@ -34,7 +35,7 @@ _REDUCING = (Op.REDUCE, Op.COMPOSITE)
 
 @dataclass(eq=False)
 class Schedule:
-    """Steps over numbered inputs. It holds no buffer, so it serves every graph of one `Func`."""
+    """The kernels and checks that compute a `Func`. It holds no buffer, so it can be cached."""
 
     device: Device
     inputs: list[UOp]  # a PARAM for each parameter
@@ -56,7 +57,7 @@ class Schedule:
 
     @cached_property
     def executable_on_borrowed(self) -> Executable:
-        """The same, for inputs that it overwrites although the device didn't allocate them."""
+        """The steps, compiled to overwrite inputs that another library allocated."""
         return self._compile(self.device.renderer.for_any_alignment())
 
     def _compile(self, renderer: Renderer) -> Executable:
@@ -84,15 +85,15 @@ def make_schedule(
     for the SIZEs that it already has.
     """
     slots = {at: Variable(slot) for slot, at in enumerate(varying, first_slot)}
-    form = _form(func, [slots.get(at, x) for at, x in enumerate(constants)], ownership)
-    roots = [owner(check.flag) for check in form.checks]
-    stays = (*func.results, *_worth_keeping(func, ownership, form.values))
-    roots += [owner(form.values[at]) for at in stays]
+    graph = _to_graph(func, [slots.get(at, x) for at, x in enumerate(constants)], ownership)
+    roots = [owner(check.flag) for check in graph.checks]
+    stays = (*func.results, *_worth_keeping(func, ownership, graph.values))
+    roots += [owner(graph.values[at]) for at in stays]
     job = lower_graph(roots, device.renderer)
     home: Callable[[UOp], UOp] = lambda node: owner(job.became(owner(node)))
-    checks = [Check(home(flag), message) for flag, message in dict.fromkeys(form.checks)]
-    homes, kernels = list(map(home, form.values)), job.kernels
-    flags, wanted = [check.flag for check in checks], map(home, roots[len(form.checks) :])
+    checks = [Check(home(flag), message) for flag, message in dict.fromkeys(graph.checks)]
+    homes, kernels = list(map(home, graph.values)), job.kernels
+    flags, wanted = [check.flag for check in checks], map(home, roots[len(graph.checks) :])
 
     stored = {node for current in kernels for node in current.writes}
     stored.update(node for node in wanted if node.op is not Op.PARAM)  # an empty one has no kernel
@@ -106,7 +107,7 @@ def make_schedule(
     places = {node: place for place, node in enumerate(outputs)}
     return Schedule(
         device,
-        form.inputs,
+        graph.inputs,
         _place(kernels, checks, ownership.donated, needed, backward),
         list(outputs),
         homes,
@@ -117,7 +118,7 @@ def make_schedule(
     )
 
 
-class _Form(NamedTuple):
+class _Graph(NamedTuple):
     """A `Func` as a graph over PARAMs, without the nodes that compute nothing."""
 
     values: list[UOp]  # for each equation
@@ -125,7 +126,8 @@ class _Form(NamedTuple):
     checks: list[Check]
 
 
-def _form(func: Func, constants: list[Scalar | Variable], ownership: Ownership) -> _Form:
+def _to_graph(func: Func, constants: list[Scalar | Variable], ownership: Ownership) -> _Graph:
+    """Apply a `Func` to PARAMs, dropping autograd's nodes and collecting its checks."""
     inputs: list[UOp] = []
     checks: list[Check] = []
 
@@ -148,7 +150,7 @@ def _form(func: Func, constants: list[Scalar | Variable], ownership: Ownership) 
     for at in func.results:
         if owner(value := values[at]) in borrowed:  # the result must not change with it
             values[at] = UOp(Op.CAST, value.dtype, (value,))
-    return _Form(values, inputs, list(_joined(checks)) if checks[SEPARATE_CHECKS:] else checks)
+    return _Graph(values, inputs, list(_joined(checks)) if checks[SEPARATE_CHECKS:] else checks)
 
 
 def _joined(checks: list[Check]) -> Iterator[Check]:
@@ -172,13 +174,14 @@ def _alive_afterwards(func: Func, ownership: Ownership, settled: Collection[int]
 
 
 def _worth_keeping(func: Func, ownership: Ownership, values: list[UOp]) -> Iterator[int]:
-    """Nodes that outlive the run, and would otherwise be computed again and again."""
+    """The positions of nodes to store because they outlive the run and would be recomputed."""
     held, evaluated, *_ = ownership
     alive = _alive_afterwards(func, ownership, set(func.results))
     sizes = [high(numel(value.shape)) for value in values]
     inputs = [at for at, (op, *_) in enumerate(func.body) if op is Op.PARAM]
     largest = max(sizes[at] for at in (*func.results, *inputs))
-    # Whether a node builds on one that was computed before, and that no tensor holds any more.
+    # Nodes that extend a chain, such as a running total: they depend on a node that was computed
+    # before without being stored, and that no tensor holds any more.
     growing: set[int] = set()
     reducing: set[int] = set()
     depths: list[int] = []
@@ -207,7 +210,7 @@ def _place(
     needed: set[UOp],
     backward: set[UOp],
 ) -> list[Step | Check]:
-    """Add the checks, each as early as it can run, and let results overwrite what is spare."""
+    """Order the steps: each check as early as it can run, and results over spare inputs."""
     kernels = shrinking_first(kernels, needed, {check.flag for check in checks})
     writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
     last_check = max((writers.get(check.flag, -1) for check in checks), default=-1)

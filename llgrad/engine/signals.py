@@ -1,4 +1,4 @@
-"""Keeps Python's signal handlers, Ctrl-C's among them, from seeing or leaving work half done.
+"""Defers Python's signal handlers, such as Ctrl-C's, so that they never see half-done work.
 
 A handler runs in the main thread, between two bytecodes: on entry to a function, after a call, or
 at the end of a loop's body. This module relies on that, and on one field of CPython's runtime.
@@ -78,7 +78,7 @@ class Uninterrupted:
 
     @property
     def is_main(self) -> bool:
-        """Whether it has put handlers off, and so can `allow` them."""
+        """Whether this block deferred the handlers, and so can `allow` them."""
         return bool(self._thread)
 
     @unseen
@@ -96,7 +96,7 @@ class Uninterrupted:
 
 
 class _Postponed:
-    """Raises an error when its truth is tested, which a pending call can do from C."""
+    """Holds errors, and raises one when its truth is tested, which a pending C call can do."""
 
     def __init__(self) -> None:
         self.errors: list[BaseException] = []
@@ -133,7 +133,7 @@ def finalizer(function: Callable[[T], object]) -> Callable[[T], None]:
 
 
 def entered_without_signals(function: F) -> F:
-    """No handler runs in this function before its first call or loop, as a clean-up needs."""
+    """Patch a clean-up function so that no handler runs before its first call or loop."""
     code, resume = function.__code__, dis.opmap["RESUME"]
     # It starts as it would resume after a `yield from`, where CPython doesn't look for signals.
     patched = code.co_code.replace(bytes([resume, 0]), bytes([resume, 2]), 1)
@@ -168,6 +168,6 @@ def wrap_handlers(around: Callable[..., object]) -> Callable[[], None]:
 
 
 def _set_python_handler(number: int, handler: object) -> None:
-    """As `signal.signal`, but what the system calls, and with which flags, stays as it is."""
+    """As `signal.signal`, but leaves the system's own handler and flags unchanged."""
     with system.keeping_signal_action(number):
         _signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Copies the shared memory that a backward pass may read, since its owner can write it unseen."""
+"""Copies shared memory that a backward pass will read, since its owner may change it first."""
 
 from llgrad.engine.buffer import Loan, upload
 from llgrad.engine.device import Device

@@ -1,8 +1,10 @@
 """Shape specialization: which of a kernel's numbers are constants, and which are arguments.
 
 Numbers that keep changing become run-time arguments. Otherwise a loop over lengths, offsets or
-constants would compile on every iteration. This works on single kernels, from any schedules.
-Within one graph of one shape, lookup.py acts first.
+constants would compile on every iteration. This works on single kernels, from any schedules. Within
+one graph of one shape, lookup.py acts first.
+
+A *variant* is one kernel among those that differ only in their lifted constants.
 """
 
 from collections import deque
@@ -24,9 +26,9 @@ from llgrad.lower.kernel import axes_of, find, param, points
 from llgrad.lower.procedure import LoopProcedure, ProcedureCall, find_call
 from llgrad.lower.sharing import SHORT, ConstantKind, Lifted, fill, outline
 
-# This many variants are compiled with their numbers, which makes slightly better code.
+# This many variants are compiled with exact constants, which gives slightly better code.
 VARIANTS = 2
-# And this many, if several extents change at once, or one of a large contraction does. Their
+# The same limit where several extents change at once, or one of a large contraction does. Those
 # plans depend more on their shapes, and a model has a few such shapes with no loop over them.
 SHAPES = 12
 LARGE_CONTRACTION = 1 << 22  # products
@@ -35,17 +37,23 @@ MAX_SCALARS = 64  # with more, a kernel spills them from its registers
 # A plan is made for the top of the class that an extent is in. Fewer classes compile less
 # often; more keep plans nearer to the real size.
 EXTENT_CLASSES = (SHORT, 1 << 8, 1 << 12, 1 << 16, *[1 << bits for bits in range(19, 63, 2)])
-# So is its workspace, which with several such extents could be thousands of times too large.
+# The workspace is also sized for the top of each class, which with several extents could be
+# thousands of times too large. A kernel stays exact if its workspace would exceed both of these.
 SMALL_WORKSPACE, WORKSPACE_SLACK = 1 << 24, 64  # elements; times the real size
 NEAR, FAR = 1 << 24, 1 << 62  # bounds on other sizes; a near one leaves indices narrow
-LONGEST_ARGUMENT, FEW_ELEMENTS = 1 << 31, 256  # of a procedure's extent; of each of its arrays
+# LONGEST_ARGUMENT bounds a procedure's run-time extents. Arrays of up to FEW_ELEMENTS are small.
+LONGEST_ARGUMENT, FEW_ELEMENTS = 1 << 31, 256
 
 Numbers = tuple["UOp | int", ...]
 
 
 class _Pattern(NamedTuple):
+    """Which lifted constants are arguments, and the values of the others."""
+
     model: Numbers
-    leaders: tuple[int | None, ...]  # for each that varies, the first that has always equalled it
+    # For each constant: None if it is fixed, or else the first constant that has always equalled
+    # it.
+    leaders: tuple[int | None, ...]
 
     def fits(self, numbers: Numbers) -> bool:
         return all(
@@ -56,6 +64,8 @@ class _Pattern(NamedTuple):
 
 @dataclass
 class _Variants:
+    """The variants of one kernel that have been seen, and the patterns made from them."""
+
     exact: deque[Numbers] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
     general: deque[Numbers] = field(default_factory=lambda: deque(maxlen=VARIANTS))
     patterns: deque[_Pattern] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
@@ -65,6 +75,8 @@ _variants: LRUCache[Hashable, _Variants] = LRUCache(2048)
 
 
 class _Found(NamedTuple):
+    """The outcome for one kernel: its lifted constants, and its general form if it has one."""
+
     key: Hashable
     lifted: Sequence[Lifted]
     numbers: Numbers
@@ -73,10 +85,10 @@ class _Found(NamedTuple):
 
 
 def generalized(kernels: Sequence[Kernel], renderer: Renderer) -> list[Kernel]:
-    """Each kernel, or one with further constant arguments that its relatives can share.
+    """Replace each kernel whose constants keep changing by one that takes them as arguments.
 
-    If some get such a kernel that leaves their shapes exact, as a model's layers may, so do the
-    first variants among the rest.
+    If a kernel of the schedule is generalized without changing its shapes, as a model's layers may
+    be, then its first variants in the same schedule share that general kernel too.
     """
     found = [_generalize(kernel, renderer) for kernel in kernels]
     shared = {x.key: x.pattern for x in found if x.pattern and _keeps_shapes(x.pattern, x.lifted)}
@@ -128,7 +140,10 @@ def _generalize(kernel: Kernel, renderer: Renderer) -> _Found:
 
 
 def _for_any_long_extents(kernel: Kernel, call: ProcedureCall) -> Kernel:
-    """A routine is slow to compile, and gains little from knowing its batch or a long extent."""
+    """Make a loop procedure's batch and long extents arguments.
+
+    A routine is slow to compile, and gains little from knowing those.
+    """
     procedure, scalars, sizes = call.procedure, [*kernel.scalars], dict[tuple[int, int], Size]()
     if not isinstance(procedure, LoopProcedure):
         return kernel
@@ -165,7 +180,7 @@ def _workspace(ast: UOp) -> int:
 def _relatives(
     ast: UOp, lifted: Sequence[Lifted], seen: _Variants, renderer: Renderer, is_large: bool
 ) -> list[Numbers]:
-    """The earlier variants to share one kernel with, if there are enough."""
+    """The earlier variants to share one kernel with, or none if there are too few so far."""
     known = [*seen.exact, *seen.general]
 
     def changes(numbers: Numbers, *kinds: ConstantKind) -> int:
@@ -193,7 +208,10 @@ def _relatives(
 
 
 def _is_close(lifted: Sequence[Lifted], numbers: Numbers) -> bool:
-    """A loop over lengths comes near its earlier ones. Layers and benchmarks double theirs."""
+    """Whether every extent is within a factor of two of an earlier variant's.
+
+    That suggests a loop over lengths. The sizes of layers and benchmarks usually double.
+    """
     pairs = [
         (constant.value, old)
         for constant, old in zip(lifted, numbers)
@@ -216,6 +234,7 @@ def _pattern(lifted: Sequence[Lifted], relatives: Sequence[Numbers]) -> _Pattern
 
 
 def _apply(pattern: _Pattern, kernel: Kernel, lifted: Sequence[Lifted]) -> Kernel:
+    """The kernel with the pattern's varying constants as run-time arguments."""
     scalars = list(kernel.scalars)
     variables: dict[int, UOp | int] = {}
     for leader in dict.fromkeys(x for x in pattern.leaders if x is not None):

@@ -24,7 +24,7 @@ Sampler = Callable[[], float]  # gives the seconds of one run
 
 
 class Trial:
-    """A frame of its own for an executable."""
+    """A private frame for an executable, filled with copies of its inputs."""
 
     def __init__(
         self, executable: Executable, inputs: Sequence[NDArray[Any]], scalars: Sequence[int]
@@ -43,7 +43,7 @@ class Trial:
             self.device.copy_in(block, self._inputs[at] if at < len(self._inputs) else next(zeros))
 
     def kernels(self) -> Iterator["KernelTrial"]:
-        """Each kernel, with the frame as it would find it. A bad index ends them early."""
+        """Yield each kernel, with the frame in the state before it. A failed check ends this."""
         self._reset()
         for step in self._executable.steps:
             if isinstance(step, Call):
@@ -53,7 +53,7 @@ class Trial:
                 return
 
     def sampler(self) -> Sampler:
-        """Times all the kernels together."""
+        """A `Sampler` that times all the kernels together."""
         calls = [step for step in self._executable.steps if isinstance(step, Call)]
 
         def restore() -> None:
@@ -68,7 +68,7 @@ class Trial:
 
 
 class KernelTrial:
-    """Runs any program for one kernel, each time from the same state."""
+    """Runs alternative programs for one kernel, each time from the same state."""
 
     def __init__(self, trial: Trial, call: Call) -> None:
         self._trial, self.program = trial, call.program
@@ -99,7 +99,7 @@ class KernelTrial:
         return arrays
 
     def _prepare(self, program: Program) -> tuple[Callable[[int], Timer], Callable[[Timer], float]]:
-        """How to link and run a program, with its own workspace between blocks and scalars."""
+        """Functions that link and run a program, with a workspace of its own in the frame."""
         trial, first = self._trial, len(self._trial.blocks)
         workspace = [Buffer(trial.device, UINT8, nbytes) for nbytes in program.workspace]
         slots = [slot if slot < first else slot + len(workspace) for slot in self._slots]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from llgrad.engine.compiler import compile_program
 from llgrad.engine.device import Renderer
 from llgrad.engine.trial import KernelTrial, Sampler, Trial
-from llgrad.ir.dtype import is_float
+from llgrad.ir.dtype import is_float, real_dtype
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Choices, Value
 
@@ -22,12 +22,13 @@ SMALLEST_SHARE = 0.01  # of the whole time: a quicker kernel isn't worth a compi
 PAIRS = 15
 CONVINCING = 12  # pairs that it must win: chance does so once in 57 times
 KERNEL_GAIN = 0.03  # the least that counts
-# Results may differ by this much of the largest, for each size of float. Orders of summing do.
+# By bytes of a float: how far results may differ, relative to the largest. The order of a sum
+# matters.
 TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-11}
 
 
 def search(trial: Trial, plans: Sequence[Plan], budget: float) -> list[Plan]:
-    """A plan for each kernel. Those with a plan already keep it. Slow kernels get more time."""
+    """Tune a plan for each kernel that has none, in `budget` seconds. Slow ones get more time."""
     from tqdm import tqdm
 
     start = time.perf_counter()
@@ -56,7 +57,7 @@ def search(trial: Trial, plans: Sequence[Plan], budget: float) -> list[Plan]:
 
 
 def _improvements(kernel: KernelTrial, renderer: Renderer, deadline: float) -> Iterator[Plan]:
-    """The best plan so far, after each candidate."""
+    """Try candidates until the deadline, and yield the best plan so far after each."""
     if time.perf_counter() > deadline:
         return
     default, best = kernel.program, Choices()
@@ -95,7 +96,7 @@ def _neighbours(choices: Choices) -> list[Plan]:
 
 
 def is_faster(challenger: Sampler, holder: Sampler, gain: float, wins: int = CONVINCING) -> bool:
-    """Whether one beats the other in so many pairs, and by at least the part `gain`."""
+    """Whether `challenger` is faster in `wins` of the pairs, and by the fraction `gain`."""
     ratios: list[float] = []
     for pair in range(PAIRS):
         order = [challenger, holder][:: 1 if pair % 2 else -1]
@@ -109,8 +110,9 @@ def is_faster(challenger: Sampler, holder: Sampler, gain: float, wins: int = CON
 def _agree(found: NDArray[Any], expected: NDArray[Any]) -> bool:
     if np.array_equal(found.view(np.uint8), expected.view(np.uint8)):
         return True
-    if not is_float(expected.dtype):
+    if not is_float(part := real_dtype(expected.dtype)):
         return False
+    found, expected = found.view(part), expected.view(part)
     tolerance = TOLERANCES[expected.dtype.itemsize]
     with np.errstate(all="ignore"):
         found, expected = found.astype(np.float64), expected.astype(np.float64)

@@ -12,7 +12,7 @@ _MARK = " (hidden from warnings, like importlib._bootstrap)"
 
 
 def unseen(definition: T) -> T:
-    """For a function, or for all the methods of a class."""
+    """Hide a function, or all the methods of a class, from `stacklevel`."""
     members = vars(definition).values() if isinstance(definition, type) else [definition]
     for function in [x for x in members if type(x) is FunctionType]:
         code = function.__code__

@@ -11,7 +11,7 @@ from llgrad.lower.attention import Attention
 from llgrad.lower.attention_gradient import AttentionGradient
 from llgrad.lower.backend import AttentionShape
 from llgrad.lower.choices import Chooser, around
-from llgrad.lower.cpu.attention import cached_attention
+from llgrad.lower.cpu.attention import strip_attention
 from llgrad.lower.cpu.attention_gradient import add_attention_gradient
 from llgrad.lower.cpu.strips import StripPlan
 from llgrad.lower.kernel import points
@@ -41,7 +41,7 @@ def is_worth_training(shape: AttentionShape, target: CPUTarget) -> bool:
 
 def attention_phase(parts: Attention, target: CPUTarget, choose: Chooser) -> UOp:
     strips = _strips(high(parts.row.extent), parts.result.dtype, KEY_BLOCK, target, choose)
-    return cached_attention(parts, strips, partial(plan_copy, target=target))
+    return strip_attention(parts, strips, partial(plan_copy, target=target))
 
 
 def attention_gradient_phase(

@@ -20,7 +20,7 @@ from llgrad.engine.device import (
     Runner,
     Signature,
 )
-from llgrad.engine.host_steps import is_hosts, link_host_procedure, link_in_parts
+from llgrad.engine.host_steps import link_host_procedure, link_in_parts, runs_on_host
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType
@@ -144,7 +144,7 @@ class Cpu(Device):
         if streams and signature.results:
             return None
         # With no results to make, it may be long enough to need a look for Ctrl-C on the way.
-        if any(map(is_hosts, steps)) or (not signature.results and _slice_starts(steps)[1:]):
+        if any(map(runs_on_host, steps)) or (not signature.results and _slice_starts(steps)[1:]):
             return None
         return _Linked(self.target, steps, blocks).direct(scalars, signature)
 

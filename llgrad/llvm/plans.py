@@ -19,7 +19,7 @@ from llgrad.lower.attention_gradient import find_attention_gradient
 from llgrad.lower.choices import Choices, Chooser, around
 from llgrad.lower.contraction import find_contraction
 from llgrad.lower.cpu.fourier import fourier_phase
-from llgrad.lower.cpu.lines import Processor
+from llgrad.lower.cpu.lines import RowTarget
 from llgrad.lower.cpu.masks import add_mask_reduction, find_mask
 from llgrad.lower.cpu.packed import packed_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
@@ -55,7 +55,7 @@ SQUARE = 1024  # a transpose works on blocks this many bytes on a side
 
 def build_program(ast: UOp, target: CPUTarget, choices: Choices | None = None) -> UOp:
     phases = Phases(ast, choices)
-    processor = Processor(target.vector_bytes, target.vector_registers, target.threads)
+    processor = RowTarget(target.vector_bytes, target.vector_registers, target.threads)
     nodes = toposort(ast)
     folds = {node.arg: node for node in find(Op.RANGE_REDUCE, nodes)}
     if (sort := find_sort(nodes)) is not None:

@@ -21,7 +21,7 @@ from llgrad.llvm.blocking import (
 )
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser
-from llgrad.lower.cpu.winograd import LINE, PLANES, Convolution, Tiling
+from llgrad.lower.cpu.winograd import LINE, PLANES, Convolution, WinogradPlan
 
 DEPTH = 128  # channels in a block: deeper adds to the stored products less often, from further off
 MOST_TILES = 128  # in a block, whose products then stay in the L2 cache
@@ -36,7 +36,9 @@ FAR_CYCLES = 1 / 16  # beside the products, for each byte of a factor that outgr
 DIRECT_CYCLES = 0.6  # for a vector of products in a packed contraction, with its copies
 
 
-def plan_winograd(convolution: Convolution, target: CPUTarget, choose: Chooser) -> Tiling | None:
+def plan_winograd(
+    convolution: Convolution, target: CPUTarget, choose: Chooser
+) -> WinogradPlan | None:
     """None if a contraction is faster. That decides the rounding, so threads play no part in it."""
     costs = _Costs(convolution, target)
     pays = min(costs.tilings(threads=1))[0] < costs.direct
@@ -67,12 +69,12 @@ class _Costs:
         count = -(-self.channels // DEPTH)
         self.depth = -(-self.channels // (count * LINE)) * LINE
 
-    def tilings(self, threads: int) -> Iterator[tuple[float, Tiling]]:
+    def tilings(self, threads: int) -> Iterator[tuple[float, WinogradPlan]]:
         for block in self._blocks():
             step, rows, vectors = min(self._register_tiles(math.prod(block)))
             fits = math.prod(block) <= max(LARGEST_BLOCK // self.nbytes, 1)
             for shares_filters in (False, True) if fits else (False,):
-                tiling = Tiling(self.lanes, rows, vectors, block, self.depth, shares_filters)
+                tiling = WinogradPlan(self.lanes, rows, vectors, block, self.depth, shares_filters)
                 yield self._cycles(tiling, step, threads), tiling
 
     def _blocks(self) -> Iterator[tuple[int, int, int]]:
@@ -102,7 +104,7 @@ class _Costs:
                 cycles = tiles // rows * step(rows, vectors) + step(tiles % rows, vectors)
                 yield strips * cycles, rows, vectors
 
-    def _cycles(self, tiling: Tiling, step: float, threads: int) -> float:
+    def _cycles(self, tiling: WinogradPlan, step: float, threads: int) -> float:
         (images, down, across), tiles = tiling.block, math.prod(tiling.block)
         blocks = self.outer * math.prod(-(-n // size) for n, size in zip(self.tiles, tiling.block))
         width, depths = tiling.lanes * tiling.vectors, -(-self.channels // self.depth)

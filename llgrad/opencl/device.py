@@ -24,7 +24,7 @@ from llgrad.engine.device import (
     Runner,
     Timer,
 )
-from llgrad.engine.host_steps import is_hosts, link_host_procedure, link_in_parts
+from llgrad.engine.host_steps import link_host_procedure, link_in_parts, runs_on_host
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType
@@ -167,7 +167,7 @@ class OpenCl(Device):
             queue.finish()
 
     def link_timed(self, calls: Sequence[Call], blocks: int) -> Timer:
-        if any(map(is_hosts, calls)):
+        if any(map(runs_on_host, calls)):
             return super().link_timed(calls, blocks)
         with self._queue:
             linked = Linked(self._timed_queue, calls, blocks, self._load)

@@ -33,7 +33,7 @@ def _elementwise(node: UOp, tangents: Tangents) -> UOp | None:
 
 
 def _linear(node: UOp, tangents: Tangents) -> UOp:
-    """Integers and bools say where the elements go, and so stay as they are."""
+    """Apply the operation to the tangents. Integer and bool sources are indices, and stay."""
     sources = [
         x if x.dtype.kind in "biu" else t or zeros_like(x) for x, t in zip(node.src, tangents)
     ]
@@ -83,7 +83,7 @@ def _inputs(node: UOp) -> list[UOp]:
 
 
 def is_zero(node: UOp) -> bool:
-    """A tangent that is known to be 0 is dropped, so that no infinite slope makes it NaN."""
+    """Whether a node is a constant 0. Such tangents are dropped, so no infinite slope gives NaN."""
     while node.op in (Op.EXPAND, Op.RESHAPE, Op.CAST):
         node = node.src[0]
     if node.op is Op.COMPLEX:
@@ -92,7 +92,11 @@ def is_zero(node: UOp) -> bool:
 
 
 def _by_transposing(node: UOp, found: Mapping[UOp, UOp], primals: Container[UOp]) -> UOp | None:
-    """A reverse rule is linear in the gradient that it takes. Its own gradient is the tangent."""
+    """A node's tangent, from its reverse rule.
+
+    That rule is linear in the incoming gradient, so its gradient with respect to that is the
+    tangent.
+    """
     probe = tap(zeros_like(node))
     with recording(True):
         terms = walk_back([(node, probe)], set(_inputs(node)).__contains__)

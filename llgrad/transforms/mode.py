@@ -15,14 +15,17 @@ class _Mode(threading.local):
     records = True
     # Inside `autocast`: the dtype of products on the CPU and on other devices, by name, or "".
     halves: tuple[str, str] | None = None
-    lacks = 0  # how often a backward pass has come through `needing_mode`
+    lacks = 0  # backward passes through a layer that ran before `training` was set
 
 
 mode = _Mode()
 
 
 class recording(ContextDecorator):
-    """A block or a decorator. A generator won't do: after Ctrl-C, it could stay unfinished."""
+    """Turn the recording of gradients on or off, in a block or a decorated function.
+
+    This is a class and not a generator, which could stay unfinished after Ctrl-C.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
@@ -40,7 +43,10 @@ class recording(ContextDecorator):
 
 
 def note_factor(x: UOp) -> None:
-    """A gradient is multiplied by `x`: a weight's depends on dropout even of the input."""
+    """Count a gradient's factor `x` if it came from a layer that ran before `training` was set.
+
+    A weight's gradient depends on dropout even where only the layer's input has it.
+    """
     while x.op in MOVEMENT or x.op is Op.CAST:
         x = x.src[0]
     mode.lacks += x.arg is UNCHOSEN

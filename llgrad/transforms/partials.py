@@ -52,7 +52,7 @@ _UNARY: dict[Op, Callable[[UOp, UOp, UOp], UOp]] = {
 
 
 def _acosh_slope(x: UOp) -> UOp:
-    """The root of the product would have the wrong sign to the left of the imaginary axis."""
+    """The derivative of acosh. Complex x needs two roots, for the right sign where real(x) < 0."""
     return rsqrt(x - 1) * rsqrt(x + 1) if x.dtype.kind == "c" else rsqrt(x * x - 1)
 
 
@@ -102,7 +102,8 @@ def _atan2(node: UOp, g: UOp) -> Gradients:
     square = x * x + y * y
     is_end = square.eq(0) | square.eq(math.inf)
     y, x = is_end.where(0, y), is_end.where(0, x)
-    # Built again from the masked operands only if it may be differentiated: that keeps out NaN.
+    # The square is rebuilt from the masked operands only if this may be differentiated again, where
+    # it keeps NaN out.
     scaled = g / is_end.where(1, x * x + y * y if mode.records else square)
     return scaled * x, scaled * -y
 

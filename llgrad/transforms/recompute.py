@@ -1,7 +1,7 @@
-"""Activation checkpointing: a part of a graph that its gradient computes again.
+"""Activation checkpointing: a part of a graph that is computed again for its gradient.
 
-The part is closed as a `Func`. Its results keep only its inputs, and their rule applies it to those
-once more. A generator's state is one of the inputs, so random draws come out the same.
+The part is closed as a `Func`. Its results keep only its inputs alive, and their gradient rule
+applies the `Func` to those again. A generator's state is an input, so random draws repeat.
 """
 
 from collections.abc import Container, Sequence
@@ -23,7 +23,7 @@ _OUTSIDE = (Op.LEAF, Op.VAR, Op.EXAMPLE, Op.PARAM, Op.CARRY)
 
 
 def recomputed(roots: Sequence[UOp], inside: Container[UOp]) -> dict[UOp, UOp]:
-    """For each root that needs a gradient, the same value with no history among `inside`."""
+    """Map each root that needs a gradient to an equal value that keeps no node of `inside`."""
 
     def is_input(node: UOp) -> bool:
         if node.op is Op.CONST or isinstance(node, Index):
@@ -68,9 +68,9 @@ def _gradient(node: UOp, gradient: UOp, part: Subgraph) -> list[UOp | None]:
 
 
 def _after(values: Sequence[UOp], earlier: Sequence[UOp]) -> list[UOp]:
-    """The same values as new nodes, which a schedule can't use before it has the `earlier` ones.
+    """New nodes for the same values, which depend on `earlier` and so are scheduled after those.
 
-    Equal nodes are one, so without this the forward pass's values would be kept, and used again.
+    Equal nodes are hash-consed, so without this the forward pass's values would be kept and reused.
     """
     firsts = [narrow(flatten(x), 0, 0, 1).eq(0) for x in earlier if low(numel(x.shape))]
     if not firsts:

@@ -31,7 +31,7 @@ class Subgraph:
 
     @classmethod
     def of(cls, results: Sequence[UOp], inputs: Sequence[UOp]) -> "Subgraph":
-        """The results must reach no memory except through the inputs."""
+        """Close the nodes from `inputs` to `results`, which must read no other memory."""
         new = {x: _parameter(slot, x) for slot, x in enumerate(inputs)}
         for node in toposort(*results, sources=lambda x: () if x in new else x.src):
             if node not in new:
@@ -46,7 +46,7 @@ class Subgraph:
 
 
 def _node(op: Op, dtype: DType, src: tuple[UOp, ...], arg: Any, flags: int) -> UOp:
-    """An attached rule is kept only if one of its inputs needs a gradient now."""
+    """Build a node. A CUSTOM keeps its rule only if one of its inputs needs a gradient now."""
     if op is Op.CUSTOM:
         return with_gradient(src[0], src[1:], arg.rule, *arg.settings)
     return UOp(op, dtype, src, arg)
@@ -57,7 +57,10 @@ def _parameter(slot: int, like: UOp) -> UOp:
 
 
 def split_pullback(roots: Sequence[UOp], taps: Sequence[UOp]) -> tuple[Subgraph, list[UOp]] | None:
-    """None if what depends on the cotangents has a rule that holds nodes."""
+    """The backward pass from `roots` to `taps`, as a function of the cotangents and residuals.
+
+    Returns that function and the residuals, or None if it would need a rule that holds nodes.
+    """
     cotangents = [_parameter(slot, root) for slot, root in enumerate(roots)]
     with recording(True):  # the pullback may be differentiated in turn
         found = walk_back([*zip(roots, map(tap, cotangents))], set(taps).__contains__)

@@ -15,7 +15,7 @@ from llgrad.transforms.vmap import Batch
 
 
 class OpenBatch(Batch):
-    """In its block, it is the thread's innermost batch."""
+    """The batch of a running `vmap`. Inside its block, it is the thread's innermost batch."""
 
     def __init__(self, size: Size) -> None:
         super().__init__(size)
@@ -59,7 +59,7 @@ class OpenBatch(Batch):
 
 
 def open_batches() -> Iterator[OpenBatch]:
-    """Those of this thread, from the innermost."""
+    """This thread's open batches, from the innermost."""
     batch = this_thread.batch
     while batch is not None:
         yield batch
@@ -67,7 +67,7 @@ def open_batches() -> Iterator[OpenBatch]:
 
 
 def example_number() -> tuple[UOp, UOp]:
-    """Which call of nested loops over the open batches this one stands for, and of how many."""
+    """The current example's row-major number over all the open batches, and their total count."""
     number, count = size_as(0, INT64), size_as(1, INT64)
     for batch in open_batches():
         number = number + batch.example(iota((batch.size,))) * count

@@ -51,7 +51,10 @@ def gradients(seeds: Seeds, is_target: Callable[[UOp], bool]) -> dict[UOp, UOp]:
 def walk_back(
     seeds: Seeds, is_target: Callable[[UOp], bool], constants: Container[UOp] = ()
 ) -> dict[UOp, UOp]:
-    """Apply the rules, from the roots to the targets. No target lies behind the `constants`."""
+    """Apply the reverse rules from the seeds, and return the gradient of each target reached.
+
+    The walk doesn't go past the `constants`.
+    """
     targets: set[UOp] = set()
     below: dict[UOp, list[UOp]] = {}
 
@@ -93,7 +96,7 @@ def _missing(node: UOp, gradient: UOp) -> Gradients:
 
 
 def _composite(node: UOp, gradient: UOp) -> Gradients:
-    """By the composite's own rule, or else through its expansion."""
+    """The gradients of a composite, by its own rule or else through its expansion."""
     own: Gradients | None = node.arg.composite.gradient(node, gradient)
     if own is not None:
         return own

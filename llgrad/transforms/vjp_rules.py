@@ -38,7 +38,7 @@ def _concat(node: UOp, g: UOp) -> Gradients:
 
 
 def _window(node: UOp, g: UOp) -> Gradients:
-    """Overlap and add."""
+    """The gradient of sliding windows, by overlap-add."""
     x, (axis, size, stride, dilation) = node.src[0], node.arg
     rank, count = len(x.shape), node.shape[axis]
 
@@ -97,9 +97,10 @@ def _divisors(x: UOp) -> tuple[UOp, UOp]:
 
 
 def _differentiated_as(value: UOp, formula: Callable[[], UOp]) -> UOp:
-    """A gradient that divides by each factor, whose own derivatives would be wrong near 0.
+    """A gradient `value`, whose own derivatives come from `formula`.
 
-    They come from a slower formula for the same value, which is computed only if they are.
+    `value` divides by each factor, so its derivatives would be wrong near 0. The formula gives the
+    same value more slowly, and is computed only if those derivatives are needed.
     """
     return with_gradient(value, (formula(),), pass_through) if mode.records else value
 
@@ -140,9 +141,8 @@ def _reduce(node: UOp, g: UOp) -> Gradients:
     if combine is Op.MUL:
         is_end, divisor = _divisors(x)
         ends = is_end.where(1, x.real.like(0))
-        scale = (total(ends, axes) > ends).where(
-            abs(node).cast(x.dtype), 1
-        )  # 0 or inf if another factor is
+        # The scale is 0 or infinite if another factor is.
+        scale = (total(ends, axes) > ends).where(abs(node).cast(x.dtype), 1)
         others = reduce(divisor, Op.MUL, axes) / divisor * scale
         return (g * _differentiated_as(others, lambda: _others_by_scans(x, axes)),)
     chosen = x.eq(node) | is_nan(x)

@@ -41,7 +41,7 @@ class Batch:
         return any(x.op is Op.EXAMPLE and x.arg is self for x in toposort(root, sources=_mapped))
 
     def of(self, roots: Sequence[UOp]) -> list[UOp]:
-        """Each root for all the examples, along a new first axis."""
+        """Rebuild each root for all the examples, with the batch as a new first axis."""
         found: dict[UOp, UOp] = {}
         for node in toposort(*roots, sources=_mapped):
             if node.op is Op.EXAMPLE:
@@ -72,14 +72,14 @@ class Source(NamedTuple):
     is_batched: bool
 
     def aligned(self, rank: int) -> UOp:
-        """In a form that broadcasts with the batched form of a value that has this rank."""
+        """The node, reshaped to broadcast against a batched value whose examples have this rank."""
         if not self.is_batched:
             return self.node
         size, *shape = self.node.shape
         return reshape(self.node, (size, *[1] * (rank - len(shape)), *shape))
 
     def whole(self, batch: Batch) -> UOp:
-        """With the batch's axis, even if it is the same for every example."""
+        """The node with the batch as its first axis, even if it is the same for every example."""
         return self.node if self.is_batched else batch.repeated(self.node)
 
 
@@ -133,7 +133,7 @@ def _update(node: UOp, sources: Sources, batch: Batch) -> UOp:
 
 
 def _moved_iota(positions: UOp, count: Size, batch: Batch) -> UOp | None:
-    """The positions of a view as those of a view of the batch, which lowering recognises."""
+    """Batch the positions of a view as a view of one IOTA, which lowering recognises. Else None."""
     if positions.op is Op.IOTA and numel(positions.shape) == count:
         return iota((batch.size, *positions.shape))
     if positions.op not in MOVEMENT or positions.op is Op.PAD:
@@ -148,7 +148,7 @@ def _check(node: UOp, sources: Sources, batch: Batch) -> UOp:
 
 
 def _composite(node: UOp, sources: Sources, batch: Batch) -> UOp:
-    """The batch comes before the composite's own."""
+    """Batch a composite, with the new axis before its own batch axes."""
     composite, operands = node.arg.composite, operands_of(node)
     rank, labels = len(composite.domain(operands)[0]), composite.labels.operands
     batched = [x.aligned(rank + len(own)) for x, own in zip(sources, labels)]

@@ -62,6 +62,15 @@ def test_a_candidate_with_another_result_is_dropped(rigged, monkeypatch):
     assert not is_changed(tuned, x)
 
 
+def test_a_complex_result_may_differ_by_rounding(rigged, monkeypatch):
+    results, calls = KernelTrial.results, itertools.count()
+    rounded = lambda *given: [results(*given)[0] * np.float32(1 + 1e-6 * next(calls))]
+    monkeypatch.setattr(KernelTrial, "results", rounded)
+    tuned, x = jit(scale, tune=True), Tensor(floats(600).view(np.complex64))
+    tuned(x)
+    assert is_changed(tuned, x)
+
+
 def test_real_tuning_keeps_results_and_errors():
     pick = jit(lambda x, at: x[at].sum(), tune=0.2)
     assert pick(Tensor([1.0, 2.0, 4.0]), Tensor([0, 2])).item() == 5

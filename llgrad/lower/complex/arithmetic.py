@@ -10,8 +10,8 @@ from llgrad.lower.math.parts import fma
 
 Pair: TypeAlias = tuple[UOp, UOp]  # the real part, and the imaginary one
 
-# By a part's bytes. Beyond 2**FAR or its reciprocal, a square may overflow or vanish. A scale of
-# 2**SCALE, which is a square itself, brings any such number back.
+# By the bytes of a part. Beyond 2**FAR or its reciprocal, a square may overflow or underflow.
+# Scaling by 2**SCALE, whose exponent is even, brings any such number back into range.
 FAR, SCALE = {4: 50, 8: 500}, {4: 90, 8: 600}
 
 
@@ -34,7 +34,7 @@ def product(a: Pair, b: Pair) -> Pair:
 
 
 def fused_product(a: Pair, b: Pair) -> Pair:
-    """With the two FMAs that NumPy's loop over arrays has."""
+    """The product, with the same two FMAs as NumPy's loop over arrays."""
     return fma(a[0], b[0], -(a[1] * b[1])), fma(a[0], b[1], a[1] * b[0])
 
 
@@ -55,7 +55,7 @@ def over_real(a: Pair, b: Pair) -> tuple[Pair, UOp]:
 
 
 def quotient(a: Pair, b: Pair) -> Pair:
-    """With NumPy's roundings, and its infinities for a divisor of zero."""
+    """`a / b`, with NumPy's roundings and its infinities for a divisor of zero."""
     above, below = over_real(a, b)
     by_zero = b[0].eq(0) & b[1].eq(0)
     (real, imag), scale = choose(by_zero, a, above), 1 / by_zero.where(0, below)
@@ -72,7 +72,7 @@ class Scaled(NamedTuple):
 
     @property
     def square(self) -> UOp:
-        """Of the modulus."""
+        """The squared modulus."""
         return fma(self.x, self.x, self.y * self.y)
 
     def by_scale(self, huge: float, tiny: float, usual: float) -> UOp:

@@ -9,15 +9,17 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.attention import Attention, finite_max, weight
 from llgrad.lower.cpu.packed import Planner
-from llgrad.lower.cpu.strips import Strip, StripPlan, shift
+from llgrad.lower.cpu.strips import Strip, StripPlan
 from llgrad.lower.kernel import find, load, store
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.loops.vectors import splat
 from llgrad.lower.machine import at_least
+from llgrad.lower.ranges import at_indices
 
 
-def cached_attention(parts: Attention, strips: StripPlan, planner: Planner) -> UOp:
+def strip_attention(parts: Attention, strips: StripPlan, planner: Planner) -> UOp:
+    """The phase that computes attention, with a task for each strip of queries."""
     shape = (*[axis.extent for axis in parts.batch], ceil_div(parts.row.extent, strips.pitch))
     tasks, builder = product(shape), Builder([x.src[0] for x in parts.stores + parts.row_stores])
     *batch, number = unravel(new_coordinate("task", high(tasks)), shape)
@@ -29,6 +31,8 @@ def cached_attention(parts: Attention, strips: StripPlan, planner: Planner) -> U
 
 
 class _Task:
+    """The work for one strip: an online softmax over each block of keys that it can see."""
+
     def __init__(self, parts: Attention, strip: Strip) -> None:
         self.parts, self.strip = parts, strip
         self.depth = strip.range("depth", parts.depth.extent)
@@ -53,7 +57,7 @@ class _Task:
         results |= parts.statistics(load(self.maxima, strip.real), load(self.totals, strip.real))
         place = {parts.row: strip.first + strip.real, parts.column: self.column}
         stores, by_rows = (
-            [shift(substitute(x, results), place) for x in statements]
+            [at_indices(substitute(x, results), place) for x in statements]
             for statements in (parts.stores, parts.row_stores)
         )
         strip.copy([strip.real, self.column], stores)
@@ -67,10 +71,10 @@ class _Task:
 
         def at(node: UOp, lane: Size, sums: UOp | None = None) -> UOp:
             node = node if sums is None else substitute(node, {parts.product: sums})
-            return shift(node, {parts.row: strip.first + lane, parts.key: first + key})
+            return at_indices(node, {parts.row: strip.first + lane, parts.key: first + key})
 
         def operand(node: UOp, axis: Index, feature: Size) -> UOp:
-            node = shift(node, {parts.key: first + key, axis: feature})
+            node = at_indices(node, {parts.key: first + key, axis: feature})
             return strip.operand(node, key, feature, axis.extent)
 
         sums = strip.product(
@@ -93,7 +97,7 @@ class _Task:
         strip.multiply(self.column, strip.put(self.sums, self.column, new))
 
     def _weigh(self, keys: Size) -> None:
-        """Turn a block's scores into weights, and say how much the earlier sums shrink."""
+        """Turn a block's scores into weights, and store the factors that rescale earlier sums."""
         builder, lanes, pitch = self.strip.builder, self.strip.strips.lanes, self.strip.pitch
         starts = range(0, pitch, lanes)
 

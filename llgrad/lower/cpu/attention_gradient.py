@@ -22,14 +22,14 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.attention_gradient import AttentionGradient
 from llgrad.lower.cpu.packed import Planner
-from llgrad.lower.cpu.strips import Strip, StripPlan, shift
+from llgrad.lower.cpu.strips import Strip, StripPlan
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import address, fold, kernel, load, store, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.nest import run_nest
 from llgrad.lower.loops.tile import Plan, Tile
 from llgrad.lower.partials import Phases
-from llgrad.lower.ranges import merge_ranges, unused_numbers
+from llgrad.lower.ranges import at_indices, merge_ranges, unused_numbers
 
 
 def add_attention_gradient(
@@ -60,7 +60,7 @@ def add_attention_gradient(
     def run_strip(turn: Size, _: object) -> None:
         first = (turn * shares + tile.size(share)) * strips.pitch
         strip = Strip(tile, strips, planner, numbers, parts.weight.dtype, parts.row, first)
-        _Turn(parts, strip, sums).run()
+        _StripGradient(parts, strip, sums).run()
 
     count = ceil_div(parts.row.extent, strips.pitch)
     builder.loop(0, ceil_div(count - tile.size(share), shares), 1, run_strip)
@@ -73,8 +73,8 @@ def _replacing(place: UOp, value: UOp) -> UOp:
     return store(place.src[0], address(place), value)
 
 
-class _Turn:
-    """All the work for one strip. `sums` are LOADs of the keys' and values' gradients so far."""
+class _StripGradient:
+    """The work for one strip. `sums` are LOADs of the keys' and values' gradients so far."""
 
     def __init__(self, parts: AttentionGradient, strip: Strip, sums: list[UOp]) -> None:
         self.parts, self.strip, self.sums = parts, strip, sums
@@ -88,12 +88,15 @@ class _Turn:
         )
 
     def _rows(self, node: UOp, axis: Index) -> tuple[Index, UOp]:
-        """A range of features to put vectors along, and a copy of a value at (row, feature)."""
+        """Copy a value at (row, `axis`) to scratch.
+
+        Returns the features' range and the copy's LOAD.
+        """
         strip, lanes = self.strip, self.strip.strips.lanes
         feature = as_index(new_range(axis.extent, strip.across))
         pitch = high(ceil_div(axis.extent, lanes)) * lanes
         memory, position = strip.table(pitch), strip.real * pitch + feature
-        value = shift(node, {axis: feature, strip.row: strip.first + strip.real})
+        value = at_indices(node, {axis: feature, strip.row: strip.first + strip.real})
         strip.copy([strip.real, feature], [store(memory, position, value)])
         return feature, load(memory, position)
 
@@ -105,14 +108,16 @@ class _Turn:
         strip.builder.loop(start, stop, strip.strips.block, lambda key, _: self._block(key, stop))
         result = load(self.result, self.depth * strip.pitch + strip.real)
         place = {parts.row: strip.first + strip.real, parts.depth: self.depth}
-        strip.copy([strip.real, self.depth], [shift(_replacing(parts.stores[0], result), place)])
+        strip.copy(
+            [strip.real, self.depth], [at_indices(_replacing(parts.stores[0], result), place)]
+        )
 
     def _block(self, first: Size, stop: Size) -> None:
         parts, strip, depth, column = self.parts, self.strip, self.depth, self.column
         key = strip.range("key", least(strip.strips.block, stop - first))
         place = {parts.key: first + key, parts.depth: depth, parts.column: column}
-        keys = strip.operand(shift(parts.right, place), key, depth, parts.depth.extent)
-        values = strip.operand(shift(parts.value, place), key, column, parts.column.extent)
+        keys = strip.operand(at_indices(parts.right, place), key, depth, parts.depth.extent)
+        values = strip.operand(at_indices(parts.value, place), key, column, parts.column.extent)
         strip.multiply(key, strip.put(self.weights, key, strip.product(keys, self.queries, depth)))
         products = strip.product(values, self.incoming, column)
         strip.multiply(key, strip.put(self.slopes, key, products))
@@ -122,12 +127,12 @@ class _Turn:
         found = dict(zip(parts.products, (weights, slopes)))
         at = {parts.key: first + key, parts.row: strip.first + strip.real}
         pairs = ((weights, parts.weight), (slopes, parts.slope))
-        stores = [_replacing(x, shift(substitute(new, found), at)) for x, new in pairs]
+        stores = [_replacing(x, at_indices(substitute(new, found), at)) for x, new in pairs]
         strip.copy([key, strip.real], stores)
 
         new = strip.at(self.result, depth) + strip.product(keys, self.slopes, key)
         strip.multiply(depth, strip.put(self.result, depth, new))
         for total, factor, (feature, rows) in zip(self.sums, (slopes, weights), self.rows):
-            total = shift(total, place | dict.fromkeys((parts.depth, parts.column), feature))
+            total = at_indices(total, place | dict.fromkeys((parts.depth, parts.column), feature))
             added = total + fold(Op.ADD, factor * rows, only_ranges([strip.real]))
             strip.multiply(key, _replacing(total, added), feature)

@@ -42,7 +42,7 @@ ROWS_AHEAD = 8  # how far a walk down columns prefetches
 class FourierPlan(NamedTuple):
     across: Index | None  # the range whose lines share a vector
     lanes: int
-    vectors: int  # that are copied side by side, so as to use more of each row of memory
+    vectors: int  # copied side by side, so as to use more of each row of memory
     bundles: int  # of that many vectors, for each task
     radices: tuple[int, ...]  # their product is the complex length, or that of its convolution
     reads_rows: bool  # whether the input is read along its lines, and transposed
@@ -50,7 +50,10 @@ class FourierPlan(NamedTuple):
 
 
 class _PaddingBuilder(Builder):
-    """Lines are often half padding, and a masked load is very slow on a page that isn't there."""
+    """Redirects masked loads that are wholly out of bounds to the start of their buffer.
+
+    Lines are often half padding, and a masked load from an unmapped page is very slow.
+    """
 
     def load(self, memory: UOp, index: "Size | UOp", lanes: int = 1, mask: UOp = TRUE) -> UOp:
         if mask.shape and isinstance(index, Index) and memory.op is Op.PARAM:
@@ -211,7 +214,7 @@ class _Bundle:
                     self._prefetch(access, {across: self._start + line, axis: at + ROWS_AHEAD})
 
     def prefetch_rows(self, access: UOp, axis: Index, vector: Size, turn: Size, turns: int) -> None:
-        """One of `turns` equal shares of a vector's rows."""
+        """Prefetch part `turn` of a vector's rows, out of `turns` equal parts."""
         across, lanes = self._plan[:2]
         is_row = across in access.ranges and stride(address(access), axis) == 1
         if self._plan.prefetches and across and is_row:
@@ -232,7 +235,10 @@ def _real_memory(memory: UOp) -> UOp:
 
 
 def _as_reals(value: UOp, axis: Index) -> tuple[UOp, Index]:
-    """A plain row of complex numbers as one of their parts, which a transpose separates anyway."""
+    """View a contiguous row of complex numbers as a real row of twice the length.
+
+    The transpose separates the parts anyway. Any other value is returned unchanged.
+    """
     is_plain = value.op is Op.LOAD and value.src[2] is TRUE and stride(address(value), axis) == 1
     if not (is_plain and is_complex(value.dtype)):
         return value, axis

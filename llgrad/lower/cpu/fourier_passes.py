@@ -30,7 +30,8 @@ from llgrad.lower.machine import bare
 
 PADDED_SPANS = 16  # points that are a multiple of this apart would crowd a few sets of a cache
 
-Place: TypeAlias = "Size | UOp"  # of a point: an index of a vector, or a value that counts elements
+# A point's position: an index that counts vectors, or a value that counts elements.
+Place: TypeAlias = "Size | UOp"
 Constants: TypeAlias = Callable[[Size], Pair]
 # Called in each butterfly of the last pass, with its number and the count of them.
 Meanwhile: TypeAlias = Callable[[Size, int], None]
@@ -48,8 +49,11 @@ def _table(values: Any, dtype: DType) -> UOp:
 
 
 class ScratchLines:
-    """Room for some `vectors` of lines. If the radices' product exceeds the complex length, the
-    transform is Bluestein's convolution of that length."""
+    """Scratch memory for some `vectors` of lines, and the passes that transform them.
+
+    If the radices' product exceeds the complex length, the transform is Bluestein's convolution of
+    that length.
+    """
 
     def __init__(
         self,
@@ -113,7 +117,7 @@ class ScratchLines:
             self._unfold(lambda point: self._result(point, vector))
 
     def _complete(self, vector: Size) -> None:
-        """Make a whole complex line of a real one, or of half of its spectrum."""
+        """Fill out a whole complex line, from a real line or from half of its spectrum."""
         length, zero = self._length, const(0, self._dtype)
 
         def spread(step: Size) -> None:
@@ -189,18 +193,18 @@ class ScratchLines:
         def chirped(j: Size, x: Sequence[Pair]) -> list[Pair]:
             return [z * factor(q * span + j) if factor else z for q, z in enumerate(x[:used])]
 
-        def turned(j: Size, x: Sequence[Pair], is_forward: bool) -> list[Pair]:
+        def twiddled(j: Size, x: Sequence[Pair], is_forward: bool) -> list[Pair]:
             factors = [root(j * (radix - 1) + q) for q in range(radix - 1)]
             return [x[0], *[z * (w if is_forward else w.conj()) for z, w in zip(x[1:], factors)]]
 
         def forward(j: Size) -> None:
             places, zero = [start + 2 * j for start in starts], const(0, self._dtype)
             x = chirped(j, [*map(self._load, places[:used])]) + [Pair(zero, zero)] * (radix - used)
-            self._store(places, turned(j, butterfly(x, sign), True))
+            self._store(places, twiddled(j, butterfly(x, sign), True))
 
         def backward(j: Size) -> None:
             places = [start + 2 * j for start in starts]
-            x = turned(j, [*map(self._load, places)], False)
+            x = twiddled(j, [*map(self._load, places)], False)
             self._store(places, chirped(j, butterfly(x, -sign)))
 
         def deeper(q: Size) -> None:

@@ -1,4 +1,4 @@
-"""What the plans share that work along each row of a kernel: sorts, selections and searches."""
+"""Helpers for the CPU plans that work along each row: sorts, selections and searches."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from llgrad.lower.loops.tile import Tile
 from llgrad.lower.loops.vectors import first_lanes, lanes_of, splat
 
 ZERO = const(0, INT64)
-_ANY = 1 << 48  # more than any loop has turns
+_ANY = 1 << 48  # more than any loop's trip count
 BYTE = 8  # lanes of a mask whose positions one look-up gives
 _ONES = [[bit for bit in range(BYTE) if byte >> bit & 1] for byte in range(1 << BYTE)]
 _POSITIONS = UOp(Op.TABLE, UINT16, (), tuple([x for ones in _ONES for x in (ones + [0] * 8)[:8]]))
@@ -23,7 +23,9 @@ _COUNTS = UOp(Op.TABLE, UINT8, (), tuple(map(len, _ONES)))
 Visit = Callable[[Position, list[UOp]], Sequence[UOp] | None]
 
 
-class Processor(NamedTuple):
+class RowTarget(NamedTuple):
+    """What these plans need to know of the processor."""
+
     vector_bytes: int
     registers: int
     threads: int
@@ -69,13 +71,13 @@ def value_at(tile: Tile, node: UOp, lanes: int = 1) -> UOp:
 
 
 def give(tile: Tile, node: UOp, value: UOp, stores: Sequence[UOp]) -> None:
-    """Run stores in such a tile, where a node has this value."""
+    """Run `stores` in a tile with one position for each range, with `value` for `node`."""
     tile.define(node, lambda _: value)
     tile.write(stores)
 
 
 def append_positions(builder: Builder, found: UOp, count: UOp, mask: UOp, at: Position) -> UOp:
-    """Add the positions of a mask's true lanes to `count` others, and give the new count.
+    """Append the positions of a mask's true lanes to the `count` in `found`. Returns the new count.
 
     `found` is memory of uint16, with room for BYTE more.
     """
@@ -99,7 +101,7 @@ def bit_length(value: UOp) -> UOp:
 
 
 def trusted(value: UOp, extent: Size = _ANY) -> Size:
-    """An int64 that is certain to be from 0 to below `extent`, as an index."""
+    """An int64 value as an index, with no clamp. The caller guarantees 0 <= value < extent."""
     if value.op is Op.CONST:
         return int(value.arg)
     return Index(Op.BOUNDED, INT64, (value,), Bounds(0, 0, 0, high(extent) - 1, 0))

@@ -14,7 +14,7 @@ from llgrad.ir.ops import TRANSCENDENTAL, Op, Size
 from llgrad.ir.uop import UOp, both, const
 from llgrad.lower.cpu.lines import (
     ZERO,
-    Processor,
+    RowTarget,
     along,
     at_point,
     bit_length,
@@ -35,10 +35,10 @@ from llgrad.lower.partials import Phases
 
 LONG_ROW = 128  # elements. Shorter rows are better reduced side by side
 STEPS = 128  # vectors in a block, so that the count in a lane fits a byte
-RUN = 32  # blocks that a search which has ended passes over at once
+RUN = 32  # blocks that are skipped at once, after a search has succeeded
 TASK_BYTES = 1 << 17  # of the widest operand, at least
 TASKS_PER_THREAD = 4
-SIMPLE = 32  # nodes of a condition. More have their own plan, since they fill the registers
+SIMPLE = 32  # the most nodes in a condition; more would fill the registers
 
 Word = tuple[UOp, Size]  # memory, and an index into it
 
@@ -52,7 +52,7 @@ class Mask(NamedTuple):
     lanes: int
 
     @classmethod
-    def of(cls, condition: UOp, axis: Index, processor: Processor) -> "Mask":
+    def of(cls, condition: UOp, axis: Index, processor: RowTarget) -> "Mask":
         sizes = [x.dtype.itemsize for x in toposort(condition) if x.op is Op.LOAD and x.ranges]
         itemsize = min(max(sizes, default=1), 8)
         return cls(condition, axis, itemsize, min(4 * processor.vector_bytes // itemsize, 64))
@@ -66,7 +66,7 @@ class Mask(NamedTuple):
         return both(found, position.mask)
 
     def in_block(self, tile: Tile, start: Size, length: Size) -> UOp:
-        """The true elements in at most a block."""
+        """The number of true elements in at most one block."""
         dtype = UNSIGNED[self.itemsize]
         add = lambda at, sums: [sums[0] + self.at(tile, start, at).cast(dtype)]
         (sums,) = sweep(tile.builder, length, self.lanes, add, [splat(const(0, dtype), self.lanes)])
@@ -81,7 +81,8 @@ class Mask(NamedTuple):
     def first(self, tile: Tile, start: Size, length: Size, shared: Word | None) -> UOp:
         """The position of the first true element, or else the range's extent.
 
-        It may miss one after the position in a `shared` word, and puts its own there.
+        Tasks of one row exchange positions through the `shared` word. A task stores what it finds
+        there, and skips any block that starts after the position which it reads.
         """
         builder, end = tile.builder, as_value(self.axis.extent)
 
@@ -114,7 +115,7 @@ class Mask(NamedTuple):
 
 
 def find_mask(ast: UOp, nodes: Sequence[UOp]) -> tuple[UOp, UOp] | None:
-    """A kernel's one reduction, if it is of this kind, and what it counts or looks for."""
+    """A kernel's one reduction and its condition, if it counts or searches a long row of bools."""
     folds = find(Op.RANGE_REDUCE, nodes)
     if len(folds) != 1 or len(axes_of(fold := folds[0])) != 1 or ast.arg:
         return None
@@ -135,7 +136,7 @@ def find_mask(ast: UOp, nodes: Sequence[UOp]) -> tuple[UOp, UOp] | None:
 
 
 def add_mask_reduction(
-    ast: UOp, fold: UOp, condition: UOp, processor: Processor, phases: Phases
+    ast: UOp, fold: UOp, condition: UOp, processor: RowTarget, phases: Phases
 ) -> None:
     mask, rows = Mask.of(condition, axes_of(fold)[0], processor), count_points(axes_of(ast))
     length, is_count = mask.axis.extent, fold.arg is Op.ADD

@@ -4,10 +4,10 @@ Records are signed words, or a float64 that is neither NaN nor -0.0. They are co
 which fill half of the registers. A network sorts each unit, and then neighbouring runs are merged,
 depth first so as to stay in the caches.
 
-The second run of each pair is in falling order. What is left of a pair then rises and falls, so its
-least records are at its two ends, and a merge needs no test for the end of a run. A falling run is
-the complement of a rising one. So runs are numbered, and each sorts the complements of its records
-if its number has an odd count of ones.
+The second run of each pair is in descending order. The unmerged part of a pair is then bitonic,
+with its least records at its two ends, so a merge needs no test for the end of a run. A descending
+run is made by sorting the bitwise complements of its records. Runs are numbered, and those whose
+number has odd parity are descending.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,6 +32,8 @@ Filler = Callable[[Size, list[UOp]], list[UOp]]
 
 
 class Unit(NamedTuple):
+    """The layout of the records that are sorted in registers at once."""
+
     words: Sequence[DType]  # of a record: all are alike
     lanes: int
     vectors: int
@@ -127,7 +129,7 @@ def sort_units(
 def merge(
     unit: Unit, source: Memory, ends: Sequence[UOp], steps: Size, target: Memory, run: UOp
 ) -> list[UOp]:
-    """Move the least `steps` units from between two ends to a run. Gives the new ends."""
+    """Merge the least `steps` units between two `ends` into run `run`. Returns the new ends."""
 
     def advance(step: Size, ends: list[UOp]) -> list[UOp]:
         front, back = ends[0], ends[1] - unit.size
@@ -144,7 +146,7 @@ def merge(
 
 
 def skip(source: Memory, begin: UOp, middle: UOp, end: UOp, count: UOp) -> list[UOp]:
-    """The ends of what is left of a pair of runs without its `count` least records."""
+    """The ends of a pair of runs without its `count` least records, by binary search."""
 
     def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
         lower, upper = bounds
@@ -168,7 +170,7 @@ def _store(unit: Unit, memory: Memory, vectors: list[Record]) -> None:
 
 
 def _flipped(vectors: list[Record], number: UOp) -> list[Record]:
-    """The complements, or the negatives of floats, if a number is odd."""
+    """The records, complemented (floats: negated) if `number` is odd."""
     if is_float(dtype := vectors[0][0].dtype):
         return [[(bits(word) ^ number << 63).bitcast(dtype)] for (word,) in vectors]
     ones = (-(number & 1)).cast(dtype)
@@ -176,7 +178,7 @@ def _flipped(vectors: list[Record], number: UOp) -> list[Record]:
 
 
 def _parity(number: UOp) -> UOp:
-    """In its lowest bit."""
+    """A value whose lowest bit is the parity of `number`."""
     for shift in (32, 16, 8, 4, 2, 1):
         number ^= number >> shift
     return number

@@ -32,14 +32,14 @@ def bitonic_sort(vectors: Sequence[Record]) -> list[Record]:
 
 
 def bitonic_merge(vectors: Sequence[Record]) -> list[Record]:
-    """The same, for a rotation of a sequence that rises and then falls."""
+    """Sort all the lanes, which must hold a rotation of a sequence that rises and then falls."""
     network = _Network(vectors)
     network.halve(network.size)
     return network.in_order()
 
 
 class _Network:
-    """Follows which position of the sequence each lane holds, and shuffles only when it must."""
+    """Tracks which position of the sequence each lane holds, and shuffles only when it must."""
 
     def __init__(self, vectors: Sequence[Record]) -> None:
         lanes = lanes_of(vectors[0][0])
@@ -77,7 +77,10 @@ class _Network:
 
 
 def _apart(held: tuple[int, ...], gap: int) -> tuple[int, ...]:
-    """A vector's positions. If it holds both of each pair, it trades half with its neighbour."""
+    """The positions for one operand of a comparison, none of which is paired with another.
+
+    If a vector holds both of each pair, it trades half of its lanes with its neighbour.
+    """
     if held[0] ^ gap not in held:
         return held
     step = next(1 << bit for bit in range(len(held)) if held[0] ^ 1 << bit not in held)

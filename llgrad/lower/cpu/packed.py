@@ -21,7 +21,6 @@ from llgrad.ir.index import (
     low,
     new_range,
     nonnegative,
-    product,
     stride,
     total,
     unravel,
@@ -29,6 +28,7 @@ from llgrad.ir.index import (
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.contraction import Contraction
+from llgrad.lower.cpu.lines import count_points
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
     address,
@@ -73,7 +73,7 @@ class Packing(NamedTuple):
     unroll_k: int
     in_place: bool  # the right factor is read where it is, with no panel
     prefetch: int  # how far ahead to fetch: along n in place, else in steps of k
-    rows_ahead: int  # and the left factor, if it comes from far; or 0
+    rows_ahead: int  # how many rows of the left factor to prefetch ahead, or 0
     streaming: bool  # the epilogue's stores bypass the caches
 
 
@@ -85,12 +85,8 @@ def packed_phase(ast: UOp, contraction: Contraction, packing: Packing, planner: 
     return _Packed(ast, contraction, packing, planner).phase()
 
 
-def _count(axes: Sequence[Index]) -> Size:
-    return product(axis.extent for axis in axes)
-
-
 def _unrolled(axes: Sequence[Index], unroll: int) -> dict[Index, Stepping]:
-    """Short inner ranges, such as a window's, are unrolled whole."""
+    """How the summed ranges step. Short inner ones, such as a window's, are unrolled whole."""
     # A second loop, for what is left at run time, makes LLVM keep the sums in memory.
     leaves_rest = isinstance(axes[-1].extent % unroll, Index)
     steps, copies = {axes[-1]: Stepping(1, 1 if leaves_rest else unroll)}, 1
@@ -101,21 +97,21 @@ def _unrolled(axes: Sequence[Index], unroll: int) -> dict[Index, Stepping]:
     return steps
 
 
-class _Rows(NamedTuple):
-    """Those of a register tile, within its band."""
+class _TileRows(NamedTuple):
+    """The rows of one register tile, relative to the start of its band."""
 
     first: Size
     axis: Size  # a range, or 0 for a single row
     last: Size  # of the band
 
 
-class _Columns(NamedTuple):
-    """Some of a block's, to be taken `vectors` at a time."""
+class _TileColumns(NamedTuple):
+    """Some columns of a block, which register tiles take `vectors` at a time."""
 
     first: Size
     axis: Index
     vectors: int
-    right: UOp  # the factor there
+    right: UOp  # the right factor at these columns
 
 
 class _Packed:
@@ -181,7 +177,7 @@ class _Packed:
         self._copy(tile, [*self.k.inner, *strips, *columns], [statement])
 
     def _band(self, tile: Tile) -> None:
-        rows = tile.size(_count(self.band.inner))
+        rows = tile.size(count_points(self.band.inner))
         self.builder.loop(0, rows, self.packing.rows, lambda row, _: self._rows(tile, row, rows))
         position = (
             self.first_sum + flat_index(self.band.inner) * self.pitch + flat_index(self.n.inner)
@@ -192,23 +188,25 @@ class _Packed:
         self.builder.when(nonnegative(-remaining), lambda: self._copy(tile, axes, epilogue))
 
     def _rows(self, tile: Tile, first: Size, count: Size) -> None:
-        """Take one tile's rows across the block of n."""
+        """Multiply one register tile's rows by every column of the block."""
         lanes, vectors = self.packing.lanes, self.packing.vectors
         # A tile is evaluated in the order of its ranges' numbers: by rows, it fits the registers.
-        rows = _Rows(first, new_range(self.packing.rows, next(self.numbers)), count - 1)
+        rows = _TileRows(first, new_range(self.packing.rows, next(self.numbers)), count - 1)
         if self.packing.in_place:
             (axis,) = self.n.inner
             column = as_index(new_range(axis.extent, next(self.numbers)))
             right = replace_ranges(self.right, {axis: Replacement(column, (column,))})
-            return self._multiply(tile, rows, _Columns(0, column, vectors, right))
+            return self._multiply(tile, rows, _TileColumns(0, column, vectors, right))
 
         def multiply(strip: Size, skipped: Size, wide: int) -> None:
             column = as_index(new_range(wide * lanes, next(self.numbers)))
             top = strip * self.across + skipped + column
             right = load(self.panel, top + flat_index(self.k.inner) * self.down)
-            self._multiply(tile, rows, _Columns(strip * self.width + skipped, column, wide, right))
+            self._multiply(
+                tile, rows, _TileColumns(strip * self.width + skipped, column, wide, right)
+            )
 
-        every = ceil_div(_count(self.n.inner), lanes)
+        every = ceil_div(count_points(self.n.inner), lanes)
         whole, rest = tile.size(every // vectors), tile.size(every % vectors)
         self.builder.loop(0, whole, 1, lambda strip, _: multiply(strip, 0, vectors))
         if self.has_fixed_width:
@@ -223,7 +221,7 @@ class _Packed:
         indices = unravel(row, tuple([axis.extent for axis in axes]))
         return at_indices(node, dict(zip(axes, indices)))
 
-    def _multiply(self, tile: Tile, rows: _Rows, columns: _Columns) -> None:
+    def _multiply(self, tile: Tile, rows: _TileRows, columns: _TileColumns) -> None:
         packing, row, column = self.packing, rows.first + rows.axis, columns.first + columns.axis
         # Rows past the end repeat the last one, and are left out of the epilogue.
         left = self._at_row(self.left, least(row, rows.last))
@@ -251,11 +249,14 @@ class _Packed:
             node += load(self.sums, position, nonnegative(total(self.k.outer) - 1))
         run_nest(tile.planned(plan), order, [store(self.sums, position, node)])
 
-    def _epilogue_lines(self, rows: _Rows, columns: _Columns, k: Sequence[Index]) -> Iterator[UOp]:
-        """What the epilogue will touch for a tile, a little for each point of some ranges.
+    def _epilogue_lines(
+        self, rows: _TileRows, columns: _TileColumns, k: Sequence[Index]
+    ) -> Iterator[UOp]:
+        """The loads to prefetch for a tile's epilogue, a few for each point of the ranges `k`.
 
-        Only where memory runs along m, and so has a stream for each column: too many to follow.
-        And not for a sum in blocks, whose products dwarf its epilogue.
+        This is done only where memory is contiguous along m, since each column is then a stream,
+        and those are too many for the hardware. A sum in several blocks skips it, because its
+        products dwarf its epilogue.
         """
         if len(self.n.inner) != 1 or not self.band.inner or self.k.outer:
             return

@@ -1,4 +1,4 @@
-"""Plans that find places on a CPU: those of a mask's true elements, and of keys among edges."""
+"""CPU plans for `nonzero` and `searchsorted`: a mask's true positions, and keys among edges."""
 
 from llgrad.ir.dtype import INT64, UINT16, limits
 from llgrad.ir.index import as_value, ceil_div, high, least
@@ -7,7 +7,7 @@ from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.lower.cpu.lines import (
     BYTE,
     ZERO,
-    Processor,
+    RowTarget,
     along,
     append_positions,
     at_point,
@@ -32,14 +32,15 @@ MASK_BLOCK = 4096  # elements whose positions are gathered in scratch
 MASK_TASK = 1 << 16  # elements, at least
 MOST_TASKS = 64  # each adds up the counts of those before it
 
-QUERY_BLOCK = 128  # fewer have a narrower bracket if they are in order, but share its cost less
+# Smaller blocks of sorted queries get narrower brackets, but pay for more of them.
+QUERY_BLOCK = 128
 CHAINS = 8  # searches that run side by side, to hide the latency of their loads
 QUERY_TASK = 8  # blocks
 FEW_EDGES = 24  # in a bracket: comparing vectors of queries with each then beats halving it
 
 
-def add_positions(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> None:
-    """Tasks count their parts of the mask, and then each writes its positions after the others'."""
+def add_positions(ast: UOp, node: UOp, processor: RowTarget, phases: Phases) -> None:
+    """Add the phases of `nonzero`. Tasks count their parts, and then write their positions."""
     (axis,), (result,), output = axes_of(node), axes_of(ast), stores_of(ast)[0].src[0]
     mask = Mask.of(node.src[0].src[0], axis, processor)
     each = ceil_div(axis.extent, MOST_TASKS * MASK_TASK) * MASK_TASK
@@ -79,8 +80,12 @@ def add_positions(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
     phases.phases.append(share_out(builder, tasks, 1, write))
 
 
-def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> None:
-    """The least and the greatest of a block of queries bracket the search for all of them."""
+def add_bisection(ast: UOp, node: UOp, processor: RowTarget, phases: Phases) -> None:
+    """Add the phase of `searchsorted`.
+
+    The least and the greatest of each block of queries are searched for first, which narrows the
+    search for the others.
+    """
     (edge, query), (axis,), (*outer, inner) = node.src[0].src, axes_of(node), axes_of(ast)
     builder, dtype, blocks = Builder(), query.dtype, ceil_div(inner.extent, QUERY_BLOCK)
     keys, places = builder.scratch(dtype, QUERY_BLOCK), builder.scratch(INT64, QUERY_BLOCK)
@@ -91,7 +96,7 @@ def add_bisection(ast: UOp, node: UOp, processor: Processor, phases: Phases) -> 
         return value_at(point, edge).apply(node.src[0].arg, key)
 
     def search(tile: Tile, queries: list[UOp], first: UOp, count: UOp) -> list[UOp]:
-        """Each answer is one of the `count` from `first` on."""
+        """Binary search for each query, whose answer is one of the `count` from `first` on."""
 
         def halve(_: Size, state: list[UOp]) -> list[UOp]:
             left, *found = state

@@ -55,7 +55,7 @@ def add_selection(rows: Rows) -> None:
 
 
 class _Bracket:
-    """The keys of a row that lie between two bounds, in order."""
+    """The sorted keys of a row that lie between two bounds, which move until they hold a rank."""
 
     def __init__(self, rows: Rows, tile: Tile, here: Memory, spare: Size) -> None:
         self._rows, self._tile, self._here, self._spare = rows, tile, here, as_value(spare)
@@ -113,7 +113,10 @@ class _Bracket:
         self._set(ZERO, ZERO, count)
 
     def _filter(self) -> None:
-        """If the bounds are equal, one key stands for all that are between them."""
+        """Keep the keys between the bounds, and count those below.
+
+        Equal bounds keep only one key.
+        """
         rows, builder, dtype = self._rows, self._builder, self._rows.key.dtype
         lower, upper = (builder.load(self._bounds, at) for at in range(2))
         keys, found = builder.scratch(dtype, BLOCK), builder.scratch(UINT16, BLOCK + BYTE)

@@ -15,7 +15,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.cpu.lines import (
     ZERO,
-    Processor,
+    RowTarget,
     along,
     at_point,
     bit_length,
@@ -55,7 +55,7 @@ def is_short(sort: UOp) -> bool:
 class Rows:
     """A kernel's rows, as records that are read from its keys and written through its stores."""
 
-    def __init__(self, ast: UOp, processor: Processor, phases: Phases) -> None:
+    def __init__(self, ast: UOp, processor: RowTarget, phases: Phases) -> None:
         node = find_sort(toposort(ast))
         assert node is not None and isinstance(node.src[1], Index)
         self.node, self.axis, self.stores = node, node.src[1], stores_of(ast)
@@ -101,7 +101,7 @@ class Rows:
     def read(self, tile: Tile, start: Size, count: Size, target: Memory) -> list[UOp]:
         """Copy some of a row's records, and pad them to whole units.
 
-        Of floats, it gives how many had a sign, and how many were NaN.
+        For floats, it returns the *tally*: how many had their sign bit set, and how many were NaN.
         """
         lanes, word = self.unit.lanes, SIGNED[self.unit.words[-1].itemsize]
 
@@ -120,7 +120,7 @@ class Rows:
         return [combine_lanes(Op.ADD, x) for x in counts]
 
     def write(self, tile: Tile, start: Size, count: Size, source: Memory, tally: list[UOp]) -> None:
-        """`tally` has the counts that `read` gave, for the whole row."""
+        """Run the stores for some sorted records. `tally` has `read`'s counts for the whole row."""
 
         def copy(at: Position, _: list[UOp]) -> None:
             value = self.result(source.load(at.start, at.lanes))
@@ -179,7 +179,7 @@ def add_sort(rows: Rows) -> None:
 
 
 def _add_shared_sort(rows: Rows, runs: int) -> None:
-    """In every phase, a task gives one of the `runs` parts of a row."""
+    """Sort rows in several phases, in each of which a task writes one of a row's `runs` parts."""
     unit, phases, tasks = rows.unit, rows.phases, rows.count * runs
     size, units = rows.units * unit.size, ceil_div(rows.units, runs)
     workspace = [phases.workspace(word, rows.count * 2 * size) for word in unit.words]
@@ -231,6 +231,7 @@ def _add_shared_sort(rows: Rows, runs: int) -> None:
 
 
 def add_network(rows: Rows) -> None:
+    """Sort short rows by a network, with a row in each lane."""
     builder, length, outer = Builder(), high(rows.length), rows.axes[:-1]
 
     def sort(tile: Tile) -> None:

@@ -18,11 +18,11 @@ from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import axes_of, find, fold, kernel, load, store, stores_of
 from llgrad.lower.loops.nest import run_nest
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
-from llgrad.lower.ranges import Replacement, replace_ranges
+from llgrad.lower.ranges import at_indices
 
 
 class StripPlan(NamedTuple):
-    """A plan. A register tile is `rows` keys or features, by `vectors` of queries."""
+    """The plan of attention. A register tile is `rows` keys or features by `vectors` of queries."""
 
     lanes: int
     vectors: int
@@ -33,18 +33,14 @@ class StripPlan(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """The queries of a strip."""
+        """The number of queries in a strip."""
         return self.lanes * self.vectors * self.tiles
 
 
-def shift(node: UOp, indices: dict[Index, Size]) -> UOp:
-    """`node`, at an index in place of each of some ranges."""
-    return replace_ranges(node, {axis: Replacement(at, ()) for axis, at in indices.items()})
-
-
 class Strip:
-    """The queries from `first` on. A table is scratch with a row of `pitch` lanes for each key or
-    feature.
+    """One task's queries, from `first` on, and the operations on its tables.
+
+    A *table* is scratch memory with a row of `pitch` lanes for each key or feature.
     """
 
     def __init__(
@@ -86,7 +82,7 @@ class Strip:
         table = self.table(axis.extent)
         if self.count != self.pitch:
             self.zero(table, feature)
-        value = shift(node, {axis: feature, self.row: self.first + self.real})
+        value = at_indices(node, {axis: feature, self.row: self.first + self.real})
         self.copy([feature, self.real], [store(table, feature * self.pitch + self.real, value)])
         return table
 

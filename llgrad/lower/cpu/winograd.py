@@ -49,7 +49,7 @@ class Convolution(NamedTuple):
     taps: tuple[Index, ...]  # i and j
 
 
-class Tiling(NamedTuple):
+class WinogradPlan(NamedTuple):
     """The plan of a convolution."""
 
     lanes: int
@@ -79,7 +79,8 @@ def _slides(image: UOp, axis: Index, tap: Index) -> bool:
     return tap in image.ranges and at_indices(image, {axis: axis + tap, tap: 0}) is image
 
 
-# The transforms along one axis. With the halves in the last, small integers stay exact.
+# The transforms along one axis. The factors of 1/2 are all in the last, so small integers stay
+# exact.
 
 
 def _of_pixels(a: UOp, b: UOp, c: UOp, d: UOp) -> list[UOp]:
@@ -137,13 +138,15 @@ class _Area(NamedTuple):
 
 
 def add_winograd(
-    ast: UOp, convolution: Convolution, tiling: Tiling, planner: Planner, phases: Phases
+    ast: UOp, convolution: Convolution, tiling: WinogradPlan, planner: Planner, phases: Phases
 ) -> None:
     _Winograd(ast, convolution, tiling, planner).add_to(phases)
 
 
 class _Winograd:
-    def __init__(self, ast: UOp, given: Convolution, tiling: Tiling, planner: Planner) -> None:
+    def __init__(
+        self, ast: UOp, given: Convolution, tiling: WinogradPlan, planner: Planner
+    ) -> None:
         self.given, self.tiling, self.planner = given, tiling, planner
         self.numbers, self.changes = unused_numbers(ast), dict[Index, Replacement]()
         images, down, across = tiling.block
@@ -189,7 +192,9 @@ class _Winograd:
         phases.phases += [first.builder.phase(count), second.builder.phase(later_count)]
 
     def _with_filters(self, tile: Tile, filters: _Area) -> None:
-        """A block of tiles is transformed, and then meets every strip."""
+        """The second phase where filters are shared: transform a block of tiles, and run each
+        strip.
+        """
         size = PLANES * self.image_plane
         memory = tile.builder.scratch(FLOAT32, points(self.depth.outer) * size)
         images = _Area(memory, total(self.depth.outer) * size)
@@ -213,7 +218,7 @@ class _Winograd:
         self._finish(tile, products)
 
     def _transform_images(self, tile: Tile, area: _Area) -> None:
-        """Some channels of a block become the last axis of scratch, and go on to the planes."""
+        """Copy a block's pixels to scratch, channels last, and transform them into planes."""
         given, (images, down, across) = self.given, self.tiling.block
         lines, (channel,), changes = split(self.depth.inner[0], LINE, self.numbers)
         # Where a row ends within a tile, the next one's start only adds to results that are unused.
@@ -240,16 +245,16 @@ class _Winograd:
         _each(tile, lines, transform)
 
     def _transform_filters(self, tile: Tile, area: _Area) -> None:
-        """The same for a strip, with its outputs as the last axis."""
+        """Copy a strip's filters to scratch, outputs last, and transform them into planes."""
         taps, width = self.given.taps, self.width
         lines, (channel,), changes = split(self.depth.inner[0], 2 * LINE, self.numbers)
         shape = (2 * LINE, 3, 3, width)
-        turned = self._cleared(tile, math.prod(shape), [self.strip])
+        transposed = self._cleared(tile, math.prod(shape), [self.strip])
         weight = replace_ranges(replace_ranges(self.given.parts.right, self.changes), changes)
-        copy = store(turned, ravel((channel, *taps, self.strip.within), shape), weight)
+        copy = store(transposed, ravel((channel, *taps, self.strip.within), shape), weight)
         (column,) = self._ranges(width)
         values = _both_ways(
-            _of_taps, 3, lambda i, j: load(turned, ravel((channel, i, j, column), shape))
+            _of_taps, 3, lambda i, j: load(transposed, ravel((channel, i, j, column), shape))
         )
         first = (total(lines) * 2 * LINE + channel) * width + column
 
@@ -291,7 +296,7 @@ class _Winograd:
             multiply(whole, rest)
 
     def _next_weights(self, plane: Index) -> list[UOp]:
-        """A plane's share of the weights that are transformed next, a few for each channel."""
+        """The loads that prefetch a plane's share of the weights that are transformed next."""
         given, count = self.given, points(self.depth.outer)
         following, share = total(self.depth.outer) + 1, -(-self.width // PLANES)
         at: dict[Index, Size] = dict.fromkeys(given.taps, 0)
@@ -305,7 +310,7 @@ class _Winograd:
         ]
 
     def _finish(self, tile: Tile, products: UOp) -> None:
-        """From the planes to a block's results, and through the epilogue."""
+        """Transform the planes of products into a block's results, and run the epilogue."""
         shape = (*[cut.size for cut in self.block], self.width)
         results = tile.builder.scratch(FLOAT32, math.prod(shape))
         *place, column = self._ranges(*self.tiling.block, self.width)

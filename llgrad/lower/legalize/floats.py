@@ -64,7 +64,7 @@ def remainder_by_division(node: UOp, a: UOp, b: UOp, context: TargetFeatures) ->
 
 
 def _whole_from(x: UOp) -> float:
-    """The floats from here on have no fraction."""
+    """The magnitude from which every float of this dtype is a whole number."""
     return float(2 ** (23 if x.dtype.itemsize == 4 else 52))
 
 

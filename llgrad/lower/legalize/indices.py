@@ -72,7 +72,7 @@ def _dtype(features: TargetFeatures, *roots: Index, margin: int = 0) -> DType:
 
 
 def _reach(index: Index) -> int:
-    """A bound on the magnitude of every value on the way to `index`."""
+    """A bound on the magnitude of every intermediate value in computing `index`."""
     reach = max(-index.low, index.high)
     if index.op is Op.POLYNOMIAL:
         reach = 0
@@ -125,7 +125,7 @@ def _polynomial(index: Index, dtype: DType) -> UOp:
 
 
 def _nesting(atom: UOp) -> int:
-    """The number of the innermost counter on which `atom` depends, or less than any."""
+    """The number of the innermost counter that `atom` depends on, or a negative one if none."""
     if atom.op is Op.COUNTER:
         return int(atom.arg.slot)
     if not atom.src:

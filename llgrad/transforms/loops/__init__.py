@@ -1,5 +1,6 @@
-"""Derivatives of a routine's statements, which go through its loops and branches as they stand.
+"""Derivatives of a routine's statements, which keep its loops and branches.
 
 `region.py` finds the values that have a derivative. `forward.py` puts a tangent beside each.
-`reverse.py` runs the statements backwards, by way of `scopes.py`, `tape.py` and `shadows.py`.
+`reverse.py` emits the statements backwards, with the help of `scopes.py`, `tape.py` and
+`shadows.py`.
 """

@@ -1,9 +1,10 @@
-"""Derivatives in which a value that has no part in the result can't turn it into NaN.
+"""Derivatives in which a value that doesn't affect the result can't make a derivative NaN.
 
-A graph drops such a value. A loop has the same statements for each turn, so it multiplies by a zero
-instead, and the slope may be infinite, as that of a root at 0 is. Here an *absent* gradient or
-tangent is -0.0, which a sum leaves as it is. One that is computed is never -0.0, so where that is
-zero, an infinite slope still gives NaN, as in a graph.
+A graph simply drops such a value. A loop runs the same statements in each iteration, so it
+multiplies by a zero instead, and the slope may be infinite, as that of a root at 0 is.
+
+Here an *absent* gradient or tangent is -0.0, which changes no sum. A computed one is never -0.0, so
+where it is zero an infinite slope still gives NaN, as in a graph.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,12 +24,12 @@ def absent(dtype: DType) -> UOp:
 
 
 def present(x: UOp) -> UOp:
-    """The same number, which is not taken for an absent one."""
+    """`x`, with -0.0 turned into 0.0 so that it isn't taken for an absent value."""
     return x + 0
 
 
 def _term(node: UOp, at: int, given: UOp, term: UOp) -> UOp:
-    """What a rule has made of a gradient or a tangent, for one of a node's sources."""
+    """A rule's `term` for source `at` of a node, made absent wherever `given` is absent."""
     if term is given:
         return term
     if node.op is Op.WHERE:
@@ -45,7 +46,7 @@ def _places(node: UOp) -> list[int]:
 
 
 def careful_gradients(seeds: Seeds, is_target: Callable[[UOp], bool]) -> dict[UOp, UOp]:
-    """As `walk_back`."""
+    """As `walk_back`, but absent gradients stay absent."""
     roots, gradients = [root for root, _ in seeds], dict(seeds)
     order = toposort(*roots, sources=lambda x: () if is_target(x) else differentiable_sources(x))
     for node in reversed(order):
@@ -59,7 +60,7 @@ def careful_gradients(seeds: Seeds, is_target: Callable[[UOp], bool]) -> dict[UO
 
 
 def careful_tangents(roots: Sequence[UOp], seeds: Mapping[UOp, UOp]) -> list[UOp]:
-    """As `tangents_of`."""
+    """As `tangents_of`, but absent tangents stay absent."""
     found = dict(seeds)
     for node in toposort(*roots, sources=lambda x: () if x in seeds else differentiable_sources(x)):
         terms = []

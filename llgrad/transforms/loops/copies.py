@@ -1,4 +1,4 @@
-"""A region's statements with new temporaries, so that they can run again at a later place."""
+"""Copies a region's statements with new temporaries, so that they can run again later."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from llgrad.ir.graph import toposort
 from llgrad.ir.uop import UOp
 
-_End = tuple[UOp, bool]  # each node is an edge from its top to its bottom, which is True
+_End = tuple[UOp, bool]  # a node is an edge of capacity 1, from (node, False) to (node, True)
 
 
 def least_cut(
@@ -15,9 +15,10 @@ def least_cut(
     is_lost: Callable[[UOp], bool],
     may_store: Callable[[UOp], bool],
 ) -> list[UOp]:
-    """Nodes that lie on every path from a needed node to a lost one, as near the former as can be.
+    """The fewest nodes that cut every path from a needed node to a lost one.
 
-    This is Ford and Fulkerson's method: the cut has a node for each of the most disjoint paths.
+    A lost node is one that can't be computed again. Of the minimum cuts, this is the one nearest
+    the needed nodes. It is found by Ford and Fulkerson's method for maximum flow.
     """
     nodes = toposort(*needed, sources=sources)
     room: dict[_End, dict[_End, int]] = defaultdict(lambda: defaultdict(int))

@@ -16,7 +16,7 @@ from llgrad.transforms.loops.region import Region, pointer_of, with_companions, 
 def push_forward(region: Region, tangents: Mapping[Block, Block]) -> dict[UOp, Block]:
     """Emit a region's statements with their tangents. Gives the shadow of each active pointer.
 
-    `tangents` has those of the inputs.
+    `tangents` maps each input's block to the block of its tangent.
     """
     builder, shadows = region.builder, {x.pointer: y for x, y in tangents.items()}
     for pointer, dtypes in region.borrowed().items():

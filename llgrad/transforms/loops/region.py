@@ -20,13 +20,14 @@ UNROLLED_ZEROS = 16  # this many elements are cleared with no loop, so they can 
 
 
 class NoDerivative(Exception):
-    """A region can't be differentiated as it stands. Written out as a graph, it may be."""
+    """Raised if a region can't be differentiated as loops. Unrolled into a graph, it may be."""
 
 
 class Region:
-    """A float is *active* if it depends on an input, and an output depends on it.
+    """The statements of one differentiated call, with their activity analysis.
 
-    So is a pointer to memory that holds such floats. Pointers that may be equal go together.
+    A float is *active* if it depends on an input, and an output depends on it. So is a pointer to
+    memory that holds such floats. Pointers that may be equal are active together.
     """
 
     def __init__(
@@ -38,9 +39,9 @@ class Region:
         outputs: Sequence[Block],
         is_careful: bool,
     ) -> None:
-        """Temporaries from `number` on are the region's own. `inputs` are from before it.
+        """The region's own temporaries are those from `number` on. Its `inputs` are older.
 
-        If it `is_careful`, its derivatives are those of `absences.py`, which are slower.
+        With `is_careful`, the derivatives are those of `absences.py`, which are slower.
         """
         self.is_careful = is_careful
         self.builder, self.body, self.number = builder, body, number
@@ -147,7 +148,7 @@ def _tracked(*values: UOp) -> list[UOp]:
 def zeroed(
     builder: RoutineBuilder, pointer: UOp, nbytes: Size | None, zeros: Iterable[UOp] = ()
 ) -> Block:
-    """New memory that reads as each of some zeros. With no size, a list's header."""
+    """Allocate a block, and fill it with each of `zeros`. With no size, it is a list's header."""
     block = builder.block(pointer)
     block.nbytes = nbytes
     builder.emit(ir.Allocate(block, nbytes))
@@ -173,10 +174,10 @@ def with_companions(
     companion: Callable[[UOp], UOp],
     extra: Callable[[ir.Statement], list[ir.Statement]],
 ) -> list[ir.Statement]:
-    """A copy of some statements, in which some parameters and carries have a second beside them.
+    """Copy statements, and add a second variable beside some label parameters and carries.
 
-    `companion` gives that, and likewise its values from theirs. `extra` sees each statement in
-    order, and gives what is to follow it.
+    `companion` maps such a variable, or a value of it, to the second one. `extra` is called with
+    each statement in order, and returns the statements to put after it.
     """
     labels: dict[ir.Label, ir.Label] = {}
 

@@ -1,7 +1,7 @@
-"""Reverse mode: a region's statements backwards, each passing gradients to its operands.
+"""Reverse mode: emits a region's statements backwards, each passing gradients to its operands.
 
-Going back, a load adds to its element's shadow, and a store takes what is there. A statement that
-may have been jumped over runs only if it was reached.
+In the backward pass, a load adds to its element's shadow, and a store takes the gradient that is
+there and leaves a zero. A statement that may have been jumped over runs only if it was reached.
 """
 
 from __future__ import annotations
@@ -25,45 +25,49 @@ from llgrad.transforms.loops.region import Region, pointer_of
 from llgrad.transforms.loops.scopes import AT_START, Scope
 from llgrad.transforms.loops.shadows import Shadows
 from llgrad.transforms.loops.tape import Table, Tape, needs_of
-from llgrad.transforms.loops.turns import Sweep, Turn
+from llgrad.transforms.loops.turns import BackwardPass, Iteration
 from llgrad.transforms.vjp import walk_back
 
-Step = tuple[UOp, Callable[[], None]]  # the condition that something happened, and what undoes it
+# The condition that a statement ran, and what emits its reverse.
+Step = tuple[UOp, Callable[[], None]]
 
 
 class Pullback:
-    """Making one emits the region's statements, with those that fill its tape."""
+    """The backward pass of a region. Creating one emits the forward pass, which fills its tape."""
 
     def __init__(self, region: Region) -> None:
         self._builder, self._shadows = region.builder, Shadows(region)
         self.tape, blocks = Tape(self._shadows.root), len(region.builder.blocks)
         with self._builder.inside([]):
-            self._sweep(Sweep(self.tape, None), {x: x for x in (*region.inputs, *region.outputs)})
+            self._sweep(
+                BackwardPass(self.tape, None), {x: x for x in (*region.inputs, *region.outputs)}
+            )
         del self._builder.blocks[blocks:]
         self.tape.choose()
         self.tape.emit()
 
     def __call__(self, shadows: Mapping[Block, Block], tables: dict[Table, Block]) -> None:
-        """Emit the way back. The outputs' shadows hold their gradients. The inputs' gain theirs."""
-        self._sweep(Sweep(self.tape, tables), shadows)
+        """Emit the backward pass, which adds to the inputs' shadows from those of the outputs."""
+        self._sweep(BackwardPass(self.tape, tables), shadows)
 
-    def _sweep(self, sweep: Sweep, given: Mapping[Block, Block]) -> None:
-        turn = Turn(sweep, self._shadows.root, None)
+    def _sweep(self, sweep: BackwardPass, given: Mapping[Block, Block]) -> None:
+        turn = Iteration(sweep, self._shadows.root, None)
         self._shadows.start(turn, {block.pointer: shadow for block, shadow in given.items()})
         _Reversal(turn, self._shadows, {}).run([])
 
 
 class _Reversal:
-    """Of one body."""
+    """Emits the backward pass of one body."""
 
-    def __init__(self, turn: Turn, shadows: Shadows, beyond: dict[UOp, UOp]) -> None:
+    def __init__(self, turn: Iteration, shadows: Shadows, beyond: dict[UOp, UOp]) -> None:
         """`beyond` has the gradients of the parameters of outer labels."""
         self._turn, self._scope, self._shadows, self._beyond = turn, turn.scope, shadows, beyond
         self._region, self._builder = turn.scope.region, turn.scope.region.builder
         self._zero = self._region.zero
         self.gradients: dict[UOp, UOp] = {}
         self._outside: dict[UOp, UOp] = {}  # those from before the current condition was tested
-        self.postponed: list[ir.Load] = []  # of one element in all turns, which the parent updates
+        # Loads of one fixed element, whose shadow the parent updates once.
+        self.postponed: list[ir.Load] = []
 
     def run(self, handed_on: list[tuple[UOp, UOp]]) -> None:
         """`handed_on` has the carries' next values, with their gradients."""
@@ -107,7 +111,9 @@ class _Reversal:
         return gradient
 
     def _pass_down(self, place: int) -> None:
-        """Apply the rules of the values that need a statement from here on. AT_START: of all."""
+        """Propagate the gradients of values that are computed from `place` on, or with AT_START,
+        all.
+        """
 
         def stays(node: UOp) -> bool:
             latest = self._scope.latest(node)
@@ -139,7 +145,7 @@ class _Reversal:
         turn.known, turn.chosen = before
 
     def _bound(self, gradients: list[UOp], label: ir.Label) -> list[UOp]:
-        """The same values, as a label's parameters."""
+        """Bind values to a label's new parameters, and return those."""
         self._builder.emit(ir.Jump(TRUE, label, [*map(self._turn.value, gradients)]))
         label.parameters = [self._new(x.dtype) for x in gradients]
         self._builder.emit(label)
@@ -166,6 +172,7 @@ class _Reversal:
                     self._add(value, self._beyond.get(variable) or self._gradient(variable))
 
     def _is_fixed(self, load: ir.Load, place: int) -> bool:
+        """Whether a load reads the same unchanged element in every iteration of its loop."""
         scope, pointer = self._scope, pointer_of(load)
         is_simple = scope.loop is not None and not scope.exits and scope.is_reached(place)
         moves = any(scope.latest(x) is not None for x in (pointer, *needs_of(load)))
@@ -176,7 +183,7 @@ class _Reversal:
         self._exchange(element, mask, lambda old: old + gradient)
 
     def _exchange(self, element: Element, mask: UOp, new: Callable[[UOp], UOp]) -> UOp:
-        """Give an element of a shadow a new value, and give its old one."""
+        """Replace an element of a shadow by `new(old)`, and return the old value."""
         builder, old, mask = self._builder, self._new(element.layout.dtype), self._turn.value(mask)
         value, index = self._turn.value(new(old)), as_index(element.position)
         builder.emit(ir.Load(old, element, index, builder.facts, mask))
@@ -191,7 +198,7 @@ class _Reversal:
         back = turn.inner = builder.new_loop(count)
         back.place, held = loop.place, [self._new(x.dtype) for x in carries]
         with builder.inside(back.body, back):
-            inner = Turn(turn.sweep, scope, turn)
+            inner = Iteration(turn.sweep, scope, turn)
             counter = back.counter if self._has_no_order(loop) else count - 1 - back.counter
             inner.known = {loop.counter: as_index(counter), loop.counter.src[0]: as_value(counter)}
             self._shadows.start(inner, {})
@@ -201,7 +208,7 @@ class _Reversal:
             )
             body.run([(nexts[x], gradient) for x, gradient in zip(carries, held)])
             earlier = [body._take(x) for x in carries]
-            if scope.exits:  # a turn that leaves by a jump hands nothing on
+            if scope.exits:  # an iteration that leaves by a jump carries nothing on
                 ends = scope.conditions[-1]
                 earlier = [x + select(ends, self._zero(y.dtype), y) for x, y in zip(earlier, held)]
             earlier = [*map(inner.value, earlier)]
@@ -238,7 +245,10 @@ class _Reversal:
         return dict(zip(own, self._bound([*map(self._gradient, own)], ir.Label()))) if own else {}
 
     def _has_no_order(self, loop: ir.Loop) -> bool:
-        """Then the way back counts upwards too, which suits vectors and caches."""
+        """Whether a loop's iterations can run in any order.
+
+        Its backward pass then counts upwards too, which suits vectors and caches.
+        """
         sums = [x for x, op in zip(loop.carries, loop.folds) if op is Op.ADD]
         are_sums = all(x in sums or x not in self._region.active for x in loop.carries)
         return are_sums and obstacle(loop) is None

@@ -18,8 +18,8 @@ from llgrad.transforms.loops.region import Region
 AT_START = -1  # the place of a loop's counter and carries, in its body
 
 
-class Update(NamedTuple):
-    """A note takes a new value, before the statement at a place. That may use its old one."""
+class NoteUpdate(NamedTuple):
+    """An assignment to a note before the statement at `place`. It may use the old value."""
 
     scope: Scope
     place: int
@@ -27,13 +27,17 @@ class Update(NamedTuple):
 
 
 class Scope:
-    """One body. A *note* is a value that only the way back needs, such as whether it jumped."""
+    """The body of a region or of one of its loops.
+
+    A *note* is a value that is recorded only for the backward pass, such as whether a jump was
+    taken.
+    """
 
     def __init__(
         self, region: Region, body: list[ir.Statement], loop: ir.Loop | None, parent: Scope | None
     ) -> None:
         self.region, self.body, self.loop, self.parent = region, body, loop, parent
-        self.notes: dict[UOp, list[Update]] = {}
+        self.notes: dict[UOp, list[NoteUpdate]] = {}
         self.children: dict[ir.Statement, Scope] = {}
         self.counter = loop.counter.src[0] if loop else None
         self.places = dict.fromkeys([loop.counter.src[0], *loop.carries] if loop else [], AT_START)
@@ -47,23 +51,23 @@ class Scope:
         self.conditions = self._follow_jumps()
 
     def nested(self) -> Iterator[Scope]:
-        """Itself and those within it, each after its children."""
+        """This scope and those within it, each after its children."""
         for child in self.children.values():
             yield from child.nested()
         yield self
 
     def around(self) -> list[Scope]:
-        """Itself and those around it, from the innermost."""
+        """This scope and those around it, from the innermost."""
         return [self, *self.parent.around()] if self.parent else [self]
 
     @cached_property
     def place(self) -> int:
-        """Of its loop, in the parent's body."""
+        """The position of its loop in the parent's body."""
         assert self.parent is not None
         return self.parent.body.index(self.loop)  # type: ignore[arg-type]
 
     def latest(self, root: UOp) -> int | None:
-        """The place after which a value can be computed, or None if it has nothing of this body."""
+        """The place in this body after which a value can be computed. None if it is invariant."""
         known = self._latest
         for node in toposort(root, sources=lambda x: () if x in known else x.src):
             if node not in known:
@@ -79,7 +83,7 @@ class Scope:
         """Whether a statement other than a jump runs each time that the body does."""
         return place == AT_START or self.conditions[place] is TRUE
 
-    def note(self, dtype: DType, *updates: Update) -> UOp:
+    def note(self, dtype: DType, *updates: NoteUpdate) -> UOp:
         self.notes[note := self.region.builder.temporary(dtype)] = list(updates)
         return note
 
@@ -93,17 +97,17 @@ class Scope:
 
     @cached_property
     def count(self) -> Size:
-        """How many turns its loop has begun, as a value of the parent."""
+        """The number of iterations that its loop has begun, as a value of the parent."""
         assert self.loop is not None and self.parent is not None
         if self.loop.stop is not None and not self.exits:
             return greatest(self.loop.stop, 0)
-        none = Update(self.parent, self.place, const(0, INT64))
-        note = self.parent.note(INT64, none, Update(self, 0, self.loop.counter.src[0] + 1))
+        none = NoteUpdate(self.parent, self.place, const(0, INT64))
+        note = self.parent.note(INT64, none, NoteUpdate(self, 0, self.loop.counter.src[0] + 1))
         return self.region.builder.atom(note, 0, MAX_EXTENT, round(self.loop.trips))
 
     @property
     def has_run(self) -> UOp:
-        """The condition that its loop has begun a turn."""
+        """The condition that its loop has begun an iteration."""
         return nonnegative(self.count - 1)
 
     @property
@@ -136,19 +140,19 @@ class Scope:
             self.exits.append((self, place))
             own = [y for y in temporaries(x.condition) if y in self.places]
             is_kept = any(y is not self.counter for y in own)
-            kept = self.note(BOOL, Update(self, place, x.condition)) if is_kept else x.condition
+            kept = self.note(BOOL, NoteUpdate(self, place, x.condition)) if is_kept else x.condition
             return {x.label: kept}
         if not (x in self.children and (exits := self.children[x].exits)):
             return {}
         self.exits += exits
         note, numbers = (
-            self.note(INT64, Update(self, place, const(0, INT64))),
+            self.note(INT64, NoteUpdate(self, place, const(0, INT64))),
             dict[ir.Label, int](),
         )
         for scope, at in exits:
             jump = scope.jump(at)
             number = const(numbers.setdefault(jump.label, 1 + len(numbers)), INT64)
-            self.notes[note].append(Update(scope, at, jump.condition.where(number, 0)))
+            self.notes[note].append(NoteUpdate(scope, at, jump.condition.where(number, 0)))
         return {label: note.eq(number) for label, number in numbers.items()}
 
     # Memory
@@ -164,7 +168,7 @@ class Scope:
 
 
 def _sets(x: ir.Statement) -> list[UOp]:
-    """After a loop, its carries have their last values."""
+    """The temporaries that a statement sets. A loop sets its carries to their last values."""
     if isinstance(x, ir.Load | ir.Call):
         return [x.value]
     if isinstance(x, ir.Allocate):
@@ -177,7 +181,7 @@ def temporaries(*values: UOp) -> list[UOp]:
 
 
 def free_temporaries(body: list[ir.Statement]) -> list[UOp]:
-    """Those that some statements use, and don't set."""
+    """The temporaries that some statements use but don't set."""
     statements = list(ir.walk(body))
     own = {y for x in statements for y in _sets(x)}
     own |= {x.counter.src[0] for x in statements if isinstance(x, ir.Loop)}

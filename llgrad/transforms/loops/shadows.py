@@ -1,8 +1,8 @@
-"""The memory that holds gradients on the way back: a *shadow* for each active block.
+"""The memory that holds gradients in the backward pass: a *shadow* for each active block.
 
-A loop may hand an array on to its next turn, so that several from one allocation are alive at once.
-Each then has one of a few shadows, and a number that says which goes wherever its pointer does.
-Going back over a store leaves a zero, so the next array to use a shadow finds it clear.
+A loop may carry an array into its next iteration, so several arrays from one allocation can be
+alive at once. Each then gets one of a few shadows, whose number travels with its pointer. Reversing
+a store leaves a zero, so the next array to use a shadow finds it clear.
 """
 
 from functools import reduce
@@ -15,8 +15,8 @@ from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import MAX_EXTENT, either
 from llgrad.lower.control.memory import Block, Element
 from llgrad.transforms.loops.region import Region, pointer_of, with_companions, zeroed
-from llgrad.transforms.loops.scopes import Scope, Update
-from llgrad.transforms.loops.turns import Turn
+from llgrad.transforms.loops.scopes import NoteUpdate, Scope
+from llgrad.transforms.loops.turns import Iteration
 
 
 class Shadows:
@@ -62,7 +62,10 @@ class Shadows:
         return self._which[pointer]
 
     def _find_homes(self) -> dict[Scope, dict[UOp, Size]]:
-        """A shadow lives in the outermost body that its array reaches. Each comes with its size."""
+        """The shadows that each scope allocates, with their sizes.
+
+        A shadow lives in the outermost body that its array reaches.
+        """
         homes: dict[UOp, Scope] = {}
         demands: dict[UOp, list[tuple[Scope, int, Size]]] = {origin: [] for origin in self._dtypes}
         for scope in self.root.nested():
@@ -88,15 +91,15 @@ class Shadows:
             is_known = scope is home or ir.newest(nbytes) < self._region.number
             if ir.is_small(nbytes) or (is_made and is_known):
                 return nbytes
-        most = home.note(INT64, Update(home, 0, const(0, INT64)))
+        most = home.note(INT64, NoteUpdate(home, 0, const(0, INT64)))
         for scope, place, nbytes in demands:
-            home.notes[most].append(Update(scope, place, most.apply(Op.MAX, as_value(nbytes))))
+            home.notes[most].append(NoteUpdate(scope, place, most.apply(Op.MAX, as_value(nbytes))))
         return self._builder.atom(most, 0, 8 * MAX_EXTENT, ir.STACK_BYTES)
 
-    # The way back
+    # The backward pass
 
-    def start(self, turn: Turn, given: dict[UOp, Block]) -> None:
-        """Make the shadows that live in a turn's body, but for those that are `given`."""
+    def start(self, turn: Iteration, given: dict[UOp, Block]) -> None:
+        """Allocate the shadows that live in an iteration's body, except those that are `given`."""
         region, builder, sizes = self._region, self._builder, self._homes[turn.scope]
         if turn.parent is None:
             sizes = sizes | {x: region.blocks[x].nbytes or 0 for x in self._borrowed}
@@ -109,11 +112,11 @@ class Shadows:
                 zeros = map(region.zero, dtypes)
                 turn.shadows[number] = zeroed(builder, builder.temporary(POINTER), size, zeros)
 
-    def element(self, turn: Turn, access: ir.Access) -> Element:
+    def element(self, turn: Iteration, access: ir.Access) -> Element:
         """The shadow of the element that a statement loads or stores."""
         return turn.element(access.element, self._block(turn, pointer_of(access)))
 
-    def _block(self, turn: Turn, pointer: UOp) -> Block:
+    def _block(self, turn: Iteration, pointer: UOp) -> Block:
         while turn.parent is not None and pointer not in turn.scope.places:
             turn = turn.parent
         if pointer in self._region.headers:

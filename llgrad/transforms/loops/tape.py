@@ -1,8 +1,8 @@
-"""What the way forward stores for the way back, and where.
+"""The tape: the values that the forward pass stores for the backward pass, and their layout.
 
-A value is stored only if it can't be had otherwise: from counters, from what outer bodies know, or
-from memory that hasn't changed. Those of one body and dtype share an array, with an axis for each
-regular loop around it. Any other loop starts a list instead, with a row for each of its turns.
+A value is stored only if it can't be recomputed from counters, from outer bodies' values, or from
+memory that hasn't changed. The values of one body and dtype share an array, with an axis for each
+regular loop around it. Any other loop starts a growing list, with a row for each iteration.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.memory import Block, Element, Layout, row_major
 from llgrad.transforms.loops.cut import least_cut
 from llgrad.transforms.loops.region import pointer_of, zeroed
-from llgrad.transforms.loops.scopes import AT_START, Scope, Update, temporaries
+from llgrad.transforms.loops.scopes import AT_START, NoteUpdate, Scope, temporaries
 
 
 @dataclass(eq=False)
 class Table:
-    """The stored values of one dtype, for each turn of a scope and of some loops within it."""
+    """The stored values of one dtype, for each iteration of a scope and of some loops within it."""
 
     scope: Scope
     inner: tuple[Scope, ...]
@@ -47,13 +47,13 @@ class Table:
         return [*around[: around.index(self.rows or around[-1])][::-1], *self.inner]
 
     def arranged(self, along_axes: list[Size], along_width: Size) -> Shape:
-        """An innermost loop's axis goes last, so that it can use vectors."""
+        """Order a table's axes. An innermost loop's goes last, so that it can use vectors."""
         at = len(along_axes) - bool(along_axes and not self.axes[-1].children)
         return (*along_axes[:at], along_width, *along_axes[at:])
 
     @property
     def shape(self) -> Shape:
-        """Of one row."""
+        """The shape of one row."""
         return self.arranged([x.count for x in self.axes], self.width)
 
 
@@ -71,10 +71,10 @@ class Tape:
         self._copies: dict[Scope, list[tuple[Scope, ir.Load]]] = defaultdict(list)
         self._first_rows: dict[Scope, UOp] = {}  # a note, for a loop whose rows follow others
         self._cursors: dict[Scope, Element] = {}
-        self._data: dict[Table, Block] = {}  # on the way forward
+        self._data: dict[Table, Block] = {}  # each table's memory during the forward pass
         self.load_again, self._copier = cache(self._load_again), cache(self._outermost_copier)
         self.slots: dict[tuple[Scope, UOp], Slot] = {}
-        self.reloaded: list[Block] = []  # which must not change before the way back
+        self.reloaded: list[Block] = []  # read again by the backward pass, so they must not change
 
     # What to store
 
@@ -114,7 +114,7 @@ class Tape:
                     self.want(scope.parent, node)
             elif node in stored or node in scope.notes:
                 self.slots[scope, node] = slot = self._slot(scope, (), node.dtype)
-                for at in scope.notes.get(node, [Update(scope, place + 1, node)]):
+                for at in scope.notes.get(node, [NoteUpdate(scope, place + 1, node)]):
                     self._updates[at.scope, at.place].append((slot, node, at.value))
             elif copier := self._copier(scope, node):
                 self._copy(scope, scope.body[place], copier)  # type: ignore[arg-type]
@@ -146,7 +146,10 @@ class Tape:
         return None if changes or region.blocks[pointer].sources else load
 
     def _outermost_copier(self, scope: Scope, node: UOp) -> Scope | None:
-        """If some loops load an element again and again: the outermost. It is stored just once."""
+        """The outermost loop over which a load repeats its elements, or None.
+
+        Each such element is then stored only once.
+        """
         load, best, is_repeated = self._load(scope, node), None, False
         if load is None or load.mask is not TRUE or self.load_again(scope, node):
             return None
@@ -170,7 +173,10 @@ class Tape:
     # Where it is
 
     def element(self, slot: Slot, data: Block, value: Callable[[Size], Size]) -> Element:
-        """`data` is its table's memory. `value` gives what a counter or a note is just now."""
+        """The element of `data`, its table's memory, that holds a slot in the current iteration.
+
+        `value` gives the current value of a counter or a note.
+        """
         table, row = slot.table, value(self._row(slot.table.rows))
         layout = Layout(data, table.dtype, 0, row_major((1, *table.shape)))
         counters = [value(x.loop.counter) for x in table.axes if x.loop]
@@ -201,7 +207,7 @@ class Tape:
     def tables(self) -> list[Table]:
         return list(self._tables.values())
 
-    # The way forward
+    # The forward pass
 
     def emit(self) -> None:
         """Emit the region's statements, with those that fill the tape."""
@@ -257,7 +263,7 @@ class Tape:
             self._data[table] = self._memory(table, out, self._builder.inserted(number, POINTER))
 
     def _copied(self, scope: Scope, load: ir.Load, outermost: Scope) -> list[ir.Statement]:
-        """After its loops, a nest of just those that move a load's element."""
+        """A nest that copies a load's elements to the tape, with only the loops that move it."""
         slot, has_run = self.slots[scope, load.value], TRUE
         for x in [x for x in _between(scope, outermost) if x not in slot.table.inner]:
             has_run = both(has_run, x.has_run)
@@ -276,7 +282,7 @@ class Tape:
 
 
 def needs_of(load: ir.Load) -> list[UOp]:
-    """The values that say which element a statement loads."""
+    """The values that determine which element a statement loads."""
     layout = load.element.layout
     sizes = [*load.element.subscripts, layout.offset, *layout.strides]
     return [load.mask, *[size for size in sizes if not isinstance(size, int)]]

@@ -1,4 +1,7 @@
-"""Equal maxima share a gradient, as in a graph. A loop of comparisons would favour the last."""
+"""Makes equal maxima share a gradient, as in a graph.
+
+A loop of comparisons would favour the last.
+"""
 
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp
@@ -7,7 +10,7 @@ from llgrad.ops.wrappers import detach, pass_through, with_gradient
 
 
 def sharing_ties(reduction: UOp) -> UOp:
-    """The same value. If it is an extreme, it has the derivatives of the mean of its equals."""
+    """A reduction whose maximum or minimum is differentiated as the mean of its tied elements."""
     (x,), (combine, axes) = reduction.src, reduction.arg
     if combine not in (Op.MAX, Op.MIN) or not reduction.flags & GRAD:
         return reduction

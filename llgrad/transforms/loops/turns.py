@@ -1,4 +1,4 @@
-"""One turn of a body on the way back, which can get the values that it had going forward."""
+"""One iteration of a body in the backward pass, which recovers the forward pass's values."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ from llgrad.transforms.loops.scopes import Scope
 from llgrad.transforms.loops.tape import Table, Tape, needs_of
 
 
-class Sweep:
-    """What the turns of one way back share. With no `tables`, it only asks the tape for values."""
+class BackwardPass:
+    """The state that the iterations of one backward pass share.
+
+    With no `tables` it is a dry run, which only tells the tape which values it needs.
+    """
 
     def __init__(self, tape: Tape, tables: dict[Table, Block] | None) -> None:
         self.tape, self.tables = tape, tables
@@ -27,7 +30,7 @@ class Sweep:
         return temporary
 
     def has_gradient(self, root: UOp) -> bool:
-        """Whether a value depends on a gradient, and so isn't one of the way forward."""
+        """Whether a value depends on a gradient, and so isn't one of the forward pass."""
         known = self._is_gradient
         for node in toposort(root, sources=lambda x: () if x in known else x.src):
             if node not in known:
@@ -35,17 +38,19 @@ class Sweep:
         return known[root]
 
 
-class Turn:
-    def __init__(self, sweep: Sweep, scope: Scope, parent: Turn | None) -> None:
+class Iteration:
+    """One iteration of a scope in the backward pass, with the forward values recovered so far."""
+
+    def __init__(self, sweep: BackwardPass, scope: Scope, parent: Iteration | None) -> None:
         self.sweep, self.scope, self.parent = sweep, scope, parent
         self._builder = scope.region.builder
         self.out = self._builder.body
-        self.inner: ir.Loop | None = None  # which is being written. What is added goes before it
+        self.inner: ir.Loop | None = None  # the loop being emitted; new statements go before it
         self.known: dict[UOp, UOp] = {}
-        self.shadows: dict[int, Block] = {}  # that live here, by their numbers
+        self.shadows: dict[int, Block] = {}  # the shadows that live here, by number
         self.chosen: dict[UOp, Block] = {}  # the shadow of each pointer that may have several
 
-    def around(self) -> list[Turn]:
+    def around(self) -> list[Iteration]:
         return [self, *self.parent.around()] if self.parent else [self]
 
     def temporary(self, dtype: DType) -> UOp:
@@ -63,7 +68,7 @@ class Turn:
         return Element(layout, tuple(map(self.size, element.subscripts)))
 
     def value(self, root: UOp) -> UOp:
-        """An expression in gradients and forward values, with the latter as they are had now."""
+        """Rebuild an expression so that it loads or recomputes each forward value that it uses."""
         for node in toposort(root, sources=self._parts):
             if node not in self.known:
                 self.known[node] = self._made(node)
