@@ -1,4 +1,4 @@
-"""From a finished trace to a `Replay`."""
+"""Turns a finished trace into a `Replay`: schedules its last kernels, and completes its guard."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,10 +8,10 @@ import numpy as np
 from llgrad.engine.device import Call
 from llgrad.engine.executable import elements
 from llgrad.frontend.graph.arrays import Ending, plan_ending
-from llgrad.frontend.graph.cells import CellPlan, Value, guard_cells
+from llgrad.frontend.graph.cells import CellPlan, CellValue, guard_cells
 from llgrad.frontend.graph.history import History
-from llgrad.frontend.graph.program import Segment
-from llgrad.frontend.graph.recorder import GradRole, role
+from llgrad.frontend.graph.overlay import GradRole, role
+from llgrad.frontend.graph.program import TraceSegment
 from llgrad.frontend.graph.spans import guard_layouts, guard_sharing
 from llgrad.frontend.replay import Replay, Script
 from llgrad.frontend.stops import GiveUp, Restart
@@ -26,21 +26,24 @@ from llgrad.ops.axes import as_numbers
 from llgrad.tensor import Tensor
 from llgrad.tensor.modes import mode
 
-# Some memory has room for the largest run-time sizes. Above this many bytes, it may be
-# only so many times the size of the largest value.
+# Some buffers are allocated for the largest run-time sizes. Above SPARE_BYTES, one may be at most
+# SLACK times as large as this call needs, or else the trace uses exact sizes.
 SPARE_BYTES, SLACK = 1 << 28, 16
 
 
 class Compiled(NamedTuple):
+    """The result of tracing a stretch."""
+
     replay: Replay
-    arguments: tuple[Any, ...]  # of its `run`, for the call that was traced
-    obstacle: str | None  # why it serves that call alone
-    error: BaseException | None = None  # to raise after it, under `grad`
+    arguments: tuple[Any, ...]  # for `replay.run`, to make the call that was traced
+    obstacle: str | None  # why the replay can't serve later calls, if it can't
+    # Under `grad`, the function's exception, to raise after the replay.
+    error: BaseException | None = None
     prefers_graph: bool = False  # whether it is a routine, with work that a graph does faster
 
 
 def compile_trace(t: Context, result: Any, settings: tuple[bool, Any, Any]) -> Compiled:
-    """`settings` are llgrad's modes as the trace began."""
+    """Compile a trace that has ended with `result`. `settings` are the modes at its start."""
     rebuilder = Rebuilder(t)
     rebuilder.finish(result)
     if t.heap.has_learned and not t.recorder.is_committed:
@@ -49,10 +52,12 @@ def compile_trace(t: Context, result: Any, settings: tuple[bool, Any, Any]) -> C
 
 
 class _Compiler:
+    """The parts of `compile_trace`, and the state that they share."""
+
     def __init__(self, t: Context, rebuilder: Rebuilder) -> None:
         self.t, self.rebuilder, self.trace = t, rebuilder, t.recorder
         trace, caller = t.recorder, t.recorder.caller
-        self.made = dict(rebuilder.cells)  # by variable
+        self.made = dict(rebuilder.cells)  # the new cells, by their variables in the ending
         for grad in trace.grads.values():
             if grad is not None and trace.owns(grad) and grad not in self.made.values():
                 self.made[t.source.variable()] = grad
@@ -70,7 +75,7 @@ class _Compiler:
         t, trace, rebuilder = self.t, self.trace, self.rebuilder
         program, caller, tape = trace.program, trace.caller, trace.tape
         self._require_replayable()
-        if trace.extents.drop_pinned():
+        if trace.extents.drop_specialized():
             raise Restart
         history = self._history()
         last = self._conclude(may_overwrite=history is None)
@@ -126,6 +131,7 @@ class _Compiler:
         return Compiled(replay, arguments, trace.obstacle)
 
     def _require_replayable(self) -> None:
+        """Give up if the trace has done something that a replay can't repeat."""
         trace, heap, options = self.trace, self.t.heap, self.trace.options
         if trace.crossed:
             raise GiveUp("it differentiates through what was computed before")
@@ -152,6 +158,7 @@ class _Compiler:
             raise Restart
 
     def _history(self) -> History | None:
+        """What `backward` will need for the results that require a gradient, if any do."""
         trace = self.trace
         if not self.results:
             return None
@@ -160,7 +167,7 @@ class _Compiler:
         roots = [self.values[cell] for cell in self.results]
         return History(roots, inputs, trace.tape, trace.program.varies)
 
-    def _conclude(self, may_overwrite: bool) -> Segment | None:
+    def _conclude(self, may_overwrite: bool) -> TraceSegment | None:
         """Plan the last segment, and find the register of each value that outlives the call."""
         trace, program = self.trace, self.trace.program
         wrapped = {x: UOp(Op.DETACH, x.dtype, (x,)) for x in self.values.values()}
@@ -184,14 +191,15 @@ class _Compiler:
         return last
 
     @property
-    def _segments(self) -> list[Segment]:
-        """Those before the last."""
-        return [step for step in self.trace.program.steps if isinstance(step, Segment)]
+    def _segments(self) -> list[TraceSegment]:
+        """The segments before the last."""
+        return [step for step in self.trace.program.steps if isinstance(step, TraceSegment)]
 
-    def _require_plans(self, last: Segment) -> None:
-        """Plans are made for the upper bounds of the run-time extents. That must cost little."""
+    def _require_plans(self, last: TraceSegment) -> None:
+        """Refuse run-time sizes if planning for their upper bounds wastes too much memory."""
         trace = self.trace
-        if not last.schedule.device.renderer.plans_run_time_extents(()):  # buffers are made so too
+        # So buffers are full-sized too.
+        if not last.schedule.device.renderer.plans_run_time_extents(()):
             self._require_room(last)
         programs = [step.program for step in last.executable.steps if isinstance(step, Call)]
         for kernel, program in zip(last.schedule.kernels, programs):
@@ -200,7 +208,7 @@ class _Compiler:
             if sum(x for x in program.needs if type(x) is int) > max(SLACK * largest, SPARE_BYTES):
                 trace.refuse_sizes()
 
-    def _require_room(self, last: Segment) -> None:
+    def _require_room(self, last: TraceSegment) -> None:
         if any(isinstance(n, Index) for value in self.values.values() for n in value.shape):
             self.trace.refuse_sizes()
         for node in [node for kernel in last.schedule.kernels for node in kernel.writes]:
@@ -208,7 +216,7 @@ class _Compiler:
             if elements(node) > max(SLACK * used, SPARE_BYTES // node.dtype.itemsize):
                 self.trace.refuse_sizes()
 
-    def _plan_arrays(self, last: Segment | None) -> Ending | None:
+    def _plan_arrays(self, last: TraceSegment | None) -> Ending | None:
         caller, program = self.trace.caller, self.trace.program
         if not (self.written or self.rebuilder.arrays):
             return None
@@ -226,7 +234,7 @@ class _Compiler:
         results = [*self.rebuilder.arrays.values()]
         return plan_ending(caller, stores, results, register, owned, self.trace.tape)
 
-    def _plan_cells(self, last: Segment | None, history: History | None) -> CellPlan | None:
+    def _plan_cells(self, last: TraceSegment | None, history: History | None) -> CellPlan | None:
         trace = self.trace
         places = {cell: at for at, cell in enumerate([*self.names, *self.made.values()])}
         if not places:
@@ -238,7 +246,7 @@ class _Compiler:
         roots = {cell: at for at, cell in enumerate(self.results)}
         shapes = {x: trace.tape.for_replay(as_numbers(x.shape)) for x in self.values.values()}
         new = {
-            cell: Value(self.registers[x], shapes[x], roots.get(cell), x.flags & RELEASED)
+            cell: CellValue(self.registers[x], shapes[x], roots.get(cell), x.flags & RELEASED)
             for cell, x in self.values.items()
         }
         return CellPlan(
@@ -269,7 +277,7 @@ class _Compiler:
 
 
 def guard_modes(t: Context, settings: tuple[bool, Any, Any]) -> None:
-    """Those of llgrad and of NumPy, if the trace depends on them."""
+    """Guard llgrad's modes and NumPy's error state, if the trace depends on them."""
     trace, source = t.recorder, t.source
     if trace.has_tensors or t.uses_settings:
         records, halves, training = settings
@@ -287,6 +295,9 @@ def guard_modes(t: Context, settings: tuple[bool, Any, Any]) -> None:
 
 
 def _error_state() -> Callable[[], Any]:
-    """What tells NumPy's error states apart. Its own variable is twenty times faster to read."""
+    """A function whose result identifies NumPy's error state.
+
+    NumPy's private context variable is twenty times faster to read than `np.geterr`.
+    """
     variable = getattr(np._core.umath, "_extobj_contextvar", None)  # type: ignore[attr-defined]
     return np.geterr if variable is None else variable.get

@@ -14,7 +14,7 @@ from llgrad.engine.signals import guard_removals
 from llgrad.engine.unseen import unseen
 from llgrad.frontend import faults
 from llgrad.frontend.graph.extents import ShapeLog
-from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.options import Options
 from llgrad.frontend.policy import BRIEF_SECONDS, TIMINGS, Outcome, Policy
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding, Tally

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from llgrad.engine.signals import Uninterrupted
-from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.options import Options
 from llgrad.frontend.report import MAX_FINDINGS, Finding
 from llgrad.settings import settings
 

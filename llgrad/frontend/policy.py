@@ -1,4 +1,8 @@
-"""Whether to compile a call that is no simple replay, or leave it to Python. Both are timed."""
+"""Decides by timing whether a call is compiled or left to Python, where that is in doubt.
+
+The faster way runs, and earns credit as it does. The credit pays for an occasional try of the
+slower way, in case the timings have changed.
+"""
 
 from collections import deque
 from collections.abc import Hashable
@@ -6,7 +10,7 @@ from enum import Enum, auto
 
 from llgrad.engine.cache import LRUCache
 
-# The first calls are compiled, to see how that goes once it has warmed up. Long ones get fewer.
+# This many first calls are compiled, so that a warm replay is timed. Long calls get fewer.
 PATIENCE, LONG_PATIENCE, LONG_SECONDS = 5, 3, 0.5
 # Lazy tensors compile kernels too, so a function of them gets many more traces.
 TENSOR_PATIENCE = 64
@@ -17,23 +21,23 @@ BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
 COLD_SECONDS = 0.1  # a shorter plain call may be mostly imports or cache misses: it is timed twice
 # NumPy takes new pages for the first large results, so a lone call below this is timed more often.
 LONE_SECONDS, LONE_TIMINGS = 1e-2, 4
-TIMINGS = 2  # each new replay gets at least as many
-# After this many brief calls in a row have run in Python, as many more do, with no look at them.
+TIMINGS = 2  # each new replay is timed at least this often
+# After this many brief plain calls in a row, as many more skip the dispatcher's checks.
 STREAK = 64
-LONE_STREAK_SECONDS = 1e-3  # a look costs more after a large call, which has emptied the caches
+LONE_STREAK_SECONDS = 1e-3  # those checks cost more after a large call has emptied the caches
 
 
 class Outcome(Enum):
-    """Of a try at compiling a call."""
+    """How much of a call was compiled."""
 
     NOTHING = auto()
     PARTS = auto()
     WHOLE = auto()
-    TENSORS = auto()  # a whole function of them
+    TENSORS = auto()  # all of it, and it works on tensors
 
 
 class Policy:
-    """For the calls of one function on arguments of about one size."""
+    """The timings of one function's calls, for arguments of about one size."""
 
     def __init__(self) -> None:
         self.outcome: Outcome | None = None  # the latest
@@ -42,15 +46,18 @@ class Policy:
         self._tries = self._streak = 0
         self._lone_timings = 0
         self._credit = 0.0  # seconds that may go on the slower way
-        self._replays = 0  # of the whole function, when this was last asked
-        self._waited = LRUCache[Hashable, float](256)
+        self._replays = 0  # the function's count of replays, at the latest `compiles`
+        self._waited = LRUCache[Hashable, float](256)  # plain seconds for each untraced shape
 
     @property
     def has_compared(self) -> bool:
         return bool(self._plain)
 
     def compiles(self, new_shapes: Hashable | None, replays: int) -> bool:
-        """`new_shapes` is None if the call's shapes have been traced before."""
+        """Whether to compile the next call.
+
+        `new_shapes` is None if its shapes have been traced before.
+        """
         saved, self._replays = replays - self._replays, replays
         if self.outcome is Outcome.TENSORS and (new_shapes or self._tries < TENSOR_PATIENCE):
             return True
@@ -66,7 +73,7 @@ class Policy:
         wins = compiled < plain and self.outcome is not Outcome.NOTHING
         self._credit += SHARE * min(compiled, plain) + (0 if wins else saved * plain)
         if new_shapes and self.outcome is Outcome.WHOLE and not wins:
-            # A trace pays if these shapes come back as often again.
+            # Trace once these shapes have cost as much in Python as a trace would.
             waited = self._waited[new_shapes] = (self._waited.get(new_shapes) or 0) + plain
             if waited > compiled:
                 return True
@@ -76,12 +83,12 @@ class Policy:
         return not wins
 
     def note_compiled(self, seconds: float, outcome: Outcome, is_replay: bool) -> None:
-        self._replays += is_replay and outcome is Outcome.WHOLE  # one that is timed saves nothing
+        self._replays += is_replay and outcome is Outcome.WHOLE  # a timed replay earns no credit
         self._compiled.append(seconds)
         self._tries, self._streak, self.outcome = self._tries + 1, 0, outcome
 
     def note_plain(self, seconds: float, is_lone: bool = False) -> int:
-        """Gives how many more calls should run in Python at once."""
+        """Record a plain call. Returns how many further calls should run plain unchecked."""
         self._plain.append(seconds)
         self._best_plain = min(seconds, self._best_plain or seconds)
         self._streak += 1

@@ -15,10 +15,10 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.arrays import COPIED_BYTES, Ending
 from llgrad.frontend.graph.cells import CellPlan
 from llgrad.frontend.graph.counts import in_stages
-from llgrad.frontend.graph.program import Count, Guess, Segment
+from llgrad.frontend.graph.program import Guess, MaskCount, TraceSegment
 from llgrad.frontend.graph.spans import Span
 from llgrad.frontend.report import Finding
-from llgrad.frontend.source import MISS, Source, listed
+from llgrad.frontend.source import MISS, SourceWriter, listed
 from llgrad.frontend.usage import Usage
 from llgrad.ops.failures import BAD_SPARSE
 
@@ -49,7 +49,7 @@ class Exit(NamedTuple):
 class Script(NamedTuple):
     """The Python of a replay. The lists after the lines are of variables."""
 
-    source: Source
+    source: SourceWriter
     checks: list[str]
     layouts: list[str]  # further checks, of the ndarrays' shapes, strides and dtypes
     ending: list[str]  # what follows the kernels, down to the `return`
@@ -66,8 +66,8 @@ class Replay:
     device: Device
     spans: list[tuple[int, Span]]  # each with its register
     registers: list[Any]  # with the constants in place
-    steps: list[Segment | Guess | Count]
-    last: Segment | None
+    steps: list[TraceSegment | Guess | MaskCount]
+    last: TraceSegment | None
     arrays: Ending | None
     cells: CellPlan | None
     is_atomic: bool  # whether it changes both memory and Python objects
@@ -111,9 +111,9 @@ class Replay:
         return ", ".join(map(listed, (script.cells, script.arrays, script.numbers, objects)))
 
     @cached_property
-    def counts(self) -> list[Count]:
+    def counts(self) -> list[MaskCount]:
         """With any of these, `guard` only says that `counted` is worth a try."""
-        return [step for step in self.steps if isinstance(step, Count)]
+        return [step for step in self.steps if isinstance(step, MaskCount)]
 
     @cached_property
     def _stages(self) -> Callable[..., Generator[Any, int, Any]]:
@@ -135,7 +135,7 @@ class Replay:
                 with graph_lock:
                     self.cells.load(found[0], registers)
             for step in self.steps:
-                if isinstance(step, Count):
+                if isinstance(step, MaskCount):
                     found = stages.send(int(registers[step.register].numpy()[0]))
                 _take(step, registers, found[2])
         except StopIteration:
@@ -145,7 +145,9 @@ class Replay:
     @cached_property
     def _used_spans(self) -> list[tuple[int, Span]]:
         steps = [*self.steps, *([self.last] if self.last else [])]
-        used = {at for x in steps for at in (x.inputs if isinstance(x, Segment) else [x.register])}
+        used = {
+            at for x in steps for at in (x.inputs if isinstance(x, TraceSegment) else [x.register])
+        }
         if self.arrays:
             used |= {
                 *[at for _, at in self.arrays.stores],
@@ -208,8 +210,8 @@ class Replay:
         return self.arrays.run(registers, arrays, numbers) + made if self.arrays else made
 
 
-def _take(step: Segment | Guess | Count, registers: list[Any], numbers: list[Any]) -> None:
-    if isinstance(step, Segment):
+def _take(step: TraceSegment | Guess | MaskCount, registers: list[Any], numbers: list[Any]) -> None:
+    if isinstance(step, TraceSegment):
         try:
             step.run(registers, numbers)
         except IndexError as error:

@@ -1,8 +1,8 @@
 """Takes a call from its first break to its end.
 
-After a break, the machine runs natively until it meets work on arrays. A stretch begins there.
-Signal handlers run only within the program's own calls, and before a stretch changes anything. So
-Ctrl-C always finds frames that agree with what has been done, and their `with` blocks are left.
+After a break, the interpreter runs on real objects until it meets work on arrays. A new stretch
+begins there. Signal handlers run only within the program's own calls, and before a stretch changes
+anything. So at Ctrl-C the frames agree with what has been done, and `with` blocks exit properly.
 """
 
 import inspect
@@ -20,12 +20,12 @@ from llgrad.engine.signals import Uninterrupted
 from llgrad.engine.unseen import unseen
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.pacing import MAX_TURNS
-from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS, Machine
 from llgrad.frontend.interpreter.native import NEED_THE_FRAME, prepare_call, warn_from
 from llgrad.frontend.interpreter.resume import hand_back
+from llgrad.frontend.options import Options
 from llgrad.frontend.replay import BadIndex, Exit, Replay, WrongGuess
 from llgrad.frontend.report import Finding
 from llgrad.frontend.source import MISS
@@ -40,9 +40,10 @@ from llgrad.tensor.front import Front
 
 # How many traces are kept for one place or one set of shapes. A miss has tried all their guards.
 MAX_TRACES = 32
-# What a call may lose before it is handed back to CPython, and the price of each part, in seconds.
+# A call goes back to CPython once it is ALLOWANCE seconds behind the plain function. The others are
+# the estimated seconds of a trace, of a replay and of one interpreted instruction.
 ALLOWANCE, TRACE, REPLAY, STEP = 0.05, 3e-3, 6e-5, 1.5e-6
-SIZED_REPLAY = 2e-4  # of a graph with run-time extents, whose results and buffers are worked out
+SIZED_REPLAY = 2e-4  # for a replay with run-time extents, which computes its buffers' sizes
 
 _RESIZES = "it resizes an array"
 _METHODS = (MethodType, BuiltinFunctionType)
@@ -51,9 +52,9 @@ Stretches = LRUCache[Hashable, list[Replay]]
 
 
 def find(replays: list[Replay], call: tuple[Any, Any, Any], counts: bool) -> tuple[Any, Any]:
-    """The replay whose guard passes, and what that gives. It moves to the front.
+    """The replay whose guard passes, and the guard's result. That replay moves to the front.
 
-    A `call` is a function, its arguments and its keywords. With `counts`, kernels may run.
+    `call` is a function, its arguments and its keywords. With `counts`, a guard may run kernels.
     """
     for replay in replays:
         guard = replay.counted if counts and replay.counts else replay.guard
@@ -66,21 +67,25 @@ def find(replays: list[Replay], call: tuple[Any, Any, Any], counts: bool) -> tup
 
 
 def keep(stretches: Stretches, key: Hashable, replay: Replay) -> None:
+    """Add a replay. One that has limited uses goes last, so that it hides no other."""
     others = [other for other in stretches.get(key) or () if other.uses > 0][: MAX_TRACES - 1]
     stretches[key] = [replay, *others] if replay.uses == math.inf else [*others, replay]
 
 
 @unseen
 class Run:
-    """The machine's `Objects`, between stretches."""
+    """One call that is compiled in parts.
+
+    Between stretches, it is the interpreter's `Objects`, and makes each operation on real objects.
+    """
 
     catches = False
 
     def __init__(self, stretches: Stretches, options: Options, home: str) -> None:
         self._stretches, self._options, self._home = stretches, options, home
         self._machine, self._signals = Machine(self, []), Uninterrupted()
-        self._loss = 0.0  # against the plain function, apart from the machine's steps
-        self._first_step = 0  # of the instruction that broke
+        self._loss = 0.0  # seconds lost against the plain function, apart from interpreting
+        self._first_step = 0  # the step count of the instruction that broke
         self.kernels = self.traces = 0
         self.breaks: dict[Any, None] = {}
         self.loops: dict[Any, None] = {}
@@ -88,7 +93,7 @@ class Run:
         self.failure: Finding | None = None
 
     def finish(self, first: Replay, found: Any) -> Any:
-        """`found` holds the arguments of the first stretch's replay."""
+        """Run the first replay, on the arguments `found`, and then the rest of the call."""
         with self._signals:
             return self._finish(first, found)
 
@@ -110,14 +115,14 @@ class Run:
         except BaseException as raised:  # from a signal's handler, or from the first replay
             error = raised
         finally:
-            del self._machine  # which holds this
+            del self._machine  # it refers back to this object
         try:
             return hand_back(frames, error, self._signals.allow)
         finally:
             del error
 
     def _advance(self) -> Any:
-        """Run natively, and then one stretch. Gives the call's result, if no frame is left."""
+        """Interpret up to the next stretch, and run that. Returns the call's result, if it ends."""
         machine = self._machine
         self._first_step = machine.steps + 1
         try:
@@ -158,17 +163,22 @@ class Run:
             self.traces += 1
             start = partial(resuming, site, frames)
             replay, found, obstacle, *_ = trace_stretch(start, self._options, self._home)
-            replay.script.source.constant([x.scope for x in frames])  # their ids are in the key
+            # Keep them alive: their ids are in the key.
+            replay.script.source.constant([x.scope for x in frames])
             if obstacle is None:
                 keep(self._stretches, site, replay)
         return replay, found
 
     def _replay(self, replay: Replay, found: Any) -> Exit:
-        """Move the frames to the end of a stretch. The value is the call's, if none is left."""
+        """Run a replay, and set the frames to those at its end.
+
+        If none is left, `value` is the result.
+        """
         cells, arrays, numbers, objects, *done = found
         done = done or [self._signals.allow(partial(replay.begin, arrays, numbers))]
         result = replay.run(cells, arrays, numbers, objects, *done)
-        for values in (cells, arrays, objects, *done):  # the rest of the call may be long
+        # Free them now, since the call may go on for long.
+        for values in (cells, arrays, objects, *done):
             values.clear()
         self.kernels += replay.kernels
         self.loops.update(dict.fromkeys(replay.loops))
@@ -198,10 +208,11 @@ class Run:
         if id(function) in NEED_THE_FRAME and (not args or function in (eval, exec)):
             raise GiveUp(f"it calls {function.__name__}")
         name = getattr(function, "__name__", "") if type(function) in _METHODS else ""
-        if name == "resize" and type(function.__self__) is np.ndarray:  # it counts references
+        # Which checks reference counts.
+        if name == "resize" and type(function.__self__) is np.ndarray:
             raise GiveUp(_RESIZES)
         if function is getattr and type(args[0]) is np.ndarray and not tail and args[1] == "resize":
-            machine.frames[-1].unload()  # CPython may only borrow the variable's
+            machine.frames[-1].unload()  # CPython may load it without taking a reference
             raise GiveUp(_RESIZES)
         # No handler covers the call that leaves a `with` block, so nothing may stop before it.
         is_exit = name == "__exit__"
@@ -221,6 +232,7 @@ class Run:
             raise Raised(error) from None
 
     def _is_worth_tracing(self, function: Any, args: Sequence[Any], tail: bool) -> bool:
+        """Whether a new stretch should begin at this call, since it starts work on arrays."""
         if function is range or function is iter:  # a loop is about to begin
             return any(_is_array(x) or (type(x) is int and x > MAX_TURNS) for x in args)
         if function is enumerate or function is zip:

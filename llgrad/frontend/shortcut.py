@@ -30,9 +30,9 @@ from llgrad.engine.native import allocator
 from llgrad.engine.spares import MAX_SPARE_BYTES, Spares, is_free
 from llgrad.frontend.graph.arrays import Ending
 from llgrad.frontend.graph.cells import CellPlan
-from llgrad.frontend.graph.program import Segment
+from llgrad.frontend.graph.program import TraceSegment
 from llgrad.frontend.replay import Replay
-from llgrad.frontend.source import Source, listed
+from llgrad.frontend.source import SourceWriter, listed
 from llgrad.ir.dtype import UINT8
 from llgrad.numpy.base import READ_ONLY, SCALAR
 
@@ -41,7 +41,11 @@ Shortcut = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def shortcut(replay: Replay) -> Shortcut | None:
-    """None unless it is one segment that changes no input, and each result has its own memory."""
+    """Build a replay's shortcut.
+
+    There is none unless the replay is one segment that changes no input, and each result has its
+    own memory.
+    """
     script, last = replay.script, replay.last
     if last is None or replay.steps or last.executable.overwritten:
         return None
@@ -59,8 +63,9 @@ def shortcut(replay: Replay) -> Shortcut | None:
 
 
 def _on_tensors(
-    replay: Replay, plan: CellPlan, last: Segment, checks: Source, source: Source
+    replay: Replay, plan: CellPlan, last: TraceSegment, checks: SourceWriter, source: SourceWriter
 ) -> bool:
+    """Write the shortcut for a replay of tensors. Returns whether that was possible."""
     if plan.written or plan.grads or plan.history or any(value.flags for value in plan.made):
         return False
     executable, script = last.executable, replay.script
@@ -110,14 +115,17 @@ def _on_tensors(
     return True
 
 
-def _count(source: Source, last: Segment) -> None:
+def _count(source: SourceWriter, last: TraceSegment) -> None:
     source.lines.append(
         f"{source.constant(counters)}.kernels_run += {last.executable.kernel_count}"
     )
 
 
-def _claim(source: Source, spares: Spares, count: int, results: int) -> list[str]:
-    """Variables for the nodes of a set. Those after the results are never seen outside."""
+def _claim(source: SourceWriter, spares: Spares, count: int, results: int) -> list[str]:
+    """Write lines that take a free set of spare nodes, and return their variables.
+
+    The first `results` of them are returned to the user. The others are temporaries.
+    """
     nodes = [source.variable() for _ in range(count)]
     source.namespace["getrefcount"] = getrefcount
     tests = [is_free("spare", place, nodes[place]) for place in range(results)]
@@ -132,7 +140,8 @@ def _claim(source: Source, spares: Spares, count: int, results: int) -> list[str
     return nodes
 
 
-def _on_arrays(replay: Replay, ending: Ending, last: Segment, source: Source) -> bool:
+def _on_arrays(replay: Replay, ending: Ending, last: TraceSegment, source: SourceWriter) -> bool:
+    """Write the shortcut for a replay of ndarrays. Returns whether that was possible."""
     if (signature := _signature(replay, ending, last)) is None:
         return False
     executable, script = last.executable, replay.script
@@ -155,13 +164,16 @@ def _on_arrays(replay: Replay, ending: Ending, last: Segment, source: Source) ->
 
 
 class _Keeper(np.ndarray[Any, Any]):
-    """Keeps a block from the pool. A direct call takes only the plain ndarray that holds this."""
+    """An ndarray that keeps a pooled buffer alive.
+
+    A direct call takes only exact ndarrays, so it gets a plain one that holds this.
+    """
 
     __slots__ = ("buffer",)
 
 
 def _pooled(device: Device, layout: ArraySlot) -> Callable[[], Any]:
-    """Makes an empty ndarray over a block of the pool."""
+    """A function that makes an empty ndarray over a block of the pool."""
     _, dtype, shape, strides, _ = layout
     size = math.prod(shape)
 
@@ -174,8 +186,9 @@ def _pooled(device: Device, layout: ArraySlot) -> Callable[[], Any]:
     return make
 
 
-def _signature(replay: Replay, ending: Ending, last: Segment) -> Signature | None:
-    """None unless each result is the whole of a buffer of its own."""
+def _signature(replay: Replay, ending: Ending, last: TraceSegment) -> Signature | None:
+    """The signature for a direct native call, or None unless each result fills a buffer of
+    its own."""
     if ending.stores or last.sizes or not all(span.is_aligned for _, span in replay.spans):
         return None
     executable, first_fresh = last.executable, len(last.inputs)

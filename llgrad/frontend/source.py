@@ -23,23 +23,25 @@ _REFUSAL = ": return MISS"
 _INEXACT = (float, complex, np.inexact)
 
 
-class Source:
-    """Lines being written. A branch has its own lines, and shares the names."""
+class SourceWriter:
+    """Collects lines of Python, with the constants and the variable names that they use."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"same": same, "MISS": MISS, "missed": _missed}
         self._constants: dict[int, str] = {}
-        self.nans: set[int] = set()  # the ids of those that the lines require
+        self.nans: set[int] = set()  # the ids of the NaNs that the guard requires by identity
         self._numbers = count()  # two threads may write shortcuts at once, and need distinct names
 
-    def branch(self) -> "Source":
-        other = Source()
+    def branch(self) -> "SourceWriter":
+        """A writer with lines of its own, which shares this one's names."""
+        other = SourceWriter()
         other.namespace, other._constants = self.namespace, self._constants
         other._numbers = self._numbers
         return other
 
     def constant(self, value: Any) -> str:
+        """The name by which the lines can refer to an object."""
         if value is None:
             return "None"
         name = self._constants.get(id(value)) or f"k{next(self._numbers)}"
@@ -50,6 +52,7 @@ class Source:
         return f"v{next(self._numbers)}"
 
     def let(self, expression: str) -> str:
+        """Assign an expression to a new variable, and return its name."""
         name = self.variable()
         self.lines.append(f"{name} = {expression}")
         return name
@@ -75,14 +78,17 @@ class Source:
         self.refuse_if(f"{name} is not {expected} and not same({name}, {expected})")
 
     def require_distinct(self, names: list[str]) -> None:
-        """No two may be the same object."""
+        """Make the guard miss if any two of these variables are the same object."""
         if len(names) > PAIRWISE:
             self.refuse_if(f"len({{{', '.join(f'id({x})' for x in names)}}}) != {len(names)}")
         elif len(names) > 1:
             self.refuse_if(" or ".join(f"{a} is {b}" for a, b in combinations(names, 2)))
 
     def function(self, parameters: str, checks: list[str], rest: list[str]) -> Callable[..., Any]:
-        """An exception in one of the `checks` is a miss. In the other lines, it is a real one."""
+        """Compile a function of `checks` and then `rest`.
+
+        An exception in a check counts as a miss.
+        """
         lines = [f"def replay({parameters}):"]
         if checks:
             lines += [
@@ -96,7 +102,7 @@ class Source:
 
 
 def _joined(lines: list[str]) -> Iterator[str]:
-    """One statement for each run of refusals, which Python compiles sooner. None is repeated."""
+    """Merge each run of checks into one `if`, which compiles faster, and drop repeated checks."""
     tested: set[str] = set()
     for are_refusals, run in groupby(lines, lambda line: line.endswith(_REFUSAL)):
         if not are_refusals:
@@ -108,7 +114,11 @@ def _joined(lines: list[str]) -> Iterator[str]:
 
 
 def _missed(error: Exception) -> Any:
-    """A guard runs none of the user's code, so an exception from there is a signal handler's."""
+    """MISS, for an exception in a guard.
+
+    A guard calls none of the user's code. So if the traceback has some, a signal's handler raised
+    it, and it is raised again.
+    """
     for frame, _ in walk_tb(error.__traceback__):
         if not frame.f_globals.get("__name__", "llgrad").startswith(("llgrad", "numpy")):
             raise error
@@ -125,7 +135,7 @@ def _compiled(source: str) -> CodeType:
 
 
 def nans(value: Any) -> list[Any]:
-    """Those in a number, or in nested sequences of numbers."""
+    """The NaNs in a number, or in nested sequences of numbers."""
     if type(value) in (tuple, list, frozenset):
         return [nan for item in value if type(item) is not int for nan in nans(item)]
     return [value] if issubclass(type(value), _INEXACT) and value != value else []

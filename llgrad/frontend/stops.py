@@ -10,8 +10,8 @@ class Break(BaseException):
 
     def __init__(self, reason: str, reads: bool = False, error: Exception | None = None) -> None:
         self.reason = reason
-        self.reads = reads  # whether it only needs an array's values
-        self.error = error  # what the instruction raised on proxies, which may be their fault
+        self.reads = reads  # whether it only reads an array's values
+        self.error = error  # what the instruction raised. The proxies may be the cause
 
 
 class GiveUp(BaseException):
@@ -30,11 +30,11 @@ class NeedsShapes(BaseException):
 
 
 class NeedsRoutine(BaseException):
-    """A graph would have to write out a long loop, or to break inside one."""
+    """The stretch has a long loop, or a break inside one, and should be traced as a routine."""
 
 
 class StopEarlier(BaseException):
-    """The trace must break at an instruction that has already run."""
+    """The trace must be made again, with a break at an instruction that has already run."""
 
     def __init__(self, mark: int, reason: str) -> None:
         self.mark, self.reason = mark, reason
@@ -45,7 +45,7 @@ class Raised(BaseException):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
-        self.frames: list[Any] = []  # those that it has left, from the innermost
+        self.frames: list[Any] = []  # the frames that it has left, innermost first
 
 
 class OfTensors(BaseException):

@@ -11,11 +11,12 @@ from llgrad.engine.device import Device
 from llgrad.engine.signals import wrap_handlers
 from llgrad.frontend import faults
 from llgrad.frontend.compile import Compiled, compile_trace
+from llgrad.frontend.graph.counts import CountingRecorder
 from llgrad.frontend.graph.extents import Extents
-from llgrad.frontend.graph.recorder import Options, Recorder
 from llgrad.frontend.interpreter.frames import NULL, Frame, Unread, drop_dead_arrays
 from llgrad.frontend.interpreter.machine import Machine
 from llgrad.frontend.interpreter.native import with_traceback
+from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import (
     Break,
@@ -26,9 +27,9 @@ from llgrad.frontend.stops import (
     Restart,
     StopEarlier,
 )
-from llgrad.frontend.tracer.attributes import set_settings, settings
 from llgrad.frontend.tracer.context import finding_at
 from llgrad.frontend.tracer.kinds import package_of
+from llgrad.frontend.tracer.modes import set_settings, settings
 from llgrad.frontend.tracer.tracer import Tracer
 from llgrad.frontend.transformed import unwrapped
 from llgrad.numpy.casts import numpy_error
@@ -182,9 +183,9 @@ class Graphs(Tier):
         self._may_yield, self.ends_in_loop = may_yield, False
 
     def new_tracer(self) -> Tracer:
-        t = Tracer(Recorder(self.options, self.groups, not self.is_exact, self.counts), self.home)
-        t.recorder.may_yield = self._may_yield
-        return t
+        recorder = CountingRecorder(self.options, self.groups, not self.is_exact, self.counts)
+        recorder.may_yield = self._may_yield
+        return Tracer(recorder, self.home)
 
     def has_sizes(self, t: Tracer) -> bool:
         return bool(t.recorder.extents)
@@ -241,7 +242,7 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
         except tier.size_errors as error:
             if not tier.has_sizes(t):
                 raise
-            if (extents := t.recorder.extents).drop_pinned():
+            if (extents := t.recorder.extents).drop_specialized():
                 tier.stop = tier.where = None
                 return None
             if extents.are_counts:

@@ -9,19 +9,20 @@ from dataclasses import replace
 
 from llgrad.engine.device import Device
 from llgrad.frontend.compile import Compiled
-from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import NeedsRoutine
 from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
 
 
 def may_loop(options: Options) -> bool:
+    """Whether a routine is possible on this device, and with these options."""
     device = Device.default if options.device is None else Device[options.device]
     return device.has_routines and options.may_loop and not options.compile_options
 
 
 def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
-    """Raises `Failure`."""
+    """Compile a stretch by the best tier. Raises `Failure` if none can."""
     try:
         return trace_as(Graphs(options, home, may_yield=may_loop(options)), start)
     except NeedsRoutine:
@@ -47,12 +48,12 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     if not graphs.ends_in_loop or (routine is not None and routine.prefers_graph):
         return graph
     if routine is None and routines.where is not None:
-        graph.replay.pause = routines.where  # what the graph meets there is only a consequence
+        graph.replay.pause = routines.where  # report the routine's reason, which is the cause
     return routine or graph
 
 
 def _as_a_whole(start: Start, options: Options, home: str) -> Compiled:
-    """A derivative's call can't be made in stretches. A graph can always write it out."""
+    """Compile a derivative's call, which can't break: as one routine, or else unrolled."""
     from llgrad.frontend.loops.routines import Routines
 
     routines = Routines(replace(options, needs_graph=False, needs_routine=True), home)
@@ -65,12 +66,13 @@ def _as_a_whole(start: Start, options: Options, home: str) -> Compiled:
         obstacle = failure.args[0]
     graph = trace_as(Graphs(options, home), start)
     graph.replay.written_out = obstacle if routines.has_met_loop else None
-    options.may_loop = graph.obstacle is None  # or else each call is traced, and would try again
+    # A graph with no replay is traced at each call: don't retry then.
+    options.may_loop = graph.obstacle is None
     return graph
 
 
 def _with_obstacle(failure: Failure, obstacle: Finding | None, is_cause: bool) -> Failure:
-    """What keeps a loop from being compiled says more than that it is too long to write out."""
+    """Report why a loop can't be compiled, and not just that it is too long to unroll."""
     if failure.args[1] or obstacle is None or not is_cause:
         return failure
     return Failure(obstacle._replace(reason=f"a loop can't be compiled: {obstacle.reason}"))

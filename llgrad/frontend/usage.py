@@ -1,4 +1,4 @@
-"""When one shape is common enough, among those that a replay takes, for a trace of its own."""
+"""Finds the shapes that are common enough, among a replay's run-time ones, for an exact trace."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,10 @@ REMEMBERED = 64  # shapes
 
 
 class Usage:
+    """The calls and the time that each shape has had, in one replay with run-time extents."""
+
     def __init__(self, positions: list[int]) -> None:
-        """`positions` are those of the run-time extents, among the guard's numbers."""
+        """`positions` says which of the guard's numbers are run-time extents."""
         self._positions, self._total = positions, 0.0
         self._spent = LRUCache[tuple[int, ...], tuple[int, float]](REMEMBERED)
         self._due: tuple[int, ...] | None = None
@@ -29,7 +31,7 @@ class Usage:
             self._due, self._spent[shapes] = shapes, (0, 0.0)
 
     def is_due(self, shapes: tuple[int, ...]) -> bool:
-        """Whether to trace these shapes now. If that fails, they must earn another try."""
+        """Whether to trace these shapes now. If that trace fails, their count starts again."""
         if shapes != self._due:
             return False
         self._due = None

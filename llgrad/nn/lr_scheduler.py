@@ -8,7 +8,7 @@ import numpy as np
 
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import INT64
-from llgrad.nn.optim import Optimizer
+from llgrad.nn.optimizer import Optimizer
 from llgrad.tensor import Tensor
 from llgrad.tensor.spellings import spelled
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from llgrad.engine.signals import Uninterrupted
 from llgrad.ir.dtype import FLOAT32, INT64, is_float, is_half
-from llgrad.nn.optim import Statistic
+from llgrad.nn.optimizer import Statistic
 from llgrad.ops.axes import integers
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.modes import needing_mode

@@ -14,7 +14,7 @@ from llgrad.frontend.transformed import Forwarding
 from llgrad.ir.dtype import INT64
 from llgrad.nn.checkpoints import as_tensor, is_number, safe_load, safe_save
 from llgrad.nn.lr_scheduler import LRScheduler
-from llgrad.nn.optim import Optimizer
+from llgrad.nn.optimizer import Optimizer
 from llgrad.tensor import Tensor, no_grad
 from llgrad.tensor.base import device_of
 from llgrad.tensor.dlpack import is_torchs

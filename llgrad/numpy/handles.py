@@ -67,13 +67,13 @@ def _through_numpy(name: str) -> Callable[..., Any]:
     def run(host: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(host.flat, name)(*args, **kwargs)
 
-    def method(self: "Flat", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "FlatIterator", *args: Any, **kwargs: Any) -> Any:
         return host_call("ndarray.flat", run, (self.base, *args), kwargs)
 
     return method
 
 
-class Flat:
+class FlatIterator:
     __slots__ = ("base", "index")
 
     def __init__(self, array: Array) -> None:

@@ -27,7 +27,7 @@ from llgrad.numpy import (
 )
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, Unsupported, over, writable
 from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
-from llgrad.numpy.handles import Flags, Flat
+from llgrad.numpy.handles import Flags, FlatIterator
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.host_calls import host_call, leaves
 from llgrad.numpy.layout import placement
@@ -181,7 +181,7 @@ _PROPERTIES: dict[str, Callable[[Array], Any]] = {
     "real": shapes.real,
     "imag": shapes.imag,
     "flags": Flags,
-    "flat": Flat,
+    "flat": FlatIterator,
     "base": lambda a: None if a._view is None else over(a._cell, None, a._role),
     "strides": lambda a: tuple([stride * a.itemsize for stride in placement(a)[1]]),
 }

@@ -52,7 +52,7 @@ class Function:
         outputs = [result for result in results if isinstance(result, Tensor)]
         if not outputs:
             raise TypeError(f"{cls.__name__}.forward returned no Tensor")
-        call = _Call(context, arguments, outputs)
+        call = _Application(context, arguments, outputs)
         sources = inputs if mode.records else ()
         junction = with_gradient(const(0, FLOAT32), sources, _run, call, kind=RuleKind.JUNCTION)
         tracked = iter(call.outputs_from(junction))
@@ -68,7 +68,7 @@ def _tensor(node: UOp, device: Device) -> Tensor:
     return Tensor._of(Cell(node, device))
 
 
-class _Call:
+class _Application:
     """One application. Its outputs meet at a junction node, so that `backward` runs only once."""
 
     def __init__(self, context: Function, arguments: tuple[Any, ...], outputs: list[Tensor]):
@@ -90,13 +90,13 @@ class _Call:
         ]
 
 
-def _arrive(node: UOp, gradient: UOp, call: _Call, place: int) -> tuple[UOp]:
+def _arrive(node: UOp, gradient: UOp, call: _Application, place: int) -> tuple[UOp]:
     earlier, gradient = call.arrived.get(place), gradient.conj()  # PyTorch's convention
     call.arrived[place] = gradient if earlier is None else earlier + gradient
     return (const(0, FLOAT32),)
 
 
-def _run(junction: UOp, unused: UOp, call: _Call) -> list[UOp | None]:
+def _run(junction: UOp, unused: UOp, call: _Application) -> list[UOp | None]:
     context, arrived, call.arrived = call.context, call.arrived, {}
     name = type(context).__name__
     grads = [_tensor(arrived.get(k) or zeros_like(x), at) for k, (x, at) in enumerate(call.outputs)]

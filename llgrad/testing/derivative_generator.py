@@ -11,7 +11,7 @@ import numpy as np
 from llgrad.frontend.jit import jit
 from llgrad.frontend.transforms.public import grad, jvp
 from llgrad.testing.differential import InvalidProgramError
-from llgrad.testing.loop_generator import LOOPS, LoopWriter
+from llgrad.testing.loop_generator import LOOPS, LoopProgramWriter
 from llgrad.testing.programs import FuzzProgram, indent
 from llgrad.testing.python_generator import PythonProgram
 
@@ -59,7 +59,7 @@ class DerivativeProgram(PythonProgram):
 
 
 def generate_derivatives(random: Random, device: str | None = None) -> FuzzProgram:
-    writer = LoopWriter(random, _TEMPLATES)
+    writer = LoopProgramWriter(random, _TEMPLATES)
     body = [f"s, t, u = {random.choice(['0', '0.0', 'a[0]'])}, 1.0, a[-1]"]
     body += ["c, w = b + 1, np.ones_like(m)"]
     body += ["box, log, rows = types.SimpleNamespace(x=1.0), [], [a * 1]"]

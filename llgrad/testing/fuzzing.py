@@ -30,7 +30,7 @@ GENERATORS = {
 }
 
 
-class Mismatch(NamedTuple):
+class Discrepancy(NamedTuple):
     kind: str  # shrinking keeps this the same
     message: str
     is_specific: bool = False  # failures of this kind probably have one cause
@@ -39,10 +39,10 @@ class Mismatch(NamedTuple):
 class Counterexample(NamedTuple):
     seed: int
     program: FuzzProgram | None  # None if even writing it failed
-    failure: Mismatch
+    failure: Discrepancy
 
 
-def failure_of(program: FuzzProgram) -> Mismatch | None:
+def failure_of(program: FuzzProgram) -> Discrepancy | None:
     """Run a program in this process."""
     try:
         program._run()
@@ -53,15 +53,15 @@ def failure_of(program: FuzzProgram) -> Mismatch | None:
     return None
 
 
-def _describe(error: Exception) -> Mismatch:
+def _describe(error: Exception) -> Discrepancy:
     """A mismatch is a wrong value. Any other error's kind is its type and where it arose."""
     frames = traceback.extract_tb(error.__traceback__)
     if frames[-1].name in ("_compare", "assert_array_compare", "_require_same"):
-        return Mismatch("wrong value", str(error))
+        return Discrepancy("wrong value", str(error))
     message = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
     # The verifier raises every error from these two functions.
     place = next(frame for frame in reversed(frames) if frame.name not in ("_fail", "_require"))
-    return Mismatch(f"{type(error).__name__} in {place.name}", message[:2000], is_specific=True)
+    return Discrepancy(f"{type(error).__name__} in {place.name}", message[:2000], is_specific=True)
 
 
 class Worker:
@@ -74,7 +74,7 @@ class Worker:
 
     def try_seed(self, seed: int) -> Counterexample | None:
         program = self._ask(seed)
-        if isinstance(program, Mismatch):
+        if isinstance(program, Discrepancy):
             return Counterexample(seed, None, program)
         failure = self._ask(program)
         return None if failure is None else Counterexample(seed, program, failure)
@@ -113,12 +113,12 @@ class Worker:
             self._connection.send(request)
             if self._connection.poll(HANG_SECONDS):
                 return self._connection.recv()
-            failure = Mismatch("hang", f"no result after {HANG_SECONDS} seconds")
+            failure = Discrepancy("hang", f"no result after {HANG_SECONDS} seconds")
         except (EOFError, OSError):
             process.join()
             code = process.exitcode
             cause = signal.Signals(-code).name if code < 0 else f"status {code}"
-            failure = Mismatch("crash", f"the process ended with {cause}")
+            failure = Discrepancy("crash", f"the process ended with {cause}")
         process.kill()
         process.join()
         self._connection.close()
@@ -134,7 +134,7 @@ def _serve(connection: Connection, device: str | None, kind: str) -> None:
         while True:
             request = connection.recv()
             try:
-                answer: FuzzProgram | Mismatch | None
+                answer: FuzzProgram | Discrepancy | None
                 if isinstance(request, int):
                     name = [*GENERATORS][request % len(GENERATORS)] if kind == "all" else kind
                     answer = GENERATORS[name](Random(request), device)

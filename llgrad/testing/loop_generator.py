@@ -104,7 +104,7 @@ def put(array, at, x):
     array[at] = x"""
 
 
-class LoopWriter:
+class LoopProgramWriter:
     def __init__(self, random: Random, templates: dict[str, str]) -> None:
         self._random, self._counters = random, list[str]()
         self._all = {name: re.split(r"\s+\| ", text) for name, text in templates.items()}
@@ -152,7 +152,7 @@ class LoopWriter:
 
 def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
     templates = LOOPS | {name: f"{LOOPS[name]} | {more}" for name, more in _MORE.items()}
-    writer, dtype = LoopWriter(random, templates), random.choice(DTYPES)
+    writer, dtype = LoopProgramWriter(random, templates), random.choice(DTYPES)
     function = [f"s, t, u, p = {random.choice(['0', '0.0', 'a[0]'])}, 1.0, a[-1], 1"]
     function += ["c, w = b + 1, np.ones_like(m)"]
     for _ in range(random.choice([1, 1, 2])):

@@ -7,8 +7,8 @@ from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 from llgrad.engine.cell import this_thread
-from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.jit import Jitted, dispatcher_of
+from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, NeedsRoutine
 from llgrad.frontend.stretch import Failure, Graphs, Start, entering, home_of, trace_as

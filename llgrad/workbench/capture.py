@@ -16,10 +16,11 @@ from llgrad.engine.options import CompileOptions
 from llgrad.engine.ownership import ownership_of
 from llgrad.engine.schedule import Schedule, make_schedule
 from llgrad.frontend.graph.numbers import plain
-from llgrad.frontend.graph.recorder import Options, Recorder
+from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.native import with_traceback
 from llgrad.frontend.jit import Jitted
+from llgrad.frontend.options import Options
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.stretch import entering, home_of, tracing
 from llgrad.frontend.tracer.context import Proxy

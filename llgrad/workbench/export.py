@@ -15,9 +15,10 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.frontend.graph.caller import unfitness
-from llgrad.frontend.graph.recorder import Options, Recorder
+from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.graph.sizes import bind
 from llgrad.frontend.loops.inputs import LARGEST_SIZE
+from llgrad.frontend.options import Options
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import as_dtype
 from llgrad.ir.graph import toposort

@@ -14,7 +14,6 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.realize import realize
 from llgrad.frontend.graph.numbers import plain
-from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.loops import list_results
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
@@ -32,10 +31,11 @@ from llgrad.frontend.loops.values import (
     is_real,
     options_of,
 )
+from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.stretch import Failure, entering, home_of, trace_as
-from llgrad.frontend.tracer.reader import Path
+from llgrad.frontend.tracer.reader import ReadPath
 from llgrad.ir.dtype import INT64, POINTER, UINT64, DType, complex_dtype
 from llgrad.ir.index import Index, greatest, least, low, new_size, product, terms, total
 from llgrad.ir.ops import Op, Shape, Size
@@ -136,7 +136,7 @@ class _Exporting(Routines):
             twin: Any = proxy
             if isinstance(leaf, Tensor):
                 twin = FrontArray(proxy, Species(Tensor, t.fronts.place(Device[Device.CPU])))
-            t.heap.add_twin(Path(t.source.variable(), proxy.identity, empty), twin)
+            t.heap.add_twin(ReadPath(t.source.variable(), proxy.identity, empty), twin)
             return empty
 
         with t.recorder.paused():

@@ -14,7 +14,7 @@ from llgrad.ir import Rules
 # The attribute to break, for each stage that both kinds of program go through, or only one.
 SHARED = {
     "trace": "llgrad.frontend.tracer.tracer.Tracer._call_function",
-    "replay": "llgrad.frontend.source.Source.function",
+    "replay": "llgrad.frontend.source.SourceWriter.function",
     "compile": "llgrad.llvm.loader._parsed",
     "load": "llgrad.llvm.loader.load",
 }

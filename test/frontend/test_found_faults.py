@@ -23,7 +23,7 @@ from llgrad import Tensor, explain, grad, jit, nn, no_grad
 from llgrad import numpy as xp
 from llgrad.engine.cell import Cell, this_thread
 from llgrad.frontend.graph.cells import UNROLLED_CELLS
-from llgrad.frontend.source import Source
+from llgrad.frontend.source import SourceWriter
 from llgrad.numpy.hooks import hooks
 from llgrad.tensor.modes import mode
 from test.frontend.both_ways import agrees, data, replays
@@ -374,7 +374,7 @@ def test_a_trace_keeps_no_key_alive():
 
 
 def test_two_threads_that_write_shortcuts_get_distinct_names():
-    source, values, names = Source(), [object()], []
+    source, values, names = SourceWriter(), [object()], []
 
     def interleave(frame, event, arg):
         values.append(object())

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor, dtypes, jit
-from llgrad.frontend.graph.numbers import Tape
-from llgrad.frontend.source import Source
+from llgrad.frontend.graph.numbers import NumberTape
+from llgrad.frontend.source import SourceWriter
 from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.uop import const
 from test.frontend.watching import counting_traces, floats, no_compiling
@@ -103,7 +103,7 @@ def test_equal_numbers_of_other_types_differ():
 
 
 def test_a_node_can_be_compared_with_a_run_time_float():
-    node = Tape(Source()).input("k", 1.5).as_node(FLOAT32)
+    node = NumberTape(SourceWriter()).input("k", 1.5).as_node(FLOAT32)
     other = const(2, FLOAT32)
     assert (other < node).src == (node > other).src == (other, node)
     assert (other <= node).src == (node >= other).src == (other, node)

@@ -8,8 +8,8 @@ import pytest
 
 import llgrad.numpy as xp
 from llgrad import Tensor, no_grad, stats
-from llgrad.frontend.graph.numbers import Tape
-from llgrad.frontend.source import Source
+from llgrad.frontend.graph.numbers import NumberTape
+from llgrad.frontend.source import SourceWriter
 from llgrad.ir.ops import Op
 from llgrad.numpy.hooks import intercepted
 from llgrad.numpy.layout import strided
@@ -58,7 +58,7 @@ def test_a_plain_operand_is_read_at_once():
 
 
 def test_a_run_time_float_is_weak_and_stays_unread():
-    tape = Tape(Source())
+    tape = NumberTape(SourceWriter())
     k, a = tape.input("k", 0.5), xp.asarray([1, -2], np.float32)
     with host_calls() as reasons:
         a[a > k] = k * a[a > k]

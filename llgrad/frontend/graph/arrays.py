@@ -1,4 +1,5 @@
-"""The end of a replay for ndarrays: writes go to the caller's memory, and results get their own."""
+"""The end of a replay for ndarrays: stores writes in the caller's memory, and builds
+the results."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -24,19 +25,21 @@ COPIED_BYTES = 1 << 12
 
 
 class Home(NamedTuple):
-    """The memory that some results are views of."""
+    """A block of memory that one or more results are views of."""
 
     register: int
-    span: Span | None = None  # if it is the caller's
-    is_copy: bool = False  # whether the register's buffer has another use
+    span: Span | None = None  # set if the memory is the caller's
+    is_copy: bool = False  # whether to copy the buffer, since it has another use
 
 
 class ArrayResult(NamedTuple):
+    """How to make one ndarray of the result."""
+
     home: int
     window: Placement
-    dtype: DType  # which a view of complex numbers may change
+    dtype: DType  # a view of complex numbers may differ from its home
     role: Role
-    is_whole: bool  # whether it is the first that is all of its home, in row-major order
+    is_whole: bool  # whether it is the first result that covers its home, in row-major order
     moving: Passed | None  # the window's offset, shape and strides, if a run-time size is in them
 
 
@@ -63,7 +66,7 @@ class Ending:
         flats = []
         for register, span, is_copy in self.homes:
             flats.append(span.flat(arrays) if span else elements(registers[register], is_copy))
-        if self.stores:  # after the copies, and all read first: one may hold another's old values
+        if self.stores:  # read all before storing any: one may hold another's old values
             values = [elements(registers[at], registers[at].borrowed) for _, at in self.stores]
             for (span, _), new in zip(self.stores, values):
                 span.store(arrays, new)
@@ -73,7 +76,7 @@ class Ending:
                 window = _placement(moving.given(numbers), len(window.shape))
             array = flats[home]
             if is_whole and array.flags.owndata and array.size == math.prod(window.shape):
-                array.resize(window.shape, refcheck=False)  # which moves nothing
+                array.resize(window.shape, refcheck=False)  # the size is the same, so no data moves
             else:
                 array = window.on(flats[home], dtype)
             if role is not WRITABLE:
@@ -90,7 +93,11 @@ def plan_ending(
     owned: Collection[int],
     tape: SizeTape,
 ) -> Ending:
-    """`written` has the register of each span that needs a store. Results may keep the `owned`."""
+    """Plan how a replay delivers its ndarrays.
+
+    `written` has the register of each span that needs a store. A result may keep the buffer of an
+    `owned` register without a copy.
+    """
     cells = {cell: at for at, cell in enumerate(dict.fromkeys(x._cell for x in results))}
     homes, taken = [], set[int]()
     for cell in cells:
@@ -113,7 +120,7 @@ def plan_ending(
 
 
 def _window(array: Array) -> tuple[int, ...]:
-    """The offset, the shape, and then any strides."""
+    """Where an array lies in its memory, as one tuple: the offset, the shape, and any strides."""
     if array._view is None or not array.size:
         return 0, *array.shape
     offset, strides = placement(array)

@@ -28,24 +28,26 @@ def unfitness(array: Any) -> str | None:
 
 
 class Caller:
-    """Each span of the caller's memory has a buffer and a cell."""
+    """The ndarrays that a trace has used. Each span of their memory has a buffer and a cell."""
 
     def __init__(self, program: TraceProgram, groups: list[list[Any]], extents: Extents) -> None:
-        """`groups` has arrays that must share a span, because they overlap and one is written."""
+        """Each of `groups` lists ndarrays that must share a span: they overlap, and one
+        is written."""
         self.arrays: list[Any] = []
         self.spans: dict[Cell, Span] = {}
         self.buffers: dict[Span, Buffer] = {}
-        self.originals: dict[int, Any] = {}  # by the id of the proxy
-        self.inspected: set[Span] = set()  # those whose flags were read
+        self.originals: dict[int, Any] = {}  # the ndarray behind each proxy, by the proxy's id
+        self.inspected: set[Span] = set()  # the spans whose flags were read
         self.largest = 0
         self._program, self._extents = program, extents
-        # Once other code has had the memory: each cell's value as of then, and the memory's.
+        # After an opaque call: each cell's value at that time, and a copy of its memory.
         self._agreed: dict[Cell, tuple[UOp, Any]] = {}
-        self._stale: set[Cell] = set()  # those whose memory it may have changed since
+        self._stale: set[Cell] = set()  # the cells whose memory that call may have changed
         self._groups = {id(array): group for group in groups for array in group}
         self._proxies: dict[int, Array] = {}  # by the id of the ndarray
 
     def lift(self, array: Any) -> Array:
+        """The proxy for an ndarray, which is made at its first use."""
         if id(array) not in self._proxies:
             group = dict(enumerate(self._groups.get(id(array), [array]), len(self.arrays)))
             span = span_of(group)
@@ -63,7 +65,10 @@ class Caller:
         return self._proxies[id(array)]
 
     def release(self, read: Callable[[Cell], Any] | None) -> None:
-        """Other code is about to run. With `read`, which computes a cell, it sees the writes."""
+        """Prepare the ndarrays for an opaque call, which may read or change them.
+
+        If `read` is given, it computes a cell, and the trace's writes are stored first.
+        """
         written = self.written()
         for cell, span in self.spans.items():
             buffer, flat = self.buffers[span], span.flat(self.arrays)
@@ -79,7 +84,7 @@ class Caller:
             self._stale.add(cell)
 
     def refresh(self, cell: Cell) -> None:
-        """Take in what other code has written since the `release`."""
+        """Update a cell with anything that an opaque call has written to its memory."""
         if cell not in self._stale:
             return
         self._stale.remove(cell)
@@ -91,7 +96,7 @@ class Caller:
             self._agreed[cell] = cell.value, copy
 
     def written_proxy(self, array: Any) -> Any:
-        """An ndarray's proxy, if that has a gradient, or other values than it has."""
+        """An ndarray's proxy if that has been written or has a gradient. Otherwise the ndarray."""
         if (proxy := self._proxies.get(id(array))) is None:
             return array
         return proxy if proxy._cell.value.flags & GRAD or self._is_written(proxy._cell) else array
@@ -105,7 +110,8 @@ class Caller:
         return cell.value.buffer is not self.buffers[self.spans[cell]]
 
     def missed_groups(self) -> list[list[Any]]:
-        """The overlapping arrays, if one was written while its proxy took it to be apart."""
+        """The groups of overlapping ndarrays, if the trace wrote one that it had treated as
+        separate."""
         spans = {place: span for span in self.buffers for place in span.members}
         written = {self.spans[cell] for cell in self.written()}
         groups = overlapping(self.arrays)
@@ -115,7 +121,7 @@ class Caller:
         return [[self.arrays[place] for place in group] for group in groups]
 
     def targets(self, cells: Iterable[Cell]) -> Targets:
-        """Where the new values of some of the cells belong."""
+        """The caller's buffers in which kernels may store these cells' new values directly."""
         spans = {cell.value: self.spans[cell] for cell in cells}
         released = {self.spans[cell] for cell in self._agreed}  # whose buffers are copies
         return {

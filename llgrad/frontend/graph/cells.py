@@ -15,8 +15,9 @@ from llgrad.engine.realize import realize
 from llgrad.engine.shared import SharedCell
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.graph.history import History
-from llgrad.frontend.graph.program import Segment
-from llgrad.frontend.graph.recorder import GradRole, Recorder, role
+from llgrad.frontend.graph.overlay import GradRole, role
+from llgrad.frontend.graph.program import TraceSegment
+from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.graph.sizes import Passed
 from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp
@@ -29,28 +30,31 @@ from llgrad.tensor.leaf import is_leaf
 UNROLLED_CELLS = 64
 
 
-class Value(NamedTuple):
+class CellValue(NamedTuple):
     """A value that a replay gives to a cell."""
 
     register: int
     shape: Passed
-    root: int | None  # of the history, if it has one
+    root: int | None  # its position among the history's results, if it has a gradient
     flags: int  # RELEASED, or none
 
 
 @dataclass(slots=True, eq=False)
 class CellPlan:
-    """A place is a position in the guard's list of cells, after which come those that it makes."""
+    """How a replay reads and updates tensors.
+
+    A *place* is a position in the guard's list of cells, followed by the cells that it creates.
+    """
 
     inputs: list[tuple[int, int]]  # a register, and the place of the cell that fills it
-    overwritten: list[tuple[int, int]]  # some of those
-    made: list[Value]
-    written: list[tuple[int, Value, bool]]  # the place, and whether the cell stays a leaf
+    overwritten: list[tuple[int, int]]  # those of the inputs that a kernel stores into
+    made: list[CellValue]
+    written: list[tuple[int, CellValue, bool]]  # the place, and whether the cell stays a leaf
     grads: list[tuple[int, int | None]]  # the place of a cell, and that of its new gradient
     history: History | None
 
     def run(
-        self, last: Segment | None, cells: list[Cell], registers: list[Any], numbers: list[Any]
+        self, last: TraceSegment | None, cells: list[Cell], registers: list[Any], numbers: list[Any]
     ) -> list[Cell]:
         """Run the last segment, and make the changes. Gives the new cells."""
         if not (self.written or self.grads or self.history):
@@ -70,7 +74,10 @@ class CellPlan:
         return self._apply(last, cells, registers, history, numbers)
 
     def load(self, cells: list[Cell], registers: list[Any]) -> None:
-        """Hold `graph_lock`, or another thread may be storing into an input."""
+        """Put the inputs' buffers in their registers.
+
+        Hold `graph_lock`, or another thread may be storing into one.
+        """
         for register, place in self.inputs:
             cell = cells[place]
             buffer = registers[register] = cell.value.buffer
@@ -79,7 +86,8 @@ class CellPlan:
                 registers[register] = cell.storable().buffer
 
     def _protect(self, cells: list[Cell], registers: list[Any]) -> None:
-        """Put a copy in place of each input that is overwritten, if anything else can see it."""
+        """Copy each input that a kernel will overwrite, if anything else refers to its
+        old value."""
         for register, place in self.overwritten:
             cell = cells[place]
             # Each count includes the argument itself, and the buffer is in its register.
@@ -87,10 +95,11 @@ class CellPlan:
             if not alone or registers[register].borrowed:
                 registers[register] = copy_buffer(registers[register])
 
-    def _old_grads(self, last: Segment, cells: list[Cell]) -> dict[int, Buffer]:
-        """The memory of gradients that nothing else can see, by the slots of their successors.
+    def _old_grads(self, last: TraceSegment, cells: list[Cell]) -> dict[int, Buffer]:
+        """The buffers of old gradients that nothing else refers to, by the output slot of the new
+        ones.
 
-        A step then needs room for one set of gradients, and not for two.
+        The new gradients are stored there, so a step needs memory for one set, and not for two.
         """
         slots, found = dict(zip(last.outputs, last.executable.outputs)), {}
         for place, new in self.grads:
@@ -103,7 +112,7 @@ class CellPlan:
 
     def _apply(
         self,
-        last: Segment | None,
+        last: TraceSegment | None,
         cells: list[Cell],
         registers: list[Any],
         history: list[UOp],
@@ -112,7 +121,7 @@ class CellPlan:
         if last:
             last.run(registers, numbers, self._old_grads(last, cells) if self.grads else None)
 
-        def node_for(value: Value) -> UOp:
+        def node_for(value: CellValue) -> UOp:
             register, extents, root, flags = value
             shape = extents.given(numbers) if extents.moving else extents.traced
             if root is None or self.history is None:
@@ -172,7 +181,7 @@ def copy_buffer(buffer: Buffer) -> Buffer:
 
 
 def _snapshot(cell: Cell) -> UOp:
-    """A cell's value, which no other library can change."""
+    """A cell's current value. If its memory is shared with another library, a copy."""
     value = cell.value
     if not cell.shared:
         return value
@@ -185,7 +194,8 @@ def overlaps_another(cell: Cell, cells: Iterable[Cell]) -> bool:
 
 
 def _any_differs(cells: list[Cell], forms: list[tuple[Shape, DType]]) -> bool:
-    """Whether one is no ordinary cell of that shape and dtype, or autograd tracks it."""
+    """Whether any cell has another shape or dtype, is tracked by autograd, or is no
+    plain `Cell`."""
     for cell, (shape, dtype) in zip(cells, forms):
         value = cell.value
         if value.shape != shape or value.dtype is not dtype or value.flags & TRACKED:
@@ -196,7 +206,7 @@ def _any_differs(cells: list[Cell], forms: list[tuple[Shape, DType]]) -> bool:
 
 
 def guard_cells(trace: Recorder, names: Mapping[Cell, str]) -> None:
-    """Check all that the trace saw of outside cells, which are in these variables."""
+    """Guard what the trace relied on in each outside cell. `names` has their variables."""
     source, inputs = trace.source, dict(trace.inputs)
     plain = [x for x, node in inputs.items() if type(x) is Cell and not node.flags & TRACKED]
     plain = [x for x in plain if x not in trace.extents]

@@ -7,11 +7,13 @@ trace. If a trace turns out to need a count's value, it is made again with a bre
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from llgrad.engine.device import Device
 from llgrad.frontend.graph.pacing import LARGE
-from llgrad.frontend.graph.program import Count
+from llgrad.frontend.graph.program import MaskCount
+from llgrad.frontend.graph.recorder import Recorder
+from llgrad.frontend.options import Options
 from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
@@ -19,9 +21,6 @@ from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import MAPPED, UOp
 from llgrad.ops.searching import count_true
-
-if TYPE_CHECKING:
-    from llgrad.frontend.graph.recorder import Recorder
 
 MAX_COUNTS = 32  # in one trace. Each ends a native call, and may cost two more traces
 WORTH_COUNTING = LARGE  # elements, which NumPy selects in about the time of another native call
@@ -31,62 +30,67 @@ MAX_PEEKED = 32  # nodes of a pending mask. To learn its density, they are compi
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
-class Counts:
-    """Those of one trace."""
+class CountingRecorder(Recorder):
+    """A recorder that can make the number of a mask's true elements a run-time size."""
 
-    def __init__(self, is_allowed: bool) -> None:
-        self._is_allowed = is_allowed
+    def __init__(
+        self, options: Options, groups: list[list[Any]], takes_shapes: bool, counts: bool
+    ) -> None:
+        super().__init__(options, groups, takes_shapes)
+        self._is_allowed = counts and options.takes_sizes and not options.compile_options
         self._sizes: dict[UOp, Size] = {}  # by mask
-        self._places: dict[Size, int] = {}  # on the tape, of those that are sizes
-        self._sites: list[Any] = []
+        self._places: dict[Size, int] = {}  # the place on the tape of each count that is a size
+        self._sites: list[Any] = []  # where in the code each count was taken
 
-    def may_count(self, trace: "Recorder", mask: UOp) -> bool:
-        is_able = self._is_allowed and len(self._sites) < MAX_COUNTS and not trace.is_committed
-        if not is_able or mask.flags & MAPPED or trace.is_settled(mask):
+    def _may_count(self, mask: UOp) -> bool:
+        is_able = self._is_allowed and len(self._sites) < MAX_COUNTS and not self.is_committed
+        if not is_able or mask.flags & MAPPED or self.is_settled(mask):
             return False
-        return trace.extents.may_count(trace.site())
+        return self.extents.may_count(self.site())
 
-    def is_worth(self, trace: "Recorder", mask: UOp) -> bool:
-        """Whether to select a result with kernels, where NumPy could do that after them."""
-        is_large = trace.tape.elements(mask.shape) >= WORTH_COUNTING
-        return mask in self._sizes or (is_large and self.may_count(trace, mask))
+    def is_worth_counting(self, mask: UOp) -> bool:
+        is_large = self.tape.elements(mask.shape) >= WORTH_COUNTING
+        return mask in self._sizes or (is_large and self._may_count(mask))
 
-    def is_sparse(self, trace: "Recorder", mask: UOp, device: Device) -> bool:
-        """By this call's mask. A replay with a denser one is only slower."""
-        elements = trace.tape.elements(mask.shape)
-        if device.name != Device.CPU or elements < LONG_MASK or not self.is_worth(trace, mask):
+    def is_sparse(self, mask: UOp, device: Device) -> bool:
+        """Judges by this call's mask. With a denser one, a replay is slower but still right."""
+        elements = self.tape.elements(mask.shape)
+        if device.name != Device.CPU or elements < LONG_MASK or not self.is_worth_counting(mask):
             return False
         if len(toposort(mask, sources=pending_sources)) > MAX_PEEKED:
             return False
         total = count_true(mask)
         try:
-            with trace.paused():
-                count = trace.program.peek(UOp(Op.CONTIGUOUS, total.dtype, (total,)), device)
-        except IndexError:  # which the trace meets again
+            with self.paused():
+                count = self.program.peek(UOp(Op.CONTIGUOUS, total.dtype, (total,)), device)
+        except IndexError:  # the trace will meet it again, and handle it
             return False
         is_sparse = bool(count.numpy()[0] * SPARSE <= elements)
-        trace.pace.has_sparse_mask |= is_sparse
+        self.pace.has_sparse_mask |= is_sparse
         return is_sparse
 
-    def measure(self, trace: "Recorder", mask: UOp, device: Device) -> "Size | None":
-        if mask in self._sizes or not self.may_count(trace, mask):
+    def measure(self, mask: UOp, device: Device) -> "Size | None":
+        if mask in self._sizes or not self._may_count(mask):
             return self._sizes.get(mask)
-        tape, site = trace.tape, trace.site()
-        is_small = max(tape.elements(mask.shape), trace.caller.largest) < LARGE
-        if is_small and not trace.has_tensors and (trace.options.is_strict or site in self._sites):
-            trace.prefer_routine()
+        tape, site = self.tape, self.site()
+        is_small = max(tape.elements(mask.shape), self.caller.largest) < LARGE
+        if is_small and not self.has_tensors and (self.options.is_strict or site in self._sites):
+            self.prefer_routine()
         self._sites.append(site)
         count = UOp(Op.CONTIGUOUS, (total := count_true(mask)).dtype, (total,))
-        trace.compute_ahead([count] if mask.op in MOVEMENT else [count, mask], device)
+        self.compute_ahead([count] if mask.op in MOVEMENT else [count, mask], device)
         value, name = int(count.buffer.numpy()[0]), tape.source.variable()
-        trace.program.steps.append(Count(trace.program.register(count.buffer), name, []))
-        trace.extents.follow_count(place := tape.input(name, value)._place, site)
-        self._sizes[mask] = size = self._size(trace, place, high(numel(mask.shape)))
+        self.program.steps.append(MaskCount(self.program.register(count.buffer), name, []))
+        self.extents.follow_count(place := tape.input(name, value)._place, site)
+        self._sizes[mask] = size = self._size(place, high(numel(mask.shape)))
         return size
 
-    def _size(self, trace: "Recorder", place: int, most: int) -> Size:
-        """Equal counts are taken to stay equal, since one mask is often computed twice."""
-        tape = trace.tape
+    def _size(self, place: int, most: int) -> Size:
+        """The size for a count.
+
+        Two equal counts share one, since a mask is often computed twice.
+        """
+        tape = self.tape
         name, value = tape.names[place], tape.values[place]
         if value < 2:
             tape.source.refuse_if(f"{name} != {value}")
@@ -100,7 +104,10 @@ class Counts:
 
 
 def in_stages(lines: Sequence[str], counts: Sequence[str]) -> tuple[list[list[str]], list[str]]:
-    """A guard's lines, by how many of the counts they need. Also gives the variables that wait."""
+    """Group a guard's lines by how many of the counts they need.
+
+    Also returns the variables that are assigned only after some count.
+    """
     stages: list[list[str]] = [[] for _ in range(1 + len(counts))]
     needs = {name: at for at, name in enumerate(counts, 1)}
     for line in lines:

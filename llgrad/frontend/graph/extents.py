@@ -18,23 +18,27 @@ from llgrad.frontend.stops import NeedsShapes, Restart
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Shape, Size
 
-MAX_INPUTS = 10_000  # whose shapes a function remembers
+MAX_INPUTS = 10_000  # how many inputs' shapes a function remembers
 # Plans are made for the top of a class, which is about this many times its first extent if one,
 # two or more axes of an input change. More needs fewer traces; less makes tasks that fit better.
 HEADROOM = (8, 4, 2)
-TRIES = 2  # at making an axis a size. One may fail by chance, as `x[:3]` does on three rows
+TRIES = 2  # tries at making an axis a size. One may fail by chance, as `x[:3]` does on three rows
 LONG_CLASS = 16  # the ratio of the ends of a class of long axes
 
 
 @dataclass(eq=False)
 class _Axis:
-    first: int = 0  # of its extents from 2 up: 0 and 1 broadcast and squeeze, and are never sizes
+    """The history of one axis of an input, or of an int, across a function's traces."""
+
+    first: int = 0  # its first extent above 1. Extents of 0 and 1 broadcast, and are never sizes
     largest: int = 0
     has_changed: bool = False
     tries: int = TRIES  # none are left once a trace has needed its value
 
 
 class _Input(NamedTuple):
+    """The history of one input."""
+
     axes: list[_Axis]
     shapes: set[tuple[int, ...]]  # the first few
 
@@ -44,7 +48,7 @@ class ShapeLog:
     """What a function's traces have learned about the shapes of its inputs."""
 
     inputs: dict[Hashable, _Input] = field(default_factory=dict)  # by path and rank
-    # Those that come with exact sizes too, each with the kind of trace that it ends.
+    # The breaks that happen with exact sizes too, each with the tier that met it.
     breaks: set[tuple[type, Finding]] = field(default_factory=set)
     calls_repeat: bool = False  # whether any call came between the latest two that were traced
     keeps_changing: bool = False
@@ -58,40 +62,46 @@ class ShapeLog:
 
 
 def _are_close(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Natural lengths come near earlier ones. Layers and benchmarks double theirs."""
+    """Whether two shapes are within a factor of 2 in size.
+
+    Lengths of real data are, and should share a trace. Layers and benchmarks double theirs.
+    """
     fewer, more = sorted(map(math.prod, (first, second)))
     return more < 2 * fewer or not fewer
 
 
 class _Symbol(NamedTuple):
+    """A run-time size, and the axes whose extents are expressed in it."""
+
     size: Index
     place: int  # on the tape
-    axes: list[_Axis]  # those that follow it
+    axes: list[_Axis]
 
 
 class Extents:
-    """Those of one trace. An input is a cell, or the id of an ndarray."""
+    """The run-time extents of one trace's inputs. An input is a cell, or the id of an ndarray."""
 
     def __init__(self, tape: SizeTape, log: ShapeLog | None, seen: dict[Hashable, Any]) -> None:
         """Without a `log`, every shape is exact. What is learned about masks goes into `seen`."""
         self._tape, self._log, self._seen = tape, log, seen
-        self._counts: set[int] = set()  # the places of those of masks
+        self._counts: set[int] = set()  # the places of the sizes that count masks
         self._inputs: dict[Hashable, tuple[str, list[_Axis]]] = {}
         self._exact: set[Hashable] = set()
         self._sized: set[Hashable] = set()
         self._symbols: list[_Symbol] = []
-        self._ints: dict[int, _Axis] = {}  # those that keep changing, by place
-        self._followers: dict[int, list[_Axis]] = {}  # of each extent, or int that NumPy has had
-        self._is_unusual = False  # whether this call fails for a reason that others needn't have
+        self._ints: dict[int, _Axis] = {}  # the ints that keep changing, by place
+        # The axes that depend on each size, by its place.
+        self._followers: dict[int, list[_Axis]] = {}
+        self._is_unusual = False  # whether this call's failure says nothing about other calls
 
     @property
     def places(self) -> list[int]:
-        """Those of the run-time extents and ints, on the tape."""
+        """The places on the tape of the run-time extents and ints, without the masks' counts."""
         return [place for place in self._followers if place not in self._counts]
 
     @property
     def are_counts(self) -> bool:
-        """Whether masks have given it run-time sizes, and nothing else has."""
+        """Whether the trace has run-time sizes, and all of them are counts of masks."""
         return 0 < len(self._counts) == len(self._followers)
 
     def may_count(self, site: Hashable) -> bool:
@@ -109,7 +119,10 @@ class Extents:
         return given in self._sized
 
     def note(self, given: Hashable, key: Hashable, expression: str, shape: tuple[int, ...]) -> None:
-        """An input has been read by a path. `expression` gives its shape, in the guard."""
+        """Record an input's shape.
+
+        `key` is its path, and `expression` gives its shape in the guard.
+        """
         if (log := self._log) is None:
             return
         known = log.input((key, len(shape)), len(shape))
@@ -126,7 +139,7 @@ class Extents:
             known.shapes.add(shape)
 
     def note_int(self, key: Hashable, value: int, place: int | None) -> None:
-        """An int has been read by a path. It has a `place` once it has changed."""
+        """Record an int's value. `key` is its path. It has a `place` once it has changed."""
         if self._log is not None:
             (axis,), values = self._log.input((key, int), 1)
             if len(values) <= VARIANTS:
@@ -141,14 +154,14 @@ class Extents:
         return not places.isdisjoint(self._followers)
 
     def keep_exact(self, given: Hashable) -> None:
-        """An input is seen through a view, or has gaps."""
+        """Rule out run-time extents for an input, since it has gaps or is seen through a view."""
         self._exact.add(given)
         self._is_unusual |= any(x.has_changed for x in self._inputs.get(given, ("", []))[1])
         if given in self._sized:
             raise NeedsShapes
 
     def shape(self, given: Hashable, shape: tuple[int, ...]) -> Shape:
-        """An input's shape for the graph."""
+        """An input's shape in the graph, with a size for each extent that keeps changing."""
         log, source = self._log, self._tape.source
         if not (log and log.keeps_changing) or given in self._exact or given not in self._inputs:
             return shape
@@ -185,14 +198,18 @@ class Extents:
         return size
 
     def require_several(self, shape: Shape) -> None:
-        """What is left after a crop or a window may be 0 or 1 in another call."""
+        """Fall back to exact shapes if a run-time extent is 0 or 1 in this call, as after
+        a crop."""
         for extent in shape:
             if isinstance(extent, Index) and extent.low < 2 and self._tape.number(extent) < 2:
                 self._is_unusual = True
                 raise NeedsShapes
 
-    def drop_pinned(self) -> bool:
-        """Fix the extents whose values Python has needed. Gives whether there were any."""
+    def drop_specialized(self) -> bool:
+        """Make exact from now on the extents whose values Python needed.
+
+        Returns whether any were.
+        """
         specialized = self._tape.origins(self._tape.specialized) if self._followers else set()
         needed = [axis for place in specialized for axis in self._followers.get(place, ())]
         for axis in needed:
@@ -200,7 +217,7 @@ class Extents:
         return bool(needed)
 
     def drop_all(self) -> None:
-        """The function gets further with exact shapes, or else with no counts."""
+        """Use up one try of each run-time extent, or else of each count: exact ones got further."""
         for place in () if self._is_unusual else self.places or self._counts:
             for axis in self._followers[place]:
                 axis.tries -= 1

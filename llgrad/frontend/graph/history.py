@@ -25,7 +25,8 @@ def is_user_defined(node: UOp) -> bool:
 
 
 class History:
-    """The `Func` of a trace's results. It holds none of the placeholders."""
+    """A trace's graph as a closed `Func`, from which `backward` can rebuild any
+    replay's history."""
 
     def __init__(
         self,
@@ -34,7 +35,7 @@ class History:
         tape: SizeTape,
         varies: Callable[[Buffer], bool],
     ) -> None:
-        """`places` has the place of each placeholder's cell."""
+        """`places` maps each placeholder to its cell's position in the guard's list."""
         graph = close(roots, differentiable=True)
         if any(is_user_defined(node) for node in graph.nodes if node.buffer is None):
             raise GiveUp("a result's gradient goes through a Function")
@@ -74,7 +75,7 @@ class History:
 def _differentiate(
     node: UOp, gradient: UOp, history: History, root: int, numbers: Sequence[Any]
 ) -> list[UOp | None]:
-    # Two inputs can be one node, so each gets a node of its own where its gradient is read off.
+    # Two inputs may be the same node, so each is wrapped in a tap that collects its own gradient.
     taps = [tap(x) if x.flags & GRAD else x for x in node.src[1:]]
     found = gradients([(history.rebuild(root, taps, numbers), gradient)], set(taps).__contains__)
     return [found.get(x) for x in taps]

@@ -1,7 +1,8 @@
 """Numbers as run-time values.
 
-A trace gets a proxy for each number that changes between calls. Python's arithmetic on proxies
-becomes lines of the guard. Whatever looks at a value leaves a condition there instead.
+A trace gets a proxy for each number that changes between calls. Arithmetic on proxies becomes lines
+of the guard, which each replay computes again. A comparison becomes a condition of the guard, and
+any other use of the value *specializes* the trace to it.
 """
 
 import math
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.frontend.source import Source
+from llgrad.frontend.source import SourceWriter
 from llgrad.ir.dtype import COMPLEX64, FLOAT32, DType, convert, is_complex, is_float, real_dtype
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, complex_of, const
@@ -28,18 +29,18 @@ _INFIX = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.true
 _INFIX |= {operator.iadd: "+", operator.isub: "-", operator.imul: "*", operator.itruediv: "/"}
 
 
-class Tape:
-    """The numbers of one trace. Each has a place, and a name in the guard."""
+class NumberTape:
+    """The run-time numbers of one trace. Each has a *place*, or index, and a name in the guard."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceWriter) -> None:
         self.source = source
         self.values: list[Any] = []
         self.names: list[str] = []
         self.steps: dict[int, tuple[str, tuple[int, ...]]] = {}  # each expression and its operands
         self.specialized: set[int] = set()
         self.passed: dict[int, int] = {}  # for each place that kernels need, its position
-        self._parts: dict[int, list[int]] = {}  # the places of each complex number's
-        self._variables: dict[tuple[int, DType], RunTimeFloat] = {}
+        self._parts: dict[int, list[int]] = {}  # the places of each complex number's two parts
+        self._variables: dict[tuple[int, DType], FloatVariable] = {}
 
     def _add(self, name: str, value: Any) -> int:
         self.names.append(name)
@@ -52,7 +53,7 @@ class Tape:
 
     def proxy(self, place: int) -> Any:
         kind = type(self.values[place])
-        return (Float if kind is float else ComplexNumber if kind is complex else Scalar)(
+        return (Float if kind is float else ComplexNumber if kind is complex else NumpyScalar)(
             self, place
         )
 
@@ -66,7 +67,7 @@ class Tape:
         return self.passed.setdefault(place, len(self.passed))
 
     def apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """A pure function of proxies and constants, which each replay calls again."""
+        """Call a pure function on proxies and constants, and have each replay call it again."""
         if all(x._place in self.specialized for x in operands if is_number(x)):
             return function(*map(plain, operands))
         try:
@@ -102,12 +103,12 @@ class Tape:
         return place
 
     def require(self, test: Callable[..., Any], *places: int) -> None:
-        """The trace holds only while this test comes out the same way."""
+        """Guard that a test of these numbers comes out as it does now."""
         holds = test(*[self.values[place] for place in places])
         self.source.refuse_if(f"{'not ' if holds else ''}{self._expression(test, places)}")
 
     def specialize(self, place: int) -> None:
-        """The trace holds only for this very value."""
+        """Guard that a number has exactly its present value."""
         if place not in self.specialized:
             self.specialized.add(place)
             self.source.require_same(self.names[place], self.values[place])
@@ -119,6 +120,7 @@ class Tape:
         return self._parts[place]
 
     def constant(self, place: int, dtype: DType) -> UOp:
+        """The graph's node for a number: a VAR, or a constant if it is specialized."""
         has_parts = type(self.values[place]) in COMPLEXES
         if is_complex(dtype) and place not in self.specialized:
             if not has_parts:
@@ -131,15 +133,15 @@ class Tape:
             return const(self.values[place], dtype)
         if (place, dtype) not in self._variables:
             value = convert(self.values[place], dtype)
-            self._variables[place, dtype] = RunTimeFloat(weakref.ref(self), place, value)
+            self._variables[place, dtype] = FloatVariable(weakref.ref(self), place, value)
         return UOp(Op.VAR, dtype, (), self._variables[place, dtype])
 
 
 @dataclass(frozen=True, eq=False)
-class RunTimeFloat:
+class FloatVariable:
     """The arg of a VAR in a traced graph."""
 
-    tape: "weakref.ref[Tape]"
+    tape: "weakref.ref[NumberTape]"
     place: int
     value: Any  # in the call that is traced, rounded to the node's dtype
 
@@ -174,7 +176,10 @@ def is_number(value: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """The number that a proxy stands for. The trace then holds only for that."""
+    """The real number for a proxy, to which the trace is then specialized.
+
+    Other values pass through.
+    """
     if not is_number(value):
         return value
     value._tape.specialize(value._place)
@@ -182,14 +187,15 @@ def plain(value: Any) -> Any:
 
 
 class Number:
-    """A proxy. The user's code meets it only through the tracer: its methods are for llgrad's own.
+    """A proxy for a number that changes between calls.
 
-    It is no subclass of its number's type, since C code would read the value unnoticed.
+    Its methods serve llgrad's own code, since the user's meets it only through the tracer. It is no
+    subclass of its number's type, because C code would read the value unnoticed.
     """
 
     __slots__ = ("_place", "_tape", "_value")
 
-    def __init__(self, tape: Tape, place: int) -> None:
+    def __init__(self, tape: NumberTape, place: int) -> None:
         self._tape, self._place, self._value = tape, place, tape.values[place]
 
     @property  # type: ignore[misc]
@@ -208,7 +214,7 @@ class Number:
         return self._tape.apply(_PARTS[1], (self,))
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self._value, name)  # asking for what no number has says nothing about the value
+        getattr(self._value, name)  # raise for a missing attribute without specializing
         return getattr(plain(self), name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -251,8 +257,8 @@ class ComplexNumber(Number):
     __slots__ = ()
 
 
-class Scalar(Number):
-    """Stands for a NumPy float or complex number, whose dtype counts in promotion."""
+class NumpyScalar(Number):
+    """A proxy for a NumPy float or complex number, whose dtype counts in promotion."""
 
     __slots__ = ()
 

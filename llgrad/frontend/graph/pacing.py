@@ -1,4 +1,5 @@
-"""Where to cut a long trace, and when tracing costs more than it can save."""
+"""Estimates the cost of a trace as it grows: when to cut it, to switch to a routine, or to
+give up."""
 
 from collections.abc import Callable, Hashable
 
@@ -10,11 +11,11 @@ from llgrad.ir.uop import TRACKED, UOp
 SEGMENT_OPERATIONS = 96
 # After this many turns, a loop is better compiled as one.
 MAX_TURNS = 12
-# But a graph fuses more, which pays if the average operation has this many elements. Tracing is
-# then allowed an operation for each few of those, or any number if it is small beside the work.
+# But a graph fuses more, so it is kept if its average operation has LARGE elements. It may then
+# have one operation for every ELEMENTS_PER_OPERATION of those, or any number from HUGE on.
 LARGE, ELEMENTS_PER_OPERATION, HUGE = 1 << 15, 64, 1 << 18
-# That ends at this many operations, which take a tenth of a second or so to trace. A routine then
-# launches the kernels of a few turns again and again.
+# Even so it ends at this many operations, which take about 0.1 s to trace. A routine then launches
+# the kernels of a few turns repeatedly.
 MAX_OPERATIONS = 1024
 # On tensors or a GPU, a graph is faster for longer. It yields after this many operations or turns,
 # if nearly all of its operations are on small arrays, or on the CPU if many more are to come.
@@ -28,29 +29,30 @@ OPERATIONS_PER_ELEMENT = 100
 FEW_ELEMENTS = 4
 # What NumPy takes to start an operation, and for each element, and what a lazy tensor takes.
 NUMPY_CALL_SECONDS, NUMPY_ELEMENT_SECONDS, TENSOR_SECONDS = 1e-6, 1e-9, 3e-5
-DOUBT = 20  # how many times faster than that it may copy or fill
+DOUBT = 20  # how many times faster than that estimate NumPy may be at a plain copy or fill
 
 Site = tuple[tuple[Hashable, int], ...]  # each frame's code, and the instruction that it is at
 
 
 class Pace:
-    """Counts the operations and the turns of one trace."""
+    """Counts one trace's operations, their sizes, and the turns of its loops."""
 
     def __init__(self, count: Callable[[Shape], int]) -> None:
         """`count` gives the elements of a shape."""
         self._count = count
         self.operations = self._elements = self._turns = 0
-        self._tiny = self._small = self._of_tensors = 0  # how many of the operations are
-        self._inputs = 0  # which count as operations too
-        self._calls = self._of_calls = 0  # those that have made operations, and how many they have
-        self.has_sparse_mask = False  # under which NumPy does far less than the operations suggest
-        self.has_gradient = False  # for `backward`, which a routine can't do
-        self.is_transforming = False  # whether `grad` or the like is at work, which it can
-        self._sizes: set[int] = set()  # of the operations
-        self._counts: set[int] = set()  # of those, at the end of each turn
+        self._tiny = self._small = self._of_tensors = 0  # counts of operations, by kind
+        self._inputs = 0  # inputs are counted as operations too
+        # The library calls that made operations, and the operations so far.
+        self._calls = self._of_calls = 0
+        self.has_sparse_mask = False  # if so, NumPy does far less than the operations suggest
+        self.has_gradient = False  # whether `backward` may follow, which a routine can't serve
+        self.is_transforming = False  # whether a transform is running, which a routine can serve
+        self._sizes: set[int] = set()  # the distinct element counts of the operations
+        self._counts: set[int] = set()  # how many of those there were at the end of each turn
         self._pending = 0  # operations since something was computed
         self._site: Site | None = None
-        self._sites: set[Site] = set()  # of the loops that have repeated meanwhile
+        self._sites: set[Site] = set()  # the loops that have repeated since then
 
     def count(self, value: UOp, is_numpy: bool) -> None:
         elements = self._count(_work(value))
@@ -81,7 +83,8 @@ class Pace:
 
     @property
     def lone_seconds(self) -> float | None:
-        """A much lower one, if that may be far too high, as for one call on large ndarrays."""
+        """A much lower estimate where `plain_seconds` may be far too high, as for one
+        large call."""
         is_one_call = self._calls <= 1 and self._of_tensors <= self._inputs
         is_lone = is_one_call and max(self._sizes, default=0) >= LARGE
         if is_lone or self.has_sparse_mask or self._has_nothing_to_fuse():
@@ -96,9 +99,9 @@ class Pace:
         return calls + self._elements * NUMPY_ELEMENT_SECONDS
 
     def is_long(self, is_plain: bool, to_come: float = 0) -> bool:
-        """Whether it is better not to write out all turns.
+        """Whether a routine is better than unrolling the remaining turns.
 
-        `is_plain` is NumPy code on the CPU. `to_come` is how many more operations are expected.
+        `is_plain` means NumPy code on the CPU. `to_come` is how many more operations are expected.
         """
         if not is_plain:
             is_long = self._turns > MAX_TURNS and max(self._turns, self._small) > FINE_OPERATIONS
@@ -116,7 +119,10 @@ class Pace:
         self._sites.clear()
 
     def is_place_to_cut(self, site: Site) -> bool:
-        """A loop starts again. The outermost that repeats often enough is the one to cut."""
+        """Whether to end a segment at this turn.
+
+        Cuts go in the outermost loop that repeats often enough.
+        """
         self._sites.add(site)
         if self._pending < SEGMENT_OPERATIONS or self._is_scalar_code():
             return False

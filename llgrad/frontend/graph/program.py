@@ -30,8 +30,8 @@ _SINGLE, _SINGLE_BITS = struct.Struct("f"), struct.Struct("I")
 
 
 @dataclass(slots=True, eq=False)
-class Segment:
-    """One native call. A position is a number's among those that the guard gives."""
+class TraceSegment:
+    """One native call, which runs a schedule. A *position* is an index into the guard's numbers."""
 
     schedule: Schedule
     executable: Executable
@@ -61,15 +61,15 @@ class Segment:
 
 
 class Guess(NamedTuple):
-    """The function read a register, and what follows holds only if it has these bytes again."""
+    """A step that checks a value which Python read: the register must hold the same bytes again."""
 
     register: int
     expected: bytes
     spent: list[int]
 
 
-class Count(NamedTuple):
-    """A register holds the value of one of the guard's variables."""
+class MaskCount(NamedTuple):
+    """A step that gives the guard a mask's count: the variable `name` gets the register's value."""
 
     register: int
     name: str
@@ -88,11 +88,11 @@ class TraceProgram:
 
     def __init__(self, device: Device, tape: SizeTape, options: CompileOptions | None) -> None:
         self.device, self._tape, self._options = device, tape, options
-        self.steps: list[Segment | Guess | Count] = []
+        self.steps: list[TraceSegment | Guess | MaskCount] = []
         self.constants: dict[int, Buffer] = {}
         self.executables: set[Executable] = set()
-        self.runs = self.kernels = self.count = 0  # the last is of registers
-        self._built: dict[Schedule, Executable] = {}  # with the compile options
+        self.runs = self.kernels = self.count = 0  # `count` is the number of registers
+        self._built: dict[Schedule, Executable] = {}  # those that were built with compile options
         self._registers = guard_removals(weakref.WeakKeyDictionary[Buffer, int]())
         self.inputs: set[int] = set()
         self.varying: set[int] = set()  # the registers that differ between calls
@@ -120,7 +120,7 @@ class TraceProgram:
         self.steps.append(Guess(self.register(buffer), buffer.numpy().tobytes(), []))
 
     def compute(self, roots: list[UOp], device: Device | None = None) -> None:
-        """Give each node a buffer."""
+        """Compute some nodes now, and add the segment that does so to the steps."""
         device = device or self.device
         with graph_lock:
             roots = [node for node in dict.fromkeys(roots) if node.buffer is None]
@@ -161,16 +161,16 @@ class TraceProgram:
         spare: Collection[Buffer],
         targets: Targets,
         kept: Collection[Buffer],
-    ) -> tuple[Segment, list[int]]:
-        """Plan the last segment, which keeps only these values. Also gives their registers.
+    ) -> tuple[TraceSegment, list[int]]:
+        """Plan the last segment, which computes `roots`. Returns it, and the roots' registers.
 
-        No other library sees the `own` inputs. It may store into the `spare` ones among those, its
-        `targets`, and temporaries that aren't `kept`.
+        `own` are the inputs that no other library shares. The segment may overwrite the `spare`
+        ones among those, its `targets`, and any temporary that isn't `kept`.
         """
         with graph_lock:
             graph = close(roots)
             ownership, ends = ownership_of(graph), set(graph.func.results)
-            # Of the nodes that hold a buffer, one that depends on no input may be anyone's.
+            # A computed node that depends on no input may be shared with any other graph.
             held = [
                 at in ends or (is_held and x.buffer is not None and not self.varies(x.buffer))
                 for at, (x, is_held) in enumerate(zip(graph.nodes, ownership.held))
@@ -204,7 +204,7 @@ class TraceProgram:
         spare: Collection[Buffer],
         targets: Targets,
     ) -> tuple[Schedule, bool]:
-        """Also gives whether it stores in the caller's memory."""
+        """A schedule for the graph, and whether it stores directly in the caller's memory."""
         buffers = graph.buffers
         free = {x for x, alone in zip(buffers, found.donated) if alone and self._is_temporary(x)}
         targets = {x: to for x, to in targets.items() if not x.buffer and to[0] in buffers}
@@ -222,7 +222,7 @@ class TraceProgram:
 
     def _segment(
         self, graph: Closure, schedule: Schedule, inputs: list[Buffer], in_place: bool
-    ) -> Segment:
+    ) -> TraceSegment:
         tape = self._tape
         scalars = [scalar_bits(*graph.constants[at]) for at in schedule.varying]
         if self._options is None:
@@ -239,16 +239,16 @@ class TraceProgram:
             if at in graph.variables
         ]
         registers, sizes = [*map(self.register, inputs)], [*map(tape.position, tape.sizes)]
-        return Segment(schedule, executable, registers, [], scalars, moving, sizes)
+        return TraceSegment(schedule, executable, registers, [], scalars, moving, sizes)
 
     def prune(self, kept: set[int]) -> set[int]:
         """Free each register after its last use, unless it is `kept`. Gives all that are used.
 
         Segments are dropped if only the trace needed them, to read a constant.
         """
-        later, steps = set(kept), list[Segment | Guess | Count]()
+        later, steps = set(kept), list[TraceSegment | Guess | MaskCount]()
         for step in reversed(self.steps):
-            if not isinstance(step, Segment):
+            if not isinstance(step, TraceSegment):
                 used = {step.register}
             elif _may_raise(step) or not later.isdisjoint(step.outputs):
                 used = {*step.inputs, *step.outputs}
@@ -261,12 +261,12 @@ class TraceProgram:
         return later
 
 
-def _may_raise(segment: Segment) -> bool:
+def _may_raise(segment: TraceSegment) -> bool:
     return any(isinstance(step, Check) for step in segment.schedule.steps)
 
 
 def _lands_in(graph: Closure, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:
-    """Whether the buffer ends up holding that node, and no other."""
+    """Whether the schedule leaves that node's value in the buffer, and keeps any gaps intact."""
     holder = schedule.inputs[graph.buffers.index(buffer)]
     for step in schedule.steps:
         for new, old in step.donors.items() if isinstance(step, Step) else ():

@@ -6,132 +6,59 @@ their changes are kept aside. A value is computed only if Python needs it, or wh
 
 import weakref
 from collections.abc import Callable, Container, Hashable
-from dataclasses import dataclass, field
-from enum import Enum, auto
-from functools import partial
 from typing import Any, NoReturn
 
 from numpy.typing import NDArray
 
-from llgrad.engine.buffer import Buffer, buffer_node
-from llgrad.engine.cell import MAX_PENDING_DEPTH, Cell, traced_by
+from llgrad.engine.cell import MAX_PENDING_DEPTH, Cell
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import evaluate
 from llgrad.engine.loan import look
-from llgrad.engine.locks import graph_lock
-from llgrad.engine.options import CompileOptions
-from llgrad.engine.realize import realize
-from llgrad.engine.signals import finalizer, guard_removals
+from llgrad.engine.signals import guard_removals
 from llgrad.frontend.graph.caller import Caller
-from llgrad.frontend.graph.counts import Counts
-from llgrad.frontend.graph.extents import Extents, ShapeLog
+from llgrad.frontend.graph.extents import Extents
+from llgrad.frontend.graph.overlay import CellOverlay, Placeholder
 from llgrad.frontend.graph.pacing import Pace
 from llgrad.frontend.graph.program import TraceProgram
 from llgrad.frontend.graph.sizes import SizeTape, has_sizes
 from llgrad.frontend.interpreter.frames import Frame, drop_dead_arrays
 from llgrad.frontend.interpreter.native import with_traceback
-from llgrad.frontend.report import Finding
-from llgrad.frontend.source import Source
+from llgrad.frontend.options import Options
+from llgrad.frontend.source import SourceWriter
 from llgrad.frontend.stops import Break, GiveUp, NeedsRoutine, NeedsShapes, Raised, Restart
 from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
-from llgrad.ir.uop import GRAD, MAPPED, SHARED, TRACKED, UNCHECKED, UOp, specialized
+from llgrad.ir.uop import MAPPED, UNCHECKED, UOp, specialized
 from llgrad.numpy.casts import numpy_error
-from llgrad.ops.wrappers import Custom, check
+from llgrad.ops.wrappers import check
 
 # A replay compares a value of up to this many elements with what the trace read, in a microsecond.
 GUESSED_ELEMENTS = 256
 
 
-@dataclass
-class Options:
-    """How a function is traced. The later fields are learned from its earlier traces."""
-
-    device: str | None = None  # of NumPy code
-    compile_options: CompileOptions | None = None
-    is_strict: bool = False
-    is_forced: bool = False  # whether the plain function is too slow to be worth timing
-    # Whether the call must stay one graph, as under `grad`. An opaque call is then made at once.
-    needs_graph: bool = False
-    has_effects: bool = True  # not under `explain` and `export`
-    needs_routine: bool = False  # whether a graph would break, and the call must stay whole
-    may_loop: bool = True  # whether to try a routine
-    may_guess: bool = True
-    is_final: bool = False  # whether no other trace can take this one's place, as in an export
-    reads_checks: bool = False  # whether linear algebra raises at once, so that it can be caught
-    takes_sizes: bool = True
-    copies_views: bool = True
-    keeps_constants: bool = True
-    seen: dict[Hashable, Any] = field(default_factory=dict)  # numbers and views, by their paths
-    shapes: ShapeLog | None = None  # without one, each is exact
-    repeats: dict[Hashable, float] = field(default_factory=dict)  # for each break, see stretch.py
-    resumed_loops: set[Hashable] = field(default_factory=set)  # those that a routine may leave
-    faults: dict[Finding, None] | None = None  # for a report. Without one, they are raised
-
-
-class GradRole(Enum):
-    """What a cell's value is to autograd."""
-
-    PLAIN = auto()
-    LEAF = auto()
-    RESULT = auto()  # it has a history
-
-
-def role(cell: Cell, value: UOp) -> GradRole:
-    if not value.flags & GRAD:
-        return GradRole.PLAIN
-    return GradRole.LEAF if value.op is Op.LEAF and value.arg.cell() is cell else GradRole.RESULT
-
-
-class Placeholder(Buffer):
-    """One cell's memory under a name of its own, since two cells can share a buffer."""
-
-    __slots__ = ("real",)
-
-    def __init__(self, real: Buffer) -> None:
-        super().__init__(real.device, real.dtype, real.size, real.block)
-        self.real = real
-
-    @finalizer
-    def __del__(self) -> None:
-        """The block is the real buffer's to give back."""
-
-
-class Recorder:
+class Recorder(CellOverlay):
     """The engine's `Trace`."""
 
     def __init__(
-        self,
-        options: Options,
-        groups: list[list[Any]],
-        takes_shapes: bool = False,
-        counts: bool = False,
+        self, options: Options, groups: list[list[Any]], takes_shapes: bool = False
     ) -> None:
-        self.options, self.source = options, Source()
+        self.options, self.source = options, SourceWriter()
         self.tape = SizeTape(self.source, options.takes_sizes)
         device = Device.default if options.device is None else Device[options.device]
-        self.program = TraceProgram(device, self.tape, options.compile_options)
+        program = TraceProgram(device, self.tape, options.compile_options)
         takes_shapes &= options.takes_sizes and not (options.needs_graph or options.compile_options)
-        self.extents = Extents(self.tape, options.shapes if takes_shapes else None, options.seen)
-        self.counts = Counts(counts and options.takes_sizes and not options.compile_options)
-        self.caller, self.pace = (
-            Caller(self.program, groups, self.extents),
-            Pace(self.tape.elements),
-        )
-        self.inputs: dict[Cell, UOp] = {}  # the placeholder of each cell that was looked at
-        self.grads_found: dict[Cell, Cell | None] = {}  # those read before they were set
-        self.values: dict[Cell, UOp] = {}  # the changes
-        self.grads: dict[Cell, Cell | None] = {}
+        shapes = options.shapes if takes_shapes else None
+        super().__init__(program, Extents(self.tape, shapes, options.seen))
+        self.caller = Caller(program, groups, self.extents)
+        self.pace = Pace(self.tape.elements)
         self.checks: list[UOp] = []  # of NumPy's indices, which haven't run yet
         self.mapped_checks: list[UOp] = []  # those that wait for the end of a `vmap`
-        self.crossed: list[bool] = []  # not empty if a gradient went into an input's history
         self.arguments: set[int] = set()  # the ids of the call's own ndarrays
         # The cells of arrays that NumPy has made from constants, and of what follows from those.
         self.folded = guard_removals(weakref.WeakSet[Cell]())
-        self.writes = 0
         self.is_in_numpy = False  # whether the operation being built is NumPy's
         self.has_tensors = False  # or Arrays that are no proxies. Their graphs are never cut
         self.obstacle: str | None = None  # why a call that needs its graph can't be replayed
@@ -141,14 +68,9 @@ class Recorder:
         self.guessed_bytes = 0  # up to this size, any value that is read now may be guessed
         self.tracer: Any = None  # takes a function, its arguments and its keywords
         self.site: Callable[[], Hashable] = tuple  # gives the place that the trace has reached
-        self._made: dict[int, weakref.ref[Cell]] = {}
         self._largest = 0
 
-    def paused(self) -> traced_by:
-        """In this block, cells are used as they are."""
-        return traced_by(None)
-
-    # Cells
+    # Building the graph
 
     def admit(self, value: UOp) -> UOp:
         self.writes += 1
@@ -163,68 +85,26 @@ class Recorder:
                 self.pace.restart()
         return value
 
-    def adopt(self, cell: Cell) -> None:
-        self.writes -= 1
-        self._made[id(cell)] = weakref.ref(cell, partial(self._made.pop, id(cell)))
-
-    def owns(self, cell: Cell) -> bool:
-        return id(cell) in self._made
-
-    def load(self, cell: Cell, field: str) -> Any:
-        if field == "value":
-            value = self.values.get(cell)
-            return self._input(cell) if value is None else value
-        if cell in self.grads:
-            return self.grads[cell]
-        if cell not in self.grads_found:
-            with self.paused():
-                self.grads_found[cell] = cell.grad
-        return self.grads_found[cell]
-
-    def store(self, cell: Cell, field: str, new: Any) -> None:
-        self.writes += 1
-        if field == "grad":
-            self.grads[cell] = new
-        elif new is self._input(cell):
-            self.values.pop(cell, None)
-        else:
-            self.values[cell] = new
-
     def number(self, size: Index) -> int:
         return self.tape.number(size)
 
     def measure(self, mask: UOp, device: Device) -> "Size | None":
-        return self.counts.measure(self, mask, device)
+        """The number of a mask's true elements as a size, or None if Python must count them."""
+        return None
 
     def is_sparse(self, mask: UOp, device: Device) -> bool:
-        return self.counts.is_sparse(self, mask, device)
+        """Whether a mask selects so few elements that work should be done on those alone."""
+        return False
+
+    def is_worth_counting(self, mask: UOp) -> bool:
+        """Whether kernels should compute `a[mask]`, where NumPy could do that after they end."""
+        return False
 
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         try:
             return self.tracer(function, args, keywords)
         except Raised as raised:
             raise with_traceback(raised.error, raised.frames) from None
-
-    def _input(self, cell: Cell) -> UOp:
-        if (known := self.inputs.get(cell)) is not None:
-            return known
-        with self.paused(), graph_lock:
-            try:
-                realize(cell)
-            except IndexError as error:
-                raise GiveUp(f"an argument has a bad index: {error}") from None
-            real, memory = cell.value, Placeholder(cell.storable().buffer)
-        self.program.add_input(memory)
-        shape: Any = real.shape
-        if cell.device.renderer.plans_run_time_extents(()):
-            shape = self.extents.shape(cell, shape)
-        node = self.inputs[cell] = buffer_node(memory, shape, real.flags & (TRACKED | SHARED))
-        if role(cell, real) is GradRole.LEAF:
-            node.op, node.arg = Op.LEAF, real.arg
-        elif real.flags & GRAD:
-            node.op, node.src = Op.CUSTOM, (buffer_node(memory, shape), real)
-            node.arg = Custom(_cross, (self.crossed.append,))
-        return node
 
     # Reading values
 
@@ -428,8 +308,3 @@ class Recorder:
             if self.options.needs_graph:
                 raise numpy_error(error) from None
             raise GiveUp(f"an index is out of range: {error}") from None
-
-
-def _cross(node: UOp, gradient: UOp, report: Any) -> tuple[UOp]:
-    report(True)
-    return (gradient,)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llgrad.engine.specialization import FAR, NEAR
-from llgrad.frontend.graph.numbers import Number, Tape, binary, is_number, plain, specializing
-from llgrad.frontend.source import Source
+from llgrad.frontend.graph.numbers import Number, NumberTape, binary, is_number, plain, specializing
+from llgrad.frontend.source import SourceWriter
 from llgrad.ir.dtype import BOOL, INT64, DType, is_inexact
 from llgrad.ir.func import Func, pending_sources
 from llgrad.ir.graph import toposort
@@ -34,12 +34,13 @@ _POLYNOMIAL = {
 
 
 class Passed(NamedTuple):
-    """Some ints, such as a shape, of which a few may be among the guard's numbers."""
+    """A tuple of ints, such as a shape, some of which a replay takes from the guard's numbers."""
 
     traced: tuple[int, ...]  # the values in the call that was traced
     moving: list[tuple[int, int]]  # an index into those, and a position among the numbers
 
     def given(self, numbers: Sequence[Any]) -> tuple[int, ...]:
+        """The ints for one call, whose guard gave these numbers."""
         if not self.moving:
             return self.traced
         values = list(self.traced)
@@ -48,13 +49,14 @@ class Passed(NamedTuple):
         return tuple(values)
 
 
-class SizeTape(Tape):
-    """Each int has a form: a polynomial in unknowns, which shows when two ints are always equal.
+class SizeTape(NumberTape):
+    """A tape that also takes ints, and makes run-time sizes of them.
 
-    An unknown is an input, or the result of other arithmetic. Its slot is its place.
+    Each int has a *form*: a polynomial in unknowns, which shows when two ints are always equal. An
+    unknown is an input, or the result of arithmetic that is no polynomial.
     """
 
-    def __init__(self, source: Source, takes_sizes: bool = True) -> None:
+    def __init__(self, source: SourceWriter, takes_sizes: bool = True) -> None:
         """Without `takes_sizes`, an int is specialized when a graph needs it."""
         super().__init__(source)
         self.takes_sizes = takes_sizes
@@ -107,7 +109,7 @@ class SizeTape(Tape):
         return found  # type: ignore[no-any-return]
 
     def elements(self, shape: Shape) -> int:
-        """How many there are in this call. The trace doesn't come to depend on that."""
+        """The number of elements of a shape in this call. It adds no guard."""
         count = numel(shape)
         return count if isinstance(count, int) else evaluate(count, self.size_values())
 
@@ -121,7 +123,7 @@ class SizeTape(Tape):
         return found
 
     def for_replay(self, numbers: Iterable[Any]) -> "Passed":
-        """`numbers` are ints and their proxies."""
+        """What a replay needs to compute `numbers`, which are ints and proxies of ints."""
         given = list(numbers)
         moving = [(at, self.position(x._place)) for at, x in enumerate(given) if is_number(x)]
         return Passed(tuple([x._value if is_number(x) else x for x in given]), moving)
@@ -131,7 +133,7 @@ class SizeTape(Tape):
         return self._extents.setdefault(self._forms[place], self.bounded(place, least, greatest))
 
     def bounded(self, place: int, least: int, greatest: int) -> Index:
-        """A SIZE, which holds the trace to its bounds."""
+        """A SIZE for an int. The guard checks that it is within these bounds."""
         if (key := (place, least, greatest)) not in self._bounded:
             self.source.refuse_if(f"not {least} <= {self.names[place]} <= {greatest}")
             self._bounded[key] = new_size(len(self.sizes), least, greatest)
@@ -139,7 +141,7 @@ class SizeTape(Tape):
         return self._bounded[key]
 
     def extent(self, place: int, limit: int | None) -> "Size | None":
-        """An extent of at least 2. Those that follow from one int share its SIZE."""
+        """An int of at least 2 as an extent. Extents that derive from one int share its SIZE."""
         form = self._forms[place]
         parts = terms(form)
         if all(unknown in self._extents for unknowns in parts for unknown in unknowns):
@@ -161,12 +163,14 @@ class SizeTape(Tape):
 
 
 class Int(Number):
+    """A proxy for a Python int."""
+
     __slots__ = ()
 
     _tape: SizeTape
 
     def as_extent(self, limit: int | None) -> Size:
-        """Extents 0 and 1 broadcast and squeeze, so each has a trace of its own."""
+        """This int as an extent. 0 and 1 broadcast and squeeze, so they are specialized."""
         tape = self._tape
         size = tape.extent(self._place, limit) if tape.takes_sizes and self > 1 else None
         return operator.index(self) if size is None else size

@@ -12,7 +12,7 @@ from llgrad.engine.buffer import Buffer, buffer_node, upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.memory import address_of
-from llgrad.frontend.source import Source
+from llgrad.frontend.source import SourceWriter
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Shape
@@ -51,15 +51,16 @@ class Memory:
 
 @dataclass(slots=True, eq=False)
 class Span:
-    """Its methods take the list of all of a call's ndarrays.
+    """A range of the caller's memory that holds one ndarray, or several that overlap.
 
-    A dense one may have other extents in a replay than the `size` and `members` of its trace.
+    Its methods take the list of all of a call's ndarrays. In a replay, a dense span may have other
+    extents than the `size` and `members` of its trace.
     """
 
     dtype: DType
     size: int
-    members: dict[int, Placement]  # by position in that list
-    writable: list[int]  # the members that are
+    members: dict[int, Placement]  # the ndarrays in it, by position in that list
+    writable: list[int]  # the positions of the writable members
     is_dense: bool  # whether it is one array that has no gaps, and runs forwards
     is_aligned: bool  # if not, kernels get a copy
 
@@ -86,7 +87,10 @@ class Span:
         return upload(flat, device).buffer  # type: ignore[no-any-return]
 
     def proxies(self, arrays: Sequence[Any], buffer: Buffer, extents: Shape) -> dict[int, Array]:
-        """An Array for each member. A dense one gets these `extents`."""
+        """An Array for each member.
+
+        If the span is dense, its one member gets the shape `extents`.
+        """
         found = {}
         cell = None if self.is_dense else Cell(buffer_node(buffer, (self.size,)), buffer.device)
         for place, (shape, offset, _) in self.members.items():
@@ -102,7 +106,8 @@ class Span:
         return found
 
     def store(self, arrays: Sequence[Any], values: NDArray[Any]) -> None:
-        """Give the members new values. Another thread may be using the gaps between them."""
+        """Copy new values to the members, but not to the gaps, which another thread may
+        be using."""
         for place in self.writable:
             array, window = arrays[place], self.members[place]
             window = Placement(array.shape, 0, array.strides) if self.is_dense else window
@@ -127,7 +132,7 @@ def overlapping(arrays: Sequence[Any]) -> list[list[int]]:
 
 
 def span_of(group: dict[int, Any]) -> Span:
-    """`group` has the members, by position."""
+    """The span that covers some ndarrays, which `group` has by position."""
     first, *others = group.values()
     if any(array.dtype != first.dtype for array in others):
         raise GiveUp("it writes to one of several overlapping arrays of different dtypes")
@@ -151,9 +156,12 @@ def span_of(group: dict[int, Any]) -> Span:
 
 
 def guard_layouts(
-    source: Source, names: list[str], arrays: Sequence[Any], sized: Container[int] = ()
+    source: SourceWriter, names: list[str], arrays: Sequence[Any], sized: Container[int] = ()
 ) -> None:
-    """`sized` has the ids of the arrays with run-time extents."""
+    """Guard each ndarray's shape, strides and dtype.
+
+    `sized` has the ids of those with run-time extents.
+    """
     for name, array in zip(names, arrays):
         # As constants, so that a trace for another length has the same source to compile.
         shape, strides, dtype = map(source.constant, (array.shape, array.strides, array.dtype))
@@ -168,9 +176,16 @@ def guard_layouts(
 
 
 def guard_sharing(
-    source: Source, names: list[str], spans: list[Span], written: list[Span], exposed: list[Span]
+    source: SourceWriter,
+    names: list[str],
+    spans: list[Span],
+    written: list[Span],
+    exposed: list[Span],
 ) -> None:
-    """Arrays that are only read, and of which no result is a view, may overlap as they like."""
+    """Guard how the ndarrays overlap, and whether they are writable.
+
+    Overlap doesn't matter for an array that is only read.
+    """
     address = source.constant(address_of)
     for span in spans:
         (first, home), *others = span.members.items()

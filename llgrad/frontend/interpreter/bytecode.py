@@ -26,7 +26,9 @@ _ITERATOR_SLOTS = 2 if VERSION >= 15 else 1  # 3.15 keeps an index, or NULL, abo
 
 
 class Instruction(NamedTuple):
-    op: str  # a method of the machine
+    """One instruction of the machine."""
+
+    op: str  # the name of the machine's method that runs it
     arg: Any
     offset: int  # of CPython's instruction, with its prefixes
     line: int
@@ -42,7 +44,9 @@ class Apply(NamedTuple):
     pushes: bool = True
 
 
-class Jump(NamedTuple):
+class JumpArg(NamedTuple):
+    """The argument of an instruction that may jump."""
+
     target: int
     option: Any = None
 
@@ -94,7 +98,7 @@ def _format(convert: Any, has_spec: bool) -> Steps:
 
 def _branch(instruction: dis.Instruction) -> Steps:
     test = instruction.opname.partition("_IF_")[2]
-    return [("jump_if_none" if "NONE" in test else "branch", Jump(instruction.argval, test))]
+    return [("jump_if_none" if "NONE" in test else "branch", JumpArg(instruction.argval, test))]
 
 
 def _pair(first: str, second: str) -> Callable[[Any], Steps]:
@@ -198,14 +202,14 @@ def _table(dis: Any) -> dict[str, Steps | Callable[[Any], Steps]]:
         "RETURN_CONST": lambda x: [("constant", x.argval), ("leave", None)],
         "RETURN_GENERATOR": [("make_generator", None)],
         "YIELD_VALUE": [("suspend", None)],
-        "SEND": lambda x: [("send", Jump(x.argval, _ITERATOR_SLOTS))],
+        "SEND": lambda x: [("send", JumpArg(x.argval, _ITERATOR_SLOTS))],
         # Control
         "JUMP_FORWARD JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT": lambda x: [
-            ("jump", Jump(x.argval))
+            ("jump", JumpArg(x.argval))
         ],
         **dict.fromkeys([name for name in dis.opmap if "JUMP" in name and "_IF_" in name], _branch),
         "GET_ITER GET_YIELD_FROM_ITER": _apply(iter, 1) + [("null", None)] * (_ITERATOR_SLOTS - 1),
-        "FOR_ITER": lambda x: [("advance", Jump(x.argval, _ITERATOR_SLOTS))],
+        "FOR_ITER": lambda x: [("advance", JumpArg(x.argval, _ITERATOR_SLOTS))],
         "GET_LEN": _apply(len, 1, kept=1),
         "MATCH_SEQUENCE": _apply(p.has_flag, 1, lambda x: (x, p.SEQUENCE), kept=1),
         "MATCH_MAPPING": _apply(p.has_flag, 1, lambda x: (x, p.MAPPING), kept=1),
@@ -232,6 +236,8 @@ _USES_SCOPE = ("load_global", "store_global", "import_name", "make_function")
 
 @dataclass(eq=False)
 class Code:
+    """A code object, translated into the machine's instructions."""
+
     source: CodeType
     instructions: list[Instruction]
     handlers: list[Handler]
@@ -239,7 +245,7 @@ class Code:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """Of the slots: the local variables, the other cells, and then the closure's."""
+        """The slots' names: the local variables, the other cells, and then the closure's."""
         code = self.source
         return (*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars)
 
@@ -267,9 +273,11 @@ class Code:
         reached = [0]
         for at in reached:  # which leaves out exception handlers
             op, arg, *_ = self.instructions[at]
-            following = [at + 1] * (op not in _ENDS) + ([arg.target] if type(arg) is Jump else [])
+            following = [at + 1] * (op not in _ENDS) + (
+                [arg.target] if type(arg) is JumpArg else []
+            )
             reached += [x for x in following if x not in reached]
-            is_back = type(arg) is Jump and arg.target <= at
+            is_back = type(arg) is JumpArg and arg.target <= at
             if is_back and self.instructions[arg.target].op == "loop":
                 first = self.instructions[arg.target + 1]  # a `for` also has its ways out
                 last = first.arg.target - 1 if first.op == "advance" else 0
@@ -305,7 +313,7 @@ class Code:
                 return True
             following = [] if op in _ENDS or (op, arg) == ("store", slot) else [at + 1]
             exits = (arg, self.handler(at))
-            following += [x.target for x in exits if isinstance(x, Jump | Handler)]
+            following += [x.target for x in exits if isinstance(x, JumpArg | Handler)]
             pending += [x for x in following if x not in seen]
             seen.update(following)
         return False
@@ -315,7 +323,7 @@ _decoded: LRUCache[int, Code] = LRUCache(4096)
 
 
 def decode(code: CodeType) -> Code | None:
-    """None if the machine can't run it."""
+    """Translate a code object. None if the machine can't run it."""
     if not IS_SUPPORTED or code.co_flags & _ASYNCHRONOUS:
         return None
     if (known := _decoded.get(id(code))) is None:
@@ -351,7 +359,7 @@ def _translate(code: CodeType) -> Code:
         instructions += [Instruction(op, arg, offset, line) for op, arg in steps]
         offset, keywords = None, ()
     for at, x in enumerate(instructions):
-        if type(x.arg) is Jump:
+        if type(x.arg) is JumpArg:
             instructions[at] = x._replace(arg=x.arg._replace(target=places[x.arg.target]))
     handlers = [
         Handler(places[start], places.get(end, len(instructions)), places[target], depth, lasti)

@@ -13,21 +13,25 @@ NULL: Any = object()  # an unbound variable, or the `self` of a call that has no
 
 @dataclass(slots=True, eq=False)
 class Frame:
+    """One call's variables and stack, laid out as CPython's are."""
+
     code: Code
     scope: dict[str, Any]  # its globals
     slots: list[Any]
     stack: list[Any]
     at: int = 0  # the next instruction
-    begun: int = 0  # the latest one
+    begun: int = 0  # the instruction that is running
 
     @property
     def line(self) -> int:
         return self.code.instructions[self.begun].line
 
     def unload(self) -> None:
-        """Go back before the latest instruction's operand was loaded, if that is a variable."""
+        """Rewind by one instruction, if that only loaded the variable that is on top of
+        the stack."""
         earlier, load = (self.code.instructions[self.begun - back] for back in (2, 1))
-        is_whole = load.op == "load" and load.offset != earlier.offset  # and no half of a pair
+        # Not the second half of a fused pair.
+        is_whole = load.op == "load" and load.offset != earlier.offset
         if is_whole and self.stack[-1] is self.slots[load.arg]:
             self.stack.pop()
             self.begun -= 1
@@ -44,7 +48,10 @@ class Frame:
 
 @dataclass(slots=True, eq=False)
 class Unread:
-    """A value in a frame that nothing has looked at yet, so that it needs no guard."""
+    """A value from before a break that the stretch hasn't used yet.
+
+    It gets a guard only when it is.
+    """
 
     read: Callable[[str, Any], Any]
     expression: str  # by which a guard finds it

@@ -1,4 +1,4 @@
-"""Runs frames, an instruction at a time.
+"""The bytecode interpreter, or *machine*, which runs frames an instruction at a time.
 
 An instruction changes its frame only once its calls have returned. So after a `Break` the frame is
 as it was, and another machine, or CPython, can run the same instruction.
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from llgrad.engine.unseen import unseen
 from llgrad.frontend.interpreter import primitives
-from llgrad.frontend.interpreter.bytecode import VERSION, Apply, Jump
+from llgrad.frontend.interpreter.bytecode import VERSION, Apply, JumpArg
 from llgrad.frontend.interpreter.frames import NULL, Frame, Unread
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, GiveUp, Raised
@@ -20,12 +20,12 @@ MAX_FRAMES = 200  # deeper recursion is CPython's to run, or to refuse
 
 _FUNCTION_PARTS = {1: "__defaults__", 2: "__kwdefaults__", 4: "__annotations__", 16: "__annotate__"}
 _CLOSURE = 8
-# What an `__exit__` gets. It can tell this from None, and to look any closer is a break.
+# The traceback that an `__exit__` gets. It can be compared with None, and any other use breaks.
 _TRACEBACK = TracebackType(None, (None for _ in ()).gi_frame, 0, 0)  # type: ignore[attr-defined]
 
 
 class Objects(Protocol):
-    """Gives meaning to all that a program does, since each operation is a call of some function."""
+    """What the machine calls to perform each operation: a tracer, or a `Run` on real objects."""
 
     catches: bool  # whether the machine runs exception handlers itself
 
@@ -36,20 +36,20 @@ class Objects(Protocol):
         keywords: Mapping[str, Any] = NO_KEYWORDS,
         tail: bool = False,
     ) -> Any:
-        """The result. With `tail`, it may instead be a `Frame`, for the machine to go on with."""
+        """Perform a call. With `tail`, the result may be a `Frame`, which the machine then runs."""
 
     def repeat(self) -> None:
         """A loop has just gone back to its start."""
 
 
 class Generator:
-    """A generator whose frame is the machine's."""
+    """A generator that the machine runs, in place of CPython's own."""
 
     def __init__(self, machine: "Machine", frame: Frame) -> None:
         self.machine, self.frame = machine, frame
         self.made = machine.mark
         self.is_started = self.is_finished = False
-        self.resumed = 0  # how often
+        self.resumed = 0  # how often it has been resumed
         self.may_be_unfinished = False  # if a routine's loop has run it, and data can end that
 
     def __iter__(self) -> "Generator":
@@ -88,6 +88,11 @@ class Generator:
 
 @unseen
 class Machine:
+    """Runs a stack of frames.
+
+    It moves values itself, and leaves every operation to its `Objects`.
+    """
+
     instructions: dict[str, Any]  # its methods, by name
 
     def __init_subclass__(cls) -> None:
@@ -95,10 +100,10 @@ class Machine:
 
     def __init__(self, objects: Objects, frames: list[Frame]) -> None:
         self.objects, self.frames = objects, frames
-        self.handled: BaseException | None = None  # by the innermost `except` block
+        self.handled: BaseException | None = None  # the exception of the innermost `except` block
         self.generators: list[Generator] = []
         self.steps = 0
-        # What `steps` was when the latest instruction began whose frames could all be resumed.
+        # The step count of the latest instruction outside any nested frame. A break resumes there.
         self.mark = 0
         self.stop: tuple[int, Break | GiveUp] | None = None  # a mark, and what to raise there
 
@@ -308,7 +313,7 @@ class Machine:
         frame.stack.append(generator)
         return True
 
-    def send(self, frame: Frame, jump: Jump) -> None:
+    def send(self, frame: Frame, jump: JumpArg) -> None:
         receiver, *_, value = self._top(frame, 1 + jump.option)
         call = self.objects.call
         try:
@@ -325,29 +330,29 @@ class Machine:
     def loop(self, frame: Frame, _: None) -> None:
         """Each turn of a loop starts here."""
 
-    def jump(self, frame: Frame, jump: Jump) -> None:
+    def jump(self, frame: Frame, jump: JumpArg) -> None:
         self._go(frame, jump.target)
 
-    def branch(self, frame: Frame, jump: Jump) -> None:
+    def branch(self, frame: Frame, jump: JumpArg) -> None:
         (value,) = self._top(frame, 1)
         self.decide(
             frame, jump, value if type(value) is bool else self.objects.call(bool, (value,))
         )
 
-    def decide(self, frame: Frame, jump: Jump, truth: bool) -> None:
+    def decide(self, frame: Frame, jump: JumpArg, truth: bool) -> None:
         jumps = truth is jump.option.startswith("TRUE")
         if not (jumps and jump.option.endswith("OR_POP")):
             frame.stack.pop()
         if jumps:
             self._go(frame, jump.target)
 
-    def jump_if_none(self, frame: Frame, jump: Jump) -> None:
+    def jump_if_none(self, frame: Frame, jump: JumpArg) -> None:
         is_none = self._top(frame, 1)[0] is None
         frame.stack.pop()
         if is_none is (jump.option == "NONE"):
             self._go(frame, jump.target)
 
-    def advance(self, frame: Frame, jump: Jump) -> None:
+    def advance(self, frame: Frame, jump: JumpArg) -> None:
         item = self.objects.call(next, (self._top(frame, jump.option)[0], NULL))
         if item is not NULL:
             frame.stack.append(item)
@@ -381,7 +386,10 @@ class Machine:
         raise Raised(frame.stack[-1])
 
     def generator_error(self, frame: Frame, _: None) -> None:
-        """A generator's outermost handler. `Generator.send` does its work."""
+        """A generator's outermost handler.
+
+        It does nothing, since `Generator.send` does that work.
+        """
 
     def catch(self, frame: Frame, _: None) -> None:
         frame.stack.insert(-1, self.handled)
@@ -402,7 +410,8 @@ Machine.instructions = dict(vars(Machine))
 
 
 def _require_no_finalizer(value: Any) -> None:
-    """A frame drops a value from before the break. A file or a generator may have to be closed."""
+    """Break if a frame drops a value from before the stretch that has a `__del__`, such as
+    a file."""
     if type(value) is Unread and hasattr(kind := type(value.value), "__del__"):
         raise Break(f"it drops a {kind.__name__}")
 

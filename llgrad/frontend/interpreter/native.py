@@ -23,7 +23,7 @@ def prepare_call(
     keywords: Mapping[str, Any],
     shows_variables: bool = True,
 ) -> Callable[[], Any]:
-    """What calls a function from a real frame with this one's file, line and variables.
+    """Wrap a call so that it is made from a real frame with this one's file, line and variables.
 
     Tracebacks, warnings, loggers and libraries such as NumExpr look at their caller.
     """

@@ -15,12 +15,13 @@ SEQUENCE, MAPPING, MATCHES_SELF = 1 << 5, 1 << 6, 1 << 22  # flags of a type
 
 
 def misuse(error: Exception) -> NoReturn:
-    """An instruction can't go on, and has changed nothing. CPython can say why in its own words."""
+    """Mark an instruction's error as one that changed nothing, so that CPython can run it again and
+    raise its own."""
     raise error
 
 
 def is_misuse(error: BaseException, function: Any, args: Sequence[Any]) -> bool:
-    """Whether an instruction's call has raised for that reason."""
+    """Whether an instruction's error is of the kind that `misuse` describes."""
     if function is tuple or function is list.extend:  # of what follows a `*`
         return not any(hasattr(type(args[-1]), x) for x in ("__iter__", "__getitem__"))
     return any(frame.f_code is misuse.__code__ for frame, _ in walk_tb(error.__traceback__))

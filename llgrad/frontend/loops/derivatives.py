@@ -12,7 +12,7 @@ from llgrad.frontend.loops.ports import Port, port_of
 from llgrad.frontend.loops.stored_tapes import StoredSweep, stored_sweep
 from llgrad.frontend.loops.values import Complex, Limit, Value, is_real, options_of
 from llgrad.frontend.stops import GiveUp
-from llgrad.frontend.transforms import derivatives, tapes, trees
+from llgrad.frontend.transforms import fronts, tapes, trees
 from llgrad.ir.dtype import is_complex, is_inexact
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import FALSE, TRUE, UOp
@@ -277,7 +277,7 @@ def _pull(t: LoopContext, tape: Any, seeds: Any) -> list[Any]:
     return _own(tape).pull(t.heap.view(seeds))
 
 
-@loop_rule(trees.is_container, derivatives._may_have_gradient)
+@loop_rule(trees.is_container, fronts.may_have_gradient)
 def _of_a_leaf(t: LoopContext, value: Any) -> Any:
     """These ask for a type, which for a total that starts as 0 depends on data."""
     is_leaf = all(is_real(x) or is_front(x) or type(x) is Complex for x in options_of(value))

@@ -282,7 +282,7 @@ class Flow(Machine):
 
     # Instructions
 
-    def branch(self, frame: Frame, jump: bytecode.Jump) -> None:
+    def branch(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         (value,) = self._top(frame, 1)
         truth = value if type(value) is bool else self.t.call(bool, (value,))
         if type(truth) is not Scalar:
@@ -291,7 +291,7 @@ class Flow(Machine):
         taken = truth.node if jump.option.startswith("TRUE") else negation(truth.node)
         self._fork(frame, taken, jump.target, keeps=jump.option.endswith("OR_POP"))
 
-    def jump_if_none(self, frame: Frame, jump: bytecode.Jump) -> None:
+    def jump_if_none(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         (value,) = self._top(frame, 1)
         if type(value) is not Mixed or all(x is not None for x in value.options.values()):
             return super().jump_if_none(frame, jump)
@@ -339,7 +339,7 @@ class Flow(Machine):
         super().load(frame, slot)
         frame.stack[-1] = frame.slots[slot] = self.t.bound(frame.slots[slot])
 
-    def note_fixed_branch(self, frame: Frame, jump: bytecode.Jump) -> None:
+    def note_fixed_branch(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         """A signal handler or another thread may set a flag that ends a loop."""
         is_from_outside = self.steps - self.t.flag_read_at <= _FLAG_STEPS
         if is_from_outside and self.t.open_loops and _may_end_loop(frame, jump):
@@ -357,7 +357,7 @@ def _straight(frame: Frame, at: int) -> Iterator[bytecode.Instruction]:
     """The instructions from one on, to the first that may go elsewhere."""
     for instruction in frame.code.instructions[at:]:
         yield instruction
-        if type(instruction.arg) is bytecode.Jump or instruction.op in ("leave", "throw"):
+        if type(instruction.arg) is bytecode.JumpArg or instruction.op in ("leave", "throw"):
             return
 
 
@@ -369,12 +369,12 @@ def _must_raise(frame: Frame) -> bool:
         if op == "leave" or op == "loop":
             return False
         onward = [] if op in ("throw", "jump") else [at + 1]
-        onward += [arg.target] if type(arg) is bytecode.Jump else []
+        onward += [arg.target] if type(arg) is bytecode.JumpArg else []
         places += [x for x in onward if x not in places]
     return True
 
 
-def _may_end_loop(frame: Frame, jump: bytecode.Jump) -> bool:
+def _may_end_loop(frame: Frame, jump: bytecode.JumpArg) -> bool:
     around = [loop for loop in frame.code.loops.items() if loop[0] <= frame.begun <= loop[1]]
     for at in (frame.at, jump.target) if around else ():
         (start, end), last = max(around), [*_straight(frame, at)][-1]

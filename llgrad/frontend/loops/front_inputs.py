@@ -7,7 +7,7 @@ from llgrad.engine.device import Device
 from llgrad.frontend.loops.front_values import FrontArray, Species, marks_of, scalar_kind
 from llgrad.frontend.loops.values import NdArray, Scalar
 from llgrad.frontend.stops import GiveUp
-from llgrad.frontend.tracer.reader import Path
+from llgrad.frontend.tracer.reader import ReadPath
 from llgrad.ir.dtype import POINTER, is_complex
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
@@ -63,11 +63,11 @@ class FrontInputs:
         self._t.recorder.inspect = self._inspect
         return device
 
-    def read(self, path: Path) -> FrontArray | Scalar:
+    def read(self, path: ReadPath) -> FrontArray | Scalar:
         with self._t.recorder.paused():
             return self._read(path)
 
-    def _read(self, path: Path) -> FrontArray | Scalar:
+    def _read(self, path: ReadPath) -> FrontArray | Scalar:
         t, (name, key, front) = self._t, path
         if type(front) not in (Tensor, Array) or getattr(front, "__dict__", None):
             raise GiveUp("it uses a subclass of Tensor or Array, or one with attributes")

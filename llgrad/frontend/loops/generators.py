@@ -5,7 +5,7 @@ Those become the routine's loops, and the body of the `for` loop is followed at 
 
 from typing import Any
 
-from llgrad.frontend.interpreter.bytecode import VERSION, Jump
+from llgrad.frontend.interpreter.bytecode import VERSION, JumpArg
 from llgrad.frontend.interpreter.frames import NULL, Frame
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.loops.context import DeadEnd
@@ -15,7 +15,7 @@ from llgrad.ir.dtype import POINTER
 from llgrad.lower.control.routine import walk
 
 
-def drive(machine: Flow, frame: Frame, generator: Generator, jump: Jump) -> None:
+def drive(machine: Flow, frame: Frame, generator: Generator, jump: JumpArg) -> None:
     """At the loop's `advance`. Afterwards the current path is the one after the last item."""
     with machine.region(frame) as paths:
         _Driven(machine, paths, generator).run()

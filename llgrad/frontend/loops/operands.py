@@ -10,12 +10,13 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.numbers import plain
-from llgrad.frontend.graph.recorder import Options, Recorder
+from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.loops import complexes, integers, scalars
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import lift
 from llgrad.frontend.loops.front_values import inner
 from llgrad.frontend.loops.values import Complex, Limit, NdArray, Scalar
+from llgrad.frontend.options import Options
 from llgrad.ir.dtype import COMPLEX64, FLOAT32, INT64, DType, complex_dtype, real_dtype
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index

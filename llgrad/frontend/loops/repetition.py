@@ -76,7 +76,7 @@ class LoopMachine(Flow):
         with self.region(frame) as paths:
             _Repetition(self, paths, header, items, lesson).compile(may_unroll)
 
-    def advance(self, frame: Frame, jump: bytecode.Jump) -> None:
+    def advance(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         items = self._top(frame, jump.option)[0]
         is_new = type(items) is Generator and not items.is_started
         repeats = frame.begun - 1 in frame.code.loops

@@ -3,12 +3,12 @@
 from typing import Any
 
 from llgrad.frontend.compile import Compiled
-from llgrad.frontend.graph.recorder import Options
 from llgrad.frontend.loops.context import Lessons
 from llgrad.frontend.loops.operands import LoopRecorder
 from llgrad.frontend.loops.replay import compile_routine
 from llgrad.frontend.loops.tracer import LoopTracer
 from llgrad.frontend.loops.values import Limit
+from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import FORMATTING, Break
 from llgrad.frontend.stretch import Failure, Tier, is_in_loop

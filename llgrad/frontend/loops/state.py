@@ -20,7 +20,7 @@ from llgrad.frontend.loops.values import Limit, Value
 from llgrad.frontend.tracer.heap import Heap, container_base, slot_value
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom
-from llgrad.frontend.tracer.reader import Path
+from llgrad.frontend.tracer.reader import ReadPath
 from llgrad.frontend.tracer.rebuild import slots_of
 from llgrad.lower.control.facts import Facts
 
@@ -61,7 +61,7 @@ class LoopHeap(Heap):
         self._fields[id(holder)][key] = value
         self.written[FIELD, id(holder), key] = holder, key, key, (), value
 
-    def _read_front(self, path: Path) -> Any:
+    def _read_front(self, path: ReadPath) -> Any:
         return self.add_twin(path, self._t.fronts.read(path))
 
     def _present(self, holder: Any, key: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Getting, setting and deleting attributes, by Python's rules for descriptors."""
+"""Rules for reading attributes, which follow Python's protocol for descriptors."""
 
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from functools import partial
@@ -18,12 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.engine.cell import Cell, this_thread
+from llgrad.engine.cell import this_thread
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter import primitives
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
-from llgrad.frontend.stops import Break, GiveUp, Raised
+from llgrad.frontend.stops import Break, Raised
+from llgrad.frontend.tracer.array_attributes import FlagsProxy, array_attribute, read_flag
 from llgrad.frontend.tracer.context import Context, Proxy, natively, rule
 from llgrad.frontend.tracer.kinds import (
     BUILTIN_METHODS,
@@ -34,26 +35,28 @@ from llgrad.frontend.tracer.kinds import (
     is_mutable,
     package_of,
 )
-from llgrad.frontend.tracer.library import ARRAY_ATTRIBUTES, ENGINE_OBJECTS, lift, on_arrays
+from llgrad.frontend.tracer.library import ENGINE_OBJECTS
 from llgrad.numpy.base import Array
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
-from llgrad.tensor.modes import is_mode_chosen, mode
+from llgrad.tensor.modes import mode
 
 _BINDS_AS_A_METHOD = 1 << 17  # a flag of a type
 _FIELD = type(vars(namedtuple("Pair", "first"))["first"])
-_CELL_CONTENTS = vars(CellType)["cell_contents"]
+CELL_CONTENTS = vars(CellType)["cell_contents"]
 # C types whose attributes are found in the ordinary way, and can be read with no effect.
 _ORDINARY = {object, list, tuple, dict, set, frozenset, deque, OrderedDict, defaultdict, slice}
 _ORDINARY |= {SimpleNamespace, partial, property, staticmethod, classmethod, CellType, np.ufunc}
 _ORDINARY |= {FunctionType, BuiltinFunctionType, DISPATCHER, BaseException, np.ndarray}
 _ORDINARY |= {bool, int, float, complex, str, bytes, range, *BUILTIN_METHODS}
 _HIDDEN = ("__traceback__", "__context__", "__cause__", "__subclasses__", "__weakref__")
-_FLAGS = "aligned c_contiguous contiguous f_contiguous fortran writeable"
 
 
 def lookup(t: Context, kind: type, name: str, after: type | None = None) -> Any:
-    """What the first class in the method resolution order has, or MISSING."""
+    """Find a name along a class's method resolution order, and guard that.
+
+    MISSING if it is absent.
+    """
     key, members = (id(kind), name, id(after)), t.heap.members
     if key not in members or name == "training":
         members[key] = _find_member(t, kind, name, after), kind
@@ -84,7 +87,10 @@ def _is_own_method(name: str) -> bool:
 
 
 def bound(t: Context, member: Any, instance: Any, owner: type) -> Any:
-    """What a class's member gives as an attribute. `instance` is MISSING for the class's own."""
+    """Apply a class member's `__get__`.
+
+    `instance` is MISSING if it is read from the class itself.
+    """
     kind, heap = type(member), t.heap
     if kind is classmethod or kind is ClassMethodDescriptorType:
         function = heap.attribute(member, "__func__") if kind is classmethod else member
@@ -113,11 +119,12 @@ def _method(function: Any, instance: Any) -> Any:
 
 
 def _slot(t: Context, descriptor: Any, instance: Any) -> Any:
+    """Read an attribute through a descriptor that is written in C."""
     name, owner = descriptor.__name__, descriptor.__objclass__
     if name == "__class__":
         return t.type_of(instance)
     if issubclass(type(instance), np.ndarray) or t.is_proxy(instance):
-        return _array_attribute(t, instance, name)
+        return array_attribute(t, instance, name)
     if (owner, name) == (type, "__dict__") and not issubclass(instance, Front):
         return ClassTable(instance)
     if issubclass(owner, Front) and name != "__dict__":
@@ -136,7 +143,7 @@ def _slot(t: Context, descriptor: Any, instance: Any) -> Any:
 
 
 class ClassTable(Proxy):
-    """A class's `__dict__`."""
+    """A proxy for a class's `__dict__`."""
 
     kind = MappingProxyType
 
@@ -147,63 +154,12 @@ class ClassTable(Proxy):
         return vars, self.owner
 
 
-class FlagsProxy(Proxy):
-    kind = type(np.empty(0).flags)
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def recipe(self) -> tuple[Any, ...]:
-        return getattr, self.array, "flags"
-
-
-class FlatProxy(Proxy):
-    """An ndarray's `flat`, as long as it is only indexed."""
-
-    kind = np.flatiter
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def recipe(self) -> tuple[Any, ...]:
-        return getattr, self.array, "flat"
-
-
-def require_own_memory(t: Context, array: Any, name: str) -> None:
-    """A trace doesn't know which of its arrays NumPy would have made as views."""
-    if name in ("base", "owndata", "resize") and t.is_proxy(array):
-        raise GiveUp(f"it uses the {name} of an array that it has made")
-
-
-def read_flag(t: Context, flags: FlagsProxy, name: str) -> Any:
-    name = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name).lower()
-    if name not in _FLAGS.split():
-        require_own_memory(t, flags.array, name)
-        raise Break(f"ndarray.flags.{name}")
-    array = lift(t, flags.array)
-    t.recorder.caller.inspected.update(t.recorder.caller.buffers)
-    return on_arrays(t, lambda: getattr(array.flags, name), ())
-
-
-def _array_attribute(t: Context, array: Any, name: str) -> Any:
-    if name == "flags":
-        return FlagsProxy(array)
-    if name == "flat":
-        return FlatProxy(array)
-    if name == "device":
-        return "cpu"
-    if name not in ARRAY_ATTRIBUTES:
-        require_own_memory(t, array, name)
-        raise Break(f"ndarray.{name}")
-    return on_arrays(t, getattr, (array, name))
-
-
 def _no_attribute(t: Context, instance: Any, name: str) -> Raised:
     message = f"{t.type_of(instance).__name__!r} object has no attribute {name!r}"
     return Raised(AttributeError(message, name=name, obj=instance))
 
 
-def _is_data_descriptor(t: Context, member: Any) -> bool:
+def is_data_descriptor(t: Context, member: Any) -> bool:
     kind = type(member)
     if member is MISSING or kind in (FunctionType, property):
         return kind is property
@@ -235,7 +191,7 @@ def _ordinary_attribute(t: Context, instance: Any, name: str) -> Any:
     member = lookup(t, kind, name)
     if kind is Tensor and type(member) is FunctionType and not vars(instance):
         return MethodType(member, instance)
-    if not _is_data_descriptor(t, member):
+    if not is_data_descriptor(t, member):
         table = table_of(t, instance)
         if table is not None and (own := t.heap.item(table, name)) is not MISSING:
             return own
@@ -247,7 +203,7 @@ def _ordinary_attribute(t: Context, instance: Any, name: str) -> Any:
 @rule(type.__getattribute__)
 def _class_attribute(t: Context, kind: type, name: str) -> Any:
     inherited = lookup(t, type(kind), name)
-    if not _is_data_descriptor(t, inherited) and (own := lookup(t, kind, name)) is not MISSING:
+    if not is_data_descriptor(t, inherited) and (own := lookup(t, kind, name)) is not MISSING:
         return bound(t, own, MISSING, kind)
     if inherited is MISSING:
         raise Raised(AttributeError(f"type object {kind.__name__!r} has no attribute {name!r}"))
@@ -279,7 +235,7 @@ def _module_attribute(t: Context, module: Any, name: str) -> Any:
 
 
 def _only_imports(hook: FunctionType) -> bool:
-    """NumPy and llgrad import their parts when those are first named."""
+    """Whether a module's `__getattr__` is NumPy's or llgrad's, which only import lazily."""
     return package_of(hook.__globals__) in ("numpy", "llgrad")
 
 
@@ -310,14 +266,14 @@ def _super(t: Context, kind: Any, instance: Any) -> Any:
 @rule(getattr)
 def get(t: Context, value: Any, name: Any, /, *default: Any) -> Any:
     try:
-        return _get(t, value, _name(name))
+        return _get(t, value, attribute_name(name))
     except Raised as raised:
         if not (default and isinstance(raised.error, AttributeError)):
             raise
     return default[0]
 
 
-def _name(name: Any) -> str:
+def attribute_name(name: Any) -> str:
     if type(name) is not str:
         raise Break("an attribute's name that is no string")
     return name
@@ -369,7 +325,7 @@ def _atom_attribute(t: Context, value: Any, name: str) -> Any:
 @rule(hasattr)
 def _has(t: Context, value: Any, name: Any, /) -> bool:
     if type(value) is np.ndarray or t.is_proxy(value):
-        return hasattr(t.type_of(value), _name(name))
+        return hasattr(t.type_of(value), attribute_name(name))
     return get(t, value, name, MISSING) is not MISSING
 
 
@@ -380,94 +336,4 @@ def _vars(t: Context, value: Any, /) -> Any:
 
 @rule(primitives.load_cell)
 def _load_cell(t: Context, cell: Any) -> Any:
-    return t.heap.slot(cell, _CELL_CONTENTS)
-
-
-# Changes
-
-
-def settings() -> tuple[bool, Any, Any]:
-    """The modes that llgrad's operations read."""
-    return mode.records, mode.halves, Tensor.training if is_mode_chosen(Tensor) else None
-
-
-def set_settings(records: bool, halves: Any, training: Any) -> None:
-    mode.records, mode.halves = records, halves
-    if training is not None:
-        Tensor.training = training
-    elif is_mode_chosen(Tensor):
-        del Tensor.training
-
-
-def _is_part(t: Context, value: Any, name: Any) -> bool:
-    return name in ("real", "imag") and (t.type_of(value) is np.ndarray or type(value) is Array)
-
-
-@rule(setattr, delattr)
-def _change(t: Context, value: Any, name: Any, /, *new: Any) -> None:
-    if value is mode or (value is Tensor and name == "training"):
-        # The trace's operations must see it. Only what is left at the end is an effect.
-        t.settings, t.uses_settings = t.settings or settings(), True
-        natively(setattr if new else delattr, value, name, *map(t.heap.key, new))
-    elif issubclass(type(value), Cell) and t.recorder.owns(value):
-        setattr(value, name, *new)
-    elif new and (t.is_proxy(value) if name == "shape" else _is_part(t, value, name)):
-        on_arrays(t, setattr, (value, name, *new))
-    elif (kind := t.type_of(value)) is not type(value) or issubclass(
-        kind, (Array, *ENGINE_OBJECTS)
-    ):
-        raise Break(f"setting {kind.__name__}.{name}")
-    else:
-        method = lookup(t, kind, "__setattr__" if new else "__delattr__")
-        t.call(bound(t, method, value, kind), (_name(name), *new))
-    t.touch()
-
-
-_PLAIN_OBJECTS = (object, SimpleNamespace, ModuleType, BaseException, partial)
-
-
-@rule(*[getattr(x, name) for x in _PLAIN_OBJECTS for name in ("__setattr__", "__delattr__")])
-def _ordinary_change(t: Context, instance: Any, name: str, /, *new: Any) -> None:
-    kind, heap = type(instance), t.heap
-    member, is_outside = lookup(t, kind, name), heap.is_outside(instance)
-    refusal = Break(f"setting {kind.__name__}.{name}")
-    if issubclass(kind, Front) and is_outside and name in ("requires_grad", *Front.__slots__):
-        raise refusal
-    if type(member) is property:
-        t.call(heap.attribute(member, "fset" if new else "fdel"), (instance, *new))
-    elif type(member) in (MemberDescriptorType, GetSetDescriptorType):
-        is_slot = member is _CELL_CONTENTS or is_mutable(member.__objclass__)
-        if name in ("__dict__", "__class__") or not (
-            is_slot or (kind is FunctionType and not is_outside)
-        ):
-            raise refusal
-        if not is_outside:
-            natively(member.__set__ if new else member.__delete__, instance, *new)
-        elif new:
-            heap.write(instance, member.__set__, member, *new)
-        elif heap.slot(instance, member) is MISSING:
-            raise refusal
-        else:
-            heap.remove(instance, member.__delete__, member)
-    elif _is_data_descriptor(t, member):
-        method = lookup(t, type(member), "__set__" if new else "__delete__")
-        if method is MISSING:
-            raise refusal
-        t.call(method, (member, instance, *new))
-    elif (table := table_of(t, instance)) is None or not (
-        new or heap.item(table, name) is not MISSING
-    ):
-        raise refusal
-    else:
-        t.call(dict.__setitem__ if new else dict.__delitem__, (table, name, *new))
-    t.touch()
-
-
-@rule(type.__setattr__)
-def _set_class_attribute(t: Context, kind: type, name: str, value: Any, /) -> None:
-    is_special = name.startswith("__") or lookup(t, type(kind), name) is not MISSING
-    if is_special or not is_mutable(kind) or kind.__module__.startswith("llgrad.tensor"):
-        raise Break(f"setting {kind.__name__}.{name}")
-    t.heap.members.clear()
-    t.heap.write(kind, type.__setattr__, name, value, name)
-    t.touch()
+    return t.heap.slot(cell, CELL_CONTENTS)

@@ -54,7 +54,10 @@ def _reduce(t: Context, *args: Any) -> Any:
 
 
 def _fold(builtin: Callable[..., Any], combine: Any) -> Callable[..., Any]:
-    """Python's numbers go to the builtin together, since `sum` compensates for rounding."""
+    """Register the rule for `sum` or `prod`.
+
+    Python's numbers go to the builtin together, since `sum` compensates for rounding.
+    """
     of_numbers = lambda first, *others: builtin(others, start=first)
 
     def fold(t: Context, iterable: Any, /, start: Any = int(combine is operator.mul)) -> Any:
@@ -182,7 +185,8 @@ def _import(t: Context, name: str, scope: Any, _: Any, names: Any, level: int, /
 
 
 class InertContext(Proxy):
-    """One that means nothing to a replay, which warns of nothing and is never interrupted."""
+    """A proxy for a context manager that a replay can ignore, since it never warns and is never
+    interrupted."""
 
     def __init__(self, t: Context, kind: type) -> None:
         self.kind, self.made = kind, t.machine.mark
@@ -213,4 +217,4 @@ def _special(t: Context, manager: Any, name: str) -> Any:
 
 
 def _nothing(*args: Any) -> None:
-    """Enters or leaves a `InertContext`."""
+    """Enter or leave an `InertContext`."""

@@ -21,7 +21,10 @@ from llgrad.numpy.host_calls import leaves, map_leaves
 
 
 def _run(t: Context, name: str, function: Any, args: Any, keywords: Mapping[str, Any]) -> Any:
-    """`function` must give new arrays, and write to none."""
+    """Run a NumPy function that calls back into the trace.
+
+    It must give new arrays, and write to none.
+    """
     if t.recorder.options.needs_graph and t.recorder.options.has_effects:
         raise Break(f"a call of {name}")  # which is then opaque, and may give anything
 
@@ -76,7 +79,10 @@ _taking_functions(np.piecewise)
 
 
 class Vectorized(Proxy):
-    """What `np.vectorize` or `np.frompyfunc` gives. As a decorator, it has no function at first."""
+    """A proxy for the result of `np.vectorize` or `np.frompyfunc`.
+
+    As a decorator, it has no function at first.
+    """
 
     def __init__(self, t: Context, maker: Any, function: Any, args: Any, keywords: Any) -> None:
         self.kind, self.name = np.ufunc if maker is np.frompyfunc else maker, f"np.{maker.__name__}"

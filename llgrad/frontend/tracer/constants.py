@@ -19,6 +19,7 @@ STEP_ELEMENTS = 1 << 11  # tracing one operation takes about as long as NumPy do
 
 
 def spend(t: Context, elements: int, reason: str) -> None:
+    """Count NumPy's work on constants, and break once there has been too much."""
     t.elements_spent += elements
     options = t.recorder.options
     if t.elements_spent > MAX_ELEMENTS and not (options.is_strict or options.needs_graph):
@@ -26,7 +27,7 @@ def spend(t: Context, elements: int, reason: str) -> None:
 
 
 def use(t: Context, array: Any, elements: int) -> None:
-    """NumPy is about to work on one."""
+    """Account for an operation of NumPy's on a constant array."""
     reason = f"it uses an array of {array.dtype}"
     if array.dtype.hasobject and not all(map(is_atom, array.flat)):
         raise Break(reason)
@@ -34,7 +35,10 @@ def use(t: Context, array: Any, elements: int) -> None:
 
 
 def keep(t: Context, array: Any, had_proxies: bool) -> bool:
-    """Take a result of NumPy's for one, if it is. A proxy's memory is read-only or borrowed."""
+    """Keep a result of NumPy's as a constant array, if it is one. Returns whether it is.
+
+    An array over a proxy's memory is never one. It is read-only, or doesn't own its data.
+    """
     if type(array) is not np.ndarray or not t.recorder.options.keeps_constants:
         return False
     owner = array.base if type(array.base) is np.ndarray else array
@@ -48,7 +52,10 @@ def keep(t: Context, array: Any, had_proxies: bool) -> bool:
 
 
 def outlive(t: Context) -> None:
-    """One is needed after the trace. It can be itself, if there will be no replay."""
+    """A constant array is needed after the trace.
+
+    Start again without them, unless there will be no replay.
+    """
     if not t.recorder.is_committed:
         t.recorder.options.keeps_constants = False
         raise Restart

@@ -23,11 +23,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # By the id of a function. A rule takes the context, and then the function's own arguments.
 RULES: dict[int, Callable[..., Any]] = {}
-_ruled: list[Any] = []  # keeps those ids taken
+_ruled: list[Any] = []  # keeps those functions alive, so that their ids aren't reused
 _ORDERINGS = ("__lt__", "__le__", "__gt__", "__ge__")
 
 
 def rule(*functions: Any) -> Callable[[F], F]:
+    """A decorator that registers what a trace does in place of calling any of `functions`."""
+
     def register(implementation: F) -> F:
         _ruled.extend(functions)
         RULES.update({id(function): implementation for function in functions})
@@ -37,10 +39,10 @@ def rule(*functions: Any) -> Callable[[F], F]:
 
 
 class Proxy:
-    """A local object in place of one that C code would make, such as an iterator."""
+    """A trace's substitute for an object that C code would make, such as an iterator."""
 
-    kind: type  # of the real one
-    made: int  # the machine's mark at the time
+    kind: type  # the type of the real object
+    made: int  # the machine's mark when it was made
 
     def recipe(self) -> tuple[Any, ...] | None:
         """A function that makes the real one, and its arguments. None if there is no way."""
@@ -48,6 +50,8 @@ class Proxy:
 
 
 class Context(ABC):
+    """The state of one trace. Every rule gets it as its first argument, `t`."""
+
     catches = True
 
     def __init__(self, recorder: Recorder, heap: Heap | None = None) -> None:
@@ -55,15 +59,15 @@ class Context(ABC):
         self.source, self.tape = recorder.source, recorder.tape
         self.machine = Machine(self, [])
         self.touched = 0  # the machine's mark when a local object last changed
-        self.items_taken = 0  # from iterators, by rules
-        self.effort = 0  # what rules have spent beside the machine, counted in its steps
+        self.items_taken = 0  # how many items rules have taken from iterators
+        self.effort = 0  # the rules' own work, measured in the machine's steps
         self.arrays: dict[int, Array] = {}  # the Arrays that are the user's own, and no proxies
         self.views: dict[int, tuple[Any, Any, Any]] = {}  # a dict's view, its method, the dict
-        self.owners: dict[int, Any] = {}  # by the id of a local object's `__dict__`
-        self.sentinels: dict[int, object] = {}  # the bare objects that it has made
-        self.constants: dict[int, Any] = {}  # the ndarrays that it has made: see constants.py
-        self.elements_spent = 0  # by NumPy, on those
-        self.settings: Any = None  # of llgrad's modes, before the trace first changed one
+        self.owners: dict[int, Any] = {}  # each local object, by the id of its `__dict__`
+        self.sentinels: dict[int, object] = {}  # the results of `object()`
+        self.constants: dict[int, Any] = {}  # the real ndarrays that it has made: see constants.py
+        self.elements_spent = 0  # how much work NumPy has done on those
+        self.settings: Any = None  # llgrad's modes, from before the trace first changed one
         self.is_all_numpy = False  # whether outside Arrays stand for ndarrays, as in `export`
         self.uses_numpy = self.uses_settings = False
 
@@ -85,10 +89,11 @@ class Context(ABC):
         return any(x is np or type(x).__module__.startswith("numpy") for x in values)
 
     def touch(self) -> None:
-        """Something is changing, so the current instruction can't simply be run again."""
+        """Record that the current instruction has changed something, and so can't be run again."""
         self.touched = self.machine.mark
 
     def is_proxy(self, value: Any) -> bool:
+        """Whether a value is an Array that stands for an ndarray or a NumPy scalar."""
         if not issubclass(type(value), Array) or id(value) in self.arrays:
             return False
         return self.is_all_numpy or id(value) not in self.heap.paths
@@ -107,7 +112,10 @@ class Context(ABC):
         )
 
     def copy(self, value: Any, leaf: Callable[[Any], Any]) -> Any:
-        """Nested builtin containers with all their items read. `leaf` converts other objects."""
+        """Copy nested builtin containers, reading all their items.
+
+        `leaf` converts other objects.
+        """
         kind = type(value)
         if kind in SIMPLE:
             return value
@@ -124,10 +132,10 @@ class Context(ABC):
         return value if kind in (set, frozenset) or is_atom(value) else leaf(value)
 
     def data(self, value: Any) -> Any:
-        """A copy that C code can compare, and run none of the user's code. Numbers stay proxies."""
+        """A copy that C code can compare without running the user's code. Numbers stay proxies."""
 
         def leaf(item: Any) -> Any:
-            if is_number(item) and nans(item._value):  # which equals only the same object
+            if is_number(item) and nans(item._value):  # a container finds a NaN by identity
                 return plain(item)
             if is_number(item) or is_fixed(item):
                 return item
@@ -140,7 +148,7 @@ class Context(ABC):
         return self.copy(value, leaf)
 
     def concrete(self, value: Any) -> Any:
-        """A copy in which there are only atoms and builtin classes."""
+        """A copy that holds only atoms and builtin classes. Its numbers are specialized."""
 
         def leaf(item: Any) -> Any:
             kind = type(item)
@@ -154,7 +162,10 @@ class Context(ABC):
 
 
 def natively(function: Any, /, *args: Any, **keywords: Any) -> Any:
-    """Call a function on arguments for which it raises just what it would in the plain function."""
+    """Really call a function, and treat its exception as the program's own.
+
+    The arguments must be such that it raises just what it would in the plain function.
+    """
     try:
         return function(*args, **keywords)
     except Exception as error:

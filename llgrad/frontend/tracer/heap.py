@@ -31,27 +31,34 @@ def container_base(kind: type) -> Any:
 
 
 class Heap(Reader):
+    """The fields and items of outside objects, as the trace sees them after its own writes."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.members: dict[Hashable, tuple[Any, type]] = {}  # what classes were found to have
+        self.members: dict[Hashable, tuple[Any, type]] = {}  # the results of `attributes.lookup`
         self.log: list[list[Any]] = []  # a function, the object that it changes, more arguments
-        self.counters: dict[int, str] = {}  # the numbers that are read and then replaced, by place
+        # By place, the expression of each number that is read and replaced.
+        self.counters: dict[int, str] = {}
         self.is_copied = False  # whether a deep copy depends on which objects are the same
-        self.has_learned = False  # whether it guards by value a number that it changes
+        self.has_learned = False  # whether it changes a number that it guarded as a constant
         self._weak_keys: set[int] = set()
         self._fields: dict[int, dict[Any, Any]] = defaultdict(dict)  # read or written, by holder
         self._numbers: dict[tuple[int, Any], tuple[Any, str]] = {}  # as read, with the expression
         self._replaced: list[tuple[int, Any, Any]] = []  # holders, keys and first values
-        self._shadows: dict[int, Any] = {}
+        self._shadows: dict[int, Any] = {}  # see `view`
         self.packed: set[int] = set()  # the lists that the guard copies to arrays
-        self._finalized: dict[int, type | None] = {}  # for a shadow, a class of item with `__del__`
+        # For each shadow, the class of an item that has `__del__`.
+        self._finalized: dict[int, type | None] = {}
         self._writes: dict[int, list[list[Any]]] = defaultdict(list)
         self._latest: dict[int, dict[Any, list[Any]]] = defaultdict(dict)  # each field's write
 
     # Reading
 
     def _field(self, holder: Any, key: Any, expression: str, get: Callable[[], Any]) -> Any:
-        """`expression` has a place for the holder's variable, and gives MISSING for no value."""
+        """Read a field once, and guard it.
+
+        In `expression`, `{}` stands for the holder's variable.
+        """
         fields = self._fields[id(holder)]
         if key not in fields:
             path, value = self.path(holder), get()
@@ -74,7 +81,7 @@ class Heap(Reader):
         return self._field(holder, (name,), f"{{}}.{name}", lambda: getattr(holder, name))
 
     def require(self, holder: Any, name: str) -> None:
-        """The trace holds only while an outside object's attribute is this very object."""
+        """Guard that an outside object's attribute is the very object that it is now."""
         if (name,) not in (fields := self._fields[id(holder)]):
             fields[name,] = value = getattr(holder, name)
             self.source.require_is(f"{self.path(holder).name}.{name}", value)
@@ -111,7 +118,7 @@ class Heap(Reader):
         return self._field(holder, key, f"{place}[{name}]", lambda: value)
 
     def is_untouched(self, container: Any) -> bool:
-        """Whether a container is outside, and is still to be read directly."""
+        """Whether a container is outside, and has neither been written nor been read as a whole."""
         is_direct = id(container) not in self._shadows and self.is_unchanged(container)
         return is_direct and self.is_outside(container)
 
@@ -119,14 +126,18 @@ class Heap(Reader):
         return not self._writes.get(id(container))
 
     def element(self, sequence: Any, index: int) -> Any:
-        """Of an untouched list or deque, in which it is."""
+        """An item of an untouched list or deque. The index must be in range."""
         return self._field(sequence, index, f"{{}}[{index}]", lambda: sequence[index])
 
     def length(self, container: Any) -> Any:
         return self._field(container, len, "len({})", lambda: len(container))
 
     def view(self, container: Any) -> Any:
-        """A local container as it is, or a *shadow* of an outside one, with the writes so far."""
+        """A container's contents as the trace sees them.
+
+        A local container is returned as it is. An outside one gives its *shadow*: a copy, with
+        every item guarded and the trace's writes applied.
+        """
         if not self.is_outside(container):
             return container
         if id(container) not in self._shadows:
@@ -178,7 +189,7 @@ class Heap(Reader):
         return self.path(key).name if id(key) in self._weak_keys else self.source.constant(key)
 
     def _key_of(self, holder: Any, key: Any) -> Hashable:
-        """What stands for a field in each trace of a function."""
+        """A key that identifies a field across all the traces of a function."""
         is_held = type(key) is str or is_atom(key)
         return self.path(holder).key, key if is_held else hash(key)
 
@@ -205,7 +216,7 @@ class Heap(Reader):
             self._latest[id(holder)][key] = self._add(method, holder, *named, value)
 
     def _require_no_finalizer(self, holder: Any, key: Any) -> None:
-        """A field is about to drop its value. A file or a generator may have to be closed."""
+        """Break if overwriting a field would drop an object with a `__del__`, such as a file."""
         if self._options.needs_graph:
             return
         if key in (fields := self._fields[id(holder)]):
@@ -238,7 +249,11 @@ class Heap(Reader):
         return [new for new, old in pairs if new is not old]
 
     def change(self, container: Any, method: Any, args: list[Any], is_blind: bool) -> Any:
-        """Call a method that changes an outside container. A blind one can't fail or read."""
+        """Log a method that changes an outside container.
+
+        With `is_blind`, it can't fail and reads nothing, as `append`, so the contents need no
+        guard.
+        """
         result = None
         if not is_blind or id(container) in self._shadows:
             shadow = self.view(container)
@@ -271,13 +286,19 @@ class Heap(Reader):
         return taken
 
     def field_writes(self) -> list[list[Any]]:
-        """The log for the objects that only had fields set, which can be done more than once."""
+        """The log's entries for objects that only had fields set.
+
+        Those can safely be made twice.
+        """
         fields = {id(entry) for latest in self._latest.values() for entry in latest.values()}
         others = {id(entry[1]) for entry in self.log if id(entry) not in fields}
         return [entry for entry in self.log if id(entry[1]) not in others]
 
     def forget(self) -> None:
-        """Any object may have changed. One with writes still to come is taken as it was."""
+        """Forget what was read, since an opaque call may have changed it.
+
+        Objects with pending writes are kept.
+        """
         self.counters.clear()
         self.members.clear()
         for table in (self._fields, self._shadows):
@@ -285,13 +306,13 @@ class Heap(Reader):
                 del table[key]
 
     def adopt(self, value: Any) -> Any:
-        """What an opaque call has given."""
+        """Bring an opaque call's result into the trace."""
         if issubclass(type(value), Front) and self._recorder.owns(value._cell):
             return value
         return self.read(self.source.variable(), value, object())
 
     def require_no_aliases(self) -> None:
-        """An object that is written must not be one that the trace took for another."""
+        """Guard that no object which is written is the same as another that the trace used."""
         if self.is_copied:
             self.source.require_distinct([path.name for path in self.paths.values()])
         used = {*[key for key, fields in self._fields.items() if fields], *self._shadows}

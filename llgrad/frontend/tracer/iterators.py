@@ -16,7 +16,8 @@ from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.tracer import polyfills
-from llgrad.frontend.tracer.attributes import ClassTable, FlatProxy, bound, lookup
+from llgrad.frontend.tracer.array_attributes import FlatProxy
+from llgrad.frontend.tracer.attributes import ClassTable, bound, lookup
 from llgrad.frontend.tracer.context import Context, Proxy, natively, rule
 from llgrad.frontend.tracer.heap import container_base
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom
@@ -27,9 +28,10 @@ Recipe = Callable[[int | None], tuple[Any, ...] | None]
 
 
 class Cursor(Proxy):
-    """`items` reads through the tracer.
+    """A proxy for a builtin iterator.
 
-    `recipe` takes the count of the items that it has given, or None once it has run out.
+    `items` yields its items through the tracer. `recipe` says how to make the real iterator: it
+    takes the number of items given so far, or None once they have run out.
     """
 
     def __init__(self, t: Context, items: Iterator[Any], kind: type, recipe: Recipe) -> None:
@@ -70,7 +72,7 @@ def _advanced(count: int | None, function: Any, *args: Any) -> Any:
 
 
 def items_of(t: Context, iterable: Any) -> Iterator[Any]:
-    """What a rule, or C code that it calls, can iterate over in place of a value."""
+    """An iterable's items through the tracer, in a form that a rule or C code can iterate over."""
     if type(iterable) in (tuple, list):
         return iter(cast(Iterable[Any], t.heap.view(iterable)))
     return _pull(t, t.call(iter, (iterable,)))
@@ -87,7 +89,7 @@ _SIZED = type(iter(range(0))), type(iter(()))  # iterators whose length is a mac
 
 
 def _list_cursor(t: Context, function: Any, items: Any) -> Cursor:
-    """Each item is read as it is when its turn comes."""
+    """An iterator over a list. Each item is read when its turn comes, so changes are seen."""
     heap, step = t.heap, 1 if function is iter else -1
     first = 0 if function is iter else list.__len__(heap.view(items)) - 1
 
@@ -113,7 +115,7 @@ def _placed(function: Any, items: Any, at: int) -> Any:
 
 
 def _sequence_cursor(t: Context, function: Any, sequence: Any) -> Cursor:
-    """Of an array, a tensor, or any object with only `__getitem__` for the purpose."""
+    """An iterator over an array, a tensor, or any object that is iterated by `__getitem__`."""
     is_sized = function is reversed or is_array(sequence) or issubclass(type(sequence), Tensor)
     places = function(range(plain(t.call(len, (sequence,))))) if is_sized else itertools.count()
 
@@ -221,9 +223,10 @@ def _take(t: Context, iterable: Any, count: int | None) -> list[Any]:
 
 
 def _wrapper(function: Any, roles: str, is_stateless: bool) -> None:
-    """C code that draws on other iterators. Each argument is an iterable, a function or a value.
+    """Register a rule for a builtin that wraps other iterators, such as `zip`.
 
-    The last role holds for all further arguments.
+    `roles` says whether each argument is an iterable, a function or a value. The last role holds
+    for all further arguments.
     """
 
     @rule(function)
@@ -290,7 +293,8 @@ def _repeat(t: Context, item: Any, /, *times: Any) -> Cursor:
 
 
 def _source(function: Any, iterables: int) -> None:
-    """C code that copies its first arguments when it starts, and looks at none of their items."""
+    """Register a rule for a builtin iterator that copies its first arguments, and inspects
+    no item."""
 
     @rule(function)
     def make(t: Context, *args: Any, **keywords: Any) -> Cursor:

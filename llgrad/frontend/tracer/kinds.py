@@ -1,4 +1,4 @@
-"""Which values can never change, and whose code a function is."""
+"""Classifies values by how a guard checks them, and functions by whose code they are."""
 
 import os
 import site
@@ -45,7 +45,7 @@ _FIXED: tuple[type, ...] = (
     UnionType,
 )
 _FIXED += (*BUILTIN_METHODS, GetSetDescriptorType, MemberDescriptorType)
-_COMMON = {list, tuple, dict, MethodType, Tensor}  # which are quickly told from those
+_COMMON = {list, tuple, dict, MethodType, Tensor}  # never fixed: a quick test for the usual cases
 _STANDARD = os.path.dirname(os.__file__)
 # These parts of the standard library are worth entering. Entering any other would be right too.
 _ENTERED = """abc argparse collections contextlib copy dataclasses enum fractions functools numbers
@@ -89,9 +89,11 @@ def is_mutable(kind: type) -> bool:
 
 
 class Origin(Enum):
-    USER = auto()  # the tracer enters this code
-    LIBRARY = auto()  # this too, though a report names no line of it
-    INSTALLED = auto()  # and this, if it is the jitted function's own package or uses llgrad
+    """Whose code a module is, which decides whether the tracer enters it."""
+
+    USER = auto()  # entered
+    LIBRARY = auto()  # entered, but a report names none of its lines
+    INSTALLED = auto()  # entered if it is the jitted function's own package, or uses llgrad
     GRAPH = auto()  # llgrad's operations, which are called as they are
     NUMPY = auto()
     OPAQUE = auto()

@@ -27,7 +27,7 @@ from llgrad.tensor import Function, Tensor
 from llgrad.tensor.front import Front
 from llgrad.tensor.leaf import Marker
 
-ENGINE_OBJECTS = (UOp, Cell, Marker)  # which `llgrad.nn` handles
+ENGINE_OBJECTS = (UOp, Cell, Marker)  # the code in `llgrad.nn` uses these directly
 # A replay compares an ndarray of up to this size with what the trace gave to a Tensor's method.
 GUESSED_BYTES = 1 << 20
 
@@ -87,7 +87,7 @@ def is_numpys(function: Any) -> bool:
 
 
 def numpy_function(function: F) -> F:
-    """Have the tracer take one of its own functions for one of NumPy's."""
+    """A decorator that makes the tracer treat one of llgrad's functions as one of NumPy's."""
     _PURE.add(id(function))
     return function
 
@@ -97,7 +97,7 @@ def raises_on_float_errors() -> bool:
 
 
 def lift(t: Context, value: Any) -> Any:
-    """The Array for an ndarray, or for a view of one, up to date."""
+    """The up-to-date proxy for an ndarray. Other values pass through."""
     if issubclass(type(value), np.ndarray):
         if reason := unfitness(value) or (
             id(value) in t.constants and "an array that has no proxy"
@@ -111,6 +111,8 @@ def lift(t: Context, value: Any) -> Any:
 
 
 class _building:
+    """A context that tells the recorder whether NumPy's operations are being built."""
+
     def __init__(self, t: Context, is_numpy: bool) -> None:
         self._recorder, self._is_numpy = t.recorder, is_numpy
 
@@ -124,7 +126,10 @@ class _building:
 
 
 def build(t: Context, function: Any, args: Any, keywords: Any, is_numpy: bool) -> Any:
-    """Run one of llgrad's operations. If it fails, the plain function's own must say why."""
+    """Run one of llgrad's operations.
+
+    If it raises, break, so that the real call gives its own error.
+    """
     recorder, writes = t.recorder, t.recorder.writes
     try:
         with _building(t, is_numpy):
@@ -137,7 +142,7 @@ def build(t: Context, function: Any, args: Any, keywords: Any, is_numpy: bool) -
             t.touch()
 
 
-class _Operands:
+class _NumpyArguments:
     """The arguments of one call of NumPy, with an Array for each ndarray."""
 
     def __init__(self, t: Context, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
@@ -211,7 +216,7 @@ def call_numpy(t: Context, function: Any, args: Sequence[Any], keywords: Mapping
     is_scalar = type(function) in (np.ufunc, type) and all(is_number(x) or is_atom(x) for x in args)
     if is_scalar and not keywords and any(map(is_number, args)):
         return natively(t.tape.apply, function, args)
-    operands = _Operands(t, args, keywords)
+    operands = _NumpyArguments(t, args, keywords)
     if operands.has_own_arrays and type(function) not in (np.ufunc, DISPATCHER):
         raise Break(f"{dispatch.name_of(function)} of an Array")
     if type(function) is type and operands.arrays and issubclass(function, np.inexact):
@@ -232,14 +237,14 @@ def on_arrays(
     t: Context, function: Any, args: Sequence[Any], keywords: Mapping[str, Any] = NO_KEYWORDS
 ) -> Any:
     """Call an operator, a builtin or a method, which reaches the Arrays among its arguments."""
-    return _Operands(t, args, keywords).call(function)
+    return _NumpyArguments(t, args, keywords).call(function)
 
 
 def index_with(t: Context, indexer: Any, key: Any) -> Any:
     """`np.r_[key]`, and the like."""
-    operands = _Operands(t, (key,), {})
+    operands = _NumpyArguments(t, (key,), {})
     if not operands.arrays:
-        return _Operands(t, (t.concrete(key),), {}).call(indexer.__getitem__)
+        return _NumpyArguments(t, (t.concrete(key),), {}).call(indexer.__getitem__)
     if indexer is not np.r_ and indexer is not np.c_:
         raise Break("an array in np.s_, np.mgrid or the like")
     name, join = "np.c_" if indexer is np.c_ else "np.r_", partial(join_items, indexer is np.c_)
@@ -269,7 +274,7 @@ def call_llgrad(t: Context, function: Any, args: Sequence[Any], keywords: Mappin
         raise Break(f"a call of {name}")
     module = getattr(function, "__globals__", {}).get("__name__", "")
     if module.startswith("llgrad.numpy"):
-        operands = _Operands(t, args, keywords)
+        operands = _NumpyArguments(t, args, keywords)
         if args and t.is_proxy(operands.args[0]) and name in ("asarray", "array", "astype"):
             raise Break(f"llgrad.numpy.{name} of an ndarray")
         return operands.call(function, gives_own=True)
@@ -310,7 +315,7 @@ def _as_input(t: Context, array: Any, /, *others: Any, **keywords: Any) -> Tenso
 
 
 def contents(t: Context, array: Any, reason: str, guessed_bytes: int = 0) -> Any:
-    """A copy of an ndarray's values, which are constant, or else checked by each replay."""
+    """A copy of an ndarray's values. They must be constant, or a guess that each replay checks."""
     if id(array) in t.constants:
         constants.use(t, array, array.size)
         return _copied(array)
@@ -328,6 +333,6 @@ def _copied(host: Any) -> Any:
 
 @rule(vars(Function)["apply"].__func__)
 def _apply(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
-    """Its arguments go to the user's `forward`, and so are left as they are."""
+    """`Function.apply`. Its arguments go to the user's `forward`, so they aren't converted."""
     t.recorder.has_tensors = True
     return build(t, vars(Function)["apply"].__func__, (kind, *args), keywords, is_numpy=False)

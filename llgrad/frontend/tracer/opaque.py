@@ -21,7 +21,7 @@ from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.numbers import is_number, plain
 from llgrad.frontend.interpreter.native import prepare_call
 from llgrad.frontend.stops import Break, NeedsShapes, Raised, Restart
-from llgrad.frontend.tracer.attributes import FlagsProxy, FlatProxy
+from llgrad.frontend.tracer.array_attributes import FlagsProxy, FlatProxy
 from llgrad.frontend.tracer.context import Context, natively
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.frontend.tracer.library import build, lift
@@ -34,6 +34,7 @@ from llgrad.transforms.scope import open_batches
 def call_opaque(
     t: Context, reason: str, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
+    """Make a call for real, in the middle of a trace. `reason` says why it isn't understood."""
     recorder, heap = t.recorder, t.heap
     for batch in open_batches():  # it may give each example something else, as a random draw does
         natively(batch.refuse, f"it isn't compiled: {reason}")
@@ -47,7 +48,7 @@ def call_opaque(
     recorder.caller.release(partial(_read, t) if recorder.options.has_effects else None)
     waiting = _make_changes(t) if recorder.options.has_effects else []
     loan = _Loan(t, [*args, *keywords.values()])
-    recorder.caller.release(None)  # the loan has refreshed some
+    recorder.caller.release(None)  # again, since the loan has refreshed some cells
 
     def run(*hosts: Any) -> Any:
         frames, shown = t.machine.frames, loan.show(hosts)
@@ -77,7 +78,7 @@ def _read(t: Context, cell: Cell) -> Any:
 
 
 def _only_shows(function: Any) -> bool:
-    """Showing a value loses no gradient."""
+    """Whether a function only prints or logs its arguments, and so loses no gradient."""
     function = function.__func__ if type(function) is MethodType else function
     return function is print or (
         type(function) is FunctionType and function.__globals__ is vars(logging)
@@ -85,9 +86,10 @@ def _only_shows(function: Any) -> bool:
 
 
 def _make_changes(t: Context) -> list[list[Any]]:
-    """Let other code see the log. A change that holds the trace's own objects stays in it too.
+    """Make the logged writes, so that the call sees them. Those that hold local objects also stay
+    in the log.
 
-    Gives the changes to containers that are left out, because they can't be made twice.
+    Returns the changes to containers that weren't made, because they can't be made twice.
     """
     heap = t.heap
     is_real = lambda x: is_atom(x) or is_number(x) or heap.is_outside(x)
@@ -100,14 +102,17 @@ def _make_changes(t: Context) -> list[list[Any]]:
 
 
 class _Loan:
-    """The arguments of an opaque call. The trace's lists and dicts hold real values meanwhile."""
+    """The arguments of an opaque call, converted to real values and back.
+
+    During the call, the trace's own lists and dicts hold real values in place of proxies.
+    """
 
     def __init__(self, t: Context, values: list[Any]) -> None:
         self._t, self._values = t, values
         self.arrays: dict[int, Array] = {}  # by the id of the value that each stands for
         self._contents: dict[int, tuple[Any, Any]] = {}  # each list or dict, and a copy of it
-        self._shown: dict[int, Any] = {}  # by the id of the trace's value
-        self._originals: dict[int, Any] = {}  # the other way
+        self._shown: dict[int, Any] = {}  # the real value, by the id of the trace's
+        self._originals: dict[int, Any] = {}  # the trace's value, by the id of the real one
         self._lent: list[tuple[Any, Any, list[Any]]] = []  # a container, as shown, and its items
         self._copied: list[Any] = []  # the outside ndarrays that the call must not change
         for value in values:
@@ -134,7 +139,7 @@ class _Loan:
                 self._find(item)
 
     def show(self, hosts: Sequence[Any]) -> list[Any]:
-        """`hosts` has an ndarray for each of `arrays`."""
+        """The real arguments. `hosts` has an ndarray for each of `arrays`."""
         self._shown.update(zip(self.arrays, hosts))
         self._originals.update({id(x): self._originals[at] for at, x in self._shown.items()})
         return [*map(self._show, self._values)]
@@ -160,6 +165,7 @@ class _Loan:
         return shown
 
     def take_back(self) -> None:
+        """After the call, put the proxies back, and record what it changed."""
         t = self._t
         for array in self._copied:
             if (
@@ -182,7 +188,8 @@ class _Loan:
 
     @contextmanager
     def previewing(self, changes: list[list[Any]]) -> Iterator[None]:
-        """Make changes that are still in the log for a while, since a call back may look."""
+        """A context in which logged changes are temporarily made, since a callback may
+        read them."""
         before = {id(holder): (holder, holder.copy()) for _, holder, *_ in changes}
         for method, holder, *args in changes:
             self._originals.update({id(x): x for x in (*args, *leaves(args))})

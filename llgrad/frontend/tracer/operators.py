@@ -16,14 +16,13 @@ from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import FORMATTING, Break
 from llgrad.frontend.tracer import aliases, polyfills
-from llgrad.frontend.tracer.attributes import (
+from llgrad.frontend.tracer.array_attributes import (
     FlagsProxy,
     FlatProxy,
-    bound,
-    lookup,
     read_flag,
     require_own_memory,
 )
+from llgrad.frontend.tracer.attributes import bound, lookup
 from llgrad.frontend.tracer.context import Context, natively, rule
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom, is_fixed, name_of
 from llgrad.frontend.tracer.library import (
@@ -74,7 +73,10 @@ def pure(
 def as_text(
     t: Context, function: Any, args: Sequence[Any], keywords: Mapping[str, Any] = NO_KEYWORDS
 ) -> Any:
-    """As `pure`. A number that changes is formatted by each call, and so is an array."""
+    """As `pure`, for formatting.
+
+    It breaks for an array or a changing number, whose text differs each call.
+    """
 
     if not keywords and SIMPLE.issuperset(map(type, args)):
         return natively(function, *args)
@@ -150,6 +152,10 @@ def _is_numpys(a: Any, b: Any) -> bool:
 
 
 def _as_float(t: Context, value: Any, other: Any) -> Any:
+    """A changing int as a float, if `other` is an array of floats.
+
+    It then needs no run-time size.
+    """
     is_exact = type(value) is Int and is_array(other) and other.dtype.kind == "f"
     return t.tape.apply(float, (value,)) if is_exact and abs(value) < 1 << 53 else value
 
@@ -182,7 +188,10 @@ def scalar_method(t: Context, method: Any, args: Sequence[Any], keywords: Mappin
 
 
 def _unless_operator(method: Any, args: Sequence[Any]) -> Any:
-    """Python's own scalars leave an operator to any operand that isn't one of them."""
+    """NotImplemented for a Python scalar's operator with a foreign operand.
+
+    Anything else breaks.
+    """
     name, owner, other = method.__name__.strip("_"), method.__objclass__, args[-1]
     names = _REFLECTIONS if owner in (str, bytes) else _OPERATORS
     is_operator = owner in SIMPLE and len(args) == 2 and (name in names or name[1:] in names)
@@ -209,7 +218,10 @@ def _unordered(t: Context, a: Any, b: Any, /) -> Any:
 
 @rule(operator.is_)
 def is_same(t: Context, a: Any, b: Any, /) -> bool:
-    """Values from outside are guarded by their types and contents, so identity needs its own."""
+    """`a is b`.
+
+    Outside values are guarded by type and contents, so this adds a guard on identity.
+    """
     if type(a) in _SINGLETONS or type(b) in _SINGLETONS:
         return a is b
     if any(isinstance(x, Array) and x._role is SCALAR and x.dtype == bool for x in (a, b)):

@@ -23,28 +23,34 @@ from llgrad.tensor.front import Front
 from llgrad.tensor.generator import state_cell
 
 MAX_READS = 50_000  # each adds to the cost of a replay
-MAX_SEEN = 10_000  # paths whose numbers a function remembers
+MAX_SEEN = 10_000  # how many paths' numbers a function remembers
 # A longer sequence of atoms is compared as a whole, and none of its numbers can be a run-time one.
 SHORT_SEQUENCE = 32
 
 VARIES = object()  # in place of the value of a number that has changed
 
 
-class Path(NamedTuple):
-    name: str  # in the guard
+class ReadPath(NamedTuple):
+    """How the trace reached an outside object."""
+
+    name: str  # its variable in the guard
     key: Hashable  # the same in each trace of a function
     value: Any
 
 
 class Reader:
+    """Brings outside values into a trace, and writes the guard for each."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.source, self.tape, self._options = recorder.source, recorder.tape, recorder.options
         self._recorder = recorder
-        self.paths: dict[int, Path] = {}
+        self.paths: dict[int, ReadPath] = {}
         self.found: dict[str, Any] = {}  # the value of each variable, in this call
-        self.atoms: dict[int, list[str]] = defaultdict(list)  # the variables that hold each
-        # A twin is a local proxy: a tuple of the items as they were read, or a copy of a view.
-        self.twins: dict[int, tuple[Any, Path]] = {}
+        # The variables that hold each atom, by its id.
+        self.atoms: dict[int, list[str]] = defaultdict(list)
+        # A *twin* is a local copy that replaces an outside value: a tuple of the items as they were
+        # read, or a copy of a tensor's view.
+        self.twins: dict[int, tuple[Any, ReadPath]] = {}
         self.cells: dict[Cell, str] = {}
         self.fronts: list[tuple[Front, Cell, Any]] = []  # each with the cell and view that it had
         self.copied: list[tuple[Cell, Cell]] = []  # the cells of each moving view and of its twin
@@ -53,26 +59,28 @@ class Reader:
     def is_outside(self, value: Any) -> bool:
         return id(value) in self.paths or is_fixed(value)
 
-    def path(self, value: Any) -> Path:
+    def path(self, value: Any) -> ReadPath:
         if id(value) not in self.paths:  # a class, a module, or a module's globals
-            self.paths[id(value)] = Path(self.source.constant(value), id(value), value)
+            self.paths[id(value)] = ReadPath(self.source.constant(value), id(value), value)
         return self.paths[id(value)]
 
     def root(self, function: Any) -> Any:
-        """The jitted function itself, which is the same in every call."""
+        """Read the jitted function itself. It is the same in every call, so it needs no guard."""
         if not is_fixed(function):
-            self.paths[id(function)] = Path(self.fetch("function", function), "function", function)
+            self.paths[id(function)] = ReadPath(
+                self.fetch("function", function), "function", function
+            )
         return function
 
     def fix(self, value: Any) -> Any:
-        """The trace holds only for this very object."""
+        """Guard that an outside value is this very object."""
         if (name := self.path(value).name) != self.source.constant(value):
             self.source.require_is(name, value)
             self.paths[id(value)] = self.path(value)._replace(name=self.source.constant(value))
         return value
 
     def fetch(self, expression: str, value: Any) -> str:
-        """A variable for a value, of which nothing is checked."""
+        """Give a value a variable in the guard, and check nothing about it."""
         name = expression if expression.isidentifier() else self.source.let(expression)
         self.found[name] = value
         if len(self.found) > MAX_READS and not self._options.needs_graph:
@@ -80,7 +88,10 @@ class Reader:
         return name
 
     def read(self, expression: str, value: Any, key: Hashable, varies: bool = False) -> Any:
-        """What the trace gets for a value from outside. `varies` makes a float a run-time one."""
+        """Guard an outside value, and return it or its proxy.
+
+        `varies` makes a float a run-time one.
+        """
         source, kind, name = self.source, type(value), self.fetch(expression, value)
         is_float = kind in FLOATS
         if (is_float and varies) or ((is_float or kind is int) and self.varies(key, value)):
@@ -105,7 +116,7 @@ class Reader:
             source.require_is(name, value)
         else:
             source.require_is(f"type({name})", kind)
-            path = Path(name, key, value)
+            path = ReadPath(name, key, value)
             if issubclass(kind, tuple):
                 return self._read_tuple(path)
             if issubclass(kind, Front):
@@ -116,35 +127,35 @@ class Reader:
         return value
 
     def varies(self, key: Hashable, value: Any) -> bool:
-        """A number is a constant until it has changed."""
+        """Whether a number has changed since an earlier trace. Until then it is a constant."""
         if len(seen := self._options.seen) > MAX_SEEN:
             seen.clear()
         if not same(seen.setdefault(key, value), value):
             seen[key] = VARIES
         return seen[key] is VARIES
 
-    def _read_items(self, path: Path, expression: str, items: list[Any]) -> list[Any]:
+    def _read_items(self, path: ReadPath, expression: str, items: list[Any]) -> list[Any]:
         if len(items) > SHORT_SEQUENCE and all(map(is_atom, items)):
             self.source.require_same(self.source.let(f"[*{expression}]"), items.copy())
             return items
         names = self.source.unpack(expression, len(items))
         return [self.read(x, y, (path.key, at)) for at, (x, y) in enumerate(zip(names, items))]
 
-    def _iterated(self, path: Path, base: Any) -> str:
+    def _iterated(self, path: ReadPath, base: Any) -> str:
         is_exact = type(path.value) is base
         return path.name if is_exact else self.source.call(base.__iter__, path.name)
 
-    def add_twin(self, path: Path, twin: Any) -> Any:
-        """Whatever reads the path's value then gets the twin."""
+    def add_twin(self, path: ReadPath, twin: Any) -> Any:
+        """Have every later read of the path's value give `twin`."""
         self.twins[id(twin)], self._twins_of[id(path.value)] = (twin, path), twin
         return twin
 
-    def _read_tuple(self, path: Path) -> Any:
+    def _read_tuple(self, path: ReadPath) -> Any:
         kind, value = type(path.value), path.value
         items = self._read_items(path, self._iterated(path, tuple), [*tuple.__iter__(value)])
         try:
             twin = tuple.__new__(kind, items)
-        except TypeError:  # C code must make it
+        except TypeError:  # only C code can make this type
             self.paths[id(value)] = path
             return value
         if kind.__dictoffset__:
@@ -152,7 +163,7 @@ class Reader:
             object.__setattr__(twin, "__dict__", table)
         return self.add_twin(path, twin) if items else twin
 
-    def _read_front(self, path: Path) -> Any:
+    def _read_front(self, path: ReadPath) -> Any:
         name, front, source = path.name, path.value, self.source
         if isinstance(front, Array):
             compact(front)
@@ -198,7 +209,8 @@ class Reader:
             self.cells[cell] = self.fetch(f"({expression})", cell)
         return self.cells[cell]
 
-    def _is_moving(self, path: Path) -> bool:
+    def _is_moving(self, path: ReadPath) -> bool:
+        """Whether this path has given so many different views that the view is better copied."""
         if path.value._view is None or not self._options.copies_views:
             return False
         views = self._options.seen.setdefault((path.key, Tensor), set())

@@ -26,11 +26,11 @@ from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.interpreter.resume import real_generator
 from llgrad.frontend.source import listed, nans
 from llgrad.frontend.stops import GiveUp, StopEarlier
-from llgrad.frontend.tracer.attributes import set_settings, settings
 from llgrad.frontend.tracer.constants import outlive
 from llgrad.frontend.tracer.context import RULES, Context, Proxy
 from llgrad.frontend.tracer.heap import container_base, slot_value
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom, is_fixed, is_mutable
+from llgrad.frontend.tracer.modes import set_settings, settings
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array
 from llgrad.numpy.masked import Masked, compact
@@ -44,7 +44,10 @@ _FUNCTION_PARTS += ["__doc__", "__annotate__" if VERSION >= 14 else "__annotatio
 
 
 class Rebuilder:
-    """Its lines take a variable for each of `arrays` and `cells`, and those of the guard."""
+    """Writes the ending's lines.
+
+    Their inputs are `arrays`, `cells` and the guard's variables in `found`.
+    """
 
     def __init__(self, t: Context) -> None:
         self._t, self._heap, self.source = t, t.heap, t.source.branch()
@@ -53,7 +56,8 @@ class Rebuilder:
         self.exposed: set[Cell] = set()  # the outside cells of which it makes views
         self.found: dict[str, Any] = {}  # the guard's variables that it uses, and their values
         self.result = "None"
-        self._names: dict[int, tuple[str, Any]] = {}  # holding each value keeps its id taken
+        # By id. Holding the value keeps its id from being reused.
+        self._names: dict[int, tuple[str, Any]] = {}
 
     def finish(self, result: Any) -> None:
         t, source = self._t, self.source
@@ -69,7 +73,10 @@ class Rebuilder:
             source.lines.append(source.call(set_settings, *map(source.constant, settings())))
 
     def _refresh_counters(self) -> None:
-        """Read each again, or what another thread has added during the kernels would be lost."""
+        """Read again each number that is updated, as by `n += 1`.
+
+        Otherwise another thread's update during the kernels would be lost.
+        """
         tape, lines = self._t.tape, dict(self._heap.counters)
         for place, (expression, operands) in tape.steps.items():
             if not lines.keys().isdisjoint(operands):
@@ -86,7 +93,10 @@ class Rebuilder:
         return name
 
     def name(self, value: Any) -> str:
-        """An expression for a value. One that holds itself is named on the way, before that."""
+        """An expression for a value.
+
+        A container is named before it is filled, so it may hold itself.
+        """
         if id(value) not in self._names:
             self._names.setdefault(id(value), (self._make(value), value))
         return self._names[id(value)][0]
@@ -139,7 +149,7 @@ class Rebuilder:
         tape, source = self._t.tape, self.source
         if not tape.sizes or is_fixed_view(view):
             return source.constant(view)
-        # As the guard has checked them: a counter is read again before it is written.
+        # Take the sizes in the guard, since the ending may read a counter again.
         sizes = self._t.source.let(listed(tape.names[place] for place in tape.sizes))
         sizes = self._guarded(sizes, tape.size_values())
         return source.let(source.call(bind_view, source.constant(view), sizes))
@@ -147,9 +157,7 @@ class Rebuilder:
     def _array(self, array: Any) -> str:
         if (original := self._t.recorder.caller.originals.get(id(array))) is not None:
             return self.name(original)
-        if type(array) is Masked and self._t.recorder.counts.is_worth(
-            self._t.recorder, array._selection[1].uop
-        ):
+        if type(array) is Masked and self._t.recorder.is_worth_counting(array._selection[1].uop):
             compact(array)
         if type(array) is Masked:
             return self.source.let("{}[{}]".format(*map(self.name, array._selection)))
@@ -166,7 +174,10 @@ class Rebuilder:
         return self._guarded(self._heap.cell_name(cell), cell)
 
     def _recipe(self, value: Any) -> tuple[Any, ...] | None:
-        """A function that makes a value whole, and its arguments."""
+        """A function that makes a value in one step, and its arguments.
+
+        None if it must be filled in.
+        """
         kind = type(value)
         if issubclass(kind, Proxy):
             if (recipe := value.recipe()) is None:
@@ -205,6 +216,7 @@ class Rebuilder:
         return None
 
     def _blank(self, value: Any) -> str:
+        """An expression that makes an empty object of a value's type."""
         source, kind = self.source, type(value)
         if kind in (list, dict):
             return "[]" if kind is list else "{}"

@@ -87,7 +87,7 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
 }
 
 
-# Each of these is as one of NumPy's functions: it runs as it is on ndarrays, and is also compiled.
+# The tracer treats these as NumPy's functions: each runs on ndarrays, and is also compiled.
 
 
 @numpy_function

@@ -32,7 +32,10 @@ def _partial(t: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
 
 @rule(CACHED.__call__)
 def _cached(t: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
-    """A hit of `functools.cache` is a read. A miss has effects."""
+    """A call of a `functools.cache` function.
+
+    A hit is a read. A miss changes the cache, and so breaks.
+    """
     heap, reason = t.heap, f"a call of {name_of(function)} that isn't in its cache"
     if keywords or function.cache_parameters()["typed"] or not heap.is_outside(function):
         raise Break(reason)
@@ -52,7 +55,10 @@ def _cached(t: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
 
 
 def _is_cached(function: Any, args: tuple[Any, ...]) -> bool:
-    """False too where CPython keeps its table in some other way."""
+    """Whether the cache has these arguments.
+
+    False too if this CPython stores its table differently.
+    """
     key = args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
     tables = [x for x in gc.get_referents(function) if type(x) is dict and x is not vars(function)]
     return bool(tables) and key in tables[-1]

@@ -24,6 +24,7 @@ from llgrad.frontend.interpreter.machine import MAX_FRAMES, NO_KEYWORDS, Generat
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.stops import Break, GiveUp, Raised
 from llgrad.frontend.tracer import (
+    assignments,  # noqa: F401  (it registers its rules)
     builtins,
     callbacks,  # noqa: F401  (it registers its rules)
     containers,

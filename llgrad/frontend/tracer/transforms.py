@@ -73,7 +73,7 @@ def _built(t: Context, function: Any) -> Any:
 class TracedTape(Proxy):
     kind = tapes.StoredTape
 
-    def __init__(self, t: Context, tape: tapes.Tape, fronts: _Fronts) -> None:
+    def __init__(self, t: Context, tape: tapes.GraphTape, fronts: _Fronts) -> None:
         self.tape, self.fronts, self.made = tape, fronts, t.machine.mark
         self._recorder = t.recorder
 

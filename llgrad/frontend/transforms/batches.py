@@ -21,10 +21,11 @@ _DIFFERS = "out_axes is None for a result that differs between the examples"
 
 
 def map_batch(function: Mapped, batched: list[Any]) -> Results:
-    """The function takes an item of each array, of which there is one at least, all of one length.
+    """Apply `function` to each example. `batched` has one or more arrays of the same length.
 
-    It gives two lists. The results in the first are stacked, and those in the second must be the
-    same for every example. A write to an item reaches its array.
+    The function takes an item of each, and gives two lists. The results in the first are stacked,
+    and those in the second must be the same for every example. A write to an item reaches its
+    array.
     """
     if not all(isinstance(x, Front) for x in batched):
         return loop_over(function, batched)
@@ -88,7 +89,10 @@ def _example(front: Any, node: UOp) -> Any:
 
 
 def _changed(example: Any, old: UOp) -> bool:
-    """Whether it was written. Only changing what autograd sees wraps the node, and is no write."""
+    """Whether an example was written.
+
+    A wrapper that only autograd sees, such as `detach`, is no write.
+    """
     node = example.uop
     while node.op in TRANSPARENT:
         node = node.src[0]

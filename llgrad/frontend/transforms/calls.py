@@ -13,18 +13,18 @@ import numpy as np
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.cell import this_thread
 from llgrad.frontend.dispatch import Dispatcher
-from llgrad.frontend.graph.recorder import Options
+from llgrad.frontend.options import Options
 from llgrad.frontend.stops import OfTensors
 from llgrad.frontend.transformed import unwrapped
 from llgrad.frontend.transforms.bodies import BODIES, MAY_BREAK
-from llgrad.frontend.transforms.tapes import Tape
+from llgrad.frontend.transforms.tapes import GraphTape
 from llgrad.frontend.transforms.trees import CONTAINERS
 from llgrad.tensor.front import Front
 
 # The traces of this many functions are kept for a transform that is made anew for each call.
 MAX_FUNCTIONS = 64
 
-_ARRAYS = (np.ndarray, Front, Tape)  # a tape that isn't stored holds a graph
+_ARRAYS = (np.ndarray, Front, GraphTape)  # a tape that isn't stored holds a graph
 
 # By the body and the function's code: the latest dispatcher, and the transform that uses it.
 _latest = LRUCache[Hashable, tuple[Dispatcher, Callable[[], Any]]](MAX_FUNCTIONS)
@@ -38,7 +38,7 @@ def call(
     args: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
-    """`owner` is the `Transform` that is being called, or None."""
+    """`owner` is the `FunctionTransform` that is being called, or None."""
     if not (this_thread.trace or _has_graph((*args, keywords) if keywords else args)):
         dispatcher = getattr(owner, "_dispatcher", None) or dispatcher_for(owner, body, function)
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from llgrad.engine.cell import this_thread
 from llgrad.frontend.transforms.batches import map_batch
-from llgrad.frontend.transforms.fronts import as_fronts
+from llgrad.frontend.transforms.fronts import as_fronts, may_have_gradient
 from llgrad.frontend.transforms.mapping import move_axis
 from llgrad.frontend.transforms.tapes import linearize, pull, push, push_forward
 from llgrad.frontend.transforms.trees import (
@@ -49,12 +49,12 @@ def _flattened(
             raise TypeError(f"with has_aux, the function gives a pair, not {describe(result)}")
         value, aux = result if has_aux else (result, None)
         returned.append((map_tree(_blank, value), aux))
-        return leaves(value), [x for x in leaves(aux) if _may_have_gradient(x)]
+        return leaves(value), [x for x in leaves(aux) if may_have_gradient(x)]
 
     def trees(outputs: list[Any], others: list[Any]) -> tuple[Any, Any]:
         form, aux = returned.pop()
         if remaining := others[::-1]:
-            aux = map_tree(lambda x: remaining.pop() if _may_have_gradient(x) else x, aux)
+            aux = map_tree(lambda x: remaining.pop() if may_have_gradient(x) else x, aux)
         return with_leaves(form, outputs), aux
 
     return flat, primals, chosen, trees
@@ -62,11 +62,6 @@ def _flattened(
 
 def _blank(leaf: Any) -> int:
     return 0
-
-
-def _may_have_gradient(leaf: Any) -> bool:
-    is_array = type(leaf) is np.ndarray or isinstance(leaf, (np.inexact, Tensor, Array))
-    return is_array and (leaf.dtype.kind in "fc" or leaf.dtype.name == "bfloat16")
 
 
 def _by_argument(chosen: dict[int, Any], argnums: Any, count: int, found: list[Any]) -> Any:

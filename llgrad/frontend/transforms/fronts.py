@@ -1,4 +1,4 @@
-"""Tensors and Arrays, as the primitives take and give them."""
+"""Converts values to the Tensors and Arrays, or *fronts*, that the transforms' primitives take."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.frontend.transforms.trees import leaves
 from llgrad.ir.uop import UOp
-from llgrad.numpy.base import SCALAR, fresh, result
+from llgrad.numpy.base import SCALAR, Array, fresh, result
 from llgrad.numpy.operands import as_array
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
@@ -18,7 +18,8 @@ Maker = Callable[[UOp, Device], Any]
 
 
 def maker(model: Any, has_axes: bool = False) -> Maker:
-    """What makes a node into a new Tensor, ndarray's proxy or scalar, as `model` is one."""
+    """A function that wraps a node as `model` is wrapped: as a Tensor, an Array or a
+    NumPy scalar."""
     if isinstance(model, Tensor):
         return _tensor
     return result if model._role is SCALAR and not has_axes else fresh
@@ -36,10 +37,16 @@ def require_numeric(value: Any) -> None:
         )
 
 
-def as_fronts(values: list[Any], others: Any) -> list[Any]:
-    """A number or an ndarray becomes what the first front is, here or in the tree `others`.
+def may_have_gradient(leaf: Any) -> bool:
+    is_array = type(leaf) is np.ndarray or isinstance(leaf, (np.inexact, Tensor, Array))
+    return is_array and (leaf.dtype.kind in "fc" or leaf.dtype.name == "bfloat16")
 
-    If there is none, it becomes a Tensor.
+
+def as_fronts(values: list[Any], others: Any) -> list[Any]:
+    """Convert numbers and ndarrays to the type of the first front in `values` or in the tree
+    `others`.
+
+    If there is none, they become Tensors.
     """
     for value in values:
         if not isinstance(value, Front):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Argnums = int | Sequence[int]
 
 
-class Transform(Transformed):
+class FunctionTransform(Transformed):
     """What `grad`, `jacobian` and `vmap` give."""
 
     __slots__ = ("_dispatcher",)
@@ -44,7 +44,7 @@ def _require_callable(function: Any) -> None:
 
 
 def run(
-    owner: Transform | None,
+    owner: FunctionTransform | None,
     body: str,
     function: Callable[..., Any],
     options: tuple[Any, ...],
@@ -75,7 +75,7 @@ def grad(
     >>> grad(lambda x: (x * x).sum())(np.arange(3.0))
     array([0., 2., 4.])
     """
-    return Transform(function, "grad", (_checked(argnums), bool(has_aux), False))
+    return FunctionTransform(function, "grad", (_checked(argnums), bool(has_aux), False))
 
 
 def value_and_grad(
@@ -87,7 +87,7 @@ def value_and_grad(
     >>> value_and_grad(lambda x: (x * x).sum())(np.arange(3.0))
     (np.float64(5.0), array([0., 2., 4.]))
     """
-    return Transform(function, "grad", (_checked(argnums), bool(has_aux), True))
+    return FunctionTransform(function, "grad", (_checked(argnums), bool(has_aux), True))
 
 
 def jacobian(
@@ -104,7 +104,7 @@ def jacobian(
     array([[4., 0.],
            [3., 2.]])
     """
-    return Transform(function, "jacobian", (_checked(argnums), bool(has_aux)))
+    return FunctionTransform(function, "jacobian", (_checked(argnums), bool(has_aux)))
 
 
 def hessian(
@@ -183,7 +183,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         if not all(isinstance(x, (int, np.integer)) and type(x) is not bool for x in leaves(axes)):
             raise TypeError(f"{name} must hold only ints and None, not {axes!r}")
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    return Transform(function, "vmap", map_tree(int, (in_axes, out_axes)))
+    return FunctionTransform(function, "vmap", map_tree(int, (in_axes, out_axes)))
 
 
 def _checked(argnums: Any) -> int | tuple[int, ...]:

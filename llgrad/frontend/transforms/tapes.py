@@ -29,11 +29,11 @@ from llgrad.transforms.mode import mode, recording
 from llgrad.transforms.residuals import Subgraph, split_pullback
 from llgrad.transforms.vjp import differentiable_sources, gradients, tap
 
-Flat = Callable[[list[Any]], tuple[list[Any], list[Any]]]
+FlatFunction = Callable[[list[Any]], tuple[list[Any], list[Any]]]
 
 
-def linearize(function: Flat, primals: list[Any]) -> tuple[list[Any], list[Any], Any]:
-    """The two lists that the function gives for copies of the primals, and a tape.
+def linearize(function: FlatFunction, primals: list[Any]) -> tuple[list[Any], list[Any], Any]:
+    """Run `function` on copies of the primals. Returns its two lists, and a tape.
 
     The first list has the outputs. The second has further arrays, which aren't differentiated.
     """
@@ -57,15 +57,15 @@ def pull(tape: Any, cotangents: list[Any]) -> list[Any]:
 
 
 def push_forward(
-    function: Flat, primals: list[Any], tangents: list[Any]
+    function: FlatFunction, primals: list[Any], tangents: list[Any]
 ) -> tuple[list[Any], list[Any], list[Any]]:
     """As `linearize`, with the outputs' tangents in place of a tape. Nothing need be kept."""
     outputs, others, tape = linearize(function, primals)
     return outputs, others, push(tape, tangents)
 
 
-class Port(NamedTuple):
-    """An input or an output of a tape."""
+class TapePort(NamedTuple):
+    """Describes one input or output of a tape."""
 
     shape: Shape
     dtype: DType
@@ -73,14 +73,17 @@ class Port(NamedTuple):
     maker: Maker
 
     @classmethod
-    def of(cls, front: Any) -> "Port":
+    def of(cls, front: Any) -> "TapePort":
         return cls(front._extents, front.dtype, front._cell.device, maker(front))
 
     def make(self, node: UOp) -> Any:
         return self.maker(node, self.device)
 
     def seed(self, value: Any, name: str) -> UOp:
-        """The node for its tangent or cotangent."""
+        """Convert a tangent or a cotangent for this port to a node.
+
+        `name` is for error messages.
+        """
         if isinstance(value, int | float) and not isinstance(value, np.generic):
             return expand(constant(value, self.dtype), self.shape)
         if not isinstance(value, Front):
@@ -94,7 +97,7 @@ class Port(NamedTuple):
 
 
 def require_fit(name: str, seed: Any, value: Any) -> None:
-    """Each has a `shape` and a `dtype`."""
+    """Raise unless a tangent or a cotangent has its value's shape, and a dtype that fits it."""
     if seed.shape != value.shape:
         given, needed = as_numbers(seed.shape), as_numbers(value.shape)
         raise ValueError(f"a {name} of shape {given} doesn't fit a value of shape {needed}")
@@ -102,19 +105,19 @@ def require_fit(name: str, seed: Any, value: Any) -> None:
         raise TypeError(f"a {name} of {seed.dtype} doesn't fit a value of {value.dtype}")
 
 
-def record(function: Flat, primals: list[Any]) -> tuple[list[Any], list[Any], "Tape"]:
+def record(function: FlatFunction, primals: list[Any]) -> tuple[list[Any], list[Any], "GraphTape"]:
     """`linearize`, where there are only Tensors and Arrays."""
     for primal in primals:
         if primal.dtype.kind in "biu":
             raise TypeError(f"only floats have gradients, not {primal.dtype}")
-    inputs, taps = [*map(Port.of, primals)], [tap(primal.uop) for primal in primals]
+    inputs, taps = [*map(TapePort.of, primals)], [tap(primal.uop) for primal in primals]
     with recording(True):
         results, others = function([port.make(node) for port, node in zip(inputs, taps)])
         roots = [result.uop for result in results]
         extras = [other.uop for other in others]
-    tape = Tape(inputs, taps, [*map(Port.of, results)], roots)
+    tape = GraphTape(inputs, taps, [*map(TapePort.of, results)], roots)
     if others:
-        others = _made([*map(Port.of, others)], extras, _is_nested(extras, taps))
+        others = _made([*map(TapePort.of, others)], extras, _is_nested(extras, taps))
     return _made(tape.outputs, roots, tape.is_seen(())), others, tape
 
 
@@ -127,15 +130,15 @@ def _is_nested(roots: Sequence[UOp], taps: Sequence[UOp]) -> bool:
     )
 
 
-def _made(ports: Sequence[Port], nodes: Sequence[UOp], keeps_history: bool) -> list[Any]:
+def _made(ports: Sequence[TapePort], nodes: Sequence[UOp], keeps_history: bool) -> list[Any]:
     return [port.make(x if keeps_history else detach(x)) for port, x in zip(ports, nodes)]
 
 
-class Tape:
-    """The graph of one call, from a tap on each primal to the roots."""
+class GraphTape:
+    """A tape as a graph: from a tap on each primal to the roots, which are the outputs' nodes."""
 
     def __init__(
-        self, inputs: list[Port], taps: list[UOp], outputs: list[Port], roots: list[UOp]
+        self, inputs: list[TapePort], taps: list[UOp], outputs: list[TapePort], roots: list[UOp]
     ) -> None:
         self.inputs, self.outputs, self._taps, self._roots = inputs, outputs, taps, roots
         self._is_nested = _is_nested(roots, taps)
@@ -160,13 +163,13 @@ class Tape:
                 note_mode(node.src[0], mode.lacks > lacks)
             return _made(self.inputs, [found.get(x) or zeros_like(x) for x in self._taps], is_seen)
 
-    def split(self) -> tuple["Pullback", list[Any]] | None:
+    def split(self) -> tuple["ClosedPullback", list[Any]] | None:
         """`pull` as a closed function and the arrays that it needs."""
         if (parts := split_pullback(self._roots, self._taps)) is None:
             return None
         linear, residuals = parts
         kept = _made(self.inputs[:1] * len(residuals), residuals, self.is_seen(()))
-        return Pullback(linear, self.inputs, self.outputs), kept
+        return ClosedPullback(linear, self.inputs, self.outputs), kept
 
 
 class HostTape(ABC):
@@ -176,10 +179,10 @@ class HostTape(ABC):
     def pull(self, cotangents: Sequence[Any]) -> list[Any]: ...
 
 
-class Pullback:
-    """What is left of a tape that outlives its trace. It holds no values."""
+class ClosedPullback:
+    """The backward pass of a tape that outlives its trace, as a function of the residuals."""
 
-    def __init__(self, linear: Subgraph, inputs: list[Port], outputs: list[Port]) -> None:
+    def __init__(self, linear: Subgraph, inputs: list[TapePort], outputs: list[TapePort]) -> None:
         self.linear, self.inputs, self.outputs = linear, inputs, outputs
 
     def bind(self, *residuals: Any) -> "StoredTape":
@@ -187,9 +190,9 @@ class Pullback:
 
 
 class StoredTape(NamedTuple):
-    """A tape as a replay gives it. It can only be pulled."""
+    """A tape as a replay returns it: a pullback, and the residuals. It supports only `pull`."""
 
-    pullback: Pullback
+    pullback: ClosedPullback
     residuals: tuple[Any, ...]
 
     def pull(self, cotangents: Sequence[Any]) -> list[Any]:

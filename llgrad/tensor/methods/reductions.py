@@ -21,7 +21,7 @@ from llgrad.tensor.spellings import spelled
 T = TypeVar("T")
 
 
-class Sorted(NamedTuple, Generic[T]):
+class ValuesAndIndices(NamedTuple, Generic[T]):
     values: T
     indices: T
 
@@ -192,18 +192,18 @@ class Reductions(TensorBase):
     def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
         return self._new(reductions.scan(self._summand(dtype), Op.MUL, self._axis(axis)))
 
-    def _running(self, op: Op, dim: int) -> Sorted[Self]:
+    def _running(self, op: Op, dim: int) -> ValuesAndIndices[Self]:
         x, axis = self._ordered(), self._axis(dim)
         values = reductions.scan(x, op, axis)
         places = coordinate(x.shape, axis) if x.shape else as_node(0, INT64)
         places = (x.eq(values) | is_nan(x)).where(places, 0)
-        return Sorted(self._new(values), self._new(reductions.scan(places, Op.MAX, axis)))
+        return ValuesAndIndices(self._new(values), self._new(reductions.scan(places, Op.MAX, axis)))
 
-    def cummax(self, dim: int) -> Sorted[Self]:
+    def cummax(self, dim: int) -> ValuesAndIndices[Self]:
         """The greatest value so far and its latest position: `values, indices = x.cummax(0)`."""
         return self._running(Op.MAX, dim)
 
-    def cummin(self, dim: int) -> Sorted[Self]:
+    def cummin(self, dim: int) -> ValuesAndIndices[Self]:
         """As `cummax`, for the least."""
         return self._running(Op.MIN, dim)
 
@@ -211,22 +211,24 @@ class Reductions(TensorBase):
         """`x.exp().cumsum(dim).log()`, with no overflow or underflow."""
         return self._new(reductions.logcumsumexp(self._floats(), self._axis(dim)))
 
-    def sort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Sorted[Self]:
+    def sort(
+        self, dim: int = -1, descending: bool = False, *, stable: bool = True
+    ) -> ValuesAndIndices[Self]:
         """The values and their old positions. Equal values keep their order; NaN is greatest."""
         values, order = sorting.sort(self._ordered(), self._axis(dim), descending)
-        return Sorted(self._new(values), self._new(order))
+        return ValuesAndIndices(self._new(values), self._new(order))
 
     def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Self:
         return self._new(sorting.argsort(self._ordered(), self._axis(dim), descending))
 
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
-    ) -> Sorted[Self]:
+    ) -> ValuesAndIndices[Self]:
         """The `k` greatest or least values and their positions, in order even if not `sorted_`."""
         values, order = sorting.sort(self._ordered(), self._axis(dim), largest, operator.index(k))
-        return Sorted(self._new(values), self._new(order))
+        return ValuesAndIndices(self._new(values), self._new(order))
 
-    def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> Sorted[Self]:
+    def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices[Self]:
         """The `k`th least values along an axis, from 1, and the first positions that have them."""
         rows = self._rows(dim, "kthvalue")
         if not 1 <= k <= as_number(rows.shape[-1]):
@@ -287,14 +289,14 @@ class Reductions(TensorBase):
         kept = [1 if axis in axes else extent for axis, extent in enumerate(self._extents)]
         return self._new(reshape(x, (*first, *kept)) if keepdim else x)
 
-    def _found(self, rows: UOp, values: UOp, dim: int, keepdim: bool) -> Sorted[Self]:
+    def _found(self, rows: UOp, values: UOp, dim: int, keepdim: bool) -> ValuesAndIndices[Self]:
         """Values of each row with their positions, which alone get a gradient."""
         last = len(rows.shape) - 1
         wanted = unsqueeze(values, last)
         is_same = rows.eq(wanted) | (rows.ne(rows) & wanted.ne(wanted))
         places = reshape(reductions.arg_extreme(is_same, Op.MAX, (last,)), values.shape)
         values = take_last(rows, places) if rows.flags & GRAD else values
-        return Sorted(self._kept(values, dim, keepdim), self._kept(places, dim, keepdim))
+        return ValuesAndIndices(self._kept(values, dim, keepdim), self._kept(places, dim, keepdim))
 
     def _median(self, dim: int | None, keepdim: bool, skip_nan: bool) -> Any:
         rows = self._rows(dim, "median")
