@@ -101,7 +101,7 @@ def test_a_replay_raises_just_when_numpy_does(function, n):
             return str(error)
         return "fine"
 
-    jitted, log = jit(attempt), np.zeros(1)
+    jitted, log = jit(attempt, strict=True), np.zeros(1)
     for a in (definite(n), definite(n), *singular(n), np.diag(10.0 ** -np.arange(n))):
         assert jitted(a, log) == attempt(a, np.zeros(1))
     assert log[0] == 8
