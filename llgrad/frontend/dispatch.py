@@ -26,7 +26,7 @@ from llgrad.frontend.tiers import trace_stretch
 from llgrad.numpy.casts import numpy_error
 from llgrad.tensor import Tensor
 
-MAX_SHAPES = 256  # sets of shapes, and places after a break, that one function keeps traces for
+MAX_SHAPES = 256  # how many sets of shapes, and places after a break, one function keeps traces for
 
 _SLOWER = Finding("the plain function was timed, and is faster")
 _TIMING = Finding("the plain function was timed")
@@ -34,8 +34,10 @@ _TIMING = Finding("the plain function was timed")
 
 @unseen
 class Dispatcher:
+    """Keeps one function's replays, and decides how each call of it runs."""
+
     def __init__(self, function: Callable[..., Any], options: Options, users: Any = None) -> None:
-        """`users` is the user's own function, if `function` only calls that."""
+        """`users` is the user's function, where `function` is a transform's wrapper around it."""
         users = function if users is None else users
         self.function, self._given, self._home = function, options, home_of(users)
         self.tally = Tally(str(getattr(users, "__qualname__", type(users).__name__)))
@@ -53,11 +55,12 @@ class Dispatcher:
         self._choices = LRUCache[Hashable, Policy](MAX_SHAPES)
 
     def copy_options(self) -> Options:
-        """What the next trace would start from, for one that must teach this nothing."""
+        """The options for a trace, such as `explain`'s, that must not affect later calls."""
         seen = {key: x.copy() if type(x) is set else x for key, x in self._options.seen.items()}
         return replace(self._options, seen=seen, repeats={}, faults=None)
 
     def call(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make one call. The cheapest ways come first: the shortcut, and the latest replay."""
         if quick := self._shortcut:
             if (result := quick(self.function, args, keywords)) is not MISS:
                 self.tally.replayed += 1
@@ -65,7 +68,7 @@ class Dispatcher:
             self._shortcut = None
         replay = self._latest
         if replay and (found := replay.guard(self.function, args, keywords)) is not MISS:
-            if replay.shortcut is ...:  # for the second time in a row
+            if replay.shortcut is ...:  # the replay has now matched twice in a row
                 replay.shortcut = faults.attempt(partial(shortcut, replay), self._options)
             self._shortcut = replay.shortcut
         elif self._unexamined > 0:
@@ -76,7 +79,7 @@ class Dispatcher:
             replay, found = self._find(args, keywords)
             if replay is None or replay.may_pause or not replay.is_trusted:
                 return self._choose(args, keywords, replay, found)
-            if replay.usage:  # it is never the latest, which would hide those for exact shapes
+            if replay.usage:  # as `_latest`, it would hide the replays for exact shapes
                 return self._call_sized(args, keywords, replay, found)
             if replay.counts:
                 return self._compiled(args, keywords, replay, found)[1]
@@ -85,7 +88,7 @@ class Dispatcher:
             result = replay.run(*found)
         except (BadIndex, WrongGuess) as error:
             again = self._after(error)
-            if replay.loops:  # it may fail each time, and late
+            if replay.loops:  # a routine may fail on every call, after doing most of its work
                 self._latest, replay.is_trusted = None, False
         else:
             self.tally.replayed += 1
@@ -93,6 +96,7 @@ class Dispatcher:
         return again(args, keywords)
 
     def _find(self, args: Any, keywords: Any, counts: bool = False) -> tuple[Any, Any]:
+        """A kept replay whose guard passes, and the arguments for its `run`. Else two Nones."""
         for key in _keys(args, keywords):
             replay, found = find(
                 self._stretches.get(key) or [], (self.function, args, keywords), counts
@@ -102,7 +106,7 @@ class Dispatcher:
         return None, None
 
     def _call_sized(self, args: Any, keywords: Any, replay: Replay, found: Any) -> Any:
-        """Run a replay with run-time extents, unless these shapes have earned a trace."""
+        """Run a replay with run-time extents, or trace these shapes exactly if they are common."""
         assert replay.usage is not None
         if replay.usage.is_due(shapes := replay.usage.shapes(found[2])):
             return self._compiled(args, keywords, None, None, is_exact=True)[1]
@@ -111,7 +115,7 @@ class Dispatcher:
         return result
 
     def _choose(self, args: Any, keywords: Any, replay: Replay | None, found: Any) -> Any:
-        """Make a call that is no simple replay, and time it."""
+        """Make a call compiled or plain, whichever the policy picks, and time it."""
         options, size = self._options, _magnitudes(args, keywords)
         if (choice := self._choices.get(size)) is None:
             choice = self._choices[size] = Policy()
@@ -143,6 +147,7 @@ class Dispatcher:
     def _compiled(
         self, args: Any, keywords: Any, replay: Replay | None, found: Any, is_exact: bool = False
     ) -> tuple[Outcome, Any]:
+        """Run `replay`, or trace the call if that is None. Also says how much was compiled."""
         tally, is_traced = self.tally, replay is None
         again: Callable[..., Any]
         try:
@@ -186,6 +191,7 @@ class Dispatcher:
         return replay, found
 
     def _in_parts(self, first: Replay, found: Any, is_traced: bool) -> tuple[Outcome, Any]:
+        """Make a call whose first replay may end at a break."""
         tally, run = self.tally, Run(self._stretches, self._options, self._home)
         try:
             result = _realized(run.finish(first, found))
@@ -193,9 +199,9 @@ class Dispatcher:
             tally.traces += run.traces
             if is_traced or run.traces:
                 tally.kernels, tally.loops = run.kernels, tuple(run.loops)
-            if run.breaks:  # or else its first replay has stopped
+            if run.breaks:  # there are none if the first replay failed a check
                 tally.note("parts" if run.kernels else "plain", run.breaks, run.failure)
-        if not run.breaks:  # it has taken none of its exits
+        if not run.breaks:  # the routine took no side exit
             tally.note_whole(is_traced)
         return Outcome.PARTS if run.kernels and not run.has_lost else Outcome.NOTHING, result
 
@@ -204,23 +210,24 @@ class Dispatcher:
         return _realized(self.function(*args, **keywords))
 
     def _after(self, error: BadIndex | WrongGuess) -> Callable[..., Any]:
-        """How to make a call whose replay has stopped."""
+        """The way to make a call again, after its replay has failed a check and changed nothing."""
         if isinstance(error, WrongGuess):
             options = replace(self._options, may_guess=False)
             self.clear()
             self._options = replace(options, shapes=self._shapes)
             return self.call
-        if self._options.needs_graph and error.args:  # a routine's, and there is no plain function
+        if self._options.needs_graph and error.args:  # a routine failed, under a derivative
             return partial(self._write_out, error.args[0])
         if self._options.needs_graph:
             own = numpy_error(error.__cause__ or error)
             if self._given.reads_checks or not isinstance(own, np.linalg.LinAlgError):
                 raise own from None
-            return self._raising_at_once.call  # for the function's own `except`
+            return self._raising_at_once.call  # so that the function's own `except` sees the error
         # The plain function makes the earlier writes, and raises the user's own error.
         return partial(self._plain, finding=error.args[0] if error.args else None)
 
     def _write_out(self, finding: Finding, args: Any, keywords: Any) -> Any:
+        """Make a derivative's call with its loops unrolled, since their routine failed a check."""
         try:
             return self._written_out.call(args, keywords)
         except RuntimeError as error:
@@ -241,6 +248,7 @@ class Dispatcher:
         return other
 
     def _fall_back(self, finding: Finding, has_raised: bool, args: Any, keywords: Any) -> Any:
+        """Make a call that can't be compiled: run the plain function, or raise under `strict`."""
         options = self._options
         if options.needs_graph:
             raise RuntimeError(f"can't differentiate this function: {finding}")
@@ -248,7 +256,7 @@ class Dispatcher:
         if options.is_strict and not has_raised:
             raise RuntimeError(refusal)
         result = self._plain(args, keywords, None if has_raised else finding)
-        if has_raised:  # and only under the trace, then
+        if has_raised:  # the plain function didn't raise, so the error was the tracer's
             self.tally.note_fallback(finding)
             if options.is_strict:
                 raise RuntimeError(refusal)
@@ -256,17 +264,21 @@ class Dispatcher:
 
 
 def _with_cause(error: BaseException, finding: Finding | None) -> BaseException:
-    """A graph may refuse what a compiled loop would have taken, such as `math.exp`."""
+    """Add a note on why a loop was unrolled.
+
+    A graph refuses some things that a routine takes, such as `math.exp`, so that is often the real
+    cause of the error.
+    """
     if finding is not None and type(error) is RuntimeError:
         error.add_note(f"Its loop is written out, because: {finding}")
     return error
 
 
 class _Keys(NamedTuple):
-    """Traces are kept by the shapes of the arguments and by the ints, unless those may vary."""
+    """The keys under which a call's replay may be kept, from the most specific to the least."""
 
-    exact: Hashable
-    any_ints: Hashable
+    exact: Hashable  # the arguments' shapes, and the values of the ints
+    any_ints: Hashable  # the shapes alone
     any_shapes: Hashable = None
 
     def of(self, replay: Replay) -> Hashable:
@@ -286,6 +298,7 @@ def _extents(value: Any) -> Any:
 
 
 def _magnitudes(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+    """The rough sizes of the arguments. Calls with the same ones share a policy."""
     return tuple([_magnitude(x) for x in (*args, *keywords.values())])
 
 
@@ -297,7 +310,7 @@ def _magnitude(value: Any) -> Any:
 
 
 def _realized(result: Any) -> Any:
-    """Tensors are computed when a call returns, however it ran."""
+    """Compute the tensors in a result. A jitted call always does, even if it ran plain."""
     items = result.values() if type(result) is dict else result
     items = items if type(result) in (tuple, list, dict) else [result]
     if tensors := [x for x in items if type(x) is Tensor]:

@@ -1,4 +1,8 @@
-"""Running a compiled trace on what its guard has fetched."""
+"""A replay: a compiled trace, which later calls run in place of the function's Python.
+
+Its guard checks what the trace read, and fetches this call's inputs. `run` then launches the
+kernels, and repeats the function's effects.
+"""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -24,17 +28,23 @@ from llgrad.ops.failures import BAD_SPARSE
 
 
 class BadIndex(Exception):
-    """The kernels met an index that is out of range, or a routine failed a check, whose `Finding`
-    is then the argument. Nothing has been changed."""
+    """A kernel met an index that is out of range, or a routine failed a check.
+
+    For a routine, the argument is the check's `Finding`. Nothing has been changed.
+    """
 
 
 def failure(reason: str = "", *finding: Finding) -> Exception:
-    """For a failed check. SciPy must not get a corrupt matrix, on which it might crash."""
+    """The exception for a failed check.
+
+    `BadIndex` makes the plain function run. A corrupt sparse matrix gets a ValueError instead,
+    since SciPy might crash on it.
+    """
     return ValueError(reason) if reason == BAD_SPARSE else BadIndex(*finding)
 
 
 class WrongGuess(Exception):
-    """A `Guess` failed. Nothing has been changed either."""
+    """A value differs from the one that the trace assumed. Nothing has been changed."""
 
 
 class Exit(NamedTuple):
@@ -42,12 +52,12 @@ class Exit(NamedTuple):
 
     value: Any  # the call's result, or the frames at a break
     pause: Finding | None
-    plain_seconds: float  # a rough estimate of what it has saved
+    plain_seconds: float  # a rough estimate of the plain function's time for the same work
     error: BaseException | None = None  # from a signal's handler, to be raised there
 
 
 class Script(NamedTuple):
-    """The Python of a replay. The lists after the lines are of variables."""
+    """The generated Python of a replay: the guard's lines, the ending's, and their variables."""
 
     source: SourceWriter
     checks: list[str]
@@ -56,36 +66,38 @@ class Script(NamedTuple):
     cells: list[str]
     arrays: list[str]
     numbers: list[str]
-    objects: list[str]  # the others that the ending uses
+    objects: list[str]  # the guard's other variables that the ending uses
     made: list[str]  # the new ndarrays, and then the new cells
 
 
 @dataclass(eq=False)
 class Replay:
+    """One compiled stretch of a function."""
+
     script: Script
     device: Device
-    spans: list[tuple[int, Span]]  # each with its register
-    registers: list[Any]  # with the constants in place
-    steps: list[TraceSegment | Guess | MaskCount]
-    last: TraceSegment | None
-    arrays: Ending | None
-    cells: CellPlan | None
+    spans: list[tuple[int, Span]]  # the caller's ndarrays, each with its register
+    registers: list[Any]  # the initial registers: constants, and None elsewhere
+    steps: list[TraceSegment | Guess | MaskCount]  # these change nothing that the caller sees
+    last: TraceSegment | None  # computes the results and the writes
+    arrays: Ending | None  # delivers those of ndarrays
+    cells: CellPlan | None  # and those of tensors
     is_atomic: bool  # whether it changes both memory and Python objects
     kernels: int
-    plain_seconds: float  # a rough estimate
+    plain_seconds: float  # a rough estimate of the plain function's time
     has_tensors: bool
     takes_ints: bool  # whether it holds for many values of some int
-    takes_shapes: bool = False  # the same, for the shape of some array
+    takes_shapes: bool = False  # whether it holds for many shapes of some array
     lone_seconds: float | None = None  # a lower estimate, if `plain_seconds` is in doubt
-    usage: Usage | None = None  # of a graph that does
-    loops: tuple[Any, ...] = ()  # how each of a routine's runs
+    usage: Usage | None = None  # for a graph that takes many shapes, how common each one is
+    loops: tuple[Any, ...] = ()  # for a routine, how each of its loops runs
     written_out: Finding | None = None  # what kept a derivative's loop from being compiled
-    pause: Finding | None = None  # the break that it ends at. It then gives frames
-    has_exits: bool = False  # whether data may choose another. It then gives an `Exit`
+    pause: Finding | None = None  # the break that it ends at. It then returns frames
+    has_exits: bool = False  # whether data decides where it ends. It then returns an `Exit`
     is_trusted: bool = False  # whether it is known to beat the plain function
-    timings: int = 0  # how often it has been timed for that
-    uses: float = math.inf  # how many more times it may be found
-    shortcut: Any = field(default=...)  # until it is needed; then None if there is none
+    timings: int = 0  # how often it has been timed against the plain function
+    uses: float = math.inf  # how many more calls it may serve
+    shortcut: Any = field(default=...)  # `...` until it is built; None if it can't be
 
     @property
     def is_lone(self) -> bool:
@@ -99,7 +111,7 @@ class Replay:
 
     @cached_property
     def guard(self) -> Callable[[Any, Any, Any], Any]:
-        """Takes a function, its arguments and its keywords. Gives those of `run`, or MISS."""
+        """A function of `(function, args, keywords)` that gives `run`'s arguments, or MISS."""
         script = self.script
         if self.counts:
             return lambda *call: next(self._stages(*call), MISS)
@@ -112,12 +124,16 @@ class Replay:
 
     @cached_property
     def counts(self) -> list[MaskCount]:
-        """With any of these, `guard` only says that `counted` is worth a try."""
+        """The steps that count a mask.
+
+        If there are any, `guard` makes only the checks that come before the first, and `counted`
+        makes them all.
+        """
         return [step for step in self.steps if isinstance(step, MaskCount)]
 
     @cached_property
     def _stages(self) -> Callable[..., Generator[Any, int, Any]]:
-        """The guard as a generator, which is sent each count. It ends early for a miss."""
+        """The guard as a generator, which is sent each count. It ends early if a check fails."""
         script, names = self.script, [step.name for step in self.counts]
         (first, *later), waiting = in_stages(script.checks, names)
         lines = [f"{' = '.join(waiting)} = None", *first, *script.layouts]
@@ -126,7 +142,7 @@ class Replay:
         return script.source.function(_CALL, lines, [f"yield {self._found(script.objects)}"])
 
     def counted(self, function: Any, args: Any, keywords: Any) -> Any:
-        """As `guard`, but it runs the steps before the last, and gives their registers too."""
+        """The whole guard of a replay with counts. It runs `steps`, and gives the registers too."""
         stages = self._stages(function, args, keywords)
         try:
             found = next(stages)
@@ -175,7 +191,10 @@ class Replay:
         objects: Sequence[Any],
         registers: list[Any] | None = None,
     ) -> Any:
-        """With `registers`, the steps before the last have been run."""
+        """Run the kernels and the ending, and return the result.
+
+        If `registers` are given, `steps` have been run already.
+        """
         if registers is None:
             registers = self.begin(arrays, numbers)
         if not self.is_atomic:
@@ -184,7 +203,7 @@ class Replay:
             return self._end(*self._finish(cells, arrays, numbers, registers), *objects)
 
     def begin(self, arrays: list[Any], numbers: list[Any]) -> list[Any]:
-        """Run the steps before the last, which change nothing. Gives the registers."""
+        """Run `steps`, and return the registers."""
         registers = self._registers(arrays)
         for step in self.steps:
             _take(step, registers, numbers)
@@ -211,6 +230,7 @@ class Replay:
 
 
 def _take(step: TraceSegment | Guess | MaskCount, registers: list[Any], numbers: list[Any]) -> None:
+    """Run one step, and free the registers that no later step needs."""
     if isinstance(step, TraceSegment):
         try:
             step.run(registers, numbers)

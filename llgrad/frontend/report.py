@@ -40,11 +40,11 @@ class Report(str):
 
 
 class Tally:
-    """The counts behind a function's reports."""
+    """Counts a function's calls and collects their reasons, for `report()`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.replayed = self.plain = 0  # calls that are counted with no `note`
+        self.replayed = self.plain = 0  # the fast paths add to these directly
         self.traces = self.kernels = 0
         self.loops: tuple[Any, ...] = ()
         self.written_out: Finding | None = None

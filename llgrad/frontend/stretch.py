@@ -1,4 +1,8 @@
-"""Traces one stretch of a call: from its start or from a break, to the next break or its end."""
+"""Traces one stretch of a call: from its start or from a break, to the next break or its end.
+
+A trace changes nothing, so it is simply made again when it learns something that it needed from the
+start. `trace_as` repeats it until it compiles.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -37,16 +41,16 @@ from llgrad.numpy.hooks import intercepted
 from llgrad.tensor.generator import state_cell
 
 ITERATOR_STEPS = 3  # from the call that gives a loop its items, to the loop
-BACK_OFF = 32  # how much longer a trace that stops short lasts than the one before it
+BACK_OFF = 32  # each retrace of a break inside an instruction serves this many times more calls
 
-# Sets a tracer's machine going. Gives the result, if that needs no frame.
+# Gives a tracer its first frames. If the call needs no frame, returns the call's result.
 Start = Callable[[Tracer], Any]
 _RESTARTS = Finding("it writes to arrays that overlap, or its trace keeps starting again")
 T = TypeVar("T")
 
 
 class Failure(Exception):
-    """A stretch can't be compiled. Nothing has changed."""
+    """A stretch can't be compiled. Nothing has changed, so the plain function can run instead."""
 
     def __init__(self, finding: Finding, has_raised: bool = False) -> None:
         """`has_raised` is whether the reason is an exception, which may be the program's own."""
@@ -54,7 +58,7 @@ class Failure(Exception):
 
 
 def home_of(function: Any) -> str:
-    """The package of the user's own function."""
+    """The name of the package that the user's function is in. The tracer enters all its code."""
     inner = unwrapped(function)
     return package_of(getattr(inner, "__globals__", {"__name__": type(inner).__module__}))
 
@@ -66,6 +70,7 @@ def entering(
     t: Tracer,
     takes_floats: bool = True,
 ) -> Any:
+    """A `Start` at the beginning of a call: read the arguments, and enter the function."""
     source, heap = t.source, t.heap
     names = source.unpack("args", len(args))
     if keywords:
@@ -84,7 +89,10 @@ def entering(
 
 
 def resuming(site: Hashable, frames: list[Frame], t: Tracer) -> None:
-    """The guard gets the frames as its `args`."""
+    """A `Start` after a break.
+
+    The guard gets the frames as its `args`, and checks only the variables that the stretch reads.
+    """
     known: dict[str, Any] = {}
 
     def read(expression: str, value: Any) -> Any:
@@ -108,11 +116,12 @@ def resuming(site: Hashable, frames: list[Frame], t: Tracer) -> None:
 
 
 def tracing(t: Tracer, body: Callable[[Tracer], T]) -> T:
-    """Run `body` on a new tracer. A context manager could be interrupted before it cleans up.
+    """Run `body` with the tracer installed on this thread, and then empty the tracer.
 
-    Afterwards the trace holds nothing, so that a replay can overwrite what it read.
+    Emptying it drops its references, so that a replay can overwrite what the trace read. This is no
+    context manager, since a signal could interrupt one before it cleans up.
     """
-    state_cell(Device.default)  # or the first draw would make it, as the trace's own
+    state_cell(Device.default)  # create it now, or the trace would take it for one of its own cells
     recorder, interrupts = t.recorder, list[BaseException]()
     is_droppable = not recorder.options.needs_graph
     undo = wrap_handlers(partial(_noting, interrupts))
@@ -127,11 +136,12 @@ def tracing(t: Tracer, body: Callable[[Tracer], T]) -> T:
         for part in (t.machine, t.heap, t, recorder):
             vars(part).clear()
         undo()
-        if interrupts and is_droppable:  # the tracer may have taken it for an operation's error
+        if interrupts and is_droppable:  # the tracer may have caught it as an operation's error
             raise interrupts.pop()
 
 
 def _noting(interrupts: list[BaseException], handler: Callable[..., Any], *args: Any) -> None:
+    """Call a signal's handler, and record any exception that it raises."""
     try:
         handler(*args)
     except Exception as error:
@@ -144,18 +154,23 @@ def _is_interrupt(error: Exception) -> bool:
 
 
 class Tier(ABC):
-    """A way to compile a stretch, and what the next try at that needs from the start."""
+    """One way to compile a stretch, as a graph or as a routine.
+
+    It also keeps what one attempt has learned for the next.
+    """
 
     max_tries = 8
-    size_errors: tuple[type[BaseException], ...] = (Failure,)  # what a run-time size may cause
+    # Errors that a run-time size may have caused.
+    size_errors: tuple[type[BaseException], ...] = (Failure,)
 
     def __init__(self, options: Options, home: str) -> None:
         self.options, self.home = options, home
-        self.groups: list[list[Any]] = []  # of ndarrays that share a span
-        self.stop: tuple[int, Break] | None = None  # the mark of an instruction that breaks halfway
-        self.where: Finding | None = None  # inside that
-        self.is_exact = False  # whether it does without run-time sizes
-        self.counts = True  # whether masks may give it some all the same
+        self.groups: list[list[Any]] = []  # overlapping ndarrays, which must share a span
+        # Where to break before an instruction that broke halfway last time.
+        self.stop: tuple[int, Break] | None = None
+        self.where: Finding | None = None  # the line at which that instruction broke
+        self.is_exact = False  # whether the inputs' shapes must be exact
+        self.counts = True  # whether a mask's count may be a run-time size even so
 
     def make_exact(self) -> None:
         self.is_exact, self.stop, self.where = True, None, None
@@ -165,20 +180,23 @@ class Tier(ABC):
 
     @abstractmethod
     def has_sizes(self, t: Tracer) -> bool:
-        """Whether a trace has had run-time sizes."""
+        """Whether the trace has used any run-time size."""
 
     @abstractmethod
-    def note_break(self, t: Tracer, stop: Break) -> None: ...
+    def note_break(self, t: Tracer, stop: Break) -> None:
+        """Called when a trace meets a break. It may raise, to ask for another tier."""
 
     @abstractmethod
     def compile(self, t: Tracer, result: Any, settings: tuple[bool, Any, Any]) -> Compiled: ...
 
 
 class Graphs(Tier):
-    size_errors = (NeedsShapes, Exception)  # any operation may refuse one
+    """The tier that compiles a stretch as a graph of kernels, with its loops unrolled."""
+
+    size_errors = (NeedsShapes, Exception)  # any operation may refuse a run-time size
 
     def __init__(self, options: Options, home: str, may_yield: bool = False) -> None:
-        """With `may_yield`, it raises NeedsRoutine where one may do better."""
+        """With `may_yield`, a trace raises NeedsRoutine where a routine may do better."""
         super().__init__(options, home)
         self._may_yield, self.ends_in_loop = may_yield, False
 
@@ -201,7 +219,7 @@ class Graphs(Tier):
 
 
 def is_in_loop(frames: list[Frame]) -> bool:
-    """The instructions that make a loop's iterator count too."""
+    """Whether any frame is in a loop, or in the instructions that make a loop's iterator."""
     loops = [(frame.begun, *loop) for frame in frames for loop in frame.code.loops.items()]
     return any(start - ITERATOR_STEPS <= at <= end for at, start, end in loops)
 
@@ -214,7 +232,10 @@ class _SizesFailed(Exception):
 
 
 def trace_as(tier: Tier, start: Start) -> Compiled:
-    """Raises `Failure`."""
+    """Trace and compile a stretch: with run-time sizes, or failing that with exact ones.
+
+    Raises `Failure` if neither works.
+    """
     try:
         return _try_until_compiled(tier, start)
     except _SizesFailed as failed:
@@ -228,12 +249,13 @@ def trace_as(tier: Tier, start: Start) -> Compiled:
     except Failure as failure:
         reached = failure.args[0]
         raise
-    finally:  # if both stop at one line, the reason is the program's own
+    finally:  # if both stop at the same line, the sizes were not the cause
         if where is None or reached is None or where[1:] != reached[1:]:
             extents.drop_all()
 
 
 def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
+    """Trace again after each restart. Within it, None stands for "try again"."""
     options = tier.options
 
     def with_sizes(t: Tracer) -> Compiled | None:
@@ -284,6 +306,7 @@ def _try_until_compiled(tier: Tier, start: Start) -> Compiled:
 
 
 def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
+    """Make one attempt: interpret up to a break or the end, and compile what was recorded."""
     machine, options, before = t.machine, t.recorder.options, settings()
     machine.stop, pause, error = tier.stop, None, None
     try:
@@ -294,7 +317,8 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
         is_planned = tier.stop is not None and stop is tier.stop[1]
         pause = (is_planned and tier.where) or finding_at(machine.frames, stop.reason)
         known = options.shapes.breaks if options.shapes else set()
-        if not tier.has_sizes(t) or t.recorder.extents.are_counts:  # or it would break sooner
+        # Sizes would cause an earlier break.
+        if not tier.has_sizes(t) or t.recorder.extents.are_counts:
             known.add((type(tier), pause))
         is_new = (type(tier), pause) not in known
         if options.is_strict or options.needs_graph or not machine.mark or is_new:
@@ -324,14 +348,15 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
     compiled.replay.prepare()
     compiled.replay.pause = pause
     if tier.where is not None:
-        # No guard says why the instruction broke, and it may not again, as with a lazy property.
+        # No guard captures why the instruction broke, and it may not break again, as with a lazy
+        # property. So this replay serves a limited number of calls.
         compiled.replay.uses = options.repeats.get(tier.where, 0)
         options.repeats[tier.where] = BACK_OFF * max(compiled.replay.uses, 1)
     return compiled._replace(error=error)
 
 
 def _paused(machine: Machine, drops_arrays: bool) -> list[Frame]:
-    """The frames, ready to run the latest instruction again."""
+    """The frames, rewound so that the instruction that broke runs next."""
     frames = machine.frames
     if machine.handled is not None:
         raise GiveUp("it needs Python while it handles an exception")

@@ -1,7 +1,7 @@
-"""Records the cells that the current thread reads and writes while a function is traced.
+"""Records the operations on arrays and tensors while a function is traced.
 
-The function builds an ordinary lazy graph. Cells that existed before show it placeholders, and
-their changes are kept aside. A value is computed only if Python needs it, or where a loop is cut.
+The function builds an ordinary lazy graph. A value is computed during the trace only if Python
+needs it, or where a long loop is cut into segments.
 """
 
 import weakref
@@ -35,12 +35,15 @@ from llgrad.ir.uop import MAPPED, UNCHECKED, UOp, specialized
 from llgrad.numpy.casts import numpy_error
 from llgrad.ops.wrappers import check
 
-# A replay compares a value of up to this many elements with what the trace read, in a microsecond.
+# A value of up to this many elements may be guessed. A replay checks one in a microsecond.
 GUESSED_ELEMENTS = 256
 
 
 class Recorder(CellOverlay):
-    """The engine's `Trace`."""
+    """The state of one trace's graph.
+
+    It is the engine's `Trace`, and so hears of each new value.
+    """
 
     def __init__(
         self, options: Options, groups: list[list[Any]], takes_shapes: bool = False
@@ -54,25 +57,26 @@ class Recorder(CellOverlay):
         super().__init__(program, Extents(self.tape, shapes, options.seen))
         self.caller = Caller(program, groups, self.extents)
         self.pace = Pace(self.tape.elements)
-        self.checks: list[UOp] = []  # of NumPy's indices, which haven't run yet
-        self.mapped_checks: list[UOp] = []  # those that wait for the end of a `vmap`
+        self.checks: list[UOp] = []  # checks of NumPy's indices that haven't run yet
+        self.mapped_checks: list[UOp] = []  # checks that wait for the end of a `vmap`
         self.arguments: set[int] = set()  # the ids of the call's own ndarrays
         # The cells of arrays that NumPy has made from constants, and of what follows from those.
         self.folded = guard_removals(weakref.WeakSet[Cell]())
         self.is_in_numpy = False  # whether the operation being built is NumPy's
-        self.has_tensors = False  # or Arrays that are no proxies. Their graphs are never cut
+        self.has_tensors = False  # or the user's own Arrays. Such a graph is never cut
         self.obstacle: str | None = None  # why a call that needs its graph can't be replayed
         self.is_committed = False  # whether it has made a call that can't be made twice
         self.may_yield = False  # whether a routine may take the graph's place
-        self.reading = ""  # what needs a value, if one is needed now
+        self.reading = ""  # the name of the operation that is running, in case it reads a value
         self.guessed_bytes = 0  # up to this size, any value that is read now may be guessed
-        self.tracer: Any = None  # takes a function, its arguments and its keywords
+        self.tracer: Any = None  # the tracer's `call`
         self.site: Callable[[], Hashable] = tuple  # gives the place that the trace has reached
         self._largest = 0
 
     # Building the graph
 
     def admit(self, value: UOp) -> UOp:
+        """Take note of a value that is about to be stored in a cell."""
         self.writes += 1
         if self.extents:
             self.extents.require_several(value.shape)
@@ -86,6 +90,7 @@ class Recorder(CellOverlay):
         return value
 
     def number(self, size: Index) -> int:
+        """A proxy for the value of an expression in run-time sizes."""
         return self.tape.number(size)
 
     def measure(self, mask: UOp, device: Device) -> "Size | None":
@@ -101,6 +106,7 @@ class Recorder(CellOverlay):
         return False
 
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """Call the user's code, such as a `Function`'s `forward`, through the tracer."""
         try:
             return self.tracer(function, args, keywords)
         except Raised as raised:
@@ -112,6 +118,7 @@ class Recorder(CellOverlay):
         self.reading = reason
 
     def require_known(self, node: UOp) -> None:
+        """Python is about to read a value. Break unless it is the same in every call."""
         if not self._is_constant(node):
             self.refuse(reads=True)
             if not self.is_in_numpy:
@@ -120,6 +127,10 @@ class Recorder(CellOverlay):
             self.compute([node])
 
     def show(self, cell: Cell, writes: bool) -> NDArray[Any] | None:
+        """A cell's value as an ndarray, for a host call.
+
+        Break unless it is constant or can be guessed.
+        """
         if writes:  # NumPy gets a copy, and the host call writes that back
             return None
         value = cell.storable()
@@ -134,7 +145,10 @@ class Recorder(CellOverlay):
             return look(Cell(value, cell.device))
 
     def refuse(self, reads: bool = False) -> None:
-        """What `reading` names can't be replayed."""
+        """The current operation can't be replayed.
+
+        Break, or if the graph must stay whole, note why.
+        """
         if not self.options.needs_graph:
             raise Break(self.reading, reads)
         self.prefer_routine()
@@ -164,7 +178,7 @@ class Recorder(CellOverlay):
         return True
 
     def is_settled(self, node: UOp) -> bool:
-        """Whether no argument has a part in a value, so that reading it breaks nothing."""
+        """Whether a value depends on no argument, so that reading it causes no break."""
         parts = toposort(node, sources=pending_sources)
         if any(x.op is Op.VAR or type(x.buffer) is Placeholder for x in parts) or has_sizes([node]):
             return False
@@ -188,7 +202,8 @@ class Recorder(CellOverlay):
         return node.dtype.kind in "iu" or self.comes_from_captured_arrays(node, GUESSED_ELEMENTS)
 
     def comes_from_captured_arrays(self, node: UOp, largest: float) -> bool:
-        """Whether no argument, tensor or larger array has a part in a value."""
+        """Whether a value depends only on constants, and captured ndarrays of at most `largest`
+        elements."""
         arrays = self.caller.arrays
         tables = {
             buffer
@@ -202,7 +217,7 @@ class Recorder(CellOverlay):
     # Computing
 
     def note_check(self, value: UOp) -> None:
-        """NumPy raises for a bad index at once, even if nothing uses the result."""
+        """Keep a value's index check. NumPy raises for a bad index even if the result is unused."""
         while value.op in MOVEMENT or value.op is Op.CAST:
             value = value.src[0]
         if value.op is Op.CHECK:
@@ -215,7 +230,7 @@ class Recorder(CellOverlay):
         return not self.options.needs_graph
 
     def require_checks(self, checks: list[UOp]) -> None:
-        """What follows from constants alone is computed now, so that no replay does."""
+        """Make sure that these checks run. Those of constants run now, and not in each replay."""
         parts = toposort(*checks, sources=pending_sources)
         leaves = [x for x in parts if not pending_sources(x) and x.op not in (Op.CONST, Op.IOTA)]
         is_fixed = all(x.buffer and not self.program.varies(x.buffer) for x in leaves)
@@ -243,7 +258,7 @@ class Recorder(CellOverlay):
         ]
 
     def _worth_storing(self, read: UOp) -> list[UOp]:
-        """The named values to keep when another is read, or else risk computing them again."""
+        """The other pending values to compute along with `read`, so that none is computed twice."""
         if self.has_tensors:
             return []
         pending, largest = self._pending(), max(self._largest, self.caller.largest)
@@ -257,7 +272,11 @@ class Recorder(CellOverlay):
         ]
 
     def repeat(self, frames: list[Frame], to_come: float = 0) -> None:
-        """A loop starts again. `to_come` is about how many operations its other turns have."""
+        """A loop starts another turn: ask for a routine, give up, or cut the graph, if it is time
+        to.
+
+        `to_come` estimates the operations in the loop's remaining turns.
+        """
         pace, program = self.pace, self.program
         pace.turn()
         is_on_cpu = (next(iter(self.inputs), None) or program).device.name == Device.CPU
@@ -273,11 +292,12 @@ class Recorder(CellOverlay):
             self._cut()
 
     def prefer_routine(self) -> None:
+        """Trace the stretch again as a routine, if that is allowed."""
         if self.may_yield and not (self.pace.has_gradient or self.is_committed):
             raise NeedsRoutine
 
     def _cut(self) -> None:
-        """Compute what a loop carries, but not the large temporaries that it still names."""
+        """End a segment: compute the values that a loop carries, but not its large temporaries."""
         if self.extents:
             raise NeedsShapes
         pending, largest = self._pending(), max(self._largest, self.caller.largest)
@@ -289,12 +309,12 @@ class Recorder(CellOverlay):
         self.pace.restart()
 
     def compute_ahead(self, roots: list[UOp], device: Device) -> None:
-        """Compute what a count needs. It may have run-time sizes itself."""
+        """Compute a mask's count, as a step of the replay. Run-time sizes are allowed."""
         self._compute([*roots, *self._worth_storing(roots[0])], device)
         self.pace.restart()
 
     def compute(self, roots: list[UOp]) -> None:
-        """For Python to read, or a loop to carry."""
+        """Compute values as a step of the replay, for Python to read or a loop to carry."""
         if self.tape.sizes and has_sizes([*roots, *([] if self.has_tensors else self.checks)]):
             self.refuse_sizes()
         self._compute(roots, None)

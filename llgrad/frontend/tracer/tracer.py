@@ -1,4 +1,7 @@
-"""Calls: the tracer applies a rule, enters Python code, builds graph, or else breaks."""
+"""The tracer, which handles each call that the interpreter makes.
+
+A call applies a rule, enters Python code, builds graph, or else breaks.
+"""
 
 import inspect
 from collections import OrderedDict, defaultdict
@@ -58,10 +61,12 @@ from llgrad.tensor.front import Front
 # A trace may run this many instructions, in about 0.2 s, and more for each operation on an array.
 FREE_STEPS, STEPS_PER_OPERATION = 60_000, 300
 
-_SILENCED = np.errstate()(lambda: None).__code__  # that of a function under `@np.errstate(...)`
+# The code of the wrapper that `@np.errstate(...)` makes.
+_SILENCED = np.errstate()(lambda: None).__code__
 # llgrad's methods that handle the user's objects, and so are entered.
 _ENTERED = {id(x) for x in (Tensor.sequential, Tensor.train, Function.save_for_backward)}
 _ENTERED |= {id(np.fromfunction), id(np.iterable), id(np.mask_indices)}
+# These are called as they are, though their module is entered.
 _BUILT = {id(modes.needing_mode), id(modes.is_mode_chosen)}
 _POLYNOMIALS = {
     f"numpy.polynomial.{name}"
@@ -82,7 +87,7 @@ _SCALARS = (*SIMPLE, slice, np.generic, np.dtype)
 
 
 def _origin_of(function: FunctionType) -> Origin:
-    """A layer's method that `spelled` has wrapped is still the layer's."""
+    """Whose code a function is. A layer's method that `spelled` wraps counts as the layer's."""
     source = origin(function.__globals__.get("__name__"))
     is_layers = source is Origin.GRAPH and origin(function.__module__) is Origin.LIBRARY
     return Origin.LIBRARY if is_layers else source
@@ -99,23 +104,31 @@ def is_entered(function: FunctionType, home: str, args: Sequence[Any]) -> bool:
 
 
 class Tracer(Context):
+    """The interpreter's `Objects` during a trace: it gives each operation its traced meaning."""
+
     def __init__(self, recorder: Recorder, home: str, heap: Heap | None = None) -> None:
         super().__init__(recorder, heap)
         self._home = home
-        self._foreign: tuple[Frame, FunctionType] | None = None  # entered only for a transform
+        # A package's function that was entered only for a transform.
+        self._foreign: tuple[Frame, FunctionType] | None = None
         recorder.tracer = self.call
         recorder.site = lambda: tuple([(x.code, x.begun) for x in self.machine.frames])
 
     def enters(self, function: FunctionType, args: Sequence[Any]) -> bool:
-        is_range = function.__qualname__ == "prange.__new__"  # Numba's, which gives a range
+        # Numba's `prange`, which gives a range.
+        is_range = function.__qualname__ == "prange.__new__"
         return is_range or is_entered(function, self._home, args)
 
     @property
     def is_over_leaves(self) -> bool:
-        """A transform's loop over the leaves of a tree is no place to cut, nor a routine's."""
+        """Whether the current loop is a transform's own, over a tree's leaves.
+
+        Those are always unrolled.
+        """
         return self.machine.frames[-1].scope.get("__name__") in _OVER_LEAVES
 
     def repeat(self) -> None:
+        """A loop starts another turn. Give up if it runs much Python for little work on arrays."""
         if self.is_over_leaves:
             return
         options, machine = self.recorder.options, self.machine
@@ -133,6 +146,10 @@ class Tracer(Context):
         keywords: Mapping[str, Any] = NO_KEYWORDS,
         tail: bool = False,
     ) -> Any:
+        """Trace a call. With `tail`, a Python function gives its `Frame`, for the machine to run.
+
+        If the call isn't understood, it breaks, or is made at once where the graph must stay whole.
+        """
         depth, taken = len(self.machine.frames), self.items_taken
         try:
             if (known := RULES.get(id(function))) is None:
@@ -149,7 +166,7 @@ class Tracer(Context):
             if stop.error is not None:
                 raise Raised(self._blamed(stop.error)) from None
             reason = stop.reason
-        if taken != self.items_taken:  # which a second try would not get
+        if taken != self.items_taken:  # an iterator has advanced, so the call can't be made again
             raise GiveUp(reason)
         try:
             return call_opaque(self, reason, function, args, keywords)
@@ -164,7 +181,8 @@ class Tracer(Context):
         return self._foreign[1]
 
     def _blamed(self, error: BaseException) -> BaseException:
-        """A gradient that is lost deep in a package is lost in the function that was called."""
+        """Make a lost gradient's error name the function that the user called, not one
+        deep inside."""
         function, frames = self._outermost_foreign(), self.machine.frames
         is_lost = type(error) is RuntimeError and str(error).startswith(LOST_GRADIENT)
         if is_lost and function and origin(frames[-1].scope.get("__name__")) is not Origin.USER:
@@ -173,6 +191,7 @@ class Tracer(Context):
         return error
 
     def _call(self, function: Any, args: Any, keywords: Mapping[str, Any], tail: bool) -> Any:
+        """Trace a call that has no rule, by the callable's type."""
         kind, heap = type(function), self.heap
         if kind is MethodType:
             function, owner = (heap.attribute(function, x) for x in ("__func__", "__self__"))
@@ -199,6 +218,8 @@ class Tracer(Context):
         raise Break(f"a call of {name_of(function)}")
 
     def _call_function(self, function: Any, args: Any, keywords: Any, tail: bool) -> Any:
+        """Trace a call of a Python function: build graph for llgrad's and NumPy's, or else enter
+        it."""
         heap, source = self.heap, _origin_of(function)
         if (source is Origin.GRAPH and id(function) not in _ENTERED) or id(function) in _BUILT:
             return library.call_llgrad(self, function, args, keywords)
@@ -230,13 +251,14 @@ class Tracer(Context):
         return frame if tail else self.machine.run_nested(frame)
 
     def _is_transformed(self, args: Any, keywords: Any) -> bool:
-        """Whether a gradient or a batch would end at a call with these, unless it is entered."""
+        """Whether an argument has a gradient or a batch axis, which an opaque call would lose."""
         if not (self.recorder.options.needs_graph or this_thread.batch):
             return False
         given = _all_leaves((*args, *keywords.values()))
         return any(isinstance(x, Array) and x.uop.flags & (GRAD | MAPPED) for x in given)
 
     def _call_silenced(self, function: Any, args: Any, keywords: Any) -> Any:
+        """Trace a call of a function that is decorated with `np.errstate`."""
         closure = dict(zip(_SILENCED.co_freevars, function.__closure__))
         state, inner = closure["self"].cell_contents, closure["func"].cell_contents
         options = ("all", "divide", "over", "under", "invalid")

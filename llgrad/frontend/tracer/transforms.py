@@ -26,7 +26,7 @@ def _run(t: Context, _: Any, body: str, function: Any, options: Any, args: Any, 
 
 
 class _Fronts:
-    """Converts between the trace's values and those of one primitive."""
+    """Converts the trace's values to the Tensors and Arrays that one primitive takes, and back."""
 
     def __init__(self, t: Context, given: Sequence[Any]) -> None:
         self._t = t
@@ -55,7 +55,7 @@ class _Fronts:
         return value
 
     def adopt(self, values: list[Any]) -> list[Any]:
-        """What follows from the user's own Arrays is no proxy either."""
+        """Mark results as the user's own Arrays, and not proxies, if the inputs were."""
         if self.are_own:
             self._t.arrays.update({id(x): x for x in values if isinstance(x, Array)})
         return values
@@ -71,6 +71,11 @@ def _built(t: Context, function: Any) -> Any:
 
 
 class TracedTape(Proxy):
+    """A proxy for a tape that was recorded in this trace.
+
+    If it outlives that, it becomes a `StoredTape`.
+    """
+
     kind = tapes.StoredTape
 
     def __init__(self, t: Context, tape: tapes.GraphTape, fronts: _Fronts) -> None:
@@ -119,10 +124,10 @@ _applying(tapes.pull)
 
 @rule(batches.map_batch)
 def _map_batch(t: Context, function: Any, batched: Any) -> Any:
-    """If one trace of the function can't serve all the examples, it is called for each.
+    """`vmap`'s primitive: trace the function once for all the examples.
 
-    A routine does that in a loop. Failing that, it is left to Python by a break, unless the graph
-    must stay whole.
+    If that isn't possible, a routine loops over them. Failing that, the call breaks, or where the
+    graph must stay whole, the function is traced for each example.
     """
     options = t.recorder.options
     site = _map_batch, tuple([(frame.code, frame.at) for frame in t.machine.frames])
@@ -158,6 +163,7 @@ def _map_batch(t: Context, function: Any, batched: Any) -> Any:
 
 
 def effects_of(t: Context) -> list[Any]:
-    """Something that differs once the trace has changed an outside object or ndarray."""
+    """A snapshot of the trace's writes to outside objects and ndarrays, to compare with a later
+    one."""
     logged = [(id(entry), id(entry[-1])) for entry in t.heap.log]
     return [*logged, *[cell.value for cell in t.recorder.caller.written()]]

@@ -38,7 +38,7 @@ def call(
     args: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> Any:
-    """`owner` is the `FunctionTransform` that is being called, or None."""
+    """Call a transform: at once for Tensors and Arrays, and through a dispatcher for NumPy code."""
     if not (this_thread.trace or _has_graph((*args, keywords) if keywords else args)):
         dispatcher = getattr(owner, "_dispatcher", None) or dispatcher_for(owner, body, function)
         try:
@@ -61,7 +61,7 @@ def _has_graph(values: Iterable[Any]) -> bool | None:
 
 
 def dispatcher_for(owner: Any, body: str, function: Any) -> Dispatcher:
-    """One that no living transform uses is taken over, as for `grad(f)(x)` in a loop.
+    """A transform's dispatcher. It reuses that of a dead transform, as for `grad(f)(x)` in a loop.
 
     The function is an argument of its traces, so their guards tell two closures apart.
     """
@@ -80,4 +80,4 @@ def dispatcher_for(owner: Any, body: str, function: Any) -> Dispatcher:
 
 
 def _nobody() -> None:
-    """In place of a weak reference to a transform."""
+    """Acts as a dead weak reference to a transform."""

@@ -31,8 +31,11 @@ from llgrad.tensor import Tensor
 def _flattened(
     function: Any, argnums: Any, has_aux: bool, args: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[Any, ...]:
-    """The function on a flat list, that list, the chosen arguments by their places, and what makes
-    trees of the outputs. Those are the result's leaves, and the aux's arrays of floats."""
+    """Restate a call on trees as one on flat lists. Returns four things:
+
+    the function on a flat list; the primals; the chosen arguments, by position; and a function that
+    turns the flat outputs back into the result and the aux.
+    """
     places = (argnums,) if isinstance(argnums, int) else argnums
     chosen = {}
     for place in places:
@@ -65,7 +68,7 @@ def _blank(leaf: Any) -> int:
 
 
 def _by_argument(chosen: dict[int, Any], argnums: Any, count: int, found: list[Any]) -> Any:
-    """Something for each chosen leaf, in the structure that `argnums` asks for."""
+    """Arrange one value for each chosen leaf in the structure that `argnums` asks for."""
     trees = with_leaves(chosen, found)
     if isinstance(argnums, int):
         return trees[argnums % count]
@@ -199,7 +202,7 @@ def _last(block: Any, y: Any, x: Any) -> Any:
 
 
 def _first(block: Any, y: Any, x: Any) -> Any:
-    """The same from cotangents of x, in the dtype that forward mode would give."""
+    """A block of the Jacobian of y by x, from cotangents of x, in forward mode's dtype."""
     if block.dtype != y.dtype and block.dtype.kind != "c":
         block = block.cast(y.dtype) if isinstance(block, Tensor) else block.astype(y.dtype)
     return block.reshape((*y.shape, *x.shape)) if y.shape else block
