@@ -101,6 +101,8 @@ SCIPY_CALLS = {
         special.psi""",
     "a, axis=1": "special.softmax special.log_softmax special.logsumexp",
     "a, b": "special.xlog1py special.xlogy",
+    "a, 1": "fft.dct fft.dst",
+    "a, 4": "fft.dct fft.dst",
     "1, a": "special.polygamma",
     "a.size": "fft.fftfreq fft.rfftfreq",
     "a, 3": """ndimage.grey_closing ndimage.grey_dilation ndimage.grey_erosion ndimage.grey_opening

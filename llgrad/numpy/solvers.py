@@ -11,7 +11,7 @@ from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT64, INT32, INT64, DType, real_dtype
 from llgrad.ir.index import high
 from llgrad.ir.ops import Size
-from llgrad.ir.uop import GRAD, UOp
+from llgrad.ir.uop import GRAD, MAPPED, UOp
 from llgrad.lower.linalg.dense import SLIMMEST
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
 from llgrad.numpy.dispatch import implements
@@ -31,8 +31,9 @@ DOUBTFUL = {4: 2.0**-21, 8: 2.0**-43}
 
 def can_ask_numpy(*nodes: UOp) -> bool:
     """Whether the plain function can still run in place of a graph whose check has failed."""
-    trace = this_thread.trace
-    return not any(x.flags & GRAD for x in nodes) and (trace is None or trace.may_abandon)
+    if (trace := this_thread.trace) is None:  # NumPy can't be given one example of a `vmap`
+        return not any(x.flags & (GRAD | MAPPED) for x in nodes)
+    return trace.may_abandon and not any(x.flags & GRAD for x in nodes)
 
 
 def _has_pivots(margin: UOp, message: str, *operands: UOp) -> Condition:

@@ -328,19 +328,24 @@ def trigonometric(
         return narrow(along(x, axis, transform._replace(real="input")), axis, 1, n).imag * -2
     if kind == 1:
         y = narrow(along(x, axis, transform._replace(real="output")), axis, 0, n)
-    elif kind == 4:
-        before, after = _root(k, 4 * n, -1, x.dtype), _root(2 * k + 1, 8 * n, -1, x.dtype)
-        y = narrow(along(complex_of(x * before.re, x * before.im), axis, transform), axis, 0, n)
-        y = (y.real * after.re - y.imag * after.im) * 2
     else:
-        y = (_cosine_2 if kind == 2 else _cosine_3)(x, axis, n, transform.scale)
+        y = {2: _cosine_2, 3: _cosine_3, 4: _cosine_4}[kind](x, axis, n, transform.scale)
     return is_end.where(y * math.sqrt(0.5), y) if is_orthogonal and kind < 3 else y
+
+
+def _evens_and_odds(x: UOp, axis: int, n: int) -> tuple[UOp, UOp]:
+    """The even elements, and the odd ones backwards."""
+    return narrow(x, axis, 0, (n + 1) // 2, 2), flip(narrow(x, axis, 1, n // 2, 2), (axis,))
+
+
+def _interleaved(evens: UOp, odds: UOp, axis: int) -> UOp:
+    both = concat([unsqueeze(x, axis + 1) for x in (evens, odds)], axis + 1)
+    return reshape(both, with_extent(evens.shape, axis, 2 * evens.shape[axis]))
 
 
 def _cosine_2(x: UOp, axis: int, n: int, scale: float) -> UOp:
     """Makhoul's method: transform the even elements, followed by the odd ones backwards."""
-    evens, odds = narrow(x, axis, 0, (n + 1) // 2, 2), narrow(x, axis, 1, n // 2, 2)
-    shuffled = contiguous(concat([evens, flip(odds, (axis,))], axis))
+    shuffled = contiguous(concat(_evens_and_odds(x, axis, n), axis))
     z = along(shuffled, axis, Transform(n, -1, 2 * scale, "input"))
     y = Pair.of(z) * _table(coordinate(z.shape, axis), 4 * n, -1, x.dtype)
     return contiguous(concat([y.re, -flip(narrow(y.im, axis, 1, (n - 1) // 2), (axis,))], axis))
@@ -353,6 +358,22 @@ def _cosine_3(x: UOp, axis: int, n: int, scale: float) -> UOp:
     z = Pair(narrow(x, axis, 0, half + 1), -mirrored)
     z = z * _table(coordinate(mirrored.shape, axis), 4 * n, 1, x.dtype)
     y = along(z.node, axis, Transform(n, 1, scale, "output"))
-    evens, odds = (unsqueeze(narrow(v, axis, 0, n - half), axis + 1) for v in (y, flip(y, (axis,))))
-    both = reshape(concat([evens, odds], axis + 1), with_extent(x.shape, axis, 2 * (n - half)))
-    return narrow(both, axis, 0, n)
+    evens, odds = (narrow(v, axis, 0, n - half) for v in (y, flip(y, (axis,))))
+    return narrow(_interleaved(evens, odds, axis), axis, 0, n)
+
+
+def _cosine_4(x: UOp, axis: int, n: int, scale: float) -> UOp:
+    """The two halves of Makhoul's order are the parts of a complex line, or if the length is odd,
+    they make a real one with alternating signs."""
+    evens, odds = _evens_and_odds(x, axis, n)
+    k = coordinate(evens.shape, axis)
+    if n % 2:
+        line = concat([evens, -odds], axis)
+        line = contiguous((coordinate(x.shape, axis) & 1).eq(0).where(line, -line))
+        z = along(line, axis, Transform(n, -1, 2 * scale, "input"))
+        y = Pair.of(z) * _table(k * 2 + n, 8 * n, -1, x.dtype)
+        return contiguous(concat([-flip(narrow(y.im, axis, 1, n // 2), (axis,)), y.re], axis))
+    line = (Pair(evens, odds) * _table(k, 2 * n, -1, x.dtype)).node
+    z = along(contiguous(line), axis, Transform(n // 2, -1, 2 * scale))
+    y = Pair.of(z) * _table(k * 4 + 1, 8 * n, -1, x.dtype)
+    return _interleaved(y.re, -flip(y.im, (axis,)), axis)

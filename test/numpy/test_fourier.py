@@ -94,6 +94,12 @@ def test_cosine_and_sine_transforms(name, kind):
     replays(f, data(4, 4), calls=2)
 
 
+def test_transforms_of_type_4_of_odd_and_even_lengths():
+    fft = pytest.importorskip("scipy.fft")
+    f = lambda x: [fft.dct(x, 4, n, axis) for n, axis in ((1, 0), (3, 1), (6, 0), (7, 0), (74, 1))]
+    replays(f, data(7, 74), strict=True, calls=2)
+
+
 def test_the_array_api_extension():
     x = data(4, 6, dtype="f4")
     back = xp.fft.irfftn(xp.fft.rfftn(x), s=x.shape, axes=(0, 1))

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import llgrad.numpy as xp
-from llgrad import grad, jit
+from llgrad import grad, jit, vmap
 from test.frontend.both_ways import agrees, assert_same, outcome, replays
 
 RANDOM = np.random.default_rng(0)
@@ -149,6 +149,13 @@ def test_a_matrix_that_is_not_finite_gives_what_numpy_gives(function):
     plain = jitted.report().plain
     assert_same(jitted(regular), function(regular))
     assert jitted.report().plain == plain
+
+
+def test_vmap_of_arrays_takes_a_matrix_with_a_nan():
+    batch = np.array([MATRIX, MATRIX])
+    batch[1, 0, 1] = math.nan
+    found = vmap(np.linalg.det)(xp.asarray(batch))
+    assert_allclose(np.array(found), [np.linalg.det(MATRIX), math.nan])
 
 
 @pytest.mark.parametrize("order", "CF")
