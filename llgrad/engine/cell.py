@@ -1,4 +1,4 @@
-"""Cells: the one mutable thing. Values never change, so a write rebinds a cell."""
+"""Cells: the mutable slots behind tensors. Values never change, so a write rebinds a cell."""
 
 import weakref
 from collections.abc import Callable
@@ -27,16 +27,16 @@ class Trace(Protocol):
 
     @property
     def may_abandon(self) -> bool:
-        """Whether the plain function runs after a failed check. If not, the check raises."""
+        """Whether a failed check falls back to the plain function. If not, the check raises."""
 
     def require_checks(self, checks: list[UOp]) -> None:
-        """Have some CHECKs run, even if nothing uses their values."""
+        """Make some CHECKs run, even if nothing uses their values."""
 
     def admit(self, value: UOp) -> UOp:
-        """A cell is about to take a value. Gives the node for it to hold."""
+        """Called before a cell takes a value. Returns the node that it should hold."""
 
     def adopt(self, cell: "Cell") -> None:
-        """A cell is being made."""
+        """Called when a cell is created under this trace."""
 
     def owns(self, cell: "Cell") -> bool:
         """Whether a cell was made under this trace, and so holds its own `value` and `grad`."""
@@ -45,22 +45,22 @@ class Trace(Protocol):
         """The `value` or the `grad` of any other cell, as the trace sees it."""
 
     def store(self, cell: "Cell", field: str, new: Any) -> None:
-        """Change that, for this trace alone."""
+        """Set the `value` or the `grad` of such a cell, for this trace alone."""
 
     def require_known(self, node: UOp) -> None:
         """Raise unless a node's value may be read."""
 
     def show(self, cell: "Cell", writes: bool) -> Any:
-        """A cell's memory as a flat ndarray, or None to have it read."""
+        """A cell's memory as a flat ndarray, or None if the caller must read a copy instead."""
 
     def number(self, size: Index) -> int:
-        """What stands in for the value of a run-time size."""
+        """The proxy int for a run-time size."""
 
     def measure(self, mask: UOp, device: Device) -> "Size | None":
-        """How many of a mask's elements are true, unless that must be read as other values are."""
+        """The number of true elements in a mask, or None if it must be read like any value."""
 
     def is_sparse(self, mask: UOp, device: Device) -> bool:
-        """Whether a mask can be measured, and selects so little that this is worth it."""
+        """Whether a mask can be measured, and selects few enough elements for that to pay."""
 
     def interpret(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         """Call a function that may read or change the user's objects."""
@@ -72,7 +72,8 @@ _traces: set["traced_by"] = set()  # on all threads
 class Cell:
     """Holds the current value of a tensor and of all its views."""
 
-    # The private ones are for subclasses, since a cell changes class while its memory is lent.
+    # The private slots are for subclasses. A cell changes class while its memory is lent, so all
+    # the classes need one layout.
     __slots__ = (
         "__weakref__",
         "_array",
@@ -104,7 +105,10 @@ class Cell:
             watch(value, device)
 
     def write(self, value: UOp) -> None:
-        """Take a new value of the same shape and dtype. A bad index in it raises first."""
+        """Take a new value of the same shape and dtype.
+
+        Its index checks run first, and may raise.
+        """
         if batch := this_thread.batch:
             batch.note_write(self, value)
         if trace := _traces and this_thread.trace:
@@ -122,7 +126,7 @@ class Cell:
             watch(value, self.device)
 
     def rebind(self, value: UOp) -> None:
-        """Take another node for the same value: only what autograd sees has changed."""
+        """Take another node for the same value, such as one with another gradient history."""
         self.value = value
 
     def storable(self) -> UOp:
@@ -152,13 +156,13 @@ def require_value(node: UOp) -> None:
 
 
 def call_back(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    """Go from an operation to the user's code or objects, which a trace must follow."""
+    """Call the user's code from inside an operation, through the tracer if there is one."""
     trace = this_thread.trace
     return trace.interpret(function, *args, **keywords) if trace else function(*args, **keywords)
 
 
 def take_written(device: Device) -> list[Cell]:
-    """The cells on a device that this thread has written since it last computed there."""
+    """Remove and return this thread's cells on a device whose writes are still pending."""
     written = this_thread.written
     cells = [cell for ref in list(written.values()) if (cell := ref()) and cell.device is device]
     for cell in cells:
@@ -186,11 +190,13 @@ _INTERCEPTED = {field: _intercepted(field, slot) for field, slot in _SLOTS.items
 
 
 class traced_by:
-    """Send this thread's uses of cells to a trace, or with None, to the cells themselves.
+    """A block in which this thread's uses of cells go to a trace, or with None, to the cells.
 
-    The fields are properties only while some thread is in here, so that they cost nothing extra
-    at other times. A generator won't do: after Ctrl-C, it could restore a trace that has ended.
-    A signal handler isn't traced: it sees each cell as it was before the traced call.
+    `value` and `grad` are properties only while some thread is tracing, so that they cost nothing
+    extra at other times. Signal handlers are not traced: they see each cell as it was before the
+    traced call.
+
+    This is a class and not a generator, which after Ctrl-C could restore a trace that has ended.
     """
 
     def __init__(self, trace: Trace | None) -> None:

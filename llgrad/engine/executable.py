@@ -24,7 +24,7 @@ from llgrad.lower.fusion.overwrite import Step
 BRIEF_LIFE = 16  # steps; a value that lives longer only reuses a block of nearly its own size
 
 
-class Check(NamedTuple):
+class CheckStep(NamedTuple):
     """A step of a schedule that raises IndexError unless a stored bool is true."""
 
     flag: UOp
@@ -50,7 +50,7 @@ class FrameLayout:
     def __init__(
         self,
         inputs: Sequence[UOp],
-        steps: Sequence[Step | Check],
+        steps: Sequence[Step | CheckStep],
         outputs: Sequence[UOp],
         programs: Sequence[Program],
     ) -> None:
@@ -88,7 +88,7 @@ class FrameLayout:
 
     def _assign_slots(
         self,
-        steps: Sequence[Step | Check],
+        steps: Sequence[Step | CheckStep],
         programs: Iterator[Program],
         first: dict[UOp, UOp],
         slots: dict[UOp, int],
@@ -132,7 +132,7 @@ class FrameLayout:
         )
         linked: list[Call | Require] = []
         for step, (program, buffers, workspace) in zip(steps, placed):
-            if isinstance(step, Check):
+            if isinstance(step, CheckStep):
                 linked.append(Require(buffers[0], step.message))
             elif program is not None:
                 arguments = (*buffers, *[words[node] for node in step.kernel.scalars], *workspace)
@@ -147,7 +147,7 @@ class Executable(FrameLayout):
         self,
         device: Device,
         inputs: Sequence[UOp],
-        steps: Sequence[Step | Check],
+        steps: Sequence[Step | CheckStep],
         outputs: Sequence[UOp],
         programs: Sequence[Program],
     ) -> None:
@@ -240,5 +240,5 @@ def _in_graph(size: Size, kernel: Kernel) -> Size:
     return plain(substitute(size, values))
 
 
-def _buffers(step: Step | Check) -> tuple[UOp, ...]:
-    return (step.flag,) if isinstance(step, Check) else (*step.kernel.writes, *step.kernel.reads)
+def _buffers(step: Step | CheckStep) -> tuple[UOp, ...]:
+    return (*step.kernel.writes, *step.kernel.reads) if isinstance(step, Step) else (step.flag,)

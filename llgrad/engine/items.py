@@ -10,7 +10,7 @@ from llgrad.engine.compiler import get_program
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device
 from llgrad.engine.events import ObservedSteps, observers
-from llgrad.engine.executable import Check, elements, scalar_bits
+from llgrad.engine.executable import CheckStep, elements, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.ownership import ownership_of
@@ -79,7 +79,7 @@ def schedule_items(nodes: list[UOp], device: Device) -> list[ScheduleItem]:
         results: dict[UOp, Result] = {}
         items = []
         for step in schedule.steps:
-            if isinstance(step, Check):
+            if isinstance(step, CheckStep):
                 if step.flag in results:
                     results[step.flag].check = step.message
                 elif not buffers[step.flag].numpy()[0]:

@@ -1,4 +1,4 @@
-"""Showing a cell's memory to another library, without a copy."""
+"""Lends a cell's memory to another library, such as NumPy, without a copy."""
 
 import weakref
 from typing import Any
@@ -16,7 +16,10 @@ from llgrad.ir.uop import GRAD, UOp
 
 
 class LentCell(SharedCell):
-    """Shared while its loan lives. After that, the next read makes it an ordinary cell again."""
+    """A cell that is shared while a loan of its memory lives.
+
+    The first read after the loan has ended turns it back into an ordinary cell.
+    """
 
     __slots__ = ()
 
@@ -44,7 +47,7 @@ class LentCell(SharedCell):
 
 
 def look(cell: Cell) -> NDArray[Any] | None:
-    """A cell's present elements, flat and read-only. None if the host can't see them."""
+    """A flat, read-only view of a cell's current value. None if it isn't in host memory."""
     require_value(cell.value)
     if trace := this_thread.trace:
         return trace.show(cell, False)  # type: ignore[no-any-return]
@@ -54,10 +57,10 @@ def look(cell: Cell) -> NDArray[Any] | None:
 
 
 def lend(cell: Cell, in_place: bool = False) -> NDArray[Any] | None:
-    """A cell's memory, flat. The cell is shared for as long as anything holds that memory.
+    """A flat, writable view of a cell's memory. The cell is shared while anything holds the view.
 
-    None if the host can't see it, or if autograd needs to know of every write to it.
-    With `in_place`, the caller vouches that no other value is in that memory.
+    Returns None if it isn't in host memory, or if autograd must know of every write to it. With
+    `in_place`, the caller guarantees that no other value uses that memory.
     """
     require_value(cell.value)
     if cell.value.flags & GRAD:

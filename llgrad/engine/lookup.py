@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.device import Device
-from llgrad.engine.executable import Check
+from llgrad.engine.executable import CheckStep
 from llgrad.engine.ownership import Ownership
 from llgrad.engine.schedule import Schedule, make_schedule
 from llgrad.engine.specialization import VARIANTS
@@ -78,8 +78,8 @@ def _unshared(schedule: Schedule) -> Schedule:
                 setattr(copy, name, getattr(node, name))
             copy.src = tuple(map(new, node.src))
 
-    def moved(step: Step | Check) -> Step | Check:
-        if isinstance(step, Check):
+    def moved(step: Step | CheckStep) -> Step | CheckStep:
+        if isinstance(step, CheckStep):
             return step._replace(flag=new(step.flag))
         writes, reads = tuple(map(new, step.kernel.writes)), tuple(map(new, step.kernel.reads))
         donors = {new(node): new(old) for node, old in step.donors.items()}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from llgrad.engine import disk_cache
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.compiler import get_program
-from llgrad.engine.executable import Check, Executable
+from llgrad.engine.executable import CheckStep, Executable
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.trial import Trial
@@ -55,7 +55,7 @@ class CompileOptions:
             verify_kernel(kernel.ast)
             return step._replace(kernel=kernel)
 
-        steps: list[Step | Check]
+        steps: list[Step | CheckStep]
         steps = [rewrite(step) if isinstance(step, Step) else step for step in schedule.steps]
         return replace(schedule, steps=steps, _executable=None)
 

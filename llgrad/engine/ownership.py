@@ -1,4 +1,4 @@
-"""What else can see a graph's values and memory. That decides what its kernels may overwrite."""
+"""Finds which of a graph's values are referred to from outside it, and so can't be overwritten."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from llgrad.ir.func import Closure
 
 
 class Ownership(NamedTuple):
-    """With a `Func`, all that a schedule depends on."""
+    """What refers to a graph from outside. A schedule depends only on this and the `Func`."""
 
     held: tuple[bool, ...]  # for each equation, whether something outside the graph has its node
     evaluated: tuple[bool, ...]  # and whether a kernel has computed that before without storing it
@@ -16,7 +16,7 @@ class Ownership(NamedTuple):
 
 
 def ownership_of(graph: Closure) -> Ownership:
-    """As reference counts show it. Memory that has no other reader is safe to overwrite."""
+    """Derive a graph's `Ownership` from reference counts."""
     nodes, buffers = graph.nodes, graph.buffers
     held = [count > uses for count, uses in zip(references(nodes), graph.node_uses)]
     alone = [count == uses for count, uses in zip(references(buffers), graph.buffer_uses)]

@@ -1,8 +1,8 @@
 """Bounds the memory that pending values keep alive.
 
 An unread result holds every buffer that it depends on, such as each batch of a running total.
-Whenever a device's memory in use has grown by a step, the values that are much smaller than the
-buffers which only they hold are computed, and so let go of them.
+Whenever a device's memory in use has grown by a step, the pending values that are much smaller than
+the buffers which only they hold are computed, which frees those buffers.
 """
 
 import weakref
@@ -20,9 +20,10 @@ from llgrad.ir.uop import GRAD, UOp
 
 __all__ = ["PINNED_BYTES", "watch"]
 
-# The least step, and the least that is worth freeing. More fuses more, and holds more memory.
+# The smallest step, and twice the least that is worth freeing. A larger one fuses more, and holds
+# more memory.
 PINNED_BYTES = 16 << 20
-GROWTH_PART = 8  # a step is at least one part in this many of what is in use, so searches are rare
+GROWTH_PART = 8  # a step is at least 1/GROWTH_PART of what is in use, so searches are rare
 SPARE_ENTRIES = 64  # more sweeps less often, and keeps more weak references
 
 
@@ -59,7 +60,7 @@ def watch(value: UOp, device: Device) -> None:
 
 
 def _worth_computing(watched: _Watched) -> list[UOp]:
-    """The values in use that would free at least twice their own size, sources first."""
+    """The held values whose computing would free at least twice their own size, sources first."""
     nodes = toposort(*_still_pending(watched))
     readers = Counter(id(source) for node in nodes for source in node.src)
     counts = references(nodes)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llgrad.engine.compiler import get_programs
 from llgrad.engine.device import Device, Renderer
-from llgrad.engine.executable import Check, Executable
+from llgrad.engine.executable import CheckStep, Executable
 from llgrad.engine.ownership import Ownership
 from llgrad.engine.specialization import generalized
 from llgrad.ir.dtype import BOOL, DType, Scalar
@@ -39,7 +39,7 @@ class Schedule:
 
     device: Device
     inputs: list[UOp]  # a PARAM for each parameter
-    steps: list[Step | Check]
+    steps: list[Step | CheckStep]
     outputs: list[UOp]  # what must be in a buffer afterwards
     homes: list[UOp]  # for each equation, the node whose memory would hold its value
     settled: list[tuple[int, int]]  # (an equation's position, position in `outputs`)
@@ -91,7 +91,7 @@ def make_schedule(
     roots += [owner(graph.values[at]) for at in stays]
     job = lower_graph(roots, device.renderer)
     home: Callable[[UOp], UOp] = lambda node: owner(job.became(owner(node)))
-    checks = [Check(home(flag), message) for flag, message in dict.fromkeys(graph.checks)]
+    checks = [CheckStep(home(flag), message) for flag, message in dict.fromkeys(graph.checks)]
     homes, kernels = list(map(home, graph.values)), job.kernels
     flags, wanted = [check.flag for check in checks], map(home, roots[len(graph.checks) :])
 
@@ -123,13 +123,13 @@ class _Graph(NamedTuple):
 
     values: list[UOp]  # for each equation
     inputs: list[UOp]
-    checks: list[Check]
+    checks: list[CheckStep]
 
 
 def _to_graph(func: Func, constants: list[Scalar | Variable], ownership: Ownership) -> _Graph:
     """Apply a `Func` to PARAMs, dropping autograd's nodes and collecting its checks."""
     inputs: list[UOp] = []
-    checks: list[Check] = []
+    checks: list[CheckStep] = []
 
     def parameter(slot: int, dtype: DType, shape: Shape, flags: int) -> UOp:
         size = numel(shape)
@@ -140,7 +140,7 @@ def _to_graph(func: Func, constants: list[Scalar | Variable], ownership: Ownersh
 
     def make(op: Op, dtype: DType, src: tuple[UOp, ...], arg: Any, flags: int) -> UOp:
         if op is Op.CHECK and flags & UNCHECKED:
-            checks.append(Check(src[1], arg))
+            checks.append(CheckStep(src[1], arg))
             if src[0] is src[1]:  # computed only to be checked: all such share one result
                 return UOp(Op.CONTIGUOUS, BOOL, (TRUE,))
         return src[0] if op in TRANSPARENT or op is Op.CHECK else UOp(op, dtype, src, arg)
@@ -153,11 +153,11 @@ def _to_graph(func: Func, constants: list[Scalar | Variable], ownership: Ownersh
     return _Graph(values, inputs, list(_joined(checks)) if checks[SEPARATE_CHECKS:] else checks)
 
 
-def _joined(checks: list[Check]) -> Iterator[Check]:
+def _joined(checks: list[CheckStep]) -> Iterator[CheckStep]:
     """One check for each run with the same message, so that their conditions fuse."""
     for message, run in groupby(checks, lambda check: check.message):
         flags = [flag.src[0] if flag.op is Op.CONTIGUOUS else flag for flag, _ in run]
-        yield Check(reduce(and_, dict.fromkeys(flags)), message)
+        yield CheckStep(reduce(and_, dict.fromkeys(flags)), message)
 
 
 def _alive_afterwards(func: Func, ownership: Ownership, settled: Collection[int]) -> list[bool]:
@@ -205,11 +205,11 @@ def _worth_keeping(func: Func, ownership: Ownership, values: list[UOp]) -> Itera
 
 def _place(
     kernels: list[Kernel],
-    checks: list[Check],
+    checks: list[CheckStep],
     donated: Sequence[bool],
     needed: set[UOp],
     backward: set[UOp],
-) -> list[Step | Check]:
+) -> list[Step | CheckStep]:
     """Order the steps: each check as early as it can run, and results over spare inputs."""
     kernels = shrinking_first(kernels, needed, {check.flag for check in checks})
     writers = {node: at for at, current in enumerate(kernels) for node in current.writes}
@@ -220,7 +220,7 @@ def _place(
             return node not in needed
         return bool(donated[node.arg.slot]) and position > last_check
 
-    steps: list[tuple[int, Step | Check]] = [
+    steps: list[tuple[int, Step | CheckStep]] = [
         (at, step._replace(backward=not backward.isdisjoint(step.kernel.writes)))
         for at, step in place_in_donors(kernels, is_spare)
     ]

@@ -1,7 +1,7 @@
-"""Small results that a repeated call fills again, once their user has dropped them.
+"""Reuses the small results of a repeated call, once the caller has dropped them.
 
-Making and freeing a buffer and its node costs more than a small kernel does. Reference counts
-show that nothing else can see them, as they do for a store in place.
+Making and freeing a buffer and its node costs more than a small kernel does. Reference counts show
+when nothing else can see a result, as they do for a store in place.
 """
 
 import weakref
@@ -13,21 +13,21 @@ from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp
 
-# The most memory in one set. With more, the pool wins: it gives the block that is in the cache.
+# The most memory in one set. For larger results the pool is faster, since its last block is cached.
 MAX_SPARE_BYTES = 1 << 18
 # How many sets are kept. In a loop over `y = f(x)`, one is in use while the other is filled.
 SETS = 2
 
 
 class Spares:
-    """Sets of nodes, each with memory of its own.
+    """A few reusable sets of result nodes, each node with its own buffer.
 
     To claim a set, hold it and its nodes in local variables, and test each with `is_free`.
     Another thread that tries meanwhile finds one reference too many.
     """
 
     def __init__(self, device: Device, forms: Sequence[tuple[DType, int, Shape]]) -> None:
-        """Each node has a dtype, a count of elements and a shape."""
+        """`forms` has the dtype, the number of elements and the shape of each node in a set."""
         self.sets: list[tuple[UOp, ...]] = []
         self._device, self._forms = device, forms
         _all.add(weakref.ref(self, _all.discard))
@@ -47,7 +47,10 @@ class Spares:
 
 
 def is_free(nodes: str, place: int, node: str) -> str:
-    """A test of `nodes[place]`, which is also in the variable `node`. It needs `getrefcount`."""
+    """Python source that tests whether nothing else refers to `nodes[place]`.
+
+    The node must also be in the variable `node`, and `getrefcount` must be in scope.
+    """
     unshared = f"getrefcount({nodes}[{place}]) == 3 and getrefcount({node}.buffer) == 2"
     return f"{node}.__weakref__ is None and {unshared}"
 

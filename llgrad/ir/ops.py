@@ -133,8 +133,8 @@ class Op(IntEnum):
 
     # Kernel and loop stages.
     PARAM = auto()  # Param: memory
-    LOAD = auto()  # (memory, index, mask), Access: 0 where the mask is false
-    STORE = auto()  # (memory, index, mask, value), Access
+    LOAD = auto()  # (memory, index, mask), MemoryAccess: 0 where the mask is false
+    STORE = auto()  # (memory, index, mask, value), MemoryAccess
     CALL = auto()  # (memories, extents), a procedure, and later its routine: a whole kernel
 
     # Kernel stage.
@@ -297,7 +297,7 @@ class Param(NamedTuple):
     needs_gradient: bool = False  # in a routine that is being differentiated
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     """The arg of a LOAD or a STORE.
 
     With a scalar index it covers `lanes` consecutive elements. A vector index gives each lane its

@@ -7,7 +7,7 @@ from typing import cast
 from llgrad.ir.dtype import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, VOID, DType, is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, plain, ravel
-from llgrad.ir.ops import Access, Op, Param, Size
+from llgrad.ir.ops import MemoryAccess, Op, Param, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.lower.procedure import find_call
@@ -25,11 +25,11 @@ def param_for(slot: int, node: UOp) -> UOp:
 
 
 def load(memory: UOp, index: Size, mask: UOp = TRUE) -> UOp:
-    return UOp(Op.LOAD, memory.dtype, (memory, as_index(index), mask), Access())
+    return UOp(Op.LOAD, memory.dtype, (memory, as_index(index), mask), MemoryAccess())
 
 
 def store(memory: UOp, index: Size, value: UOp) -> UOp:
-    return UOp(Op.STORE, VOID, (memory, as_index(index), TRUE, value), Access())
+    return UOp(Op.STORE, VOID, (memory, as_index(index), TRUE, value), MemoryAccess())
 
 
 def fold(combine: Op, value: UOp, axes: Sequence[Index]) -> UOp:

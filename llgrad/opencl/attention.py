@@ -38,7 +38,10 @@ def is_worthwhile(shape: AttentionShape, target: Target) -> bool:
 
 
 def is_worth_training(shape: AttentionShape, target: Target) -> bool:
-    """Without tensor cores, weights that are no larger than the operands are better stored."""
+    """Whether to fuse attention that needs a gradient.
+
+    Without tensor cores, weights that are no larger than the operands are better stored.
+    """
     if is_half(shape.dtype):
         shape = shape._replace(dtype=FLOAT32, in_halves=True)
     is_long = shape.keys > max(shape.depth, shape.width)

@@ -30,14 +30,14 @@ from llgrad.opencl.warpgroups import SPARE_BYTES
 MOST_SUMS = 128  # of a work-item that uses FMA, with its scores: more would spill
 
 
-class Block(NamedTuple):
+class SweepBlock(NamedTuple):
     held: int
     passing: int
 
 
 # In order of preference. Larger blocks read less memory, and need more registers.
-WARPGROUP_BLOCKS = [Block(128, 128), Block(128, 64), Block(64, 64)]
-WARP_BLOCKS = [Block(64, 64), Block(64, 32), Block(64, 16)]
+WARPGROUP_BLOCKS = [SweepBlock(128, 128), SweepBlock(128, 64), SweepBlock(64, 64)]
+WARP_BLOCKS = [SweepBlock(64, 64), SweepBlock(64, 32), SweepBlock(64, 16)]
 REGISTER_TILES = [
     RegisterTiles(FLOAT32, 64, 64, 16, 8, 4),
     RegisterTiles(FLOAT32, 64, 64, 16, 4, 4),
@@ -64,7 +64,7 @@ def _name(tiles: RegisterTiles | MatrixTiles) -> str:
 
 
 def _roomy(work: GradientSweep, heights: dict[str, int], target: Target) -> str:
-    """The first block that is at least half full, and leaves not half of the units idle."""
+    """The first block that is at least half full, and keeps more than half of the units busy."""
     batch, lines = points(work.sweep.outer), high(work.sweep.held.extent)
     filled = [name for name, rows in heights.items() if rows < 2 * lines]
     roomy = (x for x in filled if 2 * batch * -(-lines // heights[x]) > target.compute_units)
@@ -83,13 +83,16 @@ def _tiled_plans(work: GradientSweep, target: Target) -> Iterator[TiledSweep]:
 
 
 def _plan_on_tensor_cores(parts: AttentionGradient, target: Target, phases: Phases) -> bool:
-    """The weights and slopes are rounded to halves, so the results must be rounded too."""
+    """Add the phases on tensor cores, if that is possible.
+
+    The weights and slopes are rounded to halves there, so the results must be halves too.
+    """
     halves = in_halves(parts.left, parts.right, parts.incoming, parts.value)
     if not (has_tensor_cores(target) and halves):
         return False
     if any(statement.src[0].dtype != halves[0].dtype for statement in parts.stores):
         return False
-    # At first with other phases, so that a plan that is dropped leaves no workspace behind.
+    # Try with throwaway phases first, so that a rejected plan leaves no workspace behind.
     _, trial = _packed(parts, halves, Phases(UOp(Op.BLOCK, parts.stores[0].dtype, parts.stores)))
     if not all(_matrix_plans(x, target) for x in _matrix_sweeps(trial, target)):
         return False
@@ -108,7 +111,7 @@ def _plan_on_tensor_cores(parts: AttentionGradient, target: Target, phases: Phas
 def _packed(
     parts: AttentionGradient, halves: Sequence[UOp], phases: Phases
 ) -> tuple[list[UOp], AttentionGradient]:
-    """Kernels that copy the operands which are computed or misaligned, and what reads those."""
+    """Kernels that copy the computed or misaligned operands, and the parts that read the copies."""
     copies, values = [], []
     sides = (parts.row, parts.key) * 2, (parts.depth, parts.depth, parts.column, parts.column)
     for value, line, features in zip(halves, *sides):
@@ -140,7 +143,7 @@ def _matrix_plans(work: GradientSweep, target: Target) -> list[MatrixSweep]:
     for rows, columns in WARPGROUP_BLOCKS if target.has_warpgroups else WARP_BLOCKS:
         sizes = (dtype, rows, columns, FRAGMENT, FRAGMENT, columns)
         tiles, room, groups = MatrixTiles(*sizes, TensorCores()), target.local_bytes, MOST_GROUPS
-        if target.has_warpgroups:  # a group fills its compute unit, so it stays
+        if target.has_warpgroups:  # a group fills its compute unit, so it is persistent
             tiles = WarpgroupTiles(*sizes, Hopper())
             room, groups = LOCAL_BYTES, target.compute_units
         plan = MatrixSweep(work, tiles, reading, groups)

@@ -12,7 +12,7 @@ from llgrad.lower.choices import Chooser
 from llgrad.lower.contraction import Contraction, find_contraction
 from llgrad.lower.gpu.copiers import Reading
 from llgrad.lower.gpu.flat import count, vector_width
-from llgrad.lower.gpu.multipliers import MatrixTiles, Multiplier, RegisterTiles
+from llgrad.lower.gpu.multipliers import MatrixTiles, PanelMultiplier, RegisterTiles
 from llgrad.lower.gpu.packing import is_windowed
 from llgrad.lower.gpu.persistent import Persistence
 from llgrad.lower.gpu.tiled import Tiling
@@ -43,8 +43,8 @@ MOST_WORDS = 168  # of a work-item's sums and pending loads; with more, register
 TILES_ON_OFFER = 8  # to a tuner: the others are unlikely to repay their compile time
 GROUPS_PER_UNIT = (1, 2, 3, 4, 6, 8)  # what splitting k may aim for
 LONGEST_SUM = 1 << 16  # products in a row; a longer sum is split to keep its rounding error small
-SHORT_SUM = 2048  # or one this long, while that is cheap:
-PARTIAL_PART = 8  # the partial sums are at most one part in this many of the factors
+SHORT_SUM = 2048  # a sum is also split into parts this long, while that is cheap
+PARTIAL_PART = 8  # cheap means partial sums of at most 1/PARTIAL_PART of the factors
 
 
 class Problem(NamedTuple):
@@ -80,7 +80,7 @@ def plan_contraction(ast: UOp, target: Target, phases: Phases) -> bool:
 def _plan_warpgroups(
     ast: UOp, parts: Contraction, to_beat: float, target: Target, phases: Phases
 ) -> bool:
-    # At first with other phases, so that a plan that is dropped leaves no workspace behind.
+    # Try with throwaway phases first, so that a rejected plan leaves no workspace behind.
     trial = warpgroups.prepare(ast, parts, Phases(ast)) if is_half(parts.left.dtype) else None
     candidates = warpgroups.candidates(trial, target, LONGEST_SUM) if trial else ()
     timed = [(nanoseconds(counts, warpgroups.RATES), plan) for counts, plan in candidates]
@@ -97,7 +97,7 @@ def _plan_warpgroups(
 
 
 def _add_phases(ast: UOp, parts: Contraction, plan: Plan, target: Target, phases: Phases) -> None:
-    """If the plan splits the sum, a second phase adds up the parts and runs the epilogue."""
+    """Add a plan's phases. If it splits the sum, a second adds up the parts for the epilogue."""
     steps = ceil_div(count(parts.k), plan.multiplier.depth)
     if not 0 < plan.span < high(steps):
         return phases.phases.append(plan.phase(ast, parts, 0, phases))
@@ -111,9 +111,9 @@ def _add_phases(ast: UOp, parts: Contraction, plan: Plan, target: Target, phases
 
 
 def _choose(plans: Sequence[Plan], choose: Chooser) -> Plan:
-    """One of some plans, which come in the order of their estimates."""
+    """Choose among plans that are sorted by estimated time. The first is the default."""
 
-    def name(tile: Multiplier) -> str:
+    def name(tile: PanelMultiplier) -> str:
         return f"{tile.rows}x{tile.columns}x{tile.depth}/{tile.items}"
 
     tiles = list(dict.fromkeys(name(plan.multiplier) for plan in plans))
@@ -143,7 +143,7 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
     parts = problem.parts
     dtype, itemsize = parts.left.dtype, parts.fold.dtype.itemsize
     batch, m, n, k = map(points, (parts.batch, parts.m, parts.n, parts.k))
-    multipliers: list[Multiplier]
+    multipliers: list[PanelMultiplier]
     if is_half(dtype):
         multipliers = [MatrixTiles(dtype, *shape, TensorCores()) for shape in MATRIX_SHAPES]
         rates = MATRIX_RATES
@@ -172,7 +172,7 @@ def _is_cheap_to_read(problem: Problem) -> bool:
     return are_plain and parts.left.dtype == FLOAT32 and lanes == most_lanes(FLOAT32)
 
 
-def _fitted(problem: Problem, multiplier: Multiplier, target: Target) -> Tiling | None:
+def _fitted(problem: Problem, multiplier: PanelMultiplier, target: Target) -> Tiling | None:
     """The plan for a multiplier, if the device has room for it."""
     readings, loads = [], 0
     for wanted, lines in ((problem.left, multiplier.rows), (problem.right, multiplier.columns)):
@@ -192,8 +192,8 @@ def _fitted(problem: Problem, multiplier: Multiplier, target: Target) -> Tiling 
     return None
 
 
-def _fill(parts: Contraction, multiplier: Multiplier) -> float:
-    """The part of a tile's products that is useful, where the contraction is smaller than one."""
+def _fill(parts: Contraction, multiplier: PanelMultiplier) -> float:
+    """The useful fraction of a tile's products: below 1 if the contraction is smaller."""
     fill = 1.0
     for axes, side in zip(
         (parts.m, parts.n, parts.k), (multiplier.rows, multiplier.columns, multiplier.depth)

@@ -186,12 +186,12 @@ class OpenCl(Device):
 
     @cached_property
     def _timed_queue(self) -> driver.Queue:
-        """Records when each kernel runs, which slows launches. Used while holding the other."""
+        """A queue that times each kernel, which slows launches. Hold `_queue` to use it."""
         profiling = self._cl.command_queue_properties.PROFILING_ENABLE
         return driver.Queue(self._cl.CommandQueue(self._context, properties=profiling))
 
     def _load_together(self, programs: Sequence[Program]) -> None:
-        """A binary from the disk cache is built again, which can take as long as its source did."""
+        """Load programs in parallel. Building a cached binary can take as long as its source."""
         missing = {id(x): x for x in programs if x.grids and self.name not in x.loaded}.values()
         if (count := min(self.renderer.builders, len(missing))) > 1:
             with graph_lock, builders(count) as submit:

@@ -1,4 +1,4 @@
-"""Which device an OpenCL name stands for, and whether it works, and what memory it has."""
+"""Finds the OpenCL device for a name, checks that it works, and sizes its memory pool."""
 
 import os
 import shutil
@@ -82,7 +82,7 @@ def make_pool(device: Any, allocate: Callable[[int], Any]) -> MemoryPool[Any]:
 
 
 def _memory(device: Any) -> int:
-    """A driver that uses the processor may report the host's memory, even in a container."""
+    """A device's memory in bytes. A CPU driver may report the host's, even in a container."""
     reported = int(device.global_mem_size)
     return reported if is_gpu(device) else min(reported, system.memory)
 
@@ -102,7 +102,7 @@ def _list_devices() -> tuple[Any, ...]:
 
 
 def _listed(query: Any) -> list[Any]:
-    """What a query finds. Drivers report an empty list as an error."""
+    """The list that a query returns. Drivers report an empty list as an error."""
     import pyopencl as cl
 
     try:

@@ -22,7 +22,8 @@ _FORKED = (
 # sooner; more keep the device busy through longer pauses of the host.
 LAUNCHES_AHEAD = 32
 
-_is_started = _is_forked = False  # the driver's threads; this process, from one that had them
+# Whether the driver's threads have started, and whether this process was forked after that.
+_is_started = _is_forked = False
 _INVOKER, _importing = "pyopencl.invoker", threading.Lock()
 
 
@@ -146,7 +147,7 @@ _silence = _Silence()
 
 
 class _Invokers(dict[str, Any]):
-    """As much of a pytools `WriteOncePersistentDict` as pyopencl uses."""
+    """An in-memory substitute for the part of `WriteOncePersistentDict` that pyopencl uses."""
 
     def __getitem__(self, key: Any) -> Any:
         return super().__getitem__(repr(key))
@@ -158,7 +159,7 @@ class _Invokers(dict[str, Any]):
 
 
 def _keep_invokers_in_memory(cl: Any) -> None:
-    """pyopencl writes Python code to call each kernel, and would cache that on disk.
+    """Stop pyopencl from caching on disk the Python code that calls each kernel.
 
     It unpickles what it finds there, and fails if the folder is unusable. Its other caches stay as
     they are, and so does this one if the user's own kernels have opened it.

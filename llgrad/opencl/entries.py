@@ -1,4 +1,4 @@
-"""Short ways to a few of OpenCL's functions, where pyopencl's usual way costs too much.
+"""Direct calls of a few OpenCL functions, where going through pyopencl costs too much.
 
 Where they can't be found, as on Windows, or where they fail, callers go through pyopencl.
 """
@@ -23,7 +23,7 @@ def find_entry(name: str, kind: type[ctypes.CDLL]) -> Any:
 
 
 def launcher(queue: Any, kernel: Any, everyone: int, group: int) -> Callable[[], int] | None:
-    """A call that queues a kernel, and gives 0 if it did. Keep both alive for as long as it.
+    """A call that queues a kernel, and returns 0 on success. Keep the queue and kernel alive.
 
     pyopencl asks for an event at each launch, which costs the host and the GPU 2 µs each.
     """
@@ -35,12 +35,15 @@ def launcher(queue: Any, kernel: Any, everyone: int, group: int) -> Callable[[],
 
 
 def word_setter(kernel: Any) -> Callable[[int, bytes], None]:
-    """`set_arg` for bytes, which that accepts only after 10 µs of trying them as other things."""
+    """A fast `set_arg` for bytes. The usual one spends 10 µs trying them as other types."""
     return getattr(kernel, "_set_arg_buf", kernel.set_arg)  # type: ignore[no-any-return]
 
 
 def from_binary(context: Any, binary: bytes) -> Any:
-    """A `pyopencl.Program`. NVIDIA's driver assembles PTX here, and pyopencl would hold the GIL."""
+    """A `pyopencl.Program` from a binary, made without the GIL where that is possible.
+
+    NVIDIA's driver assembles PTX in this call, and pyopencl would hold the GIL meanwhile.
+    """
     import pyopencl as cl
 
     if (create := find_entry("clCreateProgramWithBinary", ctypes.CDLL)) is not None:

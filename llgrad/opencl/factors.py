@@ -40,7 +40,7 @@ def most_lanes(dtype: DType) -> int:
 
 
 def sectors(accesses: Sequence[UOp], axis: Index) -> float:
-    """How many are touched for each point, when neighbouring work-items go along a range."""
+    """The memory sectors touched for each point, when adjacent work-items run along `axis`."""
     touched = 0.0
     for access in accesses:
         step = stride(address(access), axis)

@@ -1,4 +1,4 @@
-"""Processes that build kernels ahead of this one, for a driver that builds one at a time.
+"""Helper processes that compile kernels in parallel, for a driver that compiles one at a time.
 
 NVIDIA's does, however many threads ask. But it keeps what any process has built in a cache on disk.
 So a helper builds a source first, and this process then finds it there. Nothing else comes back
@@ -21,7 +21,7 @@ MOST_HELPERS = 4  # each takes some hundreds of MB of the device's memory, while
 
 
 class Helpers:
-    """They start when sources pile up, and end when the last is built."""
+    """A pool of helper processes, which start when sources pile up and end with the last one."""
 
     def __init__(self, device: str, most: int) -> None:
         self._device, self._most = device, most
@@ -31,7 +31,7 @@ class Helpers:
 
     @contextmanager
     def ahead_of(self, source: str) -> Iterator[None]:
-        """A block in which to build a source, after a helper has if one is to be had."""
+        """A block in which to build a source. If a helper is available, it builds it first."""
         with self._lock:
             is_due = self._backlog >= BACKLOG and len(self._all) < self._most
             self._backlog += len(source)
@@ -72,7 +72,7 @@ class Helpers:
 
 
 def _ask(helper: "subprocess.Popen[bytes]", source: str) -> bool:
-    """Whether it answered."""
+    """Have a helper build a source, and wait. Returns whether it answered."""
     assert helper.stdin and helper.stdout
     with suppress(OSError):
         helper.stdin.write(f"{json.dumps(source)}\n".encode())
@@ -82,7 +82,7 @@ def _ask(helper: "subprocess.Popen[bytes]", source: str) -> bool:
 
 
 def serve(device: str) -> None:
-    """A helper's own work."""
+    """The main loop of a helper process: build each source that arrives on stdin."""
     renderer = Device[device].renderer
     for line in sys.stdin:
         renderer.compile(json.loads(line))

@@ -42,7 +42,7 @@ __attribute__((reqd_work_group_size(384, 1, 1))) kernel void trial(global uint* 
 
 
 class RetargetingError(RuntimeError):
-    """A driver's binary can't be made one for sm_90a."""
+    """Raised if the driver's binary can't be converted to one for sm_90a."""
 
 
 def retarget(binary: bytes) -> bytes:
@@ -62,7 +62,7 @@ def retarget(binary: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Hopper(TensorCores):
-    """The `WarpgroupInstructions`."""
+    """The `WarpgroupInstructions` of Hopper."""
 
     poll = "try_wait"  # which sleeps
 

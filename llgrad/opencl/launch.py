@@ -1,4 +1,4 @@
-"""Puts compiled steps on a queue, again and again, with as few calls as it can."""
+"""Enqueues a schedule's kernels on each call, with as few calls into the driver as possible."""
 
 import sys
 from collections import defaultdict
@@ -35,7 +35,7 @@ class _Check(NamedTuple):
 
 
 class Linked:
-    """Each phase of each step has a kernel object of its own, which remembers its arguments."""
+    """Steps linked for a queue. Each phase has its own kernel object, which keeps its arguments."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Linked:
         self._actions: list[_Launch | _Check] = []
         self._users: dict[int, list[tuple[Any, int]]] = defaultdict(list)  # of each slot
         self._held: dict[int, int] = {}  # the serial or the scalar that they were last given
-        self._frame: list[int] | None = None  # that all of them hold
+        self._frame: list[int] | None = None  # the frame that every kernel's arguments are set to
         for position, step in enumerate(steps):
             if isinstance(step, Require):
                 self._actions.append(_Check(step.slot, position))
@@ -70,7 +70,7 @@ class Linked:
     def run(
         self, blocks: list[Allocation], scalars: Sequence[int], events: list[Any] | None = None
     ) -> int:
-        """`events` gets one for each launch."""
+        """Run the steps, as a `Runner` does. If `events` is given, it gets one for each launch."""
         frame = [block.serial for block in blocks]
         frame += scalars
         with self._queue as queue:
@@ -97,7 +97,10 @@ class Linked:
         return float(sum(event.profile.end - event.profile.start for event in events) * 1e-9)
 
     def _enqueue(self, queue: Any, launch: _Launch, frame: list[int]) -> list[Any]:
-        """Gives its event, unless it has no work."""
+        """Launch through pyopencl.
+
+        Returns a list with its event, or an empty one if it has no work.
+        """
         words, (tasks, items) = [frame[slot] for slot in launch.slots], launch.grid
         if (count := evaluate(tasks, [word - (word >> 63 << 64) for word in words])) <= 0:  # signed
             return []
@@ -107,7 +110,7 @@ class Linked:
         held, self._frame = self._held, None
         for slot, users in self._users.items():
             if held.get(slot) != (word := frame[slot]):
-                held.pop(slot, None)  # an error would leave its users at odds
+                held.pop(slot, None)  # after an error, its users could hold different values
                 is_block = slot < self._blocks
                 value = blocks[slot].memory if is_block else word.to_bytes(8, sys.byteorder)
                 for set_argument, number in users:

@@ -1,12 +1,12 @@
-"""Chooses how a kernel's points are dealt out to work-groups, work-items and lanes.
+"""Chooses how a map's or a reduction's points are divided among groups, work-items and lanes.
 
-A kernel's rows are the points of the ranges that all of its FOLDs depend on. A team of work-items
-takes a row: it computes the row's FOLDs together, and then shares out the rest of the row. A map
-is the case in which every point is a row and every team is one work-item.
+A kernel's *rows* are the points of the ranges that all of its reductions depend on. A *team* of
+work-items takes a row: it computes the row's reductions together, and then shares out the rest of
+the row. A map is the case in which every point is a row and every team is one work-item.
 
 That leaves a reduction that depends on the rest of a row to single work-items. If those are few and
-it is long, as in attention with one query, its points are the rows, and each repeats the other
-FOLDs.
+it is long, as in attention with one query, its points become the rows, and each repeats the other
+reductions.
 """
 
 import math
@@ -35,11 +35,13 @@ HELD = 32  # elements of a row that a work-item can keep in registers from one p
 SHORT_ROW = 16  # points: a team would spend longer combining them than one work-item does adding
 LONGEST_SUM = 1024  # additions by one work-item, before more of them share a row
 WAVES = 2  # times that blocks of a reduction fill the device: more even out, and add partial sums
-MOST_REPEATED = 2  # steps of FOLDs that other rows compute too, for each step of a row's own
+MOST_REPEATED = 2  # steps of reductions that other rows repeat, for each step of a row's own
 UNROLLED_COST = 1024  # instructions in one step: more take longer to compile
 
 
-class Layout:
+class WorkLayout:
+    """The rows of a kernel, the size of the team for each, and the size of a work-group."""
+
     def __init__(self, ast: UOp, target: Target, choose: Chooser = by_default) -> None:
         self.target = target
         nodes, axes = toposort(ast), axes_of(ast)
@@ -113,7 +115,7 @@ class Layout:
         own = [node for node in self.folds if node.ranges.issuperset(self.rows)]
         loads = find(Op.LOAD, toposort(*own))
         along = min(_distance(axis, loads) for node in own for axis in axes_of(node))
-        if along == math.inf and self.rest:  # the FOLDs go through no memory, so the rest decides
+        if along == math.inf and self.rest:  # the reductions read no memory, so the rest decides
             loads, along = self._accesses, _distance(self.rest[-1], self._accesses)
         return _distance(self.rows[-1], loads) < along
 

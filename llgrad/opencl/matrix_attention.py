@@ -25,26 +25,29 @@ OTHER_REGISTERS = 32  # that a consumer needs besides its scores, weights and su
 MOST_GROUPS = 1 << 30
 
 
-class Block(NamedTuple):
+class AttentionBlock(NamedTuple):
     queries: int  # 16 for each warp
     keys: int
 
 
 # In order of preference. Larger blocks read less memory, and need more registers.
 WARPGROUP_BLOCKS = [
-    Block(128, 128),
-    Block(192, 128),
-    Block(192, 64),
-    Block(128, 64),
-    Block(64, 128),
-    Block(64, 64),
+    AttentionBlock(128, 128),
+    AttentionBlock(192, 128),
+    AttentionBlock(192, 64),
+    AttentionBlock(128, 64),
+    AttentionBlock(64, 128),
+    AttentionBlock(64, 64),
 ]
-WARP_BLOCKS = [Block(64, 64), Block(64, 32), Block(64, 16)]
+WARP_BLOCKS = [AttentionBlock(64, 64), AttentionBlock(64, 32), AttentionBlock(64, 16)]
 STAGES = ((3, 2), (2, 2), (2, 1), (1, 1))  # of keys and values, and of queries
 
 
 def plan_matrix_attention(parts: Attention, target: Target, phases: Phases) -> bool:
-    """The weights are rounded to halves, so this is only for a result that is rounded too."""
+    """Add the phases of attention on tensor cores, if that is possible.
+
+    The weights are rounded to halves there, so the result must be rounded to halves too.
+    """
     halves = in_halves(parts.left, parts.right, parts.value)
     rounded = rounding(parts.stores, parts.result)
     if not (has_tensor_cores(target) and halves and rounded and rounded.dtype == halves[0].dtype):
@@ -58,7 +61,7 @@ def plan_matrix_attention(parts: Attention, target: Target, phases: Phases) -> b
     def tasks(plan: Streaming) -> int:
         return points(parts.batch) * -(-queries // plan.scores.rows)
 
-    # The first that leaves no warpgroup idle, and not half of the compute units.
+    # The first block that leaves no warpgroup idle, and keeps over half of the compute units busy.
     smallest = min(plans, key=lambda name: plans[name].scores.rows)
     roomy = [name for name, plan in plans.items() if 2 * tasks(plan) > units]
     filled = (name for name in roomy if plans[name].scores.rows < queries + WARPGROUP_ROWS)
@@ -86,7 +89,7 @@ def _fitting(parts: Attention, target: Target) -> Iterator[Streaming]:
     for rows, keys in WARPGROUP_BLOCKS if target.has_warpgroups else WARP_BLOCKS:
         sizes = (parts.left.dtype, rows, keys, depth, FRAGMENT, keys)
         tiles, room, groups = MatrixTiles(*sizes, TensorCores()), target.local_bytes, MOST_GROUPS
-        if target.has_warpgroups:  # a group fills its compute unit, so it stays
+        if target.has_warpgroups:  # a group fills its compute unit, so it is persistent
             tiles = WarpgroupTiles(*sizes, Hopper())
             room, groups = LOCAL_BYTES, target.compute_units
         plan = Streaming(tiles, readings, width, 1, 1, groups)

@@ -1,4 +1,4 @@
-"""What happens to the loop stage before it is printed as OpenCL C."""
+"""Legalizes the loop stage for OpenCL, before it is printed."""
 
 from llgrad.ir.dtype import FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType, is_half
 from llgrad.ir.graph import toposort
@@ -14,7 +14,7 @@ from llgrad.opencl.tensor_cores import has_tensor_cores
 
 __all__ = ["finish", "finish_values"]
 
-ABILITIES = TargetFeatures(
+FEATURES = TargetFeatures(
     has_fma=True,
     has_rounding=True,
     has_cheap_select=True,
@@ -57,7 +57,7 @@ def _in_each_lane(text: str, x: UOp, dtype: DType) -> UOp:
 @ptx.rule(Pat(Op.CAST, Pat.var("x", FLOAT32.__eq__), name="cast", dtype=is_half))
 def round_in_one_instruction(cast: UOp, x: UOp) -> UOp | None:
     if cast.dtype == FLOAT16 or x.op is Op.CONST:
-        return None  # OpenCL has a function for the one, and the other is folded
+        return None  # OpenCL has a function for float16, and a constant is folded
     word = _in_each_lane("cvt.rn.bf16x2.f32 %0, %1, %1;", x, UINT32)
     return word.cast(UINT16).bitcast(cast.dtype)
 
@@ -75,13 +75,13 @@ _PTX_RULES = Rules(ptx, _RULES)
 
 def finish_values(values: list[UOp], target: Target) -> dict[UOp, UOp]:
     """As `finish`, for scalars that are in no program."""
-    features = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
+    features = FEATURES._replace(has_half_conversion=target.has_half_conversion)
     return _RULES.rewrite_all(values, features)
 
 
 def finish(program: UOp, target: Target) -> UOp:
     """A loop-stage program, in the operations that `render` can print for `target`."""
-    features = ABILITIES._replace(has_half_conversion=target.has_half_conversion)
+    features = FEATURES._replace(has_half_conversion=target.has_half_conversion)
     program = (_PTX_RULES if has_tensor_cores(target) else _RULES).rewrite(program, features)
     if not target.has_float64 and any(node.dtype == FLOAT64 for node in toposort(program)):
         raise TypeError(

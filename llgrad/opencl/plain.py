@@ -8,7 +8,7 @@ from llgrad.lower.gpu.group import GroupTile, count_vectors, write_together
 from llgrad.lower.kernel import axes_of, find, points, serial_axes, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.partials import Phases, precompute, split_fold, splittable
-from llgrad.opencl.layout import HELD, SHORT_ROW, Layout
+from llgrad.opencl.layout import HELD, SHORT_ROW, WorkLayout
 from llgrad.opencl.points import SUM_BLOCK, plan_points
 from llgrad.opencl.subgroups import group_plan
 from llgrad.opencl.target import Target
@@ -28,7 +28,7 @@ def plan_plain(ast: UOp, target: Target, phases: Phases) -> bool:
 
 
 def _add_phases(ast: UOp, target: Target, phases: Phases) -> None:
-    layout = Layout(ast, target)
+    layout = WorkLayout(ast, target)
     # A long reduction within a row would be left to single work-items, so it gets rows of its own.
     stored = {source for statement in stores_of(ast) for source in statement.src}
     for node in [node for node in layout.serial_folds if node not in stored]:
@@ -42,12 +42,12 @@ def _add_phases(ast: UOp, target: Target, phases: Phases) -> None:
         if points(axes_of(node)) == layout.length and not any(a.ranges for a in axes_of(node)):
             size = -(-layout.length // blocks) + BLOCK_MULTIPLE
             first, second = split_fold(ast, node, size, phases, multiple=BLOCK_MULTIPLE)
-            phases.phases.append(_phase(first, Layout(first, target, phases.choose)))
+            phases.phases.append(_phase(first, WorkLayout(first, target, phases.choose)))
             return _add_phases(second, target, phases)
-    phases.phases.append(_phase(ast, Layout(ast, target, phases.choose)))
+    phases.phases.append(_phase(ast, WorkLayout(ast, target, phases.choose)))
 
 
-def _phase(ast: UOp, layout: Layout) -> UOp:
+def _phase(ast: UOp, layout: WorkLayout) -> UOp:
     stores, rows, rest = stores_of(ast), layout.rows, layout.rest
     plan = group_plan(layout.target, layout.items)
     plan.longest_sum = SUM_BLOCK

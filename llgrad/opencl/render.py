@@ -68,6 +68,8 @@ def _phase(number: int, phase: UOp, tables: dict[UOp, str]) -> str:
 
 
 class FunctionText:
+    """The OpenCL C text of one function, as it is printed step by step."""
+
     def __init__(
         self, tables: dict[UOp, str], most_alignment: int, is_rolled: bool = False
     ) -> None:
@@ -300,7 +302,10 @@ class FunctionText:
 
 
 def _moves_in_pairs(dtype: DType, lanes: int) -> bool:
-    """NVIDIA's compiler would move eight shorts as two fours, each a part of every sector."""
+    """Whether to move eight 16-bit lanes as four words.
+
+    NVIDIA's compiler would split them into two accesses, each of which uses half of every sector.
+    """
     return dtype.itemsize == 2 and lanes == 8
 
 

@@ -33,7 +33,7 @@ kernel void copy(global const float4 *origin, global float4 *destination) {{
 
 
 def measure(queue: Any, target: Target) -> Roofline:
-    """`queue` must have profiling enabled."""
+    """Measure a device's peak rates. `queue` must have profiling enabled."""
     import pyopencl as cl
 
     context, size = queue.context, min(COPY_BYTES, queue.device.max_mem_alloc_size)

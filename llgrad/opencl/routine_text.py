@@ -28,7 +28,11 @@ WORD = 8
 
 
 class LoopText(FunctionText):
-    """Status k stands for `reasons[k - 1]`. Each work-item needs `scratch_bytes`."""
+    """The OpenCL C text of one loop's kernel.
+
+    A status of k reports the failed check `reasons[k - 1]`. Each work-item needs `scratch_bytes` of
+    scratch memory.
+    """
 
     def __init__(self, name: str, kernel: Launched, blocks: list[Block], target: Target) -> None:
         super().__init__({}, 0)
@@ -87,7 +91,7 @@ class LoopText(FunctionText):
         return self.scalar(root)
 
     def _assign(self, variables: list[UOp], values: list[UOp]) -> None:
-        """All at once."""
+        """Assign values to variables in parallel, through copies."""
         copies = [self._variable(self._type(variable)) for variable in variables]
         for copy, value in zip(copies, values):
             self.line(f"{copy} = {self._name(value)};")
@@ -140,7 +144,7 @@ class LoopText(FunctionText):
             self.line(f"{mask and f'if ({mask}) '}{place} = {value};")
 
     def _allocate(self, block: Block, nbytes: int) -> None:
-        """Of several places, the first that no parameter or carry points to."""
+        """Point a block at the first of its areas that no parameter or carry still points to."""
         rivals = [self._own[x.pointer] for x in self._carried if block in origins(x)]
         name, words = self._variable(self._type(block.pointer)), max(-(-nbytes // WORD), 1)
         for at in range(1 + len(rivals)):
@@ -169,7 +173,11 @@ class LoopText(FunctionText):
 
 
 def _private_pointers(statements: list[ir.Statement], carried: list[Block]) -> set[UOp]:
-    """A pointer has one address space, so a small array that may meet a global one is global."""
+    """The pointers that can be in private memory.
+
+    A pointer has one address space, so a small array whose pointer may merge with a global one is
+    global too.
+    """
     small = {x.block for x in statements if isinstance(x, ir.Allocate) and ir.is_small(x.nbytes)}
     private, groups = small | set(carried), [{x, *x.sources} for x in carried]
     while mixed := [group for group in groups if group & private and group - private]:

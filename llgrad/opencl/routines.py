@@ -1,4 +1,4 @@
-"""Runs a routine: the CPU compiles its host's half, whose requests launch the kernels."""
+"""Runs a routine on OpenCL. Its host part runs on the CPU, and asks for launches and copies."""
 
 import ctypes
 import math
@@ -47,7 +47,10 @@ _programs: LRUCache[tuple[str, str], Any] = LRUCache(256)
 
 
 class DeviceRoutine:
-    """Its pointer inputs are ndarrays and Buffers. Any number of threads may call it at once."""
+    """A routine whose independent loops are kernels. Its pointer inputs are ndarrays or Buffers.
+
+    Any number of threads may call it at once.
+    """
 
     brief_call: Any = None
 
@@ -130,7 +133,7 @@ class _Mirror:
     """A block's bytes on the host and on the device. At least one of the copies is up to date."""
 
     def __init__(self, device: Device, low: int, nbytes: int, source: Any = None) -> None:
-        """`source` is an input's ndarray or Buffer."""
+        """`source` is the input's ndarray or Buffer, if the block is an input."""
         face = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (low, False)}
         self.host, self.low = np.asarray(SimpleNamespace(__array_interface__=face)), low
         self.source, self.is_written = [] if source is None else [source], source is None
@@ -142,6 +145,7 @@ class _Mirror:
         return transfer(kind, self.buffer.device, len(self.host)) if observers else nullcontext()
 
     def fetch(self) -> None:
+        """Bring the host's copy up to date."""
         if not self.on_host:
             gapped = [x for x in self.source if type(x) is not Buffer and x.nbytes < len(self.host)]
             host = np.empty_like(self.host) if gapped else self.host
@@ -152,7 +156,7 @@ class _Mirror:
         self.on_host = True
 
     def send(self) -> Any:
-        """Gives the `pyopencl.Buffer`."""
+        """Bring the device's copy up to date, and return its `pyopencl.Buffer`."""
         block = self.buffer.allocate()
         if not self.on_device:
             with self._observed("upload"):
@@ -162,6 +166,8 @@ class _Mirror:
 
 
 class _Invocation:
+    """One call of a `DeviceRoutine`: serves its host part's requests, and tracks its mirrors."""
+
     def __init__(self, routine: DeviceRoutine, poll: Callable[[], object] | None) -> None:
         self._routine, self._device, self._poll = routine, routine.device, poll
         self.mirrors: dict[int, _Mirror] = {}  # by the host's pointer
@@ -170,7 +176,7 @@ class _Invocation:
         self._status: Any = None
 
     def enter(self, value: Any, is_written: bool) -> Any:
-        """The host's word for an input."""
+        """Register an input, and return the word that the host part takes for it."""
         if type(value) is Buffer:
             self._shadows.append(np.empty(max(value.nbytes, 1), np.uint8))
             pointer = low = address_of(self._shadows[-1])
@@ -190,7 +196,7 @@ class _Invocation:
         return pointer
 
     def leave(self) -> None:
-        """Each input gets its writes where it lives."""
+        """Copy each written input back to where it came from."""
         for mirror in self.mirrors.values():
             if mirror.source and mirror.is_written:
                 mirror.send() if mirror.buffer is mirror.source[0] else mirror.fetch()
@@ -210,7 +216,7 @@ class _Invocation:
             self._move(mirror, request == Request.READ, pointer - mirror.low + words[0], words[1])
 
     def _move(self, mirror: _Mirror, is_read: bool, offset: int, nbytes: int) -> None:
-        """One element."""
+        """Keep the two copies in step when the host reads or writes one element."""
         if mirror.on_host if is_read else not mirror.on_device:
             return
         is_small, part = len(mirror.host) <= SMALL_BYTES, mirror.host[offset : offset + nbytes]

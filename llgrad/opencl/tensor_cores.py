@@ -22,7 +22,7 @@ def ptx_type(half: DType) -> str:
 
 @dataclass(frozen=True)
 class TensorCores:
-    """The `WarpInstructions`."""
+    """The `WarpInstructions` of Ampere and later."""
 
     poll = "test_wait"  # how to look at a signal
 

@@ -68,7 +68,7 @@ OTHER_REGISTERS = 56  # that a work-item needs besides its sums
 
 
 class Rates(NamedTuple):
-    """Nanoseconds."""
+    """The cost model's rates in nanoseconds, or how often a plan pays each."""
 
     # The work-groups on a compute unit take turns for these.
     product: float

@@ -19,7 +19,7 @@ LEAST_PIECES = 2  # for each thread, which takes time to start
 
 
 class Transfers:
-    """Its caller holds the queue."""
+    """Copies large arrays through pinned buffers, in several threads. Callers hold the queue."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -27,7 +27,7 @@ class Transfers:
         self._turn = threading.Lock()  # one thread at a time is in the driver
 
     def copy(self, queue: Any, memory: Any, host: NDArray[np.uint8], is_upload: bool) -> None:
-        """Between a `pyopencl.Buffer` and as many bytes as `host` has."""
+        """Copy `len(host)` bytes to or from a `pyopencl.Buffer`."""
         import pyopencl as cl
 
         count = min(self.threads, len(host) // (LEAST_PIECES * PIECE_BYTES))
@@ -54,7 +54,7 @@ class Transfers:
                 result()
 
     def _pin(self, queue: Any, count: int) -> bool:
-        """Whether there are this many pieces, or the driver gives them."""
+        """Allocate pinned pieces until there are `count`. Returns False if the driver refuses."""
         import pyopencl as cl
 
         access = cl.map_flags.READ | cl.map_flags.WRITE

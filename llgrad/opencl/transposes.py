@@ -1,4 +1,4 @@
-"""Maps that read along one range and write along another, by turning squares in local memory."""
+"""Maps that read along one range and write along another, by transposing tiles in local memory."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,7 +22,7 @@ CACHED = 1 << 20  # points: in a smaller kernel, short lines are still cached wh
 ITEMS = 512
 
 
-class _Side(NamedTuple):
+class _SquareSide(NamedTuple):
     axis: Index
     length: int
     start: Size
@@ -54,7 +54,9 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
     shape = tuple([ceil_div(axis.extent, lengths.get(axis, 1)) for axis in axes])
     tasks = product(shape)
     corner = dict(zip(axes, unravel(new_coordinate("task", high(tasks)), shape)))
-    source, result = (_Side(a, lengths[a], corner.pop(a) * lengths[a]) for a in (read, written))
+    source, result = (
+        _SquareSide(a, lengths[a], corner.pop(a) * lengths[a]) for a in (read, written)
+    )
     read_lanes = vector_lanes([read], transposed)
     written_lanes = vector_lanes([written], [*stores, *[x for x in loads if x not in transposed]])
     items = source.length * result.length // max(read_lanes, written_lanes)
@@ -83,7 +85,7 @@ def plan_transpose(ast: UOp, target: Target, phases: Phases) -> bool:
 
 
 def _cover(
-    square: GroupTile, line: _Side, other: _Side, lanes: int
+    square: GroupTile, line: _SquareSide, other: _SquareSide, lanes: int
 ) -> Iterator[tuple[GroupTile, Size, Size]]:
     """This work-item's vectors along one side, and their distances along it and the other."""
     items, width = square.plan.items, line.length // lanes

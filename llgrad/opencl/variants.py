@@ -1,4 +1,4 @@
-"""Other devices and tunings for OpenCL to be tested with."""
+"""Alternative device limits and tuning constants, with which the fuzzer tests OpenCL."""
 
 from dataclasses import replace
 from random import Random

@@ -114,7 +114,7 @@ def _tiles(parts: Contraction, shape: Shape) -> WarpgroupTiles:
 
 
 class WarpgroupRates(NamedTuple):
-    """Nanoseconds."""
+    """The cost model's rates in nanoseconds, or how often a plan pays each."""
 
     launch: float
     product: float
@@ -176,7 +176,7 @@ def candidates(
 
 
 def _vectors(factor: Factor, panel: PanelShape) -> float:
-    """How many a panel costs the producers: none if it goes in bulk, and inf if they can't cope."""
+    """The producers' cost of a panel in vectors: 0 for a bulk copy, inf if it is impossible."""
     if as_boxes(factor, panel):
         return 0
     is_load = factor.value.op is Op.LOAD

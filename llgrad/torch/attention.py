@@ -1,7 +1,8 @@
-"""Attention with dropout, as one operation.
+"""Attention with dropout, as one custom PyTorch operation.
 
-On a CPU PyTorch has none: it writes out the weights, and keeps them for the gradient. These two
-operations take a generator's state instead, from which each computes the same mask.
+On a CPU PyTorch has no fused one: it computes the weights in full, and keeps them for the gradient.
+The operation here and its gradient take a generator's state instead, from which each computes the
+same mask.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ _library = torch.library.Library("llgrad", "DEF")
 
 
 def keep_attention_whole(module: GraphModule) -> None:
-    """Have one of Dynamo's graphs use these operations where they apply."""
+    """Rewrite the attention calls in one of Dynamo's graphs to use this operation."""
     calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
     is_transformed = any("increment_nesting" in str(node.target) for node in module.graph.nodes)
     if calls and not is_transformed:  # `torch.func` has no rules for them
@@ -65,7 +66,7 @@ def _attend(
 
 def _define(name: str, schema: str, build: Callable[..., Sequence[UOp]], fake: Any) -> None:
     def run(*args: Any) -> tuple[Any, ...]:
-        """Outside a segment, by the same rule."""
+        """Run the operation eagerly, by the rule that a segment would use."""
         given = [upload_tensor(x) if isinstance(x, torch.Tensor) else x for x in args]
         evaluate(results := [*map(contiguous, build(None, *given))], Device[Device.CPU])
         found = [torch.from_numpy(x.buffer.numpy()).view(x.shape) for x in results]

@@ -23,7 +23,7 @@ def place_of(node: Node) -> tuple[str, int] | None:
 
 
 class Coverage(str):
-    """What `report()` gives: text to print, which also has its facts as attributes."""
+    """The result of `report()`: text to print, with its facts also as attributes."""
 
     graphs: int  # forward and backward, that PyTorch has handed over
     segments: int  # parts of those that were compiled, each for some class of sizes

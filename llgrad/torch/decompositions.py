@@ -50,7 +50,7 @@ def _multi_head_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> Any:
-    """Any element of a mask that isn't zero hides its key."""
+    """The decomposition of multi-head attention. A nonzero in the mask hides its key."""
     q, k, v = (
         functional.linear(*operands).unflatten(2, (heads, width // heads)).transpose(1, 2)
         for operands in zip((query, key, value), weight.chunk(3), bias.chunk(3))

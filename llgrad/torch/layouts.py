@@ -1,4 +1,4 @@
-"""What PyTorch's tracing found out about each value, and tensors of any strides as nodes."""
+"""Describes the values of an FX graph, and turns tensors of any strides into nodes."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,8 +25,8 @@ _UNDECLARED_VIEWS = (
 )
 
 
-class Layout(NamedTuple):
-    """A tensor. Its extents, strides and offset are ints or expressions."""
+class TensorLayout(NamedTuple):
+    """A traced tensor's dtype and layout. Its extents, strides and offset may be symbolic."""
 
     torch_dtype: Any
     shape: tuple[Expression, ...]
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
         )
         return 0 in extents or strides == _row_major(extents)
 
-    def without_gaps(self, values: Mapping[Symbol, int]) -> "Layout":
+    def without_gaps(self, values: Mapping[Symbol, int]) -> "TensorLayout":
         if self.is_dense(values):
             return self
         order = self.order(values)
@@ -76,7 +76,7 @@ class Count(NamedTuple):
 
 
 def described(node: Node) -> Any:
-    """A `Layout`, a `Count`, `float` or `bool`, a list of those, or None for anything else."""
+    """A node's traced value: a `TensorLayout`, a `Count`, `float`, `bool`, a list, or None."""
     if "llgrad" not in node.meta:
         value = node.meta.get("val")
         if value is None and node.op == "get_attr":
@@ -88,10 +88,10 @@ def described(node: Node) -> Any:
 def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_nested:
-            return Layout(value.dtype, (), (), 0, "a tensor has no strides")
+            return TensorLayout(value.dtype, (), (), 0, "a tensor has no strides")
         shape, strides = (tuple(map(_expression, x)) for x in (value.shape, value.stride()))
         offset = _expression(value.storage_offset())
-        return Layout(value.dtype, shape, strides, offset, _obstacle(value))
+        return TensorLayout(value.dtype, shape, strides, offset, _obstacle(value))
     if isinstance(value, list | tuple):
         return [*map(_describe, value)]
     if isinstance(value, bool | torch.SymBool):
@@ -122,9 +122,9 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target in _UNDECLARED_VIEWS
 
 
-def parts(description: Any) -> Iterator[Layout | Count]:
+def parts(description: Any) -> Iterator[TensorLayout | Count]:
     """The tensors and ints in what `described` gives."""
-    if isinstance(description, Layout | Count):
+    if isinstance(description, TensorLayout | Count):
         yield description
     elif isinstance(description, list):
         for item in description:
@@ -138,7 +138,7 @@ def _row_major(extents: Shape) -> Shape:
 def strided(
     memory: Callable[[Size], UOp], shape: Shape, strides: Shape, order: Sequence[int]
 ) -> UOp:
-    """The elements that strides pick. `memory` gives a flat node of the length that they span."""
+    """A node for a strided tensor. `memory(length)` gives a flat node of its storage."""
     axes = [axis for axis in order if shape[axis] != 1 and strides[axis] != 0]
     extents, steps = (tuple([numbers[axis] for axis in axes]) for numbers in (shape, strides))
     flat = memory(1 + sum((extent - 1) * step for extent, step in zip(extents, steps)))

@@ -1,4 +1,4 @@
-"""Tensors as the memory of kernels."""
+"""Passes PyTorch's tensors to kernels as memory, and allocates their results."""
 
 import math
 from typing import Any
@@ -25,7 +25,7 @@ class Address(int):
 
 
 def new_tensor(shape: Any, strides: Any, dtype: Any) -> Any:
-    """Its strides leave no gaps, and its memory is aligned as the device's own."""
+    """An uninitialized tensor for a result, aligned as llgrad's own. `strides` must be dense."""
     if (nbytes := math.prod(shape) * dtype.itemsize) < POOLED_BYTES:
         return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
     buffer = Buffer(Device[Device.CPU], UINT8, nbytes)
@@ -37,7 +37,7 @@ def new_tensor(shape: Any, strides: Any, dtype: Any) -> Any:
 
 
 def upload_tensor(tensor: Any) -> UOp:
-    """A copy of a tensor."""
+    """A node that holds a copy of a PyTorch tensor."""
     dtype = as_dtype(str(tensor.dtype).removeprefix("torch."))
     raw = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
     return upload(raw.view(dtype).reshape(tensor.shape), Device[Device.CPU])

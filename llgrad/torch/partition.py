@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from llgrad.torch.coverage import ledger
-from llgrad.torch.layouts import Count, Layout, conform, described, is_view, parts
+from llgrad.torch.layouts import Count, TensorLayout, conform, described, is_view, parts
 from llgrad.torch.segment import Segment
 from llgrad.torch.sizes import Expression, Symbol, compute
 from llgrad.torch.translation import WRITE, Refusals, is_tensor_valued, symbols_in
@@ -27,13 +27,15 @@ def partition(module: GraphModule, is_backward: bool) -> GraphModule:
 
 
 def _base(node: Node, inside: Callable[[Node], bool] = lambda node: True) -> Node:
-    """The node whose memory a view shares, as far back as the views are `inside`."""
+    """The node whose memory a view shares, following views back while they are `inside`."""
     while inside(node) and is_view(node):
         node = node.args[0]
     return node
 
 
 class _Partition:
+    """Builds the new graph in one pass, gathering operations into the current segment."""
+
     def __init__(self, module: GraphModule, is_backward: bool) -> None:
         self._module, self._is_backward = module, is_backward
         self._graph = Graph()
@@ -87,7 +89,7 @@ class _Partition:
             return "a size depends on data"
         if reason := self._refusals.of(node):
             return reason
-        results = [x for x in parts(described(node)) if isinstance(x, Layout)]
+        results = [x for x in parts(described(node)) if isinstance(x, TensorLayout)]
         if node.target is WRITE:
             is_input = node.args[0].op == "placeholder" and results[0].is_dense(self._hints)
             return "" if is_input else "it writes to a tensor with gaps"
@@ -101,14 +103,14 @@ class _Partition:
         return is_pure and isinstance(count, Count) and count.symbols <= self._hints.keys()
 
     def _receive(self, node: Node, new: Node, is_trusted: bool = True) -> None:
-        """Take a value that comes from PyTorch, and the symbols that it is the first to show.
+        """Record a value that PyTorch computes, and define the symbols that first appear in it.
 
         Only the strides that Dynamo guards, and those of views, are sure to be as they were traced.
         """
         found, example = described(node), node.meta.get("val")
         if isinstance(found, Count) and self._is_new(found.expression):
             self._define(found.expression, example, new)
-        elif isinstance(found, Layout) and found.shape:
+        elif isinstance(found, TensorLayout) and found.shape:
             for method, expressions in ("size", found.shape), ("stride", found.strides):
                 for axis, expression in enumerate(expressions):
                     if self._is_new(expression):
@@ -118,7 +120,7 @@ class _Partition:
                 new = self._conformed(new, found)
         self._made[node] = new
 
-    def _conformed(self, new: Node, layout: Layout) -> Node:
+    def _conformed(self, new: Node, layout: TensorLayout) -> Node:
         return self._graph.call_function(conform, (new, tuple(map(self._count, layout.strides))))
 
     def _is_new(self, expression: Expression) -> bool:

@@ -19,15 +19,18 @@ listeners: list[Callable[["Segment", list[int], Sequence[Any]], None]] = []
 
 
 class Segment:
+    """Some consecutive operations of a graph, with a compiled variant for each class of sizes."""
+
     def __init__(
         self, nodes: list[Node], symbols: list[Symbol], ports: Ports, is_backward: bool
     ) -> None:
         self.nodes, self.symbols, self.ports, self.is_backward = nodes, symbols, ports, is_backward
         self._variants: list[Variant] = []  # the newest first
-        self._declined: list[int] | None = None  # the latest values that have none
+        # The latest values for which compiling was declined.
+        self._declined: list[int] | None = None
 
     def run(self, *arguments: Any) -> list[Any]:
-        """Takes the values of the symbols and then the inputs. Gives the outputs."""
+        """Compute the outputs. The arguments are the symbols' values, and then the inputs."""
         count = len(self.symbols)
         numbers, tensors = [*arguments[:count]], arguments[count:]
         for listener in listeners:

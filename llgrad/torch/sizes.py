@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes, which are SymPy's expressions, as run-time sizes."""
+"""Turns PyTorch's symbolic sizes, which are SymPy expressions, into llgrad's run-time sizes."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -19,11 +19,11 @@ LONG_CLASS = 16  # the ratio of the ends of any other
 
 
 class NeedsValues(Exception):
-    """A graph can be built only for the values of some symbols, which are the arguments."""
+    """Raised when a graph needs some symbols, the arguments, to be constants."""
 
 
 class NeedsTie(Exception):
-    """A graph may need two symbols to keep their distance. The arguments are their values."""
+    """Raised when a graph may need two symbols to differ by a constant. It has their values."""
 
 
 def symbols_of(expressions: Iterable[Expression]) -> set[Symbol]:
@@ -71,10 +71,11 @@ def _substitute(expression: Expression, known: Mapping[Symbol, Size]) -> int:
 class Sizes:
     """The symbols of one call, and the conditions under which its graph serves other calls.
 
-    A symbol is a run-time size within a class, unless it is `fixed`. So are those `in_shapes` that
-    are 0 or 1, since they broadcast and squeeze. PyTorch often has several symbols for one extent,
-    such as one for each tensor of a cache. So equal ones share a size, as do those in `ties`, which
-    keep their distance from it.
+    A symbol is a run-time size within a class, unless it is `fixed`. One that is `in_shapes` is
+    also fixed if it is 0 or 1, since those broadcast and squeeze.
+
+    PyTorch often has several symbols for one extent, such as one for each tensor of a cache. So
+    symbols with equal values share a size. So does each pair in `ties`, with a constant difference.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Sizes:
         return self._computed[expression]
 
     def shape(self, expressions: Sequence[Expression]) -> Shape:
-        """An extent that is known only at run time is at least 2."""
+        """A shape of run-time sizes. One below 2 in this call raises `NeedsValues`."""
         shape = tuple(map(self.of, expressions))
         for expression, extent in zip(expressions, shape):
             if isinstance(extent, Index) and self.is_negative(extent - 2):
@@ -124,7 +125,7 @@ class Sizes:
         return shape
 
     def is_negative(self, size: Size) -> bool:
-        """In this call. The graph then serves only those with the same answer."""
+        """Whether a size is negative in this call. This adds a guard on the answer."""
         is_negative = evaluate(size, self.values) < 0
         if isinstance(size, Index) and size.low < 0 <= size.high:
             self._guards.add(-1 - size if is_negative else size)
@@ -140,7 +141,7 @@ class Sizes:
         )
 
     def coincidence(self, extents: Iterable[Expression]) -> tuple[int, int] | None:
-        """The values of two symbols, a tie between which would make two of these extents one."""
+        """The values of two symbols whose tie would make two of these extents equal, or None."""
         seen: dict[int, tuple[Size, Symbol]] = {}
         for extent in extents:
             if len(symbols := symbols_of([extent]) & self.varying) == 1:

@@ -18,26 +18,26 @@ from llgrad.ir.uop import UOp
 from llgrad.ops.creation import full
 from llgrad.ops.movement import expand, permute, reshape
 from llgrad.torch.coverage import place_of
-from llgrad.torch.layouts import Count, Layout, described, parts, strided
+from llgrad.torch.layouts import Count, TensorLayout, described, parts, strided
 from llgrad.torch.rules import Operation, RunTimeFloat, find_rule
 from llgrad.torch.sizes import NeedsTie, NeedsValues, Sizes, Symbol, symbols_of
 from llgrad.workbench.lines import Line
 
 WRITE = torch.ops.aten.copy_.default  # how a functional graph changes one of its inputs
 
-# With these, a rule or a graph builder declines its arguments. PyTorch then has the last word.
+# A rule or a graph builder declines its arguments by raising one of these. PyTorch then runs them.
 _REFUSALS = (ValueError, TypeError, IndexError, OverflowError)
 
 
 class Declined(Exception):
-    """The arguments are a node, and why its rule can't build it."""
+    """Raised when a rule can't build an operation. Its arguments are the node and the reason."""
 
 
 def is_tensor_valued(node: Node) -> bool:
-    return any(isinstance(x, Layout) for x in parts(described(node)))
+    return any(isinstance(x, TensorLayout) for x in parts(described(node)))
 
 
-def _around(node: Node) -> list[Layout | Count]:
+def _around(node: Node) -> list[TensorLayout | Count]:
     """An operation's operands and results."""
     return [x for other in (node, *node.all_input_nodes) for x in parts(described(other))]
 
@@ -57,9 +57,11 @@ class Translation:
 
     @classmethod
     def of(cls, nodes: Sequence[Node], values: Mapping[Symbol, int], exact: bool) -> "Translation":
-        """With as many run-time sizes as the rules allow, unless it is to be `exact`."""
+        """Translate operations with as many run-time sizes as the rules allow, unless `exact`."""
         fixed, ties = set(values) if exact else set(), list[tuple[int, int]]()
-        layouts = [x for node in nodes if values for x in _around(node) if isinstance(x, Layout)]
+        layouts = [
+            x for node in nodes if values for x in _around(node) if isinstance(x, TensorLayout)
+        ]
         in_shapes = set[Symbol]().union(*[layout.symbols for layout in layouts])
         while True:
             translation = cls(Sizes(values, fixed, in_shapes, ties))
@@ -77,7 +79,7 @@ class Translation:
         try:
             self.built[node] = self._build(node)
         except _REFUSALS as error:
-            shapes = [x.shape for x in _around(node) if isinstance(x, Layout)]
+            shapes = [x.shape for x in _around(node) if isinstance(x, TensorLayout)]
             tie = self.sizes.coincidence(n for shape in shapes for n in shape)
             if tie and tie not in self.sizes.ties:
                 raise NeedsTie(*tie) from None
@@ -88,7 +90,7 @@ class Translation:
             raise Declined(node, str(error)) from error
 
     def close(self, results: Sequence[Node]) -> Closure:
-        """Each result has its axes in the order that they have in PyTorch's memory."""
+        """Close the graph, with each result's axes in the order of PyTorch's memory."""
         stored = [permute(self.built[x], described(x).order(self.sizes.given)) for x in results]
         return close([UOp(Op.DETACH, x.dtype, (x,)) for x in stored])
 
@@ -130,7 +132,7 @@ class Translation:
             return self.sizes.of(found.expression)
         if found is float:
             return RunTimeFloat(reshape(self._memory(node, FLOAT64)(1), ()))
-        if not isinstance(found, Layout):
+        if not isinstance(found, TensorLayout):
             raise TypeError("an argument is neither a tensor nor a number")
         if 0 in (shape := self.sizes.shape(found.shape)):
             return full(shape, 0, found.dtype)
@@ -150,13 +152,13 @@ class Translation:
 
 
 def _arguments(node: Node) -> list[Any]:
-    """All of them, in the order of the operation's schema."""
+    """All of an operation's arguments, with defaults, in the order of its schema."""
     rest = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *[node.kwargs.get(x.name, x.default_value) for x in rest]]
 
 
 def _fitted(x: UOp | None, dtype: DType, shape: Shape) -> UOp:
-    """A rule leaves the last rounding, axes of extent 1 and broadcasting to this."""
+    """Cast, reshape or broadcast a rule's result to the dtype and shape that PyTorch traced."""
     if x is None or 0 in shape:
         return full(shape, 0, dtype)
     is_alike = [n for n in x.shape if n != 1] == [n for n in shape if n != 1]
@@ -172,7 +174,7 @@ class Refusals:
 
     def of(self, node: Node) -> str:
         """Why PyTorch must run an operation, or nothing."""
-        layouts = [x for x in _around(node) if isinstance(x, Layout)]
+        layouts = [x for x in _around(node) if isinstance(x, TensorLayout)]
         if obstacle := next((x.obstacle for x in layouts if x.obstacle), ""):
             return obstacle
         if find_rule(node.target) is None or not is_tensor_valued(node):

@@ -21,7 +21,7 @@ from llgrad.workbench.lines import kernel_lines, short_form
 
 
 class Ports(NamedTuple):
-    """How a segment meets the rest of its graph."""
+    """The inputs, writes and outputs of a segment."""
 
     inputs: list[Node]
     writes: list[Node]  # each copies a value into one of the inputs
@@ -29,18 +29,18 @@ class Ports(NamedTuple):
     viewed: Collection[Node]  # the inputs whose memory another input shares
 
 
-class _Form(NamedTuple):
+class _ResultLayout(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: Any
 
-    def at(self, numbers: list[int]) -> "_Form":
+    def at(self, numbers: list[int]) -> "_ResultLayout":
         shape, strides = (tuple([evaluate(n, numbers) for n in x]) for x in self[:2])
-        return _Form(shape, strides, self.dtype)
+        return _ResultLayout(shape, strides, self.dtype)
 
 
 class Variant:
-    """Its results are the values to write, and then the outputs."""
+    """A compiled segment. Its graph's results are the values to write, and then the outputs."""
 
     def __init__(self, translation: Translation, ports: Ports, is_backward: bool) -> None:
         results = [*ports.writes, *ports.outputs]
@@ -68,16 +68,19 @@ class Variant:
         self._fresh = [firsts[len(wanted) + at] for at in range(len(self.executable.fresh))]
         self._copies = [(at, firsts[slot]) for at, slot in enumerate(slots) if firsts[slot] != at]
         self._forms = [*map(self._form, results)]
-        self._latest: tuple[list[int] | None, list[_Form]] = None, []  # for some run-time sizes
+        self._latest: tuple[list[int] | None, list[_ResultLayout]] = (
+            None,
+            [],
+        )  # for some run-time sizes
 
-    def _form(self, result: Node) -> _Form:
+    def _form(self, result: Node) -> _ResultLayout:
         sizes = self.translation.sizes
         layout = described(result).without_gaps(sizes.given)
         shape, strides = (tuple(map(sizes.of, x)) for x in (layout.shape, layout.strides))
-        return _Form(shape, strides, layout.torch_dtype)
+        return _ResultLayout(shape, strides, layout.torch_dtype)
 
     def _plan(self, ports: Ports) -> tuple[Schedule, list[int]]:
-        """Also gives the place of each result among the schedule's outputs.
+        """Make the schedule, and find the place of each result among its outputs.
 
         An input that is written to may end up holding its own new value, but no other result.
         """
@@ -97,7 +100,7 @@ class Variant:
             own = {node: at for node, at in own.items() if holds.get(node, at) == at}
 
     def run(self, numbers: list[int], tensors: Sequence[Any]) -> list[Any]:
-        """Gives the outputs. If a check fails, it raises IndexError, and has changed no input."""
+        """Compute the outputs. If a check fails, it raises IndexError and changes no input."""
         addresses = [*map(torch.Tensor.data_ptr, tensors)]
         if draws := len(self.translation.states):
             states = torch.empty(draws, 2, dtype=torch.int64, device="cpu").random_()
@@ -122,7 +125,7 @@ class Variant:
                 target.copy_(result)
         return results[len(targets) :]
 
-    def _sized(self, numbers: list[int]) -> list[_Form]:
+    def _sized(self, numbers: list[int]) -> list[_ResultLayout]:
         known, forms = self._latest
         if known != numbers:
             found = {form: form.at(numbers) for form in set(self._forms)}

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from llgrad.engine.compiler import make_program
 from llgrad.engine.device import Renderer
-from llgrad.engine.executable import Check, Executable
+from llgrad.engine.executable import CheckStep, Executable
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
 from llgrad.engine.schedule import Schedule
@@ -120,7 +120,7 @@ def walk_graph_passes(schedule: Schedule) -> tuple[GraphJob, list[Stage]]:
 def _reasons(captured: Capture, job: GraphJob) -> dict[UOp, str]:
     """Why each node that ends a kernel is stored."""
     schedule, nodes = captured.schedule, toposort(*job.roots)
-    flags = [step.flag for step in schedule.steps if isinstance(step, Check)]
+    flags = [step.flag for step in schedule.steps if isinstance(step, CheckStep)]
     results = captured.graph.func.results[: len(captured.results)]
     asked = {
         **{owner(x.src[0]): "an update starts from it" for x in nodes if x.op is Op.UPDATE},

@@ -4,7 +4,7 @@ import itertools
 
 from llgrad.ir.dtype import FLOAT32, FLOAT64
 from llgrad.ir.index import least, new_range, new_size, nonnegative
-from llgrad.ir.ops import Access, Op, Param, Storage
+from llgrad.ir.ops import MemoryAccess, Op, Param, Storage
 from llgrad.ir.uop import TRUE, UOp
 
 N = new_size(0, 2, 100)
@@ -12,7 +12,9 @@ ROW, COLUMN = new_range(9, 0), new_range(N, 1)
 
 
 def load(index=ROW, mask=TRUE, slot=0, dtype=FLOAT32, lanes=1):
-    return UOp(Op.LOAD, dtype, (UOp(Op.PARAM, dtype, (), Param(slot)), index, mask), Access(lanes))
+    return UOp(
+        Op.LOAD, dtype, (UOp(Op.PARAM, dtype, (), Param(slot)), index, mask), MemoryAccess(lanes)
+    )
 
 
 def test_a_shared_node_is_printed_once():

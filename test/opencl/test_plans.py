@@ -158,7 +158,7 @@ def test_few_long_reductions_get_teams_though_they_share_another(function, shape
     ast = function(*[Tensor(x, device="OPENCL") for x in arrays]).schedule()[-1].ast
     assert (
         len(find(Op.RANGE_REDUCE, toposort(ast))) == 2
-        and not layout.Layout(ast, HOPPER).serial_folds
+        and not layout.WorkLayout(ast, HOPPER).serial_folds
     )
     check(function, *arrays)
 
@@ -229,7 +229,7 @@ def test_warps_exchange_values_directly_where_there_is_ptx(dtype):
 def test_a_sum_that_reads_no_row_leaves_the_rows_to_be_read_along():
     logits = Tensor(np.zeros((512, 3001), np.float32), device="OPENCL", requires_grad=True)
     loss = logits.log_softmax(-1).mean()
-    plan = layout.Layout(loss.gradient(logits)[0].schedule()[-1].ast, HOPPER)
+    plan = layout.WorkLayout(loss.gradient(logits)[0].schedule()[-1].ast, HOPPER)
     assert plan.folds and plan.rest and not plan.is_across
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from llgrad.ir.dtype import VOID
 from llgrad.ir.index import as_index, high, low, new_counter, new_size
-from llgrad.ir.ops import Access, Grid, Op, Param, Workspace
+from llgrad.ir.ops import Grid, MemoryAccess, Op, Param, Workspace
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.ir.verify import verify_loops
 from llgrad.llvm import loader
@@ -35,11 +35,13 @@ def _index(index):
 
 
 def load(memory, index, lanes=1, mask=TRUE, pin=0):
-    return UOp(Op.LOAD, memory.dtype, (memory, _index(index), mask), Access(lanes, pin))
+    return UOp(Op.LOAD, memory.dtype, (memory, _index(index), mask), MemoryAccess(lanes, pin))
 
 
 def store(memory, index, value, lanes=1, mask=TRUE, streaming=False):
-    return UOp(Op.STORE, VOID, (memory, _index(index), mask, value), Access(lanes, 0, streaming))
+    return UOp(
+        Op.STORE, VOID, (memory, _index(index), mask, value), MemoryAccess(lanes, 0, streaming)
+    )
 
 
 def block(*statements):

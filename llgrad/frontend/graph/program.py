@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import settle
-from llgrad.engine.executable import Check, Executable, scalar_bits
+from llgrad.engine.executable import CheckStep, Executable, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.options import CompileOptions
@@ -262,7 +262,7 @@ class TraceProgram:
 
 
 def _may_raise(segment: TraceSegment) -> bool:
-    return any(isinstance(step, Check) for step in segment.schedule.steps)
+    return any(isinstance(step, CheckStep) for step in segment.schedule.steps)
 
 
 def _lands_in(graph: Closure, schedule: Schedule, node: UOp, buffer: Buffer, gaps: bool) -> bool:

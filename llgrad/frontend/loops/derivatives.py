@@ -21,9 +21,9 @@ from llgrad.lower.control.builder import either, negation
 from llgrad.lower.control.memory import Block, View, may_overlap, origins
 from llgrad.ops.reductions import reduce_all
 from llgrad.transforms.loops.absences import present
-from llgrad.transforms.loops.copies import Copier
+from llgrad.transforms.loops.copies import StatementCopier
 from llgrad.transforms.loops.forward import push_forward
-from llgrad.transforms.loops.region import NoDerivative, Region
+from llgrad.transforms.loops.region import ActiveRegion, NoDerivative
 from llgrad.transforms.loops.reverse import Pullback
 from llgrad.transforms.mode import recording
 
@@ -68,13 +68,13 @@ class RoutineTape(Value):
     def _place(self) -> slice:
         return slice(self._body.index(self._start) + 1, self._body.index(self._end))
 
-    def _region(self, copier: Copier | None = None) -> Region:
+    def _region(self, copier: StatementCopier | None = None) -> ActiveRegion:
         inputs, outputs = ([x.block for x in views] for views in (self._given, self.results))
         body, number = self._statements, self._numbers[0]
         if copier is not None:
             body, number = [*map(copier.statement, body)], copier.number
             outputs = [*map(copier.block, outputs)]
-        return Region(self._t.builder, body, number, inputs, outputs, self._is_careful)
+        return ActiveRegion(self._t.builder, body, number, inputs, outputs, self._is_careful)
 
     @contextmanager
     def _rewriting(self) -> Iterator[None]:
@@ -118,7 +118,7 @@ class RoutineTape(Value):
             raise Limit("a Jacobian of a loop that draws numbers or writes to outer arrays")
         tangents = [port.stored(t, seed) for port, seed in zip(self.inputs, seeds)]
         _make_present(t, tangents)
-        copier = Copier(t.builder, self._numbers)
+        copier = StatementCopier(t.builder, self._numbers)
         self._rely_on([block for _, block in outer if block is not t.list_memory])
         shadows = push_forward(self._region(copier), _pairs(self._given, tangents))
         return self._tangents([shadows.get(copier.block(x.block).pointer) for x in self.results])

@@ -11,7 +11,7 @@ from typing import Any
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import as_index, high
-from llgrad.ir.ops import Access, Op, Param, Size
+from llgrad.ir.ops import MemoryAccess, Op, Param, Size
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.llvm.render import UNLIKELY, UNPREDICTABLE, ModuleParts
 from llgrad.llvm.routines.values import ValueWriter, legalized
@@ -174,7 +174,9 @@ class _Writer(ValueWriter):
         self.names[memory], *_ = map(self.name, (block.pointer, *values))
         index, *rest = [self.legal[value] for value in values]
         lanes = high(index.shape[0]) if index.shape else access.lanes
-        node = UOp(Op.LOAD if is_load else Op.STORE, dtype, (memory, index, *rest), Access(lanes))
+        node = UOp(
+            Op.LOAD if is_load else Op.STORE, dtype, (memory, index, *rest), MemoryAccess(lanes)
+        )
         self.tag = f", !tbaa !{2 * self._whole.classes[block] + 5}"
         if is_load:
             self.names[access.value] = self.load(node)

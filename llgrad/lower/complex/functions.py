@@ -44,16 +44,18 @@ def _zero_like(x: UOp) -> UOp:
 
 
 def mirrored(function: Callable[[Pair], Pair]) -> Callable[[Pair], Pair]:
-    """From an odd hyperbolic function to its trigonometric one, or back."""
+    """Turn an odd hyperbolic function into its trigonometric one, or back, by swapping parts."""
     return lambda z: function(z[::-1])[::-1]
 
 
 # Exponentials
 
 
-def _turn(z: Pair, vanishes: UOp) -> Pair:
-    """The cosine and sine of y. Beside an infinite x, a y that isn't finite counts as a direction,
-    in which the imaginary part `vanishes` or is NaN.
+def _cos_sin(z: Pair, vanishes: UOp) -> Pair:
+    """The cosine and sine of y, with C's special cases.
+
+    If x is infinite and y isn't finite, the cosine is 1, and the sine is 0 where `vanishes` holds
+    and NaN elsewhere.
     """
     x, y = z
     is_lost = abs(x).eq(math.inf) & ~_is_finite(y)
@@ -65,7 +67,7 @@ def exp(z: Pair) -> Pair:
     x, y = z
     is_large = x > LARGE_EXPONENT[x.dtype.itemsize]
     size = is_large.where(x * 0.5, x).apply(Op.EXP)
-    again, (cosine, sine) = is_large.where(size, 1), _turn(z, x < 0)
+    again, (cosine, sine) = is_large.where(size, 1), _cos_sin(z, x < 0)
     return size * cosine * again, (y.eq(0) & ~(size < math.inf)).where(y, size * sine * again)
 
 
@@ -86,11 +88,11 @@ def _hyperbolic(z: Pair, is_odd: bool) -> Pair:
     odd = signed(is_large.where(even, (less_one + less_one / power) * 0.5), x)
 
     def times(a: UOp, b: UOp) -> UOp:
-        """A zero factor beats one that isn't finite."""
+        """A product that is 0 if one factor is, even if the other isn't finite."""
         value = a * b * is_large.where(power, 1)
         return (value.ne(value) & (a.eq(0) | b.eq(0))).where(signed(_zero_like(a), b), value)
 
-    cosine, sine = _turn(z, x.eq(0))
+    cosine, sine = _cos_sin(z, x.eq(0))
     return times(odd if is_odd else even, cosine), times(even if is_odd else odd, sine)
 
 
@@ -107,7 +109,7 @@ def tanh(z: Pair) -> Pair:
     x, y = z
     exponent = signed(x, x) * -2
     small, rest = exponent.apply(Op.EXP), 0 - exponent.apply(Op.EXPM1)
-    cosine, sine = _turn(z, x.ne(0))
+    cosine, sine = _cos_sin(z, x.ne(0))
     below = fma(rest, rest, 4 * small * cosine * cosine)
     real, imag = signed(rest * (1 + small) / below, x), 4 * sine * cosine * small / below
     return (x.eq(0) & real.ne(real)).where(x, real), (y.eq(0) & x.ne(x)).where(y, imag)
@@ -117,7 +119,7 @@ def tanh(z: Pair) -> Pair:
 
 
 def _log_modulus(z: Pair) -> UOp:
-    """Near the unit circle, this makes up for the rounding of the square."""
+    """log|z|. Near the unit circle, it corrects for the rounding of the square."""
     larger, smaller = at_least(abs(z[0]), abs(z[1])), at_most(abs(z[1]), abs(z[0]))
     w, shift = scaled(z), SCALE[z[0].dtype.itemsize] * LN2
     square = w.square
@@ -142,7 +144,7 @@ def sqrt(z: Pair) -> Pair:
 
 
 def power(z: Pair, exponent: Pair) -> Pair:
-    """As NumPy's, in which small whole exponents are exact."""
+    """`z ** exponent` as in NumPy, which multiplies out small whole exponents."""
     n, imag = exponent
     one, is_known = (n.like(1), n.like(0)), n.op is Op.CONST and imag.op is Op.CONST
     if is_known and not imag.arg and abs(n.arg) < WHOLE_POWERS and not n.arg % 1:
@@ -178,7 +180,7 @@ def _direction(z: Pair) -> Pair:
 
 
 def _whole_power(z: Pair, n: UOp) -> Pair:
-    """By repeated squaring. NumPy starts from 1, except for the exponents 1, 2 and 3."""
+    """`z ** n` by repeated squaring. NumPy starts from 1, except for the exponents 1, 2 and 3."""
     one, square = (n.like(1), n.like(0)), product(z, z)
     short = {1: z, 2: square, 3: product(z, square)}
     value, factor = one, z

@@ -1,9 +1,9 @@
-"""The loops of attention in a work-group.
+"""The loops of attention in a work-group, without tensor cores.
 
-A group keeps a block of queries in local memory, and takes it past the keys that it can see, a
-block at a time. Its work-items form a grid. Each has a few of the queries, and a share of the
-keys in the first product, and of the columns in the second. The weights pass between the two
-products through local memory.
+A group keeps a block of queries in local memory, and iterates over the blocks of keys that they can
+see. Its work-items form a grid. Each has a few of the queries, a share of the keys in the first
+product, and a share of the columns in the second. The weights pass between the two products through
+local memory.
 """
 
 import functools
@@ -35,7 +35,7 @@ LANES = 4  # of every access to local memory
 
 
 class Blocking(NamedTuple):
-    """A plan. The group is `down` work-items along the queries, by `across`."""
+    """The plan of attention. A group is `down` work-items along the queries, by `across`."""
 
     down: int
     across: int
@@ -67,15 +67,15 @@ def _vectors(features: int) -> int:
 
 
 def _pitch(features: int) -> int:
-    """An odd number of vectors, so that neighbouring rows lie in different banks."""
+    """A row's length in local memory: an odd number of vectors, to avoid bank conflicts."""
     return (_vectors(features) | 1) * LANES
 
 
 def tiled_attention(parts: Attention, plan: Blocking) -> UOp:
-    return _Group(parts, plan).phase()
+    return _AttentionGroup(parts, plan).phase()
 
 
-class _Group:
+class _AttentionGroup:
     def __init__(self, parts: Attention, plan: Blocking) -> None:
         self.parts, self.plan = parts, plan
         self.builder = Builder([statement.src[0] for statement in parts.stores + parts.row_stores])
@@ -157,7 +157,7 @@ class _Group:
         return [*highest, *totals, *sums]
 
     def _exchange(self, vectors: Sequence[UOp]) -> list[list[UOp]]:
-        """For each vector of rows, what every work-item with those rows has."""
+        """For each vector of rows, the values of all the work-items that share those rows."""
         builder, pitch = self.builder, self.plan.block_rows
         for row, vector in zip(self.rows, vectors):
             builder.store(self.shares, self.share * pitch + row, vector, LANES)
@@ -234,7 +234,7 @@ class _Group:
     # Global memory
 
     def _read(self, node: UOp, line_axis: Index, line: Size, axis: Index, vector: Size) -> UOp:
-        """A vector of features, with zeros past the last. The line must exist."""
+        """Load a vector of features, with zeros past the last. The line must exist."""
         mask = first_lanes(axis.extent - vector * LANES, LANES)
         tile = self.tile.fix({line_axis: line}).at(axis, [Position(vector * LANES, LANES, mask)])
         tile.evaluate(node)
@@ -242,7 +242,7 @@ class _Group:
         return value if mask is TRUE else mask.where(value, 0)
 
     def _slots(self, count: int) -> list[tuple[Size, UOp]]:
-        """This work-item's part of `count` things, and whether each is its own."""
+        """This work-item's share of `count` slots, clamped into range, and whether each exists."""
         slots = [at + self.item for at in range(0, count, self.plan.items)]
         return [(least(slot, count - 1), nonnegative(count - 1 - slot)) for slot in slots]
 

@@ -1,8 +1,9 @@
-"""Attention's gradient on a GPU, as sweeps, and their loops for any work-group.
+"""Attention's gradient on a GPU as two sweeps, and their loops without tensor cores.
 
-One sweep holds keys, and adds up their gradients and the values'. Another holds queries. Both
-compute the scores and the weights' gradients again, which makes seven products and not five. But
-each result then belongs to one work-group, so it needs no atomics, and is the same on every run.
+A *sweep* holds a block of one side of the scores while the other side's blocks pass by. One holds
+keys, and adds up their gradients and the values'. The other holds queries. Both recompute the
+scores and the weights' gradients, which makes seven products and not five. But each result then
+belongs to one work-group, so it needs no atomics, and is the same on every run.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from llgrad.lower.gpu.flat import at_lanes, write_lanes
 from llgrad.lower.gpu.layouts import Panel, PanelShape
 from llgrad.lower.gpu.multipliers import RegisterTiles, registers
 from llgrad.lower.gpu.strips import Side, StripTile, in_layout
-from llgrad.lower.gpu.sweeps import Sweep
+from llgrad.lower.gpu.sweeps import ScoreSweep
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import power_of_two_above, stack
@@ -29,7 +30,7 @@ Reader = Callable[[UOp, Sequence[Index], Sequence[Index]], Reading]  # of a valu
 
 
 class Product(NamedTuple):
-    """`node` stands for the sum over `features` of held * passing."""
+    """A first product of a sweep: `node` is the sum over `features` of held * passing."""
 
     node: UOp
     held: UOp
@@ -38,7 +39,10 @@ class Product(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """`total` is the sum, along the passing side, of `factor` times a product's passing operand."""
+    """A second product: `total` is the sum, over the passing side, of `factor` * an operand.
+
+    That is the passing operand of first product number `product`.
+    """
 
     factor: UOp  # where the sweep's margins hide nothing
     product: int
@@ -47,18 +51,18 @@ class Gradient(NamedTuple):
 
 
 class GradientSweep(NamedTuple):
-    sweep: Sweep
+    sweep: ScoreSweep
     products: tuple[Product, ...]  # the scores, and the weights' gradients
     gradients: tuple[Gradient, ...]
 
     def one_by_one(self) -> list["GradientSweep"]:
-        """Sweeps with one gradient each, which need fewer registers."""
+        """Split into sweeps with one gradient each, which need fewer registers."""
         return [self._replace(gradients=(gradient,)) for gradient in self.gradients]
 
 
 def gradient_sweeps(parts: AttentionGradient) -> list[GradientSweep]:
     """The sweep that holds the queries, and the one that holds the keys."""
-    by_rows = Sweep.of(parts.batch, parts.row, parts.key, parts.margins())
+    by_rows = ScoreSweep.of(parts.batch, parts.row, parts.key, parts.margins())
     by_keys = by_rows._replace(held=parts.key, passing=parts.row)
     products = (
         Product(parts.products[0], parts.left, parts.right, parts.depth),
@@ -74,7 +78,7 @@ def gradient_sweeps(parts: AttentionGradient) -> list[GradientSweep]:
 
 
 def regrouped(values: Sequence[UOp], like: Sequence[Sequence[UOp]]) -> list[list[UOp]]:
-    """A loop's carried values, in lists as long as these."""
+    """Split a loop's carried values into lists with the lengths of those in `like`."""
     remaining = iter(values)
     return [list(islice(remaining, len(part))) for part in like]
 
@@ -84,7 +88,7 @@ def joined(lists: Sequence[Sequence[UOp]]) -> list[UOp]:
 
 
 class TiledSweep(NamedTuple):
-    """A plan in which each work-item adds up outer products.
+    """The plan of a sweep in which each work-item adds up outer products.
 
     Nothing stays in local memory: every product brings its own panels, so any number of features
     fits. The weights and slopes pass through there, on their way into the second products.
@@ -120,7 +124,7 @@ class TiledSweep(NamedTuple):
         return max(sum(shape.length for shape in shapes) for shapes in self.shapes)
 
     def phase(self, reader: Reader) -> UOp:
-        return _Tiled(self, reader).phase()
+        return _SweepGroup(self, reader).phase()
 
 
 class _Copy(NamedTuple):
@@ -129,7 +133,7 @@ class _Copy(NamedTuple):
     window: PanelSource  # for the first step
 
 
-class _Tiled:
+class _SweepGroup:
     def __init__(self, plan: TiledSweep, reader: Reader) -> None:
         self.plan, self.work, self.reader = plan, plan.work, reader
         self.builder, self.item = Builder(), new_coordinate("item", plan.scores.items)
@@ -217,7 +221,7 @@ class _Tiled:
         return Factor(value, lines, k, self.reader(value, lines, k))
 
     def _copy(self, copies: Sequence[_Copy], k: Size) -> None:
-        """Fill some panels, with all their loads under way together."""
+        """Fill some panels, with all their loads in flight together."""
         transfers = [
             ItemCopier(factor, panel.shape, self.plan.scores.items, None).fetch(
                 self.builder, self.item, panel, window._replace(k=window.k + k)

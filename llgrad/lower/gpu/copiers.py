@@ -1,8 +1,8 @@
-"""How a panel of a factor gets from global to local memory.
+"""Copies a panel of a factor from global to local memory.
 
 Work-items can copy any factor, evaluating whatever produces it. If it is a plain load, its vectors
-may go in the background, past the registers. If it is also a box of an aligned array, one
-work-item can hand the whole panel to a copy engine.
+can be copied asynchronously, bypassing the registers. If it is also a box of an aligned array, one
+work-item can hand the whole panel to a copy engine, such as Hopper's TMA.
 """
 
 import math
@@ -41,7 +41,7 @@ from llgrad.lower.loops.vectors import lanes_of, stack
 # longer runs of global memory, and store to fewer banks.
 TRANSPOSED_SCALARS = 8
 TRANSPOSED_VECTORS = 4
-LEAST_COPY = 4  # bytes that can go in the background
+LEAST_COPY = 4  # the smallest asynchronous copy, in bytes
 MOST_DIMENSIONS = 5  # of a tensor map
 
 
@@ -72,7 +72,7 @@ class PanelSource(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """What is left to do to bring a panel into local memory, once that is free."""
+    """The actions that finish copying a panel, to be run once its local memory is free."""
 
     copies: list[Callable[[], None]]  # in the background
     stores: list[Callable[[], None]]  # of values that are on their way to registers
@@ -97,7 +97,7 @@ def run_all(actions: Sequence[Callable[[], None]]) -> None:
 
 @dataclass(frozen=True)
 class ItemCopier:
-    """Each of `items` work-items copies some vectors. `instructions` let them go unattended."""
+    """Copies a panel with `items` work-items. With `instructions`, copies are asynchronous."""
 
     factor: Factor
     shape: PanelShape
@@ -180,7 +180,7 @@ def _is_copyable(vector: UOp) -> bool:
 
 
 def _within(position: Size, extent: Size, lanes: int) -> Size:
-    """The start of a vector, wrapped around. Clamping would make many items wait for one line."""
+    """The start of a vector, wrapped into range. Clamping would make many items read one line."""
     return position // lanes % (extent // lanes) * lanes
 
 
@@ -190,7 +190,7 @@ class _Dimension(NamedTuple):
 
 
 class Boxes(NamedTuple):
-    """A factor as an array: its dimensions along a panel's runs, across them, and for the rest."""
+    """A factor as an array for the copy engine: dimensions along a run, across runs, and others."""
 
     tensor: TensorMap
     along: tuple[Size, ...]  # extents, from the outermost
@@ -241,7 +241,7 @@ def _merged(axes: Sequence[Index], strides: dict[Index, Size]) -> list[_Dimensio
 
 @dataclass(frozen=True)
 class BulkCopier:
-    """Item 0 starts a bulk copy for each block of a panel.
+    """Copies a panel with the copy engine. Item 0 starts a bulk copy for each of its blocks.
 
     Every work-group describes the array to the copy engine for itself, in `maps` from `start`.
     So the host needs no address, and extents may be known only at run time.

@@ -1,11 +1,11 @@
-"""Several ranges treated as one, and kernel-stage values at consecutive points of them."""
+"""Treats several ranges as one flat range, and evaluates values at consecutive points of it."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, new_range, product
-from llgrad.ir.ops import Access, Op, Size
+from llgrad.ir.ops import MemoryAccess, Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.kernel import address
 from llgrad.lower.loops.access import is_aligned
@@ -52,7 +52,9 @@ def at_lanes(
         sources = [tuple([values[x][at] for x in node.src]) for at in range(len(places))]
         values[node] = [conditions.apply(node.replace(src)) for src in sources]
         if node.op is Op.LOAD and (width := _width(values[node])) > 1:
-            vectors = [UOp(Op.LOAD, x.dtype, x.src, Access(width)) for x in values[node][::width]]
+            vectors = [
+                UOp(Op.LOAD, x.dtype, x.src, MemoryAccess(width)) for x in values[node][::width]
+            ]
             values[node] = [lane(vector, at) for vector in vectors for at in range(width)]
     return values
 
@@ -72,7 +74,7 @@ def write_lanes(builder: Builder, stores: Sequence[UOp], values: Mapping[UOp, li
 
 
 def whole_vector(scalars: Sequence[UOp]) -> UOp | None:
-    """The vector of which these are all the lanes, in order, if there is one."""
+    """The vector whose lanes are exactly these scalars, in order, or None."""
     if scalars[0].op is not Op.SHUFFLE or scalars[0].src[0].shape != (len(scalars),):
         return None
     vector = scalars[0].src[0]

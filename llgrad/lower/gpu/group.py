@@ -47,7 +47,7 @@ class Team(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """In each step along some ranges, each of a team takes `unroll` vectors of `lanes`.
+    """How a team covers some ranges: each member takes `unroll` vectors of `lanes` in a step.
 
     The ranges count as one, in row-major order. If there are several, the lanes must divide the
     last one's extent.
@@ -62,7 +62,7 @@ class Spread(NamedTuple):
         return self.team.size * self.unroll
 
 
-# Gives the scalar that the work-item holds whose number is this one's XOR a distance.
+# Returns the scalar of the work-item whose number is this one's XOR a distance.
 Exchange = Callable[[Builder, UOp, int], UOp]
 
 
@@ -72,8 +72,9 @@ class GroupPlan(Plan):
     # For each reduction that a team computes: its ranges, in the order to take them, and how.
     spreads: dict[UOp, tuple[Sequence[Index], Spread]] = field(default_factory=dict)
     exchange: Exchange | None = None
-    subgroup: int = 1  # `exchange` reaches less far than this
-    areas: dict[tuple[DType, int], UOp] = field(default_factory=dict)  # where teams have met
+    subgroup: int = 1  # `exchange` works only for distances below this
+    # Local memory in which teams combine their values.
+    areas: dict[tuple[DType, int], UOp] = field(default_factory=dict)
 
     def member(self, team: Team) -> Size:
         """This work-item's place in its team."""
@@ -159,11 +160,11 @@ class GroupTile(Tile):
         return self.builder.loop(main, count, spread.vectors, tail, values)
 
     def hoist(self, roots: Sequence[UOp], axes: Sequence[Index]) -> None:
-        """Evaluate the FOLDs that don't depend on some ranges, before going along those."""
+        """Evaluate the reductions that don't depend on `axes`, before the loop over those."""
         self.evaluate(*self._invariant_reductions(roots, frozenset(axes)))
 
     def fetch(self, roots: Sequence[UOp]) -> None:
-        """Start the loads that `roots` need, so that they wait together."""
+        """Issue the loads that `roots` need, so that their latencies overlap."""
         for node in find(Op.LOAD, level(*roots)):
             if not find(Op.RANGE_REDUCE, level(node)):
                 self.evaluate(node)
@@ -177,7 +178,7 @@ class GroupTile(Tile):
         return self.value(node, dict.fromkeys(free_ranges(node), 0))
 
     def assume(self, node: UOp, value: UOp) -> None:
-        """Give the value of a node whose ranges each have one position."""
+        """Set the value of a node whose ranges each have one position."""
         self.define(node, lambda _: value)
 
     def _scalar_masks(self) -> UOp:

@@ -39,10 +39,10 @@ class WarpInstructions(Protocol):
         """Round two float32 values into a word."""
 
     def exp2(self, builder: Builder, x: UOp) -> UOp:
-        """Within 2 ULP, with 0 for a subnormal result."""
+        """2**x within 2 ULP, with 0 for a subnormal result."""
 
     def maximum(self, builder: Builder, first: UOp, second: UOp) -> UOp:
-        """If one is NaN, it is the other."""
+        """The maximum. If one operand is NaN, it is the other."""
 
     def exchange(self, builder: Builder, value: UOp, distance: int) -> UOp:
         """The value of the item whose number is this one's XOR `distance`."""
@@ -92,7 +92,7 @@ class WarpgroupInstructions(WarpInstructions, Protocol):
     """What four warps can do together, and an engine that copies whole boxes."""
 
     def start_products(self, builder: Builder, sums: Sequence[UOp]) -> list[UOp]:
-        """Hand registers over to the products that follow."""
+        """Fence the registers of `sums`, so that the products that follow can use them."""
 
     def multiply_panels(
         self,
@@ -108,13 +108,13 @@ class WarpgroupInstructions(WarpInstructions, Protocol):
         """
 
     def commit_products(self, builder: Builder) -> None:
-        """Make the products that were started one batch."""
+        """Close the products started so far as one batch."""
 
     def await_products(self, builder: Builder, sums: Sequence[UOp], pending: int) -> list[UOp]:
         """Wait for all but the last `pending` batches, and take some of their registers back."""
 
     def publish(self, builder: Builder) -> None:
-        """Show the local memory that this item sees to later products and bulk copies."""
+        """Make the local memory that this item sees visible to later products and bulk copies."""
 
     def set_registers(self, builder: Builder, count: int, more: bool) -> None:
         """Change how many registers each item of this warpgroup has."""

@@ -1,4 +1,4 @@
-"""Where the elements of a tile are: in a group's registers, or in its local memory."""
+"""Layouts of a tile's elements, in a group's registers and in its local memory."""
 
 import itertools
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class RegisterLayout(NamedTuple):
         ]
 
     def row_distances(self) -> list[int]:
-        """The bits of an item's number that tell apart the items which share its rows."""
+        """The bits of an item's number in which the items that share its rows differ."""
         distances, weight = [], 1
         for digit in reversed(self.items):
             if not digit.rows:

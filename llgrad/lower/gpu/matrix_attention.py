@@ -1,9 +1,9 @@
 """The loops of attention on tensor cores.
 
-A work-group takes one block of queries after another past the keys that it can see. Each warp
-has whole rows of the scores, so the softmax needs no local memory, and the weights go from its
-registers into the second product. While it runs, the tensor cores work on the block before, and
-on another warpgroup's (Shah et al., "FlashAttention-3", 2024).
+A work-group takes one block of queries after another, and iterates over the keys that they can see.
+Each warp has whole rows of the scores, so the softmax needs no local memory, and the weights go
+from its registers into the second product. While the softmax runs, the tensor cores work on the
+previous block, and on another warpgroup's (Shah et al., "FlashAttention-3", 2024).
 
 With few queries, the keys are split among the groups, and a second kernel joins their sums.
 """
@@ -25,7 +25,7 @@ from llgrad.lower.gpu.flat import at_lanes, write_lanes
 from llgrad.lower.gpu.multipliers import WARPGROUP, MatrixTiles, fragments, registers
 from llgrad.lower.gpu.pipeline import Ring, Turns
 from llgrad.lower.gpu.strips import Side, Strips, StripTile, in_layout
-from llgrad.lower.gpu.sweeps import Rounds, Sweep, Task, index_at
+from llgrad.lower.gpu.sweeps import Rounds, ScoreSweep, SweepTask, index_at
 from llgrad.lower.kernel import fold, kernel, load, padded_index, points, store
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.vectors import combine_all
@@ -58,7 +58,7 @@ def add_attention_phase(parts: Attention, plan: Streaming, phases: Phases) -> UO
 
     The factors in `parts` are halves.
     """
-    group = _Group(parts, plan, phases)
+    group = _MatrixAttentionGroup(parts, plan, phases)
     phases.phases.append(group.rounds.phase(group.task, plan.stages, group.produce, group.consume))
     return group.partials.join(group.score.scale) if group.partials else None
 
@@ -99,20 +99,20 @@ class _Partials:
         return replace_ranges(ast, {x: Replacement(0, ()) for x in axes if x.extent == 1})
 
 
-class _Rows(NamedTuple):
+class _RowStatistics(NamedTuple):
     """For each of an item's rows: the highest score so far, and the item's share of the total."""
 
     maxima: list[UOp]
     totals: list[UOp]
 
 
-class _Group:
+class _MatrixAttentionGroup:
     def __init__(self, parts: Attention, plan: Streaming, phases: Phases) -> None:
         self.parts, self.plan = parts, plan
         self.partials = _Partials(parts, plan.splits, phases) if plan.splits > 1 else None
         tiles, sums = plan.scores, plan.sums
         outer = [*parts.batch, *([self.partials.split] if self.partials else [])]
-        self.sweep = Sweep.of(outer, parts.row, parts.key, margins(parts.score))
+        self.sweep = ScoreSweep.of(outer, parts.row, parts.key, margins(parts.score))
         self.score = _take_apart(self.sweep.unmasked(parts.score))
         self.rounds = Rounds(self.sweep, tiles, plan.groups, 1, phases)
         self.pipeline = pipeline = self.rounds.pipeline
@@ -140,7 +140,7 @@ class _Group:
         self.past_keys = not is_even or start != 0 or plan.splits > 1
         self.row_offsets = sorted({row for row, _ in tiles.layout.offsets()})
 
-    def task(self, number: Size) -> Task:
+    def task(self, number: Size) -> SweepTask:
         task = self.rounds.task(number)
         if not self.partials:
             return task
@@ -149,7 +149,7 @@ class _Group:
         blocks = greatest(least(task.blocks - skipped, share), 1)
         return task._replace(first=task.first + skipped * self.plan.scores.columns, blocks=blocks)
 
-    def produce(self, number: Size, task: Task, first: Size) -> None:
+    def produce(self, number: Size, task: SweepTask, first: Size) -> None:
         parts, tiles, fixed = self.parts, self.plan.scores, task.fixed
         past_depth = parts.depth.extent != tiles.depth
         past_columns = parts.column.extent != self.plan.width
@@ -165,7 +165,7 @@ class _Group:
         self.queries.fill(number, [rows])
         self.builder.loop(0, task.blocks, 1, fill)
 
-    def consume(self, number: Size, task: Task, first: Size) -> None:
+    def consume(self, number: Size, task: SweepTask, first: Size) -> None:
         builder, item, tiles, second = self.builder, self.item, self.plan.scores, self.plan.sums
         count, turns = len(self.row_offsets), self.turns
         (queries,), pack = self.queries.take(number), functools.partial(tiles.pack, builder)
@@ -183,7 +183,7 @@ class _Group:
             return second.multiply(builder, item, weights, values, sums)
 
         def advance(block: Size, state: list[UOp]) -> list[UOp]:
-            rows = _Rows(state[:count], state[count : 2 * count])
+            rows = _RowStatistics(state[:count], state[count : 2 * count])
             weights, sums = state[2 * count : -len(zeros)], state[-len(zeros) :]
             products = start_scores(block)
             sums = start_sums(block - 1, weights, sums)
@@ -199,7 +199,7 @@ class _Group:
         turns.end(turn(0))
         products = tiles.finish(builder, products)
         self.keys.release(first)
-        empty = _Rows([const(-math.inf, FLOAT32)] * count, [const(0, FLOAT32)] * count)
+        empty = _RowStatistics([const(-math.inf, FLOAT32)] * count, [const(0, FLOAT32)] * count)
         powers, rows, _ = self._weigh(task, 0, products, empty)
         state = [*rows.maxima, *rows.totals, *pack(powers), *zeros]
         state = builder.loop(1, task.blocks, 1, advance, state)
@@ -208,11 +208,11 @@ class _Group:
         totals = [self._across_row(Op.ADD, x) for x in state[count : 2 * count]]
         sums = second.finish(builder, sums)
         self.values.release(first + task.blocks - 1)
-        self._write(task, _Rows(state[:count], totals), sums)
+        self._write(task, _RowStatistics(state[:count], totals), sums)
 
     def _weigh(
-        self, task: Task, block: Size, products: Sequence[UOp], old: _Rows
-    ) -> tuple[list[UOp], _Rows, list[UOp]]:
+        self, task: SweepTask, block: Size, products: Sequence[UOp], old: _RowStatistics
+    ) -> tuple[list[UOp], _RowStatistics, list[UOp]]:
         """`_softmax` for one block's products, with its masks and its dropout."""
         parts, tiles, item = self.parts, self.plan.scores, self.item
         keys = Side((parts.key,), task.first + block * tiles.columns, self.past_keys)
@@ -225,8 +225,10 @@ class _Group:
             weights = [weight * factor for weight, factor in zip(weights, kept)]
         return weights, rows, scales
 
-    def _softmax(self, scores: list[UOp], old: _Rows) -> tuple[list[UOp], _Rows, list[UOp]]:
-        """Each score's weight, the rows with these included, and how earlier weights shrink."""
+    def _softmax(
+        self, scores: list[UOp], old: _RowStatistics
+    ) -> tuple[list[UOp], _RowStatistics, list[UOp]]:
+        """One step of the online softmax: the weights, the new statistics, and the rescaling."""
         builder, rate = self.builder, self.score.scale * math.log2(math.e)
         maximum = functools.partial(self.instructions.maximum, builder)
         owners = self._row_numbers(self.plan.scores)
@@ -245,7 +247,7 @@ class _Group:
         for number, (earlier, scale) in enumerate(zip(old.totals, scales)):
             row = [x for x, owner in zip(weights, owners) if owner == number]
             totals.append(builder.emit(earlier.apply(Op.FMA, scale, combine_all(Op.ADD, row))))
-        return weights, _Rows(maxima, totals), scales
+        return weights, _RowStatistics(maxima, totals), scales
 
     def _across_row(self, combine: Op, value: UOp) -> UOp:
         builder, instructions = self.builder, self.instructions
@@ -263,7 +265,7 @@ class _Group:
         owners = self._row_numbers(self.plan.sums)
         return fragments([x * scales[owner] for x, owner in zip(registers(sums), owners)])
 
-    def _write(self, task: Task, rows: _Rows, sums: list[UOp]) -> None:
+    def _write(self, task: SweepTask, rows: _RowStatistics, sums: list[UOp]) -> None:
         parts, tiles = self.parts, self.plan.sums
         row, column = tiles.layout.corner(self.item)
         for down, row_max, weight in zip(self.row_offsets, *rows):

@@ -23,7 +23,7 @@ from llgrad.lower.gpu.layouts import WARP, Panel
 from llgrad.lower.gpu.multipliers import FRAGMENT, WARPGROUP, MatrixTiles, registers
 from llgrad.lower.gpu.pipeline import Ring, Turns
 from llgrad.lower.gpu.strips import Side, Strips, StripTile, in_layout
-from llgrad.lower.gpu.sweeps import Rounds, Task
+from llgrad.lower.gpu.sweeps import Rounds, SweepTask
 from llgrad.lower.kernel import find
 from llgrad.lower.loops.vectors import lane
 from llgrad.lower.partials import Phases
@@ -71,11 +71,11 @@ class MatrixSweep(NamedTuple):
         return [gradient.factor for gradient in self.work.gradients]
 
     def phase(self, phases: Phases) -> UOp:
-        group = _Group(self, phases)
+        group = _MatrixSweepGroup(self, phases)
         return group.rounds.phase(group.rounds.task, self.stages, group.produce, group.consume)
 
 
-class _Group:
+class _MatrixSweepGroup:
     def __init__(self, plan: MatrixSweep, phases: Phases) -> None:
         self.plan, self.work, self.tiles = plan, plan.work, plan.scores
         tiles = plan.scores
@@ -91,7 +91,7 @@ class _Group:
         self.held = ring(held, tiles.rows, plan.held_stages)
         self.passing = ring(passing, tiles.columns, plan.stages)
         self.turns = Turns(pipeline, tiles.items // WARPGROUP if plan.takes_turns else 1)
-        self.columns = _Columns(self, plan.by_column)
+        self.columns = _ColumnValues(self, plan.by_column)
         self.strips: list[Strips] = []
         for (_, _, total, store), by in zip(self.work.gradients, plan.sums):
             area = self.strips[0].area if self.strips else None
@@ -99,12 +99,12 @@ class _Group:
         nodes, scores = toposort(*plan.factor_values), self.work.products[0].node
         (self.power,) = [x for x in find(Op.EXP, nodes) if scores in toposort(x)]
 
-    def tile(self, task: Task, block: Size) -> StripTile:
+    def tile(self, task: SweepTask, block: Size) -> StripTile:
         start = task.first + block * self.tiles.columns
         columns = Side.of((self.work.sweep.passing,), start, self.tiles.columns)
         return StripTile(task.fixed, task.rows, columns)
 
-    def produce(self, number: Size, task: Task, first: Size) -> None:
+    def produce(self, number: Size, task: SweepTask, first: Size) -> None:
         pairs = zip(self.work.products, self.plan.products)
         past_k = [product.features.extent != by.depth for product, by in pairs]
 
@@ -117,7 +117,7 @@ class _Group:
         self.held.fill(number, windows(task.rows))
         self.builder.loop(0, task.blocks, 1, fill)
 
-    def consume(self, number: Size, task: Task, first: Size) -> None:
+    def consume(self, number: Size, task: SweepTask, first: Size) -> None:
         builder, item, plan, turns = self.builder, self.item, self.plan, self.turns
         state = [self.columns.fetch(self.tile(task, 0)), *[by.zeros() for by in plan.sums]]
         held = self.held.take(number)
@@ -151,7 +151,7 @@ class _Group:
             strips.write(self.pipeline.item, total, StripTile(task.fixed, task.rows, columns))
 
     def _factors(self, tile: StripTile, products: Sequence[list[UOp]]) -> list[list[UOp]]:
-        """Each second product's left factor. The powers don't wait for the weights' gradients."""
+        """Each second product's left factor. The exponentials overlap the weights' gradients."""
         builder, tiles, (scores, slopes) = self.builder, self.tiles, self.work.products
 
         def evaluate(roots: Sequence[UOp], given: Mapping[UOp, list[UOp]]) -> list[list[UOp]]:
@@ -167,18 +167,18 @@ class _Group:
 
 
 def _transposed(panel: Panel) -> Panel:
-    """The same memory, with its lines as k."""
+    """The same panel, with its lines and its k swapped."""
     lines, depth, along_k, _ = shape = panel.shape
     return panel._replace(shape=shape._replace(lines=depth, depth=lines, along_k=not along_k))
 
 
-class _Columns:
-    """Values for each column of a block. Each warp fetches them early, into memory of its own.
+class _ColumnValues:
+    """Values that depend only on the column, which each warp prefetches into local memory.
 
-    An item has a quarter of the columns, which is too many to wait for in its registers.
+    An item has a quarter of the columns, which is too many to hold in its registers.
     """
 
-    def __init__(self, group: _Group, loads: Sequence[UOp]) -> None:
+    def __init__(self, group: _MatrixSweepGroup, loads: Sequence[UOp]) -> None:
         self.builder, self.tiles, self.item = group.builder, group.tiles, group.item
         self.loads, columns = loads, self.tiles.columns
         length = self.tiles.items // WARP * columns

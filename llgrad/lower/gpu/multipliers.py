@@ -18,7 +18,7 @@ WARPGROUP = 4 * WARP
 WARPGROUP_ROWS = 4 * FRAGMENT  # that it multiplies at a time
 
 
-class Multiplier(Protocol):
+class PanelMultiplier(Protocol):
     """Computes a tile of `rows` by `columns`, from panels that are `depth` deep.
 
     The sums are a list of vectors, whose lanes are the registers of `layout`. They come in slabs
@@ -43,7 +43,7 @@ class Multiplier(Protocol):
     def layout(self) -> RegisterLayout: ...
 
     def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
-        """A panel that it can read, and that runs as the factor's memory does if it may."""
+        """The shape of a panel that it can read, in the factor's memory order if possible."""
 
     def zeros(self) -> list[UOp]: ...
 
@@ -57,7 +57,7 @@ def registers(vectors: Sequence[UOp]) -> list[UOp]:
 
 
 def fragments(scalars: Sequence[UOp]) -> list[UOp]:
-    """Registers in fours, as matrix instructions take them."""
+    """Group registers in fours, as matrix instructions take them."""
     return [stack(scalars[at : at + 4]) for at in range(0, len(scalars), 4)]
 
 
@@ -121,7 +121,7 @@ class RegisterTiles:
         part, row = row // self.slab_rows, row % self.slab_rows
         columns = [column + x for _, x in self.layout.offsets()[: self.item_columns : wide]]
         share, totals, width = self.depth // self.slices, registers(sums), self.item_columns
-        # To and fro along the rows, so that each FMA has an operand of the one before.
+        # Snake along the rows, so that each FMA shares an operand with the one before.
         order = [(i, j) for i in range(self.item_rows) for j in range(width)[:: -1 if i % 2 else 1]]
         for step in range(share):
             k = part * share + step
@@ -228,12 +228,12 @@ class MatrixTiles:
         return list(sums)
 
     def observe(self, builder: Builder) -> None:
-        """Call this between a wait for panels that work-items wrote, and their product."""
+        """Call this after waiting for panels that work-items wrote, and before their product."""
 
 
 @dataclass(frozen=True)
 class WarpgroupTiles(MatrixTiles):
-    """Four warps at a time multiply whole rows in the background, straight from the panels."""
+    """Four warps at a time multiply whole rows asynchronously, straight from local memory."""
 
     instructions: WarpgroupInstructions
 

@@ -34,7 +34,7 @@ class Packed(NamedTuple):
 
 
 def is_windowed(factor: UOp) -> bool:
-    """Whether a factor has many more points than elements under it, as in a convolution."""
+    """Whether a factor has many more points than the arrays that it reads, as in convolution."""
     loads = find(Op.LOAD, toposort(factor))
     return points(factor.ranges) > 2 * sum(x.src[0].arg.size for x in loads)
 

@@ -1,4 +1,4 @@
-"""The loops of a contraction of halves, in work-groups that stay for tile after tile.
+"""The loops of a contraction of halves, in persistent work-groups that each compute many tiles.
 
 A group's producers keep a ring of panels full, whichever tile those belong to. Its consumers are
 one team, or two that take tiles in turn: then one multiplies while the other runs its epilogue.
@@ -24,7 +24,7 @@ BANDS = range(16, 5, -1)  # tiles side by side: those that run together should b
 
 
 class Persistence(NamedTuple):
-    """The plan of a contraction."""
+    """The plan of a contraction in persistent work-groups."""
 
     multiplier: MatrixTiles  # for one team
     left: Reading

@@ -1,4 +1,4 @@
-"""A work-group in which one warpgroup copies panels, while the others multiply them.
+"""Warp specialization: one warpgroup of a work-group copies panels, and the others multiply.
 
 The panels pass through rings with any number of stages. Each stage has two signals: the producers
 wait until it is empty, and the consumers until it is full. No barrier stops the whole group, so
@@ -36,7 +36,7 @@ COPYING_REGISTERS = 88
 
 
 def consumer_registers(consumers: int, is_bulk: bool) -> int:
-    """How many registers each of so many consumers has, once the producers have given theirs."""
+    """The registers of each consumer, once the producers have given up their spare ones."""
     kept = BULK_REGISTERS if is_bulk else COPYING_REGISTERS
     spare = _even_share(consumers) * (consumers + WARPGROUP) - kept * WARPGROUP
     return min(spare // consumers // 8 * 8, MOST_REGISTERS)
@@ -58,7 +58,8 @@ class Pipeline:
         self.builder, self.tiles, self.instructions = Builder(), tiles, tiles.instructions
         self.consumers, self.groups, self._phases = consumers, groups, phases
         item = new_coordinate("item", consumers + WARPGROUP)
-        # What depends only on its warpgroup, a warp then computes once, and not for each item.
+        # Broadcast the warpgroup's number, so that what depends only on it is computed once for
+        # each warp.
         warpgroup = self.instructions.broadcast(
             self.builder, as_value(item // WARPGROUP).cast(INT32)
         )
@@ -80,7 +81,7 @@ class Pipeline:
         return copier
 
     def signals(self, count: int, arrivals: int = 0) -> Callable[[Size], UOp]:
-        """Some new signals, as a function from a number to an address."""
+        """Allocate `count` signals. Returns a function from a signal's number to its address."""
         memory = self.builder.scratch(UINT64, count, shared=True)
         self._signals.append(_Signals(memory, arrivals))
         return partial(self.builder.address, memory)
@@ -143,7 +144,7 @@ class Pipeline:
 
 
 class Ring:
-    """Stages that each hold one panel from each copier. Steps use the stages in turn.
+    """A circular buffer whose stages each hold one panel from each copier.
 
     Both sides count the steps from the start of the kernel, or modulo twice the stages.
     """

@@ -44,7 +44,7 @@ TEAM = 16  # of the group's totals, which one work-item scans
 
 
 def local_bytes(key: DType, run: int) -> int:
-    """What a group needs, if each work-item has `run` records."""
+    """The local memory that a group needs, if each work-item has `run` records."""
     return DIGITS * (run * (key.itemsize + 4) + 4 * (COUNTERS + 3))
 
 
@@ -54,7 +54,10 @@ class _Record(NamedTuple):
 
 
 class RadixSort:
-    """`run` is odd, so that work-items' records start in different banks."""
+    """Builds the phases of a radix sort, with `run` records for each work-item.
+
+    `run` is odd, so that work-items' records start in different banks.
+    """
 
     def __init__(self, ast: UOp, rank: UOp, run: int, phases: Phases) -> None:
         self.stores, self.rank, self.run, self.phases = stores_of(ast), rank, run, phases
@@ -148,7 +151,7 @@ def _index(value: UOp, offset: Size = 0) -> UOp:
 
 
 class _Mover:
-    """The last phase of a pass."""
+    """Builds the last phase of a pass, which moves each record to its sorted position."""
 
     def __init__(self, sort: RadixSort, byte: int) -> None:
         self.sort, self.byte, self.item = sort, byte, new_coordinate("item", DIGITS)

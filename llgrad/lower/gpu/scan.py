@@ -41,7 +41,7 @@ def _prefix(model: UOp, value: UOp, axis: Index | None = None) -> UOp:
 
 
 def split_scan(ast: UOp, prefix: UOp, size: int, phases: Phases) -> tuple[UOp, UOp, UOp]:
-    """Three kernels for one: each block's total, a scan of those, and a scan within each block."""
+    """Split a scan in three: each block's total, a scan of those, and a scan within each block."""
     axis, combine = scanned_axis(prefix), prefix.arg
     (block,), inner, changes = split(axis, size, unused_numbers(ast))
     axes = [block if other is axis else other for other in axes_of(ast)]

@@ -58,7 +58,7 @@ class _Entries(NamedTuple):
 
 
 class Scatter:
-    """A kernel with serial ranges. Run the `sorting` kernel, and then `add_updates`."""
+    """Builds the phases of a scatter. Plan its `sorting` kernel, and then call `add_updates`."""
 
     def __init__(self, ast: UOp, phases: Phases) -> None:
         (statement,), serial = stores_of(ast), serial_axes(ast)
@@ -101,7 +101,7 @@ class Scatter:
         return replace_ranges(node, {a: Replacement(i, ()) for a, i in zip(self.serial, indices)})
 
     def _update(self, entries: _Entries, plan: Scattering) -> _Entries | None:
-        """Add one phase, and give the entries that it leaves."""
+        """Add one phase. Returns the entries that it leaves for the next, if any."""
         combine, count, output = self.combine, entries.length, self.output
         chunks, width = ceil_div(count, plan.chunk), points(self.columns)
         shape = (*[a.extent for a in self.rows], chunks, *[a.extent for a in self.columns])

@@ -24,7 +24,7 @@ from llgrad.lower.gpu.flat import (
     write_lanes,
 )
 from llgrad.lower.gpu.layouts import WARP
-from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, Multiplier, registers
+from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, PanelMultiplier, registers
 from llgrad.lower.kernel import find
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
@@ -46,7 +46,7 @@ def rounding(stores: Sequence[UOp], node: UOp) -> UOp | None:
 
 
 def staged_value(stores: Sequence[UOp], node: UOp) -> UOp:
-    """What passes through local memory: `node`, or its rounding if that comes soon."""
+    """The value that passes through local memory: `node`, or its rounding if that is cheap."""
     cast = rounding(stores, node)
     is_near = cast is not None and len(_users(cast.src, node)) <= MOST_UNROLLED
     return cast if cast is not None and is_near and cast.src[0].dtype == FLOAT32 else node
@@ -76,7 +76,7 @@ class Side(NamedTuple):
         return nonnegative(count(self.axes) - 1 - self.start - line) if self.overhangs else TRUE
 
     def places(self, line: Size, lanes: int = 1) -> list[dict[Index, Size]]:
-        """Some neighbouring points. Those past the end are replaced by some that exist."""
+        """Some consecutive points. Those past the end are clamped to points that exist."""
         first, extent = self.start + line, count(self.axes)
         if not self.overhangs:
             return [place(self.axes, first + at) for at in range(lanes)]
@@ -89,7 +89,7 @@ class Side(NamedTuple):
 def in_layout(
     roots: Sequence[UOp],
     given: Mapping[UOp, Sequence[UOp]],
-    tiles: Multiplier,
+    tiles: PanelMultiplier,
     item: Size,
     tile: "StripTile",
 ) -> list[list[UOp]]:
@@ -114,9 +114,11 @@ class StripTile(NamedTuple):
 
 
 class Strips:
-    """Runs `stores`, in which `node` stands for a sum. Each warp of `tiles` has whole rows.
+    """Runs a tile's epilogue: the `stores`, in which `node` stands for the sum.
 
-    It may share the `area` of another, which stages the same dtype.
+    Each warp of `tiles` must have whole rows.
+
+    It may share the `area` of another `Strips` that stages the same dtype.
     """
 
     def __init__(
@@ -176,7 +178,7 @@ class Strips:
             self.builder.store(memory, at, pair, lanes_of(pair))
 
     def _finish(self, item: Size, start: Size, tile: StripTile, top: Size, left: Size) -> None:
-        """Run the stores on the strip in local memory. All its loads are under way together."""
+        """Run the stores on the strip in local memory, with all their loads in flight together."""
         builder, stores, most = self.builder, self.stores, WIDEST_ACCESS // self.area.dtype.itemsize
         lanes = max(vector_width(statement, tile.columns.axes, most) for statement in stores)
         across = min(self.width // lanes, WARP)

@@ -1,7 +1,7 @@
-"""How attention and its gradient go through the matrix of scores.
+"""How attention and its gradient traverse the matrix of scores.
 
-A task holds a block of one side, queries or keys, and takes it past the blocks of the other side
-that a mask of positions leaves. Only the blocks on the edge of that mask are tested.
+A task holds a block of one side, queries or keys, and iterates over the blocks of the other side
+that a mask of positions leaves visible. Only the blocks on the edge of that mask are tested.
 """
 
 import functools
@@ -30,7 +30,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
 from llgrad.lower.attention import visible_range
 from llgrad.lower.gpu.flat import Place
-from llgrad.lower.gpu.multipliers import MatrixTiles, Multiplier, registers
+from llgrad.lower.gpu.multipliers import MatrixTiles, PanelMultiplier, registers
 from llgrad.lower.gpu.pipeline import Pipeline
 from llgrad.lower.gpu.strips import Side, StripTile
 from llgrad.lower.kernel import find
@@ -43,8 +43,8 @@ def index_at(index: Size, point: Place) -> Size:
     return plain(substitute(as_index(index), {x: as_index(at) for x, at in point.items()}))
 
 
-class Task(NamedTuple):
-    """A held block, and the blocks that pass it."""
+class SweepTask(NamedTuple):
+    """The work of one task: a held block, and the range of blocks that pass it."""
 
     fixed: Place
     rows: Side
@@ -52,18 +52,23 @@ class Task(NamedTuple):
     blocks: Size
 
 
-class Sweep(NamedTuple):
-    """For each point of `outer`, tiles whose rows are along `held`, and columns along `passing`."""
+class ScoreSweep(NamedTuple):
+    """A traversal of the scores, in tiles with rows along `held` and columns along `passing`.
+
+    There is one for each point of `outer`.
+    """
 
     outer: Sequence[Index]
     held: Index
     passing: Index
-    margins: list[Size]  # nothing counts where one is negative; their strides are constant
+    margins: list[Size]  # scores are masked where one is negative; their strides are constant
 
     @staticmethod
-    def of(outer: Sequence[Index], held: Index, passing: Index, margins: Iterable[Size]) -> "Sweep":
+    def of(
+        outer: Sequence[Index], held: Index, passing: Index, margins: Iterable[Size]
+    ) -> "ScoreSweep":
         even = [x for x in margins if all(isinstance(stride(x, a), int) for a in (held, passing))]
-        return Sweep(outer, held, passing, even)
+        return ScoreSweep(outer, held, passing, even)
 
     def unmasked(self, value: UOp) -> UOp:
         """What a value is where no margin is negative."""
@@ -72,8 +77,10 @@ class Sweep(NamedTuple):
         known = {x: known[x] for x in find(Op.NONNEGATIVE, toposort(value)) if x in known}
         return replace_ranges(substitute(value, known), {})
 
-    def task(self, outer: Sequence[Size], block: Size, tiles: Multiplier, fewest: int) -> Task:
-        """The task for one held block. It has at least `fewest` blocks, even if none counts."""
+    def task(
+        self, outer: Sequence[Size], block: Size, tiles: PanelMultiplier, fewest: int
+    ) -> SweepTask:
+        """The task for one held block. It has at least `fewest` blocks, even if all are masked."""
         fixed = dict(zip(self.outer, outer))
         rows = Side.of((self.held,), block * tiles.rows, tiles.rows)
         last_row = least(rows.start + tiles.rows, self.held.extent) - 1
@@ -81,10 +88,10 @@ class Sweep(NamedTuple):
         start, stop = (index_at(x, fixed) for x in ends)
         first = start // tiles.columns
         blocks = greatest(ceil_div(stop, tiles.columns) - first, fewest)
-        return Task(fixed, rows, first * tiles.columns, blocks)
+        return SweepTask(fixed, rows, first * tiles.columns, blocks)
 
     def masked(
-        self, values: list[UOp], hidden: float, tiles: Multiplier, item: Size, tile: StripTile
+        self, values: list[UOp], hidden: float, tiles: PanelMultiplier, item: Size, tile: StripTile
     ) -> list[UOp]:
         """An item's registers, with `hidden` under the mask and past the last column."""
         held, passing = self.held, self.passing
@@ -106,14 +113,14 @@ class Sweep(NamedTuple):
 
 
 # Takes a task's number within its group, the task, and the step of a ring at which it starts.
-Visit = Callable[[Size, Task, Size], None]
+Visit = Callable[[Size, SweepTask, Size], None]
 
 
 class Rounds:
-    """Shares out a sweep's tasks among at most `groups` pipelines, which stay for several."""
+    """Shares out a sweep's tasks among at most `groups` persistent work-groups."""
 
     def __init__(
-        self, sweep: Sweep, tiles: MatrixTiles, groups: int, fewest: int, phases: Phases
+        self, sweep: ScoreSweep, tiles: MatrixTiles, groups: int, fewest: int, phases: Phases
     ) -> None:
         self.sweep, self.tiles, self.fewest = sweep, tiles, fewest
         self.shape = (*[x.extent for x in sweep.outer], ceil_div(sweep.held.extent, tiles.rows))
@@ -127,7 +134,7 @@ class Rounds:
             for at in range(self.run)
         )
 
-    def task(self, number: Size) -> Task:
+    def task(self, number: Size) -> SweepTask:
         pipeline, run = self.pipeline, self.run
         position = (number // run * pipeline.groups + pipeline.group) * run + number % run
         *outer, block = unravel(position, self.shape)
@@ -137,9 +144,12 @@ class Rounds:
         return self.sweep.task(outer, block, self.tiles, self.fewest)
 
     def phase(
-        self, task_at: Callable[[Size], Task], stages: int, produce: Visit, consume: Visit
+        self, task_at: Callable[[Size], SweepTask], stages: int, produce: Visit, consume: Visit
     ) -> UOp:
-        """The steps of a ring with so many `stages` are counted on from one task to the next."""
+        """Build the phase.
+
+        A ring of `stages` keeps counting its steps from one task to the next.
+        """
 
         def each_task(visit: Visit) -> None:
             def body(number: Size, carried: list[UOp]) -> list[UOp]:

@@ -34,7 +34,7 @@ from llgrad.lower.gpu.copiers import Factor, ItemCopier, PanelSource, Reading, T
 from llgrad.lower.gpu.flat import at_lanes, count, place, write_lanes
 from llgrad.lower.gpu.instructions import WarpInstructions
 from llgrad.lower.gpu.layouts import Panel, PanelShape
-from llgrad.lower.gpu.multipliers import Multiplier, RegisterTiles, registers
+from llgrad.lower.gpu.multipliers import PanelMultiplier, RegisterTiles, registers
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import stores_of
 from llgrad.lower.loops.builder import Builder
@@ -48,7 +48,7 @@ SLAB_PADDING, FMA_SLAB_PADDING = 8, 4
 class Tiling(NamedTuple):
     """The plan of a contraction."""
 
-    multiplier: Multiplier
+    multiplier: PanelMultiplier
     left: Reading
     right: Reading
     result_lanes: int  # columns that go through the epilogue together
@@ -80,10 +80,10 @@ class Tiling(NamedTuple):
         return max(panels, self.slab_length * result.itemsize)
 
     def phase(self, ast: UOp, parts: Contraction, split: Size, phases: Phases) -> UOp:
-        return _Tiled(ast, parts, self, split).phase()
+        return _TileGroup(ast, parts, self, split).phase()
 
 
-class _Side(NamedTuple):
+class _TileSide(NamedTuple):
     """The rows or the columns of a tile."""
 
     axes: tuple[Index, ...]
@@ -92,16 +92,16 @@ class _Side(NamedTuple):
     overlap: Size  # lines that belong to the tile before
 
 
-def _side(axes: tuple[Index, ...], lines: int, tile: Size) -> _Side:
+def _side(axes: tuple[Index, ...], lines: int, tile: Size) -> _TileSide:
     extent, start = count(axes), tile * lines
     if low(extent) >= lines:
         # With the common factor outside the minimum, vectors are known to stay aligned.
         unit = math.gcd(lines, *terms(extent).values())
         start = least(start // unit, (extent - lines) // unit) * unit
-    return _Side(axes, lines, start, tile * lines - start)
+    return _TileSide(axes, lines, start, tile * lines - start)
 
 
-class _Tiled:
+class _TileGroup:
     def __init__(self, ast: UOp, parts: Contraction, tiling: Tiling, split: Size) -> None:
         self.ast, self.parts, self.tiling = ast, parts, tiling
         self.multiplier = multiplier = tiling.multiplier
@@ -138,7 +138,7 @@ class _Tiled:
         self.slab = self._local(parts.fold.dtype, tiling.slab_length)
 
     def _local(self, dtype: DType, length: int) -> UOp:
-        """The panels and the slab are never needed at once, so they have the same memory."""
+        """Local memory for the panels or the slab, which are never live at once and so share it."""
         length = max(length, self.tiling.local_bytes(self.parts.fold.dtype) // dtype.itemsize)
         return UOp(Op.SCRATCH, dtype, (), Scratch(0, length, shared=True))
 
@@ -250,7 +250,7 @@ class _Tiled:
                 builder.loop(0, multiplier.slab_rows, down, partial(visit, column))
 
 
-def _owns(side: _Side, line: Size) -> UOp:
+def _owns(side: _TileSide, line: Size) -> UOp:
     """Whether a line of the tile is one that this work-group must store."""
     if low(count(side.axes)) < side.lines:
         return nonnegative(count(side.axes) - 1 - side.start - line)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from llgrad.ir.dtype import UINT32, UINT64, VOID, DType, real_dtype
 from llgrad.ir.index import Index, as_index, high, is_nonnegative, least, low, new_counter, terms
-from llgrad.ir.ops import Access, Assembly, Carry, Grid, Op, Scratch, Size
+from llgrad.ir.ops import Assembly, Carry, Grid, MemoryAccess, Op, Scratch, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
 from llgrad.lower.loops.vectors import lanes_of, splat
 
@@ -51,7 +51,7 @@ class Builder:
         if mask is FALSE:
             return const(0, memory.dtype)
         pinned = memory.op is Op.SCRATCH or memory in self._written
-        access = Access(lanes, next(self._numbers) if pinned else 0)
+        access = MemoryAccess(lanes, next(self._numbers) if pinned else 0)
         node = UOp(Op.LOAD, memory.dtype, (memory, _as_node(index), mask), access)
         return self.emit(node) if pinned else node
 
@@ -66,7 +66,7 @@ class Builder:
     ) -> None:
         if mask is not FALSE:
             sources = (memory, _as_node(index), mask, value)
-            self.emit(UOp(Op.STORE, VOID, sources, Access(lanes, 0, streaming)))
+            self.emit(UOp(Op.STORE, VOID, sources, MemoryAccess(lanes, 0, streaming)))
 
     def prefetch(self, memory: UOp, index: Size, cache_level: int) -> None:
         self.emit(UOp(Op.PREFETCH, VOID, (memory, as_index(index)), cache_level))

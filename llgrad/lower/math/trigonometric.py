@@ -4,7 +4,7 @@ import math
 from functools import cache
 
 from llgrad.ir.dtype import FLOAT64, INT32, UINT32, UINT64
-from llgrad.ir.ops import Access, Op
+from llgrad.ir.ops import MemoryAccess, Op
 from llgrad.ir.rewrite import Pat, Rules
 from llgrad.ir.uop import TRUE, UOp
 from llgrad.lower.machine import (
@@ -103,7 +103,7 @@ def _turns(x: UOp) -> list[UOp]:
     factors = [significand] if size == 4 else [significand & (2**_LIMB - 1), significand >> _LIMB]
     factors = [factor.cast(UINT32).cast(UINT64) for factor in factors]
     table = UOp(Op.TABLE, UINT32, (), _limbs(_NEAR[size] - fraction))
-    access = Access(lanes=lane_count(x))
+    access = MemoryAccess(lanes=lane_count(x))
     window = [
         UOp(Op.LOAD, UINT32, (table, bare(Op.ADD, start, k * _LIMB // _STRIDE), TRUE), access)
         for k in range(_WINDOW[size])

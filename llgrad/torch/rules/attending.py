@@ -43,7 +43,7 @@ def _composite(q: UOp, k: UOp, v: UOp, *settings: Any) -> tuple[ScaledAttention,
 
 @rule("llgrad.attention")
 def attention(op: Any, q: UOp, *rest: Any) -> list[UOp]:
-    """The weighted sums, what is subtracted from each row's scores, and 1 / its powers' sum."""
+    """The weighted sums, each row's maximum score, and 1 / its sum of exponentials."""
     composite, operands = _composite(q, *rest)
     shapes = q.shape, q.shape[:3], q.shape[:3]
     return [reshape(composite.result(operands, at), shape) for at, shape in enumerate(shapes)]

@@ -71,7 +71,7 @@ def _average_pool(rank: int, op: Operation, x: UOp, *settings: Any) -> UOp:
 
 
 def _adaptive_pool(op: Operation, x: UOp, sizes: Sequence[int]) -> UOp:
-    """Along each axis, window i is from floor(i * ratio) up to ceil((i + 1) * ratio)."""
+    """Adaptive average pooling. Window i is from floor(i * ratio) to ceil((i + 1) * ratio)."""
     x = widen(x)
     for axis, size in zip(tap_axes(x, len(sizes)), map(static, sizes)):
         extent, before, after = static(x.shape[axis]), x.shape[:axis], x.shape[axis + 1 :]
@@ -127,7 +127,7 @@ def _plus(x: UOp, term: UOp | None) -> UOp:
 
 
 def _norm(x: UOp, axes: Axes, shape: Shape, weight: Any, bias: Any, epsilon: float) -> list[UOp]:
-    """`shape` is for the weight and the bias."""
+    """Normalize over `axes`. The weight and the bias are reshaped to `shape`."""
     center, scale = mean(x, axes), rsqrt(variance(x, axes) + epsilon)
     scaled = _times((x - center) * scale, _spread(weight, shape, x))
     return [_plus(scaled, _spread(bias, shape, x)), center, scale]
@@ -173,7 +173,7 @@ def _group_norm_gradient(op: Operation, g: UOp, x: UOp, *rest: Any) -> Results:
 
 @rule("_native_batch_norm_legit_functional")
 def _batch_norm(op: Operation, x: UOp, *rest: Any) -> Results:
-    """After the usual three results come the new running mean and variance."""
+    """Batch norm's three usual results, and then the new running mean and variance."""
     *parameters, trains, momentum, epsilon = rest
     x, axes = widen(x), _besides_channels(x)
     weight, bias, *running = (_spread(y, _kept(x, axes), x) for y in parameters)

@@ -17,7 +17,7 @@ _add, _multiply = partial(elementwise.combine, Op.ADD), partial(elementwise.comb
 
 
 def _by_nonzero(divide: Callable[[UOp, UOp], UOp]) -> Callable[[UOp, UOp], UOp]:
-    """In PyTorch it is an error to divide an integer by zero."""
+    """Wrap a division so that it raises for an integer divisor of zero, as PyTorch does."""
 
     def checked(a: UOp, b: UOp) -> UOp:
         if is_float(b.dtype) or (b.op is Op.CONST and b.arg):
@@ -134,7 +134,7 @@ rule("masked_fill")(lambda op, x, mask, value: _where(op, mask, value, x))
 
 @rule("_to_copy prims.convert_element_type")
 def convert(op: Operation, x: Any, *options: Any) -> UOp:
-    """A float that doesn't fit a narrow integer wraps around."""
+    """Cast as PyTorch does, where a float that doesn't fit a narrow integer wraps around."""
     is_narrow = is_integer(op.dtype) and op.dtype.itemsize < 4
     if is_narrow and isinstance(x, UOp) and is_float(x.dtype):
         x = x.cast(INT64)

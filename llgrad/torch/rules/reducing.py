@@ -28,7 +28,7 @@ Dims = int | Sequence[int] | None
 
 
 def _axes(x: UOp, dims: Dims) -> Axes:
-    """An empty list means all of them."""
+    """The axes that `dims` names. An empty list means all of them."""
     return resolve_axes(None if isinstance(dims, Sequence) and not dims else dims, len(x.shape))
 
 
@@ -84,11 +84,11 @@ rule("_log_softmax")(lambda op, x, dim, _: reductions.log_softmax(widen(x), _axe
 
 @rule("_safe_softmax")
 def _safe_softmax(op: Operation, x: UOp, dim: int, dtype: Any) -> UOp:
-    """A row that is all -inf gives zeros."""
+    """A softmax in which a row that is all -inf gives zeros."""
     x, axes = widen(x.cast(op.dtype)), _axes(x, dim)
-    peak = reduce(x, Op.MAX, axes)
-    is_empty = peak.eq(-math.inf)
-    weights = (x - is_empty.where(0, peak)).apply(Op.EXP)
+    row_max = reduce(x, Op.MAX, axes)
+    is_empty = row_max.eq(-math.inf)
+    weights = (x - is_empty.where(0, row_max)).apply(Op.EXP)
     return weights * (1 / is_empty.where(1, total(weights, axes)))
 
 
@@ -108,9 +108,7 @@ rule("sort.stable")(lambda op, x, stable, *args: _sort(op, x, *args))
 
 
 def _factor(x: UOp, uses: Size) -> UOp:
-    """A factor whose elements are each used this often. If it is computed or has its axes
-    shuffled, and so has no plain strides, it is stored first.
-    """
+    """A factor of a product, stored first if it has no plain strides and has many `uses`."""
     if x.op is Op.PERMUTE:
         return permute(_factor(x.src[0], uses), x.arg)
     source = owner(x).op
@@ -127,7 +125,7 @@ def _product(op: Operation, a: UOp, b: UOp) -> UOp:
 
 @rule("addmm baddbmm addmv")
 def _product_and_sum(op: Operation, c: UOp, a: UOp, b: UOp, beta: Any, alpha: Any) -> UOp:
-    """With a `beta` of 0, not even a NaN in `c` counts."""
+    """alpha * (a @ b) + beta * c. With a `beta` of 0, not even a NaN in `c` counts."""
     product = scaled(op, _product(op, a, b), alpha)
     return product if beta == 0 else product + scaled(op, c, beta)
 
@@ -148,7 +146,10 @@ def _cdist(op: Operation, a: UOp, b: UOp, p: float, mode: Any) -> UOp:
 
 @rule("_pdist_forward")
 def _pdist(op: Operation, x: UOp, p: float) -> UOp:
-    """Pair k is counted from the end, where the rows have 1, 2, 3, ... pairs."""
+    """The distances between all pairs of rows.
+
+    Pairs are counted from the end, where successive rows have 1, 2, 3, ... of them.
+    """
     rows, pairs = static(x.shape[0]), static(op.shape[0])
     back = pairs - 1 - iota((pairs, 1))
     root = (back * 8 + 1).cast(FLOAT64).apply(Op.SQRT)

@@ -76,7 +76,7 @@ rule("t")(lambda op, x: _transpose(op, x, 0, -1))
 
 
 def _region(op: Operation, whole: Shape, dim: int, start: Any, length: Size, step: int) -> Region:
-    """What a slice of a known length takes. Its start may count from the end, or lie before 0."""
+    """The region of a slice of a known length. Its start may be negative, or out of range."""
     axis, is_negative = resolve_axis(dim, len(whole)), op.sizes.is_negative
     start = 0 if start is None else start + whole[axis] if is_negative(start) else start
     start = 0 if is_negative(start) or length == 0 else start
@@ -142,7 +142,7 @@ def _unfold(op: Operation, x: UOp, dim: int, size: int, step: int) -> UOp:
 
 @rule("as_strided")
 def _as_strided(op: Operation, x: UOp, shape: Any, strides: Any, offset: Any) -> UOp:
-    """Only of a tensor that is known to be all of its memory."""
+    """A strided view, if its operand is dense and the view stays within it."""
     source, values = op.node.args[0], op.sizes.given
     layout = described(source)
     starts_memory = layout.offset == 0 and source.op != "placeholder" and not is_view(source)

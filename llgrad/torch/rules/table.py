@@ -45,7 +45,7 @@ class Operation(NamedTuple):
 
 
 class RunTimeFloat:
-    """A Python float that changes between calls. It can only be an `operand`."""
+    """A Python float that changes between calls. Rules may only pass it to `operand`."""
 
     def __init__(self, node: UOp) -> None:
         self.as_node = node.cast

@@ -13,7 +13,7 @@ from llgrad.lower.control.facts import Facts, with_fact
 from llgrad.lower.control.memory import Block, Element, Layout
 
 
-class Copier:
+class StatementCopier:
     def __init__(self, builder: RoutineBuilder, numbers: range) -> None:
         """`numbers` are those of the temporaries that the statements set."""
         self._builder, self._first = builder, numbers.start

@@ -10,10 +10,10 @@ from llgrad.lower.control import routine as ir
 from llgrad.lower.control.memory import Block
 from llgrad.transforms.jvp import tangents_of
 from llgrad.transforms.loops.absences import careful_tangents
-from llgrad.transforms.loops.region import Region, pointer_of, with_companions, zeroed
+from llgrad.transforms.loops.region import ActiveRegion, pointer_of, with_companions, zeroed
 
 
-def push_forward(region: Region, tangents: Mapping[Block, Block]) -> dict[UOp, Block]:
+def push_forward(region: ActiveRegion, tangents: Mapping[Block, Block]) -> dict[UOp, Block]:
     """Emit a region's statements with their tangents. Gives the shadow of each active pointer.
 
     `tangents` maps each input's block to the block of its tangent.
@@ -30,7 +30,7 @@ def push_forward(region: Region, tangents: Mapping[Block, Block]) -> dict[UOp, B
 
 
 class _Forward:
-    def __init__(self, region: Region, shadows: dict[UOp, Block]) -> None:
+    def __init__(self, region: ActiveRegion, shadows: dict[UOp, Block]) -> None:
         self._region, self._builder, self._shadows = region, region.builder, shadows
         own = [x for x in region.blocks if x in region.active and not region.is_outer(x)]
         for pointer in own:

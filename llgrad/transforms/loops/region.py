@@ -23,7 +23,7 @@ class NoDerivative(Exception):
     """Raised if a region can't be differentiated as loops. Unrolled into a graph, it may be."""
 
 
-class Region:
+class ActiveRegion:
     """The statements of one differentiated call, with their activity analysis.
 
     A float is *active* if it depends on an input, and an output depends on it. So is a pointer to

@@ -21,7 +21,7 @@ from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.memory import Block, Element
 from llgrad.lower.control.reductions import SHORT_SUM
 from llgrad.transforms.loops.absences import careful_gradients
-from llgrad.transforms.loops.region import Region, pointer_of
+from llgrad.transforms.loops.region import ActiveRegion, pointer_of
 from llgrad.transforms.loops.scopes import AT_START, Scope
 from llgrad.transforms.loops.shadows import Shadows
 from llgrad.transforms.loops.tape import Table, Tape, needs_of
@@ -35,7 +35,7 @@ Step = tuple[UOp, Callable[[], None]]
 class Pullback:
     """The backward pass of a region. Creating one emits the forward pass, which fills its tape."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: ActiveRegion) -> None:
         self._builder, self._shadows = region.builder, Shadows(region)
         self.tape, blocks = Tape(self._shadows.root), len(region.builder.blocks)
         with self._builder.inside([]):

@@ -13,7 +13,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import MAX_EXTENT, either, negation
-from llgrad.transforms.loops.region import Region
+from llgrad.transforms.loops.region import ActiveRegion
 
 AT_START = -1  # the place of a loop's counter and carries, in its body
 
@@ -34,7 +34,11 @@ class Scope:
     """
 
     def __init__(
-        self, region: Region, body: list[ir.Statement], loop: ir.Loop | None, parent: Scope | None
+        self,
+        region: ActiveRegion,
+        body: list[ir.Statement],
+        loop: ir.Loop | None,
+        parent: Scope | None,
     ) -> None:
         self.region, self.body, self.loop, self.parent = region, body, loop, parent
         self.notes: dict[UOp, list[NoteUpdate]] = {}

@@ -14,13 +14,13 @@ from llgrad.ir.uop import FALSE, TRUE, UOp, const
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import MAX_EXTENT, either
 from llgrad.lower.control.memory import Block, Element
-from llgrad.transforms.loops.region import Region, pointer_of, with_companions, zeroed
+from llgrad.transforms.loops.region import ActiveRegion, pointer_of, with_companions, zeroed
 from llgrad.transforms.loops.scopes import NoteUpdate, Scope
 from llgrad.transforms.loops.turns import Iteration
 
 
 class Shadows:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: ActiveRegion) -> None:
         self._region, self._builder = region, region.builder
         self._dtypes, self._borrowed = region.float_dtypes(), region.borrowed()
         self._rivals: dict[UOp, list[UOp]] = {}  # the carries that may hold an earlier array
