@@ -52,7 +52,7 @@ def narrowed(x):
 ON_ARRAYS = {
     "map": (lambda x: np.sin(x * 1e9) + np.exp(x) % 3, data(101)),
     "threaded map": (lambda x: x * 2 + 1, data(300_001, dtype="float32")),
-    "casts": (narrowed, data(100)),
+    "casts": (narrowed, data(128)),  # on Arm, NumPy gives others after its last whole vector
     "transpose": (lambda x: x + x.T, data(70, 70, dtype="float32")),
     "reductions": (lambda x: (x.sum(), x.max(0), x.argmax(1), x.cumsum(1)), data(301, 203)),
     "product": (lambda x: x.T @ x, data(150, 131)),

@@ -15,11 +15,11 @@ Large results are taken from the pool first, and passed to that call as further 
 import math
 from collections.abc import Callable
 from functools import partial
-from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
+from llgrad.cpython import getrefcount
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.counters import counters

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from sys import getrefcount
 from typing import Any, NamedTuple
 from weakref import getweakrefcount
 
+from llgrad.cpython import getrefcount
 from llgrad.engine.buffer import Buffer, buffer_node
 from llgrad.engine.cell import Cell
 from llgrad.engine.evaluate import evaluate
