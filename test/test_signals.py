@@ -14,24 +14,22 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor, jit, nn, no_grad
-from llgrad.engine.signals import Uninterrupted, finalizer, guard_removals
+from llgrad.engine.signals import Uninterrupted, finalizer, guard_removals, wrap_handlers
 from llgrad.nn.state import get_parameters, get_state_dict, load_state_dict
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-
-libc = ctypes.CDLL(None) if os.name == "posix" else None
+SIGNAL = signal.SIGVTALRM if os.name == "posix" else signal.SIGBREAK
 
 
 @pytest.fixture
 def handle():
     """Installs a handler for a signal that nothing else uses."""
-    previous = signal.getsignal(signal.SIGVTALRM)
-    yield lambda handler: signal.signal(signal.SIGVTALRM, handler)
-    signal.signal(signal.SIGVTALRM, previous)
+    previous = signal.getsignal(SIGNAL)
+    yield lambda handler: signal.signal(SIGNAL, handler)
+    signal.signal(SIGNAL, previous)
 
 
 def send():
-    signal.raise_signal(signal.SIGVTALRM)
+    signal.raise_signal(SIGNAL)
 
 
 def stop(*_):
@@ -125,7 +123,7 @@ def test_an_error_that_a_handler_raises_in_a_finalizer_is_delivered(handle, kind
         members.add(held[0])
     handle(stop)
     # Both calls are made from C, so the signal is still pending when the object dies.
-    trip = partial(ctypes.pythonapi.PyErr_SetInterruptEx, int(signal.SIGVTALRM))
+    trip = partial(ctypes.pythonapi.PyErr_SetInterruptEx, int(SIGNAL))
     with pytest.raises(TimeoutError):
         list(map(operator.call, [trip, held.clear]))
         len(held)
@@ -133,7 +131,7 @@ def test_an_error_that_a_handler_raises_in_a_finalizer_is_delivered(handle, kind
 
 def test_an_interrupt_leaves_no_mode_behind(handle):
     handle(stop)
-    trip = partial(ctypes.pythonapi.PyErr_SetInterruptEx, int(signal.SIGVTALRM))
+    trip = partial(ctypes.pythonapi.PyErr_SetInterruptEx, int(SIGNAL))
     pending = map(operator.call, [trip])
     with pytest.raises(TimeoutError) as caught:
         with no_grad():
@@ -142,21 +140,31 @@ def test_an_interrupt_leaves_no_mode_behind(handle):
     assert caught and (Tensor([1.0], requires_grad=True) * 2).requires_grad
 
 
+@pytest.mark.skipif(os.name != "nt", reason="needs Windows's C library")
+def test_what_c_code_installed_survives_on_windows(handle):
+    install, ignore = ctypes.CDLL("ucrtbase").signal, 1
+    handle(stop)
+    install(SIGNAL, ctypes.c_void_p(ignore))
+    wrap_handlers(operator.call)()
+    assert install(SIGNAL, ctypes.c_void_p(ignore)) == ignore and signal.getsignal(SIGNAL) is stop
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs sigaction")
 def test_what_c_code_installed_survives(handle):
     def action():
         found = ctypes.create_string_buffer(512)
-        libc.sigaction(signal.SIGVTALRM, None, found)
+        ctypes.CDLL(None).sigaction(SIGNAL, None, found)
         return found.raw[:16], found.raw[136:140]  # the function, and the flags on Linux
 
     handle(stop)
-    signal.siginterrupt(signal.SIGVTALRM, False)
-    faulthandler.register(signal.SIGVTALRM, file=sys.__stderr__, chain=True)
+    signal.siginterrupt(SIGNAL, False)
+    faulthandler.register(SIGNAL, file=sys.__stderr__, chain=True)
     try:
         before, layer = action(), nn.Linear(2, 2)
         optimizer = nn.optim.SGD(get_parameters(layer))
         step = jit(lambda x: (layer(x).sum().backward(), optimizer.step())[1])
         for _ in range(3):
             step(Tensor([1.0, 2.0]))
-        assert action() == before and signal.getsignal(signal.SIGVTALRM) is stop
+        assert action() == before and signal.getsignal(SIGNAL) is stop
     finally:
-        faulthandler.unregister(signal.SIGVTALRM)
+        faulthandler.unregister(SIGNAL)

@@ -157,6 +157,9 @@ class _McjitLibrary(Library):
 def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    # At its usual limit of 32, LLVM 22 leaves a sum unsimplified and then recurses on it without
+    # end, as when one value depends on that many loops' counters.
+    llvm.set_option("llgrad", "--scalar-evolution-max-arith-depth=1024")
     for name, address in system.link_c_library().items():
         llvm.add_symbol(name, address)
 

@@ -26,7 +26,7 @@ _JOB_LIMITS = 9, struct.Struct("<16xI92xQQ16x")
 _LIMITS_PROCESS, _LIMITS_JOB = 0x100, 0x200
 # JOBOBJECT_CPU_RATE_CONTROL_INFORMATION: the flags, and a share of the machine out of 10,000.
 _JOB_RATE = 15, struct.Struct("<II")
-_HARD_CAP = 0x1 | 0x4
+_HARD_CAP, _BETWEEN = 0x1 | 0x4, 0x1 | 0x10  # the second has two shares, of 16 bits each
 
 # What generated code may call in the C library, by itself or at LLVM's choice.
 _MEMORY_FUNCTIONS = "malloc calloc realloc free memcmp memcpy memmove memset"
@@ -76,8 +76,10 @@ class Windows(System):
         if allowed.value != present.value:
             yield allowed.value.bit_count()
         flags, share = self._job(*_JOB_RATE)
-        if flags == _HARD_CAP:
+        if flags & _HARD_CAP == _HARD_CAP:
             yield math.ceil(count * share / 10_000)
+        elif flags & _BETWEEN == _BETWEEN:
+            yield math.ceil(count * (share >> 16) / 10_000)
 
     def _memory_limits(self) -> Iterator[int]:
         status = ctypes.create_string_buffer(_MEMORY_STATUS.size)

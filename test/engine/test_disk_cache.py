@@ -123,7 +123,9 @@ sys.stdin.read()
 for step in range(200):
     key = str(step % 5)
     disk_cache.store(key, key.encode() * 20000)
-    assert disk_cache.load(key) == key.encode() * 20000
+    found = disk_cache.load(key)
+    # Windows won't open a file while it is being replaced.
+    assert found == key.encode() * 20000 or (found is None and sys.platform == "win32")
 """
 
 

@@ -30,6 +30,24 @@ def test_draws_give_numpys_stream(make):
         assert ours.normal() == theirs.normal()
 
 
+def test_a_random_state_draws_c_longs():
+    def draw(generator, end):
+        for _ in range(25):
+            wide, counts = generator.randint(0, end, 3) * 2**20, generator.poisson(4, 3)
+        return wide, counts
+
+    def outcome(function, end):
+        try:
+            return function(np.random.RandomState(1), end)
+        except ValueError as error:  # where a long has 32 bits
+            return str(error)
+
+    jitted = jit(draw, strict=True)
+    for end in (2**29, 2**30, 2**31, 2**31 + 1):
+        assert_same(outcome(jitted, end), outcome(draw, end))
+    assert jitted.report().loops
+
+
 def test_a_function_seeds_its_own_draws():
     def estimate(seed):
         np.random.seed(seed)

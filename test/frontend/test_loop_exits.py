@@ -1,13 +1,13 @@
 """Loops that stay compiled around Python: host steps, `try` statements and generators."""
 
 import contextlib
-import signal
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from llgrad import jit
+from support.interrupts import ctrl_c_after
 from test.frontend.both_ways import assert_same, data, replays
 
 N = 3000  # turns, of which Python takes over a few
@@ -167,12 +167,8 @@ def unbounded(a):
 
 @pytest.mark.parametrize("function", [counted, unbounded])
 def test_try_sees_ctrl_c_with_the_work_so_far(function):
-    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0.7)
+    with ctrl_c_after(0.7, of_processor=True):
         assert (jitted := jit(function))(a := np.zeros(1, int)) == 2
-    finally:
-        signal.signal(signal.SIGVTALRM, previous)
     assert a[0] > 10**7 and jitted.report().loops
 
 

@@ -1,7 +1,6 @@
 """What happens when a compiled loop runs: errors, signals, sizes, and how it is planned."""
 
 import math
-import signal
 import threading
 import time
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import pytest
 import llgrad
 from llgrad import jit
 from llgrad.llvm.routines import native
+from support.interrupts import ctrl_c_after
 from test.frontend.both_ways import agrees, assert_same, data, replays
 from test.frontend.watching import no_compiling
 
@@ -158,13 +158,8 @@ def test_a_signal_stops_a_loop(function):
     f, a = jit(function, strict=True), np.zeros(4096 if function is rows_forever else 128)
     for _ in range(5):  # which gives it a shortcut
         f(a, 2.0)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.3)
-            f(a, 0.3)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.3):
+        f(a, 0.3)
     f(a, 2.0)
     assert f.report().loops
 

@@ -1,6 +1,5 @@
 """Where values are placed, and what loops, masks and indices then do when they run."""
 
-import ctypes
 import mmap
 
 import numpy as np
@@ -14,6 +13,7 @@ from llgrad.ir.uop import UOp, const
 from llgrad.lower.legalize import legalization
 from llgrad.lower.linearize import Nest, linearize
 from llgrad.lower.machine import TargetFeatures
+from llgrad.system import system
 from support.loop_programs import (
     CPUS,
     block,
@@ -155,9 +155,8 @@ def test_a_variable_is_in_the_low_bytes_of_its_word(run, dtype):
 
 def before_a_hole(values):
     """A copy of `values`, just before a page that can't be touched."""
-    pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
-    hole = ctypes.c_void_p(pages.ctypes.data + mmap.PAGESIZE)
-    assert ctypes.CDLL(None).mprotect(hole, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    pages = np.frombuffer(system.map_pages(2 * mmap.PAGESIZE), np.uint8)
+    system.guard_page(pages.ctypes.data + mmap.PAGESIZE)
     array = pages[mmap.PAGESIZE - values.nbytes : mmap.PAGESIZE].view(values.dtype)
     array[:] = values
     return array

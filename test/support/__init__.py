@@ -8,5 +8,6 @@ torch_cases     operations in llgrad's spelling and in PyTorch's
 loop_programs   builds and runs programs of the loop stage
 simulator       a device that interprets programs for NVIDIA's tensor cores
 ptx             what their instructions mean
+interrupts      presses Ctrl-C in the middle of a call
 idx_files       writes small datasets in MNIST's format
 """

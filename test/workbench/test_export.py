@@ -1,6 +1,5 @@
 """`export`: objects that C programs link, checked against `jit`."""
 
-import ctypes
 import mmap
 import shutil
 import subprocess
@@ -13,8 +12,10 @@ import pytest
 
 from llgrad import Tensor, export, grad, hessian, jit, nn, vmap
 from llgrad.llvm import standalone, traffic
+from llgrad.system import system
 
 needs_gcc = pytest.mark.skipif(shutil.which("gcc") is None, reason="gcc links the objects")
+x86_only = pytest.mark.skipif("x86" not in standalone.target_named(None).triple, reason="names x86")
 random = np.random.default_rng(0)
 
 
@@ -25,9 +26,8 @@ def floats(*shape):
 def guarded(array, gap=0):
     """A copy that ends `gap` bytes before a page that faults."""
     end = -(-(array.nbytes + gap) // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
-    fence = ctypes.c_void_p(memory.ctypes.data + end)
-    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    memory = np.frombuffer(system.map_pages(end + mmap.PAGESIZE), np.uint8)
+    system.guard_page(memory.ctypes.data + end)
     copy = memory[end - gap - array.nbytes : end - gap].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -59,7 +59,7 @@ def test_a_c_program_runs_a_model_with_its_weights(tmp_path):
     model = lambda x: second(first(x).tanh()).softmax()
     export(model, Tensor.zeros(8, 6), path=tmp_path / "out" / "net", sizes=[{0: "batch"}])
     (tmp_path / "main.c").write_text(PROGRAM)
-    flags = ["-std=c99", "-Wall", "-Werror", "-pedantic", "-Wl,--wrap=malloc"]
+    flags = ["-std=c99", "-Wall", "-Werror", "-pedantic", "-Wl,--wrap=malloc", "-o", "a.out"]
     subprocess.run(["gcc", *flags, "main.c", "out/net.o", "-lm"], cwd=tmp_path, check=True)
     status, *scores, full, short, long = subprocess.check_output([tmp_path / "a.out"]).split()
     assert list(map(int, (status, full, short, long))) == [0, 1, 3, 3]
@@ -221,7 +221,7 @@ def test_what_cannot_be_exported(tmp_path, function, options, message):
         export(function, Tensor.ones(20), path=tmp_path / "f", **options)
 
 
-@pytest.mark.skipif(not standalone.target_named(None).is_x86_linux, reason="names x86 processors")
+@x86_only
 def test_code_for_other_processors(tmp_path):
     for cpu in ("x86-64", "x86-64-v4"):
         export(lambda x: x * 3, Tensor.ones(64), path=tmp_path / cpu / "f", cpu=cpu)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor, export, nn, no_grad
-from llgrad.llvm.standalone import BAD_INDEX, BAD_SIZE, target_named
-from test.workbench.test_export import floats, guarded, needs_gcc
+from llgrad.llvm.standalone import BAD_INDEX, BAD_SIZE
+from test.workbench.test_export import floats, guarded, needs_gcc, x86_only
 
 pytestmark = needs_gcc
 
@@ -129,7 +129,7 @@ def test_every_size_stays_within_the_arrays(exported, function):
         agrees(native, function, [x, floats(n)], n)
 
 
-@pytest.mark.skipif(not target_named(None).is_x86_linux, reason="names an x86 processor")
+@x86_only
 def test_loops_for_the_oldest_processor(exported):
     agrees(exported(in_place, floats(21), floats(21), cpu="x86-64"), in_place, floats(2, 21))
 
@@ -191,7 +191,15 @@ int main(void) {
 def test_a_c_program_gets_all_its_memory_back(tmp_path):
     export(own_lists, x := np.float32([1, 2, 4]), x, path=tmp_path / "lists")
     (tmp_path / "main.c").write_text(PROGRAM)
-    flags = ["-std=c99", "-Wall", "-Werror", "-pedantic", "-Wl,--wrap=malloc,--wrap=free"]
+    flags = [
+        "-std=c99",
+        "-Wall",
+        "-Werror",
+        "-pedantic",
+        "-Wl,--wrap=malloc,--wrap=free",
+        "-o",
+        "a.out",
+    ]
     subprocess.run(["gcc", *flags, "main.c", "lists.o", "-lm"], cwd=tmp_path, check=True)
     *statuses, total = subprocess.check_output([tmp_path / "a.out"]).split()
     assert list(map(int, statuses)) == [1, 0, 1, 0, 1, 0, 0, 0]

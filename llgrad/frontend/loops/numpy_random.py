@@ -27,6 +27,10 @@ from llgrad.lower.control.builder import negation
 from llgrad.lower.control.memory import Layout, whole
 from llgrad.lower.control.routine import Call
 
+# A RandomState draws its integers as C's long, which has 32 bits on Windows.
+_LONG = np.dtype("l")
+_LONG_END = 1 << 8 * _LONG.itemsize - 1
+
 
 @dataclass(eq=False)
 class Stream:
@@ -147,7 +151,9 @@ def _draw_integer(t: LoopContext, generator: Any, low: Any, high: Any) -> Any:
     mask = span = builder.value(end) - builder.value(first) - 1
     for shift in (1, 2, 4, 8, 16, 32):
         mask |= mask >> shift
-    is_legacy = type(generator) is RandomState
+    if (is_legacy := type(generator) is RandomState) and _LONG != INT64:
+        for low, high in (-_LONG_END, first), (end, _LONG_END):
+            builder.check(builder.at_most(low, high), "a range to draw from is too wide")
     arguments = builder.value(first), span, mask, const(is_legacy, INT64)
     node = _call(t, generator, "random_bounded_uint64", INT64, *arguments)
     return Scalar(int if is_legacy else np.int64, node)
@@ -225,9 +231,13 @@ def _exponential(generator: Any, scale: Any = 1.0, size: Any = None) -> Any:
     return _several(lambda: float(scale) * _standard_exponential(generator), size)
 
 
+def _integer_type(generator: Any) -> Any:
+    return _LONG if type(generator) is RandomState else INT64
+
+
 def _integers(generator: Any, low: Any, high: Any = None, size: Any = None) -> Any:
     first, end = (0, low) if high is None else (low, high)
-    return _several(lambda: _between(generator, first, end), size, np.int64)
+    return _several(lambda: _between(generator, first, end), size, _integer_type(generator))
 
 
 def _normals(generator: Any, size: Any = None) -> Any:
@@ -235,8 +245,9 @@ def _normals(generator: Any, size: Any = None) -> Any:
 
 
 def _poisson(generator: Any, lam: Any = 1.0, size: Any = None) -> Any:
-    require(0 <= lam < 1e18)
-    return _several(lambda: _primitive("random_poisson", generator, float(lam)), size, np.int64)
+    require(0 <= lam < (_LONG_END // 2 if type(generator) is RandomState else 1e18))
+    kind = _integer_type(generator)
+    return _several(lambda: _primitive("random_poisson", generator, float(lam)), size, kind)
 
 
 def _choice(generator: Any, a: Any) -> Any:
