@@ -1,5 +1,6 @@
 """What every test shares: Hypothesis's profile, a private disk cache, and the OpenCL device."""
 
+import itertools
 import os
 import tempfile
 
@@ -51,6 +52,14 @@ def pytest_sessionstart():
 
 def pytest_collection_modifyitems(config, items):
     items[:] = items[:: config.getoption("--one-in")]
+
+
+@pytest.fixture(autouse=True)
+def steady_clock():
+    """`jit` times some calls both ways. In tests, its choice must not depend on the load."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("llgrad.frontend.dispatch.perf_counter", itertools.count(0, 2**-20).__next__)
+        yield
 
 
 @pytest.fixture(scope="session")
