@@ -1,4 +1,12 @@
-"""llgrad compiles array code to native kernels."""
+"""llgrad compiles array code to native kernels.
+
+The examples in its docstrings assume these imports:
+
+    import numpy as np
+    import llgrad
+    import llgrad.numpy as xp
+    from llgrad import Tensor, nn
+"""
 
 from typing import TYPE_CHECKING
 

@@ -79,7 +79,10 @@ def on_clear(callback: Callable[[], object]) -> None:
 
 
 def clear_caches() -> None:
-    """Empty every in-memory cache. The cache on disk stays."""
+    """Empty every in-memory cache. The cache on disk stays.
+
+    >>> llgrad.clear_caches()
+    """
     for reference in _caches.valuerefs():
         if (cache := reference()) is not None:
             cache.clear()

@@ -40,6 +40,10 @@ def get_program(ast: UOp, renderer: Renderer, plan: Mapping[str, Value] | None =
     """Compile a kernel, such as a `ScheduleItem`'s `ast`, or find it in a cache.
 
     `plan` overrides some of the planner's choices, by name.
+
+    >>> (item,) = (Tensor([1.0], device="CPU") * 2).schedule()
+    >>> "fmul" in get_program(item.ast, llgrad.Device["CPU"].renderer).src
+    True
     """
     if not isinstance(ast, UOp) or ast.op is not Op.KERNEL:
         raise TypeError(f"get_program takes the ast of a ScheduleItem, not {ast!r}")

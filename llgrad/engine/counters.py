@@ -24,7 +24,13 @@ counters = _Counters()
 
 
 def stats() -> Stats:
-    """The counts for this process so far."""
+    """The counts for this process so far, such as those of kernels compiled and run.
+
+    >>> before = llgrad.stats().kernels_run
+    >>> y = (Tensor([1.0]) * 2 + 1).realize()
+    >>> llgrad.stats().kernels_run - before
+    1
+    """
     release_spares()
     in_use = sum(device.pool.in_use for device in opened_devices())
     return Stats(counters.kernels_run, counters.kernels_compiled, in_use)

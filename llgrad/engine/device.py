@@ -197,7 +197,11 @@ class _Devices(ABCMeta):
 
 
 class Device(metaclass=_Devices):
-    """A place where tensors live and kernels run. `Device["CPU"]` gives one by name."""
+    """A place where tensors live and kernels run. `Device["CPU"]` gives one by name.
+
+    >>> llgrad.Device["CPU"].name
+    'CPU'
+    """
 
     CPU = "CPU"
     GPU = "OPENCL"

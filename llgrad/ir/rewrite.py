@@ -18,6 +18,8 @@ class Pat:
 
     A source may be a Python scalar, which matches that constant. A name that appears twice
     must match the same node.
+
+    >>> log_of_exp = Pat(Op.LOG, Pat(Op.EXP, Pat.var("x")))
     """
 
     ops: frozenset[Op] | None
@@ -66,6 +68,13 @@ class Rules:
 
     A rule receives the nodes that its pattern names, and the rewrite's `context` if it has a
     parameter of that name. It returns a replacement, or None to decline.
+
+    >>> rules = Rules()
+    >>> @rules.rule(Pat(Op.LOG, Pat(Op.EXP, Pat.var("x"))))
+    ... def log_of_exp(x):
+    ...     return x
+    >>> rules.rewrite(Tensor([1.0]).exp().log().uop).op.name
+    'BUFFER'
     """
 
     def __init__(self, *included: "Rules") -> None:

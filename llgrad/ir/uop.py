@@ -53,6 +53,10 @@ class UOp:
 
     A tensor-stage node is evaluated lazily. Once computed, it holds its `buffer`, and drops its
     sources unless a gradient needs them.
+
+    >>> node = (Tensor([1.0, 2.0]) * 3).uop
+    >>> node.op.name, node.shape
+    ('MUL', (2,))
     """
 
     __slots__ = (

@@ -57,7 +57,8 @@ def safe_save(
     """Write tensors and numbers, by name, to the safetensors file `fn`.
 
     If that fails, an earlier file stays whole. `metadata` maps strings to strings.
-    For example, `safe_save(get_state_dict(model), "model.safetensors")`.
+
+    >>> nn.state.safe_save(nn.state.get_state_dict(nn.Linear(4, 2)), "model.safetensors")
     """
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -91,7 +92,11 @@ def safe_save(
 def safe_load(fn: str | os.PathLike[str], device: str | None = None) -> dict[str, Tensor]:
     """Read every tensor of the safetensors file `fn`, onto `device`.
 
-    `fn` may also be the index of a sharded checkpoint: `safe_load("model.safetensors.index.json")`.
+    `fn` may also be the index of a sharded checkpoint, such as "model.safetensors.index.json".
+
+    >>> nn.state.safe_save({"w": Tensor([1, 2])}, "model.safetensors")
+    >>> nn.state.safe_load("model.safetensors")["w"].tolist()
+    [1, 2]
     """
     path = Path(fn).expanduser()
     try:

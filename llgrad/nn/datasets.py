@@ -68,6 +68,10 @@ def mnist(
 
     Images are (N, 1, 28, 28). `path` is a folder of the four IDX files, gzipped or not. Without
     it, MNIST, or Fashion-MNIST if `fashion` is set, is downloaded to the cache folder once.
+
+    >>> images, labels, test_images, test_labels = nn.datasets.mnist(path="mnist")
+    >>> images.shape[1:]
+    (1, 28, 28)
     """
     folder = _fetch("fashion-mnist" if fashion else "mnist") if path is None else Path(path)
     files = [_find(folder.expanduser(), name) for name in _NAMES]

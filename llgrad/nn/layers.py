@@ -35,7 +35,11 @@ _PADDING_MODE = IgnoredAttribute("pad the input with x.pad(padding, mode)")
 
 
 class Linear:
-    """x @ weight.T + bias."""
+    """`x @ weight.T + bias`, for a weight (out_features, in_features).
+
+    >>> nn.Linear(4, 2)(Tensor.ones(10, 4)).shape
+    (10, 2)
+    """
 
     @spelled()
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -80,13 +84,21 @@ class _Convolution:
 
 
 class Conv1d(_Convolution):
-    """A convolution over (batch, channels, length)."""
+    """A convolution over (batch, channels, length).
+
+    >>> nn.Conv1d(3, 16, kernel_size=3)(Tensor.ones(1, 3, 10)).shape
+    (1, 16, 8)
+    """
 
     _axes = 1
 
 
 class Conv2d(_Convolution):
-    """A convolution over (batch, channels, height, width)."""
+    """A convolution over (batch, channels, height, width).
+
+    >>> nn.Conv2d(3, 16, kernel_size=3, padding=1)(Tensor.ones(1, 3, 8, 8)).shape
+    (1, 16, 8, 8)
+    """
 
     _axes = 2
 
@@ -128,13 +140,21 @@ class _TransposedConvolution:
 
 
 class ConvTranspose1d(_TransposedConvolution):
-    """The adjoint of `Conv1d`. Its weight is (in_channels, out_channels / groups, kernel_size)."""
+    """The adjoint of `Conv1d`. Its weight is (in_channels, out_channels / groups, kernel_size).
+
+    >>> nn.ConvTranspose1d(3, 16, kernel_size=2, stride=2)(Tensor.ones(1, 3, 4)).shape
+    (1, 16, 8)
+    """
 
     _axes = 1
 
 
 class ConvTranspose2d(_TransposedConvolution):
-    """The adjoint of `Conv2d`. Its weight is (in_channels, out_channels / groups, *kernel_size)."""
+    """The adjoint of `Conv2d`. Its weight is (in_channels, out_channels / groups, *kernel_size).
+
+    >>> nn.ConvTranspose2d(3, 16, kernel_size=2, stride=2)(Tensor.ones(1, 3, 4, 4)).shape
+    (1, 16, 8, 8)
+    """
 
     _axes = 2
 
@@ -143,6 +163,9 @@ class Embedding:
     """A table with a row for each integer from 0 to vocab_size - 1.
 
     The row `padding_idx` starts as zeros, and gets no gradient.
+
+    >>> nn.Embedding(100, 8)(Tensor([3, 5])).shape
+    (2, 8)
     """
 
     padding_idx: int | None = None

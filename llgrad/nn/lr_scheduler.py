@@ -33,6 +33,15 @@ class LRScheduler(ABC):
 
     As in PyTorch, a rate that something else has changed goes on in proportion, so the factors of
     two schedules multiply.
+
+    >>> class Harmonic(nn.lr_scheduler.LRScheduler):
+    ...     def rates(self, epoch, base):
+    ...         return base / (1 + epoch)
+    >>> optimizer = nn.optim.SGD([Tensor.ones(1)], lr=1.0)
+    >>> schedule = Harmonic(optimizer)
+    >>> schedule.step()
+    >>> schedule.get_last_lr()
+    [0.5]
     """
 
     eta_min = 0.0  # what the proportion is measured from
@@ -78,7 +87,10 @@ class LRScheduler(ABC):
 class LinearLR(LRScheduler):
     """A factor that goes from `start_factor` to `end_factor` in `total_iters` steps, and stays.
 
-    Example, a warm-up: `LinearLR(optimizer, start_factor=0.01, total_iters=100)`.
+    >>> optimizer = nn.optim.SGD([Tensor.ones(1)], lr=1.0)
+    >>> warm_up = nn.lr_scheduler.LinearLR(optimizer, start_factor=0.25)
+    >>> warm_up.get_last_lr()
+    [0.25]
     """
 
     @spelled()
@@ -105,7 +117,14 @@ class LinearLR(LRScheduler):
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Half a cosine, down to `eta_min` in `T_max` steps: `CosineAnnealingLR(optimizer, 1000)`."""
+    """Half a cosine, down to `eta_min` in `T_max` steps.
+
+    >>> optimizer = nn.optim.SGD([Tensor.ones(1)], lr=1.0)
+    >>> schedule = nn.lr_scheduler.CosineAnnealingLR(optimizer, T_max=4)
+    >>> schedule.step()
+    >>> schedule.get_last_lr()
+    [0.853...]
+    """
 
     @spelled()
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
@@ -121,7 +140,14 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` steps: `StepLR(optimizer, 30)`."""
+    """Multiplies the rate by `gamma` every `step_size` steps.
+
+    >>> optimizer = nn.optim.SGD([Tensor.ones(1)], lr=1.0)
+    >>> schedule = nn.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.25)
+    >>> schedule.step()
+    >>> schedule.get_last_lr()
+    [0.25]
+    """
 
     @spelled()
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
@@ -134,7 +160,14 @@ class StepLR(LRScheduler):
 
 
 class ExponentialLR(StepLR):
-    """Multiplies the rate by `gamma` at every step: `ExponentialLR(optimizer, 0.99)`."""
+    """Multiplies the rate by `gamma` at every step.
+
+    >>> optimizer = nn.optim.SGD([Tensor.ones(1)], lr=1.0)
+    >>> schedule = nn.lr_scheduler.ExponentialLR(optimizer, gamma=0.5)
+    >>> schedule.step()
+    >>> schedule.get_last_lr()
+    [0.5]
+    """
 
     @spelled()
     def __init__(self, optimizer: Optimizer, gamma: float) -> None:
@@ -144,7 +177,11 @@ class ExponentialLR(StepLR):
 class SequentialLR(LRScheduler):
     """Each schedule in turn. At each of the `milestones`, the next one starts from its beginning.
 
-    Example: `SequentialLR(optimizer, [warm_up, cosine], milestones=[100])`.
+    >>> from llgrad.nn.lr_scheduler import ExponentialLR, LinearLR, SequentialLR
+    >>> optimizer = nn.optim.SGD([Tensor.ones(1)], lr=1.0)
+    >>> parts = [LinearLR(optimizer, start_factor=0.25), ExponentialLR(optimizer, 0.99)]
+    >>> SequentialLR(optimizer, parts, milestones=[5]).get_last_lr()
+    [0.25]
     """
 
     @spelled()

@@ -54,6 +54,12 @@ class BatchNorm:
 
     While `Tensor.training` it uses the batch's statistics, and keeps their running means for
     later. `momentum=None` weighs every batch alike.
+
+    >>> norm = nn.BatchNorm(1, momentum=0.5)
+    >>> with Tensor.train():
+    ...     y = norm(Tensor([[1.0], [3.0]]))
+    >>> norm.running_mean.tolist()
+    [1.0]
     """
 
     training = IgnoredAttribute("call it inside `with Tensor.train():` or `Tensor.train(False)`")
@@ -109,10 +115,13 @@ BatchNorm2d = BatchNorm
 
 
 class InstanceNorm(BatchNorm):
-    """Normalizes each channel of each item of (batch, channels, ...), as in `InstanceNorm(3)(x)`.
+    """Normalizes each channel of each item of (batch, channels, ...).
 
     With `track_running_stats`, it keeps running means while `Tensor.training`, and otherwise uses
     them, as `BatchNorm` does.
+
+    >>> nn.InstanceNorm(1)(Tensor([[[1.0, 2.0, 3.0]]])).tolist()
+    [[[-1.224..., 0.0, 1.224...]]]
     """
 
     _name, _across = "instance norm", ()
@@ -144,25 +153,41 @@ class InstanceNorm(BatchNorm):
 
 
 class InstanceNorm1d(InstanceNorm):
-    """`InstanceNorm` over ([batch,] channels, length)."""
+    """`InstanceNorm` over ([batch,] channels, length).
+
+    >>> nn.InstanceNorm1d(3)(Tensor.ones(3, 8)).shape
+    (3, 8)
+    """
 
     _axes = 1
 
 
 class InstanceNorm2d(InstanceNorm):
-    """`InstanceNorm` over ([batch,] channels, height, width)."""
+    """`InstanceNorm` over ([batch,] channels, height, width).
+
+    >>> nn.InstanceNorm2d(3)(Tensor.ones(3, 8, 8)).shape
+    (3, 8, 8)
+    """
 
     _axes = 2
 
 
 class InstanceNorm3d(InstanceNorm):
-    """`InstanceNorm` over ([batch,] channels, depth, height, width)."""
+    """`InstanceNorm` over ([batch,] channels, depth, height, width).
+
+    >>> nn.InstanceNorm3d(3)(Tensor.ones(3, 4, 8, 8)).shape
+    (3, 4, 8, 8)
+    """
 
     _axes = 3
 
 
 class LayerNorm:
-    """Normalizes over the last axes, which have `normalized_shape`."""
+    """Normalizes over the last axes, which have `normalized_shape`.
+
+    >>> nn.LayerNorm(3)(Tensor([1.0, 2.0, 3.0])).tolist()
+    [-1.224..., 0.0, 1.224...]
+    """
 
     @spelled()
     def __init__(
@@ -182,7 +207,11 @@ class LayerNorm:
 
 
 class GroupNorm:
-    """Normalizes each group of channels of each item of (batch, channels, ...)."""
+    """Normalizes each group of channels of each item of (batch, channels, ...).
+
+    >>> nn.GroupNorm(num_groups=2, num_channels=6)(Tensor.ones(1, 6, 8)).shape
+    (1, 6, 8)
+    """
 
     @spelled()
     def __init__(
@@ -203,7 +232,11 @@ class GroupNorm:
 
 
 class RMSNorm:
-    """Divides by the root mean square of the last axis, or of as many as `dim` has extents."""
+    """Divides by the root mean square of the last axis, or of as many as `dim` has extents.
+
+    >>> nn.RMSNorm(2)(Tensor([3.0, 4.0])).tolist()
+    [0.848..., 1.131...]
+    """
 
     @spelled()
     def __init__(

@@ -27,7 +27,14 @@ def _has_dampening(self: Any, /, *args: Any) -> bool:
 
 
 class SGD(Optimizer):
-    """Gradient descent, with momentum and weight decay in PyTorch's form."""
+    """Gradient descent, with momentum and weight decay in PyTorch's form.
+
+    >>> w = Tensor([1.0], requires_grad=True)
+    >>> loss = w.square().backward()
+    >>> nn.optim.SGD([w], lr=0.25).step()
+    >>> w.tolist()
+    [0.5]
+    """
 
     _options = {"momentum": nonnegative, "weight_decay": nonnegative, "nesterov": flag}
 
@@ -64,6 +71,9 @@ class LARS(Optimizer):
     """Momentum, with each tensor's rate scaled by a trust ratio, in MLPerf's form.
 
     The tensors in `skip_list` get neither the ratio nor weight decay.
+
+    >>> layer = nn.Linear(4, 2)
+    >>> optimizer = nn.optim.LARS([layer.weight, layer.bias], lr=0.1, skip_list=[layer.bias])
     """
 
     _options = {
@@ -149,7 +159,14 @@ class _Adaptive(Optimizer):
 
 
 class Adam(_Adaptive):
-    """Adam. Weight decay is added to the gradient."""
+    """Adam, whose running means decay by `b1` and `b2`. Weight decay is added to the gradient.
+
+    >>> w = Tensor([1.0], requires_grad=True)
+    >>> loss = w.square().backward()
+    >>> nn.optim.Adam([w], lr=0.0625).step()
+    >>> w.tolist()
+    [0.9375]
+    """
 
     @spelled()
     def __init__(
@@ -171,7 +188,10 @@ class Adam(_Adaptive):
 
 
 class AdamW(_Adaptive):
-    """Adam, with weight decay applied to the weights directly."""
+    """Adam, with weight decay applied to the weights directly.
+
+    >>> optimizer = nn.optim.AdamW(nn.state.get_parameters(nn.Linear(4, 2)), weight_decay=0.1)
+    """
 
     @spelled()
     def __init__(
@@ -193,7 +213,10 @@ class AdamW(_Adaptive):
 
 
 class LAMB(_Adaptive):
-    """AdamW's update, scaled to the norm of each tensor."""
+    """AdamW's update, scaled to the norm of each tensor.
+
+    >>> optimizer = nn.optim.LAMB(nn.state.get_parameters(nn.Linear(4, 2)), lr=0.01)
+    """
 
     @spelled()
     def __init__(

@@ -57,8 +57,14 @@ class Optimizer(ABC):
     """Updates parameters from their gradients. One that has no gradient is left alone.
 
     Each argument of the constructor after `params` is an attribute, which can be set at any time.
-    `params` may also be groups, each a dict with its own options:
-    `AdamW([{"params": weights}, {"params": biases, "weight_decay": 0}], lr=1e-3)`.
+    `params` may also be groups, each a dict with its own options.
+
+    >>> layer = nn.Linear(4, 2)
+    >>> groups = [{"params": [layer.weight]}, {"params": [layer.bias], "weight_decay": 0}]
+    >>> optimizer = nn.optim.AdamW(groups, lr=1e-3)
+    >>> optimizer.zero_grad()
+    >>> loss = layer(Tensor.ones(4)).sum().backward()
+    >>> optimizer.step()
     """
 
     params: list[Tensor]

@@ -134,27 +134,47 @@ def _as_given(state: list[Tensor]) -> Any:
 class LSTM(_Sequence):
     """Long short-term memory over (steps, batch, features). The batch axis is optional.
 
-    `output, (h, c) = LSTM(8, 16)(x)` gives the last layer's `h` at each step, and the last state of
-    each layer and direction. A second argument `(h, c)` is the first state, which is otherwise
-    zeros. `dropout` applies between layers, while `Tensor.training`.
+    A call gives the last layer's `h` at each step, and the last state of each layer and direction.
+    A second argument `(h, c)` is the first state, which is otherwise zeros. `dropout` applies
+    between layers, while `Tensor.training`.
+
+    >>> output, (h, c) = nn.LSTM(8, 16)(Tensor.ones(5, 2, 8))
+    >>> output.shape, h.shape
+    ((5, 2, 16), (1, 2, 16))
     """
 
     _kind, _gates = "lstm", 4
 
 
 class GRU(_Sequence):
-    """As `LSTM`, with gated recurrent units, whose state is one tensor: `output, h = gru(x, h)`."""
+    """As `LSTM`, with gated recurrent units, whose state is one tensor.
+
+    >>> output, h = nn.GRU(8, 16)(Tensor.ones(5, 2, 8))
+    >>> output.shape, h.shape
+    ((5, 2, 16), (1, 2, 16))
+    """
 
     _kind, _gates = "gru", 3
 
 
 class LSTMCell(_Step):
-    """One step of an LSTM on (batch, features): `h, c = cell(x, (h, c))`."""
+    """One step of an LSTM on (batch, features). The state is zeros unless it is given.
+
+    >>> cell, x = nn.LSTMCell(8, 16), Tensor.ones(2, 8)
+    >>> h, c = cell(x, cell(x))
+    >>> h.shape
+    (2, 16)
+    """
 
     _kind, _gates = "lstm", 4
 
 
 class GRUCell(_Step):
-    """One step of a GRU on (batch, features): `h = cell(x, h)`."""
+    """One step of a GRU on (batch, features). The state is zeros unless it is given.
+
+    >>> cell, x = nn.GRUCell(8, 16), Tensor.ones(2, 8)
+    >>> cell(x, cell(x)).shape
+    (2, 16)
+    """
 
     _kind, _gates = "gru", 3

@@ -36,8 +36,11 @@ _NAMES_SHOWN = 8  # in an error about keys
 def get_state_dict(obj: object, prefix: str = "") -> dict[str, Tensor]:
     """The tensors in an object's attributes, lists and dicts, each under its dotted path.
 
-    They are the object's own tensors, not copies. If the object is a dict, each number directly
-    in it is listed too: `get_state_dict({"model": model, "step": 100})["step"]` is a new tensor.
+    They are the object's own tensors, not copies. If the object is a dict, each number directly in
+    it is listed too, as a new tensor.
+
+    >>> list(nn.state.get_state_dict({"model": nn.Linear(4, 2), "step": 100}))
+    ['model.weight', 'model.bias', 'step']
     """
     numbers = [(prefix + name, as_tensor(name, obj[key])) for name, key in _numbers(obj).items()]  # type: ignore[index]
     return _named([*_walk(obj, prefix), *numbers])
@@ -58,7 +61,11 @@ def _named(tensors: list[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def get_parameters(obj: object) -> list[Tensor]:
-    """The tensors of `get_state_dict(obj)`. One that has several names is listed once."""
+    """The tensors of `get_state_dict(obj)`. One that has several names is listed once.
+
+    >>> [x.shape for x in nn.state.get_parameters(nn.Linear(4, 2))]
+    [(2, 4), (2,)]
+    """
     return list({id(tensor): tensor for _, tensor in _walk(obj, "")}.values())
 
 
@@ -106,7 +113,10 @@ def _children(obj: Any) -> Iterable[tuple[object, object]]:
 
 
 def random_state(device: str | None = None) -> Tensor:
-    """The seed and the counter of a device's random numbers, to save and load like a weight."""
+    """The seed and the counter of a device's random numbers, to save and load like a weight.
+
+    >>> state = nn.state.get_state_dict({"model": nn.Linear(4, 2), "rng": nn.state.random_state()})
+    """
     return Tensor._of(state_cell(device_of(device)))
 
 
@@ -122,7 +132,12 @@ def load_state_dict(
 
     If the model is a dict, the numbers directly in it are replaced too. Gives the missing and the
     unexpected keys. With `strict`, either raises KeyError, except for a missing number. After an
-    error, the model is unchanged. For example, `load_state_dict(model, safe_load(path))`.
+    error, the model is unchanged.
+
+    >>> model = nn.Linear(2, 1, bias=False)
+    >>> keys = nn.state.load_state_dict(model, {"weight": Tensor([[3.0, 4.0]])})
+    >>> model.weight.tolist()
+    [[3.0, 4.0]]
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"expected a dict such as safe_load gives, not {type(state_dict).__name__}")

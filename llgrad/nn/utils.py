@@ -28,7 +28,10 @@ def clip_grad_norm_(
     Gives their norm from before. `norm_type` is its order, which may be `math.inf`.
     `error_if_nonfinite` reads the norm, and raises RuntimeError if it is NaN or infinite.
 
-    Example: `clip_grad_norm_(optimizer.params, 1.0)`.
+    >>> w = Tensor([0.0, 0.0], requires_grad=True)
+    >>> w.grad = Tensor([3.0, 4.0])
+    >>> nn.utils.clip_grad_norm_([w], max_norm=1.0).item()
+    5.0
     """
     grads, order = _gradients(parameters, "max_norm", max_norm), float(norm_type)
     if not grads:
@@ -47,7 +50,11 @@ def clip_grad_norm_(
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
     """Clamp each element of the gradients to within `clip_value` of zero.
 
-    Example: `clip_grad_value_(optimizer.params, 0.5)`.
+    >>> w = Tensor([0.0, 0.0], requires_grad=True)
+    >>> w.grad = Tensor([0.25, 4.0])
+    >>> nn.utils.clip_grad_value_([w], 0.5)
+    >>> w.grad.tolist()
+    [0.25, 0.5]
     """
     with Uninterrupted(), no_grad():
         for grad in _gradients(parameters, "clip_value", clip_value):

@@ -31,7 +31,12 @@ WRITABLE, READ_ONLY, SCALAR = Role
 
 
 class Array(Front):
-    """A lazy array that behaves as NumPy's. Make one with `asarray`, `zeros` and the like."""
+    """A lazy array that behaves as NumPy's. Make one with `asarray`, `zeros` and the like.
+
+    >>> x = xp.arange(3)
+    >>> np.sum(x * x).item()
+    5
+    """
 
     __module__ = "llgrad.numpy"
     __slots__ = ("_origins", "_role", "_selection")
@@ -45,14 +50,17 @@ class Array(Front):
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return numel(self.shape)  # type: ignore[return-value]
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all the elements."""
         return self.size * self.itemsize
 
     if TYPE_CHECKING:

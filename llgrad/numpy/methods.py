@@ -39,7 +39,14 @@ from llgrad.tensor.front import Front
 def _install(name: str, member: Any) -> None:
     if getattr(member, "__module__", None) == __name__:
         member.__name__, member.__qualname__ = name, f"Array.{name}"
+    if not name.startswith("_"):
+        member.__doc__ = f"As NumPy's `{name}`.\n\n{_numpys_doc(name)}"
     setattr(Array, name, member)
+
+
+def _numpys_doc(name: str) -> str:
+    owner = next((x for x in (np.ndarray, np.float64, np.int64) if hasattr(x, name)), None)
+    return (owner and getattr(owner, name).__doc__) or ""
 
 
 # Operators

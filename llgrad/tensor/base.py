@@ -211,4 +211,9 @@ class TensorBase(Front):
             )
 
     def numel(self) -> int:
+        """The number of elements.
+
+        >>> Tensor.zeros(2, 3).numel()
+        6
+        """
         return as_number(numel(self._extents))

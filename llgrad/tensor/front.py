@@ -39,7 +39,11 @@ class Front:
 
     @property
     def uop(self) -> UOp:
-        """The node for the current value."""
+        """The node for the current value.
+
+        >>> (Tensor([1.0]) + 1).uop.op.name
+        'ADD'
+        """
         value = self._cell.value
         return value if self._view is None else views.read(self._view, value)
 
@@ -50,17 +54,37 @@ class Front:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each axis.
+
+        >>> Tensor.zeros(2, 3).shape
+        (2, 3)
+        """
         return as_numbers((self._cell.value if self._view is None else self._view).shape)
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, as a NumPy dtype.
+
+        >>> Tensor([1.0]).dtype
+        dtype('float32')
+        """
         view = self._view
         return self._cell.value.dtype if view is None or view.dtype is VOID else view.dtype
 
     @property
     def device(self) -> str:
+        """The name of the device that holds the elements.
+
+        >>> Tensor([1.0], device="CPU").device
+        'CPU'
+        """
         return self._cell.device.name
 
     @property
     def ndim(self) -> int:
+        """The number of axes.
+
+        >>> Tensor.zeros(2, 3).ndim
+        2
+        """
         return len((self._cell.value if self._view is None else self._view).shape)

@@ -20,15 +20,24 @@ class Function:
     they fuse with what is around them. `forward` returns a tensor or a tuple. `backward` takes a
     gradient for each tensor in that, and returns a gradient or None for each argument of `apply`,
     or just for each of them that is a tensor.
+
+    >>> class Rounded(llgrad.Function):
+    ...     forward = lambda ctx, x: x.round()
+    ...     backward = lambda ctx, grad: grad
+    >>> x = Tensor([0.7], requires_grad=True)
+    >>> Rounded.apply(x).gradient(x)[0].tolist()
+    [1.0]
     """
 
     needs_input_grad: tuple[bool, ...] = ()
     saved_tensors: tuple[Any, ...] = ()
 
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        """Compute the results. `ctx` keeps what `backward` will need."""
         raise NotImplementedError(f"{type(ctx).__name__} has no forward")
 
     def backward(ctx: Any, *grads: Any) -> Any:
+        """Give the arguments' gradients, from those of the results."""
         raise NotImplementedError(f"{type(ctx).__name__} has no backward")
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
@@ -37,6 +46,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        """Call `forward`, so that gradients go through `backward`."""
         context = call_back(cls)
         # Copies, so that a later write to an argument can't change what `backward` sees.
         args = tuple(map(_snapshot, args))

@@ -14,7 +14,12 @@ __all__ = ["autocast", "is_mode_chosen", "mode", "needing_mode", "no_grad", "rec
 
 
 def no_grad() -> recording:
-    """Results need no gradient inside `with no_grad():`, or in a function under `@no_grad()`."""
+    """Results need no gradient inside `with no_grad():`, or in a function under `@no_grad()`.
+
+    >>> with llgrad.no_grad():
+    ...     print((Tensor([1.0], requires_grad=True) * 2).requires_grad)
+    False
+    """
     return recording(False)
 
 
@@ -24,6 +29,10 @@ class autocast(ContextDecorator):
     Products, convolutions and attention cast their floats to `dtype`, which is bfloat16 or float16,
     and losses cast theirs to float32. float64 is left alone. `device_type` limits this to "cpu", or
     to GPUs with "opencl" or "cuda". `enabled=False` turns it off for an inner block.
+
+    >>> with llgrad.autocast():
+    ...     print((Tensor.ones(2, 2) @ Tensor.ones(2, 2)).dtype)
+    bfloat16
     """
 
     def __init__(

@@ -40,7 +40,13 @@ class Tensor(
 ):
     """A lazy array with gradients. Nothing is computed until a value is read or realized.
 
-    Names and arguments follow tinygrad. Values, dtypes and gradients follow PyTorch.
+    It copies `data`: a number, nested lists, bytes, an array, or a tensor, ours or PyTorch's. Names
+    and arguments follow tinygrad. Values, dtypes and gradients follow PyTorch.
+
+    >>> x = Tensor([1.0, 2.0], requires_grad=True)
+    >>> loss = (x * x).sum().backward()
+    >>> x.grad.tolist()
+    [2.0, 4.0]
     """
 
     @staticmethod
@@ -49,6 +55,10 @@ class Tensor(
 
         `with Tensor.train():` makes dropout drop, and batch norm use and track each batch.
         `with Tensor.train(False):` chooses inference, also for a step that trains other layers.
+
+        >>> with Tensor.train():
+        ...     print(Tensor.training)
+        True
         """
         return training(Tensor, mode)
 
@@ -57,6 +67,9 @@ class Tensor(
         """`t.data()` is a memoryview of a copy of the values, or for bfloat16 of their bits.
 
         As in PyTorch, `t.data` is also a detached view, so `t.data -= x` writes to `t`.
+
+        >>> Tensor([1, 2]).data().tolist()
+        [1, 2]
         """
         data, detached = object.__new__(_Data), self.detach()
         data._cell, data._view, data._whole = detached._cell, detached._view, self

@@ -46,6 +46,8 @@ def check_op(
 
     Integers must be equal. Floats may be off by `ulps` last places of the result and of the
     operands, times the logarithm of a reduction's length.
+
+    >>> check_op(lambda x: x.abs(), np.abs, shapes=[(3,)], examples=2)
     """
     f, reference = _callable("f", f), _callable("reference", reference)
     if not ulps >= 0:
@@ -105,6 +107,8 @@ def check_grad(
     The arguments are as for `check_op`. With another library's `convert` and `grad`, such as
     `jax.numpy.asarray` and `jax.grad`, this tests that library's function. Operands at a kink
     or outside `f`'s domain are skipped, and so are default shapes that `f` refuses.
+
+    >>> check_grad(lambda x: x.tanh(), shapes=[(3,)], examples=2)
     """
     f, grad, wrap = _callable("f", f), _callable("grad", grad), partial(converted, convert=convert)
 

@@ -35,6 +35,10 @@ def check_program(
     in turn, or else with none. It runs on `device` with every stage verified and, on the CPU,
     with buffers against guard pages: a stray access ends the process. Any `plan` but 0 seeds
     another vector width, thread count and tuning. No other thread may use llgrad meanwhile.
+
+    >>> def program():
+    ...     yield Tensor([1.0, 2.0]).softmax()
+    >>> check_program(program, device="CPU")
     """
     calls = [()] if arguments is None else [(argument,) for argument in arguments]
     if not calls:

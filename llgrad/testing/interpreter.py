@@ -28,7 +28,11 @@ _GRAINS = (1, 16, 256)  # sums of multiples of their reciprocals can be exact in
 
 
 def interpret(value: Tensor | UOp) -> Array:
-    """A tensor's value, worked out from its pending graph with NumPy. Nothing is compiled."""
+    """A tensor's value, worked out from its pending graph with NumPy. Nothing is compiled.
+
+    >>> interpret(Tensor([1, 2]) * 2)
+    array([2, 4])
+    """
     node = value.uop if isinstance(value, Tensor) else value
     if not isinstance(node, UOp):
         raise TypeError(f"interpret takes a Tensor or a UOp, not {type(value).__name__}")

@@ -26,6 +26,9 @@ def sample_array(
     `kind` is "whole" for small whole numbers, whose sums are exact in any order; "normal" for
     a bell curve; "spiked" for whole numbers with a few extremes, such as NaN; or "awkward" for
     a mixture of extremes, small numbers and random bits.
+
+    >>> sample_array([2, 3], "float32", "spiked").shape
+    (2, 3)
     """
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(KINDS)}")

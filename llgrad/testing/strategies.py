@@ -1,4 +1,7 @@
-"""Hypothesis strategies for array code."""
+"""Hypothesis strategies for array code.
+
+The examples assume `from hypothesis import given`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +38,13 @@ _FAMILIES = {
 def shapes(
     *, min_dims: int = 0, max_dims: int = 4, min_size: int = 0, max_size: int = 5000
 ) -> st.SearchStrategy[Shape]:
-    """Shapes of at most `max_size` elements. With `min_size=1`, none is empty."""
+    """Shapes of at most `max_size` elements. With `min_size=1`, none is empty.
+
+    >>> @given(shapes(max_dims=3))
+    ... def test_zeros(shape):
+    ...     assert Tensor.zeros(shape).shape == shape
+    >>> test_zeros()
+    """
     if not 0 <= min_dims <= max_dims or min_size not in (0, 1) or max_size < 1:
         raise ValueError("shapes needs 0 <= min_dims <= max_dims, min_size 0 or 1, max_size >= 1")
 
@@ -52,7 +61,13 @@ def shapes(
 
 
 def broadcastable_shapes(count: int, **limits: int) -> st.SearchStrategy[tuple[Shape, ...]]:
-    """`count` shapes that broadcast together. The `limits` are those of `shapes`."""
+    """`count` shapes that broadcast together. The `limits` are those of `shapes`.
+
+    >>> @given(broadcastable_shapes(2))
+    ... def test_add(pair):
+    ...     assert (Tensor.ones(pair[0]) + Tensor.ones(pair[1])).ndim == max(map(len, pair))
+    >>> test_add()
+    """
     wholes, fewest = shapes(**limits), limits.get("min_dims", 0)
 
     @st.composite
@@ -73,7 +88,13 @@ def broadcastable_shapes(count: int, **limits: int) -> st.SearchStrategy[tuple[S
 
 
 def dtypes(*families: str) -> st.SearchStrategy[DType]:
-    """The dtypes of some of "bool", "integer", "float" and "complex", or else the real ones."""
+    """The dtypes of some of "bool", "integer", "float" and "complex", or else the real ones.
+
+    >>> @given(dtypes("bool", "integer"))
+    ... def test_cast(dtype):
+    ...     assert Tensor([1]).cast(dtype).dtype == dtype
+    >>> test_cast()
+    """
     if unknown := [family for family in families if family not in _FAMILIES]:
         raise ValueError(f"unknown family {unknown[0]!r}: choose from {', '.join(_FAMILIES)}")
     names = [name for family in families for name in _FAMILIES[family]] or samples.DTYPES
@@ -81,7 +102,13 @@ def dtypes(*families: str) -> st.SearchStrategy[DType]:
 
 
 def awkward_values(dtype: Any) -> st.SearchStrategy[Any]:
-    """NumPy scalars: a dtype's extremes, both zeros, NaN, ties, and the limits of integers."""
+    """NumPy scalars: a dtype's extremes, both zeros, NaN, ties, and the limits of integers.
+
+    >>> @given(awkward_values("int8"))
+    ... def test_copy(x):
+    ...     assert Tensor(x).item() == x
+    >>> test_copy()
+    """
     values = samples.awkward_values(as_dtype(dtype))
     return st.integers(0, len(values) - 1).map(values.__getitem__)
 
@@ -96,6 +123,11 @@ def arrays(
     """Arrays of the `kinds` that `sample_array` has. `dtype` and `shape` may be strategies.
 
     With `strided`, some are transposed, reversed or gapped views of a larger array.
+
+    >>> @given(arrays("float32", shapes(max_size=50)))
+    ... def test_copy(x):
+    ...     np.testing.assert_array_equal(Tensor(x).numpy(), x)
+    >>> test_copy()
     """
     kinds = [kinds] if isinstance(kinds, str) else kinds
 
@@ -123,6 +155,10 @@ def programs(device: str | None = None, kind: str = "arrays") -> st.SearchStrate
     """Whole random programs, as `llgrad fuzz --kind` runs. One prints as a script.
 
     Its `check()` raises AssertionError if llgrad gets it wrong, with a shrunk script in a note.
+
+    >>> @given(programs(kind="arrays"))
+    ... def test_compiler(program):
+    ...     program.check()
     """
     if kind not in GENERATORS:
         raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(GENERATORS)}")

@@ -32,6 +32,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
     The function is traced as `jit` would, and its kernels or its loops are timed on copies of their
     inputs. For each loop, the report says why it is or isn't vectorized and threaded.
     A PyTorch module, or a function of PyTorch's tensors, goes to `llgrad.torch.explain`.
+
+    >>> len(llgrad.explain(lambda x: np.exp(x).sum(), np.ones(100)).kernels)
+    1
     """
     if _is_for_pytorch(function, *args, *keywords.values()):
         return importlib.import_module("llgrad.torch").explain(function, *args, **keywords)  # type: ignore[no-any-return]

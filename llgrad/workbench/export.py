@@ -72,6 +72,8 @@ def export(
     NumPy function may have loops and branches. `cpu` names a processor, in place of this one.
     `sizes` has an entry for each input: None, or names for its run-time axes, as in {0: "batch"}.
     The code is fastest up to the example's extent, and the header gives each size's range.
+
+    >>> files = llgrad.export(lambda x: x * x, np.ones(8), path="square", sizes=[{0: "n"}])
     """
     name = os.path.basename(path)
     require_identifier(name, "the last part of the path")

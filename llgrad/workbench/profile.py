@@ -18,9 +18,13 @@ _HEADER += ["GFLOP/s", "GB/s", "roofline"]
 
 
 def profile() -> "Profile":
-    """Time all that llgrad does, on any thread, within `with profile() as p:`.
+    """Time all that llgrad does within a `with` block, on any thread.
 
-    Then `print(p)` gives a table, and `p.save("trace.json")` a trace for Perfetto.
+    Printing it gives a table, and `save` writes a trace for Perfetto.
+
+    >>> with llgrad.profile() as p:
+    ...     y = (Tensor([1.0]) + 1).realize()
+    >>> p.save("trace.json")
     """
     return Profile()
 

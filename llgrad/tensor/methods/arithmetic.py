@@ -15,6 +15,7 @@ from llgrad.ops import elementwise
 from llgrad.ops.axes import static
 from llgrad.ops.indexing import fit
 from llgrad.tensor.base import Operand, TensorBase
+from llgrad.tensor.methods.described import describe
 from llgrad.tensor.promotion import as_node, fits, floating, rank, result_type
 
 T = TypeVar("T", bound=TensorBase)
@@ -189,15 +190,27 @@ class Arithmetic(TensorBase):
     atan2 = _named(lambda y, x: y.apply(Op.ATAN2, x), to_float=True)
 
     def add(self, other: Operand, *, alpha: float = 1) -> Self:
-        """self + alpha * other."""
+        """`self + alpha * other`.
+
+        >>> Tensor([1, 2]).add(Tensor([3, 4]), alpha=10).tolist()
+        [31, 42]
+        """
         return self._new(_apply(_add, self, other if alpha == 1 else alpha * other, False))  # type: ignore[operator]
 
     def sub(self, other: Operand, *, alpha: float = 1) -> Self:
-        """self - alpha * other."""
+        """`self - alpha * other`.
+
+        >>> Tensor([5, 7]).sub(2).tolist()
+        [3, 5]
+        """
         return self._new(_apply(_subtract, self, other if alpha == 1 else alpha * other, False))  # type: ignore[operator]
 
     def div(self, other: Operand, rounding_mode: str | None = None) -> Self:
-        """True division, or a quotient rounded by "floor" or "trunc"."""
+        """True division, or with a `rounding_mode`, a quotient rounded by "floor" or "trunc".
+
+        >>> Tensor([7, -7]).div(2, rounding_mode="floor").tolist()
+        [3, -4]
+        """
         builds = {None: _divide, "floor": _floor_divide, "trunc": elementwise.divide_truncating}
         if rounding_mode not in builds:
             raise ValueError(f'rounding_mode must be "floor" or "trunc", not {rounding_mode!r}')
@@ -208,7 +221,11 @@ class Arithmetic(TensorBase):
     def isclose(
         self, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
     ) -> Self:
-        """Where `abs(self - other) <= atol + rtol * abs(other)`, or the two are equal."""
+        """Where `abs(self - other) <= atol + rtol * abs(other)`, or the two are equal.
+
+        >>> Tensor([1.0, 1.1]).isclose(1.0).tolist()
+        [True, False]
+        """
         if rtol < 0 or atol < 0:
             raise ValueError(f"rtol and atol can't be negative, but are {rtol} and {atol}")
         a, b = self._promoted(other)
@@ -219,19 +236,39 @@ class Arithmetic(TensorBase):
         return self._new(close | (x.ne(x) & y.ne(y)) if equal_nan else close)
 
     def neg(self) -> Self:
+        """`-self`.
+
+        >>> Tensor([1, -2]).neg().tolist()
+        [-1, 2]
+        """
         if self.dtype == BOOL:
             raise TypeError("neg is for numbers, not bool: use ~")
         return self._new(-self.uop)
 
     def abs(self) -> Self:
+        """The magnitude of each element.
+
+        >>> Tensor([1, -2]).abs().tolist()
+        [1, 2]
+        """
         return self._new(elementwise.absolute(self.uop))
 
     def bitwise_not(self) -> Self:
+        """`~self`, for bools and integers.
+
+        >>> Tensor([0, 5]).bitwise_not().tolist()
+        [-1, -6]
+        """
         if is_float(self.dtype):
             raise TypeError(f"not is for bools and integers, not {self.dtype}")
         return self._new(~self.uop)
 
     def logical_not(self) -> Self:
+        """Where the elements are zero or false.
+
+        >>> Tensor([0, 5]).logical_not().tolist()
+        [True, False]
+        """
         return self._new(~self.uop.cast(BOOL))
 
     __neg__, __abs__, __invert__ = neg, abs, bitwise_not
@@ -240,7 +277,11 @@ class Arithmetic(TensorBase):
         return self
 
     def where(self, x: Operand, y: Operand) -> Self:
-        """`x` where this tensor is true, and `y` elsewhere."""
+        """`x` where this tensor is true, and `y` elsewhere.
+
+        >>> Tensor([True, False]).where(Tensor([1, 2]), 0).tolist()
+        [1, 0]
+        """
         branches = [self._operand(x), self._operand(y)]
         if isinstance(branches[0], UOp) and branches[0].dtype == BOOL != self.dtype:
             raise TypeError(
@@ -251,14 +292,42 @@ class Arithmetic(TensorBase):
         return self._new(self.uop.cast(BOOL).where(*[as_node(b, dtype) for b in branches]))
 
     def masked_fill(self, mask: TensorBase, value: Operand) -> Self:
+        """A copy with `value` wherever `mask` is true.
+
+        >>> Tensor([1, 2]).masked_fill(Tensor([True, False]), 0).tolist()
+        [0, 2]
+        """
         condition = self._node(mask)
         if condition.dtype != BOOL:
             raise TypeError(f"a mask must be bool, not {condition.dtype}")
         return self._new(condition.where(self._node(value, self.dtype), self.uop))
 
     def assign(self, value: Any) -> Self:
-        """Overwrite the elements. `value` is cast and broadcast. A leaf stays a leaf."""
+        """Overwrite the elements. `value` is cast and broadcast. A leaf stays a leaf.
+
+        >>> Tensor.zeros(2).assign(3).tolist()
+        [3.0, 3.0]
+        """
         if isinstance(value, list | tuple):
             value = np.asarray(value)
         self._write(fit(self._node(value, self.dtype), self._extents))
         return self
+
+
+_DESCRIPTIONS = """
+    mul(3) | `self * other`. | [1, 2] | [3, 6]
+    pow(2) | `self ** other`. | [2, 3] | [4, 9]
+    mod(3) | `self % other`, which has the sign of `other`. | [-4, 4] | [2, 1]
+    fmod(3) | The remainder that has the sign of `self`, as in C. | [-4, 4] | [-1, 1]
+    maximum(2) | The greater of `self` and `other`, or NaN if either is. | [1, 3] | [2, 3]
+    minimum(2) | The lesser of `self` and `other`, or NaN if either is. | [1, 3] | [1, 2]
+    bitwise_and(6) | `self & other`. | [3, 5] | [2, 4]
+    bitwise_or(6) | The bits that are set in `self` or in `other`. | [1, 8] | [7, 14]
+    bitwise_xor(6) | `self ^ other`. | [3, 5] | [5, 3]
+    lshift(2) | `self << other`. | [1, 3] | [4, 12]
+    rshift(2) | `self >> other`. | [4, 13] | [1, 3]
+    logaddexp(0) | `log(exp(self) + exp(other))`, with no overflow. | [0] | [0.693...]
+    copysign(-1) | The magnitude of `self`, with the sign of `other`. | [-2, 3] | [-2.0, -3.0]
+    atan2(-1) | The angle of the point (other, self) in radians. | [0, 1] | [3.141..., 2.356...]
+"""
+describe(Arithmetic, _DESCRIPTIONS)

@@ -19,7 +19,11 @@ from llgrad.transforms.vjp import add_up, gradients
 class Autograd(TensorBase):
     @property
     def requires_grad(self) -> bool:
-        """Whether a gradient flows from here. Turning it on gives a view elements of its own."""
+        """Whether a gradient flows from here. Turning it on gives a view elements of its own.
+
+        >>> (Tensor([1.0], requires_grad=True) * 2).requires_grad
+        True
+        """
         hidden = self._view is not None and views.is_detached(self._view)
         return bool(self._cell.value.flags & GRAD) and not hidden
 
@@ -40,12 +44,23 @@ class Autograd(TensorBase):
             raise RuntimeError("only a leaf can stop requiring a gradient: use detach()")
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and give this tensor.
+
+        >>> Tensor([1.0]).requires_grad_().requires_grad
+        True
+        """
         self.requires_grad = requires_grad
         return self
 
     @property
     def grad(self) -> Self | None:
-        """The sum of what `backward` has found for this leaf, since it was last set to None."""
+        """The sum of what `backward` has found for this leaf, since it was last set to None.
+
+        >>> x = Tensor([1.0], requires_grad=True)
+        >>> loss = (x * 3).backward()
+        >>> x.grad.tolist()
+        [3.0]
+        """
         grad = self._cell.grad if self._view is None else None
         return None if grad is None else self._of(grad)
 
@@ -64,7 +79,11 @@ class Autograd(TensorBase):
             self._cell.grad = Cell(self._matching(value), self._cell.device)
 
     def detach(self) -> Self:
-        """A view of the same elements that no gradient flows through."""
+        """A view of the same elements that no gradient flows through.
+
+        >>> Tensor([1.0], requires_grad=True).detach().requires_grad
+        False
+        """
         return self._alias(views.detached(self._layout()))
 
     def _matching(self, gradient: TensorBase) -> UOp:
@@ -117,9 +136,15 @@ class Autograd(TensorBase):
     ) -> Self:
         """Add this tensor's gradient to the `grad` of each leaf that it depends on.
 
-        Unless `retain_graph` or `create_graph` is set, this tensor then lets go of its history,
-        and a later `backward` through it raises RuntimeError.
-        With `create_graph`, the gradients can be differentiated in turn.
+        A tensor with several elements needs a `gradient` of its own shape to start from. Unless
+        `retain_graph` or `create_graph` is set, it then lets go of its history, and a later
+        `backward` through it raises RuntimeError. With `create_graph`, the gradients can be
+        differentiated in turn. It gives this tensor.
+
+        >>> x = Tensor([1.0, 2.0], requires_grad=True)
+        >>> loss = (x * x).sum().backward()
+        >>> x.grad.tolist()
+        [2.0, 4.0]
         """
         totals = self._leaf_gradients(gradient, create_graph)
         with Uninterrupted():
@@ -140,7 +165,12 @@ class Autograd(TensorBase):
     def gradient(
         self, *targets: TensorBase, gradient: TensorBase | None = None, create_graph: bool = False
     ) -> list[Self]:
-        """This tensor's gradient for each of some leaves. No `grad` changes."""
+        """This tensor's gradient for each of the leaves in `targets`. No `grad` changes.
+
+        >>> x = Tensor([1.0, 2.0], requires_grad=True)
+        >>> (x * x).sum().gradient(x)[0].tolist()
+        [2.0, 4.0]
+        """
         for target in targets:
             if target._view is not None or not is_leaf(target._cell):
                 raise RuntimeError(f"{target!r} is not a leaf that requires a gradient")

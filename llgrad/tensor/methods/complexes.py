@@ -21,6 +21,11 @@ def _floats(first: TensorBase, second: Operand) -> list[UOp]:
 
 class Complexes(TensorBase):
     def is_complex(self) -> bool:
+        """Whether the dtype is complex.
+
+        >>> Tensor([1j]).is_complex()
+        True
+        """
         return is_complex(self.dtype)
 
     def _part(self, op: Op) -> Self:
@@ -28,7 +33,11 @@ class Complexes(TensorBase):
 
     @property
     def real(self) -> Self:
-        """A view of the real parts. A real tensor gives itself."""
+        """A view of the real parts. A real tensor gives itself.
+
+        >>> Tensor([1 + 2j]).real.tolist()
+        [1.0]
+        """
         return self._part(Op.REAL) if self.is_complex() else self
 
     @real.setter
@@ -37,7 +46,11 @@ class Complexes(TensorBase):
 
     @property
     def imag(self) -> Self:
-        """A view of the imaginary parts."""
+        """A view of the imaginary parts.
+
+        >>> Tensor([1 + 2j]).imag.tolist()
+        [2.0]
+        """
         if not self.is_complex():  # so that `hasattr` gives False
             raise AttributeError(f"a {self.dtype} tensor has no imaginary part")
         return self._part(Op.IMAG)
@@ -47,23 +60,39 @@ class Complexes(TensorBase):
         self.imag[...] = value  # type: ignore[index]
 
     def conj(self) -> Self:
-        """The conjugates, as a copy. A real tensor gives itself."""
+        """The conjugates, as a copy. A real tensor gives itself.
+
+        >>> Tensor([1 + 2j]).conj().tolist()
+        [(1-2j)]
+        """
         return self._new(self.uop.conj()) if self.is_complex() else self
 
     def angle(self) -> Self:
-        """The argument of each element, from -pi to pi."""
+        """The argument of each element, from -pi to pi.
+
+        >>> Tensor([1, 1j]).angle().tolist()
+        [0.0, 1.570...]
+        """
         z = self._floats()
         return self._new(z.imag.apply(Op.ATAN2, z.real if self.is_complex() else z + 0))
 
     def view_as_real(self) -> Self:
-        """A view of the real and imaginary parts, along a new last axis."""
+        """A view of the real and imaginary parts, along a new last axis.
+
+        >>> Tensor([1 + 2j]).view_as_real().tolist()
+        [[1.0, 2.0]]
+        """
         if not self.is_complex():
             raise TypeError(f"view_as_real takes a complex tensor, not {self.dtype}")
         view = unsqueeze(self._layout(), self.ndim)
         return self._alias(views.reinterpreted(view, real_dtype(self.dtype)))
 
     def view_as_complex(self) -> Self:
-        """A view of the pairs along the last axis as complex numbers."""
+        """A view of the pairs along the last axis as complex numbers.
+
+        >>> Tensor([[1.0, 2.0]]).view_as_complex().tolist()
+        [(1+2j)]
+        """
         _floats(self, self)
         if self._extents[-1:] != (2,):
             raise ValueError(f"view_as_complex needs a last axis of 2, not shape {self.shape}")
@@ -74,11 +103,19 @@ class Complexes(TensorBase):
 
     @classmethod
     def polar(cls, abs: TensorBase, angle: Operand) -> Self:
-        """Complex numbers with these moduli and arguments."""
+        """Complex numbers with the moduli `abs` and the arguments `angle`.
+
+        >>> Tensor.polar(Tensor([2.0]), 0.0).tolist()
+        [(2+0j)]
+        """
         size, turn = _floats(abs, angle)
         return abs._new(complex_of(size * turn.apply(Op.COS), size * turn.apply(Op.SIN)))  # type: ignore[return-value]
 
     @classmethod
     def complex(cls, real: TensorBase, imag: Operand) -> Self:
-        """Complex numbers with these parts, as in `Tensor.complex(x, y)`."""
+        """Complex numbers with these parts.
+
+        >>> Tensor.complex(Tensor([1.0]), Tensor([2.0])).tolist()
+        [(1+2j)]
+        """
         return real._new(complex_of(*_floats(real, imag)))  # type: ignore[return-value]

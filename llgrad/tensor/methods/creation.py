@@ -100,7 +100,13 @@ class Creation(TensorBase):
 
     @classmethod
     def from_numpy(cls, array: NDArray[Any]) -> Self:
-        """A CPU tensor that shares the array's memory: a write to either shows in both."""
+        """A CPU tensor that shares the array's memory: a write to either shows in both.
+
+        >>> array = np.zeros(2)
+        >>> Tensor.from_numpy(array)[0] = 5
+        >>> array
+        array([5., 0.])
+        """
         if not isinstance(array, np.ndarray):
             raise TypeError(f"from_numpy takes a NumPy array, not {type(array).__name__}")
         array, size = np.asarray(array), as_dtype(array.dtype).itemsize  # not a subclass's methods
@@ -119,10 +125,13 @@ class Creation(TensorBase):
     def from_dlpack(
         cls, source: Any, *, device: DeviceLike = None, copy: bool | None = None
     ) -> Self:
-        """Another library's array as a tensor, such as `Tensor.from_dlpack(torch.ones(3))`.
+        """Another library's array as a tensor.
 
         It is on `device`, or else where `source` is. On the CPU it shares the memory if it can.
         `copy=True` always copies, and `copy=False` raises BufferError in place of copying.
+
+        >>> Tensor.from_dlpack(np.ones(2)).tolist()
+        [1.0, 1.0]
         """
         array, target = dlpack.receive(source, device, copy)
         return cls.from_numpy(array) if target is None else cls(array, target)
@@ -137,21 +146,40 @@ class Creation(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
+        """A tensor of this `shape`, with `fill_value` in every element.
+
+        >>> Tensor.full((2,), 7).tolist()
+        [7, 7]
+        """
         value = _constant(_number(fill_value), dtype)
         node = expand(value, creation.checked(extents((shape,))))
         return cls._create(node, device, requires_grad)
 
     @classmethod
     def zeros(cls, *shape: Any, **options: Any) -> Self:
+        """Zeros of this shape. The `options` are those of `full`.
+
+        >>> Tensor.zeros(1, 2).tolist()
+        [[0.0, 0.0]]
+        """
         return cls.full(as_numbers(extents(shape)), 0.0, **options)
 
     @classmethod
     def ones(cls, *shape: Any, **options: Any) -> Self:
+        """Ones of this shape. The `options` are those of `full`.
+
+        >>> Tensor.ones(2, dtype="int32").tolist()
+        [1, 1]
+        """
         return cls.full(as_numbers(extents(shape)), 1.0, **options)
 
     @classmethod
     def empty(cls, *shape: Any, **options: Any) -> Self:
-        """Zeros, which cost nothing if they are overwritten before they are read."""
+        """Zeros, which cost nothing if they are overwritten before they are read.
+
+        >>> Tensor.empty(2, 3).shape
+        (2, 3)
+        """
         return cls.zeros(*shape, **options)
 
     def full_like(
@@ -162,6 +190,11 @@ class Creation(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
+        """As `full`, with this tensor's shape, and by default its dtype and device.
+
+        >>> Tensor([1.0, 2.0]).full_like(7).tolist()
+        [7.0, 7.0]
+        """
         dtype = self.dtype if dtype is None else dtype
         device = device or self._cell.device
         return self.full(
@@ -169,9 +202,19 @@ class Creation(TensorBase):
         )
 
     def zeros_like(self, **options: Any) -> Self:
+        """`full_like` with zeros.
+
+        >>> Tensor([1, 2]).zeros_like().tolist()
+        [0, 0]
+        """
         return self.full_like(0, **options)
 
     def ones_like(self, **options: Any) -> Self:
+        """`full_like` with ones.
+
+        >>> Tensor([3, 4]).ones_like().tolist()
+        [1, 1]
+        """
         return self.full_like(1, **options)
 
     @classmethod
@@ -184,6 +227,11 @@ class Creation(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
+        """`n` rows and `m` or `n` columns, with ones on the diagonal and zeros elsewhere.
+
+        >>> Tensor.eye(2).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+        """
         rows, columns = extents((n, n if m is None else m))
         node = creation.eye(rows, columns, FLOAT32 if dtype is None else dtype_of(dtype))
         return cls._create(node, device, requires_grad)
@@ -199,7 +247,11 @@ class Creation(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
-        """From `start` up to but not including `stop`. One argument counts from 0."""
+        """From `start` up to but not including `stop`. One argument counts from 0.
+
+        >>> Tensor.arange(1, 7, 2).tolist()
+        [1, 3, 5]
+        """
         numbers = [_number(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
         default = FLOAT32 if float in map(type, numbers) else INT64
         first, last, by = numbers
@@ -222,7 +274,11 @@ class Creation(TensorBase):
         device: DeviceLike = None,
         requires_grad: bool | None = None,
     ) -> Self:
-        """`steps` evenly spaced values, with both ends included."""
+        """`steps` evenly spaced values, with both ends included.
+
+        >>> Tensor.linspace(0, 1, 3).tolist()
+        [0.0, 0.5, 1.0]
+        """
         chosen = FLOAT32 if dtype is None else dtype_of(dtype)
         node = creation.linspace(_number(start), _number(stop), operator.index(steps), chosen)
         return cls._create(node, device, requires_grad)

@@ -33,16 +33,28 @@ def _cells(tensors: tuple[TensorBase, ...]) -> list[Cell]:
 
 class Data(TensorBase):
     def realize(self, *others: TensorBase) -> Self:
-        """Compute this tensor, and any others in the same schedule."""
+        """Compute this tensor, and any `others` in the same schedule. Gives this one.
+
+        >>> (Tensor([1.0]) + 1).realize().schedule()
+        []
+        """
         realize(*_cells((self, *others)))
         return self
 
     def schedule(self, *others: TensorBase) -> "list[ScheduleItem]":
-        """The kernels that `realize` would run, in order. Nothing is computed."""
+        """The kernels that `realize` would run, in order. Nothing is computed.
+
+        >>> len((Tensor([1.0]) * 2 + 1).schedule())
+        1
+        """
         return schedule(*_cells((self, *others)))
 
     def contiguous(self) -> Self:
-        """The same values, stored row-major and not fused into what reads them. Copies a view."""
+        """The same values, stored row-major and not fused into what reads them. Copies a view.
+
+        >>> Tensor([[1, 2], [3, 4]]).T.contiguous().tolist()
+        [[1, 3], [2, 4]]
+        """
         if self._view is not None:
             return self._new(contiguous(self.uop))
         value = self._cell.value
@@ -53,11 +65,21 @@ class Data(TensorBase):
         return self
 
     def clone(self) -> Self:
-        """A copy. Gradients flow through it."""
+        """A copy. Gradients flow through it.
+
+        >>> x = Tensor([1, 2])
+        >>> x.clone()[0] = 9
+        >>> x.tolist()
+        [1, 2]
+        """
         return self._copy_of_self(self.uop)
 
     def numpy(self) -> NDArray[Any]:
-        """A copy of the values."""
+        """A copy of the values, as an ndarray.
+
+        >>> Tensor([1, 2]).numpy()
+        array([1, 2])
+        """
         self._collapse()
         if self._view is None:
             return read(self._cell)
@@ -68,16 +90,29 @@ class Data(TensorBase):
         return exchange.window_on(base.reshape(-1), self).copy()
 
     def torch(self) -> Any:
-        """A copy of the values, as a PyTorch tensor on the CPU with no history."""
+        """A copy of the values, as a PyTorch tensor on the CPU with no history.
+
+        >>> Tensor([1, 2]).torch()
+        tensor([1, 2])
+        """
         capsule = dlpack.export(self.numpy(), False, True, None, None)
         return importlib.import_module("torch").from_dlpack(capsule)
 
     def tolist(self) -> Any:
+        """The values, as nested lists of Python numbers.
+
+        >>> Tensor([[1], [2]]).tolist()
+        [[1], [2]]
+        """
         array = self.numpy()
         return (array.astype(FLOAT32) if is_half(array.dtype) else array).tolist()
 
     def item(self) -> Any:
-        """The only element, as a Python number."""
+        """The only element, as a Python number.
+
+        >>> Tensor([1, 2]).sum().item()
+        3
+        """
         if self.numel() != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one number")
         return self.numpy().item()

@@ -13,7 +13,11 @@ from llgrad.tensor.transfer import transfer
 
 class Devices(TensorBase):
     def to(self, device: DeviceLike) -> Self:
-        """This tensor if it is on `device`, or else a copy there that gradients flow through."""
+        """This tensor if it is on `device`, or else a copy there that gradients flow through.
+
+        >>> Tensor([1.0]).to("CPU").device
+        'CPU'
+        """
         if isinstance(device, np.dtype | type | TensorBase):
             raise TypeError("to takes a device: change the dtype with cast(dtype)")
         source, target = self._cell.device, device_of(device)
@@ -24,7 +28,11 @@ class Devices(TensorBase):
         return moved._copy_of_self(moved.uop)
 
     def to_(self, device: DeviceLike) -> Self:
-        """Move this tensor and its gradient. A leaf stays a leaf, and views stay behind."""
+        """Move this tensor and its gradient to `device`. A leaf stays one, and views stay behind.
+
+        >>> Tensor([1.0]).to_("CPU").device
+        'CPU'
+        """
         old, target = self._cell, device_of(device)
         if old.device is not target:
             cell = Cell(transfer(self.uop, old.device, target), target)
@@ -36,13 +44,33 @@ class Devices(TensorBase):
         return self
 
     def cpu(self) -> Self:
+        """`to("CPU")`.
+
+        >>> Tensor([1.0]).cpu().device
+        'CPU'
+        """
         return self.to(Device.CPU)
 
     def cpu_(self) -> Self:
+        """`to_("CPU")`.
+
+        >>> Tensor([1.0]).cpu_().device
+        'CPU'
+        """
         return self.to_(Device.CPU)
 
     def gpu(self) -> Self:
+        """`to("OPENCL")`.
+
+        >>> Tensor([1.0]).gpu().device
+        'OPENCL...'
+        """
         return self.to(Device.GPU)
 
     def gpu_(self) -> Self:
+        """`to_("OPENCL")`.
+
+        >>> Tensor([1.0]).gpu_().device
+        'OPENCL...'
+        """
         return self.to_(Device.GPU)

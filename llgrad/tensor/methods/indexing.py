@@ -94,7 +94,11 @@ class Indexing(TensorBase):
             )
 
     def gather(self, dim: int, index: TensorBase) -> Self:
-        """result[i, j] = self[index[i, j], j] along axis 0, and likewise along the others."""
+        """`result[i, j] = self[index[i, j], j]` for `dim=0`, and likewise along the other axes.
+
+        >>> Tensor([[1, 2], [3, 4]]).gather(1, Tensor([[1], [0]])).tolist()
+        [[2], [3]]
+        """
         x, positions = _with_an_axis(self.uop), self._node(index)
         selection = indexing.select_along(x.shape, _with_an_axis(positions), self._axis(dim))
         return self._new(reshape(selection.read(x), positions.shape))
@@ -108,7 +112,11 @@ class Indexing(TensorBase):
         return self._new(reshape(result, self._extents))
 
     def scatter(self, dim: int, index: TensorBase, src: Operand, reduce: str | None = None) -> Self:
-        """A copy with `src` stored where `gather` would read. `reduce` is "add" or "multiply"."""
+        """A copy with `src` stored where `gather` would read. `reduce` is "add" or "multiply".
+
+        >>> Tensor.zeros(3).scatter(0, Tensor([2, 0]), Tensor([5.0, 6.0])).tolist()
+        [6.0, 0.0, 5.0]
+        """
         if reduce not in _SCATTER_MODES:
             raise ValueError(f'reduce must be "add" or "multiply", not {reduce!r}')
         return self._scatter(dim, index, src, _SCATTER_MODES[reduce])
@@ -116,11 +124,21 @@ class Indexing(TensorBase):
     def scatter_reduce(
         self, dim: int, index: TensorBase, src: Operand, reduce: str, include_self: bool = True
     ) -> Self:
-        """As `scatter`, combining by "sum", "prod", "mean", "amax" or "amin"."""
+        """As `scatter`, where `reduce` is "sum", "prod", "mean", "amax" or "amin".
+
+        Without `include_self`, an element that is written to doesn't count its old value.
+
+        >>> Tensor.zeros(2).scatter_reduce(0, Tensor([1, 1]), Tensor([5.0, 6.0]), "sum").tolist()
+        [0.0, 11.0]
+        """
         return self._scatter(dim, index, src, str(reduce), include_self)
 
     def one_hot(self, num_classes: int = -1) -> Self:
-        """int64 zeros and ones along a new last axis. -1 classes means the greatest plus one."""
+        """int64 zeros and ones along a new last axis. -1 classes means the greatest plus one.
+
+        >>> Tensor([0, 2]).one_hot(3).tolist()
+        [[1, 0, 0], [0, 0, 1]]
+        """
         x = self.uop
         if num_classes == -1 and self.numel():
             num_classes = max(self._compute(reduce_all(x, Op.MAX)) + 1, 1)
@@ -129,7 +147,11 @@ class Indexing(TensorBase):
         return self._new(indexing.one_hot(x, operator.index(num_classes)).cast(INT64))
 
     def nonzero(self) -> Self:
-        """The indices of each element that isn't zero, one element to a row."""
+        """The indices of each element that isn't zero, one element to a row.
+
+        >>> Tensor([0, 5, 7]).nonzero().tolist()
+        [[1], [2]]
+        """
         mask = self.uop.cast(BOOL)
         positions = self._positions(mask)
         if not mask.shape:
@@ -137,7 +159,12 @@ class Indexing(TensorBase):
         return self._new(stack(indexing.unravel(positions, mask.shape), 1))
 
     def masked_select(self, mask: TensorBase) -> Self:
-        """The elements where `mask` is true, as a vector. The two broadcast against each other."""
+        """The elements where `mask` is true, as a vector. The two broadcast against each other.
+
+        >>> x = Tensor([1, 5, 7])
+        >>> x.masked_select(x > 2).tolist()
+        [5, 7]
+        """
         if (chosen := self._node(mask)).dtype != BOOL:
             raise TypeError(f"a mask must hold bools, not {chosen.dtype}")
         shape = broadcast(self._extents, chosen.shape)
@@ -147,9 +174,13 @@ class Indexing(TensorBase):
     def unique(
         self, sorted_: bool = True, return_inverse: bool = False, return_counts: bool = False
     ) -> Any:
-        """The distinct values in order, as in `x.unique(return_counts=True)`. NaNs all differ.
+        """The distinct values, in order. NaNs all differ.
 
-        It can also give which of them each element is, and how often each occurs.
+        `return_inverse` adds which of them each element is, and `return_counts` how often each
+        occurs.
+
+        >>> [x.tolist() for x in Tensor([7, 3, 7]).unique(return_counts=True)]
+        [[3, 7], [1, 2]]
         """
         x = self.uop
         found = distinct(flatten(detach(x)), self._positions, return_inverse, equal_nan=False)

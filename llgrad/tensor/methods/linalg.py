@@ -56,7 +56,8 @@ class LinearAlgebra(TensorBase):
 
         Raises `np.linalg.LinAlgError` unless each matrix is positive definite.
 
-        Example: `Tensor([[4.0, 2.0], [2.0, 2.0]]).cholesky()` is [[2, 0], [1, 1]].
+        >>> Tensor([[4.0, 2.0], [2.0, 2.0]]).cholesky().tolist()
+        [[2.0, 0.0], [1.0, 1.0]]
         """
         factor, margin = linalg.cholesky(_hermitian(_matrix(self._floats())), upper)
         return self._checked([factor], (margin > 0, INDEFINITE))[0]
@@ -66,7 +67,8 @@ class LinearAlgebra(TensorBase):
 
         Raises `np.linalg.LinAlgError` if a matrix is singular.
 
-        Example: `Tensor([[2.0, 0.0], [0.0, 4.0]]).solve(Tensor([1.0, 1.0]))` is [0.5, 0.25].
+        >>> Tensor([[2.0, 0.0], [0.0, 4.0]]).solve(Tensor([1.0, 1.0])).tolist()
+        [0.5, 0.25]
         """
         a, side, are_vectors = self._system(b)
         x = _as_given(linalg.solve(a, side), are_vectors)
@@ -75,7 +77,9 @@ class LinearAlgebra(TensorBase):
     def solve_triangular(self, b: Operand, *, upper: bool, unitriangular: bool = False) -> Self:
         """As `solve`, from one triangle. With `unitriangular`, the diagonal is taken to be ones.
 
-        Example: `a.cholesky().solve_triangular(b, upper=False)`.
+        >>> lower = Tensor([[2.0, 0.0], [1.0, 1.0]])
+        >>> lower.solve_triangular(Tensor([2.0, 4.0]), upper=False).tolist()
+        [1.0, 3.0]
         """
         a, side, are_vectors = self._system(b)
         x = linalg.solve_triangular(a, side, not upper, unit=bool(unitriangular))
@@ -84,28 +88,46 @@ class LinearAlgebra(TensorBase):
     def cholesky_solve(self, factor: Operand, upper: bool = False) -> Self:
         """The x with `a @ x == self`, given the `factor` that `a.cholesky(upper)` gives.
 
-        Example: `b.cholesky_solve(a.cholesky())`.
+        >>> factor = Tensor([[4.0, 2.0], [2.0, 2.0]]).cholesky()
+        >>> Tensor([6.0, 4.0]).cholesky_solve(factor).tolist()
+        [1.0, 1.0]
         """
         b, a = self._promoted(factor, to_float=True)
         side, are_vectors = _as_columns(b, a := _matrix(a))
         return self._new(_as_given(linalg.solve_cholesky(a, side, not upper), are_vectors))
 
     def inverse(self) -> Self:
-        """The inverse of each matrix. Raises `np.linalg.LinAlgError` if one is singular."""
+        """The inverse of each matrix. Raises `np.linalg.LinAlgError` if one is singular.
+
+        >>> Tensor([[2.0, 1.0], [1.0, 1.0]]).inverse().tolist()
+        [[1.0, -1.0], [-1.0, 2.0]]
+        """
         a = _matrix(self._floats())
         return self._checked([linalg.inverse(a)], (linalg.factor_lu(a)[2] > 0, SINGULAR))[0]
 
     def det(self) -> Self:
-        """The determinant of each matrix."""
+        """The determinant of each matrix.
+
+        >>> Tensor([[2.0, 1.0], [1.0, 2.0]]).det().item()
+        3.0
+        """
         return self._new(linalg.determinant(_matrix(self._floats())))
 
     def slogdet(self) -> tuple[Self, Self]:
-        """The sign of each determinant, and the logarithm of its magnitude."""
+        """The sign of each determinant, and the logarithm of its magnitude.
+
+        >>> [x.item() for x in Tensor([[-2.0]]).slogdet()]
+        [-1.0, 0.693...]
+        """
         sign, logarithm = linalg.slogdet(_matrix(self._floats()))
         return self._new(sign), self._new(logarithm)
 
     def matrix_power(self, n: int) -> Self:
-        """The product of `n` copies of each matrix, or of its inverse if `n` is negative."""
+        """The product of `n` copies of each matrix, or of its inverse if `n` is negative.
+
+        >>> Tensor([[1, 1], [1, 0]]).matrix_power(4).tolist()
+        [[5, 3], [3, 2]]
+        """
         a = _matrix((self.inverse() if (n := operator.index(n)) < 0 else self).uop)
         unit = expand(eye(a.shape[-1], a.shape[-1], a.dtype), a.shape)
         return self._new(linalg.power(a, abs(n)) if n else unit)
@@ -120,33 +142,49 @@ class LinearAlgebra(TensorBase):
     def eigh(self, upper: bool = False) -> tuple[Self, ...]:
         """The ascending eigenvalues of Hermitian matrices, and their eigenvectors as columns.
 
-        It reads the lower triangle, or the `upper` one. Example: `values, vectors = a.eigh()`.
+        It reads the lower triangle, or the `upper` one.
+
+        >>> values, vectors = Tensor([[2.0, 1.0], [1.0, 2.0]]).eigh()
+        >>> values.tolist()
+        [1.0, 3.0]
         """
         a = _hermitian(_matrix(self._floats()))
         return self._decomposed(decompositions.Eigh(bool(upper))(a))
 
     def eigvalsh(self, upper: bool = False) -> Self:
-        """The eigenvalues that `eigh` gives."""
+        """The eigenvalues that `eigh` gives.
+
+        >>> Tensor([[2.0, 1.0], [1.0, 2.0]]).eigvalsh().tolist()
+        [1.0, 3.0]
+        """
         a = _hermitian(_matrix(self._floats()))
         return self._decomposed(decompositions.eigenvalues(a, bool(upper)))[0]
 
     def svd(self, full_matrices: bool = True) -> tuple[Self, ...]:
-        """The singular value decomposition. With `full_matrices`, both bases are square.
+        """The u, s and vh whose `u * s @ vh` is each matrix. `full_matrices` makes u and vh square.
 
-        Example: after `u, s, vh = a.svd(full_matrices=False)`, `u * s @ vh` is `a`.
+        >>> [x.shape for x in Tensor.ones(3, 2).svd(full_matrices=False)]
+        [(3, 2), (2,), (2, 2)]
         """
         a = _matrix(self._floats(), is_square=False)
         return self._decomposed(decompositions.SVD(bool(full_matrices))(a))
 
     def svdvals(self) -> Self:
-        """The singular values, in descending order."""
+        """The singular values, in descending order.
+
+        >>> Tensor([[3.0, 0.0], [0.0, -4.0]]).svdvals().tolist()
+        [4.0, 3.0]
+        """
         a = _matrix(self._floats(), is_square=False)
         return self._decomposed(decompositions.singular_values(a))[0]
 
     def qr(self, mode: str = "reduced") -> tuple[Self, ...]:
-        """Orthonormal columns, and an upper triangle. With "complete", the first is square.
+        """The orthonormal q and the upper triangular r whose `q @ r` is each matrix.
 
-        Example: after `q, r = a.qr()`, `q @ r` is `a`.
+        `mode` is "reduced", or "complete" for a square q.
+
+        >>> [x.shape for x in Tensor.ones(3, 2).qr()]
+        [(3, 2), (2, 2)]
         """
         if mode not in ("reduced", "complete"):
             raise ValueError(f'mode is "reduced" or "complete", not {mode!r}')
@@ -155,7 +193,8 @@ class LinearAlgebra(TensorBase):
     def pinv(self, rtol: float | None = None) -> Self:
         """The pseudo-inverse. Singular values below `rtol` times the largest count as zero.
 
-        Example: `a.pinv() @ b` solves a least-squares problem.
+        >>> Tensor([[2.0], [0.0]]).pinv().tolist()
+        [[0.5, 0.0]]
         """
         a = _matrix(self._floats(), is_square=False)
         usual = float(np.finfo(a.dtype).eps) * max(map(static, a.shape[-2:]))

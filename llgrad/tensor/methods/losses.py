@@ -34,7 +34,14 @@ class Losses(TensorBase):
         weight: TensorBase | None = None,
         ignore_index: int | None = -100,
     ) -> Self:
-        """Of logits (batch, classes, ...) or (classes,), against labels or probabilities."""
+        """The loss of logits (batch, classes, ...) or (classes,), for labels or probabilities `Y`.
+
+        `reduction` is "mean", "sum" or "none". `weight` has a factor for each class, and labels
+        that equal `ignore_index` don't count.
+
+        >>> Tensor([[0.0, 0.0]]).cross_entropy(Tensor([1])).item()
+        0.693...
+        """
         options = reduction, self._optional(weight), ignore_index, label_smoothing
         axis = int(self.ndim > 1)
         return self._new(losses.cross_entropy(self._scores(), self._node(Y), axis, *options))
@@ -46,7 +53,11 @@ class Losses(TensorBase):
         label_smoothing: float = 0.0,
         reduction: str = "mean",
     ) -> Self:
-        """Of logits (..., classes), against labels."""
+        """As `cross_entropy`, for logits (..., classes) and labels `Y`.
+
+        >>> Tensor([[0.0, 0.0]]).sparse_categorical_crossentropy(Tensor([1])).item()
+        0.693...
+        """
         options = reduction, None, ignore_index, label_smoothing
         axis = self._axis(-1)
         return self._new(losses.cross_entropy(self._scores(), self._node(Y), axis, *options))
@@ -59,13 +70,21 @@ class Losses(TensorBase):
         ignore_index: int | None = -100,
         reduction: str = "mean",
     ) -> Self:
-        """Of log-probabilities (batch, classes, ...) or (classes,), against labels."""
+        """As `cross_entropy`, for log-probabilities and labels `Y`.
+
+        >>> Tensor([[-0.5, -2.0]]).nll_loss(Tensor([1])).item()
+        2.0
+        """
         options = int(self.ndim > 1), reduction, self._optional(weight), ignore_index
         return self._new(losses.negative_log_likelihood(self._scores(), self._node(Y), *options))
 
     @spelled(_has_weight)
     def binary_crossentropy(self, Y: Operand, reduction: str = "mean") -> Self:
-        """Of probabilities. Each logarithm is at least -100."""
+        """The loss of probabilities, for targets `Y` from 0 to 1. No logarithm is below -100.
+
+        >>> Tensor([0.5]).binary_crossentropy(Tensor([1.0])).item()
+        0.693...
+        """
         p, target = self._with_target(Y)
         return self._new(losses.binary_cross_entropy(p, target, reduction))
 
@@ -73,11 +92,21 @@ class Losses(TensorBase):
     def binary_crossentropy_logits(
         self, Y: Operand, reduction: str = "mean", pos_weight: "Operand | None" = None
     ) -> Self:
+        """`binary_crossentropy` of the `sigmoid`. `pos_weight` scales the loss of true targets.
+
+        >>> Tensor([0.0]).binary_crossentropy_logits(Tensor([1.0])).item()
+        0.693...
+        """
         x, target = self._with_target(Y)
         weight = self._optional(pos_weight)
         return self._new(losses.binary_cross_entropy_logits(x, target, reduction, weight))
 
     @spelled(_has_weight)
     def mse_loss(self, Y: Operand, reduction: str = "mean") -> Self:
+        """The squared differences from `Y`. `reduction` is "mean", "sum" or "none".
+
+        >>> Tensor([1.0, 3.0]).mse_loss(Tensor([1.0, 1.0])).item()
+        2.0
+        """
         x, target = self._with_target(Y)
         return self._new(losses.squared_error(x, target, reduction))

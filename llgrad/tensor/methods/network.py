@@ -73,7 +73,13 @@ def _max_pool(rank: int) -> Callable[..., Any]:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> T | tuple[T, T]:
-        """The maximum of each window over the last axes. The stride defaults to the size."""
+        """The maximum of each window over the last 1, 2 or 3 axes. The stride defaults to the size.
+
+        >>> Tensor([[1, 5, 3, 2]]).max_pool1d(2).tolist()
+        [[5, 3]]
+        >>> Tensor.ones(1, 8, 8).max_pool2d(2).shape, Tensor.ones(1, 8, 8, 8).max_pool3d(4).shape
+        ((1, 4, 4), (1, 2, 2, 2))
+        """
         x, sizes = self.uop, _window(kernel_size, rank)
         stride = sizes if stride is None else stride
         slides = pooling.plan_pooling(x, sizes, stride, dilation, padding, ceil_mode)
@@ -94,7 +100,13 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> T:
-        """The mean of each window over the last axes. The stride defaults to the size."""
+        """The mean of each window over the last 1, 2 or 3 axes. The stride defaults to the size.
+
+        >>> Tensor([[1, 5, 3, 2]]).avg_pool1d(2).tolist()
+        [[3.0, 2.5]]
+        >>> Tensor.ones(1, 8, 8).avg_pool2d(2).shape, Tensor.ones(1, 8, 8, 8).avg_pool3d(4).shape
+        ((1, 4, 4), (1, 2, 2, 2))
+        """
         x, sizes = self._floats(), _window(kernel_size, rank)
         stride = sizes if stride is None else stride
         slides = pooling.plan_pooling(x, sizes, stride, dilation, padding, ceil_mode)
@@ -113,14 +125,22 @@ class Network(Random):
         return x, w, rest[0] if rest else None
 
     def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Any:
-        """Apply each function in turn."""
+        """Apply each function of `ll` in turn.
+
+        >>> Tensor([-1.0, 3.0]).sequential([Tensor.relu, Tensor.square]).tolist()
+        [0.0, 9.0]
+        """
         x = self
         for layer in ll:
             x = layer(x)
         return x
 
     def linear(self, weight: TensorBase, bias: TensorBase | None = None) -> Self:
-        """self @ weight + bias, for a weight (inputs, outputs). One with one axis only scales."""
+        """self @ weight + bias, for a weight (inputs, outputs). One with one axis only scales.
+
+        >>> Tensor([1.0, 2.0]).linear(Tensor([[1.0], [10.0]]), Tensor([0.5])).tolist()
+        [21.5]
+        """
         x, w, b = self._with_bias(weight, bias)
         product = widen(x) * widen(w) if len(w.shape) == 1 else matmul(widen(x), widen(w))
         return self._new((product if b is None else product + widen(b)).cast(x.dtype))
@@ -147,7 +167,11 @@ class Network(Random):
         invstd: TensorBase,
         axis: AxesLike = 1,
     ) -> Self:
-        """(self - mean) * invstd * weight + bias, where those have a value for each channel."""
+        """(self - mean) * invstd * weight + bias, where those have a value for each channel.
+
+        >>> Tensor([[2.0], [6.0]]).batchnorm(None, None, Tensor([4.0]), Tensor([0.5])).tolist()
+        [[-1.0], [1.0]]
+        """
         x, axes = self._floats(), resolve_axes(axis, self.ndim)
         shape = tuple([extent if k in axes else 1 for k, extent in enumerate(x.shape)])
         wide = widen(x)
@@ -173,6 +197,9 @@ class Network(Random):
 
         The weight sets the number of axes. `padding` is a number, a number for each axis, a pair
         for each as in `pad`, "same" or "valid".
+
+        >>> Tensor.ones(1, 3, 8, 8).conv2d(Tensor.ones(16, 3, 3, 3), stride=2, padding=1).shape
+        (1, 16, 4, 4)
         """
         operands = self._with_bias(weight, bias)
         return self._new(convolve(*operands, groups, stride, dilation, padding))
@@ -190,7 +217,11 @@ class Network(Random):
         padding: Sizes = 0,
         output_padding: Sizes = 0,
     ) -> Self:
-        """The adjoint of `conv2d`. The weight is (channels, outputs / groups, *kernel)."""
+        """The adjoint of `conv2d`. The weight is (channels, outputs / groups, *kernel).
+
+        >>> Tensor.ones(1, 3, 4, 4).conv_transpose2d(Tensor.ones(3, 16, 2, 2), stride=2).shape
+        (1, 16, 8, 8)
+        """
         x, w, b = self._with_bias(weight, bias)
         result = convolve_transposed(x, w, b, groups, stride, dilation, padding, output_padding)
         return self._new(result)
@@ -209,7 +240,13 @@ class Network(Random):
         *,
         scale_factor: float | Sequence[float] | None = None,
     ) -> Self:
-        """Resample the last axes. A single number is for every axis after batch and channels."""
+        """Resample the last axes to a `size`, or by a `scale_factor`.
+
+        A single number is for every axis after batch and channels.
+
+        >>> Tensor([[[1.0, 2.0]]]).interpolate(4, mode="nearest").tolist()
+        [[[1.0, 1.0, 2.0, 2.0]]]
+        """
         wanted = scale_factor if size is None else size
         if wanted is None or (size is not None and scale_factor is not None):
             raise ValueError("interpolate takes either a size or a scale_factor")
@@ -240,6 +277,10 @@ class Network(Random):
         """softmax(self @ key.T * scale + mask) @ value, on (..., heads, positions, features).
 
         A bool mask is true where attention is allowed. A row that allows nothing gives zeros.
+
+        >>> query = key = value = Tensor.ones(2, 4, 10, 16)
+        >>> query.scaled_dot_product_attention(key, value, is_causal=True).shape
+        (2, 4, 10, 16)
         """
         q, k, v = self._factors(key, value, to_float=True)
         if is_complex(q.dtype):

@@ -80,18 +80,39 @@ class Reductions(TensorBase):
     def sum(
         self, axis: AxesLike = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Self:
-        """Bools and integers add up as int64."""
+        """The sum along some axes, or all. Bools and integers add up as int64.
+
+        `keepdim` keeps those axes, with extent 1. The elements are first cast to any `dtype`.
+
+        >>> Tensor([[1, 2], [3, 4]]).sum(0).tolist()
+        [4, 6]
+        """
         return self._reduced(self._summand(dtype), axis, keepdim, reductions.total)
 
     def prod(
         self, axis: AxesLike = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Self:
+        """The product along some axes, or all. The arguments are as for `sum`.
+
+        >>> Tensor([2, 3, 4]).prod().item()
+        24
+        """
         return self._combined(self._summand(dtype), Op.MUL, axis, keepdim)
 
     def any(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        """Whether some element is true, along some axes or all.
+
+        >>> Tensor([[0, 1], [0, 0]]).any(1).tolist()
+        [True, False]
+        """
         return self._combined(self.uop.cast(BOOL), Op.MAX, axis, keepdim)
 
     def all(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        """Whether every element is true, along some axes or all.
+
+        >>> Tensor([[1, 1], [0, 1]]).all(1).tolist()
+        [True, False]
+        """
         return self._combined(self.uop.cast(BOOL), Op.MIN, axis, keepdim)
 
     def _extremes(self, op: Op, dim: AxesLike, keepdim: bool, axis: AxesLike) -> Self:
@@ -111,35 +132,65 @@ class Reductions(TensorBase):
 
         `x.max(1)[0]` and `values, indices = x.max(1)` are refused, since PyTorch gives a pair
         there. The result of `x.max(axis=1)` is a tensor like any other.
+
+        >>> Tensor([[1, 5], [3, 2]]).max(axis=1).tolist()
+        [5, 3]
         """
         return self._extremes(Op.MAX, dim, keepdim, axis)
 
     def min(self, dim: AxesLike = None, keepdim: bool = False, *, axis: AxesLike = None) -> Self:
-        """The least values, as `max` gives the greatest."""
+        """The least values, as `max` gives the greatest.
+
+        >>> Tensor([[1, 5], [3, 2]]).min(axis=1).tolist()
+        [1, 2]
+        """
         return self._extremes(Op.MIN, dim, keepdim, axis)
 
     def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
-        """The first position of the greatest value or of a NaN. With no axis, a flat position."""
+        """The first position of the greatest value or of a NaN. With no axis, a flat position.
+
+        >>> Tensor([1, 5, 5]).argmax().item()
+        1
+        """
         build = lambda x, axes: reductions.arg_extreme(x, Op.MAX, axes)
         return self._reduced(self.uop, axis, keepdim, build)
 
     def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+        """As `argmax`, for the least value.
+
+        >>> Tensor([5, 1, 1]).argmin().item()
+        1
+        """
         build = lambda x, axes: reductions.arg_extreme(x, Op.MIN, axes)
         return self._reduced(self.uop, axis, keepdim, build)
 
     def mean(
         self, axis: AxesLike = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Self:
+        """The mean along some axes, or all. The arguments are as for `sum`.
+
+        >>> Tensor([[1, 2], [3, 4]]).mean(1).tolist()
+        [1.5, 3.5]
+        """
         return self._reduced(self._floats_as(dtype), axis, keepdim, reductions.mean)
 
     @spelled(_has_unbiased)
     def var(self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1) -> Self:
-        """The sum of squared deviations, over the count less `correction`."""
+        """The variance: the sum of squared deviations, over the count less `correction`.
+
+        >>> Tensor([1.0, 3.0]).var().item()
+        2.0
+        """
         build = lambda x, axes: reductions.variance(x, axes, correction)
         return self._reduced(self._floats(), axis, keepdim, build)
 
     @spelled(_has_unbiased)
     def std(self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The standard deviation: the square root of `var`.
+
+        >>> Tensor([1.0, 3.0]).std(correction=0).item()
+        1.0
+        """
         build = lambda x, axes: reductions.deviation(x, axes, correction)
         return self._reduced(self._floats(), axis, keepdim, build)
 
@@ -147,49 +198,94 @@ class Reductions(TensorBase):
     def var_mean(
         self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
-        """`var` and `mean`, as in `var, mean = x.var_mean(0)`."""
+        """`var` and `mean`.
+
+        >>> [x.item() for x in Tensor([1.0, 5.0]).var_mean()]
+        [8.0, 3.0]
+        """
         return self.var(axis, keepdim=keepdim, correction=correction), self.mean(axis, keepdim)
 
     @spelled(_has_unbiased)
     def std_mean(
         self, axis: AxesLike = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
-        """`std` and `mean`, as in `std, mean = x.std_mean(0)`."""
+        """`std` and `mean`.
+
+        >>> [x.item() for x in Tensor([1.0, 5.0]).std_mean(correction=0)]
+        [2.0, 3.0]
+        """
         return self.std(axis, keepdim=keepdim, correction=correction), self.mean(axis, keepdim)
 
     def norm(self, p: float | str = 2, dim: AxesLike = None, keepdim: bool = False) -> Self:
-        """The `p`-norm of the elements along some axes, as in `x.norm(math.inf, dim=1)`."""
+        """The `p`-norm of the elements along some axes, or all. `p` may be `math.inf`.
+
+        >>> Tensor([3.0, 4.0]).norm().item()
+        5.0
+        """
         order = 2 if p == "fro" else float(p)
         build = lambda x, axes: reductions.vector_norm(x, axes, order)
         return self._reduced(self._floats(), dim, keepdim, build)
 
     def normalize(self, p: float = 2.0, dim: AxesLike = 1, eps: float = 1e-12) -> Self:
-        """Divided by its `p`-norm along `dim`, or by `eps` if more: `x.normalize(dim=-1)`."""
+        """Divided by its `p`-norm along `dim`, or by `eps` if that is more.
+
+        >>> Tensor([[1.0, 3.0]]).normalize(p=1).tolist()
+        [[0.25, 0.75]]
+        """
         wide = self._new(widen(x := self._floats()))
         size = wide.norm(p, dim, keepdim=True).uop
         divisor = clamp(size, as_node(eps, size.dtype), None)
         return self._new((wide.uop / divisor.cast(wide.dtype)).cast(x.dtype))
 
     def logsumexp(self, axis: AxesLike = None, keepdim: bool = False) -> Self:
+        """`x.exp().sum(axis).log()`, with no overflow or underflow.
+
+        >>> Tensor([1000.0, 1000.0]).logsumexp().item()
+        1000.693...
+        """
         return self._reduced(self._floats(), axis, keepdim, reductions.logsumexp)
 
     def softmax(self, axis: AxesLike = -1, dtype: DTypeLike | None = None) -> Self:
+        """The exponentials, scaled to add up to 1 along `axis`.
+
+        >>> Tensor([0.0, 1.0]).softmax().tolist()
+        [0.268..., 0.731...]
+        """
         return self._reduced(self._floats_as(dtype), axis, True, reductions.softmax)
 
     def log_softmax(self, axis: AxesLike = -1, dtype: DTypeLike | None = None) -> Self:
+        """The logarithm of `softmax`, with no underflow.
+
+        >>> Tensor([0.0, 1.0]).log_softmax().tolist()
+        [-1.313..., -0.313...]
+        """
         return self._reduced(self._floats_as(dtype), axis, True, reductions.log_softmax)
 
     logsoftmax = log_softmax
 
     def layernorm(self, axis: AxesLike = -1, eps: float = 1e-5) -> Self:
-        """Zero mean and unit variance along the axes, with no learned scale."""
+        """Zero mean and unit variance along the axes, with no learned scale.
+
+        >>> Tensor([1.0, 2.0, 3.0]).layernorm().tolist()
+        [-1.224..., 0.0, 1.224...]
+        """
         build = lambda x, axes: reductions.normalize(x, axes, eps)
         return self._reduced(self._floats(), axis, True, build)
 
     def cumsum(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        """The running sum along `axis`.
+
+        >>> Tensor([1, 2, 3]).cumsum().tolist()
+        [1, 3, 6]
+        """
         return self._new(reductions.scan(self._summand(dtype), Op.ADD, self._axis(axis)))
 
     def cumprod(self, axis: int = 0, dtype: DTypeLike | None = None) -> Self:
+        """The running product along `axis`.
+
+        >>> Tensor([2, 3, 4]).cumprod().tolist()
+        [2, 6, 24]
+        """
         return self._new(reductions.scan(self._summand(dtype), Op.MUL, self._axis(axis)))
 
     def _running(self, op: Op, dim: int) -> ValuesAndIndices[Self]:
@@ -200,36 +296,65 @@ class Reductions(TensorBase):
         return ValuesAndIndices(self._new(values), self._new(reductions.scan(places, Op.MAX, axis)))
 
     def cummax(self, dim: int) -> ValuesAndIndices[Self]:
-        """The greatest value so far and its latest position: `values, indices = x.cummax(0)`."""
+        """The greatest value so far along `dim`, and its latest position.
+
+        >>> [x.tolist() for x in Tensor([1, 5, 3]).cummax(0)]
+        [[1, 5, 5], [0, 1, 1]]
+        """
         return self._running(Op.MAX, dim)
 
     def cummin(self, dim: int) -> ValuesAndIndices[Self]:
-        """As `cummax`, for the least."""
+        """As `cummax`, for the least.
+
+        >>> Tensor([5, 1, 3]).cummin(0).values.tolist()
+        [5, 1, 1]
+        """
         return self._running(Op.MIN, dim)
 
     def logcumsumexp(self, dim: int) -> Self:
-        """`x.exp().cumsum(dim).log()`, with no overflow or underflow."""
+        """`x.exp().cumsum(dim).log()`, with no overflow or underflow.
+
+        >>> Tensor([0.0, 0.0]).logcumsumexp(0).tolist()
+        [0.0, 0.693...]
+        """
         return self._new(reductions.logcumsumexp(self._floats(), self._axis(dim)))
 
     def sort(
         self, dim: int = -1, descending: bool = False, *, stable: bool = True
     ) -> ValuesAndIndices[Self]:
-        """The values and their old positions. Equal values keep their order; NaN is greatest."""
+        """The sorted values and their old positions. Equal ones keep their order; NaN is greatest.
+
+        >>> [x.tolist() for x in Tensor([30, 10, 20]).sort()]
+        [[10, 20, 30], [1, 2, 0]]
+        """
         values, order = sorting.sort(self._ordered(), self._axis(dim), descending)
         return ValuesAndIndices(self._new(values), self._new(order))
 
     def argsort(self, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Self:
+        """The positions that `sort` gives.
+
+        >>> Tensor([30, 10, 20]).argsort().tolist()
+        [1, 2, 0]
+        """
         return self._new(sorting.argsort(self._ordered(), self._axis(dim), descending))
 
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
     ) -> ValuesAndIndices[Self]:
-        """The `k` greatest or least values and their positions, in order even if not `sorted_`."""
+        """The `k` greatest or least values and their positions, in order even if not `sorted_`.
+
+        >>> Tensor([30, 10, 20]).topk(2).values.tolist()
+        [30, 20]
+        """
         values, order = sorting.sort(self._ordered(), self._axis(dim), largest, operator.index(k))
         return ValuesAndIndices(self._new(values), self._new(order))
 
     def kthvalue(self, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices[Self]:
-        """The `k`th least values along an axis, from 1, and the first positions that have them."""
+        """The `k`th least values along an axis, from 1, and the first positions that have them.
+
+        >>> Tensor([30, 10, 20]).kthvalue(2).values.item()
+        20
+        """
         rows = self._rows(dim, "kthvalue")
         if not 1 <= k <= as_number(rows.shape[-1]):
             raise ValueError(f"k={k} is out of range for axis {dim} of shape {self.shape}")
@@ -238,12 +363,19 @@ class Reductions(TensorBase):
     def median(self, dim: int | None = None, keepdim: bool = False) -> Any:
         """The lower of the two middle values, as in PyTorch. `quantile(0.5)` gives their mean.
 
-        With a `dim`, it gives values and positions, as in `values, indices = x.median(0)`.
+        With a `dim`, it gives values and positions.
+
+        >>> Tensor([4, 1, 3, 2]).median().item()
+        2
         """
         return self._median(dim, keepdim, skip_nan=False)
 
     def nanmedian(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        """As `median`, of the values that aren't NaN."""
+        """As `median`, of the values that aren't NaN.
+
+        >>> Tensor([1.0, np.nan, 5.0, 3.0]).nanmedian().item()
+        3.0
+        """
         return self._median(dim, keepdim, skip_nan=True)
 
     def quantile(
@@ -254,10 +386,13 @@ class Reductions(TensorBase):
         *,
         interpolation: str = "linear",
     ) -> Self:
-        """The values that a share `q` of a row lies below, as in `x.quantile(0.9, dim=1)`.
+        """The values that a share `q` of the elements lies below, along `dim` or in all.
 
         A vector `q` gives the result a first axis. `interpolation` is "linear", "lower", "higher",
         "midpoint" or "nearest".
+
+        >>> Tensor([0.0, 10.0]).quantile(0.25).item()
+        2.5
         """
         return self._quantile(q, dim, keepdim, interpolation, skip_nan=False)
 
@@ -269,7 +404,11 @@ class Reductions(TensorBase):
         *,
         interpolation: str = "linear",
     ) -> Self:
-        """As `quantile`, of the values that aren't NaN."""
+        """As `quantile`, of the values that aren't NaN.
+
+        >>> Tensor([0.0, np.nan, 10.0]).nanquantile(0.25).item()
+        2.5
+        """
         return self._quantile(q, dim, keepdim, interpolation, skip_nan=True)
 
     def _ordered(self) -> UOp:
@@ -326,6 +465,9 @@ class Reductions(TensorBase):
         """The matrix product. A vector acts as one row or column, and batch axes broadcast.
 
         As for `sum`, the operands are first cast to `dtype` if that is given.
+
+        >>> Tensor([[1, 2], [3, 4]]).matmul(Tensor([1, 10])).tolist()
+        [21, 43]
         """
         a, b = self._factors(other) if dtype is None else self._promoted(other)
         wanted = a.dtype if dtype is None else dtype_of(dtype)
@@ -338,7 +480,11 @@ class Reductions(TensorBase):
 
     @classmethod
     def einsum(cls, formula: str, *operands: Any) -> Self:
-        """A sum of products in Einstein's notation, such as "bij,bjk->bik"."""
+        """A sum of products of the `operands`, by a `formula` in Einstein's notation.
+
+        >>> Tensor.einsum("i,j->ij", Tensor([1, 2]), Tensor([1, 10])).tolist()
+        [[1, 10], [2, 20]]
+        """
         if len(operands) == 1 and isinstance(operands[0], list | tuple):
             operands = tuple(operands[0])
         if not operands or not isinstance(operands[0], TensorBase):

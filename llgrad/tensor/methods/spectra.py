@@ -15,8 +15,12 @@ T = TypeVar("T", bound=TensorBase)
 _HELP = """{what} along {where}.
 
 The input is cropped or padded with zeros to {lengths}. `norm` is "backward", "ortho" or "forward".
-Halves and integers become float32. For example, `t.rfft().irfft(t.shape[-1])` is `t` again.
+Halves and integers become float32.
+
+>>> Tensor.ones(3, 8).{name}().shape
+(3, {length})
 """
+_LENGTHS = {"rfft": 5, "ihfft": 5, "irfft": 14, "hfft": 14}  # of the example's result, if not 8
 _KINDS = {
     "fft": "The discrete Fourier transform",
     "ifft": "The inverse Fourier transform",
@@ -37,13 +41,18 @@ def _transform(x: T, kind: str, s: Sequence[int] | None, given: AxesLike, norm: 
     return x._new(fourier(widen(x._floats()), kind, lengths, axes, norm, x._cell.device))
 
 
+def _help(kind: str, suffix: str, where: str, lengths: str) -> str:
+    example = {"name": kind + suffix, "length": _LENGTHS.get(kind, 8)}
+    return _HELP.format(what=_KINDS[kind], where=where, lengths=lengths, **example)
+
+
 def _of_one_axis(kind: str) -> Callable[..., T]:
     def method(self: T, n: int | None = None, axis: int = -1, norm: str | None = None) -> T:
         if n is not None and operator.index(n) < 1:
             raise ValueError(f"{kind} needs a positive length, not {n}")
         return _transform(self, kind, None if n is None else [n], operator.index(axis), norm)
 
-    method.__doc__ = _HELP.format(what=_KINDS[kind], where="an axis", lengths="length `n`")
+    method.__doc__ = _help(kind, "", "an axis", "length `n`")
     return method
 
 
@@ -53,13 +62,17 @@ def _of_axes(kind: str, default: AxesLike) -> Callable[..., T]:
     ) -> T:
         return _transform(self, kind, s, axis, norm)
 
-    method.__doc__ = _HELP.format(what=_KINDS[kind], where="several axes", lengths="lengths `s`")
+    method.__doc__ = _help(kind, "2" if default else "n", "several axes", "lengths `s`")
     return method
 
 
 def _shift(sign: int) -> Callable[..., T]:
     def method(self: T, axis: AxesLike = None) -> T:
-        """`fftshift` centres the zero frequency of these axes, or all. `ifftshift` undoes it."""
+        """`fftshift` centres the zero frequency of these axes, or all. `ifftshift` undoes it.
+
+        >>> Tensor([0, 1, -1]).fftshift().tolist(), Tensor([-1, 0, 1]).ifftshift().tolist()
+        ([-1, 0, 1], [0, 1, -1])
+        """
         x = self.uop
         for at in resolve_axes(axis, self.ndim):
             x = roll(x, sign * (static(x.shape[at]) // 2), at)
