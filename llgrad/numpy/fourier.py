@@ -14,7 +14,7 @@ from llgrad.numpy.dispatch import call, deliver, implements
 from llgrad.numpy.layout import named_order
 from llgrad.numpy.operands import as_array, device_of, integer, integers, one_axis
 from llgrad.numpy.scipy_names import declare
-from llgrad.ops import fourier
+from llgrad.ops import cosine, fourier
 from llgrad.ops.axes import Axes
 from llgrad.ops.movement import permute
 
@@ -150,7 +150,7 @@ def _trigonometric_nd(
     is_orthogonal, node = norm == "ortho" if orthogonalize is None else orthogonalize, _floats(x)
     for length, axis in zip(lengths, axes):
         node = fourier.fitted(node, axis, length)
-        node = fourier.trigonometric(node, axis, is_sine, kind, power, bool(is_orthogonal))
+        node = cosine.trigonometric(node, axis, is_sine, kind, power, bool(is_orthogonal))
     return fresh(node, device_of((x,)))
 
 

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, two contractions around a softmax, and its gradient."""
+"""Scaled dot-product attention, which is two contractions around a softmax, and its gradient."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -35,7 +35,7 @@ def attend(
     backend: Backend,
     dropout: tuple[UOp, float] | None = None,
 ) -> UOp:
-    """Operands are (..., heads, positions, features).
+    """Attention on operands of shape (..., heads, positions, features).
 
     With `grouped`, each head of `key` and `value` serves a run of the query's heads. `dropout` is
     a generator's state, and the probability of dropping a weight.
@@ -68,7 +68,7 @@ def attend(
     return reshape(result.cast(dtype), (*shape[:-1], value.shape[-1]))
 
 
-class _Operands(NamedTuple):
+class _NamedOperands(NamedTuple):
     query: UOp
     key: UOp
     value: UOp
@@ -83,9 +83,11 @@ class _Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class ScaledAttention(Composite):
-    """The results are the weighted sums, and then each row's logsumexp in two parts: what is
-    subtracted from its scores, and the reciprocal of its powers' sum. As one number, the sum would
-    be lost beside a mask of -1e30.
+    """Attention as a composite, with three results.
+
+    They are the weighted sums, each row's maximum score, and the reciprocal of its sum of
+    exponentials. The last two are the row's logsumexp in parts: as one number, the sum would be
+    lost beside a mask of -1e30.
 
     Halves are computed in float32, and the weighted sums are rounded once.
     """
@@ -103,7 +105,7 @@ class ScaledAttention(Composite):
     def dtype(self, operands: Sequence[UOp], result: int) -> DType:
         return (widen(operands[0]) if result else operands[0]).dtype
 
-    def named(self, operands: Sequence[UOp]) -> _Operands:
+    def named(self, operands: Sequence[UOp]) -> _NamedOperands:
         query, key, value = map(widen, operands[:3])
         # A number that differs within the batch gets the axes of the scores.
         scale, *others = [
@@ -112,12 +114,12 @@ class ScaledAttention(Composite):
         ]
         mask = others.pop(0) if self.masked else TRUE
         visible, bias = (mask, None) if mask.dtype == BOOL else (TRUE, mask)
-        return _Operands(
+        return _NamedOperands(
             query, key, value, scale, visible, bias, Dropout(*others) if others else None
         )
 
-    def scores(self, x: _Operands) -> tuple[UOp, UOp]:
-        """Which scores count, and the scores, which are -inf elsewhere."""
+    def scores(self, x: _NamedOperands) -> tuple[UOp, UOp]:
+        """Which scores are visible, and the scores, which are -inf elsewhere."""
         scores, visible = x.scores(_products(x.query, x.key)), x.visible
         if self.causal:
             rows, keys = (coordinate(scores.shape[-2:], axis) for axis in (0, 1))
@@ -137,7 +139,7 @@ class ScaledAttention(Composite):
         row_max, share = self.statistics(scores)
         return (scores - row_max).apply(Op.EXP) * share
 
-    def dropped_out(self, x: _Operands, weights: UOp) -> UOp:
+    def dropped_out(self, x: _NamedOperands, weights: UOp) -> UOp:
         if x.dropout is None:
             return weights
         kept = x.dropout.is_kept(self.huge)
@@ -165,8 +167,8 @@ class ScaledAttention(Composite):
         shape = AttentionShape(operands[0].dtype, high(numel(batch)), rows, keys, depth, width)
         return max(shape.depth, shape.width) <= MAX_WIDTH and backend.trains_attention(shape)
 
-    def at_point(self, x: _Operands, axes: Mapping[str, Index]) -> tuple[UOp, UOp]:
-        """In a kernel: whether a score counts, and the score."""
+    def at_point(self, x: _NamedOperands, axes: Mapping[str, Index]) -> tuple[UOp, UOp]:
+        """At the kernel stage: whether a score is visible, and the score."""
         visible = both(x.visible, nonnegative(axes["r"] - axes["k"]) if self.causal else TRUE)
         return visible, x.scores(fold(Op.ADD, x.query * x.key, [axes["d"]]))
 

@@ -58,7 +58,7 @@ def is_int_proxy(value: Any) -> bool:
 
 
 def as_extent(count: Any, limit: int | None = None) -> Size:
-    """An integer as an extent. One with a `limit` may become a new run-time size."""
+    """An integer as an extent. With a `limit`, a proxy may become a new run-time size."""
     size: Size = count.as_extent(limit) if is_int_proxy(count) else operator.index(count)
     return size
 
@@ -83,7 +83,10 @@ def as_numbers(shape: Shape) -> tuple[int, ...]:
 
 
 def static(size: Size) -> int:
-    """A size that the graph's structure depends on. A trace then holds only for its value."""
+    """A size as a fixed int, for a graph whose structure depends on it.
+
+    This specializes a trace.
+    """
     return operator.index(as_number(size))
 
 

@@ -1,4 +1,4 @@
-"""What is known about an index before it is computed, so that its check can be left out."""
+"""Interval analysis of integer tensors, so that an index known to be valid needs no check."""
 
 from llgrad.engine.realize import peek
 from llgrad.ir.dtype import is_float, limits

@@ -75,7 +75,7 @@ def einsum(formula: str, nodes: Sequence[UOp]) -> UOp:
 
 
 def _pairs(operands: Sequence[_Operand], output: Sequence[str]) -> list[tuple[int, int]]:
-    """The places of the operands to contract at each step. Their result then comes last."""
+    """The positions of the two operands to contract at each step. Each result is appended last."""
     labels = [*dict.fromkeys(label for x in operands for label in x.labels)]
     if len(operands) < 3 or len(labels) > _MOST_LABELS:
         return [(0, 1)] * (len(operands) - 1)

@@ -98,7 +98,10 @@ def convolve_transposed(
 
 
 def _grouped(x: UOp, weight: UOp, groups: int, matching: int) -> tuple[UOp, UOp]:
-    """Both with an axis for the group. The weight's axis `matching` then has `x`'s channels."""
+    """Reshape `x` and `weight` to have a group axis.
+
+    The weight's axis `matching` is `x`'s channels.
+    """
     rank = len(weight.shape) - 2
     problem = ValueError(f"shape {x.shape} doesn't fit weight {weight.shape} with groups={groups}")
     if rank < 1 or len(x.shape) - rank not in (1, 2) or 0 in weight.shape[2:]:
@@ -123,7 +126,7 @@ def _finish(result: UOp, bias: UOp | None, x: UOp) -> UOp:
 
 
 def _windows(image: UOp, outputs: int, slides: Slides) -> UOp:
-    """The windows, with this many axes of extent 1 before the channels."""
+    """The sliding windows of an image, with `outputs` axes of extent 1 before the channels."""
     # Padding is stored, so halves are padded as they are: then matrix instructions can read them.
     widened = image.op is Op.CAST and image.buffer is None and is_half(image.src[0].dtype)
     source = image.src[0] if widened else image
@@ -132,7 +135,7 @@ def _windows(image: UOp, outputs: int, slides: Slides) -> UOp:
 
 
 def _correlate(image: UOp, weight: UOp, slides: Slides) -> UOp:
-    """The response. Any axes of `weight` between its outputs and its inputs are outputs too."""
+    """Compute the response. Axes of `weight` between its outputs and inputs are outputs too."""
     rank, outputs = len(slides), len(weight.shape) - len(slides) - 2
     windows = _windows(image, outputs, slides)
     weight = reshape(weight, (*weight.shape[:-rank], *[1] * rank, *weight.shape[-rank:]))
@@ -163,6 +166,7 @@ def _response_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
 
 
 def _weight(image: UOp, response: UOp, slides: Slides) -> UOp:
+    """Compute the weight from an image and a response."""
     rank = len(slides)
     windows = _windows(image, 1, slides)
     factors = reshape(response, (*response.shape[:3], 1, *response.shape[3:], *[1] * rank))
@@ -179,8 +183,9 @@ def _weight_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
 
 
 def _image(response: UOp, weight: UOp, slides: Slides) -> UOp:
-    """Each element gathers from the windows that cover it, so nothing is scattered."""
-    # A lone window has no stride. With its span for one, no tap multiplies padding.
+    """Compute the image. Each element gathers from the windows that cover it, with no scatter."""
+    # A single window's stride is arbitrary. Setting it to the span means that no tap multiplies
+    # padding.
     apart = tuple([x._replace(stride=x.size * x.dilation) if x.windows == 1 else x for x in slides])
     runs = itertools.product(*map(_phases, apart))
     pieces = [_image_piece(response, weight, apart, phases) for phases in runs]
@@ -197,7 +202,7 @@ def _image_gradient(node: UOp, gradient: UOp, slides: Slides) -> Gradients:
     )
 
 
-# By a node's gradient rule, what built it, where its first input and its result share a batch.
+# For `vmap`: maps a gradient rule to its builder, if the first input and the result share a batch.
 BUILDERS = {_response_gradient: _response, _image_gradient: _image}
 
 

@@ -41,7 +41,7 @@ def arange(start: float, stop: float, step: float, dtype: DType) -> UOp:
 
 
 def linspace(start: float, stop: float, count: int, dtype: DType) -> UOp:
-    """Each half counts from its own end, so that both ends are exact."""
+    """Evenly spaced values. Each half counts from its own end, so that both ends are exact."""
     position = iota(checked((count,)))
     step = (stop - start) / max(count - 1, 1)
     if not is_float(dtype) and math.isfinite(step):
@@ -53,7 +53,7 @@ def linspace(start: float, stop: float, count: int, dtype: DType) -> UOp:
 
 
 def _progression(start: float, step: float, count: int, dtype: DType) -> UOp:
-    """`start + position * step`, as accurate as in float64, which only a float64 result needs."""
+    """`start + position * step` to float64's accuracy, using float64 only for a float64 result."""
     values = iota(checked((count,)))
     is_whole = start % 1 == step % 1 == 0 and abs(start) + abs(step) * count < 2**63
     if is_whole or (isinstance(start, int) and isinstance(step, int)):

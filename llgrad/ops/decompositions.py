@@ -1,4 +1,4 @@
-"""What NumPy computes on the host between two kernels: eigenvalues, SVD, QR and least squares.
+"""Eigenvalues, SVD, QR and least squares, which NumPy computes on the host between two kernels.
 
 The rules are those of Giles (2008), Townsend (2016) and Liao and others (2019). They are built from
 ordinary operations and from these results, so they have derivatives in turn.
@@ -26,7 +26,7 @@ from llgrad.ops.wrappers import detach, pass_through, with_gradient
 
 
 class HostFunction(HostProcedure):
-    """A library's function. A last result says whether it has returned, rather than raised."""
+    """A call of a library's function. An extra last result is false if it raised."""
 
     takes_batches: ClassVar[bool] = True
     real_results: ClassVar[tuple[int, ...]] = ()
@@ -55,14 +55,14 @@ class HostFunction(HostProcedure):
         return real_dtype(operands[0].dtype) if result in self.real_results else operands[0].dtype
 
     def domain(self, operands: Sequence[UOp]) -> tuple[Shape, dict[str, Size]]:
-        """The label k is the lesser of m and n."""
+        """The batch and the labels' extents, in which k is the lesser of m and n."""
         batch, extents = super().domain(operands)
         if {"m", "n"} <= extents.keys():
             extents.setdefault("k", least(extents["m"], extents["n"]))
         return batch, extents
 
     def siblings(self, node: UOp) -> Sequence[UOp]:
-        """All the results, given one."""
+        """All the results of the call that `node` is one result of."""
         return results_of(node) or self(*node.src)
 
 
@@ -81,7 +81,10 @@ def _columns(a: UOp, start: Size, stop: Size) -> UOp:
 
 
 def _leading(basis: UOp, gradient: UOp, count: Size) -> tuple[UOp, UOp]:
-    """The first columns of a unitary matrix, and their gradient. The rest only stay orthogonal."""
+    """The first `count` columns of a unitary matrix, and their gradient.
+
+    The other columns contribute only through having to stay orthogonal to these.
+    """
     if (width := basis.shape[-1]) == count:
         return basis, gradient
     first, rest = _columns(basis, 0, count), _columns(basis, count, width)
@@ -115,14 +118,20 @@ class Eigh(HostFunction):
 
 
 def eigenvalues(a: UOp, upper: bool) -> list[UOp]:
-    """Those of a Hermitian matrix, and whether they were found. A gradient needs the vectors."""
+    """A Hermitian matrix's eigenvalues, and whether they were found.
+
+    The eigenvectors are computed too if a gradient needs them.
+    """
     values, *_, succeeded = Eigh(upper, bool(a.flags & GRAD))(a)
     return [values, succeeded]
 
 
 @dataclass(frozen=True)
 class Eig(HostFunction):
-    """The results are complex, also where NumPy's would be real."""
+    """The eigenvalues and vectors of any matrix.
+
+    They are complex, also where NumPy's would be real.
+    """
 
     has_vectors: bool
 
@@ -170,7 +179,7 @@ class SVD(HostFunction):
 
 
 def _through_vectors(u: UOp, gradient: UOp, s: UOp) -> UOp:
-    """What the gradient of the left singular vectors gives the matrix, times the right ones."""
+    """The matrix's gradient from that of the left singular vectors, times the right ones."""
     inner, row = matmul(adjoint(u), gradient), _as_row(s, u.dtype)
     skew = inner - adjoint(inner)
     turns = skew * _gaps(s * s, u.dtype) * row
@@ -200,7 +209,7 @@ class QR(HostFunction):
 
     @in_conjugates
     def gradient(self, node: UOp, gradient: UOp) -> UOp:
-        """The columns past the first square are just `q @ r`."""
+        """The gradient, for which the columns past the first square are just `q @ r`."""
         (q, r, _), (a,), rows = self.siblings(node), operands_of(node), len(node.shape) - 2
         count, width = min(map(static, a.shape[-2:])), a.shape[-1]
         q, to_q = _leading(q, zeros_like(q) if node.arg.result else gradient, count)
@@ -229,7 +238,7 @@ class PseudoInverse(HostFunction):
 
     @in_conjugates
     def gradient(self, node: UOp, gradient: UOp) -> UOp:
-        """While the rank stays the same. The products are ordered for a tall matrix."""
+        """The gradient at constant rank. The products are ordered for a tall matrix."""
         a, p, g = node.src[0], node, adjoint(gradient)
         outside = g - matmul(a, matmul(p, g))
         to_left = matmul(outside, matmul(p, adjoint(p)))
@@ -255,7 +264,7 @@ class LeastSquares(HostFunction):
 
 
 def least_squares(a: UOp, b: UOp, cutoff: float) -> list[UOp]:
-    """The derivatives are those of the same results as formulas."""
+    """The results of `LeastSquares`, with derivatives from equivalent formulas."""
     x, residuals, rank, s, succeeded = LeastSquares(cutoff)(detach(a), detach(b))
     if (a.flags | b.flags) & GRAD:
         solution = matmul(PseudoInverse(cutoff)(a)[0], b)

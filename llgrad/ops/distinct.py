@@ -23,7 +23,7 @@ class Distinct(NamedTuple):
 
 
 def lexical_order(keys: Sequence[UOp]) -> UOp:
-    """The stable order of some vectors together. The last one counts most."""
+    """The stable order that sorts by several keys, of which the last is the most significant."""
     order = argsort(keys[0], 0)
     for key in keys[1:]:
         order = gather(order, [argsort(gather(key, [order]), 0)])
@@ -33,7 +33,11 @@ def lexical_order(keys: Sequence[UOp]) -> UOp:
 def distinct(
     x: UOp, positions_of: Callable[[UOp], UOp], has_order: bool, equal_nan: bool
 ) -> Distinct:
-    """`positions_of` gives a mask's. Without `has_order`, only values and counts will be used."""
+    """The distinct values or rows of `x`.
+
+    `positions_of` gives the positions of a mask's true elements. Without `has_order`, only the
+    values and the counts are valid.
+    """
     length, *width = x.shape
     if width:
         columns = [reshape(narrow(x, 1, at, 1), (length,)) for at in range(static(width[0]))]
@@ -58,6 +62,6 @@ def distinct(
 
 
 def _shifted(x: UOp, by: int) -> UOp:
-    """Along the first axis, with zeros in the gap."""
+    """`x` shifted along its first axis, with zeros in the gap."""
     rank = len(x.shape)
     return place_region(x, Region((by, *[0] * (rank - 1)), (1,) * rank, x.shape))

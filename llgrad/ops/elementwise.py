@@ -17,7 +17,7 @@ _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
 
 
 def widen(x: UOp) -> UOp:
-    """A half as float32. Anything else stays as it is."""
+    """A half as float32. Any other dtype is unchanged."""
     return x.cast(FLOAT32) if is_half(x.dtype) else x
 
 
@@ -95,7 +95,7 @@ def copysign(a: UOp, b: UOp) -> UOp:
 
 
 def _direction(z: UOp) -> UOp:
-    """An infinite part, if there is just one, gives its own axis."""
+    """z / |z|. If just one part is infinite, the direction is that part's axis."""
     is_far, scale = is_infinite(z), abs(z).eq(math.inf).where(0.5, z.real.like(1))
     x, y = (is_far.where(is_infinite(x).where(sign(x), 0), x * scale) for x in (z.real, z.imag))
     size = (is_infinite(z.real) & is_infinite(z.imag)).where(math.nan, abs(complex_of(x, y)))
@@ -136,7 +136,10 @@ def quotient_or_zero(a: UOp, b: UOp, is_zero: UOp) -> UOp:
 
 
 def clamp(x: UOp, low: UOp | None, high: UOp | None) -> UOp:
-    """At a bound, all of the gradient goes to `x`. Where the bounds cross, `high` wins."""
+    """Clamp `x` between optional bounds. If they cross, `high` wins.
+
+    At a bound, all of the gradient goes to `x`.
+    """
     for op, bound in ((Op.MAX, low), (Op.MIN, high)):
         if bound is not None:
             x = with_gradient(combine(op, x, bound), (x, bound), _clamp_gradient)
@@ -150,7 +153,7 @@ def _clamp_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp | None]:
 
 
 def lerp(start: UOp, end: UOp, weight: UOp) -> UOp:
-    """Measured from the nearer end, so that both ends are exact."""
+    """Linear interpolation, measured from the nearer end so that both ends are exact."""
     a, b, t = widen(start), widen(end), widen(weight)
     value = (abs(t) < 0.5).where(a + t * (b - a), b - (b - a) * (1 - t))
     return with_gradient(value, (a, b, t), _lerp_gradient).cast(start.dtype)
@@ -207,7 +210,7 @@ def power(base: UOp, exponent: UOp) -> UOp:
 
 
 def _integer_power(base: UOp, exponent: UOp) -> UOp:
-    """By repeated squaring. A negative power is truncated to 0, unless the base is 1 or -1."""
+    """An integer power, by squaring. A negative one gives 0, unless the base is 1 or -1."""
     result, square = full(base.shape, 1, base.dtype), base
     if exponent.op is Op.CONST and exponent.arg >= 0:
         for bit in range(exponent.arg.bit_length()):

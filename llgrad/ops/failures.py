@@ -41,7 +41,7 @@ def _everywhere(holds: UOp) -> UOp:
 
 
 def checked(values: Sequence[UOp], conditions: Sequence[Condition], device: Device) -> list[UOp]:
-    """The same values, under the conditions. The first that fails decides the error."""
+    """The same values, with checks of the conditions. The first that fails decides the error."""
     flags = [(_everywhere(holds), message) for holds, message in conditions]
     chains = [list(values)]
     for flag, message in flags:

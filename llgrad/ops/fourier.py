@@ -1,7 +1,7 @@
-"""Discrete Fourier transforms of any length, and the cosine and sine transforms.
+"""Discrete Fourier transforms of any length.
 
-One along an axis is a composite. A backend's kernel takes the lengths that suit it. Any other
-expands into shorter ones: by halving a real line, by Cooley and Tukey's split in Stockham's
+A transform along one axis is a composite. A backend's kernel takes the lengths that suit it. Any
+other expands into shorter ones: by halving a real line, by Cooley and Tukey's split in Stockham's
 self-sorting order, or by Bluestein's convolution if it has a large prime factor.
 """
 
@@ -105,14 +105,18 @@ def scaling(norm: str | None, is_inverse: bool) -> float:
 
 
 def along(x: UOp, axis: int, transform: Transform, device: Device | None = None) -> UOp:
-    """Given the `device`, a long convolution is expanded now, with constants for its tables."""
+    """A transform along one axis.
+
+    With a `device`, a long Bluestein convolution is expanded at once, with its tables as constants
+    there.
+    """
     count, results = transform.extents
     shape = with_extent(x.shape, axis, results)
     x = fitted(x if transform.real == "input" else x.cast(complex_dtype(x.dtype)), axis, count)
     if 0 in shape:
         return full(shape, 0, Fourier(transform).dtype([x], 0))
     if device and (length := complex_length(transform)) > TABULATED and not is_smooth(length):
-        return _REDUCTIONS[transform.real](x, axis, transform, device)
+        return _EXPANSIONS[transform.real](x, axis, transform, device)
     ones = tuple([at for at, extent in enumerate(shape) if extent == 1 and at != axis])
     x, axis = squeeze(x, ones), axis - sum(at < axis for at in ones)
     last = len(x.shape) - 1
@@ -124,7 +128,10 @@ def along(x: UOp, axis: int, transform: Transform, device: Device | None = None)
 
 
 def fitted(x: UOp, axis: int, count: int) -> UOp:
-    """Cropped or padded with zeros. A run-time extent becomes a fixed one."""
+    """`x` cropped or zero-padded to `count` along an axis.
+
+    A run-time extent becomes a fixed one.
+    """
     x = narrow(x, axis, 0, kept := min(count, static(x.shape[axis])))
     return pad(x, [(0, count - kept if at == axis else 0) for at in range(len(x.shape))])
 
@@ -159,7 +166,10 @@ class Fourier(Composite):
         return tangents[0] and self.result([tangents[0]], 0)
 
     def gradient(self, node: UOp, gradient: UOp) -> Sequence[UOp | None]:
-        """The matrix is symmetric. In a half spectrum, all but the ends stand for two elements."""
+        """The same transform of the gradient, since the matrix is symmetric.
+
+        In a half spectrum, each element but the ends stands for two, and is weighted for that.
+        """
         (length, _, _, real), last = self.transform, len(node.shape) - 1
         axis, other = last - self.inner, {"": "", "input": "output", "output": "input"}[real]
         if real == "input":
@@ -176,7 +186,7 @@ class Fourier(Composite):
             return move_axis(along(x, last, transform), last, axis)
         x = move_axis(x, last, axis)
         if transform.real:
-            return _REDUCTIONS[transform.real](x, axis, transform)
+            return _EXPANSIONS[transform.real](x, axis, transform)
         if length <= LONGEST_BUTTERFLY:
             line = butterfly(
                 [Pair.of(narrow(x, axis, j, 1)) for j in range(length)], transform.sign
@@ -211,8 +221,8 @@ def _root(numerator: UOp, denominator: int, sign: int, dtype: DType) -> Pair:
     return Pair(cosine, _sine(numerator, denominator, dtype) * sign)
 
 
-def _table(numerator: UOp, denominator: int, sign: int, dtype: DType) -> Pair:
-    """The same, stored by one kernel as a plane for each part."""
+def root_table(numerator: UOp, denominator: int, sign: int, dtype: DType) -> Pair:
+    """exp(sign * 2j*pi * numerator/denominator), stored by one kernel as a plane for each part."""
     quarters = coordinate((2, *numerator.shape), 0) * denominator
     planes = contiguous(_sine(numerator * 4 + quarters, 4 * denominator, dtype))
     sine, cosine = (squeeze(narrow(planes, 0, part, 1), (0,)) for part in (0, 1))
@@ -224,7 +234,7 @@ def _cut(x: UOp, axis: int, rows: int, columns: int) -> UOp:
 
 
 def _split(x: UOp, axis: int, transform: Transform, rows: int) -> UOp:
-    """The line as a matrix: transform its columns, apply twiddle factors, and then its rows."""
+    """Cooley and Tukey's step. View the line as a matrix, and transform columns and then rows."""
     length, sign = transform[:2]
     columns = move_axis(_cut(x, axis, rows, length // rows), axis + 1, axis)
     y = along(columns, axis + 1, Transform(rows, sign))
@@ -232,12 +242,12 @@ def _split(x: UOp, axis: int, transform: Transform, rows: int) -> UOp:
     if width:
         y = _cut(y, axis + 1, rows // width, width)
         j, upper, lower = (coordinate(y.shape, axis + at) for at in range(3))
-        tables = [_table(j * k, length, sign, x.dtype) for k in (upper * width, lower)]
+        tables = [root_table(j * k, length, sign, x.dtype) for k in (upper * width, lower)]
         twiddles = tables[0] * tables[1]
     else:
         turns = coordinate(y.shape, axis) * coordinate(y.shape, axis + 1)
         is_shared = turns.shape != y.shape
-        twiddles = (_table if is_shared else _root)(turns, length, sign, x.dtype)
+        twiddles = (root_table if is_shared else _root)(turns, length, sign, x.dtype)
     y = (Pair.of(y) * twiddles).node
     return reshape(along(y, axis, transform._replace(length=length // rows)), x.shape)
 
@@ -261,10 +271,10 @@ def _convolved(x: UOp, axis: int, transform: Transform, device: Device | None = 
 
 
 def _unfolded(z: UOp, axis: int, transform: Transform, first: int) -> UOp:
-    """Its elements are numbered from `first`, and end as far before length/2."""
+    """Apply `unfolded` along an axis, whose elements are numbers `first` to length/2 - `first`."""
     length, sign, _, real = transform
     is_shared = (k := coordinate(z.shape, axis) + first).shape != z.shape
-    root = (_table if is_shared else _root)(k, length, sign, z.dtype)
+    root = (root_table if is_shared else _root)(k, length, sign, z.dtype)
     return unfolded(Pair.of(z), Pair.of(flip(z, (axis,))), root, real)[0].node
 
 
@@ -299,81 +309,4 @@ def _to_real(x: UOp, axis: int, transform: Transform, device: Device | None = No
     return reshape(is_even.where(z.real, z.imag), with_extent(x.shape, axis, length))
 
 
-_REDUCTIONS = {"": _convolved, "input": _from_real, "output": _to_real}
-
-
-# Cosine and sine transforms
-
-
-def trigonometric(
-    x: UOp, axis: int, is_sine: bool, kind: int, power: float, is_orthogonal: bool
-) -> UOp:
-    """SciPy's DCT or DST of a type from 1 to 4, from a Fourier transform.
-
-    It is scaled by 1/its period, which is about twice its length, to some `power`.
-    """
-    n, k = static(x.shape[axis]), coordinate(x.shape, axis)
-    if is_sine and kind > 1:  # a cosine transform, with one side reversed and one alternating
-        is_even = (k & 1).eq(0)
-        x = is_even.where(x, -x) if kind == 2 else flip(x, (axis,))
-        y = trigonometric(x, axis, False, kind, power, is_orthogonal)
-        return flip(y, (axis,)) if kind == 2 else is_even.where(y, -y)
-    length = 2 * n if kind > 1 else 2 * n + 2 if is_sine else 2 * n - 2
-    transform = Transform(length, -1, length**-power)
-    is_end = k.eq(0) | k.eq(n - 1) if kind == 1 else k.eq(0)
-    if is_orthogonal and kind % 2 and not is_sine:
-        x = is_end.where(x * math.sqrt(2), x)
-    if kind == 1 and is_sine:
-        x = pad(x, [(int(at == axis), 0) for at in range(len(x.shape))])
-        return narrow(along(x, axis, transform._replace(real="input")), axis, 1, n).imag * -2
-    if kind == 1:
-        y = narrow(along(x, axis, transform._replace(real="output")), axis, 0, n)
-    else:
-        y = {2: _cosine_2, 3: _cosine_3, 4: _cosine_4}[kind](x, axis, n, transform.scale)
-    return is_end.where(y * math.sqrt(0.5), y) if is_orthogonal and kind < 3 else y
-
-
-def _evens_and_odds(x: UOp, axis: int, n: int) -> tuple[UOp, UOp]:
-    """The even elements, and the odd ones backwards."""
-    return narrow(x, axis, 0, (n + 1) // 2, 2), flip(narrow(x, axis, 1, n // 2, 2), (axis,))
-
-
-def _interleaved(evens: UOp, odds: UOp, axis: int) -> UOp:
-    both = concat([unsqueeze(x, axis + 1) for x in (evens, odds)], axis + 1)
-    return reshape(both, with_extent(evens.shape, axis, 2 * evens.shape[axis]))
-
-
-def _cosine_2(x: UOp, axis: int, n: int, scale: float) -> UOp:
-    """Makhoul's method: transform the even elements, followed by the odd ones backwards."""
-    shuffled = contiguous(concat(_evens_and_odds(x, axis, n), axis))
-    z = along(shuffled, axis, Transform(n, -1, 2 * scale, "input"))
-    y = Pair.of(z) * _table(coordinate(z.shape, axis), 4 * n, -1, x.dtype)
-    return contiguous(concat([y.re, -flip(narrow(y.im, axis, 1, (n - 1) // 2), (axis,))], axis))
-
-
-def _cosine_3(x: UOp, axis: int, n: int, scale: float) -> UOp:
-    """The same steps, backwards."""
-    half = n // 2
-    mirrored = flip(fitted(narrow(x, axis, n - half, half), axis, half + 1), (axis,))
-    z = Pair(narrow(x, axis, 0, half + 1), -mirrored)
-    z = z * _table(coordinate(mirrored.shape, axis), 4 * n, 1, x.dtype)
-    y = along(z.node, axis, Transform(n, 1, scale, "output"))
-    evens, odds = (narrow(v, axis, 0, n - half) for v in (y, flip(y, (axis,))))
-    return narrow(_interleaved(evens, odds, axis), axis, 0, n)
-
-
-def _cosine_4(x: UOp, axis: int, n: int, scale: float) -> UOp:
-    """The two halves of Makhoul's order are the parts of a complex line, or if the length is odd,
-    they make a real one with alternating signs."""
-    evens, odds = _evens_and_odds(x, axis, n)
-    k = coordinate(evens.shape, axis)
-    if n % 2:
-        line = concat([evens, -odds], axis)
-        line = contiguous((coordinate(x.shape, axis) & 1).eq(0).where(line, -line))
-        z = along(line, axis, Transform(n, -1, 2 * scale, "input"))
-        y = Pair.of(z) * _table(k * 2 + n, 8 * n, -1, x.dtype)
-        return contiguous(concat([-flip(narrow(y.im, axis, 1, n // 2), (axis,)), y.re], axis))
-    line = (Pair(evens, odds) * _table(k, 2 * n, -1, x.dtype)).node
-    z = along(contiguous(line), axis, Transform(n // 2, -1, 2 * scale))
-    y = Pair.of(z) * _table(k * 4 + 1, 8 * n, -1, x.dtype)
-    return _interleaved(y.re, -flip(y.im, (axis,)), axis)
+_EXPANSIONS = {"": _convolved, "input": _from_real, "output": _to_real}

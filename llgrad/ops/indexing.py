@@ -46,7 +46,7 @@ def update(
 
 
 class Selection(NamedTuple):
-    """An index for each axis of some shape, and the condition that the user's were in range."""
+    """An index for each axis of a shape, and the condition that all given indices were in range."""
 
     indices: tuple[UOp, ...]
     valid: UOp

@@ -1,7 +1,7 @@
 """Factorizations, solves and determinants, with their derivatives. The last two axes are a matrix.
 
-Nothing here raises for a singular matrix. A factorization also gives its *margin*: the least share
-of any pivot that cancellation has left. That is 0 if it has failed, and the fronts check it.
+Nothing here raises for a singular matrix. A factorization also gives its *margin*: the smallest
+fraction of a pivot that survives cancellation. That is 0 if it has failed, and the fronts check it.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def adjoint(a: UOp) -> UOp:
 
 
 def diagonal_of(a: UOp) -> UOp:
-    """Of square matrices, whose order may be known only at run time."""
+    """The diagonals of square matrices, whose order may be known only at run time."""
     indices = [coordinate(a.shape[:-1], axis) for axis in range(len(a.shape) - 1)]
     return gather(a, [*indices, indices[-1]])
 
@@ -71,12 +71,12 @@ def as_matrices(scalars: UOp) -> UOp:
 
 
 def in_conjugates(rule: Callable[[Any, UOp, UOp], UOp]) -> Callable[[Any, UOp, UOp], Gradients]:
-    """For a rule of one operand that takes and gives conjugates, as the literature's rules do."""
+    """Adapt a gradient rule of one operand that works on conjugates, as published rules do."""
     return wraps(rule)(lambda self, node, gradient: [rule(self, node, gradient.conj()).conj()])
 
 
 def with_known_order(a: UOp) -> UOp:
-    """A small matrix gets code for its own order, even if a trace's other extents may change."""
+    """Return `a`, and specialize the trace to its order if that is small."""
     order = a.shape[-1]
     is_size = isinstance(order, Index) and find(Op.SIZE, toposort(order))
     if is_size and as_number(order) <= dense.SMALL:
@@ -94,7 +94,7 @@ class _OnMatrices(LoopProcedure):
         return super().has_kernel(operands, used, backend) and 0 not in operands[0].shape
 
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
-        """For matrices with no elements, whose margin is 1."""
+        """The results for matrices with no elements, whose margin is 1."""
         if 0 not in operands[0].shape:
             return super().expand(operands, result)
         return full(self.shape(operands, result), 1, self.dtype(operands, result))
@@ -157,7 +157,7 @@ class Cholesky(_OnMatrices):
 
     @in_conjugates
     def gradient(self, node: UOp, gradient: UOp) -> UOp:
-        """As in Murray's "Differentiation of the Cholesky decomposition" (2016)."""
+        """The rule of Murray, "Differentiation of the Cholesky decomposition" (2016)."""
         inner = matmul(adjoint(node), gradient)
         inner = on_diagonal(inner).where(inner * 0.5, triangle(inner, 0, False))
         half = solve_triangular(node.conj(), inner, lower=True, transposes=True)
@@ -238,7 +238,7 @@ class LUSolve(_OnMatrices):
 
 
 def are_pivots(pivots: UOp) -> UOp:
-    """Whether each is one that `factor_lu` could give."""
+    """Whether each element is a pivot that `factor_lu` could give."""
     given = pivots.cast(INT64)
     return (iota(pivots.shape) <= given) & (given < size_as(pivots.shape[0], INT64))
 
@@ -251,7 +251,7 @@ def solve_lu(lu: UOp, pivots: UOp, b: UOp, transposes: bool = False) -> UOp:
 
 
 def _factored(a: UOp, nudged: bool) -> tuple[UOp, UOp]:
-    """If it is `nudged`, a pivot of zero becomes as large as a rounding error."""
+    """The LU factors and pivots. If `nudged`, a zero pivot becomes the size of a rounding error."""
     lu, pivots, _ = factor_lu(a)
     if nudged:
         scale = reduce(abs(lu), Op.MAX, (len(a.shape) - 2, len(a.shape) - 1))
@@ -314,7 +314,7 @@ def _sign_gradient(node: UOp, gradient: UOp) -> Gradients:
 
 
 def determinant(a: UOp, nudged: bool = False) -> UOp:
-    """Through logarithms, as in NumPy, if a partial product could overflow."""
+    """The determinant. Beyond order 2 it goes through logarithms, so no product overflows."""
     factors, last = _signed_pivots(a, nudged), (len(a.shape) - 2,)
     if high(a.shape[-1]) <= 2:
         value = squeeze(reduce(factors, Op.MUL, last), last)
@@ -325,7 +325,7 @@ def determinant(a: UOp, nudged: bool = False) -> UOp:
 
 
 def _determinant_gradient(node: UOp, gradient: UOp) -> Gradients:
-    """The cofactors. Those of a singular matrix are those of a regular one next to it."""
+    """The cofactors. For a singular matrix, those of a nearby regular one."""
     a = node.src[1]
     return [as_matrices(gradient * determinant(a, True)) * transposed(inverse(a, True))]
 
@@ -370,7 +370,7 @@ def product(a: UOp, b: UOp) -> UOp:
 
 
 def power(a: UOp, exponent: int) -> UOp:
-    """By squaring. The exponent is positive."""
+    """A positive power of a matrix, by repeated squaring."""
     if exponent == 1:
         return a
     half = power(matmul(a, a), exponent // 2)

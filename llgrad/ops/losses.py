@@ -102,7 +102,10 @@ def _over_classes(x: UOp, axis: int) -> UOp:
 
 
 def _matched(target: UOp, x: UOp) -> UOp:
-    """Broadcasting would silently compare every prediction with every target."""
+    """The target in the dtype of `x`. It may not broadcast, unless it is a scalar.
+
+    Broadcasting would silently compare every prediction with every target.
+    """
     if target.shape and target.shape != x.shape:
         raise ValueError(f"shape {x.shape} doesn't fit a target of shape {target.shape}")
     return target.cast(x.dtype)

@@ -39,8 +39,8 @@ def _windows(x: UOp, slides: Slides) -> UOp:
 def max_pool(x: UOp, slides: Slides) -> UOp:
     windows = _windows(x, slides)
     taps = tap_axes(windows, len(slides))
-    peaks = with_gradient(reduce(windows, Op.MAX, taps), (windows,), _max_pool_gradient, slides)
-    return squeeze(peaks, taps)
+    maxima = with_gradient(reduce(windows, Op.MAX, taps), (windows,), _max_pool_gradient, slides)
+    return squeeze(maxima, taps)
 
 
 def _max_pool_gradient(node: UOp, gradient: UOp, slides: Slides) -> tuple[UOp]:
@@ -56,11 +56,11 @@ def max_pool_indices(x: UOp, slides: Slides) -> UOp:
     return squeeze(total(winners.where(positions, 0), taps), taps)
 
 
-def _is_winner(windows: UOp, peaks: UOp, slides: Slides) -> UOp:
+def _is_winner(windows: UOp, maxima: UOp, slides: Slides) -> UOp:
     """True at one tap of each window: the last NaN, or else the first maximum. Never padding."""
     sizes = tuple([axis.size for axis in slides])
     tap, count = iota(sizes).cast(INT32), math.prod(sizes)
-    found = windows.eq(peaks)
+    found = windows.eq(maxima)
     if any(axis.before > 0 or axis.after > 0 for axis in slides):
         found = found & slide(full(tuple([axis.extent for axis in slides]), True, BOOL), slides)
     # Tap k ranks as -1 - k if it is a maximum, and as k if it is NaN.
@@ -73,7 +73,7 @@ def _is_winner(windows: UOp, peaks: UOp, slides: Slides) -> UOp:
 
 @widened
 def average_pool(x: UOp, slides: Slides, counted_padding: Sizes) -> UOp:
-    """The divisor is the number of taps that are inside the image with `counted_padding`."""
+    """Average pooling, whose divisor counts the taps inside the image and `counted_padding`."""
     pairs = padding_pairs(counted_padding, len(slides))
     counted = tuple(
         [

@@ -34,7 +34,7 @@ def count_values(rows: UOp, skip_nan: bool) -> UOp:
 
 
 def nan_unless_skipped(rows: UOp, result: UOp, skip_nan: bool) -> UOp:
-    """A NaN in a row is its result. One that is skipped sorts last, and so needs nothing."""
+    """`result`, with NaN for each row that holds one, unless NaNs are skipped."""
     if skip_nan or not is_float(rows.dtype):
         return result
     found = reduce(is_nan(rows), Op.MAX, (len(rows.shape) - 1,))
@@ -53,7 +53,7 @@ def median(rows: UOp, dtype: DType, skip_nan: bool) -> UOp:
 
 
 def quantile(rows: UOp, q: UOp, method: str, dtype: DType, skip_nan: bool) -> UOp:
-    """The axes of the floats `q` come first in the result."""
+    """The quantiles `q` of each row. The axes of `q` come first in the result."""
     q = reshape(q, q.shape and (*q.shape, *[1] * (len(rows.shape) - 1)))
     count = count_values(rows, skip_nan)
     place = _place(q, count, method)

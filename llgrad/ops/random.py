@@ -97,7 +97,7 @@ def _high_product(a: UOp, b: UOp) -> UOp:
 
 
 def _fraction(bits: UOp) -> UOp:
-    """In [0, 1): a float32 from 32 bits, or a float64 from 64."""
+    """A uniform value in [0, 1): a float32 from 32 bits, or a float64 from 64."""
     if bits.dtype == UINT32:
         return (bits >> 8).cast(INT32).cast(FLOAT32) * 2.0**-24
     return (bits >> 11).cast(INT64).cast(FLOAT64) * 2.0**-53
@@ -109,7 +109,7 @@ def _require_float(dtype: DType) -> None:
 
 
 def uniform(state: UOp, shape: Shape, dtype: DType, start: float, stop: float) -> UOp:
-    """In [start, stop), as is each part of a complex number."""
+    """Uniform values in [start, stop). Each part of a complex number is drawn that way."""
     if is_complex(dtype):
         return from_pairs(uniform(state, (*shape, 2), real_dtype(dtype), start, stop))
     _require_float(dtype)
@@ -121,7 +121,7 @@ def uniform(state: UOp, shape: Shape, dtype: DType, start: float, stop: float) -
 
 
 def normal(state: UOp, shape: Shape, dtype: DType, mean: float, deviation: float) -> UOp:
-    """By the Box-Muller transform. The parts of a complex number share its variance."""
+    """Normal values, by the Box-Muller transform. A complex number's parts share its variance."""
     if is_complex(dtype):
         parts = normal(state, (*shape, 2), real_dtype(dtype), 0, deviation * math.sqrt(0.5))
         return from_pairs(parts) + mean
@@ -138,7 +138,7 @@ def normal(state: UOp, shape: Shape, dtype: DType, mean: float, deviation: float
 
 
 def integers(state: UOp, shape: Shape, dtype: DType, start: int, stop: int) -> UOp:
-    """In [start, stop). Random bits, read as a fraction, scale the range to within 2**-32."""
+    """Uniform integers in [start, stop). Random bits scale the range, with a bias below 2**-32."""
     if not is_integer(dtype):
         raise TypeError(f"randint gives integers, not {dtype}")
     least, greatest = limits(dtype)
@@ -164,7 +164,7 @@ def permutation(state: UOp, count: int, dtype: DType) -> UOp:
 
 
 class Dropout(NamedTuple):
-    """What decides which elements are kept. All but the positions are scalars."""
+    """The operands that decide which elements dropout keeps. All but the positions are scalars."""
 
     positions: UOp
     seed: UOp
@@ -197,10 +197,10 @@ def multinomial(state: UOp, weights: UOp, count: int, replacement: bool) -> UOp:
     if count > choices and not replacement:
         raise ValueError(f"can't draw {count} of {choices} choices without replacement")
     weights = widen(detach(weights))
-    peak = reduce(weights, Op.MAX, (axis,))
-    valid = reduce_all((weights >= 0) & (peak > 0) & (peak < math.inf), Op.MIN)
+    largest = reduce(weights, Op.MAX, (axis,))
+    valid = reduce_all((weights >= 0) & (largest > 0) & (largest < math.inf), Op.MIN)
     if replacement or count == 1:
-        picks = _invert_distribution(state, weights / peak, count)
+        picks = _invert_distribution(state, weights / largest, count)
     else:
         # Each choice arrives after an exponential wait, at its own rate. The first ones win.
         unit = _fraction(_words(state, weights.shape)[0] | 1 << 8).cast(weights.dtype)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def _at(x: UOp, axis: int, position: Size) -> UOp:
-    """The axis counts from the end, since `vmap` may add others at the start."""
+    """Index `x` along an axis counted from the end, since `vmap` may add others at the start."""
     return squeeze(narrow(x, len(x.shape) + axis, position, 1), (len(x.shape) + axis,))
 
 
@@ -61,8 +61,11 @@ def step(
 
 @dataclass(frozen=True)
 class _OverSteps(LoopProcedure):
-    """The labels are t for steps, b for rows, s for a state's two vectors, h for their elements,
-    and g for the elements of all gates."""
+    """A procedure that loops over the steps of a sequence.
+
+    The labels are t for steps, b for rows, s for a state's two vectors, h for their elements, and g
+    for the elements of all gates.
+    """
 
     cell: str
 
@@ -75,7 +78,7 @@ class _OverSteps(LoopProcedure):
 
 @dataclass(frozen=True)
 class Recurrence(_OverSteps):
-    """From the inputs' terms, the first state, a weight and a bias: the state after each step."""
+    """The state after each step, from the inputs' terms, the first state, a weight and a bias."""
 
     keeps_gates: bool  # as a second result, for the gradient
 
@@ -120,8 +123,11 @@ class Recurrence(_OverSteps):
 
 @dataclass(frozen=True)
 class RecurrenceGradient(_OverSteps):
-    """From the states' gradient, the first state, the weight, the states and the gates: the
-    gradients of the first state, of the states' terms, and of the inputs' if those differ."""
+    """The backward pass of `Recurrence`.
+
+    It takes the states' gradient, the first state, the weight, the states and the gates. It gives
+    the gradients of the first state, of the hidden terms, and of the inputs' terms if those differ.
+    """
 
     @property
     def name(self) -> str:

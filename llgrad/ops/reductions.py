@@ -25,7 +25,7 @@ EMPTY_REDUCTION = "zero-size array to a reduction operation which has no identit
 
 
 def combining(combine: Op, dtype: DType) -> Op:
-    """Bools add up as their greatest, and multiply as their least."""
+    """The operation that combines values of a dtype. For bools, ADD is MAX and MUL is MIN."""
     return {Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(combine, combine) if dtype == BOOL else combine
 
 
@@ -73,7 +73,7 @@ def size_as(size: Size, dtype: DType) -> UOp:
 
 
 def extreme(x: UOp, combine: Op, axes: Axes) -> UOp:
-    """MAX or MIN, which no elements have."""
+    """The MAX or MIN along some axes, which raises if they are empty."""
     if count(x, axes) == 0:
         raise ValueError(f"{combine.name.lower()} over an empty axis of shape {x.shape}")
     return check(reduce(x, combine, axes), nonnegative(count(x, axes) - 1), EMPTY_REDUCTION)
@@ -125,13 +125,13 @@ def _normalize_gradient(node: UOp, gradient: UOp, axes: Axes) -> tuple[UOp, None
     return (gradient - mean(gradient, axes) - node * mean(gradient * node, axes)) * scale, None
 
 
-def _below_peak(x: UOp, axes: Axes) -> UOp:
+def _minus_max(x: UOp, axes: Axes) -> UOp:
     return x - reduce(x, Op.MAX, axes)
 
 
 @widened
 def softmax(x: UOp, axes: Axes) -> UOp:
-    weights = _below_peak(x, axes).apply(Op.EXP)
+    weights = _minus_max(x, axes).apply(Op.EXP)
     return with_gradient(weights * (1 / total(weights, axes)), (x,), _softmax_gradient, axes)
 
 
@@ -141,7 +141,7 @@ def _softmax_gradient(node: UOp, gradient: UOp, axes: Axes) -> tuple[UOp]:
 
 @widened
 def log_softmax(x: UOp, axes: Axes) -> UOp:
-    shifted = _below_peak(x, axes)
+    shifted = _minus_max(x, axes)
     value = shifted - total(shifted.apply(Op.EXP), axes).apply(Op.LOG)
     return with_gradient(value, (x,), _log_softmax_gradient, axes)
 
@@ -152,9 +152,9 @@ def _log_softmax_gradient(node: UOp, gradient: UOp, axes: Axes) -> tuple[UOp]:
 
 @widened
 def logsumexp(x: UOp, axes: Axes) -> UOp:
-    peak = reduce(detach(x), Op.MAX, axes)
-    peak = is_infinite(peak).where(0, peak)
-    return total((x - peak).apply(Op.EXP), axes).apply(Op.LOG) + peak
+    largest = reduce(detach(x), Op.MAX, axes)
+    largest = is_infinite(largest).where(0, largest)
+    return total((x - largest).apply(Op.EXP), axes).apply(Op.LOG) + largest
 
 
 @widened
@@ -168,7 +168,7 @@ def logcumsumexp(x: UOp, axis: int) -> UOp:
 
 
 def vector_norm(x: UOp, axes: Axes, order: float) -> UOp:
-    """Its gradient is 0 where all the elements are."""
+    """The vector norm of an order along some axes. Its gradient is 0 at the zero vector."""
     wide = widen(x)
     if order == 2:
         norm = safe_root(total(squared_size(wide), axes))
@@ -182,6 +182,6 @@ def vector_norm(x: UOp, axes: Axes, order: float) -> UOp:
 
 
 def _power_of_size(x: UOp, exponent: float) -> UOp:
-    """With no gradient at 0, where the slope may be infinite."""
+    """A power of a non-negative x, with no gradient at 0, where the slope may be infinite."""
     at_zero = 0 if exponent > 0 else math.inf
     return x.eq(0).where(at_zero, x.eq(0).where(1, x).apply(Op.POW, exponent))

@@ -1,4 +1,4 @@
-"""Places: those of values among sorted edges, and those of a mask's true elements."""
+"""Searches: the positions of values among sorted edges, and those of a mask's true elements."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +67,10 @@ class Bisection(Composite):
 
 @dataclass(frozen=True)
 class TruePositions(Composite):
-    """Those of a row of bools. The second operand has only to be as long as they are many."""
+    """The positions of the true elements in a row of bools.
+
+    The second operand's length gives their number. Its values aren't used.
+    """
 
     labels = Labels(("n", "k"), ("k",))
     looks_up = True

@@ -1,6 +1,6 @@
 """Sorting and selection. NaN is the greatest value.
 
-An order is stable, and takes the two zeros for equal. Among values alone, -0.0 comes first.
+An argsort is stable, and treats 0.0 and -0.0 as equal. A sort of values alone puts -0.0 first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -97,13 +97,13 @@ class Ranked(Composite):
 
 
 def _apply(composite: Composite, *operands: UOp) -> UOp:
-    """A gradient needs the order, so the values then come from that too."""
+    """Apply a composite, or its expansion if a gradient is needed, since that needs the order."""
     has_gradient = operands[0].flags & GRAD
     return composite.expand(operands, 0) if has_gradient else composite.result(operands, 0)
 
 
 def as_rows(x: UOp, axes: Axes) -> UOp:
-    """With some axes last, as one. Long rows are copied, which beats reading across memory."""
+    """Move some axes last, and flatten them. Long strided rows are copied, to be read in order."""
     others = [axis for axis in range(len(x.shape)) if axis not in axes]
     length = numel(tuple([x.shape[axis] for axis in axes]))
     rows = permute(x, (*others, *axes))

@@ -1,8 +1,8 @@
-"""Products with a sparse matrix in compressed rows: its values, their columns, and where each row
-starts among those.
+"""Products with a sparse matrix in CSR form: its values, their columns, and each row's start.
 
-Each procedure also gives whether the columns and the starts were all in range. Threads may meet at
-that flag, but they all store the same. Nothing is read or written out of bounds.
+Each procedure also gives a flag, which says whether the columns and the starts were all in range.
+Several threads may store to it, but all store the same value. Nothing is read or written out of
+bounds.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ Checked = Callable[[UOp, Size], Size]  # gives an integer as an index into an ex
 
 
 def _row(matrix: Sequence[LoopArray], i: Size, index: Checked) -> tuple[LoopArray, LoopArray]:
-    """The values and the columns of its entries."""
+    """The values and the columns of the entries in row `i`."""
     values, columns, starts = matrix
     end = index(starts[i + 1], values.shape[0] + 1)
     entries = slice(index(starts[i], end + 1), end)
@@ -46,7 +46,7 @@ class _OnRows(LoopProcedure):
         return BOOL if result else operands[0].dtype
 
     def domain(self, operands: Sequence[UOp]) -> tuple[Shape, dict[str, Size]]:
-        """There is one more start than there are rows."""
+        """The batch and the labels' extents. There is one row fewer than there are starts."""
         batch, extents = super().domain(operands)
         return batch, {"m": extents["s"] - 1, **extents}
 
@@ -72,7 +72,7 @@ class SparseProduct(_OnRows):
 def _multiply_row(
     w: LoopWriter, values: LoopArray, columns: LoopArray, index: Checked, x: LoopArray, y: LoopArray
 ) -> None:
-    """A few columns have their sums in registers, and more in the result itself."""
+    """One row of the product. A few columns are summed in registers, and more in memory."""
     height, width = x.shape
     held = width if isinstance(width, int) and width <= _OnRows.longest_exact else 0
     for c in w.each(held, width):
@@ -120,7 +120,7 @@ class TransposedProduct(_OnRows):
 
 @dataclass(frozen=True)
 class SparseDiagonal(_OnRows):
-    """The sum of each row's entries in its own column, of which there may be any number."""
+    """The diagonal. A row may have any number of entries on it, which are summed."""
 
     labels = Labels(("e", "e", "s"), ("m", ""))
 

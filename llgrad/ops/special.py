@@ -31,7 +31,7 @@ _GAMMA_LIMIT = {4: 45.0, 8: 200.0}  # gamma has overflowed here, and vanished at
 
 
 def _has_derivative(slope: Function) -> Callable[[Function], Function]:
-    """`slope` takes the function's result, and then its arguments."""
+    """Attach a derivative to a function. `slope` takes its result, and then its arguments."""
 
     def decorate(function: Function) -> Function:
         @wraps(function)
@@ -69,7 +69,7 @@ def _exp_of_square(x: UOp, factor: float) -> UOp:
 
 
 def _scaled_tail(size: UOp) -> UOp:
-    """erfcx, from 0 on."""
+    """erfcx of a non-negative value."""
     far = _FAR[size.dtype.itemsize]
     near = _quotient(at_most(size, far), constants.ERFCX)
     return (size > far).where(1 / _ROOT_PI / at_least(size, far), near)
@@ -131,7 +131,7 @@ def _hazard_excess(x: UOp) -> UOp:
 
 
 def _inverse_erf(x: UOp, gap: UOp) -> UOp:
-    """`gap` is 1 - |x|, which the caller may know better."""
+    """erfinv(x), where `gap` is 1 - |x|, which the caller may know more accurately."""
     is_tail = gap < 0.0093  # where the two fits overlap
     w = -is_tail.where(gap, gap * (2 - gap)).apply(Op.LOG)
     middle = at_most(w, 4)
@@ -206,7 +206,7 @@ def gammaln(x: UOp) -> UOp:
 
 @_has_derivative(lambda y, x: y * digamma(x))
 def gamma(x: UOp) -> UOp:
-    """Small arguments go by the recurrence, so that factorials are exact."""
+    """The gamma function. Small arguments use the recurrence, so that factorials are exact."""
     last, size = _EXACT_FACTORIALS[x.dtype.itemsize], abs(x)
     is_near, near = size <= last, at_most(size, last)
     part, product = near - near.apply(Op.FLOOR), x.like(1)

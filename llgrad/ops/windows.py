@@ -15,7 +15,7 @@ Padding: TypeAlias = int | Sequence[int] | str
 
 
 class Slide(NamedTuple):
-    """On one axis, tap k of window i is element i*stride + k*dilation - before."""
+    """Sliding windows on one axis. Tap k of window i is element i*stride + k*dilation - before."""
 
     extent: Size  # known only at run time, if the stride is 1
     size: int
@@ -60,7 +60,10 @@ def plan_slides(
     padding: Padding,
     ceil_mode: bool = False,
 ) -> Slides:
-    """With `ceil_mode`, a last window may overhang, unless it would start in the padding."""
+    """Check a window's settings against a shape, and return its `Slide` on each axis.
+
+    With `ceil_mode`, a last window may overhang, unless it would start in the padding.
+    """
     rank = len(sizes)
     if len(shape) < rank or 0 in shape[-rank:]:
         raise ValueError(f"a window of {sizes} can't slide over shape {shape}")
@@ -96,7 +99,7 @@ def resize(x: UOp, widths: Sequence[tuple[int, int]], fill: Scalar = 0) -> UOp:
 
 
 def slide(x: UOp, slides: Slides, fill: Scalar = 0) -> UOp:
-    """(..., *extents) as (..., *windows, *sizes)."""
+    """The sliding windows of `x`: (..., *extents) becomes (..., *windows, *sizes)."""
     x = resize(x, [(axis.before, axis.after) for axis in slides], fill)
     for position, axis in enumerate(slides, len(x.shape) - len(slides)):
         x = window(x, position, axis.size, axis.stride, axis.dilation)

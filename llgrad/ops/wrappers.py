@@ -75,7 +75,7 @@ def with_gradient(
 
 
 def pass_through(node: UOp, gradient: UOp, *identity: object) -> tuple[UOp]:
-    """The rule for a value that stands in for its one input. A setting only tells nodes apart."""
+    """The identity gradient rule. Its settings serve only to keep nodes distinct."""
     return (gradient,)
 
 

@@ -84,22 +84,23 @@ def shrinking_first(
     backward pass. `results` have their memory from the start. A kernel stays behind those that
     compute the `flags`, and behind the other readers of any value that it might overwrite.
     """
-    turns: list[int] = []  # for each kernel, the position of the one that it runs after, or -1
-    written: dict[UOp, int] = {}  # the latest turn in which each node is written
+    # For each kernel, the position of the one that it runs right after, or -1.
+    anchors: list[int] = []
+    written: dict[UOp, int] = {}  # the latest anchor of a kernel that writes each node
     read: dict[UOp, int] = {}
     checked = max([at for at, x in enumerate(kernels) if set(x.writes) & set(flags)], default=-1)
-    for turn, (_, writes, reads, _) in enumerate(kernels):
+    for anchor, (_, writes, reads, _) in enumerate(kernels):
         added = sum(_bytes(node) for node in writes if node not in results)
         taken = max([_bytes(node) for node in reads if node in written], default=0)
-        stays = turn <= checked or writes[0].op in (Op.UPDATE, Op.CONCAT)
+        stays = anchor <= checked or writes[0].op in (Op.UPDATE, Op.CONCAT)
         if not stays and added <= max(FEW_BYTES, taken // SHRINKING):
             sizes = set(map(_bytes, writes))
             rivals = [read.get(node, -1) for node in reads if _bytes(node) in sizes]
-            turn = max([checked, *rivals, *[written.get(node, -1) for node in reads]])
-        turns.append(turn)
-        written.update(dict.fromkeys(writes, turn))
-        read.update({node: max(read.get(node, -1), turn) for node in reads})
-    return [kernels[at] for at in sorted(range(len(kernels)), key=turns.__getitem__)]
+            anchor = max([checked, *rivals, *[written.get(node, -1) for node in reads]])
+        anchors.append(anchor)
+        written.update(dict.fromkeys(writes, anchor))
+        read.update({node: max(read.get(node, -1), anchor) for node in reads})
+    return [kernels[at] for at in sorted(range(len(kernels)), key=anchors.__getitem__)]
 
 
 def _bytes(node: UOp) -> int:

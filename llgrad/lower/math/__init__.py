@@ -1,6 +1,6 @@
 """Transcendental functions, as rewrites into arithmetic that vectorizes.
 
-Each is within 4 ULP in float32 and float64, whether or not FMA is fused. The rules take an
+Each is within 4 ULP in float32 and float64, whether or not FMA is fused. The rules take a
 `TargetFeatures` as their context, and expect halves to have been widened.
 """
 

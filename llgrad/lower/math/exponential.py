@@ -36,7 +36,7 @@ def _power_of_two(word: UOp, like: UOp) -> UOp:
 
 
 def _clamp(x: UOp, unit: float) -> UOp:
-    """Keeps n within twice the bias. At the lower end `_scale` multiplies by an exact 0."""
+    """Clamp x so that n stays within twice the bias. At the lower end `_scale` gives an exact 0."""
     limit = 2 * format_of(x).bias * unit
     return at_most(at_least(x, -limit), limit)
 
@@ -111,7 +111,7 @@ def tanh(x: UOp) -> UOp:
 
 @exponentials.rule(Pat((Op.SINH, Op.COSH), X, name="node"))
 def hyperbolic(node: UOp, x: UOp) -> UOp:
-    """The addition formulas on n*ln(2) and r, halved so that nothing overflows early."""
+    """sinh and cosh by the addition formulas, halved so that nothing overflows early."""
     bias, series = format_of(x).bias, constants.EXPM1[x.dtype.itemsize]
     r, word = _reduce(at_most(abs(x), (bias + 2.25) * LN2), bias - 2)
     z = r * r

@@ -53,13 +53,13 @@ def horner(x: UOp, coefficients: Sequence[float]) -> UOp:
 
 
 def exact_sum(large: UOp, small: UOp) -> tuple[UOp, UOp]:
-    """The rounded sum, and what it lacks. `large` may also be 0."""
+    """The rounded sum and its rounding error. `large` is the larger in magnitude, or 0."""
     total = large + small
     return total, small - (total - large)
 
 
 def exact_product(a: UOp, b: UOp, features: TargetFeatures) -> tuple[UOp, UOp]:
-    """The rounded product of two float64s, and what it lacks."""
+    """The rounded product of two float64s, and its rounding error."""
     product = a * b
     if features.has_fma:
         return product, fma(a, b, -product)
