@@ -19,7 +19,7 @@ from llgrad.lower.partials import Phases
 
 ROWS = 4  # of a register tile: it divides the usual numbers of features
 KEY_BLOCK = 96  # longer scales the sums less often, but pushes the scores out of the L1 cache
-UNROLL = 4
+UNROLL, PAIRED_UNROLL = 4, 2  # where loads are paired, more would spill the sums
 FEW_QUERIES = 256  # in all: they make few tasks, so separate kernels share out many keys better
 MANY_KEYS = 4096
 GRADIENT_BLOCK = 48  # keys: both their weights and their slopes are held
@@ -67,4 +67,5 @@ def _strips(
     vectors = -(-across // -(-across // most))  # as few strips as can be, and even ones
     vectors = choose("vectors", vectors, range(1, min(most, across) + 1))
     block = choose("key_block", block, around(block, ROWS))
-    return StripPlan(lanes, vectors, ROWS, block, choose("unroll", UNROLL, (1, 2, 8)))
+    unroll = PAIRED_UNROLL if target.has_paired_loads else UNROLL
+    return StripPlan(lanes, vectors, ROWS, block, choose("unroll", unroll, (1, 2, 2 * unroll)))

@@ -147,10 +147,12 @@ class Way:
     def _register_tiles(self) -> list[RegisterTile]:
         """Those that fit. Two more registers hold a row's value and the next's."""
         spare = (self.target.vector_registers - 2) // self._planes
+        # Along a window, a paired load also takes each row's next value.
+        ahead = self.target.has_paired_loads and len(self._k_extents) > 1
         return [
             (rows, vectors)
             for vectors in range(1, min(MAX_VECTORS, -(-self.n // self.lanes)) + 1)
-            for rows in range(1, min((spare - vectors) // vectors, MAX_ROWS, self.m) + 1)
+            for rows in range(1, min((spare - vectors) // (vectors + ahead), MAX_ROWS, self.m) + 1)
         ]
 
     def _whole_step(self, tile: RegisterTile) -> float:

@@ -7,6 +7,9 @@
 ; unreported, so what the thread then reads is that chunk's job, however late the thread woke.
 ; The caller therefore waits only for chunks that are running, and never for a thread.
 ;
+; The job and the kernel's inputs reach a thread through its share: dealing releases them, and a
+; claim acquires them. The outputs come back in the same way through the count of pending chunks.
+;
 ; The operating system's file in llgrad/system is appended to this one. It defines @start_thread,
 ; @yield_core and @nanoseconds, and for a mutex and a condition variable @initialize, @lock,
 ; @unlock, @sleep_on and @notify.
@@ -53,8 +56,6 @@
   [16 x i64],     ; 9 a condition variable
   [16 x i64]      ; 10 the cpu_set_t to restore
 }
-
-declare void @$SPIN_HINT()
 
 ; Runs all the tasks and returns true, or returns false at once if another caller has the pool.
 ; If the wait for the workers is long, %idle is called on %args now and then, unless it is null.
@@ -329,6 +330,7 @@ run:
   %begin = mul i64 %chunk, %grain
   %full = add i64 %begin, %grain
   %stop = call i64 @llvm.umin.i64(i64 %full, i64 %tasks)
+  $CODE_BARRIER
   call void %kernel(ptr %args, i64 %begin, i64 %stop, ptr %scratch)
   %done.next = add i64 %done, 1
   br label %look
@@ -457,7 +459,7 @@ exit:
 ; one that we wait for, and returns true.
 define internal i1 @relax(i64 %spins) nounwind {
 entry:
-  call void @$SPIN_HINT()
+  $SPIN_HINT
   %phase = urem i64 %spins, $SPINS_PER_YIELD
   %due = icmp eq i64 %phase, 0
   br i1 %due, label %yield, label %exit

@@ -26,19 +26,24 @@ class CPUTarget:
     has_mask_registers: bool = False
     has_masked_memory: bool = False  # masked loads and stores of 32 and 64-bit lanes
     has_streaming_stores: bool = False
+    has_paired_loads: bool = False  # LLVM then loads neighbours together, into two registers
     cache_line: int = 64
     l1_bytes: int = 32 << 10  # data only
     l2_bytes: int = 512 << 10
     l3_bytes: int = 8 << 20  # the last level, whole: cores share it
     threads: int = 1
     streaming_fence: str = ""  # a void intrinsic that orders streaming stores
-    spin_hint: str = ""  # a void intrinsic for the body of a busy wait
+    spin_hint: str = ""  # an LLVM instruction for the body of a busy wait
+    code_barrier: str = ""  # one that a thread needs before it runs code that another has loaded
 
     @property
     def is_x86_linux(self) -> bool:
         """Whether this is x86-64 Linux, the platform where LLVM's ORC linker is dependable."""
         return self.triple.startswith("x86_64") and "linux" in self.triple
 
+
+# On Arm, this drops the instructions that a core has fetched ahead. Unlike `yield`, it pauses.
+_ISB = "call void @llvm.aarch64.isb(i32 15)"
 
 _SSE2 = frozenset({"sse2"})
 _SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
@@ -133,11 +138,13 @@ def _describe(triple: str, cpu: str, features: dict[str, bool]) -> CPUTarget:
         has_mask_registers=avx512,
         has_masked_memory=avx,
         has_streaming_stores=x86,
+        has_paired_loads=arm,
         cache_line=caches.line or CPUTarget.cache_line,
         l1_bytes=caches.l1 or CPUTarget.l1_bytes,
         l2_bytes=caches.l2 or CPUTarget.l2_bytes,
         l3_bytes=caches.l3 or caches.l2 or CPUTarget.l3_bytes,
         threads=settings.num_threads or min(system.cores, MAX_THREADS),
         streaming_fence="llvm.x86.sse.sfence" if x86 else "",
-        spin_hint="llvm.x86.sse2.pause" if x86 else "",
+        spin_hint="call void @llvm.x86.sse2.pause()" if x86 else _ISB if arm else "",
+        code_barrier=_ISB if arm else "",
     )

@@ -1,11 +1,13 @@
 """Kernels compiled for AArch64 give the interpreter's values under qemu-user.
 
-Only the kernels run there. The loader and the thread pool are the host's.
+Only the kernels run there. `.ci/check-aarch64` runs the whole library.
 """
 
 import os
+import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -14,6 +16,7 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor
+from llgrad.engine import get_program
 from llgrad.engine.device import Require
 from llgrad.ir.index import evaluate
 from llgrad.llvm import loader
@@ -43,6 +46,13 @@ define void @_start() {{
 """
 
 
+def arm_target(cpu):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = _describe("aarch64-unknown-linux-gnu", cpu, {"neon": True})
+    return replace(target, cache_line=64, l1_bytes=64 << 10, l2_bytes=1 << 20, threads=4)
+
+
 class Emulated(Cpu):
     """Runs each kernel as a program of its own, on a copy of its buffers."""
 
@@ -50,9 +60,7 @@ class Emulated(Cpu):
 
     def __init__(self, folder):
         super().__init__()
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        self.target = _describe("aarch64-unknown-linux-gnu", "cortex-a72", {"neon": True})
+        self.target = arm_target("cortex-a72")
         self.renderer, self.folder = LlvmRenderer(self.target), folder
 
     def link(self, steps, blocks):
@@ -131,6 +139,26 @@ def test_each_kind_of_kernel(device):
         yield x[:, :16].scaled_dot_product_attention(y[:, :16], y[:, 16:32], is_causal=True)
 
     check_program(program, device=device)
+
+
+@pytest.mark.parametrize(
+    ("program", "sums"),
+    [
+        (lambda: sample([384, 256]) @ sample([256, 256]), 24),
+        (lambda: sample([8, 64, 14, 14]).conv2d(sample([64, 64, 5, 5])), 20),
+        (lambda: sample([512, 64]).scaled_dot_product_attention(*[sample([512, 64])] * 2), 16),
+    ],
+    ids=["product", "convolution", "attention"],
+)
+def test_inner_loops_keep_their_sums_in_registers(program, sums):
+    target = arm_target("neoverse-n1")
+    source = get_program(program().schedule()[-1].ast, LlvmRenderer(target)).src
+    loops = re.findall(
+        r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t.*\1$", loader.assembly(source, target), re.M
+    )
+    products = [body for _, body in loops if 2 * body.count("fmla") > body.count("\n")]
+    assert max(len(set(re.findall(r"fmla\t(v\d+)", body))) for body in products) >= sums
+    assert not any("[sp" in body for body in products)
 
 
 @pytest.mark.stress

@@ -72,7 +72,7 @@ def test_llvm_knows_every_name_and_uses_its_vectors(monkeypatch, capfd):
 def test_other_architectures_get_nothing_of_x86():
     found = target._describe("arm64-apple-darwin", "apple-m1", {})
     assert (found.vector_bytes, found.vector_registers, found.has_fma) == (16, 32, True)
-    assert not (found.spin_hint or found.streaming_fence or found.is_x86_linux)
+    assert "isb" in found.code_barrier and not (found.streaming_fence or found.is_x86_linux)
 
 
 @x86_only
