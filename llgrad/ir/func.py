@@ -101,7 +101,8 @@ def pending_sources(node: UOp) -> tuple[UOp, ...]:
     return node.src[:1] if node.op is _CUSTOM else node.src
 
 
-def _all_sources(node: UOp) -> tuple[UOp, ...]:
+def all_sources(node: UOp) -> tuple[UOp, ...]:
+    """As `pending_sources`, but with the inputs of gradient rules too."""
     return node.src if node.buffer is None else ()
 
 
@@ -110,7 +111,7 @@ def close(roots: Sequence[UOp], differentiable: bool = False) -> Closure:
 
     No root may be a CONST or a VAR. With `differentiable`, the `Func` keeps its gradient rules.
     """
-    order = toposort(*roots, sources=_all_sources if differentiable else pending_sources)
+    order = toposort(*roots, sources=all_sources if differentiable else pending_sources)
     nodes = [node for node in order if node.op is not _CONST and node.op is not _VAR]
     positions = {node: position for position, node in enumerate(nodes)}
     body, node_uses, buffer_uses = list[Equation](), [0] * len(nodes), list[int]()

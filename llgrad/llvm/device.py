@@ -189,7 +189,7 @@ class _Linked:
         ]
         self._latest: tuple[list[int] | None, list[int]] = None, []  # scalars, and their counts
         first, varying = 1 + len(self._counts), iter(range(1, 1 + len(self._counts)))
-        native: list[pool.Launch | pool.StopUnless] = []
+        native: list[pool.PoolLaunch | pool.StopUnless] = []
         libraries = []
         self._positions: list[int] = []  # of the step that each native one is part of
         for position, step in enumerate(steps):
@@ -204,7 +204,7 @@ class _Linked:
                 for phase, (tasks, _) in enumerate(step.program.grids):
                     count = (0, tasks) if isinstance(tasks, int) else (next(varying), 0)
                     address = library.address(f"phase{phase}")
-                    native.append(pool.Launch(address, pool.Word(*count), words))
+                    native.append(pool.PoolLaunch(address, pool.Word(*count), words))
             self._positions += [position] * (len(native) - len(self._positions))
         scratch = max((call.program.scratch for call in calls), default=0)
         self._sequence = pool.Sequence(native, scratch, target, libraries)

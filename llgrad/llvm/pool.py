@@ -21,7 +21,7 @@ from llgrad.llvm.memory import HUGE_PAGE, allocate
 from llgrad.llvm.target import CPUTarget
 from llgrad.system import system
 
-__all__ = ["MAX_ARGUMENTS", "Launch", "Sequence", "StopUnless", "Word"]
+__all__ = ["MAX_ARGUMENTS", "PoolLaunch", "Sequence", "StopUnless", "Word"]
 
 MAX_ARGUMENTS = 256
 
@@ -51,7 +51,7 @@ class Word(NamedTuple):
     offset: int
 
 
-class Launch(NamedTuple):
+class PoolLaunch(NamedTuple):
     """Run tasks [0, tasks) of the kernel at `address`, and wait for them all."""
 
     address: int
@@ -70,7 +70,7 @@ class Sequence:
 
     def __init__(
         self,
-        steps: Iterable[Launch | StopUnless],
+        steps: Iterable[PoolLaunch | StopUnless],
         scratch_bytes: int,
         target: CPUTarget,
         code: Iterable[Library] = (),
@@ -116,11 +116,11 @@ class Sequence:
 _Runner = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 
 
-def _may_be_parallel(step: Launch | StopUnless) -> bool:
-    return isinstance(step, Launch) and (step.tasks.slot != 0 or step.tasks.offset > 1)
+def _may_be_parallel(step: PoolLaunch | StopUnless) -> bool:
+    return isinstance(step, PoolLaunch) and (step.tasks.slot != 0 or step.tasks.offset > 1)
 
 
-def _encode(steps: tuple[Launch | StopUnless, ...]) -> tuple["array[int]", int]:
+def _encode(steps: tuple[PoolLaunch | StopUnless, ...]) -> tuple["array[int]", int]:
     """The table that sequence.ll reads, and the number of frame slots that it uses."""
     table, slots = [len(steps)], 0
     for step in steps:

@@ -5,7 +5,7 @@ import timeit
 from llgrad.engine.device import Roofline
 from llgrad.llvm.loader import compile_object, load
 from llgrad.llvm.memory import allocate
-from llgrad.llvm.pool import Launch, Sequence, Word
+from llgrad.llvm.pool import PoolLaunch, Sequence, Word
 from llgrad.llvm.target import CPUTarget
 
 ACCUMULATORS = 12  # more than the FMAs in flight, and few enough for 16 registers
@@ -97,5 +97,5 @@ def _copy_source(hint: str) -> str:
 def _best_seconds(source: str, tasks: int, arguments: tuple[int, ...], target: CPUTarget) -> float:
     library = load(compile_object(source, target), target)
     words = tuple(Word(0, argument) for argument in arguments)
-    sequence = Sequence([Launch(library.address("kernel"), Word(0, tasks), words)], 0, target)
+    sequence = Sequence([PoolLaunch(library.address("kernel"), Word(0, tasks), words)], 0, target)
     return min(timeit.repeat(lambda: sequence.run([0]), number=1, repeat=REPEATS))

@@ -9,7 +9,7 @@ from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import TRUE, UOp, both
 
 
-class Element(NamedTuple):
+class NodeElement(NamedTuple):
     """An element of a tensor-stage node. Where `mask` is false, its value doesn't matter."""
 
     node: UOp
@@ -20,14 +20,14 @@ class Element(NamedTuple):
     def ranges(self) -> frozenset[Index]:
         return self.mask.ranges.union(*map(free_ranges, self.indices))
 
-    def of(self, node: UOp) -> "Element":
+    def of(self, node: UOp) -> "NodeElement":
         """The element of `node` that broadcasts to this one."""
         indices = self.indices
         if node.shape != self.node.shape:
             trailing = indices[len(indices) - len(node.shape) :]
             indices = tuple([0 if n == 1 else i for i, n in zip(trailing, node.shape)])
         # No index of a single element can be out of bounds, so it needs no mask.
-        return Element(node, indices, self.mask if any(indices) or 0 in node.shape else TRUE)
+        return NodeElement(node, indices, self.mask if any(indices) or 0 in node.shape else TRUE)
 
 
 def fresh_ranges(extents: Iterable[Size], taken: Iterable[Index] = ()) -> Shape:
@@ -45,17 +45,17 @@ def only_ranges(indices: Iterable[Size]) -> tuple[Index, ...]:
     return tuple([index for index in indices if isinstance(index, Index)])
 
 
-def reduced(element: Element) -> tuple[Element, tuple[Index, ...]]:
+def reduced(element: NodeElement) -> tuple[NodeElement, tuple[Index, ...]]:
     """The element that a REDUCE reads, and the new ranges that it reduces over."""
     node, indices, mask = element
     source, axes = node.src[0], node.arg.axes
     ranges = fresh_ranges([source.shape[axis] for axis in axes], element.ranges)
     along = dict(zip(axes, ranges))
     inner = tuple([along.get(axis, index) for axis, index in enumerate(indices)])
-    return Element(source, inner, mask), only_ranges(ranges)
+    return NodeElement(source, inner, mask), only_ranges(ranges)
 
 
-def pieces(element: Element) -> Iterator[tuple[UOp, Element]]:
+def pieces(element: NodeElement) -> Iterator[tuple[UOp, NodeElement]]:
     """For a PAD or a CONCAT: each source's element, with the condition that selects it."""
     node, indices, mask = element
     if node.op is Op.PAD:
@@ -65,18 +65,18 @@ def pieces(element: Element) -> Iterator[tuple[UOp, Element]]:
             inner.append(distance // abs(step) if extent != 1 else 0)
             condition = both(condition, inside(distance, (extent - 1) * abs(step) + 1))
             condition = both(condition, nonnegative(-(distance % abs(step))))
-        yield condition, Element(node.src[0], tuple(inner), both(mask, condition))
+        yield condition, NodeElement(node.src[0], tuple(inner), both(mask, condition))
         yield TRUE, element.of(node.src[1])
         return
     axis, index = node.arg, indices[node.arg]
     for piece in node.src:
         condition = inside(index, piece.shape[axis])
         inner = [*indices[:axis], index if piece.shape[axis] != 1 else 0, *indices[axis + 1 :]]
-        yield condition, Element(piece, tuple(inner), both(mask, condition))
+        yield condition, NodeElement(piece, tuple(inner), both(mask, condition))
         index = index - piece.shape[axis]
 
 
-def moved(element: Element) -> Element:
+def moved(element: NodeElement) -> NodeElement:
     """The source's element that an element of a RESHAPE, EXPAND, PERMUTE, SLICE or WINDOW reads."""
     node, indices, mask = element
     source, arg = node.src[0], node.arg
@@ -91,7 +91,7 @@ def moved(element: Element) -> Element:
     else:
         position = indices[arg.axis] * arg.stride + indices[-1] * arg.dilation
         inner = (*indices[: arg.axis], position, *indices[arg.axis + 1 : -1])
-    return Element(source, inner, mask)
+    return NodeElement(source, inner, mask)
 
 
 def _reshape(indices: Shape, shape: Shape, target: Shape) -> Shape:

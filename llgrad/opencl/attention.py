@@ -4,7 +4,7 @@ from llgrad.ir.dtype import FLOAT32, is_half
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.lower.attention import find_attention
-from llgrad.lower.fusion.chaining import AttentionShape
+from llgrad.lower.backend import AttentionShape
 from llgrad.lower.gpu.attention import Blocking, tiled_attention
 from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases

@@ -30,10 +30,9 @@ from llgrad.engine.program import Program
 from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Transform
 from llgrad.ir.uop import UOp
-from llgrad.lower.backend import Registers
+from llgrad.lower.backend import AttentionShape, Registers
 from llgrad.lower.choices import Choices
 from llgrad.lower.fourier import LONGEST_BUTTERFLY
-from llgrad.lower.fusion.chaining import AttentionShape
 from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool

@@ -18,7 +18,8 @@ from llgrad.lower.kernel import fold
 from llgrad.ops.axes import static
 from llgrad.ops.contraction import contract, matmul
 from llgrad.ops.elementwise import widen
-from llgrad.ops.movement import coordinate, expand, move_axis, reshape, squeeze, unsqueeze
+from llgrad.ops.linalg import transposed
+from llgrad.ops.movement import coordinate, expand, reshape, squeeze, unsqueeze
 from llgrad.ops.random import Dropout, is_huge
 from llgrad.ops.reductions import reduce, softmax, total
 from llgrad.ops.wrappers import contiguous, detach
@@ -202,11 +203,11 @@ class ScaledAttentionGradient(Composite):
         visible, scores = attention.scores(x := attention.named(operands[:-4]))
         weights = attention.weights(scores)
         if result == 2:
-            return matmul(_transposed(attention.dropped_out(x, weights)), incoming).cast(dtype)
+            return matmul(transposed(attention.dropped_out(x, weights)), incoming).cast(dtype)
         slopes = attention.dropped_out(x, _products(incoming, x.value))
         slopes = weights * (slopes - total(slopes * weights, _last(slopes)))
         slopes = _chosen(visible, slopes, 0) * x.scale
-        sums = matmul(_transposed(slopes), x.query) if result else matmul(slopes, x.key)
+        sums = matmul(transposed(slopes), x.query) if result else matmul(slopes, x.key)
         return sums.cast(dtype)
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
@@ -233,10 +234,6 @@ def _products(rows: UOp, columns: UOp) -> UOp:
 
 def _last(x: UOp) -> tuple[int]:
     return (len(x.shape) - 1,)
-
-
-def _transposed(x: UOp) -> UOp:
-    return move_axis(x, len(x.shape) - 1, len(x.shape) - 2)
 
 
 def _chosen(visible: UOp, x: UOp, otherwise: float) -> UOp:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llgrad.ir.dtype import DType, Scalar
-from llgrad.ir.func import Func, close
+from llgrad.ir.func import Func, all_sources, close
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op, Param
 from llgrad.ir.uop import UOp
@@ -67,8 +67,8 @@ def split_pullback(roots: Sequence[UOp], taps: Sequence[UOp]) -> tuple[Subgraph,
     gradients = [tap(found.get(x) or zeros_like(x)) for x in taps]
 
     linear, stored = set(cotangents), set[UOp]()  # what depends on a cotangent, or on memory
-    for node in toposort(*gradients, sources=_sources):
-        if not linear.isdisjoint(_sources(node)):
+    for node in toposort(*gradients, sources=all_sources):
+        if not linear.isdisjoint(all_sources(node)):
             linear.add(node)
         elif node.buffer is not None or node.op is Op.VAR or not stored.isdisjoint(node.src):
             stored.add(node)
@@ -83,7 +83,3 @@ def split_pullback(roots: Sequence[UOp], taps: Sequence[UOp]) -> tuple[Subgraph,
         return None
     residuals = [*filter(is_residual, nodes)]
     return Subgraph.of(gradients, [*cotangents, *residuals]), residuals
-
-
-def _sources(node: UOp) -> tuple[UOp, ...]:
-    return node.src if node.buffer is None else ()

@@ -134,7 +134,7 @@ def test_the_handwritten_code(platform, monkeypatch):
     changes = {"load": load, "system": platform.system, "_functions": {}, "_pools": {}}
     for name, value in changes.items():
         monkeypatch.setattr(pool, name, value)
-    pool.Sequence([pool.Launch(1, pool.Word(0, 2), ())], 0, platform.target)
+    pool.Sequence([pool.PoolLaunch(1, pool.Word(0, 2), ())], 0, platform.target)
     entry._code.__wrapped__(platform.target)
     owners.owner_maker(platform.target)
     others = {x.name for x in Path(llgrad.__file__).parent.rglob("*.ll")} - files

@@ -15,7 +15,7 @@ import pytest
 
 from llgrad.llvm.loader import compile_object, load
 from llgrad.llvm.memory import ALIGNMENT
-from llgrad.llvm.pool import MAX_ARGUMENTS, SPIN_NANOSECONDS, Launch, Sequence, StopUnless, Word
+from llgrad.llvm.pool import MAX_ARGUMENTS, SPIN_NANOSECONDS, PoolLaunch, Sequence, StopUnless, Word
 from llgrad.llvm.target import describe_target
 from llgrad.system import system
 
@@ -76,7 +76,7 @@ PATIENCE = 30  # seconds before a hang counts as a failure
 
 def launch(name):
     """Runs frame[1] tasks, with the arguments frame[2] and frame[3]."""
-    return Launch(LIBRARY.address(name), Word(1, 0), (Word(2, 0), Word(3, 0)))
+    return PoolLaunch(LIBRARY.address(name), Word(1, 0), (Word(2, 0), Word(3, 0)))
 
 
 def sequence(steps, threads=2, scratch_bytes=0):
@@ -136,7 +136,7 @@ def test_all_threads_wake_and_have_their_own_scratch(threads):
 @pytest.mark.parametrize("rounds", [500, pytest.param(200_000, marks=pytest.mark.stress)])
 def test_step_sees_all_writes_of_the_one_before(threads, rounds):
     first, second = np.arange(61), np.arange(61)
-    there = Launch(LIBRARY.address("mirror"), Word(0, 61), (Word(2, 0), Word(1, 8 * 60)))
+    there = PoolLaunch(LIBRARY.address("mirror"), Word(0, 61), (Word(2, 0), Word(1, 8 * 60)))
     back = there._replace(args=(Word(1, 0), Word(2, 8 * 60)))
     sequence([there, back] * rounds, threads).run([0, first.ctypes.data, second.ctypes.data])
     assert (first == np.arange(61) + 2 * rounds).all()
@@ -145,7 +145,7 @@ def test_step_sees_all_writes_of_the_one_before(threads, rounds):
 def test_arguments_are_slot_plus_offset():
     out = np.zeros(MAX_ARGUMENTS, np.int64)
     words = [Word(1, 0), Word(0, -1), *(Word(2, -k) for k in range(MAX_ARGUMENTS - 2))]
-    step = Launch(LIBRARY.address("echo"), Word(0, MAX_ARGUMENTS), tuple(words))
+    step = PoolLaunch(LIBRARY.address("echo"), Word(0, MAX_ARGUMENTS), tuple(words))
     sequence([step]).run([0, out.ctypes.data, 9])
     assert out[1:].tolist() == [-1, *(9 - k for k in range(MAX_ARGUMENTS - 2))]
 

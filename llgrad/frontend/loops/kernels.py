@@ -22,7 +22,7 @@ from llgrad.lower.fusion.queries import owner
 REMEMBERED = 64  # blocks, by their addresses. Making one takes a few microseconds
 
 
-class Word(NamedTuple):
+class LaunchWord(NamedTuple):
     """The `arg` of a VAR whose value is one of a launch's words."""
 
     place: int

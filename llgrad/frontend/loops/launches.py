@@ -17,8 +17,8 @@ from llgrad.engine.device import Device
 from llgrad.engine.locks import graph_lock
 from llgrad.frontend.graph.pacing import HUGE, SEGMENT_OPERATIONS
 from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.kernels import Kernels, Operand, Word
-from llgrad.frontend.loops.regions import Place, Region, is_dense, is_fixed
+from llgrad.frontend.loops.kernels import Kernels, LaunchWord, Operand
+from llgrad.frontend.loops.regions import Place, ViewedRegion, is_dense, is_fixed
 from llgrad.frontend.stops import Restart
 from llgrad.ir.dtype import DType
 from llgrad.ir.graph import toposort
@@ -263,7 +263,7 @@ class _Run:
     def launched(self, is_needed: Callable[[UOp], bool]) -> list[Statement]:
         device, arguments = self._t.recorder.program.device, dict[UOp, int]()
         word: Callable[[UOp], int] = lambda value: arguments.setdefault(value, len(arguments))
-        regions = {place: Region.around(views) for place, views in self._views.items()}
+        regions = {place: ViewedRegion.around(views) for place, views in self._views.items()}
         before = {place: _blank(device, place.dtype, x.shape) for place, x in regions.items()}
         after, loaded = self._evaluate(regions, before, word)
         unused = [x for x in self._allocations if not is_needed(x.block.pointer)]
@@ -288,7 +288,10 @@ class _Run:
         return [*statements, Launch(kernels, [*arguments], results)]
 
     def _evaluate(
-        self, regions: dict[Place, Region], before: dict[Place, UOp], word: Callable[[UOp], int]
+        self,
+        regions: dict[Place, ViewedRegion],
+        before: dict[Place, UOp],
+        word: Callable[[UOp], int],
     ) -> tuple[dict[Place, UOp], dict[UOp, UOp]]:
         """What each region holds after the steps, and the node for each load's value."""
         values, loaded = dict(before), dict[UOp, UOp]()
@@ -300,7 +303,7 @@ class _Run:
             if value in loaded or value.op is Op.CONST:
                 return loaded.get(value, value)
             if not self._dependent(value):
-                return UOp(Op.VAR, value.dtype, (), Word(word(value)))
+                return UOp(Op.VAR, value.dtype, (), LaunchWord(word(value)))
             arg = None if value.op is Op.CAST else value.arg
             return UOp(value.op, value.dtype, tuple(map(scalar, value.src)), arg)
 

@@ -42,16 +42,16 @@ class Stream:
     memory: NdArray | None = None  # whether a RandomState holds a normal number, and that number
     is_locked = True
 
-    def open(self, objects: list[Any], numbers: list[Any], held: ExitStack) -> "Drawing":
+    def open(self, objects: list[Any], numbers: list[Any], held: ExitStack) -> "NumpyDrawing":
         """It takes the generator's lock before it reads the state, unless it seeds that anew."""
         generator = objects[self.place]
         bits, seeded = generator._bit_generator, None
         if self.seed is not None:
-            seeded = Drawing(generator, generator.get_state(legacy=False))
+            seeded = NumpyDrawing(generator, generator.get_state(legacy=False))
             generator.seed(numbers[self.seed])  # which takes the lock itself
         held.enter_context(bits.lock)
         state = generator.get_state(legacy=False) if type(generator) is RandomState else bits.state
-        drawing = seeded or Drawing(generator, state)
+        drawing = seeded or NumpyDrawing(generator, state)
         if "spare" in self.words:
             drawing.spare = np.array([state["has_gauss"], state["gauss"]], float)
         face = bits.ctypes
@@ -62,7 +62,7 @@ class Stream:
 
 
 @dataclass(eq=False)
-class Drawing:
+class NumpyDrawing:
     """One call's use of a generator."""
 
     generator: Any

@@ -29,13 +29,13 @@ class Twister:
     place: int = -1  # among the guard's objects
     is_locked = False
 
-    def open(self, objects: list[Any], numbers: list[Any], held: object) -> "Drawing":
-        drawing = Drawing(objects[self.place])
+    def open(self, objects: list[Any], numbers: list[Any], held: object) -> "PythonDrawing":
+        drawing = PythonDrawing(objects[self.place])
         numbers[self.word] = address_of(drawing.state)
         return drawing
 
 
-class Drawing:
+class PythonDrawing:
     """One call's use of a generator."""
 
     def __init__(self, generator: Any) -> None:

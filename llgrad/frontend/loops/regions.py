@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from llgrad.ir.dtype import DType
 from llgrad.ir.index import low, terms
-from llgrad.ir.ops import Region as Box
-from llgrad.ir.ops import Size
+from llgrad.ir.ops import Region, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.control.memory import Block, View, origins, row_major
 from llgrad.ops import movement
@@ -49,7 +48,7 @@ def _ends(view: View) -> tuple[int, int]:
 
 
 @dataclass
-class Region:
+class ViewedRegion:
     """The elements that some views at one place lie within, from `first` on."""
 
     place: Place
@@ -57,7 +56,7 @@ class Region:
     shape: tuple[int, ...]
 
     @classmethod
-    def around(cls, seen: list[View]) -> "Region":
+    def around(cls, seen: list[View]) -> "ViewedRegion":
         """Whole rows of their array if possible, since a graph then has the user's own shapes."""
         place, (firsts, ends) = Place.of(seen[0]), zip(*map(_ends, seen))
         first, end = min(firsts), max(ends)
@@ -92,7 +91,7 @@ class Region:
 
     def _box(
         self, start: int, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> tuple[Box, tuple[int, ...]] | None:
+    ) -> tuple[Region, tuple[int, ...]] | None:
         """A slice and then an order of its axes, if each axis of a view runs along its own."""
         pitches = as_numbers(row_major(self.shape))
         starts = [start // pitch % extent for pitch, extent in zip(pitches, self.shape)]
@@ -106,4 +105,4 @@ class Region:
                     return None
                 order.append(axis)
         others = [axis for axis in range(len(starts)) if axis not in order]
-        return Box(tuple(starts), tuple(steps), tuple(extents)), (*others, *order)
+        return Region(tuple(starts), tuple(steps), tuple(extents)), (*others, *order)

@@ -66,7 +66,10 @@ class NativeRoutine:
 
     def __call__(self, inputs: Sequence[Any], poll: Callable[[], object] | None) -> RoutineResults:
         frame = self._new_frame()
-        address, call = ctypes.addressof(frame), _Call(frame, self._device, poll, self._launches)
+        address, call = (
+            ctypes.addressof(frame),
+            _RoutineCall(frame, self._device, poll, self._launches),
+        )
         self._pack(frame, 0, 0, _HOST, poll is not None, self._pool, *inputs)
         _calls[address], start = call, perf_counter() if observers else 0
         try:
@@ -134,7 +137,7 @@ class _Lent:
         self.__array_interface__ = memory[: buffer.nbytes].__array_interface__  # type: ignore[index]
 
 
-class _Call:
+class _RoutineCall:
     __slots__ = ("_device", "_launches", "_poll", "_thread", "errors", "frame", "memory")
 
     def __init__(
@@ -166,7 +169,7 @@ class _Call:
         self.memory[record[0]] = new
 
 
-_calls: dict[int, _Call] = {}  # by the address of the frame
+_calls: dict[int, _RoutineCall] = {}  # by the address of the frame
 
 
 def _serve(frame: int, record: int, nbytes: int, keeps: int) -> None:

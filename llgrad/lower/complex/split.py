@@ -6,12 +6,12 @@ memory, which nothing else sees, becomes a plane for each part and needs none.
 
 from llgrad.ir.dtype import VOID, is_complex, real_dtype
 from llgrad.ir.graph import toposort
-from llgrad.ir.index import Index, as_index, plain
+from llgrad.ir.index import Index, plain
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp, complex_of
 from llgrad.lower.complex.operations import on_parts
 from llgrad.lower.loops.access import permuted_mask
-from llgrad.lower.loops.builder import plane_bytes
+from llgrad.lower.loops.builder import index_node, plane_bytes
 from llgrad.lower.loops.vectors import lanes_of, shuffle, splat
 
 
@@ -79,7 +79,7 @@ class _Splitter:
         indices = [index, index]
         if is_interleaved:
             twice = plain(index) * 2 if isinstance(index, Index) else index * 2
-            indices = [_as_node(twice), _as_node(twice + (lanes if is_shuffled else 1))]
+            indices = [index_node(twice), index_node(twice + (lanes if is_shuffled else 1))]
         if op is Op.PREFETCH:
             places = list(zip(memories, indices))[: 1 if is_interleaved else 2]
             return _block([node.replace(place) for place in places])
@@ -96,7 +96,3 @@ class _Splitter:
         if is_shuffled:
             values = [shuffle(values, range(part, 2 * lanes, 2)) for part in (0, 1)]
         return complex_of(*values)
-
-
-def _as_node(index: UOp | int) -> UOp:
-    return as_index(index) if isinstance(index, int) else index

@@ -43,7 +43,7 @@ from llgrad.lower.control.routine import Loop, Statement, walk
 from llgrad.lower.control.writer import LoopWriter
 from llgrad.lower.fourier import transform_of
 from llgrad.lower.fusion.costs import cost_of
-from llgrad.lower.indexing import Element, moved, pieces
+from llgrad.lower.indexing import NodeElement, moved, pieces
 from llgrad.lower.kernel import WIDER
 
 # Up to this many elements are written out with no loop, so that they stay in registers.
@@ -220,7 +220,7 @@ class Expander:
 
     def _single(self, node: UOp) -> UOp:
         self._prepare(node)
-        return self._value(Element(node, (0,) * len(node.shape)), {})
+        return self._value(NodeElement(node, (0,) * len(node.shape)), {})
 
     def _stored(self, node: UOp) -> View:
         if node.op is Op.UPDATE:
@@ -327,7 +327,7 @@ class Expander:
     def _fill(self, view: View, node: UOp) -> None:
         def write(points: list[Shape]) -> None:
             memo: Memo = {}
-            values = [self._value(Element(node, point), memo) for point in points]
+            values = [self._value(NodeElement(node, point), memo) for point in points]
             for point, value in zip(points, values):
                 self._builder.store(view.element(point), value)
 
@@ -340,7 +340,7 @@ class Expander:
 
         def write(points: list[Shape]) -> None:
             for point in points:
-                place = Element(positions, point)
+                place = NodeElement(positions, point)
                 flat = self._position(self._value(place, {}), numel(view.shape))
                 element = view.element(unravel(flat, view.shape))
                 value = self._value(place.of(values), {})
@@ -367,7 +367,7 @@ class Expander:
 
         def line(point: Callable[[Size], Shape]) -> None:
             def step(k: Size, carried: list[UOp]) -> list[UOp]:
-                term = self._value(Element(scan.src[0], point(k)), {}).cast(wide)
+                term = self._value(NodeElement(scan.src[0], point(k)), {}).cast(wide)
                 total = carried[0].apply(combine, term)
                 builder.store(view.element(point(k)), total.cast(scan.dtype))
                 return [total]
@@ -402,12 +402,12 @@ class Expander:
 
     # Elements
 
-    def _value(self, element: Element, memo: Memo) -> UOp:
+    def _value(self, element: NodeElement, memo: Memo) -> UOp:
         if element not in memo:
             memo[element] = on_parts(self._compute(element, memo))
         return memo[element]
 
-    def _compute(self, element: Element, memo: Memo) -> UOp:
+    def _compute(self, element: NodeElement, memo: Memo) -> UOp:
         builder, (node, indices, mask), op = self._builder, element, element.node.op
         known = self._ready.get(node, self.views.get(node))
         if isinstance(known, UOp):
@@ -435,12 +435,15 @@ class Expander:
             source, *chosen = node.src
             values = [self._value(element.of(index), memo) for index in chosen]
             places = tuple(map(self._position, values, source.shape))
-            return self._value(Element(source, places, mask), memo)
+            return self._value(NodeElement(source, places, mask), memo)
         if op is Op.REDUCE:
             group = self._siblings.get(node, [node])
             values = Reducer(builder, self._value, group, mask).values(indices, memo)
             memo.update(
-                {Element(x, indices, mask): value for x, value in zip(group, map(on_parts, values))}
+                {
+                    NodeElement(x, indices, mask): value
+                    for x, value in zip(group, map(on_parts, values))
+                }
             )
             return memo[element]
         if op is Op.CUSTOM and _is_elementwise_rule(node):
@@ -449,7 +452,7 @@ class Expander:
         # Any other rule only does better what the derivatives of its value's operations do.
         is_redundant = op is Op.CUSTOM and node.src[0].flags & GRAD
         if op in (Op.CONTIGUOUS, Op.DETACH, Op.CHECK) or is_redundant:
-            value = self._value(Element(node.src[0], indices, mask), memo)
+            value = self._value(NodeElement(node.src[0], indices, mask), memo)
             stops = op is Op.DETACH and value.flags & GRAD
             return UOp(op, value.dtype, (value,)) if stops else value
         raise self._limit(f"a compiled loop can't do {op.name.lower()}")

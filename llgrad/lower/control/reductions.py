@@ -14,7 +14,7 @@ from llgrad.lower.control.builder import RoutineBuilder
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import View
 from llgrad.lower.control.routine import Load, Statement, walk
-from llgrad.lower.indexing import Element
+from llgrad.lower.indexing import NodeElement
 from llgrad.lower.kernel import WIDER
 
 UNROLLED_EXTENT = 4  # an axis up to this long has no loop
@@ -24,8 +24,8 @@ LONG_REDUCTION, PART = 1 << 16, 1 << 13
 # Past this many bytes, columns don't stay in the cache, so their sums go a few rows at a time.
 CACHED_BYTES, ROWS, STRIP = 1 << 18, 4, 512
 
-Memo = dict[Element, UOp]
-Evaluate = Callable[[Element, Memo], UOp]
+Memo = dict[NodeElement, UOp]
+Evaluate = Callable[[NodeElement, Memo], UOp]
 
 
 def fixed_count(shape: Sequence[Size]) -> float:
@@ -78,7 +78,9 @@ class Reducer:
             at = with_index(indices, axes[0], first + k)
             if axes[1:]:
                 return self._over(at, axes[1:], 0, self._shape[axes[1]], memo)
-            return [self._evaluate(Element(x.src[0], at, self._mask), memo) for x in self._nodes]
+            return [
+                self._evaluate(NodeElement(x.src[0], at, self._mask), memo) for x in self._nodes
+            ]
 
         if fixed_count([count]) > UNROLLED_EXTENT:
             step = lambda k, totals: self._add(totals, terms(k, dict(memo)))
@@ -112,7 +114,7 @@ def column_axis(builder: RoutineBuilder, evaluate: Evaluate, node: UOp) -> int |
     (axis,), counters = node.arg.axes, [builder.new_loop(n).counter for n in source.shape]
     point = tuple([0 if n == 1 else counter for n, counter in zip(source.shape, counters)])
     with builder.inside(body := list[Statement]()):
-        evaluate(Element(source, point), {})
+        evaluate(NodeElement(source, point), {})
     for load in [x for x in walk(body) if isinstance(x, Load)]:
         down, across = (stride(plain(load.index), counters[k]) for k in (axis, kept[-1]))
         reach = usual(down or 0) * usual(source.shape[axis]) * load.value.dtype.itemsize
@@ -135,7 +137,7 @@ def reduce_by_rows(
                 total = identity(op, totals.dtype) if rows is None else builder.load(element)
                 for row in rows or ():
                     total = _combine(
-                        op, total, evaluate(Element(source, with_index(at, down, row)), {})
+                        op, total, evaluate(NodeElement(source, with_index(at, down, row)), {})
                     )
                 builder.store(element, total)
 

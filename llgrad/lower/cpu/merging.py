@@ -51,14 +51,14 @@ class Unit(NamedTuple):
         return [const(limits(word)[1], word) for word in self.words]
 
 
-class Memory(NamedTuple):
+class RecordArray(NamedTuple):
     """Records from `base` on, with an array for each word."""
 
     builder: Builder
     words: Sequence[UOp]
     base: UOp
 
-    def moved(self, offset: "UOp | Size") -> "Memory":
+    def moved(self, offset: "UOp | Size") -> "RecordArray":
         return self._replace(base=self._index(offset))
 
     def load(self, offset: "UOp | Size", lanes: int = 1) -> Record:
@@ -75,7 +75,7 @@ class Memory(NamedTuple):
 
 def sort_units(
     unit: Unit,
-    here: Memory,
+    here: RecordArray,
     spare: UOp,
     count: UOp,
     depth: UOp,
@@ -90,7 +90,7 @@ def sort_units(
     builder, first = here.builder, bare(Op.SHL, run, depth)
     tiles = (count + ((1 << TILE_LEVELS) - 1)) >> TILE_LEVELS
 
-    def home(level: UOp) -> Memory:
+    def home(level: UOp) -> RecordArray:
         return here.moved(((depth - level) & 1) * spare)
 
     def sort_tile(number: Size, carried: list[UOp]) -> list[UOp]:
@@ -127,7 +127,7 @@ def sort_units(
 
 
 def merge(
-    unit: Unit, source: Memory, ends: Sequence[UOp], steps: Size, target: Memory, run: UOp
+    unit: Unit, source: RecordArray, ends: Sequence[UOp], steps: Size, target: RecordArray, run: UOp
 ) -> list[UOp]:
     """Merge the least `steps` units between two `ends` into run `run`. Returns the new ends."""
 
@@ -145,7 +145,7 @@ def merge(
     return source.builder.loop(0, steps, 1, advance, ends)
 
 
-def skip(source: Memory, begin: UOp, middle: UOp, end: UOp, count: UOp) -> list[UOp]:
+def skip(source: RecordArray, begin: UOp, middle: UOp, end: UOp, count: UOp) -> list[UOp]:
     """The ends of a pair of runs without its `count` least records, by binary search."""
 
     def bisect(_: Size, bounds: list[UOp]) -> list[UOp]:
@@ -160,11 +160,11 @@ def skip(source: Memory, begin: UOp, middle: UOp, end: UOp, count: UOp) -> list[
     return [begin + taken, end - count + taken]
 
 
-def _load(unit: Unit, memory: Memory) -> list[Record]:
+def _load(unit: Unit, memory: RecordArray) -> list[Record]:
     return [memory.load(at, unit.lanes) for at in range(0, unit.size, unit.lanes)]
 
 
-def _store(unit: Unit, memory: Memory, vectors: list[Record]) -> None:
+def _store(unit: Unit, memory: RecordArray, vectors: list[Record]) -> None:
     for at, record in enumerate(vectors):
         memory.store(at * unit.lanes, record, unit.lanes)
 

@@ -20,7 +20,7 @@ from llgrad.lower.cpu.lines import (
     trusted,
     value_at,
 )
-from llgrad.lower.cpu.merging import Memory, sort_units
+from llgrad.lower.cpu.merging import RecordArray, sort_units
 from llgrad.lower.cpu.sort import Rows
 from llgrad.lower.kernel import points
 from llgrad.lower.loops.access import Position
@@ -38,7 +38,7 @@ def add_selection(rows: Rows) -> None:
     size = rows.units * rows.unit.size
     is_sampled = points(rows.queries) < high(rows.length).bit_length() - SAMPLED_BITS
 
-    def select(tile: Tile, here: Memory) -> None:
+    def select(tile: Tile, here: RecordArray) -> None:
         bracket = _Bracket(rows, tile, here, size) if is_sampled else None
 
         def pick(inner: Tile, _: list[UOp]) -> None:
@@ -57,7 +57,7 @@ def add_selection(rows: Rows) -> None:
 class _Bracket:
     """The sorted keys of a row that lie between two bounds, which move until they hold a rank."""
 
-    def __init__(self, rows: Rows, tile: Tile, here: Memory, spare: Size) -> None:
+    def __init__(self, rows: Rows, tile: Tile, here: RecordArray, spare: Size) -> None:
         self._rows, self._tile, self._here, self._spare = rows, tile, here, as_value(spare)
         self._builder = builder = tile.builder
         self._bounds = builder.scratch(rows.key.dtype, 2)

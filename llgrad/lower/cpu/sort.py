@@ -25,7 +25,7 @@ from llgrad.lower.cpu.lines import (
     sweep,
     value_at,
 )
-from llgrad.lower.cpu.merging import Memory, Unit, merge, skip, sort_units
+from llgrad.lower.cpu.merging import RecordArray, Unit, merge, skip, sort_units
 from llgrad.lower.cpu.networks import exchanged
 from llgrad.lower.kernel import axes_of, stores_of
 from llgrad.lower.keys import decoded, encoded
@@ -98,7 +98,7 @@ class Rows:
             return record[0] if self.is_float else decoded(record[0], self.node.dtype)
         return (record[-1] & (1 << self._position_bits) - 1).cast(INT64)
 
-    def read(self, tile: Tile, start: Size, count: Size, target: Memory) -> list[UOp]:
+    def read(self, tile: Tile, start: Size, count: Size, target: RecordArray) -> list[UOp]:
         """Copy some of a row's records, and pad them to whole units.
 
         For floats, it returns the *tally*: how many had their sign bit set, and how many were NaN.
@@ -119,7 +119,9 @@ class Rows:
         tile.builder.loop(padded, end, lanes, lambda at, _: target.store(at, pad, lanes))
         return [combine_lanes(Op.ADD, x) for x in counts]
 
-    def write(self, tile: Tile, start: Size, count: Size, source: Memory, tally: list[UOp]) -> None:
+    def write(
+        self, tile: Tile, start: Size, count: Size, source: RecordArray, tally: list[UOp]
+    ) -> None:
         """Run the stores for some sorted records. `tally` has `read`'s counts for the whole row."""
 
         def copy(at: Position, _: list[UOp]) -> None:
@@ -133,7 +135,7 @@ class Rows:
         sweep(tile.builder, count, self.unit.lanes, copy)
 
     def sort(
-        self, tile: Tile, here: Memory, spare: Size, start: Size, most: Size, run: Size = 0
+        self, tile: Tile, here: RecordArray, spare: Size, start: Size, most: Size, run: Size = 0
     ) -> list[UOp]:
         """Sort up to `most` units of a row, from the record at `start`. Gives their tally."""
         unit = self.unit
@@ -148,7 +150,7 @@ class Rows:
         zeros = [ZERO] * 2 * self.is_float
         return sort_units(unit, here, as_value(spare), count, depth, as_value(run), fill, zeros)
 
-    def add_phase(self, records: Size, body: Callable[[Tile, Memory], None]) -> None:
+    def add_phase(self, records: Size, body: Callable[[Tile, RecordArray], None]) -> None:
         """A phase in which a task has whole rows. Each gets memory for that many records."""
         is_small, words = high(records) <= 2 * SCRATCH_RECORDS, self.unit.words
         memory = [] if is_small else [self.phases.workspace(x, self.count * records) for x in words]
@@ -157,7 +159,10 @@ class Rows:
 
         def row(number: Size) -> None:
             base = ZERO if is_small else as_value(number * records)
-            body(at_point(Tile(builder, Plan()), self.axes, number), Memory(builder, memory, base))
+            body(
+                at_point(Tile(builder, Plan()), self.axes, number),
+                RecordArray(builder, memory, base),
+            )
 
         each = TASK_RECORDS // high(self.length)
         self.phases.phases.append(share_out(builder, self.count, each, row))
@@ -172,7 +177,7 @@ def add_sort(rows: Rows) -> None:
         return _add_shared_sort(rows, runs)
     size = rows.units * rows.unit.size
 
-    def sort(tile: Tile, here: Memory) -> None:
+    def sort(tile: Tile, here: RecordArray) -> None:
         rows.write(tile, 0, rows.length, here, rows.sort(tile, here, size, 0, rows.units))
 
     rows.add_phase(2 * size, sort)
@@ -193,7 +198,7 @@ def _add_shared_sort(rows: Rows, runs: int) -> None:
         builder = Builder(workspace)
         tile = at_point(Tile(builder, Plan()), rows.axes, row)
         source, target = (
-            Memory(builder, workspace, as_value((2 * row + at % 2) * size))
+            RecordArray(builder, workspace, as_value((2 * row + at % 2) * size))
             for at in (level - 1, level)
         )
 
@@ -205,7 +210,9 @@ def _add_shared_sort(rows: Rows, runs: int) -> None:
                 steps = ceil_div(length, unit.size)
                 merge(unit, source, ends, steps, target.moved(start), as_value(run))
                 return
-            piece = Memory(builder, [builder.scratch(word, unit.tile) for word in unit.words], ZERO)
+            piece = RecordArray(
+                builder, [builder.scratch(word, unit.tile) for word in unit.words], ZERO
+            )
 
             loads = [[builder.load(x, row * runs + at) for at in range(runs)] for x in tallies]
             tally = [combine_all(Op.ADD, counts) for counts in loads]

@@ -24,10 +24,8 @@ from llgrad.lower.fusion.softmax import (
     as_softmax,
     normalized,
 )
-from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, reduced
+from llgrad.lower.indexing import NodeElement, fresh_ranges, moved, only_ranges, reduced
 from llgrad.lower.kernel import points
-
-__all__ = ["MAX_WIDTH", "AttentionShape", "chain_attention"]
 
 MAX_WIDTH = 256  # features of a query or a value: a task holds all of them
 MAX_SCORE_NODES = 64  # the most nodes searched between a softmax and its contraction
@@ -145,7 +143,7 @@ def _weighted_sum(result: UOp) -> _WeightedSum | None:
         return None
     if 0 in result.shape or not any(_reaches(result, *levels) for levels in _OUTLINES):
         return None
-    sums, total = Term(Element(result, fresh_ranges(result.shape))), None
+    sums, total = Term(NodeElement(result, fresh_ranges(result.shape))), None
     if quotient := as_quotient(sums):
         sums, total = quotient
     node = sums.node
@@ -166,11 +164,11 @@ def _trace(weighted: _WeightedSum, is_rounded: bool) -> _Match | None:
     """Follow one element of the sum down to the first contraction."""
     _, node, softmax, values = weighted
     indices = fresh_ranges(node.src[0].shape)
-    term = weight = Element(node.src[0], indices)
+    term = weight = NodeElement(node.src[0], indices)
     (key,) = only_ranges([indices[axis] for axis in node.arg.axes])
     for move in softmax.scores.moves:
-        weight = moved(Element(move, weight.indices))
-    elements = _explore(Element(softmax.scores.node, weight.indices))
+        weight = moved(NodeElement(move, weight.indices))
+    elements = _explore(NodeElement(softmax.scores.node, weight.indices))
     value_ranges = varying(term.of(values))
     width = points(set(only_ranges(indices)) - weight.ranges)
     for candidate in elements:
@@ -196,12 +194,12 @@ def _trace(weighted: _WeightedSum, is_rounded: bool) -> _Match | None:
     return None
 
 
-def _explore(scores: Element) -> list[Element]:
+def _explore(scores: NodeElement) -> list[NodeElement]:
     """The elements that a score is computed from, and that no other score uses."""
     found = [scores]
     for count, element in enumerate(found):
         node = element.node
-        reads: Iterable[Element] = ()
+        reads: Iterable[NodeElement] = ()
         if count < MAX_SCORE_NODES and (node.op in _REARRANGING or node.op in ELEMENTWISE):
             reads = [moved(element)] if node.op in _REARRANGING else map(element.of, node.src)
         for read in reads:
@@ -210,7 +208,7 @@ def _explore(scores: Element) -> list[Element]:
     return found
 
 
-def _path(elements: Sequence[Element], *ends: UOp) -> list[UOp]:
+def _path(elements: Sequence[NodeElement], *ends: UOp) -> list[UOp]:
     """`ends`, and then those of the elements' nodes that lead to them, each after its sources."""
     nodes, path = {element.node for element in elements}, dict.fromkeys(ends)
     for node in toposort(elements[0].node, sources=lambda n: n.src if n in nodes else ()):

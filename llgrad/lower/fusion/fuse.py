@@ -26,7 +26,7 @@ from llgrad.lower.fusion.queries import (
     most_elements,
     owner,
 )
-from llgrad.lower.indexing import Element, fresh_ranges, moved, only_ranges, pieces, reduced
+from llgrad.lower.indexing import NodeElement, fresh_ranges, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find
 from llgrad.lower.procedure import is_procedure
 
@@ -62,7 +62,7 @@ class Use(NamedTuple):
     """One place where a kernel reads a node."""
 
     group: Group
-    element: Element | None  # None under a GATHER, where the element depends on data
+    element: NodeElement | None  # None under a GATHER, where the element depends on data
     loops: tuple[EnclosingLoop, ...]  # outermost first, up to the last that the element depends on
 
     @property
@@ -400,7 +400,9 @@ class _Fusion:
             for read in _reads(element):
                 self._request(group, read, loops)
 
-    def _request(self, group: Group, read: Element | UOp, loops: tuple[EnclosingLoop, ...]) -> None:
+    def _request(
+        self, group: Group, read: NodeElement | UOp, loops: tuple[EnclosingLoop, ...]
+    ) -> None:
         """Record that a kernel reads an element, inside some loops."""
         node, element = (read, None) if isinstance(read, UOp) else (read.node, read)
         if node.op is Op.CONST or isinstance(node, Index):
@@ -413,7 +415,7 @@ class _Fusion:
         self.uses[node][Use(group, element, loops)] = None
 
 
-def _reads(element: Element) -> Iterator[Element | UOp]:
+def _reads(element: NodeElement) -> Iterator[NodeElement | UOp]:
     """The elements that an element reads. A plain node means an element that data selects."""
     node = element.node
     if node.op in (Op.PAD, Op.CONCAT):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp
-from llgrad.lower.indexing import Element, only_ranges
+from llgrad.lower.indexing import NodeElement, only_ranges
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Group:
     indices: Shape  # of the element that one point of the kernel computes
     piece: int = 0  # which source, if the root is a CONCAT
     reason: str = ""  # why the root is stored, unless that was asked for
-    extra: list[Element] = field(default_factory=list)  # stored as well, on the way to the root
+    extra: list[NodeElement] = field(default_factory=list)  # stored as well, on the way to the root
     inputs: set[UOp] = field(default_factory=set)  # each becomes at most one argument
     sizes: set[UOp] = field(default_factory=set)  # run-time offsets and extents
     nodes: int = 0
@@ -44,14 +44,14 @@ class Group:
         labels = self.root.arg.composite.domain(self.root.src)[1]
         return dict(zip(labels, only_ranges(self.indices[-len(labels) :])))
 
-    def labelled(self, node: UOp, labels: str) -> Element:
+    def labelled(self, node: UOp, labels: str) -> NodeElement:
         """The element of a COMPOSITE's operand or result at one point of the kernel."""
         ranges = self.by_label
         indices = (*self.indices[: -len(ranges)], *[ranges[label] for label in labels])
         trailing = indices[len(indices) - len(node.shape) :]
-        return Element(node, tuple([0 if n == 1 else i for i, n in zip(trailing, node.shape)]))
+        return NodeElement(node, tuple([0 if n == 1 else i for i, n in zip(trailing, node.shape)]))
 
-    def values(self) -> list[Element]:
+    def values(self) -> list[NodeElement]:
         """The elements that the kernel must compute at each point, in order to store its root."""
         root = self.root
         if root.op is Op.COMPOSITE:
@@ -59,8 +59,8 @@ class Group:
                 self.labelled(*pair) for pair in zip(root.src, root.arg.composite.labels.operands)
             ]
         if root.op is Op.UPDATE:
-            positions = Element(root.src[1], self.indices)
+            positions = NodeElement(root.src[1], self.indices)
             return [positions, positions.of(root.src[2])]
         if root.op in (Op.CONCAT, Op.SCAN, Op.ARGSORT):
-            return [Element(root.src[self.piece], self.indices)]
-        return [Element(root, self.indices)]
+            return [NodeElement(root.src[self.piece], self.indices)]
+        return [NodeElement(root, self.indices)]

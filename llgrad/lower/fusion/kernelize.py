@@ -24,7 +24,7 @@ from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, TRUE, UOp, const, identity
 from llgrad.lower.fusion.groups import Group
 from llgrad.lower.fusion.queries import owner
-from llgrad.lower.indexing import Element, moved, only_ranges, pieces, reduced
+from llgrad.lower.indexing import NodeElement, moved, only_ranges, pieces, reduced
 from llgrad.lower.kernel import find, fold, kernel, load, param_for, store
 from llgrad.lower.procedure import ProcedureCall, is_procedure
 from llgrad.lower.ranges import Replacement, replace_ranges, simplify_ranges
@@ -80,7 +80,7 @@ class _Builder:
         self.group, self.stored = group, stored
         self.writes = group.writes
         self.reads: dict[UOp, UOp] = {}
-        self.values: dict[Element, UOp] = {}
+        self.values: dict[NodeElement, UOp] = {}
 
     def build(self) -> Kernel:
         group, root = self.group, self.group.root
@@ -135,12 +135,12 @@ class _Builder:
         used = frozenset[Index]().union(*[statement.ranges for statement in stores])
         return kernel([axis for axis in only_ranges(group.indices) if axis in used], stores)
 
-    def value(self, element: Element) -> Recursion[UOp]:
+    def value(self, element: NodeElement) -> Recursion[UOp]:
         if (known := self.values.get(element)) is None:
             known = self.values[element] = yield from self._compute(element)
         return known
 
-    def _compute(self, element: Element) -> Recursion[UOp]:
+    def _compute(self, element: NodeElement) -> Recursion[UOp]:
         node, indices, mask = element
         op = node.op
         if op in (Op.CONST, Op.VAR):
@@ -171,7 +171,7 @@ class _Builder:
             for index, extent in zip(node.src[1:], node.src[0].shape):
                 position.append(clamp((yield self.value(element.of(index))), extent))
             # Clamped indices are in bounds, so no mask is needed.
-            result = yield self.value(Element(node.src[0], tuple(position)))
+            result = yield self.value(NodeElement(node.src[0], tuple(position)))
         else:
             operands = []
             for source in node.src:
@@ -180,7 +180,7 @@ class _Builder:
             result = operands[0].cast(node.dtype) if converts else node.replace((*operands,))
         return result
 
-    def _choose(self, element: Element) -> Recursion[UOp]:
+    def _choose(self, element: NodeElement) -> Recursion[UOp]:
         """The value of a PAD or a CONCAT: a chain of WHEREs over its pieces."""
         *others, (_, last) = pieces(element)
         result: UOp = yield self.value(last)

@@ -7,7 +7,7 @@ from llgrad.ir.dtype import is_half
 from llgrad.ir.index import Index, high
 from llgrad.ir.ops import MOVEMENT, Op
 from llgrad.ir.uop import UOp
-from llgrad.lower.indexing import Element, fresh_ranges, moved
+from llgrad.lower.indexing import NodeElement, fresh_ranges, moved
 
 SHORTEST_CONTRACTION = 4  # shorter sums of products unroll into the kernel that reads them
 
@@ -26,7 +26,7 @@ def is_contraction(node: UOp) -> bool:
         return False
     if most_elements([product.shape[axis] for axis in node.arg.axes]) < SHORTEST_CONTRACTION:
         return False
-    element = Element(product, fresh_ranges(product.shape))
+    element = NodeElement(product, fresh_ranges(product.shape))
     kept = {index for axis, index in enumerate(element.indices) if axis not in node.arg.axes}
     left, right = (varying(element.of(factor)) & kept for factor in product.src)
     return bool(left - right and right - left)
@@ -37,7 +37,7 @@ def is_widening(node: UOp) -> bool:
     return node.op is Op.CAST and is_half(node.src[0].dtype)
 
 
-def varying(element: Element) -> frozenset[Index]:
+def varying(element: NodeElement) -> frozenset[Index]:
     """The ranges along which an element may change."""
     while element.node.op in MOVEMENT and element.node.op is not Op.PAD:
         element = moved(element)

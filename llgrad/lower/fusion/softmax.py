@@ -13,7 +13,7 @@ from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
 from llgrad.ir.rewrite import Pat
 from llgrad.ir.uop import UOp
-from llgrad.lower.indexing import Element, moved
+from llgrad.lower.indexing import NodeElement, moved
 
 MOVES = (Op.RESHAPE, Op.PERMUTE, Op.EXPAND)
 POWERS = {Op.EXP: 1.0, Op.EXP2: math.log(2)}  # the natural logarithm of the base
@@ -49,11 +49,11 @@ _GUARDED_SUM = Pat(Op.WHERE, _EMPTY, 1, _SUM)
 class Term(NamedTuple):
     """An element of a computing node, with the reshapes and broadcasts that were skipped to it."""
 
-    element: Element
+    element: NodeElement
     moves: tuple[UOp, ...] = ()  # outermost first, with an EXPAND for each implicit broadcast
 
     @classmethod
-    def at(cls, element: Element, moves: tuple[UOp, ...] = ()) -> "Term":
+    def at(cls, element: NodeElement, moves: tuple[UOp, ...] = ()) -> "Term":
         while element.node.op in MOVES:
             element, moves = moved(element), (*moves, element.node)
         return cls(element, moves)
@@ -66,7 +66,7 @@ class Term(NamedTuple):
         """An operand of an elementwise node."""
         if node.shape != self.node.shape:
             node = UOp(Op.EXPAND, node.dtype, (node,), self.node.shape)
-        return Term.at(Element(node, self.element.indices), self.moves)
+        return Term.at(NodeElement(node, self.element.indices), self.moves)
 
     def reduces(self, combine: Op, key: Index) -> "Term | None":
         """The term that this REDUCE reads at `key`, if it combines by `combine` along that axis
@@ -76,7 +76,7 @@ class Term(NamedTuple):
         (found, (axis, *others)), (source,) = node.arg, node.src
         if found is not combine or others or source.shape[axis] != key.extent:
             return None
-        inner = Element(source, (*indices[:axis], key, *indices[axis + 1 :]))
+        inner = NodeElement(source, (*indices[:axis], key, *indices[axis + 1 :]))
         return None if key in self.element.ranges else Term.at(inner)
 
 

@@ -52,7 +52,7 @@ class Builder:
             return const(0, memory.dtype)
         pinned = memory.op is Op.SCRATCH or memory in self._written
         access = MemoryAccess(lanes, next(self._numbers) if pinned else 0)
-        node = UOp(Op.LOAD, memory.dtype, (memory, _as_node(index), mask), access)
+        node = UOp(Op.LOAD, memory.dtype, (memory, index_node(index), mask), access)
         return self.emit(node) if pinned else node
 
     def store(
@@ -65,7 +65,7 @@ class Builder:
         streaming: bool = False,
     ) -> None:
         if mask is not FALSE:
-            sources = (memory, _as_node(index), mask, value)
+            sources = (memory, index_node(index), mask, value)
             self.emit(UOp(Op.STORE, VOID, sources, MemoryAccess(lanes, 0, streaming)))
 
     def prefetch(self, memory: UOp, index: Size, cache_level: int) -> None:
@@ -154,5 +154,6 @@ class Builder:
         return block
 
 
-def _as_node(index: "Size | UOp") -> UOp:
+def index_node(index: "Size | UOp") -> UOp:
+    """The index of a LOAD or a STORE as a node. It may be an ordinary value, or a vector."""
     return as_index(index) if isinstance(index, int) else index
