@@ -17,7 +17,7 @@ from bench.libraries import CPU_PEERS, GPU_PEERS, OURS, SUITE_LIBRARIES
 from bench.npbench import checkout
 from bench.npbench import report as npbench_report
 from bench.runner import Options, Record, run
-from bench.worker import TIMEOUT_SECONDS
+from bench.worker import TIMEOUT_SECONDS, UNSUPPORTED
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -155,9 +155,9 @@ def main(argv: list[str] | None = None) -> int:
     if earlier:
         print(f"\n{compare.markdown(earlier, results)}")
     if arguments.chart:
-        chart.draw([results], arguments.chart)
+        chart.draw(results, arguments.chart)
     ours = [row["times"].get(name, {}) for row in results["rows"] for name in OURS]
-    return int(any("failure" in entry for entry in ours))
+    return int(any(entry.get("failure", UNSUPPORTED) != UNSUPPORTED for entry in ours))
 
 
 if __name__ == "__main__":

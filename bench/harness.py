@@ -18,6 +18,7 @@ from bench import data
 from bench.cases import Case
 from bench.libraries import open_library
 from bench.libraries.base import Array, Library, Unsupported
+from bench.worker import UNSUPPORTED
 
 # Calls before the check. Tracing compilers replay from the third, and three losses show whether
 # the weights were updated rightly.
@@ -136,7 +137,7 @@ def serve(harness: Harness) -> None:
         try:
             connection.send((True, getattr(harness, method)(*arguments)))
         except Unsupported:
-            connection.send((False, "no ordinary form"))
+            connection.send((False, UNSUPPORTED))
         except ModuleNotFoundError as error:
             connection.send((False, f"{error.name} is not installed"))
         except Exception as error:

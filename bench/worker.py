@@ -13,6 +13,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 # Past this, a request counts as hung. It must outlast the slowest peer's compilation.
 TIMEOUT_SECONDS = 600
+UNSUPPORTED = "no ordinary form"  # the reason when a library has no version of a case
 
 
 class Failure(Exception):
