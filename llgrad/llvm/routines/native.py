@@ -42,7 +42,7 @@ _libraries: LRUCache[str, loader.Library] = LRUCache(256)  # by source
 
 
 class NativeRoutine:
-    """Any number of threads may call it at once."""
+    """A compiled and loaded routine. Any number of threads may call it at once."""
 
     def __init__(self, routine: Routine, device: Device, target: CPUTarget) -> None:
         self._forms, self._target, start = (replace(routine), routine), target, perf_counter()
@@ -105,7 +105,7 @@ class NativeRoutine:
 
 
 def _format(values: list[UOp]) -> str:
-    """Each value lies in the low bytes of a word."""
+    """The `struct` format of some values, each in the low bytes of a word."""
     codes = ["Q" if x.dtype == POINTER else x.dtype.char.translate(_SIZED) for x in values]
     return "".join([f"{code}{8 - struct.calcsize(f'={code}')}x" for code in codes])
 
@@ -191,7 +191,7 @@ _raised: dict[int, BaseException] = {}  # by the address of a brief call's frame
 
 @entered_without_signals
 def _listen(frame: int, *_: int) -> None:
-    """The host of a routine that only polls. Nothing has put signal handlers off."""
+    """The host's callback for a routine that needs it only to run signal handlers."""
     try:
         run_handlers()
     except BaseException as error:

@@ -61,7 +61,7 @@ entry:
 
 
 class RoutineText:
-    """`text` is the module, whose frame has `words`. Status k stands for `reasons[k - 1]`."""
+    """A routine's LLVM module. Its frame has `words` words, and status k means `reasons[k - 1]`."""
 
     def __init__(self, routine: ir.Routine, target: CPUTarget) -> None:
         statements = list(ir.walk(routine.body))
@@ -113,7 +113,7 @@ def _variables(body: list[ir.Statement]) -> list[UOp]:
 
 
 class _Writer(ValueWriter):
-    """Of one function. Its records start `words` after the address `records`."""
+    """Prints one function. Its allocation records start `words` words after `records`."""
 
     def __init__(self, whole: RoutineText, body: list[Any], records: str, words: int) -> None:
         super().__init__(whole.module, whole.legal, whole.externals)
@@ -235,7 +235,7 @@ class _Writer(ValueWriter):
     # Memory
 
     def _allocate(self, block: Block, nbytes: Size | None) -> str:
-        """Of several places, the first that no parameter or carry points to."""
+        """Take memory for a block: the first of its slots that no parameter or carry points to."""
         rivals = [x.pointer for x in self._carried if self._depth and block in origins(x)]
         taken = [self.fetch("ptr", self.slot(pointer)) for pointer in rivals]
         is_small = ir.is_small(nbytes) and block not in self._whole.routine.kept
@@ -315,7 +315,7 @@ class _Writer(ValueWriter):
         self.start(otherwise)
 
     def _launch(self, loop: ir.Loop) -> None:
-        """A task is a run of iterations. The kernel's arguments are the values that it uses."""
+        """Run a threaded loop in the pool. Each task is a run of consecutive iterations."""
         assert loop.stop is not None and loop.cycles is not None
         used = toposort(*[value for x in ir.walk(loop.body) for value in ir.values_of(x)])
         captured = [x for x in used if x.op is Op.CARRY and x.arg.number < loop.number]
@@ -351,7 +351,10 @@ class _Writer(ValueWriter):
         self._spend(cycles)
 
     def _kernel(self, loop: ir.Loop, captured: list[UOp]) -> tuple[str, int]:
-        """Its name, and how many words of records each thread needs."""
+        """Print a threaded loop's function.
+
+        Returns its name, and each thread's words of records.
+        """
         writer = _Writer(self._whole, loop.body, "%records", 1)
         writer.prologue.append("%frame = load ptr, ptr %args")
         start, stop, each = (writer.fetch("i64", writer.word("%args", k)) for k in (1, 2, 3))

@@ -66,7 +66,7 @@ def plan_step(call: ProcedureCall, target: CPUTarget, registers: Registers) -> U
 
 
 def _allocations(body: list[Statement], threads: int) -> Iterator[Size]:
-    """Each thread that comes to one takes its memory once."""
+    """The size of each allocation, times the number of threads that may make it."""
     for x in body:
         if isinstance(x, Allocate) and x.nbytes is not None and not is_small(x.nbytes):
             yield x.nbytes + ALIGNMENT

@@ -27,7 +27,7 @@ _in_lanes = Rules()
 
 @_in_lanes.rule(Pat(TRANSCENDENTAL, name="node"))
 def _polynomial(node: UOp, context: TargetFeatures) -> UOp | None:
-    """A scalar goes to the C library, as it does in Python."""
+    """Vectors use polynomials. Scalars are left for the C library, which Python's `math` uses."""
     return transcendentals.apply(node, context) if node.shape or node.op is Op.SIGMOID else None
 
 
@@ -42,7 +42,7 @@ def legalized(roots: list[UOp], target: CPUTarget) -> dict[UOp, UOp]:
 
 
 class ValueWriter(FunctionWriter):
-    """Parameters and carries are stack slots, which LLVM's optimizer turns into registers."""
+    """Prints values. Parameters and carries are stack slots, which LLVM turns into registers."""
 
     def __init__(self, module: ModuleParts, legal: dict[UOp, UOp], externals: set[str]) -> None:
         super().__init__(module, {})
@@ -67,7 +67,10 @@ class ValueWriter(FunctionWriter):
         return self.names[node]
 
     def _steps(self, root: UOp, listed: set[UOp]) -> Steps:
-        """What a value still needs. The lazy branch of a RARE goes inside it."""
+        """The nodes that a value needs and that aren't printed yet.
+
+        A RARE nests its lazy branch.
+        """
 
         def sources(node: UOp) -> Iterable[UOp]:
             if node in self.names or node in listed:
@@ -146,7 +149,7 @@ class ValueWriter(FunctionWriter):
             self.put(self.with_type(value, variable), self.slot(variable))
 
     def get_variables(self, variables: list[UOp]) -> None:
-        """Each takes the value in its slot. What was computed from an earlier one is forgotten."""
+        """Load variables from their slots, and forget what was computed from their old values."""
         stale = {x for x in variables if x in self.names}
         for node in list(self.names) if stale else ():
             if node in stale or not stale.isdisjoint(node.src):

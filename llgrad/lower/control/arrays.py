@@ -61,13 +61,13 @@ _SCALAR = "scalar"  # the `arg` of a node around one of the routine's own values
 
 
 def as_leaf(scalar: UOp) -> UOp:
-    """One of the routine's values, as a node of a tensor-stage graph."""
+    """Wrap one of the routine's scalars as a leaf of a tensor-stage graph."""
     op = Op.CONTIGUOUS if scalar.flags & GRAD else Op.DETACH
     return scalar if scalar.op is Op.CONST else UOp(op, scalar.dtype, (scalar,), _SCALAR)
 
 
 def is_scalar(node: UOp) -> bool:
-    """Whether `as_leaf` has made it."""
+    """Whether the node is a leaf that `as_leaf` made."""
     return node.arg is _SCALAR
 
 
@@ -77,7 +77,7 @@ def graph_sources(node: UOp) -> tuple[UOp, ...]:
 
 
 def _is_elementwise_rule(custom: UOp) -> bool:
-    """Whether each element of its value depends on just that of each input."""
+    """Whether a CUSTOM node is elementwise, so that its rule applies to single elements."""
     value, *inputs = custom.src
     if any(is_complex(x.dtype) for x in custom.src):  # a routine has only their parts
         return False
@@ -93,20 +93,20 @@ def _is_elementwise_rule(custom: UOp) -> bool:
 
 
 def is_expensive(node: UOp) -> bool:
-    """Whether storing it is better than computing it twice."""
+    """Whether a node is cheaper to store than to compute twice."""
     parts = [x for x in toposort(node, sources=graph_sources) if x.src and x.src[0].shape]
     costs = [CHEAP if x.op in _EXPENSIVE else cost_of(x) * (x.op in ELEMENTWISE) for x in parts]
     return sum(costs) >= CHEAP
 
 
 def memory_order(view: View) -> list[int]:
-    """The axes, from the outermost in memory."""
+    """A view's axes, from the largest stride to the smallest."""
     strides = [abs(usual(stride)) for stride in view.strides]
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def largest_count(node: UOp) -> int:
-    """The most elements that one of a graph's operations is likely to have."""
+    """The likely number of elements in the graph's largest operation."""
     parts = toposort(node, sources=graph_sources)
     parts = [x for x in parts if graph_sources(x) or x is node]
     return max([usual(numel(x.shape)) * (FOURIER_WEIGHT if transform_of(x) else 1) for x in parts])
@@ -114,7 +114,7 @@ def largest_count(node: UOp) -> int:
 
 @dataclass(eq=False)
 class Assignment:
-    """What some statements do together: a view gets the elements of a node."""
+    """An array statement, `view[...] = node`. It is written out as several routine statements."""
 
     view: View
     node: UOp
@@ -139,6 +139,8 @@ class Assignment:
 
 
 class Expander:
+    """Writes array statements out as loops of scalar loads and stores."""
+
     def __init__(
         self,
         builder: RoutineBuilder,
@@ -157,7 +159,7 @@ class Expander:
         self._siblings: dict[UOp, list[UOp]] = {}  # its reductions that can share a loop
 
     def read(self, view: View) -> UOp:
-        """The node for whatever a view holds when the node is computed."""
+        """A leaf node that reads a view at the time when the node is computed."""
         key = view, (needs_gradient := self._builder.needs_gradient and is_inexact(view.dtype))
         if key not in self._leaves:
             param = Param(len(self._leaves), 1, view.shape, needs_gradient)
@@ -166,7 +168,7 @@ class Expander:
         return self._leaves[key]
 
     def memory(self, node: UOp) -> View | None:
-        """Where a leaf's elements are, unless it is a number."""
+        """The view that a leaf reads, or None for a scalar."""
         return self.views.get(node) if node.buffer is None else self._constant(node)
 
     def reads(self, node: UOp, block: Block) -> bool:
@@ -177,20 +179,23 @@ class Expander:
     # Statements
 
     def scalar(self, node: UOp) -> UOp:
-        """The value of a node that has one element."""
+        """Compute a node with one element, and return that as a scalar."""
         if largest_count(node) >= LARGE_STATEMENT:
             return self._builder.load(self.stored(node).element((0,) * len(node.shape)))
         self._ready = {}
         return self._single(node)
 
     def stored(self, node: UOp) -> View:
-        """New memory, in row-major order, that holds a node."""
+        """Compute a node into new row-major memory."""
         self._ready, first = {}, len(self._builder.body)
         self._note(first, view := self._stored(node), node)
         return view
 
     def assign(self, view: View, node: UOp) -> None:
-        """As if all of the node were computed first. It has the view's shape and dtype."""
+        """Emit `view[...] = node`, through a copy if they may overlap.
+
+        Shapes and dtypes must match.
+        """
         self._ready, first = {}, len(self._builder.body)
         self._assign(view, node)
         self._note(first, view, node)
@@ -248,7 +253,7 @@ class Expander:
         return y
 
     def _prepare(self, root: UOp, is_repeated: bool = False) -> None:
-        """Store what can't be computed an element at a time, or would be again for each use."""
+        """Compute ahead the nodes that have no elementwise form, or are expensive and broadcast."""
         pending, seen, groups = [(root, is_repeated)], set(), dict[object, list[UOp]]()
         while pending:
             node, is_repeated = visit = pending.pop()
@@ -353,7 +358,10 @@ class Expander:
     def _lines(
         self, shape: Shape, axis: int, body: Callable[[Callable[[Size], Shape]], None]
     ) -> None:
-        """Loops over the lines along an axis. `body` gets what gives the points of one."""
+        """Loop over the lines along an axis.
+
+        `body` gets a function from a position to its point.
+        """
 
         def each(points: list[Shape]) -> None:
             for point in points:
@@ -377,7 +385,10 @@ class Expander:
         self._lines(scan.shape, axis, line)
 
     def _sort(self, view: View, sort: UOp) -> None:
-        """An element's place is the count of those that come before it, so lines must be short."""
+        """A rank sort: each element's place is the number of smaller ones.
+
+        It takes quadratic time.
+        """
         builder, count = self._builder, sort.shape[-1]
         if high(count) > MAX_SORTED:
             raise self._limit("a compiled loop can't do a long sort")
@@ -458,7 +469,7 @@ class Expander:
         raise self._limit(f"a compiled loop can't do {op.name.lower()}")
 
     def _position(self, value: UOp, extent: Size) -> Size:
-        """Valid indices have been checked, but another thread may have changed them since."""
+        """An index from memory. It is clamped, as another thread may change it after its check."""
         builder, size = self._builder, self._builder.size(value)
         if builder.proves(size) and builder.proves(extent - 1 - size):
             return size

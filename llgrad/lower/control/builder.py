@@ -67,6 +67,8 @@ def select(condition: UOp, if_true: UOp, if_false: UOp) -> UOp:
 
 
 class RoutineBuilder:
+    """Emits statements, and holds the facts about indices that are known at the current point."""
+
     def __init__(
         self, interval: Callable[[UOp], tuple[int, int]], locate: Callable[[str], Any]
     ) -> None:
@@ -102,7 +104,7 @@ class RoutineBuilder:
         return self._tracked(temporary(number, dtype, serial=1 + next(self._numbers)))
 
     def take_numbers(self, count: int) -> int:
-        """The first of some numbers in a row, which come after all that are in use."""
+        """Reserve `count` consecutive numbers for temporaries, and return the first."""
         self._numbers = itertools.count((first := next(self._numbers)) + count)
         return first
 
@@ -118,7 +120,7 @@ class RoutineBuilder:
     # Integers as indices
 
     def atom(self, node: UOp, bottom: int, top: int, guess: int = USUAL_VALUE) -> Index:
-        """An int64 that is known to be within these bounds."""
+        """Wrap an int64 that is known to lie within these bounds as an index."""
         if (key := (node, bottom, top)) not in self._atoms:
             guess = max(bottom, min(guess, top))
             bounds = Bounds(newest(node), len(self._atoms), bottom, top, guess)
@@ -165,7 +167,7 @@ class RoutineBuilder:
         return node.depth > MAX_DEPTH and any(x not in self._sizes and x.src for x in node.src)
 
     def within(self, size: Size, bottom: int, top: int, reason: str) -> Size:
-        """The same index with tighter bounds, which are checked."""
+        """Emit checks that an index lies within these bounds, and return it with those bounds."""
         if bottom <= low(size) and high(size) <= top:
             return size
         self.check(self.at_most(bottom, size), reason)
@@ -238,13 +240,17 @@ class RoutineBuilder:
         return self.blocks[-1]
 
     def may_overlap(self, a: Block, b: Block) -> bool:
-        """While a loop is open its carries lack their next values, so the answer is noted."""
+        """Whether two blocks may overlap.
+
+        An open loop's carries don't have their next values yet, so a "no" is recorded in `apart`,
+        to be checked again once the loop is closed.
+        """
         if not (overlaps := may_overlap(a, b)) and (a.sources or b.sources):
             self.apart.append((a, b))
         return overlaps
 
     def count(self, shape: Shape, reason: str) -> Size:
-        """How many points a shape has. That is checked not to overflow."""
+        """The number of elements in a shape, with a check that it doesn't overflow."""
         if high(count := product(shape)) > MAX_EXTENT:
             estimate = const(1.0, FLOAT64)
             for extent in shape:
@@ -261,7 +267,7 @@ class RoutineBuilder:
         return whole(Layout(block, dtype, 0, row_major(shape)), shape)
 
     def load(self, element: Element, mask: UOp = TRUE) -> UOp:
-        """No statement is complex: such an element is a COMPLEX of two loads."""
+        """Load an element. A complex one becomes two real loads, since no statement is complex."""
         if is_complex(element.layout.dtype):
             return complex_of(*[self.load(element.part(at), mask) for at in (0, 1)])
         if (element, mask) not in self._loaded:
@@ -270,7 +276,10 @@ class RoutineBuilder:
         return self._loaded[element, mask]
 
     def hoist(self, element: Element, is_valid: UOp) -> tuple[UOp, Loop] | None:
-        """Load before the outermost loop that doesn't move an element. It must not write to it."""
+        """Move a load before the outermost open loop in which its address is constant.
+
+        Returns the value and that loop, which the caller must check doesn't write the element.
+        """
         age = max(newest(element.position), newest(is_valid), element.layout.block.number)
         for loop, body in self._open:
             known = self._hoisted.setdefault(loop, {})
@@ -299,7 +308,7 @@ class RoutineBuilder:
 
     @contextmanager
     def inside(self, body: list[Statement], loop: Loop | None = None) -> Iterator[None]:
-        """Statements go to `body` meanwhile, which is that of `loop` if there is one."""
+        """Emit into `body` within the block. If `loop` is given, that is its body."""
         outer, facts, were_open = self.body, self.facts, self._open
         self._open = [*were_open, (loop, outer)] if loop is not None else []
         self.body, self._loaded = body, {}
@@ -328,7 +337,7 @@ class RoutineBuilder:
     def _loop_on_parts(
         self, count: Size, body: Body, firsts: Sequence[UOp], folds: Sequence[Op]
     ) -> list[UOp]:
-        """A complex sum is two real ones. A product isn't, so it keeps its order."""
+        """`loop` with complex carries split into real ones. A complex product stays in order."""
 
         def split(values: Sequence[UOp]) -> list[UOp]:
             return [y for x in values for y in (on_parts(x).src if is_complex(x.dtype) else (x,))]

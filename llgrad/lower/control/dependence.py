@@ -1,4 +1,4 @@
-"""Whether the iterations of a loop may run in any order."""
+"""The dependence test: whether the iterations of a loop may run in any order."""
 
 from llgrad.ir.graph import substitute
 from llgrad.ir.index import Index, plain, stride
@@ -22,7 +22,7 @@ _OTHER_ITERATION = 1 << 40  # added to the numbers of its values, which so are t
 
 
 def obstacle(loop: Loop) -> str | None:
-    """Why iterations depend on each other, apart from any values that the loop carries."""
+    """The reason why iterations depend on each other, or None. The loop's carries are ignored."""
     statements = list(walk(loop.body))
     labels = {x for x in statements if isinstance(x, Label)}
     if any(isinstance(x, Launch) for x in statements):
@@ -48,7 +48,7 @@ def obstacle(loop: Loop) -> str | None:
 
 
 def _representatives(group: list[Access], loop: Loop) -> list[Access]:
-    """Where each iteration keeps to its own row of an array, one access can stand for all."""
+    """The accesses to test. If each iteration keeps to its own row, one stands for all."""
     columns = [set(axis) for axis in zip(*[x.element.subscripts for x in group])]
     has_own_row = any(len(axis) == 1 and _moves_evenly(axis.pop(), loop) for axis in columns)
     if not has_own_row or any(x.lanes > 1 for x in group):
@@ -57,7 +57,7 @@ def _representatives(group: list[Access], loop: Loop) -> list[Access]:
 
 
 def _outside(block: Block, loop: Loop) -> list[Block]:
-    """The origins of a block that aren't an iteration's own."""
+    """The origins of a block that were allocated outside the loop."""
     if block.header is not None and not _outside(block.header, loop):
         return []
     return [origin for origin in origins(block) if origin.number < loop.number]
@@ -97,7 +97,7 @@ def _differ(gaps: list[Size], facts: Facts) -> bool:
 
 
 def _elsewhere(size: Size, loop: Loop) -> Size:
-    """The same index in another iteration, where each value of the loop's own is unrelated."""
+    """The same index in another iteration: each value that the loop sets is a new unknown."""
     changes = {
         x: Index(Op.BOUNDED, x.dtype, x.src, x.arg._replace(newest=x.arg.newest + _OTHER_ITERATION))
         for x in bounded_atoms(size)

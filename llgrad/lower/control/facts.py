@@ -13,7 +13,7 @@ MAX_STEPS = 60  # of one proof. More remove a few more checks, and make each fai
 
 
 class Fact(NamedTuple):
-    """`size >= 0`, which bounds its newest atom."""
+    """The inequality `size >= 0`, as a bound on the newest atom of `size`."""
 
     size: Index
     atom: Index
@@ -33,7 +33,7 @@ def with_fact(facts: Facts, size: Size) -> Facts:
 
 
 def proves(facts: Facts, size: Size) -> bool:
-    """Whether `size >= 0` follows."""
+    """Whether the facts imply `size >= 0`. False may mean only that no proof was found."""
     steps = iter(range(MAX_STEPS))
 
     def holds(size: Size) -> bool:
@@ -76,7 +76,7 @@ def _age(atom: Index) -> tuple[object, ...]:
 
 
 def bounded_atoms(size: Size) -> list[Index]:
-    """The values that an index is made of."""
+    """The run-time values that an index is computed from."""
     if isinstance(size, int) or size.op is Op.BOUNDED:
         return [] if isinstance(size, int) else [size]
     nodes = toposort(size, sources=lambda node: () if node.op is Op.BOUNDED else node.src)
@@ -84,7 +84,7 @@ def bounded_atoms(size: Size) -> list[Index]:
 
 
 def usual(size: Size) -> int:
-    """A guess at a value, for planning."""
+    """An estimate of an index's value, for planning."""
     if isinstance(size, int) or size.op is Op.BOUNDED:
         return size if isinstance(size, int) else int(size.arg.usual)
     if size.op is Op.POLYNOMIAL:

@@ -34,7 +34,7 @@ LAUNCHED_TRANSFORM = 12_000  # real numbers: from here a launch, which fuses, re
 
 @dataclass(frozen=True)
 class Phase:
-    """The `arg` of a CALL that is a function. That takes a task, its scratch, and the arguments."""
+    """A kernel's phase, as a function that a routine calls with a task, scratch and arguments."""
 
     node: UOp
     dtypes: tuple[DType, ...]  # of those
@@ -56,11 +56,12 @@ def _plan(root: UOp, backend: Backend) -> _Planned:
 
 
 def looks_up(node: UOp) -> bool:
+    """Whether a node is a sort, a selection or a search."""
     return node.op is Op.ARGSORT or (node.op is Op.COMPOSITE and node.arg.composite.looks_up)
 
 
 def row_length(node: UOp) -> Size:
-    """Of a node that looks up."""
+    """The length of the rows that a sort, a selection or a search works on."""
     if node.op is Op.ARGSORT:
         return node.shape[-1]
     return node.arg.composite.domain(node.src)[1]["n"]  # type: ignore[no-any-return]
@@ -90,7 +91,7 @@ def is_worth_calling(node: UOp, backend: Backend) -> bool:
 
 
 def call_kernel(builder: RoutineBuilder, expander: Expander, backend: Backend, node: UOp) -> View:
-    """Compute a node that is one kernel on its sources, unless an extent is 0."""
+    """Emit calls of the single kernel that computes a node. They are skipped if an extent is 0."""
     extents = dict.fromkeys([n for x in (node, *node.src) for n in x.shape if isinstance(n, Index)])
     sizes: dict[Size, Size] = {
         n: new_size(slot, max(low(n), 1), min(max(high(n), 2), MAX_EXTENT))

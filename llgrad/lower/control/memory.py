@@ -42,7 +42,10 @@ def origins(block: Block) -> list[Block]:
 
 
 def may_overlap(a: Block, b: Block, assumed: set[tuple[Block, Block]] | None = None) -> bool:
-    """Of two blocks at one moment. By induction, two arrays that a loop swaps stay apart."""
+    """Whether two blocks may share memory at the same moment.
+
+    Carried blocks are compared by induction, so two arrays that a loop swaps stay apart.
+    """
     assumed = set() if assumed is None else assumed
     a, b = (a, b) if a.pointer.arg < b.pointer.arg else (b, a)
     if a is b or b.is_unknown or a in b.overlaps:
@@ -55,7 +58,7 @@ def may_overlap(a: Block, b: Block, assumed: set[tuple[Block, Block]] | None = N
 
 
 class Layout(NamedTuple):
-    """An array within a block. Different subscripts within its bounds are different elements."""
+    """A strided array within a block. Different subscripts within bounds never share memory."""
 
     block: Block
     dtype: DType
@@ -64,7 +67,7 @@ class Layout(NamedTuple):
 
     @property
     def parts(self) -> "Layout":
-        """Of complex elements: the same memory as floats, with a last subscript for the part."""
+        """A complex layout as a real one, with a last subscript that picks the part."""
         strides = (*[2 * stride for stride in self.strides], 1)
         return Layout(self.block, real_dtype(self.dtype), 2 * self.offset, strides)
 
@@ -82,7 +85,10 @@ class Element(NamedTuple):
 
 
 class View(NamedTuple):
-    """Some elements of a layout. Keeping their subscripts apart is what proves independence."""
+    """An affine selection from a layout, such as a slice.
+
+    It keeps the layout's subscripts separate, which is what the dependence test compares.
+    """
 
     layout: Layout
     shape: Shape

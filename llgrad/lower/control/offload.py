@@ -49,7 +49,7 @@ class KernelPlan(LoopPlan):
 
 
 class Launched(NamedTuple):
-    """A work-item does one iteration of each loop of the nest. Each ends the body around it."""
+    """A nest of loops that becomes one kernel, with a work-item for each innermost iteration."""
 
     nest: list[Loop]
     captured: list[UOp]
@@ -121,7 +121,7 @@ class Offloader:
         return "it uses too many values" if len(_captured(loop)) > MAX_CAPTURED else None
 
     def _choose(self, body: list[Statement]) -> float:
-        """Gives the most work-items of any kernel in it."""
+        """Choose the loops of a body that become kernels, and return the most work-items of any."""
         most = 0.0
         for loop in [x for x in body if isinstance(x, Loop)]:
             reason, items = self._obstacle(loop), math.prod(x.trips for x in _nest(loop))
@@ -139,7 +139,7 @@ class Offloader:
         return most
 
     def _add_small(self, body: list[Statement], resident: frozenset[Block]) -> None:
-        """Between kernels, a launch costs less than bringing their arrays to the host."""
+        """Offload small loops between kernels too, which is cheaper than copying their arrays."""
         for loop in [x for x in body if isinstance(x, Loop) and x not in self._chosen]:
             if self._chosen.intersection(walk(loop.body)):
                 self._add_small(loop.body, resident)
@@ -167,7 +167,7 @@ class Offloader:
         return [self._calls[-1], ir.Check(answer.eq(0), _REFUSED)]
 
     def _rewrite(self, body: list[Statement], is_fetched: bool) -> list[Statement]:
-        """A loop with no kernel in it first fetches its blocks, and then runs at full speed."""
+        """Replace the chosen loops by launches, and add the requests that copy memory."""
         new: list[Statement] = []
         for x in body:
             if isinstance(x, Loop):
@@ -216,7 +216,7 @@ def _captured(loop: Loop) -> list[UOp]:
 
 
 def _nest(loop: Loop) -> list[Loop]:
-    """The loop, and those within it whose iterations can each have a work-item too."""
+    """The loop and the independent loops nested in it, which together form a kernel's grid."""
     nest = [loop]
     stored = [x.element.layout.block for x in walk(loop.body) if isinstance(x, ir.Store)]
     while nest[-1].body:

@@ -124,7 +124,7 @@ class _Planner:
         return best
 
     def _widths(self, loop: Loop) -> list[int]:
-        """One register of its widest data, and several where each step must wait for the last."""
+        """The numbers of lanes to try: one register, or several to hide a carry's latency."""
         statements = list(walk([loop]))
         nodes = [x.value for x in statements if isinstance(x, Access)]
         if any(node.shape for node in nodes):
@@ -138,7 +138,7 @@ class _Planner:
         return [x for x in widths if x < 2 * loop.trips]
 
     def _in_lanes(self, loop: Loop, lanes: int) -> list[Statement]:
-        """Whole vectors, and then the rest. That too is a vector, unless the body is simple."""
+        """The vectorized loop, and a remainder that is masked unless the body is simple."""
         assert loop.stop is not None
         end = loop.start + greatest(loop.stop - loop.start, 0) // lanes * lanes
         main = vectorized(replace(loop, stop=end), lanes, False) if end != loop.start else []
@@ -165,7 +165,7 @@ class _Planner:
         return self._own(loop) + self._in_loops(loop.body)
 
     def _own(self, loop: Loop) -> float:
-        """An iteration, without the loops inside it."""
+        """The cycles of one iteration, without the loops inside it."""
         if loop not in self._costs:
             cycles = 0.5 + self._straight(loop.body, loop.nexts, loop.number)
             chains = [_latency(x, set(loop.carries)) for x in loop.nexts]
@@ -226,7 +226,7 @@ def _has_sizes(loop: Loop) -> bool:
 
 
 def _latency(value: UOp, carries: set[UOp]) -> float:
-    """The cycles from the carries to one of their next values."""
+    """The cycles on the longest path from the carries to `value`."""
     ready = dict.fromkeys(carries, 0.0)
     for node in toposort(value):
         if waits := [ready[source] for source in node.src if source in ready]:

@@ -1,4 +1,4 @@
-"""A procedure's loops: within another routine, or as the routine of one step of a schedule."""
+"""Writes out a procedure's loops: inlined in a routine, or as a routine that a schedule calls."""
 
 import ctypes
 import itertools
@@ -66,7 +66,7 @@ def write_procedure(
 
 
 def _host_call(procedure: HostProcedure, views: Sequence[View]) -> Launch:
-    """Each view is all of a block. The host gets its address, and then its extents."""
+    """A statement that calls a host procedure. Each view must cover its whole block."""
     words = [x for view in views for x in (view.block.pointer, *map(as_value, view.shape))]
     kinds, count = [(x.dtype, len(x.shape)) for x in views], len(procedure.labels.operands)
     read = (ctypes.c_int64 * len(words)).from_address
@@ -88,7 +88,7 @@ def _host_call(procedure: HostProcedure, views: Sequence[View]) -> Launch:
 
 
 class Inliner:
-    """Takes the composites out of a routine's array statements."""
+    """Replaces the composites in a routine's array statements by statements or simpler nodes."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class Inliner:
         self._end: tuple[list[Statement], int] = [], 0  # of the statements when those last held
 
     def inlined(self, root: UOp) -> UOp:
-        """The same value. Its procedures and long sorts are computed now. Most others expand."""
+        """An equal node without composites. Procedures and long sorts are emitted at once."""
         new: dict[UOp, UOp] = {}
         for node in toposort(root, sources=self._sources):
             if node.op is Op.COMPOSITE:
@@ -171,7 +171,10 @@ class Inliner:
         return self._expander.read(self._results[key][0])
 
     def _has_results(self, key: tuple[Any, tuple[UOp, ...]]) -> bool:
-        """All are forgotten once anything older than the latest statements may have changed."""
+        """Whether a procedure's results are still valid.
+
+        A write to older memory discards them all.
+        """
         (body, count), builder = self._end, self._builder
         since = list(walk(body[count:]))
         made = {x.block for x in since if isinstance(x, Allocate)}
@@ -189,7 +192,7 @@ class Inliner:
 
 
 class StepRoutine(NamedTuple):
-    """The routine of a kernel that is a call."""
+    """The routine for a KERNEL that is a procedure's CALL."""
 
     routine: Routine
     sources: list[UOp]  # the kernel's PARAM or SIZE for each input

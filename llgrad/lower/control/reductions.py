@@ -50,7 +50,7 @@ def _combine(op: Op, total: UOp, term: UOp) -> UOp:
 
 
 class Reducer:
-    """Of one element each of some REDUCEs that run over the same points, and so share a loop."""
+    """Computes one element of each of several REDUCEs over the same axes, in a shared loop."""
 
     def __init__(
         self, builder: RoutineBuilder, evaluate: Evaluate, nodes: list[UOp], mask: UOp

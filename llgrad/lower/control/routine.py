@@ -33,13 +33,13 @@ def temporary(number: int, dtype: DType, serial: int = 0) -> UOp:
 
 
 def in_lanes(scalar: UOp, lanes: int) -> UOp:
-    """The temporary that holds another's values for several iterations."""
+    """The vector form of a scalar temporary."""
     shape = (lanes,) if lanes > 1 else ()
     return UOp(Op.CARRY, scalar.dtype, (), scalar.arg._replace(shape=shape))
 
 
 def is_small(nbytes: Size | None) -> bool:
-    """Whether an allocation may go on the stack, where reading what was never written is unsafe."""
+    """Whether an allocation is small enough to go on the stack."""
     return isinstance(nbytes, int) and nbytes <= STACK_BYTES
 
 
@@ -55,7 +55,10 @@ def newest(node: UOp | int) -> int:
 
 @dataclass(eq=False)
 class Access:
-    """A scalar index reaches `lanes` elements in a row. A vector index gives each lane its own."""
+    """A load or a store.
+
+    A scalar index means `lanes` consecutive elements; a vector one gathers.
+    """
 
     value: UOp
     element: Element
@@ -66,7 +69,7 @@ class Access:
 
 
 class Load(Access):
-    """Sets its `value`, to 0 where the mask is false."""
+    """Sets `value` from memory, or to 0 where the mask is false."""
 
 
 class Store(Access):
@@ -88,7 +91,7 @@ class Label:
 
 @dataclass(eq=False)
 class Jump:
-    """To a later label of this body, or of one around it."""
+    """A conditional jump forwards, to a label in this body or in an enclosing one."""
 
     condition: UOp
     label: Label
@@ -97,7 +100,7 @@ class Jump:
 
 @dataclass(eq=False)
 class Allocate:
-    """Sets a block's pointer. The memory is that of the last time, unless that is still carried."""
+    """Sets a block's pointer. It reuses its previous memory, unless a carry still points there."""
 
     block: Block
     nbytes: Size | None  # None for the header of a list
@@ -105,7 +108,7 @@ class Allocate:
 
 @dataclass(eq=False)
 class Reserve:
-    """Makes room for a list's items, and keeps those that it has."""
+    """Grows a list's memory to at least `nbytes`, and keeps its items."""
 
     header: Block
     nbytes: Size
@@ -113,7 +116,7 @@ class Reserve:
 
 @dataclass(eq=False)
 class Call:
-    """Of a C function, at an address. Calls keep their order."""
+    """A call of a C function by its address. Calls are never reordered."""
 
     value: UOp
     function: UOp
@@ -121,13 +124,12 @@ class Call:
 
 
 class Listen(Call):
-    """Of no function. Its value is whether the host has an exception waiting for an exit."""
+    """Sets `value` to whether a signal handler has raised. It is a `Call` to keep its order."""
 
 
 @dataclass(eq=False)
 class Launch:
-    """The host runs kernels or a procedure, which may use any memory. Only a routine for the CPU
-    has one."""
+    """A call of the host, to run kernels or a procedure. It may use any memory. CPU only."""
 
     function: Callable[[int], None]  # takes the address of a word for each argument and result
     arguments: list[UOp]
@@ -136,7 +138,7 @@ class Launch:
 
 @dataclass(eq=False)
 class Loop:
-    """Afterwards its carries have their last values. With no `stop`, only a jump ends it."""
+    """A counted loop, or with no `stop` one that only a jump ends. Its carries outlive it."""
 
     counter: Index
     stop: Size | None
@@ -163,7 +165,7 @@ class Loop:
 
     @property
     def number(self) -> int:
-        """No temporary that it sets has a lower one."""
+        """The number of its counter. All temporaries that it sets have this or a higher one."""
         return int(self.counter.arg.newest)
 
 
@@ -188,7 +190,7 @@ def walk(body: list[Statement]) -> Iterator[Statement]:
 
 
 def operands(statement: Statement) -> list[UOp]:
-    """The values that a statement needs, but for those that it hands to parameters or carries."""
+    """The values that a statement reads, apart from its `moves`."""
     match statement:
         case Access(value, element, index, _, mask):
             stored = [value] if isinstance(statement, Store) else []

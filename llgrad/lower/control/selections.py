@@ -1,4 +1,7 @@
-"""Turns a short branch that only computes into selections. LLVM keeps one that holds a check."""
+"""If-conversion: turns a short branch that holds a check into selections.
+
+LLVM does that itself only for branches that can't fail.
+"""
 
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.graph import toposort
@@ -28,7 +31,7 @@ def as_selections(body: list[Statement]) -> list[Statement]:
 
 
 def _branch(body: list[Statement], at: int) -> list[Statement]:
-    """From a jump to where all its ways have met, if there is little in between."""
+    """The statements from the jump at `at` to where its paths meet, if they are few and cheap."""
     if not isinstance(first := body[at], Jump) or first.condition is TRUE:
         return []
     outside, pending = {x.label for x in walk(body[:at]) if isinstance(x, Jump)}, set[Label]()

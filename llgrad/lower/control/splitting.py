@@ -28,7 +28,7 @@ _MODEST = 2**62  # sums of a few such sizes are compared as they are
 
 
 def split(loop: Loop) -> list[Loop]:
-    """Loops that do its iterations in order. Only one with no loop inside is divided."""
+    """Split an innermost loop into its edges and its middle, in order. Others are left whole."""
     is_plain = all(isinstance(x, Access | Check | Jump | Label) for x in loop.body)
     if loop.stop is None or not is_plain or loop.trips < SHORTEST or high(loop.stop) > _MODEST:
         return [loop]
@@ -54,7 +54,7 @@ def split(loop: Loop) -> list[Loop]:
 
 
 def _gap(test: UOp) -> "Size | None":
-    """The size that is not negative just where a test holds."""
+    """The index `gap` for which a test means `gap >= 0`, if there is one."""
     if test.op is Op.NONNEGATIVE:
         return plain(test.src[0])
     if test.op is not Op.LE:
@@ -67,6 +67,8 @@ def _gap(test: UOp) -> "Size | None":
 
 
 class _Simplifier:
+    """Rewrites a loop's body, given the answers to some of its tests."""
+
     def __init__(self, known: dict[UOp, UOp]) -> None:
         self._values = known
 

@@ -59,7 +59,7 @@ def arithmetic(index: Index, sources: list[UOp]) -> UOp:
 
 
 def without_indices(roots: list[UOp]) -> dict[UOp, UOp]:
-    """What each value becomes, once its indices are ordinary arithmetic, and its rules are gone."""
+    """Rewrite values with ordinary integer arithmetic for indices, and no gradient rules."""
     found: dict[UOp, UOp] = {}
     for node in toposort(*roots):
         sources = [found[source] for source in node.src]
@@ -79,7 +79,9 @@ def any_lane(mask: UOp) -> UOp:
 
 
 def vectorized(loop: Loop, lanes: int, is_masked: bool) -> list[Statement]:
-    """Statements that do a loop's iterations. Unless `is_masked`, there are a multiple of `lanes`.
+    """The vectorized form of a loop, which sets the same carries.
+
+    Unless `is_masked`, the trip count must be a multiple of `lanes`.
 
     They set the loop's carries, as it does.
     """
@@ -104,7 +106,7 @@ def vectorized(loop: Loop, lanes: int, is_masked: bool) -> list[Statement]:
 
 
 def _carry_in_order(loop: Loop, nexts: list[UOp], mask: UOp) -> None:
-    """What depends on the carries is done a lane at a time, so that a sum keeps its order."""
+    """Update the carries one lane at a time, so that the user's sum keeps its order."""
     checks = [x for x in loop.body if isinstance(x, Check)]
     others = [value for x in walk(loop.body) if x not in checks for value in values_of(x)]
     chain: dict[UOp, None] = dict.fromkeys(loop.carries)
@@ -155,7 +157,10 @@ class Masker:
         return values[root]
 
     def run(self, body: list[Statement], out: list[Statement], entry: UOp, exits: Arrivals) -> UOp:
-        """Gives the mask at the end. `exits` gains the lanes that leave for outer labels."""
+        """Append the masked form of `body` to `out`, and return the mask at its end.
+
+        `exits` collects the lanes that jump to labels outside the body.
+        """
         own = {x for x in body if isinstance(x, Label)}
         mask, has_left = entry, False
         self._occupied.add(entry)
@@ -262,7 +267,9 @@ class _Vectorizer(Masker):
             self._unpaired = _Unpaired(access, value, mask, out[first_new:])
 
     def _pair(self, second: Access, value: UOp, mask: UOp, out: list[Statement]) -> bool:
-        """If the latest access was to the elements just before these, make both whole vectors."""
+        """Merge this stride-2 access with the previous one into contiguous vectors, if they
+        interleave.
+        """
         if self._unpaired is None:
             return False
         (first, before, first_mask, statements), lanes = self._unpaired, self._lanes

@@ -37,7 +37,7 @@ UNROLLED = 8
 
 
 class _Held(NamedTuple):
-    """The elements of an array that has no memory, by position."""
+    """The elements of a small array that is kept in registers, by position."""
 
     values: dict[Size, UOp]
     depth: int  # of the loops and branches around the place where it was made
@@ -73,7 +73,7 @@ class LoopArray:
         return all(isinstance(extent, int) and extent <= UNROLLED for extent in self.shape)
 
     def conj(self) -> LoopArray:
-        """To read from."""
+        """A read-only view of the conjugates."""
         return replace(self, is_conjugated=not self.is_conjugated)
 
     def as_real(self) -> LoopArray:
@@ -145,6 +145,8 @@ def _joined(parts: Sequence[UOp]) -> UOp:
 
 
 class LoopWriter:
+    """Gives a procedure its loops, branches and arrays, and emits their statements."""
+
     def __init__(self, builder: RoutineBuilder, registers: Registers) -> None:
         """Statements that will be differentiated get no vectors, and make no promises."""
         self.builder, self._promises = builder, not builder.needs_gradient
@@ -215,7 +217,7 @@ class LoopWriter:
         return self._turns(bounds, unrolled, is_independent=False)
 
     def each(self, *bounds: Size, unrolled: int = UNROLLED) -> Iterator[Size]:
-        """As `range`, where no iteration writes what another uses."""
+        """Like `range`, with the promise that no iteration writes what another uses."""
         return self._turns(bounds, unrolled, is_independent=True)
 
     def _turns(self, bounds: Sequence[Size], unrolled: int, is_independent: bool) -> Iterator[Size]:
@@ -290,7 +292,7 @@ class LoopWriter:
         folds: Sequence[Op] = (),
         unrolled: int = UNROLLED,
     ) -> list[UOp]:
-        """A loop in which `step` gives some values' next ones. This gives their last.
+        """A loop that carries values from `firsts` through `step`, and returns their last ones.
 
         With `folds`, each only combines terms by its own operation, and may do so in any order.
         """
