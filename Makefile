@@ -8,9 +8,8 @@ QUICK_POCL := POCL_EXTRA_BUILD_FLAGS=-cl-opt-disable
 # These need PyTorch, and have targets of their own.
 APART := --ignore=test/torch_oracle --ignore=test/examples
 PYTHONS ?= 3.11 3.15
-BYTECODE := test/frontend/test_interpreter.py test/frontend/test_contract.py \
-	test/frontend/test_found_faults.py test/frontend/test_constants.py test/frontend/test_loops.py \
-	test/frontend/test_loop_draws.py test/frontend/test_loop_exits.py
+BYTECODE := $(patsubst %,test/frontend/test_%.py,interpreter contract contract_effects constants \
+	found_faults jit_interrupts opaque_calls loops loop_lists loop_iterators loop_draws loop_exits)
 
 .PHONY: demo test test-oldest test-pythons stress test-torch test-examples lint bench
 

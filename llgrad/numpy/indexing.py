@@ -29,7 +29,7 @@ from llgrad.numpy.casts import as_element, convert
 from llgrad.numpy.creation import asarray
 from llgrad.numpy.dispatch import deliver, implements
 from llgrad.numpy.formulas import COMBINERS
-from llgrad.numpy.layout import KNOWN_VIEWS, common_order
+from llgrad.numpy.layout import KNOWN_VIEWS, common_order, placement, strided
 from llgrad.numpy.masked import Masked, masked, positions_of, snapshot, spread
 from llgrad.numpy.operands import (
     arrays,
@@ -188,12 +188,35 @@ def _assigned(array: Array, value: Any, to_view: bool = False) -> UOp:
     return as_element(value, dtype) if to_view else convert(value.uop, dtype)
 
 
+def _as_copied(target: Array, source: Any) -> Any:
+    """What NumPy assigns from a vector to another that crosses it, as a column does a row.
+
+    It may read an element that it has just written. Assigning their positions shows which.
+    """
+    if type(source) is not Array or source._cell is not target._cell:
+        return source
+    if not (target.ndim == source.ndim == 1 and target.dtype == source.dtype):
+        return source
+    (to, (by,)), (start, (step,)) = placement(target), placement(source)
+    if by == step or by * step <= 0 or source.shape != target.shape or source.size < 2:
+        return source
+    to, by, start, step, count = map(int, (to, by, start, step, target.shape[0]))
+    size = max(to, start, to + (count - 1) * by, start + (count - 1) * step) + 1
+    memory, sources = np.empty(size, np.int64), start + step * np.arange(count)
+    written, read = memory[to::by][:count], memory[start::step][:count]
+    read[:] = sources
+    written[:] = read
+    if np.array_equal(written, sources):
+        return source
+    return getitem(strided(source._cell, 0, (size,), (1,), dtype=source.dtype), written.copy())
+
+
 def setitem(array: Array, key: Any, value: Any) -> None:
     view, cell = _basic_view(writable(array), key), array._cell
     if view is not None:
         if type(value) is Array and value._cell is cell and value._layout() is view:
             return  # `a[key] += b` has already written through the view
-        node = _assigned(array, value, to_view=True)
+        node = _assigned(array, _as_copied(over(cell, view), value), to_view=True)
         if len(node.shape) > len(view.shape) and not (view.shape and hasattr(value, "shape")):
             raise Unsupported("a sequence for one element")
         over(cell, view)._write(indexing.fit(node, view.shape))
@@ -291,6 +314,7 @@ def _copyto(dst: Any, src: Any, *, where: Any = True) -> None:
     weak = isinstance(kind, type)
     if not np.can_cast(np.result_type(dst.dtype, kind()) if weak else kind, dst.dtype, "same_kind"):
         raise Unsupported("this cast")
+    src = _as_copied(dst, src) if where is True else src
     node = indexing.fit(node_of(src, dst.dtype), dst._extents)
     if where is not True:
         mask = as_array(where, device).uop

@@ -105,21 +105,28 @@ def _span(item: slice, extent: Size) -> tuple[Size, int, Size]:
         return extent - 1, -1, extent
     count = as_number(extent)
     step = 1 if item.step is None else operator.index(item.step)
-    if any(map(is_int_proxy, (item.start, item.stop, count))) and step > 0:
-        start, stop = _bound(item.start, 0, count), _bound(item.stop, count, count)
-        if stop <= start:
+    if any(map(is_int_proxy, (item.start, item.stop, count))) and step:
+        least, greatest = (0, count) if step > 0 else (-1, count - 1)
+        first, last = (least, greatest) if step > 0 else (greatest, least)
+        start = first if item.start is None else _bound(item.start, count, least)
+        stop = last if item.stop is None else _bound(item.stop, count, least)
+        distance, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+        if distance <= 0:
             return 0, 1, 0
-        number = stop - start if step == 1 else (stop - start + step - 1) // step
-        length = as_extent(number, -(-high(extent) // step))
-        reach = (low(length) - 1) * step + 1
-        return as_offset(start, high(extent) - reach), 1 if length == 1 else step, length
+        number = distance if stride == 1 else (distance + stride - 1) // stride
+        length = as_extent(number, -(-high(extent) // stride))
+        lowest = start if step > 0 else start - (number - 1) * stride
+        offset = as_offset(lowest, high(extent) - (low(length) - 1) * stride - 1)
+        return (
+            offset if step > 0 else offset + (length - 1) * stride,
+            1 if length == 1 else step,
+            length,
+        )
     taken = range(*item.indices(static(extent)))
     return taken.start if taken else 0, taken.step if len(taken) > 1 else 1, len(taken)
 
 
-def _bound(end: Any, default: int, count: int) -> int:
+def _bound(end: Any, count: int, least: int) -> int:
     """One end of a slice, by comparisons alone: `slice.indices` would read a proxy's value."""
-    if end is None:
-        return default
     position: int = end if is_int_proxy(end) else operator.index(end)
-    return max(position + count, 0) if position < 0 else min(position, count)
+    return max(position + count, least) if position < 0 else min(position, count + least)

@@ -8,13 +8,14 @@ from functools import cache
 
 import pytest
 
-from frontend.constructs import CONSTRUCTS
 from llgrad import jit
 from llgrad.frontend import run
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.interpreter import bytecode, machine
 from llgrad.frontend.stops import Break, GiveUp
 from llgrad.frontend.tracer.tracer import Tracer
+from test.frontend import control_constructs  # noqa: F401  (it registers its functions)
+from test.frontend.constructs import CONSTRUCTS
 
 LONG = 1000  # instructions: in a longer function, only some get a break
 

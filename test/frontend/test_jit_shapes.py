@@ -120,7 +120,6 @@ ON_TENSORS = {
 
 NEED_VALUES = {
     "choice": lambda x: x * (1.0, 2.0, 3.0)[len(x) % 3],
-    "step": lambda x: x[::-2] + 1,
     "text": lambda x: (f"{x.shape}", x + 1),
     "host call": lambda x: x[:, 0] * np.hanning(len(x)),
     "reshape": lambda x: x.reshape(-1, 4) + 1,
@@ -310,3 +309,12 @@ def test_a_common_shape_gets_a_trace_of_its_own(monkeypatch):
 
     assert_same(f := jit(body), body, tensors, FIRST + [20] * 3 * usage.CALLS + LATER)
     assert f.report().traces == 4
+
+
+@pytest.mark.parametrize("key", [np.s_[-2:0:-1], np.s_[::-3], np.s_[9::-2], np.s_[:-7:-1]])
+def test_a_slice_with_a_negative_step_takes_any_length(key):
+    jitted = jit(lambda x: (x[key] * 2).cumsum())
+    for length in range(20, 40):
+        x = np.arange(length) ** 2
+        np.testing.assert_array_equal(jitted(x), (x[key] * 2).cumsum())
+    assert jitted.report().traces == 3

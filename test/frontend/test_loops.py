@@ -1,8 +1,5 @@
 """Loops and branches that compile as a whole, and do just what Python does."""
 
-import bisect
-import collections
-import heapq
 import itertools
 import math
 from types import SimpleNamespace
@@ -12,22 +9,9 @@ import pytest
 
 from llgrad import jit
 from test.frontend.both_ways import agrees, data
+from test.frontend.loop_programs import Programs, integers
 
-PROGRAMS = {}
-
-
-def program(*args, make=None):
-    """Registers a function, with its arguments."""
-
-    def register(function):
-        PROGRAMS[function.__name__] = function, args, make
-        return function
-
-    return register
-
-
-def integers(*shape, high=10, low=0, dtype=np.int64, seed=0):
-    return np.random.default_rng(seed).integers(low, high, shape).astype(dtype)
+program = Programs()
 
 
 # Control flow
@@ -311,296 +295,16 @@ def sequences_at_computed_places(a, weights):
     return x, total
 
 
-# Arrays
+@program(np.array([2.675, 0.125, 1.005, -0.375, 2.5, -0.001, np.inf, 1e9 / 3, *data(30)]))
+def rounding_and_closeness(a):
+    found = []
+    for k, x in enumerate(a):
+        close = math.isclose(x, a[k - 1], rel_tol=0.5), math.comb(k, 7), math.prod(a[10:k])
+        found.append((round(x, 2), round(float(x), 2), *math.modf(x), *close))
+    return found, sum(math.dist(a[k : k + 3], (1, 2, k)) for k in range(8, 30))
 
 
-@program(data(20, 20) + 50 * np.eye(20))
-def triangular_products(a):
-    for i in range(len(a)):
-        for j in range(i):
-            a[i, j] = (a[i, j] - a[i, :j] @ a[:j, j]) / a[j, j]
-        a[i, i:] -= a[i, :i] @ a[:i, i:]
-
-
-@program(np.array([0, 2, 2, 5, 9] + [9] * 20), integers(9, high=6), data(9), data(6))
-def sparse_rows(starts, columns, values, x):
-    y = np.empty(len(starts) - 1)
-    for i in range(len(y)):
-        part = slice(starts[i], starts[i + 1])
-        y[i] = values[part] @ x[columns[part]]
-    return y
-
-
-@program(data(30))
-def statements_that_overlap_themselves(a):
-    for k in range(1, 30):
-        a[:k] += a[:k][::-1] / 4
-        a[1:] = a[:-1]
-        a[:-2] = a[2:] / 2
-
-
-@program(data(9, 9), data(9, 9, seed=1))
-def arrays_that_swap(u, v):
-    for _ in range(15):
-        v[1:-1] = (u[2:] + u[:-2]) / 2
-        u, v = v, u
-    return u, v, u[2]
-
-
-@program(data(200))
-def new_arrays_each_turn(u):
-    older = old = u
-    for step in range(20):
-        new = np.zeros_like(u)
-        new[1:-1] = old[2:] - older[:-2] / 2 + step
-        older, old = old, new
-    return older, old
-
-
-@program(data(30))
-def two_names_for_a_carried_array(u):
-    v = u.copy()
-    for _ in range(15):
-        v[1:] = u[:-1] + 1
-        u = v
-    return u
-
-
-@program(data(20, 3))
-def a_total_that_becomes_an_array(rows):
-    total = 0
-    for row in rows:
-        total = total + row
-        latest = row * 2
-    return total, latest
-
-
-@program(data(16, 3), data(16, 3, seed=1))
-def small_temporaries(a, b):
-    out = np.zeros((16, 4))
-    for i in range(16):
-        d = a[i] - b[i]
-        n = np.cross(d, np.array([a[i, 0], 1.0, i]))
-        out[i, :3], out[i, 3] = n / np.linalg.norm(d), np.outer(d, n).T.sum(0).max()
-    return out
-
-
-@program(data(20, 33))
-def numpy_functions(a):
-    out = np.zeros((20, 9))
-    for i in range(20):
-        row = a[i, : i + 3]
-        out[i, :4] = row.mean(), row.std(), np.argmax(row), np.cumsum(row)[-2]
-        out[i, 4] = np.where(row > 0, row, -row / 2).sum() + np.clip(row, -1, i).min()
-        out[i, 5] = np.concatenate([a[i, :5], a[i - 1, :7]]) @ np.roll(a[i, :12], 2)
-        out[i, 6] = row[row > 0].sum() + len(row[row > 1]) + np.sort(a[i, :9])[4]
-        out[i, 7:] = np.diff(a[i, :3]) + (np.arange(i + 1) * 2).sum()
-    return out
-
-
-@program(data(20, 10), integers(20, 4))
-def masks_and_index_arrays(a, places):
-    counts = np.zeros(10)
-    for i in range(20):
-        row = a[i]
-        row[row < 0] = 0
-        row[places[i]] += 1
-        np.add.at(counts, places[i], row[:4])
-        a[i - 1, places[i]] = a[i, :4]
-    return counts
-
-
-@program(np.asfortranarray(data(9, 14)), data(9, 28)[:, ::-2])
-def other_layouts(a, b):
-    for _ in range(14):
-        a = a * 0.5 + a.T.T
-        b[:, 1] += b[:, 0]
-    return a, b[1:, 2], b.T + 1
-
-
-@program(data(12, 12))
-def convergence(a):
-    v, change, steps = np.ones(12), 1.0, 0
-    while change > 1e-9:
-        w = a.T @ (a @ v)
-        w /= np.linalg.norm(w)
-        change, v, steps = np.abs(w - v).max(), w, steps + 1
-    return v, steps > 5
-
-
-@program(make=lambda: ((a := data(40))[1:], a[:-1]))
-def arguments_that_overlap(out, x):
-    for i in range(len(out)):
-        out[i] = x[i] + 1
-
-
-# Lists
-
-
-@program(np.array([1.0, 0.0]))
-def adaptive_steps(y):
-    t, dt, times, path = 0, 0.1, [0], [y]
-    while t < 3:
-        slope = np.array([y[1], -y[0]])
-        if dt * np.abs(slope).max() > 0.09:
-            dt /= 2
-            continue
-        y, t, dt = y + dt * slope, t + dt, dt * 1.3
-        times.append(t)
-        path.append(y)
-    return times, np.array(times), np.array(path)
-
-
-@program(data(20, 2))
-def a_list_of_arrays_is_returned(a):
-    return [a[i] * i for i in range(20)]
-
-
-@program(integers(30, 2, high=30))
-def stacks_and_queues(graph):
-    seen, stack, order = [False] * len(graph), [0], []
-    while stack:
-        if not seen[node := stack.pop()]:
-            seen[node] = True
-            order.append(node)
-            stack.extend((graph[node, 0], graph[node, 1]))
-    depth, queue = np.full(30, -1), collections.deque([(0, 0)])
-    while len(queue) > 0:
-        node, level = queue.popleft()
-        if depth[node] < 0:
-            depth[node] = level
-            for other in graph[node]:
-                queue.append((int(other), level + 1))
-    return order, depth, seen
-
-
-@program(200)
-def a_list_that_its_own_loop_reads(n):
-    primes = [2]
-    for k in range(3, n):
-        for p in primes:
-            if k % p == 0:
-                break
-        else:
-            primes.append(k)
-    return primes, primes[-1]
-
-
-@program(integers(30, 2, high=30))
-def lists_that_take_turns(graph):
-    frontier, seen, sizes = [0], np.zeros(30, bool), []
-    while frontier:
-        following = []
-        for node in frontier:
-            for other in graph[node]:
-                if not seen[other]:
-                    seen[other] = True
-                    following.append(int(other))
-        frontier = following
-        sizes.append(len(frontier))
-    return sizes
-
-
-@program(make=lambda: (["start"], data(30)))
-def a_list_from_outside(history, a):
-    for x in a:
-        if x > 0:
-            history.append(x * 2)
-    history.append(None)
-
-
-@program(integers(25, high=9), integers(25, high=9, seed=1))
-def heaps_and_list_methods(a, b):
-    heap, out = [], []
-    for x, y in zip(a, b):
-        heapq.heappush(heap, (x, float(y)))
-        if y > 5:
-            out += [heapq.heappop(heap)[0]]
-            out.insert(bisect.bisect_left(out, y), x)
-    out.reverse()
-    return heap, out[::-2], sum(out[-3:])
-
-
-@program(integers(40, high=4), integers(30, high=4, seed=1))
-def table_of_lists(a, b):
-    table = [[0] * (len(b) + 1) for _ in range(len(a) + 1)]
-    for i in range(1, len(a) + 1):
-        row = table[i]
-        for j in range(1, len(row)):
-            is_same = a[i - 1] == b[j - 1]
-            row[j] = table[i - 1][j - 1] + 1 if is_same else max(table[i - 1][j], row[j - 1])
-    return table[-1][-1], table
-
-
-@program(integers(60, high=20))
-def rows_that_are_shared_swapped_and_ragged(places):
-    shared, groups = [[0.5] * 3] * 20, [[n] * (n % 3) for n in range(20)]
-    few = [[0] * 20 for _ in range(2)]
-    for step, at in enumerate(places):
-        shared[at][step % 3] += 1
-        groups[at].append(step)
-        groups[0], groups[at] = groups[at], groups[0]
-        few[step % 2][at] += len(groups[0])
-    return shared, groups, few
-
-
-# Library functions that are loops themselves
-
-
-@program(integers(20, low=-900, high=900), integers(20, high=60, seed=1))
-def functions_of_ints(a, b):
-    out = []
-    for x, y in zip(a, b):
-        p, q = int(x), int(y)
-        bits = (p << q // 2).bit_length(), (p << q // 2).bit_count(), math.isqrt(p * p * q)
-        out.append((math.gcd(x, y), math.lcm(p, q), pow(p, q, 97), math.factorial(q % 9), *bits))
-    return out
-
-
-@program(data(14, 3, 3), data(14, 3, dtype=np.float32))
-def small_matrices(stack, sides):
-    out = np.zeros((14, 3, 3))
-    for k, a in enumerate(stack):
-        out[k] = np.linalg.inv(a) + np.linalg.solve(a, sides[k]) * np.linalg.det(a)
-        out[k] += np.linalg.cholesky(a @ a.T)
-    return out
-
-
-@program(data(150), integers(14, 5))
-def medians_and_positions(a, b):
-    out, total = np.zeros((14, 3)), 0.0
-    for k in range(14):
-        out[k] = np.median(a[: k + 1]), np.median(b[k]), np.argsort(a * (k - 6.5))[k]
-        chosen = a[a > k]
-        if len(chosen) > 2 and not np.allclose(chosen, 5) and not np.array_equal(b[k], b[0]):
-            total += chosen[1] + np.where(b > k)[1].sum() + np.flatnonzero(b[k] > 4).sum()
-    return out, total, np.argwhere(b > total % 9)
-
-
-@program(data(14, 90).round(1))
-def histograms(a):
-    for row in a:
-        counts, edges = np.histogram(row, 7)
-        row[:7] += counts + edges[1:] + np.histogram(row, bins=7, weights=a[0])[0]
-    return counts
-
-
-@program(data(5, 4).T)
-def iterators_over_points(a):
-    total = 0.0
-    for x in a.flat:
-        total = total / 2 + x
-    for (i, j), x in np.ndenumerate(a):
-        total += x * i - j
-    for i, j in itertools.product(range(4), range(4, 0, -1)):
-        total = total / 2 + a[i, j]
-    return total
-
-
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_compiles_as_a_whole(name):
-    function, args, make = PROGRAMS[name]
-    assert agrees(function, *args, make=make, calls=3, strict=True) == "replayed"
+test_a_program_compiles_as_a_whole = program.test()
 
 
 @pytest.mark.parametrize("other", [float, int, np.float64])
@@ -623,3 +327,17 @@ def test_each_way_out_may_return_another_structure(limit):
         return None
 
     assert agrees(search, data(40), limit, strict=True) == "replayed"
+
+
+def test_python_rounds_the_exact_value():
+    rounded = lambda a: [(round(float(x), 2), round(float(x), 0), round(x, 1)) for x in a]
+    a = np.arange(-3000, 3000, 5) / 1000
+    assert repr(jit(rounded, strict=True)(a)) == repr(rounded(a))
+
+
+def test_a_recursion_that_data_ends_is_left_to_python():
+    def root(parents, k):
+        return k if parents[k] == k else root(parents, parents[k])
+
+    with pytest.raises(RuntimeError, match="depth that depends on data|bool"):
+        jit(root, strict=True)(np.arange(30) // 2, 29)

@@ -74,7 +74,8 @@ class CountingRecorder(Recorder):
             return self._sizes.get(mask)
         tape, site = self.tape, self.site()
         is_small = max(tape.elements(mask.shape), self.caller.largest) < LARGE
-        if is_small and not self.has_tensors and (self.options.is_strict or site in self._sites):
+        is_wasteful = is_small and (self.options.is_strict or site in self._sites)
+        if not self.has_tensors and (is_wasteful or self.turns_left() > MAX_COUNTS):
             self.prefer_routine()
         self._sites.append(site)
         count = UOp(Op.CONTIGUOUS, (total := count_true(mask)).dtype, (total,))

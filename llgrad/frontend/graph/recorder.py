@@ -70,6 +70,7 @@ class Recorder(CellOverlay):
         self.reading = ""  # the name of the operation that is running, in case it reads a value
         self.guessed_bytes = 0  # up to this size, any value that is read now may be guessed
         self.tracer: Any = None  # the tracer's `call`
+        self.turns_left: Callable[[], int] = int  # of the longest loop that is open
         self.site: Callable[[], Hashable] = tuple  # gives the place that the trace has reached
         self._largest = 0
 

@@ -16,6 +16,7 @@ from llgrad.frontend.loops.iteration import Flat, as_range
 from llgrad.frontend.loops.scalars import ARITHMETIC, COMPARISONS, apply_ufunc, as_index, is_dynamic
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
+    REAL_DTYPES,
     Complex,
     Limit,
     List,
@@ -278,9 +279,21 @@ def _call_scalar_method(t: LoopContext, name: str, value: Any, *args: Any, **key
     def apply(option: Any) -> Any:
         if not is_real(option) or lift(t, option).kind in PYTHON_DTYPES:
             raise Limit(f"the method {name} of a Python number")
+        if name == "view" and len(args) == 1 and not keywords:
+            return _reinterpreted(lift(t, option), np.dtype(t.concrete(args[0])))
         return call_method(t, name, (option, *args), keywords)
 
     return for_each_option(t, apply, value)
+
+
+def _reinterpreted(x: Scalar, dtype: Any) -> Scalar:
+    if (
+        dtype not in REAL_DTYPES
+        or "b" in (dtype.kind, x.node.dtype.kind)
+        or dtype.itemsize != x.node.dtype.itemsize
+    ):
+        raise Limit(f"a view of a {x.node.dtype} as a {dtype}")
+    return Scalar(dtype.type, x.node.bitcast(dtype))
 
 
 @loop_rule(np.isscalar)

@@ -57,6 +57,16 @@ def loop_rule(*functions: Any, is_first: bool = False) -> Callable[[F], F]:
     return register
 
 
+def primitive(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for llgrad's own traced Python to call. It exists only as this rule."""
+
+    def placeholder(*args: Any) -> Any:
+        raise NotImplementedError
+
+    loop_rule(placeholder)(implementation)
+    return placeholder
+
+
 def takes(rule: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
     """Whether a rule's parameters fit a call."""
     least, most = _arity(rule)
@@ -105,9 +115,12 @@ class Lessons:
     changing_loads: set[Site] = field(default_factory=set)  # of what their loop writes
     exits: dict[Site, str] = field(default_factory=dict)  # with what needs Python there
     driven: set[Hashable] = field(default_factory=set)  # the code of generators that have loops
+    rolled: set[Site] = field(default_factory=set)  # short loops that are too large to write out
+    may_roll: bool = True
     bets_on_branches: bool = True
     listens: bool = False  # whether a loop is inside a `try` statement
     has_loops: bool = False
+    has_characters: bool = False  # if so, a constant one can share a variable with those
     pinned: set[int] = field(default_factory=set)  # sizes with these values are constants
     is_exact: bool = False  # all are
     has_sizes: bool = False  # whether an int or an extent is known only at run time
@@ -151,7 +164,10 @@ class LoopContext(Tracer):
         self.flag_read_at = -100  # the step at which a bool last came from an object
         self.writes: list[Block] = []  # those that the user's code writes to, in order
         self.packed: dict[int, NdArray] = {}  # by the id of an outside list of numbers
-        self.list_sites: dict[int, tuple[Site, Any]] = {}  # where each real list was made
+        self.list_sites: dict[int, tuple[Site, Any]] = {}  # where each real container was made
+        self.text_keys: dict[int, Hashable] = {}  # the path of each string from outside, by id
+        # By the id of a `map` or the like: itself, its iterators, and what gives its generator.
+        self.adapters: dict[int, tuple[Any, list[Any], Callable[[], Any]]] = {}
         # By the id of the outside list that they go to, and with whether that was empty.
         self.additions: dict[int, tuple[List, bool]] = {}
         self.list_memory: Block | None = None  # stands for the items of every list
@@ -215,7 +231,10 @@ class LoopContext(Tracer):
             raise Restart
 
     def note_changing(self, value: Any) -> None:
-        """A real list's length depends on data. Start again, if that gives it a proxy."""
+        """A real container's length depends on data. Start again, if that gives it a proxy."""
+        if self.lessons.rolled:  # a real list can hold more kinds of item than a proxy
+            self.lessons.rolled, self.lessons.may_roll = set(), False
+            raise Restart
         if id(value) in self.list_sites:
             self.lessons.lists[self.list_sites[id(value)][0]] = ItemType()
             raise Restart

@@ -14,13 +14,13 @@ from llgrad.frontend.interpreter import bytecode
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import Generator, Machine
 from llgrad.frontend.interpreter.primitives import MISSING
-from llgrad.frontend.loops import forms
+from llgrad.frontend.loops import adapters, forms
 from llgrad.frontend.loops.context import DeadEnd, LoopContext, Site
 from llgrad.frontend.loops.exits import UNREACHED, Exits
 from llgrad.frontend.loops.forms import MISFIT, Mismatch
 from llgrad.frontend.loops.state import OBJECT, STACK, State, States, difference
 from llgrad.frontend.loops.values import Either, Limit, Mixed, Scalar
-from llgrad.frontend.stops import Break, Raised, Restart
+from llgrad.frontend.stops import Break, GiveUp, Raised, Restart
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.uop import FALSE, TRUE, UOp, both
 from llgrad.lower.control.builder import either, negation
@@ -29,6 +29,7 @@ from llgrad.lower.control.routine import Check, Jump, Label
 
 Order = tuple[float, ...]  # when a path's turn comes
 LAST: Order = (math.inf,)
+MAX_REPEATS = 3  # of a recursive call that knows no more than its caller, and so would never end
 RAISES = "it raises an exception"
 
 
@@ -45,11 +46,20 @@ class Path:
 class Paths:
     """Those that are waiting, in one frame."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
+    def __init__(self, frame: Frame, outer: "Paths | None") -> None:
+        self.frame, self._outer = frame, outer
+        self._start = frame.code, frame.begun, [x for x in frame.slots if type(x) in (int, float)]
         self.waiting: list[Path] = []
         self.open_loops: list[int] = []  # their headers
         self.has_loop = False  # whether some have been through one
+
+    @property
+    def repeats(self) -> int:
+        """How many of the callers' regions began at the same place, with the same known numbers."""
+        count, outer = 0, self._outer
+        while outer is not None:
+            count, outer = count + (outer._start == self._start), outer._outer
+        return count
 
 
 class Flow(Machine):
@@ -59,6 +69,7 @@ class Flow(Machine):
         self.paths: Paths | None = None
         self.exits = Exits(t)
         self._consumers: dict[Frame, tuple[Generator, list[Any], Callable[..., Any]]] = {}
+        self._returned: Any = None  # by the generator that was consumed last
         self.spent = 0  # the steps within regions, which `steps` leaves out
 
     def run_nested(self, frame: Frame) -> Any:
@@ -90,7 +101,10 @@ class Flow(Machine):
         if self.paths is not None and self.paths.frame is frame:
             yield self.paths
             return
-        outer, self.paths, first = self.paths, Paths(frame), self.steps
+        outer, paths, first = self.paths, Paths(frame, self.paths), self.steps
+        if paths.repeats > MAX_REPEATS:
+            raise GiveUp("it recurses to a depth that depends on data")
+        self.paths = paths
         self.t.regions += 1
         self.steps += 1  # so that a break in here is never taken for one before it
         try:
@@ -135,9 +149,7 @@ class Flow(Machine):
                 if lessons.exits and (reason := lessons.exits.get(self.t.site)):
                     raise (DeadEnd if self.exits.leave(reason) else Limit)(reason)
                 if self.instructions[op](self, frame, arg):
-                    if frame.code not in lessons.driven:
-                        lessons.driven.add(frame.code)
-                        raise Restart
+                    self.note_driven()
                     raise Limit("a generator has a loop or a branch that depends on data")
                 if len(frames) > depth:
                     frame.stack.append(self.run(depth, is_nested=True))
@@ -156,6 +168,13 @@ class Flow(Machine):
                 if not self._leave_out(paths, end, stop, self.t.site[:depth]):
                     raise
             del frames[depth:]
+
+    def note_driven(self) -> None:
+        """The running generators have a compiled loop or branch. Start again if that is news."""
+        codes = {x.frame.code for x in self.generators if x.frame in self.frames}
+        if not codes <= self.t.lessons.driven:
+            self.t.lessons.driven |= codes
+            raise Restart
 
     def _leave_out(self, paths: Paths, end: Order | None, stop: Break, site: Site) -> bool:
         """Whether a loop can be compiled without the current path, which has a `print`, say.
@@ -312,10 +331,30 @@ class Flow(Machine):
         self._consumers[generator.frame] = generator, (result := [first]), step
         self.states.roots.append(result)
         try:
-            self.run_nested(generator.frame)
+            self._returned = self.run_nested(generator.frame)
         finally:
             self.states.roots.pop()
         return result[0]
+
+    def send(self, frame: Frame, jump: bytecode.JumpArg) -> None:
+        """For `yield from`: a long iterator's items go straight to this generator's consumer."""
+        items, *_, value = self._top(frame, 1 + jump.option)
+        if value is not None or not adapters.is_long(self.t, items):
+            return super().send(frame, jump)
+        if frame not in self._consumers:
+            self.note_driven()
+            return super().send(frame, jump)
+        _, result, step = self._consumers[frame]
+
+        def step_on(so_far: Any, item: Any) -> Any:
+            if (outcome := step(so_far, item))[1] is not True:
+                raise Limit("it leaves a generator unfinished")
+            return outcome
+
+        inner = adapters.as_generator(self.t, items) or self.t.call(adapters.each, (items,))
+        result[0] = self.consume(inner, result[0], step_on)
+        frame.stack[-1 if bytecode.VERSION >= 12 else -2 :] = (self._returned,)
+        frame.at = jump.target
 
     def suspend(self, frame: Frame, _: None) -> bool:
         if frame not in self._consumers:

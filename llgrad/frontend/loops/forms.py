@@ -21,6 +21,7 @@ from llgrad.frontend.loops.values import (
     FRESH,
     REAL_DTYPES,
     SOME_VIEW,
+    Character,
     Complex,
     Limit,
     List,
@@ -54,7 +55,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.uop import FALSE, TRUE, UOp, both, const
 from llgrad.lower.control.builder import GREATEST, LEAST, either, negation, select
 from llgrad.lower.control.memory import Block, Layout, whole
-from llgrad.lower.control.routine import newest
+from llgrad.lower.control.routine import USUAL_VALUE, newest
 
 Path = tuple[Hashable, ...]  # of a leaf within a value
 Leaves = dict[Path, Any]
@@ -103,6 +104,8 @@ def leaves_of(t: LoopContext, value: Any, path: Path = ()) -> Leaves:
         structure, parts = Structure(kind, len(value)), list(value)
     elif is_complex_number(value):
         structure, parts = Structure(complex), [value.real, value.imag]
+    elif kind is Character or (kind is str and len(value) == 1 and t.lessons.has_characters):
+        structure, parts = Structure(str), [value.code if kind is Character else ord(value)]
     elif kind is FrontArray:
         structure, parts = Structure(kind, value.species), [value.array]
     elif kind is List:
@@ -133,6 +136,8 @@ def from_leaves(t: LoopContext, leaves: Leaves, path: Path = ()) -> Any:
         offset, *sizes = [integers.as_size(t, lift(t, number)) for number in numbers]
         view = whole(Layout(block, dtype, offset, tuple(sizes[rank:])), tuple(sizes[:rank]))
         return NdArray(view, is_writable=is_writable, identity=identity)
+    if structure.kind is str:
+        return chr(parts[0]) if type(parts[0]) is int else Character(parts[0])
     if structure.kind is FrontArray:
         return FrontArray(parts[0], structure.details)
     if structure.kind in (complex, list):
@@ -333,11 +338,12 @@ def _is_bounded_int(t: LoopContext, form: Form) -> bool:
     return form.tags == (t.lessons.tag(int),) and carrier(t, form) == INT64
 
 
-def unpack(t: LoopContext, form: Form, registers: Sequence[UOp]) -> Any:
+def unpack(t: LoopContext, form: Form, registers: Sequence[UOp], guess: int = USUAL_VALUE) -> Any:
+    """The value that a form's registers hold. Planning takes an int to be about `guess`."""
     if _is_bounded_int(t, form):
         if (node := registers[0]).op is Op.CONST:
             return node.arg
-        return t.integer(t.builder.atom(node, form.low, form.high))
+        return t.integer(t.builder.atom(node, form.low, form.high, guess))
     options = {}
     for code in form.tags:
         if type(kind := t.lessons.tags[code]) is tuple:

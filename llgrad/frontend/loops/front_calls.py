@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.device import Device
-from llgrad.frontend.loops import arrays, calls, indexing, lists
+from llgrad.frontend.loops import arrays, calls, indexing, list_arrays, lists
 from llgrad.frontend.loops.context import DECLINED, LoopContext
 from llgrad.frontend.loops.forms import Form, for_each_option, lift
 from llgrad.frontend.loops.front_inputs import NEEDS_GRADIENT
@@ -213,7 +213,7 @@ def _stacked(t: LoopContext, items: List, kind: type) -> FrontArray:
         raise Limit("it joins a list whose length depends on data")
     t.builder.check(t.builder.at_most(1, lists.length(t, items)), "a list is empty")
     fields = lists.fields_of(t, items.type)[0]
-    column = lists.column(t, items, items.type.parts[0,], fields[0,])
+    column = list_arrays.column(t, items, items.type.parts[0,], fields[0,])
     return FrontArray(column, whole.details._replace(marks=()))  # type: ignore[union-attr]
 
 

@@ -1,6 +1,7 @@
 """Subscripts of arrays: an element is a load or a store, and a slice is a view."""
 
 import operator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from llgrad.frontend.loops import (
 )
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import lift
+from llgrad.frontend.loops.iteration import Flat
 from llgrad.frontend.loops.scalars import as_element, as_index, is_integer
+from llgrad.frontend.loops.stand_ins import require
 from llgrad.frontend.loops.values import (
     SOME_VIEW,
     Limit,
@@ -26,7 +29,7 @@ from llgrad.frontend.loops.values import (
 )
 from llgrad.frontend.stops import Break
 from llgrad.ir.dtype import BOOL, INT64, UINT64, is_complex, real_dtype
-from llgrad.ir.index import ceil_div, high, low
+from llgrad.ir.index import ceil_div, high, low, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, complex_of
 from llgrad.lower.control.arrays import as_leaf
@@ -272,8 +275,84 @@ def _set(t: LoopContext, container: Any, key: Any, value: Any, /) -> Any:
         return None  # `a[key] += b` has already written through the view
     if is_element:
         raise Limit("a sequence for one element")
+    if is_ndarray(value) and (source := t.array(value).view) and _may_cross(t, view, source):
+        places = view.offset, view.strides[0], source.offset, source.strides[0]
+        return t.call(_copy_in_order, (NdArray(view), value, *map(t.integer, places)))
     items = t.heap.view(value) if type(value) in (tuple, list) else ()
     if items and view.shape == (len(items),) and all(is_real(x) or type(x) is Mixed for x in items):
         dtype = real_dtype(view.dtype)
         value = [Scalar(dtype.type, as_element(t, x, dtype)) for x in items]
     return calls.call(t, operator.setitem, (NdArray(view), ..., value), aligns=calls.align_axes)
+
+
+@loop_rule(np.copyto)
+def _copy_to(t: LoopContext, target: Any, source: Any, /) -> Any:
+    is_plain = is_ndarray(target) and is_ndarray(source)
+    if not (is_plain and t.array(target).dtype == t.array(source).dtype):
+        return DECLINED
+    return _set(t, target, ..., source)
+
+
+# Unless their directions differ, NumPy assigns one vector to another with no copy in between. So a
+# row can get an element of a column that the same assignment has just written.
+
+
+def _may_cross(t: LoopContext, target: View, source: View) -> bool:
+    is_alike = len(target.shape) == len(source.shape) == 1 and target.dtype == source.dtype
+    if not is_alike or target.strides == source.strides or source.shape == (1,):
+        return False
+    is_opposite = t.builder.proves(-target.strides[0] * source.strides[0])
+    if is_opposite or not (
+        _is_copied_in_order() and t.builder.may_overlap(target.block, source.block)
+    ):
+        return False
+    if target.block is not source.block:
+        raise Limit("it assigns between two vectors that may cross")
+    return True
+
+
+@cache
+def _is_copied_in_order() -> bool:
+    numbers = np.arange(5)
+    numbers[::2] = numbers[:3]
+    return bool(numbers[4] == 1)
+
+
+def _copy_in_order(target: Any, source: Any, to: int, by: int, start: int, step: int) -> None:
+    """Takes the offset and the stride of each.
+
+    NumPy goes up through memory, or down if the target begins within the source.
+    """
+    require((count := len(target)) == len(source))
+    if (by < 0) != (step < 0):
+        target[:] = source.copy()
+        return
+    if by < 0:
+        to, start = to + (count - 1) * by, start + (count - 1) * step
+    if (start < to < start + count * abs(step)) != (by < 0):
+        for k in reversed(range(count)):
+            target[k] = source[k]
+    else:
+        for k in range(count):
+            target[k] = source[k]
+
+
+# `ndarray.flat`
+
+
+def _flat_key(t: LoopContext, flat: Flat, index: Any) -> tuple[Any, ...]:
+    shape = t.array(flat.array).shape
+    if not _is_integer(t, index) or 0 in shape:
+        raise Limit("this subscript of ndarray.flat")
+    place = position(t, as_index(t, index), product(shape))
+    return tuple(map(t.integer, unravel(place, shape)))
+
+
+def _through_flat(function: Any, t: LoopContext, flat: Any, index: Any, /, *value: Any) -> Any:
+    if type(flat) is not Flat or not all(is_real(x) for y in value for x in options_of(y)):
+        return DECLINED
+    return t.call(function, (flat.array, _flat_key(t, flat, index), *value))
+
+
+for _function in (operator.getitem, operator.setitem):
+    loop_rule(_function)(partial(_through_flat, _function))

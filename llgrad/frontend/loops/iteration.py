@@ -15,13 +15,15 @@ import numpy as np
 from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
-from llgrad.frontend.loops.values import Limit, List, Value, is_ndarray
+from llgrad.frontend.loops.values import Limit, List, Table, TableView, Text, Value, is_ndarray
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.ir.index import ceil_div, high, low, unravel
 from llgrad.ir.ops import Size
+from llgrad.ir.uop import both
 
 FAR = 2**61  # the ends of a range are within this, so that its length can't overflow
+FEW_TURNS = 8  # a loop or a sequence up to this long may be written out
 RANGE_ITERATOR: Any = type(iter(range(0)))
 _TOO_FAR = "a range is too long"
 
@@ -95,6 +97,12 @@ class Indexed(Cursor):
         self._count = -1
         for part in self.parts:
             part.spend()
+
+
+def is_indexed(items: Any) -> bool:
+    """Whether `iter` gives an `Indexed` iterator for a value, whatever its length."""
+    kinds = range, Range, Flat, List, Table, TableView, Text, Indexed
+    return type(items) in kinds or is_ndarray(items)
 
 
 def _advanced(taken: int | None, function: Any, *args: Any) -> Any:
@@ -194,8 +202,7 @@ def _next(t: LoopContext, iterator: Any, /, *default: Any) -> Any:
 
 def _parts(t: LoopContext, iterables: Any) -> list[Indexed] | None:
     """Their iterators, if each is new and of this kind."""
-    kinds = range, Range, Flat, List, Indexed, list, tuple
-    if not all(type(x) in kinds or is_ndarray(x) for x in iterables):
+    if not all(is_indexed(x) or type(x) in (list, tuple, str, bytes) for x in iterables):
         return None
     parts = [t.call(iter, (x,)) for x in iterables]
     are_new = all(type(x) is Indexed and not x.taken for x in parts)
@@ -219,11 +226,27 @@ def _zip(t: LoopContext, *iterables: Any, strict: Any = False) -> Any:
         return DECLINED
     counts = [part.count for part in parts if part.count is not None]
     if len(counts) < len(parts):
-        raise Limit("a zip of a list whose length changes")
+        return _open_ended_zip(t, parts, strict)
     count = reduce(t.builder.least, counts)
     for other in counts if t.concrete(strict) else ():
         t.builder.check(t.builder.at_most(other, t.builder.greatest(count, 0)), "lengths differ")
     zipped = Indexed(t, count, lambda k: tuple([part.item(k) for part in parts]), zip, None)
+    zipped.parts = parts
+    return zipped
+
+
+def _open_ended_zip(t: LoopContext, parts: list[Indexed], strict: Any) -> Indexed:
+    """Some of its parts are lists, which may grow meanwhile."""
+    if t.concrete(strict):
+        raise Limit("a strict zip of a list whose length changes")
+
+    def has_item(k: Size) -> Any:
+        return reduce(
+            both, [x.has_item(k) if x.has_item else at_most(k + 1, x.count) for x in parts]
+        )
+
+    at_most: Any = t.builder.at_most
+    zipped = Indexed(t, None, lambda k: tuple([x.item(k) for x in parts]), zip, None, has_item)
     zipped.parts = parts
     return zipped
 

@@ -9,7 +9,7 @@ from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.forms import Mismatch, Structure
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.lists import DATA, END, START, WORD
-from llgrad.frontend.loops.values import FRESH, ItemType, List
+from llgrad.frontend.loops.values import FRESH, ItemType, List, Row
 from llgrad.ir.dtype import POINTER, UINT64, DType
 from llgrad.ir.index import low
 from llgrad.ir.ops import Size
@@ -91,10 +91,14 @@ class Decoder(NamedTuple):
             return [field[k, ...].copy() for k in range(count)]
         if part.kind is FrontArray:
             return list(map(part.details.copy_of, self._column(results, (*path, 0), rows, count)))
+        if part.kind is str:
+            return list(map(chr, self._column(results, (*path, 0), rows, count)))
         width = 2 if part.kind is complex else part.details
         columns = [self._column(results, (*path, k), rows, count) for k in range(width)]
         if part.kind is complex:
             return list(map(forms.complex_number, *columns))
+        if part.kind is Row:
+            return list(map(list, zip(*columns)))
         return [tuple.__new__(part.kind, x) for x in (zip(*columns) if width else [()] * count)]
 
     def _field(self, rows: Any, word: int, dtype: DType, shape: tuple[int, ...]) -> Any:

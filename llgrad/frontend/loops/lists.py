@@ -21,13 +21,22 @@ from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.indexing import position, sliced
 from llgrad.frontend.loops.iteration import Indexed
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
-from llgrad.frontend.loops.values import ItemType, Limit, List, NdArray, dtype_of, is_ndarray
+from llgrad.frontend.loops.values import (
+    ItemType,
+    Limit,
+    List,
+    NdArray,
+    Row,
+    is_ndarray,
+    is_real,
+    options_of,
+)
 from llgrad.frontend.stops import Restart
 from llgrad.frontend.tracer.iterators import items_of
-from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
+from llgrad.ir.dtype import INT64, POINTER, DType
 from llgrad.ir.index import product
 from llgrad.ir.ops import Size
-from llgrad.ir.uop import FALSE, UOp, complex_of
+from llgrad.ir.uop import FALSE, UOp
 from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.facts import with_fact
 from llgrad.lower.control.memory import Block, Element, Layout, View, row_major, whole
@@ -47,9 +56,9 @@ def note_new(t: LoopContext, items: Any) -> Any:
     if t.site not in t.lessons.lists:
         t.list_sites[id(items)] = t.site, items
         return items
-    made = _empty(t, t.site, type(items))
+    made = empty(t, t.site, type(items))
     if len(items) > 1 and all(x is items[0] for x in items):
-        _repeat(t, made, items[0], len(items))
+        repeat(t, made, items[0], len(items))
     elif len(items) > MAX_WRITTEN_OUT:
         raise Limit("it changes a long list in a loop")
     else:
@@ -57,7 +66,7 @@ def note_new(t: LoopContext, items: Any) -> Any:
     return made
 
 
-def _empty(t: LoopContext, site: Hashable, kind: type) -> List:
+def empty(t: LoopContext, site: Hashable, kind: type) -> List:
     header = t.builder.block(t.builder.temporary(POINTER))
     t.builder.emit(Allocate(header, None))
     made = List(header, t.lessons.lists.setdefault(site, ItemType()).shared, kind)
@@ -146,7 +155,7 @@ def fields_of(t: LoopContext, kind: ItemType) -> tuple[dict[Any, list[tuple[int,
     return fields, max(words + words % 2 * is_wide, 1)  # which keeps a complex128 aligned
 
 
-def _rows(t: LoopContext, items: List, word: int, dtype: DType, shape: Any = ()) -> View:
+def rows_of(t: LoopContext, items: List, word: int, dtype: DType, shape: Any = ()) -> View:
     """One field of all of the items."""
     row = fields_of(t, items.type)[1] * WORD // dtype.itemsize
     offset = header_size(t, items, START) * row + word * WORD // dtype.itemsize
@@ -171,9 +180,9 @@ def _leaves(t: LoopContext, value: Any, path: Any = ()) -> dict[Any, Any]:
         return {path: t.array(value)}
     if type(value) is FrontArray:
         return {path: Structure(FrontArray, value.species), (*path, 0): t.array(value.array)}
-    if type(value) is not tuple:
+    if type(value) not in (tuple, Row):
         return forms.leaves_of(t, value, path)
-    leaves = {path: Structure(tuple, len(value))}
+    leaves = {path: Structure(type(value), len(value))}
     for at, part in enumerate(value):
         leaves |= _leaves(t, part, (*path, at))
     return leaves
@@ -224,16 +233,16 @@ def _write(t: LoopContext, items: List, at: Size, leaves: dict[Any, Any]) -> Non
             source = t.view(leaf)
             loop = max(t.open_loops, default=-1)
             t.listed.append(Listed(source.block, len(t.writes), loop, leaf.identity))
-            view = _item_view(_rows(t, items, *fields[0], items.type.parts[path].details[1]), at)
+            view = _item_view(rows_of(t, items, *fields[0], items.type.parts[path].details[1]), at)
             t.write(view, t.expander.read(source._replace(shape=view.shape)))
             continue
         if type(leaf) is List:
-            t.builder.store(_rows(t, items, *fields[0]).element([at]), leaf.header.pointer)
+            t.builder.store(rows_of(t, items, *fields[0]).element([at]), leaf.header.pointer)
             continue
         registers, needs = forms.pack(t, items.type.parts[path], leaf)
         t.builder.check(needs, forms.MISFIT)
         for field, register in zip(fields, registers):
-            t.builder.store(_rows(t, items, *field).element([at]), register)
+            t.builder.store(rows_of(t, items, *field).element([at]), register)
 
 
 def _read(t: LoopContext, items: List, at: Size) -> Any:
@@ -243,15 +252,20 @@ def _read(t: LoopContext, items: List, at: Size) -> Any:
         items.type.is_read = True
         t.builder.check(FALSE, "it reads from an empty list")
         raise DeadEnd("it reads from an empty list")
+    if _has_rows(leaves):  # a row that is read may then be changed
+        items.type.has_rows, items.type.parts = False, {}
+        raise Restart
     for path, fields in fields_of(t, items.type)[0].items():
         if type(part := leaves[path]) is Form:
-            registers = [t.builder.load(_rows(t, items, *field).element([at])) for field in fields]
+            registers = [
+                t.builder.load(rows_of(t, items, *field).element([at])) for field in fields
+            ]
             leaves[path] = forms.unpack(t, part, registers)
         elif part.kind is list:
-            header = _nested_header(t, t.builder.load(_rows(t, items, *fields[0]).element([at])))
+            header = _nested_header(t, t.builder.load(rows_of(t, items, *fields[0]).element([at])))
             leaves[path] = List(header, part.details[0].shared, part.details[1])
         else:
-            view = _item_view(_rows(t, items, *fields[0], part.details[1]), at)
+            view = _item_view(rows_of(t, items, *fields[0], part.details[1]), at)
             leaves[path] = NdArray(t.expander.stored(t.expander.read(view)))
             t.listed.append(Listed(leaves[path].view.block, 0, MAX_EXTENT, None))
     return forms.from_leaves(t, leaves)
@@ -268,8 +282,24 @@ def _grow(t: LoopContext, items: List, leaves: dict[Any, Any], count: Size) -> S
 
 
 def _append(t: LoopContext, items: List, value: Any) -> None:
-    leaves = _leaves(t, value)
+    leaves = _leaves(t, Row(value) if items.type.has_rows and _is_row(t, value) else value)
+    if items.type.parts and _has_rows(items.type.parts) != _has_rows(leaves):
+        items.type.has_rows, items.type.parts = False, {}
+        raise Restart
     _write(t, items, _grow(t, items, leaves, 1), leaves)
+
+
+def _is_row(t: LoopContext, value: Any) -> bool:
+    """Whether it is a list of numbers that the previous instruction has written out."""
+    if type(value) is not list or id(value) not in t.list_sites or not value:
+        return False
+    *callers, (code, at) = t.site  # type: ignore[misc]
+    is_new = t.list_sites[id(value)][0] == (*callers, (code, at - 1))  # type: ignore[has-type]
+    return is_new and all(is_real(x) for item in value for x in options_of(item))
+
+
+def _has_rows(parts: dict[Any, Any]) -> bool:
+    return type(parts[()]) is Structure and parts[()].kind is Row
 
 
 def _extend(t: LoopContext, items: List, values: Any) -> None:
@@ -277,7 +307,7 @@ def _extend(t: LoopContext, items: List, values: Any) -> None:
         _append(t, items, value)
 
 
-def _repeat(t: LoopContext, items: List, value: Any, count: Size) -> None:
+def repeat(t: LoopContext, items: List, value: Any, count: Size) -> None:
     leaves = _leaves(t, value)
     if any(type(leaf) is NdArray for leaf in leaves.values()):
         raise Limit("a list holds one array several times")
@@ -288,7 +318,7 @@ def _repeat(t: LoopContext, items: List, value: Any, count: Size) -> None:
 
 def _pop(t: LoopContext, items: List, at: Any = -1) -> Any:
     if type(at) is not int or at not in (0, -1):
-        raise Limit("it takes an item from the middle of a list")
+        raise Limit("it takes an item from the middle of a deque")
     if at == 0 and not items.type.is_queue:
         items.type.is_queue = True
         raise Restart
@@ -329,7 +359,7 @@ def _additions(t: LoopContext, items: Any) -> List:
     if id(items) not in t.additions:
         is_whole = type(items) is list and not items and t.heap.is_unchanged(items)
         with t.builder.inside(t.prologue):
-            added = _empty(t, t.heap.path(items).key, list)
+            added = empty(t, t.heap.path(items).key, list)
         t.heap.extend_unseen(items, added)  # type: ignore[attr-defined]
         t.additions[id(items)] = added, is_whole
     return t.additions[id(items)][0]
@@ -402,7 +432,7 @@ def _repeated(t: LoopContext, a: Any, b: Any, /) -> Any:
         return DECLINED
     if not is_dynamic(count) and t.site not in t.lessons.lists:
         return DECLINED
-    _repeat(t, made := _empty(t, t.site, list), t.heap.view(items)[0], as_index(t, count))
+    repeat(t, made := empty(t, t.site, list), t.heap.view(items)[0], as_index(t, count))
     return made
 
 
@@ -414,57 +444,3 @@ def _iterate(t: LoopContext, items: Any, /) -> Any:
         raise Limit("a loop over a deque")
     has_item = lambda k: t.builder.at_most(k + 1, length(t, items))
     return Indexed(t, None, partial(_read, t, items), type(iter([])), None, has_item)
-
-
-@loop_rule(np.stack)
-def _stacked(t: LoopContext, items: Any, /) -> Any:
-    if type(items) is List:
-        t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
-    return _as_array(t, items)
-
-
-@loop_rule(np.array, np.asarray)
-def _as_array(t: LoopContext, items: Any, /, dtype: Any = None) -> Any:
-    if type(items) is not List:
-        return DECLINED
-    parts, fields = items.type.parts, fields_of(t, items.type)[0]
-    kinds = {x.kind for x in parts.values() if type(x) is Structure}
-    is_complex = complex in kinds
-    if not parts or list in kinds or any(len(path) > 1 for path in parts):
-        raise Limit("an array of this list")
-    columns = [column(t, items, parts[path], fields[path]) for path in fields]
-    is_like_empty = len(parts) == len(columns[0].shape) == 1  # which has one axis, of float64
-    if is_complex:
-        columns = [t.pending(NdArray(node=complex_of(*[x.node for x in columns if x.node])))]
-    if not is_like_empty or (dtype is None and columns[0].dtype != FLOAT64):
-        t.builder.check(t.builder.at_most(1, length(t, items)), "a list is empty")
-    if dtype is not None:
-        columns = [t.call(_converted, (x, dtype)) for x in columns]
-    return columns[0] if len(parts) == 1 or is_complex else t.call(np.stack, (tuple(columns), 1))
-
-
-def _converted(column: Any, dtype: Any) -> Any:
-    """NumPy refuses a list's number that doesn't fit an integer type."""
-    result = column.astype(dtype)
-    if result.dtype.kind in "iu" and not np.all((result == column) & (abs(column) <= 2**53)):
-        raise ValueError
-    return result
-
-
-def column(t: LoopContext, items: List, part: Any, fields: list[tuple[int, DType]]) -> NdArray:
-    """One field of each item, in the dtype that NumPy would give them together."""
-    if type(part) is Structure:
-        rows = _rows(t, items, *fields[0], part.details[1])
-        return t.pending(NdArray(node=t.expander.read(rows)))
-    kinds = [t.lessons.tags[code] for code in part.tags]
-    if any(type(kind) is tuple for kind in kinds) or (int in kinds and fields[-1][1].kind == "u"):
-        raise Limit("an array of this list")
-    dtype = np.result_type(*map(dtype_of, kinds))
-    values = t.expander.read(_rows(t, items, *fields[-1]))
-    if narrower := [code for code, kind in zip(part.tags, kinds) if dtype_of(kind) != dtype]:
-        tags = t.pending(NdArray(node=t.expander.read(_rows(t, items, *fields[0]))))
-        is_widest = t.call(np.not_equal, (tags, narrower[0]))
-        for code in narrower[1:]:
-            is_widest = t.call(operator.and_, (is_widest, t.call(np.not_equal, (tags, code))))
-        t.builder.check(t.call(np.any, (is_widest,)).node, "a list lacks its widest type")
-    return t.pending(NdArray(node=values.cast(dtype)))

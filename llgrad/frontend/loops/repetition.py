@@ -8,32 +8,36 @@ import math
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from llgrad.frontend.interpreter import bytecode
 from llgrad.frontend.interpreter.bytecode import VERSION
 from llgrad.frontend.interpreter.frames import Frame
-from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.loops import forms
+from llgrad.frontend.loops.adapters import as_generator
 from llgrad.frontend.loops.context import DeadEnd, LoopContext, LoopLesson, Site
 from llgrad.frontend.loops.exits import resumed
 from llgrad.frontend.loops.flow import Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
 from llgrad.frontend.loops.generators import drive
 from llgrad.frontend.loops.indexing import BAD_INDEX
-from llgrad.frontend.loops.iteration import RANGE_ITERATOR, Indexed
+from llgrad.frontend.loops.iteration import FEW_TURNS, RANGE_ITERATOR, Indexed
 from llgrad.frontend.loops.launches import turns_to_join
+from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.state import SLOT, State, States
 from llgrad.frontend.loops.values import Limit, Mixed, is_real
 from llgrad.frontend.stops import Break, Restart
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.ops import Size
 from llgrad.lower.control.builder import negation
-from llgrad.lower.control.facts import Facts, with_fact
+from llgrad.lower.control.facts import Facts, usual, with_fact
 from llgrad.lower.control.memory import Block, may_overlap
-from llgrad.lower.control.routine import Check, Loop, Store, walk
+from llgrad.lower.control.routine import USUAL_VALUE, Check, Loop, Statement, Store, walk
 
-# A loop of up to this many turns, and this many instructions in all, is written out.
-FEW_TURNS, FEW_INSTRUCTIONS = 8, 250
-# So is one of up to this many turns, if its body needs a real counter.
+# A loop of a few turns is written out if they have this many instructions in all. Inside another
+# loop they must also make at most this many statements, or a nest of them would compile slowly.
+FEW_INSTRUCTIONS, FEW_STATEMENTS = 250, 160
+# A loop of up to this many turns is written out too, if its body needs a real counter.
 MAX_UNROLLED = 64
 PASS_STEPS = 200  # of the interpreter, that starting a pass over a loop takes about as long as
 
@@ -46,6 +50,7 @@ class LoopMachine(Flow):
     def __init__(self, t: LoopContext, states: States) -> None:
         super().__init__(t, states)
         self._turns = Counter[Site]()  # of the loops that are written out, in a row
+        self._starts: dict[Site, tuple[list[Statement], int]] = {}  # of their first statements
 
     def loop(self, frame: Frame, unused: None) -> None:
         header, site = frame.begun, self.t.site
@@ -64,8 +69,9 @@ class LoopMachine(Flow):
         left = None if items is None or items.count is None else items.count - items.taken
         turns = left if isinstance(left, int) else math.inf
         length = frame.code.loops[header] - header
-        if turns <= 1 or (turns <= FEW_TURNS and turns * length <= FEW_INSTRUCTIONS):
-            return
+        is_short = turns <= FEW_TURNS and turns * length <= FEW_INSTRUCTIONS
+        if turns <= 1 or (is_short and site not in self.t.lessons.rolled):
+            return self._measure_turn(site, items)
         may_unroll = items is None or turns <= MAX_UNROLLED
         if lesson.is_unrolled and may_unroll:
             self._turns[site] += items is None
@@ -76,12 +82,30 @@ class LoopMachine(Flow):
         with self.region(frame) as paths:
             _Repetition(self, paths, header, items, lesson).compile(may_unroll)
 
+    def _measure_turn(self, site: Site, items: Any) -> None:
+        """If a short loop's first turn was large, start again with it and its outer loops kept."""
+        lessons, body = self.t.lessons, self.t.builder.body
+        if not (self.exits.loops and lessons.may_roll) or site in lessons.rolled:
+            return
+        if items.taken == 0:
+            self._starts[site] = body, len(body)
+        first_body, start = self._starts.get(site, (None, 0))
+        is_second = items.taken == 1 and items.count in range(2, FEW_TURNS + 1)
+        if (
+            is_second
+            and first_body is body
+            and items.count * len([*walk(body[start:])]) > FEW_STATEMENTS
+        ):
+            for depth, frame in enumerate(self.frames):
+                for header in [x for x, end in frame.code.loops.items() if x <= frame.begun <= end]:
+                    lessons.rolled.add((*site[:depth], (frame.code, header)))
+            raise Restart
+
     def advance(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         items = self._top(frame, jump.option)[0]
-        is_new = type(items) is Generator and not items.is_started
-        repeats = frame.begun - 1 in frame.code.loops
-        if is_new and repeats and items.frame.code in self.t.lessons.driven:
-            return drive(self, frame, items, jump)
+        if frame.begun - 1 in frame.code.loops and (generator := as_generator(self.t, items)):
+            frame.stack[-jump.option] = generator
+            return drive(self, frame, generator, jump)
         return super().advance(frame, jump)
 
     def _require_interruptible(self) -> None:
@@ -277,7 +301,7 @@ class _Repetition:
                     firsts, needs = forms.pack(t, form, leaf)
                     builder.check(needs, MISFIT)
                     carries = [builder.temporary(dtype) for dtype in forms.dtypes_of(t, form)]
-                    leaves[path] = forms.unpack(t, form, carries)
+                    leaves[path] = forms.unpack(t, form, carries, self._guess(leaves, path))
                     if direction := self.lesson.directions.get((key, path)):
                         gain = self._gain(leaf, leaves[path])
                         facts = facts if gain is None else with_fact(facts, gain * direction)
@@ -287,6 +311,12 @@ class _Repetition:
             if paths:
                 values[key] = forms.from_leaves(t, leaves)
         return carried, entry._replace(values=values, facts=facts)
+
+    def _guess(self, leaves: Leaves, path: forms.Path) -> int:
+        """What planning takes a carried int to be. An array's extent stays near its first one."""
+        if not path or leaves[path[:-1]].kind is not np.ndarray:
+            return USUAL_VALUE
+        return max(usual(as_index(self.t, leaves[path])), USUAL_VALUE)
 
     def _hand_on(self, loop: Loop, start: State, carried: Leaves) -> Leaves:
         """Give the loop its carries' next values, and give their leaves."""

@@ -28,7 +28,7 @@ from llgrad.frontend.shortcut import Shortcut
 from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp, Restart
 from llgrad.ir.dtype import INT64, POINTER
-from llgrad.ir.index import Index
+from llgrad.ir.index import Index, product
 from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, origins
@@ -261,7 +261,7 @@ def _exit_lines(
 
 def _require_gain(t: LoopContext, routine: Routine, seconds: float) -> None:
     """Each call copies the lists that it reads, and the states of the older generators."""
-    items = sum(usual(array.shape[0]) for array in t.packed.values())
+    items = sum(usual(product(array.shape)) for array in t.packed.values())
     states = sum(type(x) is not np.random.Generator for _, x in t.generators)
     is_open = any(isinstance(x, Loop) and not isinstance(x.stop, int) for x in walk(routine.body))
     overhead, options = items * STATEMENT_SECONDS + states * STATE_SECONDS, t.recorder.options

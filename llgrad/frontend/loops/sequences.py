@@ -1,5 +1,6 @@
 """Python's sequences at subscripts that depend on data, and the builtins that run over items."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,38 +10,37 @@ import numpy as np
 from llgrad.frontend.interpreter.bytecode import VERSION
 from llgrad.frontend.interpreter.frames import NULL
 from llgrad.frontend.interpreter.machine import Generator
-from llgrad.frontend.loops import forms, lists
+from llgrad.frontend.loops import adapters, forms, lists
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.indexing import position
-from llgrad.frontend.loops.iteration import Indexed, Range
-from llgrad.frontend.loops.repetition import FEW_TURNS
+from llgrad.frontend.loops.iteration import FEW_TURNS, Indexed, Range, is_indexed
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
 from llgrad.frontend.loops.stand_ins import require
 from llgrad.frontend.loops.values import (
     PYTHON_DTYPES,
+    Character,
     Limit,
     List,
     NdArray,
     Scalar,
     dtype_of,
-    is_ndarray,
     is_real,
 )
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.ops.elementwise import is_finite
 
 MAX_CHOICES = 32  # items that aren't plain numbers, among which a subscript may choose
-_SEQUENCES = (tuple, list, bytes)
+_SEQUENCES = (tuple, list)
 
 
 def _packed(items: Any) -> Any:
-    """Numbers of one type as an array, or else None."""
-    if type(items) is bytes:
-        return np.frombuffer(items, np.uint8)
-    kinds = set(map(type, items))
-    if len(kinds) != 1 or not is_atom(items[0]) or not is_real(items[0]):
+    """Numbers of one type as an array, and tuples of them as its rows. Anything else gives None."""
+    numbers, kinds = items, set(map(type, items))
+    if kinds == {tuple} and len(set(map(len, items))) == 1 and len(items[0]) <= FEW_TURNS:
+        kinds = set(map(type, numbers := [*itertools.chain(*items)]))
+    if len(kinds) != 1 or not is_atom(numbers[0]) or not is_real(numbers[0]):
         return None
-    array = np.array(items)
+    array = np.array(numbers).reshape(len(items), *np.shape(items[0]))
     return array if array.dtype == dtype_of(*kinds) else None
 
 
@@ -51,13 +51,17 @@ def _numbers(t: LoopContext, items: Any) -> tuple[type, NdArray] | None:
         if id(items) not in t.packed and (array := _packed(items)) is not None:
             name, key, _ = heap.path(items)
             array = heap.read(heap.source.call(_packed, name), array, (key, _packed))
-            heap.source.require_is(f"type({name}[0])", type(items[0]))
+            heap.source.require_is(heap.source.call(_kind, name), _kind(items))
             t.packed[id(items)] = t.array(array)
             heap.packed.add(id(items))
-        return (type(items[0]), t.packed[id(items)]) if id(items) in t.packed else None
+        return (_kind(items), t.packed[id(items)]) if id(items) in t.packed else None
     if (array := _packed(items := heap.view(items) if type(items) is list else items)) is None:
         return None
-    return int if type(items) is bytes else type(items[0]), NdArray(t.inputs.table(array))
+    return _kind(items), NdArray(t.inputs.table(array))
+
+
+def _kind(items: Any) -> type:
+    return type(items[0][0] if type(items[0]) is tuple else items[0])
 
 
 @loop_rule(operator.getitem)
@@ -66,7 +70,11 @@ def _item(t: LoopContext, items: Any, key: Any, /) -> Any:
         return DECLINED
     if (numbers := _numbers(t, items)) is not None:
         (kind, array), at = numbers, t.integer(as_index(t, key))
-        return t.call(kind, (t.call(operator.getitem, (array, at)),))
+        found = t.call(operator.getitem, (array, at))
+        if len(array.shape) == 1:
+            return t.call(kind, (found,))
+        places = range(t.inputs.specialized(array.shape[1]) or 0)
+        return tuple([t.call(kind, (t.call(operator.getitem, (found, k)),)) for k in places])
     choices = t.heap.view(items)
     if any(type(x) in (list, List) for x in choices):
         t.note_changing(items)
@@ -97,9 +105,9 @@ def _contains(t: LoopContext, items: Any, value: Any, /) -> Any:
         return t.call(_is_in_range, (value, *map(t.integer, (items.start, items.stop, items.step))))
     if type(items) is List:
         return t.call(_is_among, (items, value))
-    if not is_dynamic(value) or type(items) not in (tuple, list, frozenset):
+    if not (is_dynamic(value) or type(value) is Character) or type(items) not in _SEQUENCES:
         return DECLINED
-    if len(items) > MAX_CHOICES and (type(items) is frozenset or _numbers(t, items) is None):
+    if len(items) > MAX_CHOICES and _numbers(t, items) is None:
         raise Limit(f"a search in a long {type(items).__name__}")
     return t.call(_is_among, (items, value))
 
@@ -120,25 +128,17 @@ def _is_among(items: Any, value: Any) -> bool:
 # A generator's frame runs to its end, and hands each item to the builtin on the way.
 
 
-def _each(items: Any) -> Any:
-    for item in items:  # noqa: UP028
-        yield item
-
-
-def _is_indexed(items: Any) -> bool:
-    return type(items) in (range, Range, List, Indexed) or is_ndarray(items)
-
-
 def _consumed(t: LoopContext, items: Any, first: Any, step: Callable[[Any, Any], Any]) -> Any:
     """`step` takes the result so far and an item. It gives the next, and whether to go on."""
-    if type(items) is not range and _is_indexed(items):
-        items = t.call(_each, (items,))
+    if type(items) is not range and is_indexed(items):
+        items = t.call(adapters.each, (items,))
+    items = adapters.as_generator(t, items) or items
     if type(items) is not Generator or items.is_started:
         return DECLINED
     frame = items.frame  # of a generator expression, it has the iterator or else the iterable
-    if frame.code.names[:1] == (".0",) and not any(
-        map(_is_indexed, [frame.slots[0], *frame.stack])
-    ):
+    sources = [items, *frame.slots[:1], *frame.stack]
+    is_long = any(is_indexed(x) or adapters.is_long(t, x) for x in sources)
+    if frame.code.names[:1] == (".0",) and not is_long:
         return DECLINED
     t.touch()
     return t.machine.consume(items, first, step)  # type: ignore[attr-defined]
@@ -203,7 +203,8 @@ _search(all, bool)
 
 @loop_rule(list)
 def _list(t: LoopContext, items: Any, /) -> Any:
-    if not (type(items) in (Range, List, Indexed, Generator) or is_ndarray(items)):
+    is_long = type(items) is Generator or is_indexed(items) or adapters.is_long(t, items)
+    if type(items) is range or not is_long:
         return DECLINED
     step = lambda made, item: (t.call(list.append, (made, item)) or made, True)
     return _consumed(t, items, lists.note_new(t, []), step)

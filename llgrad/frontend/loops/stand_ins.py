@@ -1,14 +1,15 @@
 """Library functions written as plain loops, which the tracer enters in place of the originals."""
 
-import bisect
-import heapq
 import math
 import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule, takes
+from llgrad.frontend.loops.forms import for_each_option
 from llgrad.frontend.loops.scalars import is_dynamic
 from llgrad.frontend.loops.values import List, Value, is_ndarray
 
@@ -72,6 +73,15 @@ def _factorial(n: Any) -> int:
 _FACTORIALS = tuple(map(math.factorial, range(21)))
 
 
+@stands_in(_are_unknown(2), math.comb)
+def _combinations(n: Any, k: Any) -> int:
+    n, k, count = operator.index(n), operator.index(k), 1
+    require(n >= 0 and k >= 0)
+    for j in range(min(k, n - k)):
+        count = count * (n - j) // (j + 1)
+    return count if k <= n else 0
+
+
 @stands_in(_are_unknown(3), pow)
 def _modular_power(base: int, exponent: int, modulus: int) -> int:
     require(type(base) is type(exponent) is type(modulus) is int and exponent >= 0)
@@ -99,12 +109,64 @@ def _bit_length(n: int) -> int:
     return int(_bit_count(n))
 
 
-# Floats. The originals round only once, so these serve only where a derivative is taken.
+# Floats
+
+
+def _has_unknown(t: LoopContext, *args: Any, **keywords: Any) -> bool:
+    parts = [y for x in (*args, *keywords.values()) for y in (x if type(x) is tuple else (x,))]
+    return any(isinstance(x, Value) or is_ndarray(x) for x in parts)
+
+
+@stands_in(_has_unknown, math.isclose)
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> bool:
+    a, b, rel_tol, abs_tol = float(a), float(b), float(rel_tol), float(abs_tol)
+    require(rel_tol >= 0 and abs_tol >= 0)
+    gap = abs(b - a)
+    is_near = (gap <= abs(rel_tol * a)) | (gap <= abs(rel_tol * b)) | (gap <= abs_tol)
+    return bool((a == b) | (is_near & math.isfinite(a) & math.isfinite(b)))
+
+
+@stands_in(_are_unknown(1), math.modf)
+def _split(x: Any) -> tuple[float, float]:
+    whole = float(np.trunc(x := float(x)))
+    return math.copysign(0.0 if math.isinf(x) else x - whole, x), whole
+
+
+def _round_to(x: Any, digits: int) -> Any:
+    """Python rounds a float's exact value, so the error of the scaling decides a tie."""
+    if isinstance(x, np.number):
+        return np.round(x, digits)
+    require(type(x) is float and 0 <= digits <= 11)  # the scale then has at most 26 bits
+    scale = 10.0**digits
+    scaled, spread = x * scale, x * (2.0**27 + 1)
+    high = spread - (spread - x)  # Dekker's split, whose two halves scale exactly
+    error, nearest = (high * scale - scaled) + (x - high) * scale, float(np.rint(scaled))
+    if abs(scaled - nearest) == 0.5 and error != 0:
+        nearest = math.copysign(scaled + math.copysign(0.5, error), x)
+    require(abs(scaled) < 2.0**51 or not math.isfinite(x))
+    return nearest / scale
+
+
+@loop_rule(round, is_first=True)
+def _round(t: LoopContext, x: Any, digits: Any, /) -> Any:
+    if not is_dynamic(x) or type(digits) is not int:
+        return DECLINED
+    return for_each_option(
+        t, lambda y: t.call(_round_to if is_dynamic(y) else round, (y, digits)), x
+    )
+
+
+@stands_in(lambda t, items, /: is_ndarray(items) or type(items) is List, math.prod)
+def _product(items: Any) -> Any:
+    total = 1
+    for item in items:
+        total = total * item
+    return total
 
 
 @stands_in(lambda t, items, /: t.builder.needs_gradient, math.fsum)
 def _fsum(items: Any) -> float:
-    """What each addition loses is summed too, by Knuth's two-sum."""
+    """Knuth's two-sum, which is nearly but not always exact. Only derivatives use it."""
     total = lost = 0.0
     for item in items:
         old, term = total, float(item)
@@ -114,7 +176,7 @@ def _fsum(items: Any) -> float:
     return total + lost if math.isfinite(total) else total
 
 
-@stands_in(lambda t, p, q, /: t.builder.needs_gradient, math.dist)
+@stands_in(lambda t, p, q, /: t.builder.needs_gradient or _has_unknown(t, p, q), math.dist)
 def _dist(p: Any, q: Any) -> float:
     require(len(p) == len(q))
     length = 0.0
@@ -143,81 +205,3 @@ def _compare(test: Any, a: tuple[Any, ...], b: tuple[Any, ...]) -> Any:
 for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     _test = getattr(operator, _name)
     stands_in(_have_unknowns, _test)(partial(_compare, _test))
-
-
-# Lists
-
-
-def _is_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
-    return type(items) is List and items.kind is list
-
-
-def _becomes_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
-    if t.regions:
-        t.note_changing(items)
-    return _is_list(t, items)
-
-
-@stands_in(_is_list, operator.iadd)
-def _extended(items: list[Any], more: Any) -> list[Any]:
-    items.extend(more)
-    return items
-
-
-@stands_in(_is_list, list.reverse)
-def _reverse(items: list[Any]) -> None:
-    for k in range(len(items) // 2):
-        items[k], items[-1 - k] = items[-1 - k], items[k]
-
-
-@stands_in(_becomes_list, list.insert)
-def _insert(items: list[Any], at: int, item: Any) -> None:
-    at = min(at, len(items)) if at >= 0 else max(at + len(items), 0)
-    items.append(item)
-    for k in range(len(items) - 1, at, -1):
-        items[k] = items[k - 1]
-    items[at] = item
-
-
-@stands_in(_becomes_list, heapq.heappush)
-def _push(heap: list[Any], item: Any) -> None:
-    heap.append(item)
-    _rise(heap, len(heap) - 1, item)
-
-
-def _rise(heap: list[Any], at: int, item: Any) -> None:
-    while at > 0 and item < heap[(at - 1) // 2]:
-        heap[at], at = heap[(at - 1) // 2], (at - 1) // 2
-    heap[at] = item
-
-
-@stands_in(_becomes_list, heapq.heappop)
-def _pop(heap: list[Any]) -> Any:
-    """As in CPython, the gap sinks to a leaf, and the last item rises from there."""
-    least, last, at = heap[0], heap.pop(), 0
-    while (child := 2 * at + 1) < len(heap):
-        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
-            child += 1
-        heap[at], at = heap[child], child
-    if heap:
-        _rise(heap, at, last)
-    return least
-
-
-def _is_searched(t: LoopContext, items: Any, item: Any, /) -> bool:
-    return is_ndarray(items) or type(items) is List or is_dynamic(item)
-
-
-def _bisect(is_left: bool, items: Any, item: Any) -> int:
-    low, high = 0, len(items)
-    while low < high:
-        middle = (low + high) // 2
-        if items[middle] < item if is_left else not item < items[middle]:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-stands_in(_is_searched, bisect.bisect_left)(partial(_bisect, True))
-stands_in(_is_searched, bisect.bisect_right)(partial(_bisect, False))

@@ -16,7 +16,7 @@ from llgrad.frontend.interpreter.frames import NULL, Frame, Unread
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.values import Limit, Value
+from llgrad.frontend.loops.values import Limit, Text, Value, codes_of
 from llgrad.frontend.tracer.heap import Heap, container_base, slot_value
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.frontend.tracer.kinds import SIMPLE, is_atom
@@ -44,10 +44,23 @@ class LoopHeap(Heap):
 
     def varies(self, key: Hashable, value: Any) -> bool:
         varies, lessons = super().varies(key, value), self._t.lessons
-        if type(value) is int:
+        if type(value) in (int, str, bytes):
             varies &= not lessons.is_exact
             lessons.has_sizes |= varies
         return varies
+
+    def read(self, expression: str, value: Any, key: Hashable, varies: bool = False) -> Any:
+        """A string that the function loops over is an array of codes, once it has changed."""
+        if type(value) in (str, bytes):
+            self._t.text_keys[id(value)] = key
+            self._options.seen.setdefault(key, value)
+            if (key, Text) in self._options.seen and self.varies(key, value):
+                name = self.fetch(expression, value)
+                self.source.require_is(f"type({name})", type(value))
+                codes = super().read(self.source.call(codes_of, name), codes_of(value), (key, Text))
+                text = Text(self._t.array(codes), type(value))
+                return self.add_twin(ReadPath(name, key, value), text)
+        return super().read(expression, value, key, varies)
 
     def write(self, holder: Any, method: Any, key: Any, value: Any, *named: Any) -> None:
         if (place := (FIELD, id(holder), key)) not in self.written:

@@ -21,10 +21,14 @@ from llgrad.frontend.loops import (
     derivatives,  # noqa: F401  (it registers its rules)
     front_calls,
     indexing,  # noqa: F401  (it registers its rules)
+    list_arrays,  # noqa: F401  (it registers its rules)
+    list_methods,  # noqa: F401  (it registers its rules)
     lists,
     numpy_random,  # noqa: F401  (it registers its rules)
     python_random,  # noqa: F401  (it registers its rules)
     sequences,  # noqa: F401  (it registers its rules)
+    tables,
+    texts,  # noqa: F401  (it registers its rules)
 )
 from llgrad.frontend.loops.calls import count_of
 from llgrad.frontend.loops.context import (
@@ -92,9 +96,10 @@ class LoopTracer(LoopContext):
             raise GiveUp("it uses tensors")
         if kind is bool and any(function is x for x in _READS):
             self.flag_read_at = self.machine.steps
-        is_made = kind in (list, deque) and any(function is x for x in _MAKERS)
+        is_table = kind is function and kind in tables.KINDS
+        is_made = is_table or (kind in (list, deque) and any(function is x for x in _MAKERS))
         if is_made and not self.heap.is_outside(result) and id(result) not in self.list_sites:
-            return lists.note_new(self, result)
+            return (tables if is_table else lists).note_new(self, result)
         if kind is Array or (kind is tuple and result and type(result[0]) is Array):
             return map_leaves(lambda x: calls.adopt(self, x) if type(x) is Array else x, result)
         return result if function is next else self.bound(result)

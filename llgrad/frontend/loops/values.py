@@ -1,5 +1,6 @@
 """The proxies for what only a running routine knows."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -122,6 +123,7 @@ class ItemType:
     is_queue: bool = False  # whether items are taken from the front
     is_read: bool = False  # before any item was added
     is_nested: bool = False  # whether such a list is an item of another
+    has_rows: bool = True  # whether a short list may be stored as a `Row`
     merged_into: "ItemType | None" = None  # once one variable has held lists of both
 
     @property
@@ -136,6 +138,73 @@ class List(Value):
     header: Block
     type: ItemType
     kind: Any = list
+
+
+class Row(tuple[Any, ...]):
+    """A short list, as in `found.append([i, j])`, that another list holds and nothing reads."""
+
+
+@dataclass(eq=False)
+class Table(Value):
+    """A dict or a set whose keys depend on data."""
+
+    keys: List
+    values: List
+    slots: List  # a hash table of places in those two
+    kind: Any
+    factory: Any  # of a defaultdict
+
+    def recipe(self) -> tuple[Any, ...]:
+        return _real_table, self.kind, self.factory, self.keys, self.values
+
+
+def _real_table(kind: Any, factory: Any, keys: list[Any], values: list[Any]) -> Any:
+    if kind is set:
+        return set(keys)
+    table = kind() if factory is None else kind(factory)
+    dict.update(table, zip(keys, values))
+    return table
+
+
+@dataclass(eq=False)
+class TableView(Value):
+    """The keys, the values or the items of a `Table`."""
+
+    table: Table
+    method: Any  # of `dict`, which gives it
+    kind: Any
+
+    def recipe(self) -> tuple[Any, ...]:
+        return self.method, self.table
+
+
+@dataclass(eq=False)
+class Text(Value):
+    """A string or bytes, as an array of codes."""
+
+    codes: NdArray
+    kind: Any
+    part_of: tuple[Any, ...] = ()  # another and a slice, unless it comes from outside
+
+    def recipe(self) -> tuple[Any, ...]:
+        return operator.getitem, *self.part_of
+
+
+def codes_of(text: str | bytes) -> Any:
+    if isinstance(text, bytes):
+        return np.frombuffer(text, np.uint8)
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+@dataclass(eq=False)
+class Character(Value):
+    """A string of length 1."""
+
+    code: Any
+    kind = str
+
+    def recipe(self) -> tuple[Any, ...]:
+        return chr, self.code
 
 
 def dtype_of(kind: type) -> DType:

@@ -55,7 +55,11 @@ class Cursor(Proxy):
     def to_come(self) -> float:
         """About how many more operations a loop over it will trace, if its length is known."""
         each = (self._t.recorder.pace.operations - self._operations) / max(self._count, 1)
-        return each * operator.length_hint(self._items) if type(self._items) in _SIZED else 0
+        return each * self.turns_left()
+
+    def turns_left(self) -> int:
+        """Of a loop over it, or 0 if that is unknown."""
+        return operator.length_hint(self._items) if type(self._items) in _SIZED else 0
 
     def recipe(self) -> tuple[Any, ...] | None:
         return self._recipe(None if self._is_spent else self._count)

@@ -112,6 +112,7 @@ class Tracer(Context):
         # A package's function that was entered only for a transform.
         self._foreign: tuple[Frame, FunctionType] | None = None
         recorder.tracer = self.call
+        recorder.turns_left = lambda: max([x.turns_left() for x in self._cursors()], default=0)
         recorder.site = lambda: tuple([(x.code, x.begun) for x in self.machine.frames])
 
     def enters(self, function: FunctionType, args: Sequence[Any]) -> bool:
@@ -136,8 +137,11 @@ class Tracer(Context):
         is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
         if is_slow and not (options.is_strict or options.needs_graph):
             raise GiveUp("it is a long loop with little work on arrays")
-        cursors = [x for y in machine.frames for x in y.stack if type(x) is iterators.Cursor]
-        self.recorder.repeat(machine.frames, max([x.to_come() for x in cursors], default=0))
+        self.recorder.repeat(machine.frames, max([x.to_come() for x in self._cursors()], default=0))
+
+    def _cursors(self) -> list[iterators.Cursor]:
+        """Those of the open loops."""
+        return [x for y in self.machine.frames for x in y.stack if type(x) is iterators.Cursor]
 
     def call(
         self,

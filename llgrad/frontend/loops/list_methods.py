@@ -1,0 +1,215 @@
+"""The methods of a routine's lists, with `sorted`, `heapq` and `bisect`, written as plain loops."""
+
+import bisect
+import heapq
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llgrad.frontend.loops.context import LoopContext
+from llgrad.frontend.loops.iteration import is_indexed
+from llgrad.frontend.loops.scalars import is_dynamic
+from llgrad.frontend.loops.stand_ins import require, stands_in
+from llgrad.frontend.loops.values import List, Table, TableView, is_ndarray
+
+
+def _is_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
+    return type(items) is List and items.kind is list
+
+
+def _becomes_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
+    if t.regions:
+        t.note_changing(items)
+    return _is_list(t, items)
+
+
+@stands_in(_is_list, operator.iadd)
+def _extended(items: list[Any], more: Any) -> list[Any]:
+    items.extend(more)
+    return items
+
+
+@stands_in(_is_list, list.reverse)
+def _reverse(items: list[Any]) -> None:
+    for k in range(len(items) // 2):
+        items[k], items[-1 - k] = items[-1 - k], items[k]
+
+
+@stands_in(_becomes_list, list.insert)
+def _insert(items: list[Any], at: int, item: Any) -> None:
+    at = min(at, len(items)) if at >= 0 else max(at + len(items), 0)
+    items.append(item)
+    for k in range(len(items) - 1, at, -1):
+        items[k] = items[k - 1]
+    items[at] = item
+
+
+def _takes_index(t: LoopContext, items: Any, at: Any, /) -> bool:
+    return type(at) is not slice and _becomes_list(t, items)
+
+
+def _is_in_the_middle(t: LoopContext, items: Any, at: Any, /) -> bool:
+    return not (type(at) is int and at in (0, -1)) and _takes_index(t, items, at)
+
+
+@stands_in(_is_in_the_middle, list.pop)
+def _pop_at(items: list[Any], at: int) -> Any:
+    item = items[at]
+    for k in range(at % len(items) + 1, len(items)):
+        items[k - 1] = items[k]
+    items.pop()
+    return item
+
+
+@stands_in(_takes_index, operator.delitem)
+def _delete(items: list[Any], at: int) -> None:
+    items.pop(at)
+
+
+def _looks_for(t: LoopContext, items: Any, item: Any, /) -> bool:
+    return type(items) is List or (is_dynamic(item) and not is_ndarray(items))
+
+
+@stands_in(_looks_for, list.index, tuple.index)
+def _index(items: Any, item: Any) -> int:
+    require(item == item)  # Python finds a NaN by its identity
+    for k in range(len(items)):
+        if items[k] == item:
+            return k
+    raise ValueError
+
+
+@stands_in(_looks_for, list.count, tuple.count)
+def _count(items: Any, item: Any) -> int:
+    require(item == item)
+    return sum(1 for other in items if other == item)
+
+
+@stands_in(_becomes_list, list.remove)
+def _remove(items: list[Any], item: Any) -> None:
+    items.pop(_index(items, item))
+
+
+@stands_in(_is_list, list.copy)
+def _copy(items: list[Any]) -> list[Any]:
+    return list(items)
+
+
+def _are_lists(t: LoopContext, a: Any, b: Any, /) -> bool:
+    return List in (type(a), type(b)) and all(type(x) is list or _is_list(t, x) for x in (a, b))
+
+
+@stands_in(_are_lists, operator.add)
+def _joined(a: list[Any], b: list[Any]) -> list[Any]:
+    items = list(a)
+    for item in b:
+        items.append(item)
+    return items
+
+
+# Sorting
+
+
+def _needs_loops(t: LoopContext, items: Any, /, *, key: Any = None, reverse: Any = False) -> bool:
+    if type(items) in (list, tuple):
+        return any(map(is_dynamic, t.heap.view(items)))
+    return type(items) is not range and is_indexed(items)
+
+
+@stands_in(_needs_loops, sorted)
+def _sorted(given: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    """A stable merge sort of the items' places. With a NaN, the order would be CPython's own."""
+    items = list(given)
+    ranks, count = items if key is None else [key(item) for item in items], len(items)
+    for rank in ranks:
+        require(rank == rank)
+    order, merged, width = np.arange(count), np.empty(count, np.int64), 1
+    while width < count:
+        for start in range(0, count, 2 * width):
+            middle, end = min(start + width, count), min(start + 2 * width, count)
+            i, j = start, middle
+            for k in range(start, end):
+                takes_right = j < end
+                if takes_right and i < middle:
+                    left, right = ranks[order[i]], ranks[order[j]]
+                    takes_right = bool(left < right if reverse else right < left)
+                merged[k] = order[j if takes_right else i]
+                i, j = i + 1 - takes_right, j + takes_right
+        order, merged, width = merged, order, 2 * width
+    return [items[place] for place in order]
+
+
+def _is_sorted_in_place(t: LoopContext, items: Any, /, **options: Any) -> bool:
+    return not t.heap.is_outside(items) and _needs_loops(t, items, **options)
+
+
+@stands_in(_is_sorted_in_place, list.sort)
+def _sort(items: list[Any], /, **options: Any) -> None:
+    for k, item in enumerate(_sorted(items, **options)):
+        items[k] = item
+
+
+def _is_ranked(t: LoopContext, items: Any, /, *, key: Any = None) -> bool:
+    return key is not None and type(items) in (List, Table, TableView)
+
+
+def _best(beats: Any, given: Any, /, *, key: Any) -> Any:
+    items = list(given)
+    best, best_rank = 0, key(items[0])
+    for k in range(1, len(items)):
+        if beats(rank := key(items[k]), best_rank):
+            best, best_rank = k, rank
+    return items[best]
+
+
+stands_in(_is_ranked, min)(partial(_best, operator.lt))
+stands_in(_is_ranked, max)(partial(_best, operator.gt))
+
+
+# Heaps and sorted lists
+
+
+@stands_in(_becomes_list, heapq.heappush)
+def _push(heap: list[Any], item: Any) -> None:
+    heap.append(item)
+    _rise(heap, len(heap) - 1, item)
+
+
+def _rise(heap: list[Any], at: int, item: Any) -> None:
+    while at > 0 and item < heap[(at - 1) // 2]:
+        heap[at], at = heap[(at - 1) // 2], (at - 1) // 2
+    heap[at] = item
+
+
+@stands_in(_becomes_list, heapq.heappop)
+def _pop(heap: list[Any]) -> Any:
+    """As in CPython, the gap sinks to a leaf, and the last item rises from there."""
+    least, last, at = heap[0], heap.pop(), 0
+    while (child := 2 * at + 1) < len(heap):
+        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
+            child += 1
+        heap[at], at = heap[child], child
+    if heap:
+        _rise(heap, at, last)
+    return least
+
+
+def _is_searched(t: LoopContext, items: Any, item: Any, /) -> bool:
+    return is_ndarray(items) or type(items) is List or is_dynamic(item)
+
+
+def _bisect(is_left: bool, items: Any, item: Any) -> int:
+    low, high = 0, len(items)
+    while low < high:
+        middle = (low + high) // 2
+        if items[middle] < item if is_left else not item < items[middle]:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+stands_in(_is_searched, bisect.bisect_left)(partial(_bisect, True))
+stands_in(_is_searched, bisect.bisect_right)(partial(_bisect, False))
