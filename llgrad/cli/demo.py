@@ -1,5 +1,6 @@
-"""Compile a few kernels, check them against NumPy, and time both."""
+"""Compile a loop and a few kernels, check them against the plain code, and time both."""
 
+import inspect
 import statistics
 import sys
 import time
@@ -16,7 +17,7 @@ __all__ = ["run"]
 Array = NDArray[Any]
 
 # Each library repeats a kernel for this long. Longer steadies the times; shorter ends sooner.
-TIMING_SECONDS = 0.3
+TIMING_SECONDS = 0.2
 # Idle threads spin for a while after a call, and would slow the other library.
 SETTLING_SECONDS = 0.15
 # Against float64, both absolute and relative: the outputs are of order one.
@@ -28,6 +29,18 @@ class Example(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     with_llgrad: Callable[..., Tensor] | None  # None puts `jit` on the NumPy function itself
     with_numpy: Callable[..., Array]
+    spans: tuple[tuple[float, float], ...] = ()  # for even steps, in place of random float32
+
+
+def escape_times(xs: Array, ys: Array) -> Array:
+    counts = np.zeros((len(ys), len(xs)), np.int32)
+    for i in range(len(ys)):
+        for j in range(len(xs)):
+            c, z, n = complex(xs[j], ys[i]), 0j, 0
+            while n < 200 and z.real**2 + z.imag**2 <= 4:
+                z, n = z * z + c, n + 1
+            counts[i, j] = n
+    return counts
 
 
 def _softmax(x: Array) -> Any:
@@ -52,19 +65,11 @@ def _heat(u: Array, steps: int = 20) -> Any:
     return u
 
 
-def _time_warp(a: Array, b: Array) -> Any:
-    """The distance between two series, by dynamic time warping."""
-    cost = np.full((len(a) + 1, len(b) + 1), np.inf)
-    cost[0, 0] = 0
-    for i in range(len(a)):
-        for j in range(len(b)):
-            cost[i + 1, j + 1] = abs(a[i] - b[j]) + min(cost[i, j], cost[i, j + 1], cost[i + 1, j])
-    return cost[-1, -1]
-
+_PLANE = ((-2, 0.6), (-1.2, 1.2))  # around the Mandelbrot set
 
 EXAMPLES = (
+    Example("@jit loops: escape_times", ((200,), (200,)), None, escape_times, _PLANE),
     Example("@jit NumPy: 20 heat steps", ((1024, 1024),), None, _heat),
-    Example("@jit loops: time warping", ((300,), (300,)), None, _time_warp),
     Example(
         "tanh(x*y+1) * exp(-x*x) + y",
         ((1 << 22,), (1 << 22,)),
@@ -91,9 +96,10 @@ _ROW = "{:<28} {:>9} {:>10} {:>10} {:>8} {:>17}  {}"
 
 
 def run() -> int:
-    """Print a row for each example. Returns 1 if any result differs from NumPy's."""
+    """Print a row for each example. Returns 1 if any result differs from the plain one."""
     Device.default.synchronize()  # so that a device which can't be used is refused first
-    print(_ROW.format("float32", "size", "NumPy", "llgrad", "speed-up", "compile", "result"))
+    print(f"@llgrad.jit\n{inspect.getsource(escape_times)}")
+    print(_ROW.format("example", "size", "plain", "llgrad", "speed-up", "compile", "result"))
     wrong = [example.name for example in EXAMPLES if not _show(example)]
     if wrong:
         print(f"llgrad: wrong result for {', '.join(wrong)}", file=sys.stderr)
@@ -103,6 +109,8 @@ def run() -> int:
 def _show(example: Example) -> bool:
     random = np.random.default_rng(0)
     arrays = [random.random(shape, np.float32) * 2 - 1 for shape in example.shapes]
+    if example.spans:
+        arrays = [np.linspace(*span, *shape) for span, shape in zip(example.spans, example.shapes)]
     inputs = arrays if example.with_llgrad is None else [Tensor(x).realize() for x in arrays]
     function = jit(example.with_llgrad or example.with_numpy)
 
@@ -124,7 +132,7 @@ def _show(example: Example) -> bool:
     matches = result.shape == expected.shape and np.allclose(result, expected, TOLERANCE, TOLERANCE)
     row = _ROW.format(
         example.name,
-        "x".join(map(str, example.shapes[0])),
+        "x".join(map(str, result.shape if example.spans else example.shapes[0])),
         f"{numpy_seconds * 1e3:.2f} ms",
         f"{llgrad_seconds * 1e3:.2f} ms",
         f"{numpy_seconds / llgrad_seconds:.1f}x",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import llgrad
 from llgrad.cli import demo, fuzz, main
 
 
@@ -25,7 +26,9 @@ def quick(monkeypatch):
 
 def test_demo_reports_each_example(quick, capsys):
     assert main(["demo"]) == 0
-    _, *rows = capsys.readouterr().out.splitlines()
+    source, table = capsys.readouterr().out.split("\n\n")
+    _, *rows = table.splitlines()
+    assert source.startswith("@llgrad.jit\ndef escape_times") and "escape_times" in rows[0]
     assert len(rows) == len(quick)
     for row, example in zip(rows, quick):
         assert row.startswith(example.name) and row.endswith("matches")
@@ -52,7 +55,7 @@ def test_bad_arguments_print_the_usage(arguments, capsys):
 def test_module_runs_the_command():
     command = [sys.executable, "-m", "llgrad", "--version"]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
-    assert output.startswith("llgrad ")
+    assert output == f"llgrad {llgrad.__version__}\n"
 
 
 @pytest.mark.parametrize(
