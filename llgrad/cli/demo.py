@@ -110,7 +110,7 @@ def _show(example: Example) -> bool:
     random = np.random.default_rng(0)
     arrays = [random.random(shape, np.float32) * 2 - 1 for shape in example.shapes]
     if example.spans:
-        arrays = [np.linspace(*span, *shape) for span, shape in zip(example.spans, example.shapes)]
+        arrays = [np.linspace(a, b, n) for (a, b), (n,) in zip(example.spans, example.shapes)]
     inputs = arrays if example.with_llgrad is None else [Tensor(x).realize() for x in arrays]
     function = jit(example.with_llgrad or example.with_numpy)
 
