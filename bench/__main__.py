@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--startup",
         action=argparse.BooleanOptionalAction,
-        help="time imports and check the disk cache (default: on the CPU, for a whole fresh run)",
+        help="check the disk cache (default: on the CPU, for a whole fresh run)",
     )
     add("--baseline", type=Path, metavar="FILE", help="take peers' times from an earlier JSON file")
     add("--against", type=Path, metavar="FILE", help="compare llgrad's times with an earlier run's")

@@ -11,7 +11,6 @@ from bench.library import YARDSTICK
 from bench.runner import Record
 from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS, RECURRENT, TORCH
 
-MAX_IMPORT_RATIO = 2  # of `import llgrad` to `import numpy`
 MIN_COLD_RATIOS = {"CPU": 3, "OPENCL": 2}  # of torch.compile's first call of a model to llgrad's
 MIN_BACKEND_RATIO = 10  # the same, with llgrad as its backend
 
@@ -280,12 +279,6 @@ def _startup(results: Record) -> str:
         lines.append(
             f"A new process with a warm disk cache compiled {compiled} kernels "
             f"over {len(warm)} rows (target: 0)."
-        )
-    imports = results.get("import_seconds", {})
-    if (ours := imports.get("llgrad")) and (numpy := imports.get("numpy")):
-        lines.append(
-            f"`import llgrad` takes {milliseconds(ours)} ms, {ours / numpy:.2f}x `import numpy` "
-            f"(target: at most {MAX_IMPORT_RATIO}x)."
         )
     return "\n".join(f"- {line}" for line in lines)
 

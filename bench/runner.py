@@ -3,8 +3,6 @@
 import math
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -17,12 +15,11 @@ from typing import Any, NamedTuple
 
 from bench.cases import Case
 from bench.npbench.checkout import VERSIONS, Program
-from bench.worker import ROOT, TIMEOUT_SECONDS, Failure, Worker
+from bench.worker import TIMEOUT_SECONDS, Failure, Worker
 
 Record = dict[str, Any]  # as it appears in the JSON
 
 INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
-IMPORT_RUNS = 7  # the best is kept, and the first may have to write bytecode
 # If a program's first call compiled it whole, `strict` takes no longer. This allows for noise.
 STRICT_SECONDS, STRICT_FACTOR = 3, 2
 
@@ -41,7 +38,7 @@ class Options(NamedTuple):
     libraries: tuple[str, ...]
     rounds: int
     round_seconds: float
-    startup: bool  # also measure imports, and a new process on a warm disk cache
+    startup: bool  # also measure a new process on a warm disk cache
     suite: str
     timeout: float = TIMEOUT_SECONDS  # for each request to a worker
     jobs: int = 1  # cases that are compiled and checked at once, and then timed one by one
@@ -133,10 +130,6 @@ def run(
             results["machine"] = lanes[0].reference.request("roofline", options.device)
         except Failure as failure:
             results["machine"] = {"failure": str(failure)}
-        if warm:
-            results["import_seconds"] = {
-                name: _import_seconds(name) for name in ("llgrad", "numpy")
-            }
 
         for batch in batches:
             rows = _prepare_all(batch, lanes, threads.map if options.jobs > 1 else map)
@@ -197,16 +190,3 @@ def _prepare(worker: Worker, case: Case | Program, folder: Path) -> Record:
         return dict(worker.request("prepare", case, folder))
     except Failure as failure:
         return {"failure": str(failure)}
-
-
-def _import_seconds(module: str) -> float | None:
-    code = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
-    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
-    command = [sys.executable, "-c", code]
-    try:
-        return min(
-            float(subprocess.check_output(command, cwd=ROOT, env=environment))
-            for _ in range(IMPORT_RUNS)
-        )
-    except subprocess.CalledProcessError:
-        return None

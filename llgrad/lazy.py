@@ -16,6 +16,9 @@ def load(name: str) -> Any:
             if collects:
                 gc.disable()
             module = _loaded[name] = importlib.import_module(name)
+            if collects and not gc.get_freeze_count():
+                gc.freeze()  # with the next call, this ages the new objects without scanning them
+                gc.unfreeze()
         finally:
             if collects:
                 gc.enable()

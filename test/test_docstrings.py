@@ -23,10 +23,7 @@ def numpys(name):
     return original if original and own and own.endswith(original.__doc__) else None
 
 
-WAITING = ("ExecItem", "ScheduleItem", "lower_schedule_item", ".Op")
-
-
-@pytest.mark.parametrize("name", [x for x in NAMES if not numpys(x) and not x.endswith(WAITING)])
+@pytest.mark.parametrize("name", [x for x in NAMES if not numpys(x)])
 def test_the_example_runs(name, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if name.endswith(".mnist"):

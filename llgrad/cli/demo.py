@@ -108,7 +108,7 @@ def run() -> int:
 
 def _show(example: Example) -> bool:
     random = np.random.default_rng(0)
-    arrays = [random.random(shape, np.float32) * 2 - 1 for shape in example.shapes]
+    arrays: list[Array] = [random.random(shape, np.float32) * 2 - 1 for shape in example.shapes]
     if example.spans:
         arrays = [np.linspace(a, b, n) for (a, b), (n,) in zip(example.spans, example.shapes)]
     inputs = arrays if example.with_llgrad is None else [Tensor(x).realize() for x in arrays]

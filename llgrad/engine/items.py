@@ -51,7 +51,12 @@ class Result(Buffer):
 
 @dataclass(frozen=True, eq=False)
 class ScheduleItem:
-    """A kernel, and its arguments: outputs, then inputs, then run-time scalars."""
+    """A kernel, and its arguments: outputs, then inputs, then run-time scalars.
+
+    >>> (item,) = (Tensor([1.0]) * 2).schedule()
+    >>> item.ast.op.name
+    'KERNEL'
+    """
 
     ast: UOp
     bufs: tuple[Buffer | Argument, ...]
@@ -111,7 +116,13 @@ def schedule_items(nodes: list[UOp], device: Device) -> list[ScheduleItem]:
 
 @dataclass(eq=False)
 class ExecItem:
-    """A program and its arguments, ready to run."""
+    """A program and its arguments, ready to run.
+
+    >>> (item,) = (y := Tensor([1.0]) * 2).schedule()
+    >>> ExecItem(lower_schedule_item(item).prg, item.bufs).run()
+    >>> y.schedule()
+    []
+    """
 
     prg: Program
     bufs: Sequence[Buffer | Argument]
@@ -151,7 +162,11 @@ class ExecItem:
 
 
 def lower_schedule_item(item: ScheduleItem) -> ExecItem:
-    """Compile an item for the device that its buffers are on."""
+    """Compile an item for the device that its buffers are on.
+
+    >>> (item,) = (Tensor([1.0]) * 2).schedule()
+    >>> lower_schedule_item(item).run()
+    """
     output = item.bufs[0]
     assert isinstance(output, Buffer)
     return ExecItem(get_program(item.ast, output.device.renderer), item.bufs)

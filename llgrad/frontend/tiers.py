@@ -6,6 +6,7 @@ falls short too, whichever gets further is kept.
 """
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from llgrad.engine.device import Device
 from llgrad.frontend.compile import Compiled
@@ -13,6 +14,10 @@ from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import NeedsRoutine
 from llgrad.frontend.stretch import Failure, Graphs, Start, trace_as
+from llgrad.lazy import load
+
+if TYPE_CHECKING:
+    from llgrad.frontend.loops.routines import Routines
 
 
 def may_loop(options: Options) -> bool:
@@ -27,11 +32,9 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
         return trace_as(Graphs(options, home, may_yield=may_loop(options)), start)
     except NeedsRoutine:
         pass
-    from llgrad.frontend.loops.routines import Routines
-
     if options.needs_graph:
         return _as_a_whole(start, options, home)
-    routines, routine = Routines(options, home), None
+    routines, routine = _routines(options, home), None
     try:
         routine = trace_as(routines, start)
         obstacle = routine.replay.pause
@@ -52,11 +55,14 @@ def trace_stretch(start: Start, options: Options, home: str) -> Compiled:
     return routine or graph
 
 
+def _routines(options: Options, home: str) -> "Routines":
+    """Many programs never need this tier, so it is imported late."""
+    return load("llgrad.frontend.loops.routines").Routines(options, home)  # type: ignore[no-any-return]
+
+
 def _as_a_whole(start: Start, options: Options, home: str) -> Compiled:
     """Compile a derivative's call, which can't break: as one routine, or else unrolled."""
-    from llgrad.frontend.loops.routines import Routines
-
-    routines = Routines(replace(options, needs_graph=False, needs_routine=True), home)
+    routines = _routines(replace(options, needs_graph=False, needs_routine=True), home)
     try:
         replay = (routine := trace_as(routines, start)).replay
         if not (replay.pause or replay.has_tensors or routine.prefers_graph):

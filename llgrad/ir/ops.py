@@ -17,6 +17,12 @@ WINOGRAD = "winograd"
 
 
 class Op(IntEnum):
+    """The operation of a node.
+
+    >>> (Tensor([1.0]) + 1).uop.op is Op.ADD
+    True
+    """
+
     # Every stage: scalars.
     CONST = auto()  # the value
     VAR = auto()  # Variable: known at run time

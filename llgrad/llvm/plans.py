@@ -11,7 +11,7 @@ from llgrad.llvm.contractions import plan_contraction
 from llgrad.llvm.fourier import plan_fourier
 from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
-from llgrad.llvm.target import CPUTarget
+from llgrad.llvm.target import PARALLEL_ROWS, CPUTarget
 from llgrad.llvm.traffic import plan_traffic, touched_bytes
 from llgrad.llvm.winograd import plan_winograd
 from llgrad.lower.attention import find_attention
@@ -42,7 +42,7 @@ from llgrad.lower.ranges import (
 )
 
 # Whatever decides the order of a sum is the same for any number of threads.
-PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks
+
 TASK_COST = 1 << 15  # instructions: smaller tasks balance better, and cost more to hand out
 BYTE_COST = 1 / 16  # instructions that could have run while a byte came from an outer cache
 MAX_TASKS = 256

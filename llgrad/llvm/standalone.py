@@ -23,10 +23,10 @@ from llgrad.ir.index import Index, plain, terms
 from llgrad.ir.ops import Op, Size, Workspace
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
-from llgrad.llvm.device import LlvmRenderer
 from llgrad.llvm.loader import compile_for_linker
 from llgrad.llvm.memory import ALIGNMENT
 from llgrad.llvm.render import render
+from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.llvm.target import CPUTarget, describe_other_machine, describe_target
 from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import find, stores_of

@@ -8,7 +8,9 @@ import llvmlite.binding as llvm
 from llgrad.settings import MAX_THREADS, settings
 from llgrad.system import system
 
-__all__ = ["CPUTarget", "describe_other_machine", "describe_target"]
+__all__ = ["PARALLEL_ROWS", "CPUTarget", "describe_other_machine", "describe_target"]
+
+PARALLEL_ROWS = 16  # with fewer independent results, a long reduction is cut into blocks
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from random import Random
 import numpy as np
 
 from llgrad.engine.memory import MemoryPool
-from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.device import Cpu
 from llgrad.llvm.memory import ALIGNMENT, HostBlock
+from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.llvm.target import CPUTarget, describe_target
 from llgrad.system import system
 

@@ -58,8 +58,9 @@ def report() -> Coverage:
 
     It names each operation that runs in PyTorch, with the reason and the model's line.
 
-        torch.compile(model, backend="llgrad")(x)
-        print(llgrad.torch.report())
+    >>> y = torch.compile(torch.nn.ReLU(), backend=backend)(torch.ones(3))
+    >>> report().kernels
+    1
     """
     counts = {"graphs": ledger.graphs, "segments": ledger.segments, "kernels": ledger.kernels}
     lines = [", ".join(f"{name}: {count:,}" for name, count in counts.items())]

@@ -26,7 +26,8 @@ def backend(
 
     `mode` is accepted, so that code written for Inductor runs, and changes nothing.
 
-        fast = torch.compile(model, backend="llgrad")
+    >>> torch.compile(lambda x: x * x + 1, backend=backend)(torch.arange(3))
+    tensor([1, 2, 5])
     """
     if options:
         raise ValueError(f"the llgrad backend has no options, but got {', '.join(options)}")

@@ -26,7 +26,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
     `function` is a module or a function, compiled or not. The call is really made, and each kernel
     is timed on copies of its inputs. If the function calls `backward`, those kernels are shown too.
 
-        print(llgrad.explain(model, tokens))
+    >>> len(explain(lambda x: x.exp().sum(), torch.ones(3)).kernels)
+    1
     """
     from llgrad.workbench.explain import Explanation
 

@@ -21,9 +21,9 @@ SHARED = {
 OF_GRAPHS = {
     "fuse": "llgrad.lower.pipeline.fuse",
     "kernelize": "llgrad.lower.pipeline.kernelize",
-    "plan": "llgrad.llvm.device.LlvmRenderer.plan",
-    "legalize": "llgrad.llvm.device.LlvmRenderer.finish",
-    "render": "llgrad.llvm.device.LlvmRenderer.render",
+    "plan": "llgrad.llvm.renderer.LlvmRenderer.plan",
+    "legalize": "llgrad.llvm.renderer.LlvmRenderer.finish",
+    "render": "llgrad.llvm.renderer.LlvmRenderer.render",
     "link": "llgrad.llvm.device.Cpu.link",
 }
 OF_ROUTINES = {

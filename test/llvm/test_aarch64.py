@@ -20,7 +20,8 @@ from llgrad.engine import get_program
 from llgrad.engine.device import Require
 from llgrad.ir.index import evaluate
 from llgrad.llvm import loader
-from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.device import Cpu
+from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.llvm.target import _describe
 from llgrad.testing import check_program, generator, sample_array
 

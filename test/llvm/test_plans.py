@@ -9,8 +9,9 @@ import llgrad.numpy as xp
 from llgrad import Tensor
 from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
-from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.device import Cpu
 from llgrad.llvm.plans import build_program
+from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.llvm.target import describe_target
 from llgrad.llvm.variants import vary
 from llgrad.lower.choices import Choices

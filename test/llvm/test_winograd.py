@@ -8,7 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from llgrad import Device, Tensor, explain, jit
 from llgrad.llvm import winograd
-from llgrad.llvm.device import Cpu, LlvmRenderer
+from llgrad.llvm.device import Cpu
+from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.llvm.target import describe_target
 from llgrad.llvm.variants import vary
 from llgrad.testing.interpreter import Interpreter

@@ -17,7 +17,7 @@ from llgrad import Device, Tensor, nn
 from llgrad.cli import main
 from llgrad.frontend.tracer.heap import Heap
 from llgrad.ir.ops import Op
-from llgrad.llvm.device import LlvmRenderer
+from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.lower import folds
 from llgrad.lower.control import dependence
 from llgrad.testing import check_program, conditions, fuzzing, loop_generator, sample_array
