@@ -24,7 +24,8 @@ from llgrad.ir.uop import both
 
 FAR = 2**61  # the ends of a range are within this, so that its length can't overflow
 FEW_TURNS = 8  # a loop or a sequence up to this long may be written out
-RANGE_ITERATOR: Any = type(iter(range(0)))
+# The second is for numbers beyond C's long, which has 32 bits on Windows.
+RANGE_ITERATORS = type(iter(range(0))), type(iter(range(1 << 64)))
 _TOO_FAR = "a range is too long"
 
 
@@ -107,7 +108,7 @@ def is_indexed(items: Any) -> bool:
 
 def _advanced(taken: int | None, function: Any, *args: Any) -> Any:
     iterator = function(*args)
-    if type(iterator) is RANGE_ITERATOR and taken is not None:
+    if type(iterator) in RANGE_ITERATORS and taken is not None:
         iterator.__setstate__(taken)
     else:
         deque(itertools.islice(iterator, taken), 0)

@@ -21,7 +21,7 @@ from llgrad.frontend.loops.flow import Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
 from llgrad.frontend.loops.generators import drive
 from llgrad.frontend.loops.indexing import BAD_INDEX
-from llgrad.frontend.loops.iteration import FEW_TURNS, RANGE_ITERATOR, Indexed
+from llgrad.frontend.loops.iteration import FEW_TURNS, RANGE_ITERATORS, Indexed
 from llgrad.frontend.loops.launches import turns_to_join
 from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.state import SLOT, State, States
@@ -60,7 +60,7 @@ class LoopMachine(Flow):
         items = self._top(frame, jump.option)[0] if op == "advance" else None
         lesson = self.t.lessons.loops.setdefault(site, LoopLesson())
         is_resumed = (frame.code, header) in self.t.recorder.options.resumed_loops
-        if is_resumed and type(items) is RANGE_ITERATOR and self.exits.are_allowed:
+        if is_resumed and type(items) in RANGE_ITERATORS and self.exits.are_allowed:
             items = frame.stack[-jump.option] = resumed(self.t, items)
         if op == "advance" and type(items) is not Indexed:
             return

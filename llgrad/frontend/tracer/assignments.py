@@ -106,7 +106,7 @@ def _ordinary_change(t: Context, instance: Any, name: str, /, *new: Any) -> None
 @rule(type.__setattr__)
 def _set_class_attribute(t: Context, kind: type, name: str, value: Any, /) -> None:
     is_special = name.startswith("__") or lookup(t, type(kind), name) is not MISSING
-    if is_special or not is_mutable(kind) or kind.__module__.startswith("llgrad.tensor"):
+    if is_special or not is_mutable(kind) or str(kind.__module__).startswith("llgrad.tensor"):
         raise Break(f"setting {kind.__name__}.{name}")
     t.heap.members.clear()
     t.heap.write(kind, type.__setattr__, name, value, name)

@@ -72,7 +72,7 @@ def _find_member(t: Context, kind: type, name: str, after: type | None) -> Any:
         t.heap.require(kind, "__mro__")
     for base in bases[0 if after is None else bases.index(after) + 1 :]:
         # llgrad's mixins get no new attributes, and its modes are guarded as a whole.
-        is_mixin = base.__module__.startswith("llgrad.tensor") and base is not Tensor
+        is_mixin = str(base.__module__).startswith("llgrad.tensor") and base is not Tensor
         is_known = (is_mixin and name not in vars(base)) or (base is Tensor and name == "training")
         is_read = is_mutable(base) and not is_known
         found = t.heap.item(base, name) if is_read else vars(base).get(name, MISSING)

@@ -86,7 +86,7 @@ class Context(ABC):
     @property
     def names_numpy(self) -> bool:
         values = [*self.heap.found.values(), *[x.value for x in self.heap.paths.values()]]
-        return any(x is np or type(x).__module__.startswith("numpy") for x in values)
+        return any(x is np or str(type(x).__module__).startswith("numpy") for x in values)
 
     def touch(self) -> None:
         """Record that the current instruction has changed something, and so can't be run again."""
@@ -154,7 +154,7 @@ class Context(ABC):
             kind = type(item)
             if is_number(item):
                 return plain(item)
-            if is_fixed(item) and (kind is type or kind.__module__.startswith("numpy")):
+            if is_fixed(item) and (kind is type or str(kind.__module__).startswith("numpy")):
                 return item
             raise Break(f"an operation on a {self.type_of(item).__name__}")
 
