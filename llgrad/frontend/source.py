@@ -4,6 +4,7 @@ The source holds only generated names. Every key, name and value of the user's i
 function's namespace.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import combinations, count, groupby
@@ -19,6 +20,7 @@ MISS: Any = object()  # what a guard gives if its trace doesn't fit the call
 COMPILED_SOURCES = 64  # traces that differ only in constants have the same source
 PAIRWISE = 8  # up to this many objects, comparing each pair is faster than making a set
 
+_VARIABLE = re.compile(r"\bv\d+\b")
 _REFUSAL = ": return MISS"
 _INEXACT = (float, complex, np.inexact)
 
@@ -123,6 +125,11 @@ def _missed(error: Exception) -> Any:
         if not frame.f_globals.get("__name__", "llgrad").startswith(("llgrad", "numpy")):
             raise error
     return MISS
+
+
+def variables_in(text: str) -> list[str]:
+    """The generated variables that some lines or an expression mention."""
+    return _VARIABLE.findall(text)
 
 
 def listed(names: Any) -> str:

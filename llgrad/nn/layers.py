@@ -27,7 +27,7 @@ def _check_groups(in_channels: int, out_channels: int, groups: int) -> None:
 
 
 def _has_groups(self: Any, /, *args: Any) -> bool:
-    """PyTorch's transposed convolution ends in `groups, bias, dilation`."""
+    """Whether the positional arguments may be PyTorch's, which end in `groups, bias, dilation`."""
     return isinstance(args[7], bool) if len(args) > 7 else len(args) == 7 and args[6] != 1
 
 

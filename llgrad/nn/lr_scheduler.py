@@ -44,7 +44,7 @@ class LRScheduler(ABC):
     [0.5]
     """
 
-    eta_min = 0.0  # what the proportion is measured from
+    eta_min = 0.0  # the floor above which a changed rate is scaled
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -75,7 +75,10 @@ class LRScheduler(ABC):
         return self.optimizer.lr.tolist()  # type: ignore[no-any-return]
 
     def _advance(self, epoch: Tensor, base: Tensor, lr: Tensor, last: Tensor) -> tuple[Tensor, ...]:
-        """This schedule's own rates, and the optimizer's. Rounding doesn't add up over steps."""
+        """The next rates: by this schedule alone, and for the optimizer.
+
+        Rounding errors don't accumulate.
+        """
         own, floor = self.rates(epoch.cast(base.dtype), base), self.eta_min
         return own, own + (lr - last) * (last == floor).where(1.0, (own - floor) / (last - floor))
 

@@ -45,7 +45,8 @@ def _last_axes(x: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _has_momentum(self: Any, /, *args: Any) -> bool:
-    """PyTorch's batch norm takes the momentum where ours takes `affine`."""
+    """Whether the positional arguments look like PyTorch's, which has the momentum in place of
+    `affine`."""
     return len(args) > 2 and not isinstance(args[2], bool)
 
 

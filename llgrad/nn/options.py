@@ -43,7 +43,7 @@ def as_rate(value: float | Tensor, model: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value.cast(model.dtype).to(model.device)
     rate = nonnegative("lr", value)
-    if this_thread.trace:  # where a number that changes is an argument, but an ndarray is constant
+    if this_thread.trace:  # in a trace, a number can change between calls, but an ndarray can't
         return Tensor.zeros((), dtype=model.dtype, device=model.device) + rate
     return Tensor(np.array(rate, model.dtype), device=model.device)
 

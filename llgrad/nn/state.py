@@ -71,7 +71,7 @@ def get_parameters(obj: object) -> list[Tensor]:
 
 def _walk(root: object, prefix: str) -> list[tuple[str, Tensor]]:
     found: list[tuple[str, Tensor]] = []
-    closed: dict[int, object] = {}  # the objects that are being walked, and those with no tensor
+    closed: dict[int, object] = {}  # by id, the objects being walked and those that hold no tensor
     # An object to enter under its name, or one to leave, with the count of tensors before it.
     stack: list[tuple[str | int, object]] = [(prefix, root)]
     while stack:
@@ -91,7 +91,10 @@ def _walk(root: object, prefix: str) -> list[tuple[str, Tensor]]:
 
 
 def _is_setting(obj: object) -> bool:
-    """Such as a layer's sizes. A trace can't follow the identity of those."""
+    """Whether a value is a plain setting, such as a layer's sizes.
+
+    These aren't tracked by id, which a trace can't do.
+    """
     items = obj if type(obj) is tuple else (obj,)
     return all(item is None or isinstance(item, str | int | float) for item in items)
 
@@ -168,7 +171,10 @@ def load_state_dict(
 
 
 def _number(name: str, value: Any, current: object) -> object:
-    """It keeps the kind that it was saved with, since a float often starts out as 0."""
+    """A saved number as Python's or NumPy's.
+
+    It keeps its saved type, since a float often starts out as the int 0.
+    """
     value = Tensor(value) if is_torchs(value) else value
     if not (is_number(value) or isinstance(value, Tensor | np.ndarray)):
         raise TypeError(f"{name!r} is a {type(value).__name__}, not a number")

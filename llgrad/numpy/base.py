@@ -16,7 +16,7 @@ from llgrad.tensor.modes import mode
 
 
 class Unsupported(Exception):
-    """This use isn't compiled, or is invalid. Either way NumPy gets it, so users never see this."""
+    """A call isn't compiled, or is invalid. NumPy then makes it, so users never see this error."""
 
 
 class Role(Enum):
@@ -42,7 +42,8 @@ class Array(Front):
     __slots__ = ("_origins", "_role", "_selection")
 
     _role: Role
-    _selection: "tuple[Array, Array]"  # for masked.py
+    # Only a `Masked` array sets these: all its elements and its mask, and the nodes it indexed.
+    _selection: "tuple[Array, Array]"
     _origins: frozenset[UOp]
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -92,7 +93,10 @@ def over(cell: Cell, view: UOp | None = None, role: Role = WRITABLE) -> Array:
 
 
 def fresh(node: UOp, device: Device, order: Axes | None = None) -> Array:
-    """A new ndarray. With an `order`, the node's axes are the array's axes in that order."""
+    """A new Array with its own cell.
+
+    With an `order`, the node has the array's axes in that memory order.
+    """
     if node.flags & GRAD and not mode.records:
         node = detach(node)
     array = _new(Array)
@@ -110,7 +114,7 @@ def result(node: UOp, device: Device, order: Axes | None = None) -> Array:
 
 
 def arranged(node: UOp, device: Device, order: Axes | None) -> Array:
-    """A new ndarray of the node's own shape, whose axes lie in memory in this order."""
+    """A new Array of the node's own shape, with its axes stored in this order."""
     return fresh(node if order is None else permute(node, order), device, order)
 
 
@@ -126,6 +130,7 @@ def alias(array: Array, view: UOp, role: Role | None = None) -> Array:
 
 
 def writable(array: object) -> Array:
+    """The array, if a compiled call may write to it. Otherwise raises Unsupported."""
     if not isinstance(array, Array):
         raise Unsupported(f"a write to a plain {type(array).__name__}")
     if array._role is not WRITABLE:

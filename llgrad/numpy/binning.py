@@ -24,8 +24,9 @@ from llgrad.ops.searching import Bisection, bisect
 from llgrad.ops.sorting import sort_keys
 from llgrad.ops.wrappers import check, contiguous, detach, pass_through, with_gradient
 
-# With fewer edges or values, or with many more edges than values, a search is written out, and
-# fuses. Otherwise it has a kernel that gains from the values' order, after a pass over the edges.
+# With fewer edges or values, or many more edges than values, a search is unrolled, and fuses.
+# Otherwise it gets a kernel of its own, which reads all the edges once and is faster on sorted
+# values.
 MANY_EDGES, EDGES_PER_VALUE = 64, 8
 
 
@@ -68,7 +69,7 @@ def _interp(x: Any, xp: Any, fp: Any) -> Array:
     x0, x1, f0, f1 = (gather(table, (place + k,)) for table in (xp, fp) for k in (0, 1))
     slope = (f1 - f0) / (x1 - x0)
     value = slope * (x - x0) + f0
-    # Beside an infinity, NumPy tries from the other end.
+    # Next to an infinity, NumPy computes from the other end of the segment.
     value = is_nan(value).where(slope * (x - x1) + f1, value)
     value = (is_nan(value) & f0.eq(f1)).where(f0, value)
     value = (x >= x1).where(f1, (x <= x0).where(f0, value))
@@ -100,7 +101,7 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
     places = x.uop.cast(INT64)
     least, greatest = bounds(places)
     if least < 0 or greatest >= length:
-        # One number that seldom changes, so that a jitted function can count on it.
+        # Read just one number, which seldom changes, so that a jitted function can guess it.
         last = x.max().uop.cast(INT64).apply(Op.MAX, length - 1)
         needed = (x.min().uop.cast(INT64) < 0).where(-1, last + 1)
         length = read_integer("np.bincount, whose length depends on data", needed, x._cell.device)
@@ -114,7 +115,10 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
 def _histogram(
     a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
 ) -> tuple[Array, Array]:
-    """For bins of one width. Arithmetic finds the bin or its neighbour, and the edges decide."""
+    """For bins of equal width.
+
+    Arithmetic finds a value's bin to within one, and the edges then decide.
+    """
     if isinstance(bins, Array) or (a := as_array(a)).dtype.kind == "b":
         raise Unsupported("given edges, or bools")
     if weights is not None and (weights := as_array(weights)).dtype != FLOAT64:

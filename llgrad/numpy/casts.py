@@ -26,7 +26,7 @@ from llgrad.ops.quantiles import BAD_QUANTILE
 from llgrad.ops.reductions import EMPTY_REDUCTION
 from llgrad.ops.wrappers import check
 
-# A check in a graph raises IndexError. This message and EMPTY_REDUCTION stand for others.
+# A failed check in a graph always raises IndexError. `numpy_error` converts it by its message.
 DOES_NOT_FIT = "a scalar that is stored in an integer array is NaN or out of bounds"
 
 # NumPy casts this many elements at a time. For uint32, its loop over fewer gives other values.
@@ -34,7 +34,8 @@ VECTOR_LENGTH = 4
 
 
 class _DoesNotFit(ValueError, OverflowError):
-    """NumPy raises the first for NaN, and the second for other numbers."""
+    """Both of the errors that NumPy raises: ValueError for NaN, and OverflowError for other
+    numbers."""
 
 
 def numpy_error(error: BaseException) -> BaseException:
@@ -47,7 +48,10 @@ def numpy_error(error: BaseException) -> BaseException:
 
 
 class _Overflow(NamedTuple):
-    """Floats between `least` and `greatest` wrap around. The rest give these three values."""
+    """How NumPy casts floats that don't fit.
+
+    Those between `least` and `greatest` wrap around, and the others give `below`, `above` or `nan`.
+    """
 
     least: float
     greatest: float
@@ -93,9 +97,9 @@ def convert(x: UOp, dtype: DType) -> UOp:
 
 
 def as_element(value: Array, dtype: DType) -> UOp:
-    """A value that is assigned to a view, or is an item of a list.
+    """Convert a value that is assigned to a view, or is an item of a list.
 
-    There NumPy refuses a scalar that a signed dtype can't hold. It casts anything else.
+    In those places NumPy refuses a scalar that a signed dtype can't hold. It casts anything else.
     """
     x, device = value.uop, value._cell.device
     if value._role is not SCALAR or dtype.kind != "i" or np.can_cast(x.dtype, dtype):
@@ -108,7 +112,8 @@ def as_element(value: Array, dtype: DType) -> UOp:
         return x.cast(dtype)
     else:
         fits = x <= greatest if x.dtype.kind == "u" else x.cast(dtype).cast(x.dtype).eq(x)
-    node = result(check(x.cast(dtype), fits, DOES_NOT_FIT), device).uop  # a trace sees each cell
+    # In a cell, so that a trace keeps the check.
+    node = result(check(x.cast(dtype), fits, DOES_NOT_FIT), device).uop
     if not this_thread.trace:
         run_checks(node, device)
     return node

@@ -19,7 +19,7 @@ def _extreme(is_greatest: bool, keeps_nan: bool) -> Formula:
 
 
 def _reciprocal(z: UOp) -> UOp:
-    """Its special values aren't those of `1 / z`."""
+    """`np.reciprocal`, whose results at zeros and infinities differ from those of `1 / z`."""
     is_wide = abs(z.imag) <= abs(z.real)
     large, small = is_wide.where(z.real, z.imag), is_wide.where(z.imag, z.real)
     ratio = small / large
@@ -47,7 +47,7 @@ _COMPLEX |= {ufunc: FORMULAS[ufunc] for ufunc in map(vars(np).__getitem__, _UNCH
 
 
 def formula(ufunc: np.ufunc, dtype: DType) -> Formula:
-    """For a loop whose first operand has this dtype."""
+    """The function that builds a ufunc's node, when its first operand has this dtype."""
     if is_complex(dtype) and ufunc not in _COMPLEX:
         raise TypeError("complex numbers")
     return _COMPLEX[ufunc] if is_complex(dtype) else FORMULAS[ufunc]

@@ -15,7 +15,7 @@ from llgrad.ops.reductions import arg_extreme, reduce
 
 
 def precedes(op: Op, a: UOp, b: UOp) -> UOp:
-    """LT or LE."""
+    """`a < b` or `a <= b`, as `op` is LT or LE."""
     by_real = (a.real < b.real) & ~is_nan(a.imag) & ~is_nan(b.imag)
     return by_real | (a.real.eq(b.real) & a.imag.apply(op, b.imag))
 
@@ -28,7 +28,7 @@ def position(z: UOp, op: Op, axes: Axes) -> UOp:
 
 
 def extreme(z: UOp, op: Op, axes: Axes) -> UOp:
-    """The element at that position."""
+    """The greatest or the least element, as `position` finds it."""
     shape = tuple([extent if axis in axes else 1 for axis, extent in enumerate(z.shape)])
     is_chosen = reshape(iota((numel(shape),)), shape).eq(position(z, op, axes))
     return complex_of(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from llgrad.engine.cell import Cell, this_thread
 from llgrad.engine.device import Device
 from llgrad.ir.dtype import FLOAT32, FLOAT64, INT64, DType, is_float
-from llgrad.ir.shape import numel
+from llgrad.ir.shape import MAX_RANK, numel
 from llgrad.ir.uop import UOp, const
 from llgrad.numpy.base import (
     READ_ONLY,
@@ -53,11 +53,9 @@ from llgrad.tensor.front import Front
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.transfer import transfer
 
-MAX_RANK = 64  # NumPy's
-
 
 def _device(name: Any, model: Array | None = None) -> Device:
-    """NumPy code says "cpu" for wherever it runs."""
+    """The device for a `device=` argument. In NumPy code, "cpu" means wherever that code runs."""
     if name is None or name == "cpu":
         return device_named() if model is None else model._cell.device
     return device_named(name)
@@ -241,7 +239,7 @@ def array(
         raise Unsupported(f"order={order!r}")
     if copy is False and not isinstance(object, Front):
         if hooks.on_host_call is not None and this_thread.trace:
-            raise Unsupported("copy=False")  # a trace can't follow another's memory
+            raise Unsupported("copy=False")  # a trace can't track memory that another library owns
         object = sharing(np.asarray(object, copy=False))
     a, is_new = _converted(object, dtype, device)
     dtype = a.dtype if dtype is None else dtype
@@ -258,7 +256,7 @@ def array(
 
 
 def _converted(value: Any, dtype: DType | None, device: Any) -> tuple[Array, bool]:
-    """An Array for anything, and whether nothing else can see it."""
+    """Any value as an Array, and whether that is a new one which nothing else refers to."""
     if isinstance(value, Array):
         return value, False
     if isinstance(value, Front):

@@ -21,7 +21,10 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def implements(*functions: Any) -> Callable[[F], F]:
-    """Takes NumPy's functions themselves, and SciPy's by name, as in "scipy.fft.rfft"."""
+    """A decorator that registers an implementation.
+
+    Name SciPy's functions by strings, as "scipy.fft.rfft".
+    """
     declare(*[name for name in functions if isinstance(name, str)])
 
     def register(implementation: F) -> F:
@@ -32,7 +35,7 @@ def implements(*functions: Any) -> Callable[[F], F]:
 
 
 def explain(name: str, error: Exception) -> str:
-    """The reason for a host call."""
+    """The reason to report for a host call, from the error that the implementation raised."""
     if isinstance(error, MixedDevices):
         raise ValueError(str(error)) from None
     _, found, keyword = str(error).partition("unexpected keyword argument ")
@@ -49,6 +52,7 @@ def attempt(
     kwargs: Mapping[str, Any],
     writes: bool = False,
 ) -> Any:
+    """Call `implementation`, or if there is none or it raises, make a host call of `original`."""
     if implementation is not None:
         try:
             return implementation(*args, **kwargs)
@@ -67,7 +71,7 @@ def name_of(function: Any) -> str:
 
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Any NumPy function or ufunc, or a declared one of SciPy's, giving Arrays in any case."""
+    """Call any NumPy function or ufunc, or a declared one of SciPy's. The results are Arrays."""
     implementation = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(scipy_name(function))
     return attempt(name_of(function), implementation, function, args, kwargs)
 

@@ -55,7 +55,10 @@ def _axes(x: Array, s: Sizes, axes: Any) -> Axes:
 
 @cache
 def _keeps_order() -> bool:
-    """Early versions of NumPy 2 give rows whatever the input's order."""
+    """Whether this NumPy's transforms keep their input's memory order.
+
+    Earlier ones give row-major.
+    """
     return bool(np.fft.fft(np.ones((2, 2), order="F")).flags.f_contiguous)
 
 
@@ -96,7 +99,7 @@ for _kind in fourier.KINDS:
             implements(getattr(np.fft, _kind + _suffix))(partial(_form, _kind))
 
 
-# SciPy. Its functions may overwrite their input, and needn't.
+# SciPy. Its functions may overwrite their input, and ours never do.
 
 
 def _scipy_axes(x: Array, s: Any, axes: Any, workers: Any) -> tuple[Sizes, Axes]:

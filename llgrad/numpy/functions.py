@@ -30,7 +30,7 @@ from llgrad.numpy.ufuncs import apply, store
 from llgrad.ops import elementwise
 from llgrad.ops.wrappers import detach, with_gradient
 
-SINC_POWERS = {4: 10, 8: 18}  # of its derivatives' Taylor series on (-1, 1), by a float's bytes
+SINC_POWERS = {4: 10, 8: 18}  # terms of the Taylor series of sinc's derivatives, by a float's bytes
 
 
 @implements(np.where)
@@ -170,7 +170,8 @@ def _sine_ratio(t: UOp, order: int = 0) -> UOp:
     for n in range(1, order + 1):  # the nth derivative of t * value = sin(t)
         wave = t.apply(Op.COS if n % 2 else Op.SIN)
         value = ((wave if n % 4 < 2 else -wave) - (value * n if n > 1 else value)) * (1 / t)
-    powers = range(order % 2, SINC_POWERS[t.dtype.itemsize], 2)  # near 0, that cancels
+    # Near 0 that formula cancels, so use the series.
+    powers = range(order % 2, SINC_POWERS[t.dtype.itemsize], 2)
     terms = [(-1) ** ((k + order) // 2) / (math.factorial(k) * (k + order + 1)) for k in powers]
     series = t.like(terms.pop())
     while terms:
@@ -206,7 +207,7 @@ def _diff(
 
 @implements(np.gradient)
 def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
-    """For even spacing, with first-order edges."""
+    """`np.gradient` for even spacing, with first-order differences at the edges."""
     f = asarray(f)
     given = range(f.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     axes = [one_axis(k, f.ndim) for k in given]

@@ -1,4 +1,4 @@
-"""`a.flags` and `a.flat`: objects through which an Array is changed later."""
+"""`a.flags` and `a.flat` for an Array. Each refers to the Array, and can change it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +12,16 @@ from llgrad.numpy.layout import is_contiguous
 _SHORT_NAMES = {"C": "C_CONTIGUOUS", "F": "F_CONTIGUOUS", "W": "WRITEABLE", "A": "ALIGNED"}
 
 
+def flag_name(key: Any) -> str:
+    """The attribute for `flags[key]`. An unknown key raises NumPy's own error."""
+    np.empty(0).flags[key]
+    name: str = key.decode() if isinstance(key, bytes) else key
+    return _SHORT_NAMES.get(name, name).lower()
+
+
 class Flags:
+    """An Array's `flags`. NumPy answers for those that aren't defined here."""
+
     __slots__ = ("_array",)
 
     aligned = True
@@ -47,13 +56,12 @@ class Flags:
         self._array._role = WRITABLE if wanted else READ_ONLY
 
     def __getitem__(self, key: str) -> Any:
-        name = _SHORT_NAMES.get(key, key).lower()
-        if hasattr(Flags, name):
+        if hasattr(Flags, name := flag_name(key)):
             return getattr(self, name)
         return self._ask(lambda flags: flags[key])
 
     def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self, _SHORT_NAMES.get(key, key).lower(), value)
+        setattr(self, flag_name(key), value)
 
     def __getattr__(self, name: str) -> Any:
         getattr(np.empty(0).flags, name)
@@ -74,6 +82,8 @@ def _through_numpy(name: str) -> Callable[..., Any]:
 
 
 class FlatIterator:
+    """An Array's `flat`. NumPy does its indexing and its comparisons."""
+
     __slots__ = ("base", "index")
 
     def __init__(self, array: Array) -> None:

@@ -1,4 +1,5 @@
-"""How a tracer takes part in what Arrays do on its thread."""
+"""The per-thread hooks by which a tracer learns of host calls, and sets the device of
+new Arrays."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from llgrad.engine.signals import entered_without_signals
 
 
 class _Hooks(threading.local):
-    # Told the reason before anything is computed for the host.
+    # Called with the reason, before a host call computes anything.
     on_host_call: Callable[[str], None] | None = None
     device: Device | None = None  # of new arrays
 
@@ -18,7 +19,10 @@ hooks = _Hooks()
 
 
 class intercepted:
-    """Set the hooks for a block. A generator won't do: after Ctrl-C, it could leave them set."""
+    """A context that sets the hooks.
+
+    It is a class, since Ctrl-C could stop a generator from resetting them.
+    """
 
     def __init__(
         self, on_host_call: Callable[[str], None] | None = None, device: Device | None = None

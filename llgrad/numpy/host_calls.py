@@ -28,7 +28,7 @@ from llgrad.tensor.exchange import window_on
 from llgrad.tensor.modes import mode
 from llgrad.tensor.promotion import DEFAULTS
 
-# How NumPy says that it wanted to write.
+# Words in the errors that NumPy raises when it needs to write to read-only memory.
 _REFUSALS = ("read-only", "writeable", "writable", "output array is not acceptable")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 LOST_GRADIENT = "a gradient can't flow through"
@@ -43,15 +43,15 @@ def host_call(
     writes: bool = False,
     wrap: bool = True,
 ) -> Any:
-    """`function` applied to ndarrays in place of the Arrays. With `wrap`, it gives Arrays back.
+    """Call `function` with ndarrays in place of the Arrays. With `wrap`, its results become Arrays.
 
-    `writes` is for a function that may write without asking whether it can, or that keeps the
+    Pass `writes` for a function that may write without checking that it can, or that keeps the
     memory.
     """
     if hooks.on_host_call is not None:
         hooks.on_host_call(reason)
     if not writes and kwargs.get("out") is None:
-        visit = _Visit(reason, False)
+        visit = _HostCall(reason, False)
         try:
             outcome = visit.call(function, args, kwargs, wrap)
             if not (wrap and visit.left_memory_behind(outcome)):
@@ -60,7 +60,7 @@ def host_call(
             if not any(word in str(error) for word in _REFUSALS):
                 raise
         visit = outcome = None  # type: ignore[assignment]
-    return _Visit(reason, True).call(function, args, kwargs, wrap)
+    return _HostCall(reason, True).call(function, args, kwargs, wrap)
 
 
 def read_integer(reason: str, node: UOp, device: Device) -> int:
@@ -91,15 +91,17 @@ def _may_carry_gradient(value: Any) -> bool:
     return not isinstance(value, int | str | bytes | np.dtype | None)
 
 
-class _Visit:
-    """One call of NumPy."""
+class _HostCall:
+    """One attempt at a host call, on read-only or on writable memory."""
 
     def __init__(self, reason: str, writes: bool) -> None:
         self.reason, self.writes = reason, writes
-        self.memory: dict[Cell, NDArray[Any]] = {}  # flat
-        self.before: dict[Cell, bytes] = {}  # the contents of those that are only copies
-        self.shown: dict[int, tuple[Array, Any]] = {}  # by the id of the Array
-        self.plain: list[NDArray[Any]] = []  # the caller's own
+        self.memory: dict[Cell, NDArray[Any]] = {}  # each cell's elements, as a flat ndarray
+        # For memory that is only a copy, its contents before the call.
+        self.before: dict[Cell, bytes] = {}
+        # Each Array and its ndarray, by the Array's id.
+        self.shown: dict[int, tuple[Array, Any]] = {}
+        self.plain: list[NDArray[Any]] = []  # the arguments that were ndarrays already
         self.device: Device | None = None
         self.differentiable = False
 
@@ -122,7 +124,8 @@ class _Visit:
         return outcome
 
     def left_memory_behind(self, outcome: Any) -> bool:
-        """Whether some result that stayed plain is a view of an operand, and should be writable."""
+        """Whether a result that is still an ndarray views an operand, and so needs
+        writable memory."""
         if all(isinstance(leaf, Array | int | float | None) for leaf in leaves(outcome)):
             return False
         owners = [weakref.ref(x if x.base is None else x.base) for x in self.memory.values()]
@@ -137,7 +140,8 @@ class _Visit:
         if not isinstance(value, Array):
             if isinstance(value, np.ndarray):
                 self.plain.append(value)
-            return value.__class__(value) if type(value) in DEFAULTS else value  # no proxys
+            # A real number in place of a proxy.
+            return value.__class__(value) if type(value) in DEFAULTS else value
         if id(value) not in self.shown:
             cell = value._cell
             self.device = cell.device

@@ -1,4 +1,4 @@
-"""Functions that NumPy or SciPy still computes, but as a step of the graph, which so stays whole.
+"""Host steps: functions that NumPy or SciPy computes as a step of the graph, with no break.
 
 Their results' shapes follow from their arguments'. They are the decompositions of `np.linalg`, and
 the filters of `scipy.ndimage`.
@@ -44,7 +44,7 @@ def _matrices(*values: Any, is_square: bool = False) -> tuple[list[UOp], Device]
 
 
 def _results(nodes: Sequence[UOp], device: Device, *others: Condition) -> list[Array]:
-    """The last node says whether NumPy has succeeded."""
+    """A step's results as Arrays. The last node says whether NumPy succeeded, and is checked."""
     values = checked(nodes[:-1], [(nodes[-1], DIVERGED), *others], device)
     return [result(value, device) for value in values]
 
@@ -71,7 +71,10 @@ def _eig_may_be_real() -> bool:
 
 
 def _eig(has_vectors: bool, a: Any) -> Any:
-    """NumPy's results may be real if all the eigenvalues are, which a replay has to guess."""
+    """`eig` and `eigvals`.
+
+    NumPy's results are real if all the eigenvalues are, which a replay must guess.
+    """
     (matrix,), device = _matrices(a, is_square=True)
     if matrix.flags & GRAD:
         raise Unsupported("a matrix that needs a gradient")
@@ -125,7 +128,7 @@ def _pinv(a: Any, rcond: Any = None) -> Array:
 
 @implements(np.linalg.lstsq)
 def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
-    """There are residuals only if a tall matrix has full rank, which a replay takes it to have."""
+    """`lstsq` gives residuals only if a tall matrix has full rank. A replay assumes that it has."""
     (matrix, side), device = _matrices(a, b)
     if len(matrix.shape) != 2 or len(side.shape) not in (1, 2) or side.shape[0] != matrix.shape[0]:
         raise Unsupported("this shape")

@@ -51,7 +51,7 @@ from llgrad.tensor import view as views
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.subscript import Subscript, subscript
 
-_SLICE = object()  # marks one in a key, since slices can't be hashed before Python 3.12
+_SLICE = object()  # marks a slice in a cache key: slices can't be hashed before Python 3.12
 _LITERALS = frozenset({int, NoneType, EllipsisType, object})
 _basic_views: LRUCache[tuple[Any, ...], UOp] = LRUCache(KNOWN_VIEWS)
 
@@ -80,7 +80,7 @@ def _is_integer(item: Any) -> bool:
 
 
 def _items(array: Array, key: Any) -> list[Any]:
-    """Integers, slices, None, `...` and Arrays."""
+    """A subscript as a list of integers, slices, None, `...` and Arrays."""
     items = list(key) if type(key) is tuple else [key]
     for place, item in enumerate(items):
         if type(item) in (int, slice) or item is None or item is ... or is_int_proxy(item):
@@ -122,7 +122,7 @@ def _select(
 
 
 def _leading_mask(array: Array, items: list[Any]) -> Array | None:
-    """The mask in `a[mask]`."""
+    """The mask, if the subscript is just one mask over the leading axes."""
     mask, *rest = items
     fits = not rest and _is_mask(mask) and mask._extents == array._extents[: mask.ndim]
     return mask if fits else None
@@ -150,7 +150,8 @@ def getitem(array: Array, key: Any) -> Array:
         return masked(snapshot(array), snapshot(mask))
     if all(x._role is SCALAR for x in items if isinstance(x, Array)):
         picks = [x for x in items if isinstance(x, Array | int)]
-        if not len(picks) == len(items) == array.ndim:  # a view, at an offset that is data
+        # The result is a view, so the offset's value is needed.
+        if not len(picks) == len(items) == array.ndim:
             return getitem(array, _with_integers(items))
     found, selection = _select(array, items)
     node = selection.read(views.read(found.view, cell.value))
@@ -164,7 +165,10 @@ def _with_integers(items: list[Any]) -> tuple[Any, ...]:
 
 
 def _gathered_order(array: Array, found: Subscript, rank: int) -> tuple[int, ...] | None:
-    """NumPy stores the index arrays' axes outermost, and keeps the order of the others."""
+    """The memory order of a gather.
+
+    NumPy puts the index arrays' axes outermost, and keeps the others' order.
+    """
     widths = {axis: len(x.shape) if x.dtype == BOOL else 1 for axis, x in found.arrays.items()}
     indexed = {axis + k for axis, width in widths.items() for k in range(width)}
     carried = [axis for axis in range(len(found.view.shape)) if axis not in indexed]
@@ -238,7 +242,7 @@ def setitem(array: Array, key: Any, value: Any) -> None:
 
 
 def _write_where(array: Array, condition: UOp, values: UOp) -> None:
-    """A select, in the array's memory order."""
+    """`array[condition] = values` as a select over the whole array, in its memory order."""
     nodes = [condition, values, array.uop]
     if (order := common_order([array])) is not None:
         nodes = [permute(expand(node, array._extents), order) for node in nodes]
@@ -262,7 +266,7 @@ def _scatter(array: Array, items: list[Any], values: UOp, combine: Any) -> None:
     if views.is_retyped(array._layout()):
         _scatter(copy := fresh(array.uop, array._cell.device), items, values, combine)
         return array._write(copy.uop)
-    # Under `jit`, values for each element of a mask say how many those are.
+    # Under `jit`, the number of values gives the mask's count, which then needn't be read.
     has_rows = _leading_mask(array, items) is not None and this_thread.trace is not None
     has_rows = has_rows and len(values.shape) == array.ndim - items[0].ndim + 1
     count = values.shape[0] if has_rows and low(values.shape[0]) > 1 else None

@@ -90,7 +90,7 @@ def _append(arr: Any, values: Any, axis: Any = None) -> Array:
 
 @implements(np.insert)
 def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
-    """Before one position of a vector."""
+    """`np.insert` at one position of a vector."""
     a = as_array(arr)
     if a.ndim != 1 or axis not in (None, 0) or type(obj) is not int or abs(obj) > len(a):
         raise Unsupported("several positions or axes")
@@ -141,7 +141,7 @@ def _mirrored(x: UOp, axis: int, before: int, after: int) -> UOp:
 
 
 def _pairs(value: Any, rank: int) -> Sequence[Any]:
-    """(before, after) for each axis."""
+    """A `pad` argument as a pair (before, after) for each axis."""
     return np.broadcast_to(value, (rank, 2)).tolist()  # type: ignore[no-any-return]
 
 

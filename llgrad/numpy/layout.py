@@ -29,7 +29,7 @@ def placement(array: Array) -> tuple[int, tuple[int, ...]]:
     found: Any = _placements.get(view)
     if found is None:
         found = views.layout(view)
-        if views.is_fixed(view):  # or else it holds only for one trace
+        if views.is_fixed(view):  # one with run-time sizes holds only for one trace
             _placements[view] = found
     return found  # type: ignore[no-any-return]
 
@@ -77,15 +77,19 @@ def common_order(arrays: Sequence[Array]) -> Axes | None:
 
 
 def _is_one_transpose(arrays: Sequence[Array]) -> bool:
-    """Whether a matrix of a run-time size, stored by columns, settles the order for any size."""
+    """Whether the result is column-major at any size, because of one transposed matrix of run-time
+    size."""
     view = max(arrays, key=lambda array: array.ndim)._view
     if view is None or view.op is not Op.PERMUTE or view.src[0].src or view.arg != (1, 0):
         return False
-    ignored = 0 if 1 in view.shape else 1  # a vector has a say only if it stretches the matrix
+    # A vector affects the order only if it broadcasts the matrix.
+    ignored = 0 if 1 in view.shape else 1
     return not views.is_fixed(view) and all(x._view is view or x.ndim <= ignored for x in arrays)
 
 
 def _vote(arrays: Sequence[Array]) -> Axes | None:
+    """NumPy's rule for the order of a result: sort the axes by stride, where all the operands
+    agree."""
     rank = max(array.ndim for array in arrays)
     table = [
         [0] * (rank - array.ndim)

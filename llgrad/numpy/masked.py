@@ -1,7 +1,7 @@
-"""`a[mask]`, whose shape depends on data, and elementwise operations, which can do without it.
+"""A lazy `a[mask]`, on which elementwise operations work without knowing its length.
 
-A Masked array holds all of the elements, and the mask over their leading axes. Whatever asks for
-its cell compacts it into an ordinary Array.
+A Masked array holds all of the elements, and the mask over their leading axes. Anything that asks
+for its cell *compacts* it: gathers the selected elements into an ordinary Array.
 """
 
 from collections.abc import Callable, Sequence
@@ -68,13 +68,16 @@ def compact_if_sparse(array: Any) -> None:
 
 
 def _masked_sources(root: UOp, origins: frozenset[UOp], node: UOp) -> tuple[UOp, ...]:
-    """Those of a node that is elementwise work since the `origins`."""
+    """A node's sources, if it is an elementwise operation that was applied after the mask."""
     is_open = node.op in ELEMENTWISE and node.buffer is None and node not in origins
     return node.src if is_open and node.shape == root.shape else ()
 
 
 def _selected(root: UOp, origins: frozenset[UOp], rank: int, positions: UOp) -> UOp:
-    """Elementwise work since the `origins` is done on the selected elements alone."""
+    """The selected elements of `root`.
+
+    Elementwise work after the `origins` is done on those alone.
+    """
     sources, new = partial(_masked_sources, root, origins), dict[UOp, UOp]()
     for node in toposort(root, sources=sources):
         if sources(node):
@@ -96,6 +99,8 @@ def _compacting(name: str) -> Any:
 
 
 class Masked(Array):
+    """The result of `a[mask]`, until something needs its length."""
+
     __slots__ = ()
 
     _cell, _view = _compacting("_cell"), _compacting("_view")
@@ -111,7 +116,10 @@ class Masked(Array):
 
 
 def masked(values: Array, mask: Array, origins: frozenset[UOp] | None = None) -> Array:
-    """Nothing may write to either array afterwards. `origins` are the nodes that were indexed."""
+    """A Masked array.
+
+    Nothing may write to `values` or `mask` afterwards. `origins` are the nodes that were indexed.
+    """
     array = object.__new__(Masked)
     array._selection, array._role = (values, mask), WRITABLE
     array._origins = origins or frozenset([values.uop])
@@ -119,7 +127,7 @@ def masked(values: Array, mask: Array, origins: frozenset[UOp] | None = None) ->
 
 
 def snapshot(array: Array) -> Array:
-    """The present values, in the present layout."""
+    """A lazy copy of an array, in the same layout, which later writes don't affect."""
     cell = array._cell
     return over(fresh(cell.value, cell.device)._cell, array._view)
 

@@ -66,7 +66,10 @@ _SHORT_POWERS = {(int, -1): np.reciprocal, (int, 2): np.square, (float, 0.5): np
 
 
 def _short_power(base: Array, exponent: Any) -> Any:
-    """The ufunc that NumPy takes for an array's `**`. For complex zeros it gives other signs."""
+    """The ufunc that NumPy uses for `**` with some exponents.
+
+    It gives complex zeros other signs than `power`.
+    """
     is_complex_array = base.dtype.kind == "c" and base._role is not SCALAR
     is_known = is_complex_array and type(exponent) in (int, float)
     return _SHORT_POWERS.get((type(exponent), exponent)) if is_known else None
@@ -231,7 +234,7 @@ def _of_scalars(name: str) -> property:
 
 
 def _reading(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A method that gives Python's own values."""
+    """Build a method that returns Python's own values, such as `item`."""
     return lambda *args, **kwargs: host_call(name, function, args, kwargs, wrap=False)
 
 

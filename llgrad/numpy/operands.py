@@ -70,7 +70,10 @@ def device_of(values: Iterable[Any]) -> Device:
 
 
 class MixedDevices(ValueError):
-    """An error that NumPy wouldn't find."""
+    """Operands are on different devices.
+
+    Unlike other errors, this isn't handed to NumPy, which can't see it.
+    """
 
 
 def as_array(value: Any, device: Device | None = None) -> Array:

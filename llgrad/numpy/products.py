@@ -118,7 +118,7 @@ def _outer(a: Any, b: Any, out: Any = None) -> Array:
 
 @implements(np.einsum)
 def _einsum(formula: Any, /, *operands: Any, out: Any = None, optimize: Any = False) -> Array:
-    """`optimize` only chooses the order of the products, and ours is always chosen by cost."""
+    """`np.einsum`. It ignores `optimize`, since it always orders the products by their cost."""
     if not isinstance(formula, str):
         raise Unsupported("lists of axes")
     nodes, device = _promoted(*operands)

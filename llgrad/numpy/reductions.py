@@ -41,7 +41,10 @@ Reducer = Callable[[UOp, Axes, UOp | None], UOp]
 def reduced(
     build: Reducer, a: Array, axis: Any, keepdims: Any, out: Any = None, skip_nan: bool = False
 ) -> Array:
-    """Reduce in the operand's memory order, and mostly without compacting it if it is masked."""
+    """Apply a reduction in the operand's memory order.
+
+    A masked operand mostly needn't be compacted.
+    """
     axes, counted = some_axes(axis, a.ndim), None
     if type(keepdims) not in (bool, int):
         raise Unsupported(f"keepdims={keepdims!r}")
@@ -198,7 +201,7 @@ def _kept(a: Array, axes: Axes) -> Shape:
 
 
 def along_one(a: Array, axis: Any) -> tuple[UOp, int]:
-    """With no axis, the flattened values."""
+    """The node and the axis to work along. With no axis, that is the flattened array's."""
     return (flatten(a.uop), 0) if axis is None else (a.uop, one_axis(axis, a.ndim))
 
 

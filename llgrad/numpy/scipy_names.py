@@ -12,7 +12,8 @@ _CACHED = type(cache(len))
 
 
 def declare(*names: str) -> None:
-    """Name functions, such as "scipy.linalg.solve", that depend only on their arguments.
+    """Register SciPy's functions that depend only on their arguments, by names such as
+    "scipy.linalg.solve".
 
     The last part must be the function's `__name__`, and not an alias.
     """
@@ -22,7 +23,7 @@ def declare(*names: str) -> None:
 
 
 def scipy_name(function: Any) -> str | None:
-    """The declared name of any object, if it has one. A patch in SciPy's place has none."""
+    """The declared name of an object, or None. A patch that replaces SciPy's function has none."""
     kind = type(function)
     if kind is FunctionType:
         if not str(function.__globals__.get("__name__")).startswith("scipy."):

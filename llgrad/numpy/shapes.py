@@ -10,9 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from llgrad.ir.dtype import is_complex, real_dtype
 from llgrad.ir.ops import Op, Shape
-from llgrad.ir.shape import numel
+from llgrad.ir.shape import MAX_RANK, numel
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array, Unsupported, alias, fresh, result
-from llgrad.numpy.creation import MAX_RANK, asarray, duplicate, full_like
+from llgrad.numpy.creation import asarray, duplicate, full_like
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import is_contiguous, placement
 from llgrad.numpy.operands import (
@@ -95,7 +95,10 @@ def expand_dims(a: Any, axis: Any) -> Array:
 
 
 def _at_least(*keys: Any) -> Callable[..., Any]:
-    """`keys` has the subscript for each rank that is too low."""
+    """Build `atleast_1d` or the like.
+
+    `keys` has the subscript that adds axes, for each rank that is too low.
+    """
 
     def raised(*values: Any) -> Any:
         found = [a[keys[a.ndim]] if a.ndim < len(keys) else a for a in map(asarray, values)]
@@ -154,7 +157,7 @@ def _part(z: Array, op: Op) -> Array:
 
 
 def view(a: Array, dtype: Any = None) -> Array:
-    """Of the same dtype, or between complex numbers and their parts."""
+    """`ndarray.view`: with the same dtype, or between a complex dtype and its float."""
     dtype = a.dtype if dtype is None else supported(dtype)
     if dtype == a.dtype:
         return alias(a, a._layout())
@@ -175,7 +178,8 @@ def imag(val: Any) -> Array:
 
 
 def _by_subscripts(function: Any) -> None:
-    """NumPy's own code for these needs only subscripts, shapes and transposes."""
+    """Implement a function by NumPy's own code, which uses only subscripts, shapes
+    and transposes."""
     plain = inspect.unwrap(function)
     implements(function)(lambda a, *args, **kwargs: plain(asarray(a), *args, **kwargs))
 
@@ -218,7 +222,7 @@ _asks_only(np.isrealobj, lambda a: not is_complex(a.dtype))
 
 
 def _kind(value: Any) -> Any:
-    """Something with the same say in promotion, and no value to compute."""
+    """A substitute for a value that promotes in the same way, and needs nothing computed."""
     if isinstance(value, Array):
         return value.dtype
     return value.__class__() if type(value) in DEFAULTS else value

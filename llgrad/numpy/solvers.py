@@ -25,7 +25,7 @@ from llgrad.ops.movement import coordinate, expand, narrow, squeeze, unsqueeze
 
 RESULTS: Any = np.linalg._linalg  # has the classes of named results
 
-# A pivot with less than this margin may be zero in LAPACK's order of operations, by a part's bytes.
+# By the bytes of a float: a pivot with less margin may be zero in LAPACK's order of operations.
 DOUBTFUL = {4: 2.0**-21, 8: 2.0**-43}
 
 
@@ -37,13 +37,15 @@ def can_ask_numpy(*nodes: UOp) -> bool:
 
 
 def _has_pivots(margin: UOp, message: str, *operands: UOp) -> Condition:
-    """A matrix that is singular but for rounding, or isn't finite, is left to NumPy. Its values,
-    and whether it raises, then depend on its LAPACK."""
+    """Check the pivots. A matrix that is nearly singular, or isn't finite, is left to NumPy.
+
+    Its result, and whether it raises, then depend on NumPy's LAPACK.
+    """
     return margin > (DOUBTFUL[margin.dtype.itemsize] if can_ask_numpy(*operands) else 0), message
 
 
 def _fitted(x: UOp, axis: int, extent: Size) -> UOp:
-    """With an extent that must equal another, as that very node."""
+    """`x` with `extent` as the length of an axis, which must be equal to it."""
     if as_number(x.shape[axis]) != as_number(extent):
         raise Unsupported("extents that differ")
     return narrow(x, len(x.shape) + axis, 0, extent)
@@ -75,7 +77,7 @@ def result_dtype(given: Sequence[Array]) -> DType:
 
 
 def _widened(*values: Any) -> tuple[list[UOp], DType, Device]:
-    """NumPy computes in double precision, and rounds the result to the dtype that this gives."""
+    """The operands in double precision, as NumPy computes, and the dtype to round the result to."""
     given = arrays(*values)
     dtype, device = result_dtype(given), device_of(given)
     wide = np.result_type(dtype, FLOAT64) if device.renderer.has_float64 else dtype
@@ -175,12 +177,13 @@ def _multi_dot(factors: Any) -> Array:
 _GENERAL, _HERMITIAN = (None, "gen", "general"), ("her", "hermitian")
 
 
-class _Operands:
-    """A square matrix, and any right side."""
+class _LinearSystem:
+    """The operands of one of SciPy's functions: a square matrix, and any right side."""
 
     def __init__(self, overwrites: Any, check_finite: Any, *values: Any) -> None:
         given = arrays(*values)
-        if overwrites and not any(x.uop.flags & GRAD for x in given):  # SciPy is free not to
+        # Under a derivative, not overwriting is allowed.
+        if overwrites and not any(x.uop.flags & GRAD for x in given):
             raise Unsupported("overwriting")
         if any(x.ndim > 2 or x.itemsize < 4 or not x.size for x in given):
             raise Unsupported("a batch, a narrow dtype or no elements")
@@ -195,7 +198,7 @@ class _Operands:
         return _as_columns(self.nodes[1], self.a.shape[0])
 
     def is_unread(self, lower: Any) -> UOp:
-        """Where the other triangle is."""
+        """A mask of the triangle that isn't read."""
         row, column = (coordinate(self.a.shape, axis) for axis in (0, 1))
         return row < column if lower else column < row
 
@@ -203,7 +206,7 @@ class _Operands:
         self._conditions.append(condition)
 
     def results(self, *values: UOp, by_columns: bool = True) -> list[Array]:
-        """LAPACK's own are in Fortran's order."""
+        """Results as Arrays. Those that come from LAPACK are column-major."""
         found = checked(values, self._conditions, self.device)
         order = (1, 0) if by_columns else None
         return [arranged(x, self.device, order if x.shape[1:] else None) for x in found]
@@ -233,7 +236,7 @@ def _solve_triangular(
     overwrite_b: Any = False,
     check_finite: Any = True,
 ) -> Array:
-    x = _Operands(overwrite_b, check_finite, a, b)
+    x = _LinearSystem(overwrite_b, check_finite, a, b)
     matrix, transposes = _transposition(trans, x.a)
     if not unit_diagonal:
         x.require((linalg.diagonal_of(x.a).ne(0), SINGULAR))
@@ -246,7 +249,7 @@ def _solve_triangular(
 def _scipy_cholesky(
     a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
 ) -> Array:
-    x = _Operands(overwrite_a, check_finite, a)
+    x = _LinearSystem(overwrite_a, check_finite, a)
     return x.results(x.cholesky(lower))[0]
 
 
@@ -254,8 +257,8 @@ def _scipy_cholesky(
 def _cho_factor(
     a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
 ) -> Any:
-    """As LAPACK does, it leaves the other triangle as it was."""
-    x = _Operands(overwrite_a, check_finite, a)
+    """`cho_factor`. As LAPACK does, it leaves the other triangle as it was."""
+    x = _LinearSystem(overwrite_a, check_finite, a)
     return x.results(x.is_unread(lower).where(x.a, x.cholesky(lower)))[0], lower
 
 
@@ -264,14 +267,14 @@ def _cho_solve(
     c_and_lower: Any, b: Any, overwrite_b: Any = False, check_finite: Any = True
 ) -> Array:
     factor, lower = c_and_lower
-    x = _Operands(overwrite_b, check_finite, factor, b)
+    x = _LinearSystem(overwrite_b, check_finite, factor, b)
     return x.solution(linalg.solve_cholesky(x.a, x.b, bool(lower)))
 
 
 @implements("scipy.linalg.lu_factor")
 def _lu_factor(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Any:
-    """SciPy only warns of a singular matrix."""
-    x = _Operands(overwrite_a, check_finite, a)
+    """`lu_factor`. A singular matrix is no error, since SciPy only warns."""
+    x = _LinearSystem(overwrite_a, check_finite, a)
     if can_ask_numpy(x.a):
         x.require(_is_regular(x.a))
     return tuple(x.results(*linalg.factor_lu(x.a)[:2]))
@@ -282,7 +285,7 @@ def _lu_solve(
     lu_and_piv: Any, b: Any, trans: Any = 0, overwrite_b: Any = False, check_finite: Any = True
 ) -> Array:
     lu, given = lu_and_piv
-    x, pivots = _Operands(overwrite_b, check_finite, lu, b), as_array(given).uop
+    x, pivots = _LinearSystem(overwrite_b, check_finite, lu, b), as_array(given).uop
     if pivots.dtype not in (INT32, INT64) or len(pivots.shape) != 1 or isinstance(trans, str):
         raise Unsupported("these pivots, or trans as a letter")
     pivots, (matrix, transposes) = _fitted(pivots, -1, x.a.shape[0]), _transposition(trans, x.a)
@@ -301,7 +304,7 @@ def _scipy_solve(
     assume_a: Any = None,
     transposed: Any = False,
 ) -> Array:
-    x = _Operands(overwrite_a or overwrite_b, check_finite, a, b)
+    x = _LinearSystem(overwrite_a or overwrite_b, check_finite, a, b)
     if transposed and (x.a.dtype.kind == "c" or assume_a not in _GENERAL):
         raise Unsupported("transposed=True, for a matrix that is complex or special")
     if assume_a in ("pos", "positive definite"):
@@ -317,7 +320,7 @@ def _scipy_solve(
 
 @implements("scipy.linalg.det")
 def _scipy_determinant(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Array:
-    x = _Operands(overwrite_a, check_finite, a)
+    x = _LinearSystem(overwrite_a, check_finite, a)
     if real_dtype(x.a.dtype) != FLOAT64:
         raise Unsupported("single precision")
     return x.results(*_of_pivots(x.a, x.device, (linalg.determinant(x.a), 0)))[0][()]
@@ -325,6 +328,6 @@ def _scipy_determinant(a: Any, overwrite_a: Any = False, check_finite: Any = Tru
 
 @implements("scipy.linalg.inv")
 def _scipy_inverse(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Array:
-    x = _Operands(overwrite_a, check_finite, a)
+    x = _LinearSystem(overwrite_a, check_finite, a)
     x.require(_is_regular(x.a))
     return x.results(linalg.inverse(x.a), by_columns=False)[0]

@@ -21,7 +21,7 @@ from llgrad.ops.indexing import along_axis, gather
 from llgrad.ops.movement import move_axis, permute
 from llgrad.ops.reductions import size_as
 
-MAX_KEYS = 16  # of a lexical order, each of which takes a sort
+MAX_KEYS = 16  # the most keys of a lexical order. Each takes a sort
 
 
 def ordered(a: Any) -> Array:
@@ -50,7 +50,7 @@ def _rearranged(a: Array, axis: Any, build: Callable[[UOp, int], UOp]) -> Array:
 def sort(
     a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None, descending: bool = False
 ) -> Array:
-    """Only the signs of zeros can show whether values were sorted stably."""
+    """`np.sort`. Stability matters only for zeros of both signs."""
     if is_complex((a := as_array(a)).dtype) and not descending:
         _is_stable(kind, stable)
         return _rearranged(a, axis, complex_order.sort)
@@ -61,7 +61,10 @@ def sort(
 
 
 def in_place(function: Callable[..., Array], place: int) -> Callable[..., None]:
-    """The method for a function whose axis, at this place among the others, can't be None."""
+    """The in-place method for a function.
+
+    Its axis is the argument at `place`, and can't be None.
+    """
 
     def method(a: Array, *args: Any, **options: Any) -> None:
         one_axis(args[place] if args[place:] else options.get("axis", -1), a.ndim)
@@ -92,7 +95,7 @@ def _lexsort(keys: Any) -> Array:
 
 
 def _partition_order(x: UOp, axis: int, kth: Any, kind: Any) -> UOp | None:
-    """None if a whole sort is as quick."""
+    """The indices that partition an axis, or None if a whole sort is as quick."""
     length, places = as_number(x.shape[axis]), (kth,) if is_int_proxy(kth) else integers(kth)
     if kind != "introselect" or not places or not all(-length <= k < length for k in places):
         raise Unsupported("these arguments")

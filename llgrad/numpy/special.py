@@ -32,7 +32,7 @@ _UFUNCS = {name: getattr(special, name) for name in _SAME_NAME.split()} | {"psi"
 
 
 def _apply(name: str, *inputs: Any, out: Any = None, dtype: Any = None) -> Array:
-    """SciPy's own tables choose the dtypes."""
+    """Call one of SciPy's ufuncs, in the dtypes that its own tables choose."""
     ufunc = inspect.unwrap(getattr(sys.modules["scipy.special"], name))
     if len(inputs) != ufunc.nin:
         raise Unsupported("a positional out")
@@ -73,38 +73,38 @@ def _detached(x: Array) -> Array:
     return map_elements(detach, (x,), (x.dtype,), device_of((x,)))
 
 
-def _peak(x: Array, axis: Any) -> Array:
+def _maximum(x: Array, axis: Any) -> Array:
     """The greatest values, by which the others are shifted. No result depends on that."""
     return _detached(x.max(axis, keepdims=True))
 
 
-def _finite_peak(x: Any, axis: Any) -> Any:
-    peak = _peak(x, axis)
-    return np.where(np.isfinite(peak), peak, 0)
+def _finite_maximum(x: Any, axis: Any) -> Any:
+    maximum = _maximum(x, axis)
+    return np.where(np.isfinite(maximum), maximum, 0)
 
 
 @implements("scipy.special.softmax")
 def _softmax(x: Any, axis: Any = None) -> Any:
     (x,) = _as_floats(x)
-    powers = np.exp(x - _peak(x, axis))
+    powers = np.exp(x - _maximum(x, axis))
     return powers / powers.sum(axis, keepdims=True)
 
 
 @implements("scipy.special.log_softmax")
 def _log_softmax(x: Any, axis: Any = None) -> Any:
     (x,) = _as_floats(x)
-    shifted = x - _finite_peak(x, axis)
+    shifted = x - _finite_maximum(x, axis)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _unshifted_sum(a: Any, weights: Any, peak: Any, axis: Any) -> tuple[Any, Any]:
+def _unshifted_sum(a: Any, weights: Any, maximum: Any, axis: Any) -> tuple[Any, Any]:
     """The sum of `weights * exp(a)`, with no exponential, and where that is right: where the sum
     is infinite or NaN, or all of its terms vanish."""
     info = np.finfo(a.dtype)
     vanishes, overflows = math.log(info.smallest_subnormal) - math.log(2), math.log(info.max)
     powers = np.where(a <= overflows, np.where(a > vanishes, info.eps, 0), a * math.inf)
     total = _detached((weights * powers).sum(axis, keepdims=True))
-    return total, ~np.isfinite(total) | (peak <= vanishes)
+    return total, ~np.isfinite(total) | (maximum <= vanishes)
 
 
 @implements("scipy.special.logsumexp")
@@ -114,20 +114,20 @@ def _logsumexp(
     """The greatest terms are summed apart, so that a result near 0 keeps the others' bits."""
     given = _as_floats(a) if b is None else np.broadcast_arrays(*_as_floats(a, b))
     a, *weights = map(np.atleast_1d, given)
-    peak = _finite_peak(np.where(weights[0] == 0, -math.inf, a) if weights else a, axis)
+    maximum = _finite_maximum(np.where(weights[0] == 0, -math.inf, a) if weights else a, axis)
     if weights:  # a term whose weight is 0 counts for nothing, even if it is NaN
-        unshifted, is_right = _unshifted_sum(a, weights[0], peak, axis)
-        a = np.where((weights[0] == 0) & ~(a <= peak), -math.inf, a)
-    is_peak = (a == peak).astype(a.dtype)
+        unshifted, is_right = _unshifted_sum(a, weights[0], maximum, axis)
+        a = np.where((weights[0] == 0) & ~(a <= maximum), -math.inf, a)
+    is_maximum = (a == maximum).astype(a.dtype)
     ones, rest = (
         (x * weights[0] if weights else x).sum(axis, keepdims=True)
-        for x in (is_peak, np.exp(a - peak) - is_peak)
+        for x in (is_maximum, np.exp(a - maximum) - is_maximum)
     )
     total = ones + rest
     is_near_one = (ones == 1) & (rest > -1)
     is_empty = (ones == 0) & (rest == 0)  # as for a state that can't be reached. It has no slope
     size = np.where(is_near_one | is_empty, 1, abs(total) if return_sign else total)
-    value = np.log1p(np.where(is_near_one, rest, 0)) + np.log(size) + peak
+    value = np.log1p(np.where(is_near_one, rest, 0)) + np.log(size) + maximum
     value = np.where(is_empty, -math.inf, value)
     if weights:  # SciPy takes a result that isn't finite from the plain formula
         is_kept = np.isfinite(value) | ~is_right

@@ -8,6 +8,7 @@ import numpy as np
 
 from llgrad.engine.device import Device, opened_devices
 from llgrad.ir.dtype import DType
+from llgrad.ir.shape import MAX_RANK
 from llgrad.numpy import creation, sorting
 from llgrad.numpy.base import SCALAR, Array
 from llgrad.numpy.dispatch import call
@@ -152,7 +153,7 @@ class NamespaceInfo:
         return {
             "boolean indexing": True,
             "data-dependent shapes": True,
-            "max dimensions": creation.MAX_RANK,
+            "max dimensions": MAX_RANK,
         }
 
     def default_device(self) -> str:

@@ -34,7 +34,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = F
 
 
 def _variables(a: Array, rowvar: Any) -> Array:
-    """A row for each."""
+    """The data as a matrix with a row for each variable."""
     if a.ndim > 2 or not a.size or (a.ndim == 2 and not rowvar and len(a) == 1):
         raise Unsupported("this shape")  # NumPy's versions differ on the last
     return atleast_2d(a if rowvar else a.T).astype(np.result_type(a.dtype, FLOAT64), copy=False)  # type: ignore[no-any-return]

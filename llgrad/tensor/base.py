@@ -1,4 +1,4 @@
-"""What every part of Tensor stands on: a cell, a view of it, and ways to make more tensors."""
+"""The base class of Tensor's mixins: its state, and helpers for operands and results."""
 
 from types import FunctionType
 from typing import Any, ClassVar, Self, TypeAlias
@@ -56,7 +56,10 @@ def device_of(spelling: DeviceLike) -> Device:
 
 
 class _NotAPair(TypeError, AttributeError):
-    """Libraries ask `hasattr(x, "values")`, which must give False."""
+    """`x.max(1)` was used as PyTorch's pair.
+
+    It is an AttributeError so that `hasattr` gives False.
+    """
 
 
 class TensorBase(Front):
@@ -119,7 +122,8 @@ class TensorBase(Front):
         return tensor
 
     def _collapse(self) -> None:
-        """If nothing else can see the rest of the cell, keep only what the view shows."""
+        """If nothing else refers to the cell, replace it with one that holds only the view's
+        elements."""
         alone = self._view is not None and getrefcount(self._cell) == 2  # ours and the call's
         if alone and not self._cell.shared:
             base = self._cell.value
@@ -168,14 +172,17 @@ class TensorBase(Front):
         """As `_promoted`, for the operands of a product."""
         if not mode.halves:
             return self._promoted(*others, to_float=to_float)
-        # A half mustn't go through float32 because another operand is one.
+        # Cast before promoting, or a half would be widened to another operand's float32.
         given = [self.uop, *map(self._operand, others)]
         operands = [self._autocast(x) if isinstance(x, UOp) else x for x in given]
         dtype = floating(result_type(operands)) if to_float else result_type(operands)
         return [as_node(operand, dtype) for operand in operands]
 
     def _bound(self, other: Any) -> Any:
-        """An operand that limits this tensor's values. An integer mustn't wrap around."""
+        """An operand that is a limit, as in `clamp`.
+
+        An int is clipped to the dtype, and doesn't wrap around.
+        """
         number = other.item() if isinstance(other, np.integer) else other
         if not (is_integer(self.dtype) and isinstance(number, int)):
             return other

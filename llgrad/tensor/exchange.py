@@ -1,4 +1,4 @@
-"""Memory in common with other libraries, for both fronts."""
+"""Sharing a Tensor's or an Array's memory with other libraries."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ CANT_SHARE = (
 
 
 def window_on(flat: NDArray[Any], front: Front) -> NDArray[Any]:
-    """What a front shows of its cell's elements. Strides must be able to describe that."""
+    """A front's view as an ndarray over `flat`, its cell's elements.
+
+    Strides must be able to describe the view.
+    """
     if front._view is None:
         return flat.reshape(front.shape)
     dtype = front.dtype

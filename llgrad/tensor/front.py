@@ -11,7 +11,10 @@ from llgrad.tensor.modes import mode
 
 
 class Front:
-    """All changing state is in the cell, which views share."""
+    """The base of Tensor and Array, the two *fronts*.
+
+    All mutable state is in the cell, which views share.
+    """
 
     __slots__ = ("__weakref__", "_cell", "_view")
 

@@ -79,7 +79,10 @@ def _tensor(node: UOp, device: Device) -> Tensor:
 
 
 class _Application:
-    """One application. Its outputs meet at a junction node, so that `backward` runs only once."""
+    """One call of a `Function`.
+
+    Its outputs meet at a junction node, so that `backward` runs only once.
+    """
 
     def __init__(self, context: Function, arguments: tuple[Any, ...], outputs: list[Tensor]):
         self.context = context

@@ -19,7 +19,8 @@ from llgrad.transforms.scope import example_number
 
 _seed = int.from_bytes(os.urandom(8))
 _cells: dict[Device, Cell] = {}
-_parked: dict[Device, list[int]] = {}  # the states whose cells `clear_caches` has dropped
+# The states, as numbers, of the cells that `clear_caches` has dropped.
+_parked: dict[Device, list[int]] = {}
 
 
 def state_cell(device: Device) -> Cell:
@@ -31,7 +32,10 @@ def state_cell(device: Device) -> Cell:
 
 
 def draw(device: Device, build: Callable[[UOp], UOp]) -> UOp:
-    """`build` of the current state, which no other draw gets. Nor does another example."""
+    """Call `build` on the random state, and advance that.
+
+    Under `vmap`, each example gets its own state.
+    """
     with graph_lock:
         cell = state_cell(device)
         number, count = example_number() if this_thread.batch else (None, None)
@@ -58,7 +62,7 @@ def forget(device: Device) -> None:
 
 
 def _park() -> None:
-    """Keep as plain numbers each state that nothing else holds, so that no node stays alive."""
+    """Convert each state that nothing else holds to plain numbers, so that no node stays alive."""
     with graph_lock:
         pending = any(cell.value.buffer is None for cell in _cells.values())
         for device in list(_cells):

@@ -1,4 +1,4 @@
-"""Leaves: the cells where gradients collect."""
+"""Leaves: the tensors that require a gradient and have no history, such as parameters."""
 
 import weakref
 
@@ -10,7 +10,10 @@ from llgrad.ops.wrappers import detach, pass_through, with_gradient
 
 
 class Marker:
-    """The `arg` of a LEAF. It leads back to the cell, weakly, because the cell holds the node."""
+    """The `arg` of a LEAF node, which identifies its cell.
+
+    The reference is weak, since the cell holds the node.
+    """
 
     __slots__ = ("cell", "is_reported", "lacks_mode")
 
@@ -21,7 +24,8 @@ class Marker:
 
 
 def note_mode(node: UOp, lacks: bool, is_added: bool = False) -> None:
-    """Record whether a leaf's new gradient lacked a mode, if it may become the leaf's `grad`."""
+    """Record whether a leaf's new gradient came through dropout or batch norm with no
+    mode chosen."""
     marker = node.arg
     if node.op is Op.LEAF and (lacks or marker.lacks_mode):
         cell = marker.cell()
@@ -30,7 +34,10 @@ def note_mode(node: UOp, lacks: bool, is_added: bool = False) -> None:
 
 
 def is_leaf(cell: Cell) -> bool:
-    """A copy of a leaf holds the same node, but the marker doesn't lead to the copy."""
+    """Whether a cell is a leaf.
+
+    A copy of one isn't: it has the same node, but the marker names the original.
+    """
     value = cell.value
     return value.op is Op.LEAF and value.arg.cell() is cell
 

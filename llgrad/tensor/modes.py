@@ -89,7 +89,10 @@ class training(ContextDecorator):
 
 
 def needing_mode(front: type, x: UOp) -> UOp:
-    """The result of dropout or batch norm, outside training. A backward pass notes a default."""
+    """Mark the result of dropout or batch norm in inference mode.
+
+    If no mode was chosen, a backward pass through it records that, and the optimizer raises.
+    """
     if is_mode_chosen(front) or not mode.records:
         return x
     if x.flags & TRACKED:

@@ -1,4 +1,4 @@
-"""Arguments as PyTorch spells them: each gives PyTorch's answer, or an error that names ours."""
+"""Accepts PyTorch's spellings of arguments, or raises an error that says what to write."""
 
 import dis
 import inspect
@@ -75,7 +75,10 @@ def _refuse(function: Callable[..., Any], args: tuple[Any, ...], reason: str) ->
 
 
 def has_options(function: Callable[..., Any]) -> bool:
-    """Whether a call may well name an argument. Other functions aren't worth a wrapper's time."""
+    """Whether a function has arguments that a caller may name.
+
+    Only those get the `spelled` wrapper.
+    """
     code = function.__code__
     named = code.co_argcount + code.co_kwonlyargcount - max(code.co_posonlyargcount, 1)
     return named > 0 and not hasattr(function, "__wrapped__") and function.__defaults__ != ((),)
@@ -88,7 +91,10 @@ def is_unpacking_pair(frame: FrameType) -> bool:
 
 
 class IgnoredAttribute:
-    """An attribute that steers PyTorch's layer, but not ours. Only a subclass may set it."""
+    """An attribute of PyTorch's layer that ours would ignore.
+
+    Setting it raises, except in a subclass.
+    """
 
     def __init__(self, advice: str) -> None:
         self._advice = advice

@@ -16,6 +16,8 @@ Item: TypeAlias = int | slice | EllipsisType | UOp | None
 
 
 class Subscript(NamedTuple):
+    """A parsed subscript: a view, and the index arrays that then select from it."""
+
     view: UOp  # with the integers, slices and new axes applied
     arrays: dict[int, UOp]  # by the first axis of the view that each one indexes
     in_front: bool  # the arrays weren't side by side, so their axes lead the result
@@ -84,7 +86,7 @@ def subscript(view: UOp, items: Sequence[Item]) -> Subscript:
     view = movement.reshape(view, (*result, *shape[axis:]))
     if len(arrays) < 2:
         return Subscript(view, arrays, False)
-    # As in PyTorch, integers are applied first, and so neither join nor part the arrays.
+    # As in PyTorch, integers are applied first, so they don't affect whether arrays are adjacent.
     others = [item for item in items if not isinstance(item, int) and (item is not ... or spare)]
     places = [place for place, item in enumerate(others) if isinstance(item, UOp)]
     return Subscript(view, arrays, places[-1] - places[0] >= len(places))

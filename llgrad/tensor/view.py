@@ -181,7 +181,7 @@ def _row_major(shape: Numbers) -> Numbers:
 
 
 def _reshaped(shape: Numbers, strides: Numbers, new: Numbers) -> Numbers | None:
-    """Strides that give `new` the same elements. No axis may straddle two evenly spaced runs."""
+    """The strides after a reshape to `new`, or None if that needs a copy."""
     if 0 in shape:
         return _row_major(new)
     runs: list[tuple[int, int]] = []  # (extent, stride), outermost first
@@ -203,7 +203,7 @@ def _reshaped(shape: Numbers, strides: Numbers, new: Numbers) -> Numbers | None:
 
 
 def overlaps(view: UOp) -> bool:
-    """Whether two elements may be one. Only expanding and windows can make them so."""
+    """Whether two of a view's elements may share memory. Only `expand` and windows cause that."""
     if numel(view.shape) == 0 or all(s.op not in (Op.EXPAND, Op.WINDOW) for s in _steps(view)):
         return False
     found = layout(view)

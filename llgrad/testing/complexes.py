@@ -1,7 +1,7 @@
-"""The interpreter's operations on complex numbers. A slack holds for each part.
+"""The interpreter's operations on complex numbers.
 
-An element is unknown once an infinity, a NaN or an overflow has a part in its arithmetic, since
-those depend on the order of the operations.
+A slack, or bound on the error, holds for each part. An element is unknown once its arithmetic
+involves an infinity, a NaN or an overflow, since those depend on the order of the operations.
 """
 
 import itertools

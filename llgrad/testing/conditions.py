@@ -65,7 +65,8 @@ def under_test(name: str | None, plan: int) -> Iterator[Device]:
     with ExitStack() as stack:
         tuning = {**TUNING, **(backend.TUNING if backend else {})} if plan else {}
         for path, values in tuning.items():
-            # Each draws alone, so that a plan's number keeps its meaning when the tables change.
+            # Each has its own generator, so that a plan's number keeps its meaning when the tables
+            # change.
             if (own := Random(f"{plan} {path}")).random() < RETUNED:
                 stack.enter_context(mock.patch(path, own.choice(values)))
         if backend:

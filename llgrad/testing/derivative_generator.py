@@ -46,7 +46,7 @@ _TEMPLATES = LOOPS | {
 
 @dataclass(frozen=True, repr=False)
 class DerivativeProgram(PythonProgram):
-    """Its `body` is that of a function, and its first length is that of the vectors."""
+    """A function whose derivatives are checked. Its first length is that of the vectors."""
 
     def __repr__(self) -> str:
         head = "import math\nimport types\n\nimport numpy as np\n\n"
@@ -73,7 +73,8 @@ def generate_derivatives(random: Random, device: str | None = None) -> FuzzProgr
 
 
 def check_slopes(f: Callable[..., Any], n: int, seed: int, device: str) -> None:
-    """Along one direction: the gradient, the tangent, and for some seeds a second derivative."""
+    """Check the gradient, the tangent and for some seeds a second derivative, along one random
+    direction."""
     random = np.random.default_rng(seed)
     point, way = ([random.normal(size=shape) for shape in (n, n, (n, n))] for _ in range(2))
     others = random.normal(size=n), random.integers(0, n, n), n

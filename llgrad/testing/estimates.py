@@ -18,6 +18,8 @@ EITHER_ZERO = 5e-324  # the slack of a zero whose sign is unspecified
 
 
 class Estimate(NamedTuple):
+    """An array's expected value, and its *slack*: a bound on each element's error."""
+
     value: Array
     slack: Array | None = None  # for each element; None or 0 asks for the very same bits
 

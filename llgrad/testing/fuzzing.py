@@ -31,12 +31,16 @@ GENERATORS = {
 
 
 class Discrepancy(NamedTuple):
+    """How a program failed."""
+
     kind: str  # shrinking keeps this the same
     message: str
     is_specific: bool = False  # failures of this kind probably have one cause
 
 
 class Counterexample(NamedTuple):
+    """A failing program, after shrinking."""
+
     seed: int
     program: FuzzProgram | None  # None if even writing it failed
     failure: Discrepancy
@@ -65,7 +69,7 @@ def _describe(error: Exception) -> Discrepancy:
 
 
 class Worker:
-    """One process at a time, which is replaced when it dies."""
+    """A child process that runs programs, and is replaced when it dies."""
 
     def __init__(self, device: str | None, kind: str = "all") -> None:
         self._options = device, kind

@@ -17,8 +17,8 @@ from llgrad.testing.writer import WORK, Steps, Unsuitable, Writer
 
 SIZES = (60, 600, 600, 600, 5000, 5000, 5000, 40_000)  # elements of a program's largest tensor
 NUMPY_SHARE = 0.12  # of programs
-COMPLEX_SHARE = 0.12  # of those, and of the others
-LONGEST_TRANSFORM = 4099  # the interpreter takes the square of it
+COMPLEX_SHARE = 0.12  # of NumPy programs, and of tensor programs
+LONGEST_TRANSFORM = 4099  # the interpreter's time is quadratic in it
 PLAIN_SHARE, JITTED_SHARE = 0.65, 0.2  # of the others; the rest run with changing extents
 
 _step = Steps(products.steps)
@@ -54,7 +54,8 @@ def _fits(program: FuzzProgram, length: int) -> bool:
 
 
 def _finish(w: Writer) -> None:
-    """Yield what no line has used and some of the rest, and let go of most after their last use."""
+    """End a program: yield the unused tensors and some others, and delete most after their last
+    use."""
     made = {line.partition(" ")[0] for line in w.body}
     unused = [name for name in w.names if name in made and len(w.mentions(name)) == 1]
     together = dict.fromkeys([*unused, w.names[-1], *[x for x in w.names if w.chance(0.1)]])
@@ -85,7 +86,8 @@ def _arithmetic(w: Writer, x: str) -> str:
 
 @_step(2)
 def _identity(w: Writer, x: str) -> str:
-    """A constant that invites a rewrite, on the values for which that could be wrong."""
+    """An operation with a constant that invites a rewrite, on values for which that could
+    be wrong."""
     x = w.fresh([w.pick([37, 100])], w.pick([w[x].dtype.name, w.pick(DTYPES)]), "awkward")
     if is_float(w[x].dtype):
         return f"{x} {w.word('+ - + - * / // %')} {w.word('0.0 -0.0 0.0 -0.0 1 -1 4 3 -3 inf')}"
@@ -94,7 +96,7 @@ def _identity(w: Writer, x: str) -> str:
 
 @_step(6)
 def _diverge(w: Writer, x: str) -> str:
-    """Two numbers that change together for long enough to be taken for one, and then part."""
+    """Two numbers that stay equal for long enough to be taken for one, and then differ."""
     if not w.moves:
         raise Unsuitable
     first, second = "(n % 7)", f"(n % 7 + (n > {w.n + 5}))"

@@ -40,7 +40,7 @@ def interpret(value: Tensor | UOp) -> Array:
 
 
 class Interpreter:
-    """Remembers every node that it has evaluated."""
+    """Evaluates nodes to estimates, and remembers each."""
 
     def __init__(self) -> None:
         self._known: dict[UOp, Estimate] = {}
@@ -269,7 +269,8 @@ def _sum_slack(x: Estimate, wide: Array, fold: Fold, grain: Array) -> Array:
 
 
 def _winograd_slack(factors: Sequence[Estimate], axes: tuple[int, ...], grain: float) -> Array:
-    """Within a channel, each pixel of a window meets each tap, in terms that then cancel."""
+    """The error of Winograd's method, which multiplies each pixel of a window by each weight of its
+    channel."""
     epsilon = float_limits(factors[0].value.dtype)[0]
     pixels, taps = (
         (abs(x.value.astype(FLOAT64)) + x.radius).sum((-2, -1), keepdims=True) for x in factors

@@ -105,6 +105,8 @@ def put(array, at, x):
 
 
 class LoopProgramWriter:
+    """Writes a random function by expanding templates."""
+
     def __init__(self, random: Random, templates: dict[str, str]) -> None:
         self._random, self._counters = random, list[str]()
         self._all = {name: re.split(r"\s+\| ", text) for name, text in templates.items()}
@@ -115,8 +117,8 @@ class LoopProgramWriter:
         }
 
     def expand(self, template: str, depth: int = 3) -> str:
-        def fill(hole: re.Match[str]) -> str:
-            if (name := hole[1]) == "I":
+        def fill(marker: re.Match[str]) -> str:
+            if (name := marker[1]) == "I":
                 return self._random.choice([*self._counters, *self._counters[-1:]] or ["0"])
             options = self._all[name] if name in "AMkV" else self._options[name]
             if name in _SHALLOW and (depth <= 0 or (name in "ev" and self._random.random() < 0.4)):

@@ -49,7 +49,10 @@ _step = Steps()
 
 @dataclass(frozen=True, repr=False)
 class NumpyProgram(FuzzProgram):
-    """Runs on llgrad's Arrays, or under `jit` on NumPy's. It has no `n` and no plan."""
+    """A NumPy program, which runs on llgrad's Arrays, or under `jit` on ndarrays.
+
+    It has no `n` and no plan.
+    """
 
     def __repr__(self) -> str:
         subject = "jit(program)" if self.jitted else "program, xp.array"
@@ -108,7 +111,8 @@ def generate_numpy(
 
 
 def _is_small_and_whole(z: np.ndarray[Any, Any]) -> bool:
-    """A product of such complex numbers is exact, with or without FMA."""
+    """Whether complex numbers are small and whole, so that their products are exact with or without
+    FMA."""
     return bool(((np.rint(z) == z) & (abs(z) <= SMALL_WHOLE)).all())
 
 
@@ -187,7 +191,10 @@ def _rearrange(w: Writer, x: str) -> str:
 
 @_step(3)
 def _select(w: Writer, x: str) -> str:
-    """Each adds 0, since equal zeros may come in any order."""
+    """A step that sorts or selects.
+
+    It adds 0 to the result, since 0.0 and -0.0 may come in any order.
+    """
     axis, rank = w.axis(x), w.pick([0, 1, 2, -1])
     shares, method = w.pick([0.25, [0, 0.5]]), w.word("lower higher nearest inverted_cdf")
     options = [
@@ -274,7 +281,7 @@ def _write_part(w: Writer, x: str) -> None:
 
 @_complex_step(4)
 def _convolve(w: Writer, x: str) -> str:
-    """With a shifted impulse, so that the result rounds to whole numbers."""
+    """A convolution with a shifted impulse, so that the result rounds to whole numbers."""
     axis, kind = w.axis(x), "fft" if w[x].dtype.kind == "c" else w.word("fft rfft")
     if not (w[x].ndim and w[x].size and _is_small_and_whole(w[x])) or w[x].dtype == np.float16:
         raise Unsuitable

@@ -28,7 +28,7 @@ _FORMULAS: dict[Op, Callable[..., Array]] = {
     Op.CAST: lambda x: x,
 }
 _ROUNDINGS = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.ROUND)
-# No interval's ends say what these do inside it.
+# These aren't monotonic, so their values at an interval's ends don't bound them inside it.
 _ERRATIC = (Op.FLOORDIV, Op.MOD, Op.FMOD, Op.ATAN2, Op.BITCAST)
 _SEE_THE_SIGN_OF_ZERO = (Op.DIV, Op.FLOORDIV, Op.POW, Op.ATAN2, Op.BITCAST)
 
@@ -90,7 +90,7 @@ def _rounding(dtype: DType, size: Array, ulps: float) -> Array:
 
 
 def _own_slack(op: Op, value: Array, values: list[Array]) -> Array:
-    """The freedom that an operation has on exact operands."""
+    """How far an operation's result may be off when its operands are exact."""
     dtype, first = value.dtype, values[0]
     if op is Op.BITCAST and is_float(first.dtype):
         return np.where(first != first, UNKNOWN, 0)

@@ -95,7 +95,7 @@ _REFERENCES: dict[type, Reference] = {
 
 
 def has_reference(node: UOp) -> bool:
-    """Any other composite means what its expansion does."""
+    """Whether a composite has a definition here. Any other is interpreted by its expansion."""
     composite = node.arg.composite if node.op is Op.COMPOSITE else None
     is_known = isinstance(composite, HostProcedure) or type(composite) in _REFERENCES
     return is_known and 0 not in node.src[0].shape

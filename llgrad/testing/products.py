@@ -26,7 +26,7 @@ def _multiply(w: Writer, x: str) -> str:
 
 @steps(2)
 def _multiply_matrices(w: Writer, x: str) -> str:
-    """Factors with no short side, which is where packing pays."""
+    """A matrix product whose sides are all long enough for packing to pay."""
     side = round((10 * w.largest) ** (1 / 3))
     m, n, k = (w.random.randint(side // 3 + 1, side * 3 // 2) for _ in range(3))
     if w.chance(0.3):  # or with a thin one, and another that is long
@@ -92,7 +92,7 @@ def _einsum(w: Writer, x: str) -> str:
 
 @steps(2)
 def _solve(w: Writer, x: str) -> str:
-    """Of matrices that are far from singular, but need pivoting."""
+    """A solve with matrices that are far from singular, but need pivoting."""
     dtype = "float64" if w.dtype == "float64" else "float32"
     n = w.pick([1, 2, 3, 5, w.extent(math.isqrt(w.largest)) or 1])
     batch = [w.extent(w.largest // n**2) or 1] * w.chance(0.5)

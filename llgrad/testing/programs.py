@@ -22,7 +22,10 @@ from llgrad.testing import check_program, sample_array
 
 @dataclass(frozen=True, repr=False)
 class FuzzProgram:
-    """Its text is a script that runs by itself, and fails if llgrad gets the program wrong."""
+    """A random program.
+
+    Its text is a script that runs by itself, and fails if llgrad gets it wrong.
+    """
 
     inputs: tuple[str, ...]  # statements that make tensors
     body: tuple[str, ...]

@@ -23,7 +23,7 @@ _MARKED = re.compile("«[^«»]*»")
 
 @dataclass(frozen=True, repr=False)
 class PythonProgram(FuzzProgram):
-    """Its `body` is that of a function for `check_calls`, with «marks» around expressions."""
+    """A function for `check_calls`. Its `body` has «marks» around expressions, for shrinking."""
 
     def __repr__(self) -> str:
         body = re.sub("[«»]", "", indent([*self.body]))
@@ -61,15 +61,15 @@ def generate_python(random: Random, device: str | None = None) -> FuzzProgram:
     reads = places + [x for topic in topics for x in topic["reads"]]
     writes = [x for topic in topics for x in topic["writes"]]
     writes += [f"{x} {sign} $e" for x in places for sign in ("=", "+=")]
-    # A program dwells on a few of each, so that its changes are to what it reads.
+    # A program uses only a few of each, so that its changes affect what it reads.
     own = {
         "e": random.sample(reads, min(len(reads), 5)),
         "s": random.sample(writes, 3),
     }
 
     def expand(template: str, depth: int) -> str:
-        def fill(hole: re.Match[str]) -> str:
-            kind = "c" if hole[1] == "e" and depth < 0 else hole[1]
+        def fill(marker: re.Match[str]) -> str:
+            kind = "c" if marker[1] == "e" and depth < 0 else marker[1]
             if kind == "e" and (depth == 0 or random.random() < 0.6):
                 options = own["e"] if random.random() < 0.75 else ["$v", "$c", "k"]
             else:

@@ -1,4 +1,4 @@
-"""A record of every object that some values reach, to compare with another or to go back to."""
+"""Snapshots of every object that some values refer to, which can be compared or restored."""
 
 import pickle
 import random
@@ -50,9 +50,10 @@ class Values(NamedTuple):
 
 
 class Snapshot:
-    """`facts` holds a value for each path to an object. `home` is a package to look into.
+    """The state of some objects at one moment.
 
-    With an `earlier` snapshot, the facts also say which of its objects each one is.
+    `facts` holds a value for each path to an object. `home` is a package whose objects are
+    included. With an `earlier` snapshot, the facts also say which of its objects each one is.
     """
 
     def __init__(self, roots: dict[str, Any], home: str, earlier: "Snapshot | None" = None) -> None:
@@ -97,7 +98,8 @@ class Snapshot:
         return is_home or origin(module) is Origin.USER
 
     def _parts(self, value: Any) -> Parts:
-        """Each label has a `$` for the value's own name."""
+        """The objects that a value holds, each with a label in which `$` stands for the value's own
+        name."""
         kind = type(value)
         yield from [(f"$.{name}", getattr(value, name)) for name in _IMMUTABLE_PARTS.get(kind, ())]
         if issubclass(kind, np.ndarray | Tensor | Array):
@@ -189,7 +191,7 @@ class Snapshot:
         yield from [(label.format(name), value) for name, value in found.items()]
 
     def _namespace(self, holder: Any) -> Parts:
-        """Of a class or a module."""
+        """The attributes of a class or a module."""
 
         def own() -> dict[str, Any]:
             table = [(k, x) for k, x in vars(holder).items() if not k.startswith(("__annot", "@"))]

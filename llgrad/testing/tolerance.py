@@ -16,7 +16,7 @@ PROBES = 4  # evaluations that estimate how much a result depends on its operand
 
 
 def evaluate(reference: Reference, arrays: Sequence[Array]) -> Any:
-    """The reference of copies, which it may write to."""
+    """Call the reference on copies of the arrays, since it may write to them."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return reference(*[array.copy() for array in arrays])
 

@@ -34,7 +34,10 @@ _CHECK = "\ncheck_transforms(program, *[x.numpy() for x in [{names}]], seed={see
 
 @dataclass(frozen=True, repr=False)
 class TransformProgram(FuzzProgram):
-    """Its `plan` seeds the check's axes and directions. Unless `jitted`, it is interpreted."""
+    """A function for `check_transforms`.
+
+    Its `plan` seeds the axes and directions. Unless `jitted`, it is interpreted.
+    """
 
     def __repr__(self) -> str:
         where = f"# Run with LLGRAD_DEVICE={self.device}\n" * (self.device not in (None, "CPU"))
@@ -63,7 +66,8 @@ class TransformProgram(FuzzProgram):
 
 
 class _TransformWriter(Writer):
-    """Its floats are all float64, so that a fixed tolerance tells a fault from rounding."""
+    """Writes programs whose floats are all float64, so that a fixed tolerance tells a fault from
+    rounding."""
 
     dtypes = ("float64", "int64", "bool")
 

@@ -33,7 +33,7 @@ Step = Callable[["Writer", str], str | None]
 
 
 class Steps(list[Step]):
-    """Collects steps, as a decorator that takes how often each is to be drawn."""
+    """A list of steps. Calling it with a weight gives a decorator that adds one."""
 
     def __call__(self, weight: int) -> Callable[[Step], Step]:
         def add(step: Step) -> Step:
@@ -44,7 +44,10 @@ class Steps(list[Step]):
 
 
 class Writer:
-    """With `varies`, some inputs' extents are `n`. With `moves`, some slices' are."""
+    """Writes one program.
+
+    With `varies`, some inputs' extents are `n`. With `moves`, some slices' are.
+    """
 
     turn = ".transpose(-1, -2)"
     dtypes: Sequence[str] = DTYPES

@@ -18,6 +18,8 @@ from llgrad.frontend.tracer.tracer import Tracer
 
 
 class JitCall(NamedTuple):
+    """What the tracer needs in order to trace one call."""
+
     start: Start
     options: Options
     home: str
@@ -26,7 +28,10 @@ class JitCall(NamedTuple):
 def call_of(
     function: Callable[..., Any], args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> JitCall:
-    """A jitted function brings its options, and the sizes that it has seen change."""
+    """Describe a call.
+
+    A jitted function contributes its options, and the sizes that it has seen change.
+    """
     if not callable(function):
         raise TypeError(f"the first argument must be a function, not {type(function).__name__}")
     if this_thread.trace:
@@ -42,6 +47,8 @@ def call_of(
 
 
 class Forecast(NamedTuple):
+    """How `jit` would compile a call."""
+
     needs_routine: bool = False  # whether `jit` would try one
     pause: Finding | None = None  # if not, the break at which its first stretch would end
 
@@ -51,6 +58,8 @@ class _Known(BaseException):
 
 
 class _Probe(Graphs):
+    """A tier that traces a graph only to make a `Forecast`."""
+
     def note_break(self, t: Tracer, stop: Break) -> None:
         super().note_break(t, stop)
         raise _Known(Forecast(pause=finding_at(t.machine.frames, stop.reason)))

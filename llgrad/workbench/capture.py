@@ -38,23 +38,29 @@ from llgrad.workbench.lines import Line, users_line
 
 
 class Capture(NamedTuple):
+    """A function's graph, and what `explain` and `export` need to know about it."""
+
     graph: Closure  # its first results are the function's, and the others are the changes
-    schedule_of: Callable[[Func], Schedule]  # its `Func`, or one with other bounds on its sizes
+    # Schedules its `Func`, or a copy with other bounds on the sizes.
+    schedule_of: Callable[[Func], Schedule]
     options: CompileOptions
     results: list[UOp]
-    others: list[Any]  # in the result, that are no arrays
-    changes: list[Cell | None]  # the outside cell that each is written to, if it is to one
-    buffers: dict[Cell, Buffer]  # under which the graph reads each outside cell
-    lines: dict[UOp, Line | None]  # the first to put each node in a tensor
+    others: list[Any]  # the parts of the result that aren't arrays
+    changes: list[Cell | None]  # the outside cell that each change is written to, if any
+    buffers: dict[Cell, Buffer]  # the placeholder by which the graph reads each outside cell
+    lines: dict[UOp, Line | None]  # the line that first stored each node in a tensor
 
     @property
     def schedule(self) -> Schedule:
-        """After the function's own rules."""
+        """The graph's schedule, with the function's own rules applied."""
         return self.schedule_of(self.graph.func)
 
 
 class _Recorder(Recorder):
-    """Keeps one graph, of which only constants are computed."""
+    """Records the whole function as one graph, with the line of each node.
+
+    It computes only constants.
+    """
 
     def __init__(self, on_turn: Callable[[Recorder], None] | None) -> None:
         super().__init__(Options(needs_graph=True, has_effects=False), [])
@@ -105,7 +111,7 @@ def capture(
     sizes: int = 0,
     on_turn: Callable[[Recorder], None] | None = None,
 ) -> Capture:
-    """`sizes` is how many run-time sizes the arguments' shapes have.
+    """Trace a call into one graph. `sizes` is how many run-time sizes the arguments' shapes have.
 
     `on_turn` is called whenever a loop starts again, and may raise to end the trace.
     """

@@ -46,7 +46,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
             replay, found, *_ = trace_stretch(*call)
         except Failure as failure:
             finding, has_raised = failure.args
-            if not has_raised:  # or else `capture` raises the function's own error
+            if not has_raised:  # otherwise `capture` will raise the function's own error
                 raise RuntimeError(f"jit doesn't compile {name}: {finding}") from None
             break
         if not isinstance(replay, RoutineReplay):
@@ -55,7 +55,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> "Ex
         try:
             routine = report_routine(replay, *found[1:3])
             return Explanation(name, replay.device.name, [], [], routine, replay.pause)
-        except WrongGuess:  # as under `jit`, the next trace makes none
+        except WrongGuess:  # as under `jit`, trace again without guessing
             call.options.may_guess = False
     captured = capture(function, args, keywords, on_turn=on_turn)
     job, stages = walk_graph_passes(captured.schedule)
@@ -69,7 +69,10 @@ def _is_for_pytorch(*given: Any) -> bool:
 
 
 def _refuse_long_loops(name: str, pause: Finding, trace: Recorder) -> None:
-    """After a break a long loop is traced from real values, which only running the call gives."""
+    """Raise at a long loop after a break.
+
+    Tracing it needs real values, which only running the call gives.
+    """
     trace.pace.turn()
     if not trace.has_tensors and trace.pace.is_long(is_plain=True):
         raise RuntimeError(

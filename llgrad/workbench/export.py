@@ -94,7 +94,10 @@ def _compile(
     name: str,
     target: Any,
 ) -> tuple[bytes, str]:
-    """As kernels or as a routine: first the one that `jit` would choose, and then the other."""
+    """The object code and the header.
+
+    It tries kernels and a routine, first the one that `jit` would choose.
+    """
     call, given = call_of(function, examples, {}), _inputs(examples)
     shapes, _ = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
     if any(unfitness(x) if isinstance(x, np.ndarray) else x.dtype not in DTYPES for x in given):
@@ -132,7 +135,10 @@ def _as_kernels(
     target: Any,
     is_last_resort: bool = False,
 ) -> tuple[bytes, str]:
-    """As a last resort for a routine that is refused, only a short and pure function will do."""
+    """Export as kernels.
+
+    With `is_last_resort` a routine was refused, and the function must be short and write nothing.
+    """
     captured, inputs, named = _capture_for_every_size(function, examples, sizes, is_last_resort)
     _, largest = _named_shapes([tuple(leaf.shape) for leaf in _inputs(examples)], sizes)
     graph, usual = captured.graph, up_to(named, largest)
@@ -179,6 +185,10 @@ def _capture_for_every_size(
     sizes: Sequence[Axes] | None,
     limits_turns: bool,
 ) -> tuple[Capture, list[Cell], dict[str, Index]]:
+    """Trace one graph that holds for a range of each size.
+
+    The ranges narrow until every comparison is decided.
+    """
     given = _inputs(examples)
     shapes, largest = _named_shapes([tuple(leaf.shape) for leaf in given], sizes)
     least, tops = dict.fromkeys(largest, 1), {x: max(n, LARGEST_SIZE) for x, n in largest.items()}
@@ -242,9 +252,7 @@ def _named_shapes(
             if not -len(shape) <= operator.index(axis) < len(shape):
                 raise ValueError(f"{name} is axis {axis} of an input of shape {shape}")
             if shape[axis] < 2:
-                raise ValueError(
-                    f"the example gives {name}'s largest value, so it can't be below 2"
-                )
+                raise ValueError(f"{name} can't be below 2 in the example, since 0 and 1 broadcast")
             if largest.setdefault(name, shape[axis]) != shape[axis]:
                 raise ValueError(
                     f"{name} is both {largest[name]} and {shape[axis]} in the examples"

@@ -15,11 +15,14 @@ from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.tensor.promotion import DEFAULTS
 
-MAX_POINTS = 1 << 50  # of one value, so that no sum of sizes in bytes overflows
+MAX_POINTS = 1 << 50  # the most elements of one value, so that no sum of sizes in bytes overflows
 
 
 class Undecided(BaseException):
-    """The answer differs within the sizes' ranges. The function's own handlers don't see this."""
+    """The function has asked something whose answer differs within the sizes' ranges.
+
+    No `except Exception` sees this.
+    """
 
     def __init__(self, size: Index) -> None:
         self.size = size
@@ -60,7 +63,7 @@ def _comparison(function: Callable[[int, int], bool]) -> Any:
 
 
 class Extent:
-    """An int that can size a tensor or be an operand, but that has no one value."""
+    """A run-time size as an int. It can size a tensor or be an operand, but has no single value."""
 
     def __init__(self, size: Index) -> None:
         self.size = size
@@ -115,7 +118,8 @@ def up_to(sizes: Mapping[str, Index], tops: Mapping[str, int]) -> dict[str, Inde
 def addressable(
     sizes: dict[str, Index], usual: Mapping[str, Index], nodes: Sequence[UOp]
 ) -> dict[str, Index]:
-    """The ranges, cut down until every value's elements can be counted. They hold the `usual`."""
+    """Narrow the sizes' ranges until no value exceeds MAX_POINTS, but never below the `usual`
+    ranges."""
     products = {x.src[0] for x in nodes if x.op is Op.REDUCE and x.src[0].op is Op.MUL}
     counts = {numel(x.shape) for x in nodes if x not in products}  # a contraction stores none
     while sizes != usual:
@@ -128,7 +132,10 @@ def addressable(
 
 
 def last_before_sign_change(gap: Index) -> int:
-    """How far a range can reach if a comparison of its size is to be decided. 0 if unknown."""
+    """The largest top of a size's range for which the sign of `gap` is known.
+
+    0 if that can't be found.
+    """
     parts = dict(terms(gap))
     constant, ((atoms, scale), *others) = parts.pop((), 0), parts.items()
     if others or len(atoms) > 1 or atoms[0].op is not Op.SIZE:

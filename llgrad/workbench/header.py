@@ -61,13 +61,15 @@ int {name}(
 
 
 class CArray(NamedTuple):
+    """One array parameter of an exported function."""
+
     dtype: DType
     shape: Shape  # its SIZEs have the slots of the function's sizes
     is_written: bool
 
 
 def require_identifier(name: object, role: str) -> None:
-    """Only names that pass this get into generated code."""
+    """Raise unless a name is safe to put in C source. `role` names it in the message."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError(f"{role} must be a C identifier, not {name!r}")
     if name in (_KEYWORDS + _MACROS).split() or _RESERVED.fullmatch(name):
@@ -82,7 +84,7 @@ def write_header(
     sizes: dict[str, Index],
     checks: Mapping[int, Finding],
 ) -> str:
-    """`checks` has the reasons for this function's own statuses."""
+    """The header's text. `checks` has the reason for each status from 4 up."""
     names = list(sizes)
 
     def entry(array: CArray, name: str) -> tuple[str, str]:
@@ -105,13 +107,14 @@ def write_header(
 
 
 def _as_comment(finding: Finding) -> str:
-    """Without the characters that could end a comment, or that aren't ASCII."""
+    """A finding as a C comment's text, without characters that could end the comment or aren't
+    ASCII."""
     text = str(finding._replace(file=finding.file and Path(finding.file).name))
     return re.sub(r"[^ -~]|[*?\\]", "_", text)
 
 
 def _c_type(dtype: DType) -> str:
-    """A complex array is passed as its parts, which alternate as in C's and C++'s own types."""
+    """The C type of an element. A complex array is passed as its interleaved parts."""
     if is_half(dtype := real_dtype(dtype)):
         return "uint16_t"
     return {"float32": "float", "float64": "double", "bool": "bool"}.get(dtype.name, f"{dtype}_t")

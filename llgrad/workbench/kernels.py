@@ -28,10 +28,12 @@ from llgrad.workbench.lines import Line, kernel_lines
 
 T = TypeVar("T")
 
-SAMPLES = 3  # of each kernel's time; the least counts
+SAMPLES = 3  # timings of each kernel, of which the least counts
 
 
 class Stage(NamedTuple):
+    """One compiler pass: its name, its time, and the code after it."""
+
     name: str
     seconds: float  # that the pass took
     text: str
@@ -49,7 +51,7 @@ class KernelReport:
     plan: dict[str, Choice]
     work: Work
     stages: list[Stage]  # the last is the source
-    compile_seconds: float  # from that to machine code
+    compile_seconds: float  # the time from the source to machine code
     _renderer: Renderer
     seconds: float = 0  # of one run; 0 if a bad index stops the function first
 

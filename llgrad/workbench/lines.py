@@ -22,6 +22,8 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 class Line(NamedTuple):
+    """One line of the user's source."""
+
     file: str
     number: int
 
@@ -45,7 +47,7 @@ def users_line(frames: list[Frame]) -> Line | None:
 def kernel_lines(
     graph: Closure, schedule: Schedule, lines: Mapping[UOp, Line | None]
 ) -> list[list[Line]]:
-    """Those of each kernel, from those of the graph's nodes."""
+    """The user's lines for each kernel, given the line of each node."""
     origins: dict[UOp, set[Line]] = {}
     for node, home in zip(graph.nodes, schedule.homes):
         moves_nothing = node.op in (Op.RESHAPE, Op.CONTIGUOUS, Op.CHECK, *TRANSPARENT)

@@ -12,7 +12,7 @@ LOOP_COLUMNS = len(_HEADER)
 
 
 def loop_rows(loops: Iterable[LoopPlan]) -> list[list[str]]:
-    """They have the user's own text, so a page must escape them."""
+    """The table's rows. They hold the user's source, so an HTML page must escape them."""
     rows = [_HEADER]
     for loop in loops:
         place, text = f"{Path(loop.file).name}:{loop.line}", Line(loop.file, loop.line).text

@@ -76,7 +76,7 @@ class Profile:
         return "".join([html_table(*x) for x in self._tables()])
 
     def _tables(self) -> list[tuple[list[list[str]], int]]:
-        """The rows of each, and how many of its columns hold words."""
+        """Each table's rows, and how many of its columns hold words."""
         loops = sorted({loop for event in self.events for loop in event.loops})
         rows = self._rows()
         if not any(event.origin for event in self.events):

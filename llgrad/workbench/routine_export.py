@@ -62,8 +62,10 @@ _ARITHMETIC: dict[Op, Callable[[Any, Any], Size]] = {
 
 
 class ClosedRoutine(NamedTuple):
+    """A routine that takes all its inputs from a C function's parameters, and those parameters."""
+
     routine: Routine
-    sources: list[Any]  # of its inputs, as a `RoutineSignature` has them
+    sources: list[Any]  # where each input word comes from, as in a `RoutineSignature`
     inputs: list[CArray]
     outputs: list[CArray]
     sizes: dict[str, Index]
@@ -71,9 +73,11 @@ class ClosedRoutine(NamedTuple):
 
 
 class Refusal(NamedTuple):
+    """Why a function can't be exported as a routine."""
+
     finding: Finding
     has_raised: bool  # whether the reason is an exception, which may be the function's own
-    is_traced: bool  # whether it is a routine, and only C stands in the way
+    is_traced: bool  # whether it compiles as a routine, but one that C can't call
 
 
 class _Closed(BaseException):
@@ -83,7 +87,10 @@ class _Closed(BaseException):
 def close_routine(
     function: Callable[..., Any], examples: tuple[Any, ...], shapes: Sequence[Sequence[int | str]]
 ) -> ClosedRoutine | Refusal:
-    """`shapes` has one for each input among the examples, with names for run-time extents."""
+    """Trace a function for export.
+
+    `shapes` has each input's shape, with names for its run-time extents.
+    """
     tier = _Exporting(function, examples, shapes)
     try:
         trace_as(tier, tier.start)
@@ -105,6 +112,8 @@ def _elements(t: LoopContext, cell: Cell) -> Any:
 
 
 class _Exporting(Routines):
+    """The tier that traces a routine for export."""
+
     def __init__(
         self, function: Any, examples: tuple[Any, ...], shapes: Sequence[Sequence[int | str]]
     ) -> None:
@@ -118,7 +127,10 @@ class _Exporting(Routines):
         self._atoms: dict[UOp, Index] = {}
 
     def start(self, t: Any) -> Any:
-        """The sizes are the routine's first words."""
+        """Enter the function with a proxy for each C parameter.
+
+        The sizes are the routine's first words.
+        """
         t.may_launch = t.fronts.keeps_gradients = False
         words = [t.inputs.word("0", 0, INT64) for _ in self._sizes]
         atoms = [t.builder.atom(word, 1, LARGEST_SIZE, USUAL_SIZE) for word in words]
@@ -197,7 +209,10 @@ class _Exporting(Routines):
         return CArray(dtype, stated, True)
 
     def _dtype_of_number(self, t: LoopContext, value: Any) -> DType:
-        """Where its type depends on data, the one that NumPy would promote them all to."""
+        """The C type of a returned number.
+
+        If its type depends on data, NumPy's promotion of them all.
+        """
         if type(value) is List:
             self._refuse(f"it returns a {value.kind.__name__} that a loop fills. Fill an array")
         if is_complex_number(value):

@@ -19,7 +19,7 @@ from llgrad.lower.control.plans import LoopPlan
 from llgrad.workbench.kernels import SAMPLES, Stage
 
 LONG_SECONDS = 0.1  # a routine that takes this long is timed only once
-CACHE_LINE = 64  # a copy starts at the same place in one as its array does
+CACHE_LINE = 64  # a copy has the same offset within a cache line as its array
 
 
 @dataclass(eq=False, repr=False)
@@ -29,7 +29,7 @@ class RoutineReport:
     name: str
     loops: list[LoopPlan]
     stages: list[Stage]  # the last is the source
-    compile_seconds: float  # from that to machine code
+    compile_seconds: float  # the time from the source to machine code
     assembly: str
     seconds: float = 0  # of one run; 0 if it fails
     failure: Finding | None = None  # the check that it fails on these arguments

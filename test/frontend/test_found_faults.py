@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import llgrad
-from llgrad import Tensor, jit, nn
+from llgrad import Tensor, grad, jit, nn
 from llgrad import numpy as xp
 from llgrad.frontend.graph.cells import UNROLLED_CELLS
 from llgrad.frontend.source import SourceWriter
@@ -431,3 +431,34 @@ def test_each_of_many_tensors_is_guarded():
         assert (ours.tolist(), ours.dtype) == (theirs.tolist(), theirs.dtype)
         assert ours.requires_grad == theirs.requires_grad
     assert (f.report().traced, f.report().replayed) == (4, 1)
+
+
+@pytest.mark.parametrize("cause", [None, KeyError, 5])
+def test_raise_from_keeps_its_cause(cause):
+    def f(x):
+        try:
+            raise ValueError("bad") from cause
+        except (ValueError, TypeError) as error:
+            return x + 1, type(error), error.__suppress_context__
+
+    (agrees if cause == 5 else replays)(f, data(3))
+
+
+def test_an_error_under_grad_keeps_its_cause():
+    def f(x):
+        raise ValueError(np.shape(x)) from KeyError("why")
+
+    with pytest.raises(ValueError) as raised:
+        grad(f)(data(3))
+    assert repr(raised.value.__cause__) == "KeyError('why')"
+
+
+def test_flags_have_capital_keys_and_small_attributes():
+    def f(x):
+        return x + 1, x.flags["FORTRAN"], x.flags["W"], x.flags.writeable
+
+    replays(f, data(3))
+    agrees(lambda x: (x + 1, hasattr(x.flags, "C"), hasattr(x.flags, "WRITEABLE")), data(3))
+    for read in (jit(lambda x: (x + 1, x.flags["writeable"])), lambda x: xp.ones(3).flags["w"]):
+        with pytest.raises(KeyError):
+            read(data(3))

@@ -14,7 +14,7 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.caller import Caller
 from llgrad.frontend.graph.sizes import Passed, SizeTape
-from llgrad.frontend.graph.spans import Memory, Placement, Span
+from llgrad.frontend.graph.spans import ArrayBase, Placement, Span
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import DType
 from llgrad.numpy.base import SCALAR, WRITABLE, Array, Role
@@ -50,7 +50,7 @@ def elements(buffer: Buffer, copy: bool = False) -> NDArray[Any]:
         return buffer.numpy()
     if copy or (buffer.nbytes <= COPIED_BYTES and not buffer.borrowed):
         return np.frombuffer(memory, buffer.dtype, buffer.size).copy()
-    lent = np.asarray(Memory(buffer, address_of(memory), buffer.size, buffer.dtype, True))
+    lent = np.asarray(ArrayBase(buffer, address_of(memory), buffer.size, buffer.dtype, True))
     return lent if buffer.borrowed else buffer.device.as_owner(lent)
 
 

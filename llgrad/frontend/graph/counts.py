@@ -5,7 +5,6 @@ depend on the count wait until then. Counts of 0 and 1 broadcast and squeeze, so
 trace. If a trace turns out to need a count's value, it is made again with a break at that mask.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from llgrad.frontend.graph.pacing import LARGE
 from llgrad.frontend.graph.program import MaskCount
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.options import Options
+from llgrad.frontend.source import variables_in
 from llgrad.ir.func import pending_sources
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import high
@@ -27,7 +27,6 @@ WORTH_COUNTING = LARGE  # elements, which NumPy selects in about the time of ano
 # Expensive work gains more than a count costs, if a mask this long selects at most one in so many.
 LONG_MASK, SPARSE = 4 * LARGE, 8
 MAX_PEEKED = 32  # nodes of a pending mask. To learn its density, they are compiled once more
-_VARIABLE = re.compile(r"\bv\d+\b")
 
 
 class CountingRecorder(Recorder):
@@ -112,9 +111,9 @@ def in_stages(lines: Sequence[str], counts: Sequence[str]) -> tuple[list[list[st
     stages: list[list[str]] = [[] for _ in range(1 + len(counts))]
     needs = {name: at for at, name in enumerate(counts, 1)}
     for line in lines:
-        stage = max([needs.get(name, 0) for name in _VARIABLE.findall(line)], default=0)
+        stage = max([needs.get(name, 0) for name in variables_in(line)], default=0)
         stages[stage].append(line)
         targets, is_assignment, _ = line.partition(" = ")
         if stage and is_assignment:
-            needs.update(dict.fromkeys(_VARIABLE.findall(targets), stage))
+            needs.update(dict.fromkeys(variables_in(targets), stage))
     return stages, [*needs]

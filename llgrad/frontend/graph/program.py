@@ -131,7 +131,7 @@ class TraceProgram:
             schedule, _ = self._schedule(graph, ownership_of(graph), device, (), (), {})
         inputs = [buffer.on(device) for buffer in graph.buffers]
         segment = self._segment(graph, schedule, inputs, False)
-        sizes = [size % 2**64 for size in self._tape.size_values()]
+        sizes = self._tape.size_words()
         results = segment.executable.run(inputs, sizes + segment.scalars)
         with graph_lock:
             settle(graph, schedule, results)
@@ -148,7 +148,7 @@ class TraceProgram:
             ownership = ownership_of(graph)._replace(donated=(False,) * len(graph.buffers))
             schedule, _ = self._schedule(graph, ownership, device, (), (), {})
             executable = schedule.executable
-        words = [size % 2**64 for size in self._tape.size_values()]
+        words = self._tape.size_words()
         words += [scalar_bits(*graph.constants[at]) for at in schedule.varying]
         results = executable.run([buffer.on(device) for buffer in graph.buffers], words)
         return results[dict(schedule.settled)[graph.func.results[0]]]
@@ -229,7 +229,7 @@ class TraceProgram:
             with graph_lock:
                 executable = schedule.executable_on_borrowed if in_place else schedule.executable
         elif (executable := self._built.get(schedule)) is None:  # type: ignore[assignment]
-            words = [size % 2**64 for size in tape.size_values()] + scalars
+            words = tape.size_words() + scalars
             executable = self._built[schedule] = self._options.build(schedule, inputs, words)
         self.kernels += len(schedule.kernels)
         self.executables.add(executable)

@@ -79,6 +79,10 @@ class SizeTape(NumberTape):
     def size_values(self) -> list[int]:
         return [self.values[place] for place in self.sizes]
 
+    def size_words(self) -> list[int]:
+        """This call's sizes, as the unsigned words that kernels take."""
+        return [size % 2**64 for size in self.size_values()]
+
     def proxy(self, place: int) -> Any:
         if type(self.values[place]) is not int:
             return super().proxy(place)

@@ -34,7 +34,7 @@ class Placement(NamedTuple):
         )
 
 
-class Memory:
+class ArrayBase:
     """The base of an ndarray over elements that `owner` keeps alive."""
 
     __slots__ = ("__array_interface__", "owner")
@@ -77,7 +77,7 @@ class Span:
             (place,) = self.members
             return np.asarray(arrays[place]).ravel("K")
         owners = [arrays[place] for place in self.members]
-        memory = Memory(owners, self.address(arrays), self.size, self.dtype, bool(self.writable))
+        memory = ArrayBase(owners, self.address(arrays), self.size, self.dtype, bool(self.writable))
         return np.asarray(memory)
 
     def buffer(self, arrays: Sequence[Any], device: Device) -> Buffer:

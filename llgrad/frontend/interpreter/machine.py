@@ -373,14 +373,22 @@ class Machine:
         frame.stack.append(self.objects.call(leave, (type(error), error, _TRACEBACK)))
 
     def throw(self, frame: Frame, count: int) -> None:
-        error = self._top(frame, count)[0] if count else self.handled
+        error, *cause = self._top(frame, count) if count else [self.handled]
         if not self.objects.catches:
             raise GiveUp("it raises an exception")
-        if issubclass(type(error), type):
-            error = self.objects.call(error, ())
-        if not issubclass(type(error), BaseException):
+        error = self._exception(error)
+        if cause:
+            given = None if cause[0] is None else self._exception(cause[0])
+            self.objects.call(primitives.set_cause, (error, given))
+        raise Raised(error)
+
+    def _exception(self, value: Any) -> Any:
+        """The instance for an operand of `raise`, which may be a class."""
+        if issubclass(type(value), type):
+            value = self.objects.call(value, ())
+        if not issubclass(type(value), BaseException):
             raise GiveUp("it raises an exception")
-        raise Raised(error)  # type: ignore[arg-type]
+        return value
 
     def rethrow(self, frame: Frame, _: None) -> None:
         raise Raised(frame.stack[-1])

@@ -39,6 +39,11 @@ def load_global(scope: dict[str, Any], name: str) -> Any:
     raise NameError(f"name {name!r} is not defined", name=name)
 
 
+def set_cause(error: BaseException, cause: BaseException | None) -> None:
+    """The effect of `from cause` in a `raise` statement."""
+    vars(BaseException)["__cause__"].__set__(error, cause)
+
+
 def store_global(scope: dict[str, Any], name: str, value: Any) -> None:
     scope[name] = value
 

@@ -12,7 +12,7 @@ from llgrad.engine.device import Call, Device
 from llgrad.engine.executable import Executable, scalar_bits
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.ownership import Ownership
-from llgrad.frontend.graph.spans import Memory
+from llgrad.frontend.graph.spans import ArrayBase
 from llgrad.ir.dtype import UINT8
 from llgrad.ir.func import Closure, close
 from llgrad.ir.ops import Op
@@ -101,7 +101,7 @@ def _address(operand: Operand) -> tuple[Any, int]:
 
 @lru_cache(REMEMBERED)
 def _block(device: Device, address: int, nbytes: int) -> Any:
-    return device.borrow(np.asarray(Memory(None, address, nbytes, UINT8, True)))
+    return device.borrow(np.asarray(ArrayBase(None, address, nbytes, UINT8, True)))
 
 
 def _compiled(

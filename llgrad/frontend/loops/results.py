@@ -9,7 +9,7 @@ import numpy as np
 from llgrad.engine.device import Device
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.arrays import COPIED_BYTES
-from llgrad.frontend.graph.spans import Memory
+from llgrad.frontend.graph.spans import ArrayBase
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.loops import front_replay, integers, list_results
 from llgrad.frontend.loops.context import LoopContext
@@ -69,7 +69,7 @@ class Results(NamedTuple):
         if (memory := self.memory.get(pointer)) is None:
             given = [x for x in self.arrays if type(x) is np.ndarray and x.size]
             owner = next(x for x in given if address_of(x) == pointer)
-            first = np.asarray(Memory(owner, pointer + offset * size, 1, dtype, True))
+            first = np.asarray(ArrayBase(owner, pointer + offset * size, 1, dtype, True))
             return np.lib.stride_tricks.as_strided(first, shape, [x * size for x in strides])
         return np.ndarray(shape, dtype, memory, offset * size, [x * size for x in strides])
 

@@ -42,7 +42,7 @@ def require_own_memory(t: Context, array: Any, name: str) -> None:
 
 
 def read_flag(t: Context, flags: FlagsProxy, name: str) -> Any:
-    name = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable"}.get(name, name).lower()
+    """`flags.name`."""
     if name not in _FLAGS.split():
         require_own_memory(t, flags.array, name)
         raise Break(f"ndarray.flags.{name}")

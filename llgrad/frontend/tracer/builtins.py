@@ -152,6 +152,13 @@ def _misuse(t: Context, error: Exception) -> None:
 # Modules
 
 
+@rule(primitives.set_cause)
+def _set_cause(t: Context, error: BaseException, cause: Any) -> None:
+    if t.heap.is_outside(error):
+        raise Break("a change to an exception")
+    primitives.set_cause(error, cause)
+
+
 @rule(primitives.load_global)
 def _load_global(t: Context, scope: dict[str, Any], name: str) -> Any:
     if str(scope.get("__name__")).startswith("llgrad.frontend"):

@@ -4,6 +4,7 @@ import os
 import site
 import sys
 import sysconfig
+from collections import OrderedDict, defaultdict
 from enum import Enum, auto
 from functools import cache
 from types import (
@@ -16,6 +17,7 @@ from types import (
     MethodDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
     UnionType,
     WrapperDescriptorType,
 )
@@ -31,6 +33,8 @@ SIMPLE = {bool, int, float, complex, str, bytes, range, CodeType}
 SIMPLE |= {type(None), type(...), type(NotImplemented)}
 BUILTIN_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 DISPATCHER, CACHED = type(np.sum), type(cache(len))
+# The builtin bases of the objects that a trace can create, and that a replay can create again.
+CREATABLE = (object, dict, OrderedDict, defaultdict, list, SimpleNamespace)
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _RECORDS = (type(sys.float_info), type(sys.version_info))

@@ -35,6 +35,7 @@ from llgrad.frontend.tracer.library import (
 )
 from llgrad.frontend.tracer.sparse import is_compressed
 from llgrad.numpy.base import SCALAR, Array
+from llgrad.numpy.handles import flag_name
 from llgrad.tensor import Tensor
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -324,7 +325,7 @@ def _get_item(t: Context, container: Any, key: Any, /) -> Any:
     if type(container) is FlatProxy:
         return on_arrays(t, lambda x, key: x.flat[key], (container.array, key))
     if type(container) is FlagsProxy:
-        return read_flag(t, container, t.concrete(key))
+        return read_flag(t, container, natively(flag_name, t.concrete(key)))
     if type(container) in (str, bytes, range) and is_array(key):
         key = t.call(operator.index, (key,))
     if issubclass(type(container), type) and lookup(t, type(container), "__getitem__") is MISSING:

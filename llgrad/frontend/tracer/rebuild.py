@@ -2,8 +2,7 @@
 in place of proxies, and then makes its changes to outside objects."""
 
 import operator
-import re
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from enum import Enum
 from functools import partial
 from types import (
@@ -11,7 +10,6 @@ from types import (
     FunctionType,
     MemberDescriptorType,
     MethodType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -24,12 +22,12 @@ from llgrad.frontend.interpreter.frames import Frame, Unread
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.interpreter.resume import real_generator
-from llgrad.frontend.source import listed, nans
+from llgrad.frontend.source import listed, nans, variables_in
 from llgrad.frontend.stops import GiveUp, StopEarlier
 from llgrad.frontend.tracer.constants import outlive
 from llgrad.frontend.tracer.context import RULES, Context, Proxy
 from llgrad.frontend.tracer.heap import container_base, slot_value
-from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, is_atom, is_fixed, is_mutable
+from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, CREATABLE, is_atom, is_fixed, is_mutable
 from llgrad.frontend.tracer.modes import set_settings, settings
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array
@@ -38,7 +36,6 @@ from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front
 from llgrad.tensor.view import is_fixed as is_fixed_view
 
-_BASES = (object, dict, OrderedDict, defaultdict, list, SimpleNamespace)
 _FUNCTION_PARTS = ["__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__"]
 _FUNCTION_PARTS += ["__doc__", "__annotate__" if VERSION >= 14 else "__annotations__"]
 
@@ -83,7 +80,7 @@ class Rebuilder:
                 lines[place] = expression
         values = {**self._heap.found, **dict(zip(tape.names, tape.values))}
         for place, expression in sorted(lines.items()):
-            names = re.findall(r"\bv\d+\b", expression)
+            names = variables_in(expression)
             self.found.update({name: values[name] for name in names})
             self.source.lines.append(f"{tape.names[place]} = {expression}")
 
@@ -227,7 +224,7 @@ class Rebuilder:
         if kind is FunctionType:
             parts = map(source.constant, (value.__code__, value.__globals__, None, None))
             return source.call(FunctionType, *parts, self.name(value.__closure__))
-        base = next(x for x in kind.__mro__ if x in _BASES)
+        base = next(x for x in kind.__mro__ if x in CREATABLE)
         if not is_pythons(kind, base):
             raise GiveUp(f"it returns or keeps a {kind.__name__}")
         if issubclass(kind, Front):

@@ -30,7 +30,7 @@ def is_compressed(kind: type) -> bool:
     return any(kind is module.get(name) for name in _CLASSES)
 
 
-def stand_in(t: Context, method: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+def replacement(t: Context, method: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     """The function to enter in place of a call of one of SciPy's, if there is one."""
     if not str(method.__globals__.get("__name__")).startswith("scipy.sparse"):
         return None

@@ -4,7 +4,6 @@ A call applies a rule, enters Python code, builds graph, or else breaks.
 """
 
 import inspect
-from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import (
@@ -13,7 +12,6 @@ from types import (
     MappingProxyType,
     MethodType,
     MethodWrapperType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -43,6 +41,7 @@ from llgrad.frontend.tracer.context import RULES, Context, natively, rule
 from llgrad.frontend.tracer.heap import CONTAINERS, Heap
 from llgrad.frontend.tracer.kinds import (
     BUILTIN_METHODS,
+    CREATABLE,
     SIMPLE,
     Origin,
     is_atom,
@@ -232,7 +231,7 @@ class Tracer(Context):
         is_polynomial = function.__module__ in _POLYNOMIALS
         if library.is_numpys(function) or (is_polynomial and all(map(is_atom, args))):
             return library.call_numpy(self, function, args, keywords)
-        if not keywords and (other := sparse.stand_in(self, function, args)):
+        if not keywords and (other := sparse.replacement(self, function, args)):
             return self.call(other, args, keywords, tail)
         is_needed = source in (Origin.NUMPY, Origin.INSTALLED) and self._is_transformed(
             args, keywords
@@ -295,8 +294,6 @@ def _function_part(t: Context, function: Any, name: str) -> Any:
 
 # Making objects
 
-_ALLOCATORS = (object, dict, OrderedDict, defaultdict, list, SimpleNamespace)
-
 
 @rule(type.__call__)
 def _construct(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -321,12 +318,12 @@ def _construct(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
     return instance
 
 
-@rule(*[kind.__new__ for kind in _ALLOCATORS])
+@rule(*[kind.__new__ for kind in CREATABLE])
 def _allocate(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
     base = next(x for x in kind.__mro__ if type(vars(x).get("__new__")) is BuiltinFunctionType)
     if kind is object:
         return t.sentinels.setdefault(id(sentinel := object()), sentinel)
-    if base not in _ALLOCATORS or lookup(t, kind, "__del__") is not MISSING:
+    if base not in CREATABLE or lookup(t, kind, "__del__") is not MISSING:
         raise Break(f"a call of {name_of(kind)}")
     return natively(base.__new__, kind)
 

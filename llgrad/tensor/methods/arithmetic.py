@@ -54,7 +54,10 @@ def _copysign(a: UOp, b: UOp) -> UOp:
 def _apply(
     build: Binary, tensor: TensorBase, other: Operand, to_float: bool, reverse: bool = False
 ) -> UOp:
-    """As in PyTorch, a scalar that scales halves keeps float32's range and precision."""
+    """Build a binary operation.
+
+    As in PyTorch, a scalar that scales a 16-bit float counts as float32.
+    """
     operands = [tensor.uop, tensor._operand(other)]
     dtype = working = floating(result_type(operands)) if to_float else result_type(operands)
     scales_halves = is_half(dtype) and build in (_multiply, _divide)

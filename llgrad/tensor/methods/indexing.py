@@ -52,7 +52,7 @@ class Indexing(TensorBase):
         return int(read(Cell(scalar, self._cell.device)))
 
     def _positions(self, mask: UOp) -> UOp:
-        """Those of its true elements. Under `jit`, their count is a run-time size."""
+        """The positions of a mask's true elements. Under `jit`, their count is a run-time size."""
         count = trace.measure(mask, self._cell.device) if (trace := this_thread.trace) else None
         return true_positions(mask, self._compute(count_true(mask)) if count is None else count)
 

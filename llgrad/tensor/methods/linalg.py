@@ -26,12 +26,12 @@ def _matrix(a: UOp, is_square: bool = True) -> UOp:
 
 
 def _hermitian(a: UOp) -> UOp:
-    """Only one triangle is read, but as in PyTorch, both share the gradient."""
+    """A matrix of which one triangle is read. As in PyTorch, both triangles share the gradient."""
     return with_gradient(a, ((a + linalg.adjoint(a)) * 0.5,), pass_through)
 
 
 def _as_columns(b: UOp, a: UOp) -> tuple[UOp, bool]:
-    """Also gives whether the right side is a vector, or a batch of them."""
+    """A right side as a matrix, and whether it was a vector or a batch of vectors."""
     are_vectors = len(b.shape) == 1 or b.shape == a.shape[:-1]
     columns = unsqueeze(b, len(b.shape)) if are_vectors else b
     if columns.shape[-2:-1] != a.shape[-1:]:

@@ -10,7 +10,8 @@ from llgrad.tensor.spellings import spelled
 
 
 def _has_weight(self: Any, /, *args: Any) -> bool:
-    """PyTorch has a weight or a flag where these have the reduction."""
+    """Whether the positional arguments look like PyTorch's, which has a weight or a flag in place
+    of `reduction`."""
     return len(args) > 1 and not isinstance(args[1], str)
 
 

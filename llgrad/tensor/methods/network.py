@@ -28,29 +28,32 @@ T = TypeVar("T", bound=TensorBase)
 
 
 def _window(kernel_size: Sizes, rank: int) -> tuple[int, ...]:
-    """A size for each of several axes sets the number of axes."""
+    """A window's size along each axis. A sequence of sizes decides the number of axes."""
     given = len(kernel_size) if isinstance(kernel_size, Sequence) else 1
     return per_axis("kernel_size", kernel_size, given if given > 1 else rank)
 
 
 def _has_padding(self: Any, /, *args: Any) -> bool:
-    """PyTorch's pools take a padding of up to half the window where these take the dilation."""
+    """Whether a pool's positional arguments may be PyTorch's, which has the padding in place of the
+    dilation."""
     return len(args) > 2 and bool(2 * np.min(args[2]) <= np.max(args[0]))
 
 
 def _has_max_padding(self: Any, /, *args: Any) -> bool:
-    """As `_has_padding`, unless the next is no dilation, or is equal, so that either order does."""
+    """`_has_padding` for max pools, unless the next argument rules out PyTorch's order, or makes
+    both the same."""
     is_clear = len(args) > 3 and (args[3] == args[2] or 0 in np.ravel(args[3]))
     return _has_padding(self, *args) and not is_clear
 
 
 def _has_average_padding(self: Any, /, *args: Any) -> bool:
-    """As `_has_padding`, unless the next is not PyTorch's `ceil_mode`."""
+    """`_has_padding` for average pools, unless the next argument can't be PyTorch's `ceil_mode`."""
     return _has_padding(self, *args) and (len(args) == 3 or isinstance(args[3], bool))
 
 
 def _has_stride(self: Any, /, *args: Any) -> bool:
-    """PyTorch's convolutions take the stride where these take the groups."""
+    """Whether a convolution's positional arguments may be PyTorch's, which has the stride in place
+    of the groups."""
     return len(args) > 2 and args[2:] != (1,)
 
 

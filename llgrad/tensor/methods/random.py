@@ -187,7 +187,11 @@ class Random(TensorBase):
         return self._new(draw(self._cell.device, lambda s: random.multinomial(s, *arguments)))
 
     def _dropped(self, x: UOp, p: float, instead: Callable[[UOp], UOp] | None = None) -> UOp:
-        """`instead` builds the result from the generator's state, where dropout lies inside `x`."""
+        """Dropout of `x`.
+
+        If the dropout belongs inside `x`, as in attention, `instead` builds it from the random
+        state.
+        """
         if not 0 <= p <= 1:
             raise ValueError(f"a dropout probability must be from 0 to 1, not {p}")
         if p == 0:

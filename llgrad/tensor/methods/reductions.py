@@ -22,12 +22,17 @@ T = TypeVar("T")
 
 
 class ValuesAndIndices(NamedTuple, Generic[T]):
+    """The result of `sort`, `topk` and the like."""
+
     values: T
     indices: T
 
 
 class _PairField:
-    """Explains `x.max(dim).values`. No other tensor has such an attribute, until it is set."""
+    """Makes `x.max(dim).values` raise an error that says what to write.
+
+    Other tensors lack the attribute.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -39,7 +44,8 @@ class _PairField:
 
 
 def _has_unbiased(self: Any, /, *args: Any) -> bool:
-    """PyTorch has `var(unbiased)` and `var(dim, unbiased, keepdim)`."""
+    """Whether the positional arguments look like PyTorch's `var(unbiased)` or `var(dim, unbiased,
+    keepdim)`."""
     if len(args) == 3:  # two equal flags mean the same in either order
         return isinstance(args[2], bool) and args[1] != args[2]
     return bool(args) and isinstance(args[-1], bool)
