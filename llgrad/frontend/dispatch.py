@@ -161,6 +161,9 @@ class Dispatcher:
             result = replay.run(*found)
         except Failure as failure:
             outcome, again = Outcome.NOTHING, partial(self._fall_back, *failure.args)
+            is_check = isinstance(failure.__cause__, IndexError | np.linalg.LinAlgError)
+            if is_check and self._options.needs_graph:  # it failed where a long trace was cut
+                again = self._after_check(failure)
         except (BadIndex, WrongGuess) as error:
             outcome, again = Outcome.PARTS, self._after(error)
         else:
@@ -219,12 +222,16 @@ class Dispatcher:
         if self._options.needs_graph and error.args:  # a routine failed, under a derivative
             return partial(self._write_out, error.args[0])
         if self._options.needs_graph:
-            own = numpy_error(error.__cause__ or error)
-            if self._given.reads_checks or not isinstance(own, np.linalg.LinAlgError):
-                raise own from None
-            return self._raising_at_once.call  # so that the function's own `except` sees the error
+            return self._after_check(error)
         # The plain function makes the earlier writes, and raises the user's own error.
         return partial(self._plain, finding=error.args[0] if error.args else None)
+
+    def _after_check(self, error: Exception) -> Callable[..., Any]:
+        """Raise the error of a check that failed in a derivative's graph, or give a way to."""
+        own = numpy_error(error.__cause__ or error)
+        if self._given.reads_checks or not isinstance(own, np.linalg.LinAlgError):
+            raise own from None
+        return self._raising_at_once.call  # so that the function's own `except` sees the error
 
     def _write_out(self, finding: Finding, args: Any, keywords: Any) -> Any:
         """Make a derivative's call with its loops unrolled, since their routine failed a check."""

@@ -322,7 +322,7 @@ def _trace(t: Tracer, start: Start, tier: Tier) -> Compiled:
             known.add((type(tier), pause))
         is_new = (type(tier), pause) not in known
         if options.is_strict or options.needs_graph or not machine.mark or is_new:
-            raise Failure(pause, stop.error is not None) from None
+            raise Failure(pause, stop.error is not None) from stop.error
         if machine.steps != machine.mark or t.touched == machine.mark:
             tier.stop, tier.where = (machine.mark, Break(stop.reason, stop.reads)), pause
             raise Restart from None

@@ -108,8 +108,8 @@ def _composite(node: UOp, gradient: UOp) -> Gradients:
 
 def add_up(terms: list[UOp]) -> UOp:
     """A sum of gradients, in which each slice or gather costs only what it touches."""
-    if len(terms) == 1:
-        return terms[0]
+    if len(terms) == 1 or not any(term.op in (Op.PAD, Op.UPDATE) for term in terms):
+        return reduce(add, terms)
     zeros = zeros_like(terms[0])
     zero = const(0, zeros.dtype)
     pads, scatters, dense = [], [], []

@@ -398,3 +398,65 @@ def test_only_what_is_needed_is_stored(routines):
     grad(linear)(X), grad(squashed)(X)
     assert stored_bytes(routines[0]) < 10_000 * 10
     assert stored_bytes(routines[1]) < 10_000 * 20 * 8 * 2.5
+
+
+def path_until(p):
+    y, path = p[:2], []
+    for step in range(60):
+        if step > 20 * p[3]:
+            break
+        y = y + 0.1 * np.sin(y[::-1]) * p[2]
+        if step % 5 == 0:
+            path.append(y)
+    return np.array(path)
+
+
+def test_vmap_of_a_loop_that_fills_a_list():
+    batch, mapped = np.array([[1, 2, 0.5, 1], [3, 1, 0.2, 1], [0, 1, 2, 1]]), vmap(path_until)
+    for rows in (batch, batch[:1]):
+        np.testing.assert_allclose(mapped(rows), [path_until(p) for p in rows])
+    slopes = grad(lambda rows: (vmap(path_until)(rows) ** 2).sum())
+    one = grad(lambda p: (path_until(p) ** 2).sum())
+    np.testing.assert_allclose(slopes(batch), [one(p) for p in batch])
+    assert not mapped.report().parts and not mapped.report().plain and slopes.report().loops
+    batch[2, 3] = 2
+    with pytest.raises(ValueError, match="same shape"):
+        mapped(batch)
+
+
+def test_jacobians_of_a_loop_that_fills_a_list_are_not_unrolled():
+    batch, step = np.array([[1, 2, 0.5, 1.01], [3, 1, 0.2, 1.01]]), 1e-6 * np.eye(4)[2]
+    slopes = [(path_until(p + step) - path_until(p - step)) / 2e-6 for p in batch]
+    each = jacobian(path_until)
+    mapped, both = vmap(each, in_axes=1), jit(lambda a: (each(a[0]), each(a[1])), strict=True)
+    for found in (mapped(batch.T), both(batch)):
+        np.testing.assert_allclose(np.array(found)[..., 2], slopes, atol=1e-7)
+    assert mapped.report().kernels == both.report().kernels == 1 and not mapped.report().parts
+
+
+def test_a_bad_index_in_a_long_loop_raises_under_grad():
+    def total(a, places):
+        result = 0.0
+        for step in range(30):
+            result += np.sin(a[places[step : step + 2]] * step + 1).sum() * a.sum()
+        return result
+
+    with pytest.raises(IndexError):
+        grad(total)(X, np.where(np.arange(31) == 3, 9, 0))
+
+
+def test_a_singular_matrix_in_a_long_loop_raises_where_it_is_solved():
+    def total(a, catches):
+        result = 0.0
+        for step in range(30):
+            try:
+                result += np.linalg.solve(a * (step != 1), a[0] ** 2)[0]
+            except np.linalg.LinAlgError:
+                if not catches:
+                    raise
+        return result
+
+    a = np.diag([2.0, 3.0])
+    assert grad(total)(a, True)[0, 0] == pytest.approx(29)
+    with pytest.raises(np.linalg.LinAlgError):
+        grad(total)(a, False)

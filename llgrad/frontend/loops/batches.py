@@ -5,11 +5,12 @@ from typing import Any
 
 from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import LoopContext, loop_rule
-from llgrad.frontend.loops.ports import port_of
+from llgrad.frontend.loops.flow import states_of
+from llgrad.frontend.loops.ports import Port, port_of
 from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.values import Limit
 from llgrad.frontend.tracer.transforms import effects_of
-from llgrad.frontend.transforms.batches import map_batch
+from llgrad.frontend.transforms.batches import Results, map_batch
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.ops import Shape, Size
 from llgrad.lower.control.facts import with_fact
@@ -17,39 +18,64 @@ from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.lower.control.routine import OUT_OF_MEMORY, Allocate, Loop, newest
 
 
+class _LateShape(Exception):
+    """A result's shape is computed inside the function, as is that of a list that a loop fills."""
+
+
 @loop_rule(map_batch)
-def _map_batch(t: LoopContext, function: Any, batched: Any) -> tuple[list[Any], list[Any]]:
-    """The function is followed just once, so it must change no Python object from outside."""
-    builder, arrays = t.builder, t.heap.view(batched)
+def _map_batch(t: LoopContext, function: Any, batched: Any) -> Results:
+    """The function is traced for all examples at once, so it must change no outer Python object."""
+    arrays = t.heap.view(batched)
     count = as_index(t, t.call(len, (arrays[0],)))
     t.touch()
+    try:
+        return _loop(t, function, arrays, count, None)
+    except _LateShape:  # the first example gives the shapes, and a loop takes the others
+        stacked, _ = t.call(function, ([t.call(operator.getitem, (x, 0)) for x in arrays],))
+        ports = [port_of(t, x)[0] for x in stacked]
+        firsts = [(port, port.stored(t, x)) for port, x in zip(ports, stacked)]
+        return _loop(t, function, arrays, count, firsts)
+
+
+def _loop(
+    t: LoopContext, function: Any, arrays: Any, count: Size, firsts: list[tuple[Port, View]] | None
+) -> Results:
+    """A loop over the examples: all of them, or those after the one whose results are given."""
+    builder, start = t.builder, int(firsts is not None)
     t.settle_arrays()
-    loop, effects = builder.new_loop(count), effects_of(t)
+    loop, effects = builder.new_loop(turns := count - start), effects_of(t)
     _, file, line = t.finding("")
     loop.place, t.lessons.has_loops = (file or "the examples of vmap", line), True
-    with t.repeating(loop):
-        builder.facts = with_fact(with_fact(builder.facts, count - 1), count - 1 - loop.counter)
-        examples = [t.call(operator.getitem, (x, t.integer(loop.counter))) for x in arrays]
+    with t.repeating(loop), states_of(t).forgetting():
+        builder.facts = with_fact(with_fact(builder.facts, turns - 1), turns - 1 - loop.counter)
+        at = loop.counter + start
+        examples = [t.call(operator.getitem, (x, t.integer(at))) for x in arrays]
         stacked, shared = t.call(function, (examples,))
         if effects_of(t) != effects:
             raise Limit("vmap of a function that changes an object")
         if any(forms.is_younger(t, x, loop.number) for x in shared):
             raise Limit("vmap has a result that it must compare between the examples")
+        if firsts is None:
+            found = [port_of(t, x) for x in stacked]
+        else:  # storing checks the shape
+            found = [(y, t.expander.read(y.stored(t, x))) for (y, _), x in zip(firsts, stacked)]
         results = []
-        for port, node in [port_of(t, x) for x in stacked]:
+        for port, node in found:
             results.append((port, view := _new_array(t, loop, port.dtype, (count, *port.shape))))
-            t.expander.assign(_row(view, loop.counter), node)
+            t.expander.assign(_row(view, at), node)
     for _, view in results:
         builder.count(view.shape, OUT_OF_MEMORY)
         builder.emit(Allocate(view.block, view.block.nbytes))
     builder.emit(loop)
+    for (_, view), (_, first) in zip(results, firsts or ()):
+        t.expander.assign(_row(view, 0), t.expander.read(first))
     return [port.value(t, view) for port, view in results], shared
 
 
 def _new_array(t: LoopContext, loop: Loop, dtype: Any, shape: Shape) -> View:
     """One that will be allocated just before a loop."""
     if any(newest(extent) >= loop.number for extent in shape):
-        raise Limit("the shape of vmap's result depends on the example")
+        raise _LateShape
     block, strides = t.builder.block(t.builder.inserted(loop.number - 1, POINTER)), row_major(shape)
     block.nbytes = shape[0] * strides[0] * dtype.itemsize
     return whole(Layout(block, dtype, 0, strides), shape)

@@ -6,18 +6,23 @@ from functools import cached_property, partial, reduce
 from typing import Any
 
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.flow import states_of
 from llgrad.frontend.loops.front_values import is_front
 from llgrad.frontend.loops.launches import has_products
 from llgrad.frontend.loops.ports import Port, port_of
+from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.stored_tapes import StoredSweep, stored_sweep
 from llgrad.frontend.loops.values import Complex, Limit, Value, is_real, options_of
 from llgrad.frontend.stops import GiveUp
-from llgrad.frontend.transforms import fronts, tapes, trees
+from llgrad.frontend.tracer.context import RULES
+from llgrad.frontend.transforms import fronts, public, tapes, trees
 from llgrad.ir.dtype import is_complex, is_inexact
+from llgrad.ir.index import product
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import FALSE, TRUE, UOp
 from llgrad.lower.control import routine as ir
 from llgrad.lower.control.builder import either, negation
+from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, View, may_overlap, origins
 from llgrad.ops.reductions import reduce_all
 from llgrad.transforms.loops.absences import present
@@ -282,6 +287,19 @@ def _of_a_leaf(t: LoopContext, value: Any) -> Any:
     """These ask for a type, which for a total that starts as 0 depends on data."""
     is_leaf = all(is_real(x) or is_front(x) or type(x) is Complex for x in options_of(value))
     return False if is_leaf else DECLINED
+
+
+@loop_rule(public.run)
+def _run(t: LoopContext, *args: Any) -> Any:
+    """A transform's own objects hold its tape, which later paths must not try to merge."""
+    with states_of(t).forgetting():
+        return RULES[id(public.run)](t, *args)
+
+
+@loop_rule(fronts.usual_size)
+def _usual_size(t: LoopContext, arrays: Any) -> int:
+    shapes = [t.call(getattr, (x, "shape")) for x in t.heap.view(arrays)]
+    return sum(usual(product([as_index(t, n) for n in shape])) for shape in shapes)
 
 
 def _own(tape: Any) -> RoutineTape:

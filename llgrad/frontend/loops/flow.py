@@ -421,3 +421,8 @@ def _may_end_loop(frame: Frame, jump: bytecode.JumpArg) -> bool:
         if at > end or last.op == "leave" or leaves:
             return True
     return False
+
+
+def states_of(t: LoopContext) -> States:
+    assert isinstance(t.machine, Flow)
+    return t.machine.states

@@ -5,7 +5,8 @@ outside objects that it has written.
 """
 
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -133,6 +134,15 @@ class States:
             shapes[key] = value, shape
             values |= {(OBJECT, key, k): item for k, item in enumerate(contents)}
         return State(values, shapes, self._t.builder.facts)
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """An object first seen meanwhile is part of a later state only if that reaches it."""
+        before = dict(self._objects)
+        try:
+            yield
+        finally:
+            self._objects = before
 
     def _search(self, pending: list[Any]) -> dict[int, Any]:
         """Note the objects that some values lead to. Gives how far each iterator has come."""

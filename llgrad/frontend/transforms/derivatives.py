@@ -10,7 +10,7 @@ import numpy as np
 
 from llgrad.engine.cell import this_thread
 from llgrad.frontend.transforms.batches import map_batch
-from llgrad.frontend.transforms.fronts import as_fronts, may_have_gradient
+from llgrad.frontend.transforms.fronts import as_fronts, may_have_gradient, usual_size
 from llgrad.frontend.transforms.mapping import move_axis
 from llgrad.frontend.transforms.tapes import linearize, pull, push, push_forward
 from llgrad.frontend.transforms.trees import (
@@ -171,11 +171,7 @@ def _is_forward(primals: list[Any], results: list[Any]) -> bool:
         )
     if takes_complex or gives_complex:
         return gives_complex
-    return _elements(primals) <= _elements(results)
-
-
-def _elements(arrays: list[Any]) -> int:
-    return sum([math.prod(x.shape) for x in arrays])
+    return usual_size(primals) <= usual_size(results)
 
 
 def _unit_responses(apply: Any, tape: Any, arrays: list[Any], at: int) -> list[Any]:
@@ -198,7 +194,11 @@ def _unit_responses(apply: Any, tape: Any, arrays: list[Any], at: int) -> list[A
 
 def _last(block: Any, y: Any, x: Any) -> Any:
     """A block of the Jacobian of y by x, from tangents of y."""
-    return move_axis(block, 0, -1).reshape((*y.shape, *x.shape)) if x.shape else block
+    if len(x.shape) > 1:  # now, since a routine reshapes only what is contiguous
+        block = block.reshape((*x.shape, *y.shape))
+    for _ in range(len(x.shape)):
+        block = move_axis(block, 0, -1)
+    return block
 
 
 def _first(block: Any, y: Any, x: Any) -> Any:

@@ -1,5 +1,6 @@
 """Converts values to the Tensors and Arrays, or *fronts*, that the transforms' primitives take."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,11 @@ def require_numeric(value: Any) -> None:
 def may_have_gradient(leaf: Any) -> bool:
     is_array = type(leaf) is np.ndarray or isinstance(leaf, (np.inexact, Tensor, Array))
     return is_array and (leaf.dtype.kind in "fc" or leaf.dtype.name == "bfloat16")
+
+
+def usual_size(arrays: list[Any]) -> int:
+    """The number of their elements. Where a routine computes a shape, this is an estimate."""
+    return sum([math.prod(x.shape) for x in arrays])
 
 
 def as_fronts(values: list[Any], others: Any) -> list[Any]:

@@ -17,11 +17,11 @@ _OUTPUTS = "out_axes must be an int, None, or have the structure of the result"
 
 
 def move_axis(x: Any, source: int, destination: int) -> Any:
-    rank = x.ndim
-    if source % rank == destination % rank:
+    source, destination = source % x.ndim, destination % x.ndim
+    if source == destination:
         return x
-    order = [axis for axis in range(rank) if axis != source % rank]
-    order.insert(destination % rank, source % rank)
+    others = (*range(source), *range(source + 1, x.ndim))  # in a loop, a list's items aren't known
+    order = (*others[:destination], source, *others[destination:])
     return x.permute(order) if isinstance(x, Tensor) else x.transpose(order)
 
 
