@@ -2,15 +2,18 @@
 
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import llgrad
 from llgrad import Tensor, jit
+from llgrad.engine.evaluate import evaluate
+from llgrad.engine.locks import graph_lock
 from llgrad.ir.dtype import INT64
 from llgrad.ir.uop import const
+from llgrad.ops.movement import reshape
 
 THREADS = 4
 
@@ -48,6 +51,15 @@ def test_a_node_stays_interned_while_others_drop_its_equal():
             del node
 
     together(work)
+
+
+def test_no_thread_looks_through_a_node_that_another_is_computing():
+    node = reshape((Tensor(np.arange(6)) * 2).uop, (2, 3))  # its input is free to be overwritten
+    with ThreadPoolExecutor(1) as other, graph_lock:
+        reshaped = other.submit(reshape, node, (3, 2))
+        wait([reshaped], timeout=0.05)
+        evaluate([node], llgrad.Device.default)
+    assert reshaped.result().src == (node,)
 
 
 def test_first_calls_on_arrays_with_changing_numbers_and_shapes():

@@ -79,8 +79,8 @@ def read(cell: Cell) -> NDArray[Any]:
 
 def peek(node: UOp) -> NDArray[Any] | None:
     """A read-only view of a node's value, if that is in the host's memory and not traced."""
-    while node.buffer is None and node.op in (Op.LEAF, Op.DETACH):
-        node = node.src[0]
+    while (src := node.src) and node.buffer is None and node.op in (Op.LEAF, Op.DETACH):
+        node = src[0]
     buffer = node.buffer
     if buffer is None or buffer.block is None or this_thread.trace:
         return None

@@ -143,7 +143,10 @@ class UOp:
         return self if src == self.src else UOp(self.op, self.dtype, src, self.arg)
 
     def settle(self, buffer: Any) -> None:
-        """Record that this tensor-stage value is now in `buffer`."""
+        """Record that this tensor-stage value is now in `buffer`.
+
+        A thread without the engine's lock must read `src` before it tests `buffer` or `op`.
+        """
         key = (self.op, self.dtype, self.src, self.arg)
         if (known := _interned.get(key)) is not None and known() is self:
             del _interned[key]
@@ -206,8 +209,9 @@ class UOp:
         return self._part(Op.IMAG) if is_complex(self.dtype) else self.like(0)
 
     def _part(self, op: Op) -> "UOp":
+        parts = self.src
         is_pending = self.op is Op.COMPLEX and self.buffer is None and not self.flags & UNCHECKED
-        if is_pending and (part := self.src[op is Op.IMAG]).shape == self.shape:
+        if is_pending and (part := parts[op is Op.IMAG]).shape == self.shape:
             return part
         return UOp(op, real_dtype(self.dtype), (self,))
 
@@ -348,7 +352,8 @@ def specialized(node: UOp) -> UOp:
 
 def number_of(node: UOp) -> Any:
     """The Python number of a constant node, or None. A run-time number is specialized."""
-    parts = node.src if node.op is Op.COMPLEX and node.buffer is None else (node,)
+    src = node.src
+    parts = src if node.op is Op.COMPLEX and node.buffer is None else (node,)
     if any(part.op not in (Op.CONST, Op.VAR) for part in parts):
         return None
     values = [specialized(part).arg for part in parts]

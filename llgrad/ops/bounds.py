@@ -1,5 +1,6 @@
 """Interval analysis of integer tensors, so that an index known to be valid needs no check."""
 
+from llgrad.engine.locks import graph_lock
 from llgrad.engine.realize import peek
 from llgrad.ir.dtype import is_float, limits
 from llgrad.ir.index import Index, high
@@ -21,8 +22,8 @@ def exact_bounds(x: UOp) -> Interval | None:
     """The least and the greatest element, if the host already has the values."""
     if numel(x.shape) == 0:
         return None
-    while x.buffer is None and x.op in _REARRANGING:
-        x = x.src[0]
+    while (src := x.src) and x.buffer is None and x.op in _REARRANGING:
+        x = src[0]
     if x.op is Op.CONST:
         return x.arg, x.arg
     values = None if x.buffer is None else peek(x)
@@ -31,7 +32,8 @@ def exact_bounds(x: UOp) -> Interval | None:
 
 def bounds(x: UOp) -> Interval:
     """An interval that holds every element of an integer node."""
-    return _visit(x, SEARCH_DEPTH, {})
+    with graph_lock:
+        return _visit(x, SEARCH_DEPTH, {})
 
 
 def _visit(node: UOp, depth: int, known: dict[UOp, Interval]) -> Interval:

@@ -23,6 +23,7 @@ from llgrad.ops.creation import full
 from llgrad.ops.elementwise import widen
 from llgrad.ops.movement import (
     flip,
+    look_through,
     move_axis,
     narrow,
     permute,
@@ -128,8 +129,8 @@ def _finish(result: UOp, bias: UOp | None, x: UOp) -> UOp:
 def _windows(image: UOp, outputs: int, slides: Slides) -> UOp:
     """The sliding windows of an image, with `outputs` axes of extent 1 before the channels."""
     # Padding is stored, so halves are padded as they are: then matrix instructions can read them.
-    widened = image.op is Op.CAST and image.buffer is None and is_half(image.src[0].dtype)
-    source = image.src[0] if widened else image
+    cast = look_through(image, Op.CAST)
+    source = cast[1] if cast and is_half(cast[1].dtype) else image
     shape = (*image.shape[:2], *[1] * outputs, *image.shape[2:])
     return slide(reshape(source, shape), slides).cast(image.dtype)
 

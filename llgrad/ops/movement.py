@@ -1,7 +1,9 @@
 """Operations that rearrange elements. Each checks its shapes, and merges with one like itself."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from llgrad.engine.locks import graph_lock
 from llgrad.ir.dtype import INT64, Scalar
 from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region, Shape, Size, Window
@@ -15,6 +17,17 @@ PADDING_MODES = ("constant", "reflect", "replicate", "circular")
 def is_pending(x: UOp, op: Op) -> bool:
     """Whether `x` is an `op` that is yet to be computed, so that looking through it is free."""
     return x.op is op and x.buffer is None
+
+
+def look_through(x: UOp, op: Op) -> tuple[Any, ...]:
+    """The `arg` and then the sources of a pending `op`, or else nothing.
+
+    It waits for a thread that is computing `x`, which may overwrite what those sources read.
+    """
+    if x.op is not op:
+        return ()
+    with graph_lock:
+        return (x.arg, *x.src) if x.buffer is None else ()
 
 
 def iota(shape: Shape) -> UOp:
@@ -32,8 +45,8 @@ def reshape(x: UOp, shape: Shape) -> UOp:
         return x
     if numel(shape) != numel(x.shape):
         raise ValueError(f"can't reshape {x.shape} to {shape}")
-    if is_pending(x, Op.RESHAPE):
-        x = x.src[0]
+    if earlier := look_through(x, Op.RESHAPE):
+        _, x = earlier
     return x if shape == x.shape else UOp(Op.RESHAPE, x.dtype, (x,), shape)
 
 
@@ -69,8 +82,8 @@ def expand(x: UOp, shape: Shape) -> UOp:
         old != new and (old != 1 or is_negative(new)) for old, new in zip(aligned, shape)
     ):
         raise ValueError(f"can't expand {x.shape} to {shape}")
-    if is_pending(x, Op.EXPAND):
-        return expand(x.src[0], shape)
+    if earlier := look_through(x, Op.EXPAND):
+        return expand(earlier[1], shape)
     x = reshape(x, aligned)
     return x if aligned == shape else UOp(Op.EXPAND, x.dtype, (x,), shape)
 
@@ -81,8 +94,9 @@ def permute(x: UOp, order: Axes) -> UOp:
         return x
     if tuple(sorted(order)) != unchanged:
         raise ValueError(f"{order} is not an order for the axes of shape {x.shape}")
-    if is_pending(x, Op.PERMUTE):
-        return permute(x.src[0], tuple([x.arg[axis] for axis in order]))
+    if earlier := look_through(x, Op.PERMUTE):
+        first, x = earlier
+        return permute(x, tuple([first[axis] for axis in order]))
     return UOp(Op.PERMUTE, x.dtype, (x,), order)
 
 
@@ -99,18 +113,19 @@ def move_axis(x: UOp, source: int, destination: int) -> UOp:
 
 def take_region(x: UOp, region: Region) -> UOp:
     """result[i] = x[start + i*step]. The region must lie inside `x`."""
-    if is_pending(x, Op.SLICE):
-        outer, x = x.arg, x.src[0]
+    if earlier := look_through(x, Op.SLICE):
+        outer, x = earlier
         starts = [a + b * step for a, b, step in zip(outer.starts, region.starts, outer.steps)]
         steps = [a * b for a, b in zip(outer.steps, region.steps)]
         region = Region(tuple(starts), tuple(steps), region.shape)
-    if is_pending(x, Op.CONCAT) and x.dtype.kind == "i" and set(region.steps) == {1}:
+    if x.dtype.kind == "i" and (joined := look_through(x, Op.CONCAT)) and set(region.steps) == {1}:
+        axis, *pieces = joined
         start: Size = 0  # a column of stacked indices needs none of the others
-        for piece in x.src:
-            corner = with_extent((0,) * len(x.shape), x.arg, start)
+        for piece in pieces:
+            corner = with_extent((0,) * len(x.shape), axis, start)
             if (region.starts, region.shape) == (corner, piece.shape):
-                return piece
-            start += piece.shape[x.arg]
+                return piece  # type: ignore[no-any-return]
+            start += piece.shape[axis]
     return x if _is_whole(region, x.shape) else UOp(Op.SLICE, x.dtype, (x,), region)
 
 

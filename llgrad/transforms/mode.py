@@ -47,6 +47,6 @@ def note_factor(x: UOp) -> None:
 
     A weight's gradient depends on dropout even where only the layer's input has it.
     """
-    while x.op in MOVEMENT or x.op is Op.CAST:
-        x = x.src[0]
+    while (src := x.src) and (x.op in MOVEMENT or x.op is Op.CAST):
+        x = src[0]
     mode.lacks += x.arg is UNCHOSEN

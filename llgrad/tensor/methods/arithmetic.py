@@ -14,6 +14,7 @@ from llgrad.ir.uop import UOp
 from llgrad.ops import elementwise
 from llgrad.ops.axes import static
 from llgrad.ops.indexing import fit
+from llgrad.ops.movement import look_through
 from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.methods.described import describe
 from llgrad.tensor.promotion import as_node, fits, floating, rank, result_type
@@ -36,8 +37,8 @@ def _only(kinds: str, op: Op) -> Binary:
 
 def _power(base: UOp, exponent: UOp) -> UOp:
     size = exponent
-    while size.op is Op.CAST:
-        size = size.src[0]
+    while cast := look_through(size, Op.CAST):
+        _, size = cast
     if isinstance(size, Index):  # an int argument of a jitted function
         exponent = exponent.like(static(size))
     if exponent.op is Op.CONST and exponent.dtype.kind == "i" and exponent.arg < 0:

@@ -11,7 +11,9 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.realize import peek, read, realize, schedule
 from llgrad.ir.dtype import FLOAT32, is_half
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD
+from llgrad.ops.movement import look_through
 from llgrad.ops.wrappers import contiguous, detach
 from llgrad.tensor import dlpack, exchange
 from llgrad.tensor import view as views
@@ -60,8 +62,8 @@ class Data(TensorBase):
         value = self._cell.value
         if not is_leaf(self._cell):
             self._cell.rebind(contiguous(value))
-        elif value.buffer is None:
-            self._cell.rebind(value.replace((contiguous(value.src[0]),)))
+        elif leaf := look_through(value, Op.LEAF):
+            self._cell.rebind(value.replace((contiguous(leaf[1]),)))
         return self
 
     def clone(self) -> Self:
