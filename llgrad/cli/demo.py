@@ -1,5 +1,8 @@
 """Compile a loop and a few kernels, check them against the plain code, and time both."""
 
+# The first example is printed, and needs no annotation.
+# mypy: allow-untyped-defs
+
 import inspect
 import statistics
 import sys
@@ -32,7 +35,7 @@ class Example(NamedTuple):
     spans: tuple[tuple[float, float], ...] = ()  # for even steps, in place of random float32
 
 
-def escape_times(xs: Array, ys: Array) -> Array:
+def escape_times(xs, ys):
     counts = np.zeros((len(ys), len(xs)), np.int32)
     for i in range(len(ys)):
         for j in range(len(xs)):

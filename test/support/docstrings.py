@@ -52,4 +52,4 @@ def run_examples(name, value, **scope):
     test = doctest.DocTestParser().get_doctest(value.__doc__ or "", scope, name, None, 0)
     assert test.examples, f"the docstring of {name} has no example"
     runner, report = doctest.DocTestRunner(_Checker(), False, doctest.ELLIPSIS), []
-    assert not runner.run(test, out=report.append).failed, "".join(report)
+    assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
