@@ -16,6 +16,9 @@ PATIENCE, LONG_PATIENCE, LONG_SECONDS = 5, 3, 0.5
 TENSOR_PATIENCE = 64
 # The share of its time that the faster way gives up, so that the slower one is tried again.
 SHARE = 0.04
+# The best of two timings understates what a call with breaks loses. So trying one again is charged
+# this many times as much, and at least this part of a plain call.
+CAUTION, LEAST_LOSS = 1.5, 0.5
 # A replay that is this brief, or this far below the estimate for NumPy, needs no comparison.
 BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
 COLD_SECONDS = 0.1  # a shorter plain call may be mostly imports or cache misses: it is timed twice
@@ -24,7 +27,7 @@ LONE_SECONDS, LONE_TIMINGS = 1e-2, 4
 TIMINGS = 2  # each new replay is timed at least this often
 # After this many brief plain calls in a row, as many more skip the dispatcher's checks.
 STREAK = 64
-LONE_STREAK_SECONDS = 1e-3  # those checks cost more after a large call has emptied the caches
+STREAK_SECONDS = 1e-3  # brief, for a lone call or where nothing compiles: cold checks cost more
 
 
 class Outcome(Enum):
@@ -77,7 +80,10 @@ class Policy:
             waited = self._waited[new_shapes] = (self._waited.get(new_shapes) or 0) + plain
             if waited > compiled:
                 return True
-        if self._credit < (loss := abs(compiled - plain)):
+        loss = abs(compiled - plain)
+        if not wins and self.outcome in (Outcome.NOTHING, Outcome.PARTS):
+            loss = max(CAUTION * loss, LEAST_LOSS * plain)
+        if self._credit < loss:
             return wins
         self._credit -= loss
         return not wins
@@ -85,7 +91,8 @@ class Policy:
     def note_compiled(self, seconds: float, outcome: Outcome, is_replay: bool) -> None:
         self._replays += is_replay and outcome is Outcome.WHOLE  # a timed replay earns no credit
         self._compiled.append(seconds)
-        self._tries, self._streak, self.outcome = self._tries + 1, 0, outcome
+        self._tries, self.outcome = self._tries + 1, outcome
+        self._streak = self._streak if outcome is Outcome.NOTHING else 0
 
     def note_plain(self, seconds: float, is_lone: bool = False) -> int:
         """Record a plain call. Returns how many further calls should run plain unchecked."""
@@ -95,7 +102,8 @@ class Policy:
         self._lone_timings = self._lone_timings + 1 if is_lone else 0
         is_settled = self._streak >= STREAK and self.outcome is not Outcome.WHOLE
         is_settled |= is_lone and self._streak > 1 and seconds < min(self._compiled, default=0)
-        if not is_settled or seconds > (LONE_STREAK_SECONDS if is_lone else BRIEF_SECONDS):
+        is_clear = is_lone or self.outcome is Outcome.NOTHING
+        if not is_settled or seconds > (STREAK_SECONDS if is_clear else BRIEF_SECONDS):
             return 0
         self._credit += STREAK * SHARE * seconds
         return STREAK

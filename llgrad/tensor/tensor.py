@@ -16,6 +16,7 @@ from llgrad.tensor.methods.linalg import LinearAlgebra
 from llgrad.tensor.methods.losses import Losses
 from llgrad.tensor.methods.movement import Movement
 from llgrad.tensor.methods.network import Network
+from llgrad.tensor.methods.ordering import Ordering
 from llgrad.tensor.methods.reductions import Reductions
 from llgrad.tensor.methods.spectra import Spectra
 from llgrad.tensor.modes import training
@@ -32,6 +33,7 @@ class Tensor(
     Movement,
     Indexing,
     Reductions,
+    Ordering,
     LinearAlgebra,
     Autograd,
     Network,

@@ -5,7 +5,8 @@ import pytest
 
 from llgrad import jit
 from llgrad.frontend import dispatch
-from llgrad.frontend.policy import PATIENCE, SHARE
+from llgrad.frontend.interpreter.machine import Machine
+from llgrad.frontend.policy import LEAST_LOSS, PATIENCE, SHARE
 
 
 @pytest.fixture
@@ -54,9 +55,46 @@ def test_the_choice_follows_a_change(costs):
     assert f.report().latest == "plain"
     assert "was timed, and is faster" in f.report()
     costs["compiled"] = 0.001
-    for _ in range(60):
+    for _ in range(90):
         f(np.ones(4))
     assert f.report().parts > 20
+
+
+def test_parts_that_seem_nearly_as_fast_are_seldom_tried(costs):
+    costs.update(compiled=0.0101, plain=0.01)
+    f = jit(branches)
+    for _ in range(200):
+        f(np.ones(4))
+    assert PATIENCE < f.report().parts <= PATIENCE + 200 * SHARE / LEAST_LOSS
+
+
+@pytest.mark.parametrize("items", [list, tuple, " ".join, enumerate, lambda x: zip(x, x)])
+def test_a_long_loop_over_objects_is_given_up_early(items, monkeypatch):
+    def grouped(words):
+        groups = {}
+        for word in items(words):
+            groups.setdefault(repr(word)[-2:], []).append(word)
+        return groups
+
+    monkeypatch.setattr(Machine, "_go", counting(Machine._go, jumps := []))
+    words = [str(n) for n in range(20_000)]
+    assert (f := jit(grouped))(words) == grouped(words)
+    assert f.report().plain == 1 and 0 < len(jumps) < 500
+
+
+def test_a_loop_that_may_end_early_is_followed():
+    def scaled(x, words):
+        for at, word in enumerate(words):
+            if word == "900":
+                return x * at
+
+    f = jit(scaled)
+    assert f(np.ones(2), [str(n) for n in range(20_000)]).tolist() == [900, 900]
+    assert f.report().traced == 1
+
+
+def counting(function, calls):
+    return lambda *args: calls.append(None) or function(*args)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +110,7 @@ def test_a_slow_replay_is_compared_too(costs, plain, strict, way):
 
 def test_a_new_length_is_traced_only_once_its_calls_would_repay_that(costs):
     costs.update(trace=1e-3, compiled=1e-6, plain=1e-5)
-    f = jit(lambda x: x[::-2] * 2)  # the step needs the length's value
+    f = jit(lambda x: x * (2, 3)[len(x) % 2])  # the index needs the length's value
     for n in range(1100, 1120):
         f(np.ones(n))
     assert f.report().traces == PATIENCE

@@ -290,6 +290,15 @@ class Code:
                 ends[start] = last
         return ends
 
+    def may_end_early(self, start: int) -> bool:
+        """Whether the loop that begins at an instruction has a `break` or a `return`."""
+        end = self.loops.get(start, len(self.instructions))
+        body = self.instructions[start + 2 : end + 1]
+        return any(
+            x.op == "leave" or (type(x.arg) is JumpArg and not start <= x.arg.target <= end)
+            for x in body
+        )
+
     def is_live(self, slot: int, at: int) -> bool:
         """Whether a slot may be read, from this instruction on, before it is set again."""
         if (slot, at) not in self._liveness:

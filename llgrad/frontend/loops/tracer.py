@@ -78,7 +78,7 @@ class LoopTracer(LoopContext):
         return function.__globals__ is vars(random) or super().enters(function, args)
 
     def repeat(self) -> None:
-        if self.machine.steps + self.machine.spent + self.effort > MAX_STEPS:
+        if self.will_exceed(MAX_STEPS, self.machine.steps + self.machine.spent + self.effort):
             raise GiveUp("it is a long loop over Python's objects")
 
     def call(

@@ -31,11 +31,20 @@ class Cursor(Proxy):
     """A proxy for a builtin iterator.
 
     `items` yields its items through the tracer. `recipe` says how to make the real iterator: it
-    takes the number of items given so far, or None once they have run out.
+    takes the number of items given so far, or None once they have run out. `sources` are
+    the lists or cursors that it takes one item from for each of its own.
     """
 
-    def __init__(self, t: Context, items: Iterator[Any], kind: type, recipe: Recipe) -> None:
-        self._t, self._items, self._recipe = t, items, recipe
+    def __init__(
+        self,
+        t: Context,
+        items: Iterator[Any],
+        kind: type,
+        recipe: Recipe,
+        sources: Iterable[Any] = (),
+    ) -> None:
+        self._t, self._items, self._recipe, self._sources = t, items, recipe, sources
+        self._first_step = t.machine.steps
         self.kind, self.made, self._count, self._is_spent = kind, t.machine.mark, 0, False
         self._operations = t.recorder.pace.operations  # before its first item
 
@@ -60,6 +69,23 @@ class Cursor(Proxy):
     def turns_left(self) -> int:
         """Of a loop over it, or 0 if that is unknown."""
         return operator.length_hint(self._items) if type(self._items) in _SIZED else 0
+
+    def steps_to_come(self, most: float) -> float:
+        """About how many more steps a loop over it will take, if it has taken at most `most`."""
+        return (
+            min(self._t.machine.steps - self._first_step, most) / (self._count or 1) * self._left()
+        )
+
+    def _left(self) -> int:
+        """How many items are still to come, or 0 if that isn't known."""
+        if type(self._items) in _COUNTED:
+            return operator.length_hint(self._items)
+        return min(map(self._left_in, self._sources), default=0)
+
+    def _left_in(self, source: Any) -> int:
+        if isinstance(source, list):
+            return list.__len__(source) - self._count
+        return source._left() if type(source) is Cursor else 0
 
     def recipe(self) -> tuple[Any, ...] | None:
         return self._recipe(None if self._is_spent else self._count)
@@ -90,6 +116,8 @@ def _pull(t: Context, iterator: Any) -> Iterator[Any]:
 
 _END = object()
 _SIZED = type(iter(range(0))), type(iter(()))  # iterators whose length is a machine's int
+_SAMPLES: Any = "", "é", set(), {}, {}.items(), {}.values()
+_COUNTED = {*_SIZED, *[type(iter(x)) for x in _SAMPLES]}  # which know how many items are left
 
 
 def _list_cursor(t: Context, function: Any, items: Any) -> Cursor:
@@ -109,7 +137,7 @@ def _list_cursor(t: Context, function: Any, items: Any) -> Cursor:
         fits = heap.is_unchanged(items) and at < list.__len__(heap.view(items)) + (step > 0)
         return (_placed, function, items, at) if fits else None
 
-    return Cursor(t, read(first), type(function([])), recipe)
+    return Cursor(t, read(first), type(function([])), recipe, [items])
 
 
 def _placed(function: Any, items: Any, at: int) -> Any:
@@ -250,9 +278,9 @@ def _wrapper(function: Any, roles: str, is_stateless: bool) -> None:
         if function is enumerate:
             first = passed[1] if passed[1:] else options.get("start", 0)
             again: Recipe = lambda n: None if n is None else (enumerate, given[0], first + n)
-            return Cursor(t, real, enumerate, again)
+            return Cursor(t, real, enumerate, again, given[:1])
         recipe = (partial(function, **options), *given) if is_stateless else None
-        return Cursor(t, real, type(real), lambda count: recipe)
+        return Cursor(t, real, type(real), lambda count: recipe, given if function is zip else ())
 
 
 def _predicate(t: Context, wrapper: Any, result: Any) -> Any:

@@ -59,6 +59,7 @@ from llgrad.tensor.front import Front
 
 # A trace may run this many instructions, in about 0.2 s, and more for each operation on an array.
 FREE_STEPS, STEPS_PER_OPERATION = 60_000, 300
+SAMPLED_STEPS = 3000  # after these, the rest of a loop is estimated. Fewer give up sooner
 
 # The code of the wrapper that `@np.errstate(...)` makes.
 _SILENCED = np.errstate()(lambda: None).__code__
@@ -133,10 +134,20 @@ class Tracer(Context):
             return
         options, machine = self.recorder.options, self.machine
         operations = self.recorder.pace.operations
-        is_slow = machine.steps + self.effort > FREE_STEPS + STEPS_PER_OPERATION * operations
-        if is_slow and not (options.is_strict or options.needs_graph):
+        steps = machine.steps + self.effort - STEPS_PER_OPERATION * operations
+        if self.will_exceed(FREE_STEPS, steps) and not (options.is_strict or options.needs_graph):
             raise GiveUp("it is a long loop with little work on arrays")
         self.recorder.repeat(machine.frames, max([x.to_come() for x in self._cursors()], default=0))
+
+    def will_exceed(self, limit: int, steps: int) -> bool:
+        """Whether `steps` are past a limit, or will be by the end of the loop that is repeating."""
+        frame = self.machine.frames[-1]
+        items = frame.stack[-1] if frame.stack and steps > SAMPLED_STEPS else None
+        if steps > limit or type(items) is not iterators.Cursor:
+            return steps > limit
+        is_for = frame.code.instructions[frame.at + 1].op == "advance"
+        is_long = is_for and steps + items.steps_to_come(steps) > limit
+        return is_long and not frame.code.may_end_early(frame.at)
 
     def _cursors(self) -> list[iterators.Cursor]:
         """Those of the open loops."""
