@@ -1,4 +1,4 @@
-"""Array's operators, methods and protocols, from tables. What isn't listed is NumPy's own."""
+"""Adds Array's methods and protocols, from tables. What isn't listed is a host call."""
 
 import math
 import operator
@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.ir.dtype import BOOL, is_complex
+from llgrad.ir.dtype import is_complex
 from llgrad.numpy import (
     binning,  # noqa: F401  (it registers its functions)
     creation,
     functions,
     indexing,
+    operators,
     products,  # noqa: F401  (it registers its functions)
     quantiles,  # noqa: F401  (it registers its functions)
     reductions,
@@ -26,7 +27,7 @@ from llgrad.numpy import (
     ufuncs,
 )
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, Unsupported, over, writable
-from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, explain, name_of
+from llgrad.numpy.dispatch import IMPLEMENTATIONS, attempt, call, name_of
 from llgrad.numpy.handles import Flags, FlatIterator
 from llgrad.numpy.hooks import hooks
 from llgrad.numpy.host_calls import host_call, leaves
@@ -37,7 +38,7 @@ from llgrad.tensor.front import Front
 
 
 def _install(name: str, member: Any) -> None:
-    if getattr(member, "__module__", None) == __name__:
+    if getattr(member, "__module__", None) in (__name__, operators.__name__):
         member.__name__, member.__qualname__ = name, f"Array.{name}"
     if not name.startswith("_"):
         member.__doc__ = f"As NumPy's `{name}`.\n\n{_numpys_doc(name)}"
@@ -47,89 +48,6 @@ def _install(name: str, member: Any) -> None:
 def _numpys_doc(name: str) -> str:
     owner = next((x for x in (np.ndarray, np.float64, np.int64) if hasattr(x, name)), None)
     return (owner and getattr(owner, name).__doc__) or ""
-
-
-# Operators
-
-_ORDINARY = (Array, float, int)
-
-
-def _operate(ufunc: np.ufunc, original: Any, *operands: Any, **out: Any) -> Any:
-    try:
-        return IMPLEMENTATIONS[ufunc](*operands, **out)
-    except Exception as error:
-        reason = explain(name_of(ufunc), error)
-    return host_call(reason, original, operands)
-
-
-_SHORT_POWERS = {(int, -1): np.reciprocal, (int, 2): np.square, (float, 0.5): np.sqrt}
-
-
-def _short_power(base: Array, exponent: Any) -> Any:
-    """The ufunc that NumPy uses for `**` with some exponents.
-
-    It gives complex zeros other signs than `power`.
-    """
-    is_complex_array = base.dtype.kind == "c" and base._role is not SCALAR
-    is_known = is_complex_array and type(exponent) in (int, float)
-    return _SHORT_POWERS.get((type(exponent), exponent)) if is_known else None
-
-
-def _binary(name: str, ufunc: np.ufunc, reflects: bool = True) -> None:
-    original = getattr(operator, f"__{name}__", divmod)
-
-    def forward(self: Array, other: Any, *, reverse: bool = False) -> Any:
-        pair, kind = (other, self) if reverse else (self, other), type(other)
-        if kind not in _ORDINARY and getattr(kind, "__array_ufunc__", True) is None:
-            return NotImplemented
-        # Here the operators aren't the ufunc: `[0] * n` repeats, and `mask ** 2` is a square.
-        if (kind in (list, tuple) and self._role is SCALAR) or (
-            name == "pow" and self.dtype == BOOL
-        ):
-            return host_call(f"the operator {name}", original, pair)
-        if name == "pow" and not reverse and (short := _short_power(self, other)):
-            return short(self)
-        return _operate(ufunc, original, *pair)
-
-    def in_place(self: Array, other: Any) -> Any:
-        if self._role is SCALAR:
-            return forward(self, other)
-        if name == "pow" and (short := _short_power(self, other)):
-            return short(self, out=self)
-        return _operate(ufunc, getattr(operator, f"__i{name}__"), self, other, out=self)
-
-    _install(f"__{name}__", forward)
-    if reflects:
-        _install(f"__r{name}__", lambda self, other: forward(self, other, reverse=True))
-    if hasattr(operator, f"__i{name}__"):
-        _install(f"__i{name}__", in_place)
-
-
-def _unary(name: str, ufunc: np.ufunc) -> None:
-    _install(f"__{name}__", lambda self: _operate(ufunc, getattr(operator, name), self))
-
-
-_ARITHMETIC: dict[str, Any] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
-    "floordiv": np.floor_divide, "mod": np.remainder, "divmod": np.divmod, "pow": np.power,
-    "matmul": np.matmul, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "lshift": np.left_shift, "rshift": np.right_shift,
-}  # fmt: skip
-_COMPARISONS: dict[str, Any] = {
-    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-    "eq": np.equal, "ne": np.not_equal,
-}  # fmt: skip
-_UNARY: dict[str, Any] = {
-    "neg": np.negative,
-    "pos": np.positive,
-    "abs": np.abs,
-    "invert": np.invert,
-}
-
-for _name, _ufunc in (_ARITHMETIC | _COMPARISONS).items():
-    _binary(_name, _ufunc, reflects=_name in _ARITHMETIC)
-for _name, _ufunc in _UNARY.items():
-    _unary(_name, _ufunc)
 
 
 # Methods
@@ -395,7 +313,7 @@ _OWN: dict[str, Any] = {
     "to_device": creation.to_device,
 }
 
-for _name, _member in _OWN.items():
+for _name, _member in (operators.OPERATORS | _OWN).items():
     _install(_name, _member)
 for _name, _reader in _READERS.items():
     _install(_name, _reading(*_reader))

@@ -37,9 +37,10 @@ def can_ask_numpy(*nodes: UOp) -> bool:
 
 
 def _has_pivots(margin: UOp, message: str, *operands: UOp) -> Condition:
-    """Check the pivots. A matrix that is nearly singular, or isn't finite, is left to NumPy.
+    """The condition that a factorization's pivots are clear of zero.
 
-    Its result, and whether it raises, then depend on NumPy's LAPACK.
+    A matrix that is nearly singular, or isn't finite, is left to NumPy. Its result, and whether it
+    raises, then depend on NumPy's LAPACK.
     """
     return margin > (DOUBTFUL[margin.dtype.itemsize] if can_ask_numpy(*operands) else 0), message
 

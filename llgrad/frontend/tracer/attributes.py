@@ -155,7 +155,10 @@ class ClassTable(Proxy):
 
 
 def _no_attribute(t: Context, instance: Any, name: str) -> Raised:
-    message = f"{t.type_of(instance).__name__!r} object has no attribute {name!r}"
+    kind = t.type_of(instance)
+    is_bare = is_mutable(kind) or kind.__module__ == "builtins"  # C's names have their module
+    label = kind.__name__ if is_bare else f"{kind.__module__}.{kind.__name__}"
+    message = f"{label!r} object has no attribute {name!r}"
     return Raised(AttributeError(message, name=name, obj=instance))
 
 
@@ -331,7 +334,9 @@ def _has(t: Context, value: Any, name: Any, /) -> bool:
 
 @rule(vars)
 def _vars(t: Context, value: Any, /) -> Any:
-    return get(t, value, "__dict__")
+    if (table := get(t, value, "__dict__", MISSING)) is MISSING:
+        natively(vars, object())  # which raises
+    return table
 
 
 @rule(primitives.load_cell)

@@ -54,7 +54,7 @@ def _reduce(t: Context, *args: Any) -> Any:
 
 
 def _fold(builtin: Callable[..., Any], combine: Any) -> Callable[..., Any]:
-    """Register the rule for `sum` or `prod`.
+    """The rule for `sum` or `math.prod`.
 
     Python's numbers go to the builtin together, since `sum` compensates for rounding.
     """

@@ -42,6 +42,7 @@ _SET_READS = _table(
 )
 _SET_WRITES = _table("add:k discard:k remove:k clear update:K __ior__:c __isub__:c __iand__:c")
 _BLIND = ("append", "appendleft", "extend", "extendleft", "add", "discard", "update")
+_COMBINING = ("__or__", "__add__", "__mul__", "__rmul__")
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "index", "count")
 
 
@@ -51,14 +52,24 @@ def index(t: Context, value: Any) -> Any:
     return value if type(value) in SIMPLE else plain(t.call(operator.index, (value,)))
 
 
+def _keys_of(t: Context, iterable: Any) -> list[Any]:
+    """The items that a set's method takes. From another set, C code may bypass `__iter__`."""
+    kind = type(iterable)
+    is_set = issubclass(kind, set | frozenset)
+    if is_set and lookup(t, kind, "__iter__") is not container_base(kind).__iter__:
+        raise Break(f"the items of a {kind.__name__}")
+    return list(items_of(t, iterable))
+
+
 def _argument(t: Context, role: str, value: Any, base: type) -> Any:
+    """Convert an argument of a container's method by its letter in the tables above."""
     if role == "c":
         kinds: Any = (set, frozenset) if base in (set, frozenset) else base
         if not issubclass(type(value), kinds):
             return NotImplemented
         return t.heap.view(value)
     if role in "sK":
-        items = list(items_of(t, value))
+        items = _keys_of(t, value) if role == "K" else list(items_of(t, value))
         return items if role == "s" else [t.heap.key(item) for item in items]
     return index(t, value) if role == "i" else t.heap.key(value) if role == "k" else value
 
@@ -114,6 +125,7 @@ def _snapshot(role: str, value: Any) -> Any:
 
 
 def _read(t: Context, method: Any, container: Any, args: list[Any]) -> Any:
+    """Call a method that doesn't change its container, and guard no more than it reads."""
     name, heap = method.__name__, t.heap
     if heap.is_untouched(container) and type(container) in (list, deque, dict, set):
         if name == "__len__":
@@ -121,8 +133,12 @@ def _read(t: Context, method: Any, container: Any, args: list[Any]) -> Any:
         is_index = name == "__getitem__" and type(args[0]) is int
         if is_index and -len(container) <= args[0] < len(container):
             return heap.element(container, args[0])
-    if name == "copy" and type(container) is not container_base(type(container)):
-        raise Break(f"{type(container).__name__}.copy")
+    # These give an instance of a subclass, which a shadow would lose.
+    keeps_class = name == "copy" or (
+        name in _COMBINING and method.__objclass__ in (OrderedDict, deque)
+    )
+    if keeps_class and type(container) is not container_base(type(container)):
+        raise Break(f"{type(container).__name__}.{name}")
     result = natively(method, heap.view(container), *args)
     if type(result) in VIEWS:
         t.views[id(result)] = result, method, container
@@ -141,7 +157,13 @@ def _contains(t: Context, container: Any, value: Any) -> Any:
 @rule(list.remove, deque.remove)
 def _remove(t: Context, items: Any, value: Any, /) -> None:
     base = container_base(type(items))
-    t.call(base.__delitem__, (items, t.call(base.index, (items, value))))
+    try:
+        place = t.call(base.index, (items, value))
+    except Raised as raised:
+        if type(raised.error) is ValueError:  # whose message differs from that of `remove`
+            natively(base.remove, base(), t.data(value))
+        raise
+    t.call(base.__delitem__, (items, place))
 
 
 # Dicts
@@ -186,8 +208,15 @@ def _set_item(t: Context, table: Any, key: Any, value: Any, /) -> None:
         method(table, key, value)
 
 
+def _require_direct_access(table: Any, name: str) -> None:
+    """Break for a subclass of OrderedDict, whose C methods call any that the subclass overrides."""
+    if issubclass(type(table), OrderedDict) and type(table) is not OrderedDict:
+        raise Break(f"{type(table).__name__}.{name}")
+
+
 @rule(dict.setdefault, OrderedDict.setdefault)
 def _set_default(t: Context, table: Any, key: Any, default: Any = None, /) -> Any:
+    _require_direct_access(table, "setdefault")
     if (found := _get(t, table, key, MISSING)) is MISSING:
         _set_item(t, table, key, found := default)
     return found
@@ -195,9 +224,10 @@ def _set_default(t: Context, table: Any, key: Any, default: Any = None, /) -> An
 
 @rule(dict.update, OrderedDict.update, dict.__init__, OrderedDict.__init__)
 def _update(t: Context, table: Any, source: Any = (), /, **named: Any) -> None:
-    if issubclass(type(table), OrderedDict) and type(table) is not OrderedDict:
-        raise Break(f"{type(table).__name__}.update")
-    if issubclass(type(source), dict) and lookup(t, type(source), "__iter__") is dict.__iter__:
+    _require_direct_access(table, "update")
+    is_direct = type(source) is dict or type(table) is not OrderedDict  # which uses `__getitem__`
+    is_dict = issubclass(type(source), dict) and is_direct
+    if is_dict and lookup(t, type(source), "__iter__") is dict.__iter__:
         pairs = [*t.heap.view(source).items(), *named.items()]
     elif type(source) in (list, tuple) and not t.heap.is_outside(source) and _are_pairs(source):
         pairs = [*source, *named.items()]
@@ -219,14 +249,20 @@ def _merge(t: Context, table: Any, source: Any, /) -> Any:
 
 @rule(vars(dict)["fromkeys"])
 def _from_keys(t: Context, kind: type, keys: Any, value: Any = None, /) -> Any:
-    return t.call(kind, ([(key, value) for key in items_of(t, keys)],))
+    pairs = [(key, value) for key in items_of(t, keys)]
+    if kind is dict:
+        return t.call(dict, (pairs,))
+    table = t.call(kind, ())
+    for pair in pairs:
+        t.call(operator.setitem, (table, *pair))
+    return table
 
 
 @rule(defaultdict.__init__)
 def _start_default(
     t: Context, table: Any, factory: Any = None, /, *args: Any, **named: Any
 ) -> None:
-    if t.heap.is_outside(table):
+    if t.heap.is_outside(table) or not (factory is None or t.call(callable, (factory,))):
         raise Break("defaultdict.__init__")
     table.default_factory = factory
     _update(t, table, *args, **named)
@@ -279,7 +315,7 @@ def _set(t: Context, items: Any = (), /) -> set[Any]:
     if type(items) in (set, frozenset):
         return set(t.data(items))
     if type(items) is not list:  # so that a break at one of them loses none
-        return t.call(set, (_list(t, items),))  # type: ignore[no-any-return]
+        return t.call(set, (_keys_of(t, items),))  # type: ignore[no-any-return]
     return set(map(t.heap.key, t.heap.view(items)))
 
 

@@ -1,6 +1,7 @@
 """The parts of `functools`, `operator`, `weakref` and `copy` that the tracer can't enter."""
 
 import copy
+import copyreg
 import functools
 import gc
 import operator
@@ -110,9 +111,9 @@ def _copy(t: Context, value: Any, /) -> Any:
     if is_array(value) or kind in (list, dict, set):
         return on_arrays(t, copy.copy, (value,)) if is_array(value) else t.call(kind, (value,))
     hooks = ("__copy__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__new__")
-    if hasattr(kind, "__slots__") or any(
-        lookup(t, kind, x) is not lookup(t, object, x) for x in hooks
-    ):
+    has_hook = any(lookup(t, kind, x) is not lookup(t, object, x) for x in hooks)
+    has_reducer = t.call(operator.contains, (t.heap.fix(copyreg.dispatch_table), kind))
+    if has_hook or has_reducer or hasattr(kind, "__slots__"):
         raise Break(f"a copy of a {kind.__name__}")
     other = t.call(object.__new__, (kind,))
     t.call(dict.update, (table_of(t, other), table_of(t, value)))
