@@ -25,7 +25,8 @@ SHAPES = {
     "tall": ((65536, 4), (10000, 3, 3)),
     "wide": ((4, 65536), (100, 24, 24)),
 }
-SECONDS = 0.01  # that each side of a call is repeated for
+ROUNDS = 3  # the two sides take turns, so that a change in the machine's speed affects both
+SECONDS = 0.004  # that each side of a call is repeated for, in each round
 WARM_UP = 10  # calls, after which `jit` has chosen between its kernels and NumPy
 
 # For each list of arguments, the functions that are called with it. Any other ufunc takes `a, b`.
@@ -209,7 +210,7 @@ class Timing(NamedTuple):
 
 def _seconds(function: Callable[..., Any], arguments: list[Any]) -> float:
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < SECONDS and len(times) < 200):
+    while len(times) < 2 or (sum(times) < SECONDS and len(times) < 200):
         start = time.perf_counter()
         function(*arguments)
         times.append(time.perf_counter() - start)
@@ -226,7 +227,8 @@ def measure(call: str, kind: str, device: str | None) -> Timing:
     jitted, values = llgrad.jit(function, device=device), [*given.values()]
     for _ in range(WARM_UP):
         jitted(*values)
-    return Timing(call, kind, _seconds(jitted, values), _seconds(function, values))
+    rounds = [(_seconds(jitted, values), _seconds(function, values)) for _ in range(ROUNDS)]
+    return Timing(call, kind, *map(min, zip(*rounds)))
 
 
 def sweep(words: list[str], kinds: list[str], device: str | None = None) -> Iterator[Timing]:
