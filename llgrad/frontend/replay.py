@@ -101,9 +101,9 @@ class Replay:
 
     @property
     def is_lone(self) -> bool:
-        """Whether it is a graph of one large operation, which NumPy may do as fast."""
-        is_in_doubt = self.lone_seconds is not None or not self.plain_seconds
-        return bool(self.kernels) and not self.loops and is_in_doubt
+        """Whether it is one large operation or copy, which NumPy may do as fast."""
+        has_no_estimate = bool(self.kernels) and not self.plain_seconds
+        return not self.loops and (self.lone_seconds is not None or has_no_estimate)
 
     @property
     def may_pause(self) -> bool:
