@@ -9,8 +9,21 @@ that isn't understood, such as a call of `print`, which then runs on real object
 | `interpreter` | runs bytecode, and hands unfinished frames back to CPython |
 | `tracer` | what each operation means while tracing: reads become guards, and writes a log |
 | `graph` | records the operations on arrays and tensors, and schedules them |
+| `loops` | traces a stretch that has long loops as one native routine |
+| `stretch`, `tiers` | trace one stretch, as a graph or as a routine |
 | `compile`, `replay`, `shortcut` | turn a trace into something that runs |
 | `run`, `dispatch`, `policy` | take a call through its stretches, or leave it to Python |
+| `transforms` | `grad`, `vmap` and the like, as Python that the tracer enters |
+
+| term | meaning |
+|---|---|
+| guard | generated Python that checks what a trace read, and fetches a replay's inputs |
+| ending | generated Python that builds a replay's result, and repeats the function's effects |
+| proxy | what a trace uses in place of an ndarray, a changing number or a builtin iterator |
+| local, outside | an object that the trace made, and one that existed before it |
+| atom | a value that is immutable throughout, such as a number, a string or a tuple of those |
+| cell | the mutable holder of a tensor's value, which its views share |
+| turn | one iteration of a loop |
 """
 
 __all__: list[str] = []

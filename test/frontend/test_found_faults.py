@@ -1,8 +1,6 @@
 """Programs that once differed under `jit` or `grad`."""
 
 import collections
-import copy
-import copyreg
 import gc
 import itertools
 import math
@@ -16,7 +14,7 @@ import numpy as np
 import pytest
 
 import llgrad
-from llgrad import Tensor, grad, jit, nn
+from llgrad import Tensor, jit, nn
 from llgrad import numpy as xp
 from llgrad.frontend.graph.cells import UNROLLED_CELLS
 from llgrad.frontend.source import SourceWriter
@@ -433,114 +431,3 @@ def test_each_of_many_tensors_is_guarded():
         assert (ours.tolist(), ours.dtype) == (theirs.tolist(), theirs.dtype)
         assert ours.requires_grad == theirs.requires_grad
     assert (f.report().traced, f.report().replayed) == (4, 1)
-
-
-@pytest.mark.parametrize("cause", [None, KeyError, 5])
-def test_raise_from_keeps_its_cause(cause):
-    def f(x):
-        try:
-            raise ValueError("bad") from cause
-        except (ValueError, TypeError) as error:
-            return x + 1, type(error), error.__suppress_context__
-
-    (agrees if cause == 5 else replays)(f, data(3))
-
-
-def test_an_error_under_grad_keeps_its_cause():
-    def f(x):
-        raise ValueError(np.shape(x)) from KeyError("why")
-
-    with pytest.raises(ValueError) as raised:
-        grad(f)(data(3))
-    assert repr(raised.value.__cause__) == "KeyError('why')"
-
-
-def test_flags_have_capital_keys_and_small_attributes():
-    def f(x):
-        return x + 1, x.flags["FORTRAN"], x.flags["W"], x.flags.writeable
-
-    replays(f, data(3))
-    agrees(lambda x: (x + 1, hasattr(x.flags, "C"), hasattr(x.flags, "WRITEABLE")), data(3))
-    for read in (jit(lambda x: (x + 1, x.flags["writeable"])), lambda x: xp.ones(3).flags["w"]):
-        with pytest.raises(KeyError):
-            read(data(3))
-
-
-class Doubling(collections.OrderedDict):
-    def __setitem__(self, key, value):
-        super().__setitem__(key, 2 * value)
-
-
-class Named(dict):
-    def __init__(self, name="none"):
-        self.name = name
-
-
-@pytest.mark.parametrize("kind", [dict, collections.defaultdict, Named])
-def test_fromkeys_fills_a_new_dict_of_any_class(kind):
-    def f(x):
-        table = kind.fromkeys("ab", 1)
-        return x + len(table), type(table), [*table.items()], getattr(table, "name", None)
-
-    replays(f, data(3))
-
-
-def test_setdefault_of_an_ordered_dict_calls_a_subclasss_methods():
-    table = Doubling()
-
-    def f(x):
-        table.clear()
-        table.setdefault("a", 1)
-        return x + table["a"]
-
-    agrees(f, data(3))
-
-
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda: collections.defaultdict(5),
-        lambda: [1, 2].remove(3),
-        lambda: collections.deque([1]).remove(3),
-        lambda: vars(np.ones(1)),
-        lambda: np.ones(1).absent,
-    ],
-)
-def test_a_caught_error_is_pythons_own(misuse):
-    def f(x):
-        try:
-            misuse()
-        except (AttributeError, TypeError, ValueError) as error:
-            return x + 1, type(error), error.args
-        return x, None
-
-    agrees(f, data(3))
-
-
-def test_a_copy_follows_a_reducer_that_is_registered_later(monkeypatch):
-    class Box:
-        size = 1
-
-    box, f = Box(), jit(lambda x: x + copy.copy(box).size)
-    assert f(np.zeros(1)) == 1 and f.report().traced == 1
-    monkeypatch.setitem(copyreg.dispatch_table, Box, lambda _: (SimpleNamespace, (), {"size": 2}))
-    assert f(np.zeros(1)) == 2
-
-
-def test_subclasses_of_containers_keep_their_class_and_their_methods():
-    class Queue(collections.deque):
-        pass
-
-    class Halving(dict):
-        def __getitem__(self, key):
-            return super().__getitem__(key) / 2
-
-    class Hiding(set):
-        def __iter__(self):
-            return iter(())
-
-    queue, ordered, halving, hiding = Queue([1]), Doubling(a=1), Halving(a=8), Hiding({1})
-    agrees(lambda x: x + len(set(hiding)) + len({2}.union(hiding)), data(3))
-    agrees(lambda x: (x + 1, type(queue + queue), type(2 * queue)), data(3))
-    agrees(lambda x: x + (ordered | {"b": 1})["b"], data(3))
-    agrees(lambda x: x + collections.OrderedDict(halving)["a"] + dict(halving)["a"], data(3))

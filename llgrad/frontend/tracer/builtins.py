@@ -128,6 +128,8 @@ def _is_among(t: Context, kind: type, kinds: Any, hook: str, subject: Any) -> bo
     if type(kinds) in (tuple, UnionType):
         options = kinds if type(kinds) is tuple else get_args(kinds)
         return any(_is_among(t, kind, option, hook, subject) for option in options)
+    if kinds is kind and hook == "__instancecheck__":  # Python then asks no metaclass
+        return True
     if type(kinds) is type(Sized):  # as are all of `typing`'s names for classes
         kinds = get_origin(kinds)
     if not (issubclass(type(kinds), type) and issubclass(type(kind), type)):

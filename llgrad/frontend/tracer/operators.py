@@ -269,9 +269,16 @@ def truth(t: Context, value: Any = False, /) -> bool:
         return pure(t, bool, (value,))  # type: ignore[no-any-return]
     if (result := _special(t, "__bool__", value)) is NotImplemented:
         result = _special(t, "__len__", value)
-        return result is NotImplemented or truth(t, result)
+        return result is NotImplemented or truth(t, _length(result))
     if type(result) is not bool:
         raise Break("a __bool__ that gives no bool")
+    return result
+
+
+def _length(result: Any) -> Any:
+    """The result of a `__len__`. Breaks for one that Python would refuse or convert."""
+    if type(result) is bool or (type(result) is int and result < 0):
+        raise Break(f"a __len__ that gives {result}")
     return result
 
 
@@ -295,7 +302,7 @@ def _unary(function: Callable[..., Any], name: str, gives: type) -> None:
         result = _special(t, name, *args, *[""] * (function is format and len(args) == 1))
         if keywords or result is NotImplemented or not issubclass(t.type_of(result), gives):
             raise Break(f"{name_of(function)}() of a {t.type_of(value).__name__}")
-        return result
+        return _length(result) if function is len else result
 
 
 _UNARY: dict[type, list[Any]] = {
