@@ -66,6 +66,13 @@ class Renderer(ABC):
         """Whether a kernel of these nodes would stay fast if its extents were arguments."""
         return False
 
+    def stays_within_extents(self, kernel: UOp) -> bool:
+        """Whether a kernel's plan touches no more of a buffer than its run-time extents give it.
+
+        If not, its buffers are allocated for the largest sizes.
+        """
+        return True
+
     def lower(self, kernel: UOp, choices: Choices | None = None) -> UOp:
         """From a KERNEL to a PROGRAM that `render` only has to print."""
         return self.finish(split_complex(self.plan(kernel, choices or Choices())))

@@ -156,10 +156,8 @@ class Executable(FrameLayout):
         self.runner = device.link(self.steps, self.blocks)
         self.origins: Sequence[str] = ()  # each kernel's lines, if set before the first profile
         needs = (*self._counts, *[nbytes for uses in self.needs for nbytes in uses])
-        # On other backends a plan may touch all of a buffer, so it is allocated for the largest
-        # sizes.
-        self._is_sized = device.renderer.plans_run_time_extents(()) and not all(
-            isinstance(x, int) for x in needs
+        self._is_sized = not all(isinstance(x, int) for x in needs) and all(
+            device.renderer.stays_within_extents(x.kernel.ast) for x in steps if isinstance(x, Step)
         )
 
     @cached_property

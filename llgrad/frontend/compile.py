@@ -198,8 +198,8 @@ class _Compiler:
     def _require_plans(self, last: TraceSegment) -> None:
         """Refuse run-time sizes if planning for their upper bounds wastes too much memory."""
         trace = self.trace
-        # So buffers are full-sized too.
-        if not last.schedule.device.renderer.plans_run_time_extents(()):
+        renderer = last.schedule.device.renderer
+        if not all(renderer.stays_within_extents(x.ast) for x in last.schedule.kernels):
             self._require_room(last)
         programs = [step.program for step in last.executable.steps if isinstance(step, Call)]
         for kernel, program in zip(last.schedule.kernels, programs):
@@ -209,6 +209,9 @@ class _Compiler:
                 trace.refuse_sizes()
 
     def _require_room(self, last: TraceSegment) -> None:
+        """For buffers of the largest sizes. No input or result may then have a run-time extent."""
+        if self.trace.extents and not self.trace.extents.are_counts:
+            self.trace.refuse_sizes()
         if any(isinstance(n, Index) for value in self.values.values() for n in value.shape):
             self.trace.refuse_sizes()
         for node in [node for kernel in last.schedule.kernels for node in kernel.writes]:

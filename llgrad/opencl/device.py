@@ -27,7 +27,8 @@ from llgrad.engine.device import (
 from llgrad.engine.host_steps import link_host_procedure, link_in_parts, runs_on_host
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.program import Program
-from llgrad.ir.dtype import DType
+from llgrad.ir.dtype import DType, is_half
+from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Transform
 from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape, Registers
@@ -43,6 +44,7 @@ from llgrad.opencl.passes import finish
 from llgrad.opencl.plans import PARALLEL_ROWS, build_program
 from llgrad.opencl.render import render
 from llgrad.opencl.target import Target, describe_target
+from llgrad.opencl.tensor_cores import has_tensor_cores
 from llgrad.opencl.transfers import Transfers
 from llgrad.settings import settings
 
@@ -73,6 +75,11 @@ class OpenClRenderer(Renderer):
 
     def trains_attention(self, shape: AttentionShape) -> bool:
         return attention.is_worth_training(shape, self.target)
+
+    def stays_within_extents(self, kernel: UOp) -> bool:
+        # The plans for tensor cores may repack all of an operand, and are slow on ragged tiles.
+        has_halves = any(is_half(node.dtype) for node in toposort(kernel))
+        return not (has_halves and has_tensor_cores(self.target))
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         return build_program(kernel, self.target, choices)

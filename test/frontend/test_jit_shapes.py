@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from llgrad import Tensor, jit, nn
+from llgrad.engine.device import Renderer
 from llgrad.frontend import usage
 from llgrad.frontend.policy import Policy
 from test.frontend.watching import no_compiling, only_replays
@@ -141,6 +142,23 @@ def test_what_needs_a_length_is_still_compiled_as_a_whole(name):
     f = jit(NEED_VALUES[name], strict=True)
     assert_same(f, NEED_VALUES[name], rows, [8, 10, 12, 14, 2])
     assert f.report().traced == 5
+
+
+def test_a_new_length_on_opencl_is_replayed(gpu):
+    body = lambda x: (x[1:] * 2 + TABLE).sum(1)
+    f = jit(body, device=gpu.name)
+    assert_same(f, body, rows, FIRST)
+    with only_replays(), no_compiling():
+        for length in LATER:
+            f(*rows(length))
+    assert_same(f, body, rows, LATER)
+
+
+def test_shapes_stay_exact_for_a_plan_that_needs_whole_buffers(monkeypatch):
+    monkeypatch.setattr(Renderer, "stays_within_extents", lambda self, kernel: False)
+    f = jit(ON_ARRAYS["broadcast"])
+    assert_same(f, ON_ARRAYS["broadcast"], rows, FIRST + LATER)
+    assert f.report().traced == len(FIRST + LATER)
 
 
 def test_a_branch_on_a_length_is_guarded():

@@ -48,6 +48,24 @@ def test_a_random_state_draws_c_longs():
     assert jitted.report().loops
 
 
+def sample(generator, x):
+    found = []
+    for k in range(1, 26):
+        generator.shuffle(x)
+        picks = generator.choice(x, 3), generator.choice(3, p=[0.2, 0.5, 0.3])
+        reals = generator.gamma(k / 10, 2), generator.lognormal(0, 0.5), generator.laplace(k)
+        found.append((*picks, *reals, generator.permutation(5)))
+        if isinstance(generator, np.random.Generator):
+            x[0] += generator.binomial(40 * k, k / 25) + generator.beta(0.5, k)
+            x[1] += generator.chisquare(k) + generator.standard_t(k)
+    return found, x, generator.random()
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_other_distributions_give_numpys_stream(make):
+    assert_same(jit(sample, strict=True)(make(5), np.arange(9.0)), sample(make(5), np.arange(9.0)))
+
+
 def test_a_function_seeds_its_own_draws():
     def estimate(seed):
         np.random.seed(seed)

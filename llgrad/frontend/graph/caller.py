@@ -54,7 +54,7 @@ class Caller:
             self.arrays += group.values()
             buffer = self.buffers[span] = span.buffer(self.arrays, self._program.device)
             self._program.add_input(buffer)
-            if not (span.is_dense and buffer.device.renderer.plans_run_time_extents(())):
+            if not span.is_dense:
                 for member in group.values():
                     self._extents.keep_exact(id(member))
             shape = self._extents.shape(id(array), array.shape)

@@ -111,9 +111,7 @@ class CellOverlay:
                 raise GiveUp(f"an argument has a bad index: {error}") from None
             real, memory = cell.value, Placeholder(cell.storable().buffer)
         self.program.add_input(memory)
-        shape: Any = real.shape
-        if cell.device.renderer.plans_run_time_extents(()):
-            shape = self.extents.shape(cell, shape)
+        shape = self.extents.shape(cell, real.shape)  # type: ignore[arg-type]
         node = self.inputs[cell] = buffer_node(memory, shape, real.flags & (TRACKED | SHARED))
         if role(cell, real) is GradRole.LEAF:
             node.op, node.arg = Op.LEAF, real.arg

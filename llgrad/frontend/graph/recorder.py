@@ -157,8 +157,7 @@ class Recorder(CellOverlay):
 
     def admits_int(self, number: Any) -> bool:
         """Whether NumPy's operations may take an int as a run-time size."""
-        is_able = self.program.device.renderer.plans_run_time_extents(())
-        return (is_able or self.extents.are_counts) and self.extents.admits(number)
+        return self.extents.admits(number)
 
     def refuse_sizes(self) -> NoReturn:
         """Start again with fewer run-time sizes: first without those of the inputs' shapes."""

@@ -4,11 +4,9 @@ So they give NumPy's stream, and leave its state as NumPy would.
 """
 
 import ctypes
-import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,11 +14,10 @@ from numpy.random import Generator, RandomState
 
 from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.numbers import is_number
-from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule, primitive
 from llgrad.frontend.loops.forms import lift
 from llgrad.frontend.loops.scalars import as_index
-from llgrad.frontend.loops.stand_ins import require, stands_in
-from llgrad.frontend.loops.values import Limit, Mixed, NdArray, Scalar, is_real
+from llgrad.frontend.loops.values import Limit, NdArray, Scalar, dtype_of
 from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.control.builder import negation
@@ -28,8 +25,8 @@ from llgrad.lower.control.memory import Layout, whole
 from llgrad.lower.control.routine import Call
 
 # A RandomState draws its integers as C's long, which has 32 bits on Windows.
-_LONG = np.dtype("l")
-_LONG_END = 1 << 8 * _LONG.itemsize - 1
+LONG = np.dtype("l")
+LONG_END = 1 << 8 * LONG.itemsize - 1
 
 
 @dataclass(eq=False)
@@ -39,7 +36,7 @@ class Stream:
     place: int = -1  # among the guard's objects
     words: dict[str, tuple[int, UOp]] = field(default_factory=dict)  # the inputs that it fills
     seed: int | None = None  # the place of the input that it is seeded with
-    memory: NdArray | None = None  # whether a RandomState holds a normal number, and that number
+    memory: NdArray | None = None  # for `spare_normal`
     is_locked = True
 
     def open(self, objects: list[Any], numbers: list[Any], held: ExitStack) -> "NumpyDrawing":
@@ -86,7 +83,7 @@ class NumpyDrawing:
         return True
 
 
-def _stream(t: LoopContext, generator: Any) -> Stream:
+def stream_of(t: LoopContext, generator: Any) -> Stream:
     if type(generator) not in (Generator, RandomState) or id(generator) not in t.heap.paths:
         raise Limit(f"a draw from a {type(generator).__name__}")
     if id(generator) not in t.streams:
@@ -102,7 +99,7 @@ def _stream(t: LoopContext, generator: Any) -> Stream:
 
 
 def _word(t: LoopContext, generator: Any, name: str) -> UOp:
-    words = _stream(t, generator).words
+    words = stream_of(t, generator).words
     if name not in words:
         words[name] = len(t.inputs.words), t.inputs.word("0", 0, POINTER)
     return words[name][1]
@@ -127,163 +124,38 @@ def _call(t: LoopContext, generator: Any, name: str, dtype: DType, *arguments: U
     return value
 
 
-# The draws, as Python that the tracer enters. Each takes the generator first.
+# What distributions.py builds on
 
 
-def _primitive(name: str, generator: Any, *parameters: float) -> Any:
-    """Only a name for its rule."""
+@primitive
+def exported_draw(t: LoopContext, name: str, kind: type, generator: Any, *arguments: Any) -> Scalar:
+    """Call one of NumPy's C functions, on Python numbers and the addresses of arrays."""
+    nodes = [t.view(x).block.pointer if type(x) is NdArray else lift(t, x).node for x in arguments]
+    return Scalar(kind, _call(t, generator, name, dtype_of(kind), *nodes))
 
 
-@loop_rule(_primitive)
-def _draw_number(t: LoopContext, name: str, generator: Any, *parameters: Any) -> Scalar:
-    kind, dtype = (int, INT64) if name == "random_poisson" else (float, FLOAT64)
-    return Scalar(kind, _call(t, generator, name, dtype, *[lift(t, x).node for x in parameters]))
-
-
-def _between(generator: Any, low: Any, high: Any) -> Any:
-    """Only a name for its rule."""
-
-
-@loop_rule(_between)
-def _draw_integer(t: LoopContext, generator: Any, low: Any, high: Any) -> Any:
+@primitive
+def integer_between(t: LoopContext, generator: Any, low: Any, high: Any) -> Any:
     builder, first, end = t.builder, as_index(t, low), as_index(t, high)
     builder.check(negation(builder.at_most(end, first)), "a range to draw from is empty")
     mask = span = builder.value(end) - builder.value(first) - 1
     for shift in (1, 2, 4, 8, 16, 32):
         mask |= mask >> shift
-    if (is_legacy := type(generator) is RandomState) and _LONG != INT64:
-        for low, high in (-_LONG_END, first), (end, _LONG_END):
+    if (is_legacy := type(generator) is RandomState) and LONG != INT64:
+        for low, high in (-LONG_END, first), (end, LONG_END):
             builder.check(builder.at_most(low, high), "a range to draw from is too wide")
     arguments = builder.value(first), span, mask, const(is_legacy, INT64)
     node = _call(t, generator, "random_bounded_uint64", INT64, *arguments)
     return Scalar(int if is_legacy else np.int64, node)
 
 
-def _spare(generator: Any) -> Any:
-    """Only a name for its rule."""
-
-
-@loop_rule(_spare)
-def _spare_memory(t: LoopContext, generator: Any) -> NdArray:
-    if (stream := _stream(t, generator)).memory is None:
+@primitive
+def spare_normal(t: LoopContext, generator: Any) -> NdArray:
+    """Whether a RandomState holds a normal number from its last pair, and that number."""
+    if (stream := stream_of(t, generator)).memory is None:
         block = t.builder.block(_word(t, generator, "spare"))
         stream.memory = NdArray(whole(Layout(block, FLOAT64, 0, (1,)), (2,)))
     return stream.memory
-
-
-def _real(name: str, generator: Any, *parameters: Any) -> float:
-    return float(_primitive(name, generator, *[float(x) for x in parameters]))
-
-
-def _unit(generator: Any) -> float:
-    return _real("next_double", generator)
-
-
-def _standard_normal(generator: Any) -> float:
-    """A RandomState uses Marsaglia's polar method, which gives two at a time."""
-    if type(generator) is Generator:
-        return _real("random_standard_normal", generator)
-    spare = _spare(generator)
-    if spare[0]:
-        value, spare[0], spare[1] = float(spare[1]), 0, 0
-        return value
-    while True:
-        x, y = 2.0 * _unit(generator) - 1.0, 2.0 * _unit(generator) - 1.0
-        if 0.0 < (square := x * x + y * y) < 1.0:
-            scale = math.sqrt(-2.0 * math.log(square) / square)
-            spare[0], spare[1] = 1, scale * x
-            return scale * y
-
-
-def _standard_exponential(generator: Any) -> float:
-    if type(generator) is Generator:
-        return _real("random_standard_exponential", generator)
-    return -math.log(1.0 - _unit(generator))
-
-
-def _several(draw: Callable[[], Any], size: Any, dtype: Any = float) -> Any:
-    if size is None:
-        return draw()
-    values = np.empty(size, dtype)
-    flat = values.reshape(values.size)
-    for at in range(len(flat)):
-        flat[at] = draw()
-    return values
-
-
-def _random(generator: Any, size: Any = None) -> Any:
-    return _several(lambda: _unit(generator), size)
-
-
-def _uniform(generator: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
-    first, width = float(low), float(high) - float(low)
-    require(math.isfinite(width) and (width >= 0 or type(generator) is RandomState))
-    return _several(lambda: first + width * _unit(generator), size)
-
-
-def _normal(generator: Any, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
-    require(math.copysign(1, scale) > 0)
-    return _several(lambda: float(loc) + float(scale) * _standard_normal(generator), size)
-
-
-def _exponential(generator: Any, scale: Any = 1.0, size: Any = None) -> Any:
-    require(math.copysign(1, scale) > 0)
-    return _several(lambda: float(scale) * _standard_exponential(generator), size)
-
-
-def _integer_type(generator: Any) -> Any:
-    return _LONG if type(generator) is RandomState else INT64
-
-
-def _integers(generator: Any, low: Any, high: Any = None, size: Any = None) -> Any:
-    first, end = (0, low) if high is None else (low, high)
-    return _several(lambda: _between(generator, first, end), size, _integer_type(generator))
-
-
-def _normals(generator: Any, size: Any = None) -> Any:
-    return _several(lambda: _standard_normal(generator), size)
-
-
-def _poisson(generator: Any, lam: Any = 1.0, size: Any = None) -> Any:
-    require(0 <= lam < (_LONG_END // 2 if type(generator) is RandomState else 1e18))
-    kind = _integer_type(generator)
-    return _several(lambda: _primitive("random_poisson", generator, float(lam)), size, kind)
-
-
-def _choice(generator: Any, a: Any) -> Any:
-    if isinstance(a, int | np.integer):
-        return int(_between(generator, 0, a))
-    require((a := np.asarray(a)).ndim == 1)
-    return a[_between(generator, 0, len(a))]
-
-
-_METHODS: dict[str, Callable[..., Any]] = {
-    "poisson": _poisson,
-    "random": _random,
-    "random_sample": _random,
-    "rand": lambda generator, *shape: _random(generator, shape or None),
-    "uniform": _uniform,
-    "standard_normal": _normals,
-    "randn": lambda generator, *shape: _normals(generator, shape or None),
-    "normal": _normal,
-    "exponential": _exponential,
-    "randint": _integers,
-    "integers": _integers,
-}
-
-
-def _draw(function: Any, t: LoopContext, generator: Any, *args: Any, **keywords: Any) -> Any:
-    is_plain = lambda x: x is None or is_real(x) or type(x) in (Mixed, tuple)
-    if not all(map(is_plain, (*args, *keywords.values()))):
-        raise Limit("a draw whose parameters are arrays")
-    _stream(t, generator)
-    return t.call(function, (generator, *args), keywords)
-
-
-for _name, _function in _METHODS.items():
-    _found = [getattr(kind, _name) for kind in (Generator, RandomState) if hasattr(kind, _name)]
-    loop_rule(*_found)(partial(_draw, _function))
-stands_in(lambda t, generator, a, /: True, Generator.choice, RandomState.choice)(_choice)
 
 
 def _is_seed(value: Any) -> bool:
@@ -298,7 +170,7 @@ def _seed(t: LoopContext, generator: Any, seed: Any) -> Any:
     if type(generator._bit_generator) is not np.random.MT19937:
         return DECLINED
     t.source.require_is(f"type({t.heap.path(generator).name}._bit_generator)", np.random.MT19937)
-    _stream(t, generator).seed, place = len(t.inputs.words), t.tape.place(seed)
+    stream_of(t, generator).seed, place = len(t.inputs.words), t.tape.place(seed)
     t.inputs.word(t.tape.names[place], t.tape.values[place], INT64)
     return None
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.memory import address_of
-from llgrad.frontend.loops.context import LoopContext, loop_rule
+from llgrad.frontend.loops.context import LoopContext, primitive
 from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import Limit, NdArray
 from llgrad.ir.dtype import INT64, POINTER
@@ -53,12 +53,8 @@ class PythonDrawing:
         return bool(is_current)
 
 
-def _state(generator: Any) -> Any:
-    """Only a name for its rule."""
-
-
-@loop_rule(_state)
-def _state_memory(t: LoopContext, generator: Any) -> Any:
+@primitive
+def _state(t: LoopContext, generator: Any) -> Any:
     if id(generator) not in t.heap.paths:
         raise Limit("a draw from a generator that it has made")
     if id(generator) not in t.streams:

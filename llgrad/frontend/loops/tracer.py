@@ -19,12 +19,12 @@ from llgrad.frontend.loops import (
     calls,
     complexes,  # noqa: F401  (it registers its rules)
     derivatives,  # noqa: F401  (it registers its rules)
+    distributions,  # noqa: F401  (it registers its rules)
     front_calls,
     indexing,  # noqa: F401  (it registers its rules)
     list_arrays,  # noqa: F401  (it registers its rules)
     list_methods,  # noqa: F401  (it registers its rules)
     lists,
-    numpy_random,  # noqa: F401  (it registers its rules)
     python_random,  # noqa: F401  (it registers its rules)
     sequences,  # noqa: F401  (it registers its rules)
     tables,

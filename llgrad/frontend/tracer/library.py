@@ -168,7 +168,7 @@ class _NumpyArguments:
             self.arrays.append(array)
             self.has_own_arrays |= not self._t.is_proxy(array)
             return array
-        if is_number(value) and (type(value) is not Int or self._t.recorder.admits_int(value)):
+        if is_number(value) and (type(value) is not Int or self._t.recorder.extents.admits(value)):
             self.has_numbers = True
             return value
         return self._t.concrete(value)
