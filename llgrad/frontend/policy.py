@@ -16,18 +16,19 @@ PATIENCE, LONG_PATIENCE, LONG_SECONDS = 5, 3, 0.5
 TENSOR_PATIENCE = 64
 # The share of its time that the faster way gives up, so that the slower one is tried again.
 SHARE = 0.04
-# The best of two timings understates what a call with breaks loses. So trying one again is charged
-# this many times as much, and at least this part of a plain call.
-CAUTION, LEAST_LOSS = 1.5, 0.5
+# Where plain calls beat those with breaks, another try seldom pays. It is charged this many times
+# what the latest one lost, and at least this part of a plain call.
+CAUTION, LEAST_LOSS = 2, 0.5
 # A replay that is this brief, or this far below the estimate for NumPy, needs no comparison.
 BRIEF_SECONDS, CLEAR_WIN = 2e-4, 1.5
 COLD_SECONDS = 0.1  # a shorter plain call may be mostly imports or cache misses: it is timed twice
 # NumPy takes new pages for the first large results, so a lone call below this is timed more often.
 LONE_SECONDS, LONE_TIMINGS = 1e-2, 4
 TIMINGS = 2  # each new replay is timed at least this often
-# After this many brief plain calls in a row, as many more skip the dispatcher's checks.
+# After this many plain calls in a row, as many brief ones skip the dispatcher's checks, or fewer
+# longer ones.
 STREAK = 64
-STREAK_SECONDS = 1e-3  # brief, for a lone call or where nothing compiles: cold checks cost more
+LONE_STREAK_SECONDS = 1e-3  # those checks cost more after a large call has emptied the caches
 
 
 class Outcome(Enum):
@@ -37,6 +38,9 @@ class Outcome(Enum):
     PARTS = auto()
     WHOLE = auto()
     TENSORS = auto()  # all of it, and it works on tensors
+
+
+_BROKEN = (Outcome.NOTHING, Outcome.PARTS)
 
 
 class Policy:
@@ -81,8 +85,8 @@ class Policy:
             if waited > compiled:
                 return True
         loss = abs(compiled - plain)
-        if not wins and self.outcome in (Outcome.NOTHING, Outcome.PARTS):
-            loss = max(CAUTION * loss, LEAST_LOSS * plain)
+        if not wins and self.outcome in _BROKEN:
+            loss = max(CAUTION * (self._compiled[-1] - plain), LEAST_LOSS * plain)
         if self._credit < loss:
             return wins
         self._credit -= loss
@@ -92,7 +96,8 @@ class Policy:
         self._replays += is_replay and outcome is Outcome.WHOLE  # a timed replay earns no credit
         self._compiled.append(seconds)
         self._tries, self.outcome = self._tries + 1, outcome
-        self._streak = self._streak if outcome is Outcome.NOTHING else 0
+        has_lost = outcome in _BROKEN and seconds > min(self._plain, default=seconds)
+        self._streak = self._streak if has_lost else 0
 
     def note_plain(self, seconds: float, is_lone: bool = False) -> int:
         """Record a plain call. Returns how many further calls should run plain unchecked."""
@@ -102,11 +107,12 @@ class Policy:
         self._lone_timings = self._lone_timings + 1 if is_lone else 0
         is_settled = self._streak >= STREAK and self.outcome is not Outcome.WHOLE
         is_settled |= is_lone and self._streak > 1 and seconds < min(self._compiled, default=0)
-        is_clear = is_lone or self.outcome is Outcome.NOTHING
-        if not is_settled or seconds > (STREAK_SECONDS if is_clear else BRIEF_SECONDS):
+        if not is_settled:
             return 0
-        self._credit += STREAK * SHARE * seconds
-        return STREAK
+        brief = LONE_STREAK_SECONDS if is_lone else BRIEF_SECONDS
+        calls = STREAK if seconds <= brief else 0 if is_lone else int(STREAK * brief / seconds)
+        self._credit += calls * SHARE * seconds
+        return calls
 
     def vouches_for(self, seconds: float, estimate: float) -> bool:
         """Whether a replay that took this long is clearly better than the plain function."""

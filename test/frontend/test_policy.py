@@ -36,14 +36,14 @@ def branches(x):
 
 @pytest.mark.parametrize(("compiled", "plain", "winner"), [(1, 3, "parts"), (3, 1, "plain")])
 def test_the_faster_way_gets_nearly_all_calls(costs, compiled, plain, winner):
-    costs.update(compiled=compiled / 100, plain=plain / 100)
+    costs.update(compiled=compiled / 50, plain=plain / 50)  # too long to go unchecked
     f = jit(branches)
     for _ in range(PATIENCE + 1):
         f(np.ones(4))
     before = costs["spent"]
     for _ in range(300):
         assert f(np.ones(4)).tolist() == [2] * 4
-    assert 3.01 < costs["spent"] - before <= 3 * (1 + SHARE) + 1e-9
+    assert 6.02 < costs["spent"] - before <= 6 * (1 + SHARE) + 1e-9
     assert getattr(f.report(), winner) > 290
 
 
@@ -55,7 +55,7 @@ def test_the_choice_follows_a_change(costs):
     assert f.report().latest == "plain"
     assert "was timed, and is faster" in f.report()
     costs["compiled"] = 0.001
-    for _ in range(90):
+    for _ in range(120):
         f(np.ones(4))
     assert f.report().parts > 20
 
