@@ -1,12 +1,13 @@
 """`export` of loops, branches and writes to arguments, checked against the plain function."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from llgrad import Tensor, export, nn, no_grad
+from llgrad import Tensor, export, jit, nn, no_grad
 from llgrad.llvm.standalone import BAD_INDEX, BAD_SIZE
 from test.workbench.test_export import floats, guarded, needs_gcc, x86_only
 
@@ -134,6 +135,23 @@ def test_loops_for_the_oldest_processor(exported):
     agrees(exported(in_place, floats(21), floats(21), cpu="x86-64"), in_place, floats(2, 21))
 
 
+def large_frame(x):
+    """Its arrays take several pages of the stack, which Windows must touch in order."""
+    for i in range(len(x)):
+        a, b, c, d, e, f = (np.full(128, float(x[i]) + k) for k in range(6))
+        j = int(abs(x[i]) * 10)
+        a[j], b[j], c[j], d[j], e[j], f[j] = 1, 2, 3, 4, 5, 6
+        x[i] = a[i] + b[i] + c[i] + d[i] + e[i] + f[i] + x[i - 1]
+
+
+def test_a_large_frame(exported, tmp_path):
+    agrees(exported(large_frame, floats(99), sizes=[{0: "n"}]), large_frame, [floats(99)], 99)
+    assert (b"__chkstk" in (tmp_path / "f.o").read_bytes()) == (os.name == "nt")
+    jit(large_frame, strict=True)(found := np.linspace(0, 3, 99))
+    large_frame(expected := np.linspace(0, 3, 99))
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_the_object_does_not_grow_with_the_loop(tmp_path):
     def decay(x, steps):
         for _ in range(steps):
@@ -169,7 +187,7 @@ PROGRAM = """
 #include <stdlib.h>
 #include "lists.h"
 
-static int allowed, live;
+static int allowed = 100, live; /* some C libraries allocate before main */
 void *__real_malloc(size_t size);
 void __real_free(void *memory);
 void *__wrap_malloc(size_t size) { return allowed-- > 0 ? (live++, __real_malloc(size)) : NULL; }
@@ -178,6 +196,7 @@ void __wrap_free(void *memory) { live--; __real_free(memory); }
 int main(void) {
     const float x[3] = {1, 2, 4};
     float total;
+    live = 0;
     for (int limit = 0; limit < 4; limit++) {
         allowed = limit < 3 ? limit : 100;
         int status = lists(x, x, &total);
