@@ -4,6 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -72,6 +73,8 @@ def compile_for_linker(
 
     The `routines` are further modules. They go through the optimizer, and become private parts.
     """
+    if target.probes_stack:
+        source += Path(__file__).with_name("stack_probe.ll").read_text(encoding="utf-8")
     with _parsed(source, target, OPTIMIZED, for_linker=True) as (machine, module):
         if with_optimizer:
             _optimize(machine, module)

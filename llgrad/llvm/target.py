@@ -43,6 +43,11 @@ class CPUTarget:
         """Whether this is x86-64 Linux, the platform where LLVM's ORC linker is dependable."""
         return self.triple.startswith("x86_64") and "linux" in self.triple
 
+    @property
+    def probes_stack(self) -> bool:
+        """Whether a function with a large frame calls the one in stack_probe.ll."""
+        return self.triple.startswith("x86_64") and "windows" in self.triple
+
 
 # On Arm, this drops the instructions that a core has fetched ahead. Unlike `yield`, it pauses.
 _ISB = "call void @llvm.aarch64.isb(i32 15)"

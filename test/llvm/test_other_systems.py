@@ -138,9 +138,23 @@ def test_the_handwritten_code(platform, monkeypatch):
     entry._code.__wrapped__(platform.target)
     owners.owner_maker(platform.target)
     others = {x.name for x in Path(llgrad.__file__).parent.rglob("*.ll")} - files
-    assert others == {"windows.ll" if "apple" in platform.target.triple else "posix.ll"}
+    assert others - {"stack_probe.ll"} == {
+        "windows.ll" if "apple" in platform.target.triple else "posix.ll"
+    }
     of_python = {x for x in symbols if x.startswith("Py") and hasattr(ctypes.pythonapi, x)}
     assert "malloc" in symbols and symbols - of_python <= platform.symbols
+
+
+def test_an_export_has_its_own_stack_probe(platform):
+    source = """define void @f(i64 %at) {
+      %frame = alloca [9000 x i8]
+      %place = getelementptr i8, ptr %frame, i64 %at
+      store volatile i8 1, ptr %place
+      ret void
+    }"""
+    probe = {"__chkstk"} if platform.target.probes_stack else set()
+    assert undefined_symbols(loader.compile_object(source, platform.target)) == probe
+    assert not undefined_symbols(loader.compile_for_linker(source, platform.target))
 
 
 def test_the_roofline_kernels(platform, monkeypatch):

@@ -1,6 +1,5 @@
 """`export` of loops, branches and writes to arguments, checked against the plain function."""
 
-import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,9 +143,8 @@ def large_frame(x):
         x[i] = a[i] + b[i] + c[i] + d[i] + e[i] + f[i] + x[i - 1]
 
 
-def test_a_large_frame(exported, tmp_path):
+def test_a_large_frame(exported):
     agrees(exported(large_frame, floats(99), sizes=[{0: "n"}]), large_frame, [floats(99)], 99)
-    assert (b"__chkstk" in (tmp_path / "f.o").read_bytes()) == (os.name == "nt")
     jit(large_frame, strict=True)(found := np.linspace(0, 3, 99))
     large_frame(expected := np.linspace(0, 3, 99))
     np.testing.assert_array_equal(found, expected)
