@@ -3,6 +3,7 @@
 import collections
 import copy
 import copyreg
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -144,3 +145,50 @@ def test_an_instance_of_just_that_class_asks_no_metaclass():
 
     value = Kind()
     replays(lambda x: (x + 1, isinstance(value, Kind), isinstance(1, Kind)), data(3))
+
+
+def instance(**methods):
+    return type("Odd", (), methods)()
+
+
+class Forwarding:
+    def __new__(cls, *args):
+        return object.__new__(cls, *args)
+
+
+NO_TRUTH, NO_SUM = instance(__bool__=None), instance(__add__=None)
+NO_ITERATOR, BOOLEAN = instance(__iter__=lambda _: [1, 2]), instance(__int__=lambda _: True)
+MISUSES = {
+    "sum of strings": lambda: sum([], ""),
+    "accumulate of a number": lambda: type(itertools.accumulate(5)),
+    "dict of triples": lambda: dict([(1, 2), (1, 2, 3)]),
+    "no truth": lambda: bool(NO_TRUTH),
+    "no sum": lambda: NO_SUM + instance(__radd__=lambda *_: 1),
+    "no iterator": lambda: sum(item for item in NO_ITERATOR),
+    "int of a bool": lambda: int(BOOLEAN),
+    "arguments of __new__": lambda: type(Forwarding(1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:__int__ returned")
+@pytest.mark.parametrize("name", MISUSES)
+def test_a_misused_protocol_does_what_it_does_in_python(name):
+    misuse = MISUSES[name]
+    agrees(lambda x: (x + 1, misuse()), data(3))
+
+
+def test_a_loop_over_a_class_that_hands_on_an_iterator_is_compiled():
+    class Samples:
+        def __init__(self, values):
+            self.values = values
+
+        def __iter__(self):
+            return iter(self.values)
+
+    def f(x):
+        total = 0.0
+        for value in Samples(x):
+            total = total / 2 + value
+        return total
+
+    replays(f, data(500))

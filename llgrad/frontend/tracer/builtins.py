@@ -61,6 +61,8 @@ def _fold(builtin: Callable[..., Any], combine: Any) -> Callable[..., Any]:
     of_numbers = lambda first, *others: builtin(others, start=first)
 
     def fold(t: Context, iterable: Any, /, start: Any = int(combine is operator.mul)) -> Any:
+        if builtin is sum and issubclass(t.type_of(start), str | bytes | bytearray):
+            raise Break("a sum of strings")
         numbers, items = [start], items_of(t, iterable)
         for item in items:
             is_size = combine is operator.mul and type(item) is Int  # whose form is to be kept

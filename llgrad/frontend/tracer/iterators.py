@@ -214,7 +214,10 @@ def _start(function: Any, name: str) -> None:
             return _sequence_cursor(t, function, value)
         if method is MISSING or method is None:
             raise Break(f"a loop over a {kind.__name__}")
-        return t.call(bound(t, method, value, kind), ())
+        result = t.call(bound(t, method, value, kind), ())
+        if function is iter and lookup(t, t.type_of(result), "__next__") is MISSING:
+            raise Break("an __iter__ that gives no iterator")
+        return result
 
 
 _start(iter, "__iter__")
@@ -308,6 +311,8 @@ def _flattened(t: Context, kind: type, iterables: Any, /) -> Cursor:
 
 
 def _polyfill(kind: Any, generator: Any) -> None:
+    """Register a Python version of an iterator. It takes `iter` of its iterables at once."""
+
     @rule(kind)
     def make(t: Context, *args: Any, **keywords: Any) -> Cursor:
         return Cursor(t, t.call(generator, args, keywords), kind, lambda count: None)

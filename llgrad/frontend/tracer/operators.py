@@ -106,8 +106,10 @@ def _legacy_printing() -> Any:
 def _special(t: Context, name: str, value: Any, *args: Any) -> Any:
     """Call a special method. NotImplemented if there is none."""
     kind = t.type_of(value)
-    if (method := lookup(t, kind, name)) is MISSING or method is None:
+    if (method := lookup(t, kind, name)) is MISSING:
         return NotImplemented
+    if method is None:  # which Python takes as an error, not as a missing method
+        raise Break(f"a {kind.__name__} whose {name} is None")
     return t.call(bound(t, method, value, kind), args)
 
 
@@ -302,6 +304,8 @@ def _unary(function: Callable[..., Any], name: str, gives: type) -> None:
         result = _special(t, name, *args, *[""] * (function is format and len(args) == 1))
         if keywords or result is NotImplemented or not issubclass(t.type_of(result), gives):
             raise Break(f"{name_of(function)}() of a {t.type_of(value).__name__}")
+        if function in (int, float, operator.index) and t.type_of(result) is not gives:
+            raise Break(f"a {name} that gives a subclass")  # which Python converts, and warns of
         return _length(result) if function is len else result
 
 

@@ -51,15 +51,26 @@ def pairs(source: Any, named: dict[str, Any]) -> list[tuple[Any, Any]]:
     if hasattr(source, "keys"):
         found = [(key, source[key]) for key in source.keys()]  # noqa: SIM118
     else:
-        found = [(key, value) for key, value in source]
+        found = [_pair(at, item) for at, item in enumerate(source)]
     return found + list(named.items())
 
 
+def _pair(at: int, item: Any) -> tuple[Any, Any]:
+    if len(parts := tuple(item)) != 2:
+        message = f"dictionary update sequence element #{at} has length {len(parts)}; 2 is required"
+        raise ValueError(message)
+    return parts
+
+
 def accumulate(iterable: Iterable[Any], func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    return _running_totals(iter(iterable), func, initial)
+
+
+def _running_totals(items: Iterator[Any], func: Any, initial: Any) -> Iterator[Any]:
     total = MISSING
     if initial is not None:
         yield (total := initial)
-    for item in iterable:
+    for item in items:
         total = item if total is MISSING else total + item if func is None else func(total, item)
         yield total
 

@@ -334,7 +334,9 @@ def _allocate(t: Context, kind: Any, /, *args: Any, **keywords: Any) -> Any:
     base = next(x for x in kind.__mro__ if type(vars(x).get("__new__")) is BuiltinFunctionType)
     if kind is object:
         return t.sentinels.setdefault(id(sentinel := object()), sentinel)
-    if base not in CREATABLE or lookup(t, kind, "__del__") is not MISSING:
+    # If a class has its own `__new__`, `object`'s refuses further arguments.
+    is_refused = base is object and (args or keywords) and kind.__new__ is not object.__new__
+    if is_refused or base not in CREATABLE or lookup(t, kind, "__del__") is not MISSING:
         raise Break(f"a call of {name_of(kind)}")
     return natively(base.__new__, kind)
 
