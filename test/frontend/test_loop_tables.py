@@ -49,7 +49,7 @@ def characters(text, raw):
         runs += (c != last) + (c in "aeiou") + (c in ("s", "tt")) + (text[k : k + 3] == "was")
         runs += {"t": 5, "e": 7}.get(c, 0) + "stew".find(c) + raw[k % len(raw)] + ("a" < c <= "m")
         shifted.append(chr(ord(last := c) + 1))
-    return counts, runs, shifted, last
+    return counts, runs, shifted, last, [c for c in reversed(text) if c > last]
 
 
 test_a_program_compiles_as_a_whole = program.test()

@@ -32,7 +32,7 @@ def is_long(t: LoopContext, items: Any) -> bool:
 
 
 def as_generator(t: LoopContext, items: Any) -> Generator | None:
-    """For a long iterator that isn't `Indexed`. An adapter can't be used afterwards."""
+    """The generator to compile for a long iterator, or None. This uses an adapter up."""
     if type(items) is Indexed or not is_long(t, items):
         return None
     if type(items) is Generator:
@@ -53,7 +53,10 @@ def _refuse() -> None:
 
 
 def _adapter(function: Any, iterables: slice, make: Callable[..., Any]) -> None:
-    """`make` takes the tracer and the call's arguments, and gives the generator or None."""
+    """Register the rule for an adapter, whose arguments at `iterables` are iterated.
+
+    `make` takes the tracer and the call's arguments, and returns the generator or None.
+    """
 
     @loop_rule(function)
     def start(t: LoopContext, *args: Any, **keywords: Any) -> Any:
@@ -132,7 +135,7 @@ _written_as(itertools.accumulate)(polyfills.accumulate)
 
 
 def _zipped(t: LoopContext, *parts: Any) -> Any:
-    """One of the parts may be a generator. The others give their items by position."""
+    """The generator for a `zip`. All its parts but one must give their items by position."""
     leaders = [at for at, x in enumerate(parts) if type(x) is not Indexed or x.taken or x.has_item]
     if len(leaders) != 1 or len({*map(id, parts)}) < len(parts):
         return None

@@ -118,7 +118,10 @@ def _as_ints(t: LoopContext, shape: Any) -> Any:
 
 @loop_rule(np.empty, np.ndarray)
 def _empty(t: LoopContext, shape: Any, dtype: Any = float, *others: Any, **options: Any) -> Any:
-    """A large one needs no filling."""
+    """A large array is allocated and not filled.
+
+    A small one is zeros, which may stay in registers.
+    """
     if others or options:
         return DECLINED
     array = call_numpy(t, np.zeros, (shape, dtype), {})
@@ -247,7 +250,7 @@ def _set_part(t: LoopContext, array: Any, name: Any, value: Any, /) -> Any:
 
 @loop_rule(setattr)
 def _set_shape(t: LoopContext, array: Any, name: Any, shape: Any, /) -> Any:
-    """Of an array that the routine has made, and on every path."""
+    """`a.shape = ...`, for an array that the routine has made, outside any loop or branch."""
     is_own = type(array) is NdArray and type(array.identity) is int and array.identity < 0
     if not is_own or name != "shape" or t.regions:
         return DECLINED
@@ -270,7 +273,7 @@ def _scalar_attribute(t: LoopContext, value: Any, name: str) -> Any:
 
 
 def _scalar_method(name: str, value: Any, *args: Any, **keywords: Any) -> Any:
-    """What a method of a number is while it is traced. This runs only after a break."""
+    """Stands for a bound method of a number in a trace. It runs only after a break."""
     return getattr(value, name)(*args, **keywords)
 
 

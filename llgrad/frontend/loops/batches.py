@@ -6,6 +6,7 @@ from typing import Any
 from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import LoopContext, loop_rule
 from llgrad.frontend.loops.flow import states_of
+from llgrad.frontend.loops.indexing import row_of
 from llgrad.frontend.loops.ports import Port, port_of
 from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.values import Limit
@@ -62,24 +63,20 @@ def _loop(
         results = []
         for port, node in found:
             results.append((port, view := _new_array(t, loop, port.dtype, (count, *port.shape))))
-            t.expander.assign(_row(view, at), node)
+            t.expander.assign(row_of(view, at), node)
     for _, view in results:
         builder.count(view.shape, OUT_OF_MEMORY)
         builder.emit(Allocate(view.block, view.block.nbytes))
     builder.emit(loop)
     for (_, view), (_, first) in zip(results, firsts or ()):
-        t.expander.assign(_row(view, 0), t.expander.read(first))
+        t.expander.assign(row_of(view, 0), t.expander.read(first))
     return [port.value(t, view) for port, view in results], shared
 
 
 def _new_array(t: LoopContext, loop: Loop, dtype: Any, shape: Shape) -> View:
-    """One that will be allocated just before a loop."""
+    """Memory for a result, which the caller allocates just before the loop."""
     if any(newest(extent) >= loop.number for extent in shape):
         raise _LateShape
     block, strides = t.builder.block(t.builder.inserted(loop.number - 1, POINTER)), row_major(shape)
     block.nbytes = shape[0] * strides[0] * dtype.itemsize
     return whole(Layout(block, dtype, 0, strides), shape)
-
-
-def _row(view: View, at: Size) -> View:
-    return View(view.layout, view.shape[1:], (at, *view.first[1:]), view.steps[1:])

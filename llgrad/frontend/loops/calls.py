@@ -52,7 +52,7 @@ _SHAPES_DIFFER = "the shapes of two arrays differ"
 
 
 def align_axes(arrays: list[NdArray]) -> list[list[tuple[int, int]]]:
-    """For broadcasting."""
+    """The axes that must match when arrays broadcast together."""
     ranks = {at: len(x.shape) for at, x in enumerate(arrays) if x.masked is None}
     depths = range(1, 1 + max(ranks.values(), default=0))
     return [[(at, rank - k) for at, rank in ranks.items() if rank >= k] for k in depths]
@@ -196,7 +196,7 @@ class _Call:
 
 
 def adopt(t: LoopContext, value: Array) -> Any:
-    """A new Array as a routine's value."""
+    """Convert a new Array to a routine's array or scalar."""
     node, view = checked(t, value._cell.value), value._view
     if value._role is SCALAR:
         return complexes.from_node(t.expander.scalar(value.uop))
@@ -220,7 +220,7 @@ def count_of(t: LoopContext, mask: UOp) -> Size:
 
 
 def checked(t: LoopContext, node: UOp) -> UOp:
-    """NumPy raises for a bad index at once, even if nothing uses the result."""
+    """Emit a graph's index checks now, as NumPy would raise now, and return it without them."""
     parts = toposort(node, sources=graph_sources) if node.flags & UNCHECKED else []
     new: dict[UOp, UOp] = {}
     for part in parts:
@@ -240,7 +240,7 @@ def _complex_operand(t: LoopContext, z: Any, others: list[Any], is_weak: bool) -
 
 
 def _one_kind(t: LoopContext, mixed: Mixed, others: list[Any], is_weak: bool) -> Any:
-    """A NumPy scalar that does as well as any of the options, beside these other operands."""
+    """Convert a Mixed operand to one NumPy scalar, if all its types give the same result dtype."""
     kinds = [t.array(x).dtype for x in others if is_ndarray(x) and t.array(x).dtype != BOOL]
     if not is_weak:
         kinds = [dtype_of(lift(t, x).kind) for x in others if is_real(x)] if not kinds else []
@@ -262,15 +262,14 @@ def _one_kind(t: LoopContext, mixed: Mixed, others: list[Any], is_weak: bool) ->
 def _aligned(
     t: LoopContext, arrays: list[NdArray], groups: list[list[tuple[int, int]]]
 ) -> list[NdArray]:
-    """The same arrays, where extents that must be equal are checked, and are then one node."""
+    """Check that the extents in each group are equal, and give the arrays one node for them."""
     shapes = {at: list(arrays[at].shape) for group in groups for at, _ in group}
     for group in groups:
         group = [(at, axis) for at, axis in group if shapes[at][axis] != 1]
         extents = sorted([shapes[at][axis] for at, axis in group], key=lambda n: type(n) is not int)
         for at, axis in group:
             if type(extent := shapes[at][axis]) is not int and extent is not extents[0]:
-                for pair in ((extent, extents[0]), (extents[0], extent)):
-                    t.builder.check(t.builder.at_most(*pair), _SHAPES_DIFFER)
+                t.require_equal(extent, extents[0], _SHAPES_DIFFER)
                 shapes[at][axis] = extents[0]
     return [_with_shape(x, tuple(shapes[at])) if at in shapes else x for at, x in enumerate(arrays)]
 
@@ -295,7 +294,7 @@ def _is_dense(view: View) -> bool:
 
 
 def _has_gaps(t: LoopContext, view: View) -> bool:
-    """Whether it is certain not to be contiguous."""
+    """Whether a view is provably not contiguous."""
     proves = t.builder.proves
     axes = zip(view.shape, view.strides, row_major(view.shape))
     return any(proves(n - 2) and (proves(a - b - 1) or proves(b - a - 1)) for n, a, b in axes)
@@ -316,7 +315,7 @@ def _reinterpreted(view: View, dtype: DType) -> View:
 
 
 def _moved(view: View, steps: UOp | None) -> View:
-    """What an Array's view shows of its cell, which is `view`."""
+    """Apply an Array's movement operations to the view that holds its cell."""
     if steps is None or not steps.src:
         return view
     view, arg = _moved(view, steps.src[0]), steps.arg

@@ -61,9 +61,10 @@ def _is_number(value: Any) -> bool:
 
 
 def _numbers_rule(*functions: Any, needs_complex: bool = True) -> Callable[[Any], None]:
-    """For calls on numbers that aren't all known. The rule gets the type of each, and then them.
+    """Register a rule for calls on numbers, some of which are run-time values.
 
-    That of a complex number is its parts'.
+    The rule gets the numbers' types, and then the numbers. For a complex number, the type is that
+    of its parts.
     """
 
     def register(implementation: Callable[..., Any]) -> None:
@@ -107,7 +108,7 @@ def _over(a: UOp, b: UOp) -> UOp:
 
 
 def _power(t: LoopContext, z: UOp, exponent: UOp) -> UOp:
-    """Python's, which multiplies out a small whole exponent, starting from 1."""
+    """Python's complex power, which multiplies out a small whole exponent, starting from 1."""
     n, imag = exponent.src
     if n.op is Op.CONST and imag is imag.like(0) and abs(n.arg) <= WHOLE_POWERS and not n.arg % 1:
         result, count = _ONE, int(abs(n.arg))
@@ -123,7 +124,10 @@ def _check(t: LoopContext, condition: UOp, reason: str = _NOT_FINITE) -> None:
 
 
 def _with_real(t: LoopContext, name: str, x: UOp, y: UOp, is_first: bool) -> UOp:
-    """From Python 3.14 on, a real operand has no imaginary part, and not one that is zero."""
+    """Arithmetic between a complex and a real number, as in Python 3.14 and later.
+
+    The real operand has no imaginary part at all, which matters for infinities and signed zeros.
+    """
     function, (z, k) = getattr(operator, name), (y, x.real) if is_first else (x, y.real)
     if name in ("add", "sub"):
         return complex_of(
@@ -202,7 +206,7 @@ def _unary(build: Callable[[UOp], UOp], *functions: Any, gives_own: bool = True)
 
 
 def _conjugate(z: Any) -> Any:
-    """What the method is while it is traced. This runs only after a break."""
+    """Stands for the bound method `conjugate` in a trace. It runs only after a break."""
     return z.conjugate()
 
 

@@ -93,7 +93,7 @@ class DeadEnd(Limit):
 
 @dataclass
 class LoopLesson:
-    """What earlier passes over a loop have found."""
+    """What earlier passes over one loop's body have learned."""
 
     forms: dict[Hashable, Any] = field(default_factory=dict)  # of the values that it changes
     directions: dict[Hashable, int] = field(default_factory=dict)  # 1 if an int only grows
@@ -106,7 +106,7 @@ class LoopLesson:
 
 @dataclass
 class Lessons:
-    """What the tries at one routine have found."""
+    """What earlier attempts to trace a routine have learned. Each restart adds to it."""
 
     loops: dict[Site, LoopLesson] = field(default_factory=dict)
     lists: dict[Hashable, ItemType] = field(default_factory=dict)  # by where they are made
@@ -155,7 +155,7 @@ class LoopContext(Tracer):
         self.inputs = Inputs(self.heap, self.builder, lessons.pinned)
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, self.inputs.table, Limit)
-        backend = lambda: (self.fronts.device or recorder.program.device).renderer
+        backend = lambda: self.device.renderer
         inliner = Inliner(self.builder, self.expander, backend, self._admit, sharing_ties)
         recorder.inline = inliner.inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
@@ -199,9 +199,14 @@ class LoopContext(Tracer):
         return self.recorder.options.may_guess and not self.recorder.options.is_strict
 
     @property
+    def device(self) -> Device:
+        return self.fronts.device or self.recorder.program.device
+
+    @property
     def launches(self) -> bool:
-        device = self.fronts.device or self.recorder.program.device
-        return self.may_launch and device.name == Device.CPU and not self.builder.needs_gradient
+        return (
+            self.may_launch and self.device.name == Device.CPU and not self.builder.needs_gradient
+        )
 
     def _admit(self, procedure: Procedure, operands: Sequence[UOp]) -> None:
         if isinstance(procedure, HostProcedure):
@@ -211,12 +216,16 @@ class LoopContext(Tracer):
         elif self.builder.needs_gradient and procedure.is_blocked([*map(usual, operands[0].shape)]):
             raise Limit(f"at this size, {procedure.name} is differentiated only in a graph")
 
+    def require_equal(self, a: Size, b: Size, reason: str) -> None:
+        for pair in ((a, b), (b, a)):
+            self.builder.check(self.builder.at_most(*pair), reason)
+
     def integer(self, size: Size) -> Any:
         """An index as a Python int."""
         return size if isinstance(size, int) else Scalar(int, self.builder.value(size))
 
     def bound(self, value: Any) -> Any:
-        """A variable's value, which it must have."""
+        """A variable's value, with a check that it has been assigned."""
         if value is NULL:
             raise Raised(UnboundLocalError())
         if type(value) is not Mixed or all(x is not NULL for x in value.options.values()):
@@ -225,13 +234,13 @@ class LoopContext(Tracer):
         return value.only(lambda _, option: option is not NULL)
 
     def note_break(self) -> None:
-        """Most functions can't take `a[mask]` as it is. Start again, if that may be the cause."""
+        """After a break, restart with each `a[mask]` stored, since few functions take it lazily."""
         if self.has_selection and not self.lessons.stores_selections:
             self.lessons.stores_selections = True
             raise Restart
 
     def note_changing(self, value: Any) -> None:
-        """A real container's length depends on data. Start again, if that gives it a proxy."""
+        """Restart with a proxy for a local container whose length depends on data."""
         if self.lessons.rolled:  # a real list can hold more kinds of item than a proxy
             self.lessons.rolled, self.lessons.may_roll = set(), False
             raise Restart
@@ -241,7 +250,7 @@ class LoopContext(Tracer):
 
     @contextmanager
     def repeating(self, loop: Loop) -> Iterator[None]:
-        """The statements meanwhile are the body of a loop that is none of the user's."""
+        """A block whose statements form the body of a loop that the user didn't write."""
         self.settle_arrays()
         self.regions += 1
         self.open_loops.append(loop.number)
@@ -280,9 +289,9 @@ class LoopContext(Tracer):
         return array.view
 
     def settle_arrays(self, block: Block | None = None, sources: tuple[Any, ...] = ()) -> None:
-        """Compute pending arrays: all before a branch, or those that read a block before a write.
+        """Store pending arrays: all of them, or those that read a block which is about to change.
 
-        The write's own `sources` are seldom used again, and so are left.
+        The write's own `sources` are seldom used again, so they are only marked as spent.
         """
         if not any(x.view is None and x.spent_at is None for x in self._pending.values()):
             return

@@ -36,9 +36,10 @@ _NAN = "a derivative is NaN"
 
 
 class RoutineTape(Value):
-    """One call of a function, between two statements that mark it and do nothing.
+    """The statements of one differentiated call, between two markers.
 
-    It bets that no derivative is NaN. If one is, the next trace takes care of absent ones.
+    The first trace assumes that no derivative is NaN. If one is, the next trace tracks which values
+    have no part in the result, so that those can't cause it.
     """
 
     kind = StoredSweep
@@ -83,7 +84,7 @@ class RoutineTape(Value):
 
     @contextmanager
     def _rewriting(self) -> Iterator[None]:
-        """What is emitted meanwhile takes the place of the call's statements."""
+        """A block whose statements replace those of the call."""
         t, builder = self._t, self._t.builder
         if self._outer is not None and not any(x is self._outer for x in _open(t)):
             raise Limit("a pullback is used outside the transform that it was made in")
@@ -106,13 +107,13 @@ class RoutineTape(Value):
     # Forward mode
 
     def push_in_place(self, tangents: list[View]) -> list[Any]:
-        """The tangents were stored before the call, which then runs only once."""
+        """Forward mode in one run of the call, for tangents that were stored before it."""
         with self._rewriting():
             shadows = push_forward(self._region(), _pairs(self._given, tangents))
         return self._tangents([shadows.get(x.block.pointer) for x in self.results])
 
     def push(self, seeds: Sequence[Any]) -> list[Any]:
-        """The call's statements run again, so they must have no effects."""
+        """Forward mode on a copy of the call's statements, which must therefore have no effects."""
         t, statements = self._t, list(ir.walk(self._statements))
         accesses = [(x, x.element.layout.block) for x in statements if isinstance(x, ir.Access)]
         outer = [(x, y) for x, block in accesses for y in origins(block) if self._is_outer(y)]
@@ -169,7 +170,7 @@ class RoutineTape(Value):
         return stored_sweep(self._t, pullback, self.outputs, self.inputs, blocks)
 
     def _rely_on(self, blocks: list[Block]) -> None:
-        """What follows reads these again, and must find what the call did."""
+        """Require that some blocks are unchanged from the end of the call until here."""
         self._t.obligations.append(partial(_require_unchanged, self._end, _mark(self._t), blocks))
 
 
@@ -226,7 +227,7 @@ def _in_block(view: View, block: Block) -> View:
 def _require_unchanged(
     first: ir.Check, last: ir.Check, blocks: list[Block], body: list[ir.Statement]
 ) -> None:
-    """No store comes between two marks, in any order in which the statements can run."""
+    """Give up if a store to some blocks can run between two markers."""
     between: list[ir.Statement] = []
     for x in ir.walk(body):
         if between or x is first:
@@ -284,14 +285,14 @@ def _pull(t: LoopContext, tape: Any, seeds: Any) -> list[Any]:
 
 @loop_rule(trees.is_container, fronts.may_have_gradient)
 def _of_a_leaf(t: LoopContext, value: Any) -> Any:
-    """These ask for a type, which for a total that starts as 0 depends on data."""
+    """Answer without the value's type, which depends on data for a total that starts as 0."""
     is_leaf = all(is_real(x) or is_front(x) or type(x) is Complex for x in options_of(value))
     return False if is_leaf else DECLINED
 
 
 @loop_rule(public.run)
 def _run(t: LoopContext, *args: Any) -> Any:
-    """A transform's own objects hold its tape, which later paths must not try to merge."""
+    """Run a transform, and then forget its own objects, which later paths can't merge."""
     with states_of(t).forgetting():
         return RULES[id(public.run)](t, *args)
 

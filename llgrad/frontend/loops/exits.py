@@ -36,18 +36,21 @@ class Exits:
 
     @property
     def are_allowed(self) -> bool:
-        """Whether a `Run` may take the frames."""
+        """Whether this routine may have side exits at all."""
         t, options = self._t, self._t.recorder.options
         return t.launches and not t.fronts.device and options.is_strict >= options.needs_routine
 
     @property
     def are_possible(self) -> bool:
-        """Here, that is."""
+        """Whether a side exit can be made at the current instruction."""
         is_resumable = not self.nested and self._t.machine.handled is None
         return self.are_allowed and is_resumable and len(self.found) < MAX_EXITS
 
     def leave(self, reason: str, condition: UOp = TRUE) -> bool:
-        """Before the latest instruction, if the condition holds. Gives whether that can be done."""
+        """Emit an exit before the current instruction, under a condition.
+
+        Returns whether it could.
+        """
         t, builder, frame = self._t, self._t.builder, self._t.machine.frames[-1]
         if not self.are_possible:
             return False
@@ -81,7 +84,7 @@ class Exits:
 
 
 def resumed(t: LoopContext, iterator: Any) -> Indexed:
-    """In place of a range's real iterator. The replay moves that on, as it sets any field."""
+    """An `Indexed` iterator for a real range iterator, which the replay advances to match."""
     name, key, _ = t.heap.path(iterator)
     left, found = remaining(iterator), t.source.let(t.source.call(remaining, name))
     start = t.tape.input(t.heap.fetch(f"{found}.start", left.start), left.start)

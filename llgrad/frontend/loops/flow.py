@@ -30,6 +30,7 @@ from llgrad.lower.control.routine import Check, Jump, Label
 Order = tuple[float, ...]  # when a path's turn comes
 LAST: Order = (math.inf,)
 MAX_REPEATS = 3  # of a recursive call that knows no more than its caller, and so would never end
+MANY_PATHS = 32  # so many meet only after a long loop that is being written out
 RAISES = "it raises an exception"
 
 
@@ -44,7 +45,7 @@ class Path:
 
 
 class Paths:
-    """Those that are waiting, in one frame."""
+    """The paths of one frame that are waiting to be merged."""
 
     def __init__(self, frame: Frame, outer: "Paths | None") -> None:
         self.frame, self._outer = frame, outer
@@ -80,7 +81,7 @@ class Flow(Machine):
             self.exits.nested -= 1
 
     def run(self, floor: int = 0, is_nested: bool = False) -> Any:
-        """A loop may have no way out but its side exits."""
+        """Run the frames. Returns UNREACHED if every path ends in a side exit."""
         try:
             return super().run(floor, is_nested)
         except DeadEnd:
@@ -170,7 +171,10 @@ class Flow(Machine):
             del frames[depth:]
 
     def note_driven(self) -> None:
-        """The running generators have a compiled loop or branch. Start again if that is news."""
+        """Mark the running generators as having a compiled loop or branch.
+
+        Restart if any is new.
+        """
         codes = {x.frame.code for x in self.generators if x.frame in self.frames}
         if not codes <= self.t.lessons.driven:
             self.t.lessons.driven |= codes
@@ -200,13 +204,15 @@ class Flow(Machine):
         return LAST if code.instructions[at].op == "leave" else (at, 0, 0)
 
     def pause(self, paths: Paths) -> None:
-        """The current path waits."""
+        """Add the current path to the waiting ones."""
         self.depart(paths, TRUE, paths.frame.at, paths.frame.stack)
 
     def depart(self, paths: Paths, condition: UOp, at: int, stack: list[Any]) -> None:
-        """If the condition holds, a new path goes to an instruction."""
+        """Emit a conditional jump to an instruction, and add a waiting path for it."""
         builder, order = self.t.builder, self._order(paths, at)
         state = self.states.capture(paths.frame, at, stack[-1:] if order == LAST else stack)
+        if len(others := [x for x in paths.waiting if x.order == order]) > MANY_PATHS:
+            self.require_same_objects(others[-1].state, state)  # rather than after all its turns
         builder.assume(condition)
         jump, check = Jump(condition, Label()), Check(TRUE, self.t.finding(MISFIT))
         path = Path(order, at, state._replace(facts=builder.facts), jump, check)
@@ -267,7 +273,10 @@ class Flow(Machine):
         return len({forms.structure_of(self.t, value) for value in values}) > 1
 
     def _either(self, values: list[Any], group: list[Path], label: Label, floor: float) -> Either:
-        """Each path gives its own value, and a blank for each of the others."""
+        """Merge results of different structures.
+
+        Each path passes its own, and blanks for the rest.
+        """
         t, options = self.t, []
         for value, own in zip(values, group):
             blank = forms.blank(t, value)
@@ -379,7 +388,7 @@ class Flow(Machine):
         frame.stack[-1] = frame.slots[slot] = self.t.bound(frame.slots[slot])
 
     def note_fixed_branch(self, frame: Frame, jump: bytecode.JumpArg) -> None:
-        """A signal handler or another thread may set a flag that ends a loop."""
+        """Refuse a loop that ends on an outside flag, which a signal or another thread may set."""
         is_from_outside = self.steps - self.t.flag_read_at <= _FLAG_STEPS
         if is_from_outside and self.t.open_loops and _may_end_loop(frame, jump):
             raise Limit("a flag that others can set decides when a loop ends")

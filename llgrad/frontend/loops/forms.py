@@ -44,7 +44,6 @@ from llgrad.ir.dtype import (
     FLOAT64,
     INT8,
     INT64,
-    POINTER,
     UINT64,
     DType,
     convert,
@@ -71,7 +70,7 @@ class Mismatch(Limit):
 
 
 def lift(t: LoopContext, value: Any) -> Scalar:
-    """Any value that `is_real`."""
+    """Convert any value for which `is_real` holds to a Scalar."""
     value = t.inputs.number(value) if is_number(value) else value
     if (kind := type(value)) is Scalar or kind is int:
         return value if kind is Scalar else integers.constant(value)
@@ -80,7 +79,7 @@ def lift(t: LoopContext, value: Any) -> Scalar:
 
 
 def cast(node: UOp, dtype: DType) -> UOp:
-    """So the options of a Mixed value give one node, where they go to one dtype."""
+    """A cast that undoes `unpack`'s, so that the options of a Mixed value give the same node."""
     if node.arg is _NARROWED and (is_float(dtype) or not is_float(node.src[0].dtype)):
         node = node.src[0]
     if node.op is Op.CONST and (abs(node.arg) <= EXACT_IN_FLOAT or not is_float(dtype)):
@@ -97,7 +96,7 @@ class Structure(NamedTuple):
 
 
 def leaves_of(t: LoopContext, value: Any, path: Path = ()) -> Leaves:
-    """With a `Structure` for each part that has parts."""
+    """Flatten a value to its leaves by path, with a `Structure` at each inner path."""
     if type(value) is Unread:
         value = value.read(value.expression, value.value)
     if (kind := type(value)) is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
@@ -166,7 +165,7 @@ def blank(t: LoopContext, value: Any) -> Any:
     leaves = leaves_of(t, value)
     for path, leaf in leaves.items():
         if type(leaf) is Block:
-            leaves[path] = t.builder.block(t.inputs.word("0", 0, POINTER))
+            leaves[path] = t.builder.block(t.inputs.null())
         elif type(leaf) is not Structure:
             form_of(t, leaf)  # which refuses other objects
             is_identity = path[-1:] == (1,) and leaves[path[:-1]].kind is np.ndarray
@@ -239,7 +238,7 @@ class Form(NamedTuple):
         return self._replace(low=LEAST, high=GREATEST)
 
     def widened(self) -> "Form":
-        """With bounds that a counter can stay within, if they are checked."""
+        """The same form with standard bounds, so that a counter's form settles in a few passes."""
         if self.low > self.high:
             return self
         floor = next((x for x in _FLOORS if self.low >= x + x // 2), LEAST)
@@ -295,7 +294,7 @@ def carrier(t: LoopContext, form: Form) -> DType | None:
 
 
 def dtypes_of(t: LoopContext, form: Form) -> list[DType]:
-    """Of its registers."""
+    """The dtypes of a form's registers: its tag if it needs one, and then its carrier."""
     dtype = carrier(t, form)
     return [INT8] * (len(form.tags) > 1) + ([] if dtype is None else [dtype])
 
@@ -360,7 +359,7 @@ def unpack(t: LoopContext, form: Form, registers: Sequence[UOp], guess: int = US
 
 
 def choose(t: LoopContext, cases: Sequence[tuple[UOp, Any]]) -> Any:
-    """The value of the first case whose condition holds. The last one's is taken to."""
+    """Select the value of the first case whose condition holds, or else of the last."""
     cases = [case for case in cases[:-1] if case[0] is not FALSE] + [cases[-1]]
     cases = cases[: next((at + 1 for at, case in enumerate(cases) if case[0] is TRUE), None)]
     if all(is_same_leaf(cases[0][1], value) for _, value in cases):

@@ -81,7 +81,10 @@ _JOINS = ("stack", "concatenate", "vstack", "hstack")
 
 
 def call(t: LoopContext, function: Any, args: Arguments, keywords: Keywords) -> Any:
-    """Gives DECLINED if the call has nothing to do with them, or only passes them along."""
+    """Trace a call on Tensors or Arrays.
+
+    Returns DECLINED if it has none, or just passes them on.
+    """
     if function is Tensor:
         return _on_tensors(t, Tensor, args, keywords)
     if type(function) is FunctionType:

@@ -33,7 +33,7 @@ NEEDS_GRADIENT = "it uses a tensor that needs a gradient"
 
 
 def _describe(front: Any) -> tuple[Any, int]:
-    """What a trace depends on, apart from the cell, and then the place of the first element."""
+    """A Tensor's or Array's role, marks and view, for the guard, and its first element's offset."""
     view, role = front._view, getattr(front, "_role", WRITABLE)
     if view is None:
         return (role, marks_of(front), None), 0
@@ -108,7 +108,7 @@ class FrontInputs:
         return self.fronts[-1]
 
     def _inspect(self, root: UOp) -> None:
-        """A network is faster as a graph, even one that is cut at each turn of a loop."""
+        """Give up on an operation for which a graph's kernels are much faster, as in a network."""
         t = self._t
         is_on_gpu = self.device and self.device.name != Device.CPU and t.open_loops
         repeats = any(x.stop is not None and x.trips > LONG_LOOP for x in t.builder.open_loops)

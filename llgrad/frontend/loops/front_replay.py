@@ -92,9 +92,12 @@ def link(
     writes: Callable[[list[Block]], list[int]],
     early_writes: Callable[[list[Block]], list[int]],
 ) -> CompiledRoutine:
-    """The two functions pick those of some blocks that are written: at all, and before a check."""
-    fronts, recorder, words = t.fronts, t.recorder, t.inputs.words
-    device = fronts.device or recorder.program.device
+    """Compile a routine for its device, with a wrapper if it has Tensors or Arrays.
+
+    Given some blocks, `writes` returns the places of those that the routine writes, and
+    `early_writes` of those that it writes before a check.
+    """
+    fronts, device, words = t.fronts, t.device, t.inputs.words
     if device.name != Device.CPU:  # which needs more of an ndarray than its address
         for at, array in t.inputs.pointees.items():
             words[at] = t.heap.path(array).name, array
@@ -103,7 +106,7 @@ def link(
     cells, blocks = [*fronts.blocks], [*fronts.blocks.values()]
     loops = [x for x in walk(routine.body) if isinstance(x, Loop)]
     has_flow = any(x.place for x in loops) or any(type(x) is Jump for x in routine.body)
-    is_wanted = has_flow or recorder.options.needs_routine
+    is_wanted = has_flow or t.recorder.options.needs_routine
     if fronts.device and (len(loops) > MAX_LOOPS or not is_wanted):
         raise GiveUp("it has many operations on tensors, or no loop")
     written, source, names = writes(blocks), t.source, [t.heap.cells[cell] for cell in cells]
@@ -125,7 +128,7 @@ def link(
 
 
 class _OnCells:
-    """Some of its inputs are cells. One is written in place only if nothing else can see that."""
+    """A routine with cells among its inputs. It writes in place only to an unshared buffer."""
 
     brief_call: Any = None
 

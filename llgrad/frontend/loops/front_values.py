@@ -25,7 +25,7 @@ def marks_of(front: Any) -> Marks:
 
 
 class Species(NamedTuple):
-    """All that a Tensor or an Array has besides its elements."""
+    """The class, device and marks of a Tensor or an Array: everything but its elements."""
 
     kind: type
     device: Device

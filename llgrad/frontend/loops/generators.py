@@ -16,7 +16,7 @@ from llgrad.lower.control.routine import walk
 
 
 def drive(machine: Flow, frame: Frame, generator: Generator, jump: JumpArg) -> None:
-    """At the loop's `advance`. Afterwards the current path is the one after the last item."""
+    """Compile a `for` loop over a generator. The current path then continues after the loop."""
     with machine.region(frame) as paths:
         _Driven(machine, paths, generator).run()
         frame.at = jump.target
@@ -88,7 +88,7 @@ class _Driven:
         return held, True
 
     def _leave(self, path: Path) -> None:
-        """The generator is dropped at its `yield`, and so are those that it takes items from."""
+        """Record a path that leaves the loop, and so drops the generators that are running."""
         running = self._machine.frames[self._depth :]
         for generator in [x for x in self._machine.generators if x.frame in running]:
             if generator.frame.code.needs_closing(generator.frame.begun):

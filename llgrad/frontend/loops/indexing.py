@@ -47,7 +47,7 @@ _WHOLE = slice(None)
 
 
 def position(t: LoopContext, index: Size, extent: Size) -> Size:
-    """A subscript as a place in an axis, which is checked."""
+    """Check a subscript against an axis, and return it as a position that isn't negative."""
     builder = t.builder
     if builder.proves(-index - 1):
         index += extent
@@ -82,7 +82,7 @@ def _end(t: LoopContext, value: Any, extent: Size, first: int) -> Size:
 
 
 def sliced(t: LoopContext, item: slice, extent: Size) -> tuple[Size, Size, Size]:
-    """The start, the step and the length."""
+    """A slice's start, step and length on an axis."""
     step = 1 if item.step is None else as_index(t, item.step)
     if step == 0:
         raise Break("a slice whose step is 0")
@@ -105,7 +105,7 @@ def _is_integer(t: LoopContext, item: Any) -> bool:
 
 
 def _items(key: Any, rank: int) -> list[Any]:
-    """With the axes that an ellipsis stands for written out."""
+    """A subscript's items, with an explicit slice for each axis that it leaves out."""
     items = list(key) if type(key) is tuple else [key]
     dots = [at for at, item in enumerate(items) if item is ...]
     spare = rank - sum(item is not None and item is not ... for item in items)
@@ -116,7 +116,7 @@ def _items(key: Any, rank: int) -> list[Any]:
 
 
 def subview(t: LoopContext, view: View, items: list[Any]) -> View:
-    """There is an item for each axis: an integer or a slice. None adds an axis."""
+    """Apply an integer or a slice to each axis of a view. None adds an axis."""
     starts: list[Size] = []
     shape, steps = list[Size](), list[Any]()
     for item in items:
@@ -133,6 +133,11 @@ def subview(t: LoopContext, view: View, items: list[Any]) -> View:
     return View(view.layout, tuple(shape), view.element(starts).subscripts, tuple(steps))
 
 
+def row_of(view: View, at: Size) -> View:
+    """`view[at]`, for a whole layout and a position that needs no check."""
+    return View(view.layout, view.shape[1:], (at, *view.first[1:]), view.steps[1:])
+
+
 def basic(t: LoopContext, array: NdArray, key: Any) -> tuple[View, bool] | None:
     """The view for a subscript with no arrays in it, and whether that names one element."""
     given = key if type(key) is tuple else (key,)
@@ -143,7 +148,7 @@ def basic(t: LoopContext, array: NdArray, key: Any) -> tuple[View, bool] | None:
 
 
 def _advanced(t: LoopContext, array: NdArray, key: Any) -> tuple[NdArray, Any]:
-    """The subscript as `llgrad.numpy` takes it: its slices are done, and its ints are NumPy's."""
+    """Prepare a subscript for `llgrad.numpy`: apply its slices, and make its ints NumPy's."""
     if type(key) is not tuple:
         return array, key
     if any(type(x) is slice and not _is_fixed_slice(x) for x in key) or _has_sizes(array):
@@ -172,7 +177,7 @@ def _has_sizes(array: NdArray) -> bool:
 
 
 def _hoisted(t: LoopContext, array: View, view: View) -> UOp | None:
-    """An integer that is read before a loop counts as a constant in its indices and tests."""
+    """Load an integer element before the loop if possible, so that proofs see a constant."""
     if t.site in t.lessons.changing_loads or array != whole(array.layout, array.shape):
         return None
     is_valid, value = TRUE, t.builder.value
@@ -191,9 +196,8 @@ def _selected(t: LoopContext, array: NdArray, mask: NdArray) -> Any:
     """`array[mask]`, whose length is known only at run time."""
     if len(mask.shape) > len(array.shape):
         raise Break("too many indices for an array")
-    for pair in zip(array.shape, mask.shape):
-        for a, b in (pair, pair[::-1]):
-            t.builder.check(t.builder.at_most(a, b), "a mask doesn't fit its array")
+    for a, b in zip(array.shape, mask.shape):
+        t.require_equal(a, b, "a mask doesn't fit its array")
     positions = _true_positions(t, mask)
     if len(mask.shape) < len(array.shape):
         return t.call(operator.getitem, (array, positions))
@@ -202,7 +206,7 @@ def _selected(t: LoopContext, array: NdArray, mask: NdArray) -> Any:
 
 
 def _true_positions(t: LoopContext, mask: NdArray) -> Any:
-    """Those found earlier, if every path has found them, and nothing has changed the mask since."""
+    """`np.nonzero` of a mask. An earlier result is reused if the mask can't have changed since."""
     view, builder = t.view(mask), t.builder
     positions, known, last = mask.positions or (None,) * 3
     if known == view and last in builder.body:
@@ -224,7 +228,7 @@ def _true_positions(t: LoopContext, mask: NdArray) -> Any:
 
 
 def _alignment(t: LoopContext, array: NdArray, key: Any) -> calls.Alignment:
-    """With integers for each axis, those arrays and the values broadcast together."""
+    """Which axes must match. With an index array for each axis, all broadcast together."""
     items = key if type(key) is tuple else ()
     are_integers = all(is_ndarray(x) and t.array(x).dtype != BOOL for x in items)
     if not (items[1:] and are_integers and len(items) == len(array.shape)):
@@ -319,9 +323,9 @@ def _is_copied_in_order() -> bool:
 
 
 def _copy_in_order(target: Any, source: Any, to: int, by: int, start: int, step: int) -> None:
-    """Takes the offset and the stride of each.
+    """Assign a vector as NumPy does, given the offset and the stride of each side.
 
-    NumPy goes up through memory, or down if the target begins within the source.
+    It goes up through memory, or down if the target begins within the source.
     """
     require((count := len(target)) == len(source))
     if (by < 0) != (step < 0):

@@ -45,6 +45,10 @@ class Inputs:
         self.words.append((expression, value))
         return self._builder.input(dtype)
 
+    def null(self) -> UOp:
+        """A new input that is a null pointer, unless the replay puts an address there."""
+        return self.word("0", 0, POINTER)
+
     # Numbers
 
     def number(self, number: Any) -> Any:
@@ -62,7 +66,7 @@ class Inputs:
         return self._numbers[place]
 
     def _size(self, number: Any) -> Size:
-        """`n - 1` stays related to `n`."""
+        """An int's proxy as a polynomial in the inputs, so that `n - 1` stays related to `n`."""
         unknown = lambda atom: self._unknown(atom.arg.slot)
         parts = terms(self._tape.form(number._place)).items()
         size = total(k * product(map(unknown, atoms)) for atoms, k in parts)
@@ -70,7 +74,7 @@ class Inputs:
         return size if fits else self._unknown(number._place)
 
     def _unknown(self, place: int) -> Size:
-        """Sizes that are equal now are taken to stay so."""
+        """The run-time size for an input. Inputs that are equal now share one, under a guard."""
         tape = self._tape
         name, value = tape.names[place], tape.values[place]
         fitting = [x for x in RANGES if x[0] <= value <= x[1]]
@@ -150,7 +154,7 @@ class Inputs:
         return self.word(self._source.call(address_of, name), address_of(array), POINTER)
 
     def sizes(self, expression: str, values: tuple[int, ...], key: Hashable, least: int) -> Shape:
-        """Each is a constant until it has changed."""
+        """Guard some extents or strides. Each is a constant until it has changed between calls."""
         vary = [self._heap.varies((key, k), n) and n >= least for k, n in enumerate(values)]
         if not any(vary):
             self._source.refuse_if(f"{expression} != {self._source.constant(values)}")
@@ -176,7 +180,7 @@ class Inputs:
         return self._constants[node]
 
     def guard_writes(self, written: list[int]) -> None:
-        """Of the arrays at these places, no element may be another, unless the trace knew."""
+        """Guard that the written arrays overlap only where they did in the trace."""
         source, names = self._source, [self._heap.path(x).name for x in self.arrays]
         for at in written:
             if not (self.arrays[at].flags.c_contiguous or self.arrays[at].flags.f_contiguous):

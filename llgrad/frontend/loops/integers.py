@@ -34,7 +34,7 @@ def constant(value: int) -> Scalar:
 
 
 def bounds(t: LoopContext, x: Scalar) -> tuple[int, int]:
-    """Of any integer or bool."""
+    """The least and the greatest value of an integer or a bool."""
     if x.wide is not None:
         return x.wide[:2]
     if x.node.dtype == UINT64:
@@ -44,7 +44,7 @@ def bounds(t: LoopContext, x: Scalar) -> tuple[int, int]:
 
 
 def _low_bits(t: LoopContext, x: Scalar) -> tuple[UOp, UOp]:
-    """As an int64, and whether that is its value."""
+    """An integer's low 64 bits as an int64, and the condition that they are its whole value."""
     node = const(x.node.arg, INT64) if x.node.op is Op.CONST else x.node.cast(INT64)
     if x.wide is not None:
         return node, x.wide[2]
@@ -76,7 +76,7 @@ def _result(t: LoopContext, node: UOp, bottom: int, top: int, fits: UOp) -> Any:
 
 
 def _clipped(bottom: int, top: int) -> tuple[int, int]:
-    """A bound past the largest constant may itself come from one that was cut short."""
+    """Limit the size of bounds. One past the largest constant counts as unbounded."""
     bottom = -_HUGE if bottom < -_LARGEST else min(bottom, _LARGEST)
     return bottom, _HUGE if top > _LARGEST else max(top, -_LARGEST)
 
@@ -107,7 +107,7 @@ def _ring(t: LoopContext, name: str, a: Scalar, b: Scalar) -> Any:
 
 
 def _undone(name: str, end: int, other: int) -> int:
-    """The other operand that takes a result as far as this end of the range."""
+    """The operand x for which `x op other` just reaches `end`."""
     if name == "mul":
         return end // other if end > 0 else -(-end // other)
     return end - other if name == "add" else end + other
@@ -203,7 +203,7 @@ def _power(t: LoopContext, name: str, a: Scalar, b: Scalar) -> Any:
 
 
 def compare(t: LoopContext, name: str, a: Scalar, b: Scalar) -> UOp:
-    """Of any two integers, whatever their dtypes."""
+    """Compare two integers of any dtypes, exactly."""
     if name in ("gt", "ge"):
         return compare(t, "l" + name[1], b, a)
     if name == "ne":

@@ -15,7 +15,15 @@ import numpy as np
 from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
-from llgrad.frontend.loops.values import Limit, List, Table, TableView, Text, Value, is_ndarray
+from llgrad.frontend.loops.values import (
+    HashTable,
+    HashTableView,
+    Limit,
+    List,
+    Text,
+    Value,
+    is_ndarray,
+)
 from llgrad.frontend.stops import Break
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.ir.index import ceil_div, high, low, unravel
@@ -54,7 +62,7 @@ class Flat(Value):
 
 
 class Indexed(Cursor):
-    """`item(k)` gives any of its items. With no `count`, `has_item(k)` says where it ends."""
+    """An iterator whose k-th item is `item(k)`. With no `count`, `has_item(k)` finds its end."""
 
     def __init__(
         self,
@@ -94,7 +102,7 @@ class Indexed(Cursor):
         return self._count
 
     def spend(self) -> None:
-        """A loop has taken some of its items, and nothing knows how many."""
+        """Mark it as unusable, since a loop has taken an unknown number of its items."""
         self._count = -1
         for part in self.parts:
             part.spend()
@@ -102,7 +110,7 @@ class Indexed(Cursor):
 
 def is_indexed(items: Any) -> bool:
     """Whether `iter` gives an `Indexed` iterator for a value, whatever its length."""
-    kinds = range, Range, Flat, List, Table, TableView, Text, Indexed
+    kinds = range, Range, Flat, List, HashTable, HashTableView, Text, Indexed
     return type(items) in kinds or is_ndarray(items)
 
 
@@ -202,7 +210,7 @@ def _next(t: LoopContext, iterator: Any, /, *default: Any) -> Any:
 
 
 def _parts(t: LoopContext, iterables: Any) -> list[Indexed] | None:
-    """Their iterators, if each is new and of this kind."""
+    """The iterators of some iterables, if all are `Indexed`, unused and distinct."""
     if not all(is_indexed(x) or type(x) in (list, tuple, str, bytes) for x in iterables):
         return None
     parts = [t.call(iter, (x,)) for x in iterables]
@@ -237,7 +245,7 @@ def _zip(t: LoopContext, *iterables: Any, strict: Any = False) -> Any:
 
 
 def _open_ended_zip(t: LoopContext, parts: list[Indexed], strict: Any) -> Indexed:
-    """Some of its parts are lists, which may grow meanwhile."""
+    """A `zip` with a list among its parts, which may grow during the loop."""
     if t.concrete(strict):
         raise Limit("a strict zip of a list whose length changes")
 

@@ -41,7 +41,7 @@ class Operand(NamedTuple):
 
 
 class Kernels:
-    """A call takes the address of the launch's words. Any number of threads may make one."""
+    """The kernels of one launch. A call takes the address of its words, and is thread-safe."""
 
     def __init__(self, operands: Sequence[Operand], words: int, device: Device) -> None:
         written = [x for x in operands if x.after is not None]

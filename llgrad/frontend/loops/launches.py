@@ -71,7 +71,7 @@ def _units(t: LoopContext, body: list[Statement]) -> list[_Unit]:
 
 
 def _assignments(t: LoopContext, body: list[Statement]) -> list[Assignment]:
-    """Those that are written out as loops."""
+    """The array assignments that some statements belong to."""
     known = t.expander.assignments
     return [*dict.fromkeys(known[x] for x in walk(body) if x in known and type(x) is not Allocate)]
 
@@ -119,7 +119,7 @@ def _is_parallel(loop: Loop) -> bool:
 
 
 def with_launches(t: LoopContext, routine: Routine) -> Routine:
-    """The routine itself is left as it is."""
+    """A copy of a routine in which runs of large array statements are launches."""
     if t.launches and t.lessons.has_sizes:
         _pin_sizes(t, routine)
     if not t.launches or not any(x.is_large for x in _assignments(t, routine.body)):
@@ -158,7 +158,10 @@ def _temporaries(values: list[UOp]) -> list[UOp]:
 
 
 class _Run:
-    """Assignments, and loads of what those write. Other statements among them go before them."""
+    """Array assignments that can be one launch, with the loads of what they write.
+
+    Other statements among them are moved before them.
+    """
 
     def __init__(self, t: LoopContext) -> None:
         self._t, self.length = t, 0  # in units
@@ -171,7 +174,7 @@ class _Run:
 
     @classmethod
     def longest(cls, t: LoopContext, units: list[_Unit]) -> "_Run | None":
-        """From the first unit. It begins and ends with a large assignment."""
+        """The longest run from the first unit. It begins and ends with a large assignment."""
         run, length = cls(t), 0
         for at, unit in enumerate(units[:MAX_STATEMENTS], 1):
             if (unit.is_large or length) and run._take(unit):
@@ -188,13 +191,16 @@ class _Run:
         return [x for x in self._steps if isinstance(x, Assignment)]
 
     def pays(self, least: int, is_needed: Callable[[UOp], bool]) -> bool:
-        """`is_needed` says whether anything after the run uses a temporary."""
+        """Whether a launch is faster.
+
+        `is_needed` says whether a temporary is used after the run.
+        """
         spared = [high(x.nbytes or 0) for x in self._allocations if not is_needed(x.block.pointer)]
         is_huge = any(x.elements >= least or x.has_product for x in self.assignments)
         return is_huge or max(spared, default=0) >= least
 
     def _take(self, unit: _Unit) -> bool:
-        """Make it one of the steps, if it can be."""
+        """Add a unit to the run's steps. Returns False if it can't be one."""
         first, step = unit.statements[0], unit.assignment
         if step is not None:
             nodes = toposort(step.node, sources=graph_sources)
@@ -245,7 +251,7 @@ class _Run:
         return found
 
     def _pass(self, statements: list[Statement]) -> bool:
-        """Let some statements go before the steps so far, if that changes nothing."""
+        """Move some statements before the run. Returns False if that could change a result."""
         inner = list(walk(statements))
         made = {*self._loaded, *[x.block.pointer for x in self._allocations]}
         if not made.isdisjoint(_temporaries([value for x in inner for value in values_of(x)])):
@@ -327,7 +333,7 @@ class _Run:
 
 
 def _blank(device: Device, dtype: DType, shape: tuple[int, ...]) -> UOp:
-    """Its buffer never gets memory."""
+    """A placeholder node, whose buffer is never allocated."""
     return buffer_node(Buffer(device, dtype, math.prod(shape)), shape)
 
 

@@ -42,7 +42,7 @@ def _as_array(t: LoopContext, items: Any, /, dtype: Any = None) -> Any:
 
 
 def _converted(column: Any, dtype: Any) -> Any:
-    """NumPy refuses a list's number that doesn't fit an integer type."""
+    """Cast a column, and abandon the routine where NumPy would refuse a number."""
     result = column.astype(dtype)
     if result.dtype.kind in "iu" and not np.all((result == column) & (abs(column) <= 2**53)):
         raise ValueError

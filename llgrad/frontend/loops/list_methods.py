@@ -12,7 +12,7 @@ from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.iteration import is_indexed
 from llgrad.frontend.loops.scalars import is_dynamic
 from llgrad.frontend.loops.stand_ins import require, stands_in
-from llgrad.frontend.loops.values import List, Table, TableView, is_ndarray
+from llgrad.frontend.loops.values import HashTable, HashTableView, List, is_ndarray
 
 
 def _is_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
@@ -152,7 +152,7 @@ def _sort(items: list[Any], /, **options: Any) -> None:
 
 
 def _is_ranked(t: LoopContext, items: Any, /, *, key: Any = None) -> bool:
-    return key is not None and type(items) in (List, Table, TableView)
+    return key is not None and type(items) in (List, HashTable, HashTableView)
 
 
 def _best(beats: Any, given: Any, /, *, key: Any) -> Any:

@@ -18,7 +18,7 @@ from llgrad.lower.control.memory import Block, origins, row_major
 
 
 def require_own_items(t: LoopContext, returned: list[Block]) -> None:
-    """A list holds copies of its arrays, so nothing may tell them from the originals."""
+    """Refuse a routine that could notice that its lists hold copies of their arrays."""
     kept = {origin for block in returned for origin in origins(block)}
     gives_item = any(x.identity is None and x.block in kept for x in t.listed)
     for block, earlier_writes, loop, identity in t.listed:
@@ -40,7 +40,7 @@ def require_own_items(t: LoopContext, returned: list[Block]) -> None:
 
 
 def decoder(t: LoopContext, items: List) -> "tuple[Decoder, list[UOp | Size]]":
-    """What makes the real list, and the numbers that that takes."""
+    """The function that builds the real list, and the outputs that it needs."""
     address = t.builder.load(lists.header_word(items, DATA, POINTER))
     ends = [lists.header_size(t, items, word) for word in (START, END)]
     return _decoder(t, items.type, items.kind), [items.header.pointer, address, *ends]

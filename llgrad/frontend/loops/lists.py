@@ -18,7 +18,7 @@ from llgrad.frontend.loops import forms
 from llgrad.frontend.loops.context import DECLINED, DeadEnd, Listed, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import Form, Structure
 from llgrad.frontend.loops.front_values import FrontArray
-from llgrad.frontend.loops.indexing import position, sliced
+from llgrad.frontend.loops.indexing import position, row_of, sliced
 from llgrad.frontend.loops.iteration import Indexed
 from llgrad.frontend.loops.scalars import as_index, is_dynamic
 from llgrad.frontend.loops.values import (
@@ -78,8 +78,8 @@ def empty(t: LoopContext, site: Hashable, kind: type) -> List:
 
 
 def _lasting_header(t: LoopContext, items: List) -> Block:
-    """One that the next turn doesn't use again: it is the memory of a list that starts afresh."""
-    builder, null = t.builder, t.inputs.word("0", 0, POINTER)
+    """A header for a list inside a list, in new memory, so that the next turn doesn't reuse it."""
+    builder, null = t.builder, t.inputs.null()
     counts = [loop.stop for loop in builder.open_loops]
     if counts[1:] or None in counts or builder.needs_gradient or not t.launches:
         raise Limit("a list holds lists, and is no simple table")
@@ -102,7 +102,7 @@ def _lasting_header(t: LoopContext, items: List) -> Block:
 
 def _nested_header(t: LoopContext, pointer: UOp) -> Block:
     if t.header_memory is None:
-        t.header_memory = t.builder.block(t.inputs.word("0", 0, POINTER))
+        t.header_memory = t.builder.block(t.inputs.null())
     return t.builder.block(pointer, t.header_memory)
 
 
@@ -132,7 +132,7 @@ def length(t: LoopContext, items: List) -> Size:
 
 def _data(t: LoopContext, items: List) -> Block:
     if t.list_memory is None:
-        t.list_memory = t.builder.block(t.inputs.word("0", 0, POINTER))
+        t.list_memory = t.builder.block(t.inputs.null())
     block = t.builder.block(t.builder.load(header_word(items, DATA, POINTER)), t.list_memory)
     block.header = items.header
     return block
@@ -161,10 +161,6 @@ def rows_of(t: LoopContext, items: List, word: int, dtype: DType, shape: Any = (
     offset = header_size(t, items, START) * row + word * WORD // dtype.itemsize
     layout = Layout(_data(t, items), dtype, offset, (row, *row_major(shape)))
     return whole(layout, (length(t, items), *shape))
-
-
-def _item_view(rows: View, at: Size) -> View:
-    return View(rows.layout, rows.shape[1:], (at, *rows.first[1:]), rows.steps[1:])
 
 
 # Items
@@ -210,6 +206,8 @@ def _holds(outer: ItemType, kind: ItemType) -> bool:
 
 
 def _admit(t: LoopContext, kind: ItemType, leaves: dict[Any, Any]) -> None:
+    if kind.parts and _has_rows(kind.parts) != _has_rows(leaves):
+        _do_without_rows(kind)
     parts = {path: _part(t, leaf) for path, leaf in leaves.items()}
     for path, part in kind.parts.items():
         if type(part) is Structure and part.kind is list:  # whose type may have been merged since
@@ -233,7 +231,7 @@ def _write(t: LoopContext, items: List, at: Size, leaves: dict[Any, Any]) -> Non
             source = t.view(leaf)
             loop = max(t.open_loops, default=-1)
             t.listed.append(Listed(source.block, len(t.writes), loop, leaf.identity))
-            view = _item_view(rows_of(t, items, *fields[0], items.type.parts[path].details[1]), at)
+            view = row_of(rows_of(t, items, *fields[0], items.type.parts[path].details[1]), at)
             t.write(view, t.expander.read(source._replace(shape=view.shape)))
             continue
         if type(leaf) is List:
@@ -253,8 +251,7 @@ def _read(t: LoopContext, items: List, at: Size) -> Any:
         t.builder.check(FALSE, "it reads from an empty list")
         raise DeadEnd("it reads from an empty list")
     if _has_rows(leaves):  # a row that is read may then be changed
-        items.type.has_rows, items.type.parts = False, {}
-        raise Restart
+        _do_without_rows(items.type)
     for path, fields in fields_of(t, items.type)[0].items():
         if type(part := leaves[path]) is Form:
             registers = [
@@ -265,7 +262,7 @@ def _read(t: LoopContext, items: List, at: Size) -> Any:
             header = _nested_header(t, t.builder.load(rows_of(t, items, *fields[0]).element([at])))
             leaves[path] = List(header, part.details[0].shared, part.details[1])
         else:
-            view = _item_view(rows_of(t, items, *fields[0], part.details[1]), at)
+            view = row_of(rows_of(t, items, *fields[0], part.details[1]), at)
             leaves[path] = NdArray(t.expander.stored(t.expander.read(view)))
             t.listed.append(Listed(leaves[path].view.block, 0, MAX_EXTENT, None))
     return forms.from_leaves(t, leaves)
@@ -283,9 +280,6 @@ def _grow(t: LoopContext, items: List, leaves: dict[Any, Any], count: Size) -> S
 
 def _append(t: LoopContext, items: List, value: Any) -> None:
     leaves = _leaves(t, Row(value) if items.type.has_rows and _is_row(t, value) else value)
-    if items.type.parts and _has_rows(items.type.parts) != _has_rows(leaves):
-        items.type.has_rows, items.type.parts = False, {}
-        raise Restart
     _write(t, items, _grow(t, items, leaves, 1), leaves)
 
 
@@ -296,6 +290,11 @@ def _is_row(t: LoopContext, value: Any) -> bool:
     *callers, (code, at) = t.site  # type: ignore[misc]
     is_new = t.list_sites[id(value)][0] == (*callers, (code, at - 1))  # type: ignore[has-type]
     return is_new and all(is_real(x) for item in value for x in options_of(item))
+
+
+def _do_without_rows(kind: ItemType) -> None:
+    kind.has_rows, kind.parts = False, {}
+    raise Restart
 
 
 def _has_rows(parts: dict[Any, Any]) -> bool:
@@ -366,7 +365,7 @@ def _additions(t: LoopContext, items: Any) -> List:
 
 
 def as_read(t: LoopContext, items: Any) -> Any:
-    """An outside list that was empty holds just what the routine has added."""
+    """The list to read for an outside one. If that was empty, it is the routine's additions."""
     if id(items) not in t.additions:
         return items
     added, is_whole = t.additions[id(items)]

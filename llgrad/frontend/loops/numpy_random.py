@@ -40,7 +40,7 @@ class Stream:
     is_locked = True
 
     def open(self, objects: list[Any], numbers: list[Any], held: ExitStack) -> "NumpyDrawing":
-        """It takes the generator's lock before it reads the state, unless it seeds that anew."""
+        """Lock the generator and save its state, and put its addresses among the `numbers`."""
         generator = objects[self.place]
         bits, seeded = generator._bit_generator, None
         if self.seed is not None:
@@ -101,7 +101,7 @@ def stream_of(t: LoopContext, generator: Any) -> Stream:
 def _word(t: LoopContext, generator: Any, name: str) -> UOp:
     words = stream_of(t, generator).words
     if name not in words:
-        words[name] = len(t.inputs.words), t.inputs.word("0", 0, POINTER)
+        words[name] = len(t.inputs.words), t.inputs.null()
     return words[name][1]
 
 
@@ -183,7 +183,7 @@ def _seed_globally(t: LoopContext, seed: Any) -> Any:
 def _seeded(function: Any) -> None:
     @loop_rule(function)
     def make(t: LoopContext, seed: Any) -> Any:
-        """The guard makes it, since it depends on nothing but its seed."""
+        """A generator made from a seed is made by the guard, and is then an input."""
         if t.regions or not _is_seed(seed):
             return DECLINED
         place = t.tape.place(seed)

@@ -33,7 +33,10 @@ MAX_PENDING_DEPTH = 60  # a longer expression is stored, which bounds the expand
 
 
 class Weak:
-    """A Python number. Where NumPy's rules need a fact about it, the likely one is checked."""
+    """A run-time Python number as an operand of `llgrad.numpy`.
+
+    Where NumPy's rules need a fact about its value, the likely answer is assumed and checked.
+    """
 
     __slots__ = ("_number", "_scalar", "_t")
 
@@ -49,7 +52,7 @@ class Weak:
         return as_leaf(scalars.as_dtype(self._t, self._scalar, real_dtype(dtype))).cast(dtype)
 
     def known(self) -> Any:
-        """Its value, for which alone the trace then holds."""
+        """Its value in this call, to which the trace is then specialized."""
         if self._number is not None:
             return plain(self._number)
         if self._scalar.kind is int:
@@ -173,7 +176,7 @@ def as_front(t: LoopContext, array: NdArray) -> Array:
 
 
 def _require_order(t: LoopContext, view: View) -> None:
-    """NumPy lays a result out as its operands are. Of strides that change, that was a guess."""
+    """Check that run-time strides have the order that was assumed for the result's layout."""
     builder = t.builder
     axes = [(n, by) for n, by in zip(view.shape, view.strides) if n != 1 and by != 0]
     steps = [by if usual(by) >= 0 else -by for _, by in axes]
@@ -200,7 +203,7 @@ class _NoCaller(Caller):
 
 
 class LoopRecorder(Recorder):
-    """The graphs that it sees are single array statements. Only a constant one can be read."""
+    """The recorder for a routine's array statements. Python can read only constant values."""
 
     extent: Callable[[Index], Any]
     count: Callable[[UOp], Size]  # of a mask's true elements

@@ -60,8 +60,7 @@ class Port(NamedTuple):
         if len(given.shape) != len(self.shape):
             raise Limit(_MISFIT)
         for a, b in zip(given.shape, self.shape):
-            t.builder.check(t.builder.at_most(a, b), _MISFIT)
-            t.builder.check(t.builder.at_most(b, a), _MISFIT)
+            t.require_equal(a, b, _MISFIT)
         view = t.expander.stored(node.cast(self.dtype))
         view.block.nbytes = product(self.shape) * self.dtype.itemsize
         return view._replace(shape=self.shape)
@@ -72,7 +71,7 @@ class Port(NamedTuple):
 
 
 def port_of(t: LoopContext, value: Any) -> tuple[Port, UOp]:
-    """Also gives the graph of its elements."""
+    """The description of an array or a number, and the graph of its elements."""
     if is_ndarray(inner(value)):
         array = t.array(inner(value))
         species = value.species._replace(marks=()) if type(value) is FrontArray else None

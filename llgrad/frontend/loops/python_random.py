@@ -13,7 +13,7 @@ from llgrad.engine.memory import address_of
 from llgrad.frontend.loops.context import LoopContext, primitive
 from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import Limit, NdArray
-from llgrad.ir.dtype import INT64, POINTER
+from llgrad.ir.dtype import INT64
 from llgrad.lower.control.memory import Layout, whole
 
 WORDS, SHIFT = 624, 397  # of the state, after which comes the place of the next word
@@ -43,7 +43,7 @@ class PythonDrawing:
         self.state, self.lock = np.array(self._before, np.int64), None
 
     def undo(self) -> None:
-        """The generator itself hasn't changed."""
+        """Does nothing, since the routine has changed only a copy of the state."""
 
     def finish(self) -> bool:
         """Gives False if another thread, or a signal handler, has drawn the same numbers."""
@@ -62,7 +62,7 @@ def _state(t: LoopContext, generator: Any) -> Any:
         for other, _ in t.generators:
             t.source.refuse_if(f"{name} is {other}")
         t.generators.append((name, generator))
-        word, block = len(t.inputs.words), t.builder.block(t.inputs.word("0", 0, POINTER))
+        word, block = len(t.inputs.words), t.builder.block(t.inputs.null())
         memory = NdArray(whole(Layout(block, INT64, 0, (1,)), (WORDS + 1,)))
         t.streams[id(generator)] = Twister(word, memory)
     t.touch()

@@ -15,7 +15,7 @@ from llgrad.tensor import view as views
 
 
 class Place(NamedTuple):
-    """Views at one place are a constant distance apart."""
+    """A block and a run-time offset in it. Views at one place are a constant distance apart."""
 
     block: Block
     dtype: DType
@@ -57,7 +57,7 @@ class ViewedRegion:
 
     @classmethod
     def around(cls, seen: list[View]) -> "ViewedRegion":
-        """Whole rows of their array if possible, since a graph then has the user's own shapes."""
+        """The region that covers some views: whole rows if possible, to keep the user's shapes."""
         place, (firsts, ends) = Place.of(seen[0]), zip(*map(_ends, seen))
         first, end = min(firsts), max(ends)
         strides = seen[0].layout.strides

@@ -83,7 +83,7 @@ class LoopMachine(Flow):
             _Repetition(self, paths, header, items, lesson).compile(may_unroll)
 
     def _measure_turn(self, site: Site, items: Any) -> None:
-        """If a short loop's first turn was large, start again with it and its outer loops kept."""
+        """If a short loop's first turn was large, restart with its whole nest kept as loops."""
         lessons, body = self.t.lessons, self.t.builder.body
         if not (self.exits.loops and lessons.may_roll) or site in lessons.rolled:
             return
@@ -109,7 +109,7 @@ class LoopMachine(Flow):
         return super().advance(frame, jump)
 
     def _require_interruptible(self) -> None:
-        """Ctrl-C abandons a routine. For a `try` statement to see it, the loops need exits."""
+        """Inside `try`, restart with side exits, so that the handler can see Ctrl-C."""
         for frame in () if self.t.lessons.listens else self.frames:
             at = frame.begun
             while (handler := frame.code.handler(at)) is not None:
@@ -135,7 +135,7 @@ class _Repetition:
         self.place = (file, line) if file else (code.source.co_filename, self.frame.line)
 
     def compile(self, may_unroll: bool) -> None:
-        """Afterwards the current path is the one that the loop's last item leads to."""
+        """Emit the loop. The current path then continues from where its items run out."""
         t, machine, paths, lesson, frame = self.t, self.machine, self.paths, self.lesson, self.frame
         builder, depth = t.builder, len(machine.frames)
         entry, others = machine.states.capture(frame, self.header, frame.stack), paths.waiting
@@ -319,7 +319,7 @@ class _Repetition:
         return max(usual(as_index(self.t, leaves[path])), USUAL_VALUE)
 
     def _hand_on(self, loop: Loop, start: State, carried: Leaves) -> Leaves:
-        """Give the loop its carries' next values, and give their leaves."""
+        """Set the next values of the loop's carries, and return their leaves."""
         t, states, known, is_settled = self.t, self.machine.states, self.lesson.forms, True
         end = states.capture(self.frame, self.header, self.frame.stack)
         self.machine.require_same_objects(start, end)
@@ -352,7 +352,10 @@ class _Repetition:
         return nexts
 
     def _are_directions_known(self, loop: Loop, carried: Leaves, nexts: Leaves) -> bool:
-        """An int that only ever grows stays above its first value, which may spare a check."""
+        """Learn which carried ints only grow or only shrink, which may spare index checks.
+
+        Returns whether this pass already knew all of them.
+        """
         known, proves = self.lesson.directions, self.t.builder.proves
         checks = any(isinstance(x, Check) and x.reason[0] == BAD_INDEX for x in walk(loop.body))
         before = dict(known)
@@ -374,7 +377,10 @@ class _Repetition:
         return self.t.builder.size(b.node) - self.t.builder.size(a.node)
 
     def _after(self, loop: Loop, start: State, last: Leaves) -> State:
-        """If there has been an iteration, a variable has one of the types that that gives it."""
+        """The state after the loop.
+
+        If it must run, a variable has only the types that it assigns.
+        """
         values = dict(start.values)
         if loop.stop is not None and self.t.builder.proves(loop.stop - 1):
             for (key, path), leaf in last.items():

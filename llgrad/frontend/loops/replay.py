@@ -228,7 +228,7 @@ def _join(t: LoopContext, main: LoopRebuilder, exits: list[SideExit]) -> list[UO
     builder.emit(last := Jump(TRUE, label))
     ways = [(last, main), *[(x.jump, x.rebuilder) for x in exits]]
     given = [(way, value) for way, (_, x) in enumerate(ways) for value in x.outputs]
-    null = t.inputs.word("0", 0, POINTER)
+    null = t.inputs.null()
     for way, (jump, _) in enumerate(ways):
         for own, value in given:
             blank = null if value.dtype == POINTER else const(0, value.dtype)
@@ -244,7 +244,7 @@ def _join(t: LoopContext, main: LoopRebuilder, exits: list[SideExit]) -> list[UO
 def _exit_lines(
     t: LoopContext, main: LoopRebuilder, exits: list[SideExit], copying: float
 ) -> list[str]:
-    """The ending for each side exit. What Python would have taken follows from the counters."""
+    """The replay's lines for each side exit, with an estimate of Python's time up to there."""
     (outputs, results), first, lines = main.names, len(main.outputs), list[str]()
     for way, (_, rebuilder, finding, turns) in enumerate(exits, 1):
         each = [(x, _plain_seconds(loop.body, STATEMENT_SECONDS)) for loop, x in turns]
@@ -260,7 +260,7 @@ def _exit_lines(
 
 
 def _require_gain(t: LoopContext, routine: Routine, seconds: float) -> None:
-    """Each call copies the lists that it reads, and the states of the older generators."""
+    """Give up if copying lists and random states at each call costs more than the loops save."""
     items = sum(usual(product(array.shape)) for array in t.packed.values())
     states = sum(type(x) is not np.random.Generator for _, x in t.generators)
     is_open = any(isinstance(x, Loop) and not isinstance(x.stop, int) for x in walk(routine.body))

@@ -81,7 +81,7 @@ def _read_only(array: Any) -> Any:
 
 
 class LoopRebuilder(Rebuilder):
-    """Its lines also take the routine's `outputs`, and its `Results`."""
+    """A rebuilder that also makes values from the routine's outputs and its `Results`."""
 
     def __init__(self, t: LoopContext) -> None:
         super().__init__(t)

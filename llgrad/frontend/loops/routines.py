@@ -45,7 +45,7 @@ class Routines(Tier):
         self.is_limited |= isinstance(stop, Limit) or is_in_loop(t.machine.frames)
 
     def compile(self, t: Any, result: Any, settings: tuple[bool, Any, Any]) -> Compiled:
-        """Fails unless it has a loop, or stops before one that it could have."""
+        """Compile the trace. Raises `Failure` unless it has a loop, or stops just before one."""
         statements = list(walk(t.builder.body))
         has_loop = any(isinstance(x, Loop) and x.place for x in statements)
         has_loop |= self.has_met_loop and any(isinstance(x, Jump) for x in statements)

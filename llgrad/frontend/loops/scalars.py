@@ -53,7 +53,7 @@ def is_dynamic(value: Any) -> bool:
 
 
 def scalar_rule(*functions: Any) -> Callable[[Callable[..., Any]], None]:
-    """For calls whose arguments are numbers, and not all known. They come as Scalars."""
+    """Register a rule for calls on numbers, some of them run-time values. It gets Scalars."""
 
     def register(implementation: Callable[..., Any]) -> None:
         for function in functions:
@@ -142,7 +142,7 @@ def truth(t: LoopContext, x: Scalar) -> UOp:
 
 
 def _as_float(t: LoopContext, x: Scalar, is_exact: bool = False) -> UOp:
-    """With `is_exact`, an int must lose no bits."""
+    """Convert to float64. With `is_exact`, check that an int loses no bits."""
     if is_exact and x.kind is int:
         for name, end in (("ge", -EXACT_IN_FLOAT), ("le", EXACT_IN_FLOAT)):
             holds = integers.compare(t, name, x, integers.constant(end))
@@ -205,7 +205,7 @@ def binary(t: LoopContext, name: str, a: Scalar, b: Scalar) -> Any:
 
 
 def _require_finite(t: LoopContext, result: UOp, *operands: UOp) -> None:
-    """Python raises in place of an infinity or a NaN, unless an operand was a NaN."""
+    """Check for an infinity or a NaN, for which Python raises unless an operand was a NaN."""
     holds = is_finite(result)
     for operand in operands:
         holds = holds if operand.op is Op.CONST else holds | is_nan(operand)
@@ -228,7 +228,7 @@ scalar_rule(int)(lambda t, x: to_int(t, x))
 
 
 def _rounded(op: Op, t: LoopContext, x: Scalar) -> Any:
-    """Most of NumPy's scalars go through a float, and have no `__trunc__`."""
+    """`math.floor` and the like. Most of NumPy's scalars pass through a float for these."""
     if issubclass(x.kind, int | float):
         return to_int(t, x, op)
     if op is Op.TRUNC:

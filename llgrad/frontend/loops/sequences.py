@@ -129,7 +129,10 @@ def _is_among(items: Any, value: Any) -> bool:
 
 
 def _consumed(t: LoopContext, items: Any, first: Any, step: Callable[[Any, Any], Any]) -> Any:
-    """`step` takes the result so far and an item. It gives the next, and whether to go on."""
+    """Fold an iterable's items in a compiled loop, or return DECLINED.
+
+    `step` takes the result so far and an item, and returns the next result and whether to go on.
+    """
     if type(items) is not range and is_indexed(items):
         items = t.call(adapters.each, (items,))
     items = adapters.as_generator(t, items) or items

@@ -17,7 +17,10 @@ Test = Callable[..., bool]  # takes the tracer, and the arguments of a call
 
 
 def stands_in(test: Test, *originals: Any) -> Callable[[Callable[..., Any]], Any]:
-    """For the calls that pass a test. Its parameters say which arguments are understood."""
+    """Register a function to trace in place of some originals, for calls that pass `test`.
+
+    A call that doesn't fit the test's parameters is declined.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
         loop_rule(*originals, is_first=True)(partial(_enter, test, function))
@@ -33,7 +36,7 @@ def _enter(test: Test, function: Any, t: LoopContext, *args: Any, **keywords: An
 
 
 def require(holds: Any) -> None:
-    """Otherwise the routine is abandoned, and the original gives its own answer or error."""
+    """Abandon the routine unless a condition holds. The original then gives its answer or error."""
     if not holds:
         raise ValueError
 
@@ -94,7 +97,7 @@ def _modular_power(base: int, exponent: int, modulus: int) -> int:
 
 @stands_in(_are_unknown(1), int.bit_count)
 def _bit_count(n: int) -> int:
-    """It adds neighbouring counts, of 1, 2 and then 4 bits."""
+    """Count bits by adding neighbouring counts, of 1, 2 and then 4 bits."""
     n, ones = abs(n), 0x0101010101010101
     n = (n & 0x55 * ones) + (n >> 1 & 0x55 * ones)
     n = (n & 0x33 * ones) + (n >> 2 & 0x33 * ones)

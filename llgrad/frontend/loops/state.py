@@ -167,7 +167,7 @@ class States:
         return key in state.values or key in self._heap.written
 
     def value(self, state: State, key: Any) -> Any:
-        """A field that a state lacks was written only later, or on another path."""
+        """A key's value in a state. A field that the state lacks still has its original value."""
         return state.values[key] if key in state.values else self._heap.written[key][-1]
 
     def restore(self, state: State, frame: Frame) -> None:

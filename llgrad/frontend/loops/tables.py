@@ -1,7 +1,7 @@
 """Dicts and sets at keys that depend on data.
 
 A small one that is only read is searched key by key. One that the function makes and fills becomes
-a `Table`: lists of its keys and its values in order, and a hash table of places in those lists.
+a `HashTable`: lists of its keys and its values in order, and a hash table of places in those lists.
 The searches are plain Python, which the tracer enters.
 """
 
@@ -18,11 +18,11 @@ from llgrad.frontend.loops.iteration import Indexed
 from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import (
     Character,
+    HashTable,
+    HashTableView,
     Limit,
     Mixed,
     Scalar,
-    Table,
-    TableView,
     Value,
     is_real,
 )
@@ -45,7 +45,7 @@ def note_new(t: LoopContext, real: Any) -> Any:
         raise Limit(f"it changes a long {kind.__name__} in a loop")
     keys, values, slots = (lists.empty(t, (t.site, role), list) for role in range(3))
     lists.repeat(t, slots, _EMPTY, FIRST_SLOTS)
-    table = Table(keys, values, slots, kind, getattr(real, "default_factory", None))
+    table = HashTable(keys, values, slots, kind, getattr(real, "default_factory", None))
     for key in real:
         t.call(_store, (table, key, None if kind is set else real[key]))
     return table
@@ -59,7 +59,7 @@ def _is_computed(key: Any) -> bool:
 
 
 def _in_pythons_types(t: LoopContext, key: Any) -> Any:
-    """NumPy rounds a Python number before it compares, and a dict doesn't."""
+    """A key with Python's numbers for NumPy's, so that comparisons are exact, as in a dict."""
     if type(key) is tuple:
         return tuple([_in_pythons_types(t, part) for part in key])
     if type(key) is Mixed:
@@ -102,8 +102,8 @@ def _mixed(*parts: int) -> int:
 # A table
 
 
-def _slot(table: Table, key: Any) -> int:
-    """The one that holds a key's place, or else the empty one where that would go."""
+def _slot(table: HashTable, key: Any) -> int:
+    """The slot that holds a key's place, or else the empty one where that would go."""
     key, (keys, _, slots) = _comparable(key), _lists(table)
     at = _mixed(_hash(key)) & len(slots) - 1
     while (place := slots[at]) != _EMPTY:
@@ -116,11 +116,11 @@ def _slot(table: Table, key: Any) -> int:
 _lists = primitive(lambda t, table: (table.keys, table.values, table.slots))
 
 
-def _place(table: Table, key: Any) -> int:
+def _place(table: HashTable, key: Any) -> int:
     return _lists(table)[2][_slot(table, key)]  # type: ignore[no-any-return]
 
 
-def _store(table: Table, key: Any, value: Any = None) -> None:
+def _store(table: HashTable, key: Any, value: Any = None) -> None:
     (keys, values, slots), at = _lists(table), _slot(table, key)
     if slots[at] != _EMPTY:
         values[slots[at]] = value
@@ -137,39 +137,39 @@ def _store(table: Table, key: Any, value: Any = None) -> None:
             slots[_slot(table, keys[place])] = place
 
 
-def _get(table: Table, key: Any, default: Any = None) -> Any:
+def _get(table: HashTable, key: Any, default: Any = None) -> Any:
     place = _place(table, key)
     return default if place == _EMPTY else _lists(table)[1][place]
 
 
-def _set_default(table: Table, key: Any, default: Any = None) -> Any:
+def _set_default(table: HashTable, key: Any, default: Any = None) -> Any:
     if _place(table, key) == _EMPTY:
         _store(table, key, default)
     return _item(table, key)
 
 
-def _item(table: Table, key: Any) -> Any:
+def _item(table: HashTable, key: Any) -> Any:
     require((place := _place(table, key)) != _EMPTY)
     return _lists(table)[1][place]
 
 
-def _item_or_new(table: Table, key: Any, factory: Any) -> Any:
+def _item_or_new(table: HashTable, key: Any, factory: Any) -> Any:
     if _place(table, key) == _EMPTY:
         _store(table, key, factory())
     return _item(table, key)
 
 
 def _is_read(t: LoopContext, table: Any, /, *others: Any) -> bool:
-    return type(table) is Table
+    return type(table) is HashTable
 
 
 def _is_written(t: LoopContext, table: Any, key: Any, /, *others: Any) -> bool:
-    """A real one starts again as a table, unless it is to hold arrays or objects."""
+    """Whether it is a proxy. For a real dict of plain values, restart with one."""
     is_plain = lambda x: type(x) in (Scalar, Mixed, Character) or is_real(x) or is_atom(x)
     parts = [part for x in others for part in (x if type(x) is tuple else (x,))]
     if type(table) in KINDS and _is_computed(key) and all(map(is_plain, parts)):
         t.note_changing(table)
-    return type(table) is Table
+    return type(table) is HashTable
 
 
 stands_in(_is_read, dict.get)(_get)
@@ -182,7 +182,7 @@ stands_in(_is_written, dict.setdefault)(_set_default)
 def _subscript(t: LoopContext, table: Any, key: Any, /) -> Any:
     if type(table) in (defaultdict, Counter) and _is_computed(key):
         t.note_changing(table)
-    if type(table) is not Table or table.kind is set:
+    if type(table) is not HashTable or table.kind is set:
         return DECLINED
     if table.factory is not None:
         return t.call(_item_or_new, (table, key, table.factory))
@@ -191,7 +191,7 @@ def _subscript(t: LoopContext, table: Any, key: Any, /) -> Any:
 
 @loop_rule(getattr)
 def _method(t: LoopContext, table: Any, name: Any, /, *default: Any) -> Any:
-    if type(table) is not Table:
+    if type(table) is not HashTable:
         return DECLINED
     known = ("add",) if table.kind is set else ("get", "setdefault", "keys", "values", "items")
     if name not in known:
@@ -200,12 +200,12 @@ def _method(t: LoopContext, table: Any, name: Any, /, *default: Any) -> Any:
 
 
 def _view(method: Any, t: LoopContext, table: Any, /) -> Any:
-    return TableView(table, method, type(method({}))) if type(table) is Table else DECLINED
+    return HashTableView(table, method, type(method({}))) if type(table) is HashTable else DECLINED
 
 
 def _of_keys(function: Any, t: LoopContext, table: Any, /) -> Any:
-    table = table.table if type(table) is TableView else table
-    return t.call(function, (table.keys,)) if type(table) is Table else DECLINED
+    table = table.table if type(table) is HashTableView else table
+    return t.call(function, (table.keys,)) if type(table) is HashTable else DECLINED
 
 
 for _getter in (dict.keys, dict.values, dict.items):
@@ -216,9 +216,9 @@ for _function in (len, bool, operator.truth, operator.not_):
 
 @loop_rule(iter)
 def _iterate(t: LoopContext, view: Any, /) -> Any:
-    if type(view) not in (Table, TableView):
+    if type(view) not in (HashTable, HashTableView):
         return DECLINED
-    table, method = (view, dict.keys) if type(view) is Table else (view.table, view.method)
+    table, method = (view, dict.keys) if type(view) is HashTable else (view.table, view.method)
     if table.kind is set:
         raise Limit("a loop over a set, whose order only Python knows")
     count = lists.length(t, table.keys)

@@ -22,7 +22,7 @@ _METHODS |= {name: tuple([ord(getattr(c, name)()) for c in _ASCII]) for name in 
 
 
 def _is_text(t: LoopContext, value: Any) -> bool:
-    """A string from outside that is noted here becomes a `Text` once it has changed."""
+    """Whether a value is text. An outside string is noted, to become a `Text` once it changes."""
     if type(value) in (str, bytes) and id(value) in t.text_keys:
         t.recorder.options.seen[t.text_keys[id(value)], Text] = True
     return type(value) in (Text, str, bytes)
@@ -65,13 +65,19 @@ def _item(t: LoopContext, text: Any, key: Any, /) -> Any:
     return t.call(chr if kind is str else int, (found,))
 
 
-@loop_rule(iter)
-def _iterate(t: LoopContext, text: Any, /) -> Any:
+def _iterate(function: Any, t: LoopContext, text: Any, /) -> Any:
     if not _is_text(t, text) or (type(text) is not Text and len(text) <= FEW_TURNS):
         return DECLINED
-    count, kind = as_index(t, t.call(len, (text,))), t.type_of(text)
-    item = lambda k: t.call(operator.getitem, (text, t.integer(k)))
-    return Indexed(t, count, item, type(iter(kind())), (iter, text))
+    count, kind = as_index(t, t.call(len, (text,))), type(function(t.type_of(text)()))
+
+    def item(k: Any) -> Any:
+        return t.call(operator.getitem, (text, t.integer(k if function is iter else count - 1 - k)))
+
+    return Indexed(t, count, item, kind, (function, text))
+
+
+for _function in (iter, reversed):
+    loop_rule(_function)(partial(_iterate, _function))
 
 
 # Comparisons

@@ -104,7 +104,7 @@ class NdArray(Value):
 
 @dataclass(eq=False)
 class Complex(Value):
-    """Its parts are Python's floats or NumPy's, and give its type."""
+    """A complex number. Its parts are Python's floats or NumPy's, and decide its type."""
 
     real: Any
     imag: Any
@@ -145,7 +145,7 @@ class Row(tuple[Any, ...]):
 
 
 @dataclass(eq=False)
-class Table(Value):
+class HashTable(Value):
     """A dict or a set whose keys depend on data."""
 
     keys: List
@@ -167,10 +167,10 @@ def _real_table(kind: Any, factory: Any, keys: list[Any], values: list[Any]) -> 
 
 
 @dataclass(eq=False)
-class TableView(Value):
-    """The keys, the values or the items of a `Table`."""
+class HashTableView(Value):
+    """The keys, the values or the items of a `HashTable`."""
 
-    table: Table
+    table: HashTable
     method: Any  # of `dict`, which gives it
     kind: Any
 
@@ -212,7 +212,7 @@ def dtype_of(kind: type) -> DType:
 
 
 def settled(kind: type, node: UOp) -> Any:
-    """A number, as a real one if it is a constant."""
+    """A Scalar, or an ordinary number if its node is a constant."""
     is_known = node.op is Op.CONST and not issubclass(kind, Array)
     return kind(node.arg) if is_known else Scalar(kind, node)
 
