@@ -24,7 +24,11 @@ def _reciprocal(z: UOp) -> UOp:
     large, small = is_wide.where(z.real, z.imag), is_wide.where(z.imag, z.real)
     ratio = small / large
     below = large + small * ratio
-    return complex_of(is_wide.where(1, ratio) / below, -is_wide.where(ratio, 1) / below)
+    real = is_wide.where(1, ratio) / below
+    with np.errstate(all="ignore"):
+        at_zero = float(np.reciprocal(0j).real)  # NaN, or in later versions infinity
+    real = real if np.isnan(at_zero) else z.eq(0).where(at_zero, real)
+    return complex_of(real, -is_wide.where(ratio, 1) / below)
 
 
 _COMPLEX: dict[np.ufunc, Formula] = {

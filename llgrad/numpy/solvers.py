@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from llgrad.engine.cell import this_thread
 from llgrad.engine.device import Device
-from llgrad.ir.dtype import FLOAT64, INT32, INT64, DType, real_dtype
+from llgrad.ir.dtype import BOOL, FLOAT64, INT32, INT64, DType, real_dtype
 from llgrad.ir.index import high
 from llgrad.ir.ops import Size
-from llgrad.ir.uop import GRAD, MAPPED, UOp
+from llgrad.ir.uop import GRAD, MAPPED, UOp, const
 from llgrad.lower.linalg.dense import SLIMMEST
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
 from llgrad.numpy.dispatch import implements
@@ -246,21 +247,30 @@ def _solve_triangular(
     )
 
 
+@cache
+def _is_cholesky_lapacks() -> bool:
+    """Whether SciPy gives LAPACK's own factor, as it does before 1.18."""
+    return bool(import_module("scipy.linalg").cholesky(np.eye(2)).flags.f_contiguous)
+
+
 @implements("scipy.linalg.cholesky")
 def _scipy_cholesky(
     a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
 ) -> Array:
     x = _LinearSystem(overwrite_a, check_finite, a)
-    return x.results(x.cholesky(lower))[0]
+    return x.results(x.cholesky(lower), by_columns=_is_cholesky_lapacks())[0]
 
 
 @implements("scipy.linalg.cho_factor")
 def _cho_factor(
     a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
 ) -> Any:
-    """`cho_factor`. As LAPACK does, it leaves the other triangle as it was."""
+    """`cho_factor`. LAPACK leaves the other triangle as it was, and later SciPys clear it."""
     x = _LinearSystem(overwrite_a, check_finite, a)
-    return x.results(x.is_unread(lower).where(x.a, x.cholesky(lower)))[0], lower
+    if _is_cholesky_lapacks():
+        return x.results(x.is_unread(lower).where(x.a, x.cholesky(lower)))[0], lower
+    flag = const(bool(lower), BOOL if isinstance(lower, bool) else as_array(lower).dtype)
+    return x.results(x.cholesky(lower), by_columns=False)[0], fresh(flag, x.device)
 
 
 @implements("scipy.linalg.cho_solve")
