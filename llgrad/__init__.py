@@ -61,12 +61,14 @@ __all__ = [
 
 _HOMES = {
     "dtypes": "dtypes",
-    "engine": "Device clear_caches stats",
+    "engine": "Device clear_caches engine stats",
     "frontend.jit": "jit",
     "frontend.transforms.checkpoint": "checkpoint",
     "frontend.transforms.public": "grad hessian jacobian jvp value_and_grad vjp vmap",
+    "ir": "ir",
     "ir.uop": "UOp",
     "nn": "nn",
+    "numpy": "numpy",
     "tensor": "Function Tensor autocast no_grad",
     "workbench.explain": "explain",
     "workbench.export": "export",
