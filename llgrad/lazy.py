@@ -9,20 +9,37 @@ _loaded: dict[str, Any] = {}
 
 
 def load(name: str) -> Any:
-    """Import a module that brings many others. Collecting garbage meanwhile would find none."""
+    """Import a module in the middle of a call. Ctrl-C waits, since an import may swallow it."""
     if (module := _loaded.get(name)) is None:
-        collects = gc.isenabled()
-        try:
-            if collects:
-                gc.disable()
-            module = _loaded[name] = importlib.import_module(name)
-            if collects and not gc.get_freeze_count():
-                gc.freeze()  # with the next call, this ages the new objects without scanning them
-                gc.unfreeze()
-        finally:
-            if collects:
-                gc.enable()
+        with importlib.import_module("llgrad.engine.signals").Uninterrupted():
+            module = _loaded[name] = _without_collecting(name)
     return module
+
+
+def _without_collecting(name: str) -> Any:
+    """An import makes many objects and little garbage, so a collection would only cost time."""
+    if not gc.isenabled():
+        return importlib.import_module(name)
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()  # with the next call, this ages the new objects without scanning them
+            gc.unfreeze()
+        gc.enable()
+
+
+class Module:
+    """Stands for a module, which is loaded when one of its attributes is read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # which tools look for in any object
+            raise AttributeError(attribute)
+        return getattr(load(self._name), attribute)
 
 
 def exports(

@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 EXAMPLES = 25
 OPENCL_EXAMPLES = 5  # PoCL takes ten times as long over a kernel
 
+os.environ["LLGRAD_RAISE_FAULTS"] = "1"  # before another conftest.py can import llgrad
+
 on_opencl = os.environ.get("LLGRAD_DEVICE", "").upper().startswith("OPENCL")
 in_ci = bool(os.environ.get("CI"))
 settings.register_profile(
@@ -36,7 +38,6 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="llgrad-test-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["LLGRAD_CACHE_DIR"] = cache.name
-    os.environ["LLGRAD_RAISE_FAULTS"] = "1"
 
 
 def pytest_sessionstart():

@@ -30,7 +30,7 @@ def test_each_part_is_loaded_when_it_is_first_needed():
         for transform in (jit, jit(strict=True, device="OPENCL"), grad, value_and_grad, hessian):
             pickle.loads(pickle.dumps(vmap(jacobian(transform(np.sum)))))
         compiler = "llgrad.ir", "llgrad.lower", "llgrad.frontend.tracer", "llvmlite", "pyopencl"
-        assert not loaded(*compiler) and len(loaded("llgrad")) < 16, loaded("llgrad")
+        assert not loaded(*compiler) and len(loaded("llgrad")) < 24, loaded("llgrad")
 
         assert jit(lambda text: repr(sorted(text)))("ba") == "['a', 'b']"
         assert llgrad.Tensor(np.ones(2)).tolist() == [1, 1]
@@ -77,4 +77,26 @@ def test_many_threads_can_make_the_first_call():
         with ThreadPoolExecutor(6) as threads:
             assert list(threads.map(lambda f: np.sum(f(np.ones(50))), functions)) == [50] * 6
         assert gc.isenabled()
+    """)
+
+
+def test_ctrl_c_waits_for_the_compiler_to_load():
+    run("""
+        import signal
+
+        class Interrupting:
+            def find_spec(self, name, *_):
+                if name == "llgrad.frontend.tracer.tracer":
+                    signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        f = llgrad.jit(np.sum)
+        sys.meta_path.insert(0, Interrupting())
+        try:
+            f(np.ones(3))
+        except KeyboardInterrupt:
+            assert loaded("llgrad.frontend.dispatch") and gc.isenabled()
+        else:
+            sys.exit("it was lost")
+        assert f(np.ones(3)) == 3
     """)

@@ -13,6 +13,7 @@ import time
 from functools import cache, lru_cache
 from pathlib import Path
 
+from llgrad import lazy
 from llgrad.settings import settings
 
 __all__ = ["entries", "folder", "load", "location", "store"]
@@ -77,9 +78,7 @@ def _path(key: str) -> Path:
 
 @cache
 def _default_folder() -> Path:
-    import platformdirs
-
-    return platformdirs.user_cache_path("llgrad", appauthor=False)
+    return Path(lazy.load("platformdirs").user_cache_path("llgrad", appauthor=False))
 
 
 def _checksum(path: Path, data: bytes) -> bytes:

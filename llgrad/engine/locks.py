@@ -9,15 +9,29 @@ from llgrad.system import system
 graph_lock = threading.RLock()
 
 
-def hold_across_fork(*inner: "threading.RLock") -> None:
-    """Make a fork take `graph_lock`, and then some re-entrant locks that are taken under it."""
-    for lock in (*inner, graph_lock):  # a fork takes the last one first
-        system.at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+_inner: list["threading.RLock"] = []
+_held: list["threading.RLock"] = []  # by the thread that is forking
 
 
-hold_across_fork()
+def hold_across_fork(lock: "threading.RLock") -> None:
+    """Make a fork take a re-entrant lock, after `graph_lock`. A fork may be waiting already."""
+    _inner.append(lock)
+
+
+def _take_inner() -> None:
+    for lock in _inner:
+        lock.acquire()
+        _held.append(lock)
+
+
+def _release_inner() -> None:
+    while _held:
+        _held.pop().release()
+
+
+# A fork calls the last `before` first.
+for _take, _release in ((_take_inner, _release_inner), (graph_lock.acquire, graph_lock.release)):
+    system.at_fork(before=_take, after_in_parent=_release, after_in_child=_release)
 
 
 class _Overwrites:

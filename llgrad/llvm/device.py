@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llgrad import lazy
 from llgrad.engine.cache import on_clear
 from llgrad.engine.device import (
     Call,
@@ -20,14 +21,21 @@ from llgrad.engine.device import (
 )
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.memory import MemoryPool
-from llgrad.lazy import load
+from llgrad.engine.signals import Uninterrupted
 from llgrad.llvm.memory import HostBlock, allocate
 from llgrad.settings import settings
 from llgrad.system import system
 
 if TYPE_CHECKING:
-    from llgrad.llvm.target import CPUTarget
+    from llgrad.llvm import linking, owners, renderer, roofline
+    from llgrad.llvm import target as targets
+    from llgrad.llvm.routines import native
     from llgrad.lower.control.routine import Routine
+else:
+    linking, native, owners, renderer, roofline, targets = (
+        lazy.Module(f"llgrad.llvm.{name}")
+        for name in ("linking", "routines.native", "owners", "renderer", "roofline", "target")
+    )
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the usable memory
 
@@ -41,7 +49,7 @@ class _Late:
     def __get__(self, cpu: "Cpu | None", owner: type) -> Any:
         if cpu is None:
             return self
-        with graph_lock:  # which a fork waits for
+        with graph_lock, Uninterrupted():  # neither a fork nor Ctrl-C may find LLVM half loaded
             cpu.load_compiler()
         return vars(cpu)[self._name]
 
@@ -51,7 +59,7 @@ class Cpu(Device):
     has_routines = True
 
     if TYPE_CHECKING:
-        target: CPUTarget
+        target: targets.CPUTarget
     else:
         target, renderer, description = _Late(), _Late(), _Late()
 
@@ -64,8 +72,8 @@ class Cpu(Device):
 
     def load_compiler(self) -> None:
         """Set the attributes that need LLVM, unless they are set already."""
-        renderer, own = load("llgrad.llvm.renderer"), vars(self)
-        target = own.setdefault("target", load("llgrad.llvm.target").describe_target(settings.cpu))
+        own = vars(self)
+        target = own.setdefault("target", targets.describe_target(settings.cpu))
         own.setdefault("renderer", renderer.LlvmRenderer(target))
         own.setdefault("description", f"{target.cpu}, {target.threads} threads")
 
@@ -83,9 +91,7 @@ class Cpu(Device):
 
     @cached_property
     def _make_owner(self) -> Any:
-        from llgrad.llvm.owners import owner_maker
-
-        return owner_maker(self.target)
+        return owners.owner_maker(self.target)
 
     def borrow(self, array: NDArray[Any]) -> HostBlock:
         return HostBlock(array.reshape(-1).view(np.uint8), array.nbytes, 1)
@@ -93,24 +99,16 @@ class Cpu(Device):
     def link_direct(
         self, steps: Sequence[Call | Require], blocks: int, scalars: list[int], signature: Signature
     ) -> DirectCall | None:
-        from llgrad.llvm.linking import link_direct
-
-        return link_direct(self.target, steps, blocks, scalars, signature)
+        return linking.link_direct(self.target, steps, blocks, scalars, signature)
 
     def link(self, steps: Sequence[Call | Require], blocks: int) -> Runner:
-        from llgrad.llvm.linking import link
-
-        return link(self, self.target, steps, blocks)
+        return linking.link(self, self.target, steps, blocks)
 
     def link_routine(self, routine: "Routine") -> CompiledRoutine:
-        from llgrad.llvm.routines.native import NativeRoutine
-
-        return NativeRoutine(routine, self, self.target)
+        return native.NativeRoutine(routine, self, self.target)
 
     def measure_roofline(self) -> Roofline:
-        from llgrad.llvm.roofline import measure
-
-        return measure(self.target)
+        return roofline.measure(self.target)
 
 
 def open_device(name: str) -> Device:

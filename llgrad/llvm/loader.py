@@ -9,7 +9,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from llgrad.engine.locks import hold_across_fork
-from llgrad.engine.signals import finalizer
+from llgrad.engine.signals import Uninterrupted, finalizer
 from llgrad.llvm.target import CPUTarget
 from llgrad.system import system
 
@@ -34,6 +34,7 @@ OPTIMIZED, UNOPTIMIZED = 2, 0
 
 # llvmlite holds this re-entrant lock around each call. Sharing it, rather than adding another,
 # leaves no order to get wrong when a finalizer calls LLVM.
+# Signal handlers wait meanwhile: llvmlite frees a string twice if one raises while it does so.
 _lock = llvm.ffi.lib._lock._lock
 hold_across_fork(_lock)  # a child must not inherit LLVM in the middle of another thread's call
 llvm.ffi.ObjectRef.__del__ = finalizer(llvm.ffi.ObjectRef.__del__)
@@ -111,7 +112,7 @@ class Library(ABC):
 
 def load(obj: bytes, target: CPUTarget) -> Library:
     """Load what `compile_object` returned. It may call the C and mathematics libraries."""
-    with _lock:
+    with _lock, Uninterrupted():
         _initialize()
         return _OrcLibrary(obj) if target.is_x86_linux else _McjitLibrary(obj, target)
 
@@ -134,7 +135,7 @@ class _OrcLibrary(Library):
         self._symbols: dict[str, llvm.ResourceTracker] = {}
 
     def address(self, name: str) -> int:
-        with _lock:
+        with _lock, Uninterrupted():
             if name not in self._symbols:
                 self._symbols[name] = self._session.lookup(self._name, name)
             return int(self._symbols[name][name])
@@ -190,7 +191,7 @@ def _parsed(
     source: str, target: CPUTarget, level: int, for_linker: bool = False
 ) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # A context keeps every type and constant that it has seen, so each module gets its own.
-    with _lock, llvm.create_context() as context:
+    with _lock, Uninterrupted(), llvm.create_context() as context:
         machine, header = _machine(target, level, for_linker or target.is_x86_linux)
         with llvm.parse_assembly(header + source, context) as module:
             module.verify()

@@ -5,11 +5,10 @@ The planners are imported when they are used, since a kernel from the disk cache
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
-from llgrad.engine.device import (
-    Renderer,
-)
+from llgrad import lazy
+from llgrad.engine.device import Renderer
 from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Op, Transform
 from llgrad.ir.uop import UOp
@@ -21,6 +20,15 @@ from llgrad.lower.choices import Choices
 from llgrad.lower.cpu.sort import find_sort, is_short
 from llgrad.lower.procedure import LoopProcedure, find_call
 
+if TYPE_CHECKING:
+    from llgrad.llvm import attention, fourier, passes, plans
+    from llgrad.llvm.routines import steps
+else:
+    attention, fourier, passes, plans, steps = (
+        lazy.Module(f"llgrad.llvm.{name}")
+        for name in ("attention", "fourier", "passes", "plans", "routines.steps")
+    )
+
 
 class LlvmRenderer(Renderer):
     parallel_rows = PARALLEL_ROWS
@@ -31,22 +39,16 @@ class LlvmRenderer(Renderer):
     def __init__(self, target: CPUTarget) -> None:
         self.target = target
         self.key = f"{loader.object_key(target)} {target}"
-        self.registers = Registers(target.vector_bytes, target.vector_registers)
+        self.registers: Registers = Registers(target.vector_bytes, target.vector_registers)
 
     def fuses_attention(self, shape: AttentionShape) -> bool:
-        from llgrad.llvm import attention
-
         return attention.is_worthwhile(shape, self.target)
 
     def trains_attention(self, shape: AttentionShape) -> bool:
-        from llgrad.llvm import attention
-
         return attention.is_worth_training(shape, self.target)
 
     def fuses_fourier(self, transform: Transform, dtype: DType, lines: int) -> bool:
-        from llgrad.llvm.fourier import fits_one_kernel
-
-        return fits_one_kernel(transform, dtype, lines, self.target)
+        return fourier.fits_one_kernel(transform, dtype, lines, self.target)
 
     def for_any_alignment(self) -> Renderer:
         return LlvmRenderer(replace(self.target, has_streaming_stores=False))
@@ -55,20 +57,16 @@ class LlvmRenderer(Renderer):
         return (sort := find_sort(nodes)) is None or not is_short(sort)
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
-        from llgrad.llvm.plans import build_program
-
         if (call := find_call(kernel)) and isinstance(call.procedure, LoopProcedure):
-            return _steps().plan_step(call, self.target, self.registers)  # type: ignore[no-any-return]
-        return build_program(kernel, self.target, choices)
+            return steps.plan_step(call, self.target, self.registers)
+        return plans.build_program(kernel, self.target, choices)
 
     def finish(self, program: UOp) -> UOp:
-        from llgrad.llvm.passes import finish
-
-        return finish(program, self.target)
+        return passes.finish(program, self.target)
 
     def render(self, program: UOp) -> str:
         if calls := [x for phase in program.src for x in phase.src[0].src if x.op is Op.CALL]:
-            return _steps().render_step(calls[0], self.target)  # type: ignore[no-any-return]
+            return steps.render_step(calls[0], self.target)
         return render(program, self.target)
 
     def compile(self, source: str) -> bytes:
@@ -78,9 +76,3 @@ class LlvmRenderer(Renderer):
 
     def assembly(self, source: str) -> str:
         return loader.assembly(source, self.target, ROUTINE_PHASE in source)
-
-
-def _steps() -> Any:
-    from llgrad.llvm.routines import steps  # most programs never need it
-
-    return steps
