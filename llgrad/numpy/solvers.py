@@ -12,7 +12,7 @@ from llgrad.engine.device import Device
 from llgrad.ir.dtype import BOOL, FLOAT64, INT32, INT64, DType, real_dtype
 from llgrad.ir.index import high
 from llgrad.ir.ops import Size
-from llgrad.ir.uop import GRAD, MAPPED, UOp, const
+from llgrad.ir.uop import GRAD, MAPPED, UOp, const, number_of
 from llgrad.lower.linalg.dense import SLIMMEST
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
 from llgrad.numpy.dispatch import implements
@@ -278,6 +278,8 @@ def _cho_solve(
     c_and_lower: Any, b: Any, overwrite_b: Any = False, check_finite: Any = True
 ) -> Array:
     factor, lower = c_and_lower
+    if isinstance(lower, Array) and (known := number_of(lower.uop)) is not None:
+        lower = known
     x = _LinearSystem(overwrite_b, check_finite, factor, b)
     return x.solution(linalg.solve_cholesky(x.a, x.b, bool(lower)))
 
