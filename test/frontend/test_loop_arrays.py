@@ -6,7 +6,8 @@ import math
 import numpy as np
 import pytest
 
-from test.frontend.both_ways import data, replays, waves
+from llgrad import jit
+from test.frontend.both_ways import assert_same, data, replays, waves
 from test.frontend.loop_programs import Programs, integers
 
 program = Programs()
@@ -191,14 +192,6 @@ def flat_subscripts_and_bits(a, x):
         a.flat[k] = a.flat[-1 - k] + (x[k].view(np.int32) >> 1).view(np.float32)
 
 
-@program(waves(3, 4, 3, 3), waves(12, 3, 3))
-def short_loops_with_large_bodies(a, out):
-    for k in range(len(out)):
-        for i in range(3):
-            for j in range(4):
-                out[k] += a[i, j] @ a[i, 3 - j]
-
-
 test_a_program_compiles_as_a_whole = program.test()
 
 
@@ -217,3 +210,16 @@ def test_a_row_that_crosses_a_column_gets_what_numpy_gives(step):
 
     replays(each_pair, data(6, 6), calls=2, strict=True)
     replays(lambda a: [cross(a, 1, 3, step), cross(a, 4, 2, step)], data(6, 6), calls=2)
+
+
+def test_short_loops_with_large_bodies_stay_loops():
+    def products(a, out):
+        for k in range(len(out)):
+            for i in range(3):
+                for j in range(4):
+                    out[k] += a[i, j] @ a[i, 3 - j] @ a[0, j]
+        return out
+
+    jitted, a = jit(products, strict=True), waves(3, 4, 3, 3)
+    assert_same(jitted(a, waves(12, 3, 3)), products(a, waves(12, 3, 3)))
+    assert len(jitted.report().loops) == 3

@@ -32,11 +32,12 @@ from llgrad.ir.ops import Size
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.facts import Facts, usual, with_fact
 from llgrad.lower.control.memory import Block, may_overlap
-from llgrad.lower.control.routine import USUAL_VALUE, Check, Loop, Statement, Store, walk
+from llgrad.lower.control.routine import USUAL_VALUE, Access, Check, Loop, Statement, Store, walk
 
 # A loop of a few turns is written out if they have this many instructions in all. Inside another
-# loop they must also make at most this many statements, or a nest of them would compile slowly.
-FEW_INSTRUCTIONS, FEW_STATEMENTS = 250, 160
+# loop each turn must also have at most this many loads and stores. A larger one gains little from
+# that, and a nest of them would compile slowly.
+FEW_INSTRUCTIONS, FEW_ACCESSES = 250, 80
 # A loop of up to this many turns is written out too, if its body needs a real counter.
 MAX_UNROLLED = 64
 PASS_STEPS = 200  # of the interpreter, that starting a pass over a loop takes about as long as
@@ -91,11 +92,10 @@ class LoopMachine(Flow):
             self._starts[site] = body, len(body)
         first_body, start = self._starts.get(site, (None, 0))
         is_second = items.taken == 1 and items.count in range(2, FEW_TURNS + 1)
-        if (
-            is_second
-            and first_body is body
-            and items.count * len([*walk(body[start:])]) > FEW_STATEMENTS
-        ):
+        turn = [*walk(body[start:])] if is_second and first_body is body else []
+        assignments = filter(None, map(self.t.expander.assignments.get, turn))
+        is_heavy = sum(isinstance(x, Access) for x in turn) > FEW_ACCESSES
+        if is_heavy and not any(x.is_large for x in assignments):  # which fuse if written out
             for depth, frame in enumerate(self.frames):
                 for header in [x for x, end in frame.code.loops.items() if x <= frame.begun <= end]:
                     lessons.rolled.add((*site[:depth], (frame.code, header)))
