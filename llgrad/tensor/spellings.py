@@ -108,6 +108,6 @@ class IgnoredAttribute:
         return vars(layer)[self._name]
 
     def __set__(self, layer: object, value: object) -> None:
-        if type(layer).__module__.startswith("llgrad."):
+        if str(type(layer).__module__).startswith("llgrad."):
             raise AttributeError(f"{type(layer).__name__} has no {self._name}: {self._advice}")
         vars(layer)[self._name] = value

@@ -25,6 +25,7 @@ from llgrad.frontend.loops.values import (
     is_ndarray,
 )
 from llgrad.frontend.stops import Break
+from llgrad.frontend.tracer.iterators import RANGE_ITERATORS as RANGE_ITERATORS
 from llgrad.frontend.tracer.iterators import Cursor
 from llgrad.ir.index import ceil_div, high, low, unravel
 from llgrad.ir.ops import Size
@@ -32,8 +33,6 @@ from llgrad.ir.uop import both
 
 FAR = 2**61  # the ends of a range are within this, so that its length can't overflow
 FEW_TURNS = 8  # a loop or a sequence up to this long may be written out
-# The second is for numbers beyond C's long, which has 32 bits on Windows.
-RANGE_ITERATORS = type(iter(range(0))), type(iter(range(1 << 64)))
 _TOO_FAR = "a range is too long"
 
 

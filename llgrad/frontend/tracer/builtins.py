@@ -139,7 +139,7 @@ def _is_among(t: Context, kind: type, kinds: Any, hook: str, subject: Any) -> bo
     if hook == "__subclasscheck__" and is_mutable(kind):
         t.heap.require(kind, "__mro__")
     check = lookup(t, type(kinds), hook)
-    if check is getattr(type, hook) or type(kinds).__module__.startswith("numpy"):
+    if check is getattr(type, hook) or str(type(kinds).__module__).startswith("numpy"):
         return issubclass(kind, kinds)
     if check is not getattr(ABCMeta, hook):
         return t.call(bool, (t.call(bound(t, check, kinds, type(kinds)), (subject,)),))  # type: ignore[no-any-return]

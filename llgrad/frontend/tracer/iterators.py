@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -68,7 +69,7 @@ class Cursor(Proxy):
 
     def turns_left(self) -> int:
         """Of a loop over it, or 0 if that is unknown."""
-        return operator.length_hint(self._items) if type(self._items) in _SIZED else 0
+        return self._left() if type(self._items) in _SIZED else 0
 
     def steps_to_come(self, most: float) -> float:
         """About how many more steps a loop over it will take, if it has taken at most `most`."""
@@ -79,7 +80,7 @@ class Cursor(Proxy):
     def _left(self) -> int:
         """How many items are still to come, or 0 if that isn't known."""
         if type(self._items) in _COUNTED:
-            return operator.length_hint(self._items)
+            return int(min(self._items.__length_hint__(), sys.maxsize))  # type: ignore[attr-defined]
         return min(map(self._left_in, self._sources), default=0)
 
     def _left_in(self, source: Any) -> int:
@@ -115,7 +116,9 @@ def _pull(t: Context, iterator: Any) -> Iterator[Any]:
 
 
 _END = object()
-_SIZED = type(iter(range(0))), type(iter(()))  # iterators whose length is a machine's int
+# The second is for numbers beyond C's long, which has 32 bits on Windows.
+RANGE_ITERATORS = type(iter(range(0))), type(iter(range(1 << 64)))
+_SIZED = *RANGE_ITERATORS, type(iter(()))
 _SAMPLES: Any = "", "é", set(), {}, {}.items(), {}.values()
 _COUNTED = {*_SIZED, *[type(iter(x)) for x in _SAMPLES]}  # which know how many items are left
 
