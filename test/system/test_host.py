@@ -1,5 +1,6 @@
 """The system that the tests run on, whichever it is."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from llgrad.engine.memory import MemoryPool
+from llgrad.frontend.tracer.kinds import Origin, origin
 from llgrad.llvm.device import Cpu
 from llgrad.system import system
 
@@ -57,3 +59,9 @@ def test_kept_blocks_give_way_as_memory_fills():
         pool.take(nbytes)
         kept.append(pool.kept)
     assert kept == [4096, 2048, 0]
+
+
+def test_the_standard_library_is_not_taken_for_a_package():
+    for name, expected in ("functools", Origin.LIBRARY), ("_ctypes", Origin.OPAQUE):
+        assert origin(importlib.import_module(name).__name__) is expected
+    assert origin("pytest") is Origin.INSTALLED

@@ -50,7 +50,7 @@ _FIXED: tuple[type, ...] = (
 )
 _FIXED += (*BUILTIN_METHODS, GetSetDescriptorType, MemberDescriptorType)
 _COMMON = {list, tuple, dict, MethodType, Tensor}  # never fixed: a quick test for the usual cases
-_STANDARD = os.path.dirname(os.__file__)
+_STANDARD = os.path.dirname(os.__file__), os.path.join(sys.base_exec_prefix, "DLLs")  # on Windows
 # These parts of the standard library are worth entering. Entering any other would be right too.
 _ENTERED = """abc argparse collections contextlib copy dataclasses enum fractions functools numbers
     operator types typing _collections_abc"""
@@ -127,7 +127,8 @@ def origin(module: Any) -> Origin:
 @cache
 def _installed_folders() -> tuple[str, ...]:
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("platlib")]
-    return tuple([folder + os.sep for folder in folders])
+    # Windows also lists the whole prefix, which may hold the standard library or the user's code.
+    return tuple([folder + os.sep for folder in folders if folder not in site.PREFIXES])
 
 
 def package_of(scope: dict[str, Any]) -> str:
