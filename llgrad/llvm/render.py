@@ -16,7 +16,7 @@ from llgrad.llvm.syntax import conversion, instruction, literal, memory_type, va
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
-from llgrad.lower.machine import BARE, lane_count
+from llgrad.lower.machine import BARE, lanes_of
 
 __all__ = ["FunctionWriter", "ModuleParts", "render", "render_task"]
 
@@ -225,7 +225,7 @@ class FunctionWriter(Listing):
 
     def lane_bits(self, node: UOp) -> str:
         (mask,) = node.src
-        kind = f"i{lane_count(mask)}"
+        kind = f"i{lanes_of(mask)}"
         bits = self.emit(f"bitcast {self.typed(mask, mask.shape)} to {kind}")
         return bits if kind == "i64" else self.emit(f"zext {kind} {bits} to i64")
 
@@ -249,7 +249,7 @@ class FunctionWriter(Listing):
         vectors = [f"{value_type(x.dtype, x.shape)} {name}" for x, name in zip(node.src, names)]
         if not isinstance(node.arg, int):
             return self.permute(vectors[0], vectors[-1], node.arg)
-        which, lane = divmod(node.arg, lane_count(node.src[0]))
+        which, lane = divmod(node.arg, lanes_of(node.src[0]))
         return self.emit(f"extractelement {vectors[which]}, i64 {lane}")
 
     def permute(self, first: str, second: str, lanes: Iterable[int]) -> str:

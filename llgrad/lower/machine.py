@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from llgrad.ir.dtype import SIGNED, DType
+from llgrad.ir.index import high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import Operand, UOp
 
@@ -28,6 +29,10 @@ class TargetFeatures(NamedTuple):
 BARE = "bare"
 
 
+def lanes_of(value: UOp) -> int:
+    return high(value.shape[0]) if value.shape else 1
+
+
 def bare(op: Op, first: UOp, second: Operand) -> UOp:
     return UOp(op, first.dtype, (first, first.like(second)), BARE)
 
@@ -37,15 +42,9 @@ def bare_cast(x: UOp, dtype: DType) -> UOp:
     return UOp(Op.CAST, dtype, (x,), BARE)
 
 
-def lane_count(x: UOp) -> int:
-    (lanes,) = x.shape or (1,)
-    assert isinstance(lanes, int)
-    return lanes
-
-
 def spread(x: UOp, like: UOp) -> UOp:
     """`x`, broadcast to a vector if `like` is one."""
-    return x if x.shape == like.shape else UOp(Op.STACK, x.dtype, (x,) * lane_count(like))
+    return x if x.shape == like.shape else UOp(Op.STACK, x.dtype, (x,) * lanes_of(like))
 
 
 def bits(x: UOp) -> UOp:

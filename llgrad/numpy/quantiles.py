@@ -14,17 +14,13 @@ from llgrad.numpy.operands import as_array, is_literal, some_axes, supported
 from llgrad.numpy.reductions import reduced
 from llgrad.numpy.sorting import ordered
 from llgrad.ops import quantiles
-from llgrad.ops.axes import Axes
+from llgrad.ops.axes import Axes, reduced_shape
 from llgrad.ops.movement import reshape
 from llgrad.ops.sorting import as_rows
 from llgrad.tensor.promotion import DEFAULTS
 
 # Before 2.4, NumPy rounds a Python number to the array's dtype before it finds a rank.
 _NARROWS_Q = np.lib.NumpyVersion(np.__version__) < "2.4.0"
-
-
-def _kept(x: UOp, axes: Axes) -> Any:
-    return tuple([1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
 
 
 def _sample(a: Any) -> Array:
@@ -46,7 +42,9 @@ def _median(
     dtype = a.dtype if is_float(a.dtype) else FLOAT64
 
     def along(x: UOp, axes: Axes, counted: UOp | None) -> UOp:
-        return reshape(quantiles.median(as_rows(x, axes), dtype, skip_nan), _kept(x, axes))
+        return reshape(
+            quantiles.median(as_rows(x, axes), dtype, skip_nan), reduced_shape(x.shape, axes)
+        )
 
     return reduced(along, a, axis, keepdims, out)
 
@@ -84,7 +82,7 @@ def _quantile(
         dtype=dtype,
         skip_nan=skip_nan,
     )
-    found = reshape(found, (*node.shape, *_kept(a.uop, axes))) if keepdims else found
+    found = reshape(found, (*node.shape, *reduced_shape(a.uop.shape, axes))) if keepdims else found
     if not given.ndim:
         return deliver(result(found, a._cell.device), out)
     rank = len(found.shape)  # NumPy's nan forms store each row's quantiles side by side

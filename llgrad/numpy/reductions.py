@@ -17,7 +17,7 @@ from llgrad.ir.dtype import (
     is_inexact,
     real_dtype,
 )
-from llgrad.ir.ops import Op, Shape
+from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp, identity
 from llgrad.numpy import complex_order
 from llgrad.numpy.base import Array, Unsupported, arranged, fresh, result
@@ -28,7 +28,7 @@ from llgrad.numpy.layout import common_order
 from llgrad.numpy.masked import Masked, compact, compact_if_sparse, spread
 from llgrad.numpy.operands import as_array, one_axis, some_axes, supported
 from llgrad.ops import reductions
-from llgrad.ops.axes import Axes, with_extent
+from llgrad.ops.axes import Axes, reduced_shape, with_extent
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_nan, safe_root, squared_size, widen
 from llgrad.ops.movement import concat, expand, flatten, permute, squeeze
@@ -190,14 +190,10 @@ def _position(op: Op) -> Callable[..., Array]:
         a = as_array(a)
         axes = some_axes(None if axis is None else one_axis(axis, a.ndim), a.ndim)
         find = complex_order.position if is_complex(a.dtype) else reductions.arg_extreme
-        node = expand(find(a.uop, op, axes), _kept(a, axes))
+        node = expand(find(a.uop, op, axes), reduced_shape(a._extents, axes))
         return deliver(result(node if keepdims else squeeze(node, axes), a._cell.device), out)
 
     return position
-
-
-def _kept(a: Array, axes: Axes) -> Shape:
-    return tuple([1 if axis in axes else extent for axis, extent in enumerate(a._extents)])
 
 
 def along_one(a: Array, axis: Any) -> tuple[UOp, int]:

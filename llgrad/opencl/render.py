@@ -19,7 +19,7 @@ from llgrad.lower.kernel import arguments, find
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, Steps, linearize
 from llgrad.lower.loops.builder import ALIGNMENT
-from llgrad.lower.machine import lane_count
+from llgrad.lower.machine import lanes_of
 from llgrad.opencl import syntax
 from llgrad.opencl.hopper import HIDDEN, SWIZZLE_BYTES
 from llgrad.opencl.syntax import literal, memory_type, value_type
@@ -150,7 +150,7 @@ class FunctionText:
     # Values
 
     def elementwise(self, node: UOp) -> Lanes:
-        count, dtype = lane_count(node), node.src[-1].dtype
+        count, dtype = lanes_of(node), node.src[-1].dtype
         operands = zip(*[self.lanes(source, count) for source in node.src])
         return self.declare(
             node.dtype, [syntax.operation(node.op, dtype, node.arg, [*x]) for x in operands]
@@ -260,7 +260,7 @@ class FunctionText:
 
     def branch(self, nest: Nest) -> None:
         condition, unusual, usual = nest.node.src
-        count = lane_count(nest.node)
+        count = lanes_of(nest.node)
         names = self.declare(nest.node.dtype, self.lanes(usual, count))
         self.line(f"if ({self.scalar(condition)}) {{")
         self.steps(nest.body)
@@ -273,7 +273,7 @@ class FunctionText:
         count, step = len(rest) // 3, nest.node.arg.step
         carries = rest[:count]
         for carry, first in zip(carries, rest[count:]):
-            self.names[carry] = self.declare(carry.dtype, self.lanes(first, lane_count(carry)))
+            self.names[carry] = self.declare(carry.dtype, self.lanes(first, lanes_of(carry)))
         name, begin, end = self.fresh("i"), self.scalar(start), self.scalar(stop)
         self.names[counter] = [name]
         self.multiples[counter] = math.gcd(self.multiples[start], step)
@@ -292,7 +292,7 @@ class FunctionText:
     def advance(self, carries: Sequence[UOp], following: Sequence[UOp]) -> None:
         """Give carries their next values, all at once."""
         variables = {name for carry in carries for name in self.names[carry]}
-        values = [self.lanes(new, lane_count(carry)) for carry, new in zip(carries, following)]
+        values = [self.lanes(new, lanes_of(carry)) for carry, new in zip(carries, following)]
         values = [
             lanes if variables.isdisjoint(lanes) else self.declare(carry.dtype, lanes)
             for carry, lanes in zip(carries, values)

@@ -97,5 +97,10 @@ def is_negative(size: Size) -> bool:
     return size.low < 0 and (as_number(size) if this_thread.trace else size.high) < 0
 
 
+def reduced_shape(shape: Shape, axes: Axes) -> Shape:
+    """The shape of a reduction over some axes, each of which is kept with an extent of 1."""
+    return tuple([1 if axis in axes else extent for axis, extent in enumerate(shape)])
+
+
 def with_extent(shape: Shape, axis: int, extent: Size) -> Shape:
     return (*shape[:axis], extent, *shape[axis + 1 :])

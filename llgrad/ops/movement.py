@@ -73,6 +73,10 @@ def squeeze(x: UOp, axes: Axes) -> UOp:
     return reshape(x, tuple([extent for axis, extent in enumerate(x.shape) if axis not in axes]))
 
 
+def at_least_1d(x: UOp) -> UOp:
+    return reshape(x, x.shape or (1,))
+
+
 def expand(x: UOp, shape: Shape) -> UOp:
     """`x` broadcast to `shape`, which may have more axes."""
     if shape == x.shape:

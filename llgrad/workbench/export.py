@@ -25,7 +25,6 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, high, new_size
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
-from llgrad.llvm.routines.standalone import RoutineSignature, compile_routine_standalone
 from llgrad.llvm.standalone import (
     CSignature,
     Version,
@@ -34,6 +33,7 @@ from llgrad.llvm.standalone import (
     is_in_c_library,
     target_named,
 )
+from llgrad.llvm.standalone_routine import RoutineSignature, compile_routine_standalone
 from llgrad.numpy.base import over
 from llgrad.numpy.host_calls import map_leaves
 from llgrad.numpy.operands import DTYPES

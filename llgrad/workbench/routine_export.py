@@ -40,7 +40,7 @@ from llgrad.ir.dtype import INT64, POINTER, UINT64, DType, complex_dtype
 from llgrad.ir.index import Index, greatest, least, low, new_size, product, terms, total
 from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import UOp
-from llgrad.llvm.routines.standalone import CParameter
+from llgrad.llvm.standalone_routine import CParameter
 from llgrad.lower.control.memory import Layout, origins, row_major, whole
 from llgrad.lower.control.routine import Loop, Routine, Store, walk, without_dead_code
 from llgrad.numpy.host_calls import map_leaves

@@ -18,8 +18,16 @@ import pytest
 import llgrad
 from llgrad import Tensor, export
 from llgrad.ir.ops import TRANSCENDENTAL, Op
-from llgrad.llvm import entry, loader, owners, pool, roofline, standalone, target
-from llgrad.llvm.routines import standalone as routine_standalone
+from llgrad.llvm import (
+    entry,
+    loader,
+    owners,
+    pool,
+    roofline,
+    standalone,
+    standalone_routine,
+    target,
+)
 from llgrad.lower.control.plans import Processor
 from llgrad.system import windows
 from llgrad.system.macos import MacOS
@@ -108,7 +116,7 @@ def needs(platform, monkeypatch, tmp_path):
         assert objects[-1][:2] == (b"\xcf\xfa" if "apple" in target.triple else b"\x64\x86")
         return objects[-1]
 
-    for module in (standalone, routine_standalone):
+    for module in (standalone, standalone_routine):
         monkeypatch.setattr(module, "compile_for_linker", compile_both_ways)
     monkeypatch.setitem(export.__globals__, "target_named", lambda _: platform.target)
 
@@ -223,7 +231,7 @@ def test_threaded_loops_and_lists(needs, monkeypatch):
                 kept.append(x)
         return len(kept), a.copy()
 
-    monkeypatch.setattr(routine_standalone, "Processor", lambda width, _: Processor(width, 4))
+    monkeypatch.setattr(standalone_routine, "Processor", lambda width, _: Processor(width, 4))
     assert "malloc" in needs(program, np.ones(5000), sizes=[{0: "n"}])
     assert "@tasks" in needs.source
 

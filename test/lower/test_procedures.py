@@ -32,8 +32,8 @@ class Rising(LoopProcedure):
         w.copy(reverse, copy)
         length[()] = 1
         for i in w.range(1, x.shape[0]):
-            w.stop_if(x[i] < x[i - 1])
-            length[()] = i + 1
+            with w.when(length[()].eq(w.value(i)) & (x[i - 1] <= x[i])):
+                length[()] = i + 1
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from llgrad.ir.ops import Op
 from llgrad.ir.verify import verify_loops
 from llgrad.lower.legalize.indices import split_address
 from llgrad.lower.linearize import Nest, linearize
-from llgrad.lower.machine import lane_count
+from llgrad.lower.machine import lanes_of
 from llgrad.opencl.device import OpenClRenderer
 from support import ptx
 
@@ -138,11 +138,11 @@ class _Warpgroup:
         counter, start, stop, _, *rest = nest.node.src
         count, values = len(rest) // 3, self.values
         carries = rest[:count]
-        values.update({x: self.lanes(y, lane_count(x)) for x, y in zip(carries, rest[count:])})
+        values.update({x: self.lanes(y, lanes_of(x)) for x, y in zip(carries, rest[count:])})
         values[counter], body = values[start], nest.entry + nest.body
         while (going := active & (values[counter][0] < values[stop][0])).any():
             yield from self.run(body, going)
-            following = [self.lanes(y, lane_count(x)) for x, y in zip(carries, rest[2 * count :])]
+            following = [self.lanes(y, lanes_of(x)) for x, y in zip(carries, rest[2 * count :])]
             values.update({x: _select(going, y, values[x]) for x, y in zip(carries, following)})
             values[counter], body = [values[counter][0] + nest.node.arg.step], nest.body
 
@@ -165,7 +165,7 @@ class _Warpgroup:
             return joined if op is Op.STACK else [joined[at] for at in np.atleast_1d(node.arg)]
         if op in (Op.LOAD, Op.STORE, Op.ADDRESS):
             return self.access(node, active)
-        operands = zip(*[self.lanes(x, lane_count(node)) for x in src])
+        operands = zip(*[self.lanes(x, lanes_of(node)) for x in src])
         return [_compute(node, *lanes) for lanes in operands]
 
     def access(self, node, active):

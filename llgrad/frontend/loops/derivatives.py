@@ -120,7 +120,7 @@ class RoutineTape(Value):
         writes = [y for x, y in outer if isinstance(x, ir.Store) and y is not t.list_memory]
         headers = [x.header for x in statements if isinstance(x, ir.Reserve)]
         writes += [y for header in headers for y in origins(header) if self._is_outer(y)]
-        if writes or any(isinstance(x, ir.Call) for x in statements):
+        if writes or any(isinstance(x, ir.NativeCall) for x in statements):
             raise Limit("a Jacobian of a loop that draws numbers or writes to outer arrays")
         tangents = [port.stored(t, seed) for port, seed in zip(self.inputs, seeds)]
         _make_present(t, tangents)

@@ -22,7 +22,7 @@ from llgrad.ir.dtype import FLOAT64, INT64, POINTER, DType
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.memory import Layout, whole
-from llgrad.lower.control.routine import Call
+from llgrad.lower.control.routine import NativeCall
 
 # A RandomState draws its integers as C's long, which has 32 bits on Windows.
 LONG = np.dtype("l")
@@ -120,7 +120,7 @@ def _call(t: LoopContext, generator: Any, name: str, dtype: DType, *arguments: U
         first = _word(t, generator, "bit_generator")
     else:
         raise Limit(f"this NumPy doesn't export {name}")
-    t.builder.emit(Call(value := t.builder.temporary(dtype), function, [first, *arguments]))
+    t.builder.emit(NativeCall(value := t.builder.temporary(dtype), function, [first, *arguments]))
     return value
 
 

@@ -156,7 +156,7 @@ class _Writer(ValueWriter):
                     at = self.word("%frame", POLLS)
                     polls = self.emit(f"load atomic i64, ptr {at} monotonic, align 8")
                     self.names[value] = self.integer("icmp eq", polls, HAS_RAISED)
-                case ir.Call(value, function, arguments):
+                case ir.NativeCall(value, function, arguments):
                     given = ", ".join([self.with_type(y, y) for y in arguments])
                     call = f"call {value_type(value.dtype)} {self.name(function)}({given})"
                     self.names[value] = self.emit(call)

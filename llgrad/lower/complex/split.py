@@ -12,7 +12,8 @@ from llgrad.ir.uop import UOp, complex_of
 from llgrad.lower.complex.operations import on_parts
 from llgrad.lower.loops.access import permuted_mask
 from llgrad.lower.loops.builder import index_node, plane_bytes
-from llgrad.lower.loops.vectors import lanes_of, shuffle, splat
+from llgrad.lower.loops.vectors import shuffle, splat
+from llgrad.lower.machine import lanes_of
 
 
 def split_complex(program: UOp) -> UOp:

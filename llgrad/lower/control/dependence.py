@@ -7,11 +7,11 @@ from llgrad.lower.control.facts import Facts, bounded_atoms, proves, with_fact
 from llgrad.lower.control.memory import Block, Layout, may_overlap, origins
 from llgrad.lower.control.routine import (
     Access,
-    Call,
     Jump,
     Label,
     Launch,
     Loop,
+    NativeCall,
     Reserve,
     Store,
     newest,
@@ -29,7 +29,7 @@ def obstacle(loop: Loop) -> str | None:
         return "its array statements run as kernels, with their own vectors and threads"
     if loop.stop is None or any(isinstance(x, Jump) and x.label not in labels for x in statements):
         return "it ends on a condition"
-    if any(isinstance(x, Call) and x.function.op is not Op.CALL for x in statements):
+    if any(isinstance(x, NativeCall) and x.function.op is not Op.CALL for x in statements):
         return "it draws random numbers"
     if any(isinstance(x, Reserve) and _outside(x.header, loop) for x in statements):
         return "it grows a list"

@@ -21,7 +21,7 @@ from llgrad.lower.control.arrays import MAX_SORTED, Expander
 from llgrad.lower.control.builder import MAX_EXTENT, RoutineBuilder
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import View
-from llgrad.lower.control.routine import Call, Loop
+from llgrad.lower.control.routine import Loop, NativeCall
 from llgrad.lower.fourier import transform_of
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import scratch_bytes
@@ -125,7 +125,7 @@ def call_kernel(builder: RoutineBuilder, expander: Expander, backend: Backend, n
 
     def run(function: UOp, task: Size, _: list[UOp]) -> None:
         words = [builder.value(task), memory(scratch_bytes(function.arg.node)), *arguments]
-        builder.emit(Call(builder.temporary(INT64), function, words))
+        builder.emit(NativeCall(builder.temporary(INT64), function, words))
 
     for phase in program.src:
         tasks = known(phase.arg.tasks)

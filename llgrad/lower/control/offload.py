@@ -79,7 +79,7 @@ class Offloader:
             self._mirrored |= {y for x in routine.blocks if x.sources for y in origins(x)}
         self._mirrored = (self._mirrored | {x for x in routine.blocks if x.is_input}) - lists
         self.results = [at for at, x in enumerate(routine.outputs) if self._is_mirrored(x)]
-        self._numbers, self._calls = itertools.count(_OWN_NUMBERS), list[ir.Call]()
+        self._numbers, self._calls = itertools.count(_OWN_NUMBERS), list[ir.NativeCall]()
         for dtype in (POINTER, INT64):
             routine.inputs.append(ir.temporary(-1 - len(routine.inputs), dtype))
         self._function, self._context = routine.inputs[-2:]
@@ -163,7 +163,7 @@ class Offloader:
     def _request(self, request: Request, *values: UOp | Size) -> list[Statement]:
         words = [self._context, *map(_as_word, (int(request), *values))]
         answer = ir.temporary(next(self._numbers), INT64)
-        self._calls.append(ir.Call(answer, self._function, words))
+        self._calls.append(ir.NativeCall(answer, self._function, words))
         return [self._calls[-1], ir.Check(answer.eq(0), _REFUSED)]
 
     def _rewrite(self, body: list[Statement], is_fetched: bool) -> list[Statement]:
@@ -204,7 +204,7 @@ class Offloader:
 
 def _memories(x: Statement) -> list[UOp]:
     """The pointers that a statement hands to one of the CPU's kernels."""
-    if isinstance(x, ir.Call) and x.function.op is Op.CALL:
+    if isinstance(x, ir.NativeCall) and x.function.op is Op.CALL:
         return [value for value in x.arguments if value.dtype == POINTER]
     return []
 

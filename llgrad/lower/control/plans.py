@@ -11,9 +11,9 @@ from llgrad.ir.uop import TRUE, UOp, const
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.routine import (
     Access,
-    Call,
     Jump,
     Loop,
+    NativeCall,
     Routine,
     Statement,
     Store,
@@ -24,7 +24,7 @@ from llgrad.lower.control.routine import (
 from llgrad.lower.control.selections import as_selections
 from llgrad.lower.control.splitting import split
 from llgrad.lower.control.vectorize import NotVectorizable, vectorized
-from llgrad.lower.loops.vectors import lanes_of
+from llgrad.lower.machine import lanes_of
 
 # Below this many cycles, waking the other threads and moving the data costs more than they save.
 THREADED_CYCLES = 30_000
@@ -182,10 +182,10 @@ class _Planner:
                 is_masked = isinstance(x, Store) and x.mask is not TRUE
                 each = MASKED_STORE if is_masked else STORE if isinstance(x, Store) else LOAD
                 cycles += each * self._registers(x.value)
-            elif isinstance(x, Call) and x.function.op is Op.CALL:
+            elif isinstance(x, NativeCall) and x.function.op is Op.CALL:
                 cycles += x.function.arg.cycles
-            elif isinstance(x, Jump | Call):
-                cycles += 10 if isinstance(x, Call) else BRANCH * (x.condition is not TRUE)
+            elif isinstance(x, Jump | NativeCall):
+                cycles += 10 if isinstance(x, NativeCall) else BRANCH * (x.condition is not TRUE)
         changing = set()
         for node in toposort(*roots, sources=lambda x: () if isinstance(x, Index) else x.src):
             if node.op is Op.CARRY or isinstance(node, Index):

@@ -64,6 +64,6 @@ class _Printer(ValueListing):
                 return f"{self.define(x.results) or '()'} = kernels {', '.join(names)}"
             case ir.Listen():
                 return f"{self.define([x.value])} = listen"
-            case ir.Call():
+            case ir.NativeCall():
                 return f"{self.define([x.value])} = call {', '.join(names)}"
         return f"reserve {', '.join(names)}"

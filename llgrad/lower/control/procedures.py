@@ -22,10 +22,10 @@ from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.lower.control.routine import (
     Access,
     Allocate,
-    Call,
     Check,
     Launch,
     Loop,
+    NativeCall,
     Routine,
     Statement,
     Store,
@@ -39,7 +39,14 @@ from llgrad.lower.procedure import HostProcedure, LoopProcedure, Procedure, Proc
 
 # What planning takes an extent that is an argument to be. How many threads run is decided later.
 USUAL_EXTENT, USUAL_BATCH = 1000, 1 << 16
-_PLAIN = (Access, Check, Allocate, Loop, Call, Launch)  # a launch here writes only its own results
+_PLAIN = (
+    Access,
+    Check,
+    Allocate,
+    Loop,
+    NativeCall,
+    Launch,
+)  # a launch here writes only its own results
 
 
 def write_procedure(

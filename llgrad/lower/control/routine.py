@@ -115,7 +115,7 @@ class Reserve:
 
 
 @dataclass(eq=False)
-class Call:
+class NativeCall:
     """A call of a C function by its address. Calls are never reordered."""
 
     value: UOp
@@ -123,8 +123,8 @@ class Call:
     arguments: list[UOp]
 
 
-class Listen(Call):
-    """Sets `value` to whether a signal handler has raised. It is a `Call` to keep its order."""
+class Listen(NativeCall):
+    """Sets `value` to whether a signal handler has raised. Like a call, it keeps its order."""
 
 
 @dataclass(eq=False)
@@ -169,7 +169,9 @@ class Loop:
         return int(self.counter.arg.newest)
 
 
-Statement: TypeAlias = Access | Check | Label | Jump | Allocate | Reserve | Call | Launch | Loop
+Statement: TypeAlias = (
+    Access | Check | Label | Jump | Allocate | Reserve | NativeCall | Launch | Loop
+)
 
 
 @dataclass(eq=False)
@@ -201,7 +203,7 @@ def operands(statement: Statement) -> list[UOp]:
             return [as_index(nbytes or 0)]
         case Reserve(header, nbytes):
             return [header.pointer, as_index(nbytes)]
-        case Call(_, function, arguments):
+        case NativeCall(_, function, arguments):
             return [function, *arguments]
         case Launch(_, arguments):
             return arguments

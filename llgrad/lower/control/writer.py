@@ -29,7 +29,7 @@ from llgrad.lower.control.builder import RoutineBuilder, negation
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, Element, Layout, View, row_major, whole
 from llgrad.lower.control.routine import Jump, Label, Load, Loop, Store, in_lanes
-from llgrad.lower.loops.vectors import lanes_of
+from llgrad.lower.machine import lanes_of
 
 # A loop of up to this many turns is written out, and an array with no longer axis can be kept in
 # registers. More would make more code, which takes longer to compile.
@@ -153,7 +153,6 @@ class LoopWriter:
         self.registers = registers if self._promises else Registers()
         self._real: dict[UOp, UOp] = {}  # each value in real arithmetic
         self.depth = 0  # of the loops and branches that are open
-        self._exits: list[Label | None] = []  # of those loops
 
     # Values
 
@@ -213,7 +212,7 @@ class LoopWriter:
     # Loops and branches
 
     def range(self, *bounds: Size, unrolled: int = UNROLLED) -> Iterator[Size]:
-        """As Python's, with a positive step. Use `stop_if`, and never `break`."""
+        """As Python's, with a positive step. Don't `break` out of it."""
         return self._turns(bounds, unrolled, is_independent=False)
 
     def each(self, *bounds: Size, unrolled: int = UNROLLED) -> Iterator[Size]:
@@ -223,7 +222,6 @@ class LoopWriter:
     def _turns(self, bounds: Sequence[Size], unrolled: int, is_independent: bool) -> Iterator[Size]:
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         count = ceil_div(stop - start, step)
-        self._exits.append(None)
         if isinstance(count, int) and count <= unrolled:
             yield from [start + turn * step for turn in range(count)]
         else:
@@ -231,8 +229,6 @@ class LoopWriter:
             loop.is_independent = is_independent if self._promises else None
             with self._inside(loop):
                 yield start + loop.counter * step
-        if (end := self._exits.pop()) is not None:
-            self._arrive(end)
 
     @contextmanager
     def _inside(self, loop: Loop) -> Iterator[None]:
@@ -241,11 +237,6 @@ class LoopWriter:
             yield
         self.depth -= 1
         self.builder.emit(loop)
-
-    def stop_if(self, condition: UOp) -> None:
-        """Leave the innermost `range`."""
-        end = self._exits[-1] = self._exits[-1] or Label()
-        self.builder.emit(Jump(self.split(condition)[0], end))
 
     @contextmanager
     def when(self, condition: UOp) -> Iterator[None]:

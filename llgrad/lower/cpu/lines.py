@@ -10,7 +10,8 @@ from llgrad.ir.uop import UOp, both, const
 from llgrad.lower.loops.access import Position
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Tile
-from llgrad.lower.loops.vectors import first_lanes, lanes_of, splat
+from llgrad.lower.loops.vectors import first_lanes, splat
+from llgrad.lower.machine import lanes_of
 
 ZERO = const(0, INT64)
 _ANY = 1 << 48  # more than any loop's trip count

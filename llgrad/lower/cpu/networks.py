@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from llgrad.ir.dtype import is_float
 from llgrad.ir.ops import Op
 from llgrad.lower.loops.sort import Record, choose, precedes
-from llgrad.lower.loops.vectors import lanes_of, shuffle
-from llgrad.lower.machine import at_least, at_most
+from llgrad.lower.loops.vectors import shuffle
+from llgrad.lower.machine import at_least, at_most, lanes_of
 
 
 def exchanged(a: Record, b: Record) -> tuple[Record, Record]:

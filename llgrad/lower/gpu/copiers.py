@@ -35,7 +35,8 @@ from llgrad.lower.gpu.layouts import CHUNK, SWIZZLED_ROW, WARP, Panel, PanelShap
 from llgrad.lower.kernel import address
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.vectors import lanes_of, stack
+from llgrad.lower.loops.vectors import stack
+from llgrad.lower.machine import lanes_of
 
 # Work-items side by side along k, where a panel is transposed on its way in. More of them read
 # longer runs of global memory, and store to fewer banks.

@@ -31,10 +31,10 @@ from llgrad.lower.loops.vectors import (
     combine_lanes,
     first_lanes,
     lane,
-    lanes_of,
     splat,
     stack,
 )
+from llgrad.lower.machine import lanes_of
 
 WIDEST_ROUND = 16  # values that a work-item reads between two barriers
 

@@ -11,7 +11,8 @@ from llgrad.lower.gpu.flat import WIDEST_ACCESS
 from llgrad.lower.gpu.instructions import WarpgroupInstructions, WarpInstructions
 from llgrad.lower.gpu.layouts import WARP, Digit, Panel, PanelShape, RegisterLayout
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.vectors import lane, lanes_of, shuffle, splat, stack
+from llgrad.lower.loops.vectors import lane, shuffle, splat, stack
+from llgrad.lower.machine import lanes_of
 
 FRAGMENT = 16  # matrix instructions work on squares of this side
 WARPGROUP = 4 * WARP

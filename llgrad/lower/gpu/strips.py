@@ -28,7 +28,8 @@ from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, PanelMultiplier,
 from llgrad.lower.kernel import find
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
-from llgrad.lower.loops.vectors import lane, lanes_of, stack
+from llgrad.lower.loops.vectors import lane, stack
+from llgrad.lower.machine import lanes_of
 
 STRIP_BYTES = 128  # of a row: one cache line
 STRIP_PADDING = 8  # elements, which put neighbouring rows in different banks

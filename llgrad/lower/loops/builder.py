@@ -8,7 +8,8 @@ from llgrad.ir.dtype import UINT32, UINT64, VOID, DType, real_dtype
 from llgrad.ir.index import Index, as_index, high, is_nonnegative, least, low, new_counter, terms
 from llgrad.ir.ops import Assembly, Carry, Grid, MemoryAccess, Op, Scratch, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
-from llgrad.lower.loops.vectors import lanes_of, splat
+from llgrad.lower.loops.vectors import splat
+from llgrad.lower.machine import lanes_of
 
 ALIGNMENT = 64  # of each scratch area
 

@@ -31,7 +31,8 @@ from llgrad.lower.kernel import (
 from llgrad.lower.loops import access
 from llgrad.lower.loops.access import Point, Position
 from llgrad.lower.loops.builder import Body, Builder
-from llgrad.lower.loops.vectors import first_lanes, halves, lanes_of, pairwise, splat
+from llgrad.lower.loops.vectors import first_lanes, halves, pairwise, splat
+from llgrad.lower.machine import lanes_of
 from llgrad.lower.ranges import conditions
 
 UNBLOCKED = 1 << 62  # additions in a row: more than any loop has

@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from llgrad.ir.dtype import BOOL, INT32, DType, real_dtype
-from llgrad.ir.index import as_value, high, low
+from llgrad.ir.index import as_value, low
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import FALSE, TRUE, UOp, const
+from llgrad.lower.machine import lanes_of
 
 T = TypeVar("T")
-
-
-def lanes_of(value: UOp) -> int:
-    return high(value.shape[0]) if value.shape else 1
 
 
 def power_of_two_above(count: int) -> int:

@@ -13,7 +13,7 @@ from llgrad.lower.machine import (
     at_most,
     bare,
     bits,
-    lane_count,
+    lanes_of,
     with_sign,
 )
 from llgrad.lower.math import constants
@@ -103,7 +103,7 @@ def _turns(x: UOp) -> list[UOp]:
     factors = [significand] if size == 4 else [significand & (2**_LIMB - 1), significand >> _LIMB]
     factors = [factor.cast(UINT32).cast(UINT64) for factor in factors]
     table = UOp(Op.TABLE, UINT32, (), _limbs(_NEAR[size] - fraction))
-    access = MemoryAccess(lanes=lane_count(x))
+    access = MemoryAccess(lanes=lanes_of(x))
     window = [
         UOp(Op.LOAD, UINT32, (table, bare(Op.ADD, start, k * _LIMB // _STRIDE), TRUE), access)
         for k in range(_WINDOW[size])

@@ -15,7 +15,7 @@ from llgrad.ops import indexing
 from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.creation import full
 from llgrad.ops.distinct import distinct
-from llgrad.ops.movement import expand, flatten, reshape, stack
+from llgrad.ops.movement import at_least_1d, expand, flatten, reshape, stack
 from llgrad.ops.reductions import reduce_all
 from llgrad.ops.searching import count_true, true_positions
 from llgrad.ops.wrappers import detach
@@ -24,10 +24,6 @@ from llgrad.tensor.base import Operand, TensorBase
 from llgrad.tensor.subscript import Item, Subscript, subscript
 
 _SCATTER_MODES = {None: None, "add": "sum", "multiply": "prod"}
-
-
-def _with_an_axis(x: UOp) -> UOp:
-    return reshape(x, x.shape or (1,))
 
 
 class Indexing(TensorBase):
@@ -99,14 +95,14 @@ class Indexing(TensorBase):
         >>> Tensor([[1, 2], [3, 4]]).gather(1, Tensor([[1], [0]])).tolist()
         [[2], [3]]
         """
-        x, positions = _with_an_axis(self.uop), self._node(index)
-        selection = indexing.select_along(x.shape, _with_an_axis(positions), self._axis(dim))
+        x, positions = at_least_1d(self.uop), self._node(index)
+        selection = indexing.select_along(x.shape, at_least_1d(positions), self._axis(dim))
         return self._new(reshape(selection.read(x), positions.shape))
 
     def _scatter(
         self, dim: int, index: TensorBase, src: Operand, how: str | None, include_self: bool = True
     ) -> Self:
-        x, positions = _with_an_axis(self.uop), _with_an_axis(self._node(index))
+        x, positions = at_least_1d(self.uop), at_least_1d(self._node(index))
         source = self._node(src, self.dtype)
         result = indexing.scatter(x, positions, self._axis(dim), source, how, include_self)
         return self._new(reshape(result, self._extents))

@@ -7,7 +7,7 @@ from llgrad.ir.dtype import FLOAT64, INT64, is_complex, is_float
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.ops import quantiles, reductions, sorting
-from llgrad.ops.axes import as_number, resolve_axes
+from llgrad.ops.axes import as_number, reduced_shape, resolve_axes
 from llgrad.ops.elementwise import is_nan
 from llgrad.ops.indexing import take_last
 from llgrad.ops.movement import coordinate, reshape, unsqueeze
@@ -160,8 +160,7 @@ class Ordering(TensorBase):
         return rows
 
     def _kept(self, x: UOp, dim: int | None, keepdim: bool, first: Shape = ()) -> Self:
-        axes = resolve_axes(dim, self.ndim)
-        kept = [1 if axis in axes else extent for axis, extent in enumerate(self._extents)]
+        kept = reduced_shape(self._extents, resolve_axes(dim, self.ndim))
         return self._new(reshape(x, (*first, *kept)) if keepdim else x)
 
     def _found(self, rows: UOp, values: UOp, dim: int, keepdim: bool) -> ValuesAndIndices[Self]:

@@ -11,7 +11,7 @@ from llgrad.ops import indexing, losses
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import widen
 from llgrad.ops.indexing import Selection, gather, update
-from llgrad.ops.movement import expand, flatten, iota, reshape, unsqueeze
+from llgrad.ops.movement import at_least_1d, expand, flatten, iota, reshape, unsqueeze
 from llgrad.ops.reductions import reduce_all, scan, size_as
 from llgrad.ops.wrappers import check
 from llgrad.torch.rules.pointwise import scaled
@@ -20,10 +20,6 @@ from llgrad.torch.rules.table import Operation, operand, pull_back, rule
 
 _SCATTER_MODES = {None: None, "add": "sum", "multiply": "prod"}
 _REDUCTIONS = ("none", "mean", "sum")  # by ATen's numbers
-
-
-def _with_an_axis(x: UOp) -> UOp:
-    return reshape(x, x.shape or (1,))
 
 
 def _rows(x: UOp, dim: int, index: UOp) -> Selection:
@@ -43,11 +39,11 @@ def _advanced(x: UOp, indices: Sequence[UOp | None]) -> Selection:
 def _write(x: UOp, selection: Selection, values: UOp, combine: Op | None = None) -> UOp:
     positions = gather(iota(x.shape or (1,)), selection.indices)
     values = indexing.fit(values.cast(x.dtype), positions.shape)
-    return selection.checked(update(_with_an_axis(x), positions, values, combine))
+    return selection.checked(update(at_least_1d(x), positions, values, combine))
 
 
 rule("index _unsafe_index")(lambda op, x, indices: _advanced(x, indices).read(x))
-rule("index_select")(lambda op, x, dim, index: _rows(x, dim, index).read(_with_an_axis(x)))
+rule("index_select")(lambda op, x, dim, index: _rows(x, dim, index).read(at_least_1d(x)))
 rule("embedding")(lambda op, weight, index, *_: _rows(weight, 0, index).read(weight))
 
 
@@ -65,12 +61,12 @@ def _index_put(op: Operation, x: UOp, indices: Sequence[Any], values: UOp, adds:
 
 @rule("index_copy")
 def _index_copy(op: Operation, x: UOp, dim: int, index: UOp, source: UOp) -> UOp:
-    return _write(x, _rows(x, dim, _with_an_axis(index)), source)
+    return _write(x, _rows(x, dim, at_least_1d(index)), source)
 
 
 @rule("index_add")
 def _index_add(op: Operation, x: UOp, dim: int, index: UOp, source: UOp, alpha: Any) -> UOp:
-    selection = _rows(x, dim, _with_an_axis(index))
+    selection = _rows(x, dim, at_least_1d(index))
     return _write(widen(x), selection, scaled(op, source, alpha), Op.ADD)
 
 
@@ -91,8 +87,8 @@ def _embedding_gradient(
 
 @rule("gather")
 def _gather(op: Operation, x: UOp, dim: int, index: UOp, sparse: bool) -> UOp:
-    x = _with_an_axis(x)
-    return indexing.select_along(x.shape, _with_an_axis(index), axis_of(x, dim)).read(x)
+    x = at_least_1d(x)
+    return indexing.select_along(x.shape, at_least_1d(index), axis_of(x, dim)).read(x)
 
 
 @rule("scatter_reduce.two")
@@ -101,7 +97,7 @@ def _scatter(
 ) -> UOp:
     if 0 in index.shape:
         return x
-    given = _with_an_axis(x), _with_an_axis(index), axis_of(x, dim), operand(source, x.dtype)
+    given = at_least_1d(x), at_least_1d(index), axis_of(x, dim), operand(source, x.dtype)
     return indexing.scatter(*given, how, include_self)
 
 

@@ -9,7 +9,7 @@ from llgrad.ir.dtype import INT64
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import UOp
 from llgrad.ops import pooling
-from llgrad.ops.axes import Axes, static, with_extent
+from llgrad.ops.axes import Axes, reduced_shape, static, with_extent
 from llgrad.ops.convolution import convolve, convolve_transposed
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import rsqrt, widen
@@ -113,11 +113,6 @@ def _spread(x: UOp | None, shape: Shape, model: UOp) -> UOp | None:
     return None if x is None else reshape(x.cast(model.dtype), shape)
 
 
-def _kept(x: UOp, axes: Axes) -> Shape:
-    """The shape of a reduction over some axes."""
-    return tuple([1 if axis in axes else extent for axis, extent in enumerate(x.shape)])
-
-
 def _times(x: UOp, factor: UOp | None) -> UOp:
     return x if factor is None else x * factor
 
@@ -134,7 +129,7 @@ def _norm(x: UOp, axes: Axes, shape: Shape, weight: Any, bias: Any, epsilon: flo
 
 
 def _norm_gradient(g: UOp, x: UOp, axes: Axes, shape: Shape, weight: Any, *saved: UOp) -> list[UOp]:
-    center, scale = (reshape(y.cast(x.dtype), _kept(x, axes)) for y in saved)
+    center, scale = (reshape(y.cast(x.dtype), reduced_shape(x.shape, axes)) for y in saved)
     normal, weighted = (x - center) * scale, _times(g, _spread(weight, shape, x))
     by_x = (weighted - mean(weighted, axes) - normal * mean(weighted * normal, axes)) * scale
     return [by_x, sum_to(g * normal, shape), sum_to(g, shape)]
@@ -158,7 +153,7 @@ def _in_groups(x: UOp, batch: Any, channels: Any, plane: Any, groups: int) -> UO
 @rule("native_group_norm")
 def _group_norm(op: Operation, x: UOp, weight: Any, bias: Any, *rest: Any) -> Results:
     grouped = _in_groups(x, *rest[:-1])
-    y, *saved = _norm(grouped, (2, 3), _kept(grouped, (0, 3)), weight, bias, rest[-1])
+    y, *saved = _norm(grouped, (2, 3), reduced_shape(grouped.shape, (0, 3)), weight, bias, rest[-1])
     return [reshape(y, x.shape), *saved]
 
 
@@ -166,7 +161,7 @@ def _group_norm(op: Operation, x: UOp, weight: Any, bias: Any, *rest: Any) -> Re
 def _group_norm_gradient(op: Operation, g: UOp, x: UOp, *rest: Any) -> Results:
     center, scale, weight, *sizes, _ = rest
     g, grouped = _in_groups(g, *sizes), _in_groups(x, *sizes)
-    shape = _kept(grouped, (0, 3))
+    shape = reduced_shape(grouped.shape, (0, 3))
     by_x, *others = _norm_gradient(g, grouped, (2, 3), shape, weight, center, scale)
     return [reshape(by_x, x.shape), *[reshape(y, x.shape[1:2]) for y in others]]
 
@@ -176,7 +171,7 @@ def _batch_norm(op: Operation, x: UOp, *rest: Any) -> Results:
     """Batch norm's three usual results, and then the new running mean and variance."""
     *parameters, trains, momentum, epsilon = rest
     x, axes = widen(x), _besides_channels(x)
-    weight, bias, *running = (_spread(y, _kept(x, axes), x) for y in parameters)
+    weight, bias, *running = (_spread(y, reduced_shape(x.shape, axes), x) for y in parameters)
     center: Any
     spread: Any
     center, spread = (mean(x, axes), variance(x, axes)) if trains else running
@@ -203,7 +198,7 @@ def _batch_norm_gradient(op: Operation, g: UOp, x: UOp, *rest: Any) -> Results:
     *parameters, trains, epsilon, _ = rest
     g, x, axes = widen(g), widen(x), _besides_channels(x)
     weight, *statistics = parameters[:1] + (parameters[3:] if trains else parameters[1:3])
-    center, scale = (reshape(y.cast(x.dtype), _kept(x, axes)) for y in statistics)
+    center, scale = (reshape(y.cast(x.dtype), reduced_shape(x.shape, axes)) for y in statistics)
     scale = scale if trains else rsqrt(scale + epsilon)
     by_weight, by_bias = total(g * (x - center), axes) * scale, total(g, axes)
     if trains:

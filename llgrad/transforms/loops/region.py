@@ -64,7 +64,7 @@ class ActiveRegion:
             links = [pair for pair in ir.moves(x) if pair[0].dtype == POINTER]
             for variable, value in ir.moves(x):
                 needs[variable] += _tracked(value)
-            if isinstance(x, ir.Call):
+            if isinstance(x, ir.NativeCall):
                 needs[x.value] += _tracked(*x.arguments)
             elif isinstance(x, ir.Access) and x.value.dtype == POINTER:
                 links.append((x.value, pointer_of(x)))
@@ -80,7 +80,7 @@ class ActiveRegion:
         return lambda node: needs.get(node) or differentiable_sources(node)
 
     def _require_rules(self) -> None:
-        if any(isinstance(x, ir.Call) and x.value in self.active for x in self.statements):
+        if any(isinstance(x, ir.NativeCall) and x.value in self.active for x in self.statements):
             raise NoDerivative("a random draw depends on what is differentiated")
         accesses = [x for x in self.statements if isinstance(x, ir.Access)]
         has_vectors = any(x.value.shape and pointer_of(x) in self.active for x in accesses)

@@ -173,7 +173,7 @@ class Scope:
 
 def _sets(x: ir.Statement) -> list[UOp]:
     """The temporaries that a statement sets. A loop sets its carries to their last values."""
-    if isinstance(x, ir.Load | ir.Call):
+    if isinstance(x, ir.Load | ir.NativeCall):
         return [x.value]
     if isinstance(x, ir.Allocate):
         return [x.block.pointer]
