@@ -20,7 +20,8 @@ def numpys(name):
     original, own = np, NAMES[name].__doc__
     for part in name.split(".")[2:] if name.startswith("llgrad.numpy.") else ["absent"]:
         original = getattr(original, part, None)
-    return original if original and own and own.endswith(original.__doc__) else None
+    is_repeated = original is NAMES[name] or (original and own and own.endswith(original.__doc__))
+    return original if is_repeated else None
 
 
 @pytest.mark.parametrize("name", [x for x in NAMES if not numpys(x)])

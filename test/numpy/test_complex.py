@@ -1,6 +1,7 @@
 """Complex numbers under `jit`, against NumPy."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -47,6 +48,8 @@ FUNCTIONS = """absolute sign reciprocal square rint sqrt exp exp2 expm1 log log2
 @pytest.mark.parametrize("name", FUNCTIONS.split())
 def test_a_function_has_numpys_cuts_and_special_values(name, dtype):
     function, z = getattr(np, name), np.append(extremes(dtype), waves(500, dtype=dtype))
+    if sys.platform == "win32":  # its C library, which NumPy calls, overflows too soon
+        z = z[-500:]
     if name in ("sign", "log1p"):  # NumPy's own modulus overflows
         z = z[np.isfinite(abs(z)) | ~np.isfinite(z)]
     if name == "log1p":  # NumPy's rounds |1 + z|

@@ -25,8 +25,7 @@ from llgrad.frontend.loops.values import (
     is_ndarray,
 )
 from llgrad.frontend.stops import Break
-from llgrad.frontend.tracer.iterators import RANGE_ITERATORS as RANGE_ITERATORS
-from llgrad.frontend.tracer.iterators import Cursor
+from llgrad.frontend.tracer.iterators import RANGE_ITERATORS, Cursor
 from llgrad.ir.index import ceil_div, high, low, unravel
 from llgrad.ir.ops import Size
 from llgrad.ir.uop import both

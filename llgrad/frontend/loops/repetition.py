@@ -21,12 +21,13 @@ from llgrad.frontend.loops.flow import Flow, Paths
 from llgrad.frontend.loops.forms import MISFIT, Leaves, Mismatch, Structure
 from llgrad.frontend.loops.generators import drive
 from llgrad.frontend.loops.indexing import BAD_INDEX
-from llgrad.frontend.loops.iteration import FEW_TURNS, RANGE_ITERATORS, Indexed
+from llgrad.frontend.loops.iteration import FEW_TURNS, Indexed
 from llgrad.frontend.loops.launches import turns_to_join
 from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.state import SLOT, State, States
 from llgrad.frontend.loops.values import Limit, Mixed, is_real
 from llgrad.frontend.stops import Break, Restart
+from llgrad.frontend.tracer.iterators import RANGE_ITERATORS
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.ops import Size
 from llgrad.lower.control.builder import negation
