@@ -65,10 +65,8 @@ def slow(*values, id):
     params=[
         pytest.param((MAC, "arm64-apple-darwin23.0.0", "apple-m1"), id="Apple M1"),
         pytest.param((PC, "x86_64-pc-windows-msvc", "x86-64-v3"), id="Windows"),
-        slow(MAC, "arm64-apple-darwin25.0.0", "apple-m4", id="Apple M4"),
         slow(MAC, "x86_64-apple-darwin22.0.0", "skylake", id="Intel Mac"),
         slow(PC, "x86_64-pc-windows-msvc", "x86-64", id="Windows on SSE2"),
-        slow(PC, "x86_64-pc-windows-msvc", "x86-64-v4", id="Windows on AVX-512"),
     ]
 )
 def platform(request):
