@@ -19,7 +19,7 @@ from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_infinite, is_nan, quotient_or_zero
 from llgrad.ops.indexing import gather, update
 from llgrad.ops.movement import flatten, iota, narrow, reshape
-from llgrad.ops.reductions import reduce_all
+from llgrad.ops.reductions import reduce_all, size_as
 from llgrad.ops.searching import Bisection, bisect
 from llgrad.ops.sorting import sort_keys
 from llgrad.ops.wrappers import check, contiguous, detach, pass_through, with_gradient
@@ -60,13 +60,30 @@ def _digitize(x: Any, bins: Any, right: Any = False) -> Array:
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any) -> Array:
-    given = arrays(x, xp, fp)
+    x, xp, fp = arrays(x, xp, fp)
+    (count,) = integers(xp.uop.shape)
+    if count == 0 or fp.uop.shape != xp.uop.shape:
+        raise Unsupported("no points, or lengths that differ")
+    if count == 1:
+        return interp_of_any_length(x, xp, fp)
+    inner = narrow(xp.uop.cast(FLOAT64), 0, 1, count - 2)
+    place = _search(inner, x.uop.cast(FLOAT64), right=True)
+    return _between(place, place + 1, x, xp, fp)
+
+
+def interp_of_any_length(x: Any, xp: Any, fp: Any) -> Array:
+    """`np.interp` for one point or more, whose number may be known only at run time."""
+    x, xp, fp = arrays(x, xp, fp)
+    last = size_as(xp.uop.shape[0] - 1, INT64)
+    after = _search(xp.uop.cast(FLOAT64), x.uop.cast(FLOAT64), right=True)
+    after = after.apply(Op.MAX, 1).apply(Op.MIN, last)
+    return _between((after - 1).apply(Op.MAX, 0), after, x, xp, fp)
+
+
+def _between(first: UOp, second: UOp, *given: Array) -> Array:
+    """Interpolate between the points at two positions, which are equal if there is only one."""
     x, xp, fp = (a.uop.cast(FLOAT64) for a in given)
-    (count,) = integers(xp.shape)
-    if count < 2 or fp.shape != xp.shape:
-        raise Unsupported("fewer than two points, or lengths that differ")
-    place = _search(narrow(xp, 0, 1, count - 2), x, right=True)
-    x0, x1, f0, f1 = (gather(table, (place + k,)) for table in (xp, fp) for k in (0, 1))
+    x0, x1, f0, f1 = (gather(table, (at,)) for table in (xp, fp) for at in (first, second))
     slope = (f1 - f0) / (x1 - x0)
     value = slope * (x - x0) + f0
     # Next to an infinity, NumPy computes from the other end of the segment.
@@ -75,7 +92,7 @@ def _interp(x: Any, xp: Any, fp: Any) -> Array:
     value = (x >= x1).where(f1, (x <= x0).where(f0, value))
     if value.flags & GRAD:
         value = with_gradient(value, (_segment(x, x0, x1, f0, f1),), pass_through)
-    return result(is_nan(x).where(x, value), given[0]._cell.device)
+    return result(is_nan(x).where(first.eq(second).where(f0, x), value), given[0]._cell.device)
 
 
 def _segment(x: UOp, x0: UOp, x1: UOp, f0: UOp, f1: UOp) -> UOp:

@@ -46,6 +46,7 @@ _ALWAYS_VIEWS = """asanyarray asarray atleast_1d atleast_2d atleast_3d broadcast
     squeeze swapaxes transpose split array_split hsplit vsplit dsplit unstack view T mT"""
 _SHARING = dict.fromkeys(_ALWAYS_VIEWS.split(), "always")
 _SHARING |= dict.fromkeys(("ravel", "ascontiguousarray"), "if flat")
+_SHARING["reshape"] = "if possible"
 _BROADCASTING = ("where", "clip", "isclose", "allclose", "copyto", "cross", "vdot", "average")
 _PRODUCTS = ("dot", "matmul")
 _SHAPED = {"zeros": 0, "ones": 0, "empty": 0, "full": 0, "reshape": 1}  # the place of the shape
@@ -55,6 +56,10 @@ def _alignment(name: str, is_elementwise: bool = False) -> calls.Alignment | Non
     if name in _PRODUCTS:
         return calls.align_product
     return calls.align_axes if is_elementwise or name in _BROADCASTING else None
+
+
+def _sharing(name: str, keywords: Mapping[str, Any]) -> str:
+    return "" if "copy" in keywords and name == "reshape" else _SHARING.get(name, "")
 
 
 def _is_operand(value: Any) -> bool:
@@ -100,7 +105,7 @@ def call_numpy(
         args = [*args[:at], _as_ints(t, args[at]), *args[at + 1 :]]
     run = lambda *args, **keywords: dispatch.call(function, args, keywords)
     has_order = name.startswith("as") and bool(args[2:] or "order" in keywords)
-    sharing = "always" if is_ufunc else "" if has_order else _SHARING.get(name, "")
+    sharing = "always" if is_ufunc else "" if has_order else _sharing(name, keywords)
     return calls.call(t, run, args, keywords, _alignment(name, is_ufunc), sharing)
 
 
@@ -165,7 +170,7 @@ def call_method(t: LoopContext, name: str, args: Sequence[Any], keywords: Mappin
     if name == "reshape":
         args = [args[0], *_as_ints(t, tuple(args[1:]))]
     run = lambda x, *args, **keywords: getattr(x, name)(*args, **keywords)
-    return calls.call(t, run, args, keywords, _alignment(name), _SHARING.get(name, ""))
+    return calls.call(t, run, args, keywords, _alignment(name), _sharing(name, keywords))
 
 
 def _only_element(t: LoopContext, value: Any) -> Any:

@@ -86,8 +86,9 @@ def call(
 ) -> Any:
     """Call a function of Arrays.
 
-    `sharing` matters if it gives a view: "always", or "if flat" for one that copies unless its
-    operand is contiguous. Otherwise NumPy might copy where the view's strides allow none.
+    `sharing` matters if it gives a view: "always", "if possible" for one that copies where the
+    strides allow no view, or "if flat" for one that copies unless its operand is contiguous.
+    Otherwise it isn't known when NumPy copies.
     """
     t.effort += CALL_STEPS
     return _Call(t, sharing).run(function, args, keywords, aligns)
@@ -185,14 +186,20 @@ class _Call:
         source = view if order is None else view.permuted(order)
         is_flat = len(view.shape) == 1 and self._sharing != "if flat"
         is_written = value._cell.value is not before
-        if not (self._sharing == "always" or is_flat or _is_dense(source) or is_written):
+        may_share = self._sharing in ("always", "if possible")
+        if not (may_share or is_flat or _is_dense(source) or is_written):
             if self._sharing == "if flat" and _has_gaps(t, source):
                 return adopt(t, value.copy())
             raise Limit("it may copy an array that isn't contiguous, or may not")
         if value is front:
             return original
         is_writable = array.is_writable and value._role is not READ_ONLY
-        return NdArray(_moved(source, value._view), is_writable=is_writable, identity=SOME_VIEW)
+        try:
+            return NdArray(_moved(source, value._view), is_writable=is_writable, identity=SOME_VIEW)
+        except _NeedsCopy:
+            if self._sharing != "if possible":
+                raise
+            return adopt(t, value.copy())
 
 
 def adopt(t: LoopContext, value: Array) -> Any:
@@ -289,6 +296,10 @@ def _with_shape(array: NdArray, shape: Shape) -> NdArray:
 # Views
 
 
+class _NeedsCopy(Limit):
+    """No strides give a view its new shape."""
+
+
 def _is_dense(view: View) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(view.shape, view.strides, row_major(view.shape)))
 
@@ -343,8 +354,25 @@ def _moved(view: View, steps: UOp | None) -> View:
     if [n for n, _ in long] == [n for n in arg if n != 1]:
         kept = [still if n == 1 else long.pop(0)[1] for n in arg]
         return view._replace(shape=arg, steps=tuple(kept))
-    if not (_is_dense(view) or len(view.shape) == 1):
-        raise Limit("it reshapes an array that isn't contiguous")
-    unit = view.strides[0] if len(view.shape) == 1 else 1
-    strides = tuple([stride * unit for stride in row_major(arg)])
-    return whole(Layout(view.block, view.dtype, view.offset, strides), arg)
+    return whole(Layout(view.block, view.dtype, view.offset, _new_strides(view, arg)), arg)
+
+
+def _new_strides(view: View, shape: Shape) -> Shape:
+    """The strides of a reshaped view. Axes can be joined only if their elements lie evenly."""
+    if _is_dense(view) or 0 in view.shape:
+        return row_major(shape)
+    runs: list[tuple[Size, Size]] = []  # of evenly spaced elements: their count and their stride
+    for n, stride in [axis for axis in zip(view.shape, view.strides) if axis[0] != 1]:
+        count = runs.pop()[0] if runs and runs[-1][1] == n * stride else 1
+        runs.append((count * n, stride))
+    strides: list[Size] = []
+    taken: Size = 1  # of the last run, by the later axes
+    for n in reversed(shape):
+        strides.insert(0, runs[-1][1] * taken)
+        taken *= n
+        if taken == runs[-1][0] and runs[1:]:
+            runs, taken = runs[:-1], 1
+    if runs[1:]:
+        is_sure = all(type(n) is int for n in (*view.shape, *view.strides, *shape))
+        raise (_NeedsCopy if is_sure else Limit)("it reshapes an array that isn't contiguous")
+    return tuple(strides)

@@ -160,6 +160,7 @@ class LoopContext(Tracer):
         recorder.inline = inliner.inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
+        self.most_turns = 0.0  # about how often the busiest body so far runs
         self.prologue: list[Statement] = []
         self.flag_read_at = -100  # the step at which a bool last came from an object
         self.writes: list[Block] = []  # those that the user's code writes to, in order

@@ -32,6 +32,9 @@ from llgrad.transforms.loops.region import ActiveRegion, NoDerivative
 from llgrad.transforms.loops.reverse import Pullback
 from llgrad.transforms.mode import recording
 
+# A loop of up to this many turns is unrolled if it works on large matrices. The graph runs faster,
+# but each turn takes some milliseconds to trace.
+SHORT_LOOP = 256
 _NAN = "a derivative is NaN"
 
 
@@ -65,8 +68,8 @@ class RoutineTape(Value):
             raise Limit("a derivative of a half")
         self._end, self._numbers = _mark(t), range(first, builder.take_numbers(0))
         self._statements = self._body[self._place]
-        if has_products(t, self._statements):
-            raise Limit("a derivative of a loop that multiplies large matrices")
+        if t.most_turns <= SHORT_LOOP and has_products(t, self._statements):
+            raise Limit("a derivative of a short loop that multiplies large matrices")
         for statement in ir.walk(self._statements):  # which a kernel can no longer stand for
             t.expander.assignments.pop(statement, None)
 

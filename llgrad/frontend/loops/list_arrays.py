@@ -1,17 +1,20 @@
-"""Arrays that are made of a routine's lists, by `np.array`, `np.stack` and `np.concatenate`."""
+"""A routine's lists as arrays: for `np.array`, `np.stack`, `np.concatenate` and `np.interp`."""
 
 import operator
 from typing import Any
 
 import numpy as np
 
+from llgrad.frontend.loops import calls
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule
 from llgrad.frontend.loops.forms import Structure
 from llgrad.frontend.loops.lists import fields_of, length, rows_of
 from llgrad.frontend.loops.stand_ins import require, stands_in
-from llgrad.frontend.loops.values import Limit, List, NdArray, dtype_of
+from llgrad.frontend.loops.values import Limit, List, NdArray, dtype_of, is_ndarray
 from llgrad.ir.dtype import FLOAT64, DType
 from llgrad.ir.uop import complex_of
+from llgrad.lower.control.routine import newest
+from llgrad.numpy.binning import interp_of_any_length
 
 
 @loop_rule(np.stack)
@@ -66,6 +69,19 @@ def column(t: LoopContext, items: List, part: Any, fields: list[tuple[int, DType
             is_widest = t.call(operator.and_, (is_widest, t.call(np.not_equal, (tags, code))))
         t.builder.check(t.call(np.any, (is_widest,)).node, "a list lacks its widest type")
     return t.pending(NdArray(node=values.cast(dtype)))
+
+
+@loop_rule(np.interp)
+def _interp(t: LoopContext, x: Any, xp: Any, fp: Any) -> Any:
+    """Interpolate in a table whose length a loop computes."""
+    tables = [t.call(np.array, (y,)) if type(y) in (List, list) else y for y in (xp, fp)]
+    arrays = [t.array(y) for y in tables if is_ndarray(y)]
+    counts = [y.shape[0] for y in arrays if y.masked is None and len(y.shape) == 1]
+    if len(counts) < 2 or max(map(newest, counts)) < 0 or arrays[1].dtype.kind == "c":
+        return DECLINED
+    t.builder.check(t.builder.at_most(1, counts[0]), "it interpolates in an empty table")
+    t.require_equal(counts[0], counts[1], "the lengths of two arrays differ")
+    return calls.call(t, interp_of_any_length, (x, *tables))
 
 
 def _is_one_list(t: LoopContext, items: Any, /) -> bool:
