@@ -199,6 +199,8 @@ def _as_copied(target: Array, source: Any) -> Any:
     """
     if type(source) is not Array or source._cell is not target._cell:
         return source
+    while source.ndim > 1 and source._extents[0] == 1:
+        source = getitem(source, 0)
     if not (target.ndim == source.ndim == 1 and target.dtype == source.dtype):
         return source
     (to, (by,)), (start, (step,)) = placement(target), placement(source)

@@ -52,6 +52,14 @@ def characters(text, raw):
     return counts, runs, shifted, last, [c for c in reversed(text) if c > last]
 
 
+@program(np.array([2.0**62, 2.0**64, np.inf, -np.inf, 1e300, 5e-324, -0.0, 0, 3] * 9))
+def extreme_floats_and_many_first_keys(x):
+    counts = {k: 0 for k in range(40)}  # noqa: C420
+    for v in x:
+        counts[v] = counts.get(v, 0) + 1
+    return counts
+
+
 test_a_program_compiles_as_a_whole = program.test()
 
 
@@ -88,10 +96,18 @@ def grows_in_its_own_loop(keys):
     return table
 
 
+def assigns_to_a_set(keys):
+    seen = set()
+    for k in keys:
+        seen[k] = 1
+    return seen
+
+
 @pytest.mark.parametrize(
     ("function", "argument"),
     [
         (missing_key, np.arange(30)[::-1]),
+        (assigns_to_a_set, np.arange(30)),
         (grows_in_its_own_loop, np.arange(30)),
         (lambda x: len({v for v in x}), np.full(30, np.nan)),  # noqa: C416
         (lambda text: sum(c.isalpha() for c in text), "na\xefve caf\xe9s, 2 of them"),
@@ -99,3 +115,9 @@ def grows_in_its_own_loop(keys):
 )
 def test_python_has_the_last_word(function, argument):
     assert_same(outcome(jit(function), [argument]), outcome(function, [argument]))
+
+
+def test_a_long_string_is_searched_by_python():
+    jitted = jit(lambda text, codes: sum(text.find(chr(code)) for code in codes))
+    assert jitted("ab" * 1000, np.full(1000, ord("b"))) == 1000
+    assert "long string" in jitted.report()

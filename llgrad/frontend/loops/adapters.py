@@ -12,7 +12,7 @@ from typing import Any
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule, primitive, takes
-from llgrad.frontend.loops.iteration import FEW_TURNS, Indexed, Range
+from llgrad.frontend.loops.iteration import FEW_TURNS, Indexed, Range, is_indexed
 from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.values import Limit, is_ndarray
 from llgrad.frontend.tracer import polyfills
@@ -52,6 +52,11 @@ def _refuse() -> None:
     raise Limit("it takes items from an iterator that a loop has used")
 
 
+def _may_start_early(items: Any) -> bool:
+    """Whether it makes no difference when `iter` is called."""
+    return is_indexed(items) or type(items) in (list, tuple, str, bytes, Cursor, Generator)
+
+
 def _adapter(function: Any, iterables: slice, make: Callable[..., Any]) -> None:
     """Register the rule for an adapter, whose arguments at `iterables` are iterated.
 
@@ -60,7 +65,8 @@ def _adapter(function: Any, iterables: slice, make: Callable[..., Any]) -> None:
 
     @loop_rule(function)
     def start(t: LoopContext, *args: Any, **keywords: Any) -> Any:
-        if not takes(make, args, keywords):
+        is_lazy = function is itertools.chain and not all(map(_may_start_early, args))
+        if is_lazy or not takes(make, args, keywords):
             return DECLINED
         given = list(args)
         given[iterables] = parts = [t.call(iter, (x,)) for x in args[iterables]]

@@ -22,7 +22,7 @@ from llgrad.frontend.loops.numpy_random import (
     spare_normal,
     stream_of,
 )
-from llgrad.frontend.loops.stand_ins import require, stands_in
+from llgrad.frontend.loops.stand_ins import call_stand_in, require, stands_in
 from llgrad.frontend.loops.values import Limit, Mixed, is_ndarray, is_real
 from llgrad.ir.dtype import INT64
 
@@ -138,6 +138,7 @@ def _gamma(generator: Any, shape: Any, scale: Any = 1.0, size: Any = None) -> An
 
 
 def _lognormal(generator: Any, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
+    require(math.copysign(1, sigma) > 0)
     return _several(lambda: math.exp(_normal(generator, mean, sigma)), size)
 
 
@@ -193,7 +194,7 @@ def _draw(function: Any, t: LoopContext, generator: Any, *args: Any, **keywords:
     if not all(map(is_plain, (*args, *keywords.values()))):
         raise Limit("a draw whose parameters are arrays")
     stream_of(t, generator)
-    return t.call(function, (generator, *args), keywords)
+    return call_stand_in(t, function, (generator, *args), keywords)
 
 
 for _name, _function in _METHODS.items():
@@ -209,7 +210,7 @@ for _name, _function in _GENERATOR_METHODS.items():
 def _is_choice(
     t: LoopContext, generator: Any, a: Any, /, size: Any = None, replace: Any = True, p: Any = None
 ) -> bool:
-    return replace is True
+    return replace is True and not (type(size) is tuple and not size)
 
 
 @stands_in(_is_choice, Generator.choice, RandomState.choice)

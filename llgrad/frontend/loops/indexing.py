@@ -279,9 +279,12 @@ def _set(t: LoopContext, container: Any, key: Any, value: Any, /) -> Any:
         return None  # `a[key] += b` has already written through the view
     if is_element:
         raise Limit("a sequence for one element")
-    if is_ndarray(value) and (source := t.array(value).view) and _may_cross(t, view, source):
+    source = t.array(value).view if is_ndarray(value) else None
+    while source and source.shape[1:] and source.shape[0] == 1:
+        source = row_of(source, 0)
+    if source and _may_cross(t, view, source):
         places = view.offset, view.strides[0], source.offset, source.strides[0]
-        return t.call(_copy_in_order, (NdArray(view), value, *map(t.integer, places)))
+        return t.call(_copy_in_order, (NdArray(view), NdArray(source), *map(t.integer, places)))
     items = t.heap.view(value) if type(value) in (tuple, list) else ()
     if items and view.shape == (len(items),) and all(is_real(x) or type(x) is Mixed for x in items):
         dtype = real_dtype(view.dtype)

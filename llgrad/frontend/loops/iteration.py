@@ -76,6 +76,7 @@ class Indexed(Cursor):
         super().__init__(t, self._in_order(t), kind, again)
         self._start = recipe
         self.position: Size | None = None  # how many items a loop has taken, while that is open
+        self.require_same_length: Callable[[], None] = lambda: None  # of what it iterates over
 
     def recipe(self) -> tuple[Any, ...] | None:
         if self.position is None or self._start is None:
@@ -84,6 +85,7 @@ class Indexed(Cursor):
 
     def _in_order(self, t: LoopContext) -> Iterator[Any]:
         while True:
+            self._require_same_lengths()
             at, count = self._count, self.count
             if at < 0 or self.position is not None or (count is None and self.has_item is not None):
                 raise Limit("it takes an item from an iterator that a loop uses")
@@ -94,6 +96,11 @@ class Indexed(Cursor):
             for part in self.parts:
                 next(part)
             yield self.item(at)
+
+    def _require_same_lengths(self) -> None:
+        self.require_same_length()
+        for part in self.parts:
+            part._require_same_lengths()
 
     @property
     def taken(self) -> int:

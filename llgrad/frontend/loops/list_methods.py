@@ -10,9 +10,10 @@ import numpy as np
 
 from llgrad.frontend.loops.context import LoopContext
 from llgrad.frontend.loops.iteration import is_indexed
+from llgrad.frontend.loops.lists import shift
 from llgrad.frontend.loops.scalars import is_dynamic
 from llgrad.frontend.loops.stand_ins import require, stands_in
-from llgrad.frontend.loops.values import HashTable, HashTableView, List, is_ndarray
+from llgrad.frontend.loops.values import HashTable, HashTableView, Limit, List, is_ndarray
 
 
 def _is_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
@@ -25,7 +26,13 @@ def _becomes_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
     return _is_list(t, items)
 
 
-@stands_in(_is_list, operator.iadd)
+def _is_extended(t: LoopContext, items: Any, more: Any, /) -> bool:
+    if _is_list(t, items) and hasattr(t.type_of(more), "__radd__"):  # which Python tries first
+        raise Limit(f"the sum of a list and a {t.type_of(more).__name__}")
+    return _is_list(t, items)
+
+
+@stands_in(_is_extended, operator.iadd)
 def _extended(items: list[Any], more: Any) -> list[Any]:
     items.extend(more)
     return items
@@ -41,8 +48,7 @@ def _reverse(items: list[Any]) -> None:
 def _insert(items: list[Any], at: int, item: Any) -> None:
     at = min(at, len(items)) if at >= 0 else max(at + len(items), 0)
     items.append(item)
-    for k in range(len(items) - 1, at, -1):
-        items[k] = items[k - 1]
+    shift(items, at, 1)
     items[at] = item
 
 
@@ -57,8 +63,7 @@ def _is_in_the_middle(t: LoopContext, items: Any, at: Any, /) -> bool:
 @stands_in(_is_in_the_middle, list.pop)
 def _pop_at(items: list[Any], at: int) -> Any:
     item = items[at]
-    for k in range(at % len(items) + 1, len(items)):
-        items[k - 1] = items[k]
+    shift(items, at % len(items), -1)
     items.pop()
     return item
 
@@ -120,25 +125,38 @@ def _needs_loops(t: LoopContext, items: Any, /, *, key: Any = None, reverse: Any
 
 @stands_in(_needs_loops, sorted)
 def _sorted(given: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
-    """A stable merge sort of the items' places. With a NaN, the order would be CPython's own."""
     items = list(given)
-    ranks, count = items if key is None else [key(item) for item in items], len(items)
-    for rank in ranks:
-        require(rank == rank)
+    ranks = items if key is None else [key(item) for item in items]
+    return [items[place] for place in _order(ranks, reverse)]
+
+
+def _order(ranks: list[Any], reverse: Any) -> Any:
+    """A stable merge of the runs that are in order. With a NaN, the order is CPython's own."""
+    count = len(ranks)
+    starts, runs = np.empty(count + 1, np.int64), 0
+    for k in range(count):
+        require(ranks[k] == ranks[k])
+        starts[runs] = k
+        runs += k == 0 or _precedes(ranks[k], ranks[k - 1], reverse)
+    starts[runs] = count
     order, merged, width = np.arange(count), np.empty(count, np.int64), 1
-    while width < count:
-        for start in range(0, count, 2 * width):
-            middle, end = min(start + width, count), min(start + 2 * width, count)
+    while width < runs:
+        for run in range(0, runs, 2 * width):
+            start, middle = int(starts[run]), int(starts[min(run + width, runs)])
+            end = int(starts[min(run + 2 * width, runs)])
             i, j = start, middle
             for k in range(start, end):
                 takes_right = j < end
                 if takes_right and i < middle:
-                    left, right = ranks[order[i]], ranks[order[j]]
-                    takes_right = bool(left < right if reverse else right < left)
+                    takes_right = _precedes(ranks[order[j]], ranks[order[i]], reverse)
                 merged[k] = order[j if takes_right else i]
                 i, j = i + 1 - takes_right, j + takes_right
         order, merged, width = merged, order, 2 * width
-    return [items[place] for place in order]
+    return order
+
+
+def _precedes(a: Any, b: Any, reverse: Any) -> bool:
+    return bool(b < a if operator.index(reverse) else a < b)
 
 
 def _is_sorted_in_place(t: LoopContext, items: Any, /, **options: Any) -> bool:
@@ -146,9 +164,16 @@ def _is_sorted_in_place(t: LoopContext, items: Any, /, **options: Any) -> bool:
 
 
 @stands_in(_is_sorted_in_place, list.sort)
-def _sort(items: list[Any], /, **options: Any) -> None:
-    for k, item in enumerate(_sorted(items, **options)):
-        items[k] = item
+def _sort(items: list[Any], /, *, key: Any = None, reverse: Any = False) -> None:
+    ranks = given = list(items)
+    if key is not None:
+        items.clear()  # as in CPython, the key function finds the list empty
+        ranks = [key(item) for item in given]
+        require(not items)
+        for item in given:
+            items.append(item)
+    for k, place in enumerate(_order(ranks, reverse)):
+        items[k] = given[place]
 
 
 def _is_ranked(t: LoopContext, items: Any, /, *, key: Any = None) -> bool:

@@ -78,9 +78,12 @@ class Decoder(NamedTuple):
             words = [results.memory[x][: 4 * WORD].view(UINT64).tolist() for x in headers]
             return [part(results, x, y[DATA], y[START], y[END]) for x, y in zip(headers, words)]
         if type(part) is not Structure:
-            registers = [self._field(rows, *x, (count,)).tolist() for x in self.fields[path]]
-            if len(part.tags) == 1 and self.tags[part.tags[0]] in (int, float):
-                kind = self.tags[part.tags[0]]
+            fields = [self._field(rows, *x, (count,)) for x in self.fields[path]]
+            kind = None if part.tags[1:] else self.tags[part.tags[0]]
+            if fields and fields[0].dtype.type is kind:
+                return list(fields[0])
+            registers = [field.tolist() for field in fields]
+            if kind in (int, float):
                 return registers[0] if type(registers[0][0]) is kind else [*map(kind, registers[0])]
             codes = registers[0] if part.tags[1:] else part.tags * count
             pairs = zip(map(self.tags.__getitem__, codes), registers[-1] if registers else codes)
@@ -97,6 +100,8 @@ class Decoder(NamedTuple):
         columns = [self._column(results, (*path, k), rows, count) for k in range(width)]
         if part.kind is complex:
             return list(map(forms.complex_number, *columns))
+        if part.kind is tuple and width:
+            return list(zip(*columns))
         if part.kind is Row:
             return list(map(list, zip(*columns)))
         return [tuple.__new__(part.kind, x) for x in (zip(*columns) if width else [()] * count)]

@@ -15,7 +15,14 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.loops import forms
-from llgrad.frontend.loops.context import DECLINED, DeadEnd, Listed, LoopContext, loop_rule
+from llgrad.frontend.loops.context import (
+    DECLINED,
+    DeadEnd,
+    Listed,
+    LoopContext,
+    loop_rule,
+    primitive,
+)
 from llgrad.frontend.loops.forms import Form, Structure
 from llgrad.frontend.loops.front_values import FrontArray
 from llgrad.frontend.loops.indexing import position, row_of, sliced
@@ -325,6 +332,26 @@ def _pop(t: LoopContext, items: List, at: Any = -1) -> Any:
     word = START if at == 0 else END
     _set(t, items, word, header_size(t, items, word) + (1 if at == 0 else -1))
     return value
+
+
+@primitive
+def shift(t: LoopContext, items: List, first: Any, by: int) -> None:
+    """Move the items from `first` on by one place, up or down. The one at that end is lost."""
+    start, last = as_index(t, first), length(t, items) - 1
+    kinds = {x.kind for x in items.type.parts.values() if type(x) is Structure}
+    # With the header read only once, a loop over numbers becomes a block move.
+    views = [rows_of(t, items, *x) for y in fields_of(t, items.type)[0].values() for x in y]
+
+    def move(k: Size, _: Any) -> None:
+        to = last - k if by > 0 else start + k
+        if np.ndarray in kinds:
+            return _write(t, items, to, _leaves(t, _read(t, items, to - by)))
+        for view in views:
+            t.builder.store(view.element([to]), t.builder.load(view.element([to - by])))
+
+    t.settle_arrays(_data(t, items))
+    t.touch()
+    t.builder.loop(last - start, move)
 
 
 def _clear(t: LoopContext, items: List) -> None:

@@ -95,8 +95,20 @@ def _length(t: LoopContext, items: Any, /) -> Any:
 def _iterate(t: LoopContext, items: Any, /) -> Any:
     if type(items) not in _SEQUENCES or len(items) <= FEW_TURNS or _numbers(t, items) is None:
         return DECLINED
-    item = lambda k: t.call(operator.getitem, (items, t.integer(k)))
-    return Indexed(t, as_index(t, t.call(len, (items,))), item, type(iter(items)), (iter, items))
+    count = as_index(t, t.call(len, (items,)))
+
+    def require_same_length() -> None:
+        if as_index(t, t.call(len, (items,))) != count:
+            t.note_changing(items)
+            raise Limit("a list's length changes while it has an iterator")
+
+    def item(k: Any) -> Any:
+        require_same_length()
+        return t.call(operator.getitem, (items, t.integer(k)))
+
+    iterator = Indexed(t, count, item, type(iter(items)), (iter, items))
+    iterator.require_same_length = require_same_length
+    return iterator
 
 
 @loop_rule(operator.contains)

@@ -2,18 +2,20 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule, takes
+from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule, primitive, takes
 from llgrad.frontend.loops.forms import for_each_option
 from llgrad.frontend.loops.scalars import is_dynamic
-from llgrad.frontend.loops.values import List, Value, is_ndarray
+from llgrad.frontend.loops.values import Limit, List, Scalar, Value, is_ndarray
+from llgrad.frontend.stops import Raised
 
 Test = Callable[..., bool]  # takes the tracer, and the arguments of a call
+_UNUSUAL = "a library function has arguments that only Python handles"
 
 
 def stands_in(test: Test, *originals: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -31,14 +33,27 @@ def stands_in(test: Test, *originals: Any) -> Callable[[Callable[..., Any]], Any
 
 def _enter(test: Test, function: Any, t: LoopContext, *args: Any, **keywords: Any) -> Any:
     if takes(test, args, keywords) and test(t, *args, **keywords):
-        return t.call(function, args, keywords)
+        return call_stand_in(t, function, args, keywords)
     return DECLINED
 
 
-def require(holds: Any) -> None:
+def call_stand_in(
+    t: LoopContext, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> Any:
+    """Its exceptions may not be the original's, so the user's handlers must never see them."""
+    try:
+        return t.call(function, args, keywords)
+    except Raised:
+        raise Limit(_UNUSUAL) from None
+
+
+@primitive
+def require(t: LoopContext, holds: Any) -> None:
     """Abandon the routine unless a condition holds. The original then gives its answer or error."""
-    if not holds:
-        raise ValueError
+    if type(truth := t.call(bool, (holds,))) is Scalar:
+        t.builder.check(truth.node, _UNUSUAL)
+    elif not truth:
+        raise Limit(_UNUSUAL)
 
 
 # Integers

@@ -11,26 +11,33 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
+
 from llgrad.frontend.loops import lists
 from llgrad.frontend.loops.context import DECLINED, LoopContext, loop_rule, primitive
 from llgrad.frontend.loops.forms import for_each_option, lift
 from llgrad.frontend.loops.iteration import Indexed
+from llgrad.frontend.loops.scalars import as_index
 from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import (
     Character,
     HashTable,
     HashTableView,
     Limit,
+    List,
     Mixed,
     Scalar,
     Value,
     is_real,
 )
+from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.kinds import is_atom
+from llgrad.lower.control.routine import Loop, walk
 
 KINDS = (dict, defaultdict, Counter, set)
 MAX_SEARCHED = 64  # keys that are compared one by one
 FIRST_SLOTS = 16  # of a hash table. It grows fourfold whenever it is half full
+MAX_LOOPS = 64  # side by side. Each place that adds a key makes four, which are slow to compile
 _EMPTY = -1  # a slot with no place in it
 _BITS, _GOLDEN = 2**64 - 1, 0x9E3779B97F4A7C15  # for Fibonacci hashing
 
@@ -44,10 +51,15 @@ def note_new(t: LoopContext, real: Any) -> Any:
     if len(real) > (1 if kind is set else MAX_SEARCHED):  # a set's order depends on its history
         raise Limit(f"it changes a long {kind.__name__} in a loop")
     keys, values, slots = (lists.empty(t, (t.site, role), list) for role in range(3))
-    lists.repeat(t, slots, _EMPTY, FIRST_SLOTS)
     table = HashTable(keys, values, slots, kind, getattr(real, "default_factory", None))
     for key in real:
-        t.call(_store, (table, key, None if kind is set else real[key]))
+        _in_pythons_types(t, key)  # which refuses other keys
+        t.call(list.append, (keys, key))
+        t.call(list.append, (values, None if kind is set else real[key]))
+    if real:
+        t.call(_rehash, (table, FIRST_SLOTS << len(real).bit_length()))
+    else:
+        t.call(_make_slots, (slots, FIRST_SLOTS))
     return table
 
 
@@ -88,7 +100,8 @@ _comparable, _hash = primitive(_in_pythons_types), primitive(_hash_of)
 
 
 def _hash_float(x: float) -> int:
-    return int(x) ^ int((x - int(x)) * 2.0**52)
+    is_an_int = abs(x) < 2.0**64 and x == np.floor(x)
+    return int(x) if is_an_int else int(np.float64(x).view(np.int64))
 
 
 def _mixed(*parts: int) -> int:
@@ -96,7 +109,7 @@ def _mixed(*parts: int) -> int:
     for part in parts:
         bits = (bits ^ part & _BITS) * _GOLDEN & _BITS
         bits ^= bits >> 32
-    return bits >> 1
+    return (bits * _GOLDEN & _BITS) >> 32  # only a product's high bits depend on all of a factor's
 
 
 # A table
@@ -129,12 +142,22 @@ def _store(table: HashTable, key: Any, value: Any = None) -> None:
     keys.append(key)
     values.append(value)
     if 2 * len(keys) > len(slots):
-        count = 4 * len(slots)
-        slots.clear()
-        for _ in range(count):
-            slots.append(_EMPTY)
-        for place in range(len(keys)):
-            slots[_slot(table, keys[place])] = place
+        _rehash(table, 4 * len(slots))
+
+
+def _rehash(table: HashTable, count: int) -> None:
+    keys, _, slots = _lists(table)
+    _make_slots(slots, count)
+    for place, key in enumerate(keys):
+        slots[_slot(table, key)] = place
+
+
+@primitive
+def _make_slots(t: LoopContext, slots: List, count: Any) -> None:
+    if sum(isinstance(x, Loop) for x in walk(t.builder.body)) > MAX_LOOPS:
+        raise GiveUp("it fills dicts or sets in very many places")
+    t.call(list.clear, (slots,))
+    lists.repeat(t, slots, _EMPTY, as_index(t, count))
 
 
 def _get(table: HashTable, key: Any, default: Any = None) -> Any:
@@ -143,9 +166,7 @@ def _get(table: HashTable, key: Any, default: Any = None) -> Any:
 
 
 def _set_default(table: HashTable, key: Any, default: Any = None) -> Any:
-    if _place(table, key) == _EMPTY:
-        _store(table, key, default)
-    return _item(table, key)
+    return _item_or_new(table, key, lambda: default)
 
 
 def _item(table: HashTable, key: Any) -> Any:
@@ -154,9 +175,10 @@ def _item(table: HashTable, key: Any) -> Any:
 
 
 def _item_or_new(table: HashTable, key: Any, factory: Any) -> Any:
-    if _place(table, key) == _EMPTY:
-        _store(table, key, factory())
-    return _item(table, key)
+    if (place := _place(table, key)) == _EMPTY:
+        _store(table, key, value := factory())
+        return value
+    return _lists(table)[1][place]
 
 
 def _is_read(t: LoopContext, table: Any, /, *others: Any) -> bool:
@@ -172,9 +194,14 @@ def _is_written(t: LoopContext, table: Any, key: Any, /, *others: Any) -> bool:
     return type(table) is HashTable
 
 
+def _is_assigned(t: LoopContext, table: Any, key: Any, value: Any, /) -> bool:
+    return _is_written(t, table, key, value) and table.kind is not set
+
+
 stands_in(_is_read, dict.get)(_get)
 stands_in(_is_read, operator.contains)(lambda table, key: _place(table, key) != _EMPTY)
-stands_in(_is_written, operator.setitem, dict.__setitem__, set.add)(_store)
+stands_in(_is_assigned, operator.setitem, dict.__setitem__)(_store)
+stands_in(_is_written, set.add)(_store)
 stands_in(_is_written, dict.setdefault)(_set_default)
 
 

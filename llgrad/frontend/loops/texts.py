@@ -11,7 +11,10 @@ from llgrad.frontend.loops.iteration import FEW_TURNS, Indexed
 from llgrad.frontend.loops.scalars import COMPARISONS, as_index, is_dynamic
 from llgrad.frontend.loops.stand_ins import require, stands_in
 from llgrad.frontend.loops.values import Character, Limit, Mixed, NdArray, Text, codes_of
+from llgrad.frontend.stops import GiveUp
+from llgrad.lower.control.facts import usual
 
+MAX_SEARCHED = 1024  # characters. Beyond that, Python's search gains more than its loop loses
 _ASCII = [chr(code) for code in range(128)]
 # What each method of a character gives, by its code.
 _METHODS = {
@@ -118,7 +121,13 @@ for _name in COMPARISONS:
 
 def _is_search(t: LoopContext, text: Any, part: Any, /) -> bool:
     are_strings = type(text) in (Text, str) and type(part) in (Text, str, Character)
-    return are_strings and _is_computed(text, part) and t.type_of(text) is t.type_of(part) is str
+    if not (are_strings and _is_computed(text, part) and t.type_of(text) is t.type_of(part) is str):
+        return False
+    is_long = usual(as_index(t, t.call(len, (text,)))) > MAX_SEARCHED
+    options = t.recorder.options
+    if is_long and t.open_loops and not (options.is_strict or options.needs_graph):
+        raise GiveUp("Python searches a long string faster")
+    return True
 
 
 @stands_in(_is_search, str.find)

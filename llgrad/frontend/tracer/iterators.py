@@ -300,11 +300,17 @@ _wrapper(filter, "fi", True)
 _wrapper(itertools.filterfalse, "fi", True)
 _wrapper(itertools.takewhile, "fi", False)
 _wrapper(itertools.dropwhile, "fi", False)
-_wrapper(itertools.chain, "i", False)
 _wrapper(itertools.islice, "iv", False)
 _wrapper(itertools.pairwise, "i", False)
 _wrapper(itertools.zip_longest, "i", False)
 _wrapper(itertools.cycle, "i", False)
+
+
+@rule(itertools.chain)
+def _chain(t: Context, *iterables: Any) -> Cursor:
+    """Unlike the others, it takes `iter` of each iterable only when its turn comes."""
+    real = itertools.chain.from_iterable(_pull(t, t.call(iter, (x,))) for x in iterables)
+    return Cursor(t, real, itertools.chain, lambda count: None)
 
 
 @rule(vars(itertools.chain)["from_iterable"])
