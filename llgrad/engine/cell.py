@@ -25,6 +25,8 @@ _NUMBERS = (Op.CONST, Op.VAR)
 class Trace(Protocol):
     """Records the cells that the current thread reads and writes while a function is traced."""
 
+    is_routine: bool  # if so, a failed check leaves a derivative to a graph
+
     @property
     def may_abandon(self) -> bool:
         """Whether a failed check falls back to the plain function. If not, the check raises."""

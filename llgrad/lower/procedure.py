@@ -30,6 +30,7 @@ class Procedure(Composite):
     """
 
     is_procedure = True
+    is_solve: ClassVar[bool] = False  # whether it applies an inverse to its last operand's columns
 
     def expand(self, operands: Sequence[UOp], result: int) -> UOp:
         raise NotImplementedError(f"{self.name} has no form in simpler operations")
@@ -37,8 +38,8 @@ class Procedure(Composite):
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
         return backend.registers is not None
 
-    def is_blocked(self, shape: Sequence[int]) -> bool:
-        """Whether, for such a first operand, the loops are too much to differentiate one by one."""
+    def is_opaque(self, shape: Sequence[int]) -> bool:
+        """Whether, for such a first operand, a routine can't differentiate it by its statements."""
         return False
 
     @property
@@ -65,6 +66,9 @@ class LoopProcedure(Procedure):
 
 class HostProcedure(Procedure):
     """A pure Python function, which the host calls between two kernels."""
+
+    def is_opaque(self, shape: Sequence[int]) -> bool:
+        return True
 
     @abstractmethod
     def run(self, operands: Sequence[Any], results: Sequence[Any]) -> None:

@@ -138,7 +138,8 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     x, *others = decompositions.least_squares(
         matrix, unsqueeze(side, 1) if is_vector else side, cutoff
     )
-    assumes = is_tall and bool(this_thread.trace) and can_ask_numpy(matrix, side)
+    trace = this_thread.trace
+    assumes = is_tall and trace is not None and (trace.is_routine or can_ask_numpy(matrix, side))
     assumed = [(others[1].eq(columns), "a matrix lacks full rank")] * assumes
     found = _results([squeeze(x, (1,)) if is_vector else x, *others], device, *assumed)
     reason = "np.linalg.lstsq, whose shapes depend on its rank"

@@ -87,7 +87,7 @@ def with_known_order(a: UOp) -> UOp:
 class _OnMatrices(LoopProcedure):
     longest_exact = dense.SMALL
 
-    def is_blocked(self, shape: Sequence[int]) -> bool:
+    def is_opaque(self, shape: Sequence[int]) -> bool:
         return shape[-1] > dense.SMALL
 
     def has_kernel(self, operands: Sequence[UOp], used: Collection[int], backend: Backend) -> bool:
@@ -112,6 +112,7 @@ class TriangularSolve(_OnMatrices):
     unit: bool = False
 
     labels = Labels(("nn", "nk"), ("nk",))
+    is_solve = True
 
     def loops(self, w: LoopWriter, /, *arrays: LoopArray) -> None:
         t, b, result = arrays
@@ -219,6 +220,7 @@ class LUSolve(_OnMatrices):
     transposes: bool
 
     labels = Labels(("nn", "n", "nk"), ("nk",))
+    is_solve = True
 
     def loops(self, w: LoopWriter, /, *arrays: LoopArray) -> None:
         lu, pivots, b, result = arrays

@@ -91,7 +91,7 @@ def _interpreted(
 class _Lazy:
     """A trace that only keeps graphs pending. Under it, `jit` calls the plain function."""
 
-    may_abandon = False
+    may_abandon = is_routine = False
 
     def require_checks(self, checks: list[UOp]) -> None:
         """They run with their values."""

@@ -45,6 +45,8 @@ class Recorder(CellOverlay):
     It is the engine's `Trace`, and so hears of each new value.
     """
 
+    is_routine = False
+
     def __init__(
         self, options: Options, groups: list[list[Any]], takes_shapes: bool = False
     ) -> None:

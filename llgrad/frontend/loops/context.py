@@ -23,17 +23,18 @@ from llgrad.frontend.stops import Raised, Restart
 from llgrad.frontend.tracer.context import finding_at
 from llgrad.frontend.tracer.heap import Heap
 from llgrad.frontend.tracer.tracer import Tracer
+from llgrad.ir.index import evaluate
 from llgrad.ir.ops import Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.control.arrays import Expander
 from llgrad.lower.control.builder import RoutineBuilder
-from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, View
 from llgrad.lower.control.procedures import Inliner
 from llgrad.lower.control.routine import Loop, Statement
 from llgrad.lower.procedure import HostProcedure, Procedure
 from llgrad.ops.bounds import bounds
 from llgrad.ops.movement import inverse
+from llgrad.transforms.loops.series import with_series
 from llgrad.transforms.loops.ties import sharing_ties
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -156,8 +157,8 @@ class LoopContext(Tracer):
         self.fronts = FrontInputs(self)
         self.expander = Expander(self.builder, self.inputs.constant, self.inputs.table, Limit)
         backend = lambda: self.device.renderer
-        inliner = Inliner(self.builder, self.expander, backend, self._admit, sharing_ties)
-        recorder.inline = inliner.inlined  # type: ignore[attr-defined]
+        self._inliner = Inliner(self.builder, self.expander, backend, self._admit, sharing_ties)
+        recorder.inline = self._inlined  # type: ignore[attr-defined]
         self.regions = 0  # how many loops and branches on data are open
         self.open_loops: list[int] = []  # their numbers
         self.most_turns = 0.0  # about how often the busiest body so far runs
@@ -184,6 +185,7 @@ class LoopContext(Tracer):
         self.calls_host = False  # whether Python computes one of its statements
         self.may_launch = True  # whether a graph's kernels may do its array statements
         self.transformed: Any = None  # the tape of the innermost call that is being differentiated
+        self.has_series = False  # whether one stands for a large factorization or a host step
         self.obligations: list[Callable[[list[Statement]], None]] = []  # of its finished body
         self._pending = weakref.WeakValueDictionary[int, NdArray]()
         self._numbers = itertools.count()
@@ -209,13 +211,20 @@ class LoopContext(Tracer):
             self.may_launch and self.device.name == Device.CPU and not self.builder.needs_gradient
         )
 
-    def _admit(self, procedure: Procedure, operands: Sequence[UOp]) -> None:
+    def _inlined(self, root: UOp) -> UOp:
+        if self.transformed is not None:
+            root = with_series(root, self.transformed.depth, self._stored_series)
+        return self._inliner.inlined(root)
+
+    def _stored_series(self, series: UOp) -> UOp:
+        self.has_series = True
+        return self.expander.read(self.expander.stored(self._inliner.inlined(series)))
+
+    def _admit(self, procedure: Procedure) -> None:
         if isinstance(procedure, HostProcedure):
             if not self.launches:
                 raise Limit(f"this loop can't call {procedure.name}, which runs in Python")
             self.calls_host = self.is_doubtful = True
-        elif self.builder.needs_gradient and procedure.is_blocked([*map(usual, operands[0].shape)]):
-            raise Limit(f"at this size, {procedure.name} is differentiated only in a graph")
 
     def require_equal(self, a: Size, b: Size, reason: str) -> None:
         for pair in ((a, b), (b, a)):
@@ -233,6 +242,17 @@ class LoopContext(Tracer):
             return value
         self.builder.check(value.tag.ne(self.lessons.tag((NULL,))), "a variable has no value")
         return value.only(lambda _, option: option is not NULL)
+
+    def note_turns(self) -> None:
+        """Estimate how often the innermost open loop's body runs in this call."""
+        turns = 1.0
+        for loop in self.builder.open_loops:
+            if loop.stop is None:
+                turns *= math.inf
+            else:
+                values = self.inputs.values_behind([loop.stop])
+                turns *= max(evaluate(loop.stop, values) if values else loop.trips, 1)
+        self.most_turns = max(self.most_turns, turns)
 
     def note_break(self) -> None:
         """After a break, restart with each `a[mask]` stored, since few functions take it lazily."""

@@ -32,8 +32,8 @@ from llgrad.transforms.loops.region import ActiveRegion, NoDerivative
 from llgrad.transforms.loops.reverse import Pullback
 from llgrad.transforms.mode import recording
 
-# A loop of up to this many turns is unrolled if it works on large matrices. The graph runs faster,
-# but each turn takes some milliseconds to trace.
+# A loop of up to this many turns is unrolled if it has large matrices or a host step. The graph
+# runs faster, but each turn takes some milliseconds to trace.
 SHORT_LOOP = 256
 _NAN = "a derivative is NaN"
 
@@ -54,6 +54,7 @@ class RoutineTape(Value):
         if not all(port.has_derivative for port in self.inputs):
             raise Limit("a derivative by an integer or a half")
         self._body, self._outer = builder.body, t.transformed
+        self.depth: int = 1 + len([*_open(t)])  # how often its statements are differentiated
         self._start, first = _mark(t), builder.take_numbers(1)
         t.transformed, builder.needs_gradient = self, True
         try:
@@ -68,8 +69,8 @@ class RoutineTape(Value):
             raise Limit("a derivative of a half")
         self._end, self._numbers = _mark(t), range(first, builder.take_numbers(0))
         self._statements = self._body[self._place]
-        if t.most_turns <= SHORT_LOOP and has_products(t, self._statements):
-            raise Limit("a derivative of a short loop that multiplies large matrices")
+        if t.most_turns <= SHORT_LOOP and (t.has_series or has_products(t, self._statements)):
+            raise Limit("it is short, and has large matrices or a host step")
         for statement in ir.walk(self._statements):  # which a kernel can no longer stand for
             t.expander.assignments.pop(statement, None)
 

@@ -205,6 +205,7 @@ class _NoCaller(Caller):
 class LoopRecorder(Recorder):
     """The recorder for a routine's array statements. Python can read only constant values."""
 
+    is_routine = True
     extent: Callable[[Index], Any]
     count: Callable[[UOp], Size]  # of a mask's true elements
     inspect: Callable[[UOp], None] | None = None  # sees each graph

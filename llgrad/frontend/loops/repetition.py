@@ -221,8 +221,7 @@ class _Repetition:
         earlier = list(self.paths.waiting)
         self.paths.waiting = []
         with builder.inside(loop.body, loop):
-            trips = [math.inf if x.stop is None else x.trips for x in builder.open_loops]
-            self.t.most_turns = max(self.t.most_turns, math.prod(trips))
+            self.t.note_turns()
             machine.states.restore(start._replace(facts=builder.facts + start.facts), self.frame)
             last: Leaves = {}
             turn = first if count == 1 else loop.counter * turns + first

@@ -17,6 +17,7 @@ from llgrad.lower.backend import Backend, Registers
 from llgrad.lower.composite import expansion, operands_of
 from llgrad.lower.control.arrays import Expander, graph_sources
 from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
+from llgrad.lower.control.facts import usual
 from llgrad.lower.control.kernels import call_kernel, is_worth_calling, row_length
 from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.lower.control.routine import (
@@ -35,7 +36,13 @@ from llgrad.lower.control.routine import (
 from llgrad.lower.control.writer import LoopArray, LoopWriter
 from llgrad.lower.fourier import transform_of
 from llgrad.lower.kernel import find
-from llgrad.lower.procedure import HostProcedure, LoopProcedure, Procedure, ProcedureCall
+from llgrad.lower.procedure import (
+    HostProcedure,
+    LoopProcedure,
+    Procedure,
+    ProcedureCall,
+    is_procedure,
+)
 
 # What planning takes an extent that is an argument to be. How many threads run is decided later.
 USUAL_EXTENT, USUAL_BATCH = 1000, 1 << 16
@@ -94,6 +101,18 @@ def _host_call(procedure: HostProcedure, views: Sequence[View]) -> Launch:
     return Launch(run, words, [])
 
 
+def is_opaque(node: UOp) -> bool:
+    """Whether a node is a procedure whose statements are emitted as constants in a derivative."""
+    return is_procedure(node) and node.arg.composite.is_opaque([*map(usual, node.src[0].shape)])
+
+
+def is_substitution(procedure: Procedure, operands: Sequence[UOp]) -> bool:
+    """Whether it solves for one changing vector with constant factors, so its tape is small."""
+    *factors, b = operands
+    has_vector = procedure.is_solve and b.shape[-1] == 1 and b.flags & GRAD
+    return bool(has_vector) and not any(x.flags & GRAD for x in factors)
+
+
 class Inliner:
     """Replaces the composites in a routine's array statements by statements or simpler nodes."""
 
@@ -102,10 +121,10 @@ class Inliner:
         builder: RoutineBuilder,
         expander: Expander,
         backend: Callable[[], Backend],
-        admit: Callable[[Procedure, Sequence[UOp]], None],
+        admit: Callable[[Procedure], None],
         with_rule: Callable[[UOp], UOp],
     ) -> None:
-        """`admit` raises if this routine can't hold a procedure with these operands.
+        """`admit` raises if this routine can't hold a procedure.
 
         `with_rule` gives a reduction the derivatives that it has in a graph.
         """
@@ -149,12 +168,25 @@ class Inliner:
             return self._called(node.replace(operands))
         if not (composite.is_procedure and composite.has_kernel(operands, [at], backend)):
             return self.inlined(expansion(node, operands))
-        if not self._has_results(key := (composite, operands)):
-            self._results[key] = self._compute(composite, operands)
+        if (
+            not builder.needs_gradient
+            or not is_opaque(node)
+            or is_substitution(composite, operands)
+        ):
+            return self._result(composite, operands, at)
+        builder.needs_gradient = False  # a series around it has its derivatives
+        try:
+            return self._result(composite, tuple(map(_constant, operands)), at)
+        finally:
+            builder.needs_gradient = True
+
+    def _result(self, procedure: Procedure, operands: tuple[UOp, ...], at: int) -> UOp:
+        if not self._has_results(key := (procedure, operands)):
+            self._results[key] = self._compute(procedure, operands)
         return self._expander.read(self._results[key][at])
 
     def _compute(self, procedure: Procedure, operands: tuple[UOp, ...]) -> list[View]:
-        self._admit(procedure, operands)
+        self._admit(procedure)
         builder, places = self._builder, range(len(procedure.labels.results))
         is_hosts = isinstance(procedure, HostProcedure)
         views = [*map(self._expander.stored if is_hosts else self._view, operands)]
@@ -198,6 +230,10 @@ class Inliner:
         return self._expander.memory(node) or self._expander.stored(node)
 
 
+def _constant(x: UOp) -> UOp:
+    return UOp(Op.DETACH, x.dtype, (x,)) if x.flags & GRAD else x
+
+
 class StepRoutine(NamedTuple):
     """The routine for a KERNEL that is a procedure's CALL."""
 
@@ -217,8 +253,8 @@ def step_routine(call: ProcedureCall, registers: Registers) -> StepRoutine:
     atoms: dict[UOp, UOp] = {}
     for size in find(Op.SIZE, toposort(*[as_index(n) for shape in call.shapes for n in shape])):
         assert isinstance(size, Index)
-        usual = USUAL_BATCH if size in call.batch else USUAL_EXTENT
-        atoms[size] = builder.atom(builder.input(INT64), size.low, size.high, usual)
+        guess = USUAL_BATCH if size in call.batch else USUAL_EXTENT
+        atoms[size] = builder.atom(builder.input(INT64), size.low, size.high, guess)
     views = []
     for memory, given in zip(call.memories, call.shapes):
         shape = tuple([plain(substitute(as_index(n), atoms)) for n in given])

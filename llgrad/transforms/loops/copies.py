@@ -29,7 +29,8 @@ class StatementCopier:
             case ir.Access(_, Element(Layout(block, dtype, offset, strides), subscripts)):
                 layout = Layout(self.block(block), dtype, size(offset), (*map(size, strides),))
                 element, facts = Element(layout, (*map(size, subscripts),)), self._known(x.facts)
-                return type(x)(value(x.value), element, value(x.index), facts, value(x.mask))
+                index, mask = value(x.index), value(x.mask)
+                return type(x)(value(x.value), element, index, facts, mask, x.lanes)
             case ir.Check():
                 return ir.Check(value(x.condition), x.reason)
             case ir.Label():
@@ -40,6 +41,8 @@ class StatementCopier:
                 return ir.Allocate(self.block(block), nbytes and size(nbytes))
             case ir.Reserve(header, nbytes):
                 return ir.Reserve(self.block(header), size(nbytes))
+            case ir.Launch(function, arguments, results):
+                return ir.Launch(function, values(arguments), values(results))
         assert isinstance(x, ir.Loop)
         counter = as_index(size(x.counter))
         carries, firsts, nexts = map(values, (x.carries, x.firsts, x.nexts))

@@ -250,7 +250,7 @@ class Tape:
         stored = temporaries(*[x.value for x in ir.walk(body) if isinstance(x, ir.Store)])
         is_ordered = not set(loop.carries).isdisjoint(stored)  # as a product's partial results are
         folds = () if is_ordered else loop.folds
-        out.append(replace(loop, body=body, folds=folds, is_independent=None))
+        out.append(replace(loop, body=body, folds=folds))
         for inner, load in self._copies[scope]:
             out += self._copied(inner, load, scope)
 
