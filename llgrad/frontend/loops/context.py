@@ -185,7 +185,7 @@ class LoopContext(Tracer):
         self.calls_host = False  # whether Python computes one of its statements
         self.may_launch = True  # whether a graph's kernels may do its array statements
         self.transformed: Any = None  # the tape of the innermost call that is being differentiated
-        self.has_series = False  # whether one stands for a large factorization or a host step
+        self.opaque = ""  # the name of a procedure whose derivatives come from a series
         self.obligations: list[Callable[[list[Statement]], None]] = []  # of its finished body
         self._pending = weakref.WeakValueDictionary[int, NdArray]()
         self._numbers = itertools.count()
@@ -217,10 +217,11 @@ class LoopContext(Tracer):
         return self._inliner.inlined(root)
 
     def _stored_series(self, series: UOp) -> UOp:
-        self.has_series = True
         return self.expander.read(self.expander.stored(self._inliner.inlined(series)))
 
     def _admit(self, procedure: Procedure) -> None:
+        if self.transformed is not None and not self.builder.needs_gradient:
+            self.opaque = procedure.name
         if isinstance(procedure, HostProcedure):
             if not self.launches:
                 raise Limit(f"this loop can't call {procedure.name}, which runs in Python")

@@ -69,8 +69,8 @@ class RoutineTape(Value):
             raise Limit("a derivative of a half")
         self._end, self._numbers = _mark(t), range(first, builder.take_numbers(0))
         self._statements = self._body[self._place]
-        if t.most_turns <= SHORT_LOOP and (t.has_series or has_products(t, self._statements)):
-            raise Limit("it is short, and has large matrices or a host step")
+        if t.most_turns <= SHORT_LOOP and (t.opaque or has_products(t, self._statements)):
+            raise Limit(f"it is short, and a graph differentiates {t.opaque or 'products'} faster")
         for statement in ir.walk(self._statements):  # which a kernel can no longer stand for
             t.expander.assignments.pop(statement, None)
 

@@ -118,7 +118,9 @@ def column_axis(builder: RoutineBuilder, evaluate: Evaluate, node: UOp) -> int |
     for load in [x for x in walk(body) if isinstance(x, Load)]:
         down, across = (stride(plain(load.index), counters[k]) for k in (axis, kept[-1]))
         reach = usual(down or 0) * usual(source.shape[axis]) * load.value.dtype.itemsize
-        if across == 1 and abs(reach) > CACHED_BYTES and usual(node.shape[kept[-1]]) > 8 * ROWS:
+        # A derivative would scatter down each column, which is slow even in the cache.
+        is_slow = abs(reach) > CACHED_BYTES or (builder.needs_gradient and reach != 0)
+        if across == 1 and is_slow and usual(node.shape[kept[-1]]) > 8 * ROWS:
             return kept[-1]
     return None
 
@@ -129,6 +131,7 @@ def reduce_by_rows(
     """Fill one line of a REDUCE's result, a strip of columns at a time."""
     source, op, (down,) = node.src[0], node.arg.combine, node.arg.axes
     height, width = source.shape[down], source.shape[across]
+    is_whole = builder.needs_gradient  # a tape is small only if the loops' counts never change
 
     def strip(number: Size, _: list[UOp]) -> None:
         def each_column(rows: list[Size] | None) -> None:
@@ -141,13 +144,13 @@ def reduce_by_rows(
                     )
                 builder.store(element, total)
 
-            builder.loop(least(STRIP, width - number * STRIP), column)
+            builder.loop(width if is_whole else least(STRIP, width - number * STRIP), column)
 
         each_column(None)
         builder.loop(height // ROWS, lambda k, _: each_column([k * ROWS + r for r in range(ROWS)]))
         builder.loop(height % ROWS, lambda k, _: each_column([height // ROWS * ROWS + k]))
 
-    builder.loop(ceil_div(width, STRIP), strip)
+    builder.loop(1 if is_whole else ceil_div(width, STRIP), strip)
 
 
 def allocate_totals(builder: RoutineBuilder, node: UOp) -> View:
