@@ -97,7 +97,10 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+SLOW = dict.fromkeys(("constant", "inv"), pytest.mark.stress)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=SLOW.get(x, ())) for x in STEPS])
 def test_gradient_through_a_factorization(name):
     assert_gradient(recurrence(*STEPS[name]))
 

@@ -168,11 +168,8 @@ class Inliner:
             return self._called(node.replace(operands))
         if not (composite.is_procedure and composite.has_kernel(operands, [at], backend)):
             return self.inlined(expansion(node, operands))
-        if (
-            not builder.needs_gradient
-            or not is_opaque(node)
-            or is_substitution(composite, operands)
-        ):
+        is_constant = is_opaque(node) and not is_substitution(composite, operands)
+        if not (builder.needs_gradient and is_constant):
             return self._result(composite, operands, at)
         builder.needs_gradient = False  # a series around it has its derivatives
         try:
