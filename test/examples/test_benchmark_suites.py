@@ -7,6 +7,7 @@ import pytest
 from bench import suites
 from bench.__main__ import main
 from bench.cases import Input
+from bench.chart import draw
 from bench.harness import Harness
 from bench.models import seeded
 
@@ -36,6 +37,15 @@ def test_a_suite_is_reported_and_drawn(tmp_path, capsys):
     chart, results = tmp_path / "chart.svg", tmp_path / "results.json"
     assert main([*arguments.split(), "--chart", str(chart), "--json", str(results)]) == 0
     assert f"1 of {len(suites.CONTRACTIONS)}" in capsys.readouterr().out
-    times = json.loads(results.read_text())["rows"][0]["times"]
-    speed = times["numpy"]["seconds"] / times["llgrad"]["seconds"]
-    assert f"{speed:.2f}x numpy" in chart.read_text()
+    assert set(json.loads(results.read_text())["rows"][0]["times"]) == {"llgrad", "numpy"}
+    assert "matmul/16" in chart.read_text() and "the fastest peer" in chart.read_text()
+
+
+def test_npbench_is_drawn_fastest_first_beside_numba(tmp_path):
+    def row(label, **seconds):
+        return {"label": label, "times": {name: {"seconds": x} for name, x in seconds.items()}}
+
+    rows = [row("slow", llgrad=2, numpy=1, numba=1), row("fast", llgrad=1, numpy=9), row("lost")]
+    draw({"suite": "npbench", "rows": rows}, tmp_path / "chart.svg")
+    text = (tmp_path / "chart.svg").read_text()
+    assert text.index(">fast<") < text.index(">slow<") and ">Numba<" in text and "lost" not in text
