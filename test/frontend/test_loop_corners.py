@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from llgrad import jit
 from test.frontend.both_ways import agrees
 from test.frontend.loop_programs import Programs, integers
 
@@ -125,3 +126,17 @@ def a_choice_with_no_axes(a):
 )
 def test_it_does_what_python_does(function):
     agrees(function, integers(100, high=1000), calls=2)
+
+
+def test_a_generators_loop_that_appends_to_an_outside_list_stays_in_order():
+    def positions(a):
+        for k in range(len(a)):  # noqa: UP028
+            yield k
+
+    def f(a, log):
+        for k in positions(a):
+            log.append(k)
+
+    (jitted := jit(f, strict=True))(np.zeros(100_000), log := [])
+    assert log == list(range(100_000))
+    assert [loop.reason for loop in jitted.report().loops] == ["it grows a list"]

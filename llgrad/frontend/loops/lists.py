@@ -73,8 +73,8 @@ def note_new(t: LoopContext, items: Any) -> Any:
     return made
 
 
-def empty(t: LoopContext, site: Hashable, kind: type) -> List:
-    header = t.builder.block(t.builder.temporary(POINTER))
+def empty(t: LoopContext, site: Hashable, kind: type, pointer: UOp | None = None) -> List:
+    header = t.builder.block(pointer or t.builder.temporary(POINTER))
     t.builder.emit(Allocate(header, None))
     made = List(header, t.lessons.lists.setdefault(site, ItemType()).shared, kind)
     if made.type.is_nested:
@@ -384,8 +384,8 @@ def _additions(t: LoopContext, items: Any) -> List:
     """What the routine appends to an outside list."""
     if id(items) not in t.additions:
         is_whole = type(items) is list and not items and t.heap.is_unchanged(items)
-        with t.builder.inside(t.prologue):
-            added = empty(t, t.heap.path(items).key, list)
+        with t.builder.inside(t.prologue):  # so its number must come before those of all loops
+            added = empty(t, t.heap.path(items).key, list, t.builder.inserted(0, POINTER))
         t.heap.extend_unseen(items, added)  # type: ignore[attr-defined]
         t.additions[id(items)] = added, is_whole
     return t.additions[id(items)][0]
