@@ -135,8 +135,8 @@ def test_a_generators_loop_that_appends_to_an_outside_list_stays_in_order():
 
     def f(a, log):
         for k in positions(a):
-            log.append(k)
+            log.append(a[k])
 
-    (jitted := jit(f, strict=True))(np.zeros(100_000), log := [])
+    (jitted := jit(f, strict=True))(np.arange(100_000), log := [])
     assert log == list(range(100_000))
     assert [loop.reason for loop in jitted.report().loops] == ["it grows a list"]
