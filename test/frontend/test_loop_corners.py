@@ -140,3 +140,16 @@ def test_a_generators_loop_that_appends_to_an_outside_list_stays_in_order():
     (jitted := jit(f, strict=True))(np.arange(100_000), log := [])
     assert log == list(range(100_000))
     assert [loop.reason for loop in jitted.report().loops] == ["it grows a list"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_long_loop_over_numbers_is_compiled_beside_a_large_array(strict):
+    def f(a):
+        total = 0
+        for k in range(len(a)):
+            total += k * k % 7
+        return a * total
+
+    jitted, a = jit(f, strict=strict), np.arange(100_000)
+    np.testing.assert_array_equal(jitted(a), f(a))
+    assert jitted.report().loops

@@ -135,8 +135,10 @@ class Tracer(Context):
         options, machine = self.recorder.options, self.machine
         operations = self.recorder.pace.operations
         steps = machine.steps + self.effort - STEPS_PER_OPERATION * operations
-        if self.will_exceed(FREE_STEPS, steps) and not (options.is_strict or options.needs_graph):
-            raise GiveUp("it is a long loop with little work on arrays")
+        if self.will_exceed(FREE_STEPS, steps):
+            self.recorder.prefer_routine()
+            if not (options.is_strict or options.needs_graph):
+                raise GiveUp("it is a long loop with little work on arrays")
         self.recorder.repeat(machine.frames, max([x.to_come() for x in self._cursors()], default=0))
 
     def will_exceed(self, limit: int, steps: int) -> bool:
