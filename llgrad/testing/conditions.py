@@ -44,7 +44,7 @@ TUNING: Mapping[str, Sequence[Any]] = {
     "llgrad.lower.control.reductions.ROWS": (1, 2),
     "llgrad.lower.control.splitting.SHORTEST": (0,),
     "llgrad.lower.control.routine.STACK_BYTES": (0,),
-    "llgrad.frontend.loops.repetition.FEW_TURNS": (1,),
+    "llgrad.frontend.loops.control.repetition.FEW_TURNS": (1,),
 }
 RETUNED = 0.6  # the chance that a constant changes
 OVERRULED = 0.3  # the chance that a planner's decision is made at random

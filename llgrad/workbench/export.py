@@ -17,7 +17,7 @@ from llgrad.engine.locks import graph_lock
 from llgrad.frontend.graph.caller import unfitness
 from llgrad.frontend.graph.recorder import Recorder
 from llgrad.frontend.graph.sizes import bind
-from llgrad.frontend.loops.inputs import LARGEST_SIZE
+from llgrad.frontend.loops.core.inputs import LARGEST_SIZE
 from llgrad.frontend.options import Options
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import as_dtype

@@ -14,14 +14,12 @@ from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
 from llgrad.engine.realize import realize
 from llgrad.frontend.graph.numbers import plain
-from llgrad.frontend.loops import list_results
-from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.forms import lift
-from llgrad.frontend.loops.front_values import FrontArray, Species, inner
-from llgrad.frontend.loops.inputs import LARGEST_SIZE, USUAL_SIZE
-from llgrad.frontend.loops.launches import has_products
-from llgrad.frontend.loops.routines import Routines
-from llgrad.frontend.loops.values import (
+from llgrad.frontend.loops.containers import list_results
+from llgrad.frontend.loops.core.context import LoopContext
+from llgrad.frontend.loops.core.forms import lift
+from llgrad.frontend.loops.core.front_values import FrontArray, Species, inner
+from llgrad.frontend.loops.core.inputs import LARGEST_SIZE, USUAL_SIZE
+from llgrad.frontend.loops.core.values import (
     PYTHON_DTYPES,
     List,
     NdArray,
@@ -31,6 +29,8 @@ from llgrad.frontend.loops.values import (
     is_real,
     options_of,
 )
+from llgrad.frontend.loops.launch.launches import has_products
+from llgrad.frontend.loops.routines import Routines
 from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import Break, GiveUp

@@ -7,7 +7,7 @@ import pytest
 
 from llgrad import Tensor, jit
 from llgrad.frontend.graph import pacing
-from llgrad.frontend.loops import launches
+from llgrad.frontend.loops.launch import launches
 from llgrad.lower.control import arrays
 from test.frontend.both_ways import assert_same, data
 

@@ -5,8 +5,8 @@ import pytest
 
 import llgrad
 from llgrad import grad, hessian, jacobian, jit, jvp, vjp, vmap
-from llgrad.frontend.loops import derivatives
-from llgrad.frontend.loops.derivatives import SHORT_LOOP
+from llgrad.frontend.loops.transforms import derivatives
+from llgrad.frontend.loops.transforms.derivatives import SHORT_LOOP
 from llgrad.lower.control.routine import Allocate, Reserve, walk
 
 RNG = np.random.default_rng(0)

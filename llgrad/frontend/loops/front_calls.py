@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from llgrad.engine.device import Device
-from llgrad.frontend.loops import arrays, calls, indexing, list_arrays, lists
-from llgrad.frontend.loops.context import DECLINED, LoopContext
-from llgrad.frontend.loops.forms import Form, for_each_option, lift
-from llgrad.frontend.loops.front_inputs import NEEDS_GRADIENT
-from llgrad.frontend.loops.front_values import (
+from llgrad.frontend.loops.containers import list_arrays, lists
+from llgrad.frontend.loops.core.context import DECLINED, LoopContext
+from llgrad.frontend.loops.core.forms import Form, for_each_option, lift
+from llgrad.frontend.loops.core.front_inputs import NEEDS_GRADIENT
+from llgrad.frontend.loops.core.front_values import (
     FrontArray,
     Species,
     inner,
@@ -26,9 +26,9 @@ from llgrad.frontend.loops.front_values import (
     marks_of,
     scalar_kind,
 )
-from llgrad.frontend.loops.iteration import Indexed
-from llgrad.frontend.loops.scalars import ARITHMETIC, COMPARISONS, as_index
-from llgrad.frontend.loops.values import (
+from llgrad.frontend.loops.core.iteration import Indexed
+from llgrad.frontend.loops.core.scalars import ARITHMETIC, COMPARISONS, as_index
+from llgrad.frontend.loops.core.values import (
     FRESH,
     PYTHON_DTYPES,
     SOME_VIEW,
@@ -44,6 +44,7 @@ from llgrad.frontend.loops.values import (
     is_real,
     options_of,
 )
+from llgrad.frontend.loops.numpy import arrays, calls, indexing
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.attributes import lookup
 from llgrad.frontend.tracer.kinds import DISPATCHER, name_of

@@ -13,9 +13,9 @@ from llgrad.engine.locks import graph_lock, overwrites
 from llgrad.engine.memory import address_of
 from llgrad.engine.realize import realize
 from llgrad.frontend.graph.cells import copy_buffer, overlaps_another
-from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.front_values import FrontArray, Species
-from llgrad.frontend.loops.values import FRESH
+from llgrad.frontend.loops.core.context import LoopContext
+from llgrad.frontend.loops.core.front_values import FrontArray, Species
+from llgrad.frontend.loops.core.values import FRESH
 from llgrad.frontend.source import listed
 from llgrad.frontend.stops import GiveUp
 from llgrad.ir.dtype import DType

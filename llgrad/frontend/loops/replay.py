@@ -16,11 +16,12 @@ from llgrad.engine.device import Abandoned, CompiledRoutine
 from llgrad.engine.events import observers
 from llgrad.engine.signals import Uninterrupted
 from llgrad.frontend.compile import Compiled, guard_modes
-from llgrad.frontend.loops import front_replay, list_results
-from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.exits import UNREACHED, SideExit
-from llgrad.frontend.loops.iteration import move_to
-from llgrad.frontend.loops.launches import has_products, with_launches
+from llgrad.frontend.loops import front_replay
+from llgrad.frontend.loops.containers import list_results
+from llgrad.frontend.loops.control.exits import UNREACHED, SideExit
+from llgrad.frontend.loops.core.context import LoopContext
+from llgrad.frontend.loops.core.iteration import move_to
+from llgrad.frontend.loops.launch.launches import has_products, with_launches
 from llgrad.frontend.loops.results import LoopRebuilder, Results
 from llgrad.frontend.replay import Exit, Replay, Script, WrongGuess, failure
 from llgrad.frontend.report import Finding

@@ -11,11 +11,13 @@ from llgrad.engine.memory import address_of
 from llgrad.frontend.graph.arrays import COPIED_BYTES
 from llgrad.frontend.graph.spans import ArrayBase
 from llgrad.frontend.interpreter.machine import Generator
-from llgrad.frontend.loops import front_replay, integers, list_results
-from llgrad.frontend.loops.context import LoopContext
-from llgrad.frontend.loops.forms import complex_number
-from llgrad.frontend.loops.front_values import FrontArray
-from llgrad.frontend.loops.values import (
+from llgrad.frontend.loops import front_replay
+from llgrad.frontend.loops.containers import list_results
+from llgrad.frontend.loops.core import integers
+from llgrad.frontend.loops.core.context import LoopContext
+from llgrad.frontend.loops.core.forms import complex_number
+from llgrad.frontend.loops.core.front_values import FrontArray
+from llgrad.frontend.loops.core.values import (
     FRESH,
     SOME_VIEW,
     Complex,

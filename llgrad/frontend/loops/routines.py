@@ -3,11 +3,11 @@
 from typing import Any
 
 from llgrad.frontend.compile import Compiled
-from llgrad.frontend.loops.context import Lessons
-from llgrad.frontend.loops.operands import LoopRecorder
+from llgrad.frontend.loops.core.context import Lessons
+from llgrad.frontend.loops.core.values import Limit
+from llgrad.frontend.loops.numpy.operands import LoopRecorder
 from llgrad.frontend.loops.replay import compile_routine
 from llgrad.frontend.loops.tracer import LoopTracer
-from llgrad.frontend.loops.values import Limit
 from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
 from llgrad.frontend.stops import FORMATTING, Break

@@ -13,35 +13,15 @@ import numpy as np
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import load_cell, load_global
-from llgrad.frontend.loops import (
-    arrays,
-    batches,  # noqa: F401  (it registers its rules)
-    calls,
-    complexes,  # noqa: F401  (it registers its rules)
-    derivatives,  # noqa: F401  (it registers its rules)
-    distributions,  # noqa: F401  (it registers its rules)
-    front_calls,
-    indexing,  # noqa: F401  (it registers its rules)
-    list_arrays,  # noqa: F401  (it registers its rules)
-    list_methods,  # noqa: F401  (it registers its rules)
-    lists,
-    python_random,  # noqa: F401  (it registers its rules)
-    sequences,  # noqa: F401  (it registers its rules)
-    tables,
-    texts,  # noqa: F401  (it registers its rules)
-)
-from llgrad.frontend.loops.calls import count_of
-from llgrad.frontend.loops.context import (
-    DECLINED,
-    LOOP_RULES,
-    Lessons,
-    LoopContext,
-    takes,
-)
-from llgrad.frontend.loops.operands import LoopRecorder, as_weak
-from llgrad.frontend.loops.repetition import LoopMachine
-from llgrad.frontend.loops.state import LoopHeap, States
-from llgrad.frontend.loops.values import Limit, Scalar, Value, is_ndarray
+from llgrad.frontend.loops import front_calls, rules  # noqa: F401  (it registers them)
+from llgrad.frontend.loops.containers import lists, tables
+from llgrad.frontend.loops.control.repetition import LoopMachine
+from llgrad.frontend.loops.control.state import LoopHeap, States
+from llgrad.frontend.loops.core.context import DECLINED, LOOP_RULES, Lessons, LoopContext, takes
+from llgrad.frontend.loops.core.values import Limit, Scalar, Value, is_ndarray
+from llgrad.frontend.loops.numpy import arrays, calls
+from llgrad.frontend.loops.numpy.calls import count_of
+from llgrad.frontend.loops.numpy.operands import LoopRecorder, as_weak
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, name_of
 from llgrad.frontend.tracer.library import is_numpys

@@ -1,0 +1,3 @@
+"""The rules for ndarrays: subscripts, operators, methods and NumPy's functions."""
+
+__all__: list[str] = []
