@@ -221,9 +221,13 @@ class Bounds(NamedTuple):
 
 
 class Coordinate(NamedTuple):
-    """The arg of a COORDINATE."""
+    """The arg of a COORDINATE.
 
-    name: str  # "task", which is a work-group on a GPU, or "item" within that group
+    A "task" is a work-group on a GPU, and an "item" is a member of that group. On a CPU,
+    "previous_end" is one more than the task whose scratch this one inherits, or else 0.
+    """
+
+    name: str
     extent: int  # at most
 
 

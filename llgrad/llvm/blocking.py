@@ -39,7 +39,9 @@ SHORT_LINE_CYCLES = 8  # to copy a vector that is masked and unaligned, where a 
 LEFT_COPY_CYCLES = 1  # for each element
 TASK_CYCLES = 2000
 LAUNCH_CYCLES = 4000  # to bring in other threads
-STRAGGLER = 0.15  # the part of a task by which the last thread is expected to be late
+STRAGGLER = (
+    0.15  # the part of a task by which the last thread is later, at each doubling of threads
+)
 
 RegisterTile = tuple[int, int]  # rows, vectors
 
@@ -120,7 +122,8 @@ class Way:
             widest = self._panel_room() // count_blocks(self._k_extents, block_k, self.lanes)[1]
         stream = self.itemsize * STREAM_CYCLES
         left = stream if self._is_left_far else stream / 4
-        late = STRAGGLER if threads > 1 else 0
+        late = STRAGGLER * math.log2(threads)
+        keeps_panel = block_k >= self.k and not self.in_place
         heights: dict[int, tuple[int, int]] = {}
         for block_n in _sizes(self.n, widest, width):
             count_n, n = count_blocks(self._n_extents, block_n, width)
@@ -132,9 +135,13 @@ class Way:
                 if block_m not in heights:
                     heights[block_m] = count_blocks(self.m_extents, block_m, rows)
                 count_m, m = heights[block_m]
-                step = -(-m // rows) * across + right + m * left
-                cycles, tasks = TASK_CYCLES + self.k * step, self.batch * count_m * count_n
-                cycles *= -(-tasks // threads) + late
+                tasks, sharing = self.batch * count_m * count_n, count_m if keeps_panel else 1
+                share = -(-tasks // threads)
+                # A thread's share may begin anywhere among the tasks that have one panel.
+                panels = -(-(share + sharing - math.gcd(share, sharing)) // sharing)
+                each = TASK_CYCLES + self.k * (-(-m // rows) * across + m * left)
+                each += n * RUN_CYCLES * (count_m > 1 and not self.stores_along_n)
+                cycles = each * (share + late) + self.k * right * (panels + late)
                 yield Task(cycles + LAUNCH_CYCLES * (tasks > 1), *tile, block_m, block_n)
 
     def _panel_room(self) -> int:

@@ -296,6 +296,8 @@ entry:
 
 look:
   %done = phi i64 [ 0, %entry ], [ %done, %claim ], [ %done.next, %run ]
+  ; The chunks that have run here are still unreported, so the next belongs to the same launch.
+  %ended = phi i64 [ 0, %entry ], [ %ended, %claim ], [ %stop, %run ]
   %share = load atomic i64, ptr %share.at monotonic, align 8
   %first = and i64 %share, 4294967295
   %end = lshr i64 %share, 32
@@ -331,7 +333,7 @@ run:
   %full = add i64 %begin, %grain
   %stop = call i64 @llvm.umin.i64(i64 %full, i64 %tasks)
   $CODE_BARRIER
-  call void %kernel(ptr %args, i64 %begin, i64 %stop, ptr %scratch)
+  call void %kernel(ptr %args, i64 %begin, i64 %stop, ptr %scratch, i64 %ended)
   %done.next = add i64 %done, 1
   br label %look
 

@@ -1,8 +1,9 @@
 """Runs a sequence of kernels in one native call, on a pool of native threads.
 
-A kernel is `void kernel(ptr args, i64 begin, i64 end, ptr scratch)`, and runs tasks
+A kernel is `void kernel(ptr args, i64 begin, i64 end, ptr scratch, i64 ended)`, and runs tasks
 [begin, end). `args` is an array of 64-bit words. `scratch` is aligned memory that no other
-thread uses during the call. The native halves of this module are sequence.ll and pool.ll.
+thread uses during the call. Unless `ended` is 0, scratch is as this launch's task `ended - 1` left
+it. The native halves of this module are sequence.ll and pool.ll.
 """
 
 import ctypes

@@ -1,7 +1,7 @@
 """Prints a finished program as LLVM IR.
 
-Phase N becomes `void @phaseN(ptr args, i64 begin, i64 end, ptr scratch)`, which runs the tasks
-[begin, end). Word i of `args` holds slot i: an address, or a scalar in its low bytes.
+Phase N becomes `@phaseN`, a kernel as pool.py describes it. Word i of `args` holds slot i: an
+address, or a scalar in its low bytes.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,13 +24,15 @@ FEW_TRIPS = 5  # a tail this short can't repay strength reduction, so its counte
 
 UNLIKELY, _STREAMING, UNPREDICTABLE = "!prof !0", "!nontemporal !1", "!unpredictable !2"
 _METADATA = '!0 = !{!"branch_weights", i32 1, i32 2000}\n!1 = !{i32 1}\n!2 = !{}\n'
+_COORDINATES = {"task": "%this", "previous_end": "%previous_end"}
 _PHASE = """\
-define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) #0 {{
+define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch, i64 %ended) #0 {{
 entry:
   %any = icmp slt i64 %begin, %end
   br i1 %any, label %claim, label %done
 claim:
   %this = phi i64 [%begin, %entry], [%next, %{last}]
+  %previous_end = phi i64 [%ended, %entry], [%next, %{last}]
   br label %task
 {body}
   %next = add nsw i64 %this, 1
@@ -44,14 +46,14 @@ _TASK = """\
 define private i64 @NAME(i64 %task, ptr %scratch, {words}) #0 noinline {{
   %args = alloca [{count} x i64]
 {stores}  %end = add i64 %task, 1
-  call void {phase}(ptr %args, i64 %task, i64 %end, ptr %scratch)
+  call void {phase}(ptr %args, i64 %task, i64 %end, ptr %scratch, i64 0)
   ret i64 0
 }}
 """
 _WORD = "  %w{at} = getelementptr i64, ptr %args, i64 {at}\n  store {word}, ptr %w{at}\n"
 
 # The head of the one phase of a procedure's routine, which routines/steps.py prints.
-ROUTINE_PHASE = "define void @phase0(ptr %args, i64 %first, i64 %last, ptr %unused) #0"
+ROUTINE_PHASE = "define void @phase0(ptr %args, i64 %first, i64 %last, ptr %unused, i64 %ended) #0"
 
 
 def uses_streaming_stores(source: str) -> bool:
@@ -448,7 +450,7 @@ _NESTS = {
 }
 _PRINTERS: dict[Op, Callable[[FunctionWriter, UOp], str]] = {
     Op.CONST: lambda _, node: literal(node.arg, node.dtype),
-    Op.COORDINATE: lambda f, _: f.emit("add i64 %this, 0"),
+    Op.COORDINATE: lambda f, node: f.emit(f"add i64 {_COORDINATES[node.arg.name]}, 0"),
     Op.SCRATCH: lambda f, node: f.emit(f"getelementptr i8, ptr %scratch, i64 {node.arg.offset}"),
     Op.RESULT: lambda f, node: f.results[node.src[0]][node.arg],
     Op.BARRIER: lambda *_: "",  # a task has one work-item

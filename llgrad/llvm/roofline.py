@@ -34,7 +34,7 @@ def _fma_peak(target: CPUTarget) -> float:
     stores = "\n".join(f"store volatile {vector} %new{i}, ptr %memory" for i in each)
     source = f"""
         declare {fma}({vector}, {vector}, {vector})
-        define void @kernel(ptr %args, i64 %begin, i64 %end, ptr %scratch) {{
+        define void @kernel(ptr %args, i64 %begin, i64 %end, ptr %scratch, i64 %ended) {{
         entry:
             %memory = alloca {vector}
             store volatile {vector} zeroinitializer, ptr %memory
@@ -72,7 +72,7 @@ def _copy_bandwidth(target: CPUTarget) -> float:
 
 def _copy_source(hint: str) -> str:
     return f"""
-        define void @kernel(ptr %args, i64 %begin, i64 %end, ptr %scratch) {{
+        define void @kernel(ptr %args, i64 %begin, i64 %end, ptr %scratch, i64 %ended) {{
         entry:
             %origin = load ptr, ptr %args
             %second = getelementptr ptr, ptr %args, i64 1

@@ -102,7 +102,7 @@ not_on_pool:
   br i1 %any, label %on_caller, label %step_done
 
 on_caller:
-  call void %kernel(ptr %args, i64 0, i64 %operand, ptr %scratch)
+  call void %kernel(ptr %args, i64 0, i64 %operand, ptr %scratch, i64 0)
   br label %step_done
 
 step_done:

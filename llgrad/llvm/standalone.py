@@ -279,7 +279,7 @@ class _Driver:
                 function = self._emit(f"select i1 {self._are_aligned(outputs)}, {choices}")
             tasks = self._size(grid.tasks, arguments)
             self._lines.append(
-                f"call void {function}(ptr %args, i64 0, i64 {tasks}, ptr {scratch})"
+                f"call void {function}(ptr %args, i64 0, i64 {tasks}, ptr {scratch}, i64 0)"
             )
 
     def _are_aligned(self, pointers: list[str]) -> str:

@@ -100,7 +100,7 @@ class Emulated(Cpu):
                 f"declare void @phase{at}(ptr, i64, i64, ptr)\n" for at in range(len(tasks))
             ),
             calls="".join(
-                f"call void @phase{at}(ptr @image, i64 0, i64 {count}, ptr %scratch)\n"
+                f"call void @phase{at}(ptr @image, i64 0, i64 {count}, ptr %scratch, i64 0)\n"
                 for at, count in enumerate(tasks)
             ),
         )

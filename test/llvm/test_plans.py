@@ -206,6 +206,15 @@ def test_bits_do_not_depend_on_the_thread_count(f):
     np.testing.assert_array_equal(*results)
 
 
+def test_a_panel_is_kept_between_tasks_but_not_between_launches():
+    device, random = device_for(threads=16), np.random.default_rng(1)
+    for _ in range(3):
+        a, b = (random.integers(-4, 5, x).astype(np.float32) for x in [(900, 300), (300, 70)])
+        product = Tensor(a, device=device) @ Tensor(b, device=device)
+        assert "inherits" in paths(product, device.renderer.target)
+        np.testing.assert_array_equal(product.numpy(), a @ b)
+
+
 def attention_and_gradients(device):
     arrays = np.random.default_rng(1).standard_normal((3, 2, 300, 24)).astype(np.float32)
     q, k, v = (Tensor(x, device=device, requires_grad=True) for x in arrays)

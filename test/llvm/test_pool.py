@@ -24,7 +24,7 @@ TARGET = describe_target()
 
 def kernel(name, body):
     """A kernel that runs `body` for each %task, with the arguments ptr %p and ptr %q."""
-    return f"""define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch) {{
+    return f"""define void @{name}(ptr %args, i64 %begin, i64 %end, ptr %scratch, i64 %ended) {{
     entry:
       %p = load ptr, ptr %args
       %q.at = getelementptr ptr, ptr %args, i64 1
@@ -58,6 +58,12 @@ KERNELS = {
     "echo": """%from = getelementptr i64, ptr %args, i64 %task
       %word = load i64, ptr %from
       store i64 %word, ptr %p.task""",
+    # p[task] = ended, and q[task] = the task that last wrote to scratch
+    "inherit": """store i64 %ended, ptr %p.task
+      %writer = load i64, ptr %scratch
+      store i64 %writer, ptr %q.task
+      store i64 %task, ptr %scratch
+      call void @yield_core()""",
     # p[task] = scratch, and then wait until q[0] tasks have arrived
     "meet": """store ptr %scratch, ptr %p.task
       atomicrmw sub ptr %q, i64 1 seq_cst
@@ -87,6 +93,14 @@ def each_runs_once(counter, tasks):
     counts = np.zeros(tasks + 2, np.int64)
     assert counter.run([0, tasks, counts.ctypes.data + 8, 0]) == -1
     return counts.tolist() == [0, *[1] * tasks, 0]
+
+
+def test_a_kernel_is_told_whose_scratch_it_inherits():
+    steps, (ended, writers) = sequence([launch("inherit")], 3, 8), np.zeros((2, 100), np.int64)
+    for _ in range(20):
+        steps.run([0, 100, ended.ctypes.data, writers.ctypes.data])
+        assert 1 <= np.count_nonzero(ended == 0) <= 9  # once for each thread in each share
+        np.testing.assert_array_equal(writers[ended > 0], ended[ended > 0] - 1)
 
 
 @contextlib.contextmanager

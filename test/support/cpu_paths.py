@@ -27,6 +27,7 @@ def paths(tensor, target, wanted=None):
         "vectors": any(x.arg.lanes > 1 and x.src[0].op is Op.PARAM for x in loads),
         "scratch": any(x.src[0].op is Op.SCRATCH for x in stores),
         "streaming": any(x.arg.streaming for x in stores),
+        "inherits": any(x.op is Op.COORDINATE and x.arg.name == "previous_end" for x in nodes),
         "lane bits": any(x.op is Op.LANE_BITS for x in nodes),
         "lazy": any(x.op is Op.RARE and x.arg for x in nodes),
         "prefetch": any(x.op is Op.PREFETCH for x in nodes),

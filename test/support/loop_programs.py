@@ -16,7 +16,7 @@ from llgrad.llvm.render import render
 from llgrad.llvm.target import describe_target
 
 CPUS = ("native", "haswell", "x86-64")
-Phase = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+Phase = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 
 def target_or_skip(cpu):
@@ -84,7 +84,7 @@ def compiled(root, target):
         words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in arguments]
         packed = np.array(words, np.uint64)
         aligned = scratch.ctypes.data + -scratch.ctypes.data % 64
-        Phase(library.address("phase0"))(packed.ctypes.data, 0, root.src[0].arg.tasks, aligned)
+        Phase(library.address("phase0"))(packed.ctypes.data, 0, root.src[0].arg.tasks, aligned, 0)
 
     return run
 

@@ -345,7 +345,7 @@ class _Writer(ValueWriter):
         has_run = self.emit(f"call i1 {self.fetch('ptr', pool)}(ptr {pool}, ptr {kernel}, {rest})")
         self.lines.append(f"br i1 {has_run}, label %{done}, label %{alone}")
         self.start(alone)
-        self.lines.append(f"call void {kernel}(ptr {args}, i64 0, i64 {tasks}, ptr {own})")
+        self.lines.append(f"call void {kernel}(ptr {args}, i64 0, i64 {tasks}, ptr {own}, i64 0)")
         self.join(done)
         self._leave_if_stopped()
         self._spend(cycles)
@@ -370,6 +370,6 @@ class _Writer(ValueWriter):
         writer.join(done)
         writer.put(f"i64 {integer('sub', POLL_STATEMENTS, writer._spend(0))}", "%records")
         name = f"@tasks{len(self._whole.functions)}"
-        head = f"define private void {name}(ptr %args, i64 %begin, i64 %end, ptr %records)"
+        head = f"define private void {name}(ptr %args, i64 %begin, i64 %end, ptr %records, i64 %e)"
         self._whole.functions.append(writer.finish(head + " noinline"))
         return name, -(-writer.words // _LINE_WORDS) * _LINE_WORDS

@@ -3,6 +3,8 @@
 A task copies a panel of the right factor into scratch, evaluating whatever produces it. It then
 takes a few rows of the left factor, read in place, across that panel, with the sums in registers.
 A band of finished rows goes through the epilogue while it is still in a near cache.
+
+Tasks that share a panel are consecutive, and a thread copies it only for the first that it runs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +23,7 @@ from llgrad.ir.index import (
     low,
     new_range,
     nonnegative,
+    product,
     stride,
     total,
     unravel,
@@ -45,7 +48,7 @@ from llgrad.lower.kernel import (
     stores_of,
 )
 from llgrad.lower.loops.access import CACHE_LINE
-from llgrad.lower.loops.nest import run_nest, start_phase
+from llgrad.lower.loops.nest import run_nest, start_phase, starts_group
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.ranges import (
     Replacement,
@@ -129,8 +132,7 @@ class _Packed:
             for node in (ast, parts.left, parts.right)
         )
         (self.result,) = find(Op.RANGE_REDUCE, level(self.ast))
-        # A thread's tasks are consecutive, so it writes whole rows, as the kernels around it do.
-        task_axes = [*parts.batch, *self.m.outer, *self.n.outer]
+        task_axes = [*parts.batch, *self.n.outer, *self.m.outer]
         self.tile, self.tasks = start_phase(self.ast, task_axes, Plan())
         self.builder = self.tile.builder
 
@@ -163,7 +165,8 @@ class _Packed:
 
     def _depth_block(self, tile: Tile) -> None:
         if not self.packing.in_place:
-            self._pack(tile)
+            sharing = 1 if self.k.outer else product([axis.extent for axis in self.m.outer])
+            self.builder.when(starts_group(self.tasks, sharing), partial(self._pack, tile))
         tile.nest(self.band.outer, {}, (), lambda inner, _: self._band(inner))
 
     def _pack(self, tile: Tile) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from llgrad.ir.index import Index, high, new_coordinate, product, unravel
+from llgrad.ir.index import Index, high, inside, new_coordinate, product, unravel
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import UOp, identity
+from llgrad.ir.uop import TRUE, UOp, identity
 from llgrad.lower.kernel import WIDER, find, level, stores_of
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
@@ -21,6 +21,14 @@ def start_phase(ast: UOp, task_axes: Sequence[Index], plan: Plan) -> tuple[Tile,
     tile = Tile(Builder([statement.src[0] for statement in stores_of(ast)]), plan)
     position = unravel(new_coordinate("task", high(tasks)), shape)
     return tile.fix(dict(zip(task_axes, position))), tasks
+
+
+def starts_group(tasks: Size, size: Size) -> UOp:
+    """Whether scratch holds nothing from the running task's group of `size` consecutive tasks."""
+    if size == 1:
+        return TRUE
+    first = new_coordinate("task", high(tasks)) // size * size
+    return ~inside(new_coordinate("previous_end", high(tasks) + 1) - 1 - first, size)
 
 
 def run_nest(tile: Tile, order: Sequence[Index], stores: Sequence[UOp]) -> None:
