@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import llgrad
-from llgrad.numpy.dispatch import IMPLEMENTATIONS, name_of
+from llgrad.numpy.dispatch import all_implementations, name_of
 
 # The shape of most operands, and that of the positive definite ones.
 SHAPES = {
@@ -143,7 +143,7 @@ UNTIMED = """asarray asanyarray reshape ravel transpose swapaxes matrix_transpos
 
 
 def _registered() -> dict[str, Any]:
-    names = {x if isinstance(x, str) else name_of(x): x for x in IMPLEMENTATIONS}
+    names = {x if isinstance(x, str) else name_of(x): x for x in all_implementations()}
     return {name: x for name, x in names.items() if name.startswith(("np.", "scipy."))}
 
 

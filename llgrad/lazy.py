@@ -1,45 +1,50 @@
 """Imports that wait until they are needed, so that a program loads only the layers that it uses."""
 
-import gc
 import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from llgrad import collector
 
 _loaded: dict[str, Any] = {}
 
 
 def load(name: str) -> Any:
-    """Import a module in the middle of a call. Ctrl-C waits, since an import may swallow it."""
+    """Import a module in the middle of a call.
+
+    Ctrl-C waits, since an import may swallow it. So does the collector, which would find little.
+    """
     if (module := _loaded.get(name)) is None:
-        with importlib.import_module("llgrad.engine.signals").Uninterrupted():
-            module = _loaded[name] = _without_collecting(name)
+        signals = importlib.import_module("llgrad.engine.signals")
+        with signals.Uninterrupted(), collector.paused(ages=True):
+            module = _loaded[name] = importlib.import_module(name)
     return module
 
 
-def _without_collecting(name: str) -> Any:
-    """An import makes many objects and little garbage, so a collection would only cost time."""
-    if not gc.isenabled():
-        return importlib.import_module(name)
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        if not gc.get_freeze_count():
-            gc.freeze()  # with the next call, this ages the new objects without scanning them
-            gc.unfreeze()
-        gc.enable()
+def defer(scope: dict[str, Any], modules: str) -> None:
+    """In a package's `__init__`: `from package import module` won't load these until they are used.
+
+    `from package.module import name` loads one at once, as always. Code that `jit` traces into,
+    such as a layer's, must import that way.
+    """
+    scope.update({name: _Deferred(f"{scope['__name__']}.{name}") for name in modules.split()})
 
 
-class Module:
-    """Stands for a module, which is loaded when one of its attributes is read."""
+class _Deferred:
+    """Stands for a module, which is loaded when one of its attributes is used."""
+
+    _module: str
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        object.__setattr__(self, "_module", name)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("__"):  # which tools look for in any object
             raise AttributeError(attribute)
-        return getattr(load(self._name), attribute)
+        return getattr(load(self._module), attribute)
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        setattr(load(self._module), attribute, value)
 
 
 def exports(

@@ -42,6 +42,29 @@ def test_each_part_is_loaded_when_it_is_first_needed():
     """)
 
 
+def test_rare_operations_are_loaded_by_the_trace_that_meets_them():
+    run("""
+        def total(x, term=abs):
+            s = 0.0
+            for value in x:
+                s += term(value) if value > 0 else 0.0
+            return s
+
+        strict, x = llgrad.jit(strict=True), np.arange(1.0, 101)
+        assert strict(total)(x) == 5050
+        rare = "ops.linalg ops.sorting ops.fourier ops.attention numpy.extras transforms.loops.tape"
+        assert not loaded("numpy.random", *[f"llgrad.{name}" for name in rare.split()])
+
+        assert strict(lambda x: np.median(np.fft.fft(x[:1] + 0 * x[:4]).real))(x) == 0
+        assert strict(llgrad.grad(total))(x).tolist() == [1] * 100
+
+        import numpy.random
+
+        ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
+        assert strict(total)(x, ours.normal) == total(x, theirs.normal)
+    """)
+
+
 def test_a_disabled_jit_loads_no_compiler():
     run(
         "assert llgrad.jit(np.sum)([1, 2]) == 3 and not loaded('llgrad.ir')", LLGRAD_DISABLE_JIT="1"

@@ -1,9 +1,10 @@
 """A pool of threads that run a driver's compiler while the caller lowers the next kernel."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
+
+from llgrad import collector
 
 # Starts a call, and gives a function that waits for its result.
 Submit: TypeAlias = Callable[[Callable[[], Any]], Callable[[], Any]]
@@ -32,13 +33,9 @@ def builders(count: int) -> Iterator[Submit]:
         except RuntimeError:  # it is exiting, or the system has no more threads
             return call
 
-    threads, collects = ThreadPoolExecutor(count, "llgrad-builder"), gc.isenabled()
-    try:
-        gc.disable()  # a finalizer in one of the threads could wait for a lock that the caller has
-        yield submit
-    finally:
+    threads = ThreadPoolExecutor(count, "llgrad-builder")
+    with collector.paused():  # a finalizer in a thread could wait for a lock that the caller has
         try:
-            threads.shutdown(cancel_futures=True)
+            yield submit
         finally:
-            if collects:
-                gc.enable()
+            threads.shutdown(cancel_futures=True)

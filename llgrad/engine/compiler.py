@@ -18,9 +18,9 @@ from llgrad.ir.dtype import INT64
 from llgrad.ir.index import Index, as_index
 from llgrad.ir.ops import Grid, Op, Size, Variable
 from llgrad.ir.uop import UOp
+from llgrad.lower import pipeline
 from llgrad.lower.choices import Choices, Value
 from llgrad.lower.kernel import kernel_name, scratch_bytes
-from llgrad.lower.pipeline import KERNEL_PASSES, KernelJob
 from llgrad.lower.work import Work
 from llgrad.settings import settings
 
@@ -105,8 +105,8 @@ def _start(ast: UOp, renderer: Renderer, choices: Choices, submit: Submit) -> Ca
     """
     if settings.debug >= 2:
         print(ast, file=sys.stderr)
-    start, job = time.perf_counter(), KernelJob(ast, renderer, choices)
-    *passes, last = KERNEL_PASSES
+    start, job = time.perf_counter(), pipeline.KernelJob(ast, renderer, choices)
+    *passes, last = pipeline.KERNEL_PASSES
     for step in passes:
         step.run(job)
     if settings.debug >= 3:

@@ -30,10 +30,14 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
-def load(key: str) -> bytes | None:
-    """What was stored under `key` by this version of llgrad, if it is still there and whole."""
+def load(key: str, maker: str = "") -> bytes | None:
+    """What was stored under `key` by this version of llgrad, if it is still there and whole.
+
+    `maker` names a subpackage, if its code alone turns the key into the data. Only its source then
+    counts as the version, which is quicker to read.
+    """
     try:
-        path = _path(key)
+        path = _path(key, maker)
         with open(path, "rb") as file:
             if not _is_private(os.fstat(file.fileno())):
                 return None
@@ -47,12 +51,12 @@ def load(key: str) -> bytes | None:
     return data
 
 
-def store(key: str, data: bytes) -> None:
+def store(key: str, data: bytes, maker: str = "") -> None:
     """Keep `data` under `key`, if the folder can be written."""
     if _CHECKSUM_BYTES + len(data) > MAX_BYTES // SHARDS:
         return
     with contextlib.suppress(OSError):
-        path = _path(key)
+        path = _path(key, maker)
         _check_imports(len(sys.modules))
         for level in reversed(path.parents[:3]):
             level.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,8 +74,8 @@ def entries() -> list[Path]:
     return list(location().glob("??/*.llgrad"))
 
 
-def _path(key: str) -> Path:
-    digest = hashlib.sha256(_fingerprint() + key.encode(errors="surrogatepass")).digest()
+def _path(key: str, maker: str = "") -> Path:
+    digest = hashlib.sha256(_fingerprint(maker) + key.encode(errors="surrogatepass")).digest()
     shard = f"{digest[0] % SHARDS:02x}"
     return location() / shard / f"{digest.hex()}.llgrad"
 
@@ -119,10 +123,10 @@ def _evict(shard: Path) -> None:
 
 
 @cache
-def _fingerprint() -> bytes:
+def _fingerprint(package: str) -> bytes:
     """A hash of the contents of the source files, since an edit can keep a file's size and time."""
     digest = hashlib.sha256()
-    for path in _unedited_sources():
+    for path in _unedited_sources(package):
         with open(path, "rb", buffering=0) as file:
             contents = file.read()
         digest.update(os.fsencode(f"{path.removeprefix(_SOURCE_ROOT)} {len(contents)} "))
@@ -139,10 +143,10 @@ def _check_imports(modules: int) -> None:
     _unedited_sources()
 
 
-def _unedited_sources() -> list[str]:
-    """The package's source files. Raises OSError if they may differ from the code that runs."""
+def _unedited_sources(package: str = "") -> list[str]:
+    """A subpackage's source files, or all. Raises OSError if they may not be the code that runs."""
     paths: list[str] = []
-    for parent, folders, names in os.walk(_SOURCE_ROOT):
+    for parent, folders, names in os.walk(os.path.join(_SOURCE_ROOT, package)):
         folders[:] = [name for name in folders if name != "__pycache__"]
         paths += [os.path.join(parent, name) for name in names if name.endswith((".py", ".ll"))]
     if not any(path.endswith(".py") for path in paths):

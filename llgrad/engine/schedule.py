@@ -18,10 +18,10 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, TRANSPARENT, Op, Param, Shape, Variable
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import BACKWARD, GRAD, TRUE, UNCHECKED, UOp
+from llgrad.lower import pipeline
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.fusion.overwrite import Step, place_in_donors, shrinking_first
 from llgrad.lower.fusion.queries import owner
-from llgrad.lower.pipeline import lower_graph
 
 # With more checks than this, those with one message are joined. Fewer stay apart, so that each can
 # share a kernel with what it checks.
@@ -89,7 +89,7 @@ def make_schedule(
     roots = [owner(check.flag) for check in graph.checks]
     stays = (*func.results, *_worth_keeping(func, ownership, graph.values))
     roots += [owner(graph.values[at]) for at in stays]
-    job = lower_graph(roots, device.renderer)
+    job = pipeline.lower_graph(roots, device.renderer)
     home: Callable[[UOp], UOp] = lambda node: owner(job.became(owner(node)))
     checks = [CheckStep(home(flag), message) for flag, message in dict.fromkeys(graph.checks)]
     homes, kernels = list(map(home, graph.values)), job.kernels

@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llgrad.engine.options import CompileOptions
 from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.report import Finding
+
+if TYPE_CHECKING:
+    from llgrad.engine.options import CompileOptions
 
 
 @dataclass
@@ -14,7 +16,7 @@ class Options:
     """How one function is traced. Its traces share this object, and change the later fields."""
 
     device: str | None = None  # where NumPy code runs
-    compile_options: CompileOptions | None = None
+    compile_options: "CompileOptions | None" = None
     is_strict: bool = False
     is_forced: bool = False  # compile without timing the plain function, which is known to be slow
     # The call must stay one graph, as under `grad`. So the tracer can't break, and makes a call

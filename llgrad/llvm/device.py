@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llgrad import lazy
 from llgrad.engine.cache import on_clear
 from llgrad.engine.device import (
     Call,
@@ -22,20 +21,15 @@ from llgrad.engine.device import (
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.memory import MemoryPool
 from llgrad.engine.signals import Uninterrupted
+from llgrad.llvm import linking, owners, renderer, roofline
+from llgrad.llvm import target as targets
 from llgrad.llvm.memory import HostBlock, allocate
+from llgrad.llvm.routines import native
 from llgrad.settings import settings
 from llgrad.system import system
 
 if TYPE_CHECKING:
-    from llgrad.llvm import linking, owners, renderer, roofline
-    from llgrad.llvm import target as targets
-    from llgrad.llvm.routines import native
     from llgrad.lower.control.routine import Routine
-else:
-    linking, native, owners, renderer, roofline, targets = (
-        lazy.Module(f"llgrad.llvm.{name}")
-        for name in ("linking", "routines.native", "owners", "renderer", "roofline", "target")
-    )
 
 POOLED_PART = 8  # the pool keeps at most one part in this many of the usable memory
 

@@ -2,12 +2,13 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from llgrad.engine import disk_cache
 from llgrad.engine.locks import hold_across_fork
 from llgrad.engine.signals import Uninterrupted, finalizer
 from llgrad.llvm.target import CPUTarget
@@ -16,6 +17,7 @@ from llgrad.system import system
 __all__ = [
     "Library",
     "assembly",
+    "cached_object",
     "compile_for_linker",
     "compile_object",
     "compile_unoptimized",
@@ -100,6 +102,16 @@ def assembly(source: str, target: CPUTarget, with_optimizer: bool = False) -> st
 def object_key(target: CPUTarget) -> str:
     """What object code depends on besides its source, for use in a cache's key."""
     return f"LLVM {llvm.llvm_version_info} {target.triple} {target.cpu} {target.features}"
+
+
+def cached_object(
+    source: str, target: CPUTarget, build: Callable[[str, CPUTarget], bytes]
+) -> bytes:
+    """A module's object code from the disk cache. If it isn't there, `build` compiles it."""
+    key = f"{object_key(target)}\n{source}"
+    if (code := disk_cache.load(key, maker="llvm")) is None:
+        disk_cache.store(key, code := build(source, target), maker="llvm")
+    return code
 
 
 class Library(ABC):

@@ -5,29 +5,19 @@ The planners are imported when they are used, since a kernel from the disk cache
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from llgrad import lazy
 from llgrad.engine.device import Renderer
 from llgrad.ir.dtype import DType
 from llgrad.ir.ops import Op, Transform
 from llgrad.ir.uop import UOp
-from llgrad.llvm import loader
+from llgrad.llvm import attention, fourier, loader, passes, plans
 from llgrad.llvm.render import ROUTINE_PHASE, render
+from llgrad.llvm.routines import steps
 from llgrad.llvm.target import PARALLEL_ROWS, CPUTarget
 from llgrad.lower.backend import AttentionShape, Registers
 from llgrad.lower.choices import Choices
-from llgrad.lower.cpu.sort import find_sort, is_short
+from llgrad.lower.cpu import sort as sorts
 from llgrad.lower.procedure import LoopProcedure, find_call
-
-if TYPE_CHECKING:
-    from llgrad.llvm import attention, fourier, passes, plans
-    from llgrad.llvm.routines import steps
-else:
-    attention, fourier, passes, plans, steps = (
-        lazy.Module(f"llgrad.llvm.{name}")
-        for name in ("attention", "fourier", "passes", "plans", "routines.steps")
-    )
 
 
 class LlvmRenderer(Renderer):
@@ -54,7 +44,7 @@ class LlvmRenderer(Renderer):
         return LlvmRenderer(replace(self.target, has_streaming_stores=False))
 
     def plans_run_time_extents(self, nodes: Sequence[UOp]) -> bool:
-        return (sort := find_sort(nodes)) is None or not is_short(sort)
+        return (sort := sorts.find_sort(nodes)) is None or not sorts.is_short(sort)
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         if (call := find_call(kernel)) and isinstance(call.procedure, LoopProcedure):

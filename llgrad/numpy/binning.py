@@ -14,14 +14,13 @@ from llgrad.numpy.base import Array, Unsupported, fresh, result
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.host_calls import host_call, read_integer
 from llgrad.numpy.operands import arrays, as_array, common_dtype, integer, integers
+from llgrad.ops import searching, sorting
 from llgrad.ops.bounds import bounds
 from llgrad.ops.creation import full
 from llgrad.ops.elementwise import is_infinite, is_nan, quotient_or_zero
 from llgrad.ops.indexing import gather, update
 from llgrad.ops.movement import flatten, iota, narrow, reshape
 from llgrad.ops.reductions import reduce_all, size_as
-from llgrad.ops.searching import Bisection, bisect
-from llgrad.ops.sorting import sort_keys
 from llgrad.ops.wrappers import check, contiguous, detach, pass_through, with_gradient
 
 # With fewer edges or values, or many more edges than values, a search is unrolled, and fuses.
@@ -36,9 +35,9 @@ def _search(edges: UOp, x: UOp, right: bool) -> UOp:
     if is_complex(x.dtype):
         raise Unsupported("complex numbers")
     if min(count, many) < MANY_EDGES or count > EDGES_PER_VALUE * many:
-        return bisect(detach(edges), detach(x), right)
-    keys = contiguous(sort_keys(detach(edges))), flatten(sort_keys(detach(x)))
-    return reshape(Bisection(right).result(keys, 0), x.shape)
+        return searching.bisect(detach(edges), detach(x), right)
+    keys = contiguous(sorting.sort_keys(detach(edges))), flatten(sorting.sort_keys(detach(x)))
+    return reshape(searching.Bisection(right).result(keys, 0), x.shape)
 
 
 @implements(np.searchsorted)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
+from llgrad.lazy import load
 from llgrad.numpy.base import Array, Unsupported, writable
 from llgrad.numpy.hooks import device_named, hooks, intercepted
 from llgrad.numpy.host_calls import host_call
@@ -32,6 +33,12 @@ def implements(*functions: Any) -> Callable[[F], F]:
         return implementation
 
     return register
+
+
+def all_implementations() -> dict[Any, Callable[..., Any]]:
+    """The whole table. Until this is called, it has only the common functions."""
+    load("llgrad.numpy.extras")
+    return IMPLEMENTATIONS
 
 
 def explain(name: str, error: Exception) -> str:
@@ -72,7 +79,8 @@ def name_of(function: Any) -> str:
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call any NumPy function or ufunc, or a declared one of SciPy's. The results are Arrays."""
-    implementation = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(scipy_name(function))
+    implementation = IMPLEMENTATIONS.get(function)
+    implementation = implementation or all_implementations().get(scipy_name(function) or function)
     return attempt(name_of(function), implementation, function, args, kwargs)
 
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llgrad.numpy import fourier  # noqa: F401  (it registers its functions)
 from llgrad.numpy.standard import on_arrays
 
 __all__ = [  # noqa: F822

@@ -42,11 +42,10 @@ from llgrad.numpy.operands import (
     promotes_as,
 )
 from llgrad.numpy.ufuncs import loop_dtypes
-from llgrad.ops import indexing
+from llgrad.ops import indexing, searching
 from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.movement import expand, flatten, permute, reshape
 from llgrad.ops.reductions import size_as
-from llgrad.ops.searching import count_true, true_positions
 from llgrad.tensor import view as views
 from llgrad.tensor.promotion import DEFAULTS
 from llgrad.tensor.subscript import Subscript, subscript
@@ -117,8 +116,8 @@ def _select(
     if count is None:
         return found, found.select(lambda mask: positions_of(mask, device))
     (mask,) = found.arrays.values()
-    selection = found.select(lambda mask: true_positions(mask, count))
-    return found, selection._replace(valid=count_true(mask).eq(size_as(count, INT64)))
+    selection = found.select(lambda mask: searching.true_positions(mask, count))
+    return found, selection._replace(valid=searching.count_true(mask).eq(size_as(count, INT64)))
 
 
 def _leading_mask(array: Array, items: list[Any]) -> Array | None:

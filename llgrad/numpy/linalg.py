@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from llgrad.numpy import host_steps, solvers  # noqa: F401  (they register their functions)
 from llgrad.numpy.standard import on_arrays
 
 __all__ = [  # noqa: F822

@@ -21,9 +21,9 @@ from llgrad.numpy.base import WRITABLE, Array, fresh, over, result
 from llgrad.numpy.host_calls import host_call, read_integer
 from llgrad.numpy.layout import common_order
 from llgrad.numpy.operands import constant
+from llgrad.ops import searching
 from llgrad.ops.indexing import take_rows
 from llgrad.ops.movement import expand, permute, reshape
-from llgrad.ops.searching import count_true, true_positions
 from llgrad.ops.wrappers import detach
 
 DEPENDS_ON_DATA = "indexing by a mask, whose result's shape depends on data"
@@ -32,10 +32,12 @@ DEPENDS_ON_DATA = "indexing by a mask, whose result's shape depends on data"
 def positions_of(mask: UOp, device: Device) -> UOp:
     """The flat positions of a mask's true elements. Under `jit`, their count is a run-time size."""
     if (trace := this_thread.trace) is None:
-        return true_positions(mask, read_integer(DEPENDS_ON_DATA, count_true(mask), device))
+        return searching.true_positions(
+            mask, read_integer(DEPENDS_ON_DATA, searching.count_true(mask), device)
+        )
     if (count := trace.measure(mask, device)) is None:
         return host_call(DEPENDS_ON_DATA, np.flatnonzero, (fresh(mask, device),)).uop  # type: ignore[no-any-return]
-    return true_positions(mask, count)
+    return searching.true_positions(mask, count)
 
 
 def compact(array: Any) -> None:

@@ -17,13 +17,10 @@ from llgrad.numpy import (
     indexing,
     operators,
     products,  # noqa: F401  (it registers its functions)
-    quantiles,  # noqa: F401  (it registers its functions)
     reductions,
     selections,
     shapes,
     sorting,
-    special,  # noqa: F401  (it registers its functions)
-    statistics,  # noqa: F401  (it registers its functions)
     ufuncs,
 )
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, Unsupported, over, writable

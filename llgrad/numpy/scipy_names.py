@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from llgrad.lazy import load
+
 _MODULES: dict[str, list[str]] = {}  # for each function's name, the modules that have one
 _CACHED = type(cache(len))
 
@@ -33,6 +35,9 @@ def scipy_name(function: Any) -> str | None:
             return None
     elif kind is not np.ufunc and (kind.__name__, kind.__module__) != ("_Function", "uarray"):
         return None
+    if "scipy" not in sys.modules:
+        return None
+    load("llgrad.numpy.extras")  # which declares the names
     name = getattr(function, "__name__", "")
     for module in _MODULES.get(name, ()):
         if module in sys.modules and vars(sys.modules[module]).get(name) is function:

@@ -14,8 +14,8 @@ from llgrad.numpy.masked import positions_of
 from llgrad.numpy.operands import arrays, as_array, one_axis
 from llgrad.numpy.reductions import along_one
 from llgrad.numpy.sorting import MAX_KEYS, ordered
+from llgrad.ops import distinct
 from llgrad.ops.axes import is_negative
-from llgrad.ops.distinct import distinct
 from llgrad.ops.indexing import select, unravel
 from llgrad.ops.movement import flatten, move_axis, reshape, stack
 
@@ -83,7 +83,9 @@ def _unique(
         raise Unsupported("long rows")
     items = reshape(x, (x.shape[0], width)) if x.shape[1:] else x
     has_order = bool(return_index or return_inverse)
-    found = distinct(items, partial(positions_of, device=device), has_order, bool(equal_nan))
+    found = distinct.distinct(
+        items, partial(positions_of, device=device), has_order, bool(equal_nan)
+    )
     order = None if not along else (along, *[k for k in range(a.ndim) if k != along])
     values = fresh(reshape(found.values, (found.values.shape[0], *x.shape[1:])), device, order)
     inverse = reshape(found.inverse, a._extents) if along is None else found.inverse

@@ -14,9 +14,8 @@ from llgrad.numpy.dispatch import implements
 from llgrad.numpy.layout import named_order
 from llgrad.numpy.operands import arrays, as_array, constant, integers, one_axis
 from llgrad.numpy.reductions import along_one
-from llgrad.ops import sorting
+from llgrad.ops import distinct, sorting
 from llgrad.ops.axes import as_number, is_int_proxy
-from llgrad.ops.distinct import lexical_order
 from llgrad.ops.indexing import along_axis, gather
 from llgrad.ops.movement import move_axis, permute
 from llgrad.ops.reductions import size_as
@@ -91,7 +90,7 @@ def _lexsort(keys: Any) -> Array:
     given = [*map(ordered, arrays(*keys))]
     if any(x.ndim != 1 or x._extents != given[0]._extents for x in given):
         raise Unsupported("keys that aren't vectors of one length")
-    return fresh(lexical_order([x.uop for x in given]), given[0]._cell.device)
+    return fresh(distinct.lexical_order([x.uop for x in given]), given[0]._cell.device)
 
 
 def _partition_order(x: UOp, axis: int, kth: Any, kind: Any) -> UOp | None:

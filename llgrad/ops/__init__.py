@@ -4,4 +4,14 @@ Operands already have one dtype, and axes are already non-negative: promotion an
 to a front. Shape errors are raised here.
 """
 
+from llgrad import lazy
+
 __all__: list[str] = []
+
+lazy.defer(
+    globals(),
+    """
+    activations attention contraction convolution decompositions distinct fourier linalg losses
+    pooling random recurrent searching sorting sparse special
+    """,
+)

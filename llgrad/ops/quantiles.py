@@ -8,10 +8,10 @@ import math
 from llgrad.ir.dtype import INT64, DType, is_float
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
+from llgrad.ops import sorting
 from llgrad.ops.elementwise import is_nan, widen
 from llgrad.ops.movement import iota, narrow, reshape
 from llgrad.ops.reductions import reduce, size_as, total
-from llgrad.ops.sorting import ranked
 from llgrad.ops.wrappers import check, detach
 
 BAD_QUANTILE = "Quantiles must be in the range [0, 1]"
@@ -44,7 +44,7 @@ def nan_unless_skipped(rows: UOp, result: UOp, skip_nan: bool) -> UOp:
 def median(rows: UOp, dtype: DType, skip_nan: bool) -> UOp:
     count = count_values(rows, skip_nan)
     if count.op is Op.CONST and count.arg % 2:
-        middle = ranked(rows, count.like(count.arg // 2)).cast(dtype)
+        middle = sorting.ranked(rows, count.like(count.arg // 2)).cast(dtype)
     else:
         pair = _neighbours(rows, (count - 1) >> 1, count >> 1, count)
         lower, upper = (widen(x.cast(dtype)) for x in pair)
@@ -61,7 +61,7 @@ def quantile(rows: UOp, q: UOp, method: str, dtype: DType, skip_nan: bool) -> UO
     whole, weight = rank.cast(INT64), place - rank
     if method in _ROUNDINGS or method in ("inverted_cdf", "closest_observation"):
         stays = weight.eq(0) & (whole & 1).eq(1) if method[0] == "c" else weight.eq(0)
-        result = ranked(rows, _within(stays.where(whole, whole + 1), count)).cast(dtype)
+        result = sorting.ranked(rows, _within(stays.where(whole, whole + 1), count)).cast(dtype)
         return nan_unless_skipped(rows, result, skip_nan)
     if method == "averaged_inverted_cdf":
         weight = weight.eq(0).where(0.5, weight.like(1))
@@ -101,5 +101,5 @@ def _within(rank: UOp, count: UOp) -> UOp:
 def _neighbours(rows: UOp, lower: UOp, upper: UOp, count: UOp) -> list[UOp]:
     """The values of two ranks, which one selection finds."""
     which = iota((2, *[1] * max(len(lower.shape), len(rows.shape) - 1)))
-    pair = ranked(rows, _within(which.eq(0).where(lower, upper), count))
+    pair = sorting.ranked(rows, _within(which.eq(0).where(lower, upper), count))
     return [reshape(narrow(pair, 0, at, 1), pair.shape[1:]) for at in range(2)]

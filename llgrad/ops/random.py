@@ -26,13 +26,13 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp, const
+from llgrad.ops import sorting
 from llgrad.ops.axes import static
 from llgrad.ops.creation import checked, full
 from llgrad.ops.elementwise import widen
 from llgrad.ops.indexing import along_axis, gather
 from llgrad.ops.movement import from_pairs, iota, narrow, reshape
 from llgrad.ops.reductions import reduce, reduce_all, scan
-from llgrad.ops.sorting import argsort
 from llgrad.ops.wrappers import check, contiguous, detach
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -160,7 +160,7 @@ def integers(state: UOp, shape: Shape, dtype: DType, start: int, stop: int) -> U
 def permutation(state: UOp, count: int, dtype: DType) -> UOp:
     if not is_integer(dtype) or count - 1 > limits(dtype)[1]:
         raise TypeError(f"{dtype} can't hold the integers below {count}")
-    return argsort(contiguous(_bits(state, (count,))), 0).cast(dtype)
+    return sorting.argsort(contiguous(_bits(state, (count,))), 0).cast(dtype)
 
 
 class Dropout(NamedTuple):
@@ -205,7 +205,7 @@ def multinomial(state: UOp, weights: UOp, count: int, replacement: bool) -> UOp:
         # Each choice arrives after an exponential wait, at its own rate. The first ones win.
         unit = _fraction(_words(state, weights.shape)[0] | 1 << 8).cast(weights.dtype)
         arrivals = (-unit.apply(Op.LOG)).apply(Op.LOG) - weights.apply(Op.LOG)
-        picks = narrow(argsort(contiguous(arrivals), axis), axis, 0, count)
+        picks = narrow(sorting.argsort(contiguous(arrivals), axis), axis, 0, count)
     return check(picks, valid, "multinomial needs finite weights, none negative and not all zero")
 
 

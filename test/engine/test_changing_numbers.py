@@ -11,7 +11,7 @@ DATA = np.random.default_rng(0).integers(-3, 4, (120, 90)).astype(np.float32)
 @pytest.fixture(autouse=True)
 def cold(monkeypatch):
     clear_caches()
-    monkeypatch.setattr("llgrad.engine.disk_cache.load", lambda key: None)
+    monkeypatch.setattr("llgrad.engine.disk_cache.load", lambda key, maker="": None)
 
 
 def compiles_after_warming_up(step, values, warm=6):

@@ -94,6 +94,23 @@ def test_another_version_misses_even_with_the_same_size_and_time(source):
     assert disk_cache.load("key") is None
 
 
+def test_an_entry_depends_only_on_the_source_of_its_maker(source):
+    part = source.parent / "part" / "module.py"
+    part.parent.mkdir()
+
+    def edit(file, text):
+        file.write_text(text)
+        os.utime(file, (1, 1))
+        disk_cache._fingerprint.cache_clear()
+
+    edit(part, "version = 1")
+    disk_cache.store("key", b"code", maker="part")
+    edit(source, "version = 2")
+    assert disk_cache.load("key", maker="part") == b"code"
+    edit(part, "version = 2")
+    assert disk_cache.load("key", maker="part") is None
+
+
 def test_nothing_is_stored_once_edited_source_may_have_been_imported(source, monkeypatch):
     assert disk_cache.load("key") is None
     os.utime(source, ns=(time.time_ns(),) * 2)

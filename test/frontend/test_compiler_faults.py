@@ -46,7 +46,7 @@ def fail(*_, **__):
 def as_for_users(monkeypatch):
     """Faults are forgiven, and no cache hides a stage."""
     monkeypatch.setattr(faults, "are_raised", False)
-    monkeypatch.setattr(disk_cache, "load", lambda key: None)
+    monkeypatch.setattr(disk_cache, "load", lambda key, maker="": None)
     clear_caches()
 
 

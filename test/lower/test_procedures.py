@@ -12,7 +12,7 @@ from llgrad.ir.dtype import INT64
 from llgrad.lower.composite import Labels
 from llgrad.lower.procedure import HostProcedure, LoopProcedure
 from llgrad.numpy.base import result
-from llgrad.numpy.dispatch import IMPLEMENTATIONS
+from llgrad.numpy.dispatch import all_implementations
 from test.workbench.conftest import exported  # noqa: F401  (a fixture)
 from test.workbench.test_export import needs_gcc
 
@@ -63,7 +63,7 @@ def as_numpy_functions(monkeypatch):
     """`np.sinc` gives the lengths that rows rise for, and `np.i0` sorts them."""
     for function, procedure in ((np.sinc, Rising()), (np.i0, Sorted())):
         build = lambda x, procedure=procedure: result(procedure(x.uop)[-1], x._cell.device)
-        monkeypatch.setitem(IMPLEMENTATIONS, function, build)
+        monkeypatch.setitem(all_implementations(), function, build)
 
 
 @pytest.mark.parametrize("shape", [(5,), (3, 2, 40), (3000, 200), (0, 4)])

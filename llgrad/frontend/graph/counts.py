@@ -20,7 +20,7 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import MOVEMENT, Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import MAPPED, UOp
-from llgrad.ops.searching import count_true
+from llgrad.ops import searching
 
 MAX_COUNTS = 32  # in one trace. Each ends a native call, and may cost two more traces
 WORTH_COUNTING = LARGE  # elements, which NumPy selects in about the time of another native call
@@ -58,7 +58,7 @@ class CountingRecorder(Recorder):
             return False
         if len(toposort(mask, sources=pending_sources)) > MAX_PEEKED:
             return False
-        total = count_true(mask)
+        total = searching.count_true(mask)
         try:
             with self.paused():
                 count = self.program.peek(UOp(Op.CONTIGUOUS, total.dtype, (total,)), device)
@@ -77,7 +77,7 @@ class CountingRecorder(Recorder):
         if not self.has_tensors and (is_wasteful or self.turns_left() > MAX_COUNTS):
             self.prefer_routine()
         self._sites.append(site)
-        count = UOp(Op.CONTIGUOUS, (total := count_true(mask)).dtype, (total,))
+        count = UOp(Op.CONTIGUOUS, (total := searching.count_true(mask)).dtype, (total,))
         self.compute_ahead([count] if mask.op in MOVEMENT else [count, mask], device)
         value, name = int(count.buffer.numpy()[0]), tape.source.variable()
         self.program.steps.append(MaskCount(self.program.register(count.buffer), name, []))

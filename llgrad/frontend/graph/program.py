@@ -4,7 +4,7 @@ import struct
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
@@ -12,7 +12,6 @@ from llgrad.engine.evaluate import settle
 from llgrad.engine.executable import CheckStep, Executable, scalar_bits
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
-from llgrad.engine.options import CompileOptions
 from llgrad.engine.ownership import Ownership, ownership_of
 from llgrad.engine.schedule import Schedule
 from llgrad.engine.signals import guard_removals
@@ -22,6 +21,9 @@ from llgrad.ir.func import Closure, close
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import MAPPED, UOp
 from llgrad.lower.fusion.overwrite import Step
+
+if TYPE_CHECKING:
+    from llgrad.engine.options import CompileOptions
 
 # For each node, a borrowed buffer to store it in, and whether that has gaps which must be kept.
 Targets = Mapping[UOp, tuple[Buffer, bool]]
@@ -86,7 +88,7 @@ def _float_bits(value: float, dtype: DType) -> int:
 class TraceProgram:
     """The steps of one trace. All but the last run as they are added."""
 
-    def __init__(self, device: Device, tape: SizeTape, options: CompileOptions | None) -> None:
+    def __init__(self, device: Device, tape: SizeTape, options: "CompileOptions | None") -> None:
         self.device, self._tape, self._options = device, tape, options
         self.steps: list[TraceSegment | Guess | MaskCount] = []
         self.constants: dict[int, Buffer] = {}

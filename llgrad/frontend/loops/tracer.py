@@ -13,15 +13,16 @@ import numpy as np
 from llgrad.frontend.interpreter.frames import Frame
 from llgrad.frontend.interpreter.machine import NO_KEYWORDS
 from llgrad.frontend.interpreter.primitives import load_cell, load_global
-from llgrad.frontend.loops import front_calls, rules  # noqa: F401  (it registers them)
+from llgrad.frontend.loops import front_calls
 from llgrad.frontend.loops.containers import lists, tables
 from llgrad.frontend.loops.control.repetition import LoopMachine
 from llgrad.frontend.loops.control.state import LoopHeap, States
-from llgrad.frontend.loops.core.context import DECLINED, LOOP_RULES, Lessons, LoopContext, takes
+from llgrad.frontend.loops.core.context import DECLINED, Lessons, LoopContext, takes
 from llgrad.frontend.loops.core.values import Limit, Scalar, Value, is_ndarray
 from llgrad.frontend.loops.numpy import arrays, calls
 from llgrad.frontend.loops.numpy.calls import count_of
 from llgrad.frontend.loops.numpy.operands import LoopRecorder, as_weak
+from llgrad.frontend.loops.rules import rules_for
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.kinds import BUILTIN_METHODS, name_of
 from llgrad.frontend.tracer.library import is_numpys
@@ -89,7 +90,7 @@ class LoopTracer(LoopContext):
             args = [lists.as_read(self, x) for x in args]
         if (result := front_calls.call(self, function, args, keywords)) is not DECLINED:
             return result
-        for known in LOOP_RULES.get(id(function), ()):
+        for known in rules_for(function):
             result = known(self, *args, **keywords) if takes(known, args, keywords) else DECLINED
             if result is not DECLINED:
                 return result

@@ -4,7 +4,6 @@ That is so under `grad`, `explain` and `export`. The call is made at once, with 
 Arrays that it gets, and the trace is then never replayed.
 """
 
-import logging
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -81,7 +80,7 @@ def _only_shows(function: Any) -> bool:
     """Whether a function only prints or logs its arguments, and so loses no gradient."""
     function = function.__func__ if type(function) is MethodType else function
     return function is print or (
-        type(function) is FunctionType and function.__globals__ is vars(logging)
+        type(function) is FunctionType and function.__globals__.get("__name__") == "logging"
     )
 
 

@@ -17,10 +17,10 @@ from llgrad.ir.uop import UOp
 from llgrad.numpy.base import Array, Unsupported, fresh
 from llgrad.numpy.dispatch import implements
 from llgrad.numpy.operands import arrays, device_of
+from llgrad.ops import sparse
 from llgrad.ops.axes import as_number, static
 from llgrad.ops.failures import BAD_SPARSE, checked
 from llgrad.ops.movement import narrow, squeeze, unsqueeze
-from llgrad.ops.sparse import SparseDiagonal, SparseProduct, TransposedProduct
 
 _CLASSES = ("csr_array", "csc_array", "csr_matrix", "csc_matrix")
 
@@ -124,7 +124,7 @@ def _product(data: Any, indices: Any, indptr: Any, shape: Any, x: Any, transpose
     dense = unsqueeze(dense, 1) if x.ndim == 1 else dense
     if transposes:
         dense = narrow(dense, 0, 0, matrix[2].shape[0] - 1)
-    step = TransposedProduct(static(shape[1])) if transposes else SparseProduct()
+    step = sparse.TransposedProduct(static(shape[1])) if transposes else sparse.SparseProduct()
     y, is_valid = (step.result((*matrix, dense), at) for at in (0, 1))
     y = squeeze(y, (1,)) if x.ndim == 1 else y
     return fresh(checked([y], [(is_valid, BAD_SPARSE)], device)[0], device)
@@ -134,6 +134,6 @@ def _product(data: Any, indices: Any, indptr: Any, shape: Any, x: Any, transpose
 def _diagonal(data: Any, indices: Any, indptr: Any, shape: Any) -> Array:
     given = arrays(data, indices, indptr)
     matrix, device = _matrix(given, shape, given[0].dtype), device_of(given)
-    y, is_valid = (SparseDiagonal().result(matrix, at) for at in (0, 1))
+    y, is_valid = (sparse.SparseDiagonal().result(matrix, at) for at in (0, 1))
     y = y if shape[0] <= shape[1] else narrow(y, 0, 0, static(shape[1]))
     return fresh(checked([y], [(is_valid, BAD_SPARSE)], device)[0], device)

@@ -6,6 +6,7 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -13,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llgrad.engine import disk_cache
 from llgrad.engine.buffer import Buffer
 from llgrad.engine.cache import LRUCache
 from llgrad.engine.counters import counters
@@ -118,15 +118,18 @@ def _load(name: str, source: str, target: CPUTarget) -> loader.Library:
     if (library := _libraries.get(key)) is None:
         if settings.debug >= 3:
             print(source, file=sys.stderr)
-        if (code := disk_cache.load(key)) is None:
-            start = perf_counter()
-            disk_cache.store(key, code := loader.compile_with_optimizer(source, target))
-            counters.kernels_compiled += 1
-            report("compile", name, "", start, perf_counter() - start, Work())
-            if settings.debug >= 4:
-                print(loader.assembly(source, target, with_optimizer=True), file=sys.stderr)
+        code = loader.cached_object(source, target, partial(_compile, name))
         library = _libraries[key] = loader.load(code, target)
     return library
+
+
+def _compile(name: str, source: str, target: CPUTarget) -> bytes:
+    start, code = perf_counter(), loader.compile_with_optimizer(source, target)
+    counters.kernels_compiled += 1
+    report("compile", name, "", start, perf_counter() - start, Work())
+    if settings.debug >= 4:
+        print(loader.assembly(source, target, with_optimizer=True), file=sys.stderr)
+    return code
 
 
 class _Lent:

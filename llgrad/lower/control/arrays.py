@@ -24,10 +24,10 @@ from llgrad.ir.shape import numel
 from llgrad.ir.uop import FALSE, GRAD, TRUE, UOp, const, identity
 from llgrad.lower.backend import Registers
 from llgrad.lower.complex import on_parts
+from llgrad.lower.control import fourier
 from llgrad.lower.control.builder import RoutineBuilder, select
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.facts import usual
-from llgrad.lower.control.fourier import FourierLoops
 from llgrad.lower.control.memory import Block, Layout, View, row_major, whole
 from llgrad.lower.control.reductions import (
     UNROLLED_EXTENT,
@@ -249,7 +249,9 @@ class Expander:
             whole(Layout(view.block, view.dtype, 0, row_major(shape)), shape)
             for view, shape in ((x, (outer, inner, given)), (y, (outer, found, inner)))
         ]
-        FourierLoops(LoopWriter(self._builder, Registers()), self._table, *views).write(transform)
+        fourier.FourierLoops(LoopWriter(self._builder, Registers()), self._table, *views).write(
+            transform
+        )
         return y
 
     def _prepare(self, root: UOp, is_repeated: bool = False) -> None:

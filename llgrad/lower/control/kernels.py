@@ -13,6 +13,7 @@ from llgrad.ir.index import Index, as_index, high, low, new_size, plain, product
 from llgrad.ir.ops import Op, Param, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
+from llgrad.lower import pipeline
 from llgrad.lower.backend import Backend
 from llgrad.lower.choices import Choices
 from llgrad.lower.complex import split_complex
@@ -25,7 +26,6 @@ from llgrad.lower.control.routine import Loop, NativeCall
 from llgrad.lower.fourier import transform_of
 from llgrad.lower.fusion.kernelize import Kernel
 from llgrad.lower.kernel import scratch_bytes
-from llgrad.lower.pipeline import lower_graph
 
 ELEMENT_CYCLES = 8.0  # for planning: about what one phase takes for each element
 MANY_ELEMENTS = 1024  # with fewer, loops compile sooner and do as well
@@ -51,7 +51,7 @@ class _Planned(NamedTuple):
 
 @lru_cache(32)  # a loop's body is traced several times
 def _plan(root: UOp, backend: Backend) -> _Planned:
-    (kernel,) = lower_graph([root], backend).kernels
+    (kernel,) = pipeline.lower_graph([root], backend).kernels
     return _Planned(kernel, split_complex(backend.plan(kernel.ast, Choices())))
 
 

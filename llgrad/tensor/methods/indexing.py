@@ -11,13 +11,11 @@ from llgrad.ir.dtype import BOOL, INT64
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import broadcast, numel
 from llgrad.ir.uop import UOp
-from llgrad.ops import indexing
+from llgrad.ops import distinct, indexing, searching
 from llgrad.ops.axes import is_int_proxy
 from llgrad.ops.creation import full
-from llgrad.ops.distinct import distinct
 from llgrad.ops.movement import at_least_1d, expand, flatten, reshape, stack
 from llgrad.ops.reductions import reduce_all
-from llgrad.ops.searching import count_true, true_positions
 from llgrad.ops.wrappers import detach
 from llgrad.tensor import view as views
 from llgrad.tensor.base import Operand, TensorBase
@@ -50,7 +48,9 @@ class Indexing(TensorBase):
     def _positions(self, mask: UOp) -> UOp:
         """The positions of a mask's true elements. Under `jit`, their count is a run-time size."""
         count = trace.measure(mask, self._cell.device) if (trace := this_thread.trace) else None
-        return true_positions(mask, self._compute(count_true(mask)) if count is None else count)
+        return searching.true_positions(
+            mask, self._compute(searching.count_true(mask)) if count is None else count
+        )
 
     def __getitem__(self, key: Any) -> Self:
         """Integers, slices, None and `...` give a view. Integer tensors and masks give a copy."""
@@ -179,7 +179,9 @@ class Indexing(TensorBase):
         [[3, 7], [1, 2]]
         """
         x = self.uop
-        found = distinct(flatten(detach(x)), self._positions, return_inverse, equal_nan=False)
+        found = distinct.distinct(
+            flatten(detach(x)), self._positions, return_inverse, equal_nan=False
+        )
         others = [reshape(found.inverse, x.shape)] * return_inverse + [found.counts] * return_counts
         results = tuple(map(self._new, (found.values, *others)))
         return results if others else results[0]

@@ -8,15 +8,12 @@ import numpy as np
 
 from llgrad.ir.dtype import is_complex, is_float
 from llgrad.ir.uop import UOp
-from llgrad.ops import pooling
-from llgrad.ops.attention import attend
+from llgrad.ops import attention, convolution, pooling, recurrent
 from llgrad.ops.axes import AxesLike, resolve_axes
 from llgrad.ops.contraction import matmul
-from llgrad.ops.convolution import convolve, convolve_transposed
 from llgrad.ops.creation import full, zeros_like
 from llgrad.ops.elementwise import widen
 from llgrad.ops.movement import reshape
-from llgrad.ops.recurrent import recur, step
 from llgrad.ops.windows import Padding, Sizes, per_axis
 from llgrad.ops.wrappers import detach
 from llgrad.tensor.base import TensorBase
@@ -159,7 +156,11 @@ class Network(Random):
         given.append(full(x.shape[-1:], 0, x.dtype) if bias is None else self._node(bias, x.dtype))
         x, w, *first, b = [y if mode.records else detach(y) for y in (x, *given)]
         pair = first[0], first[-1] if first[1:] else zeros_like(first[0])
-        found = recur(cell, x, pair, w, b) if self.ndim == 3 else step(cell, x, pair, w, b)[0]
+        found = (
+            recurrent.recur(cell, x, pair, w, b)
+            if self.ndim == 3
+            else recurrent.step(cell, x, pair, w, b)[0]
+        )
         return [self._new(y.cast(self.dtype)) for y in found[: len(state)]]
 
     def batchnorm(
@@ -205,7 +206,7 @@ class Network(Random):
         (1, 16, 4, 4)
         """
         operands = self._with_bias(weight, bias)
-        return self._new(convolve(*operands, groups, stride, dilation, padding))
+        return self._new(convolution.convolve(*operands, groups, stride, dilation, padding))
 
     conv1d = conv3d = conv2d
 
@@ -226,7 +227,9 @@ class Network(Random):
         (1, 16, 8, 8)
         """
         x, w, b = self._with_bias(weight, bias)
-        result = convolve_transposed(x, w, b, groups, stride, dilation, padding, output_padding)
+        result = convolution.convolve_transposed(
+            x, w, b, groups, stride, dilation, padding, output_padding
+        )
         return self._new(result)
 
     conv_transpose1d = conv_transpose3d = conv_transpose2d
@@ -290,5 +293,5 @@ class Network(Random):
             raise TypeError("attention is not defined for complex numbers")
         mask = None if attn_mask is None else self._node(attn_mask)
         given = (q, k, v, mask, scale, is_causal, enable_gqa, self._cell.device.renderer)
-        dropped = lambda state: attend(*given, (state, dropout_p))
-        return self._new(self._dropped(attend(*given), dropout_p, dropped))
+        dropped = lambda state: attention.attend(*given, (state, dropout_p))
+        return self._new(self._dropped(attention.attend(*given), dropout_p, dropped))

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from llgrad.ops import fourier
 from llgrad.ops.axes import AxesLike, integers, resolve_axes, static
 from llgrad.ops.elementwise import widen
-from llgrad.ops.fourier import fourier
 from llgrad.ops.movement import roll
 from llgrad.tensor.base import TensorBase
 
@@ -38,7 +38,7 @@ def _transform(x: T, kind: str, s: Sequence[int] | None, given: AxesLike, norm: 
     if not resolve_axes(given, x.ndim):
         raise ValueError(f"{kind} needs an axis to transform, but the shape is {x.shape}")
     axes = tuple(map(x._axis, integers((given,))))
-    return x._new(fourier(widen(x._floats()), kind, lengths, axes, norm, x._cell.device))
+    return x._new(fourier.fourier(widen(x._floats()), kind, lengths, axes, norm, x._cell.device))
 
 
 def _help(kind: str, suffix: str, where: str, lengths: str) -> str:

@@ -42,8 +42,8 @@ from llgrad.lower.control.memory import Layout, View, row_major, whole
 from llgrad.numpy.base import READ_ONLY, SCALAR, Array, result
 from llgrad.numpy.host_calls import leaves, map_leaves
 from llgrad.numpy.masked import Masked
+from llgrad.ops import searching
 from llgrad.ops.movement import inverse
-from llgrad.ops.searching import count_true
 
 # Takes the shapes of the arrays among the arguments. Gives groups of (array, axis) that must match.
 Alignment = Callable[[list[NdArray]], list[list[tuple[int, int]]]]
@@ -219,7 +219,7 @@ def adopt(t: LoopContext, value: Array) -> Any:
 
 def count_of(t: LoopContext, mask: UOp) -> Size:
     """How many elements of a mask are true."""
-    total, size = t.recorder.admit(count_true(mask)), numel(mask.shape)
+    total, size = t.recorder.admit(searching.count_true(mask)), numel(mask.shape)
     count = t.expander.scalar(checked(t, total))
     atom = t.builder.atom(count, 0, min(high(size), MAX_EXTENT), usual(size) // 2)
     t.builder.assume(t.builder.at_most(atom, size))
