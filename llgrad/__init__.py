@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from llgrad import dtypes, nn
     from llgrad.engine import Device, clear_caches, stats
     from llgrad.frontend.jit import jit
-    from llgrad.frontend.transforms.checkpoint import checkpoint
-    from llgrad.frontend.transforms.public import (
+    from llgrad.frontend.public import (
         grad,
         hessian,
         jacobian,
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
         vjp,
         vmap,
     )
+    from llgrad.frontend.transforms.checkpoint import checkpoint
     from llgrad.ir.uop import UOp
     from llgrad.tensor import Function, Tensor, autocast, no_grad
     from llgrad.workbench.explain import explain
@@ -64,7 +64,7 @@ _HOMES = {
     "engine": "Device clear_caches engine stats",
     "frontend.jit": "jit",
     "frontend.transforms.checkpoint": "checkpoint",
-    "frontend.transforms.public": "grad hessian jacobian jvp value_and_grad vjp vmap",
+    "frontend.public": "grad hessian jacobian jvp value_and_grad vjp vmap",
     "ir": "ir",
     "ir.uop": "UOp",
     "nn": "nn",

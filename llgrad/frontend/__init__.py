@@ -6,14 +6,16 @@ that isn't understood, such as a call of `print`, which then runs on real object
 
 | part | job |
 |---|---|
-| `interpreter` | runs bytecode, and hands unfinished frames back to CPython |
-| `tracer` | what each operation means while tracing: reads become guards, and writes a log |
-| `graph` | records the operations on arrays and tensors, and schedules them |
+| `jit`, `public` | the decorators, which load the rest at their first call |
+| `dispatch`, `policy`, `transform_calls` | send a call to a replay, to a trace, or to Python |
+| `run` | takes a call through its stretches |
+| `tiers`, `stretch` | trace one stretch, as a graph or as a routine |
 | `loops` | traces a stretch that has long loops as one native routine |
-| `stretch`, `tiers` | trace one stretch, as a graph or as a routine |
 | `compile`, `replay`, `shortcut` | turn a trace into something that runs |
-| `run`, `dispatch`, `policy` | take a call through its stretches, or leave it to Python |
+| `tracer` | what each operation means while tracing: reads become guards, and writes a log |
 | `transforms` | `grad`, `vmap` and the like, as Python that the tracer enters |
+| `graph` | records the operations on arrays and tensors, and schedules them |
+| `interpreter` | runs bytecode, and hands unfinished frames back to CPython |
 
 | term | meaning |
 |---|---|

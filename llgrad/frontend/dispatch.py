@@ -13,12 +13,12 @@ from llgrad.engine.cache import LRUCache, on_clear
 from llgrad.engine.signals import guard_removals
 from llgrad.engine.unseen import unseen
 from llgrad.frontend import faults
-from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.options import Options
 from llgrad.frontend.policy import BRIEF_SECONDS, TIMINGS, Outcome, Policy
 from llgrad.frontend.replay import BadIndex, Replay, WrongGuess
 from llgrad.frontend.report import Finding, Tally
 from llgrad.frontend.run import Run, Stretches, find, keep
+from llgrad.frontend.shapes import ShapeLog
 from llgrad.frontend.shortcut import Shortcut, shortcut
 from llgrad.frontend.source import MISS
 from llgrad.frontend.stretch import Failure, entering, home_of

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from llgrad.frontend.graph.extents import ShapeLog
 from llgrad.frontend.report import Finding
+from llgrad.frontend.shapes import ShapeLog
 
 if TYPE_CHECKING:
     from llgrad.engine.options import CompileOptions

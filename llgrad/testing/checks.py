@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.frontend.transforms.public import grad as llgrad_grad
+from llgrad.frontend.public import grad as llgrad_grad
 from llgrad.ir.dtype import FLOAT64, is_float
 from llgrad.tensor import Function
 from llgrad.testing.estimates import Array

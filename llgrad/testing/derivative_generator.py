@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.jit import jit
-from llgrad.frontend.transforms.public import grad, jvp
+from llgrad.frontend.public import grad, jvp
 from llgrad.testing.differential import InvalidProgramError
 from llgrad.testing.loop_generator import LOOPS, LoopProgramWriter
 from llgrad.testing.programs import FuzzProgram, indent

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from llgrad.frontend.transforms.public import grad, jvp, vjp, vmap
+from llgrad.frontend.public import grad, jvp, vjp, vmap
 from llgrad.frontend.transforms.trees import leaves
 from llgrad.tensor import Tensor
 from llgrad.tensor.front import Front

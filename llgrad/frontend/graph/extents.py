@@ -8,57 +8,19 @@ made again with exact shapes. An int that NumPy code uses is treated alike, from
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from llgrad.engine.specialization import VARIANTS
 from llgrad.frontend.graph.sizes import LONG_AXIS, SizeTape
-from llgrad.frontend.report import Finding
+from llgrad.frontend.shapes import AxisHistory, ShapeLog
 from llgrad.frontend.stops import NeedsShapes, Restart
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Shape, Size
 
-MAX_INPUTS = 10_000  # how many inputs' shapes a function remembers
 # Plans are made for the top of a class, which is about this many times its first extent if one,
 # two or more axes of an input change. More needs fewer traces; less makes tasks that fit better.
 HEADROOM = (8, 4, 2)
-TRIES = 2  # tries at making an axis a size. One may fail by chance, as `x[:3]` does on three rows
 LONG_CLASS = 16  # the ratio of the ends of a class of long axes
-
-
-@dataclass(eq=False)
-class _Axis:
-    """The history of one axis of an input, or of an int, across a function's traces."""
-
-    first: int = 0  # its first extent above 1. Extents of 0 and 1 broadcast, and are never sizes
-    largest: int = 0
-    has_changed: bool = False
-    tries: int = TRIES  # none are left once a trace has needed its value
-
-
-class _Input(NamedTuple):
-    """The history of one input."""
-
-    axes: list[_Axis]
-    shapes: set[tuple[int, ...]]  # the first few
-
-
-@dataclass
-class ShapeLog:
-    """What a function's traces have learned about the shapes of its inputs."""
-
-    inputs: dict[Hashable, _Input] = field(default_factory=dict)  # by path and rank
-    # The breaks that happen with exact sizes too, each with the tier that met it.
-    breaks: set[tuple[type, Finding]] = field(default_factory=set)
-    calls_repeat: bool = False  # whether any call came between the latest two that were traced
-    keeps_changing: bool = False
-
-    def input(self, key: Hashable, rank: int) -> _Input:
-        if key not in self.inputs:
-            if len(self.inputs) > MAX_INPUTS:
-                self.inputs.clear()
-            self.inputs[key] = _Input([_Axis() for _ in range(rank)], set())
-        return self.inputs[key]
 
 
 def _are_close(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
@@ -75,7 +37,7 @@ class _Symbol(NamedTuple):
 
     size: Index
     place: int  # on the tape
-    axes: list[_Axis]
+    axes: list[AxisHistory]
 
 
 class Extents:
@@ -85,13 +47,13 @@ class Extents:
         """Without a `log`, every shape is exact. What is learned about masks goes into `seen`."""
         self._tape, self._log, self._seen = tape, log, seen
         self._counts: set[int] = set()  # the places of the sizes that count masks
-        self._inputs: dict[Hashable, tuple[str, list[_Axis]]] = {}
+        self._inputs: dict[Hashable, tuple[str, list[AxisHistory]]] = {}
         self._exact: set[Hashable] = set()
         self._sized: set[Hashable] = set()
         self._symbols: list[_Symbol] = []
-        self._ints: dict[int, _Axis] = {}  # the ints that keep changing, by place
+        self._ints: dict[int, AxisHistory] = {}  # the ints that keep changing, by place
         # The axes that depend on each size, by its place.
-        self._followers: dict[int, list[_Axis]] = {}
+        self._followers: dict[int, list[AxisHistory]] = {}
         self._is_unusual = False  # whether this call's failure says nothing about other calls
 
     @property
@@ -105,11 +67,11 @@ class Extents:
         return 0 < len(self._counts) == len(self._followers)
 
     def may_count(self, site: Hashable) -> bool:
-        return bool(self._seen.setdefault((site, _Axis), _Axis()).tries > 0)
+        return bool(self._seen.setdefault((site, AxisHistory), AxisHistory()).tries > 0)
 
     def follow_count(self, place: int, site: Hashable) -> None:
         self._counts.add(place)
-        self._followers[place] = [self._seen[site, _Axis]]
+        self._followers[place] = [self._seen[site, AxisHistory]]
 
     def __bool__(self) -> bool:
         return bool(self._followers)
@@ -178,7 +140,7 @@ class Extents:
                 source.refuse_if(f"{name} != {source.constant(shape[at])}")
         return tuple(found)
 
-    def _size(self, name: str, extent: int, axis: _Axis, headroom: int) -> Size:
+    def _size(self, name: str, extent: int, axis: AxisHistory, headroom: int) -> Size:
         tape = self._tape
         for size, place, axes in sorted(
             self._symbols, key=lambda x: tape.values[x.place] != extent

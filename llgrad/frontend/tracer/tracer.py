@@ -81,7 +81,8 @@ _POLYNOMIALS = {
     )
 }
 _OVER_LEAVES = {
-    f"llgrad.frontend.transforms.{x}" for x in ("derivatives", "mapping", "public", "trees")
+    "llgrad.frontend.public",
+    *[f"llgrad.frontend.transforms.{x}" for x in ("derivatives", "mapping", "trees")],
 }
 _SCALARS = (*SIMPLE, slice, np.generic, np.dtype)
 

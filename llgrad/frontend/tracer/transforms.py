@@ -9,7 +9,7 @@ from llgrad.frontend.graph.numbers import plain
 from llgrad.frontend.stops import Break, Raised, Restart
 from llgrad.frontend.tracer.context import Context, Proxy, rule
 from llgrad.frontend.tracer.library import build, lift
-from llgrad.frontend.transforms import batches, public, tapes
+from llgrad.frontend.transforms import batches, entry, tapes
 from llgrad.frontend.transforms.bodies import BODIES
 from llgrad.frontend.transforms.fronts import require_numeric
 from llgrad.numpy.base import Array
@@ -19,9 +19,10 @@ from llgrad.tensor.front import Front
 from llgrad.transforms.scope import OpenBatch
 
 
-@rule(public.run)
-def _run(t: Context, _: Any, body: str, function: Any, options: Any, args: Any, named: Any) -> Any:
+@rule(entry.run)
+def _run(t: Context, *parts: Any) -> Any:
     """As one instruction, so that a break anywhere inside leaves the whole call to `run`."""
+    _, _, body, function, options, args, named = parts
     return t.call(BODIES[body], (function, options, *args), t.heap.view(named))
 
 

@@ -1,4 +1,4 @@
-"""What each transform does, under the name by which `public` asks for it."""
+"""What each transform does, under the name by which `entry.run` asks for it."""
 
 from collections.abc import Callable
 from typing import Any

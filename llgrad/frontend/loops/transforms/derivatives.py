@@ -15,7 +15,7 @@ from llgrad.frontend.loops.transforms.ports import Port, port_of
 from llgrad.frontend.loops.transforms.stored_tapes import StoredSweep, stored_sweep
 from llgrad.frontend.stops import GiveUp
 from llgrad.frontend.tracer.context import RULES
-from llgrad.frontend.transforms import fronts, public, tapes, trees
+from llgrad.frontend.transforms import entry, fronts, tapes, trees
 from llgrad.ir.dtype import is_complex, is_inexact
 from llgrad.ir.index import product
 from llgrad.ir.ops import Op
@@ -294,11 +294,11 @@ def _of_a_leaf(t: LoopContext, value: Any) -> Any:
     return False if is_leaf else DECLINED
 
 
-@loop_rule(public.run)
+@loop_rule(entry.run)
 def _run(t: LoopContext, *args: Any) -> Any:
     """Run a transform, and then forget its own objects, which later paths can't merge."""
     with states_of(t).forgetting():
-        return RULES[id(public.run)](t, *args)
+        return RULES[id(entry.run)](t, *args)
 
 
 @loop_rule(fronts.usual_size)

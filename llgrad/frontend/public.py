@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from llgrad.frontend.transformed import Transformed
+from llgrad.frontend.transforms.entry import run
 from llgrad.frontend.transforms.trees import leaves, map_tree
 from llgrad.lazy import load
 
@@ -30,7 +31,7 @@ class FunctionTransform(Transformed):
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         body, options = self._options
-        return run(self, body, self.__wrapped__, options, args, keywords)
+        return run(_call, self, body, self.__wrapped__, options, args, keywords)
 
     def report(self) -> Report:
         """How the calls on NumPy arrays have run, as for a jitted function."""
@@ -43,22 +44,14 @@ def _require_callable(function: Any) -> None:
         raise TypeError(f"a transform takes a function, not {type(function).__name__}")
 
 
-def run(
-    owner: FunctionTransform | None,
-    body: str,
-    function: Callable[..., Any],
-    options: tuple[Any, ...],
-    args: tuple[Any, ...],
-    keywords: dict[str, Any],
-) -> Any:
-    """Call one of the `BODIES`. A trace has a rule for this, and so never meets the import."""
-    return _calls().call(owner, body, function, options, args, keywords)
+def _call(*parts: Any) -> Any:
+    return _calls().call(*parts)
 
 
 @cache
 def _calls() -> Any:
     load("llgrad.frontend.dispatch")  # first, as in `jit`, or two threads could deadlock
-    return load("llgrad.frontend.transforms.calls")
+    return load("llgrad.frontend.transform_calls")
 
 
 def grad(
@@ -143,7 +136,7 @@ def jvp(
         )
     if len(primals) != len(tangents):
         raise ValueError(f"jvp has {len(primals)} primals, but {len(tangents)} tangents")
-    return run(None, "jvp", function, (bool(has_aux),), (*primals, *tangents), {})  # type: ignore[no-any-return]
+    return run(_call, None, "jvp", function, (bool(has_aux),), (*primals, *tangents), {})  # type: ignore[no-any-return]
 
 
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -159,10 +152,10 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     (array([ 2., 40.]),)
     """
     _require_callable(function)
-    value, aux, tape, forms = run(None, "vjp", function, (bool(has_aux),), primals, {})
+    value, aux, tape, forms = run(_call, None, "vjp", function, (bool(has_aux),), primals, {})
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
-        return run(None, "pullback", function, forms, (tape, cotangent), {})  # type: ignore[no-any-return]
+        return run(_call, None, "pullback", function, forms, (tape, cotangent), {})  # type: ignore[no-any-return]
 
     return (value, pullback, aux) if has_aux else (value, pullback)
 
