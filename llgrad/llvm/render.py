@@ -7,7 +7,7 @@ address, or a scalar in its low bytes.
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from llgrad.ir.dtype import BOOL, DType, is_float, is_half
+from llgrad.ir.dtype import BOOL, VOID, DType, is_float, is_half
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Shape
 from llgrad.ir.uop import TRUE, UOp
@@ -259,6 +259,13 @@ class FunctionWriter(Listing):
         order = f"<{len(picks)} x i32> <{', '.join(picks)}>"
         return self.emit(f"shufflevector {first}, {second}, {order}")
 
+    def instruction(self, node: UOp) -> str:
+        text = node.arg.text.format(*[self.names[source] for source in node.src])
+        if node.dtype != VOID:
+            return self.emit(text)
+        self.lines.append(text)
+        return ""
+
     # Memory
 
     def address(self, access: UOp) -> str:
@@ -469,4 +476,6 @@ _PRINTERS: dict[Op, Callable[[FunctionWriter, UOp], str]] = {
     Op.LOAD: FunctionWriter.load,
     Op.STORE: FunctionWriter.store,
     Op.PREFETCH: FunctionWriter.prefetch,
+    Op.ADDRESS: FunctionWriter.address,
+    Op.INSTRUCTION: FunctionWriter.instruction,
 }
