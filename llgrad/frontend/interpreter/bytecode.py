@@ -10,7 +10,7 @@ import operator
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from types import CodeType
 from typing import Any, NamedTuple
@@ -241,7 +241,6 @@ class Code:
     source: CodeType
     instructions: list[Instruction]
     handlers: list[Handler]
-    _liveness: dict[tuple[int, int], bool] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -301,11 +300,7 @@ class Code:
 
     def is_live(self, slot: int, at: int) -> bool:
         """Whether a slot may be read, from this instruction on, before it is set again."""
-        if (slot, at) not in self._liveness:
-            self._liveness[slot, at] = self.names[slot] in self._looked_up or self._is_loaded(
-                slot, at
-            )
-        return self._liveness[slot, at]
+        return bool(self._liveness[at] >> slot & 1) or self.names[slot] in self._looked_up
 
     @cached_property
     def _looked_up(self) -> set[str]:
@@ -314,18 +309,19 @@ class Code:
         is_open = not _LOOKUPS.isdisjoint(self.source.co_names)
         return set(self.names if is_open else re.findall(r"\w+", " ".join(texts)))
 
-    def _is_loaded(self, slot: int, at: int) -> bool:
-        seen, pending = {at}, [at]
-        while pending:
-            op, arg, *_ = self.instructions[at := pending.pop()]
-            if op == "unknown" or (op in _USES and arg == slot):
-                return True
-            following = [] if op in _ENDS or (op, arg) == ("store", slot) else [at + 1]
-            exits = (arg, self.handler(at))
-            following += [x.target for x in exits if isinstance(x, JumpArg | Handler)]
-            pending += [x for x in following if x not in seen]
-            seen.update(following)
-        return False
+    @cached_property
+    def _liveness(self) -> list[int]:
+        """For each instruction, a bit for each slot that may be read before it is set again."""
+        live, before = [0] * (len(self.instructions) + 1), None
+        steps = [(at, x.op, x.arg, self.handler(at)) for at, x in enumerate(self.instructions)]
+        while live != before:
+            before = live.copy()
+            for at, op, arg, handler in reversed(steps):
+                bits = 0 if op in _ENDS else live[at + 1] & ~(1 << arg if op == "store" else 0)
+                bits |= -1 if op == "unknown" else 1 << arg if op in _USES else 0
+                bits |= live[arg.target] if type(arg) is JumpArg else 0
+                live[at] = bits | (live[handler.target] if handler else 0)
+        return live
 
 
 _decoded: LRUCache[int, Code] = LRUCache(4096)
