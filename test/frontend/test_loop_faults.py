@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -38,6 +38,14 @@ def appends_in_both_branches(x, out):
             out.append(first)
         else:
             out.append(v)
+
+
+@given(X)
+def a_loop_over_a_table_that_stays_empty(x):
+    counts = Counter()
+    for i, (_, count) in zip(range(len(x)), counts.items()):
+        x[i] = count
+    return sum(counts[i] for i in range(len(x)) if x[i] > 0)
 
 
 @given(X, deque(maxlen=3))

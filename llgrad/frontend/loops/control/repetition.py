@@ -26,7 +26,7 @@ from llgrad.frontend.loops.core.scalars import as_index
 from llgrad.frontend.loops.core.values import Limit, Mixed, is_real
 from llgrad.frontend.loops.launch.launches import turns_to_join
 from llgrad.frontend.loops.numpy.indexing import BAD_INDEX
-from llgrad.frontend.stops import Break, Restart
+from llgrad.frontend.stops import Break, Raised, Restart
 from llgrad.frontend.tracer.iterators import RANGE_ITERATORS
 from llgrad.ir.dtype import INT64, POINTER
 from llgrad.ir.ops import Size
@@ -145,25 +145,30 @@ class _Repetition:
         machine.exits.loops.append((frame.code, self.header))
         paths.open_loops.append(self.header)
         t.open_loops.append(builder.temporary(POINTER).arg.number)
+        paths.waiting = []
+
+        def discard() -> None:
+            # A pullback may have added statements before the latest.
+            length = builder.body.index(latest[0]) + 1 if latest else 0
+            del builder.body[length:], builder.apart[apart:], paths.waiting[:]
+            del t.listed[listed:], t.writes[writes:], machine.exits.found[exits:]
+
         try:
             while True:
-                paths.waiting = []
                 try:
                     ends = self._attempt(entry, apart)
                     break
                 except _Again:
-                    pass
-                except Break as stop:
+                    discard()
+                except (Break, Raised) as stop:
+                    discard()
                     if isinstance(stop, Mismatch) and not lesson.is_peeled:
                         lesson.is_peeled = True
-                    elif may_unroll:
-                        lesson.is_unrolled, lesson.obstacle, paths.waiting = True, stop.reason, []
-                    else:
-                        raise
-                # A pullback may have added statements before the latest.
-                length = builder.body.index(latest[0]) + 1 if latest else 0
-                del builder.body[length:], builder.apart[apart:], machine.frames[depth:]
-                del t.listed[listed:], t.writes[writes:], machine.exits.found[exits:]
+                    elif may_unroll and isinstance(stop, Break):
+                        lesson.is_unrolled, lesson.obstacle = True, stop.reason
+                    else:  # a dead end has lost its check
+                        raise Limit(stop.reason) if type(stop) is DeadEnd else stop from None
+                del machine.frames[depth:]
                 machine.states.restore(entry, frame)
                 frame.begun, frame.at = self.header, self.header + 1
                 if lesson.is_unrolled and may_unroll:
@@ -267,13 +272,16 @@ class _Repetition:
             items.position = k
         if self.t.lessons.listens and (items is None or len(machine.exits.loops) == 1):
             machine.exits.listen()  # an inner `for` loop will end by itself, and may be vectorized
+        end = (frame.code.loops[self.header], 1, -self.header)
         if items is not None:
             frame.begun, frame.at, items.position = frame.at, frame.at + 1, k + 1
             if items.has_item is not None:
                 target = frame.code.instructions[frame.begun].arg.target
                 machine.depart(self.paths, negation(items.has_item(k)), target, self._left())
-            frame.stack.append(items.item(k))
-        end = (frame.code.loops[self.header], 1, -self.header)
+            try:
+                frame.stack.append(items.item(k))
+            except DeadEnd:  # nothing is ever added to its list
+                return False
         machine.proceed(self.paths, end)
         return machine.follow(self.paths, end)
 
