@@ -1,6 +1,7 @@
 """Runs random programs in other processes, so that a crash or a hang is a finding too."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ from llgrad.testing.transform_generator import generate_transforms
 
 HANG_SECONDS = 120  # for one program: a driver can take seconds to build each kernel
 SHRINK_SECONDS = 30  # for one failure: longer gives shorter scripts
+COLLECTED_OBJECTS = 20_000  # between collections of garbage: more take memory, and fewer time
 GENERATORS = {
     "arrays": generate,
     "python": generate_python,
@@ -134,6 +136,8 @@ def _serve(connection: Connection, device: str | None, kind: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")  # or it builds each kernel twice
     faults.are_raised = True
+    gc.freeze()
+    gc.set_threshold(COLLECTED_OBJECTS)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv()

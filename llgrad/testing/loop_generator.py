@@ -15,11 +15,12 @@ from llgrad.testing.python_generator import PythonProgram
 CALLS = 4
 ALIASED = 0.15  # the share of calls whose arguments overlap, or have a bad index
 DEPTH = 3  # of blocks
+TOPICAL = 0.15  # the share of programs that have one of the `TOPICS`
 LENGTHS = (1, 5, 9, 16, 17, 24, 35)
 DTYPES = ("float64", "float64", "float64", "int64", "int64", "float32", "int32", "uint8")
 LAYOUTS = ("", "", "", "[::-1]", ".repeat(2)[::2]")
 
-_HOLE = re.compile(r"\$(\w)")
+_HOLE, _BAR = re.compile(r"\$(\w)"), re.compile(r"\s+\| ")
 LOOPS = {
     # A vector, a matrix, a small constant, and a scalar variable
     "A": "a | a | b | b | c",
@@ -88,8 +89,88 @@ _MORE = {
     "B": r"""try:\n    $b\nexcept ZeroDivisionError:\n    s = 2 | if $I == 4:\n    print($V)\n    $X
         | if $I % 7 == 3:\n    print($e)""",
 }
+# Containers and iterators. A program that has a topic takes half of these templates from it.
+TOPICS = {
+    "lists": {
+        "s": r"""xs.append($e) | xs.append($x) | xs[$i % len(xs)] = $e | xs += [$x, $I]
+            | if xs:\n    $V = xs.pop($k - 1) | xs.insert($I - $k, $x) | xs.reverse()
+            | if $x in xs:\n    xs.remove($x) | xs = xs[$k:] + [$x] | xs.extend($A[:$k])
+            | xs, ys = ys, xs | ys = xs | ys = xs.copy() | ys.append($I) | del xs[$I:]
+            | ys = [y + 1 for y in xs if y > $k] | pairs.append(($x, $I)) | $V, p = pairs[-1]
+            | queue.append($e) | if queue:\n    $V = queue.popleft() | rows.append([$I, $x])
+            | rows[$I % len(rows)].append($x) | ys = list($A[:$I]) | xs.clear()""",
+        "x": """len(xs) | xs[-1] | xs[$I % len(xs)] | xs.count($x) | sum(ys) | max(xs) | len(queue)
+            | np.array(xs).sum() | pairs[$I % len(pairs)][0] | rows[-1][0] | sum(xs[$k:$I])""",
+        "c": "$x in xs | xs | not queue | ($x, $I) in pairs | len(ys) > $I",
+        "L": """for $N, $V in zip(range(n), xs): | for $N, ($V, p) in zip(range(n), pairs):
+            | for $N, $V in enumerate(ys[:n]): | for $N in range(min(len(xs), n)):""",
+    },
+    "sorts": {
+        "s": r"""xs.append($x) | xs.append($e) | xs.sort() | xs.sort(key=abs, reverse=$I > 2)
+            | ys = sorted($P) | ys = sorted(xs, key=lambda y: y % 3) | pairs.append(($x, $I))
+            | pairs.sort() | heapq.heappush(xs, $x) | if xs:\n    $V = heapq.heappop(xs)
+            | heapq.heappush(pairs, ($x, $I)) | if pairs:\n    $V, p = heapq.heappop(pairs)
+            | $P.sort() | $A[$I:].sort() | at[:] = np.argsort($v, kind='stable')""",
+        "x": """sorted($A[$I:], reverse=True)[0] | sorted([$x, $x, $I])[1] | bisect.bisect(xs, $x)
+            | bisect.bisect_left($A, $x) | np.searchsorted(np.sort($A), $x) | min(pairs)[1]
+            | max(xs, key=abs) | np.partition($v, $k % n)[$k % n] | xs[0]""",
+    },
+    "tables": {
+        "K": "$I | $I % 3 | $x | $x | at[$i] | ($I % 2, $x) | $e | p % 19",
+        "s": r"""d[$K] = $e | d[$K] = $x | d[y] = d.get((y := $K), 0) + 1 | seen.add($K)
+            | counts[$K] += $x | $V = d.setdefault($K, $x) | d = {$k: $x} | seen = set()
+            | if (y := $K) in d:\n    d[y] += $x | groups[$K].append($x)""",
+        "x": """d.get($K, $k) | len(d) | len(seen) | counts[$K] | sum(d.values()) | len(counts)
+            | {0: 2, 1: 0.5, 3: 1}.get($K, 4) | max(d.values(), default=0) | len(groups[$K])""",
+        "c": "$K in d | $K in seen | $K not in seen | $K in {1, 2, 4} | d",
+        "L": """for $N, $V in zip(range(n), d.values()):
+            | for $N, (_, $V) in zip(range(n), counts.items()):""",
+    },
+    "texts": {
+        "C": "text[$i] | text[$i] | chr(97 + $I % 3) | 'a' | 'ab '[$I % 3] | ch | text[$i].lower()",
+        "T": "text | text[$I:] | text[$I - $k:$I] | text[::-1] | 'ab' | '' | $C",
+        "s": "ch = $C | places[$C] = $I | letters.append($C) | counts[$C] += 1",
+        "x": "ord($C) % 7 | len($T) | text.find($T) | text.encode()[$i] % 5 | counts[$C]",
+        "c": """$C == $C | $C < $C | $T == $T | $T <= $T | $T in $T | $C in 'ab' | $C.isalpha()
+            | $C.isdigit() | $C in places | $T""",
+        "L": "for $N, ch in enumerate($T): | for $N, ch in zip(range(n), reversed(text)):",
+    },
+    "adapters": {
+        # An iterable of at most n numbers
+        "Y": """$P | $P | range($I, n) | reversed($P) | picked(at) | map(bounded, $Y) | iter($P)
+            | map(min, $Y, $Y) | filter(None, $Y) | filter(lambda y: y > $k, $Y) | list($Y)
+            | (y + 1 for y in $Y) | itertools.islice($Y, $k + 9) | itertools.accumulate($Y)
+            | itertools.chain($A[:$I], $P[$I:]) | (y - z for y, z in zip($Y, $Y)) | $A.flat
+            | (z - y for y, z in itertools.pairwise($Y)) | (y * z for y, z in enumerate($Y, $k))""",
+        "x": "sum($Y) | max($Y) | len(list($Y)) | any($Y) | all($Y) | next(iter($Y), 0)",
+        "L": """for $N, $V in enumerate($Y): | for $N, $V in zip(range(n), $Y):
+            | for $V, $N in zip($Y, reversed(range(n))):
+            | for $N, ($V, $V) in enumerate(zip($Y, $Y)):
+            | for $N, p in itertools.product(range(n), range($k)):
+            | for p, $N in itertools.combinations(range(min(n, 9)), 2):
+            | for ($N,), $V in np.ndenumerate($P):""",
+    },
+}
+# What each of these variables may start as. A function has only those that it names.
+_VARIABLES = {
+    "c": "b + 1",
+    "w": "np.ones_like(m)",
+    "xs": "[a[0]] | [1] | [0.5, 2] | [] | [0] * n | list(b)",
+    "ys": "[] | [2]",
+    "pairs": "[(a[0], 0)] | [(1, 0)] | []",
+    "rows": "[[1]] | [[0] for _ in range(n)] | []",
+    "queue": "collections.deque() | collections.deque([1])",
+    "d": "{} | {} | {1: 2}",
+    "counts": "collections.defaultdict(int) | collections.Counter()",
+    "groups": "collections.defaultdict(list)",
+    "seen": "set() | {1}",
+    "letters": "[]",
+    "places": "{} | {'a': 0}",
+    "ch": "'b'",
+}
 # What a name becomes once an expression is deep enough
-_SHALLOW = {"e": "$x", "v": "$P", "i": "$I", "c": "$I > $k"}
+_SHALLOW = {"e": "$x", "v": "$P", "i": "$I", "c": "$I > $k", "Y": "$P", "K": "$I"}
+_SIMPLEST = "$A[$I]"  # for `$x`, whose templates may all hold another
 _HELPERS = """\
 box, log, rng = types.SimpleNamespace(x=1), [], np.random.default_rng(0)
 def bounded(x):
@@ -109,12 +190,19 @@ class LoopProgramWriter:
 
     def __init__(self, random: Random, templates: dict[str, str]) -> None:
         self._random, self._counters = random, list[str]()
-        self._all = {name: re.split(r"\s+\| ", text) for name, text in templates.items()}
+        self._all = {name: _BAR.split(text) for name, text in templates.items()}
         # A program has only some of each kind, or else nearly every loop would have a dependence.
         self._options = {
             name: random.choices(options, k=random.choice([2, 4, 30]))
             for name, options in self._all.items()
         }
+
+    def add(self, topic: dict[str, str]) -> None:
+        """Give a topic's templates as much weight as the others of their names."""
+        for name, text in topic.items():
+            options = self._options.setdefault(name, [])
+            options *= -(-4 // (len(options) or 1))
+            options += self._random.choices(_BAR.split(text), k=len(options) or 4)
 
     def expand(self, template: str, depth: int = 3) -> str:
         def fill(marker: re.Match[str]) -> str:
@@ -123,6 +211,8 @@ class LoopProgramWriter:
             options = self._all[name] if name in "AMkV" else self._options[name]
             if name in _SHALLOW and (depth <= 0 or (name in "ev" and self._random.random() < 0.4)):
                 options = [_SHALLOW[name]]
+            if name == "x" and depth < -1:
+                options = [_SIMPLEST]
             text = self.expand(self._random.choice(options), depth - 1)
             return f"«({text})»" if name in "ec" and " " in text else text
 
@@ -155,11 +245,19 @@ class LoopProgramWriter:
 def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
     templates = LOOPS | {name: f"{LOOPS[name]} | {more}" for name, more in _MORE.items()}
     writer, dtype = LoopProgramWriter(random, templates), random.choice(DTYPES)
+    has_topic = random.random() < TOPICAL
+    if has_topic:
+        writer.add(random.choice([*TOPICS.values()]))
+    # A list may grow in each turn, and be sorted in each, so such a program has fewer.
+    depths = [random.randint(1, DEPTH - has_topic) for _ in range(random.choice([1, 1, 2]))]
+    loops = [line for depth in depths for line in writer.loop(depth)]
+    words = set(re.findall(r"\w+", " ".join(loops)))
+    names = [name for name in _VARIABLES if name in words]
     function = [f"s, t, u, p = {random.choice(['0', '0.0', 'a[0]'])}, 1.0, a[-1], 1"]
-    function += ["c, w = b + 1, np.ones_like(m)"]
-    for _ in range(random.choice([1, 1, 2])):
-        function += writer.loop(random.randint(1, DEPTH))
-    function.append(f"return {random.choice(['s, t, u, p, c, w', 's, c, w', 'a, c, w[0]', 'w'])}")
+    function += [f"{name} = {random.choice(_BAR.split(_VARIABLES[name]))}" for name in names]
+    results = random.choice([["s, t, u, p"], ["s, t, u, p"], ["s"], ["a"]])
+    results += ["w[0]" if x == "w" and random.random() < 0.25 else x for x in names]
+    function += [*loops, f"return {', '.join(results)}"]
     body = [
         *_HELPERS.splitlines(),
         f"@jit(device={device or 'CPU'!r})",
@@ -174,6 +272,8 @@ def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
         n = random.choice(LENGTHS) if random.random() < 0.25 else n
         body.append(f"n, a, b = {n}, new({n}){first}, new({n}){second}")
         body.append(f"m, at = {matrix}, data.integers({random.choice([0, 0, 0, -n])}, n, n)")
+        if "text" in words:
+            body.append("text = ''.join(data.choice([*'aaabbcA9 '], n))")
         if random.random() < ALIASED:
             aliases = ["b = a", "b = a[::-1]", "b = m[0]", "a = m[:, -1]", "at[-1] = n"]
             body.append(random.choice([*aliases, "a, b = (x := new(n + 1))[1:], x[:-1]"]))

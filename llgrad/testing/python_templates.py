@@ -6,8 +6,8 @@ Nothing may grow without bound: a list that a loop adds to is cut, and no number
 import re
 import textwrap
 
-_MODULES = """abc collections contextlib copy dataclasses enum functools itertools math operator
-    random types"""
+_MODULES = """abc bisect collections contextlib copy dataclasses enum functools heapq itertools math
+    operator random types"""
 IMPORTS = [f"import {name}" for name in _MODULES.split()]
 IMPORTS += ["import numpy as np", "import llgrad.numpy as xp", "from llgrad import Tensor"]
 
