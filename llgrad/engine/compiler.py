@@ -129,20 +129,22 @@ def _start(ast: UOp, renderer: Renderer, choices: Choices, submit: Submit) -> Ca
 
 def make_program(ast: UOp, loops: UOp, source: str, target: str, binary: bytes) -> Program:
     grids = tuple([phase.arg for phase in loops.src])
-    return Program(ast, source, target, binary, grids, loops.arg.nbytes, scratch_bytes(loops))
+    needs, prepared = loops.arg
+    return Program(ast, source, target, binary, grids, needs, scratch_bytes(loops), prepared)
 
 
 def _encode(program: Program) -> bytes:
-    header = [program.src, program.grids, program.needs, program.scratch]
+    header = [program.src, program.grids, program.needs, program.scratch, program.prepared]
     as_list = lambda index: [index.op, index.src, index.arg]  # for sizes that are expressions
     return json.dumps(header, default=as_list).encode() + b"\n" + program.binary
 
 
 def _decode(entry: bytes, ast: UOp, renderer: Renderer) -> Program:
     header, _, binary = entry.partition(b"\n")
-    source, phases, needs, scratch = json.loads(header)
+    source, phases, needs, scratch, prepared = json.loads(header)
     grids = tuple([Grid(_size(tasks), items) for tasks, items in phases])
-    return Program(ast, source, renderer.key, binary, grids, tuple(map(_size, needs)), scratch)
+    needs, prepared = tuple(map(_size, needs)), tuple(map(tuple, prepared))
+    return Program(ast, source, renderer.key, binary, grids, needs, scratch, prepared)
 
 
 def _size(encoded: Any) -> Size:

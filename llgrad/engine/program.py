@@ -23,6 +23,7 @@ class Program:
     grids: tuple[Grid, ...]  # one for each phase
     needs: tuple[Size, ...]  # the bytes of each further argument, in the kernel's run-time sizes
     scratch: int  # bytes for each thread
+    prepared: tuple[tuple[int, int], ...] = ()  # as in `Workspace`
     loaded: dict[str, Any] = field(default_factory=dict)  # by device, for that device's use
 
     @property

@@ -167,7 +167,7 @@ class Op(IntEnum):
     BLOCK = auto()  # (statements)
     FOR = auto()  # (counter, start, stop, block, carries, first values, next values), the step
     CARRY = auto()  # Carry: a value that one iteration of a FOR hands to the next
-    IF = auto()  # (scalar condition, block)
+    IF = auto()  # (scalar condition, block), and True if the block rarely runs
     PREFETCH = auto()  # (memory, index), the cache level: harmless out of bounds
     BARRIER = auto()  # every work-item of a group arrives, and sees the others' stores
     ADDRESS = auto()  # (memory, index): where an element is, as an operand of an INSTRUCTION
@@ -357,3 +357,5 @@ class Workspace(NamedTuple):
     """Memory that a program's phases share: further arguments, after the kernel's own."""
 
     nbytes: "tuple[Size, ...]" = ()
+    # Each is a phase, and the area that it fills from arguments that were said to be steady.
+    prepared: tuple[tuple[int, int], ...] = ()

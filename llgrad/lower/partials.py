@@ -7,7 +7,7 @@ from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.index import Index, high, new_range, nonnegative, product, ravel
 from llgrad.ir.ops import Op, Size, Workspace
 from llgrad.ir.uop import UOp
-from llgrad.lower.choices import Choices, T
+from llgrad.lower.choices import Choices, Chooser, T
 from llgrad.lower.folds import State, combined, folded, initial, results, term
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import (
@@ -39,6 +39,7 @@ class Phases:
         self._choices = choices or Choices()
         self._first_slot = max(arguments(ast), default=0) + 1
         self._nbytes: list[Size] = []
+        self._prepared: list[tuple[int, int]] = []
         self.phases: list[UOp] = []
 
     def choose(self, name: str, default: T, others: Iterable[T]) -> T:
@@ -55,8 +56,28 @@ class Phases:
         shape = tuple([high(axis.extent) if axis.ranges else axis.extent for axis in axes])
         return self.workspace(dtype, product(shape)), ravel(axes, shape)
 
+    def add_filling(self, phase: UOp, memory: UOp, is_kept: bool) -> None:
+        """Add a phase that fills some workspace. If that `is_kept`, later calls may skip it."""
+        if is_kept:
+            self._prepared.append((len(self.phases), memory.arg.slot - self._first_slot))
+        self.phases.append(phase)
+
     def program(self) -> UOp:
-        return UOp(Op.PROGRAM, VOID, tuple(self.phases), Workspace(tuple(self._nbytes)))
+        workspace = Workspace(tuple(self._nbytes), tuple(self._prepared))
+        return UOp(Op.PROGRAM, VOID, tuple(self.phases), workspace)
+
+
+def steady_choice(slot: int) -> str:
+    """The name of the decision that an argument will be the same in the calls to come."""
+    return f"steady_p{slot}"
+
+
+def is_steady(node: UOp, choose: Chooser) -> bool:
+    """Whether a value depends only on steady memory, so that what is made of it can be kept."""
+    used = arguments(node)
+    if any(x.op is not Op.PARAM for x in used.values()):
+        return False
+    return bool(used) and all(choose(steady_choice(slot), False, (True,)) for slot in sorted(used))
 
 
 def splittable(ast: UOp) -> list[UOp]:

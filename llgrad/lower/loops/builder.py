@@ -137,14 +137,14 @@ class Builder:
 
         return self.sum_loop(stop, longest * step, add_block, sums, longest)
 
-    def when(self, condition: UOp, body: Callable[[], object]) -> None:
+    def when(self, condition: UOp, body: Callable[[], object], is_rare: bool = False) -> None:
         if condition is TRUE:
             body()
         elif condition is not FALSE:
             outer, self._statements = self._statements, []
             body()
             block = self._close(outer)
-            self.emit(UOp(Op.IF, VOID, (condition, block)))
+            self.emit(UOp(Op.IF, VOID, (condition, block), is_rare or None))
 
     def phase(self, tasks: Size, items: int = 1) -> UOp:
         return UOp(Op.PHASE, VOID, (self._close([]),), Grid(tasks, items))
