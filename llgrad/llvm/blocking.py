@@ -125,13 +125,13 @@ class Way:
         late = STRAGGLER * math.log2(threads)
         keeps_panel = block_k >= self.k and not self.in_place
         heights: dict[int, tuple[int, int]] = {}
-        for block_n in _sizes(self.n, widest, width):
+        for block_n in block_sizes(self.n, widest, width):
             count_n, n = count_blocks(self._n_extents, block_n, width)
             across = self._row_step(tile, n)
             right = n * (stream if self.in_place else self._pack_cycles)
             right += RUN_CYCLES * (self.streams_right() and count_n > 1)
             tallest = self.m if block_k >= self.k else HELD_SUMS_BYTES // self.itemsize // block_n
-            for block_m in _sizes(self.m, tallest, rows):
+            for block_m in block_sizes(self.m, tallest, rows):
                 if block_m not in heights:
                     heights[block_m] = count_blocks(self.m_extents, block_m, rows)
                 count_m, m = heights[block_m]
@@ -206,7 +206,7 @@ def strides(node: UOp, axes: Sequence[Index]) -> list[Index | int]:
     return steps if len(steps) == len(axes) else []
 
 
-def _sizes(total: int, largest: int, unit: int) -> list[int]:
+def block_sizes(total: int, largest: int, unit: int) -> list[int]:
     """Sizes of block to try: multiples of `unit`, closely spaced where they give few blocks."""
     units, most = -(-total // unit), max(largest // unit, 1)
     fewest = 1 if total <= largest else -(-units // most)

@@ -7,11 +7,13 @@ from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.llvm.blocking import FMA_LATENCY, Task, Way, count_blocks, inner_extents, strides
 from llgrad.llvm.nests import SHORT_AXIS
+from llgrad.llvm.pairing import pair_ways
 from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import CACHE_SHARE
 from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.cpu.packed import Packing
+from llgrad.lower.cpu.paired import Pairing
 
 UNROLL_K = 2
 PREFETCH_LINES = 8  # of a panel
@@ -30,7 +32,7 @@ DOUBT = 3  # a plan that is estimated to be slower by less than this factor can 
 
 class CostEstimate(NamedTuple):
     contraction: Contraction
-    packing: Packing
+    packing: Packing | Pairing
     copies_left: bool  # the left factor must first be stored, with k as its last axis
 
 
@@ -44,7 +46,12 @@ def plan_contraction(
         return None  # a factor that is broadcast along k can't be laid out along it
     ways = [Way(ast, parts, target) for parts in (contraction, contraction.swapped())]
     cycles = [way.cycles for way in ways]
-    if not _is_faster("packed", min(cycles), nest_cost / _nest_rate(ways[0]), choose):
+    nest_cycles = nest_cost / _nest_rate(ways[0])
+    paired = sorted(pair_ways(ast, contraction, target), key=lambda way: way.cycles)
+    if paired and choose("paired", paired[0].cycles < min(*cycles, nest_cycles), (False, True)):
+        best = paired[choose("way", 0, range(len(paired)))]
+        return CostEstimate(best.parts, best.pairing(choose), copies_left=False)
+    if not _is_faster("packed", min(cycles), nest_cycles, choose):
         return None
     if max(cycles) < CLOSE * min(cycles) and not any(way.in_place for way in ways):
         cycles = [way.elapsed(DECIDING_THREADS) for way in ways]

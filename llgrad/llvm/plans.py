@@ -22,6 +22,7 @@ from llgrad.lower.cpu.fourier import fourier_phase
 from llgrad.lower.cpu.lines import RowTarget
 from llgrad.lower.cpu.masks import add_mask_reduction, find_mask
 from llgrad.lower.cpu.packed import packed_phase
+from llgrad.lower.cpu.paired import Pairing, paired_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
 from llgrad.lower.cpu.selection import add_selection
 from llgrad.lower.cpu.sort import Rows, add_network, add_sort, find_sort, is_short
@@ -115,7 +116,11 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
             _add_phases(first, target, phases, may_split=False)
             return _add_phases(second, target, phases, may_split=len(folds) > 1)
     if packed is not None:
-        phases.phases.append(packed_phase(ast, packed.contraction, packed.packing, copy_planner))
+        parts, plan, _ = packed
+        if isinstance(plan, Pairing):
+            phases.phases.append(paired_phase(ast, parts, plan, copy_planner))
+        else:
+            phases.phases.append(packed_phase(ast, parts, plan, copy_planner))
     elif joined := join_short_rows(planner):
         for part in joined:
             phases.phases.append(_nest_phase(part, phases.choose))

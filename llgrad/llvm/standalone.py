@@ -53,7 +53,8 @@ class CSignature(NamedTuple):
 
 def target_named(cpu: str | None) -> CPUTarget:
     known = describe_target(settings.cpu) if cpu is None else describe_other_machine(cpu)
-    return replace(known, threads=1)
+    # AMX needs the system's permission, which a library has no business asking for its process.
+    return replace(known, threads=1, has_matrix_tiles=False)
 
 
 def is_in_c_library(name: str) -> bool:

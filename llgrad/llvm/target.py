@@ -29,6 +29,8 @@ class CPUTarget:
     has_masked_memory: bool = False  # masked loads and stores of 32 and 64-bit lanes
     has_streaming_stores: bool = False
     has_paired_loads: bool = False  # LLVM then loads neighbours together, into two registers
+    has_fast_dots: bool = False  # of bfloat16 pairs, faster than two fused multiply-adds
+    has_matrix_tiles: bool = False  # for bfloat16, and the system lets this process use them
     cache_line: int = 64
     l1_bytes: int = 32 << 10  # data only
     l2_bytes: int = 512 << 10

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from llgrad.ir.dtype import BOOL
+from llgrad.ir.dtype import BOOL, FLOAT32, is_half
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import UOp, const
 from llgrad.lower.kernel import axes_of, find
 
 
@@ -43,3 +43,18 @@ def find_contraction(ast: UOp) -> Contraction | None:
     n = tuple([axis for axis in axes_of(ast) if axis in right.ranges - left.ranges - fixed])
     batch = tuple([axis for axis in axes_of(ast) if axis not in m + n])
     return Contraction(folds[0], left, right, batch, m, n) if m and n else None
+
+
+def in_halves(*factors: UOp) -> list[UOp] | None:
+    """Some factors as halves of one kind, if they were only widened from those."""
+    halves = [half for factor in factors if (half := _narrowed(factor)) is not None]
+    return halves if len(halves) == len(factors) and len({x.dtype for x in halves}) == 1 else None
+
+
+def _narrowed(value: UOp) -> UOp | None:
+    mask = None
+    if value.op is Op.WHERE and value.src[2] is const(0, value.dtype):
+        mask, value, _ = value.src
+    if value.op is not Op.CAST or value.dtype != FLOAT32 or not is_half(value.src[0].dtype):
+        return None
+    return value.src[0] if mask is None else mask.where(value.src[0], 0)

@@ -43,6 +43,10 @@ class System(ABC):
     def cache_sizes(self) -> CacheSizes:
         """The caches of one core."""
 
+    def allow_matrix_tiles(self) -> bool:
+        """Ask that every thread may use the AMX registers, on a processor that has them."""
+        return False
+
     @abstractmethod
     def _core_limits(self) -> Iterable[int]:
         """Each bound on `cores`, with 0 for one that is unknown."""

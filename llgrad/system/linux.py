@@ -1,9 +1,11 @@
 """Linux, with the limits of the process's control groups."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from llgrad.system.base import CacheSizes, function_address
 from llgrad.system.posix import Posix
 
 _PLACEMENT = ("sched_getcpu", "pthread_getaffinity_np", "pthread_setaffinity_np")
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # on x86-64
 
 
 class Linux(Posix):
@@ -26,6 +29,11 @@ class Linux(Posix):
                 levels[_read_number(folder / "level")] = _read_number(folder / "size", "K") << 10
                 line = max(line, _read_number(folder / "coherency_line_size"))
         return CacheSizes(line, levels.get(1, 0), levels.get(2, 0), levels.get(3, 0))
+
+    def allow_matrix_tiles(self) -> bool:
+        # Linux refuses before 5.16, or if a signal stack is too small to hold the registers.
+        request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+        return sys.platform == "linux" and not self._libc.syscall(*request)
 
     def _core_limits(self) -> Iterator[int]:
         has_affinity = hasattr(os, "sched_getaffinity")

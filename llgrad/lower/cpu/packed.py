@@ -9,7 +9,7 @@ Tasks that share a panel are consecutive, and a thread copies it only for the fi
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from llgrad.ir.dtype import real_dtype
 from llgrad.ir.graph import substitute
@@ -117,15 +117,36 @@ class _TileColumns(NamedTuple):
     right: UOp  # the right factor at these columns
 
 
-class _Packed:
-    def __init__(self, ast: UOp, parts: Contraction, packing: Packing, planner: Planner) -> None:
-        self.packing, self.planner = packing, planner
+class Blocking(Protocol):
+    """What every plan of a contraction has, as `Packing` describes it."""
+
+    @property
+    def lanes(self) -> int: ...
+    @property
+    def band(self) -> int: ...
+    @property
+    def block_m(self) -> int: ...
+    @property
+    def block_n(self) -> int: ...
+    @property
+    def block_k(self) -> int: ...
+    @property
+    def streaming(self) -> bool: ...
+
+
+class BlockedProduct:
+    """A contraction cut into tasks, blocks of k, and bands of rows."""
+
+    def __init__(
+        self, ast: UOp, parts: Contraction, plan: Blocking, tile: Sequence[int], planner: Planner
+    ) -> None:
+        """Where they can be, the blocks of m, n and k are multiples of those of `tile`."""
+        self.blocking, self.planner = plan, planner
         self.numbers = unused_numbers(ast)
-        self.m = block(parts.m, packing.block_m, self.numbers, packing.rows)
-        self.n = block(parts.n, packing.block_n, self.numbers, packing.lanes * packing.vectors)
-        self.k = block(parts.k, packing.block_k, self.numbers, packing.lanes)
-        self.band = block(self.m.inner, packing.band, self.numbers, packing.rows)
-        self.has_fixed_width = all(isinstance(axis.extent, int) for axis in parts.n)
+        self.m = block(parts.m, plan.block_m, self.numbers, tile[0])
+        self.n = block(parts.n, plan.block_n, self.numbers, tile[1])
+        self.k = block(parts.k, plan.block_k, self.numbers, tile[2])
+        self.band = block(self.m.inner, plan.band, self.numbers, tile[0])
         changes = self.m.changes | self.n.changes | self.k.changes
         self.ast, self.left, self.right = (
             replace_ranges(replace_ranges(node, changes), self.band.changes)
@@ -136,6 +157,27 @@ class _Packed:
         self.tile, self.tasks = start_phase(self.ast, task_axes, Plan())
         self.builder = self.tile.builder
 
+    def needs_panel(self) -> UOp:
+        """Whether the thread's scratch lacks this block of the right factor."""
+        sharing = 1 if self.k.outer else product([axis.extent for axis in self.m.outer])
+        return starts_group(self.tasks, sharing)
+
+    def copy(
+        self, tile: Tile, axes: Sequence[Index], stores: Sequence[UOp], may_overrun: bool = True
+    ) -> None:
+        ast = merge_ranges(kernel(axes, stores))
+        order, plan = self.planner(ast)
+        fits = all(step.lanes <= self.blocking.lanes for step in plan.steps.values())
+        plan.overrun, plan.streaming = may_overrun and fits, self.blocking.streaming
+        run_nest(tile.planned(plan), order, stores_of(ast))
+
+
+class _Packed(BlockedProduct):
+    def __init__(self, ast: UOp, parts: Contraction, packing: Packing, planner: Planner) -> None:
+        multiples = packing.rows, packing.lanes * packing.vectors, packing.lanes
+        super().__init__(ast, parts, packing, multiples, planner)
+        self.packing = packing
+        self.has_fixed_width = all(isinstance(axis.extent, int) for axis in parts.n)
         dtype, lanes = self.result.dtype, packing.lanes
         self.width, self.line = lanes * packing.vectors, CACHE_LINE // real_dtype(dtype).itemsize
         # Where short lines lie side by side, the last one's tail needs room to overrun.
@@ -165,8 +207,7 @@ class _Packed:
 
     def _depth_block(self, tile: Tile) -> None:
         if not self.packing.in_place:
-            sharing = 1 if self.k.outer else product([axis.extent for axis in self.m.outer])
-            self.builder.when(starts_group(self.tasks, sharing), partial(self._pack, tile))
+            self.builder.when(self.needs_panel(), partial(self._pack, tile))
         tile.nest(self.band.outer, {}, (), lambda inner, _: self._band(inner))
 
     def _pack(self, tile: Tile) -> None:
@@ -177,7 +218,7 @@ class _Packed:
             right = replace_ranges(right, changes)
         row = total(strips) * self.across + flat_index(self.k.inner) * self.down
         statement = store(self.panel, row + flat_index(columns), right)
-        self._copy(tile, [*self.k.inner, *strips, *columns], [statement])
+        self.copy(tile, [*self.k.inner, *strips, *columns], [statement])
 
     def _band(self, tile: Tile) -> None:
         rows = tile.size(count_points(self.band.inner))
@@ -188,7 +229,7 @@ class _Packed:
         epilogue = stores_of(substitute(self.ast, {self.result: load(self.sums, position)}))
         remaining = tile.size(total(axis.extent - 1 - axis for axis in self.k.outer))
         axes = [*self.band.inner, *self.n.inner]
-        self.builder.when(nonnegative(-remaining), lambda: self._copy(tile, axes, epilogue))
+        self.builder.when(nonnegative(-remaining), lambda: self.copy(tile, axes, epilogue))
 
     def _rows(self, tile: Tile, first: Size, count: Size) -> None:
         """Multiply one register tile's rows by every column of the block."""
@@ -274,10 +315,3 @@ class _Packed:
                 line = self._at_row(load(access.src[0], address(access)), rows.first)
                 for at in range(-(-share // trips)):
                     yield at_indices(line, {self.n.inner[0]: first + at})
-
-    def _copy(self, tile: Tile, axes: Sequence[Index], stores: Sequence[UOp]) -> None:
-        ast = merge_ranges(kernel(axes, stores))
-        order, plan = self.planner(ast)
-        plan.overrun = all(step.lanes <= self.packing.lanes for step in plan.steps.values())
-        plan.streaming = self.packing.streaming
-        run_nest(tile.planned(plan), order, stores_of(ast))

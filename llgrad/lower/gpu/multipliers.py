@@ -13,13 +13,14 @@ from llgrad.lower.gpu.layouts import WARP, Digit, Panel, PanelShape, RegisterLay
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import lane, shuffle, splat, stack
 from llgrad.lower.machine import lanes_of
+from llgrad.lower.multiplier import Multiplier
 
 FRAGMENT = 16  # matrix instructions work on squares of this side
 WARPGROUP = 4 * WARP
 WARPGROUP_ROWS = 4 * FRAGMENT  # that it multiplies at a time
 
 
-class PanelMultiplier(Protocol):
+class PanelMultiplier(Multiplier, Protocol):
     """Computes a tile of `rows` by `columns`, from panels that are `depth` deep.
 
     The sums are a list of vectors, whose lanes are the registers of `layout`. They come in slabs
@@ -28,12 +29,6 @@ class PanelMultiplier(Protocol):
 
     @property
     def dtype(self) -> DType: ...  # of the panels
-    @property
-    def rows(self) -> int: ...
-    @property
-    def columns(self) -> int: ...
-    @property
-    def depth(self) -> int: ...
     @property
     def items(self) -> int: ...
     @property
@@ -45,8 +40,6 @@ class PanelMultiplier(Protocol):
 
     def panel_shape(self, lines: int, along_k: bool) -> PanelShape:
         """The shape of a panel that it can read, in the factor's memory order if possible."""
-
-    def zeros(self) -> list[UOp]: ...
 
     def multiply(
         self, builder: Builder, item: Size, left: Panel, right: Panel, sums: Sequence[UOp]
