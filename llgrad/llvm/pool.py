@@ -15,9 +15,8 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from llgrad.engine import disk_cache
 from llgrad.engine.native import keep_for_ever
-from llgrad.llvm.loader import Library, compile_unoptimized, load, object_key
+from llgrad.llvm.loader import Library, cached_object, compile_unoptimized, load
 from llgrad.llvm.memory import HUGE_PAGE, allocate
 from llgrad.llvm.target import CPUTarget
 from llgrad.system import system
@@ -212,12 +211,7 @@ def native_function(
     if name not in _functions:
         template = Template(Path(__file__).with_name(file).read_text(encoding="utf-8"))
         source = template.substitute(constants, MAX_ARGUMENTS=MAX_ARGUMENTS) + appendix
-        key = f"{object_key(target)}\n{source}"
-        obj = disk_cache.load(key)
-        if obj is None:
-            obj = compile_unoptimized(source, target)
-            disk_cache.store(key, obj)
-        library = load(obj, target)
+        library = load(cached_object(source, target, compile_unoptimized), target)
         keep_for_ever(library)
         _functions.setdefault(name, library.address(name))
     return _functions[name]
