@@ -4,7 +4,7 @@ import importlib
 import math
 import time
 from abc import ABC, ABCMeta, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ from llgrad.settings import settings
 if TYPE_CHECKING:
     from llgrad.lower.control.plans import LoopPlan
     from llgrad.lower.control.routine import Routine
+    from llgrad.lower.fusion.overwrite import Step
 
 # The module of each built-in backend. Others register in the "llgrad.backends" entry point
 # group. Either way, `open_device(name)` in that module makes the device.
@@ -72,6 +73,10 @@ class Renderer(ABC):
         If not, its buffers are allocated for the largest sizes.
         """
         return True
+
+    def pad_temporaries(self, steps: "list[Step]", kept: Collection[UOp]) -> "list[Step]":
+        """A schedule's steps, with any padding that its plans want in values that aren't `kept`."""
+        return steps
 
     def lower(self, kernel: UOp, choices: Choices | None = None) -> UOp:
         """From a KERNEL to a PROGRAM that `render` only has to print."""

@@ -19,7 +19,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UOp
 from llgrad.lower.fusion.kernelize import Kernel
-from llgrad.lower.fusion.overwrite import Step
+from llgrad.lower.fusion.overwrite import Step, first_owners
 
 BRIEF_LIFE = 16  # steps; a value that lives longer only reuses a block of nearly its own size
 
@@ -56,10 +56,7 @@ class FrameLayout:
     ) -> None:
         """`programs` has one for each kernel of the steps."""
         # A node and all that overwrite it in turn share a block, which is named for the first.
-        first: dict[UOp, UOp] = {}
-        for step in steps:
-            if isinstance(step, Step):
-                first.update({node: first.get(old, old) for node, old in step.donors.items()})
+        first = first_owners(step for step in steps if isinstance(step, Step))
         slots = {node: slot for slot, node in enumerate(inputs)}
         self.overwritten = {slots[node] for node in first.values() if node in slots}  # inputs
         fresh = [node for node in (first.get(x, x) for x in outputs) if node not in slots]

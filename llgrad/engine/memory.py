@@ -24,6 +24,8 @@ SMALLEST_BLOCK = 256
 # A size is rounded up to this many leading bits. More waste less (4 waste at most an eighth);
 # fewer let more requests share blocks.
 SIZE_CLASS_BITS = 4
+# Nor is it rounded by more than 2**this bytes, which a few huge blocks would otherwise waste.
+COARSEST_SHIFT = 22
 
 
 def address_of(array: Any) -> int:
@@ -111,7 +113,7 @@ class MemoryPool(Generic[Block]):
     def _size_class(self, nbytes: int) -> int:
         if nbytes > self._limit:  # never kept, so rounding could only make it fail
             return nbytes
-        shift = nbytes.bit_length() - SIZE_CLASS_BITS
+        shift = min(nbytes.bit_length() - SIZE_CLASS_BITS, COARSEST_SHIFT)
         size = -(-nbytes >> shift) << shift
         return size if size <= self._largest else max(nbytes, self._largest)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -34,6 +34,8 @@ from llgrad.ir.uop import UOp
 from llgrad.lower.backend import AttentionShape, Registers
 from llgrad.lower.choices import Choices
 from llgrad.lower.fourier import LONGEST_BUTTERFLY
+from llgrad.lower.fusion.overwrite import Step
+from llgrad.lower.gpu.rows import align_rows
 from llgrad.lower.procedure import LoopProcedure, find_call
 from llgrad.opencl import attention, driver, roofline
 from llgrad.opencl.discovery import describe_hardware, find_hardware, largest_buffer, make_pool
@@ -47,13 +49,14 @@ from llgrad.opencl.target import Target, describe_target
 from llgrad.opencl.tensor_cores import has_tensor_cores
 from llgrad.opencl.transfers import Transfers
 from llgrad.settings import settings
+from llgrad.system import system
 
 JUST_BUILT = 512  # programs that wait to be loaded, so that they needn't be built again
 MOST_THREADS = 8  # to build or copy: more would wait for work, and each takes memory
 
 
 def _host_threads() -> int:
-    return min(settings.num_threads or os.cpu_count() or 1, MOST_THREADS)
+    return min(settings.num_threads or system.cores, MOST_THREADS)
 
 
 class OpenClRenderer(Renderer):
@@ -80,6 +83,9 @@ class OpenClRenderer(Renderer):
         # The plans for tensor cores may repack all of an operand, and are slow on ragged tiles.
         has_halves = any(is_half(node.dtype) for node in toposort(kernel))
         return not (has_halves and has_tensor_cores(self.target))
+
+    def pad_temporaries(self, steps: list[Step], kept: Collection[UOp]) -> list[Step]:
+        return align_rows(steps, kept) if self.target.has_warpgroups else steps
 
     def plan(self, kernel: UOp, choices: Choices) -> UOp:
         return build_program(kernel, self.target, choices)

@@ -1,7 +1,7 @@
 """Orders kernels to save memory, and decides which may store a result over one of their inputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from llgrad.ir.graph import substitute, toposort
@@ -37,6 +37,14 @@ class Step(NamedTuple):
     kernel: Kernel
     donors: dict[UOp, UOp]  # maps a result to the node whose memory it takes over
     backward: bool = False  # whether it stores something that depends on a gradient
+
+
+def first_owners(steps: Iterable[Step]) -> dict[UOp, UOp]:
+    """For each node that takes over another's memory, the node that had that memory first."""
+    first: dict[UOp, UOp] = {}
+    for step in steps:
+        first.update({node: first.get(old, old) for node, old in step.donors.items()})
+    return first
 
 
 def readers_first(kernels: Sequence[Kernel]) -> list[Kernel]:
