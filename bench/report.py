@@ -9,7 +9,17 @@ from bench.cases import CPU_CASES
 from bench.libraries import CPU_PEERS, OURS
 from bench.library import YARDSTICK
 from bench.runner import Record
-from bench.suites import CONTRACTIONS, FIELD, LOOPS, MODELS, NETWORKS, PROGRAMS, RECURRENT, TORCH
+from bench.suites import (
+    BFLOAT16,
+    CONTRACTIONS,
+    FIELD,
+    LOOPS,
+    MODELS,
+    NETWORKS,
+    PROGRAMS,
+    RECURRENT,
+    TORCH,
+)
 
 MIN_COLD_RATIOS = {"CPU": 3, "OPENCL": 2}  # of torch.compile's first call of a model to llgrad's
 MIN_BACKEND_RATIO = 10  # the same, with llgrad as its backend
@@ -35,6 +45,7 @@ _EAGER = {"peers": ("torch",), "ours": "llgrad-eager"}
 _PROGRAMS = tuple(case.label for case in PROGRAMS)
 _LIBRARY = tuple(case.label for case in YARDSTICK)
 _RECURRENT = tuple(case.label for case in RECURRENT)
+_BFLOAT16 = tuple(case.label for case in BFLOAT16)
 _PYTORCH = ("torch", "torch.compile")
 _NUMPY = "llgrad-numpy"
 _HALVES = ("bfloat16", "float16")
@@ -62,6 +73,7 @@ TARGETS = {
         Target(
             "contractions", tuple(x.label for x in CONTRACTIONS), 0.7, 1.1, suite="contractions"
         ),
+        Target("bfloat16 products", _BFLOAT16, 0.7, peers=("torch",), suite="bfloat16"),
         Target("models", tuple(x.label for x in MODELS), minimum=1.15, suite="models"),
         Target("PyTorch's models", tuple(x.label for x in TORCH), 1.0, 1.3, suite="torch"),
         Target("LSTM and GRU", _RECURRENT, 1.0, peers=("torch",), suite="recurrent"),

@@ -289,8 +289,26 @@ RECURRENT = [
     for trains in (False, True)
 ]
 
+_PAIRED = [
+    *(_matmul(str(n), n, n, n) for n in (256, 512, 1024, 2048)),
+    _matmul("odd", 1001, 999, 1003),
+    _matmul("TN", 1024, 1024, 1024, transposed=(0,)),
+    _matmul("NT", 1024, 1024, 1024, transposed=(1,)),
+    _matmul("TT", 1024, 1024, 1024, transposed=(0, 1)),
+    _matmul("batched", 256, 64, 256, (24,)),
+    *(_matmul(f"{rows}-rows", rows, 2048, 4096, transposed=(1,)) for rows in (4, 16, 64)),
+    *_layer("up", 768, 3072, 512),
+    dense(512, 768, 3072)._replace(variant="up"),
+    *convolutions("1x1", (8, 256, 28, 28), 128, 1),
+    *convolutions("3x3", (8, 64, 56, 56), 64, 3),
+    *convolutions("3x3-small", (8, 256, 14, 14), 256, 3),
+]
+# For a CPU with instructions that multiply bfloat16, such as AMX.
+BFLOAT16 = [case._replace(dtype="bfloat16") for case in _PAIRED]
+
 _OTHER_SUITES = {
     "contractions": CONTRACTIONS,
+    "bfloat16": BFLOAT16,
     "models": MODELS,
     "programs": PROGRAMS,
     "loops": LOOPS,

@@ -31,6 +31,7 @@ SUITE_LIBRARIES = {
     "library": ("llgrad-numpy", "numpy", "scipy", "torch", "jax"),
     "field": ("llgrad-numpy", "numpy"),
     "contractions": ("llgrad", "numpy", "torch", "torch.compile", "jax"),
+    "bfloat16": ("llgrad", "torch"),
     "models": ("llgrad", "torch", "torch.compile", "onnxruntime"),
     "networks": ("llgrad", "torch", "torch.compile"),
     "torch": ("llgrad", "torch", "torch.compile", "onnxruntime"),

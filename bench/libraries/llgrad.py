@@ -45,11 +45,11 @@ class LlgradEager(TensorFormulas):
         return x.conv2d(weight, **settings)
 
     def conv_input_grad(self, slope: Array, weight: Array, shape: Shape, **settings: int) -> Array:
-        x = self.xp.zeros(shape, device=self.device, requires_grad=True)
+        x = self.xp.zeros(shape, dtype=slope.dtype, device=self.device, requires_grad=True)
         return x.conv2d(weight, **settings).gradient(x, gradient=slope)[0]
 
     def conv_weight_grad(self, slope: Array, x: Array, shape: Shape, **settings: int) -> Array:
-        weight = self.xp.zeros(shape, device=self.device, requires_grad=True)
+        weight = self.xp.zeros(shape, dtype=slope.dtype, device=self.device, requires_grad=True)
         return x.conv2d(weight, **settings).gradient(weight, gradient=slope)[0]
 
     def attention_grad(self, q: Array, k: Array, v: Array, slope: Array, **settings: bool) -> Array:
