@@ -33,8 +33,8 @@ _BINARY = getattr(os, "O_BINARY", 0)
 def load(key: str, maker: str = "") -> bytes | None:
     """What was stored under `key` by this version of llgrad, if it is still there and whole.
 
-    `maker` names a subpackage, if its code alone turns the key into the data. Only its source then
-    counts as the version, which is quicker to read.
+    `maker` names a subpackage, if only its code turns the key into the data. The version is then a
+    hash of that subpackage alone, which is quicker to take.
     """
     try:
         path = _path(key, maker)

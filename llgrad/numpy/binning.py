@@ -131,7 +131,7 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Array:
 def _histogram(
     a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
 ) -> tuple[Array, Array]:
-    """For bins of equal width.
+    """`np.histogram`, for bins of equal width.
 
     Arithmetic finds a value's bin to within one, and the edges then decide.
     """

@@ -58,7 +58,7 @@ def _power(base: UOp, exponent: UOp) -> UOp:
 
 
 def _three_halves(x: UOp, exponent: float) -> UOp:
-    """No step overflows or vanishes unless the result does."""
+    """x ** 1.5 or x ** -1.5, by a square root. No step overflows unless the result does."""
     x = x.eq(-math.inf).where(math.inf, x)
     return x * x.apply(Op.SQRT) if exponent > 0 else 1 / x / x.apply(Op.SQRT)
 
@@ -78,7 +78,7 @@ def _sign(x: UOp) -> UOp:
 
 
 def _hypot(a: UOp, b: UOp) -> UOp:
-    """Scaled by a power of two, so that the squares neither overflow nor vanish."""
+    """`np.hypot`, scaled by a power of two so that the squares neither overflow nor vanish."""
     x, y = abs(elementwise.widen(a)), abs(elementwise.widen(b))
     far, factor = (2.0**500, 2.0**600) if x.dtype == FLOAT64 else (2.0**50, 2.0**90)
     larger, one = x.apply(Op.MAX, y), x.like(1)
@@ -98,7 +98,7 @@ def _hypot_gradient(node: UOp, gradient: UOp) -> list[UOp]:
 
 @widened
 def _cbrt(x: UOp) -> UOp:
-    """One Newton step makes up for the rounding of the exponent 1/3."""
+    """`np.cbrt`. One Newton step makes up for the rounding of the exponent 1/3."""
     size = abs(x)
     root = size.apply(Op.POW, 1 / 3)
     better = root + (size / (root * root) - root) / 3

@@ -32,7 +32,7 @@ def _floats(x: Array) -> UOp:
 def _transform(
     kind: str, x: Array, s: Sizes, axes: Axes, norm: Any, order: Axes | None = None
 ) -> Array:
-    """The result's axes lie in memory in this `order`."""
+    """A transform of some kind along `axes`. `order` is the result's order in memory."""
     node, device = _floats(x), device_of((x,))
     if order is not None:
         node, axes = permute(node, order), tuple(map(order.index, axes))

@@ -114,8 +114,10 @@ def _inverse(a: Any) -> Array:
 
 
 def _of_pivots(a: UOp, device: Device, *results: tuple[UOp, float]) -> list[UOp]:
-    """Determinants, each with its value for a pivot of zero, which holds even beside a NaN.
-    Any other matrix that isn't finite is left to NumPy."""
+    """Finish some determinants. Each comes with the value that it takes if a pivot is zero.
+
+    Any other matrix that isn't finite is left to NumPy.
+    """
     if not can_ask_numpy(a):
         return [value for value, _ in results]
     margin = linalg.factor_lu(a)[2]
@@ -151,7 +153,7 @@ def _matrix_power(a: Any, n: Any) -> Array:
 
 @implements(np.linalg.multi_dot)
 def _multi_dot(factors: Any) -> Array:
-    """In the order with the fewest products."""
+    """`np.linalg.multi_dot`, in the order that takes the fewest multiplications."""
     given = arrays(*factors)
     if len(given) < 2 or any(x.ndim != 2 for x in given[1:-1]) or {0, 3} & {x.ndim for x in given}:
         raise Unsupported("operands that are no matrices")

@@ -60,7 +60,7 @@ def _polygamma(n: Any, x: Any) -> Array:
 
 
 def _as_floats(*given: Any) -> list[Array]:
-    """Narrower dtypes are promoted in different ways by different versions of SciPy."""
+    """The operands in one float dtype. Narrow ones are refused: SciPy's versions disagree there."""
     values, device = operands(given)
     dtype = common_dtype(values)
     if dtype.kind not in "fi" or dtype.itemsize < 4:

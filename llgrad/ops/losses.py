@@ -138,7 +138,7 @@ def _binary_gradient(node: UOp, gradient: UOp) -> tuple[UOp, UOp]:
 
 @widened
 def binary_cross_entropy_logits(x: UOp, target: UOp, reduction: str, weight: UOp | None) -> UOp:
-    """`weight` scales the loss of the positive targets."""
+    """Binary cross-entropy of logits. `weight` scales the loss of the positive targets."""
     target = _matched(target, x)
     positives = target if weight is None else target * expand(weight.cast(x.dtype), x.shape)
     return _reduced(positives * softplus(-x) + (1 - target) * softplus(x), reduction)

@@ -159,7 +159,7 @@ def logsumexp(x: UOp, axes: Axes) -> UOp:
 
 @widened
 def logcumsumexp(x: UOp, axis: int) -> UOp:
-    """Each pass doubles the number of terms that an element has summed."""
+    """log(cumsum(exp(x))), in passes that each double the terms that an element has summed."""
     length = static(x.shape[axis]) if x.shape else 0
     for step in range(max(length - 1, 0).bit_length()):
         widths = [(1 << step if k == axis else 0, 0) for k in range(len(x.shape))]

@@ -282,7 +282,7 @@ def logit(x: UOp) -> UOp:
 
 
 def _times_logarithm(op: Op, pole: float, x: UOp, y: UOp) -> UOp:
-    """Where x is 0, this is 0 for any y but NaN."""
+    """`x * log(y)` or `x * log1p(y)`. Where x is 0, this is 0 for any y but NaN."""
     is_unused = x.eq(0) & ((y <= pole) | y.eq(math.inf))
     return x * is_unused.where(pole + 1, y).apply(op) + x.eq(0).where(x.like(0), -0.0)
 

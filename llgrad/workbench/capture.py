@@ -78,12 +78,12 @@ class _Recorder(Recorder):
         return value
 
     def repeat(self, frames: list[Frame], to_come: float = 0) -> None:
-        """No loop is cut."""
+        """Called at each iteration. Unlike `jit`'s recorder, it never cuts a long loop."""
         if self._on_turn is not None:
             self._on_turn(self)
 
     def is_predictable(self, node: UOp) -> bool:
-        """Captured ndarrays are taken as they are now."""
+        """Whether a value comes only from captured ndarrays, which count as constants here."""
         return self.comes_from_captured_arrays(node, math.inf)
 
     def refuse(self, reads: bool = False) -> None:

@@ -17,7 +17,7 @@ _LINE = 'fill="none" stroke="#8793a3"'
 
 
 def kernel_graph(kernels: Sequence[KernelReport]) -> str:
-    """Each kernel is in the row below the last of those that it reads."""
+    """The kernels as boxes and arrows. Each is one row below the last kernel that it reads."""
     rows: list[int] = []
     filled: Counter[int] = Counter()
     places, edges, boxes = [], [], []

@@ -8,7 +8,7 @@ import pytest
 from llgrad import Tensor, jit
 from llgrad.frontend.graph import pacing
 from llgrad.frontend.loops.launch import launches
-from llgrad.lower.control import arrays
+from llgrad.lower.control import assignments
 from test.frontend.both_ways import assert_same, data
 
 N = 24
@@ -16,7 +16,7 @@ N = 24
 
 @pytest.fixture
 def all_is_large(monkeypatch):
-    monkeypatch.setattr(arrays, "LARGE_STATEMENT", N)
+    monkeypatch.setattr(assignments, "LARGE_STATEMENT", N)
     monkeypatch.setattr(launches, "LAUNCH_SIZE", N)
     monkeypatch.setattr(launches, "JOINED_TURNS", 3)
 

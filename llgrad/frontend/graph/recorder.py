@@ -157,10 +157,6 @@ class Recorder(CellOverlay):
         self.prefer_routine()
         self.obstacle = self.obstacle or self.reading
 
-    def admits_int(self, number: Any) -> bool:
-        """Whether NumPy's operations may take an int as a run-time size."""
-        return self.extents.admits(number)
-
     def refuse_sizes(self) -> NoReturn:
         """Start again with fewer run-time sizes: first without those of the inputs' shapes."""
         if self.extents:

@@ -142,7 +142,7 @@ def _max(best: Any, other: Any) -> Any:
 
 
 def _read(t: LoopContext, args: Arguments, keywords: Keywords) -> tuple[Any, list[Any]]:
-    """The arguments with their containers read, and all that those hold."""
+    """Copy the arguments' containers. Returns the copies, and a flat list of their leaves."""
     flat: list[Any] = []
     map_leaves(flat.append, given := t.copy((tuple(args), dict(keywords)), lambda x: x))
     return given, flat
@@ -248,7 +248,7 @@ def _call_numpy(t: LoopContext, function: Any, args: Arguments, keywords: Keywor
 def _on_arrays(
     t: LoopContext, run: Callable[..., Any], args: Arguments, keywords: Keywords, function: Any
 ) -> Any:
-    """`run` does what `function` does, but takes and gives ndarrays and NumPy's scalars."""
+    """Trace a call on Arrays by way of `run`, which does the same on ndarrays and scalars."""
     given, flat = _read(t, args, keywords)
     if any(map(_is_tensor, flat)):
         raise Limit("it gives a Tensor to NumPy")
@@ -309,7 +309,7 @@ def _operate(t: LoopContext, own: str, reflected: str, a: Any, b: Any) -> Any:
 
 
 def _subscript(t: LoopContext, tensor: FrontArray, key: Any, *new: Any) -> Any:
-    """A tensor of one integer picks what an int would, but gives a copy."""
+    """Read or assign `tensor[key]`. An index that is a 0-d tensor acts as an int, but copies."""
     _require_no_pair(tensor)
     is_position: Any = lambda x: _is_tensor(x) and not x.array.shape and x.array.dtype.kind in "iu"
     items = key if type(key) is tuple else (key,)
@@ -348,7 +348,7 @@ def _on_tensors(t: LoopContext, function: Any, args: Arguments, keywords: Keywor
     marks = []
 
     def unwrap(x: Any) -> Any:
-        """To a Tensor's methods, NumPy's scalars are as Python's."""
+        """Unwrap a proxy. NumPy's scalars become Python's, as a Tensor's methods treat them."""
         if type(x) is Complex:
             return t.call(complex, (x,))
         is_numpy = is_real(x) and not isinstance(x, np.generic) and function is not Tensor
@@ -357,7 +357,7 @@ def _on_tensors(t: LoopContext, function: Any, args: Arguments, keywords: Keywor
         return inner(x)
 
     def run(*args: Any, **keywords: Any) -> Any:
-        """Takes Arrays and gives them, as `calls.call` wants."""
+        """Call the Tensor method on Arrays, which is the form that `calls.call` needs."""
         made: dict[int, tuple[Any, Array, Any]] = {}
 
         def as_tensor(x: Any) -> Any:

@@ -53,7 +53,10 @@ STATE_SECONDS = 1e-4  # to copy a Mersenne Twister out and back
 
 @dataclass(eq=False)
 class RoutineReplay(Replay):
-    """A routine writes in place. If it can be abandoned after a write, the array is saved first."""
+    """The replay of a routine, which writes in place.
+
+    If a check can abandon the routine after it has written an array, the array is saved first.
+    """
 
     routine: Any = None
     saved: list[int] = field(default_factory=list)  # places among the arrays

@@ -1,4 +1,4 @@
-"""The tries at tracing one stretch as a routine."""
+"""The tier that compiles a stretch as a routine, and keeps what each attempt has learned."""
 
 from typing import Any
 

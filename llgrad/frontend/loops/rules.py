@@ -24,7 +24,7 @@ _TRANSFORMS = "llgrad.frontend.transforms."
 
 
 def rules_for(function: Any) -> Sequence[Callable[..., Any]]:
-    """Those for NumPy's generators and for transforms are loaded only once they can be met."""
+    """A function's rules. Those for draws and transforms are loaded when a trace may need them."""
     if "numpy.random" in sys.modules:
         load("llgrad.frontend.loops.draws.distributions")
     if type(function) is FunctionType and str(function.__module__).startswith(_TRANSFORMS):

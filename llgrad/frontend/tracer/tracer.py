@@ -59,7 +59,7 @@ from llgrad.tensor.front import Front
 
 # A trace may run this many instructions, in about 0.2 s, and more for each operation on an array.
 FREE_STEPS, STEPS_PER_OPERATION = 60_000, 300
-SAMPLED_STEPS = 3000  # after these, the rest of a loop is estimated. Fewer give up sooner
+SAMPLED_STEPS = 1500  # after these, the rest of a loop is estimated. Fewer give up sooner
 
 # The code of the wrapper that `@np.errstate(...)` makes.
 _SILENCED = np.errstate()(lambda: None).__code__

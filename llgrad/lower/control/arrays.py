@@ -2,18 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-from llgrad.ir.dtype import is_complex, is_inexact
+from llgrad.ir.dtype import is_inexact
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, high, low, ravel, unravel
 from llgrad.ir.ops import (
     ELEMENTWISE,
     MOVEMENT,
-    TRANSCENDENTAL,
-    TRANSPARENT,
     Op,
     Param,
     Shape,
@@ -25,9 +22,17 @@ from llgrad.ir.uop import FALSE, GRAD, TRUE, UOp, const, identity
 from llgrad.lower.backend import Registers
 from llgrad.lower.complex import on_parts
 from llgrad.lower.control import fourier
+from llgrad.lower.control.assignments import (
+    Assignment,
+    graph_sources,
+    is_elementwise_rule,
+    is_expensive,
+    is_large,
+    is_scalar,
+    memory_order,
+)
 from llgrad.lower.control.builder import RoutineBuilder, select
 from llgrad.lower.control.dependence import obstacle
-from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Block, Layout, View, row_major, whole
 from llgrad.lower.control.reductions import (
     UNROLLED_EXTENT,
@@ -42,100 +47,13 @@ from llgrad.lower.control.reductions import (
 from llgrad.lower.control.routine import Loop, Statement, walk
 from llgrad.lower.control.writer import LoopWriter
 from llgrad.lower.fourier import transform_of
-from llgrad.lower.fusion.costs import cost_of
 from llgrad.lower.indexing import NodeElement, moved, pieces
 from llgrad.lower.kernel import WIDER
 
 # Up to this many elements are written out with no loop, so that they stay in registers.
 UNROLLED_ELEMENTS = 12
 MAX_SORTED = 128  # elements in a line. Its time is quadratic, but has no branches
-CHEAP = 5  # fewer simple operations cost less than a trip to memory
-# A statement of this many elements may be faster as a graph's kernels. A product of matrices with
-# this many terms is, since they are packed.
-LARGE_STATEMENT, LARGE_PRODUCT = 1 << 15, 1 << 20
-FOURIER_WEIGHT = 16  # each element of a transform counts as this many
-_EXPENSIVE = TRANSCENDENTAL | {Op.CONCAT, Op.REDUCE, Op.DIV, Op.SQRT, Op.FLOORDIV, Op.MOD, Op.FMOD}
-_EXPENSIVE |= {Op.COMPOSITE}  # which is a Fourier transform: any other has been inlined
 _STORED = (Op.SCAN, Op.UPDATE, Op.ARGSORT, Op.COMPOSITE)  # one element takes all the others
-_SCALAR = "scalar"  # the `arg` of a node around one of the routine's own values
-
-
-def as_leaf(scalar: UOp) -> UOp:
-    """Wrap one of the routine's scalars as a leaf of a tensor-stage graph."""
-    op = Op.CONTIGUOUS if scalar.flags & GRAD else Op.DETACH
-    return scalar if scalar.op is Op.CONST else UOp(op, scalar.dtype, (scalar,), _SCALAR)
-
-
-def is_scalar(node: UOp) -> bool:
-    """Whether the node is a leaf that `as_leaf` made."""
-    return node.arg is _SCALAR
-
-
-def graph_sources(node: UOp) -> tuple[UOp, ...]:
-    is_leaf = node.arg is _SCALAR or node.buffer is not None or isinstance(node, Index)
-    return () if is_leaf else node.src
-
-
-def _is_elementwise_rule(custom: UOp) -> bool:
-    """Whether a CUSTOM node is elementwise, so that its rule applies to single elements."""
-    value, *inputs = custom.src
-    if any(is_complex(x.dtype) for x in custom.src):  # a routine has only their parts
-        return False
-    follows, behind = set(inputs), set(toposort(*inputs, sources=graph_sources))
-    for node in toposort(value, sources=lambda x: () if x in inputs else graph_sources(x)):
-        if node.flags & GRAD and not graph_sources(node) and node not in behind:
-            return False  # statements have computed it, as for a factorization
-        if node not in inputs and not follows.isdisjoint(graph_sources(node)):
-            if node.op not in ELEMENTWISE | TRANSPARENT | {Op.EXPAND}:
-                return False
-            follows.add(node)
-    return True
-
-
-def is_expensive(node: UOp) -> bool:
-    """Whether a node is cheaper to store than to compute twice."""
-    parts = [x for x in toposort(node, sources=graph_sources) if x.src and x.src[0].shape]
-    costs = [CHEAP if x.op in _EXPENSIVE else cost_of(x) * (x.op in ELEMENTWISE) for x in parts]
-    return sum(costs) >= CHEAP
-
-
-def memory_order(view: View) -> list[int]:
-    """A view's axes, from the largest stride to the smallest."""
-    strides = [abs(usual(stride)) for stride in view.strides]
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def largest_count(node: UOp) -> int:
-    """The likely number of elements in the graph's largest operation."""
-    parts = toposort(node, sources=graph_sources)
-    parts = [x for x in parts if graph_sources(x) or x is node]
-    return max([usual(numel(x.shape)) * (FOURIER_WEIGHT if transform_of(x) else 1) for x in parts])
-
-
-@dataclass(eq=False)
-class Assignment:
-    """An array statement, `view[...] = node`. It is written out as several routine statements."""
-
-    view: View
-    node: UOp
-
-    @cached_property
-    def elements(self) -> int:
-        return largest_count(self.node)
-
-    @property
-    def is_large(self) -> bool:
-        return self.elements >= LARGE_STATEMENT
-
-    @property
-    def has_product(self) -> bool:
-        """Whether it multiplies large matrices."""
-        for node in toposort(self.node, sources=graph_sources) if self.is_large else ():
-            if node.op is Op.REDUCE and (product := node.src[0]).op is Op.MUL:
-                counts = [usual(numel(x.shape)) for x in (product, *product.src)]
-                if counts[0] > max(LARGE_PRODUCT, 8 * max(counts[1:])):
-                    return True
-        return False
 
 
 class Expander:
@@ -180,7 +98,7 @@ class Expander:
 
     def scalar(self, node: UOp) -> UOp:
         """Compute a node with one element, and return that as a scalar."""
-        if largest_count(node) >= LARGE_STATEMENT:
+        if is_large(node):
             return self._builder.load(self.stored(node).element((0,) * len(node.shape)))
         self._ready = {}
         return self._single(node)
@@ -288,7 +206,7 @@ class Expander:
                 self._ready[group[0]] = self._by_rows(group[0], across)
 
     def _needs_division(self, reshape: UOp) -> bool:
-        """Whether it joins long axes whose elements don't lie evenly in memory."""
+        """Whether a RESHAPE joins long axes that aren't contiguous, so indexing must divide."""
         before, after = ([n for n in x.shape if n != 1] for x in (reshape.src[0], reshape))
         if len(after) >= len(before) or fixed_count(after) <= UNROLLED_ELEMENTS:
             return False
@@ -428,8 +346,8 @@ class Expander:
         if known is not None or node.buffer is not None:
             view = self._constant(node) if known is None else known
             return builder.load(view.element(indices), mask).cast(node.dtype)
-        if node.arg is _SCALAR or op is Op.CONST or op is Op.NONNEGATIVE or isinstance(node, Index):
-            return node.src[0] if node.arg is _SCALAR else node
+        if is_scalar(node) or op is Op.CONST or op is Op.NONNEGATIVE or isinstance(node, Index):
+            return node.src[0] if is_scalar(node) else node
         if op in ELEMENTWISE:
             sources = tuple([self._value(element.of(source), memo) for source in node.src])
             return UOp(op, node.dtype, sources, node.arg)
@@ -459,7 +377,7 @@ class Expander:
                 }
             )
             return memo[element]
-        if op is Op.CUSTOM and _is_elementwise_rule(node):
+        if op is Op.CUSTOM and is_elementwise_rule(node):
             sources = tuple([self._value(element.of(source), memo) for source in node.src])
             return UOp(op, node.dtype, sources, node.arg)
         # Any other rule only does better what the derivatives of its value's operations do.

@@ -119,7 +119,7 @@ class FourierLoops:
         blocks = [w.empty(self._dtype, (2, length, lines)).view.block for _ in range(2)]
 
         def buffer(passes: Size, *shape: Size) -> _Planes:
-            """What holds the lines after some passes. Its shape keeps proofs about it short."""
+            """The buffer that holds the lines after some passes, in a shape that eases proofs."""
             start, strides = passes % 2 * length * lines, row_major(shape)
             layouts = [Layout(block, self._dtype, start, strides) for block in blocks]
             return _Planes(*[LoopArray(w, whole(layout, shape)) for layout in layouts])

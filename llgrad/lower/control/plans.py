@@ -61,7 +61,7 @@ class LoopPlan(NamedTuple):
 
 
 def plan(routine: Routine, processor: Processor) -> list[LoopPlan]:
-    """Rewrites the routine's body."""
+    """Vectorize and thread a routine's loops in place. Returns how the user's loops run."""
     planner = _Planner(processor)
     routine.body = planner.body(routine.body, processor.threads > 1)
     return sorted(planner.notes.values())
@@ -88,7 +88,7 @@ class _Planner:
     def _loop(
         self, loop: Loop, reason: str | None, may_thread: bool, is_noted: bool
     ) -> list[Statement]:
-        """`reason` is why its iterations depend on each other."""
+        """The fastest form of a loop. `reason` says why its iterations are dependent, if so."""
         is_ordered = bool(loop.carries)
         is_threaded = may_thread and not (reason or is_ordered) and high(loop.stop or 0) > 1
         is_threaded = is_threaded and loop.trips > 1 and self.cycles([loop]) > THREADED_CYCLES

@@ -15,7 +15,8 @@ from llgrad.ir.ops import Op, Shape, Size
 from llgrad.ir.uop import GRAD, UOp
 from llgrad.lower.backend import Backend, Registers
 from llgrad.lower.composite import expansion, operands_of
-from llgrad.lower.control.arrays import Expander, graph_sources
+from llgrad.lower.control.arrays import Expander
+from llgrad.lower.control.assignments import graph_sources
 from llgrad.lower.control.builder import GREATEST, LEAST, RoutineBuilder
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.kernels import call_kernel, is_worth_calling, row_length

@@ -82,8 +82,6 @@ def vectorized(loop: Loop, lanes: int, is_masked: bool) -> list[Statement]:
     """The vectorized form of a loop, which sets the same carries.
 
     Unless `is_masked`, the trip count must be a multiple of `lanes`.
-
-    They set the loop's carries, as it does.
     """
     assert loop.stop is not None
     pass_ = _Vectorizer(loop, lanes)

@@ -148,7 +148,7 @@ class LoopWriter:
     """Gives a procedure its loops, branches and arrays, and emits their statements."""
 
     def __init__(self, builder: RoutineBuilder, registers: Registers) -> None:
-        """Statements that will be differentiated get no vectors, and make no promises."""
+        """Statements that will be differentiated get no vectors, and no loop marked independent."""
         self.builder, self._promises = builder, not builder.needs_gradient
         self.registers = registers if self._promises else Registers()
         self._real: dict[UOp, UOp] = {}  # each value in real arithmetic
@@ -249,8 +249,10 @@ class LoopWriter:
 
     @contextmanager
     def validating(self, flag: LoopArray) -> Iterator[Callable[[UOp, Size], Size]]:
-        """Gives a function like `index` that checks. If it fails, the block ends, and the flag
-        becomes false. A branch that is never taken costs less than clamping."""
+        """A block with a checking form of `index`. A bad index ends the block and clears `flag`.
+
+        A branch that is never taken costs less than clamping.
+        """
         builder, failed, end = self.builder, Label(), Label()
 
         def index(value: UOp, extent: Size) -> Size:

@@ -32,10 +32,10 @@ def _is_small(w: LoopWriter, order: Size) -> bool:
 
 
 def _panels(w: LoopWriter, order: Size) -> Iterator[tuple[Size, Size, Size]]:
-    """Each panel's start and end, and the length of the first half that it completes.
+    """Yield each panel's start and end, and the width of the finished block that ends with it.
 
-    That is the largest power of two that divides its end. The second half is as long, and is now
-    to be updated from the first.
+    That width is the largest power of two that divides the end. The recursion would now use this
+    block to update the next one of the same width.
     """
     for start in w.range(0, order, PANEL, unrolled=1):
         end = least(start + PANEL, order)
@@ -43,7 +43,7 @@ def _panels(w: LoopWriter, order: Size) -> Iterator[tuple[Size, Size, Size]]:
 
 
 def _over(x: UOp, divisor: UOp) -> UOp:
-    """A real quotient is rounded once, so that equal rows of a singular matrix cancel exactly."""
+    """`x / divisor`. A real one is rounded once, so equal rows of a singular matrix cancel."""
     return x * (1 / divisor) if is_complex(x.dtype) else x / divisor
 
 
@@ -55,7 +55,7 @@ def _magnitude(x: UOp) -> UOp:
 
 
 def right_sides(w: LoopWriter, b: LoopArray, x: LoopArray) -> Iterator[LoopArray]:
-    """`x` with the elements of `b`: all at once, or one column at a time in registers."""
+    """Copy `b` into `x`, and yield `x`: whole, or a column at a time if that fits in registers."""
     if not x[:, :1].fits_registers:
         w.copy(x, b)
         yield x
@@ -92,8 +92,11 @@ def _substitute(w: LoopWriter, t: LoopArray, x: LoopArray, unit: bool) -> None:
 def _substitute_in_blocks(
     w: LoopWriter, products: Multiplier, t: LoopArray, x: LoopArray, unit: bool
 ) -> None:
-    """`t` may have more rows than columns, if those are a power of two. The further rows of `x`
-    then lose their products with the solution."""
+    """Forward substitution by panels, with matrix products for the updates.
+
+    `t` may have more rows than columns, if those are a power of two. The solution's products with
+    the extra rows are then subtracted from the same rows of `x`.
+    """
     m, n = t.shape
     for start, end, half in _panels(w, n):
         _substitute(w, t[start:end, start:end], x[start:end], unit)
@@ -105,7 +108,7 @@ def _substitute_in_blocks(
 
 
 def cholesky(w: LoopWriter, a: LoopArray) -> None:
-    """Of the lower triangle. A pivot that isn't positive leaves a zero on the diagonal."""
+    """Factor a matrix's lower triangle in place. A pivot that isn't positive leaves a zero."""
     n = a.shape[0]
     if _is_small(w, n):
         return _cholesky_by_rows(w, a)
@@ -128,13 +131,13 @@ def _cholesky_by_rows(w: LoopWriter, a: LoopArray) -> None:
 
 
 def cholesky_margin(w: LoopWriter, a: LoopArray, factor: LoopArray) -> UOp:
-    """The least share of an element of the diagonal that is left in its pivot."""
+    """The least ratio of a pivot to its diagonal element, which measures cancellation."""
     share = lambda k: _share(factor[k, k].real * factor[k, k].real, a[k, k].real)
     return w.fold(Op.MIN, real_dtype(a.dtype), a.shape[0], share)
 
 
 def _share(part: UOp, whole: UOp) -> UOp:
-    """Any NaN or infinity in a matrix reaches a pivot. That is no failure, but has no margin."""
+    """`part / whole` as a margin: 0 for a zero pivot, and `SLIMMEST` for one that isn't finite."""
     share = (part < whole).where(at_least(part / whole, SLIMMEST), 1)
     return part.eq(0).where(0, (part < math.inf).where(share, SLIMMEST))
 
@@ -160,7 +163,7 @@ def factor_lu(w: LoopWriter, a: LoopArray, pivots: LoopArray) -> None:
 
 
 def _copy_panel(w: LoopWriter, target: LoopArray, source: LoopArray) -> None:
-    """In a narrow one, the last column is copied several times."""
+    """Copy `PANEL` columns. If there are fewer, the last one is copied again, to avoid a branch."""
     columns = [least(j, source.shape[1] - 1) for j in range(PANEL)]
     for i in w.range(source.shape[0]):
         for j in columns:
@@ -195,7 +198,10 @@ def _largest(w: LoopWriter, x: LoopArray) -> UOp:
 
 
 def swap_rows(w: LoopWriter, a: LoopArray, k: Size, other: UOp) -> None:
-    """The other row is no earlier. Registers can't be indexed, so each later one is a candidate."""
+    """Swap row `k` with row `other`, which is `k` or later.
+
+    Registers can't be indexed, so a matrix that is held in them tests each later row.
+    """
     m, n = a.shape
     if a.held is not None:
         for i in w.range(k + 1, m):

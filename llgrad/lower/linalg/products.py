@@ -37,7 +37,7 @@ def minus_dot(w: LoopWriter, first: UOp, a: LoopArray, b: LoopArray) -> UOp:
 
 
 class Multiplier:
-    """Has the memory for products of any parts of two matrices."""
+    """Emits blocked products of parts of two matrices, and owns the panel that they share."""
 
     def __init__(self, w: LoopWriter, a: LoopArray, b: LoopArray) -> None:
         dtype = a.dtype
@@ -83,7 +83,7 @@ class Multiplier:
         return self._w.empty(b.dtype, shape)
 
     def _pack(self, panel: LoopArray, b: LoopArray, negated: bool = False) -> None:
-        """It is read in the order of its memory. The last strip is filled up with zeros."""
+        """Copy the right factor into a panel, in its memory order. Zeros pad the last strip."""
         w, (depth, columns), (*_, parts, width) = self._w, b.shape, panel.shape
 
         def put(strip: Size, k: Size, j: Size, value: UOp) -> None:
@@ -106,7 +106,7 @@ class Multiplier:
                     )
 
     def _multiply(self, band: LoopArray, strip: LoopArray) -> list[UOp]:
-        """A tile's vectors, by rows. Rows past the end repeat the last one."""
+        """The sums of one register tile, as vectors by rows. Rows past the end repeat the last."""
         rows, lanes = [least(i, band.shape[0] - 1) for i in range(TILE_ROWS)], self._lanes
 
         def step(k: Size, sums: Sequence[UOp]) -> Sequence[UOp]:
@@ -121,7 +121,7 @@ class Multiplier:
         return self._w.carry(band.shape[1], step, zeros, unrolled=1)
 
     def _add_tile(self, tile: LoopArray, sums: list[UOp], diagonal: Size) -> None:
-        """Row i takes the sums up to column `diagonal + i`."""
+        """Add a tile's sums to the result. Row i takes only the columns up to `diagonal + i`."""
         w, (height, width), reals = self._w, tile.shape, tile.as_real()
         places = [(i, v * self._lanes) for i in range(TILE_ROWS) for v in range(self._vectors)]
         is_whole = w.value(least(height - TILE_ROWS, least(width, diagonal + 1) - self._width)) >= 0

@@ -56,7 +56,7 @@ def _lstm_back(slope: Values, old: Values, new: Values, gates: Values) -> Gradie
 
 
 def _gru_step(given: Values, hidden: Values, state: Values) -> tuple[Values, Values]:
-    """The state's second vector only keeps a term for the gradient."""
+    """One step of a GRU. The state's second vector only saves a term for the gradient."""
     r, z = [(given[k] + hidden[k]).apply(Op.SIGMOID) for k in (0, 1)]
     n = (given[2] + r * hidden[2]).apply(Op.TANH)
     return (n + z * (state[0] - n), hidden[2]), (r, z, n)

@@ -70,7 +70,7 @@ class _Reversal:
         self.postponed: list[ir.Load] = []
 
     def run(self, handed_on: list[tuple[UOp, UOp]]) -> None:
-        """`handed_on` has the carries' next values, with their gradients."""
+        """Emit the body backwards. `handed_on` has the carries' next values and gradients."""
         scope, steps = self._scope, list[Step]()
         for place, x in enumerate(scope.body):
             if self._is_active(x):

@@ -14,7 +14,7 @@ from llgrad.ir.dtype import is_complex
 from llgrad.ir.graph import substitute, toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import GRAD, UOp, complex_of
-from llgrad.lower.control.arrays import graph_sources
+from llgrad.lower.control.assignments import graph_sources
 from llgrad.lower.control.procedures import is_opaque, is_substitution
 from llgrad.ops.contraction import matmul
 from llgrad.ops.creation import eye
@@ -44,7 +44,7 @@ def with_series(root: UOp, order: int, stored: Callable[[UOp], UOp]) -> UOp:
 
 
 def _needs_series(node: UOp) -> bool:
-    """Whether it is an opaque procedure, or a formula around one, whose own rule is cheaper."""
+    """Whether a node is an opaque procedure, or a formula with a gradient rule around one."""
     if node.op is not Op.CUSTOM:
         return is_opaque(node)
     value, *inputs = node.src
@@ -53,7 +53,7 @@ def _needs_series(node: UOp) -> bool:
 
 
 def _series(node: UOp, inputs: Mapping[UOp, UOp], order: int) -> UOp:
-    """`inputs` maps each of the node's own to what is differentiated in its place."""
+    """A node's Taylor series up to `order`. `inputs` maps its inputs to their new values."""
     centres = {x: tap(detach(x)) for x in inputs}
     steps = {centres[x]: y - detach(y) for x, y in inputs.items()}
     terms = [substitute(node, centres)]

@@ -38,7 +38,7 @@ class Table:
 
     @property
     def rows(self) -> Scope | None:
-        """The innermost loop that isn't regular."""
+        """The innermost loop with an unknown trip count, which adds a row in each iteration."""
         return next((x for x in self.scope.around()[:-1] if not x.is_regular), None)
 
     @property
@@ -192,7 +192,7 @@ class Tape:
         return 0 if note is None else self._builder.atom(note, 0, MAX_EXTENT)
 
     def open(self) -> dict[Table, Block]:
-        """The tables' memory, once they are full."""
+        """Emit the statements that find each table's memory after the forward pass."""
         builder = self._builder
         return {x: self._memory(x, builder.body, builder.temporary(POINTER)) for x in self.tables}
 

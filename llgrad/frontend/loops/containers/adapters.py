@@ -154,7 +154,7 @@ def _zipped(t: LoopContext, *parts: Any) -> Any:
 
 
 def _zip(leader: Any, before: Any, after: Any, n_before: Any, n_after: Any) -> Iterator[Any]:
-    """As in Python, the leader isn't asked for an item once an earlier part has run out."""
+    """`zip` as a generator. As in Python, `leader` isn't advanced once an earlier part runs out."""
     if before and n_before <= 0:
         return
     for k, item in enumerate(leader):

@@ -210,7 +210,7 @@ def _rise(heap: list[Any], at: int, item: Any) -> None:
 
 @stands_in(_becomes_list, heapq.heappop)
 def _pop(heap: list[Any]) -> Any:
-    """As in CPython, the gap sinks to a leaf, and the last item rises from there."""
+    """`heapq.heappop`. As in CPython, the gap sinks to a leaf, and the last item rises from it."""
     least, last, at = heap[0], heap.pop(), 0
     while (child := 2 * at + 1) < len(heap):
         if child + 1 < len(heap) and not heap[child] < heap[child + 1]:

@@ -146,7 +146,7 @@ def _data(t: LoopContext, items: List) -> Block:
 
 
 def fields_of(t: LoopContext, kind: ItemType) -> tuple[dict[Any, list[tuple[int, DType]]], int]:
-    """For each leaf, the word and the dtype of each of its registers. Also a row's words."""
+    """The layout of an item: each leaf's words and their dtypes, and the number of words in all."""
     fields, words = {}, 0
     for path, part in kind.parts.items():
         if type(part) is Form:
@@ -291,7 +291,7 @@ def _append(t: LoopContext, items: List, value: Any) -> None:
 
 
 def _is_row(t: LoopContext, value: Any) -> bool:
-    """Whether it is a list of numbers that the previous instruction has written out."""
+    """Whether a value is a list of numbers that the previous instruction built, as `[i, j]` is."""
     if type(value) is not list or id(value) not in t.list_sites or not value:
         return False
     *callers, (code, at) = t.site  # type: ignore[misc]

@@ -174,7 +174,11 @@ def _sum(t: LoopContext, items: Any, /, start: Any = 0) -> Any:
 
 
 def _added(t: LoopContext, total: Any, error: Any, item: Any) -> tuple[Any, Any]:
-    """From version 3.12, Python adds its own floats by Neumaier's method. From 3.14, ints too."""
+    """One step of Python's `sum`. Returns the new total and its rounding error.
+
+    From version 3.12, Python compensates the sum of floats by Neumaier's method, and from 3.14 that
+    of ints too.
+    """
     kind = t.type_of(item)
     if t.type_of(total) is not float or kind not in PYTHON_DTYPES:
         return t.call(operator.add, (_corrected(t, total, error), item)), 0.0

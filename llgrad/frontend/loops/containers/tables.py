@@ -86,7 +86,7 @@ def _in_pythons_types(t: LoopContext, key: Any) -> Any:
 
 
 def _hash_of(t: LoopContext, key: Any) -> Any:
-    """Equal keys get equal ints. Python's own hash of a string differs in each process."""
+    """A hash of a key. Unlike Python's, it is the same in each process, also for a string."""
     if type(key) is tuple:
         return t.call(_mixed, [_hash_of(t, part) for part in key])
     if type(key) is Mixed:
@@ -186,7 +186,7 @@ def _is_read(t: LoopContext, table: Any, /, *others: Any) -> bool:
 
 
 def _is_written(t: LoopContext, table: Any, key: Any, /, *others: Any) -> bool:
-    """Whether it is a proxy. For a real dict of plain values, restart with one."""
+    """Whether a write goes to a `HashTable`. If a real dict needs to be one, the trace restarts."""
     is_plain = lambda x: type(x) in (Scalar, Mixed, Character) or is_real(x) or is_atom(x)
     parts = [part for x in others for part in (x if type(x) is tuple else (x,))]
     if type(table) in KINDS and _is_computed(key) and all(map(is_plain, parts)):
@@ -284,7 +284,7 @@ def _is_among(real: Any, key: Any) -> bool:
 
 @primitive
 def _keys(t: LoopContext, real: Any) -> Any:
-    """An iterator whose loop is written out, so that each key is a constant."""
+    """An iterator over a real table's keys. Its loop is unrolled, so each key is a constant."""
     return t.call(iter, (dict.fromkeys(t.heap.view(real)),))
 
 

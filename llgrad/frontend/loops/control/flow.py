@@ -57,7 +57,11 @@ class Paths:
 
     @property
     def repeats(self) -> int:
-        """How many of the callers' regions began at the same place, with the same known numbers."""
+        """The depth of a recursion that makes no progress.
+
+        That is how many enclosing regions began at the same instruction with the same known
+        numbers.
+        """
         count, outer = 0, self._outer
         while outer is not None:
             count, outer = count + (outer._start == self._start), outer._outer
@@ -182,9 +186,9 @@ class Flow(Machine):
             raise Restart
 
     def _leave_out(self, paths: Paths, end: Order | None, stop: Break, site: Site) -> bool:
-        """Whether a loop can be compiled without the current path, which has a `print`, say.
+        """Try to compile a loop without the current path, which has a break such as `print`.
 
-        At first a branch is taken never to run. If it does, it becomes a side exit.
+        At first a check assumes that the branch never runs. If it does, it becomes a side exit.
         """
         t, is_branch = self.t, any(x.order <= (end or LAST) for x in paths.waiting)
         if isinstance(stop, Mismatch) or not (is_branch if t.open_loops else paths.has_loop):
@@ -403,7 +407,7 @@ def _refuse(value: Any) -> NoReturn:
 
 
 def _straight(frame: Frame, at: int) -> Iterator[bytecode.Instruction]:
-    """The instructions from one on, to the first that may go elsewhere."""
+    """The instructions from `at` up to and including the next jump, return or raise."""
     for instruction in frame.code.instructions[at:]:
         yield instruction
         if type(instruction.arg) is bytecode.JumpArg or instruction.op in ("leave", "throw"):

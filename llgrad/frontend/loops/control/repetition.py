@@ -189,12 +189,15 @@ class _Repetition:
         frame.stack[:] = self._left()
 
     def _left(self) -> list[Any]:
-        """The stack once the items have run out. From Python 3.12, instructions then drop two."""
+        """The interpreter's stack at the loop's exit.
+
+        From Python 3.12 it has two more entries, which the next instructions pop.
+        """
         stack = [None if value is self.items else value for value in self.frame.stack]
         return [*stack, None] if VERSION >= 12 else stack[:-1]
 
     def _attempt(self, entry: State, apart: int) -> bool:
-        """Gives whether the loop can end by running out of items."""
+        """Trace the loop once. Returns whether it can end by running out of items."""
         machine, items, builder = self.machine, self.items, self.t.builder
         self.t.effort += PASS_STEPS
         first, count = (0, None) if items is None else (items.taken, items.count)
@@ -218,7 +221,10 @@ class _Repetition:
     def _repeat(
         self, entry: State, apart: int, first: Size, count: "Size | None", turns: int = 1
     ) -> bool:
-        """One loop, each of whose `count` iterations has some turns, from the `first` on."""
+        """Emit a loop of `count` iterations, which starts at item `first`.
+
+        Each iteration runs the user's body `turns` times.
+        """
         machine, builder = self.machine, self.t.builder
         loop = builder.new_loop(count)
         loop.place, exits, changes = self.place, len(machine.exits.found), len(self.t.heap.log)
@@ -265,7 +271,7 @@ class _Repetition:
             raise _Again
 
     def _turn(self, k: Size) -> bool:
-        """Follow the body. Gives whether some path comes round again."""
+        """Trace the body for item `k`. Returns whether some path goes on to the next item."""
         machine, frame, items = self.machine, self.frame, self.items
         frame.begun, frame.at = self.header, self.header + 1
         if items is not None:

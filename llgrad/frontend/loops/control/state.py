@@ -51,7 +51,7 @@ class LoopHeap(Heap):
         return varies
 
     def read(self, expression: str, value: Any, key: Hashable, varies: bool = False) -> Any:
-        """A string that the function loops over is an array of codes, once it has changed."""
+        """Read an outside value. A string that is looped over becomes an array once it changes."""
         if type(value) in (str, bytes):
             self._t.text_keys[id(value)] = key
             self._options.seen.setdefault(key, value)
@@ -71,7 +71,7 @@ class LoopHeap(Heap):
         super().write(holder, method, key, value, *named)
 
     def begin_field(self, holder: Any, key: Any, value: Any) -> None:
-        """A field that only the tracer knows of. Its key is the function that sets it."""
+        """Track a field of the tracer's own. `key` is the function that sets it."""
         self._fields[id(holder)][key] = value
         self.written[FIELD, id(holder), key] = holder, key, key, (), value
 
@@ -137,7 +137,7 @@ class States:
 
     @contextmanager
     def forgetting(self) -> Iterator[None]:
-        """An object first seen meanwhile is part of a later state only if that reaches it."""
+        """A block whose new objects are then tracked only if a later state reaches them."""
         before = dict(self._objects)
         try:
             yield

@@ -90,7 +90,7 @@ def _numbers_rule(*functions: Any, needs_complex: bool = True) -> Callable[[Any]
 
 
 def _numpy_dtype(kinds: list[type], a: Any, b: Any) -> DType | None:
-    """What an operator computes in, or None if Python does it."""
+    """The complex dtype in which NumPy computes an operator, or None if Python computes it."""
     takes_float = kinds == [float, np.float64] and not is_complex_number(b)  # which is a float
     if takes_float or all(kind in PYTHON_DTYPES for kind in kinds):
         return None
@@ -102,7 +102,7 @@ def _times(a: UOp, b: UOp) -> UOp:
 
 
 def _over(a: UOp, b: UOp) -> UOp:
-    """Python's quotient, which divides where NumPy's multiplies by a reciprocal."""
+    """Complex division as Python rounds it: by dividing, where NumPy multiplies by a reciprocal."""
     (real, imag), below = over_real((a.real, a.imag), (b.real, b.imag))
     return complex_of(real / below, imag / below)
 

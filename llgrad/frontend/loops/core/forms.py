@@ -209,7 +209,7 @@ def is_younger(t: LoopContext, value: Any, number: float) -> bool:
 
 
 def age(leaf: Any) -> int:
-    """The number of the latest temporary that it depends on."""
+    """The number of the latest temporary that a leaf depends on, or -1."""
     if type(leaf) is Mixed:
         return max(newest(leaf.tag), *map(age, leaf.options.values()))
     if type(leaf) is Scalar:

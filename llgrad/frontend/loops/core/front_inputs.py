@@ -13,7 +13,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.ops import Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRACKED, UOp
-from llgrad.lower.control.arrays import graph_sources
+from llgrad.lower.control.assignments import graph_sources
 from llgrad.lower.control.builder import GREATEST
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.kernels import is_long, looks_up

@@ -9,7 +9,7 @@ import numpy as np
 from llgrad.engine.buffer import upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Device
-from llgrad.frontend.loops.core.values import NdArray, Scalar, Value, options_of
+from llgrad.frontend.loops.core.values import Mixed, NdArray, Scalar, Value
 from llgrad.ir.dtype import DType
 from llgrad.ir.uop import UOp
 from llgrad.numpy.base import READ_ONLY, SCALAR, WRITABLE, Array, over
@@ -67,9 +67,9 @@ def scalar_kind(dtype: DType, device: Device) -> type:
 
 def is_front(value: Any) -> bool:
     """Whether a value is a Tensor or an Array, or may be one."""
-    if type(value) is FrontArray:
-        return True
-    return any(type(x) is Scalar and issubclass(x.kind, Array) for x in options_of(value))
+    if type(value) is Mixed:
+        return any(map(is_front, value.options.values()))
+    return type(value) is FrontArray or (type(value) is Scalar and issubclass(value.kind, Array))
 
 
 def inner(value: Any) -> Any:

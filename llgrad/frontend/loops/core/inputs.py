@@ -28,7 +28,7 @@ USUAL_SIZE = 500  # what planning takes a size that changes to be, unless it is 
 
 class Inputs:
     def __init__(self, heap: Heap, builder: RoutineBuilder, pinned: set[int]) -> None:
-        """An int is a constant if its value is `pinned`."""
+        """An int whose value is in `pinned` becomes a constant, and not an input."""
         self._pinned = pinned
         self._heap, self._builder, self._tape, self._source = heap, builder, heap.tape, heap.source
         self.words: list[tuple[str, Any]] = []  # each as an expression of the guard, and its value
@@ -103,7 +103,7 @@ class Inputs:
         return evaluate(size, values)
 
     def values_behind(self, sizes: list[Size]) -> dict[Index, int]:
-        """What the ints that some sizes come from are in this call, if all are inputs."""
+        """This call's value for each atom of some sizes. Empty unless all the atoms are inputs."""
         atoms = {atom for size in sizes for atom in bounded_atoms(size)}
         are_inputs = all(atom in self._places for atom in atoms)
         return {x: self._tape.values[self._places[x]] for x in atoms} if are_inputs else {}

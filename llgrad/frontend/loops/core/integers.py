@@ -82,7 +82,7 @@ def _clipped(bottom: int, top: int) -> tuple[int, int]:
 
 
 def operate(t: LoopContext, name: str, a: Scalar, b: Scalar) -> Any:
-    """`name` is that of a function of `operator`, without its underscores."""
+    """Apply a binary operator to Python ints. `name` is its name in `operator`, such as "add"."""
     if name in _RING:
         return _ring(t, name, a, b)
     if name in _BITWISE:

@@ -288,7 +288,7 @@ _unary(abs, np.absolute, _absolute)
 def _extreme(builtin: Any, beats: str) -> None:
     @scalar_rule(builtin)
     def find(t: LoopContext, first: Scalar, *others: Scalar) -> Any:
-        """The first wins a tie, and a NaN stays only if it is first."""
+        """`min` or `max`. The first operand wins a tie, and a NaN wins only if it is first."""
         if not others:
             raise Limit(f"{builtin.__name__}() of a number")
 

@@ -40,7 +40,7 @@ def _enter(test: Test, function: Any, t: LoopContext, *args: Any, **keywords: An
 def call_stand_in(
     t: LoopContext, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Any:
-    """Its exceptions may not be the original's, so the user's handlers must never see them."""
+    """Trace a stand-in. If it raises, Python makes the call, since the original may differ."""
     try:
         return t.call(function, args, keywords)
     except Raised:

@@ -67,7 +67,7 @@ class Mixed(Value):
 
 @dataclass(eq=False)
 class Either(Value):
-    """What a function returns, if that has another structure on each way out."""
+    """The result of a function whose `return` statements give different structures."""
 
     tag: UOp
     options: list[Any]

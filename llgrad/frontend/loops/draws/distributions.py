@@ -38,7 +38,7 @@ def _unit(generator: Any) -> float:
 
 
 def _standard_normal(generator: Any) -> float:
-    """A RandomState uses Marsaglia's polar method, which gives two at a time."""
+    """A normal number. A RandomState uses Marsaglia's polar method, which gives two at a time."""
     if type(generator) is Generator:
         return _real("random_standard_normal", generator)
     spare = spare_normal(generator)
@@ -109,7 +109,7 @@ def _poisson(generator: Any, lam: Any = 1.0, size: Any = None) -> Any:
 
 
 def _standard_gamma(generator: Any, shape: float) -> float:
-    """A RandomState uses Marsaglia and Tsang's method, and rejection for a shape below 1."""
+    """A gamma variate. A RandomState uses Marsaglia and Tsang's method, or rejection below 1."""
     if type(generator) is Generator:
         return _real("random_standard_gamma", generator, shape)
     if shape == 1:

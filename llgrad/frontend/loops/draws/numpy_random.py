@@ -107,7 +107,7 @@ def _word(t: LoopContext, generator: Any, name: str) -> UOp:
 
 @cache
 def _exported(name: str) -> int | None:
-    """NumPy's library of distributions, as its examples of extending with CFFI find it."""
+    """The address of a function in NumPy's C library of distributions, or None."""
     function = getattr(ctypes.CDLL(np.random._generator.__file__), name, None)
     return function and ctypes.cast(function, ctypes.c_void_p).value
 
@@ -183,7 +183,7 @@ def _seed_globally(t: LoopContext, seed: Any) -> Any:
 def _seeded(function: Any) -> None:
     @loop_rule(function)
     def make(t: LoopContext, seed: Any) -> Any:
-        """A generator made from a seed is made by the guard, and is then an input."""
+        """Trace the seeding of a new generator. The guard creates it, as an input."""
         if t.regions or not _is_seed(seed):
             return DECLINED
         place = t.tape.place(seed)

@@ -26,7 +26,7 @@ from llgrad.ir.index import Index, as_index, evaluate, high
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import TRUE, UOp
-from llgrad.lower.control.arrays import Assignment, graph_sources, is_scalar
+from llgrad.lower.control.assignments import Assignment, graph_sources, is_scalar
 from llgrad.lower.control.dependence import obstacle
 from llgrad.lower.control.memory import View, may_overlap, origins
 from llgrad.lower.control.routine import (
@@ -77,7 +77,7 @@ def _assignments(t: LoopContext, body: list[Statement]) -> list[Assignment]:
 
 
 def has_products(t: LoopContext, body: list[Statement]) -> bool:
-    """Whether its own loops multiply large matrices, which a graph does faster."""
+    """Whether some statements multiply large matrices, which a graph's kernels do faster."""
     return any(x.has_product for x in _assignments(t, body))
 
 
@@ -233,7 +233,7 @@ class _Run:
         return True
 
     def _is_fixed(self, node: UOp) -> bool:
-        """Whether it has no run-time size, and a kernel can compute what it needs of the loads."""
+        """Whether a kernel can compute a node: it has no run-time size, and only plain scalars."""
         if is_scalar(node):
             parts = self._dependent(node.src[0]) - self._loaded
             is_plain = all(x.op in ELEMENTWISE and not isinstance(x, Index) for x in parts)

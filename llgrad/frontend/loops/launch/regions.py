@@ -27,12 +27,12 @@ class Place(NamedTuple):
 
 
 def is_fixed(view: View) -> bool:
-    """Whether it has elements, and only its offset may be unknown."""
+    """Whether a view isn't empty, and has a constant shape and constant strides."""
     return all(type(n) is int for n in (*view.shape, *view.strides)) and 0 not in view.shape
 
 
 def is_dense(block: Block) -> bool:
-    """Whether the memory between its elements is its own, and so may be written back."""
+    """Whether a block has a known size and no gaps, so that all of it may be written back."""
     return all(x.nbytes is not None and not x.has_gaps for x in origins(block))
 
 
@@ -41,7 +41,7 @@ def _start(view: View) -> int:
 
 
 def _ends(view: View) -> tuple[int, int]:
-    """The first element that it reaches, and the one after the last."""
+    """The offsets of a view's lowest element, and of the one after its highest."""
     reaches = as_numbers(tuple([(n - 1) * by for n, by in zip(view.shape, view.strides)]))
     first = _start(view) + sum(x for x in reaches if x < 0)
     return first, first + 1 + sum(map(abs, reaches))
@@ -92,7 +92,7 @@ class ViewedRegion:
     def _box(
         self, start: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> tuple[Region, tuple[int, ...]] | None:
-        """A slice and then an order of its axes, if each axis of a view runs along its own."""
+        """Express a view as a slice of the region and a permutation of its axes, or return None."""
         pitches = as_numbers(row_major(self.shape))
         starts = [start // pitch % extent for pitch, extent in zip(pitches, self.shape)]
         steps, extents, order = [1] * len(starts), [1] * len(starts), list[int]()

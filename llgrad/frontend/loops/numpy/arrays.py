@@ -40,7 +40,7 @@ from llgrad.frontend.tracer.library import ARRAY_METHODS, CREATORS
 from llgrad.ir.dtype import FLOAT64, INT64
 from llgrad.ir.index import product
 from llgrad.ir.ops import Op
-from llgrad.lower.control.arrays import as_leaf
+from llgrad.lower.control.assignments import as_leaf
 from llgrad.lower.control.routine import is_small
 from llgrad.numpy import dispatch
 from llgrad.numpy.formulas import FORMULAS
@@ -129,10 +129,7 @@ def _as_ints(t: LoopContext, shape: Any) -> Any:
 
 @loop_rule(np.empty, np.ndarray)
 def _empty(t: LoopContext, shape: Any, dtype: Any = float, *others: Any, **options: Any) -> Any:
-    """A large array is allocated and not filled.
-
-    A small one is zeros, which may stay in registers.
-    """
+    """`np.empty`. A small array is filled with zeros, so that it may stay in registers."""
     if others or options:
         return DECLINED
     array = call_numpy(t, np.zeros, (shape, dtype), {})

@@ -35,7 +35,7 @@ from llgrad.ir.index import high
 from llgrad.ir.ops import Op, Region, Shape, Size
 from llgrad.ir.shape import numel
 from llgrad.ir.uop import UNCHECKED, UOp, complex_of
-from llgrad.lower.control.arrays import as_leaf, graph_sources
+from llgrad.lower.control.assignments import as_leaf, graph_sources
 from llgrad.lower.control.builder import MAX_EXTENT
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import Layout, View, row_major, whole

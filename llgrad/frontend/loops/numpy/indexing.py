@@ -32,7 +32,7 @@ from llgrad.ir.dtype import BOOL, INT64, UINT64, is_complex, real_dtype
 from llgrad.ir.index import ceil_div, high, low, product, unravel
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, complex_of
-from llgrad.lower.control.arrays import as_leaf
+from llgrad.lower.control.assignments import as_leaf
 from llgrad.lower.control.builder import negation
 from llgrad.lower.control.facts import with_fact
 from llgrad.lower.control.memory import View, whole

@@ -22,7 +22,7 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import TRUE, UOp, both, complex_of
-from llgrad.lower.control.arrays import as_leaf, graph_sources, is_expensive, memory_order
+from llgrad.lower.control.assignments import as_leaf, graph_sources, is_expensive, memory_order
 from llgrad.lower.control.builder import either, negation
 from llgrad.lower.control.facts import usual
 from llgrad.lower.control.memory import View

@@ -25,7 +25,7 @@ from llgrad.ir.dtype import FLOAT32, FLOAT64, DType, is_complex, real_dtype
 from llgrad.ir.index import product
 from llgrad.ir.ops import Shape
 from llgrad.ir.uop import UOp
-from llgrad.lower.control.arrays import as_leaf
+from llgrad.lower.control.assignments import as_leaf
 from llgrad.lower.control.memory import View
 from llgrad.numpy.operands import DTYPES
 from llgrad.ops.creation import full
@@ -41,7 +41,7 @@ class Port(NamedTuple):
     species: Species | None  # of a Tensor or an Array
 
     def value(self, t: LoopContext, view: View, is_copy: bool = False) -> Any:
-        """What the trace gets for memory of this shape."""
+        """The proxy for a view, in this port's type: number, ndarray, Tensor or Array."""
         if self.kind is not None and not view.shape:
             number = t.call(operator.getitem, (NdArray(view), ()))
             return Scalar(self.kind, number.node) if type(number) is Scalar else number

@@ -1,4 +1,7 @@
-"""A pullback that outlives its routine: the way back is a second one, on what the first kept."""
+"""A pullback that outlives its routine, as `vjp`'s does.
+
+The backward pass is compiled as a second routine, which reads the tape that the first one filled.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,7 +27,7 @@ CAPACITY = 1  # the word of a list's header that has its size in bytes
 
 
 class Sweep(NamedTuple):
-    """The second routine. It takes the residuals, the cotangents, and memory for the gradients."""
+    """The backward routine. It takes the residuals, the cotangents and memory for the gradients."""
 
     routine: CompiledRoutine
     outputs: list[Port]
@@ -53,7 +56,10 @@ class StoredSweep(HostTape):
 def stored_sweep(
     t: LoopContext, pullback: Pullback, outputs: list[Port], inputs: list[Port], blocks: list[Block]
 ) -> tuple[Any, ...] | None:
-    """What makes a `StoredSweep`, and its arguments. `blocks` are the outputs' and the inputs'."""
+    """Compile a backward routine. Returns a maker of a `StoredSweep` and its arguments, or None.
+
+    `blocks` holds the memory of the outputs and of the inputs.
+    """
     builder, tape, device = t.builder, pullback.tape, t.recorder.program.device
     has_sizes = all(block.nbytes is not None for block in tape.reloaded)
     if t.fronts.device or device.name != Device.CPU or not has_sizes:
