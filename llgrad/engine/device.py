@@ -41,6 +41,7 @@ class Renderer(ABC):
     scatters_in_order = False  # one value at a time; long float32 sums then go through float64
     folds_pairs = False  # whether it reduces by ARGEXTREME; otherwise argmax takes two passes
     looks_up = False  # whether it has plans for RANGE_SORT, RANKED, NTH and BISECT
+    prefers_channels_last = False  # in the images between convolutions
 
     @property
     def host(self) -> "Renderer":

@@ -70,7 +70,8 @@ def _unshared(schedule: Schedule) -> Schedule:
     kernels, copies = schedule.kernels, dict[UOp, UOp]()
     new: Callable[[UOp], UOp] = lambda node: copies.get(node, node)
     stored = [node for kernel in kernels for node in (*kernel.writes, *kernel.reads)]
-    for node in toposort(*schedule.roots, *schedule.homes, *schedule.outputs, *stored):
+    stored += [*schedule.homes, *schedule.outputs]
+    for node in toposort(*schedule.roots, *schedule.seen, *stored):
         reads_numbers = node.src and all(x.op is Op.CONST for x in node.src)
         if node.op is Op.IOTA or reads_numbers or not copies.keys().isdisjoint(node.src):
             copy = copies[node] = object.__new__(UOp)
@@ -91,6 +92,7 @@ def _unshared(schedule: Schedule) -> Schedule:
         outputs=[*map(new, schedule.outputs)],
         homes=[*map(new, schedule.homes)],
         roots=[*map(new, schedule.roots)],
+        seen=[*map(new, schedule.seen)],
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import groupby
+from itertools import compress, groupby
 from operator import and_
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ class Schedule:
     evaluated: list[int]  # positions of nodes that outlive the run with no buffer
     varying: tuple[int, ...]  # the constants that are run-time scalars, in the order of their slots
     roots: list[UOp]  # of the graph, as the passes got it
+    seen: list[UOp]  # its nodes that may outlive the run
     _executable: Executable | None = None
 
     @property
@@ -60,9 +61,13 @@ class Schedule:
         """The steps, compiled to overwrite inputs that another library allocated."""
         return self._compile(self.device.renderer.for_any_alignment())
 
-    def _compile(self, renderer: Renderer) -> Executable:
+    def generalized_steps(self, renderer: Renderer) -> list[Step | CheckStep]:
+        """The steps, with arguments in place of the constants that keep changing."""
         kernels = iter(generalized(self.kernels, renderer))
-        steps = [x._replace(kernel=next(kernels)) if isinstance(x, Step) else x for x in self.steps]
+        return [x._replace(kernel=next(kernels)) if isinstance(x, Step) else x for x in self.steps]
+
+    def _compile(self, renderer: Renderer) -> Executable:
+        steps = self.generalized_steps(renderer)
         programs = get_programs([x.kernel.ast for x in steps if isinstance(x, Step)], renderer)
         return Executable(self.device, self.inputs, steps, self.outputs, programs)
 
@@ -87,9 +92,11 @@ def make_schedule(
     slots = {at: Variable(slot) for slot, at in enumerate(varying, first_slot)}
     graph = _to_graph(func, [slots.get(at, x) for at, x in enumerate(constants)], ownership)
     roots = [owner(check.flag) for check in graph.checks]
-    stays = (*func.results, *_worth_keeping(func, ownership, graph.values))
+    outliving = _alive_afterwards(func, ownership, set(func.results))
+    stays = (*func.results, *_worth_keeping(func, ownership, graph.values, outliving))
     roots += [owner(graph.values[at]) for at in stays]
-    job = pipeline.lower_graph(roots, device.renderer)
+    seen = [*compress(graph.values, outliving)]
+    job = pipeline.lower_graph(roots, device.renderer, seen)
     home: Callable[[UOp], UOp] = lambda node: owner(job.became(owner(node)))
     checks = [CheckStep(home(flag), message) for flag, message in dict.fromkeys(graph.checks)]
     homes, kernels = list(map(home, graph.values)), job.kernels
@@ -115,6 +122,7 @@ def make_schedule(
         [at for at, x in enumerate(func.body) if alive[at] and at not in settled and x[4:]],
         varying,
         roots,
+        seen,
     )
 
 
@@ -173,10 +181,11 @@ def _alive_afterwards(func: Func, ownership: Ownership, settled: Collection[int]
     return alive
 
 
-def _worth_keeping(func: Func, ownership: Ownership, values: list[UOp]) -> Iterator[int]:
+def _worth_keeping(
+    func: Func, ownership: Ownership, values: list[UOp], alive: list[bool]
+) -> Iterator[int]:
     """The positions of nodes to store because they outlive the run and would be recomputed."""
     held, evaluated, *_ = ownership
-    alive = _alive_afterwards(func, ownership, set(func.results))
     sizes = [high(numel(value.shape)) for value in values]
     inputs = [at for at, (op, *_) in enumerate(func.body) if op is Op.PARAM]
     largest = max(sizes[at] for at in (*func.results, *inputs))
@@ -220,8 +229,11 @@ def _place(
             return node not in needed
         return bool(donated[node.arg.slot]) and position > last_check
 
+    def is_backward(node: UOp) -> bool:  # it may be stored in another layout
+        return node in backward or (node.op is Op.PERMUTE and owner(node.src[0]) in backward)
+
     steps: list[tuple[int, Step | CheckStep]] = [
-        (at, step._replace(backward=not backward.isdisjoint(step.kernel.writes)))
+        (at, step._replace(backward=any(map(is_backward, step.kernel.writes))))
         for at, step in place_in_donors(kernels, is_spare)
     ]
     steps += [(writers.get(check.flag, -1), check) for check in checks]

@@ -365,7 +365,7 @@ class FunctionWriter(Listing):
     # Control
 
     def conditional(self, nest: Nest) -> None:
-        after = self.branch(self.names[nest.node.src[0]])
+        after = self.branch(self.names[nest.node.src[0]], f", {UNLIKELY}" if nest.node.arg else "")
         self.steps(nest.body)
         self.join(after)
 

@@ -25,6 +25,7 @@ class LlvmRenderer(Renderer):
     scatters_in_order = True
     folds_pairs = True
     looks_up = True
+    prefers_channels_last = True
 
     def __init__(self, target: CPUTarget) -> None:
         self.target = target

@@ -6,6 +6,7 @@ Costs are in cycles, as in blocking.py.
 import itertools
 import math
 from collections.abc import Iterator
+from functools import cache
 
 from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.index import high, low
@@ -22,6 +23,7 @@ from llgrad.llvm.blocking import (
 from llgrad.llvm.target import CPUTarget
 from llgrad.lower.choices import Chooser
 from llgrad.lower.cpu.winograd import LINE, PLANES, Convolution, WinogradPlan
+from llgrad.lower.partials import is_steady
 
 DEPTH = 128  # channels in a block: deeper adds to the stored products less often, from further off
 MOST_TILES = 128  # in a block, whose products then stay in the L2 cache
@@ -44,8 +46,9 @@ def plan_winograd(
     pays = min(costs.tilings(threads=1))[0] < costs.direct
     if not choose("winograd", pays, (False, True)):
         return None
-    tilings = sorted(costs.tilings(target.threads))
-    shares_filters = choose("shares_filters", tilings[0][1].shares_filters, (False, True))
+    keeps_filters = is_steady(convolution.parts.right, choose)
+    tilings = sorted(costs.tilings(target.threads, keeps_filters))
+    shares_filters = choose("shares_filters", tilings[0][1].shares_filters, (keeps_filters, True))
     return next(tiling for _, tiling in tilings if tiling.shares_filters == shares_filters)
 
 
@@ -67,14 +70,19 @@ class _Costs:
         steps = strides(convolution.parts.right, (convolution.output, *convolution.parts.k))
         self.filter_cycles = FILTER_CYCLES * (1 if 1 in steps else 2)
         count = -(-self.channels // DEPTH)
+        self.copies_pixels = not convolution.has_channels_last
+        self._register_tile = cache(lambda tiles: min(self._register_tiles(tiles)))
         self.depth = -(-self.channels // (count * LINE)) * LINE
 
-    def tilings(self, threads: int) -> Iterator[tuple[float, WinogradPlan]]:
+    def tilings(
+        self, threads: int, keeps_filters: bool = False
+    ) -> Iterator[tuple[float, WinogradPlan]]:
         for block in self._blocks():
-            step, rows, vectors = min(self._register_tiles(math.prod(block)))
-            fits = math.prod(block) <= max(LARGEST_BLOCK // self.nbytes, 1)
-            for shares_filters in (False, True) if fits else (False,):
-                tiling = WinogradPlan(self.lanes, rows, vectors, block, self.depth, shares_filters)
+            step, rows, vectors = self._register_tile(math.prod(block))
+            for shares in {keeps_filters, True}:
+                tiling = WinogradPlan(
+                    self.lanes, rows, vectors, block, self.depth, shares, keeps_filters
+                )
                 yield self._cycles(tiling, step, threads), tiling
 
     def _blocks(self) -> Iterator[tuple[int, int, int]]:
@@ -87,7 +95,8 @@ class _Costs:
             *itertools.product([1], down, across),
             *[(n, self.tiles[1], self.tiles[2]) for n in images - {1}],
         ]
-        return (block for block in blocks if math.prod(block) <= MOST_TILES)
+        most = min(max(LARGEST_BLOCK // self.nbytes, 1), MOST_TILES)
+        return (block for block in blocks if math.prod(block) <= most)
 
     def _register_tiles(self, tiles: int) -> Iterator[tuple[float, int, int]]:
         """Those that fit, each with its cycles for one channel of one plane of a block."""
@@ -111,23 +120,28 @@ class _Costs:
         strips = -(-self.outputs // width)
         # For a block of tiles, a strip of filters, and the two together.
         pixels = (2 * across + 2) * PIXEL_CYCLES / self.lanes + ROW_CYCLES
-        pixels *= images * (2 * down + 2)
+        pixels *= images * (2 * down + 2) * self.copies_pixels
         image = self.channels * (tiles * IMAGE_CYCLES / self.lanes + pixels)
         strip = self.channels * tiling.vectors * self.filter_cycles
         both = PLANES * self.channels * step / strips
-        both += tiles * tiling.vectors * RESULT_CYCLES + images * 2 * down * width * ROW_CYCLES
-        nbytes = self.nbytes
+        both += tiles * tiling.vectors * RESULT_CYCLES
+        both += images * 2 * down * width * ROW_CYCLES * self.copies_pixels
+        nbytes, late = self.nbytes, STRAGGLER * math.log2(threads)
         if tiles * nbytes > self.target.l2_bytes // 2:
             both += tiles * nbytes * FAR_CYCLES / 8
-        if tiling.shares_filters:
-            both += width * nbytes * FAR_CYCLES * (self.outputs * nbytes > self.target.l2_bytes)
-            first = strips * depths, (strip + width * nbytes * FAR_CYCLES * 4) / depths
-            second = blocks, image + strips * both
-        else:
-            first = blocks * depths, (image + tiles * nbytes * FAR_CYCLES * 4) / depths
-            second = blocks * strips, strip + both
-        late = STRAGGLER if threads > 1 else 0
-        return sum(
-            LAUNCH_CYCLES + (TASK_CYCLES + cycles) * (-(-self.groups * tasks // threads) + late)
-            for tasks, cycles in (first, second)
-        )
+
+        def elapsed(tasks: int, cycles: float) -> float:
+            return LAUNCH_CYCLES + (TASK_CYCLES + cycles) * (-(-tasks // threads) + late)
+
+        first, tasks = 0.0, self.groups * blocks * strips
+        if not tiling.shares_filters:
+            both += strip
+        elif self.outputs * nbytes > self.target.l2_bytes:
+            both += width * nbytes * FAR_CYCLES
+        if tiling.shares_filters and not tiling.keeps_filters:
+            each = (strip + width * nbytes * FAR_CYCLES * 4) / depths
+            first = elapsed(self.groups * strips * depths, each)
+        # A thread's share may begin anywhere among the tasks of a block.
+        share = -(-tasks // threads)
+        transformed = -(-(share + strips - math.gcd(share, strips)) // strips)
+        return first + elapsed(tasks, both) + image * (transformed + late)

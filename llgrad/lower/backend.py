@@ -33,6 +33,7 @@ class Backend(Protocol):
     scatters_in_order: bool
     folds_pairs: bool
     looks_up: bool
+    prefers_channels_last: bool
 
     @property
     def host(self) -> "Backend": ...

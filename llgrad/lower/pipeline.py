@@ -1,6 +1,6 @@
 """Every pass from a tensor graph to a device's code, in order. `explain` walks these lists."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,7 +15,9 @@ from llgrad.lower.fusion.chaining import chain_attention
 from llgrad.lower.fusion.fuse import fuse
 from llgrad.lower.fusion.groups import Group
 from llgrad.lower.fusion.kernelize import Kernel, kernelize
+from llgrad.lower.fusion.layouts import Layouts
 from llgrad.lower.fusion.overwrite import readers_first
+from llgrad.lower.fusion.queries import owner
 from llgrad.lower.fusion.scatters import in_float64, is_long_scatter_sum
 
 Job = TypeVar("Job")
@@ -32,6 +34,7 @@ class GraphJob:
 
     roots: list[UOp]
     backend: Backend
+    seen: Collection[UOp] = ()  # if stored, these may be read from outside, as the roots are
     inlined: set[UOp] = field(default_factory=set)  # must be in the kernel that reads them
     groups: list[Group] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)  # in an order in which they can run
@@ -79,6 +82,19 @@ def _fuse(job: GraphJob) -> None:
     job.groups = fuse(job.roots, job.backend.parallel_rows, job.inlined)
 
 
+def _choose_layouts(job: GraphJob) -> None:
+    if not job.backend.prefers_channels_last or not any(x.contraction for x in job.groups):
+        return
+    layouts = Layouts(job.groups, {owner(job.became(node)) for node in job.seen})
+    if layouts.axes:
+        job.change(layouts.rewrite(job.roots))
+        job.inlined |= layouts.inlined
+        _fuse(job)
+        for group in job.groups:
+            if group.root in layouts.stored:
+                group.reason = "it is an image between layers, with its channels last"
+
+
 def _kernelize(job: GraphJob) -> None:
     job.kernels = kernelize(job.groups)
 
@@ -122,6 +138,7 @@ GRAPH_PASSES: Sequence[Pass[GraphJob]] = (
     Pass("canonicalize", _canonicalize),  # one form for many spellings: canonical/
     Pass("attention", _chain_attention),  # two contractions and a softmax become one kernel
     Pass("fuse", _fuse),  # which values are stored, and by which kernel
+    Pass("layouts", _choose_layouts),  # images that nobody sees get their channels last
     Pass("kernelize", _kernelize),  # shapes become ranges and indices
     Pass("widen", _widen_scatters),  # long float32 sums by a scatter go through float64
     Pass("order", _order),  # a value is read before it is updated in place
@@ -137,9 +154,9 @@ KERNEL_PASSES: Sequence[Pass[KernelJob]] = (
 )
 
 
-def lower_graph(roots: Sequence[UOp], backend: Backend) -> GraphJob:
+def lower_graph(roots: Sequence[UOp], backend: Backend, seen: Collection[UOp] = ()) -> GraphJob:
     """Run the graph passes. The result's `kernels` store the `roots`."""
-    job = GraphJob(list(roots), backend)
+    job = GraphJob(list(roots), backend, seen)
     for step in GRAPH_PASSES:
         step.run(job)
     return job

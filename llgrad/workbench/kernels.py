@@ -109,7 +109,7 @@ def report_kernels(captured: Capture, job: GraphJob) -> list[KernelReport]:
 
 def walk_graph_passes(schedule: Schedule) -> tuple[GraphJob, list[Stage]]:
     """Lower a schedule's graph again, to see it after each pass."""
-    job = GraphJob(schedule.roots, schedule.device.renderer)
+    job = GraphJob(schedule.roots, schedule.device.renderer, schedule.seen)
     stages = [Stage("graph", 0, format_graph(*job.roots))]
     for step in GRAPH_PASSES:
         seconds = _timed(step, job)

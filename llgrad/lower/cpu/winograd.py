@@ -4,8 +4,9 @@ Each 2x2 tile of results depends on 4x4 pixels. Sums and differences turn those,
 into 16 numbers whose products give the tile: 16 products for each channel, in place of 36. Over
 many tiles and filters, that is 16 matrix products, one for each plane of those numbers.
 
-Tasks take blocks of tiles and strips of filters. One of the two factors is transformed by a first
-phase, and the other by the task that uses it. Vectors lie along channels, in any layout.
+A task takes a block of tiles and a strip of filters. Each thread transforms the blocks that it
+needs, which is cheaper than fetching them from another core. The filters are transformed by a first
+phase, or by each task. Vectors lie along channels, in any layout.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.graph import substitute
-from llgrad.ir.index import Index, as_index, new_range, nonnegative, ravel, total
+from llgrad.ir.index import Index, as_index, least, new_range, nonnegative, ravel, stride, total
 from llgrad.ir.ops import WINOGRAD, Op, Size
 from llgrad.ir.uop import UOp, const
 from llgrad.lower.contraction import Contraction
@@ -22,7 +23,7 @@ from llgrad.lower.cpu.packed import Planner
 from llgrad.lower.indexing import only_ranges
 from llgrad.lower.kernel import address, find, fold, kernel, level, load, points, store, stores_of
 from llgrad.lower.loops.access import CACHE_LINE
-from llgrad.lower.loops.nest import run_nest, start_phase
+from llgrad.lower.loops.nest import run_nest, start_phase, starts_group
 from llgrad.lower.loops.tile import Plan, Stepping, Tile
 from llgrad.lower.partials import Phases
 from llgrad.lower.ranges import (
@@ -48,6 +49,11 @@ class Convolution(NamedTuple):
     channel: Index
     taps: tuple[Index, ...]  # i and j
 
+    @property
+    def has_channels_last(self) -> bool:
+        loads = find(Op.LOAD, level(self.parts.left))
+        return all(stride(address(node), self.channel) in (0, 1) for node in loads)
+
 
 class WinogradPlan(NamedTuple):
     """The plan of a convolution."""
@@ -57,7 +63,8 @@ class WinogradPlan(NamedTuple):
     vectors: int  # across it
     block: tuple[int, int, int]  # images, and tiles down and across
     depth: int  # channels in a block
-    shares_filters: bool  # the first phase transforms the filters, and not the images
+    shares_filters: bool  # a first phase transforms the filters, for all tasks
+    keeps_filters: bool  # and later calls may skip that phase
 
 
 def find_convolution(parts: Contraction) -> Convolution | None:
@@ -177,33 +184,27 @@ class _Winograd:
         return [new_range(extent, next(self.numbers)) for extent in extents]
 
     def add_to(self, phases: Phases) -> None:
-        batch, shares_filters = self.given.parts.batch, self.tiling.shares_filters
-        shared = [*batch, *(self.strip.outer if shares_filters else self.blocks), *self.depth.outer]
-        size = PLANES * (self.filter_plane if shares_filters else self.image_plane)
-        extents = tuple([axis.extent for axis in shared])
-        memory = phases.workspace(FLOAT32, math.prod(extents, start=size))
-        area = _Area(memory, ravel(shared, extents) * size)
-
-        first, count = start_phase(self.ast, shared, Plan())
-        (self._transform_filters if shares_filters else self._transform_images)(first, area)
-        tasks = [*batch, *self.blocks, *(() if shares_filters else self.strip.outer)]
-        second, later_count = start_phase(self.ast, tasks, Plan())
-        (self._with_filters if shares_filters else self._with_images)(second, area)
-        phases.phases += [first.builder.phase(count), second.builder.phase(later_count)]
-
-    def _with_filters(self, tile: Tile, filters: _Area) -> None:
-        """The second phase where filters are shared: transform a block of tiles, and run each
-        strip.
-        """
+        batch, size = self.given.parts.batch, PLANES * self.filter_plane
+        tile, count = start_phase(self.ast, [*batch, *self.blocks, *self.strip.outer], Plan())
+        if self.tiling.shares_filters:
+            shared = [*batch, *self.strip.outer, *self.depth.outer]
+            extents = tuple([axis.extent for axis in shared])
+            memory = phases.workspace(FLOAT32, math.prod(extents, start=size))
+            filters = _Area(memory, ravel(shared, extents) * size)
+            first, tasks = start_phase(self.ast, shared, Plan())
+            self._transform_filters(first, filters)
+            phases.add_filling(first.builder.phase(tasks), memory, self.tiling.keeps_filters)
+        else:
+            filters = _Area(tile.builder.scratch(FLOAT32, size), 0)
         size = PLANES * self.image_plane
         memory = tile.builder.scratch(FLOAT32, points(self.depth.outer) * size)
         images = _Area(memory, total(self.depth.outer) * size)
-        _each(tile, self.depth.outer, lambda inner: self._transform_images(inner, images))
-        _each(tile, self.strip.outer, lambda inner: self._strip(inner, images, filters))
-
-    def _with_images(self, tile: Tile, images: _Area) -> None:
-        memory = tile.builder.scratch(FLOAT32, PLANES * self.filter_plane)
-        self._strip(tile, images, _Area(memory, 0))
+        tile.builder.when(
+            starts_group(count, points(self.strip.outer)),
+            lambda: _each(tile, self.depth.outer, lambda x: self._transform_images(x, images)),
+        )
+        self._strip(tile, images, filters)
+        phases.phases.append(tile.builder.phase(count))
 
     def _strip(self, tile: Tile, images: _Area, filters: _Area) -> None:
         products = tile.builder.scratch(FLOAT32, PLANES * self.product_plane)
@@ -218,7 +219,27 @@ class _Winograd:
         self._finish(tile, products)
 
     def _transform_images(self, tile: Tile, area: _Area) -> None:
-        """Copy a block's pixels to scratch, channels last, and transform them into planes."""
+        """Transform a block's pixels into planes."""
+        if not self.given.has_channels_last:
+            return self._transpose_images(tile, area)
+        given, (channel,) = self.given, self.depth.inner
+        place = image, row, column = self._ranges(*self.tiling.block)
+        # A tile that is past the end reads the last pixels again, and its results are unused.
+        at: dict[Index, Size] = dict.fromkeys(given.taps, 0)
+        at[given.channel] = self.depth.start + channel
+        at |= {axis: least(self.image.start + image, axis.extent - 1) for axis in given.images[-1:]}
+
+        def pixel(i: int, j: int) -> UOp:
+            wanted = self.y.start + 2 * row + i, self.x.start + 2 * column + j
+            within = {axis: least(x, axis.extent + 1) for axis, x in zip(given.pixels, wanted)}
+            return at_indices(given.parts.left, at | within)
+
+        first = ravel(place, self.tiling.block) * self.depth.size + channel
+        values = _both_ways(_of_pixels, 4, pixel)
+        self._map(tile, [*place, channel], area.stores(first, self.image_plane, values))
+
+    def _transpose_images(self, tile: Tile, area: _Area) -> None:
+        """The same, through a copy in scratch that has its channels last."""
         given, (images, down, across) = self.given, self.tiling.block
         lines, (channel,), changes = split(self.depth.inner[0], LINE, self.numbers)
         # Where a row ends within a tile, the next one's start only adds to results that are unused.
@@ -281,7 +302,11 @@ class _Winograd:
             plan.fold_steps[node] = {channel: Stepping(1, 2 if channel.extent % 2 == 0 else 1)}
             plan.prefetches[node] = [(images.load(top + channel * count), count * depth, 1)]
             if tiling.shares_filters:
-                plan.prefetches[node] += [(right, self.filter_plane, 2)]
+                # Each register tile fetches its share of the next plane, so memory never idles.
+                share = -(-self.width // -(-self.tiles // tiling.rows))
+                step = (first // tiling.rows * depth + channel) * share
+                coming = filters.load((plane + 1) * self.filter_plane + step)
+                plan.prefetches[node] += [(coming, at, 2) for at in range(0, share, LINE)]
             else:
                 plan.prefetches[node] += [(x, 0, 2) for x in self._next_weights(plane)]
             place = plane * self.product_plane + (first + row) * self.width + column
@@ -329,9 +354,9 @@ class _Winograd:
         result = load(results, index)
         # A difference of infinities is NaN, so a result that isn't finite is computed directly.
         repair = [store(results, index, _is_finite(result).where(result, direct))]
-        order = [*self.strip.inner, *[axis for cut in self.block for axis in cut.inner]]
+        order = axes if self.given.has_channels_last else [*axes[-1:], *axes[:-1]]
         needs_repair = ~_is_finite(self._sum(tile, results))
-        tile.builder.when(needs_repair, lambda: self._map(tile, order, repair))
+        tile.builder.when(needs_repair, lambda: self._map(tile, order, repair), is_rare=True)
         self._copy(tile, axes, stores_of(substitute(self.ast, {direct: result})))
 
     def _sum(self, tile: Tile, memory: UOp) -> UOp:

@@ -100,6 +100,12 @@ def fuse(outputs: Sequence[UOp], parallel_rows: int, inlined: Container[UOp] = (
     return _Fusion(outputs, parallel_rows, inlined).run()
 
 
+def _note_reads(uses: Sequence[Use]) -> None:
+    for group, element, _ in uses:
+        if element is not None:
+            group.accesses.append(element)
+
+
 def _is_serial(group: Group) -> bool:
     """Whether a kernel is one long scan, or a scatter whose positions may repeat."""
     axes, root = only_ranges(group.indices), group.root
@@ -158,8 +164,8 @@ class _Fusion:
         for node in reversed(self.order):
             uses = list(self.uses.pop(node))
             if node.op in (Op.PARAM, Op.RESULT) or 0 in node.shape:
-                continue
-            if is_procedure(node):
+                _note_reads(uses)
+            elif is_procedure(node):
                 self.groups.append(Group(node, (), reason="it is a step of its own"))
             elif node.op is Op.COMPOSITE:
                 batch, extents = node.arg.composite.domain(node.src)
@@ -329,6 +335,7 @@ class _Fusion:
 
     def _store(self, node: UOp, uses: list[Use], reason: str) -> None:
         """Store a node, as an extra output of a kernel that reads it or else in a new kernel."""
+        _note_reads(uses)
         if host := self._host(node, uses):
             assert host.element is not None
             host.group.extra.append(host.element)
@@ -351,6 +358,7 @@ class _Fusion:
         loops = tuple([EnclosingLoop(axis, None) for axis in only_ranges(group.indices)])
         for element in group.values() if 0 not in shape else ():
             if element.node is node:
+                group.accesses.append(element)
                 self._inline(node, Use(group, element, loops))
             else:
                 self._request(group, element, loops)
@@ -390,6 +398,8 @@ class _Fusion:
         elif node.op is Op.REDUCE:
             group.reductions += 1
             group.closed = _has_own_plan(node)
+            if group.closed and node.arg.combine is Op.ADD:
+                group.contraction = element
             inner, axes = reduced(element)
             self._request(group, inner, (*loops, *[EnclosingLoop(axis, node) for axis in axes]))
         elif node.op is Op.SOFTMAX:  # its plans compute each score once for all the values

@@ -22,6 +22,13 @@ class Group:
     nodes: int = 0
     reductions: int = 0
     closed: bool = False  # takes no more reductions
+    contraction: NodeElement | None = None  # the REDUCE that is one, if any
+    accesses: list[NodeElement] = field(default_factory=list)  # of memory, at known positions
+
+    @property
+    def is_special(self) -> bool:
+        """Whether the kernel does more than store a value at each point."""
+        return self.root.op in (Op.UPDATE, Op.SCAN, Op.ARGSORT, Op.COMPOSITE, Op.CONCAT)
 
     @property
     def arguments(self) -> int:
