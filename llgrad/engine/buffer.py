@@ -1,7 +1,8 @@
 """Memory on a device, and how values get in and out of it."""
 
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from gc import is_finalized
 from typing import Any
@@ -71,6 +72,26 @@ class Buffer:
         return f"<Buffer {self.dtype.name}[{self.size}] on {self.device.name}>"
 
 
+class Watch(weakref.ref[Any]):
+    """A weak reference to a buffer, whose callback also runs before the buffer is written to.
+
+    Values never change, but their memory is reused. Whatever reuses a `Buffer` calls `note_write`.
+    """
+
+    saw_write = False
+
+
+# What keeping.py has made from some watched buffers, for each executable, with the oldest first.
+kept_memory: dict[int, tuple[Sequence[Watch], Sequence[Buffer]]] = {}
+
+
+def note_write(buffer: Buffer) -> None:
+    for reference in weakref.getweakrefs(buffer):
+        if type(reference) is Watch:
+            reference.saw_write = True
+            reference.__callback__(reference)
+
+
 class Loan:
     """The base object of an ndarray that views a node's memory.
 
@@ -83,6 +104,8 @@ class Loan:
     def __init__(self, node: UOp, writable: bool) -> None:
         self.node = node
         buffer = node.buffer
+        if writable:
+            note_write(buffer)
         address = address_of(buffer.device.host_view(buffer.block))
         self.__array_interface__ = {
             "version": 3,

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import getweakrefcount
 
 import numpy as np
 
-from llgrad.engine.buffer import Buffer
+from llgrad.engine.buffer import Buffer, kept_memory, note_write
 from llgrad.engine.counters import counters
-from llgrad.engine.device import Call, Device, Require
+from llgrad.engine.device import Call, Device, Require, Runner
 from llgrad.engine.events import ObservedSteps, observers
 from llgrad.engine.host_steps import runs_on_host
 from llgrad.engine.program import Program
@@ -140,6 +141,8 @@ class FrameLayout:
 class Executable(FrameLayout):
     """A schedule's steps, compiled and linked for a device."""
 
+    keeps = False  # whether `run` keeps something between calls, and so is faster than `runner`
+
     def __init__(
         self,
         device: Device,
@@ -151,6 +154,7 @@ class Executable(FrameLayout):
         super().__init__(inputs, steps, outputs, programs)
         self.device, self.kernel_count = device, len(programs)
         self.runner = device.link(self.steps, self.blocks)
+        self._is_backward = any(isinstance(step, Step) and step.backward for step in steps)
         self.origins: Sequence[str] = ()  # each kernel's lines, if set before the first profile
         needs = (*self._counts, *[nbytes for uses in self.needs for nbytes in uses])
         self._is_sized = not all(isinstance(x, int) for x in needs) and all(
@@ -174,12 +178,18 @@ class Executable(FrameLayout):
         inputs: list[Buffer],
         scalars: Sequence[int] = (),
         spent: Mapping[int, Buffer] | None = None,
+        runner: Runner | None = None,
     ) -> list[Buffer]:
         """Run the steps, and return the outputs' buffers.
 
         An output that overwrote an input is that input's own `Buffer`. `spent` offers buffers to
-        reuse, if they fit, for some of the `late_outputs`.
+        reuse, if they fit, for some of the `late_outputs`. A `runner` replaces the usual one.
         """
+        if kept_memory and self._is_backward:  # training needs the memory, and changes the weights
+            kept_memory.clear()
+        for slot in self.overwritten:
+            if getweakrefcount(inputs[slot]):
+                note_write(inputs[slot])
         # Plain loops: for the smallest kernels, a comprehension costs as much as the work.
         device, buffers, frame = self.device, inputs.copy(), []
         pool, fresh, temporaries = device.pool, self.fresh, self.temporaries
@@ -190,7 +200,7 @@ class Executable(FrameLayout):
         for dtype, size in fresh:
             old = spent.get(len(frame)) if spent else None
             if old is not None and (old.device, old.dtype, old.size) == (device, dtype, size):
-                buffer = old
+                note_write(buffer := old)
             else:
                 buffer = Buffer(device, dtype, size)
                 buffer.block = pool.take(size * dtype.itemsize)
@@ -199,7 +209,7 @@ class Executable(FrameLayout):
         try:
             for nbytes in temporaries:
                 frame.append(pool.take(nbytes))
-            run = self._observed.run if observers else self.runner
+            run = runner or (self._observed.run if observers else self.runner)
             failed = run(frame, [*self.constants, *scalars] if self.constants else scalars)
         finally:
             if temporaries:

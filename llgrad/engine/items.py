@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llgrad.engine.buffer import Buffer
+from llgrad.engine.buffer import Buffer, note_write
 from llgrad.engine.compiler import get_program
 from llgrad.engine.counters import counters
 from llgrad.engine.device import Call, Device
@@ -134,6 +134,8 @@ class ExecItem:
         outputs = buffers[: max(count_results(self.prg.ast), 1)]
         with graph_lock, Uninterrupted():
             _check_state(outputs, buffers[len(outputs) :])
+            for result in outputs:
+                note_write(getattr(result, "donor", None) or result)
             self._launch(device, buffers)
             for result in outputs:
                 if isinstance(result, Result):

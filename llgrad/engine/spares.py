@@ -52,7 +52,7 @@ def is_free(nodes: str, place: int, node: str) -> str:
     The node must also be in the variable `node`, and `getrefcount` must be in scope.
     """
     unshared = f"getrefcount({nodes}[{place}]) == 3 and getrefcount({node}.buffer) == 2"
-    return f"{node}.__weakref__ is None and {unshared}"
+    return f"{node}.__weakref__ is {node}.buffer.__weakref__ is None and {unshared}"
 
 
 def release_spares() -> None:

@@ -183,8 +183,14 @@ class _Compiler:
         own = {cell: node.buffer for cell, node in trace.inputs.items() if not cell.shared}
         spare = {own[cell] for cell in trace.values if cell in own and may_overwrite}
         nodes, targets = [*roots.values(), *trace.checks], trace.caller.targets(self.written)
+        # A tensor that is passed in is data. Training keeps nothing, since its weights will change.
+        given = {cell for front, cell, _ in self.t.heap.fronts if id(front) in trace.arguments}
+        constant = () if self.results or trace.grads else own.keys() - given - trace.values.keys()
+        weights = {own[cell] for cell in constant}
         with trace.paused():
-            last, registers = program.conclude(nodes, device, {*own.values()}, spare, targets, kept)
+            last, registers = program.conclude(
+                nodes, device, {*own.values()}, spare, targets, kept, weights
+            )
         self.registers.update(zip(roots, registers))
         for segment in (*self._segments, last) if trace.tape.sizes else ():
             self._require_plans(segment)

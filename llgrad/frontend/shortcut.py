@@ -88,6 +88,7 @@ def _on_tensors(
     checks.refuse_if(f"{stores}.begun != {ended}")
     buffers = [loaded.get(at) or source.constant(replay.registers[at]) for at in last.inputs]
     is_small = sum(size * dtype.itemsize for dtype, size, _ in forms) <= MAX_SPARE_BYTES
+    is_small &= not executable.keeps
     constants = executable.constants if is_small else []
     if last.floats or last.sizes:
         scalars = source.call(last.scalars_for, listed(script.numbers))

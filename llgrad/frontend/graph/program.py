@@ -10,6 +10,7 @@ from llgrad.engine.buffer import Buffer
 from llgrad.engine.device import Device
 from llgrad.engine.evaluate import settle
 from llgrad.engine.executable import CheckStep, Executable, scalar_bits
+from llgrad.engine.keeping import executable_keeping
 from llgrad.engine.locks import graph_lock
 from llgrad.engine.lookup import find_schedule
 from llgrad.engine.ownership import Ownership, ownership_of
@@ -132,7 +133,7 @@ class TraceProgram:
             graph, is_sized = close(roots), bool(self._tape.sizes) and has_sizes(roots)
             schedule, _ = self._schedule(graph, ownership_of(graph), device, (), (), {})
         inputs = [buffer.on(device) for buffer in graph.buffers]
-        segment = self._segment(graph, schedule, inputs, False)
+        segment = self._segment(graph, schedule, inputs, False, ())
         sizes = self._tape.size_words()
         results = segment.executable.run(inputs, sizes + segment.scalars)
         with graph_lock:
@@ -163,11 +164,13 @@ class TraceProgram:
         spare: Collection[Buffer],
         targets: Targets,
         kept: Collection[Buffer],
+        weights: Collection[Buffer],
     ) -> tuple[TraceSegment, list[int]]:
         """Plan the last segment, which computes `roots`. Returns it, and the roots' registers.
 
         `own` are the inputs that no other library shares. The segment may overwrite the `spare`
-        ones among those, its `targets`, and any temporary that isn't `kept`.
+        ones among those, its `targets`, and any temporary that isn't `kept`. The `weights` are
+        likely to be the same in later calls.
         """
         with graph_lock:
             graph = close(roots)
@@ -184,7 +187,8 @@ class TraceProgram:
             )
             schedule, in_place = self._schedule(graph, ownership, device, own, spare, targets)
         inputs = [x if self.varies(x) else x.on(device) for x in graph.buffers]
-        segment = self._segment(graph, schedule, inputs, in_place)
+        steady = [slot for slot, buffer in enumerate(inputs) if buffer in weights]
+        segment = self._segment(graph, schedule, inputs, in_place, steady)
         slots = segment.executable.outputs
         homes = dict(enumerate(segment.inputs))  # an output that overwrites an input stays there
         for slot in slots:
@@ -223,13 +227,21 @@ class TraceProgram:
             targets = safe
 
     def _segment(
-        self, graph: Closure, schedule: Schedule, inputs: list[Buffer], in_place: bool
+        self,
+        graph: Closure,
+        schedule: Schedule,
+        inputs: list[Buffer],
+        in_place: bool,
+        steady: Sequence[int],
     ) -> TraceSegment:
         tape = self._tape
         scalars = [scalar_bits(*graph.constants[at]) for at in schedule.varying]
         if self._options is None:
             with graph_lock:
-                executable = schedule.executable_on_borrowed if in_place else schedule.executable
+                if in_place:
+                    executable = schedule.executable_on_borrowed
+                else:
+                    executable = executable_keeping(schedule, steady)
         elif (executable := self._built.get(schedule)) is None:  # type: ignore[assignment]
             words = tape.size_words() + scalars
             executable = self._built[schedule] = self._options.build(schedule, inputs, words)

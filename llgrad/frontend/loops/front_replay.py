@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from llgrad.cpython import getrefcount
-from llgrad.engine.buffer import Buffer, buffer_node, upload
+from llgrad.engine.buffer import Buffer, buffer_node, note_write, upload
 from llgrad.engine.cell import Cell
 from llgrad.engine.device import Abandoned, CompiledRoutine, Device, RoutineResults
 from llgrad.engine.locks import graph_lock, overwrites
@@ -170,6 +170,7 @@ class _OnCells:
             # Each count includes the argument itself, and the buffer is in the list.
             is_alone = getrefcount(cell.value) == 2 and getrefcount(cell.value.buffer) == 3
             if is_alone and not (at in self._saved or cell.shared or buffers[at].borrowed):
+                note_write(buffers[at])
                 cell.value = buffer_node(buffers[at], shape)  # the old node may be interned
             else:
                 buffers[at] = copy_buffer(buffers[at])
