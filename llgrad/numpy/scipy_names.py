@@ -9,19 +9,18 @@ import numpy as np
 
 from llgrad.lazy import load
 
-_MODULES: dict[str, list[str]] = {}  # for each function's name, the modules that have one
+_PACKAGES = ("scipy.fft", "scipy.linalg", "scipy.ndimage", "scipy.special")
+_declared: set[str] = set()
 _CACHED = type(cache(len))
 
 
 def declare(*names: str) -> None:
-    """Register SciPy's functions that depend only on their arguments, by names such as
-    "scipy.linalg.solve".
+    """Register functions of SciPy that depend only on their arguments, as "scipy.linalg.solve".
 
     The last part must be the function's `__name__`, and not an alias.
     """
-    for name in names:
-        module, _, last = name.rpartition(".")
-        _MODULES.setdefault(last, []).append(module)
+    assert all(name.rpartition(".")[0] in _PACKAGES for name in names)
+    _declared.update(names)
 
 
 def scipy_name(function: Any) -> str | None:
@@ -35,11 +34,10 @@ def scipy_name(function: Any) -> str | None:
             return None
     elif kind is not np.ufunc and (kind.__name__, kind.__module__) != ("_Function", "uarray"):
         return None
-    if "scipy" not in sys.modules:
-        return None
-    load("llgrad.numpy.extras")  # which declares the names
     name = getattr(function, "__name__", "")
-    for module in _MODULES.get(name, ()):
-        if module in sys.modules and vars(sys.modules[module]).get(name) is function:
-            return f"{module}.{name}"
+    for package in _PACKAGES:
+        if package in sys.modules and vars(sys.modules[package]).get(name) is function:
+            load("llgrad.numpy.extras")  # which declares the names
+            if (full := f"{package}.{name}") in _declared:
+                return full
     return None
