@@ -48,6 +48,13 @@ def a_loop_over_a_table_that_stays_empty(x):
     return sum(counts[i] for i in range(len(x)) if x[i] > 0)
 
 
+@given(X)
+def a_branch_whose_loop_is_refused_where_its_paths_meet(x):
+    for i in range(len(x)):
+        if x[i] > 0:
+            x[i] = any(iter(x > 1))
+
+
 @given(X, deque(maxlen=3))
 def a_bounded_deque_from_outside(x, window):
     for v in x:

@@ -96,6 +96,14 @@ class RoutineBuilder:
             self._loaded.clear()
         self.body.append(statement)
 
+    def discard_after(self, latest: list[Statement]) -> None:
+        """Drop what has been emitted since `body[-1:]` was `latest`.
+
+        A length wouldn't do, since a pullback may add statements among the earlier ones.
+        """
+        del self.body[self.body.index(latest[0]) + 1 if latest else 0 :]
+        self._loaded.clear()
+
     def temporary(self, dtype: DType) -> UOp:
         return self._tracked(temporary(next(self._numbers), dtype))
 

@@ -114,18 +114,32 @@ class Flow(Machine):
         self.t.regions += 1
         self.steps += 1  # so that a break in here is never taken for one before it
         try:
-            try:
-                yield self.paths
-                self.pause(self.paths)
-            except DeadEnd:
-                pass
-            except Raised:
-                raise Limit(RAISES) from None
-            self.follow(self.paths, None)
+            with self.all_or_nothing():
+                try:
+                    yield self.paths
+                    self.pause(self.paths)
+                except DeadEnd:
+                    pass
+                except Raised:
+                    raise Limit(RAISES) from None
+                self.follow(self.paths, None)
         finally:
             self.t.regions, self.paths = self.t.regions - 1, outer
         if not self.t.regions:  # however many passes it took, a break is counted in the same way
             self.spent, self.steps = self.spent + self.steps - first, first
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """After a break, drop a block's statements: the trace may go on, and they lack labels."""
+        self.t.settle_arrays()
+        latest, exits = self.t.builder.body[-1:], len(self.exits.found)
+        try:
+            yield
+        except Break as stop:
+            if type(stop) is not DeadEnd:
+                self.t.builder.discard_after(latest)
+                del self.exits.found[exits:]
+            raise
 
     def follow(self, paths: Paths, end: Order | None) -> bool:
         """Run the paths that come before `end`, or with None until one is left.

@@ -74,8 +74,9 @@ class _Driven:
         machine.frames.append(frame)
         machine.paths = paths
         try:
-            machine.proceed(paths, end)
-            comes_round = machine.follow(paths, end)
+            with machine.all_or_nothing():
+                machine.proceed(paths, end)
+                comes_round = machine.follow(paths, end)
             left = paths.waiting
         finally:
             del machine.frames[depth:]

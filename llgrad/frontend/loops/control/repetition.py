@@ -148,9 +148,8 @@ class _Repetition:
         paths.waiting = []
 
         def discard() -> None:
-            # A pullback may have added statements before the latest.
-            length = builder.body.index(latest[0]) + 1 if latest else 0
-            del builder.body[length:], builder.apart[apart:], paths.waiting[:]
+            builder.discard_after(latest)
+            del builder.apart[apart:], paths.waiting[:]
             del t.listed[listed:], t.writes[writes:], machine.exits.found[exits:]
 
         try:
