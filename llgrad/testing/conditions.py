@@ -18,6 +18,7 @@ from unittest import mock
 from llgrad.engine import Device, clear_caches, disk_cache
 from llgrad.engine import device as registry
 from llgrad.engine.device import Renderer
+from llgrad.frontend import faults
 from llgrad.ir.uop import UOp
 from llgrad.ir.verify import verify_kernel, verify_loops
 from llgrad.lower.choices import Choices, T
@@ -74,6 +75,7 @@ def under_test(name: str | None, plan: int) -> Iterator[Device]:
         device.renderer = _checked(device.renderer, plan)
         # No cache's key covers the tuning constants.
         stack.enter_context(mock.patch.object(disk_cache, "MAX_BYTES", 0))
+        stack.enter_context(mock.patch.object(faults, "are_raised", True))
         stack.enter_context(mock.patch.dict(vars(settings), device=real.name))
         stack.enter_context(mock.patch.dict(registry._opened, {real.name: device}))
         stack.callback(clear_caches)
