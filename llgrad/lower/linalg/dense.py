@@ -173,7 +173,8 @@ def _copy_panel(w: LoopWriter, target: LoopArray, source: LoopArray) -> None:
 def _eliminate(w: LoopWriter, a: LoopArray, pivots: LoopArray, first_row: Size) -> None:
     """Gauss's method, on a matrix that is square or tall."""
     m, n = a.shape
-    for k in w.range(n):
+    unrolled = PANEL if isinstance(m, int) else 1  # a panel's every column would get its own loops
+    for k in w.range(n, unrolled=unrolled):
         best = _largest(w, a[k:, k]) + w.value(k)
         pivots[k] = (best + w.value(first_row)).cast(pivots.dtype)
         swap_rows(w, a, k, best)
