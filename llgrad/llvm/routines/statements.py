@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from llgrad.ir.dtype import POINTER
+from llgrad.ir.dtype import POINTER, is_integer
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import as_index, high
 from llgrad.ir.ops import MemoryAccess, Op, Param, Size
@@ -30,6 +30,8 @@ _LINE_WORDS = 16  # keeps the records of different threads on different cache li
 # Signals are looked for after about this many statements, which take some tens of milliseconds.
 POLL_STATEMENTS = 1 << 26
 TASK_CYCLES = 15_000  # shorter tasks balance better, and take longer to claim
+# LLVM writes a carried integer in terms of all the loops that it has been through, in cubic time.
+LONGEST_CHAIN = 6
 
 # As far as LLVM knows it changes no array, so values stay in registers round a loop that polls.
 _POLL = f"""\
@@ -121,6 +123,7 @@ class _Writer(ValueWriter):
         self._fuel = self.on_stack("i64", str(POLL_STATEMENTS))
         self._labels: dict[ir.Label, tuple[str, dict[UOp, str]]] = {}  # with the names known there
         self._failures: dict[int, None] = {}
+        self._chains: dict[UOp, int] = {}  # how many loops LLVM can follow each carry through
         pointers = {x for x in _variables(body) if x.dtype == POINTER}
         self._carried = [x for x in whole.routine.blocks if x.pointer in pointers]
 
@@ -275,6 +278,7 @@ class _Writer(ValueWriter):
         strip = -(-POLL_STATEMENTS // weight) * loop.step
         has_strips = is_innermost and loop.place is not None and high(loop.stop or 0) > strip
         self.set_variables(loop.carries, loop.firsts)
+        self._cut_chains(loop)
         self.put(f"i64 {start}", self.slot(counter))
         limit, again, head = stop, self.fresh("strip"), self.fresh("loop")
         if has_strips:
@@ -301,6 +305,17 @@ class _Writer(ValueWriter):
             # Not from the counter: LLVM is slow on a value that depends on many loops' counters.
             turns = self.integer("smax", self.integer("sub", stop, start), 0)
             self._spend(self.integer("mul", turns, max(weight // loop.step, 1)))
+
+    def _cut_chains(self, loop: ir.Loop) -> None:
+        """Hide an integer's first value from LLVM, if that has come through many other loops."""
+        for carry, first in zip(loop.carries, loop.firsts):
+            if is_integer(carry.dtype) and not carry.shape:
+                length = 1 + max(self._chains.get(x, 0) for x in toposort(first))
+                self._chains[carry] = length % LONGEST_CHAIN
+                if length == LONGEST_CHAIN:
+                    kind, slot = value_type(carry.dtype), self.slot(carry)
+                    self.put(f"{kind} {self.fetch(kind, slot)}", copy := self.on_stack(kind))
+                    self.put(f"{kind} {self.emit(f'load volatile {kind}, ptr {copy}')}", slot)
 
     def _spend(self, amount: object) -> str:
         fuel = self.integer("sub", self.fetch("i64", self._fuel), amount)
