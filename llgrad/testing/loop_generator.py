@@ -99,7 +99,7 @@ TOPICS = {
             | ys = [y + 1 for y in xs if y > $k] | pairs.append(($x, $I)) | $V, p = pairs[-1]
             | queue.append($e) | if queue:\n    $V = queue.popleft() | rows.append([$I, $x])
             | rows[$I % len(rows)].append($x) | ys = list($A[:$I]) | xs.clear()""",
-        "x": """len(xs) | xs[-1] | xs[$I % len(xs)] | xs.count($x) | sum(ys) | max(xs) | len(queue)
+        "x": """len(xs) | xs[-1] | xs[$I % len(xs)] | xs.count($V) | sum(ys) | max(xs) | len(queue)
             | np.array(xs).sum() | pairs[$I % len(pairs)][0] | rows[-1][0] | sum(xs[$k:$I])""",
         "c": "$x in xs | xs | not queue | ($x, $I) in pairs | len(ys) > $I",
         "L": """for $N, $V in zip(range(n), xs): | for $N, ($V, p) in zip(range(n), pairs):
@@ -110,21 +110,31 @@ TOPICS = {
             | ys = sorted($P) | ys = sorted(xs, key=lambda y: y % 3) | pairs.append(($x, $I))
             | pairs.sort() | heapq.heappush(xs, $x) | if xs:\n    $V = heapq.heappop(xs)
             | heapq.heappush(pairs, ($x, $I)) | if pairs:\n    $V, p = heapq.heappop(pairs)
-            | $P.sort() | $A[$I:].sort() | at[:] = np.argsort($v, kind='stable')""",
-        "x": """sorted($A[$I:], reverse=True)[0] | sorted([$x, $x, $I])[1] | bisect.bisect(xs, $x)
-            | bisect.bisect_left($A, $x) | np.searchsorted(np.sort($A), $x) | min(pairs)[1]
-            | max(xs, key=abs) | np.partition($v, $k % n)[$k % n] | xs[0]""",
+            | $P.sort() | $A[$I:].sort() | at[:] = np.argsort($v, kind='stable') | heapq.heapify(xs)
+            | $V = heapq.heappushpop(xs, $x) | bisect.insort(xs, $x) | ys = sorted([$x, $V, $I])""",
+        "x": """bisect.bisect(xs, $V) | bisect.bisect_left($A, $V) | np.sort($A)[$i]
+            | sorted([$V, $A[$i]])[1] | min(pairs)[1] | max(xs, key=abs) | xs[0]""",
     },
     "tables": {
-        "K": "$I | $I % 3 | $x | $x | at[$i] | ($I % 2, $x) | $e | p % 19",
+        "K": "$I | $I % 3 | $A[$i] | $A[$i] | at[$i] | ($I % 2, $A[$i]) | $V | p % 19 | $I * n + p",
         "s": r"""d[$K] = $e | d[$K] = $x | d[y] = d.get((y := $K), 0) + 1 | seen.add($K)
             | counts[$K] += $x | $V = d.setdefault($K, $x) | d = {$k: $x} | seen = set()
-            | if (y := $K) in d:\n    d[y] += $x | groups[$K].append($x)""",
+            | if (y := $K) in d:\n    d[y] += $x | groups[$K].append($x)
+            | $V = d.pop($K, $k) | if (y := $K) in d:\n    del d[y] | seen.discard($K)""",
         "x": """d.get($K, $k) | len(d) | len(seen) | counts[$K] | sum(d.values()) | len(counts)
-            | {0: 2, 1: 0.5, 3: 1}.get($K, 4) | max(d.values(), default=0) | len(groups[$K])""",
+            | {0: 2, 1: 0.5, 3: 1}.get($K, 4) | len(groups[$K]) | len(sorted(seen))""",
         "c": "$K in d | $K in seen | $K not in seen | $K in {1, 2, 4} | d",
         "L": """for $N, $V in zip(range(n), d.values()):
             | for $N, (_, $V) in zip(range(n), counts.items()):""",
+    },
+    "absences": {
+        "s": r"""best = $v * 1 | best = $P | best = None | pair = ($x, $I) | pair = None
+            | if $c:\n    best = $P | if $c:\n    pair = found($A, $I)
+            | if best is not None:\n    best[$i] += $x | if pair:\n    $V, p = pair
+            | if (y := found($A, $i)) is not None:\n    $V += y[0]
+            | if $c:\n    late = $v + 1\nif $c:\n    $V = late[$i]""",
+        "x": "(0 if best is None else best[$i]) | (pair[1] if pair else $k)",
+        "c": "best is None | not pair | (pair is None) == $k",
     },
     "texts": {
         "C": "text[$i] | text[$i] | chr(97 + $I % 3) | 'a' | 'ab '[$I % 3] | ch | text[$i].lower()",
@@ -167,6 +177,8 @@ _VARIABLES = {
     "letters": "[]",
     "places": "{} | {'a': 0}",
     "ch": "'b'",
+    "best": "None | None | b",
+    "pair": "None | (0.5, 0)",
 }
 # What a name becomes once an expression is deep enough
 _SHALLOW = {"e": "$x", "v": "$P", "i": "$I", "c": "$I > $k", "Y": "$P", "K": "$I"}
@@ -181,6 +193,8 @@ def picked(at):
     for k in range(len(at)):
         if at[k] % 3:
             yield k
+def found(array, at):
+    return (array[at], at) if array[at] > 2 else None
 def put(array, at, x):
     array[at] = x"""
 
@@ -256,7 +270,8 @@ def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
     function = [f"s, t, u, p = {random.choice(['0', '0.0', 'a[0]'])}, 1.0, a[-1], 1"]
     function += [f"{name} = {random.choice(_BAR.split(_VARIABLES[name]))}" for name in names]
     results = random.choice([["s, t, u, p"], ["s, t, u, p"], ["s"], ["a"]])
-    results += ["w[0]" if x == "w" and random.random() < 0.25 else x for x in names]
+    shown = {"w": ["w", "w", "w[0]"], "seen": ["seen", "len(seen)"]}
+    results += [random.choice(shown.get(name, [name])) for name in names]
     function += [*loops, f"return {', '.join(results)}"]
     body = [
         *_HELPERS.splitlines(),

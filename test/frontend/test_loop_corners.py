@@ -1,6 +1,7 @@
 """Corners of Python and NumPy, where what a loop traces in place of a function could differ."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -54,6 +55,27 @@ def a_row_with_a_leading_axis_crosses(a, places):
     for k, i in enumerate(places):
         a[3] = a.T[9:10]
         a[i, 9] = k
+
+
+@program(integers(40, low=-9) / 4, np.array([-1, 0, 0, 0.75]))
+def exponents_bins_and_deletions(a, bins):
+    found, left = [], np.arange(60)
+    for k, x in enumerate(a):
+        places = np.digitize(x, bins), np.digitize(x, bins, right=True)
+        found.append((*math.frexp(x), math.ldexp(x, k - 20), *places))
+        left = np.delete(left, int(x * 4))
+    return found, left
+
+
+@program(integers(20))
+def a_counter_goes_through_many_loops(a):
+    count = 0
+    for _ in [None] * 2:
+        for _ in [None] * 4:
+            for k in range(len(a)):
+                a[count % 20] += k
+                count += 1
+    return count
 
 
 test_a_program_compiles_as_a_whole = program.test()

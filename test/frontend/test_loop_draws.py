@@ -58,6 +58,8 @@ def sample(generator, x):
         if isinstance(generator, np.random.Generator):
             x[0] += generator.binomial(40 * k, k / 25) + generator.beta(0.5, k)
             x[1] += generator.chisquare(k) + generator.standard_t(k)
+        else:
+            x[:2] += generator.choice(x, 2, replace=False)
     return found, x, generator.random()
 
 

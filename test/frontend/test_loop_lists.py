@@ -159,6 +159,19 @@ def lists_of_arrays_and_of_pairs(a, points):
     return np.vstack(rows), np.concatenate(rows), np.vstack(blocks)
 
 
+@program(integers(60), data(60))
+def heaps_and_short_sorts(keys, x):
+    heap, top, ordered, middles = [], [0.0], [], []
+    heapq.heappush(heap, x[0])
+    heap += list(x)
+    heapq.heapify(heap)
+    for k in range(2, len(x)):
+        middles.append(sorted([keys[k], x[k], 3.0, 3]))
+        bisect.insort(ordered, heapq.heapreplace(heap, x[k] * 2))
+        heapq.heappushpop(top, x[k])
+    return heap, top, ordered, middles
+
+
 test_a_program_compiles_as_a_whole = program.test()
 
 

@@ -60,6 +60,27 @@ def extreme_floats_and_many_first_keys(x):
     return counts
 
 
+@program(integers(400, high=60))
+def removing(keys):
+    latest, total = {}, 0
+    for at, k in enumerate(keys):
+        if latest.pop(k, None) is None:
+            latest[k] = at
+        if at % 100 == 99:
+            for key in latest:
+                total = total * 3 % 1009 + key
+    return latest, len(latest), total
+
+
+@program(integers(200, high=40))
+def a_set_that_loses_items(keys):
+    seen = set()
+    for k in keys:
+        seen.add(k)
+        seen.discard(k - 1)
+    return len(seen), min(seen)
+
+
 test_a_program_compiles_as_a_whole = program.test()
 
 
@@ -96,6 +117,12 @@ def grows_in_its_own_loop(keys):
     return table
 
 
+def shrinks_in_its_own_loop(keys):
+    table = {k: 0 for k in keys}  # noqa: C420
+    for k in table:
+        del table[k]
+
+
 def assigns_to_a_set(keys):
     seen = set()
     for k in keys:
@@ -108,6 +135,7 @@ def assigns_to_a_set(keys):
     [
         (missing_key, np.arange(30)[::-1]),
         (assigns_to_a_set, np.arange(30)),
+        (shrinks_in_its_own_loop, np.arange(30)),
         (grows_in_its_own_loop, np.arange(30)),
         (lambda x: len({v for v in x}), np.full(30, np.nan)),  # noqa: C416
         (lambda text: sum(c.isalpha() for c in text), "na\xefve caf\xe9s, 2 of them"),

@@ -22,6 +22,7 @@ from llgrad.frontend.loops.core.values import (
     SOME_VIEW,
     Complex,
     Either,
+    HashTable,
     List,
     Mixed,
     NdArray,
@@ -117,6 +118,8 @@ class LoopRebuilder(Rebuilder):
             )
         if kind is Generator and value.may_be_unfinished:
             raise StopEarlier(value.made, "it keeps a generator that a loop may have left")
+        if kind is HashTable and value.kind is set and value.removals is not None:
+            raise GiveUp("it keeps a set that has lost items, whose order only Python knows")
         if kind is List:
             decode, numbers = list_results.decoder(t, value)
             return source.let(source.call(decode, self.names[1], *map(self.output, numbers)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from llgrad.frontend.compile import Compiled
+from llgrad.frontend.loops.core.absences import Absence
 from llgrad.frontend.loops.core.context import Lessons
 from llgrad.frontend.loops.core.values import Limit
 from llgrad.frontend.loops.numpy.operands import LoopRecorder
@@ -10,7 +11,7 @@ from llgrad.frontend.loops.replay import compile_routine
 from llgrad.frontend.loops.tracer import LoopTracer
 from llgrad.frontend.options import Options
 from llgrad.frontend.report import Finding
-from llgrad.frontend.stops import FORMATTING, Break
+from llgrad.frontend.stops import FORMATTING, Break, Restart
 from llgrad.frontend.stretch import Failure, Tier, is_in_loop
 from llgrad.lower.control.routine import Jump, Loop, walk
 
@@ -40,6 +41,10 @@ class Routines(Tier):
         return self._lessons.has_sizes and not self._is_text
 
     def note_break(self, t: Any, stop: Break) -> None:
+        if type(stop) is Absence:
+            self._lessons.has_absences = True
+            self._lessons.loops.clear()
+            raise Restart
         t.note_break()
         self._is_text = stop.reason == FORMATTING
         self.is_limited |= isinstance(stop, Limit) or is_in_loop(t.machine.frames)

@@ -17,8 +17,9 @@ from llgrad.frontend.loops import front_calls
 from llgrad.frontend.loops.containers import lists, tables
 from llgrad.frontend.loops.control.repetition import LoopMachine
 from llgrad.frontend.loops.control.state import LoopHeap, States
+from llgrad.frontend.loops.core import absences
 from llgrad.frontend.loops.core.context import DECLINED, Lessons, LoopContext, takes
-from llgrad.frontend.loops.core.values import Limit, Scalar, Value, is_ndarray
+from llgrad.frontend.loops.core.values import Limit, Maybe, Scalar, Value, is_ndarray
 from llgrad.frontend.loops.numpy import arrays, calls
 from llgrad.frontend.loops.numpy.calls import count_of
 from llgrad.frontend.loops.numpy.operands import LoopRecorder, as_weak
@@ -69,6 +70,8 @@ class LoopTracer(LoopContext):
         keywords: Mapping[str, Any] = NO_KEYWORDS,
         tail: bool = False,
     ) -> Any:
+        if self.lessons.has_absences and any(type(x) is Maybe for x in args):
+            args = absences.operands(self, function, args)
         result = self._own(function, args, keywords)
         if result is DECLINED:
             result = super().call(function, args, keywords, tail)

@@ -9,11 +9,23 @@ from typing import Any
 import numpy as np
 
 from llgrad.frontend.loops.containers.lists import shift
-from llgrad.frontend.loops.core.context import LoopContext
+from llgrad.frontend.loops.core.context import DECLINED, LoopContext, loop_rule
+from llgrad.frontend.loops.core.forms import choose, lift
 from llgrad.frontend.loops.core.iteration import is_indexed
 from llgrad.frontend.loops.core.scalars import is_dynamic
 from llgrad.frontend.loops.core.stand_ins import require, stands_in
-from llgrad.frontend.loops.core.values import HashTable, HashTableView, Limit, List, is_ndarray
+from llgrad.frontend.loops.core.values import (
+    HashTable,
+    HashTableView,
+    Limit,
+    List,
+    is_ndarray,
+    is_real,
+    options_of,
+)
+from llgrad.ir.uop import TRUE
+
+FEW_SORTED = 9  # numbers, as in a median filter. The exchanges grow with the square
 
 
 def _is_list(t: LoopContext, items: Any, /, *others: Any) -> bool:
@@ -120,7 +132,7 @@ def _joined(a: list[Any], b: list[Any]) -> list[Any]:
 def _needs_loops(t: LoopContext, items: Any, /, *, key: Any = None, reverse: Any = False) -> bool:
     if type(items) in (list, tuple):
         return any(map(is_dynamic, t.heap.view(items)))
-    return type(items) is not range and is_indexed(items)
+    return t.type_of(items) not in (range, set) and is_indexed(items)
 
 
 @stands_in(_needs_loops, sorted)
@@ -128,6 +140,22 @@ def _sorted(given: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any
     items = list(given)
     ranks = items if key is None else [key(item) for item in items]
     return [items[place] for place in _order(ranks, reverse)]
+
+
+@loop_rule(sorted, is_first=True)
+def _sorted_few(t: LoopContext, given: Any, /) -> Any:
+    """A few numbers are sorted by exchanges of neighbours, which need no memory or branches."""
+    items = [*t.heap.view(given)] if type(given) in (list, tuple) else []
+    are_numbers = all(is_real(option) for x in items for option in options_of(x))
+    if len(items) > FEW_SORTED or not are_numbers or not any(map(is_dynamic, items)):
+        return DECLINED
+    for end, item in enumerate(items):
+        t.call(require, (t.call(operator.eq, (item, item)),))
+        for k in range(end, 0, -1):
+            a, b = items[k - 1 : k + 1]
+            swaps = lift(t, t.call(bool, (t.call(operator.lt, (b, a)),))).node
+            items[k - 1 : k + 1] = choose(t, [(swaps, (b, a)), (TRUE, (a, b))])
+    return items
 
 
 def _order(ranks: list[Any], reverse: Any) -> Any:
@@ -196,29 +224,52 @@ stands_in(_is_ranked, max)(partial(_best, operator.gt))
 # Heaps and sorted lists
 
 
-@stands_in(_becomes_list, heapq.heappush)
+def _becomes_heap(t: LoopContext, items: Any, /, *others: Any) -> bool:
+    t.note_changing(items)
+    return _is_list(t, items)
+
+
+@stands_in(_becomes_heap, heapq.heappush)
 def _push(heap: list[Any], item: Any) -> None:
     heap.append(item)
-    _rise(heap, len(heap) - 1, item)
+    _rise(heap, len(heap) - 1, item, 0)
 
 
-def _rise(heap: list[Any], at: int, item: Any) -> None:
-    while at > 0 and item < heap[(at - 1) // 2]:
+def _rise(heap: list[Any], at: int, item: Any, top: int) -> None:
+    while at > top and item < heap[(at - 1) // 2]:
         heap[at], at = heap[(at - 1) // 2], (at - 1) // 2
     heap[at] = item
 
 
-@stands_in(_becomes_list, heapq.heappop)
-def _pop(heap: list[Any]) -> Any:
-    """`heapq.heappop`. As in CPython, the gap sinks to a leaf, and the last item rises from it."""
-    least, last, at = heap[0], heap.pop(), 0
+def _replace(heap: list[Any], item: Any, top: int = 0) -> Any:
+    """As in CPython, the gap sinks to a leaf, and the new item rises from there."""
+    least, at = heap[top], top
     while (child := 2 * at + 1) < len(heap):
         if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
             child += 1
         heap[at], at = heap[child], child
-    if heap:
-        _rise(heap, at, last)
+    _rise(heap, at, item, top)
     return least
+
+
+stands_in(_becomes_heap, heapq.heapreplace)(lambda heap, item: _replace(heap, item))
+
+
+@stands_in(_becomes_heap, heapq.heappop)
+def _pop(heap: list[Any]) -> Any:
+    last = heap.pop()
+    return _replace(heap, last) if heap else last
+
+
+@stands_in(_becomes_heap, heapq.heappushpop)
+def _push_and_pop(heap: list[Any], item: Any) -> Any:
+    return _replace(heap, item) if heap and heap[0] < item else item
+
+
+@stands_in(_becomes_heap, heapq.heapify)
+def _heapify(heap: list[Any]) -> None:
+    for top in reversed(range(len(heap) // 2)):
+        _replace(heap, heap[top], top)
 
 
 def _is_searched(t: LoopContext, items: Any, item: Any, /) -> bool:
@@ -236,5 +287,10 @@ def _bisect(is_left: bool, items: Any, item: Any) -> int:
     return low
 
 
-stands_in(_is_searched, bisect.bisect_left)(partial(_bisect, True))
-stands_in(_is_searched, bisect.bisect_right)(partial(_bisect, False))
+def _insort(is_left: bool, items: list[Any], item: Any) -> None:
+    _insert(items, _bisect(is_left, items, item), item)
+
+
+for _side in ("left", "right"):
+    stands_in(_is_searched, getattr(bisect, f"bisect_{_side}"))(partial(_bisect, _side == "left"))
+    stands_in(_becomes_heap, getattr(bisect, f"insort_{_side}"))(partial(_insort, _side == "left"))

@@ -309,8 +309,16 @@ def _has_rows(parts: dict[Any, Any]) -> bool:
 
 
 def _extend(t: LoopContext, items: List, values: Any) -> None:
+    if type(values) is List or is_ndarray(values):
+        t.call(_append_each, (items, values))
+        return
     for value in list(items_of(t, values)):
         _append(t, items, value)
+
+
+def _append_each(items: list[Any], values: Any) -> None:
+    for k in range(len(values)):  # which ends even if they are one list
+        items.append(values[k])
 
 
 def repeat(t: LoopContext, items: List, value: Any, count: Size) -> None:

@@ -7,6 +7,7 @@ The searches are plain Python, which the tracer enters.
 
 import operator
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -23,6 +24,7 @@ from llgrad.frontend.loops.core.values import (
     Character,
     HashTable,
     HashTableView,
+    ItemType,
     Limit,
     List,
     Mixed,
@@ -30,7 +32,7 @@ from llgrad.frontend.loops.core.values import (
     Value,
     is_real,
 )
-from llgrad.frontend.stops import GiveUp
+from llgrad.frontend.stops import GiveUp, Restart
 from llgrad.frontend.tracer.kinds import is_atom
 from llgrad.lower.control.routine import Loop, walk
 
@@ -38,7 +40,9 @@ KINDS = (dict, defaultdict, Counter, set)
 MAX_SEARCHED = 64  # keys that are compared one by one
 FIRST_SLOTS = 16  # of a hash table. It grows fourfold whenever it is half full
 MAX_LOOPS = 64  # side by side. Each place that adds a key makes four, which are slow to compile
-_EMPTY = -1  # a slot with no place in it
+_EMPTY, _REMOVED = -1, -2  # slots with no place in them. A search goes on past the second kind
+_SET_METHODS = ("add", "discard", "remove")
+_DICT_METHODS = ("get", "items", "keys", "pop", "setdefault", "values")
 _BITS, _GOLDEN = 2**64 - 1, 0x9E3779B97F4A7C15  # for Fibonacci hashing
 
 
@@ -51,7 +55,10 @@ def note_new(t: LoopContext, real: Any) -> Any:
     if len(real) > (1 if kind is set else MAX_SEARCHED):  # a set's order depends on its history
         raise Limit(f"it changes a long {kind.__name__} in a loop")
     keys, values, slots = (lists.empty(t, (t.site, role), list) for role in range(3))
-    table = HashTable(keys, values, slots, kind, getattr(real, "default_factory", None))
+    table = HashTable(keys, values, slots, kind, getattr(real, "default_factory", None), t.site)
+    if (t.site, _REMOVED) in t.lessons.lists:
+        table.removals = lists.empty(t, (t.site, _REMOVED), list)
+        lists.repeat(t, table.removals, 0, 2)
     for key in real:
         _in_pythons_types(t, key)  # which refuses other keys
         t.call(list.append, (keys, key))
@@ -120,13 +127,15 @@ def _slot(table: HashTable, key: Any) -> int:
     key, (keys, _, slots) = _comparable(key), _lists(table)
     at = _mixed(_hash(key)) & len(slots) - 1
     while (place := slots[at]) != _EMPTY:
-        if _comparable(keys[place]) == key:
+        is_taken = _removals(table) is None or place != _REMOVED
+        if is_taken and _comparable(keys[place]) == key:
             break
         at = at + 1 & len(slots) - 1
     return at
 
 
 _lists = primitive(lambda t, table: (table.keys, table.values, table.slots))
+_removals = primitive(lambda t, table: table.removals)
 
 
 def _place(table: HashTable, key: Any) -> int:
@@ -142,14 +151,58 @@ def _store(table: HashTable, key: Any, value: Any = None) -> None:
     keys.append(key)
     values.append(value)
     if 2 * len(keys) > len(slots):
-        _rehash(table, 4 * len(slots))
+        _compact(table)
+        _rehash(table, len(slots) * (4 if 4 * len(keys) > len(slots) else 1))
 
 
 def _rehash(table: HashTable, count: int) -> None:
     keys, _, slots = _lists(table)
     _make_slots(slots, count)
     for place, key in enumerate(keys):
-        slots[_slot(table, key)] = place
+        at = _mixed(_hash(_comparable(key))) & len(slots) - 1
+        while slots[at] != _EMPTY:
+            at = at + 1 & len(slots) - 1
+        slots[at] = place
+
+
+def _compact(table: HashTable) -> None:
+    """Drop the removed entries from the lists, which leaves the slots out of date."""
+    if (removals := _removals(table)) is None:
+        return
+    (keys, values, slots), count = _lists(table), 0
+    is_kept = np.zeros(len(keys), bool)
+    for place in slots:
+        if place >= 0:
+            is_kept[place] = True
+    for place in range(len(is_kept)):
+        keys[count], values[count] = keys[place], values[place]
+        count += int(is_kept[place])
+    while len(keys) > count:
+        keys.pop(), values.pop()
+    removals[0] = 0
+
+
+def _pop(table: HashTable, key: Any, *default: Any) -> Any:
+    (_, values, slots), at = _lists(table), _slot(table, key)
+    if (place := slots[at]) == _EMPTY:
+        if not default:
+            raise KeyError
+        return default[0]
+    slots[at], removals = _REMOVED, _removals(table)
+    removals[0], removals[1] = removals[0] + 1, removals[1] + 1
+    return values[place]
+
+
+def _remove(table: HashTable, key: Any) -> None:
+    _pop(table, key)
+
+
+def _prepare_loop(table: HashTable) -> int:
+    """Close the gaps between the entries. Returns how many have ever been removed."""
+    if (removals := _removals(table))[0]:
+        _compact(table)
+        _rehash(table, len(_lists(table)[2]))
+    return removals[1]  # type: ignore[no-any-return]
 
 
 @primitive
@@ -187,7 +240,7 @@ def _is_read(t: LoopContext, table: Any, /, *others: Any) -> bool:
 
 def _is_written(t: LoopContext, table: Any, key: Any, /, *others: Any) -> bool:
     """Whether a write goes to a `HashTable`. If a real dict needs to be one, the trace restarts."""
-    is_plain = lambda x: type(x) in (Scalar, Mixed, Character) or is_real(x) or is_atom(x)
+    is_plain = lambda x: type(x) in (Scalar, Mixed, Character, list) or is_real(x) or is_atom(x)
     parts = [part for x in others for part in (x if type(x) is tuple else (x,))]
     if type(table) in KINDS and _is_computed(key) and all(map(is_plain, parts)):
         t.note_changing(table)
@@ -198,6 +251,21 @@ def _is_assigned(t: LoopContext, table: Any, key: Any, value: Any, /) -> bool:
     return _is_written(t, table, key, value) and table.kind is not set
 
 
+def _is_removed_from(t: LoopContext, table: Any, key: Any, default: Any = None, /) -> bool:
+    if _is_written(t, table, key) and table.removals is None:
+        t.lessons.lists[table.site, _REMOVED] = ItemType()
+        raise Restart
+    return type(table) is HashTable
+
+
+def _is_deleted(t: LoopContext, table: Any, key: Any, /) -> bool:
+    return _is_removed_from(t, table, key) and table.kind in (dict, defaultdict)
+
+
+stands_in(_is_deleted, operator.delitem)(_remove)
+stands_in(_is_removed_from, set.remove)(_remove)
+stands_in(_is_removed_from, set.discard)(lambda table, key: _pop(table, key, None))
+stands_in(_is_removed_from, dict.pop)(_pop)
 stands_in(_is_read, dict.get)(_get)
 stands_in(_is_read, operator.contains)(lambda table, key: _place(table, key) != _EMPTY)
 stands_in(_is_assigned, operator.setitem, dict.__setitem__)(_store)
@@ -220,8 +288,7 @@ def _subscript(t: LoopContext, table: Any, key: Any, /) -> Any:
 def _method(t: LoopContext, table: Any, name: Any, /, *default: Any) -> Any:
     if type(table) is not HashTable:
         return DECLINED
-    known = ("add",) if table.kind is set else ("get", "setdefault", "keys", "values", "items")
-    if name not in known:
+    if name not in (_SET_METHODS if table.kind is set else _DICT_METHODS):
         raise Limit(f"{table.kind.__name__}.{name} of a value that a loop computes")
     return MethodType(getattr(table.kind, name), table)
 
@@ -232,13 +299,25 @@ def _view(method: Any, t: LoopContext, table: Any, /) -> Any:
 
 def _of_keys(function: Any, t: LoopContext, table: Any, /) -> Any:
     table = table.table if type(table) is HashTableView else table
-    return t.call(function, (table.keys,)) if type(table) is HashTable else DECLINED
+    if type(table) is not HashTable:
+        return DECLINED
+    removed = 0 if table.removals is None else t.call(operator.getitem, (table.removals, 0))
+    count = t.call(operator.sub, (t.call(len, (table.keys,)), removed))
+    return count if function is len else t.call(function, (count,))
+
+
+def _in_any_order(function: Any, t: LoopContext, table: Any, /) -> Any:
+    """A function of a set's items that doesn't depend on their order."""
+    is_set = type(table) is HashTable and table.kind is set
+    return t.call(function, (replace(table, kind=dict),)) if is_set else DECLINED
 
 
 for _getter in (dict.keys, dict.values, dict.items):
     loop_rule(_getter)(partial(_view, _getter))
 for _function in (len, bool, operator.truth, operator.not_):
     loop_rule(_function)(partial(_of_keys, _function))
+for _builtin in (sorted, min, max):
+    loop_rule(_builtin, is_first=True)(partial(_in_any_order, _builtin))
 
 
 @loop_rule(iter)
@@ -248,9 +327,13 @@ def _iterate(t: LoopContext, view: Any, /) -> Any:
     table, method = (view, dict.keys) if type(view) is HashTable else (view.table, view.method)
     if table.kind is set:
         raise Limit("a loop over a set, whose order only Python knows")
+    removed = None if table.removals is None else t.call(_prepare_loop, (table,))
     count = lists.length(t, table.keys)
 
     def has_item(k: Any) -> Any:
+        if removed is not None:
+            now = t.call(operator.getitem, (table.removals, 1))
+            t.require_equal(as_index(t, now), as_index(t, removed), "a dict has shrunk")
         t.builder.check(t.builder.at_most(lists.length(t, table.keys), count), "a dict has grown")
         return t.builder.at_most(k + 1, count)
 

@@ -17,10 +17,10 @@ from llgrad.frontend.interpreter.primitives import MISSING
 from llgrad.frontend.loops.containers import adapters
 from llgrad.frontend.loops.control.exits import UNREACHED, Exits
 from llgrad.frontend.loops.control.state import OBJECT, STACK, State, States, difference
-from llgrad.frontend.loops.core import forms
+from llgrad.frontend.loops.core import absences, forms
 from llgrad.frontend.loops.core.context import DeadEnd, LoopContext, Site
 from llgrad.frontend.loops.core.forms import MISFIT, Mismatch
-from llgrad.frontend.loops.core.values import Either, Limit, Mixed, Scalar
+from llgrad.frontend.loops.core.values import Either, Limit, Maybe, Mixed, Scalar
 from llgrad.frontend.stops import Break, GiveUp, Raised, Restart
 from llgrad.ir.dtype import POINTER
 from llgrad.ir.uop import FALSE, TRUE, UOp, both
@@ -277,6 +277,8 @@ class Flow(Machine):
         t, is_same = self.t, all(value is values[0] for value in values)
         if is_same and not forms.is_younger(t, values[0], floor):
             return values[0]
+        if not is_same and (model := absences.model_of(t, values)) is not None:
+            values = [absences.as_maybe(t, value, model) for value in values]
         parts = [forms.leaves_of(t, value) for value in values]
         for other in parts[1:]:
             forms.require_alike(parts[0], other)
@@ -340,6 +342,9 @@ class Flow(Machine):
 
     def jump_if_none(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         (value,) = self._top(frame, 1)
+        if type(value) is Maybe:
+            value = frame.stack[-1] = self.t.bound(value)
+        value = value.state if type(value) is Maybe else value
         if type(value) is not Mixed or all(x is not None for x in value.options.values()):
             return super().jump_if_none(frame, jump)
         is_none = value.tag.eq(self.t.lessons.tag((None,)))
@@ -405,6 +410,11 @@ class Flow(Machine):
     def load(self, frame: Frame, slot: int) -> None:
         super().load(frame, slot)
         frame.stack[-1] = frame.slots[slot] = self.t.bound(frame.slots[slot])
+
+    def unpack(self, frame: Frame, counts: tuple[int, int | None]) -> None:
+        if type(items := self._top(frame, 1)[0]) is Maybe:
+            frame.stack[-1] = absences.present(self.t, items)
+        super().unpack(frame, counts)
 
     def note_fixed_branch(self, frame: Frame, jump: bytecode.JumpArg) -> None:
         """Refuse a loop that ends on an outside flag, which a signal or another thread may set."""

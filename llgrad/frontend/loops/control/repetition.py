@@ -18,12 +18,12 @@ from llgrad.frontend.loops.control.exits import resumed
 from llgrad.frontend.loops.control.flow import Flow, Paths
 from llgrad.frontend.loops.control.generators import drive
 from llgrad.frontend.loops.control.state import SLOT, State, States
-from llgrad.frontend.loops.core import forms
+from llgrad.frontend.loops.core import absences, forms
 from llgrad.frontend.loops.core.context import DeadEnd, LoopContext, LoopLesson, Site
 from llgrad.frontend.loops.core.forms import MISFIT, Leaves, Mismatch, Structure
 from llgrad.frontend.loops.core.iteration import FEW_TURNS, Indexed
 from llgrad.frontend.loops.core.scalars import as_index
-from llgrad.frontend.loops.core.values import Limit, Mixed, is_real
+from llgrad.frontend.loops.core.values import Limit, Maybe, Mixed, is_real
 from llgrad.frontend.loops.launch.launches import turns_to_join
 from llgrad.frontend.loops.numpy.indexing import BAD_INDEX
 from llgrad.frontend.stops import Break, Raised, Restart
@@ -301,6 +301,10 @@ class _Repetition:
             if is_real(value) or type(value) is Mixed:
                 known.setdefault(slot, {}).setdefault((), None)  # which saves a pass
         values, carried, self.forms = dict(entry.values), Leaves(), {}
+        for key, model in self.lesson.absent.items():
+            if self.machine.states.has(entry, key):
+                values[key] = absences.as_maybe(t, self.machine.states.value(entry, key), model)
+        entry = entry._replace(values=values)
         facts: Facts = ()
         for key in [key for key in known if self.machine.states.has(entry, key)]:
             leaves = forms.leaves_of(t, self.machine.states.value(entry, key))
@@ -342,6 +346,10 @@ class _Repetition:
         for key, value in end.values.items():
             if not states.has(start, key) or value is (old := states.value(start, key)):
                 continue
+            if type(old) is Maybe:
+                value = absences.as_maybe(t, value, old.value)
+            else:
+                self._note_absence(key, old, value)
             before, after = forms.leaves_of(t, old), forms.leaves_of(t, value)
             forms.require_alike(before, after)
             for path, leaf in after.items():
@@ -365,6 +373,17 @@ class _Repetition:
                 t.builder.check(needs, MISFIT)
                 loop.nexts += registers
         return nexts
+
+    def _note_absence(self, key: Any, old: Any, new: Any) -> None:
+        """Start again if a variable must be carried as a `Maybe`.
+
+        If every turn assigns it, peeling off the first does better.
+        """
+        is_assigned = type(new) is not Maybe and not absences.is_absent(new)
+        if not is_assigned and (model := absences.model_of(self.t, [old, new])) is not None:
+            self.lesson.absent[key] = model
+            self.lesson.forms.pop(key, None)
+            raise _Again
 
     def _are_directions_known(self, loop: Loop, carried: Leaves, nexts: Leaves) -> bool:
         """Learn which carried ints only grow or only shrink, which may spare index checks.

@@ -16,7 +16,7 @@ from llgrad.frontend.interpreter.frames import NULL
 from llgrad.frontend.loops.core.front_inputs import FrontInputs
 from llgrad.frontend.loops.core.front_values import inner
 from llgrad.frontend.loops.core.inputs import Inputs
-from llgrad.frontend.loops.core.values import ItemType, Limit, List, Mixed, NdArray, Scalar
+from llgrad.frontend.loops.core.values import ItemType, Limit, List, Maybe, Mixed, NdArray, Scalar
 from llgrad.frontend.report import Finding
 from llgrad.frontend.source import same
 from llgrad.frontend.stops import Raised, Restart
@@ -102,6 +102,7 @@ class LoopLesson:
     is_peeled: bool = False  # its first turn changes the structure of a value
     overlaps: bool = False  # an array that it carries may be another
     obstacle: str = ""  # why it is unrolled
+    absent: dict[Hashable, Any] = field(default_factory=dict)  # a model for each `Maybe` it carries
     turns: int = 0  # in each iteration, once that is known
 
 
@@ -122,6 +123,7 @@ class Lessons:
     listens: bool = False  # whether a loop is inside a `try` statement
     has_loops: bool = False
     has_characters: bool = False  # if so, a constant one can share a variable with those
+    has_absences: bool = False  # whether values may meet as `Maybe`s
     pinned: set[int] = field(default_factory=set)  # sizes with these values are constants
     is_exact: bool = False  # all are
     has_sizes: bool = False  # whether an int or an extent is known only at run time
@@ -239,6 +241,10 @@ class LoopContext(Tracer):
         """A variable's value, with a check that it has been assigned."""
         if value is NULL:
             raise Raised(UnboundLocalError())
+        if type(value) is Maybe and type(state := self.bound(value.state)) is Mixed:
+            return value if state is value.state else Maybe(state, value.value)
+        if type(value) is Maybe:
+            return state and value.value
         if type(value) is not Mixed or all(x is not NULL for x in value.options.values()):
             return value
         self.builder.check(value.tag.ne(self.lessons.tag((NULL,))), "a variable has no value")

@@ -25,6 +25,7 @@ from llgrad.frontend.loops.core.values import (
     Complex,
     Limit,
     List,
+    Maybe,
     Mixed,
     NdArray,
     Scalar,
@@ -59,6 +60,7 @@ from llgrad.lower.control.routine import USUAL_VALUE, newest
 Path = tuple[Hashable, ...]  # of a leaf within a value
 Leaves = dict[Path, Any]
 MISFIT = "a variable's value doesn't fit the type that it has elsewhere"
+UNLIKE = "a variable holds different kinds of value, depending on data"
 EXACT_IN_FLOAT = 2**53
 _NARROWED = "narrowed"  # the `arg` of a CAST that loses nothing, and so can be undone
 # The bounds that a carried int may have. Each step up takes another pass over the loop.
@@ -107,6 +109,8 @@ def leaves_of(t: LoopContext, value: Any, path: Path = ()) -> Leaves:
         structure, parts = Structure(str), [value.code if kind is Character else ord(value)]
     elif kind is FrontArray:
         structure, parts = Structure(kind, value.species), [value.array]
+    elif kind is Maybe:
+        structure, parts = Structure(kind), [value.state, value.value]
     elif kind is List:
         structure, parts = Structure(list, (value.type, value.kind)), [value.header]
     elif is_ndarray(value):
@@ -137,6 +141,8 @@ def from_leaves(t: LoopContext, leaves: Leaves, path: Path = ()) -> Any:
         return NdArray(view, is_writable=is_writable, identity=identity)
     if structure.kind is str:
         return chr(parts[0]) if type(parts[0]) is int else Character(parts[0])
+    if structure.kind is Maybe:
+        return Maybe(*parts)
     if structure.kind is FrontArray:
         return FrontArray(parts[0], structure.details)
     if structure.kind in (complex, list):
@@ -152,7 +158,7 @@ def require_alike(first: Leaves, second: Leaves) -> None:
             if type(a) is type(b) and a.kind is b.kind is list and a.details[1] is b.details[1]:
                 b.details[0].merged_into = a.details[0]
                 raise Restart
-            raise Mismatch("a variable holds different kinds of value, depending on data")
+            raise Mismatch(UNLIKE)
 
 
 def structure_of(t: LoopContext, value: Any) -> Hashable:
@@ -166,13 +172,15 @@ def blank(t: LoopContext, value: Any) -> Any:
     for path, leaf in leaves.items():
         if type(leaf) is Block:
             leaves[path] = t.builder.block(t.inputs.null())
+        elif path[-1:] == (0,) and leaves[path[:-1]].kind is Maybe:
+            leaves[path] = None
         elif type(leaf) is not Structure:
             form_of(t, leaf)  # which refuses other objects
             is_identity = path[-1:] == (1,) and leaves[path[:-1]].kind is np.ndarray
             kind = lift(t, leaf).kind if is_real(leaf) else int
             leaves[path] = SOME_VIEW if is_identity else kind(0)
         elif leaf.kind is list or (leaf.kind is np.ndarray and not leaf.details[1]):
-            raise Mismatch("what it returns has a type that depends on data")
+            raise Mismatch("a value has a type that depends on data")
     return from_leaves(t, leaves)
 
 

@@ -150,6 +150,21 @@ def _split(x: Any) -> tuple[float, float]:
     return math.copysign(0.0 if math.isinf(x) else x - whole, x), whole
 
 
+@stands_in(_are_unknown(1), math.frexp)
+def _exponent(x: Any) -> tuple[float, int]:
+    require((x := float(x)) == 0 or 2.0**-1022 <= abs(x) < 2.0**1022)
+    exponent = (int(np.float64(x).view(np.int64)) >> 52 & 2047) - 1022 if x else 0
+    return _scaled(x, -exponent), exponent
+
+
+@stands_in(_are_unknown(2), math.ldexp)
+def _scaled(x: Any, exponent: int) -> float:
+    require(type(exponent) is int and -1022 <= exponent <= 1023)
+    result = float(x) * float(np.int64(exponent + 1023 << 52).view(np.float64))
+    require(not math.isinf(result))
+    return result
+
+
 def _round_to(x: Any, digits: int) -> Any:
     """Python rounds a float's exact value, so the error of the scaling decides a tie."""
     if isinstance(x, np.number):

@@ -21,6 +21,7 @@ from llgrad.ops.movement import inverse
 PYTHON_DTYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 REAL_DTYPES = [dtype for dtype in DTYPES if dtype.kind != "c"]
 SOME_VIEW, FRESH = -1, -2  # what an array is, if not one of the caller's
+PRESENT = "present"
 
 
 class Limit(Break):
@@ -71,6 +72,25 @@ class Either(Value):
 
     tag: UOp
     options: list[Any]
+
+
+@dataclass(eq=False)
+class Maybe(Value):
+    """A tuple or an array, unless it is None or unassigned."""
+
+    state: Any  # PRESENT, None or NULL, or a Mixed of those
+    value: Any
+
+    @property
+    def kind(self) -> type:  # type: ignore[override]
+        raise Limit("it uses a value whose type depends on data")
+
+    def recipe(self) -> tuple[Any, ...]:
+        return _if_present, self.state, self.value
+
+
+def _if_present(state: Any, value: Any) -> Any:
+    return value if state == PRESENT else state
 
 
 @dataclass(eq=False)
@@ -153,14 +173,21 @@ class HashTable(Value):
     slots: List  # a hash table of places in those two
     kind: Any
     factory: Any  # of a defaultdict
+    site: Any  # where it was made
+    # How many removed entries the lists still hold, and how many there have been, if any may be.
+    removals: List | None = None
 
     def recipe(self) -> tuple[Any, ...]:
-        return _real_table, self.kind, self.factory, self.keys, self.values
+        slots = None if self.removals is None else self.slots
+        return _real_table, self.kind, self.factory, self.keys, self.values, slots
 
 
-def _real_table(kind: Any, factory: Any, keys: list[Any], values: list[Any]) -> Any:
+def _real_table(kind: Any, factory: Any, keys: list[Any], values: list[Any], slots: Any) -> Any:
     if kind is set:
         return set(keys)
+    if slots is not None:
+        places = sorted([place for place in slots if place >= 0])
+        keys, values = ([items[place] for place in places] for items in (keys, values))
     table = kind() if factory is None else kind(factory)
     dict.update(table, zip(keys, values))
     return table

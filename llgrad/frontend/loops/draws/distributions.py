@@ -210,6 +210,8 @@ for _name, _function in _GENERATOR_METHODS.items():
 def _is_choice(
     t: LoopContext, generator: Any, a: Any, /, size: Any = None, replace: Any = True, p: Any = None
 ) -> bool:
+    if replace is False:  # a Generator has several methods for that
+        return type(generator) is RandomState and p is None and is_real(size)
     return replace is True and not (type(size) is tuple and not size)
 
 
@@ -218,7 +220,10 @@ def _choice(generator: Any, a: Any, size: Any = None, replace: Any = True, p: An
     if not (is_count := isinstance(a, int | np.integer)):
         require((a := np.asarray(a)).ndim == 1)
     require((count := int(a) if is_count else len(a)) > 0)
-    if p is None:
+    if not replace:
+        require(0 <= size <= count)
+        places = _permutation(generator, count)[:size]
+    elif p is None:
         places = _integers(generator, count, size=size)
     else:
         require((p := np.asarray(p, float)).ndim == 1 and len(p) == count)

@@ -1,5 +1,6 @@
-"""NumPy's functions that give Python bools, written in terms of others."""
+"""NumPy's functions that have no graph in a loop, written in terms of others."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from llgrad.frontend.loops.core.context import LoopContext
 from llgrad.frontend.loops.core.scalars import is_dynamic
 from llgrad.frontend.loops.core.stand_ins import require, stands_in
-from llgrad.frontend.loops.core.values import is_ndarray
+from llgrad.frontend.loops.core.values import is_ndarray, is_real
 
 
 def _have_array(t: LoopContext, a: Any, b: Any, /, *others: Any, **options: Any) -> bool:
@@ -25,3 +26,23 @@ def _are_equal(a: Any, b: Any) -> bool:
         return False
     require(a.shape == b.shape)
     return bool((a == b).all())
+
+
+def _is_vector(t: LoopContext, value: Any) -> bool:
+    return is_ndarray(value) and len(t.array(value).shape) == 1
+
+
+@stands_in(lambda t, a, at, /: _is_vector(t, a) and is_dynamic(at), np.delete)
+def _delete(a: Any, at: Any) -> Any:
+    require(type(at) is not bool and -len(a) <= (at := operator.index(at)) < len(a))
+    return np.concatenate((a[: at % len(a)], a[at % len(a) + 1 :]))
+
+
+def _are_bins(t: LoopContext, x: Any, bins: Any, /, right: Any = False) -> bool:
+    return (is_real(x) or is_ndarray(x)) and _is_vector(t, bins) and type(right) is bool
+
+
+@stands_in(_are_bins, np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    require(np.result_type(x, bins).kind != "c" and np.all(bins[:-1] <= bins[1:]))
+    return np.searchsorted(bins, x, "left" if right else "right")
