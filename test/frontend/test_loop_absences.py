@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from llgrad.testing import check_jit
 from test.frontend.both_ways import agrees, data
 from test.frontend.loop_programs import Programs
 
@@ -45,6 +46,21 @@ def a_helper_returns_none(a):
 
 
 test_a_program_compiles_as_a_whole = program.test()
+
+
+@pytest.mark.parametrize("item", [lambda row: row[0], lambda row: row * 2])
+def test_a_cell_and_a_slot_stay_empty(item):
+    class Box:
+        __slots__ = ("found",)
+
+    def search(a):
+        box = Box()
+        for row in a:
+            if row[0] > 100:
+                found = box.found = item(row)
+        return box, lambda: found
+
+    assert check_jit(search, data(30, 3)).latest == "replayed"
 
 
 @pytest.mark.parametrize("least", [0, 100])

@@ -18,7 +18,7 @@ from llgrad.engine.native import allocator
 from llgrad.frontend.graph.numbers import is_number
 from llgrad.frontend.graph.sizes import bind_view
 from llgrad.frontend.interpreter.bytecode import VERSION, Code
-from llgrad.frontend.interpreter.frames import Frame, Unread
+from llgrad.frontend.interpreter.frames import NULL, Frame, Unread
 from llgrad.frontend.interpreter.machine import Generator
 from llgrad.frontend.interpreter.primitives import MISSING, load_cell
 from llgrad.frontend.interpreter.resume import real_generator
@@ -246,7 +246,7 @@ class Rebuilder:
                     source.call(fill, name, f"{{{', '.join(items)}}}" if is_dict else listed(items))
                 )
         if kind is CellType and (contents := load_cell(value)) is not MISSING:
-            lines.append(f"{name}.cell_contents = {self.name(contents)}")
+            self._assign(f"{name}.cell_contents = {self.name(contents)}", contents)
         parts = _FUNCTION_PARTS if kind is FunctionType else ()
         for part in ("default_factory",) if issubclass(kind, defaultdict) else parts:
             lines.append(f"{name}.{part} = {self.name(getattr(value, part))}")
@@ -255,12 +255,18 @@ class Rebuilder:
                 if kind is Tensor:
                     lines.append(f"{name}.{slot.__name__} = {self.name(item)}")
                 else:
-                    lines.append(source.call(slot.__set__, name, self.name(item)))
+                    self._assign(source.call(slot.__set__, name, self.name(item)), item)
         table = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else None
         if table:
             items = [f"{self.name(key)}: {self.name(x)}" for key, x in table.items()]
             own = source.call(object.__getattribute__, name, "'__dict__'")
             lines.append(f"{own}.update({{{', '.join(items)}}})")
+
+    def _assign(self, line: str, item: Any) -> None:
+        """Add a line that fills a cell or a slot, which a loop may have left empty."""
+        if isinstance(item, Proxy):
+            line = f"if {self.name(item)} is not {self.source.constant(NULL)}: {line}"
+        self.source.lines.append(line)
 
 
 def is_pythons(kind: type, base: type) -> bool:

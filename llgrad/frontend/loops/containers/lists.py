@@ -31,6 +31,7 @@ from llgrad.frontend.loops.core.values import (
     ItemType,
     Limit,
     List,
+    Maybe,
     NdArray,
     Row,
     is_ndarray,
@@ -202,8 +203,8 @@ def _part(t: LoopContext, leaf: Any) -> Form | Structure:
         raise Restart
     if type(leaf) is List:
         return Structure(list, (leaf.type, leaf.kind))
-    if type(leaf) is Structure and leaf.kind is list:
-        raise Limit("a list holds a named tuple with a list")
+    if type(leaf) is Structure and leaf.kind in (list, Maybe):
+        raise Limit("a list holds a named tuple with a list, or a part that may be None")
     return leaf if type(leaf) is Structure else forms.form_of(t, leaf).unbounded()
 
 
