@@ -67,6 +67,17 @@ def exponents_bins_and_deletions(a, bins):
     return found, left
 
 
+@program(integers(30, high=12))
+def searches_counts_and_shifts(a):
+    found, stack = [], []
+    for k in range(len(a)):
+        counts, places = np.bincount(a[:k], minlength=5), np.unravel_index(a[k], (3, 4))
+        found.append((a[k] in a[:k], len(counts), counts[4], np.roll(a, 5 - k)[0], *places))
+        stack += [k, k + 1]
+        del stack[a[k] - 6 : k % 7]
+    return found, sum(k * x for k, x in enumerate(reversed(stack)))
+
+
 @program(integers(20))
 def a_counter_goes_through_many_loops(a):
     count = 0

@@ -55,9 +55,11 @@ def sample(generator, x):
         picks = generator.choice(x, 3), generator.choice(3, p=[0.2, 0.5, 0.3])
         reals = generator.gamma(k / 10, 2), generator.lognormal(0, 0.5), generator.laplace(k)
         found.append((*picks, *reals, generator.permutation(5)))
+        x[0] += generator.binomial(2 * k, k / 25) + generator.beta(0.5, k / 9)
+        x[1] += generator.chisquare(k) + generator.standard_t(k)
+        x[2:] += generator.normal(x[2:] / 9, 2) + generator.poisson(abs(x[2:]) % 5)
         if isinstance(generator, np.random.Generator):
-            x[0] += generator.binomial(40 * k, k / 25) + generator.beta(0.5, k)
-            x[1] += generator.chisquare(k) + generator.standard_t(k)
+            x[0] += generator.binomial(40 * k, k / 25)
         else:
             x[:2] += generator.choice(x, 2, replace=False)
     return found, x, generator.random()

@@ -85,6 +85,19 @@ def _delete(items: list[Any], at: int) -> None:
     items.pop(at)
 
 
+def _takes_slice(t: LoopContext, items: Any, at: Any, /) -> bool:
+    return type(at) is slice and at.step is None and _becomes_list(t, items)
+
+
+@stands_in(_takes_slice, operator.delitem)
+def _delete_slice(items: list[Any], at: slice) -> None:
+    start, count = 0 if at.start is None else len(items[: at.start]), len(items[at])
+    for k in range(start, len(items) - count):
+        items[k] = items[k + count]
+    for _ in range(count):
+        items.pop()
+
+
 def _looks_for(t: LoopContext, items: Any, item: Any, /) -> bool:
     return type(items) is List or (is_dynamic(item) and not is_ndarray(items))
 

@@ -471,6 +471,15 @@ def _repeated(t: LoopContext, a: Any, b: Any, /) -> Any:
     return made
 
 
+@loop_rule(reversed)
+def _reversed(t: LoopContext, items: Any, /) -> Any:
+    if type(items) is not List or items.kind is not list:
+        return DECLINED
+    count = length(t, items)
+    item = lambda k: _read(t, items, position(t, count - 1 - k, length(t, items)))
+    return Indexed(t, count, item, type(reversed([])), None)
+
+
 @loop_rule(iter)
 def _iterate(t: LoopContext, items: Any, /) -> Any:
     if type(items) is not List:

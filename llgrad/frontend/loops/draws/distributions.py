@@ -27,6 +27,7 @@ from llgrad.frontend.loops.draws.numpy_random import (
 from llgrad.ir.dtype import INT64
 
 BINOMIAL_WORDS = 32  # more than the C struct has in which NumPy keeps what follows from n and p
+INVERTED_MEAN = 30  # above this, a RandomState draws a binomial by a method that it doesn't export
 
 
 def _real(name: str, generator: Any, *parameters: Any) -> float:
@@ -149,20 +150,58 @@ def _located(name: str, generator: Any, loc: Any = 0.0, scale: Any = 1.0, size: 
 
 def _beta(generator: Any, a: Any, b: Any, size: Any = None) -> Any:
     require(a > 0 and b > 0)
-    return _several(lambda: _real("random_beta", generator, a, b), size)
+    return _several(lambda: _one_beta(generator, float(a), float(b)), size)
 
 
-def _with_freedom(name: str, generator: Any, df: Any, size: Any = None) -> Any:
-    require(df > 0)
-    return _several(lambda: _real(name, generator, df), size)
+def _one_beta(generator: Any, a: float, b: float) -> float:
+    """A RandomState takes a ratio of gammas, or uses Jöhnk's method for small shapes."""
+    if type(generator) is Generator:
+        return _real("random_beta", generator, a, b)
+    while a <= 1 and b <= 1:
+        x, y = math.pow(_unit(generator), 1 / a), math.pow(_unit(generator), 1 / b)
+        if x + y <= 1:
+            return x / (x + y)
+    x = _standard_gamma(generator, a)
+    return x / (x + _standard_gamma(generator, b))
+
+
+def _chi_square(generator: Any, df: Any, size: Any = None) -> Any:
+    return _gamma(generator, float(df) / 2, 2.0, size)
+
+
+def _student(generator: Any, df: Any, size: Any = None) -> Any:
+    def draw() -> float:
+        scaled = math.sqrt(half) * _standard_normal(generator)
+        return scaled / math.sqrt(_standard_gamma(generator, half))
+
+    require((half := float(df) / 2) > 0)
+    return _several(draw, size)
 
 
 def _binomial(generator: Any, n: Any, p: Any, size: Any = None) -> Any:
     require(n >= 0 and 0 <= p <= 1)
-    arguments = float(p), operator.index(n), np.zeros(BINOMIAL_WORDS)
+    n, p = operator.index(n), float(p)
+    if type(generator) is RandomState:
+        require(n * min(p, 1 - p) <= INVERTED_MEAN and n < LONG_END)
+        return _several(lambda: _successes(generator, n, p), size, LONG)
+    arguments = p, n, np.zeros(BINOMIAL_WORDS)
     return _several(
         lambda: exported_draw("random_binomial", int, generator, *arguments), size, INT64
     )
+
+
+def _successes(generator: Any, n: int, chance: float) -> int:
+    """Invert the distribution of the rarer outcome, and start again far out in its tail."""
+    p = min(chance, 1 - chance)
+    q = 1 - p
+    first, bound = math.exp(n * math.log(q)), min(n, n * p + 10 * math.sqrt(n * p * q + 1))
+    count, mass, rest = 0, first, _unit(generator)
+    while rest > mass:
+        if (count := count + 1) > bound:
+            count, mass, rest = 0, first, _unit(generator)
+        else:
+            rest, mass = rest - mass, (n - count + 1) * p * mass / (count * q)
+    return count if chance <= 0.5 else n - count
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -179,29 +218,44 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "integers": _integers,
     "gamma": _gamma,
     "lognormal": _lognormal,
-    **{name: partial(_located, f"random_{name}") for name in ("gumbel", "laplace", "logistic")},
-}
-# A RandomState has older methods for these, which NumPy doesn't export.
-_GENERATOR_METHODS: dict[str, Callable[..., Any]] = {
     "beta": _beta,
     "binomial": _binomial,
-    **{name: partial(_with_freedom, f"random_{name}") for name in ("chisquare", "standard_t")},
+    "chisquare": _chi_square,
+    "standard_t": _student,
+    "standard_exponential": lambda generator, size=None: _exponential(generator, 1.0, size),
+    "standard_gamma": lambda generator, shape, size=None: _gamma(generator, shape, 1.0, size),
+    **{name: partial(_located, f"random_{name}") for name in ("gumbel", "laplace", "logistic")},
 }
 
 
 def _draw(function: Any, t: LoopContext, generator: Any, *args: Any, **keywords: Any) -> Any:
     is_plain = lambda x: x is None or is_real(x) or type(x) in (Mixed, tuple)
-    if not all(map(is_plain, (*args, *keywords.values()))):
-        raise Limit("a draw whose parameters are arrays")
     stream_of(t, generator)
-    return call_stand_in(t, function, (generator, *args), keywords)
+    if all(map(is_plain, (*args, *keywords.values()))):
+        return call_stand_in(t, function, (generator, *args), keywords)
+    are_vectors = all(is_real(x) or _is_array(t, generator, x) for x in args)
+    if keywords or not are_vectors or len(args) > _PARAMETERS.get(function, 0):
+        raise Limit("a draw whose parameters are arrays")
+    return call_stand_in(t, _for_each, (function, generator, *args), {})
 
 
+def _for_each(function: Any, generator: Any, *parameters: Any) -> Any:
+    """A draw for each element of some vectors of parameters."""
+    counts = [len(x) for x in parameters if isinstance(x, np.ndarray)]
+    require(counts[0] == counts[-1] > 0)
+    values = np.empty(counts[0], _integer_type(generator) if function in _COUNTS else float)
+    for k in range(len(values)):
+        given = [x[k] if isinstance(x, np.ndarray) else x for x in parameters]
+        values[k] = function(generator, *given)
+    return values
+
+
+_COUNTS = (_poisson, _binomial)
+_PARAMETERS: dict[Any, int] = dict.fromkeys((_normal, _uniform, _gamma, _beta, _binomial), 2)
+_PARAMETERS |= dict.fromkeys((_poisson, _exponential), 1)
 for _name, _function in _METHODS.items():
     _found = [getattr(kind, _name) for kind in (Generator, RandomState) if hasattr(kind, _name)]
     loop_rule(*_found)(partial(_draw, _function))
-for _name, _function in _GENERATOR_METHODS.items():
-    loop_rule(getattr(Generator, _name))(partial(_draw, _function))
 
 
 # Draws from an array

@@ -46,3 +46,40 @@ def _are_bins(t: LoopContext, x: Any, bins: Any, /, right: Any = False) -> bool:
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     require(np.result_type(x, bins).kind != "c" and np.all(bins[:-1] <= bins[1:]))
     return np.searchsorted(bins, x, "left" if right else "right")
+
+
+@stands_in(lambda t, a, x, /: is_ndarray(a) and is_real(x), operator.contains)
+def _contains(a: Any, x: Any) -> bool:
+    return bool((a == x).any())
+
+
+@stands_in(lambda t, a, by, /: _is_vector(t, a) and is_dynamic(by), np.roll)
+def _roll(a: Any, by: Any) -> Any:
+    cut = -operator.index(by) % max(len(a), 1)
+    return np.concatenate((a[cut:], a[:cut]))
+
+
+def _are_counted(t: LoopContext, a: Any, /, *, minlength: Any = 0) -> bool:
+    return bool(t.open_loops) and _is_vector(t, a) and t.array(a).dtype.kind == "i"
+
+
+@stands_in(_are_counted, np.bincount)
+def _bincount(a: Any, *, minlength: Any = 0) -> Any:
+    require((length := operator.index(minlength)) >= 0)
+    for item in a:
+        require(item >= 0)
+        length = max(length, int(item) + 1)
+    counts = np.zeros(length, np.intp)
+    for item in a:
+        counts[item] += 1
+    return counts
+
+
+@stands_in(lambda t, at, shape, /: is_dynamic(at) and type(shape) is tuple, np.unravel_index)
+def _unravel(at: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    rest, places = operator.index(at), tuple[Any, ...]()
+    for extent in reversed(shape):
+        require(operator.index(extent) > 0)
+        rest, places = rest // int(extent), (np.intp(rest % int(extent)), *places)
+    require(rest == 0)
+    return places
