@@ -62,9 +62,12 @@ class Schedule:
         return self._compile(self.device.renderer.for_any_alignment())
 
     def generalized_steps(self, renderer: Renderer) -> list[Step | CheckStep]:
-        """The steps, with arguments in place of the constants that keep changing."""
-        kernels = iter(generalized(self.kernels, renderer))
-        return [x._replace(kernel=next(kernels)) if isinstance(x, Step) else x for x in self.steps]
+        """The steps, with their padding, and arguments for the constants that keep changing."""
+        calls = [step for step in self.steps if isinstance(step, Step)]
+        calls = renderer.pad_temporaries(calls, self.outputs)
+        kernels = generalized([call.kernel for call in calls], renderer)
+        final = (call._replace(kernel=kernel) for call, kernel in zip(calls, kernels))
+        return [next(final) if isinstance(step, Step) else step for step in self.steps]
 
     def _compile(self, renderer: Renderer) -> Executable:
         steps = self.generalized_steps(renderer)
