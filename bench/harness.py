@@ -101,7 +101,8 @@ class Harness:
         measured = import_module("llgrad").Device[device]
         single, double, nbytes = measured.measure_roofline()
         flops = {"float32": single, "float64": double}
-        return {"name": measured.description, "flops": flops, "bytes_per_second": nbytes}
+        facts = {"name": measured.description, "flops": flops, "bytes_per_second": nbytes}
+        return facts | ({"cores": measured.target.threads} if device == "CPU" else {})
 
     def _time_batch(self, count: int) -> float:
         call = self.call

@@ -2,10 +2,10 @@
 
 import pytest
 
-from bench import report
+from bench import report, targets
 
 MACHINE = {"name": "cpu", "flops": {"float32": 100.0}, "bytes_per_second": 10.0}
-CORE = report.TARGETS["CPU"][0].labels
+CORE = targets.TARGETS["CPU"][0].labels
 
 
 def row(label="chain", size="4", **seconds):
@@ -20,8 +20,9 @@ def row(label="chain", size="4", **seconds):
     }
 
 
-def markdown(*rows):
-    results = {"device": "CPU", "rounds": 3, "versions": {}, "machine": MACHINE, "rows": rows}
+def markdown(*rows, cores=2):
+    machine = MACHINE | {"cores": cores}
+    results = {"device": "CPU", "rounds": 3, "versions": {}, "machine": machine, "rows": rows}
     return " ".join(report.markdown(results).split())
 
 
@@ -44,6 +45,11 @@ def test_a_target_needs_every_row_the_mean_and_the_minimum():
     assert "incomplete" in markdown(*fast[1:])
     assert "0.50x (chain) | 0.9x | missed" in markdown(row(llgrad=2, jax=1), *fast[1:])
     assert "missed" in markdown(*(row(label, llgrad=1, jax=1) for label in CORE))
+
+
+def test_many_cores_have_targets_of_their_own():
+    assert "| 0.9x |" in markdown(row(llgrad=1, jax=2))
+    assert "| 0.85x |" in markdown(row(llgrad=1, jax=2), cores=16)
 
 
 def test_the_cold_call_leaves_out_the_kernel():
