@@ -29,6 +29,7 @@ class Options:
     # Learned from earlier traces
     needs_routine: bool = False  # a graph would break, and the call must be compiled whole
     may_loop: bool = True  # a routine is worth trying
+    was_too_long: bool = False  # a routine was given up after a long trace
     may_guess: bool = True  # a value that Python reads may be assumed to be the same in each call
     takes_sizes: bool = True  # ints and extents may become run-time sizes
     copies_views: bool = True  # a tensor's view at a changing offset may be copied, and not guarded

@@ -43,6 +43,7 @@ MAX_TRACES = 32
 # A call goes back to CPython once it is ALLOWANCE seconds behind the plain function. The others are
 # the estimated seconds of a trace, of a replay and of one interpreted instruction.
 ALLOWANCE, TRACE, REPLAY, STEP = 0.05, 3e-3, 6e-5, 1.5e-6
+VAIN_TRACE = 0.015  # for a trace that may well begin with another vain try at a routine
 SIZED_REPLAY = 2e-4  # for a replay with run-time extents, which computes its buffers' sizes
 
 _RESIZES = "it resizes an array"
@@ -159,7 +160,7 @@ class Run:
     def _stretch_at(self, site: Hashable, frames: list[Frame]) -> tuple[Replay, Any]:
         replay, found = find(self._stretches.get(site) or [], (None, frames, None), counts=True)
         if replay is None:
-            self._loss += TRACE
+            self._loss += VAIN_TRACE if self._options.was_too_long else TRACE
             self.traces += 1
             start = partial(resuming, site, frames)
             replay, found, obstacle, *_ = trace_stretch(start, self._options, self._home)

@@ -101,9 +101,10 @@ TOPICS = {
             | rows[$I % len(rows)].append($x) | ys = list($A[:$I]) | xs.clear()""",
         "x": """len(xs) | xs[-1] | xs[$I % len(xs)] | xs.count($V) | sum(ys) | max(xs) | len(queue)
             | np.array(xs).sum() | pairs[$I % len(pairs)][0] | rows[-1][0] | sum(xs[$k:$I])""",
-        "c": "$x in xs | xs | not queue | ($x, $I) in pairs | len(ys) > $I",
+        "c": "$x in xs | xs | not queue | ($x, $I) in pairs | len(ys) > $I | $x in $P",
         "L": """for $N, $V in zip(range(n), xs): | for $N, ($V, p) in zip(range(n), pairs):
-            | for $N, $V in enumerate(ys[:n]): | for $N in range(min(len(xs), n)):""",
+            | for $N, $V in enumerate(ys[:n]): | for $N in range(min(len(xs), n)):
+            | for $N, $V in zip(range(n), reversed(xs)):""",
     },
     "sorts": {
         "s": r"""xs.append($x) | xs.append($e) | xs.sort() | xs.sort(key=abs, reverse=$I > 2)
@@ -113,7 +114,8 @@ TOPICS = {
             | $P.sort() | $A[$I:].sort() | at[:] = np.argsort($v, kind='stable') | heapq.heapify(xs)
             | $V = heapq.heappushpop(xs, $x) | bisect.insort(xs, $x) | ys = sorted([$x, $V, $I])""",
         "x": """bisect.bisect(xs, $V) | bisect.bisect_left($A, $V) | np.sort($A)[$i]
-            | sorted([$V, $A[$i]])[1] | min(pairs)[1] | max(xs, key=abs) | xs[0]""",
+            | sorted([$V, $A[$i]])[1] | min(pairs)[1] | max(xs, key=abs) | xs[0]
+            | np.roll($A, at[$i])[0] | np.delete($A, $i).sum() | np.bincount(at[:$I] % 4).sum()""",
     },
     "tables": {
         "K": "$I | $I % 3 | $A[$i] | $A[$i] | at[$i] | ($I % 2, $A[$i]) | $V | p % 19 | $I * n + p",
@@ -223,7 +225,7 @@ class LoopProgramWriter:
             if (name := marker[1]) == "I":
                 return self._random.choice([*self._counters, *self._counters[-1:]] or ["0"])
             options = self._all[name] if name in "AMkV" else self._options[name]
-            if name in _SHALLOW and (depth <= 0 or (name in "ev" and self._random.random() < 0.4)):
+            if name in _SHALLOW and (depth <= 0 or (name in "evY" and self._random.random() < 0.4)):
                 options = [_SHALLOW[name]]
             if name == "x" and depth < -1:
                 options = [_SIMPLEST]

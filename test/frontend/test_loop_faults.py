@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from llgrad import jit
+from llgrad.frontend.loops import tracer
 from test.frontend.both_ways import agrees, assert_same, data
 
 X = data(60)
@@ -220,6 +221,22 @@ def test_a_large_integer_from_an_array_loses_a_bet_and_no_bits():
     for seeds in (np.arange(15), np.arange(15) + 2**62, np.arange(15) - 2**62):
         assert_same(jitted(seeds), f(seeds))
     assert not jitted.report().plain
+
+
+def test_a_function_that_was_too_long_to_trace_gets_shorter_tries(monkeypatch):
+    def f(x):
+        for i in range(len(x)):
+            for j in range(len(x)):
+                x[j] += sum(x[k] > i for k in range(len(x)))
+        return x
+
+    monkeypatch.setattr(tracer, "MAX_STEPS", 500)
+    monkeypatch.setattr(tracer, "FEWER_STEPS", 100)
+    jitted = jit(f)
+    assert_same(jitted(data(20)), f(data(20)))
+    monkeypatch.setattr(tracer, "MAX_STEPS", 10**6)
+    assert_same(jitted(data(200, dtype=int)[:20]), f(data(200, dtype=int)[:20]))
+    assert not jitted.report().loops
 
 
 def test_a_call_that_fails_rewinds_no_other_threads_draws():

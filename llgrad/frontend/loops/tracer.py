@@ -31,6 +31,7 @@ from llgrad.numpy.base import Array
 from llgrad.numpy.host_calls import map_leaves
 
 MAX_STEPS = 150_000  # over all passes, which take a second or two
+FEWER_STEPS = 15_000  # once those were in vain, since each stretch of the function may try again
 _MAKERS = (list, deque, sorted, operator.mul, operator.add)  # of new lists
 _READERS = (len, operator.getitem, iter, bool, sum, max, min)  # of lists, which they only read
 _READS = (getattr, load_global, load_cell)
@@ -60,7 +61,10 @@ class LoopTracer(LoopContext):
         return function.__globals__ is vars(random) or super().enters(function, args)
 
     def repeat(self) -> None:
-        if self.will_exceed(MAX_STEPS, self.machine.steps + self.machine.spent + self.effort):
+        options = self.recorder.options
+        steps = self.machine.steps + self.machine.spent + self.effort
+        if self.will_exceed(FEWER_STEPS if options.was_too_long else MAX_STEPS, steps):
+            options.was_too_long |= steps > MAX_STEPS and not options.needs_routine
             raise GiveUp("it is a long loop over Python's objects")
 
     def call(

@@ -199,6 +199,7 @@ class _Repetition:
         """Trace the loop once. Returns whether it can end by running out of items."""
         machine, items, builder = self.machine, self.items, self.t.builder
         self.t.effort += PASS_STEPS
+        self.t.repeat()  # passes that all fail reach no jump back
         first, count = (0, None) if items is None else (items.taken, items.count)
         if self.lesson.is_peeled:
             if count is not None:
