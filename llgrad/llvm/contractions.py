@@ -7,11 +7,11 @@ from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.llvm.blocking import FMA_LATENCY, Task, Way, count_blocks, inner_extents, strides
 from llgrad.llvm.nests import SHORT_AXIS
-from llgrad.llvm.pairing import pair_ways
+from llgrad.llvm.pairing import PairedWay, pair_ways
 from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import CACHE_SHARE
 from llgrad.lower.choices import Chooser, around, by_default
-from llgrad.lower.contraction import Contraction
+from llgrad.lower.contraction import Contraction, Stored
 from llgrad.lower.cpu.packed import Packing
 from llgrad.lower.cpu.paired import Pairing
 
@@ -33,7 +33,7 @@ DOUBT = 3  # a plan that is estimated to be slower by less than this factor can 
 class CostEstimate(NamedTuple):
     contraction: Contraction
     packing: Packing | Pairing
-    copies_left: bool  # the left factor must first be stored, with k as its last axis
+    stored: Stored | None  # if a factor must be stored first, the rest is planned again
 
 
 def plan_contraction(
@@ -47,17 +47,27 @@ def plan_contraction(
     ways = [Way(ast, parts, target) for parts in (contraction, contraction.swapped())]
     cycles = [way.cycles for way in ways]
     nest_cycles = nest_cost / _nest_rate(ways[0])
-    paired = sorted(pair_ways(ast, contraction, target), key=lambda way: way.cycles)
-    if paired and choose("paired", paired[0].cycles < min(*cycles, nest_cycles), (False, True)):
-        best = paired[choose("way", 0, range(len(paired)))]
-        return CostEstimate(best.parts, best.pairing(choose), copies_left=False)
+    if paired := pair_ways(ast, contraction, target):
+        fewest = min(way.cycles for way in paired)
+        if choose("paired", fewest < min(*cycles, nest_cycles), (False, True)):
+            return _plan_pairs(paired, choose)
     if not _is_faster("packed", min(cycles), nest_cycles, choose):
         return None
     if max(cycles) < CLOSE * min(cycles) and not any(way.in_place for way in ways):
         cycles = [way.elapsed(DECIDING_THREADS) for way in ways]
     way = ways[_is_faster("swapped", cycles[1], cycles[0], choose)]
     packing = _packing(way, by_default if way.copies_left else choose)
-    return CostEstimate(way.parts, packing, way.copies_left)
+    parts = way.parts
+    stored = Stored(parts.left, parts.batch + parts.m + parts.k) if way.copies_left else None
+    return CostEstimate(parts, packing, stored)
+
+
+def _plan_pairs(ways: list[PairedWay], choose: Chooser) -> CostEstimate:
+    ranked = sorted((way.best_depth(DECIDING_THREADS), at) for at, way in enumerate(ways))
+    (_, block_k), at = ranked[choose("way", 0, range(len(ways)))]
+    way = ways[at]
+    stored = way.left.stored or way.right.stored
+    return CostEstimate(way.parts, way.pairing(block_k, by_default if stored else choose), stored)
 
 
 def _is_faster(name: str, cycles: float, other: float, choose: Chooser) -> bool:

@@ -11,7 +11,7 @@ from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.llvm.syntax import value_type
 from llgrad.llvm.target import CPUTarget
-from llgrad.lower.cpu.multipliers import DotTiles, PairMultiplier, SquareTiles
+from llgrad.lower.cpu.multipliers import DotTiles, FusedTiles, PairMultiplier, SquareTiles
 from llgrad.lower.cpu.panels import SIDE, VECTOR, Squares
 from llgrad.lower.loops.builder import Builder
 
@@ -22,11 +22,11 @@ _LAYOUT = (1, *[0] * 15, *[2 * VECTOR, 0] * 8, *[0] * 16, *[SIDE] * 8, *[0] * 8)
 _SUMS, _PAIRS = f"<{SIDE} x float>", f"<{VECTOR} x bfloat>"
 
 
-def multiplier_for(target: CPUTarget) -> PairMultiplier | None:
-    """The fastest for bfloat16, or None if the target has nothing better than its FMA."""
+def multiplier_for(target: CPUTarget, keeps_left: bool) -> PairMultiplier:
+    """The fastest for bfloat16. With `keeps_left`, a strip of the left factor fits the L1 cache."""
     if target.has_matrix_tiles:
-        return SquareTiles(_Amx())
-    return DotTiles(_dot) if target.has_fast_dots else None
+        return SquareTiles(_Amx(), keeps_left)
+    return DotTiles(_dot) if target.has_fast_dots else FusedTiles()
 
 
 def _dot(builder: Builder, sums: UOp, left: UOp, right: UOp) -> UOp:

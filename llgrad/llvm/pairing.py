@@ -5,12 +5,11 @@ lines by one vector of k.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from llgrad.ir.dtype import bfloat16
-from llgrad.ir.index import Index, high, stride
+from llgrad.ir.dtype import FLOAT16
+from llgrad.ir.index import Index, high, low, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.blocking import (
@@ -25,8 +24,7 @@ from llgrad.llvm.instructions import multiplier_for
 from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import CACHE_SHARE
 from llgrad.lower.choices import Chooser, around
-from llgrad.lower.contraction import Contraction, in_halves
-from llgrad.lower.cpu.multipliers import PairMultiplier, SquareTiles
+from llgrad.lower.contraction import Contraction, Stored, in_halves
 from llgrad.lower.cpu.paired import Pairing
 from llgrad.lower.cpu.panels import STRIP, VECTOR, Factor
 from llgrad.lower.fusion.costs import cost_of
@@ -44,30 +42,34 @@ from llgrad.lower.kernel import (
 from llgrad.lower.loops.access import WIDEST_SHUFFLED_STRIDE
 from llgrad.lower.ranges import merge_ranges
 
-TILE_STEP_CYCLES, DOT_STEP_CYCLES = 80, 512
-STORE_CYCLES = 150  # to store the sums of 32 by 32
-COPY_CYCLES = 3  # for each vector that is packed
+TILE_STEP_CYCLES, DOT_STEP_CYCLES = 100, 512
+HELD_CYCLES = 900  # to add 32 by 32 sums to those of the earlier blocks of k
+# The rest are for each vector.
+FETCH_CYCLES = 6  # to bring it from beyond the L2 cache
+COPY_CYCLES = 6  # to pack it
 PIECE_CYCLES = 2  # more, for each piece of a row that isn't contiguous
-TRANSPOSE_CYCLES = 5  # more, for each vector of a square that is transposed
-FETCH_CYCLES = 5  # more, for each that comes from beyond the L2 cache
-RESULT_CYCLES = 6  # for each vector of the epilogue, or four times that if it is transposed
+SHUFFLE_CYCLES = 5  # more, to interleave it with the next row, and again to transpose its square
+STORING_CYCLES = 20  # more, if its factor is first stored whole
+RESULT_CYCLES = 12  # in the epilogue, or twice that if it is transposed
 
-DEEPEST_BLOCK = 1536  # of k: deeper adds to the held sums less often, and narrows the panel
-PANEL_PART = 3  # the panel takes one part in this many of the L2 cache, and so do the held sums
-VECTORS_AHEAD = 64  # that are being fetched while a panel is packed
+DEPTHS = (512, 768, 1024, 2048, 4096)  # of a block of k: deeper holds sums less, in narrower panels
+WIDE_TASK, TALL_TASK = 384, 1024  # usual blocks of n and m, for each of which a factor is packed
 WIDE_BAND = 4 * STRIP  # rows, where memory is contiguous across them
-FEW_COLUMNS = 2 * STRIP  # use the left factor so few times that copying it doesn't pay
+SHORT_ROW = 128  # elements: the processor prefetches longer rows better by itself
+VECTORS_AHEAD = 64  # of such rows are being fetched while a panel is packed
 
 
 class Reading(NamedTuple):
     cycles: float  # for each vector
     along_k: bool
+    stored: Stored | None
 
 
 def pair_ways(ast: UOp, parts: Contraction, target: CPUTarget) -> list["PairedWay"]:
     """Each way to multiply a contraction in pairs. There are none unless it is of bfloat16."""
-    halves, multiplier = in_halves(parts.left, parts.right), multiplier_for(target)
-    if multiplier is None or halves is None or halves[0].dtype != bfloat16():
+    has_instructions = target.has_matrix_tiles or target.has_fast_dots
+    halves = in_halves(parts.left, parts.right) if has_instructions else None
+    if halves is None or halves[0].dtype == FLOAT16:
         return []
     # Either factor may be contiguous along any of the summed ranges, which should then be last.
     orders = [
@@ -77,7 +79,7 @@ def pair_ways(ast: UOp, parts: Contraction, target: CPUTarget) -> list["PairedWa
     for order in dict.fromkeys([parts.k, *orders]):
         total = fold(Op.ADD, parts.fold.src[0], order)
         way = parts._replace(fold=total, left=halves[0], right=halves[1])
-        ways += [PairedWay(ast, x, multiplier, target) for x in (way, way.swapped())]
+        ways += [PairedWay(ast, x, target) for x in (way, way.swapped())]
     return ways
 
 
@@ -85,17 +87,27 @@ def _is_contiguous(value: UOp, axis: Index) -> bool:
     return any(stride(address(node), axis) == 1 for node in find(Op.LOAD, level(value)))
 
 
-def _reading(value: UOp, lines: Sequence[Index], k: Sequence[Index], transposed: bool) -> Reading:
-    """The cheaper way to read a factor into its panel."""
+def _reading(parts: Contraction, is_right: bool) -> Reading:
+    """The cheapest way to read a factor into its panel."""
+    own = parts.swapped() if is_right else parts
+    value = own.left
+    repeats = points([axis for axis in parts.batch if axis not in value.ranges])
+    repeats *= -(-points(own.n) // (TALL_TASK if is_right else WIDE_TASK))
+    may_store = value in level(parts.fold.src[0]) and not any(axis.ranges for axis in value.ranges)
     readings = []
     for along_k in (True, False):
-        cycles = _row_cycles(Factor(value, lines, k, along_k))
-        readings.append(Reading(cycles + TRANSPOSE_CYCLES * (along_k == transposed), along_k))
-    return min(readings)
+        factor = Factor(value, own.m, parts.k, along_k)
+        packing = COPY_CYCLES + SHUFFLE_CYCLES * ((not along_k) + (along_k == is_right))
+        cycles = _row_cycles(factor)
+        readings.append(Reading(packing + cycles, along_k, None))
+        if may_store:
+            stored = Stored(value, (*parts.batch, *factor.rows, *factor.columns))
+            readings.append(Reading(packing + (cycles + STORING_CYCLES) / repeats, along_k, stored))
+    return min(readings, key=lambda reading: reading.cycles)
 
 
 def _row_cycles(factor: Factor) -> float:
-    """For each vector of a factor's rows."""
+    """What a vector of a factor's rows costs, beyond a plain load."""
     loads = find(Op.LOAD, level(factor.value))
     nest = merge_ranges(kernel(factor.columns, [store(x.src[0], address(x), x) for x in loads]))
     *others, last = axes_of(nest)
@@ -109,90 +121,87 @@ def _row_cycles(factor: Factor) -> float:
         else:
             cycles += 2 * lanes
     cycles += sum(2 * cost_of(x) for x in level(factor.value) if x.op in ELEMENTWISE)
-    return COPY_CYCLES + cycles * VECTOR / lanes
+    return cycles * VECTOR / lanes
 
 
 class PairedWay:
     """One way round to multiply, with one order of the summed ranges."""
 
-    def __init__(
-        self, ast: UOp, parts: Contraction, multiplier: PairMultiplier, target: CPUTarget
-    ) -> None:
-        self.parts, self.multiplier, self.target = parts, multiplier, target
+    def __init__(self, ast: UOp, parts: Contraction, target: CPUTarget) -> None:
+        self.parts, self.target = parts, target
         self.batch, self.m, self.n, self.k = map(points, (parts.batch, parts.m, parts.n, parts.k))
-        self._extents = [[high(x.extent) for x in axes] for axes in (parts.m, parts.n, parts.k)]
-        self.stores_along_n = stride(address(stores_of(ast)[0]), parts.n[-1]) == 1
-        self.left = _reading(parts.left, parts.m, parts.k, transposed=False)
-        self.right = _reading(parts.right, parts.n, parts.k, transposed=True)
-        is_matrix = len(parts.m) == 1 and strides(parts.left, parts.k) == [1]
-        is_whole = all(axis.extent % STRIP == 0 for axis in (parts.m[0], parts.k[0]))
-        self.may_stay = is_matrix and is_whole and bool(strides(parts.left, parts.m))
-        self.in_place = self.may_stay and self.n <= FEW_COLUMNS
-        self.block_k = count_blocks(self._extents[2], DEEPEST_BLOCK, VECTOR)[1]
-        self.cycles = self.batch * sum(self._task_cycles(self.m, self.n, 0))  # as one block
+        self._m_extents, self._n_extents, self._k_extents = (
+            [high(axis.extent) for axis in axes] for axes in (parts.m, parts.n, parts.k)
+        )
+        self._result = stores_of(ast)[0]
+        self._stores_along_n = stride(address(self._result), parts.n[-1]) == 1
+        self.left, self.right = _reading(parts, is_right=False), _reading(parts, is_right=True)
+        is_matrix = len(strides(parts.left, parts.m)) == 1 and strides(parts.left, parts.k) == [1]
+        has_strips = low(parts.m[0].extent) >= STRIP and parts.k[0].extent % VECTOR == 0
+        self.in_place = is_matrix and has_strips
+        self.cycles = self.batch * sum(self._task_cycles(self.m, self.n, self.k))  # as one block
 
-    def _task_cycles(self, m: int, n: int, fetch: float) -> tuple[float, float]:
-        """Those that pack the right factor, and the rest."""
-        down, across = -(-m // STRIP), -(-n // STRIP)
-        blocks, depth = count_blocks(self._extents[2], self.block_k, VECTOR)
-        step = TILE_STEP_CYCLES if self.target.has_matrix_tiles else DOT_STEP_CYCLES
-        left = fetch + (0 if self.in_place else self.left.cycles)
-        steps = blocks * -(-depth // VECTOR)
-        products = steps * down * (across * step + STRIP * left)
-        results = m * across * RESULT_CYCLES * (1 if self.stores_along_n else 4)
-        results += blocks * down * across * STORE_CYCLES
-        return steps * across * STRIP * (fetch + self.right.cycles), products + results
+    def best_depth(self, threads: int) -> tuple[float, int]:
+        """The cycles of the best plan, and its block of k."""
+        depths = {count_blocks(self._k_extents, depth, VECTOR)[1] for depth in DEPTHS}
+        return min((min(self._tasks(depth, threads))[0], depth) for depth in depths)
 
-    def _tasks(self, block_k: int, threads: int) -> Iterator[tuple[float, int, int]]:
-        """The cycles until every thread has finished, for some blocks of m and n."""
-        room = self.target.l2_bytes // PANEL_PART
-        for block_n in block_sizes(self.n, room // 2 // block_k, STRIP):
-            count_n, n = count_blocks(self._extents[1], block_n, STRIP)
-            tallest = self.m if block_k >= self.k else room // 4 // n
-            for block_m in block_sizes(self.m, tallest, STRIP):
-                count_m, m = count_blocks(self._extents[0], block_m, STRIP)
-                tasks, sharing = self.batch * count_m * count_n, count_m if block_k >= self.k else 1
-                share, late = -(-tasks // threads), STRAGGLER * math.log2(threads)
-                panels = -(-(share + sharing - math.gcd(share, sharing)) // sharing)
-                packing, rest = self._task_cycles(m, n, FETCH_CYCLES)
-                cycles = (TASK_CYCLES + rest) * (share + late) + packing * (panels + late)
-                yield cycles + LAUNCH_CYCLES * (tasks > 1), block_m, block_n
-
-    def pairing(self, choose: Chooser) -> Pairing:
-        self.in_place = choose("in_place", self.in_place, (False, self.may_stay))
-        block_k = choose("block_k", self.block_k, around(self.block_k, VECTOR, self.k))
-        self.block_k = block_k
-        _, block_m, block_n = min(self._tasks(block_k, self.target.threads))
+    def pairing(self, block_k: int, choose: Chooser) -> Pairing:
+        target = self.target
+        self.in_place = choose("in_place", self.in_place, [False])
+        block_k = choose("block_k", block_k, around(block_k, VECTOR, self.k))
+        _, block_m, block_n = min(self._tasks(block_k, target.threads))
         block_n = choose("block_n", block_n, around(block_n, STRIP, self.n))
         block_m = choose("block_m", block_m, around(block_m, STRIP, self.m))
         band = STRIP if self.left.along_k and len(self.parts.m) == 1 else WIDE_BAND
         band = choose("band", band, around(band, STRIP, block_m))
-        rows = (
-            block_k if self.left.along_k else band,
-            block_k if self.right.along_k else min(block_n, self.n),
-        )
-        ahead = choose("left_ahead", 0, [VECTORS_AHEAD]), choose("right_ahead", VECTORS_AHEAD, [0])
-        left_ahead, right_ahead = (-(-x * VECTOR // length) for x, length in zip(ahead, rows))
-        is_large = self.batch * self.m * self.n * 2 > CACHE_SHARE
-        streaming = is_large and self.target.has_streaming_stores and self.stores_along_n
-        multiplier = self.multiplier
-        if isinstance(multiplier, SquareTiles):
-            multiplier = replace(
-                multiplier,
-                keeps_left=choose("keeps_left", True, [False]),
-                keeps_right=choose("keeps_right", False, [True]),
-            )
+        is_near = choose("keeps_left", 2 * STRIP * block_k < target.l1_bytes, (False, True))
+        is_large = self.batch * self.m * self.n * self._result.src[0].dtype.itemsize > CACHE_SHARE
         return Pairing(
-            multiplier=multiplier,
+            multiplier=multiplier_for(target, is_near),
             band=band,
             block_m=block_m,
             block_n=block_n,
             block_k=block_k,
             along_k=(self.left.along_k, self.right.along_k),
-            rows_ahead=(left_ahead, right_ahead),
+            rows_ahead=(
+                _rows_ahead("left_ahead", self.left, band, choose),
+                _rows_ahead("right_ahead", self.right, block_n, choose),
+            ),
             in_place=self.in_place,
-            fetches_band=choose("fetches_band", True, [False]),
-            fetches_results=choose("fetches_results", False, [True]),
-            streaming=choose("streaming", streaming, ()),
-            checks=choose("checks", True, ()),
+            streaming=is_large and target.has_streaming_stores and self._stores_along_n,
         )
+
+    def _tasks(self, block_k: int, threads: int) -> Iterator[tuple[float, int, int]]:
+        """The cycles until every thread has finished, for some blocks of m and n."""
+        room = self.target.l2_bytes // 2  # for the panel, and as much for sums that are held
+        late = STRAGGLER * math.log2(threads)
+        for block_n in block_sizes(self.n, room // 2 // block_k, STRIP):
+            count_n, n = count_blocks(self._n_extents, block_n, STRIP)
+            tallest = self.m if block_k >= self.k else room // 4 // n
+            for block_m in block_sizes(self.m, tallest, STRIP):
+                count_m, m = count_blocks(self._m_extents, block_m, STRIP)
+                tasks, sharing = self.batch * count_m * count_n, count_m if block_k >= self.k else 1
+                share = -(-tasks // threads)
+                panels = -(-(share + sharing - math.gcd(share, sharing)) // sharing)
+                packing, rest = self._task_cycles(m, n, block_k)
+                cycles = (TASK_CYCLES + rest) * (share + late) + packing * (panels + late)
+                yield cycles + LAUNCH_CYCLES * (tasks > 1), block_m, block_n
+
+    def _task_cycles(self, m: int, n: int, block_k: int) -> tuple[float, float]:
+        """Those that pack the right factor, and the rest."""
+        down, across = -(-m // STRIP), -(-n // STRIP)
+        blocks, depth = count_blocks(self._k_extents, block_k, VECTOR)
+        steps = blocks * -(-depth // VECTOR)
+        step = TILE_STEP_CYCLES if self.target.has_matrix_tiles else DOT_STEP_CYCLES
+        left = FETCH_CYCLES + (0 if self.in_place else self.left.cycles)
+        rest = steps * down * (across * step + STRIP * left)
+        rest += (blocks - 1) * down * across * HELD_CYCLES
+        rest += m * across * RESULT_CYCLES * (1 if self._stores_along_n else 2)
+        return steps * across * STRIP * (FETCH_CYCLES + self.right.cycles), rest
+
+
+def _rows_ahead(name: str, reading: Reading, lines: int, choose: Chooser) -> int:
+    """How far ahead to fetch a block that has so many lines."""
+    ahead = -(-VECTORS_AHEAD * VECTOR // lines)
+    return choose(name, ahead * (not reading.along_k and lines <= SHORT_ROW), (0, ahead))

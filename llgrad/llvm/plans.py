@@ -94,9 +94,8 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
             # Dot products: the larger factor is read once, and the smaller stays in a cache.
             ast = kernel((*batch, *n, *m), stores_of(ast))
             planner = NestPlanner(ast, target)
-    if packed is not None and packed.copies_left:
-        parts = packed.contraction
-        first, second = precompute(ast, parts.left, parts.batch + parts.m + parts.k, phases)
+    if packed is not None and packed.stored:
+        first, second = precompute(ast, *packed.stored, phases)
         _add_phases(first, target, phases, may_split=False)
         return _add_phases(second, target, phases, may_split)
     if packed is None and planner.cost > TASK_COST and (found := planner.badly_laid_out()):

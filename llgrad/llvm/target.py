@@ -1,6 +1,6 @@
 """What the compiler knows about the processor. No other module may know an architecture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -59,6 +59,7 @@ _SSE4 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
 _AVX = _SSE4 | {"avx"}
 _AVX2 = _AVX | {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx512cd"}
+_DOTS, _TILES = frozenset({"avx512bf16"}), frozenset({"amx-tile", "amx-bf16"})
 
 
 def _named(features: frozenset[str], names: str) -> dict[str, frozenset[str]]:
@@ -82,6 +83,8 @@ _PROCESSORS = {
         **_named(frozenset({"lse"}), "cortex-a76 neoverse-n1"),
     },
 }
+# Further features of some. The host may lack these.
+_OPTIONAL = {**_named(_DOTS, "znver4 znver5"), "sapphirerapids": _TILES}
 
 
 @cache
@@ -94,7 +97,9 @@ def describe_target(cpu: str | None = None) -> CPUTarget:
         cpu = host_cpu
     else:
         features = _restrict(features, cpu, _architecture(triple))
-    return _describe(triple, cpu, features)
+    target = _describe(triple, cpu, features)
+    has_tiles = target.has_mask_registers and all(map(features.get, _TILES))
+    return replace(target, has_matrix_tiles=has_tiles and system.allow_matrix_tiles())
 
 
 def describe_other_machine(cpu: str) -> CPUTarget:
@@ -103,7 +108,7 @@ def describe_other_machine(cpu: str) -> CPUTarget:
     known = _PROCESSORS.get(_architecture(triple), {})
     if cpu not in known:
         raise ValueError(f"unknown cpu {cpu!r}: choose from {', '.join(known)}")
-    return _describe(triple, cpu, dict.fromkeys(known[cpu], True))
+    return _describe(triple, cpu, dict.fromkeys(known[cpu].union(_OPTIONAL.get(cpu, ())), True))
 
 
 def _architecture(triple: str) -> str:
@@ -125,7 +130,8 @@ def _restrict(host_features: dict[str, bool], cpu: str, architecture: str) -> di
         )
     # A name also implies minor extensions, so switch off whatever the host lacks.
     absent = {name: False for name, present in host_features.items() if not present}
-    return absent | dict.fromkeys(known[cpu], True)
+    further = filter(host_features.get, _OPTIONAL.get(cpu, ()))
+    return absent | dict.fromkeys(known[cpu].union(further), True)
 
 
 def _describe(triple: str, cpu: str, features: dict[str, bool]) -> CPUTarget:
@@ -148,6 +154,7 @@ def _describe(triple: str, cpu: str, features: dict[str, bool]) -> CPUTarget:
         has_masked_memory=avx,
         has_streaming_stores=x86,
         has_paired_loads=arm,
+        has_fast_dots=avx512 and present >= _DOTS and cpu.startswith("znver"),  # Intel's are slow
         cache_line=caches.line or CPUTarget.cache_line,
         l1_bytes=caches.l1 or CPUTarget.l1_bytes,
         l2_bytes=caches.l2 or CPUTarget.l2_bytes,

@@ -28,6 +28,13 @@ class Contraction(NamedTuple):
         return self._replace(left=self.right, right=self.left, m=self.n, n=self.m)
 
 
+class Stored(NamedTuple):
+    """A factor that is computed before its contraction, and the order of its ranges in memory."""
+
+    value: UOp
+    axes: tuple[Index, ...]
+
+
 def find_contraction(ast: UOp) -> Contraction | None:
     """The kernel's one reduction, if it is a contraction. What follows it is the epilogue."""
     folds = find(Op.RANGE_REDUCE, toposort(ast))

@@ -9,6 +9,7 @@ from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.attention_gradient import AttentionGradient, find_attention_gradient
+from llgrad.lower.contraction import in_halves
 from llgrad.lower.gpu import packing
 from llgrad.lower.gpu.attention_gradient import GradientSweep, TiledSweep, gradient_sweeps
 from llgrad.lower.gpu.copiers import Factor, as_boxes
@@ -19,7 +20,7 @@ from llgrad.lower.gpu.pipeline import consumer_registers
 from llgrad.lower.gpu.strips import WARP_BYTES
 from llgrad.lower.kernel import find, points
 from llgrad.lower.partials import Phases
-from llgrad.opencl.factors import in_halves, reading
+from llgrad.opencl.factors import reading
 from llgrad.opencl.hopper import LOCAL_BYTES, Hopper
 from llgrad.opencl.matrix_attention import MOST_GROUPS, OTHER_REGISTERS, STAGES
 from llgrad.opencl.plain import plan_plain

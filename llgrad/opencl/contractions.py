@@ -9,7 +9,7 @@ from llgrad.ir.index import ceil_div, high, low, new_range
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
 from llgrad.lower.choices import Chooser
-from llgrad.lower.contraction import Contraction, find_contraction
+from llgrad.lower.contraction import Contraction, find_contraction, in_halves
 from llgrad.lower.gpu.copiers import Reading
 from llgrad.lower.gpu.flat import count, vector_width
 from llgrad.lower.gpu.multipliers import MatrixTiles, PanelMultiplier, RegisterTiles
@@ -21,7 +21,7 @@ from llgrad.lower.kernel import axes_of, flat_index, fold, kernel, load, points,
 from llgrad.lower.partials import Phases
 from llgrad.lower.ranges import unused_numbers
 from llgrad.opencl import warpgroups
-from llgrad.opencl.factors import in_halves, most_lanes, reading, sectors
+from llgrad.opencl.factors import most_lanes, reading, sectors
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import TensorCores, has_tensor_cores

@@ -2,30 +2,15 @@
 
 from collections.abc import Sequence
 
-from llgrad.ir.dtype import FLOAT32, DType, is_half
+from llgrad.ir.dtype import DType
 from llgrad.ir.index import Index, high, stride
 from llgrad.ir.ops import Op
-from llgrad.ir.uop import UOp, const
+from llgrad.ir.uop import UOp
 from llgrad.lower.gpu.copiers import Reading
 from llgrad.lower.gpu.flat import WIDEST_ACCESS, vector_width
 from llgrad.lower.kernel import address, find, level
 
 SECTOR_BYTES = 32  # that global memory delivers at a time
-
-
-def in_halves(*factors: UOp) -> list[UOp] | None:
-    """Some factors as halves of one kind, if they were only widened from those."""
-    halves = [half for factor in factors if (half := _narrowed(factor)) is not None]
-    return halves if len(halves) == len(factors) and len({x.dtype for x in halves}) == 1 else None
-
-
-def _narrowed(value: UOp) -> UOp | None:
-    mask = None
-    if value.op is Op.WHERE and value.src[2] is const(0, value.dtype):
-        mask, value, _ = value.src
-    if value.op is not Op.CAST or value.dtype != FLOAT32 or not is_half(value.src[0].dtype):
-        return None
-    return value.src[0] if mask is None else mask.where(value.src[0], 0)
 
 
 def reading(factor: UOp, lines: Sequence[Index], k: Sequence[Index]) -> Reading:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from llgrad.ir.index import high
 from llgrad.lower.attention import Attention
+from llgrad.lower.contraction import in_halves
 from llgrad.lower.gpu.copiers import Factor, as_boxes
 from llgrad.lower.gpu.layouts import WARP
 from llgrad.lower.gpu.matrix_attention import Streaming, add_attention_phase
@@ -13,7 +14,7 @@ from llgrad.lower.gpu.pipeline import consumer_registers
 from llgrad.lower.gpu.strips import WARP_BYTES, rounding
 from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases
-from llgrad.opencl.factors import in_halves, reading
+from llgrad.opencl.factors import reading
 from llgrad.opencl.hopper import LOCAL_BYTES, Hopper
 from llgrad.opencl.plain import plan_plain
 from llgrad.opencl.target import Target

@@ -1,6 +1,7 @@
 """Describing the processor."""
 
 import platform
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from llgrad.ir.dtype import BOOL, INT32
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
-from llgrad.llvm import target
+from llgrad.llvm import standalone, target
 from llgrad.llvm.loader import assembly
 from llgrad.llvm.passes import finish
 from llgrad.llvm.render import render
@@ -21,7 +22,7 @@ x86_only = pytest.mark.skipif(
 
 
 def pretend_host_has(monkeypatch, features):
-    everything = {name: name in features for name in target._AVX512 | {"lse"}}
+    everything = {name: name in features for name in target._AVX512 | {"lse", *features}}
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: everything)
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "host")
     return describe_target.__wrapped__  # past the cache
@@ -51,6 +52,32 @@ def test_processor_that_the_host_cannot_run_is_refused(monkeypatch):
 def test_named_processor_sets_the_vectors(monkeypatch, cpu, expected):
     found = pretend_host_has(monkeypatch, target._AVX512)(cpu)
     assert (found.vector_bytes, found.vector_registers, found.has_fma) == expected
+
+
+@x86_only
+@pytest.mark.parametrize(
+    ("cpu", "has_them", "is_allowed", "expected"),
+    [
+        (None, True, True, (True, False)),
+        (None, True, False, (False, False)),
+        ("sapphirerapids", True, True, (True, False)),
+        ("sapphirerapids", False, True, (False, False)),
+        ("x86-64-v4", True, True, (False, False)),
+        ("znver4", True, True, (False, True)),
+        ("znver4", False, True, (False, False)),
+    ],
+)
+def test_instructions_for_bfloat16(monkeypatch, cpu, has_them, is_allowed, expected):
+    monkeypatch.setattr(target.system, "allow_matrix_tiles", lambda: is_allowed)
+    features = target._AVX512.union(target._TILES | target._DOTS if has_them else ())
+    found = pretend_host_has(monkeypatch, features)(cpu)
+    assert (found.has_matrix_tiles, found.has_fast_dots) == expected
+
+
+def test_an_export_asks_for_no_tiles(monkeypatch):
+    with_tiles = replace(describe_target(), has_matrix_tiles=True)
+    monkeypatch.setattr(standalone, "describe_target", lambda _: with_tiles)
+    assert not standalone.target_named(None).has_matrix_tiles
 
 
 def test_llvm_knows_every_name_and_uses_its_vectors(monkeypatch, capfd):

@@ -9,6 +9,7 @@ from llgrad.lower.choices import Choices
 # A decision that only one builder makes.
 DECISIONS = {
     "block_k": "packed",
+    "keeps_left": "paired",
     "strip_rows": "strips",
     "square": "squares",
     "rows": "dot tiles",

@@ -16,6 +16,10 @@ from llgrad.lower.multiplier import Multiplier
 class PairMultiplier(Multiplier, Protocol):
     """Computes some rows of a strip's columns, from one step of squares at a time."""
 
+    @property
+    def exact(self) -> "PairMultiplier":
+        """One that adds in the same order, and keeps subnormal numbers."""
+
     def run(self, builder: Builder, task: Callable[[], object]) -> None:
         """Emit a task that multiplies, between whatever prepares and restores the core."""
 
@@ -44,14 +48,18 @@ class MatrixInstructions(Protocol):
         """Store a square of sums."""
 
     def multiply(self, builder: Builder, sums: int, left: int, right: int) -> None:
-        """Add the product of two squares to a third. Subnormal numbers count as zeros."""
+        """Add the product of two squares to a third, as `SplitTiles` does but for subnormals."""
 
 
 @dataclass(frozen=True)
 class FusedTiles:
-    """Widens each pair to float32 for fused multiply-adds. Only this keeps subnormal numbers."""
+    """Widens each pair to float32 for two fused multiply-adds, of which the odd one is first."""
 
     rows, columns, depth = 8, STRIP, VECTOR
+
+    @property
+    def exact(self) -> PairMultiplier:
+        return FusedTiles()
 
     def run(self, builder: Builder, task: Callable[[], object]) -> None:
         task()
@@ -65,10 +73,10 @@ class FusedTiles:
         def add_pair(pair: Size, sums: list[UOp]) -> list[UOp]:
             places = [(right.at(line).start + pair * VECTOR) // 2 for line in (0, SIDE)]
             words = [builder.load(words_of(right.memory), place, SIDE) for place in places]
-            totals = []
+            totals, each = [], len(sums) // self.rows
             for row in range(self.rows):
-                place = left.start + row * left.to_vector + 2 * pair
-                totals += self.add_row(builder, left.memory, place, words, sums[2 * row :][:2])
+                place, old = left.start + row * left.to_vector + 2 * pair, sums[row * each :][:each]
+                totals += self.add_row(builder, left.memory, place, words, old)
             return totals
 
         return builder.loop(0, SIDE, 1, add_pair, sums)
@@ -77,17 +85,46 @@ class FusedTiles:
         self, builder: Builder, memory: UOp, place: Size, words: list[UOp], sums: list[UOp]
     ) -> list[UOp]:
         """Add the products of one pair in memory, and some vectors of pairs."""
-        for at in (0, 1):
-            value = builder.load(memory, place + at).cast(FLOAT32)
-            halves = [(x & 0xFFFF0000 if at else x << 16).bitcast(FLOAT32) for x in words]
-            sums = [builder.emit(value.apply(Op.FMA, x, total)) for x, total in zip(halves, sums)]
-        return sums
+        odd = _add_half(builder, memory, place, words, sums, 1)
+        return _add_half(builder, memory, place, words, odd, 0)
 
     def store(
         self, builder: Builder, memory: UOp, start: Size, pitch: int, sums: Sequence[UOp]
     ) -> None:
         for at, total in enumerate(sums):
             builder.store(memory, start + at // 2 * pitch + at % 2 * SIDE, total, SIDE)
+
+
+@dataclass(frozen=True)
+class SplitTiles(FusedTiles):
+    """Sums each step's even products and its odd ones separately, and then adds both."""
+
+    rows = 4
+
+    @property
+    def exact(self) -> PairMultiplier:
+        return self
+
+    def multiply(
+        self, builder: Builder, left: Squares, right: Squares, sums: Sequence[UOp]
+    ) -> list[UOp]:
+        parts = super().multiply(builder, left, right, 2 * self.zeros())
+        both = [parts[at] + parts[at + 2] for at in range(len(parts)) if at % 4 < 2]
+        return [total + part for total, part in zip(sums, both)]
+
+    def add_row(
+        self, builder: Builder, memory: UOp, place: Size, words: list[UOp], sums: list[UOp]
+    ) -> list[UOp]:
+        even = _add_half(builder, memory, place, words, sums[:2], 0)
+        return even + _add_half(builder, memory, place, words, sums[2:], 1)
+
+
+def _add_half(
+    builder: Builder, memory: UOp, place: Size, words: list[UOp], sums: list[UOp], half: int
+) -> list[UOp]:
+    value = builder.load(memory, place + half).cast(FLOAT32)
+    widened = [(x & 0xFFFF0000 if half else x << 16).bitcast(FLOAT32) for x in words]
+    return [builder.emit(value.apply(Op.FMA, x, total)) for x, total in zip(widened, sums)]
 
 
 @dataclass(frozen=True)
@@ -111,10 +148,10 @@ class SquareTiles:
     """
 
     instructions: MatrixInstructions
-    keeps_left: bool = True
-    keeps_right: bool = False
+    keeps_left: bool  # in the L1 cache, while the right factor passes
 
     rows, columns, depth = STRIP, STRIP, VECTOR
+    exact = SplitTiles()
 
     def run(self, builder: Builder, task: Callable[[], object]) -> None:
         self.instructions.configured(builder, task)
@@ -130,7 +167,7 @@ class SquareTiles:
             self.instructions.load(builder, 4 + i, left.at(i * SIDE), self.keeps_left)
             for j in (0, 1):
                 if i == 0:
-                    self.instructions.load(builder, 6 + j, right.at(j * SIDE), self.keeps_right)
+                    self.instructions.load(builder, 6 + j, right.at(j * SIDE), is_kept=False)
                 self.instructions.multiply(builder, 2 * i + j, 4 + i, 6 + j)
         return []
 

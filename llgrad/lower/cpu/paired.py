@@ -1,25 +1,27 @@
 """The loops of a bfloat16 contraction, for instructions that multiply pairs.
 
-The blocks are those of packed.py, but each band of the left factor is copied into a panel too.
+The blocks are those of packed.py. The left factor is read in place only if it is a matrix whose
+rows are whole vectors. Otherwise each band of it is copied into a panel too.
 
-The instructions take subnormal numbers for zeros. So each panel knows its least magnitudes, and a
-tile in which one might arise is computed again, with fused multiply-adds.
+The instructions take subnormal numbers for zeros. So each panel knows the bounds of its values. If
+such a number may have arisen in a tile, and could matter beside one of its sums, the tile is
+computed again with fused multiply-adds.
 """
 
 from functools import partial
 from typing import NamedTuple
 
-from llgrad.ir.dtype import FLOAT32, INT32, UINT16
+from llgrad.ir.dtype import FLOAT32, INT32, UINT16, bfloat16
 from llgrad.ir.graph import substitute
 from llgrad.ir.index import ceil_div, least, nonnegative, stride, total
 from llgrad.ir.ops import Op, Size
-from llgrad.ir.uop import UOp
+from llgrad.ir.uop import FALSE, UOp
 from llgrad.lower.contraction import Contraction
-from llgrad.lower.cpu.lines import count_points, lane_bits
-from llgrad.lower.cpu.multipliers import FusedTiles, PairMultiplier
+from llgrad.lower.cpu.lines import ZERO, count_points, lane_bits
+from llgrad.lower.cpu.multipliers import PairMultiplier
 from llgrad.lower.cpu.packed import BlockedProduct, Planner
 from llgrad.lower.cpu.panels import (
-    NO_SIZE,
+    NO_BOUNDS,
     SIDE,
     STRIP,
     VECTOR,
@@ -27,17 +29,20 @@ from llgrad.lower.cpu.panels import (
     Panel,
     Squares,
     at_position,
-    sizes,
+    extend,
 )
 from llgrad.lower.kernel import address, flat_index, load, padded_index, points, store, stores_of
 from llgrad.lower.loops.tile import Tile
 from llgrad.lower.loops.vectors import combine_all, combine_lanes
 
-# In the units of `sizes`, whose upper bits are the biased exponent.
-LEAST_NORMAL = 1 << 7
-# If two sizes add up to this, the last bit of their product is a normal float32. So is any sum of
-# such products, unless it is 0.
+# In the units of a panel's bounds, whose upper bits are the biased exponent.
+LEAST_NORMAL, ONE = 1 << 7, 127 << 7
+# If two magnitudes add up to this, the last bit of their product is a normal float32. So is any sum
+# of such products, unless it is 0.
 SAFE_PRODUCT = 143 << 7
+# A term loses less than 2**-126 times the greatest factor, or times 1. Beside a sum that is this
+# times as much, a block's few thousand terms lose far less than rounding does.
+SAFE_SUM = 2.0**-66
 
 
 class Pairing(NamedTuple):
@@ -51,10 +56,7 @@ class Pairing(NamedTuple):
     along_k: tuple[bool, bool]  # whether each factor is read along k, or else across its lines
     rows_ahead: tuple[int, int]  # how far ahead each is prefetched while it is packed
     in_place: bool  # the left factor is read where it is, with no panel
-    fetches_band: bool  # the next band is prefetched while this one is multiplied
-    fetches_results: bool
     streaming: bool  # the epilogue's stores bypass the caches
-    checks: bool = True
 
     @property
     def lanes(self) -> int:
@@ -67,7 +69,7 @@ def paired_phase(ast: UOp, contraction: Contraction, pairing: Pairing, planner: 
 
 
 def _may_flush(left: UOp, right: UOp) -> UOp:
-    """Whether a subnormal number may arise in a tile, given the least `sizes` of its factors."""
+    """Whether a subnormal number may arise in a tile, given its factors' lower bounds."""
     smallest = combine_lanes(Op.MIN, left).cast(INT32)
     needed = (-smallest + SAFE_PRODUCT).apply(Op.MAX, LEAST_NORMAL)
     return lane_bits(right < (smallest < LEAST_NORMAL).where(0xFFFF, needed).cast(UINT16)).ne(0)
@@ -81,10 +83,12 @@ class _Paired(BlockedProduct):
         right = Factor(self.right, self.n.inner, self.k.inner, pairing.along_k[1])
         self.lefts = Panel(builder, left, False, pairing.rows_ahead[0])
         self.rights = Panel(builder, right, True, pairing.rows_ahead[1])
-        self.strips = -(-points(self.n.inner) // STRIP)
-        self.pitch = self.strips * STRIP + SIDE  # an odd number of cache lines
+        self.pitch = (
+            -(-points(self.n.inner) // STRIP) * STRIP + SIDE
+        )  # an odd number of cache lines
         self.band_size = -(-points(self.band.inner) // STRIP) * STRIP * self.pitch
-        self.sums = builder.scratch(FLOAT32, self.band_size)
+        self.first_sum = STRIP * self.pitch * pairing.in_place  # room for a strip that overlaps
+        self.sums = builder.scratch(FLOAT32, self.first_sum + self.band_size)
 
     def phase(self) -> UOp:
         task = lambda: self.tile.nest(self.k.outer, {}, (), lambda tile, _: self._depth_block(tile))
@@ -108,67 +112,81 @@ class _Paired(BlockedProduct):
 
     def _square(self, tile: Tile, i: Size, j: Size) -> None:
         """Multiply strip `i` of the left factor by strip `j` of the right one."""
-        found = self._multiply(tile, self.pairing.multiplier, i, j, is_first=True)
-        left = found if self.pairing.in_place else self.lefts.least_sizes(i)
-        again = partial(self._multiply, tile, FusedTiles(), i, j, is_first=False)
-        if self.pairing.checks:
-            self.builder.when(_may_flush(left, self.rights.least_sizes(j)), again)
+        builder, multiplier = self.builder, self.pairing.multiplier
+        multiply = partial(self._multiply, tile, i, j)
+        is_unread = nonnegative(-j) if self.pairing.in_place else FALSE
+        builder.when(is_unread, partial(multiply, multiplier, measures=True))
+        builder.when(nonnegative(j - self.pairing.in_place), partial(multiply, multiplier))
+        lower, upper = zip(self.lefts.bounds(i), self.rights.bounds(j))
+
+        def check() -> None:
+            greatest = combine_lanes(Op.MAX, combine_all(Op.MAX, upper)).apply(Op.MAX, ONE)
+            safe = greatest.bitcast(bfloat16()).cast(FLOAT32) * SAFE_SUM
+            is_small = self._has_sum_below(safe, self._corner(self._top(tile, i), j))
+            builder.when(is_small, partial(multiply, multiplier.exact))
+
+        builder.when(_may_flush(*lower), check)
+
+    def _has_sum_below(self, safe: UOp, corner: Size) -> UOp:
+        """Whether any of a tile's sums has less than this magnitude, or is NaN."""
+
+        def look(row: Size, found: list[UOp]) -> list[UOp]:
+            places = [corner + row * self.pitch + at for at in (0, SIDE)]
+            are_safe = [abs(self.builder.load(self.sums, x, SIDE)) >= safe for x in places]
+            return [found[0] | lane_bits(~combine_all(Op.AND, are_safe))]
+
+        return self.builder.loop(0, STRIP, 1, look, [ZERO])[0].ne(0)
 
     def _multiply(
-        self, tile: Tile, multiplier: PairMultiplier, i: Size, j: Size, is_first: bool
-    ) -> UOp:
-        """Store two strips' sums. Gives the least `sizes` of a left strip that is in place."""
+        self, tile: Tile, i: Size, j: Size, multiplier: PairMultiplier, measures: bool = False
+    ) -> None:
+        """Store the sums of two strips. With `measures`, find the left one's bounds too."""
         builder, steps = self.builder, ceil_div(tile.size(count_points(self.k.inner)), VECTOR)
-        lefts, rights = self._left_strip(tile, i), self.rights.squares.at(j * STRIP)
+        top = self._top(tile, i)
+        lefts, rights = self._left_strip(tile, top), self.rights.squares.at(j * STRIP)
 
-        def multiply_rows(part: Size, found: list[UOp]) -> list[UOp]:
-            row = part * multiplier.rows
-            start = lefts.at(row).start + row % SIDE * lefts.to_vector
+        def multiply_rows(row: Size, bounds: list[UOp]) -> list[UOp]:
+            rows = lefts._replace(start=lefts.at(row).start + row % SIDE * lefts.to_vector)
 
             def step(k: Size, carried: list[UOp]) -> list[UOp]:
-                (found, *sums), left = carried, lefts._replace(start=start).at(0, k)
-                if is_first:
-                    self._prefetch(tile, i, j, k, row, multiplier.rows)
-                if is_first and self.pairing.in_place and self.pairing.checks:
-                    places = [left.start + at * left.to_vector for at in range(multiplier.rows)]
-                    vectors = [sizes(builder.load(left.memory, x, VECTOR)) for x in places]
-                    found = combine_all(Op.MIN, [found, *vectors])
-                return [found, *multiplier.multiply(builder, left, rights.at(0, k), sums)]
+                bounds, sums, left = carried[:2], carried[2:], rows.at(0, k)
+                sums = multiplier.multiply(builder, left, rights.at(0, k), sums)
+                for at in range(multiplier.rows if measures else 0):
+                    values = builder.load(left.memory, left.start + at * left.to_vector, VECTOR)
+                    bounds = [*map(builder.emit, extend(bounds, values))]
+                return bounds + sums
 
-            least, *sums = builder.loop(0, steps, 1, step, [*found, *multiplier.zeros()])
-            corner = (i * STRIP + row) * self.pitch + j * STRIP
-            multiplier.store(builder, self.sums, corner, self.pitch, sums)
-            return [least]
+            carried = builder.loop(0, steps, 1, step, [*bounds, *multiplier.zeros()])
+            corner = self._corner(top + row, j)
+            multiplier.store(builder, self.sums, corner, self.pitch, carried[2:])
+            return carried[:2]
 
-        return builder.loop(0, STRIP // multiplier.rows, 1, multiply_rows, [NO_SIZE])[0]
+        bounds = builder.loop(0, STRIP, multiplier.rows, multiply_rows, NO_BOUNDS)
+        if measures:
+            self.lefts.set_bounds(i, bounds)
 
-    def _left_strip(self, tile: Tile, strip: Size) -> Squares:
+    def _corner(self, row: Size, j: Size) -> Size:
+        return self.first_sum + row * self.pitch + j * STRIP
+
+    def _top(self, tile: Tile, i: Size) -> Size:
+        """A left strip's first row in its band. In place, the last overlaps those before it."""
+        rows = count_points(self.band.inner)
+        overlaps = self.pairing.in_place and rows % STRIP != 0
+        return least(i * STRIP, tile.size(rows) - STRIP) if overlaps else i * STRIP
+
+    def _left_strip(self, tile: Tile, top: Size) -> Squares:
         if not self.pairing.in_place:
-            return self.lefts.squares.at(strip * STRIP)
+            return self.lefts.squares.at(top)
         (rows,), index = self.band.inner, address(self.left)
-        corner = at_position(at_position(tile, [rows], strip * STRIP), self.k.inner, 0)
-        pitch = stride(index, rows) or 0
+        corner = at_position(at_position(tile, [rows], top), self.k.inner, 0)
+        pitch = corner.size(stride(index, rows) or 0)
         return Squares(self.left.src[0], corner.size(index), SIDE * pitch, VECTOR, pitch)
-
-    def _prefetch(self, tile: Tile, i: Size, j: Size, k: Size, row: Size, rows: int) -> None:
-        """Fetch one step's share of the next band."""
-        factor, each = self.lefts.factor, -(-rows // self.strips)
-        for at in range(each if self.pairing.fetches_band else 0):
-            line, point = points(self.band.inner) + i * STRIP, k * VECTOR
-            offset = row + least(j * each + at, rows - 1)
-            place = (line + offset, point) if factor.along_k else (line, point + offset)
-            factor.prefetch(tile, *place)
-        each = -(-rows * VECTOR // points(self.k.inner))
-        for at in range(each if self.pairing.fetches_results else 0):
-            for x in stores_of(self.ast):
-                result = Factor(load(x.src[0], address(x)), self.band.inner, self.n.inner, True)
-                result.prefetch(tile, i * STRIP + row + least(k * each + at, rows - 1), j * STRIP)
 
     def _finish_band(self, tile: Tile) -> None:
         """Run the epilogue, or keep the sums for the next block of k."""
         axes = [*self.band.inner, *self.n.inner]
         position = flat_index(self.band.inner) * self.pitch + flat_index(self.n.inner)
-        sums = load(self.sums, position)
+        sums = load(self.sums, self.first_sum + position)
         remaining = tile.size(total(axis.extent - 1 - axis for axis in self.k.outer))
         if self.k.outer:
             held = self.builder.scratch(FLOAT32, points(self.band.outer) * self.band_size)

@@ -36,12 +36,15 @@ VECTOR = 2 * SIDE  # elements
 SQUARE = SIDE * VECTOR
 STRIP = 2 * SIDE  # lines that are multiplied together
 
-NO_SIZE = splat(const(0xFFFF, UINT16), VECTOR)  # what `sizes` gives for zeros
+# The bounds of some values are two vectors of their magnitudes' bits: 1 less than the least one
+# that isn't zero, and the greatest.
+NO_BOUNDS = [splat(const(bits, UINT16), VECTOR) for bits in (0xFFFF, 0)]
 
 
-def sizes(values: UOp) -> UOp:
-    """Integers in the order of some values' magnitudes, except that zero comes last."""
-    return (values.bitcast(UINT16) & 0x7FFF) - 1
+def extend(bounds: Sequence[UOp], values: UOp) -> list[UOp]:
+    """The bounds with one more vector of values."""
+    sizes = values.bitcast(UINT16) & 0x7FFF
+    return [bounds[0].apply(Op.MIN, sizes - 1), bounds[1].apply(Op.MAX, sizes)]
 
 
 def words_of(scratch: UOp) -> UOp:
@@ -96,7 +99,7 @@ def at_position(tile: Tile, axes: Sequence[Index], position: Size) -> Tile:
 
 
 class Panel:
-    """A block of one factor in scratch, and the least of the `sizes` in each strip of its lines."""
+    """A block of one factor in scratch, and the bounds of each strip of its lines."""
 
     def __init__(self, builder: Builder, factor: Factor, transposed: bool, ahead: int) -> None:
         """Rows of the factor are prefetched `ahead` rows before they are read, unless that is 0."""
@@ -105,10 +108,14 @@ class Panel:
         # An odd number of cache lines spreads the squares over the cache's sets.
         pitch = -(-points(factor.k) // VECTOR) * SQUARE + VECTOR
         self.squares = Squares(builder.scratch(bfloat16(), strips * 2 * pitch), 0, pitch)
-        self.least = builder.scratch(UINT16, strips * STRIP)
+        self._bounds = [builder.scratch(UINT16, strips * VECTOR) for _ in NO_BOUNDS]
 
-    def least_sizes(self, strip: Size) -> UOp:
-        return self.builder.load(self.least, strip * STRIP, STRIP)
+    def bounds(self, strip: Size) -> list[UOp]:
+        return [self.builder.load(x, strip * VECTOR, VECTOR) for x in self._bounds]
+
+    def set_bounds(self, strip: Size, bounds: Sequence[UOp]) -> None:
+        for memory, bound in zip(self._bounds, bounds):
+            self.builder.store(memory, strip * VECTOR, bound, VECTOR)
 
     def fill(self, tile: Tile) -> None:
         lines, depth = (tile.size(count_points(x)) for x in (self.factor.lines, self.factor.k))
@@ -116,7 +123,7 @@ class Panel:
         if self.factor.along_k:
             self._each(strips, lambda strip: self._copy_strip(tile, strip, lines, depth))
             return
-        self._each(strips, lambda at: self.builder.store(self.least, at * STRIP, NO_SIZE, STRIP))
+        self._each(strips, lambda at: self.set_bounds(at, NO_BOUNDS))
 
         def copy_pairs(step: Size) -> None:
             self._each(SIDE, lambda pair: self._copy_pair(tile, step, pair, lines, depth))
@@ -145,12 +152,11 @@ class Panel:
             def copy(at: Position, found: list[UOp]) -> list[UOp]:
                 values, index = read(at), squares.start + at.start * SIDE + line * VECTOR
                 builder.store(squares.memory, index, values, VECTOR)
-                return [found[0].apply(Op.MIN, sizes(values))]
+                return extend(found, values)
 
             return sweep(builder, depth, VECTOR, copy, found)
 
-        (found,) = builder.loop(0, 2, 1, copy_lines, [NO_SIZE])
-        builder.store(self.least, strip * STRIP, found, STRIP)
+        self.set_bounds(strip, builder.loop(0, 2, 1, copy_lines, NO_BOUNDS))
 
     def _copy_pair(self, tile: Tile, step: Size, pair: Size, lines: Size, depth: Size) -> None:
         builder, rows = self.builder, [step * VECTOR + 2 * pair + at for at in (0, 1)]
@@ -159,9 +165,8 @@ class Panel:
 
         def copy(at: Position, _: list[UOp]) -> None:
             values = [read(at._replace(mask=both(x, at.mask))) for read, x in zip(readers, exist)]
-            found = builder.load(self.least, at.start, STRIP)
-            found = found.apply(Op.MIN, sizes(values[0]).apply(Op.MIN, sizes(values[1])))
-            builder.store(self.least, at.start, found, STRIP)
+            strip = at.start // STRIP
+            self.set_bounds(strip, extend(extend(self.bounds(strip), values[0]), values[1]))
             for first in (0, SIDE):
                 picks = [first + line + side for line in range(SIDE) for side in (0, VECTOR)]
                 index = self.squares.at(at.start + first, step).start + pair * VECTOR
