@@ -18,6 +18,7 @@ from llgrad.lower.kernel import points
 from llgrad.lower.partials import Phases
 
 ROWS = 4  # of a register tile: it divides the usual numbers of features
+TALL_ROWS = 6  # in the forward pass, where the registers allow: more sums hide more latency
 KEY_BLOCK = 96  # longer scales the sums less often, but pushes the scores out of the L1 cache
 UNROLL, PAIRED_UNROLL = 4, 2  # where loads are paired, more would spill the sums
 FEW_QUERIES = 256  # in all: they make few tasks, so separate kernels share out many keys better
@@ -41,7 +42,8 @@ def is_worth_training(shape: AttentionShape, target: CPUTarget) -> bool:
 
 def attention_phase(parts: Attention, target: CPUTarget, choose: Chooser) -> UOp:
     strips = _strips(high(parts.row.extent), parts.result.dtype, KEY_BLOCK, target, choose)
-    return strip_attention(parts, strips, partial(plan_copy, target=target))
+    rows = choose("key_rows", ROWS if target.has_paired_loads else TALL_ROWS, (ROWS,))
+    return strip_attention(parts, strips._replace(rows=rows), partial(plan_copy, target=target))
 
 
 def attention_gradient_phase(

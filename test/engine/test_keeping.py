@@ -10,7 +10,7 @@ import llgrad
 from llgrad import Tensor, jit, nn
 from llgrad.engine import ExecItem, keeping, lower_schedule_item
 from llgrad.engine.buffer import kept_memory
-from llgrad.llvm import winograd
+from llgrad.llvm import contractions, winograd
 
 SHAPE = (32, 32, 3, 3)
 
@@ -56,6 +56,21 @@ def test_later_calls_use_what_the_first_has_prepared():
     filters.block.bytes[:] = 0
     with llgrad.no_grad():
         assert not model.forward(model, on_cpu(whole(1, 32, 8, 8))).numpy().any()
+
+
+@pytest.mark.parametrize("shape", [(40, 300, 70), (50, 4500, 37)], ids=["whole", "blocked"])
+def test_a_product_keeps_its_panels(shape, monkeypatch):
+    monkeypatch.setattr(contractions, "WORTH_KEEPING", 0)
+    rows, depth, columns = shape
+    weight = on_cpu(whole(2, columns, depth))
+    layer = jit(lambda x: x @ weight.transpose(1, 2), strict=True)
+    for seed in range(2):
+        x = whole(2, rows, depth, seed=seed)
+        expected = x @ weight.numpy().transpose(0, 2, 1)
+        np.testing.assert_array_equal(layer(on_cpu(x)).numpy(), expected)
+    ((_, (panels,)),) = kept_memory.values()
+    panels.block.bytes[:] = 0
+    assert not layer(on_cpu(x)).numpy().any()
 
 
 def assign(model):

@@ -149,6 +149,19 @@ def test_training_updates_buffers_and_weights():
     assert_all_compiled()
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@torch.no_grad()
+def test_layers_choose_their_layouts_and_see_every_write(layout):
+    first, second = nn.Conv2d(3, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=1)
+    model = nn.Sequential(first, nn.BatchNorm2d(32), nn.ReLU(), second).eval()
+    fast, x = compiled(model.to(memory_format=layout)), torch.randn(2, 3, 12, 14)
+    for write in (second.weight.data.neg_, lambda: second.weight.detach().numpy()[3].fill(0), int):
+        with llgrad.profile() as profile:
+            assert_close(fast(x), model(x), check_stride=True)
+        write()
+    assert "reduce_2x12x14x32_3x3x3" in [event.name for event in profile.events]
+
+
 def test_one_graph_serves_a_class_of_sizes():
     def f(x, w, n):
         y = torch.cat([x, x[:, -2:]], 1).flatten(0, 1) @ w
