@@ -59,8 +59,11 @@ class Task(NamedTuple):
 class Way:
     """One way round to multiply. Only n is vectorized."""
 
-    def __init__(self, ast: UOp, parts: Contraction, target: CPUTarget) -> None:
-        self.parts, self.target = parts, target
+    def __init__(
+        self, ast: UOp, parts: Contraction, target: CPUTarget, keeps: bool = False
+    ) -> None:
+        """If it `keeps` its panels, an earlier call has packed them."""
+        self.parts, self.target, self.keeps = parts, target, keeps
         self.itemsize = parts.fold.dtype.itemsize
         self.lanes = target.vector_bytes // real_dtype(parts.fold.dtype).itemsize
         self._planes = self.lanes * self.itemsize // target.vector_bytes  # 2 for complex numbers
@@ -72,13 +75,15 @@ class Way:
         tile = min(self.tiles, key=self._whole_step)
 
         contiguous = len(parts.n) == 1 and strides(parts.right, parts.n) == [1]
-        self.may_stay = contiguous and self.n >= self.lanes
+        self.may_stay = contiguous and self.n >= self.lanes and not keeps
         self.in_place = self.may_stay and self.m <= FEW_ROWS
         loads = find(Op.LOAD, level(parts.right))
         far = [x for x in loads if x.src[0].arg.size * x.dtype.itemsize > target.l2_bytes]
         # A window reads each element many times, but fetches it once.
         fetched = sum(min(x.src[0].arg.size / points(x.ranges), 1) * x.dtype.itemsize for x in far)
         self._pack_cycles = self._copy_cycles(loads, parts.k) + fetched * FAR_CYCLES
+        if keeps:
+            self._pack_cycles = self.itemsize * STREAM_CYCLES
         self.stores_along_n = stride(address(stores_of(ast)[0]), parts.n[-1]) == 1
         steps = strides(parts.left, parts.k)
         is_strided, many_passes = not {-1, 1} & set(steps), self.n > 2 * self.lanes * tile[1]

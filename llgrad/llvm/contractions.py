@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llgrad.ir.dtype import is_half
+from llgrad.ir.dtype import is_complex, is_half
 from llgrad.ir.index import high
 from llgrad.ir.uop import UOp
 from llgrad.llvm.blocking import FMA_LATENCY, Task, Way, count_blocks, inner_extents, strides
@@ -14,6 +14,7 @@ from llgrad.lower.choices import Chooser, around, by_default
 from llgrad.lower.contraction import Contraction, Stored
 from llgrad.lower.cpu.packed import Packing
 from llgrad.lower.cpu.paired import Pairing
+from llgrad.lower.partials import is_steady
 
 UNROLL_K = 2
 PREFETCH_LINES = 8  # of a panel
@@ -22,11 +23,14 @@ FAR_LEFT = 8  # a left factor this many times the L2 cache is fetched ahead
 # So is a matrix of this size that meets few columns. That is a layer's weight on a small batch, and
 # the other layers have pushed it out of the caches.
 COLD_BYTES, FEW_COLUMNS = 256 << 10, 128
+MANY_ROWS = 1024  # beside their products, it costs little to wait for a panel
 
 # Instructions in a cycle of a plain nest, if one factor is thin: in the L1 cache, and beyond it.
 NEAR_NEST_RATE, FAR_NEST_RATE = 2.5, 1.5
 CLOSE = 1.25  # ways whose work is within this factor are compared by their best tasks
 DECIDING_THREADS = 2  # for that, on any machine, since the way decides the order of a sum
+# Panels that are kept between calls take memory, so they must save this much, on so many threads.
+WORTH_KEEPING, MANY_THREADS = 1.08, 8
 DOUBT = 3  # a plan that is estimated to be slower by less than this factor can be chosen
 
 
@@ -56,6 +60,11 @@ def plan_contraction(
     if max(cycles) < CLOSE * min(cycles) and not any(way.in_place for way in ways):
         cycles = [way.elapsed(DECIDING_THREADS) for way in ways]
     way = ways[_is_faster("swapped", cycles[1], cycles[0], choose)]
+    for parts in (contraction, contraction.swapped()):
+        if is_steady(parts.right, choose) and not is_complex(contraction.fold.dtype):
+            kept = Way(ast, parts, target, keeps=True)
+            gains = kept.elapsed(MANY_THREADS) * WORTH_KEEPING < way.elapsed(MANY_THREADS)
+            way = kept if gains and not kept.copies_left else way
     packing = _packing(way, by_default if way.copies_left else choose)
     parts = way.parts
     stored = Stored(parts.left, parts.batch + parts.m + parts.k) if way.copies_left else None
@@ -93,7 +102,7 @@ def _packing(way: Way, choose: Chooser) -> Packing:
     task = _choose_task(way, block_k, choose)
     ahead = PREFETCH_BYTES // way.itemsize if way.in_place else _steps_ahead(way, task)
     ahead *= 1 + way.streams_right()
-    is_large = way.batch * way.m * way.n * way.itemsize > CACHE_SHARE
+    results = way.batch * way.m * way.n * way.itemsize
     return Packing(
         lanes=way.lanes,
         rows=task.rows,
@@ -106,7 +115,10 @@ def _packing(way: Way, choose: Chooser) -> Packing:
         prefetch=choose("prefetch", ahead, (0, ahead // 2, 2 * ahead)),
         unroll_k=choose("unroll", UNROLL_K, (1, 2, 4)),
         rows_ahead=choose("rows_ahead", _rows_ahead(way, task) * _is_far(way), (0, task.rows)),
-        streaming=is_large and way.target.has_streaming_stores and way.stores_along_n,
+        streaming=results > CACHE_SHARE and way.target.has_streaming_stores and way.stores_along_n,
+        fetches_right=choose("fetch_right", _waits_for_right(way), (False, True)),
+        fetches_epilogue=choose("fetch_epilogue", results >= COLD_BYTES, (False, True)),
+        keeps_panels=way.keeps,
     )
 
 
@@ -140,6 +152,12 @@ def _is_far(way: Way) -> bool:
     is_matrix = len(parts.m) == 1 and strides(parts.left, parts.k) == [1]
     is_cold = is_matrix and nbytes >= COLD_BYTES and way.n <= FEW_COLUMNS
     return is_cold or way.batch * nbytes > way.target.l2_bytes * FAR_LEFT
+
+
+def _waits_for_right(way: Way) -> bool:
+    """Whether packing would wait for memory, and each thread has more than a panel to pack."""
+    nbytes = way.batch * way.k * way.n * way.itemsize
+    return not way.in_place and way.m <= MANY_ROWS and nbytes >= COLD_BYTES * way.target.threads
 
 
 def _rows_ahead(way: Way, task: Task) -> int:

@@ -21,7 +21,7 @@ from llgrad.lower.contraction import find_contraction
 from llgrad.lower.cpu.fourier import fourier_phase
 from llgrad.lower.cpu.lines import RowTarget
 from llgrad.lower.cpu.masks import add_mask_reduction, find_mask
-from llgrad.lower.cpu.packed import packed_phase
+from llgrad.lower.cpu.packed import add_packed
 from llgrad.lower.cpu.paired import Pairing, paired_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
 from llgrad.lower.cpu.selection import add_selection
@@ -119,7 +119,7 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
         if isinstance(plan, Pairing):
             phases.phases.append(paired_phase(ast, parts, plan, copy_planner))
         else:
-            phases.phases.append(packed_phase(ast, parts, plan, copy_planner))
+            add_packed(ast, parts, plan, copy_planner, phases)
     elif joined := join_short_rows(planner):
         for part in joined:
             phases.phases.append(_nest_phase(part, phases.choose))

@@ -331,11 +331,16 @@ def is_aligned(index: Size, lanes: int, multiples: dict[Index, int]) -> bool:
 
 
 def prefetch(tile: Evaluator, node: UOp, distance: Size, cache_level: int) -> None:
-    """Prefetch what a LOAD will read `distance` elements on, once for each cache line."""
+    """Prefetch what a LOAD will read `distance` elements on, once for each cache line.
+
+    An address that a range moves unevenly is taken to change slowly, so its first point will do.
+    """
     memory, index = node.src[:2]
     done: list[Size] = []
-    for point in tile.points(sorted(free_ranges(index), key=lambda x: x.order)):
-        first = plain(tile.value(index, point))
+    axes = sorted(free_ranges(index), key=lambda x: x.order)
+    slow = {x: 0 for x in axes if stride(plain(index), x) is None}
+    for point in tile.points([axis for axis in axes if axis not in slow]):
+        first = plain(tile.value(index, point | slow))
         gaps = [gap for earlier in done if isinstance(gap := first - earlier, int)]
         if all(abs(gap) * node.dtype.itemsize >= CACHE_LINE for gap in gaps):
             done.append(first)
