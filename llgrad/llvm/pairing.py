@@ -93,7 +93,9 @@ def _reading(parts: Contraction, is_right: bool) -> Reading:
     value = own.left
     repeats = points([axis for axis in parts.batch if axis not in value.ranges])
     repeats *= -(-points(own.n) // (TALL_TASK if is_right else WIDE_TASK))
-    may_store = value in level(parts.fold.src[0]) and not any(axis.ranges for axis in value.ranges)
+    # Once it is stored, its rows must be contiguous, or it would be stored again and again.
+    is_box = value.ranges.issuperset(parts.k) and not any(axis.ranges for axis in value.ranges)
+    may_store = is_box and value in level(parts.fold.src[0])
     readings = []
     for along_k in (True, False):
         factor = Factor(value, own.m, parts.k, along_k)
@@ -203,5 +205,5 @@ class PairedWay:
 
 def _rows_ahead(name: str, reading: Reading, lines: int, choose: Chooser) -> int:
     """How far ahead to fetch a block that has so many lines."""
-    ahead = -(-VECTORS_AHEAD * VECTOR // lines)
-    return choose(name, ahead * (not reading.along_k and lines <= SHORT_ROW), (0, ahead))
+    ahead = 0 if reading.along_k else -(-VECTORS_AHEAD * VECTOR // lines)
+    return choose(name, ahead * (lines <= SHORT_ROW), (0, ahead))

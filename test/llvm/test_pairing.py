@@ -80,6 +80,11 @@ CASES = {
     "a long sum": (lambda a, b: a.T @ b, (20_011, 40), (20_011, 33)),
     "batches": (lambda a, b: a @ b, (3, 2, 50, 60), (2, 60, 70)),
     "computed factors": (lambda a, b: (a + 1) @ (b[::2, ::3] * 2 + 1), (91, 90), (180, 270)),
+    "broadcast along k": (
+        lambda a, b: Tensor.einsum("mij,ijn->mn", a.expand(40, 30, 3), b),
+        (40, 30, 1),
+        (30, 3, 9000),
+    ),
     "convolution": (lambda x, w: x.conv2d(w, padding=1), (2, 24, 13, 14), (70, 24, 3, 3)),
     "strided convolution": (lambda x, w: x.conv2d(w, stride=2), (2, 40, 15, 15), (64, 40, 3, 3)),
     "channels last": (
@@ -226,3 +231,12 @@ def test_a_subnormal_number_counts_where_it_matters(kind):
         x, y = in_halves(device, a, b)
         assert (x.float() @ y.float()).numpy()[37, 41] == sum(p * q for p, q in terms) != 0
     assert device.made["paired"]
+
+
+def test_bits_do_not_depend_on_the_thread_count():
+    data, results = np.random.default_rng(0).normal(size=(2100, 130)), []
+    for device in (device_for("tiles", threads=n) for n in (1, 7)):
+        (x,) = in_halves(device, data)
+        results.append((x.float().T @ x.float()).numpy())
+        assert device.made["paired"]
+    np.testing.assert_array_equal(*results)

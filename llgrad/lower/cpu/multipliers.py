@@ -1,7 +1,6 @@
 """How a core multiplies two panels of bfloat16, with float32 sums in registers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from llgrad.ir.dtype import FLOAT32
@@ -51,7 +50,6 @@ class MatrixInstructions(Protocol):
         """Add the product of two squares to a third, as `SplitTiles` does but for subnormals."""
 
 
-@dataclass(frozen=True)
 class FusedTiles:
     """Widens each pair to float32 for two fused multiply-adds, of which the odd one is first."""
 
@@ -95,7 +93,6 @@ class FusedTiles:
             builder.store(memory, start + at // 2 * pitch + at % 2 * SIDE, total, SIDE)
 
 
-@dataclass(frozen=True)
 class SplitTiles(FusedTiles):
     """Sums each step's even products and its odd ones separately, and then adds both."""
 
@@ -127,11 +124,11 @@ def _add_half(
     return [builder.emit(value.apply(Op.FMA, x, total)) for x, total in zip(widened, sums)]
 
 
-@dataclass(frozen=True)
 class DotTiles(FusedTiles):
     """Takes whole pairs, with an instruction that adds a dot product to each lane."""
 
-    dot: Callable[[Builder, UOp, UOp, UOp], UOp]  # of the sums, and two vectors of pairs
+    def __init__(self, dot: Callable[[Builder, UOp, UOp, UOp], UOp]) -> None:
+        self.dot = dot  # takes the sums, and two vectors of pairs
 
     def add_row(
         self, builder: Builder, memory: UOp, place: Size, words: list[UOp], sums: list[UOp]
@@ -140,18 +137,18 @@ class DotTiles(FusedTiles):
         return [self.dot(builder, total, pairs, x) for x, total in zip(words, sums)]
 
 
-@dataclass(frozen=True)
 class SquareTiles:
     """Multiplies two squares by two, with matrix instructions.
 
     The sums stay in registers 0 to 3, and are no values that a loop could carry.
     """
 
-    instructions: MatrixInstructions
-    keeps_left: bool  # in the L1 cache, while the right factor passes
-
     rows, columns, depth = STRIP, STRIP, VECTOR
     exact = SplitTiles()
+
+    def __init__(self, instructions: MatrixInstructions, keeps_left: bool) -> None:
+        self.instructions = instructions
+        self.keeps_left = keeps_left  # in the L1 cache, while the right factor passes
 
     def run(self, builder: Builder, task: Callable[[], object]) -> None:
         self.instructions.configured(builder, task)

@@ -54,7 +54,7 @@ class Pairing(NamedTuple):
     block_n: int
     block_k: int
     along_k: tuple[bool, bool]  # whether each factor is read along k, or else across its lines
-    rows_ahead: tuple[int, int]  # how far ahead each is prefetched while it is packed
+    rows_ahead: tuple[int, int]  # in points of k, how far ahead each is prefetched, or 0
     in_place: bool  # the left factor is read where it is, with no panel
     streaming: bool  # the epilogue's stores bypass the caches
 
@@ -83,9 +83,8 @@ class _Paired(BlockedProduct):
         right = Factor(self.right, self.n.inner, self.k.inner, pairing.along_k[1])
         self.lefts = Panel(builder, left, False, pairing.rows_ahead[0])
         self.rights = Panel(builder, right, True, pairing.rows_ahead[1])
-        self.pitch = (
-            -(-points(self.n.inner) // STRIP) * STRIP + SIDE
-        )  # an odd number of cache lines
+        # An odd number of cache lines spreads a tile's rows over the cache's sets.
+        self.pitch = -(-points(self.n.inner) // STRIP) * STRIP + SIDE
         self.band_size = -(-points(self.band.inner) // STRIP) * STRIP * self.pitch
         self.first_sum = STRIP * self.pitch * pairing.in_place  # room for a strip that overlaps
         self.sums = builder.scratch(FLOAT32, self.first_sum + self.band_size)
@@ -116,7 +115,7 @@ class _Paired(BlockedProduct):
         multiply = partial(self._multiply, tile, i, j)
         is_unread = nonnegative(-j) if self.pairing.in_place else FALSE
         builder.when(is_unread, partial(multiply, multiplier, measures=True))
-        builder.when(nonnegative(j - self.pairing.in_place), partial(multiply, multiplier))
+        builder.when(nonnegative(j - int(self.pairing.in_place)), partial(multiply, multiplier))
         lower, upper = zip(self.lefts.bounds(i), self.rights.bounds(j))
 
         def check() -> None:

@@ -61,9 +61,9 @@ class Squares(NamedTuple):
     to_pairs: int = SQUARE  # that of the next 16 pairs
     to_vector: Size = VECTOR  # within a square
 
-    def at(self, line: Size, k: Size = 0) -> "Squares":
-        """From a square's first line and point of k."""
-        return self._replace(start=self.start + line // SIDE * self.to_lines + k * self.to_pairs)
+    def at(self, line: Size, step: Size = 0) -> "Squares":
+        """Those from the square that has this line, so many steps of 16 pairs along k."""
+        return self._replace(start=self.start + line // SIDE * self.to_lines + step * self.to_pairs)
 
 
 class Factor(NamedTuple):
@@ -102,7 +102,7 @@ class Panel:
     """A block of one factor in scratch, and the bounds of each strip of its lines."""
 
     def __init__(self, builder: Builder, factor: Factor, transposed: bool, ahead: int) -> None:
-        """Rows of the factor are prefetched `ahead` rows before they are read, unless that is 0."""
+        """With `ahead`, a factor that is read across its lines is prefetched so far along k."""
         self.builder, self.factor, self.transposed, self.ahead = builder, factor, transposed, ahead
         strips = -(-points(factor.lines) // STRIP)
         # An odd number of cache lines spreads the squares over the cache's sets.
@@ -165,6 +165,8 @@ class Panel:
 
         def copy(at: Position, _: list[UOp]) -> None:
             values = [read(at._replace(mask=both(x, at.mask))) for read, x in zip(readers, exist)]
+            for row in rows if self.ahead else ():
+                self.factor.prefetch(tile, at.start, row + self.ahead)
             strip = at.start // STRIP
             self.set_bounds(strip, extend(extend(self.bounds(strip), values[0]), values[1]))
             for first in (0, SIDE):
@@ -181,13 +183,13 @@ class Panel:
         for place, vector in zip(places, vectors):
             self.builder.store(words, place, vector, SIDE)
 
-    def _reader(self, outer: Tile, row: Size, rows: Size) -> Callable[[Position], UOp]:
+    def _reader(self, tile: Tile, row: Size, rows: Size) -> Callable[[Position], UOp]:
         """A function that gives a vector of one row, with zeros outside its mask.
 
         Rows past the end repeat the last one.
         """
         builder, factor = self.builder, self.factor
-        tile = at_position(outer, factor.rows, row if _is_whole(rows) else least(row, rows - 1))
+        tile = at_position(tile, factor.rows, row if _is_whole(rows) else least(row, rows - 1))
         buffer = builder.scratch(bfloat16(), points(factor.columns) + 2 * VECTOR)
         copy = store(buffer, flat_index(factor.columns), factor.value)
         nest = merge_ranges(kernel(factor.columns, [copy]))
@@ -198,9 +200,6 @@ class Panel:
             run_nest(tile.planned(plan), axes_of(nest), [copy])
 
         def read(at: Position) -> UOp:
-            if self.ahead:
-                place = row + self.ahead, at.start
-                factor.prefetch(outer, *(place if factor.along_k else place[::-1]))
             if others:
                 values = builder.load(buffer, at.start, VECTOR)
             else:
