@@ -34,7 +34,9 @@ from llgrad.lower.partials import steady_choice
 from llgrad.system import system
 
 MOST_BYTES = min(256 << 20, system.memory // 16)  # that the whole process keeps
-SMALLEST_WEIGHT = 1 << 14  # bytes; less is packed in a few microseconds
+FEWEST_BYTES = (
+    1 << 20
+)  # of weights: packing less takes no longer than to see that they are the same
 GROWTH = 2  # what is kept of a weight is seldom larger than this many times the weight
 # Preparing for later calls costs more than packing for one. After so many attempts in a row that
 # served too few calls, the inputs that changed are no longer expected to be steady.
@@ -46,24 +48,38 @@ on_clear(kept_memory.clear)
 
 def executable_keeping(schedule: Schedule, steady: Collection[int]) -> Executable:
     """A schedule's executable, which keeps what it can of the inputs at the `steady` slots."""
-    steps = [step for step in schedule.steps if isinstance(step, Step)]
-    if not steady or schedule.device.name != Device.CPU or any(x.backward for x in steps):
+    device, inputs = schedule.device, {schedule.inputs[slot] for slot in steady}
+    is_training = any(isinstance(x, Step) and x.backward for x in schedule.steps)
+    if device.name != Device.CPU or is_training or sum(map(_nbytes, inputs)) < FEWEST_BYTES:
         return schedule.executable
+    maps, weights = _steady_work(schedule, inputs)
+    if not weights or sum(map(_nbytes, weights)) < FEWEST_BYTES:
+        return schedule.executable
+    steps = schedule.generalized_steps(device.renderer)
+    programs = [_program(x.kernel, weights, device) for x in steps if isinstance(x, Step)]
+    if not any(program.prepared for program in programs):
+        return Executable(device, schedule.inputs, steps, schedule.outputs, programs)
+    used = weights.union(*[kernel.reads for kernel in maps])
+    watched = [slot for slot in steady if schedule.inputs[slot] in used]
+    return Keeping(schedule, steps, programs, watched, [x for y in maps for x in y.writes])
+
+
+def _steady_work(schedule: Schedule, steady: set[UOp]) -> tuple[list[Kernel], set[UOp]]:
+    """The maps that read only steady values, and the steady factors, as far as there is room."""
+    steps = [step for step in schedule.steps if isinstance(step, Step)]
     donated = {node for step in steps for pair in step.donors.items() for node in pair}
-    known = {schedule.inputs[slot] for slot in steady} - donated
     taken = {*donated, *schedule.outputs, *[x.flag for x in schedule.steps if type(x) is CheckStep]}
-    values, weights, room = list[UOp](), set[UOp](), MOST_BYTES
+    known, maps, weights, room = steady - donated, list[Kernel](), set[UOp](), MOST_BYTES
     for kernel in schedule.kernels:
         nbytes = sum(map(_nbytes, kernel.writes))
         is_steady = known.issuperset(kernel.reads) and taken.isdisjoint(kernel.writes)
         if is_steady and nbytes <= room and _is_map(kernel):
-            values, room = [*values, *kernel.writes], room - nbytes
-            known.update(kernel.writes)
-        for factor in _factors(kernel) if not known.isdisjoint(kernel.reads) else ():
-            nbytes = sum(map(_nbytes, factor))
-            if known >= factor and SMALLEST_WEIGHT <= nbytes <= room // GROWTH:
-                weights, room = weights | factor, room - GROWTH * nbytes
-    return Keeping(schedule, steady, values, weights) if weights else schedule.executable
+            maps, known, room = [*maps, kernel], known.union(kernel.writes), room - nbytes
+        for factor in _factors(kernel):
+            nbytes = GROWTH * sum(map(_nbytes, factor))
+            if known >= factor and nbytes <= room:
+                weights, room = weights | factor, room - nbytes
+    return maps, weights
 
 
 def _nbytes(node: UOp) -> int:
@@ -88,13 +104,17 @@ class Keeping(Executable):
     """An executable that skips its preparations, while it has the results of earlier ones."""
 
     def __init__(
-        self, schedule: Schedule, steady: Collection[int], values: list[UOp], weights: set[UOp]
+        self,
+        schedule: Schedule,
+        steps: list[Step | CheckStep],
+        programs: list[Program],
+        steady: list[int],
+        values: list[UOp],
     ) -> None:
-        """It keeps the stored `values`, and whatever the kernels prepare from the `weights`."""
-        device, steps = schedule.device, schedule.generalized_steps(schedule.device.renderer)
-        programs = [_program(x.kernel, weights, device) for x in steps if isinstance(x, Step)]
+        """It keeps the `values` and what the programs prepare, all made from `steady` inputs."""
+        device = schedule.device
         super().__init__(device, schedule.inputs, steps, schedule.outputs, programs)
-        self.keeps, self._schedule, self._steady = True, schedule, sorted(steady)
+        self.keeps, self._schedule, self._steady = True, schedule, steady
         self._key = next(_keys)
         self._successor: Executable | None = None
         self._watches: list[Watch] = []  # on the steady inputs of the latest attempt

@@ -16,7 +16,8 @@ SHAPE = (32, 32, 3, 3)
 
 
 @pytest.fixture(autouse=True)
-def by_winograd(monkeypatch):
+def even_small_weights(monkeypatch):
+    monkeypatch.setattr(keeping, "FEWEST_BYTES", 0)
     monkeypatch.setattr(winograd, "DIRECT_CYCLES", 1e9)
     kept_memory.clear()
 
@@ -196,6 +197,14 @@ def test_arguments_and_training_keep_nothing():
     weight.requires_grad = True
     jit(lambda x: x.conv2d(weight))(x)
     jit(lambda x: x.conv2d(weight).sum().backward())(x)
+    assert not kept_memory
+
+
+def test_a_small_model_and_a_long_batch_keep_nothing(monkeypatch):
+    weight = on_cpu(whole(64, 64))
+    jit(lambda x: x @ weight)(on_cpu(whole(1 << 14, 64)))
+    monkeypatch.undo()
+    Model().check()
     assert not kept_memory
 
 

@@ -328,7 +328,7 @@ class _Prefetches:
     def __init__(self, packed: _Packed, rows: _TileRows, columns: _TileColumns) -> None:
         self.packed, self.packing, self.rows, self.columns = packed, packed.packing, rows, columns
         self.strip = columns.first // packed.width
-        self.strips = -(-points(packed.n.inner) // packed.width)
+        self.strips = -(-points(packed.n.inner) // packed.width) if packed.has_fixed_width else 1
         # Each tile that meets a panel takes a turn at fetching the next one.
         tiles = -(-points(packed.band.inner) // self.packing.rows)
         bands = [*(() if packed.k.outer else packed.m.outer), *packed.band.outer]
@@ -392,10 +392,8 @@ class _Prefetches:
         packed, packing, top = self.packed, self.packing, self.rows.first
         turns = max(packed.line // packing.rows, 1)  # tiles whose rows share a cache line
         share = -(-self.columns.vectors * packing.lanes // turns)
-        first, each = (
-            self.columns.first + top // packing.rows % turns * share,
-            -(-share // points(k)),
-        )
+        first = self.columns.first + top // packing.rows % turns * share
+        each = -(-share // points(k))
         if (steps := _power_below(points(k) // share)) > 1:
             first += padded_index(k) // steps % power_of_two_above(share)
         else:
