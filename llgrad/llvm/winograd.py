@@ -12,6 +12,7 @@ from llgrad.ir.dtype import FLOAT32
 from llgrad.ir.index import high, low
 from llgrad.llvm.blocking import (
     LAUNCH_CYCLES,
+    LEFT_COPY_CYCLES,
     LOAD_CYCLES,
     MAX_ROWS,
     MAX_VECTORS,
@@ -64,8 +65,10 @@ class _Costs:
         self.outer = math.prod(outer)
         height, width = (high(axis.extent) for axis in convolution.pixels)
         self.tiles = images, -(-height // 2), -(-width // 2)
-        filters = self.groups * self.channels * self.outputs / self.lanes
-        self.direct = 9 * filters * self.outer * images * height * width * DIRECT_CYCLES
+        windows = self.groups * self.channels * self.outer * images * height * width
+        is_copied = not strides(convolution.parts.left, convolution.taps)  # if it has masks
+        each = self.outputs / self.lanes * DIRECT_CYCLES + is_copied * LEFT_COPY_CYCLES
+        self.direct = 9 * windows * each
         self.nbytes = PLANES * self.channels * FLOAT32.itemsize  # of a transformed tile or filter
         steps = strides(convolution.parts.right, (convolution.output, *convolution.parts.k))
         self.filter_cycles = FILTER_CYCLES * (1 if 1 in steps else 2)

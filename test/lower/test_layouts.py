@@ -22,7 +22,7 @@ def whole(*shape):
 
 
 def stem(batch=1):
-    return whole(batch, 3, 7, 9).conv2d(whole(20, 3, 3, 3), padding=1).relu()
+    return whole(batch, 3, 7, 9).conv2d(whole(43, 3, 3, 3), padding=1).relu()
 
 
 def names(result):
@@ -35,38 +35,38 @@ def assert_right(result):
 
 
 def residual(x):
-    y = x.conv2d(whole(17, 20, 3, 3), padding=1).relu().conv2d(whole(20, 17, 3, 3), padding=1)
-    return (x + y).relu().conv2d(whole(16, 20, 1, 1))
+    y = x.conv2d(whole(32, 43, 3, 3), padding=1).relu().conv2d(whole(43, 32, 3, 3), padding=1)
+    return (x + y).relu().conv2d(whole(16, 43, 1, 1))
 
 
 def test_a_residual_block_needs_no_kernel_to_pad_or_to_transpose():
     result = residual(stem(batch=3))
     assert names(result)[1:] == [
-        "reduce_3x7x9x20_3x3x3",
-        "reduce_3x7x9x17_20x3x3",
-        "reduce_3x7x9x20_17x3x3",
-        "reduce_3x16x63_20",
+        "reduce_3x7x9x43_3x3x3",
+        "reduce_3x7x9x32_43x3x3",
+        "reduce_3x7x9x43_32x3x3",
+        "reduce_3x16x63_43",
     ]
     assert_right(result)
 
 
 def strided(x):
-    y = x.conv2d(whole(64, 20, 1, 1)).relu()
+    y = x.conv2d(whole(64, 43, 1, 1)).relu()
     return y.conv2d(whole(16, 64, 3, 3), stride=2, padding=1)
 
 
 def separable(x):
-    return x.conv2d(whole(20, 1, 3, 3), groups=20, padding=1).relu().conv2d(whole(16, 20, 1, 1))
+    return x.conv2d(whole(43, 1, 3, 3), groups=43, padding=1).relu().conv2d(whole(16, 43, 1, 1))
 
 
 def unpadded(x):
-    return x.conv2d(whole(16, 20, 3, 3)).max_pool2d(2).flatten(1) @ whole(96, 5)
+    return x.conv2d(whole(16, 43, 3, 3)).max_pool2d(2).flatten(1) @ whole(96, 5)
 
 
 @pytest.mark.parametrize("network", [strided, separable, unpadded])
 def test_other_layers_follow(network):
     result = network(stem())
-    assert "reduce_7x9x20_3x3x3" in names(result)
+    assert "reduce_7x9x43_3x3x3" in names(result)
     assert_right(result)
 
 
@@ -82,7 +82,7 @@ def test_what_is_not_finite_is_computed_again_with_its_padding():
 def test_an_image_that_is_still_held_keeps_its_layout():
     x = stem()
     expected, result = Interpreter().estimate(x.uop), residual(x)
-    assert "reduce_20x7x9_3x3x3" in names(result)
+    assert "reduce_43x7x9_3x3x3" in names(result)
     result.realize()
     assert not x.schedule() and expected.admits(x.numpy()).all()
 
@@ -99,7 +99,7 @@ def test_explain_gives_the_reason_and_the_line():
         y = x.conv2d(first).relu()
         return y.conv2d(second)
 
-    given = whole(1, 3, 7, 9), whole(20, 3, 1, 1), whole(16, 20, 3, 3)
+    given = whole(1, 3, 7, 9), whole(43, 3, 1, 1), whole(16, 43, 3, 3)
     first, second = explain(jit(network), *given).kernels[-2:]
     assert "channels last" in first.reason
     assert [line.text for line in second.lines] == ["return y.conv2d(second)"]

@@ -16,9 +16,9 @@ from llgrad.lower.fusion.groups import Group
 from llgrad.lower.fusion.queries import most_elements, owner, varying
 from llgrad.lower.indexing import NodeElement, moved, reduced
 
-FEWEST_CHANNELS = 16  # fewer would leave vectors partly empty
-# A window's pixels would crowd a few of the cache's sets, so a padded image has its channels in
-# blocks of this many.
+LANES, MANY_CHANNELS = 16, 40  # fewer channels must fill the widest vectors exactly
+# A window's pixels would crowd a few of the cache's sets, so a contraction's padded image has its
+# channels in blocks of this many.
 BLOCK = 32
 
 _Place = tuple[Group, Index]  # a kernel, and its range along channels
@@ -57,7 +57,8 @@ class Layouts:
             if old in pads:
                 self.inlined.add(new)
             elif old in axes:
-                return self._stored_last(new, axes[old], BLOCK * (old.op is Op.PAD))
+                is_blocked = old.op is Op.PAD and any(x.contraction for x in self._readers(old))
+                return self._stored_last(new, axes[old], BLOCK * is_blocked)
             return new
 
         rebuild(roots, change)
@@ -126,14 +127,15 @@ def _channels(group: Group) -> list[Index]:
     """The ranges of a convolution's channels, in and out. Any other kernel has none."""
     if group.contraction is None:
         return []
-    product, _ = reduced(group.contraction)
+    product, summed = reduced(group.contraction)
     image, other = map(product.of, product.node.src)
-    outputs, channel = varying(other) - varying(image), None
+    outputs = varying(other) - varying(image)
+    channel: Size | None = None  # the axis just before those that windows slide along
     while image.node.op in MOVEMENT and image.node.op is not Op.PAD:
         node, image = image.node, moved(image)
         if node.op is Op.WINDOW and node.arg.axis:
             channel = image.indices[node.arg.axis - 1]
-    if channel is None or not outputs:
+    if channel is None or not outputs or not free_ranges(channel) <= {*summed}:
         return []
     widest = max(outputs, key=lambda axis: (high(axis.extent), axis.order))
     return [axis for axis in map(_innermost, (channel, widest)) if axis is not None]
@@ -142,8 +144,8 @@ def _channels(group: Group) -> list[Index]:
 def _innermost(index: Size) -> Index | None:
     """The range that moves an index one at a time, if it is long enough for channels."""
     found = [x for x in free_ranges(index) if stride(index, x) == 1]
-    is_long = len(found) == 1 and high(found[0].extent) >= FEWEST_CHANNELS
-    return found[0] if is_long else None
+    extent = high(found[0].extent) if len(found) == 1 else 1
+    return found[0] if extent % LANES == 0 or extent >= MANY_CHANNELS else None
 
 
 def _is_winograd(group: Group) -> bool:
