@@ -70,6 +70,11 @@ def test_other_layers_follow(network):
     assert_right(result)
 
 
+def test_a_wide_depthwise_window_keeps_its_rows():
+    result = stem().conv2d(whole(43, 1, 5, 5), groups=43, padding=2).conv2d(whole(16, 43, 1, 1))
+    assert "reduce_43x7x9_5x5" in names(result)
+
+
 def test_what_is_not_finite_is_computed_again_with_its_padding():
     x = np.ones((1, 16, 5, 6), np.float32)
     x[0, 3, 0, 0], x[0, 9, 4, 4] = np.inf, np.nan

@@ -17,8 +17,8 @@ from llgrad.lower.fusion.queries import most_elements, owner, varying
 from llgrad.lower.indexing import NodeElement, moved, reduced
 
 LANES, MANY_CHANNELS = 16, 40  # fewer channels must fill the widest vectors exactly
-# A window's pixels would crowd a few of the cache's sets, so a contraction's padded image has its
-# channels in blocks of this many.
+# A window's pixels would crowd a few of the cache's sets, so a padded image has its channels in
+# blocks of this many.
 BLOCK = 32
 
 _Place = tuple[Group, Index]  # a kernel, and its range along channels
@@ -57,8 +57,7 @@ class Layouts:
             if old in pads:
                 self.inlined.add(new)
             elif old in axes:
-                is_blocked = old.op is Op.PAD and any(x.contraction for x in self._readers(old))
-                return self._stored_last(new, axes[old], BLOCK * is_blocked)
+                return self._stored_last(new, axes[old], BLOCK * (old.op is Op.PAD))
             return new
 
         rebuild(roots, change)
@@ -101,6 +100,8 @@ class Layouts:
                     is_possible &= axes[node] == axis
                 else:
                     axes[node] = axis
+                    if node.op is Op.PAD:  # a wide depthwise window is faster along its rows
+                        is_possible &= all(x.contraction for x in self._readers(node))
                     for other, element in self._accesses[node]:
                         if (found := _innermost(element.indices[axis])) is not None:
                             places.append((other, found))
