@@ -7,7 +7,7 @@ from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.llvm.attention import attention_gradient_phase, attention_phase
-from llgrad.llvm.contractions import plan_contraction
+from llgrad.llvm.contractions import CostEstimate, plan_contraction
 from llgrad.llvm.fourier import plan_fourier
 from llgrad.llvm.nests import LONGEST_SUM, NestPlanner, plan_copy
 from llgrad.llvm.short_rows import join_short_rows
@@ -21,7 +21,7 @@ from llgrad.lower.contraction import find_contraction
 from llgrad.lower.cpu.fourier import fourier_phase
 from llgrad.lower.cpu.lines import RowTarget
 from llgrad.lower.cpu.masks import add_mask_reduction, find_mask
-from llgrad.lower.cpu.packed import add_packed
+from llgrad.lower.cpu.packed import Packing, add_packed
 from llgrad.lower.cpu.paired import Pairing, paired_phase
 from llgrad.lower.cpu.search import add_bisection, add_positions
 from llgrad.lower.cpu.selection import add_selection
@@ -48,6 +48,9 @@ TASK_COST = 1 << 15  # instructions: smaller tasks balance better, and cost more
 BYTE_COST = 1 / 16  # instructions that could have run while a byte came from an outer cache
 MAX_TASKS = 256
 SUM_BLOCK = 2048  # points
+FEWEST_BLOCKS = 4  # into which a contraction's sum is cut, if at all
+STREAMED_BYTES = 8 << 20  # reading so much hides the launch of a second phase
+DEPTH_PER_ROW = 128  # of such a product: its partial sums are then small beside the matrix
 STRIP_ROWS = 4  # read side by side to sum columns: as many streams as a prefetcher follows
 COLUMN_BLOCKS = 16
 SHORTEST_STRIP = 16384  # bytes of each row for one task
@@ -108,7 +111,7 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
         return _add_phases(second, target, phases, may_split)
     folds = splittable(ast) if may_split else []
     for node in folds:
-        if cut := _cut(planner, node, packed is not None, phases.choose):
+        if cut := _cut(planner, node, packed, phases.choose):
             if not cut[1] and packed is None:
                 ast, node = peel(ast, node, cut[0])
             first, second = split_fold(ast, node, cut[0], phases, cut[1])
@@ -130,15 +133,17 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
 
 
 def _cut(
-    planner: NestPlanner, node: UOp, is_packed: bool, choose: Chooser
+    planner: NestPlanner, node: UOp, packed: CostEstimate | None, choose: Chooser
 ) -> tuple[int, int] | None:
     """(points in a block, rows in a strip), if a reduction should run in two phases."""
     length, results = points(axes_of(node)), points(planner.axes)
     vector, target = planner.vector, planner.target
-    if is_packed:
+    if packed is not None:
         # The partial sums must cost little beside the products.
         blocks = min(length // SUM_BLOCK, PARALLEL_ROWS * 64 * 64 // results)
-        return (-(-length // blocks), 0) if blocks >= 4 else None
+        if blocks < FEWEST_BLOCKS and _streams_rows(packed):
+            blocks = choose("sum_blocks", FEWEST_BLOCKS, [1])
+        return (-(-length // blocks), 0) if blocks >= FEWEST_BLOCKS else None
     if _task_count(planner) < 2 or length <= MAX_TASKS:
         return None
     if vector is not None and vector is planner.axes[-1] and _reads_columns(node, vector, target):
@@ -152,6 +157,14 @@ def _cut(
     blocks = min(_task_count(planner), length // 16)
     size = -(-length // blocks)
     return size - size % SUM_BLOCK or size, 0
+
+
+def _streams_rows(packed: CostEstimate) -> bool:
+    """Whether few rows meet a large matrix, of whose own rows each thread would read too little."""
+    parts, plan, _ = packed
+    m, n, k = points(parts.m), points(parts.n), points(parts.k)
+    is_large = k * n * parts.fold.dtype.itemsize >= STREAMED_BYTES and not parts.batch
+    return isinstance(plan, Packing) and plan.in_place and is_large and k >= DEPTH_PER_ROW * m
 
 
 def _task_count(planner: NestPlanner) -> int:

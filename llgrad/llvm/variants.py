@@ -20,6 +20,8 @@ TUNING = {
     "llgrad.llvm.plans.TASK_COST": (16, 128, 1024),
     "llgrad.llvm.plans.MAX_TASKS": (64,),
     "llgrad.llvm.plans.SUM_BLOCK": (64, 128),
+    "llgrad.llvm.plans.STREAMED_BYTES": (0,),
+    "llgrad.llvm.plans.DEPTH_PER_ROW": (4,),
     "llgrad.llvm.plans.STRIP_ROWS": (2, 4),
     "llgrad.llvm.plans.SQUARE": (64, 256),
     "llgrad.lower.cpu.sort.TASK_RECORDS": (16, 64),

@@ -215,6 +215,14 @@ def test_a_panel_is_kept_between_tasks_but_not_between_launches():
         np.testing.assert_array_equal(product.numpy(), a @ b)
 
 
+def test_few_rows_share_out_a_large_matrix_by_its_rows():
+    random = np.random.default_rng(1)
+    a, b = (random.integers(-4, 5, x).astype(np.float32) for x in [(7, 1531), (1531, 1409)])
+    result = (Tensor(a) @ Tensor(b) + 1).relu()
+    assert {"packed", "phases"} <= paths(result, describe_target())
+    np.testing.assert_array_equal(result.numpy(), np.maximum(a @ b + 1, 0))
+
+
 def attention_and_gradients(device):
     arrays = np.random.default_rng(1).standard_normal((3, 2, 300, 24)).astype(np.float32)
     q, k, v = (Tensor(x, device=device, requires_grad=True) for x in arrays)
