@@ -236,7 +236,7 @@ def test_a_subnormal_number_counts_where_it_matters(kind):
 def test_bits_do_not_depend_on_the_thread_count():
     data, results = np.random.default_rng(0).normal(size=(2100, 130)), []
     for device in (device_for("tiles", threads=n) for n in (1, 7)):
-        (x,) = in_halves(device, data)
-        results.append((x.float().T @ x.float()).numpy())
+        x, y = in_halves(device, data, data)
+        results.append((x.float().T @ y.float()).numpy())
         assert device.made["paired"]
     np.testing.assert_array_equal(*results)
