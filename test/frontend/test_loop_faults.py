@@ -12,6 +12,7 @@ import pytest
 
 from llgrad import jit
 from llgrad.frontend.loops import tracer
+from llgrad.lower.control import plans
 from test.frontend.both_ways import agrees, assert_same, data
 
 X = data(60)
@@ -221,6 +222,20 @@ def test_a_large_integer_from_an_array_loses_a_bet_and_no_bits():
     for seeds in (np.arange(15), np.arange(15) + 2**62, np.arange(15) - 2**62):
         assert_same(jitted(seeds), f(seeds))
     assert not jitted.report().plain
+
+
+def test_lanes_that_store_in_one_place(monkeypatch):
+    def f(a, out):
+        for j in range(len(a)):
+            for k in range(len(out)):
+                if j == k and a[j] > 0:
+                    out[k] = a[j] * 2
+
+    monkeypatch.setattr(plans, "CLEAR_GAIN", 0.001)
+    jitted, out = jit(f, strict=True), np.zeros(60)
+    jitted(X, out)
+    assert_same(out, np.where(X > 0, X * 2, 0))
+    assert max(loop.lanes for loop in jitted.report().loops) > 1
 
 
 def test_a_function_that_was_too_long_to_trace_gets_shorter_tries(monkeypatch):

@@ -257,7 +257,8 @@ class _Vectorizer(Masker):
                 out.append(replace(access, value=part, index=at))
                 parts.append(part)
             value = stack(parts)
-        else:
+        else:  # the lanes may have one place, where checks leave at most one of them to store
+            places = splat(as_value(start), lanes) if slope == 0 else places
             out.append(replace(access, value=value, index=places, mask=splat(mask, lanes)))
         if is_load:
             self.values[access.value] = value
