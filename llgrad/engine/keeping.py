@@ -34,9 +34,7 @@ from llgrad.lower.partials import steady_choice
 from llgrad.system import system
 
 MOST_BYTES = min(256 << 20, system.memory // 16)  # that the whole process keeps
-FEWEST_BYTES = (
-    1 << 20
-)  # of weights: packing less takes no longer than to see that they are the same
+FEWEST_BYTES = 1 << 20  # of weights: less is packed in the time that it takes to look it up
 GROWTH = 2  # what is kept of a weight is seldom larger than this many times the weight
 # Preparing for later calls costs more than packing for one. After so many attempts in a row that
 # served too few calls, the inputs that changed are no longer expected to be steady.
