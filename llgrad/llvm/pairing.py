@@ -53,8 +53,11 @@ STORING_CYCLES = 20  # more, if its factor is first stored whole
 RESULT_CYCLES = 12  # in the epilogue, or twice that if it is transposed
 
 DEPTHS = (512, 768, 1024, 2048, 4096)  # of a block of k: deeper holds sums less, in narrower panels
+LONG_SUM = 2048  # points, beyond which a sum is cut into blocks for any panel of a useful width
 WIDE_TASK, TALL_TASK = 384, 1024  # usual blocks of n and m, for each of which a factor is packed
 WIDE_BAND = 4 * STRIP  # rows, where memory is contiguous across them
+CROWDED_PITCH = 1024  # elements: rows that are a multiple of this apart share a few cache sets
+WIDE_PANEL = 512  # columns, from which such rows are packed, and so are unaligned ones
 SHORT_ROW = 128  # elements: the processor prefetches longer rows better by itself
 VECTORS_AHEAD = 64  # of such rows are being fetched while a panel is packed
 
@@ -140,17 +143,26 @@ class PairedWay:
         self.left, self.right = _reading(parts, is_right=False), _reading(parts, is_right=True)
         is_matrix = len(strides(parts.left, parts.m)) == 1 and strides(parts.left, parts.k) == [1]
         has_strips = low(parts.m[0].extent) >= STRIP and parts.k[0].extent % VECTOR == 0
-        self.in_place = is_matrix and has_strips
+        self._may_stay = is_matrix and has_strips
+        self.in_place = self._may_stay and not self._is_better_packed()
         self.cycles = self.batch * sum(self._task_cycles(self.m, self.n, self.k))  # as one block
+
+    def _is_better_packed(self) -> bool:
+        """Whether the left matrix's rows are slow to load, and would be loaded many times."""
+        (pitch,) = strides(self.parts.left, self.parts.m)
+        columns = min(self.n, self.target.l2_bytes // 4 // self.k)
+        return columns >= WIDE_PANEL and (pitch % VECTOR != 0 or pitch % CROWDED_PITCH == 0)
 
     def best_depth(self, threads: int) -> tuple[float, int]:
         """The cycles of the best plan, and its block of k."""
-        depths = {count_blocks(self._k_extents, depth, VECTOR)[1] for depth in DEPTHS}
+        # A wide band shares the cache with the panel, so a long sum then takes the least blocks.
+        tried = DEPTHS if self.left.along_k or self.k <= LONG_SUM else DEPTHS[:1]
+        depths = {count_blocks(self._k_extents, depth, VECTOR)[1] for depth in tried}
         return min((min(self._tasks(depth, threads))[0], depth) for depth in depths)
 
     def pairing(self, block_k: int, choose: Chooser) -> Pairing:
         target = self.target
-        self.in_place = choose("in_place", self.in_place, [False])
+        self.in_place = choose("in_place", self.in_place, (False, self._may_stay))
         block_k = choose("block_k", block_k, around(block_k, VECTOR, self.k))
         _, block_m, block_n = min(self._tasks(block_k, target.threads))
         block_n = choose("block_n", block_n, around(block_n, STRIP, self.n))
