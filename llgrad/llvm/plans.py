@@ -46,11 +46,13 @@ from llgrad.lower.ranges import (
 
 TASK_COST = 1 << 15  # instructions: smaller tasks balance better, and cost more to hand out
 BYTE_COST = 1 / 16  # instructions that could have run while a byte came from an outer cache
+SHARED_BYTE_COST = 1 / 2  # or from another core's, where an earlier phase has left it
 MAX_TASKS = 256
 SUM_BLOCK = 2048  # points
 FEWEST_BLOCKS = 4  # into which a contraction's sum is cut, if at all
 STREAMED_BYTES = 8 << 20  # reading so much hides the launch of a second phase
-DEPTH_PER_ROW = 128  # of such a product: its partial sums are then small beside the matrix
+DEPTH_PER_ROW = 32  # in a block of such a product, whose partial sums are then small beside it
+SHORTEST_RUN = 8192  # bytes of each of that matrix's rows for one task
 STRIP_ROWS = 4  # read side by side to sum columns: as many streams as a prefetcher follows
 COLUMN_BLOCKS = 16
 SHORTEST_STRIP = 16384  # bytes of each row for one task
@@ -125,11 +127,12 @@ def _add_phases(ast: UOp, target: CPUTarget, phases: Phases, may_split: bool) ->
             add_packed(ast, parts, plan, copy_planner, phases)
     elif joined := join_short_rows(planner):
         for part in joined:
-            phases.phases.append(_nest_phase(part, phases.choose))
+            phases.phases.append(_nest_phase(part, phases.choose, BYTE_COST))
     else:
         blocked = split_long_sums(ast, SUM_BLOCK)
         planner = planner if blocked is ast else NestPlanner(blocked, target)
-        phases.phases.append(_nest_phase(planner, phases.choose))
+        byte_cost = SHARED_BYTE_COST if phases.phases else BYTE_COST
+        phases.phases.append(_nest_phase(planner, phases.choose, byte_cost))
 
 
 def _cut(
@@ -141,8 +144,8 @@ def _cut(
     if packed is not None:
         # The partial sums must cost little beside the products.
         blocks = min(length // SUM_BLOCK, PARALLEL_ROWS * 64 * 64 // results)
-        if blocks < FEWEST_BLOCKS and _streams_rows(packed):
-            blocks = choose("sum_blocks", FEWEST_BLOCKS, [1])
+        if blocks < FEWEST_BLOCKS and (streamed := _streamed_blocks(packed)) >= FEWEST_BLOCKS:
+            blocks = choose("sum_blocks", streamed, [1])
         return (-(-length // blocks), 0) if blocks >= FEWEST_BLOCKS else None
     if _task_count(planner) < 2 or length <= MAX_TASKS:
         return None
@@ -159,16 +162,19 @@ def _cut(
     return size - size % SUM_BLOCK or size, 0
 
 
-def _streams_rows(packed: CostEstimate) -> bool:
-    """Whether few rows meet a large matrix, of whose own rows each thread would read too little."""
+def _streamed_blocks(packed: CostEstimate) -> int:
+    """The blocks of a large matrix that meets few rows, from which each thread reads long runs."""
     parts, plan, _ = packed
-    m, n, k = points(parts.m), points(parts.n), points(parts.k)
-    is_large = k * n * parts.fold.dtype.itemsize >= STREAMED_BYTES and not parts.batch
-    return isinstance(plan, Packing) and plan.in_place and is_large and k >= DEPTH_PER_ROW * m
+    depth, row_bytes = points(parts.k), points(parts.n) * parts.fold.dtype.itemsize
+    is_large = depth * row_bytes >= STREAMED_BYTES and not parts.batch
+    if not (is_large and isinstance(plan, Packing) and plan.in_place):
+        return 1
+    wanted = COLUMN_BLOCKS * SHORTEST_RUN // max(row_bytes, SHORTEST_RUN)
+    return min(wanted, depth // (DEPTH_PER_ROW * points(parts.m)))
 
 
-def _task_count(planner: NestPlanner) -> int:
-    cost = planner.cost + sum(touched_bytes(planner.nodes).values()) * BYTE_COST
+def _task_count(planner: NestPlanner, byte_cost: float = BYTE_COST) -> int:
+    cost = planner.cost + sum(touched_bytes(planner.nodes).values()) * byte_cost
     return min(int(cost // TASK_COST), MAX_TASKS)
 
 
@@ -183,10 +189,10 @@ def _reads_columns(node: UOp, vector: Index, target: CPUTarget) -> bool:
     )
 
 
-def _nest_phase(planner: NestPlanner, choose: Chooser) -> UOp:
+def _nest_phase(planner: NestPlanner, choose: Chooser, byte_cost: float) -> UOp:
     planner.choose = choose
     steps, order = planner.steps(), planner.order()
-    outer, _, changes = _tasks(planner, steps)
+    outer, _, changes = _tasks(planner, steps, _task_count(planner, byte_cost))
     ast = replace_ranges(planner.ast, changes)
     within = {axis: [x for x in replaced_axes(axis, changes) if x not in outer] for axis in order}
     order = [new for axis in order for new in within[axis]]
@@ -197,9 +203,9 @@ def _nest_phase(planner: NestPlanner, choose: Chooser) -> UOp:
     return tile.builder.phase(tasks)
 
 
-def _tasks(planner: NestPlanner, steps: dict[Index, Stepping]) -> Blocks:
-    """Cut the ranges that can run in parallel into tasks."""
-    numbers, count = unused_numbers(planner.ast), _task_count(planner)
+def _tasks(planner: NestPlanner, steps: dict[Index, Stepping], count: int) -> Blocks:
+    """Cut the ranges that can run in parallel into about `count` tasks."""
+    numbers = unused_numbers(planner.ast)
     # A task must do the whole of each row that one result of a reduction serves.
     folds = [node for node in find(Op.RANGE_REDUCE, planner.top) if node.ranges]
     axes = [axis for axis in planner.parallel if all(axis in node.ranges for node in folds)]

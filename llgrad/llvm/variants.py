@@ -21,7 +21,7 @@ TUNING = {
     "llgrad.llvm.plans.MAX_TASKS": (64,),
     "llgrad.llvm.plans.SUM_BLOCK": (64, 128),
     "llgrad.llvm.plans.STREAMED_BYTES": (0,),
-    "llgrad.llvm.plans.DEPTH_PER_ROW": (4,),
+    "llgrad.llvm.plans.DEPTH_PER_ROW": (2,),
     "llgrad.llvm.plans.STRIP_ROWS": (2, 4),
     "llgrad.llvm.plans.SQUARE": (64, 256),
     "llgrad.lower.cpu.sort.TASK_RECORDS": (16, 64),
