@@ -9,15 +9,22 @@ from llgrad.ir.index import Index, high
 from llgrad.ir.ops import Op
 from llgrad.ir.uop import UOp
 from llgrad.lower.attention_gradient import AttentionGradient, find_attention_gradient
+from llgrad.lower.choices import Chooser, by_default
 from llgrad.lower.contraction import in_halves
 from llgrad.lower.gpu import packing
-from llgrad.lower.gpu.attention_gradient import GradientSweep, TiledSweep, gradient_sweeps
+from llgrad.lower.gpu.attention_gradient import (
+    GradientSweep,
+    add_single_sweep,
+    gradient_sweeps,
+    tiled_gradient,
+)
 from llgrad.lower.gpu.copiers import Factor, as_boxes
 from llgrad.lower.gpu.layouts import CHUNK, SWIZZLED_ROW, WARP, PanelShape
 from llgrad.lower.gpu.matrix_gradient import MatrixSweep
 from llgrad.lower.gpu.multipliers import FRAGMENT, MatrixTiles, RegisterTiles, WarpgroupTiles
 from llgrad.lower.gpu.pipeline import consumer_registers
 from llgrad.lower.gpu.strips import WARP_BYTES
+from llgrad.lower.gpu.tiled_sweep import SweepTiling
 from llgrad.lower.kernel import find, points
 from llgrad.lower.partials import Phases
 from llgrad.opencl.factors import reading
@@ -29,6 +36,11 @@ from llgrad.opencl.tensor_cores import TensorCores, has_tensor_cores
 from llgrad.opencl.warpgroups import SPARE_BYTES
 
 MOST_SUMS = 128  # of a work-item that uses FMA, with its scores: more would spill
+GROUPS_PER_UNIT = 2  # of those that use FMA, which a compute unit has registers for
+MOST_SHARES = 8  # of a head's keys. Each needs memory for a gradient of the queries
+SHARE_COST = 0.16  # blocks of keys that take as long as clearing and adding that memory
+TWO_SWEEPS_COST = 1.25  # times that of a single sweep
+MOST_PADDED = 1.5  # times its features: with wider sums, a single sweep is the slower
 
 
 class SweepBlock(NamedTuple):
@@ -39,25 +51,49 @@ class SweepBlock(NamedTuple):
 # In order of preference. Larger blocks read less memory, and need more registers.
 WARPGROUP_BLOCKS = [SweepBlock(128, 128), SweepBlock(128, 64), SweepBlock(64, 64)]
 WARP_BLOCKS = [SweepBlock(64, 64), SweepBlock(64, 32), SweepBlock(64, 16)]
-REGISTER_TILES = [
-    RegisterTiles(FLOAT32, 64, 64, 16, 8, 4),
-    RegisterTiles(FLOAT32, 64, 64, 16, 4, 4),
-    RegisterTiles(FLOAT32, 32, 32, 16, 4, 4),
-    RegisterTiles(FLOAT32, 32, 32, 16, 2, 2),
-    RegisterTiles(FLOAT32, 16, 16, 16, 2, 2),
+TILINGS = [
+    SweepTiling(RegisterTiles(FLOAT32, 64, 64, 16, 8, 4), depth=64, step=32),
+    SweepTiling(RegisterTiles(FLOAT32, 64, 64, 16, 4, 4), depth=64, step=32),
+    SweepTiling(RegisterTiles(FLOAT32, 32, 32, 16, 4, 4), depth=16, step=16),
+    SweepTiling(RegisterTiles(FLOAT32, 32, 32, 16, 2, 2), depth=32, step=16),
+    SweepTiling(RegisterTiles(FLOAT32, 16, 16, 16, 2, 2), depth=32, step=16),
 ]
-STEPS = (16, 8, 4)  # deeper panels need fewer barriers, and more local memory
 
 
 def plan_attention_gradient(ast: UOp, target: Target, phases: Phases) -> bool:
     if (parts := find_attention_gradient(ast)) is None:
         return False
-    if not _plan_on_tensor_cores(parts, target, phases):
-        for work in gradient_sweeps(parts):
-            plans = {_name(plan.scores): plan for plan in _tiled_plans(work, target)}
-            default = _roomy(work, {name: plan.scores.rows for name, plan in plans.items()}, target)
-            phases.phases.append(plans[phases.choose("block", default, plans)].phase(reading))
+    if _plan_on_tensor_cores(parts, target, phases):
+        return True
+    works = gradient_sweeps(parts)
+    if all(isinstance(x.extent, int) for x in (*parts.batch, parts.row, parts.key, parts.depth)):
+        plan = _choose_tiling(works[1], target, by_default)
+        blocks = -(-high(parts.key.extent) // plan.scores.rows)
+        is_padded = plan.sums(parts.depth.extent).columns > MOST_PADDED * high(parts.depth.extent)
+        default = 0 if is_padded else _shares(points(parts.batch), blocks, target)
+        if shares := phases.choose("shares", default, {0, 1, min(blocks, MOST_SHARES)}):
+            rest = add_single_sweep(parts, plan, reading, shares, phases)
+            return plan_plain(rest, target, phases)
+    for work in works:
+        plan = _choose_tiling(work, target, phases.choose)
+        phases.phases.append(tiled_gradient(work, plan, reading))
     return True
+
+
+def _shares(batch: int, blocks: int, target: Target) -> int:
+    """How many groups should share each head's blocks of keys in a single sweep, or 0 for two."""
+    slots = GROUPS_PER_UNIT * target.compute_units
+    times = {0: TWO_SWEEPS_COST * max(batch * blocks / slots, 1)}
+    for shares in range(1, min(blocks, MOST_SHARES) + 1):
+        waves = -(-batch * shares // slots)
+        times[shares] = waves * -(-blocks // shares) * (1 + SHARE_COST * shares / blocks)
+    return min(times, key=times.__getitem__)
+
+
+def _choose_tiling(work: GradientSweep, target: Target, choose: Chooser) -> SweepTiling:
+    plans = {_name(plan.scores): plan for plan in _tiled_plans(work, target)}
+    default = _roomy(work, {name: plan.scores.rows for name, plan in plans.items()}, target)
+    return plans[choose("block", default, plans)]
 
 
 def _name(tiles: RegisterTiles | MatrixTiles) -> str:
@@ -72,15 +108,16 @@ def _roomy(work: GradientSweep, heights: dict[str, int], target: Target) -> str:
     return next(roomy, min(heights, key=heights.__getitem__))
 
 
-def _tiled_plans(work: GradientSweep, target: Target) -> Iterator[TiledSweep]:
-    """A plan for each tile that fits. The last tile fits any GPU, with any features."""
-    for tiles in REGISTER_TILES:
-        plans = [TiledSweep(work, tiles, step) for step in STEPS]
-        plans = [x for x in plans if x.local_length * FLOAT32.itemsize <= target.local_bytes]
-        if plans and tiles.items <= target.max_items:
-            sums = sum(x.item_rows * x.item_columns for x in (tiles, tiles, *plans[0].sums))
-            if sums <= MOST_SUMS or tiles is REGISTER_TILES[-1]:
-                yield plans[0]
+def _tiled_plans(work: GradientSweep, target: Target) -> Iterator[SweepTiling]:
+    """The tilings that fit. The last fits any GPU, with any features that attention takes."""
+    depths = [product.features.extent for product in work.products]
+    widths = [depths[gradient.product] for gradient in work.gradients]
+    for plan in TILINGS:
+        tiles, nbytes = plan.scores, sum(plan.areas(depths, widths)) * FLOAT32.itemsize
+        sums = sum(x.item_rows * x.item_columns for x in (tiles, tiles, *map(plan.sums, widths)))
+        fits = nbytes <= target.local_bytes and tiles.items <= target.max_items
+        if fits and (sums <= MOST_SUMS or plan is TILINGS[-1]):
+            yield plan
 
 
 def _plan_on_tensor_cores(parts: AttentionGradient, target: Target, phases: Phases) -> bool:

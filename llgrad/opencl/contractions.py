@@ -148,8 +148,9 @@ def _candidates(problem: Problem, target: Target) -> Iterator[tuple[float, Tilin
         multipliers = [MatrixTiles(dtype, *shape, TensorCores()) for shape in MATRIX_SHAPES]
         rates = MATRIX_RATES
     else:
-        is_long = k >= SHORT_SUM and target.has_inline_ptx and _is_cheap_to_read(problem)
-        shapes = [LONG_SUM_SHAPE] * is_long + REGISTER_SHAPES
+        is_long = k * problem.result_lanes >= SHORT_SUM  # an epilogue in vectors is shorter
+        is_suited = is_long and target.has_inline_ptx and _is_cheap_to_read(problem)
+        shapes = [LONG_SUM_SHAPE] * is_suited + REGISTER_SHAPES
         multipliers = [RegisterTiles(dtype, *shape) for shape in shapes]
         rates = REGISTER_RATES
     cheap = 0 if is_half(dtype) else k * (m + n) // (PARTIAL_PART * m * n)

@@ -18,6 +18,7 @@ class RegisterShape(NamedTuple):
     item_rows: int
     item_columns: int
     slices: int
+    lags: bool = False
 
 
 class MatrixShape(NamedTuple):
@@ -50,7 +51,7 @@ REGISTER_SHAPES = [
     RegisterShape(16, 16, 64, 4, 4, 16),
 ]
 # It fills one of NVIDIA's compute units, so no other group hides its epilogue or its waits.
-LONG_SUM_SHAPE = RegisterShape(256, 128, 8, 16, 8, 1)
+LONG_SUM_SHAPE = RegisterShape(256, 128, 8, 16, 8, 1, lags=True)
 MATRIX_SHAPES = [
     MatrixShape(128, 128, 64, 64, 64),
     MatrixShape(128, 128, 32, 64, 32),

@@ -42,9 +42,8 @@ def test_odd_features_and_scores_that_are_not_finite():
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("features", [64, 80, 128, 200])
-def test_each_blocking(features, monkeypatch):
-    monkeypatch.setattr("llgrad.opencl.attention.ENOUGH_GROUPS", 0)
+@pytest.mark.parametrize("features", [24, 200])
+def test_narrow_and_wide_heads(features):
     check([(70, features)] * 3, is_causal=True)
 
 

@@ -89,6 +89,15 @@ def test_every_register_tile(shape, monkeypatch):
     check_product(shape.rows - 4, k, 2 * shape.columns + 4, "nn")
 
 
+def test_products_that_lag_and_an_epilogue_that_loads_several_rows(monkeypatch):
+    shape = RegisterShape(32, 32, 8, 8, 4, 1, lags=True)
+    monkeypatch.setattr(contractions, "REGISTER_SHAPES", [shape])
+    a, b, total = values(64, 27), values(27, 44), values(64, 44)
+    result = on_gpu(total).realize()
+    result += on_gpu(a) @ on_gpu(b)
+    check(result, total + a @ b)
+
+
 def test_batches_producers_and_two_results():
     a, b, bias = values(3, 40, 30, dtype=np.int16), values(3, 27, 50), values(50)
     left = on_gpu(a)[:, ::-1, 2:29].cast(dtypes.float32)

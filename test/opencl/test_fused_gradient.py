@@ -12,7 +12,7 @@ import pytest
 from llgrad import Tensor, jit
 from llgrad.engine import get_program
 from llgrad.lower.attention_gradient import is_attention_gradient
-from llgrad.opencl import attention_gradient
+from llgrad.opencl import attention, attention_gradient
 from llgrad.opencl.target import Target
 from llgrad.opencl.tensor_cores import has_tensor_cores
 from support.machines import BF16, BULK, F16, HOPPER, WARPGROUPS, WARPS, Machine, on_the_device
@@ -168,8 +168,17 @@ def test_full_sizes_on_a_card(gpu, dtype, features, monkeypatch):
 # With FMA
 
 
-def test_float32_that_leaves_every_tail(plain):
-    check(plain, operands(plain, (2,), 75, 101, 24, 7, dtype=F32), is_causal=True)
+@pytest.fixture(params=[0, 3])
+def shares(request, monkeypatch):
+    """Of the keys, in a single sweep. With 0, there are two sweeps."""
+    monkeypatch.setattr(attention_gradient, "_shares", lambda *_: request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("shares", [0, slow(1), 3], indirect=True)
+def test_float32_that_leaves_every_tail(plain, shares):
+    source = check(plain, operands(plain, (2,), 75, 141, 24, 7, dtype=F32), is_causal=True)
+    assert ("barrier" in source.split("phase1")[1]) == (shares == 0)
 
 
 @pytest.mark.oclgrind
@@ -191,7 +200,7 @@ def test_float32_with_a_bias_and_dropout(plain):
 
 
 @pytest.mark.stress
-def test_float32_in_a_band(plain):
+def test_float32_in_a_band(plain, shares):
     check(
         plain,
         operands(plain, (), 260, 128, 16, dtype=F32),
@@ -200,13 +209,29 @@ def test_float32_in_a_band(plain):
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize("tiles", attention_gradient.REGISTER_TILES, ids=attention_gradient._name)
+@pytest.mark.parametrize(
+    "tiles", attention_gradient.TILINGS, ids=lambda x: attention_gradient._name(x.scores)
+)
 def test_every_tile(plain, tiles, monkeypatch):
-    monkeypatch.setattr(attention_gradient, "REGISTER_TILES", [tiles])
+    monkeypatch.setattr(attention_gradient, "TILINGS", [tiles])
     check(plain, operands(plain, (), 70, 90, 40, dtype=F32), is_causal=True)
 
 
+@pytest.mark.stress
+@pytest.mark.parametrize("tiling", attention.TILINGS, ids=range(len(attention.TILINGS)))
+def test_every_tile_of_the_forward_pass(machine, tiling, monkeypatch):
+    monkeypatch.setattr(attention, "TILINGS", [tiling])
+    q, k, v, _ = operands(machine, (), 70, 90, 36, 40, dtype=F32)
+    machine.check(partial(attend, is_causal=True), q, k, v, tolerance=TOLERANCES[F32])
+    assert machine.uses(f"reqd_work_group_size({tiling.scores.items},") and machine.uses("shfl")
+
+
 # Plans
+
+
+def test_a_single_sweep_needs_enough_heads():
+    shares = partial(attention_gradient._shares, target=Target(compute_units=132))
+    assert (shares(2, 128), shares(96, 16), shares(768, 4)) == (0, 8, 1)
 
 
 def _programs(target, length, features, dtype, **options):

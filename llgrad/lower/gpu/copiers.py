@@ -53,6 +53,9 @@ class Reading(NamedTuple):
     lanes: int
 
 
+Reader = Callable[[UOp, Sequence[Index], Sequence[Index]], Reading]  # of a value at (lines, k)
+
+
 class Factor(NamedTuple):
     """A kernel-stage value at (lines, k). Its other ranges are fixed for a whole panel."""
 

@@ -1,13 +1,15 @@
 """Treats several ranges as one flat range, and evaluates values at consecutive points of it."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from llgrad.ir.graph import toposort
 from llgrad.ir.index import Index, as_index, new_range, product
 from llgrad.ir.ops import MemoryAccess, Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.kernel import address
+from llgrad.lower.kernel import address, find
 from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import lane, stack
@@ -71,6 +73,29 @@ def write_lanes(builder: Builder, stores: Sequence[UOp], values: Mapping[UOp, li
             memory, index, mask, _ = scalars[at].src
             vector = stack([scalar.src[3] for scalar in scalars[at : at + width]])
             builder.store(memory, index, vector, width, mask)
+
+
+def write_runs(
+    builder: Builder, stores: Sequence[UOp], runs: Iterable[tuple[UOp, Mapping[UOp, list[UOp]]]]
+) -> None:
+    """`write_lanes` for several runs of lanes, each after the condition under which it exists.
+
+    Those with the same condition have all their loads in flight together.
+    """
+    together = defaultdict[UOp, list[Mapping[UOp, list[UOp]]]](list)
+    for exists, values in runs:
+        together[exists].append(values)
+
+    def write(exists: UOp) -> None:
+        for values in together[exists] if len(together[exists]) > 1 else ():
+            for load in find(Op.LOAD, values):
+                for scalar in values[load]:
+                    builder.require(scalar)
+        for values in together[exists]:
+            write_lanes(builder, stores, values)
+
+    for exists in together:
+        builder.when(exists, partial(write, exists))
 
 
 def whole_vector(scalars: Sequence[UOp]) -> UOp | None:

@@ -16,8 +16,8 @@ from llgrad.ir.graph import toposort
 from llgrad.ir.index import high, least, nonnegative
 from llgrad.ir.ops import Op, Size
 from llgrad.ir.uop import UOp
-from llgrad.lower.gpu.attention_gradient import GradientSweep, Reader, joined, regrouped
-from llgrad.lower.gpu.copiers import Factor, PanelSource
+from llgrad.lower.gpu.attention_gradient import GradientSweep, joined, regrouped
+from llgrad.lower.gpu.copiers import Factor, PanelSource, Reader
 from llgrad.lower.gpu.flat import at_lanes
 from llgrad.lower.gpu.layouts import WARP, Panel
 from llgrad.lower.gpu.multipliers import FRAGMENT, WARPGROUP, MatrixTiles, registers

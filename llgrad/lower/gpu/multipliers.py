@@ -45,6 +45,9 @@ class PanelMultiplier(Multiplier, Protocol):
         self, builder: Builder, item: Size, left: Panel, right: Panel, sums: Sequence[UOp]
     ) -> list[UOp]: ...
 
+    def finish(self, builder: Builder, sums: Sequence[UOp]) -> list[UOp]:
+        """Complete the products that `multiply` has started, so that the sums can be read."""
+
 
 def registers(vectors: Sequence[UOp]) -> list[UOp]:
     return [lane(vector, at) for vector in vectors for at in range(lanes_of(vector))]
@@ -63,6 +66,9 @@ class RegisterTiles:
     neighbouring memory. With several `slices`, each set of items takes a share of the depth.
     Each two items share their columns, and the next two their rows: NVIDIA's local memory serves
     vectors twice as fast when pairs of items want the same one.
+
+    If it `lags`, each step's operands are multiplied one step later, and are carried after the sums
+    until then. That leaves work to do after a barrier, while the next panel's first operands load.
     """
 
     dtype: DType
@@ -72,6 +78,7 @@ class RegisterTiles:
     item_rows: int
     item_columns: int
     slices: int = 1
+    lags: bool = False
 
     @property
     def items(self) -> int:
@@ -105,7 +112,9 @@ class RegisterTiles:
 
     def zeros(self) -> list[UOp]:
         lanes = self._lanes(self.item_columns)
-        return [splat(const(0, self.dtype), lanes)] * (self.item_rows * self.item_columns // lanes)
+        pending = self.item_rows + self.item_columns if self.lags else 0
+        count = self.item_rows * self.item_columns + pending
+        return [splat(const(0, self.dtype), lanes)] * (count // lanes)
 
     def multiply(
         self, builder: Builder, item: Size, left: Panel, right: Panel, sums: Sequence[UOp]
@@ -114,19 +123,41 @@ class RegisterTiles:
         row, column = self.layout.corner(item)
         part, row = row // self.slab_rows, row % self.slab_rows
         columns = [column + x for _, x in self.layout.offsets()[: self.item_columns : wide]]
-        share, totals, width = self.depth // self.slices, registers(sums), self.item_columns
-        # Snake along the rows, so that each FMA shares an operand with the one before.
-        order = [(i, j) for i in range(self.item_rows) for j in range(width)[:: -1 if i % 2 else 1]]
+        share, (totals, pending) = self.depth // self.slices, self._split(sums)
         for step in range(share):
             k = part * share + step
             rows = range(0, self.rows, self.slab_rows)
             lefts = registers([builder.load(left.memory, left.at(row + x, k), high) for x in rows])
             rights = registers([builder.load(right.memory, right.at(x, k), wide) for x in columns])
-            for i, j in order:
-                a, b, total = lefts[i], rights[j], totals[i * width + j]
-                total = a.apply(Op.FMA, b, total) if is_float(self.dtype) else a * b + total
-                totals[i * width + j] = builder.emit(total)
-        return [stack(totals[at : at + wide]) for at in range(0, len(totals), wide)]
+            operands = lefts + rights
+            if self.lags:
+                operands, pending = pending, operands
+            self._add_outer_product(builder, operands, totals)
+        return self._vectors(totals + pending)
+
+    def finish(self, builder: Builder, sums: Sequence[UOp]) -> list[UOp]:
+        totals, pending = self._split(sums)
+        if pending:
+            self._add_outer_product(builder, pending, totals)
+        return self._vectors(totals)
+
+    def _add_outer_product(self, builder: Builder, operands: list[UOp], totals: list[UOp]) -> None:
+        lefts, rights = operands[: self.item_rows], operands[self.item_rows :]
+        for i, a in enumerate(lefts):
+            # Snake along the rows, so that each FMA shares an operand with the one before.
+            for at, b in list(enumerate(rights, i * len(rights)))[:: -1 if i % 2 else 1]:
+                old = totals[at]
+                new = a.apply(Op.FMA, b, old) if is_float(self.dtype) else a * b + old
+                totals[at] = builder.emit(new)
+
+    def _split(self, sums: Sequence[UOp]) -> tuple[list[UOp], list[UOp]]:
+        """The sums' registers, and any operands that are yet to be multiplied."""
+        values, count = registers(sums), self.item_rows * self.item_columns
+        return values[:count], values[count:]
+
+    def _vectors(self, values: list[UOp]) -> list[UOp]:
+        lanes = self._lanes(self.item_columns)
+        return [stack(values[at : at + lanes]) for at in range(0, len(values), lanes)]
 
     def _lanes(self, count: int) -> int:
         return min(count, 4, WIDEST_ACCESS // self.dtype.itemsize)

@@ -43,6 +43,12 @@ def index_at(index: Size, point: Place) -> Size:
     return plain(substitute(as_index(index), {x: as_index(at) for x, at in point.items()}))
 
 
+def from_both_ends(position: Size, blocks: Size) -> Size:
+    """The last block, the first, and so on. Under a causal mask, each pair is as much work."""
+    last = blocks - 1
+    return greatest(last - position // 2 + position % 2 * (position // 2 * 2 - last), 0)
+
+
 class SweepTask(NamedTuple):
     """The work of one task: a held block, and the range of blocks that pass it."""
 
@@ -125,7 +131,6 @@ class Rounds:
         self.sweep, self.tiles, self.fewest = sweep, tiles, fewest
         self.shape = (*[x.extent for x in sweep.outer], ceil_div(sweep.held.extent, tiles.rows))
         tasks = product(self.shape)
-        # Under a causal mask, a late block and an early one make as much work as any other pair.
         self.run = 2 if sweep.margins and high(tasks) > groups else 1
         groups = min(groups, -(-high(tasks) // self.run))
         self.pipeline = Pipeline(tiles, tiles.items, groups, phases)
@@ -138,9 +143,8 @@ class Rounds:
         pipeline, run = self.pipeline, self.run
         position = (number // run * pipeline.groups + pipeline.group) * run + number % run
         *outer, block = unravel(position, self.shape)
-        if run == 2:  # from both ends in turn
-            last = self.shape[-1] - 1
-            block = greatest(last - block // 2 + block % 2 * (block // 2 * 2 - last), 0)
+        if run == 2:
+            block = from_both_ends(block, self.shape[-1])
         return self.sweep.task(outer, block, self.tiles, self.fewest)
 
     def phase(

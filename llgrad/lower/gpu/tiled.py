@@ -28,21 +28,23 @@ from llgrad.ir.index import (
     unravel,
 )
 from llgrad.ir.ops import Op, Scratch, Size
-from llgrad.ir.uop import UOp, both
+from llgrad.ir.uop import TRUE, UOp, both
 from llgrad.lower.contraction import Contraction
 from llgrad.lower.gpu.copiers import Factor, ItemCopier, PanelSource, Reading, Transfer, run_all
-from llgrad.lower.gpu.flat import at_lanes, count, place, write_lanes
+from llgrad.lower.gpu.flat import at_lanes, count, place, write_runs
 from llgrad.lower.gpu.instructions import WarpInstructions
 from llgrad.lower.gpu.layouts import Panel, PanelShape
 from llgrad.lower.gpu.multipliers import PanelMultiplier, RegisterTiles, registers
 from llgrad.lower.indexing import only_ranges
-from llgrad.lower.kernel import stores_of
+from llgrad.lower.kernel import find, level, stores_of
+from llgrad.lower.loops.access import is_aligned
 from llgrad.lower.loops.builder import Builder
 from llgrad.lower.loops.vectors import combine_all, lane, stack
 from llgrad.lower.partials import Phases
 
 # Elements, which put the rows of neighbouring items in different banks. With FMA those are 4 apart.
 SLAB_PADDING, FMA_SLAB_PADDING = 8, 4
+EPILOGUE_RUNS = 4  # rows that an item loads together: more wait less, and take more registers
 
 
 class Tiling(NamedTuple):
@@ -193,7 +195,7 @@ class _TileGroup:
         run_all(first.copies + first.stores)
         sums = builder.loop(0, self.steps - 1, 1, advance, self.multiplier.zeros())
         self._await_panels()
-        return multiply(self.steps - 1, sums)
+        return self.multiplier.finish(builder, multiply(self.steps - 1, sums))
 
     def _await_panels(self) -> None:
         if self.tiling.instructions:
@@ -220,15 +222,22 @@ class _TileGroup:
             transfer.stores.extend(stores)
         return transfer
 
+    def _loads_each_result(self) -> bool:
+        """Whether the epilogue reads an array as large as the result, which no cache holds."""
+        loads, sides = find(Op.LOAD, level(*stores_of(self.ast))), (self.parts.m, self.parts.n)
+        return any(all(x.ranges.intersection(axes) for axes in sides) for x in loads)
+
     def _finish_slab(self, top: int) -> None:
         """Run the epilogue on the rows in the slab, which start at row `top` of the tile."""
         builder, multiplier, lanes = self.builder, self.multiplier, self.tiling.result_lanes
         left, right, pitch = self.left, self.right, self.tiling.slab_pitch
         across = min(multiplier.columns // lanes, multiplier.items)
         down = multiplier.items // across
-        stores = stores_of(self.ast)
+        stores, unroll = stores_of(self.ast), 1
+        if self._loads_each_result() and is_aligned(count(left.axes), multiplier.rows, {}):
+            unroll = max(math.gcd(multiplier.slab_rows, EPILOGUE_RUNS * down) // down, 1)
 
-        def finish(row: Size, column: Size) -> None:
+        def run(row: Size, column: Size) -> dict[UOp, list[UOp]]:
             indices = [
                 (part * multiplier.slab_rows + row) * pitch + column
                 for part in range(multiplier.slices)
@@ -237,17 +246,19 @@ class _TileGroup:
             point = self.fixed | place(left.axes, left.start + top + row)
             places = [point | place(right.axes, right.start + column + at) for at in range(lanes)]
             given = {self.parts.fold: [lane(total, at) for at in range(lanes)]}
-            write_lanes(builder, stores, at_lanes(stores, places, given))
+            return at_lanes(stores, places, given)
 
         def visit(column: Size, first: Size, _: list[UOp]) -> None:
             row = first + self.item // across
             exists = both(nonnegative(multiplier.slab_rows - 1 - row), _owns(left, top + row))
-            builder.when(both(_owns(right, column), exists), partial(finish, row, column))
+            runs = ((TRUE, run(row + at * down, column)) for at in range(unroll))
+            write = partial(write_runs, builder, stores, runs)
+            builder.when(both(_owns(right, column), exists), write)
 
         if top < high(count(left.axes)):
             for first in range(0, multiplier.columns // lanes, across):
                 column = (self.item % across + first) * lanes
-                builder.loop(0, multiplier.slab_rows, down, partial(visit, column))
+                builder.loop(0, multiplier.slab_rows, down * unroll, partial(visit, column))
 
 
 def _owns(side: _TileSide, line: Size) -> UOp:
