@@ -24,6 +24,7 @@ FAR_LEFT = 8  # a left factor this many times the L2 cache is fetched ahead
 # the other layers have pushed it out of the caches.
 COLD_BYTES, FEW_COLUMNS = 256 << 10, 128
 MANY_ROWS = 1024  # beside their products, it costs little to wait for a panel
+BUSY_TILE = 10  # sums; the loop of a smaller tile has no instruction to spare for that panel
 
 # Instructions in a cycle of a plain nest, if one factor is thin: in the L1 cache, and beyond it.
 NEAR_NEST_RATE, FAR_NEST_RATE = 2.5, 1.5
@@ -116,7 +117,7 @@ def _packing(way: Way, choose: Chooser) -> Packing:
         unroll_k=choose("unroll", UNROLL_K, (1, 2, 4)),
         rows_ahead=choose("rows_ahead", _rows_ahead(way, task) * _is_far(way), (0, task.rows)),
         streaming=results > CACHE_SHARE and way.target.has_streaming_stores and way.stores_along_n,
-        fetches_right=choose("fetch_right", _waits_for_right(way), (False, True)),
+        fetches_right=choose("fetch_right", _fetches_right(way, task), (False, True)),
         fetches_epilogue=choose("fetch_epilogue", results >= COLD_BYTES, (False, True)),
         keeps_panels=way.keeps,
     )
@@ -154,10 +155,12 @@ def _is_far(way: Way) -> bool:
     return is_cold or way.batch * nbytes > way.target.l2_bytes * FAR_LEFT
 
 
-def _waits_for_right(way: Way) -> bool:
+def _fetches_right(way: Way, task: Task) -> bool:
     """Whether packing would wait for memory, and each thread has more than a panel to pack."""
+    if way.in_place or task.rows * task.vectors < BUSY_TILE:
+        return False
     nbytes = way.batch * way.k * way.n * way.itemsize
-    return not way.in_place and way.m <= MANY_ROWS and nbytes >= COLD_BYTES * way.target.threads
+    return way.m <= MANY_ROWS and nbytes >= COLD_BYTES * way.target.threads
 
 
 def _rows_ahead(way: Way, task: Task) -> int:
