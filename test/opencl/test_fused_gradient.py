@@ -184,7 +184,8 @@ def test_float32_that_leaves_every_tail(plain, shares):
 @pytest.mark.oclgrind
 def test_float32_on_the_device(request, monkeypatch):
     machine = _without_tensor_cores(request, monkeypatch)
-    check(machine, operands(machine, (), 20, 37, 8, dtype=F32), is_causal=True)
+    source = check(machine, operands(machine, (2,), 20, 37, 12, dtype=F32), is_causal=True)
+    assert "barrier" not in source.split("phase1")[1]  # there is a single sweep
 
 
 @pytest.mark.stress
