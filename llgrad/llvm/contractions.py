@@ -24,6 +24,7 @@ FAR_LEFT = 8  # a left factor this many times the L2 cache is fetched ahead
 # the other layers have pushed it out of the caches.
 COLD_BYTES, FEW_COLUMNS = 256 << 10, 128
 MANY_ROWS = 1024  # beside their products, it costs little to wait for a panel
+LONG_SUM = 48  # terms; a shorter one is over before its epilogue's lines could arrive
 BUSY_TILE = 10  # sums; the loop of a smaller tile has no instruction to spare for that panel
 
 # Instructions in a cycle of a plain nest, if one factor is thin: in the L1 cache, and beyond it.
@@ -104,6 +105,7 @@ def _packing(way: Way, choose: Chooser) -> Packing:
     ahead = PREFETCH_BYTES // way.itemsize if way.in_place else _steps_ahead(way, task)
     ahead *= 1 + way.streams_right()
     results = way.batch * way.m * way.n * way.itemsize
+    waits_for_epilogue = results >= COLD_BYTES and way.k >= LONG_SUM
     return Packing(
         lanes=way.lanes,
         rows=task.rows,
@@ -118,7 +120,7 @@ def _packing(way: Way, choose: Chooser) -> Packing:
         rows_ahead=choose("rows_ahead", _rows_ahead(way, task) * _is_far(way), (0, task.rows)),
         streaming=results > CACHE_SHARE and way.target.has_streaming_stores and way.stores_along_n,
         fetches_right=choose("fetch_right", _fetches_right(way, task), (False, True)),
-        fetches_epilogue=choose("fetch_epilogue", results >= COLD_BYTES, (False, True)),
+        fetches_epilogue=choose("fetch_epilogue", waits_for_epilogue, (False, True)),
         keeps_panels=way.keeps,
     )
 

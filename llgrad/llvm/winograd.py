@@ -82,11 +82,14 @@ class _Costs:
     ) -> Iterator[tuple[float, WinogradPlan]]:
         for block in self._blocks():
             step, rows, vectors = self._register_tile(math.prod(block))
+            nbytes = math.prod(block) * self.nbytes
             for shares in {keeps_filters, True}:
-                tiling = WinogradPlan(
-                    self.lanes, rows, vectors, block, self.depth, shares, keeps_filters
-                )
-                yield self._cycles(tiling, step, threads), tiling
+                # Tiles that fit a core's cache cost less to transform again than to fetch.
+                is_far = not shares and nbytes > self.target.l2_bytes
+                if is_far or nbytes <= max(LARGEST_BLOCK, self.nbytes):
+                    sizes = self.lanes, rows, vectors, block, self.depth
+                    tiling = WinogradPlan(*sizes, shares, keeps_filters, shares_images=is_far)
+                    yield self._cycles(tiling, step, threads), tiling
 
     def _blocks(self) -> Iterator[tuple[int, int, int]]:
         """Those that cut an axis evenly, and take several images only if they are whole."""
@@ -98,8 +101,7 @@ class _Costs:
             *itertools.product([1], down, across),
             *[(n, self.tiles[1], self.tiles[2]) for n in images - {1}],
         ]
-        most = min(max(LARGEST_BLOCK // self.nbytes, 1), MOST_TILES)
-        return (block for block in blocks if math.prod(block) <= most)
+        return (block for block in blocks if math.prod(block) <= MOST_TILES)
 
     def _register_tiles(self, tiles: int) -> Iterator[tuple[float, int, int]]:
         """Those that fit, each with its cycles for one channel of one plane of a block."""
@@ -144,6 +146,9 @@ class _Costs:
         if tiling.shares_filters and not tiling.keeps_filters:
             each = (strip + width * nbytes * FAR_CYCLES * 4) / depths
             first = elapsed(self.groups * strips * depths, each)
+        if tiling.shares_images:
+            each = (image + tiles * nbytes * FAR_CYCLES) / depths
+            return elapsed(self.groups * blocks * depths, each) + elapsed(tasks, both)
         # A thread's share may begin anywhere among the tasks of a block.
         share = -(-tasks // threads)
         transformed = -(-(share + strips - math.gcd(share, strips)) // strips)

@@ -75,6 +75,14 @@ def test_whole_numbers_are_exact(shape, outputs, padding, groups, changes, alway
     np.testing.assert_array_equal(computed(result, device), wanted)
 
 
+def test_tiles_that_outgrow_the_cache_are_transformed_once(always):
+    device = cpu(l2_bytes=1 << 14, **WIDE)
+    x, weight = whole_numbers(3, 147, 5, 7), whole_numbers(83, 147, 3, 3)
+    result = Tensor(x, device=device).conv2d(Tensor(weight, device=device), padding=1)
+    assert paths(result, device.target) & {"phases", "inherits"} == {"phases"}
+    np.testing.assert_array_equal(computed(result, device), direct(x, weight))
+
+
 def test_channels_may_be_last(always):
     device, x, weight = cpu(), whole_numbers(2, 9, 10, 24), whole_numbers(20, 3, 3, 24)
     image, filters = (Tensor(y, device=device).permute(0, 3, 1, 2) for y in (x, weight))

@@ -4,9 +4,8 @@ Each 2x2 tile of results depends on 4x4 pixels. Sums and differences turn those,
 into 16 numbers whose products give the tile: 16 products for each channel, in place of 36. Over
 many tiles and filters, that is 16 matrix products, one for each plane of those numbers.
 
-A task takes a block of tiles and a strip of filters. Each thread transforms the blocks that it
-needs, which is cheaper than fetching them from another core. The filters are transformed by a first
-phase, or by each task. Vectors lie along channels, in any layout.
+A task takes a block of tiles and a strip of filters. A first phase may transform either factor for
+all tasks. Otherwise each thread transforms what it needs. Vectors lie along channels.
 """
 
 import math
@@ -65,6 +64,7 @@ class WinogradPlan(NamedTuple):
     depth: int  # channels in a block
     shares_filters: bool  # a first phase transforms the filters, for all tasks
     keeps_filters: bool  # and later calls may skip that phase
+    shares_images: bool  # a first phase transforms the images
 
 
 def find_convolution(parts: Contraction) -> Convolution | None:
@@ -184,27 +184,37 @@ class _Winograd:
         return [new_range(extent, next(self.numbers)) for extent in extents]
 
     def add_to(self, phases: Phases) -> None:
-        batch, size = self.given.parts.batch, PLANES * self.filter_plane
-        tile, count = start_phase(self.ast, [*batch, *self.blocks, *self.strip.outer], Plan())
-        if self.tiling.shares_filters:
-            shared = [*batch, *self.strip.outer, *self.depth.outer]
-            extents = tuple([axis.extent for axis in shared])
-            memory = phases.workspace(FLOAT32, math.prod(extents, start=size))
-            filters = _Area(memory, ravel(shared, extents) * size)
-            first, tasks = start_phase(self.ast, shared, Plan())
-            self._transform_filters(first, filters)
-            phases.add_filling(first.builder.phase(tasks), memory, self.tiling.keeps_filters)
+        tiling, tasks = self.tiling, [*self.given.parts.batch, *self.blocks, *self.strip.outer]
+        tile, count = start_phase(self.ast, tasks, Plan())
+        size = PLANES * self.filter_plane
+        if tiling.shares_filters:
+            filters = self._shared(phases, self.strip.outer, size, self._transform_filters)
         else:
             filters = _Area(tile.builder.scratch(FLOAT32, size), 0)
         size = PLANES * self.image_plane
-        memory = tile.builder.scratch(FLOAT32, points(self.depth.outer) * size)
-        images = _Area(memory, total(self.depth.outer) * size)
-        tile.builder.when(
-            starts_group(count, points(self.strip.outer)),
-            lambda: _each(tile, self.depth.outer, lambda x: self._transform_images(x, images)),
-        )
+        if tiling.shares_images:
+            images = self._shared(phases, self.blocks, size, self._transform_images)
+        else:
+            memory = tile.builder.scratch(FLOAT32, points(self.depth.outer) * size)
+            images = _Area(memory, total(self.depth.outer) * size)
+            tile.builder.when(
+                starts_group(count, points(self.strip.outer)),
+                lambda: _each(tile, self.depth.outer, lambda x: self._transform_images(x, images)),
+            )
         self._strip(tile, images, filters)
         phases.phases.append(tile.builder.phase(count))
+
+    def _shared(
+        self, phases: Phases, axes: Sequence[Index], size: int, fill: Callable[[Tile, _Area], None]
+    ) -> _Area:
+        """Add a first phase, which fills an area for each point of `axes` and block of depth."""
+        shared = [*self.given.parts.batch, *axes, *self.depth.outer]
+        extents = tuple([axis.extent for axis in shared])
+        memory = phases.workspace(FLOAT32, math.prod(extents, start=size))
+        tile, tasks = start_phase(self.ast, shared, Plan())
+        fill(tile, area := _Area(memory, ravel(shared, extents) * size))
+        phases.add_filling(tile.builder.phase(tasks), memory, self.tiling.keeps_filters)
+        return area
 
     def _strip(self, tile: Tile, images: _Area, filters: _Area) -> None:
         products = tile.builder.scratch(FLOAT32, PLANES * self.product_plane)
