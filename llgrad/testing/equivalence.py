@@ -67,33 +67,44 @@ def check_calls(program: Callable[[Any], Any]) -> list[Any]:
     The program makes its own objects, and may change them between calls. A call that raises gives
     the exception. The result is the way that each call ran, as in `Report.latest`.
     """
-    expected: list[Facts] = []
-    ways: list[Any] = []
+    expected, ways = _plain_calls(program), list[Any]()
 
-    def watched(is_jitted: bool, f: Any = None, **options: Any) -> Any:
-        if f is None:
-            return partial(watched, is_jitted, **options)
-        function, latest = jit(f, **options) if is_jitted else f, Snapshot({}, home_of(f))
+    def compare(facts: Facts, function: Any) -> None:
+        ways.append(function.report().latest)
+        _require_same(facts, expected[len(ways) - 1], len(ways), function)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal latest
-            roots = {"args": args, "kwargs": kwargs, "f": f}
-            result, latest = _observe(partial(function, *args, **kwargs), roots, latest)
-            if is_jitted:
-                ways.append(function.report().latest)
-                _require_same(latest.facts, expected[len(ways) - 1], len(ways), function)
-            else:
-                expected.append(latest.facts)
-            return result
+    program(partial(_watched, jit, compare))
+    return ways
 
-        return call
 
+def are_alike(first: Callable[[Any], Any], second: Callable[[Any], Any]) -> bool:
+    """Whether two programs for `check_calls` do the same without `jit`."""
+    return not any(map(_difference, _plain_calls(first), _plain_calls(second)))
+
+
+def _plain_calls(program: Callable[[Any], Any]) -> list[Facts]:
+    calls: list[Facts] = []
     try:
-        program(partial(watched, False))
+        program(partial(_watched, lambda f, **_: f, lambda facts, _: calls.append(facts)))
     except Exception as error:
         raise InvalidProgramError(f"the program fails without jit: {error!r}") from error
-    program(partial(watched, True))
-    return ways
+    return calls
+
+
+def _watched(wrap: Any, note: Any, f: Any = None, **options: Any) -> Any:
+    """A decorator like `wrap`, which hands `note` the facts after each call."""
+    if f is None:
+        return partial(_watched, wrap, note, **options)
+    function, latest = wrap(f, **options), Snapshot({}, home_of(f))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal latest
+        roots = {"args": args, "kwargs": kwargs, "f": f}
+        result, latest = _observe(partial(function, *args, **kwargs), roots, latest)
+        note(latest.facts, function)
+        return result
+
+    return call
 
 
 def _require_same(found: Facts, expected: Facts, call: int, jitted: Any) -> None:

@@ -5,10 +5,14 @@ that the order of NumPy's sums seldom matters. A `+` makes NumPy copy a vector b
 to one that it overlaps, which it otherwise does only for some strides.
 """
 
+import ast
 import re
 from collections.abc import Iterator
 from random import Random
+from typing import Any
 
+from llgrad.testing.differential import InvalidProgramError
+from llgrad.testing.equivalence import are_alike
 from llgrad.testing.programs import FuzzProgram
 from llgrad.testing.python_generator import PythonProgram
 
@@ -201,6 +205,39 @@ def put(array, at, x):
     array[at] = x"""
 
 
+class LoopProgram(PythonProgram):
+    """A wrong value doesn't count if NumPy's own changes with the order of its sums."""
+
+    def _run(self) -> None:
+        try:
+            super()._run()
+        except AssertionError as error:
+            is_value = " the exception is " not in str(error)
+            if is_value and not are_alike(self._plain(), self._plain(_Backwards())):
+                raise InvalidProgramError("its values depend on the order of a sum") from None
+            raise
+
+    def _plain(self, change: ast.NodeTransformer | None = None) -> Any:
+        tree, scope = ast.parse(repr(self)), dict[str, Any](__name__="program")
+        del tree.body[-1]  # which checks it
+        exec(ast.unparse(change.visit(tree) if change else tree), scope)
+        return scope["program"]
+
+
+class _Backwards(ast.NodeTransformer):
+    """Reverses the terms of each product with a vector, and of each `sum` method."""
+
+    def visit(self, node: ast.AST) -> Any:
+        node = self.generic_visit(node)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            text = f"({ast.unparse(node.left)})[..., ::-1] @ ({ast.unparse(node.right)})[::-1]"
+        elif isinstance(node, ast.Attribute) and node.attr == "sum":
+            text = f"({ast.unparse(node.value)})[::-1].sum"
+        else:
+            return node
+        return ast.parse(text, mode="eval").body
+
+
 class LoopProgramWriter:
     """Writes a random function by expanding templates."""
 
@@ -298,4 +335,4 @@ def generate_loops(random: Random, device: str | None = None) -> FuzzProgram:
             "with np.errstate(all='ignore'):",
             f"    f(a, b, m, at, n, {random.randint(-1, 3)})",
         ]
-    return PythonProgram((), tuple(body), (), plan=random.randrange(1000), device=device or "CPU")
+    return LoopProgram((), tuple(body), (), plan=random.randrange(1000), device=device or "CPU")

@@ -13,14 +13,21 @@ from random import Random
 import numpy as np
 import pytest
 
-from llgrad import Device, Tensor, nn
+from llgrad import Device, Tensor, jit, nn
 from llgrad.cli import main
 from llgrad.frontend.tracer.heap import Heap
 from llgrad.ir.ops import Op
 from llgrad.llvm.renderer import LlvmRenderer
 from llgrad.lower import folds
 from llgrad.lower.control import dependence
-from llgrad.testing import check_program, conditions, fuzzing, loop_generator, sample_array
+from llgrad.testing import (
+    check_program,
+    conditions,
+    equivalence,
+    fuzzing,
+    loop_generator,
+    sample_array,
+)
 from llgrad.testing.generator import generate
 from llgrad.testing.loop_generator import generate_loops
 from llgrad.testing.programs import FuzzProgram
@@ -112,6 +119,14 @@ def test_an_error_in_the_dependence_test_is_found(name, planted, monkeypatch):
     monkeypatch.setattr(dependence, name, planted)
     failures = (fuzzing.failure_of(generate_loops(Random(seed))) for seed in range(1500))
     assert next(filter(None, failures)).kind == "wrong value"
+
+
+@pytest.mark.parametrize(("large", "counts"), [(2**60, False), (2**20, True)])
+def test_a_wrong_value_counts_unless_the_order_of_a_sum_decides_it(large, counts, monkeypatch):
+    body = ("@jit", "def f(a):", "    return a.sum()", f"f(np.array([{large}, -{large}, 1.0]))")
+    wrong = lambda f: jit(lambda a: f(a) + 1)
+    monkeypatch.setattr(equivalence, "jit", wrong)
+    assert bool(fuzzing.failure_of(loop_generator.LoopProgram((), body, ()))) == counts
 
 
 def test_a_read_past_a_buffer_is_a_crash_and_the_fuzzer_goes_on():
