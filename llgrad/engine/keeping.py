@@ -5,6 +5,7 @@ them in phases of their own, which later calls skip while those inputs are the v
 A write to one of them, or its death, drops what was kept: see `Watch` in buffer.py.
 """
 
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -117,7 +118,7 @@ class Keeping(Executable):
         self._successor: Executable | None = None
         self._watches: list[Watch] = []  # on the steady inputs of the latest attempt
         self._attempts = self._calls = 0
-        self._own_end = Watch(self, partial(kept_memory.pop, self._key))
+        weakref.finalize(self, kept_memory.pop, self._key, None)
         self._sizes = [*map(_nbytes, values)]
         whole, brief = self._on_kept_blocks(steps, values)
         self._whole, self._brief = (
@@ -176,9 +177,10 @@ class Keeping(Executable):
         kept = [Buffer(self.device, UINT8, nbytes) for nbytes in self._sizes]
         results = super().run(inputs, scalars, spent, partial(self._whole.run, kept))
         drop = partial(kept_memory.pop, self._key)  # which is given the watch as its default
-        self._watches = [Watch(buffer, drop) for buffer in sources]
+        watches = [Watch(buffer, drop) for buffer in sources]
+        self._watches = watches  # which another thread may replace at once
         if not any(buffer.borrowed for buffer in sources):
-            kept_memory[self._key] = self._watches, kept
+            kept_memory[self._key] = watches, kept
         return results
 
     def _give_up(self, sources: list[Buffer]) -> Executable:

@@ -227,6 +227,33 @@ def test_the_memory_is_given_back():
     assert not kept_memory
 
 
+def test_a_function_in_a_cycle_gives_the_memory_back():
+    model = warm_model()
+    cycle = [model.forward]
+    cycle.append(cycle)
+    model.forward = cycle = None
+    gc.collect()
+    assert not kept_memory
+
+
+def test_a_call_in_another_thread_may_prepare_other_weights_meanwhile(monkeypatch):
+    first, second = Model(), Model(on_cpu(whole(*SHAPE, seed=1)))
+    second.forward, waiting = first.forward, [second]
+    first.check()
+    kept_memory.clear()
+
+    def set_and_switch(executable, name, value):
+        vars(executable)[name] = value
+        if name == "_watches" and waiting:
+            executable._attempts = 0
+            waiting.pop().check()
+
+    monkeypatch.setattr(keeping.Keeping, "__setattr__", set_and_switch)
+    first.check()
+    assert not waiting
+    second.check()
+
+
 def test_the_memory_is_bounded(monkeypatch):
     first = warm_model()
     ((_, kept),) = kept_memory.values()
