@@ -224,6 +224,23 @@ def test_a_large_integer_from_an_array_loses_a_bet_and_no_bits():
     assert not jitted.report().plain
 
 
+def test_a_path_that_is_given_up_leaves_no_array_to_compute():
+    def f(a, b, n):
+        c = b + 1
+        for i in (y for y in range(n) if a[y] > 0):
+            for j in range(i + 1, n):
+                b[:j] = +c[n - j :]
+        return b
+
+    jitted = jit(f)
+    gc.disable()  # only garbage holds such an array
+    try:
+        for n in (17, 1):
+            assert_same(jitted(np.ones(n), np.ones(n), n), f(np.ones(n), np.ones(n), n))
+    finally:
+        gc.enable()
+
+
 def test_lanes_that_store_in_one_place(monkeypatch):
     def f(a, out):
         for j in range(len(a)):

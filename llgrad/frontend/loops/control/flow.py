@@ -138,6 +138,7 @@ class Flow(Machine):
         except Break as stop:
             if type(stop) is not DeadEnd:
                 self.t.builder.discard_after(latest)
+                self.t.forget_pending()
                 del self.exits.found[exits:]
             raise
 

@@ -171,6 +171,7 @@ class States:
         return state.values[key] if key in state.values else self._heap.written[key][-1]
 
     def restore(self, state: State, frame: Frame) -> None:
+        self._t.forget_pending()
         values = state.values
         for k, value in enumerate(frame.slots):
             frame.slots[k] = values.get((SLOT, k), value if type(value) is Unread else NULL)

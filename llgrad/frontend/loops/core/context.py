@@ -288,7 +288,7 @@ class LoopContext(Tracer):
         finally:
             self.regions -= 1
             self.open_loops.pop()
-            self._pending.clear()
+            self.forget_pending()
 
     # Arrays
 
@@ -306,6 +306,10 @@ class LoopContext(Tracer):
     def pending(self, array: NdArray) -> NdArray:
         self._pending[next(self._numbers)] = array
         return array
+
+    def forget_pending(self) -> None:
+        """The current path has ended, so what its pending arrays read may not exist any more."""
+        self._pending.clear()
 
     def view(self, value: Any) -> View:
         """An array's memory. A pending one is computed now."""
