@@ -33,6 +33,7 @@ def defer(scope: dict[str, Any], modules: str) -> None:
 class _Deferred:
     """Stands for a module, which is loaded when one of its attributes is used."""
 
+    __slots__ = ("_module",)
     _module: str
 
     def __init__(self, name: str) -> None:
@@ -45,6 +46,12 @@ class _Deferred:
 
     def __setattr__(self, attribute: str, value: Any) -> None:
         setattr(load(self._module), attribute, value)
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """Whatever patches an attribute looks here for the value to restore."""
+        module: object = load(self._module)
+        return vars(module)
 
 
 def exports(
