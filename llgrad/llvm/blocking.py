@@ -39,9 +39,8 @@ SHORT_LINE_CYCLES = 8  # to copy a vector that is masked and unaligned, where a 
 LEFT_COPY_CYCLES = 1  # for each element
 TASK_CYCLES = 2000
 LAUNCH_CYCLES = 4000  # to bring in other threads
-STRAGGLER = (
-    0.15  # the part of a task by which the last thread is later, at each doubling of threads
-)
+# The part of a task by which the last thread is later, at each doubling of threads.
+STRAGGLER = 0.15
 
 RegisterTile = tuple[int, int]  # rows, vectors
 
@@ -127,7 +126,6 @@ class Way:
             widest = self._panel_room() // count_blocks(self._k_extents, block_k, self.lanes)[1]
         stream = self.itemsize * STREAM_CYCLES
         left = stream if self._is_left_far else stream / 4
-        late = STRAGGLER * math.log2(threads)
         keeps_panel = block_k >= self.k and not self.in_place
         heights: dict[int, tuple[int, int]] = {}
         for block_n in block_sizes(self.n, widest, width):
@@ -141,13 +139,10 @@ class Way:
                     heights[block_m] = count_blocks(self.m_extents, block_m, rows)
                 count_m, m = heights[block_m]
                 tasks, sharing = self.batch * count_m * count_n, count_m if keeps_panel else 1
-                share = -(-tasks // threads)
-                # A thread's share may begin anywhere among the tasks that have one panel.
-                panels = -(-(share + sharing - math.gcd(share, sharing)) // sharing)
                 each = TASK_CYCLES + self.k * (-(-m // rows) * across + m * left)
                 each += n * RUN_CYCLES * (count_m > 1 and not self.stores_along_n)
-                cycles = each * (share + late) + self.k * right * (panels + late)
-                yield Task(cycles + LAUNCH_CYCLES * (tasks > 1), *tile, block_m, block_n)
+                cycles = launch_cycles(tasks, each, sharing, self.k * right, threads)
+                yield Task(cycles, *tile, block_m, block_n)
 
     def _panel_room(self) -> int:
         return min(self.target.l2_bytes // PANEL_PART, LARGEST_PANEL) // self.itemsize
@@ -201,6 +196,17 @@ class Way:
             else:
                 cycles += 2
         return cycles
+
+
+def launch_cycles(tasks: int, each: float, sharing: int, packing: float, threads: int) -> float:
+    """The cycles until every thread has finished, if `sharing` consecutive tasks have one panel.
+
+    A task takes `each` cycles, and `packing` more if its thread lacks the panel.
+    """
+    share, late = -(-tasks // threads), STRAGGLER * math.log2(threads)
+    # A thread's share may begin anywhere among the tasks that have one panel.
+    panels = -(-(share + sharing - math.gcd(share, sharing)) // sharing)
+    return each * (share + late) + packing * (panels + late) + LAUNCH_CYCLES * (tasks > 1)
 
 
 def strides(node: UOp, axes: Sequence[Index]) -> list[Index | int]:

@@ -4,7 +4,6 @@ Costs are in cycles, as in blocking.py. A vector is 32 elements, and a step mult
 lines by one vector of k.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,14 +11,7 @@ from llgrad.ir.dtype import FLOAT16
 from llgrad.ir.index import Index, high, low, stride
 from llgrad.ir.ops import ELEMENTWISE, Op
 from llgrad.ir.uop import UOp
-from llgrad.llvm.blocking import (
-    LAUNCH_CYCLES,
-    STRAGGLER,
-    TASK_CYCLES,
-    block_sizes,
-    count_blocks,
-    strides,
-)
+from llgrad.llvm.blocking import TASK_CYCLES, block_sizes, count_blocks, launch_cycles, strides
 from llgrad.llvm.instructions import multiplier_for
 from llgrad.llvm.target import CPUTarget
 from llgrad.llvm.traffic import CACHE_SHARE
@@ -189,18 +181,15 @@ class PairedWay:
     def _tasks(self, block_k: int, threads: int) -> Iterator[tuple[float, int, int]]:
         """The cycles until every thread has finished, for some blocks of m and n."""
         room = self.target.l2_bytes // 2  # for the panel, and as much for sums that are held
-        late = STRAGGLER * math.log2(threads)
         for block_n in block_sizes(self.n, room // 2 // block_k, STRIP):
             count_n, n = count_blocks(self._n_extents, block_n, STRIP)
             tallest = self.m if block_k >= self.k else room // 4 // n
             for block_m in block_sizes(self.m, tallest, STRIP):
                 count_m, m = count_blocks(self._m_extents, block_m, STRIP)
                 tasks, sharing = self.batch * count_m * count_n, count_m if block_k >= self.k else 1
-                share = -(-tasks // threads)
-                panels = -(-(share + sharing - math.gcd(share, sharing)) // sharing)
                 packing, rest = self._task_cycles(m, n, block_k)
-                cycles = (TASK_CYCLES + rest) * (share + late) + packing * (panels + late)
-                yield cycles + LAUNCH_CYCLES * (tasks > 1), block_m, block_n
+                cycles = launch_cycles(tasks, TASK_CYCLES + rest, sharing, packing, threads)
+                yield cycles, block_m, block_n
 
     def _task_cycles(self, m: int, n: int, block_k: int) -> tuple[float, float]:
         """Those that pack the right factor, and the rest."""
